@@ -1,0 +1,56 @@
+cmake_minimum_required(VERSION 3.18)
+project(tokenloom LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+find_package(Threads REQUIRED)
+
+# Same bits: the compiler may neither fuse nor reorder float arithmetic. Scratch memory is reused as several types.
+add_library(settings INTERFACE)
+target_compile_options(settings INTERFACE -fno-fast-math -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra)
+target_include_directories(settings INTERFACE native)
+
+add_library(core STATIC
+  native/isa.cpp native/matrix.cpp native/pool.cpp native/program.cpp
+  native/ops/attention.cpp native/ops/linear.cpp native/ops/pack.cpp native/ops/positions.cpp
+  native/ops/read_memory.cpp native/ops/rows.cpp native/ops/sample.cpp native/ops/sampler.cpp)
+target_link_libraries(core PUBLIC settings Threads::Threads)
+
+# The kernels are compiled once per instruction set. Nothing else may use more than the platform's baseline.
+function(add_kernels isa)
+  add_library(kernels_${isa} OBJECT native/kernels/table.cpp)
+  target_link_libraries(kernels_${isa} PRIVATE settings)
+  target_compile_definitions(kernels_${isa} PRIVATE TOKENLOOM_KERNELS=kernels_${isa})
+  # GCC 12 warns about the undefined registers inside its own intrinsics.
+  target_compile_options(kernels_${isa} PRIVATE ${ARGN} -Wno-psabi
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+  target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+endfunction()
+
+add_kernels(portable -DTOKENLOOM_PORTABLE)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_kernels(avx2 ${avx2})
+  add_kernels(avx512bw ${avx512})
+  add_kernels(avx512vnni ${avx512} -mavx512vnni)
+  add_kernels(avx512bf16 ${avx512} -mavx512vnni -mavx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  add_kernels(neon -march=armv8.2-a+dotprod)
+else()
+  message(FATAL_ERROR "Tokenloom supports x86-64 and 64-bit Arm, not ${CMAKE_SYSTEM_PROCESSOR}")
+endif()
+
+if(SKBUILD)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native NB_SUPPRESS_WARNINGS native/module.cpp)
+  target_link_libraries(_native PRIVATE core)
+  install(TARGETS _native LIBRARY DESTINATION tokenloom)
+else()
+  # Runs programs for the tests where Python cannot: under emulators and sanitizers.
+  add_executable(replay tests/native/replay.cpp tests/native/emulate_bf16.cpp)
+  target_link_libraries(replay PRIVATE core)
+endif()

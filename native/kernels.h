@@ -1,0 +1,129 @@
+// What the per-instruction-set kernels offer. They trust their arguments: ops/ checks them.
+//
+// This header is plain data. A function defined here would be compiled once per instruction set, and the linker could
+// hand the AVX-512 copy to a CPU that cannot run it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace tokenloom {
+
+constexpr int kLanes = 16;       // virtual vector width; also the rows of a tile and the columns of a step
+constexpr int kStripTiles = 4;   // tiles that one call of `multiply` covers at most
+constexpr int kStripRows = kStripTiles * kLanes;
+constexpr int kMaxBlock = 128;   // columns of the longest integer sum
+constexpr int kPageTokens = 16;  // positions in a cache page
+constexpr int kSpan = 256;       // keys in one softmax span. Changing it changes the bits.
+constexpr size_t kPanelBytes = 96 * 1024;  // scratch that `multiply` needs
+
+enum class Number { f32, f16, bf16 };
+enum class Offset { centre, zero_point, minimum };
+enum class Activation { none, silu, gelu_tanh, gelu, relu };
+enum class Operand { f32, bf16, int8 };
+
+// A packed matrix. docs/weights.md gives the layout, and matrix.cpp works out the derived fields.
+struct Matrix {
+  uint8_t* data;
+  int rows, columns;
+  int bits;        // of a code; 0 for float weights
+  Number number;   // of the float weights, or of the scales
+  int group;       // columns that share a scale
+  int block;       // columns that share a sub-scale and an activation scale
+  Offset offset;
+  int small_bits;  // of a zero point or a sub-scale: 4, 6 or 8
+  bool has_sub_scales;
+  bool has_table;
+  uint8_t table[16];  // values plus 128
+
+  int tiles, steps;
+  int centre;  // subtracted from every code inside the integer sum
+  int blocks_per_group;
+  int step_bytes, header_bytes;
+  int offsets_at, sub_scales_at, sub_minimums_at;  // within a group's header
+  size_t tile_bytes;
+};
+
+// Activations, laid out for `multiply` in bands of tokens. The layout is private to an instruction set.
+struct Operands {
+  uint8_t* data;
+  Operand kind;
+  int columns, block, centre;
+  bool byte_codes;  // whether they meet codes that fill a byte
+  int tokens;
+  size_t token_bytes;
+};
+
+// A two-dimensional array of raw elements, with strides in bytes.
+struct Source {
+  const uint8_t* data;
+  int rows, columns, element_bytes;
+  size_t row_stride, column_stride;
+};
+
+// Quantised weights as a checkpoint holds them, one row per output.
+struct CodeSources {
+  Source words;  // 32-bit words: one unbroken bit stream per row
+  int code_bits;
+  const int32_t* order;  // packed column i takes code order[i], or is padding if that is negative; may be null
+  Source scales, offsets, sub_scales, sub_minimums;
+};
+
+// out = activation(sums + bias) * (gate_sums + gate_bias) + residual, without the parts that are null.
+struct Epilogue {
+  const float *sums, *bias, *gate_sums, *gate_bias, *residual;
+  float* out;
+  size_t out_stride;
+  int rows, tokens;
+  Activation activation;
+};
+
+// One key head of one sequence. A page holds keys as [dim][kPageTokens], then values as [kPageTokens][padded_dim].
+struct Head {
+  uint8_t* cache;  // this head's part of page 0
+  size_t page_bytes;
+  const int32_t* pages;
+  bool half;  // float16, not float32
+  int dim, padded_dim;
+  int group;             // query heads that share it. Query row i is head i % group at position start + i / group.
+  int start;
+  const float* queries;  // [rows][dim], already scaled
+  const float* slopes;   // [group] ALiBi slopes, or null
+};
+
+struct Kernels {
+  int float_band, int_band;  // tokens in a band of Operands
+
+  // Each packs one tile. `lanes` is scratch for kLanes words per column of every source, with columns rounded up.
+  void (*pack_floats)(const Source& from, const Matrix& to, int tile, uint32_t* lanes);
+  void (*pack_rounded)(const Source& from, Number number, const Matrix& to, int tile, uint32_t* lanes);
+  void (*pack_codes)(const CodeSources& from, const Matrix& to, int tile, uint32_t* lanes);
+  void (*read_row)(const Matrix& matrix, int row, float* out, bool add);
+
+  void (*prepare)(const float* row, const Operands& to, int token);
+  // sums[tokens][kStripRows] for the given tiles. `token` is the start of a band.
+  void (*multiply)(const Matrix& matrix, int tile, int tiles, const Operands& operands, int token, int tokens,
+                   float* sums, uint8_t* panel);
+  void (*finish)(const Epilogue& epilogue);
+  void (*normalise)(const float* in, float* out, int width, const float* weight, const float* bias, float epsilon,
+                    bool centred);
+
+  // `angles` is dim / 2 cosines and then as many sines, or null to only scale.
+  void (*rotate)(const float* in, float* out, int dim, const float* angles, float scale);
+  void (*remember)(const Head& head, int position, const float* key, const float* value);
+  // A partial result is padded_dim weighted values, then their peak score and total weight, padded to kLanes more.
+  void (*attend)(const Head& head, int span, int row, int rows, float* partials);
+  void (*merge)(float* into, const float* from, int padded_dim);
+  void (*conclude)(const float* partial, float* out, int dim, int padded_dim);
+
+  float (*peak)(const float* x, int count);  // NaN if any element is
+  // weights = exp((x - peak) / temperature); returns their sum
+  double (*weigh)(const float* x, int count, float peak, float temperature, float* weights);
+  // Writes the indices in [begin, end) whose element exceeds `floor`, and returns how many.
+  int (*collect)(const float* x, int begin, int end, float floor, int32_t* indices);
+
+  uint32_t (*read_memory)(const uint8_t* data, size_t bytes, int streams);
+  bool (*pays)();  // whether these kernels beat the next simpler set on this CPU
+};
+
+}  // namespace tokenloom

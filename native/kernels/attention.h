@@ -1,0 +1,183 @@
+// Attention over one span of cached keys. A lane owns a key while scoring, and a value dimension while mixing.
+#pragma once
+
+#include "functions.h"
+
+namespace tokenloom {
+namespace {
+
+constexpr float kLargestHalf = 65504;
+
+void rotate(const float* in, float* out, int dim, const float* angles, float scale) {
+  if (!angles) {
+    for (int i = 0; i < dim; i += kLanes) store(out + i, load(in + i, dim - i) * scale, dim - i);
+    return;
+  }
+  const int half = dim / 2;
+  for (int i = 0; i < half; i += kLanes) {
+    const int count = half - i;
+    const F a = load(in + i, count), b = load(in + half + i, count);
+    const F cosine = load(angles + i, count), sine = load(angles + half + i, count);
+    store(out + i, (a * cosine - b * sine) * scale, count);
+    store(out + half + i, (b * cosine + a * sine) * scale, count);
+  }
+}
+
+template <bool Half>
+struct Cached {
+  static constexpr size_t kBytes = Half ? 2 : 4, kVectorBytes = kBytes * kLanes;
+
+  static INLINE F load(const uint8_t* p) { return Half ? load_halves(p) : as_float(load_words(p)); }
+  static INLINE void save(uint8_t* p, F x) { Half ? store_halves(p, clamp(x, -kLargestHalf, kLargestHalf)) : store(p, x); }
+  static INLINE uint8_t* keys(const Head& h, int page) { return h.cache + h.pages[page] * h.page_bytes; }
+  static INLINE uint8_t* values(const Head& h, int page) { return keys(h, page) + h.dim * kVectorBytes; }
+};
+
+template <bool Half>
+INLINE void remember_as(const Head& h, int position, const float* key, const float* value) {
+  using C = Cached<Half>;
+  const int page = position / kPageTokens, slot = position % kPageTokens;
+  uint8_t* keys = C::keys(h, page) + slot * C::kBytes;
+  uint8_t* values = C::values(h, page) + slot * h.padded_dim * C::kBytes;
+  for (int i = 0; i < h.dim; i += kLanes) {
+    const int count = least(kLanes, h.dim - i);
+    C::save(values + i * C::kBytes, load(value + i, count));
+    uint8_t rounded[C::kVectorBytes];
+    C::save(rounded, load(key + i, count));
+    for (int j = 0; j < count; ++j) __builtin_memcpy(keys + (i + j) * C::kVectorBytes, rounded + j * C::kBytes, C::kBytes);
+  }
+}
+
+void remember(const Head& h, int position, const float* key, const float* value) {
+  h.half ? remember_as<true>(h, position, key, value) : remember_as<false>(h, position, key, value);
+}
+
+// scores[t][key] for the span's first `keys` keys. Up to R pages of lanes after them hold nothing meaningful.
+template <bool Half, int T>
+INLINE void score(const Head& h, int first_page, int keys, const float* queries, bool cold, float (&scores)[T][kSpan]) {
+  using C = Cached<Half>;
+  constexpr int R = kAttentionVectors;
+  const int pages = (keys + kPageTokens - 1) / kPageTokens, dim = h.dim;
+  for (int p = 0; p < pages; p += R) {
+    const uint8_t *page[R], *next[R];
+    UNROLL for (int r = 0; r < R; ++r) {
+      page[r] = C::keys(h, first_page + least(p + r, pages - 1));
+      next[r] = C::keys(h, first_page + least(p + R + r, pages - 1));
+    }
+    F sums[T][R] = {};
+    for (int d = 0; d < dim; ++d) {
+      if (cold && (!Half || d % 2 == 0)) {
+        UNROLL for (int r = 0; r < R; ++r) {
+          prefetch(next[r], d * C::kVectorBytes);
+          prefetch(page[r], (dim + d) * C::kVectorBytes);
+        }
+      }
+      F key[R];
+      UNROLL for (int r = 0; r < R; ++r) key[r] = C::load(page[r] + d * C::kVectorBytes);
+      UNROLL for (int t = 0; t < T; ++t) {
+        const F query = splat(queries[t * dim + d]);
+        UNROLL for (int r = 0; r < R; ++r) sums[t][r] = fma(key[r], query, sums[t][r]);
+      }
+    }
+    UNROLL for (int t = 0; t < T; ++t) {
+      UNROLL for (int r = 0; r < R; ++r) store(scores[t] + (p + r) * kPageTokens, sums[t][r]);
+    }
+  }
+}
+
+// Turns one row's scores into weights, and records their peak and total. `distance` is the first key's position less
+// the query's.
+void soften(float* scores, int keys, const float* slope, int distance, float* statistics) {
+  const int whole = keys / kLanes * kLanes;
+  for (int i = 0; slope && i < keys; i += kLanes) {
+    store(scores + i, fma(lane_numbers() + static_cast<float>(distance + i), splat(*slope), load(scores + i)));
+  }
+  if (whole < keys) {
+    store(scores + whole, select(lane_numbers() < static_cast<float>(keys - whole), load(scores + whole), splat(-kInfinity)));
+  }
+  F peaks = splat(-kInfinity), totals{};
+  for (int i = 0; i < keys; i += kLanes) peaks = max(load(scores + i), peaks);
+  const float peak = max_of(peaks);
+  for (int i = 0; i < keys; i += kLanes) {
+    const F weights = exp(load(scores + i) - peak);
+    store(scores + i, weights);
+    totals = totals + weights;
+  }
+  statistics[0] = peak;
+  statistics[1] = sum_of(totals);
+}
+
+// Adds the weighted values of keys [begin, end) of the span to R vectors of each of T rows.
+template <bool Half, int R, int T>
+INLINE void mix(const Head& h, int first_page, int begin, int end, const float* weights, int column, float* out) {
+  using C = Cached<Half>;
+  const size_t stride = h.padded_dim + kLanes, key_bytes = h.padded_dim * C::kBytes;
+  F sums[T][R];
+  UNROLL for (int t = 0; t < T; ++t) {
+    UNROLL for (int r = 0; r < R; ++r) sums[t][r] = begin ? load(out + t * stride + column + r * kLanes) : F{};
+  }
+  for (int key = begin; key < end;) {
+    const uint8_t* at = C::values(h, first_page + key / kPageTokens) + key % kPageTokens * key_bytes + column * C::kBytes;
+    for (const int stop = least(end, (key / kPageTokens + 1) * kPageTokens); key < stop; ++key, at += key_bytes) {
+      F value[R];
+      UNROLL for (int r = 0; r < R; ++r) value[r] = C::load(at + r * C::kVectorBytes);
+      UNROLL for (int t = 0; t < T; ++t) {
+        const F weight = splat(weights[t * kSpan + key]);
+        UNROLL for (int r = 0; r < R; ++r) sums[t][r] = fma(value[r], weight, sums[t][r]);
+      }
+    }
+  }
+  UNROLL for (int t = 0; t < T; ++t) {
+    UNROLL for (int r = 0; r < R; ++r) store(out + t * stride + column + r * kLanes, sums[t][r]);
+  }
+}
+
+template <bool Half, int T>
+__attribute__((noinline)) void mix_rows(const Head& h, int first_page, int begin, int end, const float* weights, float* out) {
+  constexpr int R = kAttentionVectors;
+  int column = 0;
+  for (; column + R * kLanes <= h.padded_dim; column += R * kLanes) mix<Half, R, T>(h, first_page, begin, end, weights, column, out);
+  for (; R > 1 && column < h.padded_dim; column += kLanes) mix<Half, 1, T>(h, first_page, begin, end, weights, column, out);
+}
+
+template <bool Half, int T>
+__attribute__((noinline)) void attend_rows(const Head& h, int span, int row, bool cold, float* partials) {
+  const int first_key = span * kSpan, first_page = first_key / kPageTokens, stride = h.padded_dim + kLanes;
+  const auto position = [&](int t) { return h.start + (row + t) / h.group; };
+  const auto keys = [&](int t) { return least(kSpan, position(t) + 1 - first_key); };
+  alignas(64) float scores[T][kSpan];
+  score<Half, T>(h, first_page, keys(T - 1), h.queries + static_cast<size_t>(row) * h.dim, cold, scores);
+  for (int t = 0; t < T; ++t) {
+    soften(scores[t], keys(t), h.slopes ? h.slopes + (row + t) % h.group : nullptr, first_key - position(t),
+           partials + t * stride + h.padded_dim);
+  }
+  // All rows share the keys that the first one sees. A later key is never touched on behalf of a row that does not.
+  mix_rows<Half, T>(h, first_page, 0, keys(0), &scores[0][0], partials);
+  for (int t = 1; t < T; ++t) {
+    if (keys(t) > keys(0)) mix_rows<Half, 1>(h, first_page, keys(0), keys(t), scores[t], partials + t * stride);
+  }
+}
+
+void attend(const Head& h, int span, int row, int rows, float* partials) {
+  for (int i = 0; i < rows; i += kAttentionRows) {
+    with_count<kAttentionRows>(rows - i, [&]<int T>() INLINED {
+      (h.half ? attend_rows<true, T> : attend_rows<false, T>)(h, span, row + i, i == 0, partials + i * (h.padded_dim + kLanes));
+    });
+  }
+}
+
+void merge(float* into, const float* from, int padded_dim) {
+  const float ours = into[padded_dim], theirs = from[padded_dim], peak = ours > theirs ? ours : theirs;
+  const F keep = exp(splat(ours - peak)), take = exp(splat(theirs - peak));
+  for (int i = 0; i < padded_dim; i += kLanes) store(into + i, fma(load(from + i), take, load(into + i) * keep));
+  into[padded_dim] = peak;
+  into[padded_dim + 1] = into[padded_dim + 1] * keep.part[0][0] + from[padded_dim + 1] * take.part[0][0];
+}
+
+void conclude(const float* partial, float* out, int dim, int padded_dim) {
+  const float inverse = 1 / partial[padded_dim + 1];
+  for (int i = 0; i < dim; i += kLanes) store(out + i, load(partial + i) * inverse, dim - i);
+}
+
+}  // namespace
+}  // namespace tokenloom

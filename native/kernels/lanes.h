@@ -1,0 +1,162 @@
+// Sixteen virtual lanes, made of as many hardware vectors as that takes. Kernels are written against these alone.
+#pragma once
+
+#if defined(TOKENLOOM_PORTABLE)
+#include "isa_portable.h"
+#elif defined(__AVX512F__)
+#include "isa_avx512.h"
+#elif defined(__AVX2__)
+#include "isa_avx2.h"
+#else
+#include "isa_neon.h"
+#endif
+
+namespace tokenloom {
+namespace {
+
+template <class Part>
+struct Lanes {
+  Part part[kParts];
+};
+using F = Lanes<Floats>;
+using U = Lanes<Words>;
+using Mask = Lanes<Ints>;
+
+#define EACH_PART(Result, expression)                                \
+  Result result;                                                     \
+  UNROLL for (int i = 0; i < kParts; ++i) result.part[i] = expression; \
+  return result
+
+INLINE F splat(float x) { EACH_PART(F, x - Floats{}); }
+INLINE U splat(uint32_t x) { EACH_PART(U, x - Words{}); }
+
+#define OPERATOR(Result, Type, Scalar, op)                                                 \
+  INLINE Result operator op(Type a, Type b) { EACH_PART(Result, a.part[i] op b.part[i]); } \
+  INLINE Result operator op(Type a, Scalar b) { return a op splat(b); }
+OPERATOR(F, F, float, +)
+OPERATOR(F, F, float, -)
+OPERATOR(F, F, float, *)
+OPERATOR(F, F, float, /)
+OPERATOR(Mask, F, float, <)
+OPERATOR(Mask, F, float, >)
+OPERATOR(U, U, uint32_t, +)
+OPERATOR(U, U, uint32_t, -)
+OPERATOR(U, U, uint32_t, &)
+OPERATOR(U, U, uint32_t, |)
+OPERATOR(U, U, uint32_t, ^)
+#undef OPERATOR
+
+INLINE U operator<<(U a, int bits) { EACH_PART(U, a.part[i] << bits); }
+INLINE U operator>>(U a, int bits) { EACH_PART(U, a.part[i] >> bits); }
+INLINE U bits_of(F a) { EACH_PART(U, (Words)a.part[i]); }
+INLINE F as_float(U a) { EACH_PART(F, (Floats)a.part[i]); }
+INLINE F to_float(U a) { EACH_PART(F, __builtin_convertvector((Ints)a.part[i], Floats)); }  // lanes are signed
+INLINE F fma(F a, F b, F c) { EACH_PART(F, fma(a.part[i], b.part[i], c.part[i])); }
+INLINE F select(Mask m, F a, F b) { EACH_PART(F, m.part[i] ? a.part[i] : b.part[i]); }
+INLINE F abs(F a) { return as_float(bits_of(a) & 0x7fffffffu); }
+
+// Both give `b` when either is NaN.
+INLINE F max(F a, F b) { EACH_PART(F, a.part[i] > b.part[i] ? a.part[i] : b.part[i]); }
+INLINE F min(F a, F b) { EACH_PART(F, a.part[i] < b.part[i] ? a.part[i] : b.part[i]); }
+INLINE F clamp(F x, float low, float high) { return min(splat(high), max(splat(low), x)); }
+INLINE U max(U a, U b) { EACH_PART(U, a.part[i] > b.part[i] ? a.part[i] : b.part[i]); }
+
+INLINE F load(const float* p) { EACH_PART(F, read<Floats>(p + i * kPartLanes)); }
+INLINE U load_words(const void* p) { EACH_PART(U, read<Words>(static_cast<const uint8_t*>(p) + i * sizeof(Words))); }
+INLINE F load_halves(const uint8_t* p) { EACH_PART(F, from_halves(p + 2 * i * kPartLanes)); }
+INLINE U load_bytes(const uint8_t* p) { EACH_PART(U, from_bytes(p + i * kPartLanes)); }
+INLINE U look_up(const uint8_t* table, U indices) { EACH_PART(U, look_up(table, indices.part[i])); }
+
+template <class Part>
+INLINE void store(void* p, Lanes<Part> x) {
+  UNROLL for (int i = 0; i < kParts; ++i) write(static_cast<uint8_t*>(p) + i * sizeof(Part), x.part[i]);
+}
+INLINE void store_halves(uint8_t* p, F x) {
+  UNROLL for (int i = 0; i < kParts; ++i) to_halves(p + 2 * i * kPartLanes, x.part[i]);
+}
+INLINE void store_bytes(uint8_t* p, U x) {
+  UNROLL for (int i = 0; i < kParts; ++i) to_bytes(p + i * kPartLanes, x.part[i]);
+}
+
+// The first `count` lanes, if that is fewer than all; the others load as `fill`.
+INLINE F load(const float* p, int count, float fill = 0) {
+  if (__builtin_expect(count >= kLanes, 1)) return load(p);
+  float lanes[kLanes];
+  store(lanes, splat(fill));
+  __builtin_memcpy(lanes, p, sizeof(float) * (count & (kLanes - 1)));
+  return load(lanes);
+}
+INLINE void store(float* p, F x, int count) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(p, x);
+  float lanes[kLanes];
+  store(lanes, x);
+  __builtin_memcpy(p, lanes, sizeof(float) * (count & (kLanes - 1)));
+}
+
+INLINE F lane_numbers() {
+  static constexpr float kNumbers[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load(kNumbers);
+}
+
+// The one order of every reduction across lanes: lane i meets i + 8, then i + 4, i + 2 and i + 1.
+template <class Part, class Combine>
+INLINE auto reduce(Lanes<Part> x, Combine combine) {
+#if TOKENLOOM_PART_BYTES == 64
+  const auto eight = combine(__builtin_shufflevector(x.part[0], x.part[0], 0, 1, 2, 3, 4, 5, 6, 7),
+                             __builtin_shufflevector(x.part[0], x.part[0], 8, 9, 10, 11, 12, 13, 14, 15));
+#elif TOKENLOOM_PART_BYTES == 32
+  const auto eight = combine(x.part[0], x.part[1]);
+#endif
+#if TOKENLOOM_PART_BYTES == 16
+  auto four = combine(combine(x.part[0], x.part[2]), combine(x.part[1], x.part[3]));
+#else
+  auto four = combine(__builtin_shufflevector(eight, eight, 0, 1, 2, 3), __builtin_shufflevector(eight, eight, 4, 5, 6, 7));
+#endif
+  four = combine(four, __builtin_shufflevector(four, four, 2, 3, 0, 1));
+  return combine(four, __builtin_shufflevector(four, four, 1, 0, 3, 2))[0];
+}
+
+template <class Part>
+INLINE auto sum_of(Lanes<Part> x) {
+  return reduce(x, [](auto a, auto b) INLINED { return a + b; });
+}
+template <class Part>
+INLINE auto max_of(Lanes<Part> x) {
+  return reduce(x, [](auto a, auto b) INLINED { return a > b ? a : b; });
+}
+
+template <int Bits>
+INLINE U dot(U sum, const U (&codes)[4], const uint8_t* cell) {
+  EACH_PART(U, dot<Bits>(sum.part[i], {codes[0].part[i], codes[1].part[i], codes[2].part[i], codes[3].part[i]}, cell));
+}
+#if defined(TOKENLOOM_DOT_PAIRS)
+INLINE F dot_pairs(U a, U b, F sum) { EACH_PART(F, dot_pairs(a.part[i], b.part[i], sum.part[i])); }
+#endif
+#undef EACH_PART
+
+// Adding 1.5 * 2^23 rounds a float below 2^22 to the nearest even integer, and leaves that integer in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+constexpr uint32_t kRounderBits = 0x4b400000;
+constexpr float kInfinity = __builtin_inff();
+
+INLINE F nearest(F x) { return (x + kRounder) - kRounder; }
+INLINE U nearest_int(F x) { return bits_of(x + kRounder) - kRounderBits; }
+
+INLINE int least(int a, int b) { return a < b ? a : b; }
+
+// The address may lie outside any allocation.
+INLINE void prefetch(const void* base, size_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 3);
+}
+
+// Calls `f.template operator()<count>()`, for a count from 1 to Max.
+template <int Max, class Function>
+INLINE void with_count(int count, Function f) {
+  if constexpr (Max > 1) {
+    if (count < Max) return with_count<Max - 1>(count, f);
+  }
+  f.template operator()<Max>();
+}
+
+}  // namespace
+}  // namespace tokenloom

@@ -1,0 +1,169 @@
+// Any weights times float activations. Each output is one chain of fused multiply-adds over pairs of columns in
+// order, the odd column of a pair first, which is what the AVX-512 bfloat16 instruction computes.
+#pragma once
+
+#include "strip.h"
+
+namespace tokenloom {
+namespace {
+
+constexpr int kFloatPanelSteps = 32 / kFloatTiles;  // 32 KiB
+static_assert(kFloatPanelSteps * kLanes % kMaxBlock == 0);
+
+// `weights(step, pair, odd, r)` gives a column of tile r, and `fetch(step, pair)` looks ahead.
+template <int R, int T, class Weights, class Fetch>
+INLINE void float_tile(Weights weights, Fetch fetch, int steps, const float* cells, float* out, bool fresh) {
+  F sums[T][R];
+  load_sums(sums, out, fresh);
+  for (int step = 0; step < steps; ++step, cells += T * kLanes) {
+    _Pragma("GCC unroll 2") for (int pair = 0; pair < kLanes / 2; ++pair) {
+      fetch(step, pair);
+      UNROLL for (int odd = 1; odd >= 0; --odd) {
+        F column[R];
+        UNROLL for (int r = 0; r < R; ++r) column[r] = weights(step, pair, odd, r);
+        UNROLL for (int t = 0; t < T; ++t) {
+          const F x = splat(cells[t * kLanes + 2 * pair + odd]);
+          UNROLL for (int r = 0; r < R; ++r) sums[t][r] = fma(column[r], x, sums[t][r]);
+        }
+      }
+    }
+  }
+  store_sums(out, sums);
+}
+
+// One band, straight from float weights.
+template <Number N, int T>
+void multiply_floats_direct(const Matrix& m, int tile, int tiles, const uint8_t* cells, float* sums) {
+  constexpr int R = T == 1 ? kLoneTiles : kFloatTiles, kPairBytes = N == Number::f32 ? 128 : 64, kStepBytes = 8 * kPairBytes;
+  for (int i = 0; i < tiles; i += R) {
+    const Tiles<R> group(m, tile + i, tiles - i);
+    const auto weights = [&](size_t step, int pair, int odd, int r) INLINED {
+      F columns[2];
+      load_pair<N>(group.tile[r] + step * kStepBytes, pair, columns[0], columns[1]);
+      return columns[odd];
+    };
+    const auto fetch = [&](size_t step, int pair) INLINED {
+      const size_t ahead = group.ahead(m, step * kStepBytes, kStreamAhead) + pair * kPairBytes;
+      UNROLL for (int line = 0; line < R * kPairBytes / 64; ++line) prefetch(group.tile[line % R], ahead + line / R * 64);
+    };
+    float_tile<R, T>(weights, fetch, m.steps, reinterpret_cast<const float*>(cells), sums + i * kLanes, true);
+  }
+}
+
+template <int T>
+__attribute__((noinline)) void float_panel_tile(const float* panel, Lookahead<kFloatTiles>& lookahead, int steps,
+                                                const uint8_t* cells, float* sums, bool fresh) {
+  constexpr int R = kFloatTiles;
+  const auto weights = [&](size_t step, int pair, int odd, int r) INLINED {
+    return load(panel + ((step * kLanes + 2 * pair + odd) * R + r) * kLanes);
+  };
+  const auto fetch = [&](int, int pair) INLINED {
+    if (pair == 0) lookahead.advance();
+  };
+  float_tile<R, T>(weights, fetch, steps, reinterpret_cast<const float*>(cells), sums, fresh);
+}
+
+void multiply_float_panels(const Matrix& m, int tile, int tiles, const Operands& o, int token, int tokens, float* sums,
+                           float* panel) {
+  constexpr int R = kFloatTiles;
+  for (int i = 0; i < tiles; i += R) {
+    const Tiles<R> group(m, tile + i, tiles - i);
+    Walk walk(m);
+    for (int step = 0; step < m.steps; step += kFloatPanelSteps) {
+      const int steps = least(kFloatPanelSteps, m.steps - step);
+      const Walk start = walk;
+      for (int r = 0; r < R; ++r) decode_floats(m, group.tile[r], walk = start, steps, panel + r * kLanes, R * kLanes);
+      Lookahead<R> lookahead(m, group, walk.codes, m.tile_bytes * least(kFloatPanelSteps, m.steps) / m.steps);
+      for (int t = 0; t < tokens; t += kFloatBand) {
+        with_count<kFloatBand>(tokens - t, [&]<int T>() INLINED {
+          const uint8_t* cells = o.data + (token + t) * o.token_bytes + size_t{64} * step * T;
+          float_panel_tile<T>(panel, lookahead, steps, cells, sums + t * kStripRows + i * kLanes, step == 0);
+        });
+      }
+    }
+  }
+}
+
+#if defined(TOKENLOOM_DOT_PAIRS)
+template <int T>
+__attribute__((noinline)) void pair_tile(const Matrix& m, const Tiles<kFloatTiles>& group, int first, int steps,
+                                         bool cold, const uint8_t* cells, float* out) {
+  constexpr int R = kFloatTiles;
+  F sums[T][R];
+  load_sums(sums, out, first == 0);
+  const size_t begin = size_t{512} * first, end = begin + size_t{512} * steps;
+  for (size_t at = begin; at < end; at += 512, cells += 32 * T) {
+    const size_t ahead = group.ahead(m, at, kStreamAhead);
+    _Pragma("GCC unroll 2") for (int pair = 0; pair < kLanes / 2; ++pair) {
+      U columns[R];
+      UNROLL for (int r = 0; r < R; ++r) {
+        if (cold) prefetch(group.tile[r], ahead + 64 * pair);
+        columns[r] = load_words(group.tile[r] + at + 64 * pair);
+      }
+      UNROLL for (int t = 0; t < T; ++t) {
+        const U x = splat(read<uint32_t>(cells + 32 * t + 4 * pair));
+        UNROLL for (int r = 0; r < R; ++r) sums[t][r] = dot_pairs(columns[r], x, sums[t][r]);
+      }
+    }
+  }
+  store_sums(out, sums);
+}
+
+// bfloat16 weights are stored in the instruction's own pairs, so a panel is just a range of them.
+void multiply_pairs(const Matrix& m, int tile, int tiles, const Operands& o, int token, int tokens, float* sums) {
+  static_assert(kFloatTiles == kStripTiles);
+  const Tiles<kFloatTiles> group(m, tile, tiles);
+  for (int step = 0; step < m.steps; step += 2 * kFloatPanelSteps) {
+    for (int t = 0; t < tokens; t += kFloatBand) {
+      with_count<kFloatBand>(tokens - t, [&]<int T>() INLINED {
+        const uint8_t* cells = o.data + (token + t) * o.token_bytes + size_t{32} * step * T;
+        pair_tile<T>(m, group, step, least(2 * kFloatPanelSteps, m.steps - step), t == 0, cells, sums + t * kStripRows);
+      });
+    }
+  }
+}
+
+// The instruction's throughput differs between makers, and it gives the same bits as the two it replaces. So the
+// choice is made by a race of some microseconds.
+bool pays() {
+  const auto cycles = [](auto update) INLINED {
+    uint64_t best = UINT64_MAX;
+    for (int attempt = 0; attempt < 16; ++attempt) {
+      F sums[16] = {};
+      U operand{};
+      const uint64_t start = __rdtsc();
+      for (int i = 0; i < 256; ++i) {
+        UNROLL for (int j = 0; j < 16; ++j) {
+          sums[j] = update(operand, sums[j]);
+          asm volatile("" : "+v"(sums[j].part[0]), "+v"(operand.part[0]));
+        }
+      }
+      const uint64_t taken = __rdtsc() - start;
+      if (taken < best) best = taken;
+    }
+    return best;
+  };
+  return cycles([](U x, F sum) INLINED { return dot_pairs(x, x, sum); }) <
+         cycles([](U x, F sum) INLINED { return fma(as_float(x), as_float(x), fma(as_float(x), as_float(x), sum)); });
+}
+#else
+bool pays() { return true; }
+#endif
+
+void multiply_float(const Matrix& m, int tile, int tiles, const Operands& o, int token, int tokens, float* sums,
+                    uint8_t* panel) {
+#if defined(TOKENLOOM_DOT_PAIRS)
+  if (o.kind == Operand::bf16) return multiply_pairs(m, tile, tiles, o, token, tokens, sums);
+#endif
+  if (m.bits || tokens > kFloatBand) {
+    return multiply_float_panels(m, tile, tiles, o, token, tokens, sums, reinterpret_cast<float*>(panel));
+  }
+  with_number(m.number, [&]<Number N>() INLINED {
+    with_count<kFloatBand>(tokens, [&]<int T>() INLINED {
+      multiply_floats_direct<N, T>(m, tile, tiles, o.data + token * o.token_bytes, sums);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace tokenloom

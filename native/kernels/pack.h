@@ -1,0 +1,159 @@
+// Writing the packed family. Each function reads a tile's rows into lanes, one vector per column, and works from there.
+#pragma once
+
+#include "decode.h"
+
+namespace tokenloom {
+namespace {
+
+INLINE int whole_steps(int columns) { return (columns + kLanes - 1) / kLanes * kLanes; }
+
+// Moves 16 bytes of each of four rows into their lanes.
+template <int ElementBytes>
+INLINE void transpose(const uint8_t* from, size_t row_stride, uint32_t* lanes) {
+  typedef uint32_t Quad __attribute__((vector_size(16)));
+  Quad rows[4];
+  UNROLL for (int r = 0; r < 4; ++r) rows[r] = read<Quad>(from + r * row_stride);
+  const Quad a = __builtin_shufflevector(rows[0], rows[1], 0, 4, 1, 5), b = __builtin_shufflevector(rows[2], rows[3], 0, 4, 1, 5);
+  const Quad c = __builtin_shufflevector(rows[0], rows[1], 2, 6, 3, 7), d = __builtin_shufflevector(rows[2], rows[3], 2, 6, 3, 7);
+  const Quad words[4] = {__builtin_shufflevector(a, b, 0, 1, 4, 5), __builtin_shufflevector(a, b, 2, 3, 6, 7),
+                         __builtin_shufflevector(c, d, 0, 1, 4, 5), __builtin_shufflevector(c, d, 2, 3, 6, 7)};
+  UNROLL for (int w = 0; w < 4; ++w) {
+    if constexpr (ElementBytes == 4) {
+      write(lanes + w * kLanes, words[w]);
+    } else {
+      write(lanes + 2 * w * kLanes, words[w] & 0xffff);
+      write(lanes + (2 * w + 1) * kLanes, words[w] >> 16);
+    }
+  }
+}
+
+template <class Element>
+INLINE void read_elements(const Source& s, const uint8_t* first, int rows, uint32_t* lanes) {
+  constexpr int kRun = 16 / sizeof(Element);
+  int column = 0;
+  if constexpr (sizeof(Element) > 1) {
+    for (; rows == kLanes && s.column_stride == sizeof(Element) && column + kRun <= s.columns; column += kRun) {
+      UNROLL for (int r = 0; r < kLanes; r += 4) {
+        transpose<sizeof(Element)>(first + r * s.row_stride + column * sizeof(Element), s.row_stride, lanes + column * kLanes + r);
+      }
+    }
+  }
+  for (; column < s.columns; ++column) {
+    const uint8_t* from = first + column * s.column_stride;
+    uint32_t* to = lanes + column * kLanes;
+    if (rows == kLanes && s.row_stride == sizeof(Element)) {
+      prefetch(from, 8 * s.column_stride);
+      for (int r = 0; r < kLanes; ++r) to[r] = read<Element>(from + r * sizeof(Element));
+    } else {
+      for (int r = 0; r < kLanes; ++r) to[r] = r < rows ? read<Element>(from + r * s.row_stride) : 0;
+    }
+  }
+}
+
+// Fills lanes[whole_steps(columns)][kLanes] with the tile's elements, zero beyond the source. Returns the end.
+uint32_t* read_lanes(const Source& s, int tile, uint32_t* lanes) {
+  if (!s.data) return lanes;
+  const uint8_t* first = s.data + tile * kLanes * s.row_stride;
+  const int rows = least(kLanes, s.rows - tile * kLanes);
+  if (s.element_bytes == 4) read_elements<uint32_t>(s, first, rows, lanes);
+  if (s.element_bytes == 2) read_elements<uint16_t>(s, first, rows, lanes);
+  if (s.element_bytes == 1) read_elements<uint8_t>(s, first, rows, lanes);
+  for (int column = s.columns; column < whole_steps(s.columns); ++column) store(lanes + column * kLanes, U{});
+  return lanes + whole_steps(s.columns) * kLanes;
+}
+
+INLINE void store_raw(uint8_t* to, const uint32_t* lanes, Number number) {
+  if (number == Number::f32) return store(to, load_words(lanes));
+  uint16_t halves[kLanes];
+  for (int i = 0; i < kLanes; ++i) halves[i] = static_cast<uint16_t>(lanes[i]);
+  __builtin_memcpy(to, halves, sizeof halves);
+}
+
+void store_small(uint8_t* to, const uint32_t* lanes, int bits) {
+  if (bits == 8) {
+    for (int i = 0; i < kLanes; ++i) to[i] = static_cast<uint8_t>(lanes[i]);
+    return;
+  }
+  for (int i = 0; i < 8; ++i) to[i] = static_cast<uint8_t>((lanes[i] & 15) | lanes[i + 8] << 4);
+  for (int i = 0; bits == 6 && i < 4; ++i) {
+    uint32_t high = 0;
+    for (int j = 0; j < 4; ++j) high |= (lanes[4 * j + i] >> 4 & 3) << 2 * j;
+    to[8 + i] = static_cast<uint8_t>(high);
+  }
+}
+
+// Writes one step from `code(column)`, which must fit in the matrix's bits.
+template <class Code>
+INLINE void store_step(const Matrix& m, uint8_t* step, Code code) {
+  const int low_bits = m.bits == 8 ? 8 : m.bits >= 4 ? 4 : 2, high_bits = m.bits - low_bits, per_vector = 8 / low_bits;
+  U low{}, high{};
+  for (int q = 0; q < 4; ++q) {
+    const U quad = code(4 * q) | code(4 * q + 1) << 8 | code(4 * q + 2) << 16 | code(4 * q + 3) << 24;
+    low = low | (quad & kEachByte * ((1 << low_bits) - 1)) << (q % per_vector * low_bits);
+    high = high | (quad >> low_bits & kEachByte * ((1 << high_bits) - 1)) << (q * high_bits);
+    if ((q + 1) % per_vector) continue;
+    store(step, low);
+    step += 64;
+    low = U{};
+  }
+  if (high_bits == 2) store(step, high);
+  if (high_bits == 1) {
+    uint32_t words[kLanes];
+    store(words, high);
+    for (int i = 0; i < 8; ++i) write(step + 4 * i, words[i] | words[i + 8] << 4);
+  }
+}
+
+void pack_floats(const Source& from, const Matrix& m, int tile, uint32_t* lanes) {
+  uint8_t* to = m.data + tile * m.tile_bytes;
+  const uint32_t* end = read_lanes(from, tile, lanes);
+  const int column_bytes = m.step_bytes / kLanes;
+  for (; lanes < end; lanes += 2 * kLanes, to += 2 * column_bytes) {
+    if (m.number == Number::bf16) {
+      store(to, load_words(lanes) | load_words(lanes + kLanes) << 16);
+    } else {
+      store_raw(to, lanes, m.number);
+      store_raw(to + column_bytes, lanes + kLanes, m.number);
+    }
+  }
+}
+
+void pack_codes(const CodeSources& from, const Matrix& m, int tile, uint32_t* words) {
+  uint32_t* scales = read_lanes(from.words, tile, words);
+  uint32_t* offsets = read_lanes(from.scales, tile, scales);
+  uint32_t* sub_scales = read_lanes(from.offsets, tile, offsets);
+  uint32_t* sub_minimums = read_lanes(from.sub_scales, tile, sub_scales);
+  read_lanes(from.sub_minimums, tile, sub_minimums);
+
+  uint8_t* to = m.data + tile * m.tile_bytes;
+  Walk walk(m);
+  for (int block = 0, column = 0; walk.steps_left; ++block) {
+    const int steps = walk.enter(m), group = block / m.blocks_per_group;
+    uint8_t* header = to + walk.header;
+    if (walk.index == 0) {
+      __builtin_memset(header, 0, m.header_bytes);
+      store_raw(header, scales + group * kLanes, m.number);
+      if (m.offset == Offset::minimum) store_raw(header + m.offsets_at, offsets + group * kLanes, m.number);
+      if (m.offset == Offset::zero_point) store_small(header + m.offsets_at, offsets + group * kLanes, m.small_bits);
+    }
+    const int small_at = walk.index * 2 * m.small_bits;
+    if (from.sub_scales.data) store_small(header + m.sub_scales_at + small_at, sub_scales + block * kLanes, m.small_bits);
+    if (from.sub_minimums.data) store_small(header + m.sub_minimums_at + small_at, sub_minimums + block * kLanes, m.small_bits);
+
+    for (int step = 0; step < steps; ++step, column += kLanes, walk.codes += m.step_bytes) {
+      store_step(m, to + walk.codes, [&](int i) INLINED {
+        const int index = column + i >= m.columns ? -1 : from.order ? from.order[column + i] : column + i;
+        if (index < 0) return U{};
+        const int bit = index * from.code_bits, shift = bit % 32;
+        const uint32_t* word = words + bit / 32 * kLanes;
+        U code = load_words(word) >> shift;
+        if (shift + from.code_bits > 32) code = code | load_words(word + kLanes) << (32 - shift);
+        return code & ((1u << m.bits) - 1);
+      });
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tokenloom

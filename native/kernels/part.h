@@ -1,0 +1,46 @@
+// The types of one hardware vector, a "part" of the 16 virtual lanes.
+//
+// An isa_*.h header sets the width, includes this, and defines over these types:
+//   fma                      fused multiply-add
+//   from_halves, to_halves   float16 in memory, rounding to nearest even
+//   from_bytes, to_bytes     unsigned bytes in memory to lanes; lanes within -127 to 127 to signed bytes
+//   look_up                  each byte replaced by its entry in a 16-byte table
+//   dot<Bits>                adds to each lane its 4 bytes of each of 4 code vectors times 16 signed bytes, exactly.
+//                            With kSignedBytes, 8-bit codes come with their top bit flipped and count as signed.
+// and the register tile sizes, which change speed and never results.
+//
+// Everything under kernels/ has internal linkage and uses no library templates: see kernels.h.
+#pragma once
+
+#include "kernels.h"
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace tokenloom {
+namespace {
+
+typedef float Floats __attribute__((vector_size(TOKENLOOM_PART_BYTES)));
+typedef uint32_t Words __attribute__((vector_size(TOKENLOOM_PART_BYTES)));
+typedef int32_t Ints __attribute__((vector_size(TOKENLOOM_PART_BYTES)));
+typedef int16_t Shorts __attribute__((vector_size(TOKENLOOM_PART_BYTES)));
+typedef uint8_t Bytes __attribute__((vector_size(TOKENLOOM_PART_BYTES)));
+
+constexpr int kPartLanes = TOKENLOOM_PART_BYTES / 4;
+constexpr int kParts = kLanes / kPartLanes;
+
+template <class T>
+INLINE T read(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void write(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+}  // namespace
+}  // namespace tokenloom

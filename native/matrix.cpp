@@ -1,0 +1,76 @@
+#include "matrix.h"
+
+namespace tokenloom {
+namespace {
+
+void parse_codes(const Args& args, Matrix& m) {
+  require(m.bits != 1 && m.bits != 7, "bits", "must be 2, 3, 4, 5, 6 or 8");
+  m.group = args.integer("group", kLanes);
+  require(m.group % kLanes == 0, "group", "must be a multiple of 16");
+  m.offset = args.choice<Offset>("offset", {"centre", "zero_point", "minimum"});
+  m.has_sub_scales = args.has("sub_block");
+  m.has_table = args.has("table");
+
+  m.block = kMaxBlock;
+  if (m.has_sub_scales) {
+    m.block = args.integer("sub_block", kLanes, kMaxBlock);
+    require(kMaxBlock % m.block == 0 && m.group % m.block == 0, "sub_block", "must divide 128 and the group");
+    require(m.offset != Offset::zero_point, "sub_block", "cannot go with zero points");
+  } else if (m.group < m.columns) {
+    while (m.group % m.block) m.block /= 2;
+  }
+  m.blocks_per_group = ceil_div(m.group, m.block);
+
+  if (m.has_sub_scales || m.offset == Offset::zero_point) {
+    m.small_bits = args.integer("small_bits", 4, 8);
+    require(m.small_bits % 2 == 0, "small_bits", "must be 4, 6 or 8");
+  }
+  if (m.has_table) {
+    require(m.bits == 4 && m.offset == Offset::centre, "table", "needs 4-bit codes and no offset");
+    const auto table = args.array<const int8_t>("table", 16);
+    for (int i = 0; i < 16; ++i) m.table[i] = static_cast<uint8_t>(table[i] + 128);
+  }
+  m.centre = m.offset != Offset::centre ? 0 : m.has_table ? 128 : 1 << (m.bits - 1);
+
+  const int floats = kLanes * bytes_of(m.number), smalls = kLanes * m.small_bits / 8;
+  const int sub_scales = m.has_sub_scales ? m.blocks_per_group * smalls : 0;
+  m.offsets_at = floats;
+  m.sub_scales_at = floats + (m.offset == Offset::minimum ? floats : m.offset == Offset::zero_point ? smalls : 0);
+  m.sub_minimums_at = m.sub_scales_at + sub_scales;
+  m.header_bytes = m.sub_minimums_at + (m.offset == Offset::minimum ? sub_scales : 0);
+  m.step_bytes = kLanes * kLanes * m.bits / 8;
+}
+
+}  // namespace
+
+Number parse_number(const Args& args, std::string_view name) {
+  return args.choice<Number>(name, {"float32", "float16", "bfloat16"});
+}
+
+Matrix parse_layout(const Args& args) {
+  Matrix m{};
+  m.rows = args.integer("rows", 1);
+  m.columns = args.integer("columns", 1);
+  m.bits = args.integer("bits", 0, 8);
+  m.number = parse_number(args, "number");
+  m.tiles = ceil_div(m.rows, kLanes);
+  m.steps = ceil_div(m.columns, kLanes);
+  if (m.bits) {
+    parse_codes(args, m);
+    m.tile_bytes = static_cast<size_t>(ceil_div(m.columns, m.group)) * m.header_bytes;
+  } else {
+    m.step_bytes = kLanes * kLanes * bytes_of(m.number);
+  }
+  m.tile_bytes += static_cast<size_t>(m.steps) * m.step_bytes;
+  return m;
+}
+
+Matrix parse_matrix(const Args& args, bool writable) {
+  Matrix m = parse_layout(args);
+  const size_t bytes = m.tiles * m.tile_bytes;
+  m.data = writable ? args.array<uint8_t>("data", bytes).data()
+                    : const_cast<uint8_t*>(args.array<const uint8_t>("data", bytes).data());
+  return m;
+}
+
+}  // namespace tokenloom

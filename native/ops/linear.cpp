@@ -1,0 +1,188 @@
+// Matrix multiplication of one input by a list of matrices, with bias, activation, gating and residual fused in.
+#include <optional>
+
+#include "ops.h"
+
+namespace tokenloom {
+namespace {
+
+// Every strip of weights passes over one slab of tokens before the next slab starts, so the slab stays in L2.
+constexpr size_t kSlabBytes = 640 * 1024;
+constexpr int kMaxSlabTokens = 264;
+
+class Linear final : public Op {
+ public:
+  explicit Linear(const Args& args)
+      : in_(args, "in"),
+        out_(args, "out"),
+        activation_(args.choice<Activation>("activation", {"none", "silu", "gelu_tanh", "gelu", "relu"})),
+        gated_(args.flag("gated")) {
+    int width = 0;
+    for (const Args& part : args.list("parts")) {
+      add_part(part, args.flag("exact"), width);
+      width += parts_.back().matrix.rows;
+      require(width <= 2 * kMaxSize, "parts", "too many rows");
+    }
+    require(!gated_ || (parts_.size() == 2 && parts_[0].matrix.rows == parts_[1].matrix.rows), "gated",
+            "needs two matrices of one height");
+    require(out_.width() == (gated_ ? width / 2 : width), "out", "does not match the matrices");
+    if (args.has("residual")) residual_.emplace(args, "residual");
+    require(!residual_ || residual_->width() == out_.width(), "residual", "not as wide as the output");
+  }
+
+  void run(const Context& c) override {
+    const int tokens = in_.count(c.batch);
+    require(out_.count(c.batch) == tokens && (!residual_ || residual_->count(c.batch) == tokens), "out",
+            "has other rows than the input");
+    if (!tokens) return;
+    prepare(c, tokens);
+
+    const int slab = slab_tokens(c, tokens), slabs = ceil_div(tokens, slab);
+    const size_t writers = gated_ ? 1 : parts_.size();
+    int strips = 0;
+    for (size_t i = 0; i < writers; ++i) strips += parts_[i].strips = ceil_div(parts_[i].matrix.tiles, kStripTiles);
+    // One token is bound by memory, so narrower strips cost nothing, and they let the workers finish together.
+    if (tokens == 1 && writers == 1) {
+      strips = parts_[0].strips = std::min(parts_[0].matrix.tiles, round_up(strips, c.pool.threads()));
+    }
+    require(int64_t{strips} * slabs <= INT32_MAX / 2, "sequences", "too many tokens for one step");
+
+    const size_t sums = static_cast<size_t>(slab) * kStripRows;
+    const WorkerScratch scratch = c.per_worker(kPanelBytes + 2 * sums * sizeof(float));
+    c.pool.run(strips * slabs, [&](int task, int worker) {
+      int strip = task % strips;
+      const Part* part = parts_.data();
+      for (; strip >= part->strips; ++part) strip -= part->strips;
+      const auto first_tile = [&](int64_t index) {
+        const int tiles = part->matrix.tiles;
+        return static_cast<int>(tokens == 1 ? index * tiles / part->strips : std::min<int64_t>(index * kStripTiles, tiles));
+      };
+      const int token = task / strips * slab, tile = first_tile(strip);
+      compute(c.kernels, *part, tile, first_tile(strip + 1) - tile, token, std::min(slab, tokens - token),
+              scratch.of<uint8_t>(worker));
+    });
+  }
+
+ private:
+  // One way of presenting the input. Parts with the same needs share it.
+  struct Input {
+    Operands operands;
+    std::vector<int32_t> order;  // packed column i reads input order[i], or zero if that is negative
+  };
+
+  struct Part {
+    Matrix matrix;
+    const float* bias;
+    size_t input;
+    int column;  // of its first output
+    int strips;
+  };
+
+  void add_part(const Args& args, bool exact, int column) {
+    const Matrix m = parse_matrix(args.record("matrix"), false);
+    Input input{};
+    Operands& o = input.operands;
+    o.columns = m.columns;
+    o.token_bytes = sizeof(float) * kLanes * m.steps;
+    if (!exact && m.bits) {
+      o.kind = Operand::int8;
+      o.block = m.block;
+      o.centre = m.centre;
+      o.byte_codes = m.bits == 8 || m.has_table;
+      o.token_bytes = size_t{kLanes} * (m.steps + ceil_div(m.columns, m.block));
+    } else if (!exact && m.number == Number::bf16) {
+      o.kind = Operand::bf16;
+    }
+    if (args.has("order")) {
+      for (int32_t index : args.array<const int32_t>("order", m.columns).first(m.columns)) {
+        require(index < in_.width(), "order", "out of range");
+        input.order.push_back(index);
+      }
+    } else {
+      require(m.columns == in_.width(), "matrix", "not as wide as the input");
+    }
+    const auto same = std::find_if(inputs_.begin(), inputs_.end(), [&](const Input& other) {
+      const Operands& p = other.operands;
+      return p.kind == o.kind && p.block == o.block && p.centre == o.centre && p.byte_codes == o.byte_codes &&
+             other.order == input.order;
+    });
+    const size_t index = same - inputs_.begin();
+    if (same == inputs_.end()) inputs_.push_back(std::move(input));
+    parts_.push_back({m, args.optional_array<const float>("bias", m.rows), index, column, 0});
+  }
+
+  void prepare(const Context& c, int tokens) {
+    const auto bytes_for = [&](const Input& input) { return (tokens * input.operands.token_bytes + 63) / 64 * 64; };
+    size_t bytes = 0, longest_order = 0;
+    for (const Input& input : inputs_) {
+      bytes += bytes_for(input);
+      longest_order = std::max(longest_order, input.order.size());
+    }
+    uint8_t* next = c.shared.reserve(bytes);
+    for (Input& input : inputs_) {
+      input.operands.data = next;
+      input.operands.tokens = tokens;
+      next += bytes_for(input);
+    }
+    const WorkerScratch reordered = c.per_worker(longest_order * sizeof(float));
+    c.for_rows(tokens, band_multiple(c.kernels), [&](int token, int worker) {
+      for (const Input& input : inputs_) {
+        const float* row = in_[token];
+        if (!input.order.empty()) {
+          float* out = reordered.of<float>(worker);
+          for (int32_t index : input.order) *out++ = index < 0 ? 0 : row[index];
+          row = reordered.of<float>(worker);
+        }
+        c.kernels.prepare(row, input.operands, token);
+      }
+    });
+  }
+
+  // A number of tokens that is whole bands of every input.
+  int band_multiple(const Kernels& k) const {
+    if (inputs_.size() > 1) return k.float_band * k.int_band;
+    return inputs_[0].operands.kind == Operand::int8 ? k.int_band : k.float_band;
+  }
+
+  int slab_tokens(const Context& c, int tokens) const {
+    const int fit = std::clamp(static_cast<int>(kSlabBytes / inputs_[0].operands.token_bytes), 48, kMaxSlabTokens);
+    return round_up(ceil_div(tokens, ceil_div(tokens, fit)), band_multiple(c.kernels));
+  }
+
+  void compute(const Kernels& k, const Part& part, int tile, int tiles, int token, int tokens, uint8_t* scratch) const {
+    const int row = tile * kLanes;
+    const auto sum = [&](const Part& p, float* sums) {
+      k.multiply(p.matrix, tile, tiles, inputs_[p.input].operands, token, tokens, sums, scratch);
+      return sums;
+    };
+    const auto bias = [&](const Part& p) { return p.bias ? p.bias + row : nullptr; };
+    float* sums = reinterpret_cast<float*>(scratch + kPanelBytes);
+    Epilogue e{};
+    e.sums = sum(part, sums);
+    e.bias = bias(part);
+    if (gated_) {
+      e.gate_sums = sum(parts_[1], sums + tokens * kStripRows);
+      e.gate_bias = bias(parts_[1]);
+    }
+    if (residual_) e.residual = (*residual_)[token] + part.column + row;
+    e.out = out_[token] + part.column + row;
+    e.out_stride = out_.width();
+    e.rows = std::min(tiles * kLanes, part.matrix.rows - row);
+    e.tokens = tokens;
+    e.activation = activation_;
+    k.finish(e);
+  }
+
+  Rows in_, out_;
+  std::optional<Rows> residual_;
+  Activation activation_;
+  bool gated_;  // activation(first matrix) * second matrix
+  std::vector<Input> inputs_;
+  std::vector<Part> parts_;
+};
+
+}  // namespace
+
+std::unique_ptr<Op> make_linear(const Args& args) { return std::make_unique<Linear>(args); }
+
+}  // namespace tokenloom

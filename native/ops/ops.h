@@ -1,0 +1,20 @@
+// The operations that a program can hold. Each one's arguments are read in its constructor.
+#pragma once
+
+#include "program.h"
+
+namespace tokenloom {
+
+std::unique_ptr<Op> make_angles(const Args&);
+std::unique_ptr<Op> make_attention(const Args&);
+std::unique_ptr<Op> make_embed(const Args&);
+std::unique_ptr<Op> make_linear(const Args&);
+std::unique_ptr<Op> make_norm(const Args&);
+std::unique_ptr<Op> make_pack_codes(const Args&);
+std::unique_ptr<Op> make_pack_floats(const Args&);
+std::unique_ptr<Op> make_powers(const Args&);
+std::unique_ptr<Op> make_read_memory(const Args&);
+std::unique_ptr<Op> make_sample(const Args&);
+std::unique_ptr<Op> make_select(const Args&);
+
+}  // namespace tokenloom

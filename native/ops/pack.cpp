@@ -1,0 +1,100 @@
+// Operations that fill a packed matrix.
+#include "ops.h"
+
+namespace tokenloom {
+namespace {
+
+constexpr int kMaxStride = 1 << 30;
+
+// A strided view, in elements, of the record's "data".
+Source parse_source(const Args& args, std::string_view name, int rows, int columns, int element_bytes) {
+  const Args& view = args.record(name);
+  Source source{nullptr, rows, columns, element_bytes, 0, 0};
+  source.row_stride = static_cast<size_t>(view.integer("row_stride", 0, kMaxStride)) * element_bytes;
+  source.column_stride = static_cast<size_t>(view.integer("column_stride", 0, kMaxStride)) * element_bytes;
+  const size_t extent = (rows - 1) * source.row_stride + (columns - 1) * source.column_stride + element_bytes;
+  source.data = view.array<const uint8_t>("data", extent).data();
+  return source;
+}
+
+size_t lane_bytes(int columns) { return sizeof(uint32_t) * kLanes * round_up(columns, kLanes); }
+
+// Copies float weights into a float matrix of the same type, or rounds them into a quantised one.
+class PackFloats final : public Op {
+ public:
+  explicit PackFloats(const Args& args)
+      : to_(parse_matrix(args.record("to"), true)),
+        number_(parse_number(args, "number")),
+        from_(parse_source(args, "from", to_.rows, to_.columns, bytes_of(number_))) {
+    const bool roundable = to_.number == Number::f16 && to_.offset != Offset::minimum && !to_.has_sub_scales &&
+                           !to_.has_table && (to_.offset == Offset::centre || to_.small_bits >= to_.bits);
+    require(to_.bits ? roundable : to_.number == number_, "to", "floats cannot be packed into this format");
+  }
+
+  void run(const Context& c) override {
+    const WorkerScratch lanes = c.per_worker(lane_bytes(to_.columns));
+    c.pool.run(to_.tiles, [&](int tile, int worker) {
+      if (to_.bits) {
+        c.kernels.pack_rounded(from_, number_, to_, tile, lanes.of<uint32_t>(worker));
+      } else {
+        c.kernels.pack_floats(from_, to_, tile, lanes.of<uint32_t>(worker));
+      }
+    });
+  }
+
+ private:
+  Matrix to_;
+  Number number_;
+  Source from_;
+};
+
+// Rearranges codes and their scales, unchanged.
+class PackCodes final : public Op {
+ public:
+  explicit PackCodes(const Args& args) : to_(parse_matrix(args.record("to"), true)) {
+    require(to_.bits != 0, "to", "not a quantised format");
+    from_.code_bits = args.integer("code_bits", to_.bits, 8);
+    int codes = to_.columns;
+    if (args.has("order")) {
+      const auto order = args.array<const int32_t>("order", to_.columns).first(to_.columns);
+      order_.assign(order.begin(), order.end());
+      from_.order = order_.data();
+      const int last = *std::max_element(order_.begin(), order_.end());
+      require(last >= 0 && last < kMaxSize, "order", "out of range");
+      codes = last + 1;
+    }
+    from_.words = parse_source(args, "words", to_.rows, ceil_div(codes * from_.code_bits, 32), 4);
+
+    const int groups = ceil_div(to_.columns, to_.group), blocks = ceil_div(to_.columns, to_.block);
+    from_.scales = parse_source(args, "scales", to_.rows, groups, bytes_of(to_.number));
+    if (to_.offset != Offset::centre) {
+      const int bytes = to_.offset == Offset::minimum ? bytes_of(to_.number) : 1;
+      from_.offsets = parse_source(args, "offsets", to_.rows, groups, bytes);
+    }
+    if (to_.has_sub_scales) {
+      from_.sub_scales = parse_source(args, "sub_scales", to_.rows, blocks, 1);
+      if (to_.offset == Offset::minimum) from_.sub_minimums = parse_source(args, "sub_minimums", to_.rows, blocks, 1);
+    }
+  }
+
+  void run(const Context& c) override {
+    size_t bytes = 0;
+    for (const Source* s : {&from_.words, &from_.scales, &from_.offsets, &from_.sub_scales, &from_.sub_minimums}) {
+      bytes += lane_bytes(s->columns);
+    }
+    const WorkerScratch lanes = c.per_worker(bytes);
+    c.pool.run(to_.tiles, [&](int tile, int worker) { c.kernels.pack_codes(from_, to_, tile, lanes.of<uint32_t>(worker)); });
+  }
+
+ private:
+  Matrix to_;
+  CodeSources from_{};
+  std::vector<int32_t> order_;
+};
+
+}  // namespace
+
+std::unique_ptr<Op> make_pack_codes(const Args& args) { return std::make_unique<PackCodes>(args); }
+std::unique_ptr<Op> make_pack_floats(const Args& args) { return std::make_unique<PackFloats>(args); }
+
+}  // namespace tokenloom

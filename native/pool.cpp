@@ -1,0 +1,152 @@
+#include "pool.h"
+
+#include <signal.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <thread>
+#include <vector>
+
+#include "args.h"
+#include "float_mode.h"
+
+namespace tokenloom {
+namespace {
+
+// Long enough to bridge the Python work between two steps.
+constexpr auto kSpinTime = std::chrono::milliseconds(1);
+constexpr int kSpinsPerYield = 256;
+
+void relax() {
+#if defined(__x86_64__)
+  _mm_pause();
+#else
+  asm volatile("yield");
+#endif
+}
+
+// Spins for a few microseconds at most, and tells whether `ready` came true.
+template <class Ready>
+bool spin(const Ready& ready) {
+  for (int i = 0; i < kSpinsPerYield; ++i) {
+    if (ready()) return true;
+    relax();
+  }
+  return false;
+}
+
+}  // namespace
+
+struct Pool::Crew {
+  // Counting `left` down from a positive value claims task `end - left`. The job's fields are read only after a claim,
+  // and rewritten only once every claim has been reported in `done`, so a late worker cannot mix two jobs.
+  struct alignas(128) Share {
+    std::atomic<int> left{0};
+    int end = 0;
+    Call call = nullptr;
+    const void* task = nullptr;
+  };
+
+  explicit Crew(int threads) : shares(threads) {}
+
+  ~Crew() {
+    {
+      std::lock_guard lock(sleep_mutex);
+      stopping = true;
+    }
+    wake.notify_all();
+    for (std::thread& worker : workers) worker.join();
+  }
+
+  void work(int worker) {
+    const size_t count = shares.size();
+    int finished = 0;
+    for (size_t i = 0; i < count; ++i) {
+      Share& share = shares[(worker + i) % count];
+      while (share.left.load(std::memory_order_relaxed) > 0) {
+        const int left = share.left.fetch_sub(1, std::memory_order_acquire);
+        if (left <= 0) break;
+        share.call(share.task, share.end - left, worker);
+        ++finished;
+      }
+    }
+    if (finished) done.fetch_add(finished, std::memory_order_release);
+  }
+
+  void serve(int worker) {
+    sigset_t signals;  // Ctrl-C belongs to the caller's thread
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGINT);
+    pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+    const FloatMode mode;
+    const auto called = [&] { return shares[worker].left.load() > 0 || stopping.load(std::memory_order_relaxed); };
+    while (!stopping.load()) {
+      work(worker);
+      if (spin(called)) continue;
+      const uint64_t seen = jobs.load();
+      const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+      while (!spin(called) && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+      if (called()) continue;
+      std::unique_lock lock(sleep_mutex);
+      ++sleepers;
+      wake.wait(lock, [&] { return called() || jobs.load() != seen; });
+      --sleepers;
+    }
+  }
+
+  std::vector<Share> shares;
+  alignas(128) std::atomic<int> done{0};
+  alignas(128) std::atomic<uint64_t> jobs{0};
+  std::atomic<int> sleepers{0};
+  alignas(128) std::atomic<bool> stopping{false};
+  std::mutex caller_mutex, sleep_mutex;
+  std::condition_variable wake;
+  std::vector<std::thread> workers;
+};
+
+Pool::Pool(int threads) : threads_(threads), owner_(getpid()) {
+  require(threads >= 1 && threads <= kMaxThreads, "threads", "out of range");
+  crew_ = std::make_unique<Crew>(threads);
+}
+
+// A forked child inherits the crew's memory without its threads, and perhaps with its locks held: it is abandoned.
+Pool::~Pool() {
+  if (owner_ != getpid()) static_cast<void>(crew_.release());
+}
+
+std::unique_lock<std::mutex> Pool::reserve() {
+  if (owner_ != getpid()) {
+    static_cast<void>(crew_.release());
+    crew_ = std::make_unique<Crew>(threads_);
+    owner_ = getpid();
+  }
+  std::unique_lock lock(crew_->caller_mutex);
+  for (int worker = static_cast<int>(crew_->workers.size()) + 1; worker < threads_; ++worker) {
+    crew_->workers.emplace_back(&Crew::serve, crew_.get(), worker);
+  }
+  return lock;
+}
+
+void Pool::spread(int count, Call call, const void* task) {
+  Crew& crew = *crew_;
+  crew.done.store(0, std::memory_order_relaxed);
+  const auto boundary = [&](int worker) { return static_cast<int>((int64_t{count} * worker + threads_ - 1) / threads_); };
+  for (int worker = threads_ - 1; worker >= 0; --worker) {
+    Crew::Share& share = crew.shares[worker];
+    share.call = call;
+    share.task = task;
+    share.end = boundary(worker + 1);
+    share.left.store(share.end - boundary(worker), std::memory_order_release);
+  }
+  ++crew.jobs;
+  if (crew.sleepers.load() > 0) {
+    std::lock_guard lock(crew.sleep_mutex);
+    crew.wake.notify_all();
+  }
+  crew.work(0);
+  while (!spin([&] { return crew.done.load(std::memory_order_acquire) == count; })) std::this_thread::yield();
+}
+
+}  // namespace tokenloom

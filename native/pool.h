@@ -1,0 +1,47 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <memory>
+#include <mutex>
+
+namespace tokenloom {
+
+// Runs numbered tasks on the calling thread, as worker 0, and `threads - 1` others.
+//
+// Each worker starts on its own run of consecutive tasks, so that it streams through memory, and then takes what the
+// others have left. A job ends when its tasks have: a worker that never got a core holds nobody up.
+class Pool {
+ public:
+  static constexpr int kMaxThreads = 1024;
+
+  explicit Pool(int threads);
+  ~Pool();
+
+  int threads() const { return threads_; }
+
+  // Reserves the pool for this thread's jobs. The workers start here, and start again in a forked child.
+  std::unique_lock<std::mutex> reserve();
+
+  // Calls `task(index, worker)` for every index below `count`. Tasks must not throw.
+  template <class Task>
+  void run(int count, const Task& task) {
+    if (count == 1 || threads_ == 1) {
+      for (int index = 0; index < count; ++index) task(index, 0);
+    } else if (count > 0) {
+      spread(count, [](const void* f, int index, int worker) { (*static_cast<const Task*>(f))(index, worker); }, &task);
+    }
+  }
+
+ private:
+  using Call = void (*)(const void* task, int index, int worker);
+  struct Crew;
+
+  void spread(int count, Call call, const void* task);
+
+  int threads_;
+  pid_t owner_;
+  std::unique_ptr<Crew> crew_;
+};
+
+}  // namespace tokenloom

@@ -1,0 +1,72 @@
+#include "program.h"
+
+#include "float_mode.h"
+#include "ops/ops.h"
+
+namespace tokenloom {
+
+Batch::Batch(const Args& step) {
+  if (!step.has("sequences")) return;
+  for (const Args& args : step.list("sequences")) {
+    Sequence s{};
+    s.args = &args;
+    s.start = args.integer("start", 0, kMaxSize - 1);
+    s.count = args.integer("count", 1, kMaxSize - std::max(s.start, tokens));
+    s.wanted = args.integer("wanted", 0, s.count);
+    s.tokens = args.array<const int32_t>("tokens", s.start + s.count);
+    s.pages = args.array<const int32_t>("pages", ceil_div(s.start + s.count, kPageTokens));
+    s.row = tokens;
+    s.wanted_row = wanted;
+    tokens += s.count;
+    wanted += s.wanted;
+    sequences.push_back(s);
+  }
+}
+
+Rows::Rows(const Args& args, std::string_view name) {
+  const Args& rows = args.record(name);
+  data_ = rows.array<float>("data");
+  width_ = rows.integer("width", 1);
+  wanted_only_ = rows.flag("wanted_only");
+}
+
+int Rows::count(const Batch& batch) const {
+  const int count = wanted_only_ ? batch.wanted : batch.tokens;
+  require(static_cast<size_t>(count) * width_ <= data_.size(), "sequences", "more rows than the buffers hold");
+  return count;
+}
+
+uint8_t* Scratch::reserve(size_t bytes) {
+  if (bytes > bytes_) {
+    memory_.reset();
+    bytes_ = 0;
+    memory_.reset(new uint8_t[bytes + 63]);
+    bytes_ = bytes;
+  }
+  return memory_.get() + (-reinterpret_cast<uintptr_t>(memory_.get()) & 63);
+}
+
+void Program::add(const std::string& name, const Args& args) {
+  static constexpr std::pair<std::string_view, std::unique_ptr<Op> (*)(const Args&)> kOps[] = {
+      {"angles", make_angles},           {"attention", make_attention},     {"embed", make_embed},
+      {"linear", make_linear},           {"norm", make_norm},               {"pack_codes", make_pack_codes},
+      {"pack_floats", make_pack_floats}, {"powers", make_powers},           {"read_memory", make_read_memory},
+      {"sample", make_sample},           {"select", make_select},
+  };
+  const auto reserved = pool_->reserve();
+  const FloatMode mode;
+  for (const auto& [known, make] : kOps) {
+    if (known == name) return ops_.push_back(make(args));
+  }
+  refuse(name, "unknown operation");
+}
+
+void Program::run(const Args& step) {
+  const Batch batch(step);
+  const auto reserved = pool_->reserve();
+  const FloatMode mode;
+  const Context context{kernels_, *pool_, batch, shared_, private_};
+  for (const auto& op : ops_) op->run(context);
+}
+
+}  // namespace tokenloom
