@@ -1,0 +1,83 @@
+"""What the engine asks of a back end. A back end runs the model, owns the cache's tensors and samples."""
+
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+
+
+@dataclass(frozen=True, eq=False)
+class Sampling:
+    """How to draw a token. The order is bias, penalties, temperature, top-k, top-p, min-p."""
+
+    seed: int
+    prompt_tokens: int = 0  # the presence and frequency penalties count only what follows these
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    bias: Mapping[int, float] = field(default_factory=dict)
+    top_p_first: bool = False
+    runners_up: int = 0  # further draws, without replacement
+
+
+@dataclass(slots=True)
+class Work:
+    """One sequence's part in a step: `count` tokens from position `start`, with results for the last `wanted`.
+
+    A wanted row gives its logits if `raw`, else a Choice: drawn if there is a `sampling`, else the token that follows
+    in `tokens`. Its log-probabilities are worked out if `top` is set.
+    """
+
+    tokens: "array[int]"  # from position 0
+    pages: "array[int]"
+    start: int
+    count: int
+    wanted: int
+    sampling: Sampling | None = None
+    top: int | None = None
+    raw: bool = False
+
+
+class Choice(NamedTuple):
+    id: int
+    logprob: float = 0.0
+    top: Sequence[tuple[int, float]] = ()
+    sampled_from: Sequence[tuple[int, float]] = ()
+    runners_up: Sequence[int] = ()
+
+
+@dataclass(slots=True)
+class Outcome:
+    """The results for one Work's wanted rows. `logits` is valid until the next step."""
+
+    choices: Sequence[Choice] = ()
+    logits: npt.NDArray[np.float32] | None = None
+    error: Exception | None = None
+
+
+@dataclass(frozen=True)
+class Limits:
+    step_tokens: int
+    step_rows: int  # wanted rows in one step
+    pages: int
+    page_tokens: int
+
+
+Step: TypeAlias = Sequence[Work]
+
+
+class Backend(Protocol):
+    limits: Limits
+
+    def step(self, batch: Step) -> list[Outcome]:
+        """Writes the new tokens to their pages and computes the wanted rows. Running it again does no harm."""
+
+    def copy_page(self, source: int, target: int) -> None: ...

@@ -1,0 +1,129 @@
+"""Runs steps of one model on the CPU."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from tokenloom import _native, host
+from tokenloom.backends import Limits, Outcome, Sampling, Step, Work
+from tokenloom.backends.cpu import sampling
+from tokenloom.backends.cpu.memory import reserve
+from tokenloom.backends.cpu.packing import Rounding, pack
+from tokenloom.backends.cpu.recorder import Recorder
+from tokenloom.backends.cpu.runtime import Runtime
+from tokenloom.checkpoint.tensor import Tensor
+from tokenloom.errors import ArgumentError, CheckpointError, OutOfMemoryError
+from tokenloom.models.architecture import Architecture
+from tokenloom.models.forward import forward
+from tokenloom.units import format_bytes
+
+STEP_TOKENS = 512
+LOGIT_BYTES = 24 * 2**20  # bounds the wanted rows of a step, so memory has no prompt x vocabulary term
+WORKING_BYTES = 64 * 2**20  # set aside for activations when checking that a model fits
+HEAD_ROUNDING = Rounding(8)
+
+
+def _page_count(page_bytes: int, spare: int, context_length: int, cache_bytes: int | None) -> int:
+    """By default: four windows or 256 MiB, whichever is more, but no more than half of the spare memory."""
+    if cache_bytes is None:
+        windows = 4 * -(-context_length // _native.PAGE_TOKENS) * page_bytes
+        cache_bytes = max(page_bytes, min(max(windows, 256 * 2**20), spare // 2))
+    elif cache_bytes < page_bytes:
+        raise ArgumentError(
+            f"cache_bytes is {cache_bytes}, but this model needs at least {page_bytes} for one page of "
+            f"{_native.PAGE_TOKENS} tokens"
+        )
+    elif cache_bytes > spare:
+        raise OutOfMemoryError(
+            f"cache_bytes is {format_bytes(cache_bytes)}, but only {format_bytes(spare)} of memory is available "
+            "beside the weights. Lower it, or leave it unset"
+        )
+    return min(cache_bytes // page_bytes, _native.MAX_SIZE)
+
+
+class CpuBackend:
+    def __init__(
+        self,
+        model: Architecture,
+        runtime: Runtime,
+        *,
+        exact: bool,
+        rounding: Rounding | None,
+        context_length: int,
+        cache_bytes: int | None,
+    ) -> None:
+        def rounding_of(tensor: Tensor) -> Rounding | None:
+            if tensor is model.head.weight:
+                return HEAD_ROUNDING if rounding and not exact else None
+            return None if tensor is model.embedding or tensor is model.positions else rounding
+
+        recorder = Recorder(runtime, exact, rounding_of)
+        logits = forward(recorder, model)
+        recorder.sample(logits)
+
+        matrices = list(recorder.matrices.values())
+        self.parameters = sum(matrix.tensor.size for matrix in matrices) + sum(v.size for v in recorder.vectors)
+        self.weight_bytes = sum(matrix.bytes for matrix in matrices) + sum(v.nbytes for v in recorder.vectors)
+        looked_up = {model.embedding, model.positions} - {model.head.weight}
+        self.decode_bytes = self.weight_bytes - sum(matrix.bytes for matrix in matrices if matrix.tensor in looked_up)
+        self.page_bytes = sum(cache.page_bytes for cache in recorder.caches)
+
+        available = host.available_memory()
+        spare = available - self.weight_bytes - WORKING_BYTES
+        if spare < self.page_bytes:
+            way_out = "fewer bits" if rounding else "bits=8 or bits=4"
+            raise OutOfMemoryError(
+                f"This model needs {format_bytes(available - spare + self.page_bytes)} of memory, but only "
+                f"{format_bytes(available)} is available. Load it with {way_out}, or free some memory"
+            )
+        self.limits = Limits(
+            step_tokens=STEP_TOKENS,
+            step_rows=min(max(LOGIT_BYTES // (4 * model.vocab_size), 16), STEP_TOKENS),
+            pages=_page_count(self.page_bytes, spare, context_length, cache_bytes),
+            page_tokens=_native.PAGE_TOKENS,
+        )
+
+        free = reserve(self.limits.pages * self.page_bytes, "the cache")
+        self._caches = []
+        for cache in recorder.caches:
+            size = self.limits.pages * cache.page_bytes
+            cache.data, free = free[:size], free[size:]
+            self._caches.append(cache.data.reshape(self.limits.pages, -1))
+        pack(matrices, runtime)
+        try:
+            self._program = recorder.link(self.limits)
+        except ValueError as error:
+            raise CheckpointError(f"This model's shape is beyond the native back end's limits ({error})") from None
+        assert logits.data is not None
+        self._logits = logits.data.reshape(-1, model.vocab_size)
+        self._sampling_args: WeakKeyDictionary[Sampling, dict[str, Any]] = WeakKeyDictionary()
+
+    def _sequence(self, work: Work) -> dict[str, Any]:
+        args = {"tokens": work.tokens, "pages": work.pages, "start": work.start, "count": work.count, "wanted": work.wanted}
+        if work.raw or not work.wanted:
+            return args
+        options = None
+        if work.sampling and (options := self._sampling_args.get(work.sampling)) is None:
+            options = self._sampling_args[work.sampling] = sampling.sampling_args(work.sampling, self._logits.shape[1])
+        return args | sampling.answer_slots(work.wanted, options, work.top)
+
+    def step(self, batch: Step) -> list[Outcome]:
+        sequences = [self._sequence(work) for work in batch]
+        self._program.run({"sequences": sequences})
+        outcomes, row = [], 0
+        for work, sequence in zip(batch, sequences, strict=True):
+            if not work.wanted:
+                outcomes.append(Outcome())
+            elif not work.raw:
+                outcomes.append(sampling.read_answers(work.wanted, sequence))
+            elif np.isfinite(logits := self._logits[row : row + work.wanted]).all():
+                outcomes.append(Outcome(logits=logits))
+            else:
+                outcomes.append(Outcome(error=sampling.not_finite()))
+            row += work.wanted
+        return outcomes
+
+    def copy_page(self, source: int, target: int) -> None:
+        for cache in self._caches:
+            cache[target] = cache[source]

@@ -1,0 +1,50 @@
+"""The native thread pool and the choice of instruction set."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from tokenloom import _native
+from tokenloom.errors import ArgumentError
+
+_LADDERS = (("portable", "avx2", "avx512bw", "avx512vnni", "avx512bf16"), ("portable", "neon"))
+_ALIASES = {"avx512": "avx512bf16"}
+
+
+def choose_isa() -> str:
+    """The best kernels that this CPU runs, no higher than TOKENLOOM_ISA."""
+    supported = _native.instruction_sets()
+    allowed: Sequence[str] = list(supported)
+    if cap := os.environ.get("TOKENLOOM_ISA", "").strip().lower():
+        top = _ALIASES.get(cap, cap)
+        ladder = next((ladder for ladder in _LADDERS if top in ladder), None)
+        if ladder is None:
+            names = sorted({*_ALIASES, *(name for ladder in _LADDERS for name in ladder)})
+            raise ArgumentError(f"TOKENLOOM_ISA is {cap!r}, but must be one of {', '.join(names)}")
+        allowed = ladder[: ladder.index(top) + 1]
+    return next(name for name in reversed(allowed) if supported.get(name) and (name == cap or _native.pays(name)))
+
+
+class Runtime:
+    """Makes programs that share one pool. Arguments are ints, floats, strings, arrays, dicts and lists of dicts."""
+
+    def __init__(self, threads: int, isa: str) -> None:
+        self.threads = threads
+        self.isa = isa
+        self._pool = _native.Pool(threads)
+
+    def program(self) -> _native.Program:
+        return _native.Program(self._pool, self.isa)
+
+    def run(self, op: str, args: dict[str, Any]) -> None:
+        program = self.program()
+        program.add(op, args)
+        program.run({})
+
+    def powers(self, base: float, exponents: Sequence[float]) -> npt.NDArray[np.float64]:
+        out = np.empty(len(exponents))
+        self.run("powers", {"base": base, "exponents": np.array(exponents, np.float64), "out": out})
+        return out

@@ -1,0 +1,60 @@
+"""Requests to the native sampler, and its answers. native/ops/sample.cpp gives the slots' layout."""
+
+from array import array
+from typing import Any
+
+from tokenloom.backends import Choice, Outcome, Sampling
+from tokenloom.errors import GenerationError
+
+_NOT_FINITE, _ALL_BANNED = -2, -3
+_LARGEST_FLOAT = 3.4e38
+
+
+def not_finite() -> GenerationError:
+    return GenerationError(
+        "The model produced NaN or infinite logits. Its weights may be damaged, or may overflow: try precision='exact'"
+    )
+
+
+def sampling_args(sampling: Sampling, vocab_size: int) -> dict[str, Any]:
+    return {
+        "seed": (sampling.seed + 2**63) % 2**64 - 2**63,
+        "prompt_tokens": sampling.prompt_tokens,
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k if sampling.top_k < vocab_size else 0,
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "repetition_penalty": sampling.repetition_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "bias_ids": array("i", sampling.bias),
+        "bias_values": array("f", [b if b > -_LARGEST_FLOAT else float("-inf") for b in sampling.bias.values()]),
+        "top_p_first": sampling.top_p_first,
+        "draws": min(1 + sampling.runners_up, vocab_size),
+    }
+
+
+def answer_slots(rows: int, sampling: dict[str, Any] | None, top: int | None) -> dict[str, Any]:
+    """The fields that ask the sampler about a sequence's wanted rows."""
+    empty = bytes(4 * rows * (2 * (top or 0) + (sampling["draws"] if sampling else 1)))
+    logprobs = None if top is None else array("f", empty)
+    return {"sampling": sampling, "top": top, "ids": array("i", empty), "logprobs": logprobs}
+
+
+def read_answers(rows: int, slots: dict[str, Any]) -> Outcome:
+    ids, logprobs, top = slots["ids"], slots["logprobs"], slots["top"] or 0
+    width = len(ids) // rows
+
+    def listing(start: int) -> list[tuple[int, float]]:
+        return [(ids[i], logprobs[i]) for i in range(start, start + top) if ids[i] >= 0]
+
+    choices = []
+    for at in range(0, len(ids), width):
+        if ids[at] == _NOT_FINITE:
+            return Outcome(error=not_finite())
+        if ids[at] == _ALL_BANNED:
+            return Outcome(error=GenerationError("logit_bias and min_tokens together rule out every token"))
+        lists = at + width - 2 * top
+        runners_up = [token for token in ids[at + 1 : lists] if token >= 0]
+        choices.append(Choice(ids[at], logprobs[at] if logprobs else 0.0, listing(lists), listing(lists + top), runners_up))
+    return Outcome(choices)

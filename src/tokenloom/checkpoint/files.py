@@ -1,0 +1,52 @@
+"""Reading a checkpoint's small files, with errors that say what is wrong with them."""
+
+import json
+import stat
+from pathlib import Path
+from typing import Any
+
+from tokenloom.errors import CheckpointError
+from tokenloom.units import format_bytes
+
+MAX_TEXT_BYTES = 200_000_000
+FETCH_AGAIN = "Download or copy it again"
+
+
+def read_start(path: Path, count: int) -> tuple[bytes, int]:
+    """Up to `count` bytes of a regular file, and its size."""
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise CheckpointError(f"{path} is not a regular file")
+        with path.open("rb") as file:
+            start = file.read(min(count, status.st_size))
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing. {FETCH_AGAIN}") from None
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}") from None
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository")
+    return start, status.st_size
+
+
+def read_text(path: Path) -> str:
+    _, size = read_start(path, 64)
+    if size > MAX_TEXT_BYTES:
+        raise CheckpointError(f"{path} is {format_bytes(size)}, over the limit of {format_bytes(MAX_TEXT_BYTES)}")
+    data, _ = read_start(path, size)
+    try:
+        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{path} is not UTF-8 text (byte {error.start}). {FETCH_AGAIN}") from None
+
+
+def parse_object(text: str | bytes, what: object) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise CheckpointError(f"{what} is nested too deeply to read") from None
+    except ValueError as error:
+        raise CheckpointError(f"{what} is not valid JSON ({error}). It may be cut off or mistyped") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{what} must hold a JSON object")
+    return value

@@ -1,0 +1,65 @@
+"""The safetensors container.
+
+The header is read here because the safetensors package only hands out copies: loading needs file offsets, so that a
+tensor can be packed a few rows at a time without a second copy in memory.
+"""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from tokenloom.checkpoint.files import FETCH_AGAIN, parse_object, read_start
+from tokenloom.checkpoint.tensor import MappedFile, Tensor
+from tokenloom.errors import CheckpointError
+
+MAX_HEADER_BYTES = 100_000_000
+MAX_DIMENSIONS = 8
+
+_TYPES = {
+    "F64": ("float64", 8),
+    "F32": ("float32", 4),
+    "F16": ("float16", 2),
+    "BF16": ("bfloat16", 2),
+    "F8_E4M3": ("float8_e4m3", 1),
+    "F8_E5M2": ("float8_e5m2", 1),
+    "BOOL": ("bool", 1),
+    **{f"I{bits}": (f"int{bits}", bits // 8) for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": (f"uint{bits}", bits // 8) for bits in (8, 16, 32, 64)},
+}
+
+
+def _counts(value: object) -> bool:
+    return isinstance(value, list) and len(value) <= MAX_DIMENSIONS and all(type(n) is int and n >= 0 for n in value)
+
+
+def _tensor(file: MappedFile, base: int, name: str, entry: Any) -> Tensor:
+    fields = entry if isinstance(entry, dict) else {}
+    code, shape, offsets = str(fields.get("dtype")), fields.get("shape", ""), fields.get("data_offsets", "")
+    if not (_counts(shape) and _counts(offsets) and len(offsets) == 2):
+        raise CheckpointError(f"{file.path} has a damaged header entry for {name!r}. {FETCH_AGAIN}")
+    if code not in _TYPES:
+        raise CheckpointError(f"{file.path}: {name!r} has the type {code!r}, which Tokenloom does not read")
+    dtype, item_bytes = _TYPES[code]
+    begin, end = offsets
+    if end - begin != math.prod(shape) * item_bytes:
+        raise CheckpointError(f"{file.path} is damaged: the size of {name!r} does not match its shape. {FETCH_AGAIN}")
+    if base + end > file.bytes.size:
+        raise CheckpointError(
+            f"{file.path} is cut off: it has {file.bytes.size} bytes, but {name!r} ends at {base + end}. "
+            f"The download may be incomplete. {FETCH_AGAIN}"
+        )
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return Tensor(name, file, base + begin, dtype, item_bytes, tuple(shape), strides)
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    start, size = read_start(path, 64)
+    length = int.from_bytes(start[:8], "little")
+    if size > 8 and (start[8:9] != b"{" or length > MAX_HEADER_BYTES):
+        raise CheckpointError(f"{path} is not a safetensors file: it starts with {start[:16]!r}. {FETCH_AGAIN}")
+    if size <= 8 or 8 + length > size:
+        raise CheckpointError(f"{path} is cut off: its {size} bytes do not even hold its header. {FETCH_AGAIN}")
+    file = MappedFile(path)
+    header = parse_object(file.bytes[8 : 8 + length].tobytes(), f"The header of {path}")
+    header.pop("__metadata__", None)
+    return {name: _tensor(file, 8 + length, name, entry) for name, entry in header.items()}

@@ -1,0 +1,82 @@
+"""Checks on users' arguments. Each returns the value in its plain Python type, or raises ArgumentError."""
+
+import difflib
+import math
+import numbers
+import reprlib
+from collections.abc import Collection, Mapping
+from typing import Any, NoReturn
+
+from tokenloom.errors import ArgumentError
+
+
+def refuse(name: str, value: object, wanted: str) -> NoReturn:
+    raise ArgumentError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
+
+
+def integer(name: str, value: object, low: int, high: int | None = None) -> int:
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        plain = int(value)
+        if plain >= low and (high is None or plain <= high):
+            return plain
+    refuse(name, value, f"an integer of at least {low}" if high is None else f"an integer from {low} to {high}")
+
+
+def number(name: str, value: object, low: float, high: float) -> float:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        try:
+            plain = float(value)
+        except OverflowError:
+            plain = math.nan
+        if low <= plain <= high:
+            return plain
+    refuse(name, value, f"a number from {low:g} to {high:g}")
+
+
+def boolean(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        refuse(name, value, "True or False")
+    return value
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        refuse(name, value, "a string")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise ArgumentError(
+            f"{name} is not valid Unicode: character {error.start} is a lone surrogate. Check how it was decoded"
+        ) from None
+    return value
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        refuse(name, value, " or ".join(map(repr, choices)))
+    return value
+
+
+def token_ids(name: str, value: object, vocab_size: int) -> list[int]:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, list | tuple | range | set | frozenset):
+        refuse(name, value, "a list of token ids")
+    return [
+        item if type(item) is int and 0 <= item < vocab_size else integer(f"a token id in {name}", item, 0, vocab_size - 1)
+        for item in value
+    ]
+
+
+def variables(name: str, value: object) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        refuse(name, value, "a mapping from names to values")
+    return value
+
+
+def known_names(given: Collection[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}"
+            raise ArgumentError(f"Unknown option {name!r}. {hint}")

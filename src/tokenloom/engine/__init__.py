@@ -1,0 +1,1 @@
+"""Requests, scheduling and cache bookkeeping. Decisions only: the tensors belong to the back end."""

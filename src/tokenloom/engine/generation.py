@@ -1,0 +1,128 @@
+"""The job that generates: when it stops, and what it reports."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Sequence, Set
+from dataclasses import replace
+
+from tokenloom.backends import Outcome, Sampling, Work
+from tokenloom.engine.job import Job
+from tokenloom.engine.tokens import to_token
+from tokenloom.options import Settings
+from tokenloom.results import Completion, Piece, Timings, Token, Usage
+from tokenloom.text.codec import Codec
+from tokenloom.text.detokenizer import Detokenizer
+
+MAX_UNREAD = 32  # a stream this far ahead of its reader stops taking a place in other callers' steps
+
+
+class GenerationJob(Job):
+    def __init__(
+        self, prompt: Sequence[int], settings: Settings, codec: Codec, end_ids: Set[int], window: int, streamed: bool
+    ) -> None:
+        super().__init__(prompt)
+        self._settings = s = settings
+        self._codec = codec
+        self._prompt_tokens = len(prompt)
+        self._limit = min(window - len(prompt), window if s.max_tokens is None else s.max_tokens)
+        self._end_ids = {*s.stop_ids, *(() if s.ignore_eos else end_ids)}
+        self._sampling = Sampling(
+            seed=s.seed,
+            prompt_tokens=len(prompt),
+            temperature=s.temperature,
+            top_k=s.top_k,
+            top_p=s.top_p,
+            min_p=s.min_p,
+            repetition_penalty=s.repetition_penalty,
+            presence_penalty=s.presence_penalty,
+            frequency_penalty=s.frequency_penalty,
+            bias=s.logit_bias,
+        )
+        self._early_sampling = self._sampling
+        if s.min_tokens:
+            self._early_sampling = replace(self._sampling, bias={**s.logit_bias, **dict.fromkeys(self._end_ids, -math.inf)})
+        self._detokenizer = Detokenizer(s.stop)
+        self._texts: list[str] = []
+        self._details: list[Token] | None = None if s.logprobs is None else []
+        self._streamed = streamed
+        self._created = time.perf_counter()
+        self._first_token_seconds = self._prefill_seconds = self._decode_seconds = 0.0
+        self.pieces: deque[Piece] = deque()  # unread
+        self.completion: Completion | None = None
+        if not self._limit:
+            self._emit("", [], "length", None)
+
+    @property
+    def _generated(self) -> int:
+        return len(self.tokens) - self._prompt_tokens
+
+    @property
+    def end(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def first_wanted(self) -> int:
+        return len(self.tokens) - 1
+
+    @property
+    def paused(self) -> bool:
+        return len(self.pieces) >= MAX_UNREAD
+
+    def describe(self, work: Work) -> None:
+        work.sampling = self._early_sampling if self._generated < self._settings.min_tokens else self._sampling
+        work.top = self._settings.logprobs
+
+    def accept(self, outcome: Outcome, seconds: float) -> None:
+        if self._generated:
+            self._decode_seconds += seconds
+        else:
+            self._prefill_seconds += seconds
+            self._first_token_seconds = time.perf_counter() - self._created
+        if not outcome.choices:
+            return
+        (choice,) = outcome.choices
+        self.tokens.append(choice.id)
+        if self._details is not None:
+            self._details.append(to_token(choice, self._codec))
+
+        if choice.id in self._end_ids:
+            return self._emit(self._detokenizer.flush(), [choice.id], "stop", choice.id)
+        data = self._codec.bytes[choice.id]
+        # A special token can be a stop string even when it is not shown.
+        if self._settings.skip_special_tokens and choice.id in self._codec.special_ids:
+            name, data = data.decode(errors="replace"), b""
+            if name in self._settings.stop and self._generated >= self._settings.min_tokens:
+                return self._emit(self._detokenizer.flush(), [choice.id], "stop", name)
+        text, stop = self._detokenizer.feed(data, may_stop=self._generated >= self._settings.min_tokens)
+        if stop is not None:
+            return self._emit(text, [choice.id], "stop", stop)
+        if self._generated == self._limit:
+            return self._emit(text + self._detokenizer.flush(), [choice.id], "length", None)
+        return self._emit(text, [choice.id], None, None)
+
+    def _emit(self, text: str, ids: list[int], finish_reason: str | None, stopped_by: str | int | None) -> None:
+        self._texts.append(text)
+        if finish_reason:
+            self.completion = self._complete(finish_reason, stopped_by)
+        if self._streamed:
+            self.pieces.append(Piece(text, ids, None if self._details is None else self._details[-1:], self.completion))
+        self.done = self.completion is not None
+
+    def _complete(self, finish_reason: str, stopped_by: str | int | None) -> Completion:
+        cached = self.cached_tokens or 0
+        return Completion(
+            text="".join(self._texts),
+            token_ids=self.tokens[self._prompt_tokens :].tolist(),
+            finish_reason=finish_reason,
+            stopped_by=stopped_by,
+            seed=self._settings.seed,
+            usage=Usage(self._prompt_tokens, self._generated, cached),
+            timings=Timings(
+                first_token_seconds=self._first_token_seconds,
+                total_seconds=time.perf_counter() - self._created,
+                prefill_rate=(self._prompt_tokens - cached) / self._prefill_seconds if self._prefill_seconds else 0.0,
+                decode_rate=(self._generated - 1) / self._decode_seconds if self._decode_seconds else 0.0,
+            ),
+            tokens=self._details,
+        )

@@ -1,0 +1,52 @@
+"""What this process may use of the machine, containers' limits included."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _number(words: list[str], after: str | None = None) -> int | None:
+    """The first word, or the one after a label, if it is a number. "max" and -1, which mean no limit, are not."""
+    if after is not None:
+        words = words[words.index(after) + 1 :] if after in words else []
+    return int(words[0]) if words and words[0].isdecimal() else None
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's control group and its ancestors, under version 2 and version 1."""
+    for line in _words(root / "proc/self/cgroup"):
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            parts = Path(path).parts[1:]
+            for depth in range(len(parts) + 1):
+                yield root.joinpath("sys/fs/cgroup", controller if controllers else "", *parts[:depth])
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    """The least of the CPUs, the affinity mask and the quota, rounded down. Spinning past a quota is ruinous."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for group in _control_groups(root, "cpu"):
+        words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        quota, period = _number(words), _number(words[1:])
+        if quota and period:
+            limits.append(quota // period)
+    return max(1, min(limits))
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that can be taken without swapping or meeting a control group's limit."""
+    free = _number(_words(root / "proc/meminfo"), "MemAvailable:")
+    limits = [free * 1024 if free is not None else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for group in _control_groups(root, "memory"):
+        limit = _number(_words(group / "memory.max") or _words(group / "memory.limit_in_bytes"))
+        if limit is not None:
+            statistics = _words(group / "memory.stat")  # cached files give way, so only anonymous memory counts
+            limits.append(limit - (_number(statistics, "anon") or _number(statistics, "total_rss") or 0))
+    return max(0, min(limits))

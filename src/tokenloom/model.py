@@ -1,0 +1,190 @@
+"""A loaded model: the calls that users make."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence, Set
+from types import TracebackType
+from typing import Any, Literal, Self, Unpack, overload
+
+import numpy as np
+import numpy.typing as npt
+
+from tokenloom import checks, host
+from tokenloom.engine.engine import Engine
+from tokenloom.engine.generation import GenerationJob
+from tokenloom.engine.job import Job
+from tokenloom.engine.scoring import LogitsJob, ScoreJob
+from tokenloom.errors import ArgumentError, OutOfMemoryError, TokenloomError
+from tokenloom.options import OptionReader, Options, Prompt, Request
+from tokenloom.results import Completion, ModelInfo, Token
+from tokenloom.streams import AsyncStream, Stream
+from tokenloom.text.codec import Codec
+from tokenloom.tokenizer import Tokenizer
+from tokenloom.units import format_bytes
+
+MAX_TOKEN_CHARACTERS = 256  # text longer than this for each place in the window is refused without tokenising it
+
+
+class Model(Tokenizer):
+    """Get one from `load`. Any number of threads may call it at once: their requests share its steps."""
+
+    def __init__(
+        self, engine: Engine, codec: Codec, options: OptionReader, end_ids: Set[int], info: ModelInfo, cache_tokens: int
+    ) -> None:
+        super().__init__(codec, info.vocab_size)
+        self._engine = engine
+        self._options = options
+        self._end_ids = end_ids
+        self._info = info
+        self._window = min(info.context_length, cache_tokens)
+
+    @property
+    def info(self) -> ModelInfo:
+        return self._info
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
+        """Continues a string or token ids, or replies to a list of messages."""
+        job = self._generation(prompt, options, streamed=False)
+        self._run([job])
+        assert job.completion is not None
+        return job.completion
+
+    @overload
+    def generate_many(
+        self, prompts: Iterable[Prompt | Request], *, return_errors: Literal[False] = False, **options: Unpack[Options]
+    ) -> list[Completion]: ...
+
+    @overload
+    def generate_many(
+        self, prompts: Iterable[Prompt | Request], *, return_errors: bool, **options: Unpack[Options]
+    ) -> list[Completion | Exception]: ...
+
+    def generate_many(
+        self, prompts: Iterable[Prompt | Request], *, return_errors: bool = False, **options: Unpack[Options]
+    ) -> list[Any]:
+        """Completions in order, from one continuous batch. A shared seed gives item i `seed + i`.
+
+        The first failure stops them all and is raised, unless `return_errors` puts each in its item's place.
+        """
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            checks.refuse("prompts", prompts, "a list of prompts")
+        checks.boolean("return_errors", return_errors)
+        shared = self._options.check(options)
+        items: list[GenerationJob | TokenloomError] = []
+        for index, item in enumerate(prompts):
+            request = item if isinstance(item, Request) else Request(item)
+            seed = {"seed": _next_seed(shared["seed"], index)} if "seed" in shared else {}
+            own = {name: value for name, value in request.options.items() if value is not None}
+            try:
+                items.append(self._generation(request.prompt, shared | seed | own, streamed=False))
+            except TokenloomError as error:
+                if not return_errors:
+                    raise type(error)(f"Prompt {index}: {error}") from None
+                items.append(error)
+        self._run([item for item in items if isinstance(item, Job)], raise_errors=not return_errors)
+        return [item.error or item.completion if isinstance(item, Job) else item for item in items]
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+        """Like `generate`, a piece at a time. The last piece has the completion."""
+        job = self._generation(prompt, options, streamed=True)
+        self._engine.submit([job])
+        return Stream(self._engine, job)
+
+    def astream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncStream:
+        """Like `stream`, for `async for`."""
+        job = self._generation(prompt, options, streamed=True)
+        self._engine.submit([job])
+        return AsyncStream(self._engine, job)
+
+    def score(self, prompt: Prompt, continuation: str | Sequence[int] | None = None, *, logprobs: int = 0) -> list[Token]:
+        """A Token for each token of the continuation, or of the prompt after its first, with the `logprobs` likeliest.
+
+        A continuation is tokenised on its own, so the prompt's tokens do not depend on it.
+        """
+        top = checks.integer("logprobs", logprobs, 0, self._vocab_size)
+        ids = self._prompt_ids(prompt)
+        first = 1 if continuation is None else len(ids)
+        if isinstance(continuation, str):
+            ids += self._codec.encode_continuation(checks.text("continuation", continuation), self._vocab_size)
+        elif continuation is not None:
+            ids += checks.token_ids("continuation", continuation, self._vocab_size)
+        self._check_length(len(ids), 0)
+        job = ScoreJob(ids, first, top, self._codec)
+        self._run([job])
+        return job.scores
+
+    def logits(self, token_ids: Sequence[int] | npt.NDArray[Any]) -> npt.NDArray[np.float32]:
+        """[tokens, vocabulary]: row i is for the token that follows `token_ids[i]`."""
+        ids = self._prompt_ids(checks.token_ids("token_ids", token_ids, self._vocab_size))
+        self._check_length(len(ids), 0)
+        size = 4 * len(ids) * self._vocab_size
+        if size > 2**28 and size > (available := host.available_memory()):
+            raise OutOfMemoryError(
+                f"These logits would take {format_bytes(size)}, but only {format_bytes(available)} is available. "
+                "Use score, which keeps only what is asked for"
+            )
+        job = LogitsJob(ids, self._vocab_size)
+        self._run([job])
+        return job.logits
+
+    def close(self) -> None:
+        """Frees the weights, cache and threads. Requests that are still open fail."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<tokenloom.Model {self._info.family}, {self._info.parameters:,} parameters, {self._info.bits} bits>"
+
+    def _prompt_ids(
+        self, prompt: object, add_special_tokens: bool | None = None, template_args: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        longest = MAX_TOKEN_CHARACTERS * self._info.context_length
+        ids = self._codec.encode(prompt, add_special_tokens, template_args, self._vocab_size, longest)
+        if not ids or (isinstance(prompt, str) and not prompt):
+            raise ArgumentError("The prompt is empty. Give some text, token ids or messages")
+        return ids
+
+    def _check_length(self, tokens: int, room: int) -> None:
+        if tokens + room <= self._window:
+            return
+        reply = ", which leaves no room for a reply" if tokens <= self._window else ""
+        if tokens + room > self._info.context_length:
+            raise ArgumentError(
+                f"The prompt has {tokens} tokens and the context window is {self._info.context_length}{reply}. "
+                "Shorten it, or raise context_length if the model allows"
+            )
+        raise ArgumentError(
+            f"The prompt has {tokens} tokens and the cache holds {self._window}{reply}. Shorten it, or raise cache_bytes"
+        )
+
+    def _generation(self, prompt: object, options: Mapping[str, Any], streamed: bool) -> GenerationJob:
+        settings = self._options.settings(options)
+        ids = self._prompt_ids(prompt, settings.add_special_tokens, settings.template_args)
+        self._check_length(len(ids), 0 if settings.max_tokens == 0 else 1)
+        return GenerationJob(ids, settings, self._codec, self._end_ids, self._window, streamed)
+
+    def _run(self, jobs: Sequence[Job], raise_errors: bool = True) -> None:
+        pending = deque(jobs)
+
+        def finished() -> bool:
+            while pending and pending[0].done:
+                if pending.popleft().error and raise_errors:
+                    pending.clear()
+            return not pending
+
+        try:
+            self._engine.submit(jobs)
+            self._engine.wait(finished)
+        finally:
+            self._engine.cancel(jobs)
+        for job in jobs:
+            if job.error and raise_errors:
+                raise job.error
+
+
+def _next_seed(seed: int, index: int) -> int:
+    return seed + index if seed + index < 2**64 else seed + index - 2**64

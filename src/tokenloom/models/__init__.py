@@ -1,0 +1,24 @@
+"""The model families. Each module turns a config and its tensors into an Architecture."""
+
+from collections.abc import Callable
+
+from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.weights import Weights
+from tokenloom.models import bloom, gpt2, llama
+from tokenloom.models.architecture import Architecture
+
+FAMILIES: dict[str, Callable[[Config, Weights], Architecture]] = {
+    "bloom": bloom.describe,
+    "gpt2": gpt2.describe,
+    "llama": llama.describe,
+}
+
+
+def family_of(config: Config) -> str:
+    return config.choice("model_type", among=FAMILIES)
+
+
+def describe(config: Config, weights: Weights) -> Architecture:
+    architecture = FAMILIES[family_of(config)](config, weights)
+    weights.finish()
+    return architecture

@@ -1,0 +1,45 @@
+"""Parts that several families read in the same way."""
+
+from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.tensor import Tensor
+from tokenloom.checkpoint.weights import Weights
+from tokenloom.errors import CheckpointError
+from tokenloom.models.architecture import Linear, Norm
+
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+
+
+def activation(config: Config, name: str, default: str) -> str:
+    return _ACTIVATIONS[config.choice(name, among=_ACTIVATIONS, default=default)]
+
+
+def divide(config: Config, total: int, parts: int, what: str) -> int:
+    if total % parts:
+        raise CheckpointError(f"{config.path}: {what}, but {total} is not a multiple of {parts}")
+    return total // parts
+
+
+def linear(weights: Weights, name: str, outputs: int, inputs: int, bias: bool) -> Linear:
+    weight = weights.take(f"{name}.weight", outputs, inputs)
+    return Linear(weight, weights.take(f"{name}.bias", outputs) if bias else None)
+
+
+def layer_norm(weights: Weights, name: str, width: int, epsilon: float) -> Norm:
+    return Norm(weights.take(f"{name}.weight", width), epsilon, weights.take(f"{name}.bias", width), centred=True)
+
+
+def head(config: Config, weights: Weights, embedding: Tensor, tied_by_default: bool) -> Linear:
+    """As in transformers, a stored head that differs from the embedding is used even if the config ties them."""
+    tied = config.flag("tie_word_embeddings", default=tied_by_default)
+    if tied and "lm_head.weight" not in weights:
+        return Linear(embedding)
+    stored = weights.take("lm_head.weight", *embedding.shape)
+    return Linear(embedding if tied and stored.equals(embedding) else stored)

@@ -1,0 +1,68 @@
+"""Rotary frequencies and ALiBi slopes.
+
+These use only correctly rounded arithmetic and the `Powers` that the back end supplies, so they do not vary by CPU.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from tokenloom.checkpoint.config import Config
+
+Powers: TypeAlias = Callable[[float, Sequence[float]], npt.NDArray[np.float64]]
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Rotates elements i and i + dim / 2 together.
+
+    Every frequency is divided by `factor`, unless `ramp` is set. It is Llama 3's (original window, low, high): a
+    frequency that turns fewer than `low` times in that window is divided, one that turns more than `high` times is
+    kept, and those between are blended.
+    """
+
+    dim: int
+    base: float
+    factor: float = 1.0
+    ramp: tuple[int, float, float] | None = None
+
+    @classmethod
+    def from_config(cls, config: Config, dim: int, context_length: int) -> Self:
+        """Reads Transformers 4's `rope_theta` and `rope_scaling`, or 5's `rope_parameters`."""
+        rope = config.section("rope_scaling") if config.get("rope_scaling") else config.section("rope_parameters")
+        for source in (config, rope):
+            if source.number("partial_rotary_factor", default=1) != 1:
+                source.refuse("partial_rotary_factor", "1 in this family")
+        if dim % 2:
+            config.refuse("head_dim", "even")
+        base = rope.number("rope_theta", default=config.number("rope_theta", default=10000, low=1), low=1)
+        kind = rope.choice("rope_type", "type", among=("default", "linear", "llama3"), default="default")
+        if kind == "default":
+            return cls(dim, base)
+        factor = rope.number("factor", low=1e-3)
+        if kind == "linear":
+            return cls(dim, base, factor)
+        low, high = rope.number("low_freq_factor", default=1), rope.number("high_freq_factor", default=4)
+        if high <= low:
+            rope.refuse("high_freq_factor", "more than low_freq_factor")
+        return cls(dim, base, factor, (rope.count("original_max_position_embeddings", default=context_length), low, high))
+
+    def frequencies(self, powers: Powers) -> npt.NDArray[np.float32]:
+        # Rounded to float32 where transformers rounds: at far positions the last bit of a frequency shows.
+        exponents = np.arange(0, self.dim, 2, dtype=np.float32) / np.float32(self.dim)
+        plain = (1 / powers(self.base, exponents.tolist()).astype(np.float32)).astype(np.float64)
+        kept = np.zeros_like(plain)
+        if self.ramp:
+            window, low, high = self.ramp
+            kept = np.clip((window * plain / math.tau - low) / (high - low), 0, 1)
+        return (plain * (kept + (1 - kept) / self.factor)).astype(np.float32)
+
+
+def alibi_slopes(heads: int, powers: Powers) -> npt.NDArray[np.float32]:
+    whole = 1 << (heads.bit_length() - 1)
+    exponents = [-8 * (i + 1) / whole for i in range(whole)] + [-4 * (2 * i + 1) / whole for i in range(heads - whole)]
+    return powers(2.0, exponents).astype(np.float32)

@@ -1,0 +1,147 @@
+"""Generation options: their names, checks and defaults."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias, TypedDict, Unpack
+
+import numpy.typing as npt
+
+from tokenloom import checks
+from tokenloom.checkpoint.config import Config
+from tokenloom.errors import ArgumentError, CheckpointError
+
+Prompt: TypeAlias = str | Sequence[int] | npt.NDArray[Any] | Sequence[Mapping[str, Any]]
+
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024
+_LARGE = 1e30
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `generate` and its kin. None means unset. docs/python.md describes each."""
+
+    max_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    stop_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    add_special_tokens: bool | None
+    skip_special_tokens: bool | None
+    template_args: Mapping[str, Any] | None
+    logprobs: int | None
+
+
+class Request:
+    """A prompt for `generate_many`, with options that override the shared ones."""
+
+    __slots__ = ("options", "prompt")
+
+    def __init__(self, prompt: Prompt, **options: Unpack[Options]) -> None:
+        checks.known_names(options, Options.__annotations__)
+        self.prompt = prompt
+        self.options = options
+
+    def __repr__(self) -> str:
+        return f"Request({', '.join([repr(self.prompt), *(f'{k}={v!r}' for k, v in self.options.items())])})"
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """Checked options, with the neutral value for each that is unset."""
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = field(default_factory=lambda: int.from_bytes(os.urandom(6)))  # exact as a JSON number
+    stop: tuple[str, ...] = ()
+    stop_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    add_special_tokens: bool | None = None
+    skip_special_tokens: bool = True
+    template_args: Mapping[str, Any] | None = None
+    logprobs: int | None = None
+
+
+def _stops(name: str, value: object) -> tuple[str, ...]:
+    strings = [value] if isinstance(value, str) else value
+    if not isinstance(strings, list | tuple) or len(strings) > MAX_STOPS:
+        checks.refuse(name, value, f"a string or a list of at most {MAX_STOPS} strings")
+    for string in strings:
+        if not 0 < len(checks.text("a stop string", string)) <= MAX_STOP_LENGTH:
+            checks.refuse("a stop string", string, f"1 to {MAX_STOP_LENGTH} characters long")
+    return tuple(strings)
+
+
+def _bias(name: str, value: object, vocab_size: int) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        checks.refuse(name, value, "a mapping from token ids to numbers")
+    keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in value]
+    return {
+        token: checks.number(f"{name}[{token}]", bias, -math.inf, _LARGE)
+        for token, bias in zip(checks.token_ids(name, keys, vocab_size), value.values(), strict=True)
+    }
+
+
+class OptionReader:
+    """Checks options against one model, and fills in its generation config."""
+
+    def __init__(self, vocab_size: int, generation: Config) -> None:
+        self._checks: dict[str, Callable[[str, object], Any]] = {
+            "max_tokens": partial(checks.integer, low=0),
+            "min_tokens": partial(checks.integer, low=0),
+            "temperature": partial(checks.number, low=0, high=_LARGE),
+            "top_k": partial(checks.integer, low=0),
+            "top_p": partial(checks.number, low=0, high=1),
+            "min_p": partial(checks.number, low=0, high=1),
+            "repetition_penalty": partial(checks.number, low=1 / _LARGE * 10, high=_LARGE),
+            "presence_penalty": partial(checks.number, low=-_LARGE, high=_LARGE),
+            "frequency_penalty": partial(checks.number, low=-_LARGE, high=_LARGE),
+            "logit_bias": partial(_bias, vocab_size=vocab_size),
+            "seed": partial(checks.integer, low=-(2**63), high=2**64 - 1),
+            "stop": _stops,
+            "stop_ids": partial(checks.token_ids, vocab_size=vocab_size),
+            "ignore_eos": checks.boolean,
+            "add_special_tokens": checks.boolean,
+            "skip_special_tokens": checks.boolean,
+            "template_args": checks.variables,
+            "logprobs": partial(checks.integer, low=0, high=vocab_size),
+        }
+        stated = {name: generation.get(name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
+        if generation.get("do_sample") is False:
+            stated["temperature"] = 0
+        if stated["top_k"] == -1:
+            stated["top_k"] = 0
+        try:
+            self.defaults = self.check(stated)
+        except ArgumentError as error:
+            raise CheckpointError(f"{generation.path}: {error}") from None
+
+    def check(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The options that are set, checked."""
+        checks.known_names(options, self._checks)
+        return {name: self._checks[name](name, value) for name, value in options.items() if value is not None}
+
+    def settings(self, options: Mapping[str, Any]) -> Settings:
+        settings = Settings(**self.defaults | self.check(options))
+        if settings.max_tokens is not None and settings.min_tokens > settings.max_tokens:
+            raise ArgumentError(f"min_tokens ({settings.min_tokens}) is more than max_tokens ({settings.max_tokens})")
+        return settings

@@ -1,0 +1,97 @@
+"""What a model returns."""
+
+import builtins
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """A token and its natural-log probability.
+
+    `logprob` is the model's own, before any bias, penalty, temperature or filter. `top` lists the model's likeliest
+    tokens at this position, and `sampled_from` the likeliest of those that the sampler left, each with the
+    log-probability it was really drawn with. `text` shows part of a character as U+FFFD; `bytes` is exact.
+    """
+
+    id: int
+    text: str
+    bytes: builtins.bytes
+    logprob: float
+    top: list["Token"] = field(default_factory=list)
+    sampled_from: list["Token"] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Token counts. `cached_tokens` are the prompt tokens that did not have to be computed."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Timings:
+    """Seconds since the request was made, and rates in tokens a second.
+
+    The rates count only the steps that served this request, so neither queueing nor a slow reader lowers them.
+    A rate is 0 when there was nothing to measure.
+    """
+
+    first_token_seconds: float
+    total_seconds: float
+    prefill_rate: float
+    decode_rate: float
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """A finished generation.
+
+    `text` leaves out the end token or stop string; `token_ids` has every new token. `stopped_by` is the stop string or
+    token id when `finish_reason` is "stop". `seed` repeats this completion. `tokens` is set when `logprobs` was given.
+    """
+
+    text: str
+    token_ids: list[int]
+    finish_reason: str
+    stopped_by: str | int | None
+    seed: int
+    usage: Usage
+    timings: Timings
+    tokens: list[Token] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """One step of a stream. `text` is empty while a character or a possible stop string is incomplete."""
+
+    text: str
+    token_ids: list[int]
+    tokens: list[Token] | None
+    completion: Completion | None
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    """What was loaded and how it runs.
+
+    `bits` is the width of the layers' weights, float or quantised. `decode_bytes` are the weights that each step reads.
+    `cache_bytes` is the most that the cache may grow to.
+    """
+
+    family: str
+    parameters: int
+    vocab_size: int
+    context_length: int
+    has_chat_template: bool
+    bits: int
+    group_size: int | None
+    weight_bytes: int
+    decode_bytes: int
+    cache_bytes: int
+    precision: str
+    backend: str
+    device: str
+    kernels: str
+    threads: int

@@ -1,0 +1,29 @@
+"""A model's tokenizer on its own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tokenloom import checks
+from tokenloom.options import Prompt
+from tokenloom.text.codec import Codec
+
+
+class Tokenizer:
+    """Turns prompts into token ids and back. Get one from `load_tokenizer`; a Model is one too."""
+
+    def __init__(self, codec: Codec, vocab_size: int) -> None:
+        self._codec = codec
+        self._vocab_size = vocab_size
+
+    def encode(
+        self, prompt: Prompt, *, add_special_tokens: bool | None = None, template_args: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The ids that the model would be given. Messages go through the chat template."""
+        if add_special_tokens is not None:
+            checks.boolean("add_special_tokens", add_special_tokens)
+        variables = None if template_args is None else checks.variables("template_args", template_args)
+        return self._codec.encode(prompt, add_special_tokens, variables, self._vocab_size, None)
+
+    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        """The text of a whole sequence."""
+        return self._codec.decode(checks.token_ids("token_ids", token_ids, self._vocab_size), skip_special_tokens)
