@@ -188,3 +188,8 @@ class Model(Tokenizer):
 
 def _next_seed(seed: int, index: int) -> int:
     return seed + index if seed + index < 2**64 else seed + index - 2**64
+
+
+def interactive_defaults(model: Model) -> dict[str, Any]:
+    """Where the commands start sampling from. Neutral values ramble, so these stand in where the checkpoint is silent."""
+    return {"temperature": 0.8, "top_k": 40, "top_p": 0.95} | model._options.defaults

@@ -1,0 +1,75 @@
+"""Measures what `fast` precision and rounding cost, as mean KL divergence in nats a token."""
+
+import argparse
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import numpy.typing as npt
+from safetensors.numpy import save_file
+
+import tokenloom
+from benchmarks import models
+from tokenloom.checkpoint.safetensors import read_safetensors
+
+WINDOW = 512
+
+
+def log_softmax(logits: npt.NDArray[Any]) -> npt.NDArray[np.float64]:
+    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
+    result: npt.NDArray[np.float64] = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return result
+
+
+def mean_kl(reference: npt.NDArray[Any], other: npt.NDArray[Any]) -> float:
+    p, q = log_softmax(reference), log_softmax(other)
+    return float((np.exp(p) * (p - q)).sum(axis=-1).mean())
+
+
+def write_q4_0_twin(folder: Path, target: Path) -> None:
+    """A float32 model with the weights that llama.cpp's Q4_0 gives SmolLM2: Q4_0 layers and a Q8_0 embedding."""
+    tensors = {}
+    for name, tensor in read_safetensors(folder / "model.safetensors").items():
+        tensors[name] = tensor.floats()
+        if len(tensor.shape) == 2:
+            kind = gguf.GGMLQuantizationType["Q4_0" if ".layers." in name else "Q8_0"]
+            tensors[name] = gguf.dequantize(gguf.quantize(tensors[name], kind), kind)
+    save_file(tensors, target / "model.safetensors")
+    for name in ("config.json", "tokenizer.json"):
+        shutil.copyfile(folder / name, target / name)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help="a UTF-8 text file")
+    parser.add_argument("--model", choices=models.HUB_MODELS, default="135M")
+    parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens each, spread over the text")
+    args = parser.parse_args()
+    folder = models.folder_of(args.model, models.DEFAULT_STORE)
+    ids = tokenloom.load_tokenizer(folder).encode(args.text.read_text("utf-8-sig"))
+    if len(ids) < args.windows * WINDOW:
+        parser.error(f"the text has {len(ids)} tokens, and {args.windows * WINDOW} are needed")
+    windows = [ids[i * (len(ids) // args.windows) :][:WINDOW] for i in range(args.windows)]
+
+    def logits(source: Path, **options: Any) -> list[npt.NDArray[np.float32]]:
+        with tokenloom.load(source, **options) as model:
+            return [model.logits(window) for window in windows]
+
+    def distance(reference: list[Any], other: list[Any]) -> str:
+        return f"{np.mean(list(map(mean_kl, reference, other))):.4f}"
+
+    original = logits(folder, precision="exact")
+    print("| Weights | `fast` from `exact` | `fast` from unquantised `exact` |\n| --- | ---: | ---: |")
+    for bits in (None, 8, 4, 3, 2):
+        fast, exact = logits(folder, bits=bits), logits(folder, bits=bits, precision="exact")
+        print(f"| {f'bits={bits}' if bits else 'bfloat16'} | {distance(exact, fast)} | {distance(original, fast)} |", flush=True)
+    with tempfile.TemporaryDirectory() as twin:
+        write_q4_0_twin(folder, Path(twin))
+        print(f"| llama.cpp's Q4_0, in float32 | | {distance(original, logits(Path(twin), precision='exact'))} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""Measures the time from process start to the first token, and peak memory."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+from benchmarks import models
+
+_SCORE_A_WINDOW = """
+import sys, tokenloom
+model = tokenloom.load(sys.argv[1], bits=int(sys.argv[2]) or None)
+model.score([i % 40000 for i in range(model.info.context_length)], logprobs=5)
+"""
+
+
+def _run(*arguments: str) -> tuple[float, float]:
+    """Seconds to the first byte of output, and peak resident bytes."""
+    start = time.perf_counter()
+    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout is not None
+        process.stdout.read(1)
+        seconds = time.perf_counter() - start
+        process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"python {' '.join(arguments)} failed")
+    return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=9)
+    rounds = parser.parse_args().rounds
+    print("| Weights | First token | Weight memory | Peak over the weights | Scoring 8,192 tokens: peak over weights and cache |")
+    print("| --- | ---: | ---: | ---: | ---: |")
+    for bits in (0, 8, 4):
+        model = [models.SMALL, *(["--bits", str(bits)] if bits else [])]
+        info = json.loads(subprocess.check_output([sys.executable, "-m", "tokenloom", "info", *model, "--json"]))
+        generate = ["-m", "tokenloom", "generate", *model, "Why is the sky blue?", "--max-tokens", "16"]
+        seconds, peaks = zip(*(_run(*generate) for _ in range(rounds)), strict=True)
+        weights, window = info["weight_bytes"], info["cache_bytes"] / 4  # the default cache is four windows
+        scoring = _run("-c", _SCORE_A_WINDOW, models.SMALL, str(bits))[1] - weights - window
+        print(
+            f"| {f'bits={bits}' if bits else 'bfloat16'} | {statistics.median(seconds):.2f} s | {weights / 1e6:.0f} MB "
+            f"| {(max(peaks) - weights) / 1e6:.0f} MB | {scoring / 1e6:.0f} MB |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""The models that are measured, as Transformers folders and as GGUF files with the same weights."""
+
+import json
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from tokenloom.checkpoint import hub
+from tokenloom.checkpoint.safetensors import read_safetensors
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HUB_MODELS = {"135M": SMALL, "360M": "HuggingFaceTB/SmolLM2-360M-Instruct"}
+NAMES = [*HUB_MODELS, "1B"]
+DEFAULT_STORE = Path(__file__).parent.parent / "build" / "benchmarks"
+
+
+@contextmanager
+def _whole_or_absent(path: Path) -> Iterator[Path]:
+    print(f"Writing {path}", file=sys.stderr)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + ".partial")
+    yield partial
+    partial.rename(path)
+
+
+def _write_random_1b(folder: Path) -> None:
+    """TinyLlama's shape with SmolLM2's vocabulary."""
+    import torch
+    import transformers
+
+    config = transformers.LlamaConfig.from_dict(
+        {
+            "hidden_size": 2048,
+            "intermediate_size": 5632,
+            "num_hidden_layers": 22,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 4,
+            "vocab_size": 49152,
+            "max_position_embeddings": 8192,
+        }
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)  # type: ignore[no-untyped-call]
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(folder_of("135M", folder.parent) / name, folder / name)
+
+
+def folder_of(name: str, store: Path) -> Path:
+    if name in HUB_MODELS:
+        return hub.fetch(HUB_MODELS[name], None, weights=True, vet=lambda folder: None)
+    if not (store / name).exists():
+        with _whole_or_absent(store / name) as partial:
+            _write_random_1b(partial)
+    return store / name
+
+
+def _write_gguf(folder: Path, path: Path, kind: str) -> None:
+    """It has no tokenizer, which llama-bench does not use."""
+    config = json.loads((folder / "config.json").read_text())
+    heads, key_heads, layers = (config[f"num_{n}"] for n in ("attention_heads", "key_value_heads", "hidden_layers"))
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(layers)
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(key_heads)
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("no_vocab")
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
+    for name, tensor in read_safetensors(folder / "model.safetensors").items():
+        values = tensor.floats()
+        if count := {"q_proj": heads, "k_proj": key_heads}.get(name.split(".")[-2]):  # GGUF rotates neighbours
+            values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+        in_layer = ".layers." in name
+        stored = gguf.GGMLQuantizationType["F32" if values.ndim == 1 else kind if in_layer or kind == "BF16" else "Q8_0"]
+        data = gguf.quantize(np.ascontiguousarray(values), stored)
+        writer.add_tensor(str(names.get_name(name, try_suffixes=(".weight",))), data, raw_dtype=stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()  # type: ignore[no-untyped-call]
+
+
+def gguf_of(name: str, kind: str, store: Path, quantizer: Path | None) -> Path:
+    """Quantised by llama-quantize. Without it, the gguf package does the layers and the head is Q8_0."""
+    path = store / f"{name}-{kind}{'' if quantizer or kind == 'BF16' else '-plain'}.gguf"
+    if not path.exists():
+        with _whole_or_absent(path) as partial:
+            if quantizer and kind != "BF16":
+                source = gguf_of(name, "BF16", store, quantizer)
+                subprocess.run([quantizer, source, partial, kind], check=True, capture_output=True)
+            else:
+                _write_gguf(folder_of(name, store), partial, kind)
+    return path

@@ -1,0 +1,93 @@
+"""`tokenloom generate`."""
+
+import codecs
+import math
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tokenloom.cli.flags import AsJson, LoadFlags, with_flag_groups
+from tokenloom.cli.generation_flags import GenerationFlags
+from tokenloom.cli.terminal import note, write, write_json
+from tokenloom.errors import ArgumentError
+from tokenloom.model import interactive_defaults
+from tokenloom.options import Prompt
+from tokenloom.results import Completion, Token
+from tokenloom.units import format_bytes
+
+MAX_STDIN_BYTES = 64_000_000
+
+
+def _read_prompt() -> str:
+    """Standard input, without a byte-order mark, carriage returns or its last newline."""
+    if sys.stdin is None:
+        return ""
+    if sys.stdin.isatty():
+        note("Type the prompt, then press Ctrl-D on a new line.")
+    data = sys.stdin.buffer.read(MAX_STDIN_BYTES + 1)
+    if len(data) > MAX_STDIN_BYTES:
+        raise ArgumentError(f"The prompt on standard input is over the limit of {format_bytes(MAX_STDIN_BYTES)}")
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ArgumentError(f"The prompt on standard input is not UTF-8 (byte {error.start}). Convert it first") from None
+    return text.replace("\r\n", "\n").removesuffix("\n")
+
+
+def _probabilities(token: Token) -> str:
+    def show(t: Token) -> str:
+        return f"{t.text!r} {math.exp(t.logprob):.4f}"
+
+    return f"{show(token):<24}  {', '.join(map(show, token.top))}".rstrip() + "\n"
+
+
+def _summary(completion: Completion) -> str:
+    usage, timings = completion.usage, completion.timings
+    return (
+        f"{usage.prompt_tokens} prompt tokens at {timings.prefill_rate:.0f}/s, "
+        f"{usage.completion_tokens} new at {timings.decode_rate:.1f}/s, "
+        f"finished by {completion.finish_reason}, seed {completion.seed}"
+    )
+
+
+@with_flag_groups
+def generate(
+    source: LoadFlags,
+    generation: GenerationFlags,
+    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="Read from standard input if left out.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
+    system: Annotated[str | None, Option(help="A system message for the chat template.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Stream a reply to a prompt.
+
+    Try: tokenloom generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --bits 8
+    """
+    options = generation.options()
+    text = _read_prompt() if prompt is None else prompt
+    if not text:
+        raise ArgumentError("The prompt is empty. Give it after the model, or on standard input")
+    with source.load() as model:
+        request: Prompt = text
+        if model.info.has_chat_template and not raw:
+            opening = [] if system is None else [{"role": "system", "content": system}]
+            request = [*opening, {"role": "user", "content": text}]
+        elif system is not None or generation.template_args is not None or source.chat_template is not None:
+            reason = "--raw leaves it out" if raw else "this model has none"
+            raise ArgumentError(f"--system, --template-args and --chat-template need the chat template, and {reason}")
+        options = interactive_defaults(model) | options
+
+        if as_json:
+            write_json(asdict(model.generate(request, **options)))
+            return
+        with model.stream(request, **options) as stream:
+            for piece in stream:
+                write(piece.text)
+        completion = piece.completion
+    assert completion is not None
+    write("\n")
+    if completion.tokens:
+        write("\n" + "".join(map(_probabilities, completion.tokens)))
+    note(_summary(completion))

@@ -1,0 +1,43 @@
+"""`tokenloom info`."""
+
+from dataclasses import asdict
+
+from tokenloom.cli.flags import AsJson, LoadFlags, with_flag_groups
+from tokenloom.cli.terminal import write_fields, write_json
+from tokenloom.results import ModelInfo
+from tokenloom.units import format_bytes
+
+
+def describe_weights(info: ModelInfo) -> str:
+    groups = "" if info.group_size is None else ", a scale per row" if info.group_size < 0 else f", groups of {info.group_size}"
+    return f"{format_bytes(info.weight_bytes)}, {info.bits} bits{groups}"
+
+
+def describe_runner(info: ModelInfo) -> str:
+    threads = f"{info.threads} thread{'s' if info.threads > 1 else ''}"
+    return f"{info.backend} on {info.device}, {info.kernels} kernels, {threads}, {info.precision} precision"
+
+
+@with_flag_groups
+def info(source: LoadFlags, as_json: AsJson = False) -> None:
+    """Show what a model is and how it would run.
+
+    Try: tokenloom info HuggingFaceTB/SmolLM2-135M-Instruct --bits 4
+    """
+    with source.load() as model:
+        facts = model.info
+    if as_json:
+        write_json(asdict(facts))
+        return
+    write_fields(
+        {
+            "Family": facts.family,
+            "Parameters": f"{facts.parameters:,}",
+            "Vocabulary": f"{facts.vocab_size} tokens",
+            "Context window": f"{facts.context_length} tokens",
+            "Chat template": "yes" if facts.has_chat_template else "no",
+            "Weights": describe_weights(facts),
+            "Cache": f"up to {format_bytes(facts.cache_bytes)}",
+            "Back end": describe_runner(facts),
+        }
+    )
