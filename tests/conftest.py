@@ -1,0 +1,94 @@
+import functools
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import tokenloom
+from benchmarks.models import SMALL
+from support import replay, toys
+from tokenloom import _native
+from tokenloom.backends.cpu.runtime import Runtime
+from tokenloom.checkpoint import hub
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+NATIVE_ISAS = [name for name, runs in _native.instruction_sets().items() if runs]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run native code under emulators, sanitizers and Clang")
+
+
+def pytest_generate_tests(metafunc):
+    if "runtime" in metafunc.fixturenames:
+        replayed = list(replay.TARGETS) if metafunc.config.getoption("full") else []
+        metafunc.parametrize("runtime", NATIVE_ISAS + replayed, indirect=True, scope="session")
+
+
+@pytest.fixture(scope="session")
+def runtime(request):
+    """Three threads, on each instruction set that can be run."""
+    if request.param in NATIVE_ISAS:
+        yield Runtime(3, request.param)
+    else:
+        replayed = replay.ReplayRuntime(request.param, 3)
+        yield replayed
+        replayed.close()
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """The folder of a toy model, by name. Do not change it."""
+
+    @functools.cache
+    def folder(name):
+        path = tmp_path_factory.mktemp(name)
+        toys.write_toy(name, path)
+        return path
+
+    return folder
+
+
+@pytest.fixture
+def copy_of(toy, tmp_path):
+    return lambda name: Path(shutil.copytree(toy(name), tmp_path / name))
+
+
+@pytest.fixture
+def model(toy):
+    with tokenloom.load(toy("llama")) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def smol_folder():
+    return hub.fetch(SMALL, None, weights=True, vet=lambda folder: None)
+
+
+@pytest.fixture(scope="session")
+def gpt2_folder():
+    return hub.fetch("openai-community/gpt2", None, weights=True, vet=lambda folder: None)
+
+
+@pytest.fixture(scope="session")
+def smol(smol_folder):
+    return tokenloom.load(smol_folder, precision="exact")
+
+
+@pytest.fixture(scope="session")
+def gpt2(gpt2_folder):
+    return tokenloom.load(gpt2_folder, precision="exact")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Outside test material, kept beside the repository."""
+    path = Path(__file__).parents[2] / "shared"
+    if not (path / "checkpoints").exists():
+        pytest.skip("no outside test material")
+    return path

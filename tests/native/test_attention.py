@@ -1,0 +1,148 @@
+"""Attention, norms and position tables against float64, and against the portable kernels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from support.native import PORTABLE, assert_same_bits, rows, run, sequence
+
+
+@dataclass
+class Shape:
+    heads: int
+    key_heads: int
+    dim: int
+    rotary: bool = False
+    alibi: bool = False
+    interleaved: bool = False
+
+    def inputs(self, tokens):
+        shape = (tokens, (self.heads + 2 * self.key_heads) * self.dim)
+        return np.random.default_rng(0).standard_normal(shape).astype(np.float32)
+
+    def angles(self, tokens):
+        turns = np.arange(tokens)[:, None] * np.geomspace(1, 1e-3, self.dim // 2)
+        return np.hstack([np.cos(turns), np.sin(turns)]).astype(np.float32)
+
+    def slopes(self):
+        return np.geomspace(0.5, 0.004, self.heads).astype(np.float32)
+
+    def attend(self, runtime, qkv, chunks, half, wanted=None):
+        """Feeds the tokens in chunks, through shuffled pages that start out full of NaN."""
+        count = -(-len(qkv) // 16)
+        pages = np.random.default_rng(1).permutation(count + 2)[:count]
+        page_bytes = self.key_heads * (self.dim + -(-self.dim // 16) * 16) * 16 * (2 if half else 4)
+        fixed = vars(self) | {"scale": self.dim**-0.5, "half": half, "slopes": self.slopes() if self.alibi else None}
+        fixed["cache"] = np.full((count + 2) * page_bytes, 255, np.uint8)
+        outputs, start = [], 0
+        for size in chunks:
+            out = np.zeros((wanted or size, self.heads * self.dim), np.float32)
+            angles = rows(self.angles(len(qkv))[start : start + size]) if self.rotary else None
+            args = fixed | {"in": rows(qkv[start : start + size]), "out": rows(out, bool(wanted)), "angles": angles}
+            run(runtime, "attention", args, sequence(size, start, wanted or 0, pages=pages))
+            outputs.append(out)
+            start += size
+        return np.vstack(outputs)
+
+    def in_float64(self, qkv):
+        x = qkv.astype(np.float64).reshape(len(qkv), -1, self.dim)
+        q, k, v = (x[:, i::3] for i in range(3)) if self.interleaved else np.split(x, [self.heads, -self.key_heads], 1)
+        if self.rotary:
+            cos, sin = np.split(self.angles(len(qkv))[:, None].astype(np.float64), 2, -1)
+            q, k = (np.concatenate([a * cos - b * sin, b * cos + a * sin], -1) for a, b in (np.split(t, 2, -1) for t in (q, k)))
+        k, v = (np.repeat(t, self.heads // self.key_heads, axis=1) for t in (k, v))
+        distance = np.arange(len(qkv))[None] - np.arange(len(qkv))[:, None]
+        scores = np.einsum("qhd,khd->hqk", q, k) * self.dim**-0.5 + self.alibi * self.slopes()[:, None, None] * distance
+        weights = np.where(distance <= 0, np.exp(scores - np.where(distance <= 0, scores, -np.inf).max(-1, keepdims=True).clip(None, 99)), 0)
+        return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(len(qkv), -1)
+
+
+SHAPES = [Shape(3, 1, 64, rotary=True), Shape(3, 3, 9, alibi=True, interleaved=True), Shape(4, 2, 84, rotary=True, alibi=True)]
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize(("half", "tolerance"), [(False, 2e-5), (True, 4e-3)])
+def test_portable_attention_agrees_with_float64(shape, half, tolerance):
+    qkv = shape.inputs(530)
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(shape.attend(PORTABLE, qkv, [530], half), shape.in_float64(qkv), atol=tolerance)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("half", [False, True])
+def test_attention_does_not_depend_on_kernels_or_chunks(runtime, shape, half):
+    qkv = shape.inputs(280)
+    expected = shape.attend(PORTABLE, qkv, [280], half)
+    assert_same_bits(shape.attend(runtime, qkv, [1, 2, 14, 237, 4, 1, 1, 20], half), expected)
+
+
+@pytest.mark.parametrize("wanted", [1, 30])
+def test_attending_for_the_wanted_rows_alone(runtime, wanted):
+    shape = Shape(2, 1, 8)
+    qkv = shape.inputs(530)
+    assert_same_bits(shape.attend(runtime, qkv, [530], True, wanted), shape.attend(PORTABLE, qkv, [530], True)[-wanted:])
+
+
+def test_a_later_nan_does_not_reach_earlier_tokens(runtime):
+    shape = Shape(2, 1, 16)
+    qkv = shape.inputs(9)
+    clean = shape.attend(runtime, qkv, [9], True)
+    qkv[7] = np.nan
+    spoiled = shape.attend(runtime, qkv, [9], True)
+    assert_same_bits(spoiled[:7], clean[:7])
+    assert np.isnan(spoiled[7:]).all()
+
+
+def test_values_are_rounded_to_nearest_and_clamped_in_the_cache(runtime):
+    halves = np.arange(0, 0x7C00, 31, dtype=np.uint16).view(np.float16)
+    ties = (halves.astype(np.float32) + np.nextafter(halves, np.float16(np.inf)).astype(np.float32)) / 2
+    values = np.concatenate([ties, -np.nextafter(ties, np.float32(1e9)), np.float32([1e9, -1e9, 65519])])
+    qkv = np.concatenate([np.zeros(2 * len(values), np.float32), values])[None]
+    out = Shape(1, 1, len(values)).attend(runtime, qkv, [1], True)
+    np.testing.assert_array_equal(out[0], values.clip(-65504, 65504).astype(np.float16))
+
+
+@pytest.mark.parametrize("width", [1, 16, 77])
+@pytest.mark.parametrize("centred", [False, True])
+def test_norms(runtime, width, centred):
+    x, (weight, bias) = np.split(np.random.default_rng(0).normal(1, 3, (42, width)).astype(np.float32), [40])
+
+    def normalise(on):
+        out = np.zeros_like(x)
+        args = {"in": rows(x), "out": rows(out), "weight": weight, "epsilon": 1e-5, "centred": centred}
+        run(on, "norm", args | {"bias": bias if centred else None}, sequence(len(x)))
+        return out
+
+    shifted = x.astype(np.float64) - centred * x.mean(axis=1, keepdims=True, dtype=np.float64)
+    expected = shifted / np.sqrt((shifted**2).mean(axis=1, keepdims=True) + 1e-5) * weight + centred * bias
+    np.testing.assert_allclose(normalise(runtime), expected, atol=1e-5)
+    assert_same_bits(normalise(runtime), normalise(PORTABLE))
+
+
+@pytest.mark.parametrize("start", [0, 1_000_000])
+def test_angles(runtime, start):
+    frequencies = np.geomspace(1, 1e-6, 20).astype(np.float32)
+
+    def angles(on):
+        out = np.zeros((50, 40), np.float32)
+        run(on, "angles", {"out": rows(out), "frequencies": frequencies}, sequence(50, start))
+        return out
+
+    turns = (np.arange(start, start + 50, dtype=np.float32)[:, None] * frequencies).astype(np.float64)
+    np.testing.assert_allclose(angles(runtime), np.hstack([np.cos(turns), np.sin(turns)]), rtol=0, atol=3.1e-8)
+    assert_same_bits(angles(runtime), angles(PORTABLE))
+
+
+@pytest.mark.parametrize("base", [0.3, 2.0, 500000.0])
+def test_powers(runtime, base):
+    exponents = np.linspace(-8, 8, 97)
+    np.testing.assert_allclose(runtime.powers(base, exponents), base**exponents, rtol=1e-13)
+    assert_same_bits(runtime.powers(base, exponents), PORTABLE.powers(base, exponents))
+
+
+@pytest.mark.parametrize("streams", [1, 8])
+def test_the_bandwidth_probe_reads_every_word(runtime, streams):
+    words, total = np.random.default_rng(0).integers(0, 2**32, 2**19, np.uint32), np.zeros(1, np.uint32)
+    runtime.run("read_memory", {"data": words, "streams": streams, "sum": total})
+    assert total[0] == words.sum(dtype=np.uint32)

@@ -1,0 +1,207 @@
+"""Packing and multiplying: every instruction set equals the portable kernels, and those agree with float64."""
+
+import math
+
+import numpy as np
+import pytest
+
+from support import native
+from support.native import CODE_FORMATS, FORMATS, PORTABLE, assert_same_bits, linear, random_matrix
+from tokenloom import _native
+from tokenloom.backends.cpu.packing import Rounding
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def activations(rng, tokens, columns):
+    return rng.standard_normal((tokens, columns)).astype(np.float32)
+
+
+def as_the_kernel_sees(x, format):
+    """The activations after `fast` precision's rounding."""
+    if not format["bits"]:
+        return native.stored_as(x, "bfloat16" if format["number"] == "bfloat16" else "float32")[1]
+    block = format.get("sub_block") or (128 if format["group"] >= x.shape[1] else math.gcd(format["group"], 128))
+    blocks = []
+    for part in np.split(x, range(block, x.shape[1], block), axis=1):
+        scale = ((np.abs(part).max(axis=1, keepdims=True) * np.float32(1 / 127)).view(np.uint32) & 0xFFFFFFFC).view("f4")
+        blocks.append(np.rint(part * (1 / scale)).astype(np.float64) * scale)
+    return np.hstack(blocks)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("shape", [(1, 1), (37, 583)])
+def test_packing_is_exact_and_the_same_everywhere(runtime, name, shape):
+    matrix, weights = random_matrix(runtime, np.random.default_rng(1), FORMATS[name], *shape)
+    np.testing.assert_array_equal(native.read_back(runtime, matrix), weights.astype(np.float32))
+    assert_same_bits(matrix["data"], random_matrix(PORTABLE, np.random.default_rng(1), FORMATS[name], *shape)[0]["data"])
+
+
+@pytest.mark.parametrize("number", native.FLOAT_FORMATS)
+def test_a_transposed_source_packs_the_same(runtime, rng, number):
+    raw, weights = native.stored_as(rng.standard_normal((45, 37)), number)
+    matrix = native.empty_matrix(FORMATS[number], 37, 45)
+    runtime.run("pack_floats", {"from": native.view(raw.T), "number": number, "to": matrix})
+    np.testing.assert_array_equal(native.read_back(runtime, matrix), weights.T)
+
+
+def test_every_float16_is_read_exactly(runtime):
+    values = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(256, 256)
+    matrix = native.empty_matrix(FORMATS["float16"], 256, 256)
+    runtime.run("pack_floats", {"from": native.view(values), "number": "float16", "to": matrix})
+    np.testing.assert_array_equal(native.read_back(runtime, matrix), values.astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("name", "bytes_per_256"),
+    [("4-bit", 144), ("8-bit", 272), ("2-bit-sub-minimums", 84), ("4-bit-sub-minimums", 144), ("6-bit-sub-scales", 210)],
+)
+def test_packed_sizes_are_those_of_the_files(name, bytes_per_256):
+    assert _native.tile_bytes(FORMATS[name] | {"rows": 16, "columns": 256}) == 16 * bytes_per_256
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("name", FORMATS)
+def test_portable_products_agree_with_float64(rng, name, exact):
+    matrix, weights = random_matrix(PORTABLE, rng, FORMATS[name], 70, 1100)
+    x = activations(rng, 5, 1100)
+    seen = x.astype(np.float64) if exact else as_the_kernel_sees(x, FORMATS[name])
+    error = np.abs(linear(PORTABLE, x, [matrix], exact) - seen @ weights.T)
+    assert (error <= 1e-6 * (np.abs(seen) @ np.abs(weights).T)).all()  # a few float32 roundings of the terms
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("name", FORMATS)
+def test_products_do_not_depend_on_the_kernels_or_the_batch(runtime, rng, name, exact):
+    matrix, _ = random_matrix(PORTABLE, rng, FORMATS[name], 83, 583)
+    x = activations(rng, 17, 583)
+    expected = linear(PORTABLE, x, [matrix], exact)
+    for tokens in (1, 2, 3, 4, 5, 7, 17):
+        assert_same_bits(linear(runtime, x[-tokens:], [matrix], exact), expected[-tokens:])
+
+
+@pytest.mark.parametrize("name", ["4-bit", "bfloat16"])
+@pytest.mark.parametrize("tokens", [265, 530])
+def test_several_slabs_of_tokens(runtime, rng, name, tokens):
+    matrix, _ = random_matrix(PORTABLE, rng, FORMATS[name], 70, 40)
+    x = activations(rng, tokens, 40)
+    alone = np.vstack([linear(PORTABLE, row[None], [matrix]) for row in x])
+    assert_same_bits(linear(runtime, x, [matrix]), alone)
+
+
+@pytest.mark.parametrize("name", CODE_FORMATS)
+@pytest.mark.parametrize("tokens", [2, 6])
+def test_extreme_codes_do_not_saturate(runtime, rng, name, tokens):
+    format = FORMATS[name]
+    codes = np.repeat([[0], [2 ** format["bits"] - 1]], 256, axis=1)
+    matrix, weights = random_matrix(PORTABLE, rng, format, 2, 256, codes)
+    x = np.repeat(np.float32([[127], [-127]] * (tokens // 2)), 256, axis=1)
+    error = np.abs(linear(runtime, x, [matrix]) - x @ weights.T)
+    assert (error <= 1e-5 * np.abs(x) @ np.abs(weights).T + 1e-2).all()
+
+
+def test_fused_multiply_add_rounds_once(runtime):
+    """Each sum is a hair from a tie, and rounding it to float64 first would land on the tie."""
+    small = np.float32([1 + 2**-23, -1 - 2**-23])
+    weights = np.stack([small * np.float32(2**-24), np.float32([1 + 2**-23] * 2)], axis=1)
+    matrix = native.empty_matrix(FORMATS["float32"], 2, 2)
+    runtime.run("pack_floats", {"from": native.view(weights), "number": "float32", "to": matrix})
+    assert linear(runtime, np.float32([[1 - 2**-23, 1]]), [matrix]).tolist() == [[1 + 2**-23] * 2]
+
+
+@pytest.mark.parametrize("name", ["4-bit", "8-bit", "bfloat16", "float16"])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_bad_activation_spoils_its_own_token_only(runtime, rng, name, poison):
+    matrix, _ = random_matrix(PORTABLE, rng, FORMATS[name], 20, 64)
+    x = activations(rng, 3, 64)
+    clean = linear(runtime, x, [matrix])
+    x[1, 40] = poison
+    spoiled = linear(runtime, x, [matrix])
+    assert not np.isfinite(spoiled[1]).any()
+    assert_same_bits(spoiled[::2], clean[::2])
+
+
+ACTIVATIONS = {
+    "none": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+}
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations(runtime, activation):
+    values = np.float32([*np.linspace(-12, 12, 999), -200, -88, 88, 200, 1e-30])[:, None]
+    matrix = native.empty_matrix(FORMATS["float32"], len(values), 1)
+    runtime.run("pack_floats", {"from": native.view(values), "number": "float32", "to": matrix})
+    one = np.ones((1, 1), np.float32)
+    out = linear(runtime, one, [matrix], activation=activation)
+    np.testing.assert_allclose(out[0], ACTIVATIONS[activation](values[:, 0].astype(np.float64)), rtol=5e-7, atol=5e-7)
+    assert_same_bits(out, linear(PORTABLE, one, [matrix], activation=activation))
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_gating_with_biases_and_a_residual(runtime, rng, tokens):
+    (gate, gate_weights), (up, up_weights) = (random_matrix(PORTABLE, rng, FORMATS[n], 75, 40) for n in ("3-bit", "float16"))
+    x, biases, residual = activations(rng, tokens, 40), activations(rng, 2, 75), activations(rng, tokens, 75)
+    parts = [{"matrix": gate, "bias": biases[0]}, {"matrix": up, "bias": biases[1]}]
+    out = linear(runtime, x, parts, exact=True, activation="silu", gated=True, residual=residual)
+    expected = ACTIVATIONS["silu"](x @ gate_weights.T + biases[0]) * (x @ up_weights.T + biases[1]) + residual
+    np.testing.assert_allclose(out, expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_fused_matrices_may_differ_in_format_and_column_order(runtime, rng, tokens):
+    x = activations(rng, tokens, 70)
+    order = np.int32([*rng.permutation(70), -1, -1])
+    a, b = (random_matrix(PORTABLE, rng, FORMATS[name], 21, 70)[0] for name in ("4-bit", "bfloat16"))
+    c = random_matrix(PORTABLE, rng, FORMATS["4-bit"], 66, 72)[0]
+    reordered = np.ascontiguousarray(np.where(order < 0, np.float32(0), x[:, order]))
+    apart = [linear(PORTABLE, x, [a]), linear(PORTABLE, x, [b]), linear(PORTABLE, reordered, [c])]
+    assert_same_bits(linear(runtime, x, [a, b, {"matrix": c, "order": order}]), np.hstack(apart))
+
+
+def test_codes_can_be_reordered_while_packing(runtime, rng):
+    codes, order = rng.integers(0, 8, (5, 40)), np.int32([*rng.permutation(40), -1])
+    matrix = native.empty_matrix(FORMATS["3-bit"], 5, 41)
+    words = np.asfortranarray(native.bit_stream(codes, 3))
+    scales = native.view(np.ones((5, 2), np.float16))
+    runtime.run("pack_codes", {"to": matrix, "words": native.view(words), "code_bits": 3, "order": order, "scales": scales})
+    np.testing.assert_array_equal(native.read_back(runtime, matrix)[:, :40], codes[:, order[:40]] - 4)
+
+
+def rounded(runtime, weights, rounding):
+    matrix = native.empty_matrix(rounding.format(weights.shape[1]), *weights.shape)
+    runtime.run("pack_floats", {"from": native.view(weights), "number": weights.dtype.name, "to": matrix})
+    return matrix
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("group_size", [32, 128, -1])
+def test_rounding_beats_plain_rounding_and_is_the_same_everywhere(runtime, rng, bits, group_size):
+    weights = (rng.standard_normal((40, 200)) * 0.05).astype(np.float16)
+    weights[3] = 0
+    matrix = rounded(runtime, weights, Rounding(bits, group_size))
+    assert_same_bits(matrix["data"], rounded(PORTABLE, weights, Rounding(bits, group_size))["data"])
+
+    plain_error = 0
+    for group in np.split(weights.astype(np.float64), range(group_size, 200, group_size) if group_size > 0 else 1, axis=1):
+        step = np.maximum(np.abs(group).max(axis=1, keepdims=True), 1e-9) / (2 ** (bits - 1) - 1)
+        plain_error += ((np.rint(group / step) * step - group) ** 2).sum()
+    decoded = native.read_back(runtime, matrix)
+    assert ((decoded - weights) ** 2).sum() < plain_error
+    assert not decoded[3].any()
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("bits", [2, 4])
+def test_rounding_does_not_hide_a_bad_weight(runtime, rng, poison, bits):
+    weights = activations(rng, 2, 32)
+    weights[0, 5] = poison
+    decoded = native.read_back(runtime, rounded(runtime, weights, Rounding(bits)))
+    assert np.isnan(decoded[0]).all()
+    assert np.isfinite(decoded[1]).all()

@@ -1,0 +1,155 @@
+"""A Runtime whose programs run in tests/native/replay.cpp, built for another CPU or with sanitizers."""
+
+import functools
+import os
+import struct
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+from tokenloom import _native
+from tokenloom.backends.cpu.runtime import Runtime
+
+ROOT = Path(__file__).parents[2]
+_CROSS = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DCMAKE_EXE_LINKER_FLAGS=-static"]
+BUILDS = {
+    "x86": ["-DCMAKE_BUILD_TYPE=Release"],
+    "clang": ["-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_CXX_COMPILER=clang++"],
+    "arm": ["-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++", *_CROSS],
+    "asan": ["-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"],
+    "tsan": ["-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=thread"],
+}
+_HERE = [name for name, runs in _native.instruction_sets().items() if runs]
+
+# name: (build, emulator, instruction set)
+TARGETS = {
+    "arm-neon": ("arm", ["qemu-aarch64", "-cpu", "neoverse-n1"], "neon"),
+    "arm-without-dot-products": ("arm", ["qemu-aarch64", "-cpu", "cortex-a53"], "portable"),
+    "x86-without-avx": ("x86", ["qemu-x86_64", "-cpu", "Nehalem"], "portable"),
+    "x86-without-avx512": ("x86", ["qemu-x86_64", "-cpu", "max"], "avx2"),
+    **({"avx512bf16-emulated": ("x86", [], "avx512bf16-emulated")} if _HERE[-1] == "avx512vnni" else {}),
+    **{f"asan-{isa}": ("asan", [], isa) for isa in _HERE},
+    **{f"clang-{isa}": ("clang", [], isa) for isa in _HERE},
+    "tsan": ("tsan", [], _HERE[-1]),
+}
+
+
+@functools.cache
+def driver(build):
+    folder = ROOT / "build" / f"replay-{build}"
+    for command in (["-S", ROOT, "-B", folder, "-G", "Ninja", *BUILDS[build]], ["--build", folder, "-j", os.cpu_count()]):
+        result = subprocess.run(["cmake", *map(str, command)], capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+    return str(folder / "replay")
+
+
+def supported_on(target):
+    build, emulator, _ = TARGETS[target]
+    return subprocess.check_output([*emulator, driver(build), "--list"], text=True).split()
+
+
+def _text(value):
+    return struct.pack("<Q", len(value.encode())) + value.encode()
+
+
+def _arrays(value):
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _arrays(item)
+    elif not isinstance(value, int | float | str | None):
+        yield np.frombuffer(value, np.uint8)
+
+
+class _Memory:
+    """The arrays of a request, with overlapping ones merged into blocks, so that they overlap in the driver too."""
+
+    def __init__(self, request):
+        self.blocks = []  # [start address, end address, arrays]
+        for array in sorted(_arrays(request), key=lambda a: (a.ctypes.data, -a.size)):
+            start = array.ctypes.data
+            if not self.blocks or start >= self.blocks[-1][1]:
+                self.blocks.append([start, start, []])
+            self.blocks[-1][1] = max(self.blocks[-1][1], start + array.size)
+            self.blocks[-1][2].append(array)
+
+    def encode(self):
+        yield struct.pack("<Q", len(self.blocks))
+        for start, end, arrays in self.blocks:
+            data = np.empty(end - start, np.uint8)
+            for array in arrays:
+                data[array.ctypes.data - start :][: array.size] = array
+            yield struct.pack("<QQ", end - start, any(a.flags.writeable for a in arrays)) + data.tobytes()
+
+    def encode_args(self, args):
+        fields = {name: value for name, value in args.items() if value is not None}
+        yield struct.pack("<Q", len(fields))
+        for name, value in fields.items():
+            yield _text(name)
+            if isinstance(value, int | float):
+                yield b"i" + struct.pack("<q", value) if isinstance(value, int) else b"f" + struct.pack("<d", value)
+            elif isinstance(value, str):
+                yield b"s" + _text(value)
+            elif isinstance(value, dict | list):
+                items = [value] if isinstance(value, dict) else value
+                yield b"l" + struct.pack("<Q", len(items))
+                for item in items:
+                    yield from self.encode_args(item)
+            else:
+                array = np.frombuffer(value, np.uint8)
+                start = array.ctypes.data
+                index = next(i for i, b in enumerate(self.blocks) if b[0] <= start and start + array.size <= b[1])
+                yield b"m" + struct.pack("<4Q", index, start - self.blocks[index][0], array.size, array.flags.writeable)
+
+    def update(self, read):
+        for start, end, arrays in self.blocks:
+            if writable := [array for array in arrays if array.flags.writeable]:
+                data = np.frombuffer(read(end - start), np.uint8)
+                for array in writable:
+                    array[:] = data[array.ctypes.data - start :][: array.size]
+
+
+class _Program:
+    def __init__(self, runtime):
+        self._runtime = runtime
+        self._ops = []
+
+    def add(self, op, args):
+        self._ops.append((op, args))
+
+    def run(self, step):
+        self._runtime.replay(self._ops, step)
+
+
+class ReplayRuntime(Runtime):
+    def __init__(self, target, threads):
+        build, emulator, self.isa = TARGETS[target]
+        self.threads = threads
+        self._command = [*emulator, driver(build), str(threads), self.isa]
+        self._process = None
+
+    def program(self):
+        return _Program(self)
+
+    def replay(self, ops, step):
+        self._process = self._process or subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        request = {"ops": [args for _, args in ops], "step": step}
+        memory = _Memory(request)
+        self._process.stdin.write(b"".join([*memory.encode(), *memory.encode_args(request), *(_text(op) for op, _ in ops)]))
+        self._process.stdin.flush()
+        error = self._read(struct.unpack("<Q", self._read(8))[0])
+        memory.update(self._read)
+        if error:
+            raise ValueError(error.decode())
+
+    def _read(self, count):
+        data = self._process.stdout.read(count)
+        if len(data) < count:
+            status, self._process = self._process.wait(), None
+            raise AssertionError(f"the driver died with status {status}")
+        return data
+
+    def close(self):
+        if self._process:
+            self._process.communicate()
+            assert self._process.returncode == 0  # sanitizers report leaks and races here

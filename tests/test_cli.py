@@ -1,0 +1,127 @@
+"""The command, run as a user runs it."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import tokenloom
+
+COMMAND = [sys.executable, "-m", "tokenloom"]
+HI = [{"role": "user", "content": "Hi"}]
+
+
+def run(*arguments, stdin=b"", **options):
+    result = subprocess.run([*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, **options)
+    return result.returncode, result.stdout.decode(), result.stderr.decode()
+
+
+def run_json(*arguments, **options):
+    status, out, err = run(*arguments, "--json", **options)
+    assert status == 0, err
+    return json.loads(out)
+
+
+def test_a_real_answer_goes_to_stdout_and_statistics_to_stderr(smol_folder):
+    status, out, err = run("generate", smol_folder, "What is the capital of France?", "--temperature", 0)
+    assert (status, out) == (0, "The capital of France is Paris.\n")
+    assert err.startswith("37 prompt tokens at ")
+
+
+@pytest.mark.parametrize(
+    ("flags", "prompt"),
+    [([], HI), (["--raw"], "Hi"), (["--system", "Be brief"], [{"role": "system", "content": "Be brief"}, *HI])],
+)
+def test_the_template_and_the_interactive_defaults(toy, model, flags, prompt):
+    result = run_json("generate", toy("llama"), "Hi", "--seed", 3, "--max-tokens", 30, *flags)
+    expected = model.generate(prompt, seed=3, max_tokens=30, temperature=0.8, top_k=40, top_p=0.95)
+    assert (result["token_ids"], result["text"]) == (expected.token_ids, expected.text)
+
+
+def test_flags_reach_the_library(toy):
+    flags = "--bits 4 --group-size 16 --precision exact --cache-bytes 1MiB --threads 1 --seed 0 --max-tokens 9 --min-tokens 9"
+    flags += " --top-k 0 --top-p 1 --min-p 0.01 --temperature 2 --repetition-penalty 1.3 --presence-penalty 0.2"
+    flags += ' --logit-bias 5=4 --logit-bias {"6":3} --stop-ids 7,8 --stop zzz --logprobs 2 --no-skip-special-tokens'
+    result = run_json("generate", toy("gpt2"), "Hi", *flags.split())
+    model = tokenloom.load(toy("gpt2"), bits=4, group_size=16, precision="exact")
+    options = {"min_p": 0.01, "temperature": 2, "repetition_penalty": 1.3, "presence_penalty": 0.2, "logprobs": 2}
+    expected = model.generate("Hi", seed=0, max_tokens=9, min_tokens=9, logit_bias={5: 4, 6: 3}, stop_ids=[7, 8], **options)
+    assert [(t["id"], bytes(t["bytes"]), t["sampled_from"][1]["logprob"]) for t in result["tokens"]] == [
+        (t.id, t.bytes, t.sampled_from[1].logprob) for t in expected.tokens
+    ]
+
+
+@pytest.mark.parametrize("stdin", [b"a\n\nb\n", b"\xef\xbb\xbfa\r\n\r\nb\r\n", "a\n\nb".encode("utf-16")])
+def test_the_prompt_from_stdin(toy, model, stdin):
+    result = run_json("generate", toy("llama"), "--raw", "--temperature", 0, "--max-tokens", 1, "--logprobs", 0, stdin=stdin)
+    assert result["tokens"][0]["logprob"] == model.generate("a\n\nb", temperature=0, max_tokens=1, logprobs=0).tokens[0].logprob
+
+
+def test_a_template_file_and_probabilities_as_text(toy, tmp_path):
+    (tmp_path / "t.jinja").write_text("{{ word }}")
+    flags = ["--chat-template", tmp_path / "t.jinja", "--template-args", '{"word": "###"}', "--max-tokens", 1, "--logprobs", 1]
+    _, out, err = run("generate", toy("gpt2"), "Hi", "--logit-bias", "35=99", *flags)
+    assert out.startswith("A\n\n'A' 0.")
+    assert err.startswith("3 prompt tokens")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "message"),
+    [
+        (["./nowhere", "Hi"], b"", "nowhere does not exist"),
+        (["TOY"], b"\n", "prompt is empty"),
+        (["TOY"], b"caf\xe9", "not UTF-8"),
+        (["TOY"], b"#" * 400, "400 tokens and the context window is 320"),
+        (["TOY", "Hi", "--top-p", "2"], b"", "top_p must be"),
+        (["TOY", "Hi", "--bits", "5"], b"", "bits must be"),
+        (["TOY", "Hi", "--bits", "many"], b"", "--bits"),
+        (["TOY", "Hi", "--colour"], b"", "--colour"),
+        (["TOY", "Hi", "--cache-bytes", "lots"], b"", "not a size"),
+        (["TOY", "Hi", "--logit-bias", "x"], b"", "--logit-bias"),
+        (["TOY", "Hi", "--system", "x"], b"", "this model has none"),
+    ],
+)
+def test_a_mistake_is_one_message_and_status_2(toy, arguments, stdin, message):
+    status, out, err = run("generate", *(toy("gpt2") if a == "TOY" else a for a in arguments), stdin=stdin)
+    assert (status, out) == (2, "")
+    assert message in err.splitlines()[-1]
+    assert "Traceback" not in err
+
+
+@pytest.mark.parametrize(("how", "status"), [("interrupt", 130), ("hang up", 1)])
+def test_stopping_early_leaves_no_traceback(smol_folder, how, status):
+    command = [*COMMAND, "generate", smol_folder, "Hi", "--ignore-eos"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
+        assert process.stdout.read(1)  # it streams
+        process.send_signal(signal.SIGINT) if how == "interrupt" else process.stdout.close()
+        assert process.stderr.read().strip() == b""
+    assert process.returncode == status
+
+
+def test_control_characters_reach_a_pipe_but_not_a_terminal(toy):
+    (escape,) = tokenloom.load_tokenizer(toy("gpt2")).encode("\x1b")
+    arguments = ["generate", str(toy("gpt2")), "Hi", "--logit-bias", f"{escape}=99", "--max-tokens", "1"]
+    assert run(*arguments)[1] == "\x1b\n"
+    ours, theirs = pty.openpty()
+    subprocess.run([*COMMAND, *arguments], stdout=theirs, stderr=subprocess.DEVNULL, check=True)
+    assert os.read(ours, 4) == b"\\x1b"
+    os.close(ours)
+    os.close(theirs)
+
+
+def test_info(toy):
+    facts = run_json("info", toy("bloom"), "--bits", 3, env=os.environ | {"TOKENLOOM_ISA": "portable"})
+    assert facts.items() >= {"family": "bloom", "bits": 3, "vocab_size": 397, "context_length": 2048, "kernels": "portable"}.items()
+    assert "Context window  2048 tokens\n" in run("info", toy("bloom"))[1]
+
+
+def test_bench(toy):
+    result = run_json("bench", toy("gpt2"), "--repeats", 1)
+    assert (result["prompt_tokens"], result["new_tokens"]) == (319, 128)
+    used = result["decode_rate"] * result["info"]["decode_bytes"]
+    assert result["bandwidth_share"] == pytest.approx(used / result["memory_bandwidth"])
+    assert "room for 319 new tokens" in run("bench", toy("gpt2"), "--new-tokens", 400)[2]

@@ -1,0 +1,83 @@
+"""Logits and seeded samples depend on nothing but the weights, the precision and the tokens."""
+
+import contextlib
+
+import pytest
+
+import tokenloom
+from support import toys
+from support.native import PORTABLE, assert_same_bits
+from tokenloom import Request, loading
+from tokenloom.backends.cpu import backend
+
+SETTINGS = [
+    ("llama", {"bits": 4}),
+    ("llama3", {}),
+    ("llama-linear-biases", {"precision": "exact", "bits": 3}),
+    ("bloom", {"bits": 8}),
+    ("gpt2", {"bits": 2, "group_size": 64}),
+    ("gpt2-options", {"precision": "exact"}),
+]
+SAMPLED = {"max_tokens": 12, "temperature": 1.2, "top_p": 0.95, "repetition_penalty": 1.1, "logprobs": 3, "ignore_eos": True}
+each_setting = pytest.mark.parametrize(("name", "options"), SETTINGS, ids=[name for name, _ in SETTINGS])
+
+
+@each_setting
+def test_every_instruction_set(runtime, toy, monkeypatch, name, options):
+    """From rounding the weights to drawing the tokens."""
+    monkeypatch.setattr(backend, "STEP_TOKENS", 64)  # a replayed step carries its buffers with it
+
+    def results(on):
+        monkeypatch.setattr(loading, "Runtime", lambda threads, isa: on)
+        with tokenloom.load(toy(name), cache_bytes=600_000, **options) as model:
+            assert model.info.kernels == on.isa
+            prompts = [toys.random_ids(30 if "emulated" in runtime.isa else 270), [7]]
+            return model.logits(toys.random_ids(9)), [c.tokens for c in model.generate_many(prompts, seed=3, **SAMPLED)]
+
+    (logits, tokens), (expected_logits, expected_tokens) = results(runtime), results(PORTABLE)
+    assert_same_bits(logits, expected_logits)
+    assert tokens == expected_tokens
+
+
+@each_setting
+def test_threads_and_chunks(toy, monkeypatch, name, options):
+    ids = toys.random_ids(300)
+    expected = tokenloom.load(toy(name), threads=1, **options).logits(ids)
+    for threads, step_tokens in ((2, 512), (3, 37), (2, 1), (7, 256)):
+        monkeypatch.setattr(backend, "STEP_TOKENS", step_tokens)
+        assert_same_bits(tokenloom.load(toy(name), threads=threads, **options).logits(ids), expected)
+
+
+@each_setting
+def test_alone_in_a_batch_and_from_the_cache(toy, name, options):
+    start = toys.random_ids(260)
+    prompts = [start[:length] + toys.random_ids(3, length) for length in (1, 15, 16, 40, 41, 250, 255, 260)]
+    alone = [tokenloom.load(toy(name), **options).generate(p, seed=i, **SAMPLED) for i, p in enumerate(prompts)]
+    assert not any(completion.usage.cached_tokens for completion in alone)
+
+    model = tokenloom.load(toy(name), **options)
+    batched = model.generate_many(prompts, seed=0, **SAMPLED)
+    warm = model.generate_many([Request(p, seed=i) for i, p in enumerate(prompts)][::-1], **SAMPLED)[::-1]
+    assert [c.usage.cached_tokens for c in warm] == [len(prompt) - 1 for prompt in prompts]
+    assert [c.tokens for c in batched] == [c.tokens for c in warm] == [c.tokens for c in alone]
+
+
+@each_setting
+def test_scoring_a_completion_gives_its_own_probabilities(toy, name, options):
+    prompt = toys.random_ids(250)
+    completion = tokenloom.load(toy(name), **options).generate(prompt, seed=1, **SAMPLED)
+    scores = tokenloom.load(toy(name), **options).score(prompt, completion.token_ids, logprobs=3)
+    assert [(t.id, t.logprob, t.top) for t in scores] == [(t.id, t.logprob, t.top) for t in completion.tokens]
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_a_real_model(smol_folder, monkeypatch, bits):
+    def results(isa, threads, company):
+        with monkeypatch.context() as patch, contextlib.ExitStack() as stack:
+            patch.setenv("TOKENLOOM_ISA", isa)
+            model = stack.enter_context(tokenloom.load(smol_folder, bits=bits, threads=threads))
+            prompts = ["Once upon a time", *(f"Once upon {'a b ' * i}" for i in range(company))]
+            return model.generate_many(prompts, seed=0, **SAMPLED | {"max_tokens": 6})[0].tokens
+
+    expected = results("", 2, 0)
+    assert results("", 3, 7) == results("avx2", 1, 2) == results("portable", 2, 0) == expected
