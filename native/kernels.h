@@ -17,6 +17,9 @@ constexpr int kPageTokens = 16;  // positions in a cache page
 constexpr int kSpan = 256;       // keys in one softmax span. Changing it changes the bits.
 constexpr size_t kPanelBytes = 96 * 1024;  // scratch that `multiply` needs
 
+// The values that weights rounded to 4 bits take. They crowd near zero, as weights do, and they fit in 6 bits.
+constexpr int8_t kRoundingTable[16] = {-32, -26, -21, -16, -12, -9, -6, -3, 0, 3, 6, 9, 12, 16, 21, 26};
+
 enum class Number { f32, f16, bf16 };
 enum class Offset { centre, zero_point, minimum };
 enum class Activation { none, silu, gelu_tanh, gelu, relu };
@@ -34,10 +37,11 @@ struct Matrix {
   int small_bits;  // of a zero point or a sub-scale: 4, 6 or 8
   bool has_sub_scales;
   bool has_table;
-  uint8_t table[16];  // values plus 128
+  uint8_t table[16];  // values plus `centre`
 
   int tiles, steps;
-  int centre;  // subtracted from every code inside the integer sum
+  int value_bits;  // of a code, or of its entry in the table
+  int centre;      // subtracted from every value inside the integer sum
   int blocks_per_group;
   int step_bytes, header_bytes;
   int offsets_at, sub_scales_at, sub_minimums_at;  // within a group's header

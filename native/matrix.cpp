@@ -1,5 +1,7 @@
 #include "matrix.h"
 
+#include <algorithm>
+
 namespace tokenloom {
 namespace {
 
@@ -25,12 +27,14 @@ void parse_codes(const Args& args, Matrix& m) {
     m.small_bits = args.integer("small_bits", 4, 8);
     require(m.small_bits % 2 == 0, "small_bits", "must be 4, 6 or 8");
   }
+  m.value_bits = m.bits;
   if (m.has_table) {
     require(m.bits == 4 && m.offset == Offset::centre, "table", "needs 4-bit codes and no offset");
-    const auto table = args.array<const int8_t>("table", 16);
-    for (int i = 0; i < 16; ++i) m.table[i] = static_cast<uint8_t>(table[i] + 128);
+    const auto table = args.array<const int8_t>("table", 16).first(16);
+    m.value_bits = std::all_of(table.begin(), table.end(), [](int value) { return value >= -32 && value < 32; }) ? 6 : 8;
+    for (int i = 0; i < 16; ++i) m.table[i] = static_cast<uint8_t>(table[i] + (1 << (m.value_bits - 1)));
   }
-  m.centre = m.offset != Offset::centre ? 0 : m.has_table ? 128 : 1 << (m.bits - 1);
+  m.centre = m.offset == Offset::centre ? 1 << (m.value_bits - 1) : 0;
 
   const int floats = kLanes * bytes_of(m.number), smalls = kLanes * m.small_bits / 8;
   const int sub_scales = m.has_sub_scales ? m.blocks_per_group * smalls : 0;

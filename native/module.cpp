@@ -93,6 +93,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.attr("PAGE_TOKENS") = kPageTokens;
   module.attr("TILE_ROWS") = kLanes;
+  module.attr("ROUNDING_TABLE") = nb::bytes(kRoundingTable, sizeof kRoundingTable);
   module.attr("MAX_SIZE") = kMaxSize;
   module.attr("MAX_THREADS") = Pool::kMaxThreads;
 

@@ -8,10 +8,10 @@ namespace {
 
 constexpr uint32_t kEachByte = 0x01010101;
 
-// A kind of code: how many bits are stored, and how many the value has.
-template <int Stored, bool Table = false>
+// A kind of code: how many bits are stored, and how many the value has. If those differ, there is a table.
+template <int Stored, int ValueBits = Stored>
 struct Codes {
-  static constexpr int kBits = Table ? 8 : Stored;
+  static constexpr int kBits = ValueBits;
   static constexpr int kStepBytes = kLanes * kLanes * Stored / 8;
   static constexpr int kLowBits = Stored == 8 ? 8 : Stored >= 4 ? 4 : 2, kHighBits = Stored - kLowBits;
 
@@ -29,7 +29,7 @@ struct Codes {
         const int shift = kLowBits - q * kHighBits;
         codes = codes | ((shift >= 0 ? high << shift : high >> -shift) & (kEachByte * ((1 << kHighBits) - 1) << kLowBits));
       }
-      quads[q] = Table ? look_up(m.table, codes) : codes;
+      quads[q] = ValueBits != Stored ? look_up(m.table, codes) : codes;
     }
   }
 
@@ -65,7 +65,9 @@ INLINE void with_codes(const Matrix& m, Function f) {
   switch (m.bits) {
     case 2: return f.template operator()<Codes<2>>();
     case 3: return f.template operator()<Codes<3>>();
-    case 4: return m.has_table ? f.template operator()<Codes<4, true>>() : f.template operator()<Codes<4>>();
+    case 4:
+      if (!m.has_table) return f.template operator()<Codes<4>>();
+      return m.value_bits == 6 ? f.template operator()<Codes<4, 6>>() : f.template operator()<Codes<4, 8>>();
     case 5: return f.template operator()<Codes<5>>();
     case 6: return f.template operator()<Codes<6>>();
     default: return f.template operator()<Codes<8>>();

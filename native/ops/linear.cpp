@@ -88,7 +88,7 @@ class Linear final : public Op {
       o.kind = Operand::int8;
       o.block = m.block;
       o.centre = m.centre;
-      o.byte_codes = m.bits == 8 || m.has_table;
+      o.byte_codes = m.value_bits == 8;
       o.token_bytes = size_t{kLanes} * (m.steps + ceil_div(m.columns, m.block));
     } else if (!exact && m.number == Number::bf16) {
       o.kind = Operand::bf16;

@@ -26,8 +26,10 @@ class PackFloats final : public Op {
       : to_(parse_matrix(args.record("to"), true)),
         number_(parse_number(args, "number")),
         from_(parse_source(args, "from", to_.rows, to_.columns, bytes_of(number_))) {
+    const auto is_entry = [&](int value, int entry) { return value + to_.centre == entry; };
     const bool roundable = to_.number == Number::f16 && to_.offset != Offset::minimum && !to_.has_sub_scales &&
-                           !to_.has_table && (to_.offset == Offset::centre || to_.small_bits >= to_.bits);
+                           (!to_.has_table || std::equal(kRoundingTable, kRoundingTable + 16, to_.table, is_entry)) &&
+                           (to_.offset == Offset::centre || to_.small_bits >= to_.bits);
     require(to_.bits ? roundable : to_.number == number_, "to", "floats cannot be packed into this format");
   }
 

@@ -2,6 +2,7 @@ from typing import Any
 
 PAGE_TOKENS: int
 TILE_ROWS: int
+ROUNDING_TABLE: bytes
 MAX_SIZE: int
 MAX_THREADS: int
 

@@ -123,7 +123,7 @@ def _rounding(bits: int | None, group_size: int | None) -> packing.Rounding | No
         if group_size is not None:
             raise ArgumentError("group_size needs bits: it is the number of weights that share a scale when rounded")
         return None
-    if isinstance(bits, float) or bits not in packing.ROUNDED_BITS:
+    if isinstance(bits, float) or bits not in tuple(packing.GRIDS):
         checks.refuse("bits", bits, "2, 3, 4 or 8")
     if group_size is None:
         return packing.Rounding(int(bits))

@@ -21,6 +21,7 @@ CODE_FORMATS = {
     "8-bit-zero-points": _PLAIN | {"bits": 8, "group": 256, "offset": "zero_point", "small_bits": 8},
     "5-bit-minimums": _PLAIN | {"bits": 5, "offset": "minimum"},
     "table": _PLAIN | {"bits": 4, "table": TABLE},
+    "narrow-table": _PLAIN | {"bits": 4, "table": np.int8([-32, *range(-7, 7), 31])},
     "table-sub-scales": _SUPER | {"bits": 4, "table": TABLE, "offset": "centre", "sub_block": 32, "small_bits": 6},
     "2-bit-sub-minimums": _SUPER | {"bits": 2, "offset": "minimum", "sub_block": 16, "small_bits": 4},
     "4-bit-sub-minimums": _SUPER | {"bits": 4, "offset": "minimum", "sub_block": 32, "small_bits": 6},
@@ -89,7 +90,7 @@ def random_matrix(runtime, rng, format, rows, columns, codes=None):
         bias = 2 ** (format["small_bits"] - 1) if offset == "centre" else 0
         scales = scales * (smalls("sub_scales", format["sub_block"]) - bias)
     if offset == "centre":
-        weights = scales * (TABLE[codes] if "table" in format else codes - 2 ** (bits - 1))
+        weights = scales * (format["table"][codes] if "table" in format else codes - 2 ** (bits - 1))
     elif offset == "zero_point":
         weights = scales * (codes - smalls("offsets", format["group"]))
     else:

@@ -8,7 +8,12 @@ from tokenloom.backends.cpu.memory import reserve
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.checkpoint.tensor import Tensor
 
-ROUNDED_BITS = (2, 3, 4, 8)
+GRIDS: dict[int, dict[str, Any]] = {
+    2: {"offset": "zero_point", "small_bits": 4},
+    3: {"offset": "zero_point", "small_bits": 4},
+    4: {"offset": "centre", "table": _native.ROUNDING_TABLE},
+    8: {"offset": "centre"},
+}
 DEFAULT_GROUP = 32
 GROUP_MULTIPLE = _native.TILE_ROWS
 WHOLE_ROW = -1
@@ -24,9 +29,7 @@ class Rounding:
     def format(self, columns: int) -> dict[str, Any]:
         row = -(-columns // GROUP_MULTIPLE) * GROUP_MULTIPLE
         group = row if self.group_size == WHOLE_ROW else min(self.group_size, row)
-        # With so few codes, 2 and 3 bits cannot spare one for a grid that is off centre: they get a zero point.
-        offset = {"offset": "centre"} if self.bits >= 4 else {"offset": "zero_point", "small_bits": 4}
-        return {"bits": self.bits, "number": "float16", "group": group, **offset}
+        return {"bits": self.bits, "number": "float16", "group": group, **GRIDS[self.bits]}
 
 
 class PackedMatrix:
