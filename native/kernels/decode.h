@@ -15,30 +15,20 @@ struct Codes {
   static constexpr int kStepBytes = kLanes * kLanes * Stored / 8;
   static constexpr int kLowBits = Stored == 8 ? 8 : Stored >= 4 ? 4 : 2, kHighBits = Stored - kLowBits;
 
-  // A step's 16 columns as four vectors, each with four consecutive columns in a lane's bytes.
-  static INLINE void unpack(const Matrix& m, const uint8_t* step, U (&quads)[4]) {
+  // The values of a step's columns 4q to 4q + 3, in each lane's four bytes.
+  static INLINE U quad(const Matrix& m, const uint8_t* step, int q) {
     constexpr int kPerVector = 8 / kLowBits;
-    const uint8_t* high_plane = step + 32 * kLowBits;
-    U high{};
-    if constexpr (kHighBits == 2) high = load_words(high_plane);
-    if constexpr (kHighBits == 1) high = nibbles(high_plane);
-    UNROLL for (int q = 0; q < 4; ++q) {
-      U codes = load_words(step + 64 * (q / kPerVector)) >> (q % kPerVector * kLowBits);
-      codes = codes & kEachByte * ((1 << kLowBits) - 1);
-      if constexpr (kHighBits > 0) {
-        const int shift = kLowBits - q * kHighBits;
-        codes = codes | ((shift >= 0 ? high << shift : high >> -shift) & (kEachByte * ((1 << kHighBits) - 1) << kLowBits));
-      }
-      quads[q] = ValueBits != Stored ? look_up(m.table, codes) : codes;
+    U codes = load_words(step + 64 * (q / kPerVector)) >> (q % kPerVector * kLowBits) & kEachByte * ((1 << kLowBits) - 1);
+    if constexpr (kHighBits > 0) {
+      const U high = kHighBits == 2 ? load_words(step + 32 * kLowBits) : nibbles(step + 32 * kLowBits);
+      const int shift = kLowBits - q * kHighBits;
+      codes = codes | ((shift >= 0 ? high << shift : high >> -shift) & (kEachByte * ((1 << kHighBits) - 1) << kLowBits));
     }
+    return ValueBits != Stored ? look_up(m.table, codes) : codes;
   }
 
-  // The same, as `dot` wants them.
-  static INLINE void unpack_for_dot(const Matrix& m, const uint8_t* step, U (&quads)[4]) {
-    unpack(m, step, quads);
-    if constexpr (kBits == 8 && kSignedBytes) {
-      UNROLL for (int q = 0; q < 4; ++q) quads[q] = quads[q] ^ kEachByte * 0x80;
-    }
+  static INLINE U quad_for_dot(const Matrix& m, const uint8_t* step, int q) {
+    return quad(m, step, q) ^ (kBits == 8 && kSignedBytes ? kEachByte * 0x80 : 0);
   }
 
  private:
@@ -185,7 +175,9 @@ void decode_floats(const Matrix& m, const uint8_t* tile, Walk& walk, int steps, 
     const F minimum = m.offset == Offset::minimum ? walk.offset(m, tile, scale) : F{};
     for (int step = 0; step < block_steps; ++step, walk.codes += m.step_bytes) {
       U quads[4];
-      with_codes(m, [&]<class C>() INLINED { C::unpack(m, tile + walk.codes, quads); });
+      with_codes(m, [&]<class C>() INLINED {
+        UNROLL for (int q = 0; q < 4; ++q) quads[q] = C::quad(m, tile + walk.codes, q);
+      });
       UNROLL for (int column = 0; column < kLanes; ++column, out += stride) {
         store(out, scale * to_float((quads[column / 4] >> (column % 4 * 8) & 0xffu) - zero) + minimum);
       }

@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kFloatTiles = 1, kFloatBand = 6, kIntTiles = 1, kIntBand = 4, kLoneTiles = 4;
 constexpr int kAttentionVectors = 1, kAttentionRows = 6;
+constexpr int kDotQuads = 4;
 constexpr bool kSignedBytes = true;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }

@@ -23,17 +23,17 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
 }
 
 #if defined(__AVX512VNNI__)
+constexpr int kDotQuads = 1;
 constexpr bool kSignedBytes = false;
 
-// In assembly because GCC 12 copies the accumulator around every use of the intrinsic.
+// In assembly because GCC 12 copies the accumulator around the intrinsic, and reorders it into dependent chains.
 template <int Bits>
-INLINE Words dot(Words sum, const Words (&codes)[4], const uint8_t* cell) {
-  UNROLL for (int q = 0; q < 4; ++q) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes[q]), "v"(Words{} + read<uint32_t>(cell + 4 * q)));
-  }
+INLINE Words dot(Words sum, const Words (&codes)[1], const uint8_t* cell) {
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes[0]), "v"(Words{} + read<uint32_t>(cell)));
   return sum;
 }
 #else
+constexpr int kDotQuads = 4;
 constexpr bool kSignedBytes = true;
 
 // See isa_avx2.h for how long maddubs results can be summed.

@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kFloatTiles = 1, kFloatBand = 5, kIntTiles = 1, kIntBand = 3, kLoneTiles = 2;
 constexpr int kAttentionVectors = 1, kAttentionRows = 5;
+constexpr int kDotQuads = 4;
 constexpr bool kSignedBytes = true;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }

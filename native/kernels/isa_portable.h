@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kFloatTiles = 1, kFloatBand = 2, kIntTiles = 1, kIntBand = 2, kLoneTiles = 1;
 constexpr int kAttentionVectors = 1, kAttentionRows = 2;
+constexpr int kDotQuads = 4;
 constexpr bool kSignedBytes = false;
 
 #if defined(__aarch64__)

@@ -126,8 +126,13 @@ INLINE auto max_of(Lanes<Part> x) {
 }
 
 template <int Bits>
-INLINE U dot(U sum, const U (&codes)[4], const uint8_t* cell) {
-  EACH_PART(U, dot<Bits>(sum.part[i], {codes[0].part[i], codes[1].part[i], codes[2].part[i], codes[3].part[i]}, cell));
+INLINE U dot(U sum, const U (&codes)[kDotQuads], const uint8_t* cell) {
+  UNROLL for (int i = 0; i < kParts; ++i) {
+    Words parts[kDotQuads];
+    UNROLL for (int q = 0; q < kDotQuads; ++q) parts[q] = codes[q].part[i];
+    sum.part[i] = dot<Bits>(sum.part[i], parts, cell);
+  }
+  return sum;
 }
 #if defined(TOKENLOOM_DOT_PAIRS)
 INLINE F dot_pairs(U a, U b, F sum) { EACH_PART(F, dot_pairs(a.part[i], b.part[i], sum.part[i])); }
@@ -147,6 +152,14 @@ INLINE int least(int a, int b) { return a < b ? a : b; }
 // The address may lie outside any allocation.
 INLINE void prefetch(const void* base, size_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 3);
+}
+
+// The same pointer, but the compiler no longer knows it, and so loads again where it would have copied a register.
+// Copies compete with the arithmetic for ports; loads do not.
+template <class T>
+INLINE const T* afresh(const T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
 }
 
 // Calls `f.template operator()<count>()`, for a count from 1 to Max.

@@ -25,7 +25,7 @@ struct PackedReader {
     if (walk.index == 0) fetch<1>(walk.header);
     return steps;
   }
-  INLINE void codes(U (&quads)[4], int r) const { C::unpack_for_dot(m, tiles.tile[r] + walk.codes, quads); }
+  INLINE U quad(int r, int q) const { return C::quad_for_dot(m, tiles.tile[r] + walk.codes, q); }
   INLINE void next_step() {
     fetch<(C::kStepBytes + 63) / 64>(walk.codes);
     walk.codes += C::kStepBytes;
@@ -57,9 +57,7 @@ struct PanelReader {
     steps_left -= steps;
     return steps;
   }
-  INLINE void codes(U (&quads)[4], int r) const {
-    UNROLL for (int q = 0; q < 4; ++q) quads[q] = load_words(at + 64 * (4 * r + q));
-  }
+  INLINE U quad(int r, int q) const { return load_words(at + 64 * (4 * r + q)); }
   INLINE void next_step() { at += 64 * 4 * R; }
   INLINE F scale(int r) const { return as_float(load_words(at + 64 * r)); }
   INLINE F offset(int r, F) const { return as_float(load_words(at + 64 * (R + r))); }
@@ -77,15 +75,20 @@ INLINE void int_tile(Reader weights, int blocks, bool has_offsets, const uint8_t
     const Factors* factors = reinterpret_cast<const Factors*>(cells);
     cells += T * kCellBytes;
     U dots[T][R];
-    UNROLL for (int t = 0; t < T; ++t) {
-      UNROLL for (int r = 0; r < R; ++r) dots[t][r] = splat(factors[t].seed);
+    UNROLL for (int r = 0; r < R; ++r) {
+      factors = afresh(factors);
+      UNROLL for (int t = 0; t < T; ++t) dots[t][r] = splat(factors[t].seed);
     }
     int steps = weights.enter();
     do {
-      U quads[R][4];
-      UNROLL for (int r = 0; r < R; ++r) weights.codes(quads[r], r);
-      UNROLL for (int t = 0; t < T; ++t) {
-        UNROLL for (int r = 0; r < R; ++r) dots[t][r] = dot<Reader::kBits>(dots[t][r], quads[r], cells + t * kCellBytes);
+      UNROLL for (int q = 0; q < 4; q += kDotQuads) {
+        U quads[R][kDotQuads];
+        UNROLL for (int i = 0; i < R * kDotQuads; ++i) quads[i % R][i / R] = weights.quad(i % R, q + i / R);
+        UNROLL for (int t = 0; t < T; ++t) {
+          UNROLL for (int r = 0; r < R; ++r) {
+            dots[t][r] = dot<Reader::kBits>(dots[t][r], quads[r], cells + t * kCellBytes + 4 * q);
+          }
+        }
       }
       weights.next_step();
       cells += T * kCellBytes;
@@ -128,7 +131,7 @@ void unpack_panel(const Matrix& matrix, const Tiles<R>& tiles, Walk& position, i
     for (int steps = walk.enter(m); steps; --steps, walk.codes += C::kStepBytes) {
       UNROLL for (int r = 0; r < R; ++r) {
         U quads[4];
-        C::unpack_for_dot(m, tiles.tile[r] + walk.codes, quads);
+        UNROLL for (int q = 0; q < 4; ++q) quads[q] = C::quad_for_dot(m, tiles.tile[r] + walk.codes, q);
         UNROLL for (int q = 0; q < 4; ++q, panel += 64) store(panel, quads[q]);
       }
     }

@@ -34,27 +34,39 @@ INLINE F round_to_bfloat16(F x) {
   return select(abs(x) < kInfinity, rounded, x);
 }
 
-INLINE void quantise(const float* row, const Operands& o, uint8_t* cell, int stride) {
+// Sixteen blocks at a time, in passes, so that their scales share a vector and no block waits on the one before.
+INLINE void quantise(const float* row, const Operands o, uint8_t* cell, int stride) {
   const uint32_t centre = o.centre - (o.byte_codes && kSignedBytes ? 128 : 0);
-  for (int first = 0; first < o.columns; first += o.block) {
-    const int end = least(first + o.block, o.columns);
-    U magnitudes{};  // compared as integers, so that NaN wins and reaches the scale
-    for (int i = first; i < end; i += kLanes) magnitudes = max(magnitudes, bits_of(abs(load(row + i, end - i))));
-    const float largest = __builtin_bit_cast(float, max_of(magnitudes));
-    const float scale = __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, largest * (1.0f / 127)) & ~3u);
-    const float inverse = scale > 0 ? 1 / scale : 0;
+  for (int first = 0; first < o.columns; first += kLanes * o.block) {
+    const int blocks = least(kLanes, (o.columns - first + o.block - 1) / o.block);
+    const auto each_vector = [&](int block, auto use) INLINED {
+      const int begin = first + block * o.block, end = least(begin + o.block, o.columns);
+      for (int i = begin; i < end; i += kLanes) use(load(row + i, end - i), i);
+    };
 
-    uint8_t* factors = cell;
-    U sums{};
-    for (int i = first; i < end; i += kLanes) {
-      const U values = nearest_int(load(row + i, end - i) * inverse);
-      store_bytes(cell += stride, values);
-      sums = sums + values;
+    uint32_t largest[kLanes] = {};
+    for (int b = 0; b < blocks; ++b) {
+      U magnitudes{};  // compared as integers, so that NaN wins and reaches the scale
+      each_vector(b, [&](F x, int) INLINED { magnitudes = max(magnitudes, bits_of(abs(x))); });
+      largest[b] = max_of(magnitudes);
     }
-    cell += stride;
-    const uint32_t sum = sum_of(sums);
-    write(factors, Factors{kRounderBits - centre * sum, scale, -kRounder * scale,
-                           static_cast<float>(static_cast<int32_t>(sum)) * scale});
+    float scales[kLanes], inverses[kLanes];
+    store(scales, bits_of(as_float(load_words(largest)) * (1.0f / 127)) & ~3u);
+    store(inverses, select(load(scales) > 0.0f, splat(1.0f) / load(scales), F{}));
+
+    for (int b = 0; b < blocks; ++b, cell += stride) {
+      uint8_t* factors = cell;
+      U sums{};
+      each_vector(b, [&](F x, int column) INLINED {
+        prefetch(row, sizeof(float) * (column + kLanes * o.block));
+        const U values = nearest_int(x * inverses[b]);
+        store_bytes(cell += stride, values);
+        sums = sums + values;
+      });
+      const uint32_t sum = sum_of(sums);
+      write(factors, Factors{kRounderBits - centre * sum, scales[b], -kRounder * scales[b],
+                             static_cast<float>(static_cast<int32_t>(sum)) * scales[b]});
+    }
   }
 }
 

@@ -5,7 +5,7 @@
 //   from_halves, to_halves   float16 in memory, rounding to nearest even
 //   from_bytes, to_bytes     unsigned bytes in memory to lanes; lanes within -127 to 127 to signed bytes
 //   look_up                  each byte replaced by its entry in a 16-byte table
-//   dot<Bits>                adds to each lane its 4 bytes of each of 4 code vectors times 16 signed bytes, exactly.
+//   dot<Bits>                adds to each lane its 4 bytes of each of kDotQuads code vectors times 4 signed bytes, exactly.
 //                            With kSignedBytes, 8-bit codes come with their top bit flipped and count as signed.
 // and the register tile sizes, which change speed and never results.
 //

@@ -7,10 +7,16 @@ namespace tokenloom {
 namespace {
 
 void finish(const Epilogue& epilogue) {
+  constexpr int kTokensAhead = 4;  // rows of the output are too far apart for the hardware to follow
   const Epilogue e = epilogue;
   for (int t = 0; t < e.tokens; ++t) {
     for (int i = 0; i < e.rows; i += kLanes) {
       const int count = e.rows - i;
+      if (t + kTokensAhead < e.tokens) {
+        const size_t ahead = sizeof(float) * ((t + kTokensAhead) * e.out_stride + i);
+        prefetch(e.out, ahead);
+        if (e.residual) prefetch(e.residual, ahead);
+      }
       const auto biased = [&](const float* sums, const float* bias) INLINED {
         const F sum = load(sums + t * kStripRows + i);
         return bias ? sum + load(bias + i, count) : sum;
