@@ -33,7 +33,7 @@ def write_q4_0_twin(folder: Path, target: Path) -> None:
     """A float32 model with the weights that llama.cpp's Q4_0 gives SmolLM2: Q4_0 layers and a Q8_0 embedding."""
     tensors = {}
     for name, tensor in read_safetensors(folder / "model.safetensors").items():
-        tensors[name] = tensor.floats()
+        tensors[name] = np.array(tensor.floats()).reshape(tensor.shape)
         if len(tensor.shape) == 2:
             kind = gguf.GGMLQuantizationType["Q4_0" if ".layers." in name else "Q8_0"]
             tensors[name] = gguf.dequantize(gguf.quantize(tensors[name], kind), kind)
@@ -65,7 +65,10 @@ def main() -> None:
     print("| Weights | `fast` from `exact` | `fast` from unquantised `exact` |\n| --- | ---: | ---: |")
     for bits in (None, 8, 4, 3, 2):
         fast, exact = logits(folder, bits=bits), logits(folder, bits=bits, precision="exact")
-        print(f"| {f'bits={bits}' if bits else 'bfloat16'} | {distance(exact, fast)} | {distance(original, fast)} |", flush=True)
+        print(
+            f"| {f'bits={bits}' if bits else 'bfloat16'} | {distance(exact, fast)} | {distance(original, fast)} |",
+            flush=True,
+        )
     with tempfile.TemporaryDirectory() as twin:
         write_q4_0_twin(folder, Path(twin))
         print(f"| llama.cpp's Q4_0, in float32 | | {distance(original, logits(Path(twin), precision='exact'))} |")

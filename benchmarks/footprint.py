@@ -35,7 +35,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
     rounds = parser.parse_args().rounds
-    print("| Weights | First token | Weight memory | Peak over the weights | Scoring 8,192 tokens: peak over weights and cache |")
+    print("| Weights | First token | Size | Peak beyond weights | Scoring 8,192 tokens: beyond weights and cache |")
     print("| --- | ---: | ---: | ---: | ---: |")
     for bits in (0, 8, 4):
         model = [models.SMALL, *(["--bits", str(bits)] if bits else [])]

@@ -78,17 +78,19 @@ def _write_gguf(folder: Path, path: Path, kind: str) -> None:
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     for name, tensor in read_safetensors(folder / "model.safetensors").items():
-        values = tensor.floats()
+        values = np.array(tensor.floats()).reshape(tensor.shape)
         if count := {"q_proj": heads, "k_proj": key_heads}.get(name.split(".")[-2]):  # GGUF rotates neighbours
             values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
         in_layer = ".layers." in name
-        stored = gguf.GGMLQuantizationType["F32" if values.ndim == 1 else kind if in_layer or kind == "BF16" else "Q8_0"]
+        stored = gguf.GGMLQuantizationType[
+            "F32" if values.ndim == 1 else kind if in_layer or kind == "BF16" else "Q8_0"
+        ]
         data = gguf.quantize(np.ascontiguousarray(values), stored)
         writer.add_tensor(str(names.get_name(name, try_suffixes=(".weight",))), data, raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
-    writer.close()  # type: ignore[no-untyped-call]
+    writer.close()
 
 
 def gguf_of(name: str, kind: str, store: Path, quantizer: Path | None) -> Path:

@@ -63,7 +63,9 @@ def main() -> None:
     beside = Path(llama_bench).with_name("llama-quantize")
     quantizer = beside if beside.exists() else None
 
-    files = {(name, kind): models.gguf_of(name, kind, args.store, quantizer) for name in args.models for kind in args.formats}
+    files = {
+        (name, kind): models.gguf_of(name, kind, args.store, quantizer) for name in args.models for kind in args.formats
+    }
     print("| Model | Format | Prefill | llama.cpp | Ratio | Decode | llama.cpp | Ratio | Of bandwidth |")
     print("| --- | --- |" + " ---: |" * 7)
     for (name, kind), file in files.items():

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support import replay, toys
 
 import tokenloom
 from benchmarks.models import SMALL
-from support import replay, toys
 from tokenloom import _native
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.checkpoint import hub

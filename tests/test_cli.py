@@ -43,13 +43,16 @@ def test_the_template_and_the_interactive_defaults(toy, model, flags, prompt):
 
 
 def test_flags_reach_the_library(toy):
-    flags = "--bits 4 --group-size 16 --precision exact --cache-bytes 1MiB --threads 1 --seed 0 --max-tokens 9 --min-tokens 9"
+    flags = "--bits 4 --group-size 16 --precision exact --cache-bytes 1MiB --threads 1"
+    flags += " --seed 0 --max-tokens 9 --min-tokens 9"
     flags += " --top-k 0 --top-p 1 --min-p 0.01 --temperature 2 --repetition-penalty 1.3 --presence-penalty 0.2"
     flags += ' --logit-bias 5=4 --logit-bias {"6":3} --stop-ids 7,8 --stop zzz --logprobs 2 --no-skip-special-tokens'
     result = run_json("generate", toy("gpt2"), "Hi", *flags.split())
     model = tokenloom.load(toy("gpt2"), bits=4, group_size=16, precision="exact")
     options = {"min_p": 0.01, "temperature": 2, "repetition_penalty": 1.3, "presence_penalty": 0.2, "logprobs": 2}
-    expected = model.generate("Hi", seed=0, max_tokens=9, min_tokens=9, logit_bias={5: 4, 6: 3}, stop_ids=[7, 8], **options)
+    expected = model.generate(
+        "Hi", seed=0, max_tokens=9, min_tokens=9, logit_bias={5: 4, 6: 3}, stop_ids=[7, 8], **options
+    )
     assert [(t["id"], bytes(t["bytes"]), t["sampled_from"][1]["logprob"]) for t in result["tokens"]] == [
         (t.id, t.bytes, t.sampled_from[1].logprob) for t in expected.tokens
     ]
@@ -57,13 +60,27 @@ def test_flags_reach_the_library(toy):
 
 @pytest.mark.parametrize("stdin", [b"a\n\nb\n", b"\xef\xbb\xbfa\r\n\r\nb\r\n", "a\n\nb".encode("utf-16")])
 def test_the_prompt_from_stdin(toy, model, stdin):
-    result = run_json("generate", toy("llama"), "--raw", "--temperature", 0, "--max-tokens", 1, "--logprobs", 0, stdin=stdin)
-    assert result["tokens"][0]["logprob"] == model.generate("a\n\nb", temperature=0, max_tokens=1, logprobs=0).tokens[0].logprob
+    result = run_json(
+        "generate", toy("llama"), "--raw", "--temperature", 0, "--max-tokens", 1, "--logprobs", 0, stdin=stdin
+    )
+    assert (
+        result["tokens"][0]["logprob"]
+        == model.generate("a\n\nb", temperature=0, max_tokens=1, logprobs=0).tokens[0].logprob
+    )
 
 
 def test_a_template_file_and_probabilities_as_text(toy, tmp_path):
     (tmp_path / "t.jinja").write_text("{{ word }}")
-    flags = ["--chat-template", tmp_path / "t.jinja", "--template-args", '{"word": "###"}', "--max-tokens", 1, "--logprobs", 1]
+    flags = [
+        "--chat-template",
+        tmp_path / "t.jinja",
+        "--template-args",
+        '{"word": "###"}',
+        "--max-tokens",
+        1,
+        "--logprobs",
+        1,
+    ]
     _, out, err = run("generate", toy("gpt2"), "Hi", "--logit-bias", "35=99", *flags)
     assert out.startswith("A\n\n'A' 0.")
     assert err.startswith("3 prompt tokens")
@@ -95,7 +112,12 @@ def test_a_mistake_is_one_message_and_status_2(toy, arguments, stdin, message):
 @pytest.mark.parametrize(("how", "status"), [("interrupt", 130), ("hang up", 1)])
 def test_stopping_early_leaves_no_traceback(smol_folder, how, status):
     command = [*COMMAND, "generate", smol_folder, "Hi", "--ignore-eos"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
         assert process.stdout.read(1)  # it streams
         process.send_signal(signal.SIGINT) if how == "interrupt" else process.stdout.close()
         assert process.stderr.read().strip() == b""
@@ -115,7 +137,10 @@ def test_control_characters_reach_a_pipe_but_not_a_terminal(toy):
 
 def test_info(toy):
     facts = run_json("info", toy("bloom"), "--bits", 3, env=os.environ | {"TOKENLOOM_ISA": "portable"})
-    assert facts.items() >= {"family": "bloom", "bits": 3, "vocab_size": 397, "context_length": 2048, "kernels": "portable"}.items()
+    assert (
+        facts.items()
+        >= {"family": "bloom", "bits": 3, "vocab_size": 397, "context_length": 2048, "kernels": "portable"}.items()
+    )
     assert "Context window  2048 tokens\n" in run("info", toy("bloom"))[1]
 
 

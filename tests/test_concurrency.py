@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from support import toys
 
 import tokenloom
-from support import toys
 from tokenloom.backends.cpu import backend
 from tokenloom.engine.generation import MAX_UNREAD
 

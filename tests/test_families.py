@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from support import toys
 
 import tokenloom
-from support import toys
 
 
 def relative_rms(logits, reference):
@@ -61,7 +61,9 @@ def test_transformers_4_configs_give_the_same_bits(toy, copy_of, name, key):
 @pytest.mark.parametrize("name", ["bloom", "gpt2"])
 def test_weights_saved_without_the_head_or_with_a_copy_of_it(toy, copy_of, name):
     folder = copy_of(name)
-    tensors = {key.removeprefix("transformer."): value for key, value in load_file(folder / "model.safetensors").items()}
+    tensors = {
+        key.removeprefix("transformer."): value for key, value in load_file(folder / "model.safetensors").items()
+    }
     embedding = tensors["wte.weight" if name == "gpt2" else "word_embeddings.weight"]
     original = tokenloom.load(toy(name))
     for head, factor in (({}, 1), ({"lm_head.weight": embedding.clone()}, 1), ({"lm_head.weight": embedding * 2}, 2)):

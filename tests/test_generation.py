@@ -8,12 +8,12 @@ import sys
 import numpy as np
 import pytest
 import torch
+from support import toys
 
 import tokenloom
 from benchmarks.accuracy import log_softmax
-from support import toys
 from tokenloom import ArgumentError, Request
-from tokenloom.cli.generation_flags import GenerationFlags
+from tokenloom.cli.generation_flags import GENERATION_FLAGS
 from tokenloom.options import Options, Settings
 
 PROMPT = toys.random_ids(20)
@@ -21,8 +21,8 @@ FREE = {"max_tokens": 10, "ignore_eos": True}
 
 
 def test_every_option_has_a_setting_and_a_flag():
-    for twin in (Settings, GenerationFlags):
-        assert [field.name for field in dataclasses.fields(twin)] == list(Options.__annotations__)
+    for twins in (dataclasses.fields(Settings), GENERATION_FLAGS):
+        assert [twin.name for twin in twins] == list(Options.__annotations__)
 
 
 @pytest.mark.parametrize("name", ["llama", "bloom", "gpt2"])
@@ -62,8 +62,9 @@ def test_a_seed_repeats_whatever_ran_between(model, seed):
 
 def test_fresh_processes_differ_without_a_seed_and_never_import_torch(toy):
     script = (
-        "import sys, tokenloom; print(tokenloom.load(sys.argv[1]).generate('Hi', max_tokens=20, ignore_eos=True).token_ids);"
-        "assert not {'torch', 'transformers', 'huggingface_hub', 'jinja2', 'asyncio'} & sys.modules.keys()"
+        "import sys, tokenloom;"
+        "print(tokenloom.load(sys.argv[1]).generate('Hi', max_tokens=20, ignore_eos=True).token_ids);"
+        "assert not {'torch', 'numpy', 'transformers', 'huggingface_hub', 'jinja2', 'asyncio'} & sys.modules.keys()"
     )
     assert len({subprocess.check_output([sys.executable, "-c", script, toy("llama")]) for _ in range(2)}) == 2
 
@@ -78,7 +79,12 @@ def test_many_requests_with_their_own_options(model):
 def test_failures_in_a_batch(model):
     hopeless = Request(PROMPT, logit_bias=dict.fromkeys(range(toys.VOCAB_SIZE), -math.inf))
     results = model.generate_many([PROMPT, "", hopeless, PROMPT], return_errors=True, **FREE)
-    assert [type(r) for r in results] == [tokenloom.Completion, ArgumentError, tokenloom.GenerationError, tokenloom.Completion]
+    assert [type(r) for r in results] == [
+        tokenloom.Completion,
+        ArgumentError,
+        tokenloom.GenerationError,
+        tokenloom.Completion,
+    ]
     with pytest.raises(ArgumentError, match="Prompt 1: The prompt is empty"):
         model.generate_many([PROMPT, ""])
     with pytest.raises(tokenloom.GenerationError, match="every token"):

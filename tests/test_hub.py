@@ -10,7 +10,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
-
 from support import toys
 
 COMMIT = "c" * 40
@@ -20,11 +19,15 @@ class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         path, files = urlsplit(self.path).path, self.server.files
         self.server.requests.append(f"{self.command} {path}")
-        entries = [{"type": "file", "path": n, "size": len(d), "oid": hashlib.sha1(d).hexdigest()} for n, d in files.items()]
+        entries = [
+            {"type": "file", "path": n, "size": len(d), "oid": hashlib.sha1(d).hexdigest()} for n, d in files.items()
+        ]
         if path.startswith("/api/models/owner/toy/tree"):
             body = json.dumps(entries).encode()
         elif path.startswith("/api/models/owner/toy"):
-            body = json.dumps({"id": "owner/toy", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}).encode()
+            body = json.dumps(
+                {"id": "owner/toy", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
+            ).encode()
         else:
             body = files.get(path.rsplit("/", 1)[1]) if path.startswith("/owner/toy/resolve/") else None
         self.send_response(404 if body is None else 200)
@@ -50,7 +53,9 @@ def hub(copy_of, tmp_path):
         environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
 
         def run(script, **more):
-            server.files = {path.name: path.read_bytes() for path in server.folder.iterdir()} | {"pytorch_model.bin": b"large"}
+            server.files = {path.name: path.read_bytes() for path in server.folder.iterdir()} | {
+                "pytorch_model.bin": b"large"
+            }
             server.requests.clear()
             command = [sys.executable, "-c", f"import tokenloom; {script}"]
             return subprocess.run(command, env=environment | more, capture_output=True, text=True, cwd=tmp_path)

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import toys
 
 import tokenloom
-from support import toys
 from tokenloom import ArgumentError, CheckpointError, host
 from tokenloom.checkpoint.safetensors import read_safetensors
 
@@ -96,7 +96,9 @@ def test_a_tokenizer_of_another_model(copy_of, smol_folder):
         tokenloom.load(folder).generate("Hello")
 
 
-@given(edits=st.lists(st.tuples(st.integers(0, 2000), st.sampled_from(b'\x00\xff"[]{},:-.e0189')), min_size=1, max_size=3))
+@given(
+    edits=st.lists(st.tuples(st.integers(0, 2000), st.sampled_from(b'\x00\xff"[]{},:-.e0189')), min_size=1, max_size=3)
+)
 def test_a_damaged_header_is_refused_or_stays_within_the_file(toy, tmp_path_factory, edits):
     data = bytearray((toy("llama") / "model.safetensors").read_bytes())
     for place, byte in edits:
@@ -118,7 +120,10 @@ def test_files_saved_on_windows(toy, copy_of, encoding):
         path.write_text(text, encoding, newline="\r\n")
     (folder / "chat_template.jinja").write_text(toys.TEMPLATE + "\n", encoding, newline="\r\n")
     messages, options = [{"role": "user", "content": "Hi"}], {"seed": 0, "max_tokens": 5, "logprobs": 0}
-    assert tokenloom.load(folder).generate(messages, **options).tokens == tokenloom.load(toy("llama3")).generate(messages, **options).tokens
+    assert (
+        tokenloom.load(folder).generate(messages, **options).tokens
+        == tokenloom.load(toy("llama3")).generate(messages, **options).tokens
+    )
 
 
 def test_a_model_does_not_depend_on_its_files_once_loaded(copy_of):

@@ -13,7 +13,9 @@ class Cache:
 
     def __init__(self, pages):
         self.slots = [[None] * PAGE for _ in range(pages)]
-        self.table = PageTable(pages, PAGE, lambda source, target: self.slots.__setitem__(target, list(self.slots[source])))
+        self.table = PageTable(
+            pages, PAGE, lambda source, target: self.slots.__setitem__(target, list(self.slots[source]))
+        )
 
     def compute(self, lease, tokens, start, end):
         for i in range(start, end):
@@ -32,7 +34,13 @@ class Cache:
 
 def test_prefixes_are_reused_to_the_token():
     cache = Cache(20)
-    assert [cache.run(tokens) for tokens in ("abcdefghij", "abcdefghijkl", "abcdeXghij", "abX", "X")] == [0, 10, 5, 2, 0]
+    assert [cache.run(tokens) for tokens in ("abcdefghij", "abcdefghijkl", "abcdeXghij", "abX", "X")] == [
+        0,
+        10,
+        5,
+        2,
+        0,
+    ]
 
 
 def test_the_least_recently_used_tail_goes_first():
@@ -42,7 +50,13 @@ def test_the_least_recently_used_tail_goes_first():
     assert cache.run("aaaab") == 4
 
 
-@given(st.lists(st.tuples(st.text("ab", min_size=1, max_size=18), st.integers(0, 99), st.integers(0, 9)), min_size=20, max_size=60))
+@given(
+    st.lists(
+        st.tuples(st.text("ab", min_size=1, max_size=18), st.integers(0, 99), st.integers(0, 9)),
+        min_size=20,
+        max_size=60,
+    )
+)
 def test_a_lease_always_holds_its_own_tokens_and_every_page_comes_back(actions):
     cache, running = Cache(9), []
     for tokens, pick, progress in actions:

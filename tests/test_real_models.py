@@ -8,10 +8,10 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
+from support import toys
 
 import tokenloom
 from benchmarks.accuracy import log_softmax, mean_kl, write_q4_0_twin
-from support import toys
 from tokenloom.backends.cpu.backend import LOGIT_BYTES
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -96,12 +96,16 @@ def test_the_limit_and_the_end_token(smol):
 def test_a_filter_does_not_hide_the_models_own_candidates(smol):
     token, top = likeliest(smol, 5)
     assert len(top) == 5
-    assert list(top.items())[:3] == [(t, pytest.approx(p, abs=1e-3)) for t, p in ((" Paris", 0.4693), (" the", 0.2658), (" located", 0.0832))]
+    assert list(top.items())[:3] == [
+        (t, pytest.approx(p, abs=1e-3)) for t, p in ((" Paris", 0.4693), (" the", 0.2658), (" located", 0.0832))
+    ]
     assert [(t.text, t.logprob) for t in token.sampled_from] == [(" Paris", 0.0)]
 
 
 def test_the_rotary_base_inside_rope_parameters(smol_copy):
-    toys.edit_json(smol_copy / "config.json", rope_theta=None, rope_parameters={"rope_type": "default", "rope_theta": 100000})
+    toys.edit_json(
+        smol_copy / "config.json", rope_theta=None, rope_parameters={"rope_type": "default", "rope_theta": 100000}
+    )
     assert "rope_theta" not in json.loads((smol_copy / "config.json").read_text())
     assert likeliest(tokenloom.load(smol_copy, precision="exact"), 1)[1] == {" Paris": pytest.approx(0.4693, abs=1e-3)}
 

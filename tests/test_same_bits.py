@@ -3,10 +3,10 @@
 import contextlib
 
 import pytest
-
-import tokenloom
 from support import toys
 from support.native import PORTABLE, assert_same_bits
+
+import tokenloom
 from tokenloom import Request, loading
 from tokenloom.backends.cpu import backend
 
@@ -18,7 +18,14 @@ SETTINGS = [
     ("gpt2", {"bits": 2, "group_size": 64}),
     ("gpt2-options", {"precision": "exact"}),
 ]
-SAMPLED = {"max_tokens": 12, "temperature": 1.2, "top_p": 0.95, "repetition_penalty": 1.1, "logprobs": 3, "ignore_eos": True}
+SAMPLED = {
+    "max_tokens": 12,
+    "temperature": 1.2,
+    "top_p": 0.95,
+    "repetition_penalty": 1.1,
+    "logprobs": 3,
+    "ignore_eos": True,
+}
 each_setting = pytest.mark.parametrize(("name", "options"), SETTINGS, ids=[name for name, _ in SETTINGS])
 
 

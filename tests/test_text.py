@@ -6,9 +6,9 @@ import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from support import toys
 
 import tokenloom
-from support import toys
 from tokenloom.text.detokenizer import Detokenizer
 from tokenloom.text.reader import read_codec
 
@@ -118,7 +118,9 @@ def test_content_as_a_list_of_text_parts(smol):
 def test_templates_render_as_in_transformers(toy, template):
     messages = [{"role": "user", "content": "<é>"}, {"role": "assistant", "content": "b"}]
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained(toy("gpt2"))
-    expected = theirs.apply_chat_template(messages, chat_template=template, add_generation_prompt=True, tokenize=False, mood="ok")
+    expected = theirs.apply_chat_template(
+        messages, chat_template=template, add_generation_prompt=True, tokenize=False, mood="ok"
+    )
     model = tokenloom.load(toy("gpt2"), chat_template=template)
     assert model.decode(model.encode(messages, template_args={"mood": "ok"})) == expected
 
@@ -146,7 +148,10 @@ def test_named_templates_object_tokens_and_tokens_listed_only_in_the_config(copy
     size = read_codec(folder).size
     toys.edit_json(
         folder / "tokenizer_config.json",
-        chat_template=[{"name": "tool_use", "template": "no"}, {"name": "default", "template": "{{ eos_token }}{{ strftime_now('%Y') }}"}],
+        chat_template=[
+            {"name": "tool_use", "template": "no"},
+            {"name": "default", "template": "{{ eos_token }}{{ strftime_now('%Y') }}"},
+        ],
         eos_token={"content": "<|end|>"},
         added_tokens_decoder={str(size): {"content": "<|end|>", "special": True}},
     )

@@ -70,12 +70,12 @@ INLINE Grid choose_grid(const Matrix& m, Levels levels, const float* weights, in
   const float top = static_cast<float>((1 << m.bits) - 1);
   // Without a zero point, the scale's sign puts the largest weight on the negative side, which has one code more.
   const F extreme = select(high > F{} - low, high, low);
-  for (int i = 0; i < (m.bits == 8 ? 1 : 11); ++i) {
+  for (int i = 0; i < (m.bits == 8 ? 1 : 7); ++i) {
     if (m.offset == Offset::centre) {
-      const float reach = m.bits == 8 ? 128 : static_cast<float>(m.centre) * (0.85f + 0.03f * i);
+      const float reach = m.bits == 8 ? 128 : static_cast<float>(m.centre) * (0.88f + 0.045f * i);
       search.attempt({extreme / -reach, splat((top + 1) / 2)});
     } else {
-      const F scale = (high - low) / (top - 0.4f + 0.2f * i);
+      const F scale = (high - low) / (top - 0.3f + 0.3f * i);
       search.attempt({scale, clamp(nearest(splat(top / 2) - (high + low) * 0.5f * reciprocal(scale)), 0, top)});
     }
   }

@@ -63,7 +63,9 @@ def token_ids(name: str, value: object, vocab_size: int) -> list[int]:
     if not isinstance(value, list | tuple | range | set | frozenset):
         refuse(name, value, "a list of token ids")
     return [
-        item if type(item) is int and 0 <= item < vocab_size else integer(f"a token id in {name}", item, 0, vocab_size - 1)
+        item
+        if type(item) is int and 0 <= item < vocab_size
+        else integer(f"a token id in {name}", item, 0, vocab_size - 1)
         for item in value
     ]
 

@@ -99,7 +99,12 @@ def load_tokenizer(source: Source, *, revision: str | None = None) -> Tokenizer:
 
 
 def _path(name: str, value: object) -> Path:
-    if not isinstance(value, str | os.PathLike) or not isinstance(text := os.fspath(value), str) or not text or "\0" in text:
+    if (
+        not isinstance(value, str | os.PathLike)
+        or not isinstance(text := os.fspath(value), str)
+        or not text
+        or "\0" in text
+    ):
         checks.refuse(name, value, "a path or a hub id" if name == "source" else "a path")
     return Path(os.path.expanduser(text))
 
@@ -115,7 +120,9 @@ def _locate(
         return (path, None) if path.is_dir() else (path.parent, path)
     if not isinstance(source, str) or not hub.is_repository_id(source):
         raise CheckpointError(f"{path} does not exist. Give a model's folder, or a hub id such as owner/name")
-    return hub.fetch(source, None if revision is None else checks.text("revision", revision), weights=weights, vet=vet), None
+    return hub.fetch(
+        source, None if revision is None else checks.text("revision", revision), weights=weights, vet=vet
+    ), None
 
 
 def _rounding(bits: int | None, group_size: int | None) -> packing.Rounding | None:
@@ -140,5 +147,7 @@ def _context_length(architecture: Architecture, asked: int | None) -> int:
     if asked > own and architecture.positions:
         raise ArgumentError(f"context_length is {asked}, but this model has learned only {own} positions")
     if asked > own:
-        warnings.warn(f"context_length {asked} is past this model's window of {own}: expect worse text there", stacklevel=3)
+        warnings.warn(
+            f"context_length {asked} is past this model's window of {own}: expect worse text there", stacklevel=3
+        )
     return asked

@@ -3,10 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence, Set
 from types import TracebackType
-from typing import Any, Literal, Self, Unpack, overload
-
-import numpy as np
-import numpy.typing as npt
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
 from tokenloom import checks, host
 from tokenloom.engine.engine import Engine
@@ -14,12 +11,16 @@ from tokenloom.engine.generation import GenerationJob
 from tokenloom.engine.job import Job
 from tokenloom.engine.scoring import LogitsJob, ScoreJob
 from tokenloom.errors import ArgumentError, OutOfMemoryError, TokenloomError
-from tokenloom.options import OptionReader, Options, Prompt, Request
+from tokenloom.options import Array, OptionReader, Options, Prompt, Request
 from tokenloom.results import Completion, ModelInfo, Token
 from tokenloom.streams import AsyncStream, Stream
 from tokenloom.text.codec import Codec
 from tokenloom.tokenizer import Tokenizer
 from tokenloom.units import format_bytes
+
+if TYPE_CHECKING:
+    import numpy as np
+    import numpy.typing as npt
 
 MAX_TOKEN_CHARACTERS = 256  # text longer than this for each place in the window is refused without tokenising it
 
@@ -95,7 +96,9 @@ class Model(Tokenizer):
         self._engine.submit([job])
         return AsyncStream(self._engine, job)
 
-    def score(self, prompt: Prompt, continuation: str | Sequence[int] | None = None, *, logprobs: int = 0) -> list[Token]:
+    def score(
+        self, prompt: Prompt, continuation: str | Sequence[int] | None = None, *, logprobs: int = 0
+    ) -> list[Token]:
         """A Token for each token of the continuation, or of the prompt after its first, with the `logprobs` likeliest.
 
         A continuation is tokenised on its own, so the prompt's tokens do not depend on it.
@@ -112,7 +115,7 @@ class Model(Tokenizer):
         self._run([job])
         return job.scores
 
-    def logits(self, token_ids: Sequence[int] | npt.NDArray[Any]) -> npt.NDArray[np.float32]:
+    def logits(self, token_ids: Sequence[int] | Array) -> "npt.NDArray[np.float32]":
         """[tokens, vocabulary]: row i is for the token that follows `token_ids[i]`."""
         ids = self._prompt_ids(checks.token_ids("token_ids", token_ids, self._vocab_size))
         self._check_length(len(ids), 0)
@@ -133,7 +136,9 @@ class Model(Tokenizer):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
         self.close()
 
     def __repr__(self) -> str:
@@ -158,7 +163,8 @@ class Model(Tokenizer):
                 "Shorten it, or raise context_length if the model allows"
             )
         raise ArgumentError(
-            f"The prompt has {tokens} tokens and the cache holds {self._window}{reply}. Shorten it, or raise cache_bytes"
+            f"The prompt has {tokens} tokens and the cache holds {self._window}{reply}. "
+            "Shorten it, or raise cache_bytes"
         )
 
     def _generation(self, prompt: object, options: Mapping[str, Any], streamed: bool) -> GenerationJob:
@@ -191,5 +197,5 @@ def _next_seed(seed: int, index: int) -> int:
 
 
 def interactive_defaults(model: Model) -> dict[str, Any]:
-    """Where the commands start sampling from. Neutral values ramble, so these stand in where the checkpoint is silent."""
+    """The commands' sampling options. Neutral values ramble, so these stand in where the checkpoint is silent."""
     return {"temperature": 0.8, "top_k": 40, "top_p": 0.95} | model._options.defaults

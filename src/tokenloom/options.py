@@ -5,15 +5,20 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeAlias, TypedDict, Unpack
-
-import numpy.typing as npt
+from typing import Any, Protocol, TypeAlias, TypedDict, Unpack
 
 from tokenloom import checks
 from tokenloom.checkpoint.config import Config
 from tokenloom.errors import ArgumentError, CheckpointError
 
-Prompt: TypeAlias = str | Sequence[int] | npt.NDArray[Any] | Sequence[Mapping[str, Any]]
+
+class Array(Protocol):
+    """A one-dimensional array or tensor."""
+
+    def tolist(self) -> Any: ...
+
+
+Prompt: TypeAlias = str | Sequence[int] | Array | Sequence[Mapping[str, Any]]
 
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
@@ -125,7 +130,9 @@ class OptionReader:
             "template_args": checks.variables,
             "logprobs": partial(checks.integer, low=0, high=vocab_size),
         }
-        stated = {name: generation.get(name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
+        stated = {
+            name: generation.get(name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+        }
         if generation.get("do_sample") is False:
             stated["temperature"] = 0
         if stated["top_k"] == -1:

@@ -48,4 +48,6 @@ def measure(model: Model, prompt_tokens: int, new_tokens: int, repeats: int) -> 
     decode_rate = statistics.median(decode[1:])
     used = decode_rate * model.info.decode_bytes
     bandwidth = read_bandwidth(Runtime(model.info.threads, model.info.kernels))
-    return Speed(prompt_tokens, new_tokens, statistics.median(prefill[1:]), decode_rate, used, bandwidth, used / bandwidth)
+    return Speed(
+        prompt_tokens, new_tokens, statistics.median(prefill[1:]), decode_rate, used, bandwidth, used / bandwidth
+    )

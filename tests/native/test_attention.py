@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-
 from support.native import PORTABLE, assert_same_bits, rows, run, sequence
 
 
@@ -50,15 +49,26 @@ class Shape:
         q, k, v = (x[:, i::3] for i in range(3)) if self.interleaved else np.split(x, [self.heads, -self.key_heads], 1)
         if self.rotary:
             cos, sin = np.split(self.angles(len(qkv))[:, None].astype(np.float64), 2, -1)
-            q, k = (np.concatenate([a * cos - b * sin, b * cos + a * sin], -1) for a, b in (np.split(t, 2, -1) for t in (q, k)))
+            q, k = (
+                np.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+                for a, b in (np.split(t, 2, -1) for t in (q, k))
+            )
         k, v = (np.repeat(t, self.heads // self.key_heads, axis=1) for t in (k, v))
         distance = np.arange(len(qkv))[None] - np.arange(len(qkv))[:, None]
         scores = np.einsum("qhd,khd->hqk", q, k) * self.dim**-0.5 + self.alibi * self.slopes()[:, None, None] * distance
-        weights = np.where(distance <= 0, np.exp(scores - np.where(distance <= 0, scores, -np.inf).max(-1, keepdims=True).clip(None, 99)), 0)
+        weights = np.where(
+            distance <= 0,
+            np.exp(scores - np.where(distance <= 0, scores, -np.inf).max(-1, keepdims=True).clip(None, 99)),
+            0,
+        )
         return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(len(qkv), -1)
 
 
-SHAPES = [Shape(3, 1, 64, rotary=True), Shape(3, 3, 9, alibi=True, interleaved=True), Shape(4, 2, 84, rotary=True, alibi=True)]
+SHAPES = [
+    Shape(3, 1, 64, rotary=True),
+    Shape(3, 3, 9, alibi=True, interleaved=True),
+    Shape(4, 2, 84, rotary=True, alibi=True),
+]
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -81,7 +91,9 @@ def test_attention_does_not_depend_on_kernels_or_chunks(runtime, shape, half):
 def test_attending_for_the_wanted_rows_alone(runtime, wanted):
     shape = Shape(2, 1, 8)
     qkv = shape.inputs(530)
-    assert_same_bits(shape.attend(runtime, qkv, [530], True, wanted), shape.attend(PORTABLE, qkv, [530], True)[-wanted:])
+    assert_same_bits(
+        shape.attend(runtime, qkv, [530], True, wanted), shape.attend(PORTABLE, qkv, [530], True)[-wanted:]
+    )
 
 
 def test_a_later_nan_does_not_reach_earlier_tokens(runtime):
@@ -138,7 +150,7 @@ def test_angles(runtime, start):
 def test_powers(runtime, base):
     exponents = np.linspace(-8, 8, 97)
     np.testing.assert_allclose(runtime.powers(base, exponents), base**exponents, rtol=1e-13)
-    assert_same_bits(runtime.powers(base, exponents), PORTABLE.powers(base, exponents))
+    assert runtime.powers(base, exponents) == PORTABLE.powers(base, exponents)
 
 
 @pytest.mark.parametrize("streams", [1, 8])

@@ -10,9 +10,9 @@ from array import array
 
 import numpy as np
 import pytest
-
 from support import native, replay
 from support.native import FORMATS, PORTABLE, rows, sequence
+
 from tokenloom import _native
 from tokenloom.backends import Sampling
 from tokenloom.backends.cpu import sampling
@@ -38,7 +38,8 @@ def valid_calls():
         "angles": {"out": buffer(96), "frequencies": vector},
         "linear": {"in": buffer(48), "out": buffer(40), "residual": buffer(40), "activation": "silu", "gated": False}
         | {"parts": [part, {"matrix": matrix("bfloat16")}], "exact": False},
-        "attention": heads | {"in": buffer(48), "out": buffer(32), "angles": buffer(8), "cache": np.zeros(1536, np.uint8)},
+        "attention": heads
+        | {"in": buffer(48), "out": buffer(32), "angles": buffer(8), "cache": np.zeros(1536, np.uint8)},
         "sample": {"in": buffer(48, True)},
         "pack_floats": {"from": source, "number": "float32", "to": matrix("4-bit")},
         "pack_codes": sources | {"to": matrix("2-bit-sub-minimums"), "code_bits": 2, "order": part["order"]},
@@ -72,7 +73,9 @@ def damaged(generator, value):
         return generator.choice(["", "float16", "minimum", "zero_point", 3])
     data = np.frombuffer(value, np.uint8)
     noise = np.frombuffer(generator.randbytes(data.size), np.uint8).copy()
-    return generator.choice([data[:-1].copy(), data[: data.size // 2].copy(), data[:0].copy(), data.tobytes(), noise, None])
+    return generator.choice(
+        [data[:-1].copy(), data[: data.size // 2].copy(), data[:0].copy(), data.tobytes(), noise, None]
+    )
 
 
 @pytest.mark.parametrize("op", valid_calls())
@@ -125,7 +128,9 @@ def test_the_binding_refuses_what_it_cannot_convert():
 
 def test_subnormals_are_flushed_inside_and_kept_outside(runtime):
     matrix = native.empty_matrix(FORMATS["float32"], 200, 1)
-    runtime.run("pack_floats", {"from": native.view(np.full((200, 1), 1e-20, np.float32)), "number": "float32", "to": matrix})
+    runtime.run(
+        "pack_floats", {"from": native.view(np.full((200, 1), 1e-20, np.float32)), "number": "float32", "to": matrix}
+    )
     assert not native.linear(runtime, np.full((30, 1), 1e-20, np.float32), [matrix]).any()
     with contextlib.suppress(ValueError):
         runtime.run("powers", {"base": 2.0, "exponents": np.array([1e9]), "out": np.ones(1)})

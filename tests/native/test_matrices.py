@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 import pytest
-
 from support import native
 from support.native import CODE_FORMATS, FORMATS, PORTABLE, assert_same_bits, linear, random_matrix
+
 from tokenloom import _native
 from tokenloom.backends.cpu.packing import Rounding
 
@@ -27,7 +27,9 @@ def as_the_kernel_sees(x, format):
     block = format.get("sub_block") or (128 if format["group"] >= x.shape[1] else math.gcd(format["group"], 128))
     blocks = []
     for part in np.split(x, range(block, x.shape[1], block), axis=1):
-        scale = ((np.abs(part).max(axis=1, keepdims=True) * np.float32(1 / 127)).view(np.uint32) & 0xFFFFFFFC).view("f4")
+        scale = ((np.abs(part).max(axis=1, keepdims=True) * np.float32(1 / 127)).view(np.uint32) & 0xFFFFFFFC).view(
+            "f4"
+        )
         blocks.append(np.rint(part * (1 / scale)).astype(np.float64) * scale)
     return np.hstack(blocks)
 
@@ -37,7 +39,9 @@ def as_the_kernel_sees(x, format):
 def test_packing_is_exact_and_the_same_everywhere(runtime, name, shape):
     matrix, weights = random_matrix(runtime, np.random.default_rng(1), FORMATS[name], *shape)
     np.testing.assert_array_equal(native.read_back(runtime, matrix), weights.astype(np.float32))
-    assert_same_bits(matrix["data"], random_matrix(PORTABLE, np.random.default_rng(1), FORMATS[name], *shape)[0]["data"])
+    assert_same_bits(
+        matrix["data"], random_matrix(PORTABLE, np.random.default_rng(1), FORMATS[name], *shape)[0]["data"]
+    )
 
 
 @pytest.mark.parametrize("number", native.FLOAT_FORMATS)
@@ -57,7 +61,13 @@ def test_every_float16_is_read_exactly(runtime):
 
 @pytest.mark.parametrize(
     ("name", "bytes_per_256"),
-    [("4-bit", 144), ("8-bit", 272), ("2-bit-sub-minimums", 84), ("4-bit-sub-minimums", 144), ("6-bit-sub-scales", 210)],
+    [
+        ("4-bit", 144),
+        ("8-bit", 272),
+        ("2-bit-sub-minimums", 84),
+        ("4-bit-sub-minimums", 144),
+        ("6-bit-sub-scales", 210),
+    ],
 )
 def test_packed_sizes_are_those_of_the_files(name, bytes_per_256):
     assert _native.tile_bytes(FORMATS[name] | {"rows": 16, "columns": 256}) == 16 * bytes_per_256
@@ -146,7 +156,9 @@ def test_activations(runtime, activation):
 
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_gating_with_biases_and_a_residual(runtime, rng, tokens):
-    (gate, gate_weights), (up, up_weights) = (random_matrix(PORTABLE, rng, FORMATS[n], 75, 40) for n in ("3-bit", "float16"))
+    (gate, gate_weights), (up, up_weights) = (
+        random_matrix(PORTABLE, rng, FORMATS[n], 75, 40) for n in ("3-bit", "float16")
+    )
     x, biases, residual = activations(rng, tokens, 40), activations(rng, 2, 75), activations(rng, tokens, 75)
     parts = [{"matrix": gate, "bias": biases[0]}, {"matrix": up, "bias": biases[1]}]
     out = linear(runtime, x, parts, exact=True, activation="silu", gated=True, residual=residual)
@@ -170,7 +182,9 @@ def test_codes_can_be_reordered_while_packing(runtime, rng):
     matrix = native.empty_matrix(FORMATS["3-bit"], 5, 41)
     words = np.asfortranarray(native.bit_stream(codes, 3))
     scales = native.view(np.ones((5, 2), np.float16))
-    runtime.run("pack_codes", {"to": matrix, "words": native.view(words), "code_bits": 3, "order": order, "scales": scales})
+    runtime.run(
+        "pack_codes", {"to": matrix, "words": native.view(words), "code_bits": 3, "order": order, "scales": scales}
+    )
     np.testing.assert_array_equal(native.read_back(runtime, matrix)[:, :40], codes[:, order[:40]] - 4)
 
 
@@ -189,7 +203,9 @@ def test_rounding_beats_plain_rounding_and_is_the_same_everywhere(runtime, rng, 
     assert_same_bits(matrix["data"], rounded(PORTABLE, weights, Rounding(bits, group_size))["data"])
 
     plain_error = 0
-    for group in np.split(weights.astype(np.float64), range(group_size, 200, group_size) if group_size > 0 else 1, axis=1):
+    for group in np.split(
+        weights.astype(np.float64), range(group_size, 200, group_size) if group_size > 0 else 1, axis=1
+    ):
         step = np.maximum(np.abs(group).max(axis=1, keepdims=True), 1e-9) / (2 ** (bits - 1) - 1)
         plain_error += ((np.rint(group / step) * step - group) ** 2).sum()
     decoded = native.read_back(runtime, matrix)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
 from support.native import PORTABLE, rows, run, sequence
+
 from tokenloom.backends import Sampling
 from tokenloom.backends.cpu import sampling
 

@@ -94,7 +94,9 @@ def random_matrix(runtime, rng, format, rows, columns, codes=None):
     elif offset == "zero_point":
         weights = scales * (codes - smalls("offsets", format["group"]))
     else:
-        weights = scales * codes + floats("offsets") * (smalls("sub_minimums", format["sub_block"]) if "sub_block" in format else 1)
+        weights = scales * codes + floats("offsets") * (
+            smalls("sub_minimums", format["sub_block"]) if "sub_block" in format else 1
+        )
     runtime.run("pack_codes", args)
     return matrix, weights
 

@@ -38,7 +38,10 @@ TARGETS = {
 @functools.cache
 def driver(build):
     folder = ROOT / "build" / f"replay-{build}"
-    for command in (["-S", ROOT, "-B", folder, "-G", "Ninja", *BUILDS[build]], ["--build", folder, "-j", os.cpu_count()]):
+    for command in (
+        ["-S", ROOT, "-B", folder, "-G", "Ninja", *BUILDS[build]],
+        ["--build", folder, "-j", os.cpu_count()],
+    ):
         result = subprocess.run(["cmake", *map(str, command)], capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
     return str(folder / "replay")
@@ -135,7 +138,9 @@ class ReplayRuntime(Runtime):
         self._process = self._process or subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         request = {"ops": [args for _, args in ops], "step": step}
         memory = _Memory(request)
-        self._process.stdin.write(b"".join([*memory.encode(), *memory.encode_args(request), *(_text(op) for op, _ in ops)]))
+        self._process.stdin.write(
+            b"".join([*memory.encode(), *memory.encode_args(request), *(_text(op) for op, _ in ops)])
+        )
         self._process.stdin.flush()
         error = self._read(struct.unpack("<Q", self._read(8))[0])
         memory.update(self._read)

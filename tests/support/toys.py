@@ -50,7 +50,11 @@ TOYS = {
         "float16",
     ),
     "bloom": ("bloom", _BLOOM, "float16"),
-    "bloom-late-residual": ("bloom", _BLOOM | {"n_head": 8, "apply_residual_connection_post_layernorm": True}, "bfloat16"),
+    "bloom-late-residual": (
+        "bloom",
+        _BLOOM | {"n_head": 8, "apply_residual_connection_post_layernorm": True},
+        "bfloat16",
+    ),
     "gpt2": ("gpt2", _GPT2, "float32"),
     "gpt2-options": (
         "gpt2",
@@ -78,12 +82,16 @@ def write_tokenizer(folder, sentencepiece_style):
         tokenizer.decoder = decoders.ByteLevel()
         options = {"special_tokens": specials, "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
     corpus = CORPUS + ["Hello world"] * 20
-    tokenizer.train_from_iterator(corpus, trainers.BpeTrainer(vocab_size=VOCAB_SIZE - 2, show_progress=False, **options))
+    tokenizer.train_from_iterator(
+        corpus, trainers.BpeTrainer(vocab_size=VOCAB_SIZE - 2, show_progress=False, **options)
+    )
     stored = json.loads(tokenizer.to_str())
     stored["added_tokens"] = stored["added_tokens"][: len(specials)]
     (folder / "tokenizer.json").write_text(json.dumps(stored))
     config = {"bos_token": "<s>", "eos_token": "</s>", "clean_up_tokenization_spaces": True}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config | ({"chat_template": TEMPLATE} if sentencepiece_style else {})))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps(config | ({"chat_template": TEMPLATE} if sentencepiece_style else {}))
+    )
 
 
 def write_toy(name, folder):

@@ -5,9 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeAlias
 
-import numpy as np
-import numpy.typing as npt
-
+from tokenloom.errors import GenerationError
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,11 +54,17 @@ class Choice(NamedTuple):
 
 @dataclass(slots=True)
 class Outcome:
-    """The results for one Work's wanted rows. `logits` is valid until the next step."""
+    """The results for one Work's wanted rows. `logits` is their float32 bytes, valid until the next step."""
 
     choices: Sequence[Choice] = ()
-    logits: npt.NDArray[np.float32] | None = None
+    logits: memoryview | None = None
     error: Exception | None = None
+
+
+def not_finite() -> GenerationError:
+    return GenerationError(
+        "The model produced NaN or infinite logits. Its weights may be damaged, or may overflow: try precision='exact'"
+    )
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,9 @@ def weight_files(folder: Path) -> list[str]:
 def _read_weights(folder: Path) -> Weights:
     names = weight_files(folder)
     if names == [WEIGHTS] and not (folder / WEIGHTS).exists():
-        others = sorted(p.name for p in folder.iterdir() if p.suffix in (".safetensors", ".bin", ".pt", ".pth", ".gguf"))
+        others = sorted(
+            p.name for p in folder.iterdir() if p.suffix in (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+        )
         found = f" It has {others[0]}; give a safetensors file of another name as weights_file." if others else ""
         raise CheckpointError(f"{folder} has neither {WEIGHTS} nor {INDEX}.{found} Tokenloom reads safetensors weights")
     tensors: dict[str, Tensor] = {}
@@ -66,7 +68,8 @@ def read_config(folder: Path) -> Config:
     if config.get("quantization_config") is not None:
         method = config.section("quantization_config").get("quant_method")
         raise CheckpointError(
-            f"{folder} is quantised with {method!r}, which Tokenloom does not read. Load the unquantised model with bits=4"
+            f"{folder} is quantised with {method!r}, which Tokenloom does not read. "
+            "Load the unquantised model with bits=4"
         )
     return config
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.checkpoint.files import FETCH_AGAIN, parse_object, read_start
-from tokenloom.checkpoint.tensor import MappedFile, Tensor
+from tokenloom.checkpoint.tensor import MappedFile, Tensor, row_major
 from tokenloom.errors import CheckpointError
 
 MAX_HEADER_BYTES = 100_000_000
@@ -43,13 +43,12 @@ def _tensor(file: MappedFile, base: int, name: str, entry: Any) -> Tensor:
     begin, end = offsets
     if end - begin != math.prod(shape) * item_bytes:
         raise CheckpointError(f"{file.path} is damaged: the size of {name!r} does not match its shape. {FETCH_AGAIN}")
-    if base + end > file.bytes.size:
+    if base + end > len(file.bytes):
         raise CheckpointError(
-            f"{file.path} is cut off: it has {file.bytes.size} bytes, but {name!r} ends at {base + end}. "
+            f"{file.path} is cut off: it has {len(file.bytes)} bytes, but {name!r} ends at {base + end}. "
             f"The download may be incomplete. {FETCH_AGAIN}"
         )
-    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return Tensor(name, file, base + begin, dtype, item_bytes, tuple(shape), strides)
+    return Tensor(name, file, base + begin, dtype, item_bytes, tuple(shape), row_major(tuple(shape)))
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:

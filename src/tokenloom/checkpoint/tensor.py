@@ -2,13 +2,11 @@
 
 import math
 import mmap
+import struct
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import numpy.typing as npt
 
 from tokenloom.errors import CheckpointError
 
@@ -24,7 +22,7 @@ class MappedFile:
                 self._map = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
         except OSError as error:
             raise CheckpointError(f"Cannot map {path} into memory: {error.strerror}") from None
-        self.bytes = np.frombuffer(self._map, np.uint8)
+        self.bytes = memoryview(self._map)
 
     def release(self) -> None:
         """Gives back the memory of the pages read so far. They can be read again."""
@@ -48,7 +46,7 @@ class Tensor:
         return math.prod(self.shape)
 
     @property
-    def data(self) -> npt.NDArray[np.uint8]:
+    def data(self) -> memoryview:
         """The bytes from the first element on."""
         return self.file.bytes[self.offset :]
 
@@ -63,18 +61,26 @@ class Tensor:
             yield first, replace(self, offset=offset, shape=(min(rows, self.shape[0] - first), *self.shape[1:]))
             self.file.release()
 
-    def _raw(self) -> npt.NDArray[Any]:
-        strides = [stride * self.item_bytes for stride in self.strides]
-        return np.ndarray(self.shape, f"<u{self.item_bytes}", self.data, strides=strides)
+    def _copy(self) -> bytes:
+        assert self.strides == row_major(self.shape)
+        return self.data[: self.size * self.item_bytes].tobytes()
 
-    def floats(self) -> npt.NDArray[np.float32]:
-        """A float32 copy."""
-        if self.dtype == "bfloat16":
-            return (self._raw().astype(np.uint32, order="C") << 16).view(np.float32)
-        return self._raw().view(self.dtype).astype(np.float32, order="C")
+    def floats(self) -> "array[float]":
+        """A flat float32 copy."""
+        data = self._copy()
+        if self.dtype == "float16":
+            return array("f", struct.unpack(f"<{self.size}e", data))
+        if self.dtype == "float32":
+            return array("f", data)
+        halves = array("H", bytes(2 * len(data)))
+        halves[1::2] = array("H", data)
+        return array("f", halves.tobytes())
 
     def equals(self, other: "Tensor") -> bool:
         return (self.dtype, self.shape) == (other.dtype, other.shape) and all(
-            np.array_equal(ours._raw(), theirs._raw())
-            for (_, ours), (_, theirs) in zip(self.chunks(), other.chunks(), strict=True)
+            ours._copy() == theirs._copy() for (_, ours), (_, theirs) in zip(self.chunks(), other.chunks(), strict=True)
         )
+
+
+def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 
-import typer
+import click
 
 from tokenloom.cli.bench import bench
 from tokenloom.cli.generate import generate
@@ -12,23 +12,29 @@ from tokenloom.cli.info import info
 from tokenloom.cli.terminal import note
 from tokenloom.errors import GenerationError, TokenloomError
 
-app = typer.Typer(
-    help='Run language models. Try: tokenloom generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"',
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # Rich takes a tenth of a second to import
-    context_settings={"help_option_names": ["-h", "--help"]},
+commands = click.Group(
+    commands=[generate, info, bench],
+    help="""Run language models.
+
+    \b
+    tokenloom generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
+
+    A MODEL is a hub id, a folder or a safetensors file.
+    """,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (generate, info, bench):
-    app.command()(command)
 
 
 def main() -> None:
     """Exits with 2 for a user's mistake, 1 for a request that failed as it ran, and 130 for Ctrl-C."""
     warnings.showwarning = lambda message, *_: note(f"Warning: {message}")
     try:
-        app(prog_name="tokenloom")
+        commands.main(prog_name="tokenloom", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(2)
+    except click.Abort:
+        sys.exit(130)
     except TokenloomError as error:
         note(f"Error: {error}")
         sys.exit(1 if isinstance(error, GenerationError) else 2)

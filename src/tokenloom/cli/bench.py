@@ -1,30 +1,34 @@
 """`tokenloom bench`."""
 
 from dataclasses import asdict
-from typing import Annotated
+from typing import Any
 
-from typer import Option
+import click
 
-from tokenloom.cli.flags import AsJson, LoadFlags, with_flag_groups
+from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, load_from
 from tokenloom.cli.info import describe_runner, describe_weights
 from tokenloom.cli.terminal import note, write_fields, write_json
 
 
-@with_flag_groups
-def bench(
-    source: LoadFlags,
-    prompt_tokens: Annotated[int | None, Option(min=1, max=2**24, help="512, or what the window holds.")] = None,
-    new_tokens: Annotated[int | None, Option(min=1, help="128, or what the window holds.")] = None,
-    repeats: Annotated[int, Option(min=1, help="Timed rounds; the median is shown.")] = 3,
-    as_json: AsJson = False,
-) -> None:
+@click.command(
+    params=[
+        MODEL,
+        flag("--prompt-tokens", click.IntRange(1, 2**24), "N", "512 unless set, or what the window holds."),
+        flag("--new-tokens", click.IntRange(1), "N", "128 unless set, or what the window holds."),
+        flag("--repeats", click.IntRange(1), "N", "Timed rounds, 3 unless set. The median is shown.", default=3),
+        JSON,
+        *LOAD_FLAGS,
+    ]
+)
+def bench(prompt_tokens: int | None, new_tokens: int | None, repeats: int, as_json: bool, **values: Any) -> None:
     """Measure prefill and decode speed.
 
-    Try: tokenloom bench HuggingFaceTB/SmolLM2-135M-Instruct --bits 4
+    \b
+    tokenloom bench HuggingFaceTB/SmolLM2-135M-Instruct --bits 4
     """
     from tokenloom.speed import measure
 
-    with source.load() as model:
+    with load_from(values) as model:
         info = model.info
         room = max(1, info.context_length - 1)
         note("Measuring...")

@@ -4,12 +4,12 @@ import codecs
 import math
 import sys
 from dataclasses import asdict
-from typing import Annotated
+from typing import Any
 
-from typer import Argument, Option
+import click
 
-from tokenloom.cli.flags import AsJson, LoadFlags, with_flag_groups
-from tokenloom.cli.generation_flags import GenerationFlags
+from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, given, load_from, switch
+from tokenloom.cli.generation_flags import GENERATION_FLAGS
 from tokenloom.cli.terminal import note, write, write_json
 from tokenloom.errors import ArgumentError
 from tokenloom.model import interactive_defaults
@@ -32,7 +32,9 @@ def _read_prompt() -> str:
     try:
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ArgumentError(f"The prompt on standard input is not UTF-8 (byte {error.start}). Convert it first") from None
+        raise ArgumentError(
+            f"The prompt on standard input is not UTF-8 (byte {error.start}). Convert it first"
+        ) from None
     return text.replace("\r\n", "\n").removesuffix("\n")
 
 
@@ -52,29 +54,33 @@ def _summary(completion: Completion) -> str:
     )
 
 
-@with_flag_groups
-def generate(
-    source: LoadFlags,
-    generation: GenerationFlags,
-    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="Read from standard input if left out.")] = None,
-    raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
-    system: Annotated[str | None, Option(help="A system message for the chat template.")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Stream a reply to a prompt.
+@click.command(
+    params=[
+        MODEL,
+        click.Argument(["prompt"], required=False),
+        switch("--raw", "Continue the text, without the chat template."),
+        flag("--system", str, "TEXT", "A system message for the chat template."),
+        JSON,
+        *GENERATION_FLAGS,
+        *LOAD_FLAGS,
+    ]
+)
+def generate(prompt: str | None, raw: bool | None, system: str | None, as_json: bool, **values: Any) -> None:
+    """Stream a reply to PROMPT, or to standard input.
 
-    Try: tokenloom generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --bits 8
+    \b
+    tokenloom generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --bits 8
     """
-    options = generation.options()
+    options = given(GENERATION_FLAGS, values)
     text = _read_prompt() if prompt is None else prompt
     if not text:
         raise ArgumentError("The prompt is empty. Give it after the model, or on standard input")
-    with source.load() as model:
+    with load_from(values) as model:
         request: Prompt = text
         if model.info.has_chat_template and not raw:
             opening = [] if system is None else [{"role": "system", "content": system}]
             request = [*opening, {"role": "user", "content": text}]
-        elif system is not None or generation.template_args is not None or source.chat_template is not None:
+        elif system is not None or values["template_args"] or values["chat_template"]:
             reason = "--raw leaves it out" if raw else "this model has none"
             raise ArgumentError(f"--system, --template-args and --chat-template need the chat template, and {reason}")
         options = interactive_defaults(model) | options

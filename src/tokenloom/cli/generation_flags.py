@@ -1,67 +1,58 @@
 """The generation options, spelled with dashes."""
 
 import json
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Option
+import click
 
-from tokenloom.errors import ArgumentError
+from tokenloom.cli.flags import flag, switch
 
 
-def _json_object(flag: str, text: str) -> dict[str, Any]:
+def _json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):
-        raise ArgumentError(f"{flag} must be a JSON object, not {text[:80]!r}")
+        raise click.BadParameter(f"{text[:80]!r} is not a JSON object")
     return value
 
 
-def _biases(text: str) -> dict[Any, Any]:
-    if text.lstrip().startswith("{"):
-        return _json_object("--logit-bias", text)
+def _biases(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[Any, Any]:
+    biases: dict[Any, Any] = {}
+    for text in texts:
+        token, _, bias = text.partition("=")
+        try:
+            biases |= _json_object(text) if "{" in text else {int(token): float(bias)}
+        except ValueError:
+            raise click.BadParameter(f"{text[:80]!r} is not like 42=-1.5, or a JSON object") from None
+    return biases
+
+
+def _ids(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> list[int]:
     try:
-        token, bias = text.split("=")
-        return {int(token): float(bias)}
+        return [int(part) for text in texts for part in text.split(",")]
     except ValueError:
-        raise ArgumentError(f"--logit-bias must look like 42=-1.5, or be a JSON object, not {text[:80]!r}") from None
+        raise click.BadParameter("give token ids such as 2,17") from None
 
 
-def _ids(text: str) -> list[int]:
-    try:
-        return [int(part) for part in text.split(",")]
-    except ValueError:
-        raise ArgumentError(f"--stop-ids must be token ids such as 2,17, not {text[:80]!r}") from None
-
-
-@dataclass
-class GenerationFlags:
-    max_tokens: Annotated[int | None, Option(help="Most new tokens. Unset: until the window is full.")] = None
-    min_tokens: Annotated[int | None, Option(help="Do not stop before this many.")] = None
-    temperature: Annotated[float | None, Option(help="0 is greedy. Unset: the model's own, or 0.8.")] = None
-    top_k: Annotated[int | None, Option(help="0 is off. Unset: the model's own, or 40.")] = None
-    top_p: Annotated[float | None, Option(help="1 is off. Unset: the model's own, or 0.95.")] = None
-    min_p: Annotated[float | None, Option(help="Drop tokens below this share of the likeliest.")] = None
-    repetition_penalty: Annotated[float | None, Option(help="Above 1 discourages tokens already seen.")] = None
-    presence_penalty: Annotated[float | None, Option(help="Taken from a generated token's logit once.")] = None
-    frequency_penalty: Annotated[float | None, Option(help="Taken from it for each time it was generated.")] = None
-    logit_bias: Annotated[list[str] | None, Option(metavar="ID=BIAS", help="Added to a logit. Repeatable.")] = None
-    seed: Annotated[int | None, Option(help="The same seed gives the same reply.")] = None
-    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="Stop before this text. Repeatable.")] = None
-    stop_ids: Annotated[list[str] | None, Option(metavar="ID,...", help="Stop at these tokens.")] = None
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end tokens.")] = False
-    add_special_tokens: Annotated[bool | None, Option(help="Let the tokenizer add BOS and the like.")] = None
-    skip_special_tokens: Annotated[bool, Option(help="Leave special tokens out of the text.")] = True
-    template_args: Annotated[str | None, Option(metavar="JSON", help="Variables for the chat template.")] = None
-    logprobs: Annotated[int | None, Option(metavar="N", help="List each token's probability and N likeliest.")] = None
-
-    def options(self) -> dict[str, Any]:
-        """Those that are set, as the library takes them."""
-        parsed = {
-            "logit_bias": {token: bias for text in self.logit_bias or () for token, bias in _biases(text).items()},
-            "stop_ids": [token for text in self.stop_ids or () for token in _ids(text)],
-            "template_args": None if self.template_args is None else _json_object("--template-args", self.template_args),
-        }
-        return {name: value for name, value in (vars(self) | parsed).items() if value is not None}
+GENERATION_FLAGS = [
+    flag("--max-tokens", int, "N", "Most new tokens. Unset: until the window is full."),
+    flag("--min-tokens", int, "N", "Do not stop before this many."),
+    flag("--temperature", float, "X", "0 is greedy. Unset: the model's own, or 0.8."),
+    flag("--top-k", int, "N", "0 is off. Unset: the model's own, or 40."),
+    flag("--top-p", float, "X", "1 is off. Unset: the model's own, or 0.95."),
+    flag("--min-p", float, "X", "Drop tokens below this share of the likeliest."),
+    flag("--repetition-penalty", float, "X", "Above 1 discourages tokens already seen."),
+    flag("--presence-penalty", float, "X", "Taken once from a generated token's logit."),
+    flag("--frequency-penalty", float, "X", "Taken for each time that it was generated."),
+    flag("--logit-bias", str, "ID=BIAS", "Added to a logit. Repeatable.", multiple=True, callback=_biases),
+    flag("--seed", int, "N", "The same seed gives the same reply."),
+    flag("--stop", str, "TEXT", "Stop before this text. Repeatable.", multiple=True),
+    flag("--stop-ids", str, "ID,...", "Stop at these tokens.", multiple=True, callback=_ids),
+    switch("--ignore-eos", "Go on past the model's end tokens."),
+    switch("--add-special-tokens/--no-add-special-tokens", "Let the tokenizer add BOS and the like."),
+    switch("--skip-special-tokens/--no-skip-special-tokens", "Leave special tokens out of the text (the default)."),
+    flag("--template-args", _json_object, "JSON", "Variables for the chat template."),
+    flag("--logprobs", int, "N", "List each token's probability, and the N likeliest."),
+]

@@ -1,15 +1,24 @@
 """`tokenloom info`."""
 
 from dataclasses import asdict
+from typing import Any
 
-from tokenloom.cli.flags import AsJson, LoadFlags, with_flag_groups
+import click
+
+from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, load_from
 from tokenloom.cli.terminal import write_fields, write_json
 from tokenloom.results import ModelInfo
 from tokenloom.units import format_bytes
 
 
 def describe_weights(info: ModelInfo) -> str:
-    groups = "" if info.group_size is None else ", a scale per row" if info.group_size < 0 else f", groups of {info.group_size}"
+    groups = (
+        ""
+        if info.group_size is None
+        else ", a scale per row"
+        if info.group_size < 0
+        else f", groups of {info.group_size}"
+    )
     return f"{format_bytes(info.weight_bytes)}, {info.bits} bits{groups}"
 
 
@@ -18,13 +27,14 @@ def describe_runner(info: ModelInfo) -> str:
     return f"{info.backend} on {info.device}, {info.kernels} kernels, {threads}, {info.precision} precision"
 
 
-@with_flag_groups
-def info(source: LoadFlags, as_json: AsJson = False) -> None:
+@click.command(params=[MODEL, JSON, *LOAD_FLAGS])
+def info(as_json: bool, **values: Any) -> None:
     """Show what a model is and how it would run.
 
-    Try: tokenloom info HuggingFaceTB/SmolLM2-135M-Instruct --bits 4
+    \b
+    tokenloom info HuggingFaceTB/SmolLM2-135M-Instruct --bits 4
     """
-    with source.load() as model:
+    with load_from(values) as model:
         facts = model.info
     if as_json:
         write_json(asdict(facts))

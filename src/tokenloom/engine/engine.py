@@ -217,7 +217,7 @@ def _compute(backend: Backend, batch: list[Work]) -> list[Outcome]:
     outcomes = []
     for work in batch:
         (outcome,) = _compute(backend, [work])
-        outcome.logits = None if outcome.logits is None else outcome.logits.copy()
+        outcome.logits = None if outcome.logits is None else memoryview(bytes(outcome.logits))
         outcomes.append(outcome)
     return outcomes
 

@@ -41,7 +41,9 @@ class GenerationJob(Job):
         )
         self._early_sampling = self._sampling
         if s.min_tokens:
-            self._early_sampling = replace(self._sampling, bias={**s.logit_bias, **dict.fromkeys(self._end_ids, -math.inf)})
+            self._early_sampling = replace(
+                self._sampling, bias={**s.logit_bias, **dict.fromkeys(self._end_ids, -math.inf)}
+            )
         self._detokenizer = Detokenizer(s.stop)
         self._texts: list[str] = []
         self._details: list[Token] | None = None if s.logprobs is None else []

@@ -1,10 +1,9 @@
 """Jobs that read the model's opinion of tokens that are already there."""
 
+import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from tokenloom.backends import Outcome, Work
+from tokenloom.backends import Outcome, Work, not_finite
 from tokenloom.engine.job import Job
 from tokenloom.engine.tokens import to_token
 from tokenloom.results import Token
@@ -42,6 +41,8 @@ class LogitsJob(Job):
     """Every position's logits."""
 
     def __init__(self, tokens: Sequence[int], vocab_size: int) -> None:
+        import numpy as np  # a tenth of a second that generating does not need
+
         super().__init__(tokens)
         self.logits = np.empty((len(tokens), vocab_size), np.float32)
         self._filled = 0
@@ -59,6 +60,9 @@ class LogitsJob(Job):
 
     def accept(self, outcome: Outcome, seconds: float) -> None:
         if outcome.logits is not None:
-            self.logits[self._filled : self._filled + len(outcome.logits)] = outcome.logits
-            self._filled += len(outcome.logits)
+            rows = self.logits[self._filled :][: outcome.logits.nbytes // self.logits[0].nbytes]
+            rows.data.cast("B")[:] = outcome.logits
+            if not -math.inf < rows.min() <= rows.max() < math.inf:
+                raise not_finite()
+            self._filled += len(rows)
         self.done = self._filled == self.end

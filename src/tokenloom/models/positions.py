@@ -4,16 +4,14 @@ These use only correctly rounded arithmetic and the `Powers` that the back end s
 """
 
 import math
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self, TypeAlias
 
-import numpy as np
-import numpy.typing as npt
-
 from tokenloom.checkpoint.config import Config
 
-Powers: TypeAlias = Callable[[float, Sequence[float]], npt.NDArray[np.float64]]
+Powers: TypeAlias = Callable[[float, Sequence[float]], Sequence[float]]
 
 
 @dataclass(frozen=True)
@@ -49,20 +47,25 @@ class Rotary:
         low, high = rope.number("low_freq_factor", default=1), rope.number("high_freq_factor", default=4)
         if high <= low:
             rope.refuse("high_freq_factor", "more than low_freq_factor")
-        return cls(dim, base, factor, (rope.count("original_max_position_embeddings", default=context_length), low, high))
+        return cls(
+            dim, base, factor, (rope.count("original_max_position_embeddings", default=context_length), low, high)
+        )
 
-    def frequencies(self, powers: Powers) -> npt.NDArray[np.float32]:
+    def frequencies(self, powers: Powers) -> "array[float]":
         # Rounded to float32 where transformers rounds: at far positions the last bit of a frequency shows.
-        exponents = np.arange(0, self.dim, 2, dtype=np.float32) / np.float32(self.dim)
-        plain = (1 / powers(self.base, exponents.tolist()).astype(np.float32)).astype(np.float64)
-        kept = np.zeros_like(plain)
+        exponents = array("f", [i / self.dim for i in range(0, self.dim, 2)])
+        plain = array("f", [1 / power for power in array("f", powers(self.base, exponents))])
+        return array("f", map(self._scaled, plain))
+
+    def _scaled(self, frequency: float) -> float:
+        kept = 0.0
         if self.ramp:
             window, low, high = self.ramp
-            kept = np.clip((window * plain / math.tau - low) / (high - low), 0, 1)
-        return (plain * (kept + (1 - kept) / self.factor)).astype(np.float32)
+            kept = min(max((window * frequency / math.tau - low) / (high - low), 0), 1)
+        return frequency * (kept + (1 - kept) / self.factor)
 
 
-def alibi_slopes(heads: int, powers: Powers) -> npt.NDArray[np.float32]:
+def alibi_slopes(heads: int, powers: Powers) -> "array[float]":
     whole = 1 << (heads.bit_length() - 1)
     exponents = [-8 * (i + 1) / whole for i in range(whole)] + [-4 * (2 * i + 1) / whole for i in range(heads - whole)]
-    return powers(2.0, exponents).astype(np.float32)
+    return array("f", powers(2.0, exponents))

@@ -58,7 +58,9 @@ class Codec:
             raise ArgumentError(
                 f"The prompt has {len(prompt)} characters, far more than the context window holds. Shorten it"
             )
-        ids = self._tokenize(checks.text("the prompt", prompt), not is_chat if add_special_tokens is None else add_special_tokens)
+        ids = self._tokenize(
+            checks.text("the prompt", prompt), not is_chat if add_special_tokens is None else add_special_tokens
+        )
         return self._within(ids, vocab_size)
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:

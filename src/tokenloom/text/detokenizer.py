@@ -20,12 +20,18 @@ class Detokenizer:
         if not self._stops:
             return text, None
         if may_stop:
-            found = [(text.find(stop, max(0, len(self._held) - len(stop) + 1)), len(stop), stop) for stop in self._stops]
+            found = [
+                (text.find(stop, max(0, len(self._held) - len(stop) + 1)), len(stop), stop) for stop in self._stops
+            ]
             if matches := [match for match in found if match[0] >= 0]:
                 start, _, stop = min(matches)
                 return text[:start], stop
         start = next(
-            (i for i in range(len(text)) if any(len(text) - i < len(s) and s.startswith(text[i:]) for s in self._stops)),
+            (
+                i
+                for i in range(len(text))
+                if any(len(text) - i < len(s) and s.startswith(text[i:]) for s in self._stops)
+            ),
             len(text),
         )
         self._held = text[start:]

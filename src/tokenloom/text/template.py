@@ -86,4 +86,6 @@ class ChatTemplate:
         except ArgumentError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
-            raise ArgumentError(f"The chat template failed on these messages: {type(error).__name__}: {error}") from None
+            raise ArgumentError(
+                f"The chat template failed on these messages: {type(error).__name__}: {error}"
+            ) from None

@@ -3,8 +3,6 @@
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
 from tokenloom import _native, host
 from tokenloom.backends import Limits, Outcome, Sampling, Step, Work
 from tokenloom.backends.cpu import sampling
@@ -63,8 +61,8 @@ class CpuBackend:
         recorder.sample(logits)
 
         matrices = list(recorder.matrices.values())
-        self.parameters = sum(matrix.tensor.size for matrix in matrices) + sum(v.size for v in recorder.vectors)
-        self.weight_bytes = sum(matrix.bytes for matrix in matrices) + sum(v.nbytes for v in recorder.vectors)
+        self.parameters = sum(matrix.tensor.size for matrix in matrices) + sum(len(v) for v in recorder.vectors)
+        self.weight_bytes = sum(matrix.bytes for matrix in matrices) + sum(4 * len(v) for v in recorder.vectors)
         looked_up = {model.embedding, model.positions} - {model.head.weight}
         self.decode_bytes = self.weight_bytes - sum(matrix.bytes for matrix in matrices if matrix.tensor in looked_up)
         self.page_bytes = sum(cache.page_bytes for cache in recorder.caches)
@@ -85,45 +83,49 @@ class CpuBackend:
         )
 
         free = reserve(self.limits.pages * self.page_bytes, "the cache")
-        self._caches = []
+        self._caches = recorder.caches
         for cache in recorder.caches:
             size = self.limits.pages * cache.page_bytes
             cache.data, free = free[:size], free[size:]
-            self._caches.append(cache.data.reshape(self.limits.pages, -1))
         pack(matrices, runtime)
         try:
             self._program = recorder.link(self.limits)
         except ValueError as error:
             raise CheckpointError(f"This model's shape is beyond the native back end's limits ({error})") from None
         assert logits.data is not None
-        self._logits = logits.data.reshape(-1, model.vocab_size)
+        self._logits = logits.data
+        self._vocab_size = model.vocab_size
         self._sampling_args: WeakKeyDictionary[Sampling, dict[str, Any]] = WeakKeyDictionary()
 
     def _sequence(self, work: Work) -> dict[str, Any]:
-        args = {"tokens": work.tokens, "pages": work.pages, "start": work.start, "count": work.count, "wanted": work.wanted}
+        args = {
+            "tokens": work.tokens,
+            "pages": work.pages,
+            "start": work.start,
+            "count": work.count,
+            "wanted": work.wanted,
+        }
         if work.raw or not work.wanted:
             return args
         options = None
         if work.sampling and (options := self._sampling_args.get(work.sampling)) is None:
-            options = self._sampling_args[work.sampling] = sampling.sampling_args(work.sampling, self._logits.shape[1])
+            options = self._sampling_args[work.sampling] = sampling.sampling_args(work.sampling, self._vocab_size)
         return args | sampling.answer_slots(work.wanted, options, work.top)
 
     def step(self, batch: Step) -> list[Outcome]:
         sequences = [self._sequence(work) for work in batch]
         self._program.run({"sequences": sequences})
-        outcomes, row = [], 0
+        outcomes, row, row_bytes = [], 0, 4 * self._vocab_size
         for work, sequence in zip(batch, sequences, strict=True):
             if not work.wanted:
                 outcomes.append(Outcome())
             elif not work.raw:
                 outcomes.append(sampling.read_answers(work.wanted, sequence))
-            elif np.isfinite(logits := self._logits[row : row + work.wanted]).all():
-                outcomes.append(Outcome(logits=logits))
             else:
-                outcomes.append(Outcome(error=sampling.not_finite()))
+                outcomes.append(Outcome(logits=self._logits[row * row_bytes : (row + work.wanted) * row_bytes]))
             row += work.wanted
         return outcomes
 
     def copy_page(self, source: int, target: int) -> None:
         for cache in self._caches:
-            cache[target] = cache[source]
+            cache.page(target)[:] = cache.page(source)

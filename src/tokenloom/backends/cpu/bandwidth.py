@@ -1,11 +1,10 @@
 """Measures how fast the pool's threads read memory: the ceiling on decoding one sequence."""
 
 import time
-
-import numpy as np
+from array import array
 
 from tokenloom import host
-from tokenloom.backends.cpu.memory import reserve
+from tokenloom.backends.cpu.memory import prefer_huge_pages, reserve
 from tokenloom.backends.cpu.runtime import Runtime
 
 _MIB = 2**20
@@ -13,11 +12,12 @@ _MIB = 2**20
 
 def read_bandwidth(runtime: Runtime) -> float:
     """Bytes a second, over a buffer too large for any cache, with the number of streams that suits this CPU best."""
-    data = reserve(max(1, min(1024, host.available_memory() // 4 // _MIB)) * _MIB, "the bandwidth test", huge_pages=True)
-    data.fill(1)
+    data = reserve(max(1, min(1024, host.available_memory() // 4 // _MIB)) * _MIB, "the bandwidth test")
+    prefer_huge_pages(data)
+    data[::4096] = b"\1" * (len(data) // 4096)  # untouched pages would all be one page of zeros
     best = float("inf")
     for streams in (1, 4, 8) * 4:
         start = time.perf_counter()
-        runtime.run("read_memory", {"data": data, "streams": streams, "sum": np.zeros(1, np.uint32)})
+        runtime.run("read_memory", {"data": data, "streams": streams, "sum": array("I", [0])})
         best = min(best, time.perf_counter() - start)
-    return data.size / best
+    return len(data) / best

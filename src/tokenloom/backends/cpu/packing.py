@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenloom import _native
-from tokenloom.backends.cpu.memory import reserve
+from tokenloom.backends.cpu.memory import prefer_huge_pages, reserve
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.checkpoint.tensor import Tensor
 
@@ -17,6 +17,9 @@ GRIDS: dict[int, dict[str, Any]] = {
 DEFAULT_GROUP = 32
 GROUP_MULTIPLE = _native.TILE_ROWS
 WHOLE_ROW = -1
+# Huge pages read a little faster, but a virtual machine can take five times as long to supply them. A small model
+# would feel that in its start-up, so it gets them later.
+HUGE_PAGES_FIRST = 512 * 2**20
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,10 @@ class PackedMatrix:
 def pack(matrices: list[PackedMatrix], runtime: Runtime) -> None:
     """Packs them one after another, in the order that a step reads them."""
     sizes = [-(-matrix.bytes // 64) * 64 for matrix in matrices]
-    free = reserve(sum(sizes), "the weights", huge_pages=True)
+    free = reserve(sum(sizes), "the weights")
+    if len(free) >= HUGE_PAGES_FIRST:
+        prefer_huge_pages(free)
     for matrix, size in zip(matrices, sizes, strict=True):
         matrix.args["data"], free = free[:size], free[size:]
         matrix.fill(runtime)
+    prefer_huge_pages(free)

@@ -1,12 +1,10 @@
 """Records the forward pass as a list of native operations."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
-import numpy.typing as npt
 
 from tokenloom import _native
 from tokenloom.backends import Limits
@@ -24,7 +22,7 @@ class Rows:
 
     width: int
     wanted_only: bool
-    data: npt.NDArray[np.float32] | None = None
+    data: memoryview | None = None
 
 
 @dataclass(eq=False)
@@ -32,7 +30,11 @@ class LayerCache:
     """Stands for one layer's part of every page."""
 
     page_bytes: int
-    data: npt.NDArray[np.uint8] | None = None
+    data: memoryview | None = None
+
+    def page(self, index: int) -> memoryview:
+        assert self.data is not None
+        return self.data[index * self.page_bytes : (index + 1) * self.page_bytes]
 
 
 class Recorder:
@@ -45,7 +47,7 @@ class Recorder:
         self._ops: list[tuple[str, dict[str, Any]]] = []
         self._angles: dict[Rotary, Rows] = {}
         self.matrices: dict[Tensor, PackedMatrix] = {}
-        self.vectors: list[npt.NDArray[np.float32]] = []
+        self.vectors: list[array[float]] = []
         self.caches: list[LayerCache] = []
 
     def _record(self, op: str, out: Rows, args: dict[str, Any]) -> Rows:
@@ -57,7 +59,7 @@ class Recorder:
             self.matrices[tensor] = PackedMatrix(tensor, self._rounding_of(tensor))
         return self.matrices[tensor].args
 
-    def _vector(self, tensor: Tensor | None) -> npt.NDArray[np.float32] | None:
+    def _vector(self, tensor: Tensor | None) -> "array[float] | None":
         if tensor is None:
             return None
         self.vectors.append(tensor.floats())
@@ -82,7 +84,9 @@ class Recorder:
 
     def norm(self, x: Rows, norm: Norm) -> Rows:
         args = {"in": x, "weight": self._vector(norm.weight), "bias": self._vector(norm.bias)}
-        return self._record("norm", Rows(x.width, x.wanted_only), args | {"epsilon": norm.epsilon, "centred": norm.centred})
+        return self._record(
+            "norm", Rows(x.width, x.wanted_only), args | {"epsilon": norm.epsilon, "centred": norm.centred}
+        )
 
     def linear(self, x: Rows, parts: Sequence[Linear], activation: str = "none", residual: Rows | None = None) -> Rows:
         width = sum(part.weight.shape[0] for part in parts)
@@ -117,7 +121,7 @@ class Recorder:
         self._ops.append(("sample", {"in": logits}))
 
     def link(self, limits: Limits) -> _native.Program:
-        """Builds the program, once the matrices and caches have their data. A buffer is reused after its last reader."""
+        """Builds the program, once matrices and caches have their data. A buffer is reused after its last reader."""
         uses = [dict.fromkeys(value for value in args.values() if isinstance(value, Rows)) for _, args in self._ops]
         last_use = {rows: index for index, used in enumerate(uses) for rows in used}
         spare: defaultdict[tuple[int, bool], list[Any]] = defaultdict(list)
@@ -128,7 +132,7 @@ class Recorder:
             if value.data is None:
                 size = 4 * value.width * (limits.step_rows if value.wanted_only else limits.step_tokens)
                 stack = spare[value.width, value.wanted_only]
-                value.data = stack.pop() if stack else reserve(size, "activations").view(np.float32)
+                value.data = stack.pop() if stack else reserve(size, "activations")
             return {"data": value.data, "width": value.width, "wanted_only": value.wanted_only}
 
         program = self._runtime.program()

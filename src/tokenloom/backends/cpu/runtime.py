@@ -1,11 +1,9 @@
 """The native thread pool and the choice of instruction set."""
 
 import os
+from array import array
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
-import numpy.typing as npt
 
 from tokenloom import _native
 from tokenloom.errors import ArgumentError
@@ -44,7 +42,7 @@ class Runtime:
         program.add(op, args)
         program.run({})
 
-    def powers(self, base: float, exponents: Sequence[float]) -> npt.NDArray[np.float64]:
-        out = np.empty(len(exponents))
-        self.run("powers", {"base": base, "exponents": np.array(exponents, np.float64), "out": out})
+    def powers(self, base: float, exponents: Sequence[float]) -> Sequence[float]:
+        out = array("d", exponents)
+        self.run("powers", {"base": base, "exponents": array("d", exponents), "out": out})
         return out

@@ -3,17 +3,11 @@
 from array import array
 from typing import Any
 
-from tokenloom.backends import Choice, Outcome, Sampling
+from tokenloom.backends import Choice, Outcome, Sampling, not_finite
 from tokenloom.errors import GenerationError
 
 _NOT_FINITE, _ALL_BANNED = -2, -3
 _LARGEST_FLOAT = 3.4e38
-
-
-def not_finite() -> GenerationError:
-    return GenerationError(
-        "The model produced NaN or infinite logits. Its weights may be damaged, or may overflow: try precision='exact'"
-    )
 
 
 def sampling_args(sampling: Sampling, vocab_size: int) -> dict[str, Any]:
@@ -56,5 +50,7 @@ def read_answers(rows: int, slots: dict[str, Any]) -> Outcome:
             return Outcome(error=GenerationError("logit_bias and min_tokens together rule out every token"))
         lists = at + width - 2 * top
         runners_up = [token for token in ids[at + 1 : lists] if token >= 0]
-        choices.append(Choice(ids[at], logprobs[at] if logprobs else 0.0, listing(lists), listing(lists + top), runners_up))
+        choices.append(
+            Choice(ids[at], logprobs[at] if logprobs else 0.0, listing(lists), listing(lists + top), runners_up)
+        )
     return Outcome(choices)

@@ -1,0 +1,45 @@
+# Each target sets up what it needs. `demo` keeps its own environment, which has no PyTorch.
+PYTHON ?= python3
+PROMPT ?= Why is the sky blue?
+export PROMPT
+
+NATIVE := CMakeLists.txt $(wildcard native/*.* native/*/*.*)
+SOURCES := $(shell find src -name '*.py')
+DEV := PATH="$(CURDIR)/.venv-dev/bin:$$PATH"
+
+.PHONY: demo test lint full race clean
+
+demo: .venv/installed
+	@.venv/bin/tokenloom generate HuggingFaceTB/SmolLM2-135M-Instruct "$$PROMPT" --bits 8 --max-tokens 300
+
+test: .venv-dev/installed
+	$(DEV) pytest -q $(ARGS)
+
+lint: .venv-dev/installed
+	$(DEV) ruff check .
+	$(DEV) ruff format --check .
+	$(DEV) mypy
+
+full: lint
+	@for tool in clang++ aarch64-linux-gnu-g++ qemu-aarch64 qemu-x86_64; do command -v $$tool >/dev/null || { \
+	  echo "$$tool is missing. On Debian or Ubuntu: apt-get install clang g++-aarch64-linux-gnu qemu-user"; exit 1; }; done
+	$(DEV) pytest -q --full --timeout 3600 $(ARGS)
+
+LLAMA_BENCH ?= llama-bench
+race: .venv-dev/installed
+	$(DEV) python -m benchmarks.race $(LLAMA_BENCH) $(ARGS)
+
+clean:
+	rm -rf .venv .venv-dev build
+
+.venv/installed: pyproject.toml $(NATIVE) $(SOURCES)
+	@echo "Building Tokenloom. This takes a minute or two."
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet .
+	@touch $@
+
+.venv-dev/installed: pyproject.toml $(NATIVE)
+	$(PYTHON) -m venv .venv-dev
+	$(DEV) pip install --quiet scikit-build-core nanobind cmake ninja
+	$(DEV) pip install --quiet --no-build-isolation --config-settings build-dir=build/extension --editable '.[dev]'
+	@touch $@
