@@ -66,7 +66,7 @@ def load(
     architecture = models.describe(checkpoint.config, checkpoint.weights)
     codec = read_codec(folder, chat_template)
     options = OptionReader(architecture.vocab_size, checkpoint.generation)
-    end_ids = {id for id in (*checkpoint.end_ids, codec.end_id) if id is not None and 0 <= id < architecture.vocab_size}
+    end_ids = {id for id in checkpoint.end_ids | codec.end_ids if 0 <= id < architecture.vocab_size}
     context_length = _context_length(architecture, context_length)
 
     cpu = CpuBackend(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
 from tokenloom import checks, host
 from tokenloom.engine.engine import Engine
-from tokenloom.engine.generation import GenerationJob
+from tokenloom.engine.generation import Extras, GenerationJob
 from tokenloom.engine.job import Job
 from tokenloom.engine.scoring import LogitsJob, ScoreJob
 from tokenloom.errors import ArgumentError, OutOfMemoryError, TokenloomError
@@ -86,9 +86,7 @@ class Model(Tokenizer):
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Like `generate`, a piece at a time. The last piece has the completion."""
-        job = self._generation(prompt, options, streamed=True)
-        self._engine.submit([job])
-        return Stream(self._engine, job)
+        return stream_with(self, prompt, options, None)
 
     def astream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncStream:
         """Like `stream`, for `async for`."""
@@ -167,11 +165,13 @@ class Model(Tokenizer):
             "Shorten it, or raise cache_bytes"
         )
 
-    def _generation(self, prompt: object, options: Mapping[str, Any], streamed: bool) -> GenerationJob:
+    def _generation(
+        self, prompt: object, options: Mapping[str, Any], streamed: bool, extras: Extras | None = None
+    ) -> GenerationJob:
         settings = self._options.settings(options)
         ids = self._prompt_ids(prompt, settings.add_special_tokens, settings.template_args)
         self._check_length(len(ids), 0 if settings.max_tokens == 0 else 1)
-        return GenerationJob(ids, settings, self._codec, self._end_ids, self._window, streamed)
+        return GenerationJob(ids, settings, self._codec, self._end_ids, self._window, streamed, extras or Extras())
 
     def _run(self, jobs: Sequence[Job], raise_errors: bool = True) -> None:
         pending = deque(jobs)
@@ -194,6 +194,12 @@ class Model(Tokenizer):
 
 def _next_seed(seed: int, index: int) -> int:
     return seed + index if seed + index < 2**64 else seed + index - 2**64
+
+
+def stream_with(model: Model, prompt: Prompt, options: Mapping[str, Any], extras: Extras | None) -> Stream:
+    job = model._generation(prompt, options, streamed=True, extras=extras)
+    model._engine.submit([job])
+    return Stream(model._engine, job)
 
 
 def interactive_defaults(model: Model) -> dict[str, Any]:

@@ -3,10 +3,10 @@
 import math
 import time
 from collections import deque
-from collections.abc import Sequence, Set
-from dataclasses import replace
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass, replace
 
-from tokenloom.backends import Outcome, Sampling, Work
+from tokenloom.backends import Choice, Outcome, Sampling, Work
 from tokenloom.engine.job import Job
 from tokenloom.engine.tokens import to_token
 from tokenloom.options import Settings
@@ -17,12 +17,30 @@ from tokenloom.text.detokenizer import Detokenizer
 MAX_UNREAD = 32  # a stream this far ahead of its reader stops taking a place in other callers' steps
 
 
+@dataclass(frozen=True)
+class Extras:
+    """Sampler settings that are not public options. `observe` sees each Choice, listed `top` deep, before its piece."""
+
+    top_p_first: bool = False
+    runners_up: int = 0
+    top: int | None = None
+    observe: Callable[[Choice], object] | None = None
+
+
 class GenerationJob(Job):
     def __init__(
-        self, prompt: Sequence[int], settings: Settings, codec: Codec, end_ids: Set[int], window: int, streamed: bool
+        self,
+        prompt: Sequence[int],
+        settings: Settings,
+        codec: Codec,
+        end_ids: Set[int],
+        window: int,
+        streamed: bool,
+        extras: Extras,
     ) -> None:
         super().__init__(prompt)
         self._settings = s = settings
+        self._extras = extras
         self._codec = codec
         self._prompt_tokens = len(prompt)
         self._limit = min(window - len(prompt), window if s.max_tokens is None else s.max_tokens)
@@ -38,6 +56,8 @@ class GenerationJob(Job):
             presence_penalty=s.presence_penalty,
             frequency_penalty=s.frequency_penalty,
             bias=s.logit_bias,
+            top_p_first=extras.top_p_first,
+            runners_up=extras.runners_up,
         )
         self._early_sampling = self._sampling
         if s.min_tokens:
@@ -73,7 +93,7 @@ class GenerationJob(Job):
 
     def describe(self, work: Work) -> None:
         work.sampling = self._early_sampling if self._generated < self._settings.min_tokens else self._sampling
-        work.top = self._settings.logprobs
+        work.top = self._settings.logprobs if self._extras.top is None else self._extras.top
 
     def accept(self, outcome: Outcome, seconds: float) -> None:
         if self._generated:
@@ -85,6 +105,8 @@ class GenerationJob(Job):
             return
         (choice,) = outcome.choices
         self.tokens.append(choice.id)
+        if self._extras.observe:
+            self._extras.observe(choice)
         if self._details is not None:
             self._details.append(to_token(choice, self._codec))
 

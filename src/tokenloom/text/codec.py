@@ -23,7 +23,7 @@ class Codec:
         added = inner.get_added_tokens_decoder()
         named = {name: id for name, text in special_tokens.items() if (id := inner.token_to_id(text)) is not None}
         self.special_ids = frozenset({id for id, token in added.items() if token.special} | set(named.values()))
-        self.end_id: int | None = named.get("eos_token")
+        self.end_ids = frozenset(id for name, id in named.items() if name == "eos_token")
         self.size: int = max(inner.get_vocab_size(False), max(added, default=-1) + 1)
 
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:

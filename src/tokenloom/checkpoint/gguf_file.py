@@ -1,0 +1,116 @@
+"""The GGUF container: metadata, and where each tensor lies.
+
+It is parsed here because the gguf package takes seconds over a large vocabulary.
+"""
+
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.files import FETCH_AGAIN, read_start
+from tokenloom.checkpoint.tensor import MappedFile
+from tokenloom.errors import CheckpointError
+
+MAGIC = b"GGUF"
+MAX_HEADER_BYTES = 200_000_000
+MAX_ENTRIES = 2**16  # metadata keys, or tensors
+MAX_ARRAY = 2**22
+MAX_NESTING = 4
+
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    """Its extent depends on its type, and has not been checked."""
+
+    name: str
+    file: MappedFile
+    offset: int
+    type: int
+    shape: tuple[int, ...]  # slowest axis first
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    metadata: Config  # arrays are lists. Text that is not UTF-8 keeps its bytes as surrogate escapes
+    tensors: dict[str, GgufTensor]
+
+
+class _Reader:
+    def __init__(self, file: MappedFile) -> None:
+        self.path = file.path
+        self.data = file.bytes[:MAX_HEADER_BYTES]
+        self.at = len(MAGIC)
+
+    def fail(self, problem: str) -> NoReturn:
+        raise CheckpointError(f"{self.path} is cut off or damaged: {problem}. {FETCH_AGAIN}")
+
+    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        start, self.at = self.at, self.at + count * struct.calcsize(f"<{code}")
+        if self.at > len(self.data):
+            self.fail("its header runs past its end")
+        return struct.unpack_from(f"<{count}{code}", self.data, start)
+
+    def count(self, what: str, limit: int, code: str = "Q") -> int:
+        (count,) = self.numbers(code)
+        if count > limit:
+            self.fail(f"it claims {count} {what}, and the limit is {limit}")
+        return int(count)
+
+    def strings(self, count: int) -> list[str]:
+        data, at, size, strings = self.data, self.at, len(self.data), []
+        for _ in range(count):
+            start = at + 8
+            if start > size or (at := start + _LENGTH.unpack_from(data, at)[0]) > size:
+                self.fail("a string in its header runs past its end")
+            strings.append(str(data[start:at], "utf-8", "surrogateescape"))
+        self.at = at
+        return strings
+
+    def values(self, kind: int, count: int, depth: int = 0) -> list[Any]:
+        if kind in _SCALARS:
+            return list(self.numbers(_SCALARS[kind], count))
+        if kind == _STRING:
+            return self.strings(count)
+        if kind != _ARRAY:
+            self.fail(f"its metadata has the unknown type {kind}")
+        if depth == MAX_NESTING:
+            self.fail(f"its arrays nest more than {MAX_NESTING} deep")
+        return [self.values(self.numbers("I")[0], self.count("items", MAX_ARRAY), depth + 1) for _ in range(count)]
+
+
+def is_gguf(path: Path) -> bool:
+    return not path.is_dir() and (read_start(path, 64)[0].startswith(MAGIC) or path.suffix.lower() == ".gguf")
+
+
+def read_gguf_file(path: Path) -> GgufFile:
+    start, _ = read_start(path, 64)
+    if not start.startswith(MAGIC):
+        raise CheckpointError(f"{path} is not a GGUF file: it starts with {start[:16]!r}. {FETCH_AGAIN}")
+    file = MappedFile(path)
+    reader = _Reader(file)
+    (version,) = reader.numbers("I")
+    if version not in (2, 3):
+        raise CheckpointError(f"{path} is GGUF version {version}. Tokenloom reads 2 and 3, little-endian")
+    tensor_count, key_count = reader.count("tensors", MAX_ENTRIES), reader.count("metadata keys", MAX_ENTRIES)
+    values = {}
+    for _ in range(key_count):
+        (key,) = reader.strings(1)
+        (values[key],) = reader.values(reader.numbers("I")[0], 1)
+    metadata = Config(path, values)
+
+    entries = []
+    for _ in range(tensor_count):
+        (name,) = reader.strings(1)
+        shape = reader.numbers("Q", reader.count("dimensions", 4, "I"))[::-1]
+        entries.append((name, shape, *reader.numbers("I"), *reader.numbers("Q")))
+    base = reader.at + -reader.at % metadata.count("general.alignment", default=32)
+    tensors = {name: GgufTensor(name, file, base + offset, type, shape) for name, shape, type, offset in entries}
+    if len(tensors) < tensor_count:
+        reader.fail("it lists a tensor twice")
+    return GgufFile(metadata, tensors)
