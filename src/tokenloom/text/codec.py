@@ -18,6 +18,7 @@ class Codec:
         inner.no_truncation()
         inner.no_padding()
         self._inner = inner
+        self.special_tokens = dict(special_tokens)
         self.bytes = TokenBytes(inner)
         self.template = ChatTemplate(template, special_tokens) if template else None
         added = inner.get_added_tokens_decoder()
@@ -25,6 +26,15 @@ class Codec:
         self.special_ids = frozenset({id for id, token in added.items() if token.special} | set(named.values()))
         self.end_ids = frozenset(id for name, id in named.items() if name == "eos_token")
         self.size: int = max(inner.get_vocab_size(False), max(added, default=-1) + 1)
+
+    def token_to_id(self, text: str) -> int | None:
+        """The id of a token, given as the vocabulary spells it."""
+        id: int | None = self._inner.token_to_id(text)
+        return id
+
+    def id_to_token(self, id: int) -> str | None:
+        token: str | None = self._inner.id_to_token(id) if 0 <= id < self.size else None
+        return token
 
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         if checks.boolean("skip_special_tokens", skip_special_tokens):
