@@ -1,45 +1,52 @@
 """Prompts to token ids and back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
-
-import tokenizers
 
 from tokenloom import checks
 from tokenloom.errors import ArgumentError
+from tokenloom.text.damage import is_failure
 from tokenloom.text.template import ChatTemplate
-from tokenloom.text.token_bytes import TokenBytes
+from tokenloom.text.vocabulary import Vocabulary
+
+
+class TokenBytes(dict[int, bytes]):
+    """Maps an id to its bytes in the middle of a text, worked out on first use. An id with no token has none."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+
+    def __missing__(self, id: int) -> bytes:
+        self[id] = data = self._vocabulary.token_bytes(id)
+        return data
 
 
 class Codec:
     """A tokenizer with its special tokens and chat template."""
 
-    def __init__(self, inner: tokenizers.Tokenizer, special_tokens: Mapping[str, str], template: str | None) -> None:
-        inner.no_truncation()
-        inner.no_padding()
+    def __init__(
+        self, inner: Vocabulary, special_tokens: Mapping[str, str], template: str | None, end_ids: Iterable[int] = ()
+    ) -> None:
         self._inner = inner
         self.special_tokens = dict(special_tokens)
         self.bytes = TokenBytes(inner)
         self.template = ChatTemplate(template, special_tokens) if template else None
-        added = inner.get_added_tokens_decoder()
         named = {name: id for name, text in special_tokens.items() if (id := inner.token_to_id(text)) is not None}
-        self.special_ids = frozenset({id for id, token in added.items() if token.special} | set(named.values()))
-        self.end_ids = frozenset(id for name, id in named.items() if name == "eos_token")
-        self.size: int = max(inner.get_vocab_size(False), max(added, default=-1) + 1)
+        self.special_ids = inner.special_ids.union(named.values())
+        self.end_ids = frozenset(end_ids).union(id for name, id in named.items() if name == "eos_token")
+        self.size = inner.size
 
     def token_to_id(self, text: str) -> int | None:
         """The id of a token, given as the vocabulary spells it."""
-        id: int | None = self._inner.token_to_id(text)
-        return id
+        return self._inner.token_to_id(text)
 
     def id_to_token(self, id: int) -> str | None:
-        token: str | None = self._inner.id_to_token(id) if 0 <= id < self.size else None
-        return token
+        return self._inner.id_to_token(id) if 0 <= id < self.size else None
 
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         if checks.boolean("skip_special_tokens", skip_special_tokens):
             ids = [id for id in ids if id not in self.special_ids]
-        return str(self._inner.decode(ids, skip_special_tokens=False))
+        return self._inner.decode(ids)
 
     def encode(
         self,
@@ -75,12 +82,11 @@ class Codec:
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
-            encoding = self._inner.encode(text, add_special_tokens=add_special_tokens)
-        except Exception as error:  # the library raises nothing more specific
+            return self._inner.encode(text, add_special_tokens)
+        except BaseException as error:
+            if not is_failure(error):
+                raise
             raise ArgumentError(f"The tokenizer cannot encode this text: {error}") from None
-        ids: list[int] = encoding.ids
-        doubled = len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[:2] == [1, 0]
-        return ids[1:] if doubled else ids  # a text that starts with BOS gets no second one
 
     def _within(self, ids: list[int], vocab_size: int) -> list[int]:
         if ids and max(ids) >= vocab_size:

@@ -1,0 +1,144 @@
+"""The tokenizer and chat template in a GGUF file's metadata, read as llama.cpp reads them."""
+
+import re
+import reprlib
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from tokenloom.checkpoint.config import Config
+from tokenloom.text import byte_level
+from tokenloom.text.codec import Codec
+from tokenloom.text.damage import damaged
+from tokenloom.text.sentence_pieces import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, scored_segmenter
+from tokenloom.text.splits import SPLITS, Split
+from tokenloom.text.vocabulary import AddedToken, ListedVocabulary
+
+_KEY = "tokenizer.ggml."
+_UNDEFINED = 0
+_MAX_FLOAT32 = 3.4028234663852886e38
+_NOT_UTF8 = re.compile("[\ud800-\udfff]")
+
+# Each special token's name in a chat template, and its name in the file, misspelling included.
+_NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator", "mask": "mask"}
+_LLAMA_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+_END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+# Files often name only one of their end tokens, so the rest are known by their text.
+_END_TEXTS = (
+    *("</s>", "<eos>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~[", "<end_of_turn>", "<end_of_utterance>", "<turn|>"),
+    *("<|endoftext|>", "<|end_of_text|>", "<|end|>", "<|im_end|>", "<|ifm|im_end|>", "<|eot|>", "<|eot_id|>"),
+    *("<|eom_id|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<|file_sep|>"),
+    *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+)
+
+
+def _array(metadata: Config, name: str, types: set[type], wanted: str, default: list[Any] | None = None) -> list[Any]:
+    """With a default, the array must be as long as it."""
+    values = metadata.values.get(_KEY + name, default)
+    if not isinstance(values, list) or not set(map(type, values)) <= types or len(values) < len(default or ()):
+        metadata.refuse(_KEY + name, wanted)
+    return values[: len(default)] if default else list(values)
+
+
+def _token_id(metadata: Config, name: str, size: int, default: int | None) -> int | None:
+    """Converters write an id past the vocabulary for a token that is not there."""
+    key = f"{_KEY}{name}_token_id"
+    if metadata.get(key) is not None and type(metadata.get(key)) is not int:
+        metadata.refuse(key, "a token id")
+    return next((id for id in (metadata.get(key), default) if id is not None and 0 <= id < size), None)
+
+
+def _around(metadata: Config, name: str, id: int | None, default: bool) -> list[int]:
+    if not metadata.flag(f"{_KEY}add_{name}_token", default=default and id is not None):
+        return []
+    if id is None:
+        metadata.refuse(f"{_KEY}{name}_token_id", f"a token id, since add_{name}_token is set")
+    return [id]
+
+
+def _split(metadata: Config) -> Split:
+    if metadata.get(_KEY + "pre") in (None, ""):
+        warnings.warn(
+            f"{metadata.path} does not name its pre-tokenizer, so text may be split unlike in training. "
+            "Convert the model again with a newer llama.cpp",
+            stacklevel=2,
+        )
+        return SPLITS["default"]
+    return SPLITS[metadata.choice(_KEY + "pre", among=SPLITS)]
+
+
+def _ends_by_text(ids: Mapping[str, int], kinds: list[int]) -> set[int]:
+    found = {text for text in _END_TEXTS if text in ids}
+    if "</s>" in found and kinds[ids["</s>"]] == NORMAL:
+        found.remove("</s>")  # an HTML tag, in Qwen's vocabulary and Gemma's
+    if found & {"<|call|>", "<|calls|>"} and found & {"<|return|>", "<|flush|>"}:
+        found.discard("<|end|>")  # with these, it ends one message of a longer reply
+    return {ids[text] for text in found}
+
+
+def _added_tokens(metadata: Config, tokens: list[str], kinds: list[int]) -> dict[int, AddedToken]:
+    # Phi-3's role tokens take the whitespace after them. GGUF has no field for that, so the name has to tell.
+    strips = re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE) is not None
+    return {
+        id: AddedToken(
+            tokens[id], kind != USER_DEFINED, rstrip=strips and tokens[id] not in ("<unk>", "<s>", "<|endoftext|>")
+        )
+        for id, kind in enumerate(kinds)
+        if kind in (UNKNOWN, CONTROL, USER_DEFINED) and not _NOT_UTF8.search(tokens[id])
+    }
+
+
+def _template(metadata: Config) -> str | None:
+    stored = metadata.get("tokenizer.chat_template")
+    if stored is not None and not isinstance(stored, str):
+        metadata.refuse("tokenizer.chat_template", "text")
+    return stored
+
+
+def codec_from_gguf(metadata: Config, template: str | None = None) -> Codec:
+    is_llama = metadata.choice(_KEY + "model", among=("llama", "gpt2")) == "llama"
+    tokens = _array(metadata, "tokens", {str}, "a list of strings")
+    size = len(tokens)
+    if not size:
+        metadata.refuse(_KEY + "tokens", "a list of strings")
+    kinds = _array(metadata, "token_type", {int}, f"{size} integers", [NORMAL] * size)
+    if not _UNDEFINED <= min(kinds) <= max(kinds) <= BYTE:
+        metadata.refuse(_KEY + "token_type", f"{size} integers from {_UNDEFINED} to {BYTE}")
+    ids = {token: id for id, token in enumerate(tokens) if token}
+    if len(ids) + tokens.count("") < size:
+        twice = next(token for id, token in enumerate(tokens) if token and ids[token] != id)
+        damaged(metadata.path, f"it lists the token {reprlib.repr(twice)} twice")
+
+    defaults = _LLAMA_IDS if is_llama else {}
+    named = {name: _token_id(metadata, name, size, defaults.get(name)) for name in (*_NAMED.values(), *_END_KEYS)}
+    ends_by_text = _ends_by_text(ids, kinds)
+    for id in ends_by_text:
+        kinds[id] = CONTROL
+
+    if is_llama:
+        scores = _array(metadata, "scores", {int, float}, f"{size} numbers", [0.0] * size)
+        if not all(abs(score) <= _MAX_FLOAT32 for score in scores):
+            metadata.refuse(_KEY + "scores", "finite")
+        add_space, add_bos = metadata.flag(_KEY + "add_space_prefix", default=True), True
+        segmenter = scored_segmenter(ids, scores, named["unknown"], metadata.path, add_space=add_space)
+    else:
+        split = _split(metadata)
+        merges = byte_level.parse_merges(_array(metadata, "merges", {str}, "a list of strings"), metadata.path)
+        if _NOT_UTF8.search("".join(ids)):
+            ids = {token: id for token, id in ids.items() if not _NOT_UTF8.search(token)}
+        nfc, add_bos = metadata.flag(_KEY + "normalizer.nfc", default=False), split.add_bos
+        segmenter = byte_level.segmenter(ids, merges, split, metadata.path, nfc=nfc)
+
+    vocabulary = ListedVocabulary(
+        dict(enumerate(tokens)),
+        _added_tokens(metadata, tokens, kinds),
+        segmenter,
+        before=_around(metadata, "bos", named["bos"], add_bos),
+        after=_around(metadata, "eos", named["eos"], False),
+        silent=frozenset(id for id, kind in enumerate(kinds) if kind in (_UNDEFINED, UNUSED)),
+    )
+    special_tokens = {f"{name}_token": tokens[id] for name, key in _NAMED.items() if (id := named[key]) is not None}
+    end_ids = ends_by_text | {id for name in _END_KEYS if (id := named[name]) is not None}
+    return Codec(vocabulary, special_tokens, template or _template(metadata), end_ids)

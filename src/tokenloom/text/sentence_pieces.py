@@ -1,0 +1,119 @@
+"""SentencePiece models, from tokenizer.model or from scored pieces.
+
+The sentencepiece library runs them. A list of merges could not: pieces may tie, and then the leftmost wins.
+"""
+
+import re
+import struct
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenloom.text.damage import damaged, refusing_damage
+from tokenloom.text.vocabulary import Segmenter
+
+BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # kinds of piece, which GGUF numbers alike
+
+_SPACE = "\u2581"
+# A model is a protocol buffer. Each of its fields is a tag, a length and that many bytes.
+_PIECE, _TRAINER, _NORMALIZER = b"\x0a", b"\x12", b"\x1a"
+_BPE_WITH_BYTE_FALLBACK = b"\x18\x02\x98\x02\x01"
+_NO_PREFIX_OR_TIDYING = b"\x18\x00\x20\x00"
+_MAX_PIECE_BYTES = 4096  # the library refuses far longer ones
+
+
+def _spell(piece: str) -> bytes:
+    match = BYTE_PIECE.fullmatch(piece)
+    return bytes.fromhex(match[1]) if match else piece.replace(_SPACE, " ").encode(errors="surrogateescape")
+
+
+def _processor(model: bytes, path: Path) -> Any:
+    import sentencepiece
+
+    with refusing_damage(path):
+        return sentencepiece.SentencePieceProcessor(model_proto=model)
+
+
+def _field(tag: bytes, body: bytes) -> bytes:
+    size = len(body)
+    return tag + (bytes([size]) if size < 128 else bytes([size & 127 | 128, size >> 7])) + body
+
+
+def _is_whole(model: bytes) -> bool:
+    """The settings come last. The library would take a file that is cut before them for a smaller model."""
+    at = 0
+    while model[at : at + 1] in (_PIECE, _TRAINER):
+        size = 0
+        for shift, byte in enumerate(model[at + 1 : at + 6]):
+            size |= (byte & 127) << 7 * shift
+            at += 1
+            if byte < 128:
+                break
+        at += 1 + size
+    return model[at : at + 1] == _NORMALIZER
+
+
+class SentencePieceFile:
+    def __init__(self, model: bytes, path: Path) -> None:
+        if not _is_whole(model):
+            damaged(path, "it is neither a whole SentencePiece model nor a tiktoken file")
+        self._model, self._path = model, path
+        self._own = own = _processor(model, path)
+        with refusing_damage(path):
+            ids = list(range(own.get_piece_size()))
+            self.tokens: dict[int, str] = dict(enumerate(own.id_to_piece(ids)))
+            self.special_ids = [own.unk_id(), *(id for id, control in enumerate(own.is_control(ids)) if control)]
+            self._adds_space = own.normalize("a").startswith(_SPACE)
+        named = {"bos_token": own.bos_id(), "eos_token": own.eos_id(), "unk_token": own.unk_id()}
+        self.special_tokens = {name: self.tokens[id] for name, id in named.items() if id >= 0}
+
+    @cached_property
+    def _unprefixed(self) -> Any:
+        processor = _processor(self._model, self._path)
+        processor.override_normalizer_spec(add_dummy_prefix=False)
+        return processor
+
+    def segmenter(self, *, add_space: bool, legacy: bool) -> Segmenter:
+        """A legacy tokenizer puts a space after every added token too, and not only at the start."""
+
+        def encode(text: str, first: bool) -> list[int]:
+            return list((self._own if add_space and (first or legacy) else self._unprefixed).encode(text))
+
+        return Segmenter(encode, _spell, add_space and self._adds_space)
+
+
+def scored_segmenter(
+    ids: Mapping[str, int], scores: list[float], unknown_id: int | None, path: Path, *, add_space: bool
+) -> Segmenter:
+    """Merges the best-scoring neighbours first, and spells what is left in bytes."""
+
+    def piece(text: bytes, score: float, kind: int) -> bytes:
+        return _field(_PIECE, _field(b"\x0a", text) + struct.pack("<BfBB", 0x15, score, 0x18, kind))
+
+    # The library insists on one unknown piece and every byte, so its model has ids of its own. No piece that it can
+    # match holds a plain space.
+    byte_names = [f"<0x{byte:02X}>" for byte in range(256)]
+    fields = [piece(b"<no piece>", 0, UNKNOWN), *(piece(name.encode(), 0, BYTE) for name in byte_names)]
+    real_ids = [unknown_id, *(ids.get(name, unknown_id) for name in byte_names)]
+    for text, id in ids.items():
+        data = text.encode(errors="surrogateescape")
+        if (
+            0 < len(data) <= _MAX_PIECE_BYTES
+            and " " not in text
+            and "\0" not in text
+            and not BYTE_PIECE.fullmatch(text)
+        ):
+            fields.append(piece(data, scores[id], NORMAL))
+            real_ids.append(id)
+    fields += [_field(_TRAINER, _BPE_WITH_BYTE_FALLBACK), _field(_NORMALIZER, _NO_PREFIX_OR_TIDYING)]
+    processor = _processor(b"".join(fields), path)
+
+    def encode(text: str, first: bool) -> list[int]:
+        found = [real_ids[id] for id in processor.encode(" " + text if add_space else text)]
+        if None in found:
+            raise ValueError("its vocabulary has no token for one of the characters")
+        return found
+
+    return Segmenter(encode, _spell, add_space)

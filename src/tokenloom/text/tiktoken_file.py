@@ -1,0 +1,68 @@
+"""Llama 3's tokenizer.model: on each line, a token's bytes in base64 and its rank."""
+
+import binascii
+import codecs
+import re
+import reprlib
+from pathlib import Path
+
+from tokenloom.text import byte_level
+from tokenloom.text.damage import damaged
+from tokenloom.text.splits import SPLITS
+from tokenloom.text.vocabulary import Segmenter
+
+BOS, EOS = "<|begin_of_text|>", "<|end_of_text|>"
+END_TOKENS = (EOS, "<|eom_id|>", "<|eot_id|>")
+
+_SPECIAL_COUNT = 256
+_NAMED = {
+    0: BOS,
+    1: EOS,
+    4: "<|finetune_right_pad_id|>",
+    6: "<|start_header_id|>",
+    7: "<|end_header_id|>",
+    8: "<|eom_id|>",
+    9: "<|eot_id|>",
+    10: "<|python_tag|>",
+}
+_MAX_TOKEN_BYTES = 1024  # finding a token's merges takes the square of its length
+_LINE = re.compile(rb"((?:[A-Za-z0-9+/]{4})*[A-Za-z0-9+/]{2}[A-Za-z0-9+/=]{2}) ([0-9]{1,9})\s*")
+
+
+def is_tiktoken(data: bytes) -> bool:
+    return _LINE.match(data.removeprefix(codecs.BOM_UTF8)) is not None
+
+
+def special_tokens(first_id: int) -> dict[int, str]:
+    """The ids that follow the file's own, under Llama 3.1's names."""
+    reserved = (f"<|reserved_special_token_{i}|>" for i in range(_SPECIAL_COUNT))
+    return {first_id + i: _NAMED.get(i) or next(reserved) for i in range(_SPECIAL_COUNT)}
+
+
+def read_tiktoken(data: bytes, path: Path) -> tuple[dict[int, str], Segmenter]:
+    tokens: dict[int, str] = {}
+    for number, line in enumerate(data.removeprefix(codecs.BOM_UTF8).splitlines(), 1):
+        if match := _LINE.fullmatch(line):
+            try:
+                tokens[len(tokens)] = token = byte_level.to_token(binascii.a2b_base64(match[1], strict_mode=True))
+            except binascii.Error as error:
+                damaged(path, f"line {number}: {error}")
+            if int(match[2]) != len(tokens) - 1:
+                damaged(path, f"line {number} has the rank {int(match[2])} where {len(tokens) - 1} is due")
+            if len(token) > _MAX_TOKEN_BYTES:
+                damaged(path, f"line {number} has a token of {len(token)} bytes, and the limit is {_MAX_TOKEN_BYTES}")
+        elif line.strip():
+            damaged(path, f"line {number} is {reprlib.repr(line)}, not base64 and a rank")
+    ids = {token: id for id, token in tokens.items()}
+    if len(ids) < len(tokens):
+        damaged(path, "it lists a token twice")
+    if missing := [byte for byte in range(256) if byte_level.to_token(bytes([byte])) not in ids]:
+        damaged(path, f"it has no token for the byte {missing[0]}")
+    # Any two tokens may merge into a third, with its rank.
+    merges = [
+        (left, right)
+        for token in ids
+        for cut in range(1, len(token))
+        if (right := token[cut:]) in ids and (left := token[:cut]) in ids
+    ]
+    return tokens, byte_level.segmenter(ids, merges, SPLITS["llama-bpe"], path)
