@@ -11,7 +11,11 @@ from tokenloom.errors import ArgumentError
 
 
 def refuse(name: str, value: object, wanted: str) -> NoReturn:
-    raise ArgumentError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
+    try:
+        shown = reprlib.repr(value)
+    except ValueError:  # an integer with too many digits to print
+        shown = "one so large"
+    raise ArgumentError(f"{name} must be {wanted}, not {shown}")
 
 
 def integer(name: str, value: object, low: int, high: int | None = None) -> int:
@@ -60,7 +64,7 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
 def token_ids(name: str, value: object, vocab_size: int) -> list[int]:
     if hasattr(value, "tolist"):
         value = value.tolist()
-    if not isinstance(value, list | tuple | range | set | frozenset):
+    if not isinstance(value, list | tuple | range):
         refuse(name, value, "a list of token ids")
     return [
         item

@@ -1,6 +1,7 @@
 """What this process may use of the machine, containers' limits included."""
 
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that can be taken without swapping or meeting a control group's limit."""
+    """Bytes that can be taken without swapping or meeting a limit of this process or its control group."""
     free = _number(_words(root / "proc/meminfo"), "MemAvailable:")
     limits = [free * 1024 if free is not None else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for group in _control_groups(root, "memory"):
@@ -49,4 +50,7 @@ def available_memory(root: Path = Path("/")) -> int:
         if limit is not None:
             statistics = _words(group / "memory.stat")  # cached files give way, so only anonymous memory counts
             limits.append(limit - (_number(statistics, "anon") or _number(statistics, "total_rss") or 0))
+    data_limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
+    if data_limit != resource.RLIM_INFINITY:
+        limits.append(data_limit - 1024 * (_number(_words(root / "proc/self/status"), "VmData:") or 0))
     return max(0, min(limits))

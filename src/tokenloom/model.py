@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence, Set
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, Unpack, overload
 
 from tokenloom import checks, host
 from tokenloom.engine.engine import Engine
@@ -45,7 +45,7 @@ class Model(Tokenizer):
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         """Continues a string or token ids, or replies to a list of messages."""
         job = self._generation(prompt, options, streamed=False)
-        self._run([job])
+        self._run(job)
         assert job.completion is not None
         return job.completion
 
@@ -79,9 +79,11 @@ class Model(Tokenizer):
                 items.append(self._generation(request.prompt, shared | seed | own, streamed=False))
             except TokenloomError as error:
                 if not return_errors:
-                    raise type(error)(f"Prompt {index}: {error}") from None
+                    raise _for_prompt(index, error) from None
                 items.append(error)
-        self._run([item for item in items if isinstance(item, Job)], raise_errors=not return_errors)
+        failed = self._run_all([item for item in items if isinstance(item, Job)], stop_at_failure=not return_errors)
+        if isinstance(failed, GenerationJob) and failed.error and not return_errors:
+            raise _for_prompt(items.index(failed), failed.error)
         return [item.error or item.completion if isinstance(item, Job) else item for item in items]
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
@@ -95,12 +97,13 @@ class Model(Tokenizer):
         return AsyncStream(self._engine, job)
 
     def score(
-        self, prompt: Prompt, continuation: str | Sequence[int] | None = None, *, logprobs: int = 0
+        self, prompt: Prompt, continuation: str | Sequence[int] | None = None, *, logprobs: int = 0, **unknown: NoReturn
     ) -> list[Token]:
         """A Token for each token of the continuation, or of the prompt after its first, with the `logprobs` likeliest.
 
         A continuation is tokenised on its own, so the prompt's tokens do not depend on it.
         """
+        checks.known_names(unknown, ["logprobs"])
         top = checks.integer("logprobs", logprobs, 0, self._vocab_size)
         ids = self._prompt_ids(prompt)
         first = 1 if continuation is None else len(ids)
@@ -110,7 +113,7 @@ class Model(Tokenizer):
             ids += checks.token_ids("continuation", continuation, self._vocab_size)
         self._check_length(len(ids), 0)
         job = ScoreJob(ids, first, top, self._codec)
-        self._run([job])
+        self._run(job)
         return job.scores
 
     def logits(self, token_ids: Sequence[int] | Array) -> "npt.NDArray[np.float32]":
@@ -124,7 +127,7 @@ class Model(Tokenizer):
                 "Use score, which keeps only what is asked for"
             )
         job = LogitsJob(ids, self._vocab_size)
-        self._run([job])
+        self._run(job)
         return job.logits
 
     def close(self) -> None:
@@ -173,23 +176,32 @@ class Model(Tokenizer):
         self._check_length(len(ids), 0 if settings.max_tokens == 0 else 1)
         return GenerationJob(ids, settings, self._codec, self._end_ids, self._window, streamed, extras or Extras())
 
-    def _run(self, jobs: Sequence[Job], raise_errors: bool = True) -> None:
-        pending = deque(jobs)
+    def _run_all(self, jobs: Sequence[Job], stop_at_failure: bool) -> Job | None:
+        """Returns the first that failed."""
+        pending, failures = deque(jobs), list[Job]()
+        for job in jobs:
+            job.failures = failures
 
         def finished() -> bool:
             while pending and pending[0].done:
-                if pending.popleft().error and raise_errors:
-                    pending.clear()
-            return not pending
+                pending.popleft()
+            return not pending or (stop_at_failure and bool(failures))
 
         try:
             self._engine.submit(jobs)
             self._engine.wait(finished)
         finally:
             self._engine.cancel(jobs)
-        for job in jobs:
-            if job.error and raise_errors:
-                raise job.error
+        return failures[0] if failures else None
+
+    def _run(self, job: Job) -> None:
+        self._run_all([job], stop_at_failure=True)
+        if job.error:
+            raise job.error
+
+
+def _for_prompt(index: int, error: BaseException) -> BaseException:
+    return type(error)(f"Prompt {index}: {error}") if isinstance(error, TokenloomError) else error
 
 
 def _next_seed(seed: int, index: int) -> int:

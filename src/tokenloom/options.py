@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol, TypeAlias, TypedDict, Unpack
@@ -123,7 +123,9 @@ class OptionReader:
             "logit_bias": partial(_bias, vocab_size=vocab_size),
             "seed": partial(checks.integer, low=-(2**63), high=2**64 - 1),
             "stop": _stops,
-            "stop_ids": partial(checks.token_ids, vocab_size=vocab_size),
+            "stop_ids": lambda name, ids: checks.token_ids(
+                name, list(ids) if isinstance(ids, Set) else ids, vocab_size
+            ),
             "ignore_eos": checks.boolean,
             "add_special_tokens": checks.boolean,
             "skip_special_tokens": checks.boolean,

@@ -1,7 +1,7 @@
 """A model's tokenizer on its own."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from tokenloom import checks
 from tokenloom.options import Prompt
@@ -16,9 +16,15 @@ class Tokenizer:
         self._vocab_size = vocab_size
 
     def encode(
-        self, prompt: Prompt, *, add_special_tokens: bool | None = None, template_args: Mapping[str, Any] | None = None
+        self,
+        prompt: Prompt,
+        *,
+        add_special_tokens: bool | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        **unknown: NoReturn,
     ) -> list[int]:
         """The ids that the model would be given. Messages go through the chat template."""
+        checks.known_names(unknown, ["add_special_tokens", "template_args"])
         if add_special_tokens is not None:
             checks.boolean("add_special_tokens", add_special_tokens)
         variables = None if template_args is None else checks.variables("template_args", template_args)

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.checkpoint.files import FETCH_AGAIN, parse_object, read_start
-from tokenloom.checkpoint.tensor import MappedFile, Tensor, row_major
+from tokenloom.checkpoint.tensor import MappedFile, Tensor, are_counts, row_major
 from tokenloom.errors import CheckpointError
 
 MAX_HEADER_BYTES = 100_000_000
-MAX_DIMENSIONS = 8
 
 _TYPES = {
     "F64": ("float64", 8),
@@ -28,14 +27,10 @@ _TYPES = {
 }
 
 
-def _counts(value: object) -> bool:
-    return isinstance(value, list) and len(value) <= MAX_DIMENSIONS and all(type(n) is int and n >= 0 for n in value)
-
-
 def _tensor(file: MappedFile, base: int, name: str, entry: Any) -> Tensor:
     fields = entry if isinstance(entry, dict) else {}
     code, shape, offsets = str(fields.get("dtype")), fields.get("shape", ""), fields.get("data_offsets", "")
-    if not (_counts(shape) and _counts(offsets) and len(offsets) == 2):
+    if not (are_counts(shape) and are_counts(offsets) and len(offsets) == 2):
         raise CheckpointError(f"{file.path} has a damaged header entry for {name!r}. {FETCH_AGAIN}")
     if code not in _TYPES:
         raise CheckpointError(f"{file.path}: {name!r} has the type {code!r}, which Tokenloom does not read")
@@ -48,7 +43,9 @@ def _tensor(file: MappedFile, base: int, name: str, entry: Any) -> Tensor:
             f"{file.path} is cut off: it has {len(file.bytes)} bytes, but {name!r} ends at {base + end}. "
             f"The download may be incomplete. {FETCH_AGAIN}"
         )
-    return Tensor(name, file, base + begin, dtype, item_bytes, tuple(shape), row_major(tuple(shape)))
+    return Tensor(
+        name, file, file.bytes[base + begin : base + end], dtype, item_bytes, tuple(shape), row_major(tuple(shape))
+    )
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:

@@ -2,16 +2,20 @@
 
 import math
 import mmap
+import os
 import struct
 from array import array
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from tokenloom.errors import CheckpointError
 
+if TYPE_CHECKING:
+    import numpy.typing as npt
+
 FLOAT_TYPES = ("float32", "float16", "bfloat16")
-_CHUNK_BYTES = 16 * 2**20
+MAX_DIMENSIONS = 8
 
 
 class MappedFile:
@@ -19,23 +23,25 @@ class MappedFile:
         self.path = path
         try:
             with path.open("rb") as file:
-                self._map = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-        except OSError as error:
-            raise CheckpointError(f"Cannot map {path} into memory: {error.strerror}") from None
-        self.bytes = memoryview(self._map)
+                status = os.fstat(file.fileno())
+                self.map = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"Cannot map {path} into memory: {error}") from None
+        self.bytes = memoryview(self.map)
+        self.stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)  # changes when the contents do
 
     def release(self) -> None:
         """Gives back the memory of the pages read so far. They can be read again."""
-        self._map.madvise(mmap.MADV_DONTNEED)
+        self.map.madvise(mmap.MADV_DONTNEED)
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """`offset` is in bytes and `strides` in elements. Whoever makes one has checked that it lies within the file."""
+    """`data` starts at the first element, and `strides` count elements. Whoever makes one has checked its extent."""
 
     name: str
     file: MappedFile
-    offset: int
+    data: memoryview
     dtype: str
     item_bytes: int
     shape: tuple[int, ...]
@@ -45,29 +51,21 @@ class Tensor:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
-    def data(self) -> memoryview:
-        """The bytes from the first element on."""
-        return self.file.bytes[self.offset :]
-
     def transposed(self) -> "Tensor":
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 
-    def chunks(self, multiple: int = 1) -> Iterator[tuple[int, "Tensor"]]:
-        """Runs of rows, each with its first row's index. Only the current run takes up memory."""
-        rows = max(1, _CHUNK_BYTES // (math.prod(self.shape[1:]) * self.item_bytes * multiple)) * multiple
-        for first in range(0, self.shape[0], rows):
-            offset = self.offset + first * self.strides[0] * self.item_bytes
-            yield first, replace(self, offset=offset, shape=(min(rows, self.shape[0] - first), *self.shape[1:]))
-            self.file.release()
+    def raw(self) -> "npt.NDArray[Any]":
+        """A view of the elements' bits, as unsigned integers."""
+        import numpy as np
 
-    def _copy(self) -> bytes:
-        assert self.strides == row_major(self.shape)
-        return self.data[: self.size * self.item_bytes].tobytes()
+        strides = [stride * self.item_bytes for stride in self.strides]
+        return np.ndarray(self.shape, f"<u{self.item_bytes}", self.data, strides=strides)
 
     def floats(self) -> "array[float]":
         """A flat float32 copy."""
-        data = self._copy()
+        dense = self.strides == row_major(self.shape)
+        data = self.data[: self.size * self.item_bytes].tobytes() if dense else self.raw().tobytes()
+        self.file.release()
         if self.dtype == "float16":
             return array("f", struct.unpack(f"<{self.size}e", data))
         if self.dtype == "float32":
@@ -76,11 +74,15 @@ class Tensor:
         halves[1::2] = array("H", data)
         return array("f", halves.tobytes())
 
-    def equals(self, other: "Tensor") -> bool:
-        return (self.dtype, self.shape) == (other.dtype, other.shape) and all(
-            ours._copy() == theirs._copy() for (_, ours), (_, theirs) in zip(self.chunks(), other.chunks(), strict=True)
-        )
-
 
 def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def are_counts(value: object) -> bool:
+    """Whether a file's claim can be a shape."""
+    return (
+        isinstance(value, list | tuple)
+        and len(value) <= MAX_DIMENSIONS
+        and all(type(n) is int and 0 <= n < 2**62 for n in value)
+    )

@@ -7,19 +7,20 @@ import warnings
 import click
 
 from tokenloom.cli.bench import bench
+from tokenloom.cli.chat import chat
 from tokenloom.cli.generate import generate
 from tokenloom.cli.info import info
 from tokenloom.cli.terminal import note
 from tokenloom.errors import GenerationError, TokenloomError
 
 commands = click.Group(
-    commands=[generate, info, bench],
+    commands=[generate, chat, info, bench],
     help="""Run language models.
 
     \b
     tokenloom generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
 
-    A MODEL is a hub id, a folder or a safetensors file.
+    A MODEL is a hub id, a folder or a file (GGUF or weights).
     """,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )

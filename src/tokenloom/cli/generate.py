@@ -1,7 +1,6 @@
 """`tokenloom generate`."""
 
 import codecs
-import math
 import sys
 from dataclasses import asdict
 from typing import Any
@@ -9,12 +8,12 @@ from typing import Any
 import click
 
 from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, given, load_from, switch
-from tokenloom.cli.generation_flags import GENERATION_FLAGS
-from tokenloom.cli.terminal import note, write, write_json
+from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES
+from tokenloom.cli.terminal import note, summary, write_json
+from tokenloom.cli.views import CANDIDATES, ProbabilityView, TextView
 from tokenloom.errors import ArgumentError
 from tokenloom.model import interactive_defaults
 from tokenloom.options import Prompt
-from tokenloom.results import Completion, Token
 from tokenloom.units import format_bytes
 
 MAX_STDIN_BYTES = 64_000_000
@@ -38,34 +37,26 @@ def _read_prompt() -> str:
     return text.replace("\r\n", "\n").removesuffix("\n")
 
 
-def _probabilities(token: Token) -> str:
-    def show(t: Token) -> str:
-        return f"{t.text!r} {math.exp(t.logprob):.4f}"
-
-    return f"{show(token):<24}  {', '.join(map(show, token.top))}".rstrip() + "\n"
-
-
-def _summary(completion: Completion) -> str:
-    usage, timings = completion.usage, completion.timings
-    return (
-        f"{usage.prompt_tokens} prompt tokens at {timings.prefill_rate:.0f}/s, "
-        f"{usage.completion_tokens} new at {timings.decode_rate:.1f}/s, "
-        f"finished by {completion.finish_reason}, seed {completion.seed}"
-    )
-
-
 @click.command(
     params=[
         MODEL,
         click.Argument(["prompt"], required=False),
         switch("--raw", "Continue the text, without the chat template."),
         flag("--system", str, "TEXT", "A system message for the chat template."),
+        SHOW_PROBABILITIES,
         JSON,
         *GENERATION_FLAGS,
         *LOAD_FLAGS,
     ]
 )
-def generate(prompt: str | None, raw: bool | None, system: str | None, as_json: bool, **values: Any) -> None:
+def generate(
+    prompt: str | None,
+    raw: bool | None,
+    system: str | None,
+    show_probabilities: bool | None,
+    as_json: bool,
+    **values: Any,
+) -> None:
     """Stream a reply to PROMPT, or to standard input.
 
     \b
@@ -83,17 +74,16 @@ def generate(prompt: str | None, raw: bool | None, system: str | None, as_json: 
         elif system is not None or values["template_args"] or values["chat_template"]:
             reason = "--raw leaves it out" if raw else "this model has none"
             raise ArgumentError(f"--system, --template-args and --chat-template need the chat template, and {reason}")
-        options = interactive_defaults(model) | options
+        options = interactive_defaults(model) | ({"logprobs": CANDIDATES} if show_probabilities else {}) | options
 
         if as_json:
             write_json(asdict(model.generate(request, **options)))
             return
+        view = ProbabilityView() if show_probabilities else TextView()
         with model.stream(request, **options) as stream:
             for piece in stream:
-                write(piece.text)
+                view.add(piece.text, piece.tokens or ())
         completion = piece.completion
     assert completion is not None
-    write("\n")
-    if completion.tokens:
-        write("\n" + "".join(map(_probabilities, completion.tokens)))
-    note(_summary(completion))
+    view.finish()
+    note(f"{summary(completion)}, finished by {completion.finish_reason}, seed {completion.seed}")

@@ -36,6 +36,9 @@ def _ids(context: click.Context, option: click.Parameter, texts: tuple[str, ...]
         raise click.BadParameter("give token ids such as 2,17") from None
 
 
+SHOW_PROBABILITIES = switch(
+    "--show-probabilities", "Colour tokens by probability, and list the likeliest before and after the sampler."
+)
 GENERATION_FLAGS = [
     flag("--max-tokens", int, "N", "Most new tokens. Unset: until the window is full."),
     flag("--min-tokens", int, "N", "Do not stop before this many."),

@@ -1,26 +1,43 @@
 """Writing to the terminal: results to stdout, everything else to stderr."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Mapping
 from typing import TextIO
 
+from tokenloom.results import Completion
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+DIM, RED, GREEN, YELLOW, MAGENTA = "2", "31", "32", "33", "35"
 
 
-def write(text: str, stream: TextIO | None = None) -> None:
+def takes_escapes(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM", "").lower() not in ("dumb", "unknown")
+
+
+def takes_colour(stream: TextIO) -> bool:
+    return takes_escapes(stream) and not os.environ.get("NO_COLOR")
+
+
+def printable(text: str, stream: TextIO) -> str:
     """A terminal gets control characters spelled out, so that text cannot command it. A pipe gets the exact text."""
-    stream = stream or sys.stdout
     if stream.isatty():
         text = _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r\n", "\n"))
     encoding = stream.encoding or "utf-8"
-    stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def write(text: str, stream: TextIO | None = None, colour: str | None = None) -> None:
+    stream = stream or sys.stdout
+    text = printable(text, stream)
+    stream.write(f"\x1b[{colour}m{text}\x1b[0m" if colour and takes_colour(stream) else text)
     stream.flush()
 
 
-def note(text: str) -> None:
-    write(text + "\n", sys.stderr)
+def note(text: str, colour: str | None = None) -> None:
+    write(text + "\n", sys.stderr, colour)
 
 
 def write_json(value: object) -> None:
@@ -28,6 +45,15 @@ def write_json(value: object) -> None:
     write(json.dumps(value, default=list, allow_nan=False) + "\n")
 
 
-def write_fields(fields: Mapping[str, object]) -> None:
+def write_fields(fields: Mapping[str, object], stream: TextIO | None = None) -> None:
     width = max(map(len, fields))
-    write("".join(f"{name:<{width}}  {value}\n" for name, value in fields.items()))
+    write("".join(f"{name:<{width}}  {value}\n" for name, value in fields.items()), stream)
+
+
+def summary(completion: Completion, *, cached: bool = False) -> str:
+    usage, timings = completion.usage, completion.timings
+    reused = f" ({usage.cached_tokens} cached)" if cached else ""
+    return (
+        f"{usage.prompt_tokens} prompt tokens{reused} at {timings.prefill_rate:.0f}/s, "
+        f"{usage.completion_tokens} new at {timings.decode_rate:.1f}/s"
+    )

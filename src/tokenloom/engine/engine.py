@@ -1,7 +1,7 @@
 """Runs steps for every request, on the thread of whichever caller is waiting."""
 
-import contextlib
 import os
+import queue
 import threading
 import time
 import weakref
@@ -20,26 +20,28 @@ _IDLE_SECONDS = 0.5  # how long the thread that drives for async readers outlive
 class Engine:
     """One thread at a time is the driver, and only the driver touches the scheduler and the back end.
 
-    The condition guards the hand-over. It is reentrant because a stream's finaliser can cancel at any moment.
+    The lock guards the hand-over. It is reentrant because a stream's finaliser can cancel at any moment. Ctrl-C can
+    land on any line of Python, so there is no Condition, whose methods are Python, and a hand-over can be repeated.
     """
 
     def __init__(self, backend: Backend) -> None:
         self._backend: Backend | None = backend
         self._limits = backend.limits
         self.scheduler = Scheduler(backend.limits, backend.copy_page)
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._sleepers: list[queue.SimpleQueue[None]] = []  # threads that wait for the driver's step to end
         self._driver: int | None = None
         self._jobs: dict[Job, None] = {}  # all that are not done, oldest first
         self._inbox: deque[Job] = deque()  # submitted or cancelled, and not yet seen by a driver
         self._consistent = True  # false while the bookkeeping is being changed
         self._accepting: Job | None = None
-        self._watchers: list[tuple[Callable[[], bool], Callable[[], None]]] = []
-        self._background: threading.Thread | None = None
+        self._watchers: dict[Callable[[], None], Callable[[], bool]] = {}
+        self._background: queue.SimpleQueue[None] | None = None  # calls the thread that drives for watchers
         self._closing = False
         _engines().add(self)
 
     def submit(self, jobs: Iterable[Job]) -> None:
-        with self._changed:
+        with self._lock:
             if self._closing:
                 raise _closed()
             for job in jobs:
@@ -59,76 +61,91 @@ class Engine:
         me = threading.get_ident()
         if self._driver == me:
             raise GenerationError("The model was called from inside one of its own steps, such as by a signal handler")
-        while True:
-            try:
-                with self._changed:
-                    while not ready() and self._driver is not None:
-                        self._changed.wait()
+        try:
+            while True:
+                with self._lock:
                     if ready():
                         return
-                    self._driver = me
-                self._step()
-            finally:
-                self._hand_over(me)
+                    if self._driver is None:
+                        self._driver = me
+                    else:
+                        bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+                        self._sleepers.append(bell)
+                if self._driver == me:
+                    self._step()
+                    self._hand_over(me)
+                else:
+                    bell.get()
+        except BaseException:
+            self._hand_over(me)
+            raise
 
     def watch(self, ready: Callable[[], bool], wake: Callable[[], None]) -> None:
         """Calls `wake` from any thread once `ready()`. A background thread drives meanwhile."""
-        with self._changed:
-            self._watchers.append((ready, wake))
-            self._announce()
-            if self._watchers and not self._background:
-                self._background = threading.Thread(target=self._drive_for_watchers, name="tokenloom", daemon=True)
-                self._background.start()
+        with self._lock:
+            if ready():
+                return wake()
+            self._watchers[wake] = ready
+            if self._background is None:
+                bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+                threading.Thread(target=self._drive_for_watchers, args=[bell], name="tokenloom", daemon=True).start()
+                self._background = bell
+            elif self._background.empty():
+                self._background.put(None)
 
     def close(self) -> None:
         """Fails every open request and lets go of the back end, after any step that is running."""
-        with self._changed:
+        with self._lock:
             self._closing = True
         self._tidy_if_idle()
         if self._driver != threading.get_ident():
             self.wait(lambda: self._backend is None)
 
-    def _drive_for_watchers(self) -> None:
+    def _drive_for_watchers(self, bell: "queue.SimpleQueue[None]") -> None:
         while True:
             try:
                 self.wait(lambda: not self._watchers)
+                bell.get(timeout=_IDLE_SECONDS)
+            except queue.Empty:
+                with self._lock:
+                    if not self._watchers:
+                        self._background = None
+                        return
             except Exception as error:  # there is no caller to raise it to
-                with self._changed:
+                with self._lock:
                     for job in list(self._jobs):
                         job.fail(error)
                     self._announce()
-            with self._changed:
-                if not self._changed.wait_for(lambda: self._watchers, _IDLE_SECONDS):
-                    self._background = None
-                    return
 
     def _announce(self) -> None:
-        self._changed.notify_all()
-        for watcher in list(self._watchers):
-            ready, wake = watcher
+        for bell in self._sleepers:
+            bell.put(None)
+        self._sleepers = []
+        for wake, ready in list(self._watchers.items()):
             if ready():
-                with contextlib.suppress(ValueError):
-                    self._watchers.remove(watcher)
                 wake()
+                self._watchers.pop(wake, None)
 
     def _hand_over(self, me: int) -> None:
-        with self._changed:
+        with self._lock:
             if self._driver == me:
                 self._driver = None
-                self._announce()
+            self._announce()
 
     def _tidy_if_idle(self) -> None:
         me = threading.get_ident()
         if self._driver == me:
             return
         try:
-            with self._changed:
+            with self._lock:
                 if self._driver is not None:
                     return
                 self._driver = me
             self._tidy()
-        finally:
             self._hand_over(me)
+        except BaseException:
+            self._hand_over(me)
+            raise
 
     def _tidy(self) -> None:
         """Takes in what was submitted, cancelled or finished, and mends what an interruption left half done."""
@@ -163,7 +180,7 @@ class Engine:
             self._accepting.fail(GenerationError("The request was interrupted while it took in a token"))
             self._accepting = None
         self.scheduler = Scheduler(self._limits, backend.copy_page)
-        with self._changed:
+        with self._lock:
             self._inbox = deque(list(self._jobs))
 
     def _step(self) -> None:
@@ -187,7 +204,7 @@ class Engine:
             self._accepting = job
             try:
                 job.accept(outcome, seconds)
-            except Exception as error:
+            except TokenloomError as error:
                 job.fail(error)
             self._accepting = None
         self._consistent = True
@@ -195,9 +212,10 @@ class Engine:
 
     def _after_fork(self) -> None:
         """In the child, whose only thread is the one that forked."""
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._sleepers = []
         self._driver = self._background = None
-        self._watchers = []
+        self._watchers = {}
         for job in list(self._jobs):
             job.fail(GenerationError("This request belongs to the parent process: make a new one after a fork"))
             self._inbox.append(job)
@@ -208,18 +226,26 @@ def _closed() -> TokenloomError:
 
 
 def _compute(backend: Backend, batch: list[Work]) -> list[Outcome]:
-    """If a step fails, its sequences run one by one, so that only those at fault fail."""
+    """If a step fails, its sequences run one by one, so that only those at fault fail.
+
+    If none is, the exception came from elsewhere, such as a signal handler, and belongs to the caller.
+    """
     try:
         return backend.step(batch)
     except Exception as error:
-        if len(batch) == 1:
-            return [Outcome(error=error)]
-    outcomes = []
-    for work in batch:
-        (outcome,) = _compute(backend, [work])
-        outcome.logits = None if outcome.logits is None else memoryview(bytes(outcome.logits))
-        outcomes.append(outcome)
-    return outcomes
+        outcomes = [_compute_alone(backend, work) for work in batch]
+        if isinstance(error, MemoryError) or any(type(outcome.error) is type(error) for outcome in outcomes):
+            return outcomes
+        raise
+
+
+def _compute_alone(backend: Backend, work: Work) -> Outcome:
+    try:
+        (outcome,) = backend.step([work])
+    except Exception as error:
+        return Outcome(error=error)
+    outcome.logits = None if outcome.logits is None else memoryview(bytes(outcome.logits))
+    return outcome
 
 
 @cache

@@ -18,6 +18,7 @@ class Job(ABC):
         self.cached_tokens: int | None = None  # found in the cache when it first ran
         self.cancelled = False
         self.error: BaseException | None = None
+        self.failures: list[Job] = []  # it joins this list if it fails; the jobs of one call share it
         self.done = False
 
     @property
@@ -46,4 +47,5 @@ class Job(ABC):
     def fail(self, error: BaseException) -> None:
         if not self.done:
             self.error = error
+            self.failures.append(self)
             self.done = True

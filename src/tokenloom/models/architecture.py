@@ -1,14 +1,17 @@
 """What a model is made of. Matrices are [outputs, inputs]."""
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
+from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.models.positions import Rotary
 
 
 @dataclass(frozen=True)
 class Linear:
-    weight: Tensor
+    weight: Matrix
     bias: Tensor | None = None
 
 
@@ -44,6 +47,10 @@ class Mlp:
     activation: str
     gate: Linear | None = None
 
+    @property
+    def parts(self) -> list[Linear]:
+        return [part for part in (self.gate, self.up, self.down) if part]
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -56,16 +63,25 @@ class Layer:
 
 @dataclass(frozen=True)
 class Architecture:
-    """A tied `head` has the very same tensor as `embedding`."""
+    """A tied `head` has the very same matrix as `embedding`."""
 
-    embedding: Tensor
+    embedding: Matrix
     layers: tuple[Layer, ...]
     final_norm: Norm
     head: Linear
     context_length: int
-    positions: Tensor | None = None
+    positions: Matrix | None = None
     embedding_norm: Norm | None = None
 
     @property
     def vocab_size(self) -> int:
         return self.embedding.shape[0]
+
+    @cached_property
+    def typical_matrix(self) -> Matrix:
+        """One in the format that most of the layers' weights have."""
+        parts = [p for layer in self.layers for p in (*layer.attention.qkv, layer.attention.output, *layer.mlp.parts)]
+        totals = Counter[int]()
+        for part in parts:
+            totals[part.weight.bits] += part.weight.size
+        return next(part.weight for part in parts if part.weight.bits == totals.most_common(1)[0][0])

@@ -29,7 +29,7 @@ def describe(config: Config, weights: Weights) -> Architecture:
             residual_after_norm=config.flag("apply_residual_connection_post_layernorm", default=False),
         )
 
-    embedding = weights.take(f"{root}word_embeddings.weight", config.count("vocab_size"), width)
+    embedding = weights.table(f"{root}word_embeddings", config.count("vocab_size"), width)
     return Architecture(
         embedding=embedding,
         embedding_norm=parts.layer_norm(weights, f"{root}word_embeddings_layernorm", width, epsilon),

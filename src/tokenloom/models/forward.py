@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
-from tokenloom.checkpoint.tensor import Tensor
+from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.models.architecture import Architecture, Attention, Layer, Linear, Norm
 
 X = TypeVar("X")
@@ -12,7 +12,7 @@ X = TypeVar("X")
 class Ops(Protocol[X]):
     """What a back end provides. An X is [rows, width], with a row for each token of the step, or each wanted one."""
 
-    def embed(self, table: Tensor, positions: Tensor | None) -> X: ...
+    def embed(self, table: Matrix, positions: Matrix | None) -> X: ...
 
     def norm(self, x: X, norm: Norm) -> X: ...
 

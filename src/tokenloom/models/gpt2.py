@@ -23,8 +23,7 @@ def describe(config: Config, weights: Weights) -> Architecture:
     weights.ignore(r"\.attn\.(masked_)?bias$")  # the causal mask
 
     def conv(name: str, outputs: int, inputs: int) -> Linear:
-        weight = weights.take(f"{name}.weight", inputs, outputs)
-        return Linear(weight.transposed(), weights.take(f"{name}.bias", outputs))
+        return Linear(weights.matrix(name, outputs, inputs, transposed=True), weights.take(f"{name}.bias", outputs))
 
     def layer(index: int) -> Layer:
         name = f"{root}h.{index}"
@@ -36,10 +35,10 @@ def describe(config: Config, weights: Weights) -> Architecture:
             Mlp(conv(f"{name}.mlp.c_fc", inner, width), conv(f"{name}.mlp.c_proj", width, inner), activation),
         )
 
-    embedding = weights.take(f"{root}wte.weight", config.count("vocab_size"), width)
+    embedding = weights.table(f"{root}wte", config.count("vocab_size"), width)
     return Architecture(
         embedding=embedding,
-        positions=weights.take(f"{root}wpe.weight", context_length, width),
+        positions=weights.table(f"{root}wpe", context_length, width),
         layers=tuple(layer(i) for i in range(config.count("n_layer", "num_hidden_layers"))),
         final_norm=parts.layer_norm(weights, f"{root}ln_f", width, epsilon),
         head=parts.head(config, weights, embedding, tied_by_default=True),

@@ -17,11 +17,13 @@ def describe(config: Config, weights: Weights) -> Architecture:
     head_dim = config.count("head_dim", default=width // heads)
     context_length = config.count("max_position_embeddings", "max_sequence_length", default=2048)
     rotary = Rotary.from_config(config, head_dim, context_length)
+    if "rope_divisors.weight" in weights:
+        rotary = rotary.divided_by(weights.take("rope_divisors.weight", head_dim // 2))
     epsilon = config.number("rms_norm_eps", default=1e-6)
     activation = parts.activation(config, "hidden_act", "silu")
     attention_bias, mlp_bias = config.flag("attention_bias", default=False), config.flag("mlp_bias", default=False)
     root = weights.prefix("model.")
-    weights.ignore(r"rotary_emb\.inv_freq$")
+    weights.ignore(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 
     def norm(name: str) -> Norm:
         return Norm(weights.take(f"{name}.weight", width), epsilon)
@@ -44,7 +46,7 @@ def describe(config: Config, weights: Weights) -> Architecture:
             ),
         )
 
-    embedding = weights.take(f"{root}embed_tokens.weight", config.count("vocab_size"), width)
+    embedding = weights.table(f"{root}embed_tokens", config.count("vocab_size"), width)
     return Architecture(
         embedding=embedding,
         layers=tuple(layer(f"{root}layers.{i}") for i in range(config.count("num_hidden_layers"))),

@@ -1,7 +1,7 @@
 """Parts that several families read in the same way."""
 
 from tokenloom.checkpoint.config import Config
-from tokenloom.checkpoint.tensor import Tensor
+from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.errors import CheckpointError
 from tokenloom.models.architecture import Linear, Norm
@@ -28,18 +28,17 @@ def divide(config: Config, total: int, parts: int, what: str) -> int:
 
 
 def linear(weights: Weights, name: str, outputs: int, inputs: int, bias: bool) -> Linear:
-    weight = weights.take(f"{name}.weight", outputs, inputs)
-    return Linear(weight, weights.take(f"{name}.bias", outputs) if bias else None)
+    return Linear(weights.matrix(name, outputs, inputs), weights.bias(name, outputs, expected=bias))
 
 
 def layer_norm(weights: Weights, name: str, width: int, epsilon: float) -> Norm:
     return Norm(weights.take(f"{name}.weight", width), epsilon, weights.take(f"{name}.bias", width), centred=True)
 
 
-def head(config: Config, weights: Weights, embedding: Tensor, tied_by_default: bool) -> Linear:
+def head(config: Config, weights: Weights, embedding: Matrix, tied_by_default: bool) -> Linear:
     """As in transformers, a stored head that differs from the embedding is used even if the config ties them."""
     tied = config.flag("tie_word_embeddings", default=tied_by_default)
-    if tied and "lm_head.weight" not in weights:
+    if tied and not weights.has_layer("lm_head"):
         return Linear(embedding)
-    stored = weights.take("lm_head.weight", *embedding.shape)
+    stored = linear(weights, "lm_head", *embedding.shape, bias=False).weight
     return Linear(embedding if tied and stored.equals(embedding) else stored)

@@ -6,10 +6,12 @@ These use only correctly rounded arithmetic and the `Powers` that the back end s
 import math
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
 
 from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.tensor import Tensor
+from tokenloom.errors import CheckpointError
 
 Powers: TypeAlias = Callable[[float, Sequence[float]], Sequence[float]]
 
@@ -20,13 +22,14 @@ class Rotary:
 
     Every frequency is divided by `factor`, unless `ramp` is set. It is Llama 3's (original window, low, high): a
     frequency that turns fewer than `low` times in that window is divided, one that turns more than `high` times is
-    kept, and those between are blended.
+    kept, and those between are blended. `divisors` is the same thing worked out, one for each frequency.
     """
 
     dim: int
     base: float
     factor: float = 1.0
     ramp: tuple[int, float, float] | None = None
+    divisors: tuple[float, ...] | None = None
 
     @classmethod
     def from_config(cls, config: Config, dim: int, context_length: int) -> Self:
@@ -51,11 +54,18 @@ class Rotary:
             dim, base, factor, (rope.count("original_max_position_embeddings", default=context_length), low, high)
         )
 
+    def divided_by(self, stored: Tensor) -> Self:
+        divisors = tuple(stored.floats())
+        if not all(divisor >= 1e-3 for divisor in divisors):
+            raise CheckpointError(f"{stored.file.path} is damaged: {stored.name!r} must be positive")
+        return replace(self, divisors=divisors)
+
     def frequencies(self, powers: Powers) -> "array[float]":
         # Rounded to float32 where transformers rounds: at far positions the last bit of a frequency shows.
         exponents = array("f", [i / self.dim for i in range(0, self.dim, 2)])
         plain = array("f", [1 / power for power in array("f", powers(self.base, exponents))])
-        return array("f", map(self._scaled, plain))
+        divisors = self.divisors or [1] * len(plain)
+        return array("f", [self._scaled(value) / divisor for value, divisor in zip(plain, divisors, strict=True)])
 
     def _scaled(self, frequency: float) -> float:
         kept = 0.0

@@ -1,10 +1,8 @@
 """Chat templates, rendered as transformers renders them, in Jinja's sandbox."""
 
-import json
-import time
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from tokenloom import checks
 from tokenloom.errors import ArgumentError
@@ -12,34 +10,7 @@ from tokenloom.errors import ArgumentError
 if TYPE_CHECKING:
     import jinja2
 
-
-def _raise_exception(message: str) -> NoReturn:
-    raise ArgumentError(f"The chat template rejected the messages: {message}")
-
-
-def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
-
-
-def _compile(source: str) -> "jinja2.Template":
-    from jinja2 import ext, nodes, parser, sandbox
-
-    class Generation(ext.Extension):
-        """`{% generation %}` marks the assistant's text for training. It renders as its body."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: parser.Parser) -> nodes.Node:
-            line = next(parser.stream).lineno
-            return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
-
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_raise_exception, strftime_now=lambda format: time.strftime(format))
-    return environment.from_string(source)
+MAX_SOURCE_CHARACTERS = 200_000
 
 
 def _plain_message(index: int, message: object) -> dict[str, Any]:
@@ -68,8 +39,14 @@ class ChatTemplate:
 
     @cached_property
     def _compiled(self) -> "jinja2.Template":
+        from tokenloom.text.template_sandbox import compile_template
+
         try:
-            return _compile(self._source)
+            if len(self._source) > MAX_SOURCE_CHARACTERS:
+                raise ValueError(f"it has {len(self._source)} characters, and the limit is {MAX_SOURCE_CHARACTERS}")
+            return compile_template(self._source)
+        except ArgumentError:
+            raise
         except Exception as error:
             raise ArgumentError(
                 f"The chat template does not compile: {error}. Load the model with another chat_template, or send a "
@@ -77,12 +54,14 @@ class ChatTemplate:
             ) from None
 
     def render(self, messages: Sequence[object], variables: Mapping[str, Any]) -> str:
+        from tokenloom.text.template_sandbox import render
+
         if "messages" in variables:
             raise ArgumentError("template_args cannot set 'messages': they are the prompt")
         plain = [_plain_message(index, message) for index, message in enumerate(messages)]
         context = {**self._special_tokens, "add_generation_prompt": True, "tools": None, "documents": None, **variables}
         try:
-            return self._compiled.render(context, messages=plain)
+            return render(self._compiled, {**context, "messages": plain})
         except ArgumentError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way

@@ -1,17 +1,19 @@
 """Runs steps of one model on the CPU."""
 
+import os
+import warnings
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from tokenloom import _native, host
+from tokenloom import _native, checks, host
 from tokenloom.backends import Limits, Outcome, Sampling, Step, Work
 from tokenloom.backends.cpu import sampling
 from tokenloom.backends.cpu.memory import reserve
-from tokenloom.backends.cpu.packing import Rounding, pack
+from tokenloom.backends.cpu.packing import Rounding, beyond_limits, pack_in_memory
 from tokenloom.backends.cpu.recorder import Recorder
 from tokenloom.backends.cpu.runtime import Runtime
-from tokenloom.checkpoint.tensor import Tensor
-from tokenloom.errors import ArgumentError, CheckpointError, OutOfMemoryError
+from tokenloom.checkpoint.matrix import Matrix
+from tokenloom.errors import ArgumentError, OutOfMemoryError
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.forward import forward
 from tokenloom.units import format_bytes
@@ -20,6 +22,21 @@ STEP_TOKENS = 512
 LOGIT_BYTES = 24 * 2**20  # bounds the wanted rows of a step, so memory has no prompt x vocabulary term
 WORKING_BYTES = 64 * 2**20  # set aside for activations when checking that a model fits
 HEAD_ROUNDING = Rounding(8)
+
+
+def _should_map(weight_bytes: int, available: int) -> bool:
+    """Whether the weights go in a file: by default, when they would leave too little memory for the cache."""
+    asked = os.environ.get("TOKENLOOM_WEIGHTS") or "auto"
+    if checks.one_of("TOKENLOOM_WEIGHTS", asked, ("auto", "file", "memory")) != "auto":
+        return asked == "file"
+    if available <= WORKING_BYTES or weight_bytes <= 0.9 * (available - WORKING_BYTES):
+        return False
+    warnings.warn(
+        f"The weights take {format_bytes(weight_bytes)} and {format_bytes(available)} of memory is available, so they "
+        "are read from a file, which can be much slower. `tokenloom cache` shows it",
+        stacklevel=4,
+    )
+    return True
 
 
 def _page_count(page_bytes: int, spare: int, context_length: int, cache_bytes: int | None) -> int:
@@ -50,30 +67,34 @@ class CpuBackend:
         rounding: Rounding | None,
         context_length: int,
         cache_bytes: int | None,
+        settings: object,
     ) -> None:
-        def rounding_of(tensor: Tensor) -> Rounding | None:
-            if tensor is model.head.weight:
-                return HEAD_ROUNDING if rounding and not exact else None
-            return None if tensor is model.embedding or tensor is model.positions else rounding
+        """`settings` is all that the matrices depend on besides their files."""
+
+        def rounding_of(matrix: Matrix) -> Rounding | None:
+            if matrix is model.head.weight:
+                return HEAD_ROUNDING if (rounding or model.typical_matrix.encoding.bits) and not exact else None
+            return None if matrix is model.embedding or matrix is model.positions else rounding
 
         recorder = Recorder(runtime, exact, rounding_of)
         logits = forward(recorder, model)
         recorder.sample(logits)
 
         matrices = list(recorder.matrices.values())
-        self.parameters = sum(matrix.tensor.size for matrix in matrices) + sum(len(v) for v in recorder.vectors)
+        self.parameters = sum(matrix.source.size for matrix in matrices) + sum(len(v) for v in recorder.vectors)
         self.weight_bytes = sum(matrix.bytes for matrix in matrices) + sum(4 * len(v) for v in recorder.vectors)
         looked_up = {model.embedding, model.positions} - {model.head.weight}
-        self.decode_bytes = self.weight_bytes - sum(matrix.bytes for matrix in matrices if matrix.tensor in looked_up)
+        self.decode_bytes = self.weight_bytes - sum(matrix.bytes for matrix in matrices if matrix.source in looked_up)
         self.page_bytes = sum(cache.page_bytes for cache in recorder.caches)
 
         available = host.available_memory()
-        spare = available - self.weight_bytes - WORKING_BYTES
+        self.mapped = _should_map(self.weight_bytes, available)
+        spare = available - WORKING_BYTES - (0 if self.mapped else self.weight_bytes)
         if spare < self.page_bytes:
-            way_out = "fewer bits" if rounding else "bits=8 or bits=4"
+            way_out = "" if self.mapped else ", or use fewer bits, such as bits=4"
             raise OutOfMemoryError(
                 f"This model needs {format_bytes(available - spare + self.page_bytes)} of memory, but only "
-                f"{format_bytes(available)} is available. Load it with {way_out}, or free some memory"
+                f"{format_bytes(available)} is available. Free some{way_out}"
             )
         self.limits = Limits(
             step_tokens=STEP_TOKENS,
@@ -87,11 +108,16 @@ class CpuBackend:
         for cache in recorder.caches:
             size = self.limits.pages * cache.page_bytes
             cache.data, free = free[:size], free[size:]
-        pack(matrices, runtime)
+        if self.mapped:
+            from tokenloom.backends.cpu.weight_files import pack_in_file
+
+            pack_in_file(matrices, runtime, settings)
+        else:
+            pack_in_memory(matrices, runtime)
         try:
             self._program = recorder.link(self.limits)
         except ValueError as error:
-            raise CheckpointError(f"This model's shape is beyond the native back end's limits ({error})") from None
+            raise beyond_limits(error) from None
         assert logits.data is not None
         self._logits = logits.data
         self._vocab_size = model.vocab_size

@@ -1,12 +1,13 @@
 """Planning and filling the packed matrices. docs/weights.md describes the formats."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from tokenloom import _native
 from tokenloom.backends.cpu.memory import prefer_huge_pages, reserve
 from tokenloom.backends.cpu.runtime import Runtime
-from tokenloom.checkpoint.tensor import Tensor
+from tokenloom.checkpoint.matrix import GROUP_MULTIPLE, WHOLE_ROW, Matrix
+from tokenloom.errors import CheckpointError
 
 GRIDS: dict[int, dict[str, Any]] = {
     2: {"offset": "zero_point", "small_bits": 4},
@@ -15,8 +16,6 @@ GRIDS: dict[int, dict[str, Any]] = {
     8: {"offset": "centre"},
 }
 DEFAULT_GROUP = 32
-GROUP_MULTIPLE = _native.TILE_ROWS
-WHOLE_ROW = -1
 # Huge pages read a little faster, but a virtual machine can take five times as long to supply them. A small model
 # would feel that in its start-up, so it gets them later.
 HUGE_PAGES_FIRST = 512 * 2**20
@@ -36,31 +35,49 @@ class Rounding:
 
 
 class PackedMatrix:
-    """`args` describes the matrix to native code. It gains its "data" when the matrix is packed."""
+    """`args` describes the matrix to native code. It gains its "data" when the matrix is placed."""
 
-    def __init__(self, tensor: Tensor, rounding: Rounding | None) -> None:
-        self.tensor = tensor
-        rows, columns = tensor.shape
-        format = rounding.format(columns) if rounding else {"bits": 0, "number": tensor.dtype}
-        self.args: dict[str, Any] = {"rows": rows, "columns": columns, **format}
-        self._tile_bytes = _native.tile_bytes(self.args)
-        self.bytes = -(-rows // _native.TILE_ROWS) * self._tile_bytes
+    def __init__(self, source: Matrix, rounding: Rounding | None) -> None:
+        self.source = source
+        rows, columns = source.shape
+        format = rounding.format(columns) if rounding and not source.encoding.bits else asdict(source.encoding)
+        self.args: dict[str, Any] = {"rows": rows, "columns": len(source.order or range(columns)), **format}
+        try:
+            self._tile_bytes = _native.tile_bytes(self.args)
+        except ValueError as error:
+            raise beyond_limits(error) from None
+        self.bytes = -(-self._bytes_for(rows) // 64) * 64
 
-    def fill(self, runtime: Runtime) -> None:
-        for first, chunk in self.tensor.chunks(_native.TILE_ROWS):
-            data = self.args["data"][first // _native.TILE_ROWS * self._tile_bytes :]
-            source = {"data": chunk.data, "row_stride": chunk.strides[0], "column_stride": chunk.strides[1]}
-            target = self.args | {"rows": chunk.shape[0], "data": data}
-            runtime.run("pack_floats", {"from": source, "number": chunk.dtype, "to": target})
+    def _bytes_for(self, rows: int) -> int:
+        return -(-rows // _native.TILE_ROWS) * self._tile_bytes
+
+    def pack(self, runtime: Runtime, memory: memoryview) -> None:
+        source = self.source
+        for rows, views in source.chunks(_native.TILE_ROWS):
+            args: dict[str, Any] = {name: view._asdict() for name, view in views.items()}
+            args["to"] = self.args | {"rows": rows, "data": memory}
+            if source.encoding.bits:
+                runtime.run("pack_codes", args | {"code_bits": source.code_bits, "order": source.order})
+            else:
+                runtime.run("pack_floats", args | {"from": args["floats"], "number": source.encoding.number})
+            memory = memory[self._bytes_for(rows) :]
 
 
-def pack(matrices: list[PackedMatrix], runtime: Runtime) -> None:
-    """Packs them one after another, in the order that a step reads them."""
-    sizes = [-(-matrix.bytes // 64) * 64 for matrix in matrices]
-    free = reserve(sum(sizes), "the weights")
-    if len(free) >= HUGE_PAGES_FIRST:
-        prefer_huge_pages(free)
-    for matrix, size in zip(matrices, sizes, strict=True):
-        matrix.args["data"], free = free[:size], free[size:]
-        matrix.fill(runtime)
-    prefer_huge_pages(free)
+def beyond_limits(error: ValueError) -> CheckpointError:
+    return CheckpointError(f"This model's shape is beyond the native back end's limits ({error})")
+
+
+def place(matrices: list[PackedMatrix], memory: memoryview) -> None:
+    """One after another, in the order that a step reads them."""
+    for matrix in matrices:
+        matrix.args["data"], memory = memory[: matrix.bytes], memory[matrix.bytes :]
+
+
+def pack_in_memory(matrices: list[PackedMatrix], runtime: Runtime) -> None:
+    memory = reserve(sum(matrix.bytes for matrix in matrices), "the weights")
+    if len(memory) >= HUGE_PAGES_FIRST:
+        prefer_huge_pages(memory)
+    place(matrices, memory)
+    for matrix in matrices:
+        matrix.pack(runtime, matrix.args["data"])
+    prefer_huge_pages(memory)

@@ -11,6 +11,7 @@ from tokenloom.backends import Limits
 from tokenloom.backends.cpu.memory import reserve
 from tokenloom.backends.cpu.packing import PackedMatrix, Rounding
 from tokenloom.backends.cpu.runtime import Runtime
+from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.models.architecture import Attention, Linear, Norm
 from tokenloom.models.positions import Rotary, alibi_slopes
@@ -40,13 +41,13 @@ class LayerCache:
 class Recorder:
     """The Ops of the forward pass. Nothing large is allocated until the sizes are known and the program is linked."""
 
-    def __init__(self, runtime: Runtime, exact: bool, rounding_of: Callable[[Tensor], Rounding | None]) -> None:
+    def __init__(self, runtime: Runtime, exact: bool, rounding_of: Callable[[Matrix], Rounding | None]) -> None:
         self._runtime = runtime
         self._exact = exact
         self._rounding_of = rounding_of
         self._ops: list[tuple[str, dict[str, Any]]] = []
         self._angles: dict[Rotary, Rows] = {}
-        self.matrices: dict[Tensor, PackedMatrix] = {}
+        self.matrices: dict[Matrix, PackedMatrix] = {}
         self.vectors: list[array[float]] = []
         self.caches: list[LayerCache] = []
 
@@ -54,10 +55,10 @@ class Recorder:
         self._ops.append((op, args | {"out": out}))
         return out
 
-    def _matrix(self, tensor: Tensor) -> dict[str, Any]:
-        if tensor not in self.matrices:
-            self.matrices[tensor] = PackedMatrix(tensor, self._rounding_of(tensor))
-        return self.matrices[tensor].args
+    def _matrix(self, matrix: Matrix) -> dict[str, Any]:
+        if matrix not in self.matrices:
+            self.matrices[matrix] = PackedMatrix(matrix, self._rounding_of(matrix))
+        return self.matrices[matrix].args
 
     def _vector(self, tensor: Tensor | None) -> "array[float] | None":
         if tensor is None:
@@ -66,7 +67,10 @@ class Recorder:
         return self.vectors[-1]
 
     def _multiply(self, x: Rows, parts: Sequence[Linear], width: int, **options: Any) -> Rows:
-        matrices = [{"matrix": self._matrix(part.weight), "bias": self._vector(part.bias)} for part in parts]
+        matrices = [
+            {"matrix": self._matrix(part.weight), "order": part.weight.order, "bias": self._vector(part.bias)}
+            for part in parts
+        ]
         args = {"in": x, "parts": matrices, "exact": self._exact, **options}
         return self._record("linear", Rows(width, x.wanted_only), args)
 
@@ -76,7 +80,7 @@ class Recorder:
             self._angles[rotary] = self._record("angles", Rows(rotary.dim, False), args)
         return self._angles[rotary]
 
-    def embed(self, table: Tensor, positions: Tensor | None) -> Rows:
+    def embed(self, table: Matrix, positions: Matrix | None) -> Rows:
         out = self._record("embed", Rows(table.shape[1], False), {"table": self._matrix(table)})
         if positions:
             self._record("embed", out, {"table": self._matrix(positions), "by_position": True, "add": True})

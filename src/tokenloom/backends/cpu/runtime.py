@@ -33,6 +33,10 @@ class Runtime:
         self.threads = threads
         self.isa = isa
         self._pool = _native.Pool(threads)
+        try:
+            self.program().run({})  # starts the workers
+        except RuntimeError as error:
+            raise ArgumentError(f"The system would not start {threads} threads ({error}). Lower threads") from None
 
     def program(self) -> _native.Program:
         return _native.Program(self._pool, self.isa)

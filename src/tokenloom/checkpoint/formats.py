@@ -1,0 +1,71 @@
+"""Recognises a checkpoint from its files alone, and reads it."""
+
+import re
+from pathlib import Path
+
+from tokenloom.checkpoint import folder as names
+from tokenloom.checkpoint.checkpoint import Checkpoint
+from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.containers import read_shards
+from tokenloom.checkpoint.gguf_file import is_gguf, read_gguf_file
+from tokenloom.checkpoint.layout import Layout, find_layout, gguf_parts, local_files
+from tokenloom.checkpoint.packings import packing_for, read_settings
+from tokenloom.checkpoint.weights import Weights
+from tokenloom.errors import CheckpointError
+
+
+def _read_transformers(folder: Path, paths: list[Path]) -> Checkpoint:
+    config = Config.read(folder / names.CONFIG)
+    settings = read_settings(config, folder)
+    config = Config(config.path, {**config.values, "quantization_config": settings.values})
+    # Older checkpoints keep their generation settings in the config.
+    generation = Config.read(path) if (path := folder / names.GENERATION_CONFIG).exists() else config
+    tensors = read_shards(paths)
+    weights = Weights(paths[0] if len(paths) == 1 else folder, tensors, packing_for(settings, tensors))
+    return Checkpoint(config, generation, weights, folder)
+
+
+def _layout_of(folder: Path, file: Path) -> Layout:
+    if is_gguf(file):
+        return Layout("gguf", [])
+    if file.suffix == ".json" or re.search(r"-\d{5}-of-\d{5}\.|^consolidated\.\d\d\.", file.name):
+        raise CheckpointError(f"{file} is only a part of a model. Name its folder instead")
+    if not (folder / names.CONFIG).exists() and not (folder / names.PARAMS).exists():
+        raise CheckpointError(
+            f"{folder} has no {names.CONFIG} to go with {file.name}. Name the folder of the model that it was made "
+            "from, and give the file as weights_file"
+        )
+    return Layout("transformers" if (folder / names.CONFIG).exists() else "meta", [])
+
+
+def read_checkpoint(folder: Path, file: Path | None = None, choice: str | None = None) -> Checkpoint:
+    """The folder's model, or else the one in `file`, with the folder's config and tokenizer if it needs them."""
+    layout = _layout_of(folder, file) if file else find_layout(folder, local_files(folder), choice)
+    paths = [file] if file else [folder / name for name in layout.files]
+    # The last two need NumPy, which a Transformers folder can start without.
+    if layout.kind == "transformers":
+        return _read_transformers(folder, paths)
+    if layout.kind == "meta":
+        from tokenloom.checkpoint.meta import read_meta
+
+        return read_meta(Config.read(folder / names.PARAMS), paths)
+    from tokenloom.checkpoint.gguf import read_gguf
+
+    return read_gguf(paths[0])
+
+
+def read_config(folder: Path, file: Path | None = None, choice: str | None = None) -> Config:
+    if choice is None and not (file and is_gguf(file)) and (folder / names.CONFIG).exists():
+        return Config.read(folder / names.CONFIG)
+    return read_checkpoint(folder, file, choice).config
+
+
+def find_tokenizer(folder: Path, file: Path | None = None, choice: str | None = None) -> Path | Config:
+    """The folder that holds it, or GGUF metadata. The weights need not be there."""
+    if file is None:
+        files = local_files(folder)
+        if choice is not None or (not names.has_tokenizer(files) and any(name.endswith(".gguf") for name in files)):
+            file = folder / find_layout(folder, files, choice).files[0]
+    if file and is_gguf(file):
+        return read_gguf_file(file.with_name(gguf_parts(file.name)[0])).metadata
+    return folder

@@ -1,0 +1,108 @@
+"""Which of a folder's or a repository's files hold the model."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Literal
+
+from tokenloom.checkpoint import folder as names
+from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.packings import read_settings
+from tokenloom.errors import CheckpointError
+
+_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
+_INDEX = ".index.json"
+
+
+@dataclass(frozen=True)
+class Layout:
+    kind: Literal["transformers", "meta", "gguf"]
+    files: list[str]
+
+
+def local_files(folder: Path) -> list[str]:
+    """The folder's files, and the GGUF files one level down, where repositories keep large ones."""
+    try:
+        return [path.relative_to(folder).as_posix() for path in (*folder.iterdir(), *folder.glob("*/*.gguf"))]
+    except OSError as error:
+        raise CheckpointError(f"Cannot list {folder}: {error.strerror}") from None
+
+
+def gguf_parts(name: str) -> list[str]:
+    """All the parts of the model that this file belongs to."""
+    match = _SPLIT.fullmatch(name)
+    if not match or not int(match[2]):
+        return [name]
+    return [f"{match[1]}-{part:05}-of-{match[2]}.gguf" for part in range(1, int(match[2]) + 1)]
+
+
+def _gguf(where: object, files: Collection[str], choice: str | None) -> Layout:
+    models = sorted(
+        {gguf_parts(n)[0] for n in files if n.lower().endswith(".gguf") and not re.search("mmproj|imatrix\\.", n)}
+    )
+    named = rf"(^|[-._/]){re.escape(choice or '')}((-\d{{5}}-of-\d{{5}})?\.gguf)?$"
+    matches = [name for name in models if choice is None or re.search(named, name, re.IGNORECASE)]
+    if len(matches) == 1:
+        return Layout("gguf", gguf_parts(matches[0]))
+    if not models:
+        raise CheckpointError(f"{where} has no GGUF files to choose {choice!r} from")
+    problem = f"has no GGUF file for {choice!r}" if not matches else "has several GGUF files"
+    raise CheckpointError(
+        f"{where} {problem}. Add a colon and a type or a file's name, as in :Q4_K_M. "
+        f"The choices are {', '.join(matches or models)}"
+    )
+
+
+def _shards(index: Config) -> list[str]:
+    shards = index.section("weight_map").values.values()
+    if not shards or not all(isinstance(name, str) and name.isprintable() for name in shards):
+        index.refuse("weight_map", "an object that maps tensors to file names")
+    for name in set(shards):
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise CheckpointError(f"{index.path} names the shard {name!r}, which is outside its folder")
+    return sorted(set(shards))
+
+
+def _transformers(folder: Path, files: Collection[str]) -> list[str]:
+    """Safetensors before pickles. Only quantisers give the weights names of their own."""
+    settings = read_settings(Config.read(folder / names.CONFIG), folder)
+    stem = settings.get("model_file_base_name")
+    for suffixes, usual in ((".safetensors",), "model"), ((".bin", ".pt"), "pytorch_model"):
+        endings = tuple(suffix + index for suffix in suffixes for index in ("", _INDEX))
+        found = [name for base in (stem, usual, "model") for end in endings if (name := f"{base}{end}") in files][:1]
+        if not found and settings.values:
+            found = sorted(n for n in files if n.endswith(endings) and n != "training_args.bin")
+            found = [name for name in found if name.endswith(_INDEX)] or found
+        if len(found) > 1:
+            raise CheckpointError(f"{folder} has several weights files. Name one as weights_file: {', '.join(found)}")
+        if found:
+            return _shards(Config.read(folder / found[0])) if found[0].endswith(_INDEX) else found
+    return []
+
+
+def _meta(folder: Path, files: Collection[str]) -> list[str]:
+    numbers = [int(match[1]) for name in files if (match := re.fullmatch(r"consolidated\.(\d\d)\.pth", name))]
+    if "state_dict.pth" in files:
+        return ["state_dict.pth"]
+    if not numbers:
+        raise CheckpointError(f"{folder} has {names.PARAMS}, but neither consolidated.00.pth nor state_dict.pth")
+    return [f"consolidated.{number:02}.pth" for number in range(max(numbers) + 1)]
+
+
+def find_layout(folder: Path, files: Collection[str], choice: str | None = None, where: object = None) -> Layout:
+    """`folder` has at least the JSON files. `choice` picks among GGUF files. `where` names it all in errors."""
+    where = where or folder
+    if choice is None and names.CONFIG in files and (weights := _transformers(folder, files)):
+        return Layout("transformers", weights)
+    if choice is not None or any(name.lower().endswith(".gguf") for name in files):
+        return _gguf(where, files, choice)
+    if names.PARAMS in files:
+        return Layout("meta", _meta(folder, files))
+    if names.CONFIG not in files:
+        raise CheckpointError(
+            f"{where} has no {names.CONFIG}, {names.PARAMS} or GGUF file. Name the model's own folder"
+        )
+    others = sorted(name for name in files if name.endswith((".safetensors", ".bin", ".pt", ".pth")))
+    hint = f". It has {others[0]}: give that as weights_file if it holds the weights" if others else ""
+    raise CheckpointError(f"{where} has neither model.safetensors nor pytorch_model.bin, nor an index of shards{hint}")

@@ -1,0 +1,100 @@
+"""A weight matrix, float or quantised, that is read a few rows at a time. docs/weights.md describes the encodings."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from tokenloom.checkpoint.tensor import MappedFile, Tensor
+
+if TYPE_CHECKING:
+    import numpy.typing as npt
+
+GROUP_MULTIPLE = 16
+WHOLE_ROW = -1
+_CHUNK_WEIGHTS = 2**22
+
+
+@dataclass(frozen=True)
+class Encoding:
+    number: str
+    bits: int = 0  # for float weights
+    group: int | None = None
+    offset: str = "centre"
+    small_bits: int | None = None
+    sub_block: int | None = None
+    table: bytes | None = None
+
+
+class View(NamedTuple):
+    """Rows of raw elements. Strides count elements."""
+
+    data: memoryview
+    row_stride: int
+    column_stride: int
+
+    @classmethod
+    def of(cls, values: "npt.NDArray[Any]") -> Self:
+        if not values.flags.forc:
+            values = values.copy("K")
+        rows, columns = (abs(stride) // values.itemsize for stride in values.strides)
+        return cls(values.ravel("K").data.cast("B"), rows, columns)
+
+    @classmethod
+    def from_row(cls, tensor: Tensor, first: int) -> Self:
+        return cls(tensor.data[first * tensor.strides[0] * tensor.item_bytes :], *tensor.strides)
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """[outputs, inputs].
+
+    `read(first, count)` gives those rows' "floats", or else their "words" (a stream of `code_bits` codes), "scales",
+    and whichever of "offsets", "sub_scales" and "sub_minimums" the encoding has. With an `order`, groups are runs of
+    the columns that it lists, where -1 is padding. `group_size` is the file's own, for users to see.
+    """
+
+    shape: tuple[int, int]
+    encoding: Encoding
+    read: Callable[[int, int], Mapping[str, View]]
+    files: tuple[MappedFile, ...]
+    code_bits: int = 0
+    order: memoryview | None = None
+    group_size: int | None = None
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        rows, columns = tensor.shape
+        return cls(
+            (rows, columns),
+            Encoding(tensor.dtype),
+            lambda first, count: {"floats": View.from_row(tensor, first)},
+            (tensor.file,),
+        )
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    @property
+    def bits(self) -> int:
+        return self.encoding.bits or (32 if self.encoding.number == "float32" else 16)
+
+    def chunks(self, multiple: int = 1) -> Iterator[tuple[int, Mapping[str, View]]]:
+        """Runs of rows, each with its length. Only the current run takes up memory."""
+        rows, columns = self.shape
+        run = max(1, _CHUNK_WEIGHTS * 16 // self.bits // (columns * multiple)) * multiple
+        for first in range(0, rows, run):
+            count = min(run, rows - first)
+            yield count, self.read(first, count)
+            for file in self.files:
+                file.release()
+
+    def equals(self, other: "Matrix") -> bool:
+        """Whether two float matrices are plainly the same, byte for byte."""
+        if self.encoding.bits or (self.encoding, self.shape) != (other.encoding, other.shape):
+            return False
+        for (count, ours), (_, theirs) in zip(self.chunks(), other.chunks(), strict=True):
+            a, b, size = ours["floats"], theirs["floats"], count * self.shape[1] * self.bits // 8
+            if not a[1:] == b[1:] == (self.shape[1], 1) or a.data[:size].tobytes() != b.data[:size].tobytes():
+                return False
+        return True

@@ -1,0 +1,121 @@
+"""Meta's own layout for Llama 1 to 3: params.json, with shards or one merged file."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from tokenloom.checkpoint.checkpoint import Checkpoint
+from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.containers import read_tensors
+from tokenloom.checkpoint.matrix import Encoding, Matrix, View
+from tokenloom.checkpoint.row_orders import from_rotary_pairs
+from tokenloom.checkpoint.tensor import FLOAT_TYPES, Tensor
+from tokenloom.checkpoint.weights import Weights
+from tokenloom.errors import CheckpointError
+
+# Meta's name: Transformers' name, and the axis on which shards join
+_NAMES = {
+    "tok_embeddings": ("model.embed_tokens", 1),
+    "norm": ("model.norm", None),
+    "output": ("lm_head", 0),
+    "attention_norm": ("input_layernorm", None),
+    "attention.wq": ("self_attn.q_proj", 0),
+    "attention.wk": ("self_attn.k_proj", 0),
+    "attention.wv": ("self_attn.v_proj", 0),
+    "attention.wo": ("self_attn.o_proj", 1),
+    "ffn_norm": ("post_attention_layernorm", None),
+    "feed_forward.w1": ("mlp.gate_proj", 0),
+    "feed_forward.w3": ("mlp.up_proj", 0),
+    "feed_forward.w2": ("mlp.down_proj", 1),
+}
+
+
+def _translate(params: Config, vocab_size: int) -> Config:
+    width, heads = params.count("dim"), params.count("n_heads")
+    multiple = params.count("multiple_of", default=256)
+    inner = int(8 * width // 3 * params.number("ffn_dim_multiplier", default=1))
+    base, epsilon = params.number("rope_theta", default=10000, low=1), params.number("norm_eps", default=1e-5)
+    for name in ("quantization_args", "lora_args", "moe_args", "moe", "sliding_window"):
+        if params.get(name):
+            params.refuse(name, "absent")
+    rope: dict[str, Any] = {"rope_theta": base}
+    if params.flag("use_scaled_rope", default=False):
+        # The factor is not stored. Llama 3.2's 1B and 3B use 32, and the others 8.
+        factor = params.number("rope_scaling_factor", default=32 if width in (2048, 3072) else 8)
+        rope |= {"rope_type": "llama3", "factor": factor, "original_max_position_embeddings": 8192}
+    # Nor is the window, so the generation is told by its other settings.
+    window = (
+        131072 if "factor" in rope else {500000: 8192, 1000000: 16384}.get(int(base), 2048 if epsilon < 5e-6 else 4096)
+    )
+    stated_vocabulary = params.get("vocab_size") not in (None, -1)
+    return Config(
+        params.path,
+        {
+            "model_type": "llama",
+            "hidden_size": width,
+            "intermediate_size": -(-inner // multiple) * multiple,
+            "num_hidden_layers": params.count("n_layers"),
+            "num_attention_heads": heads,
+            "num_key_value_heads": params.count("n_kv_heads", default=heads),
+            "vocab_size": params.count("vocab_size") if stated_vocabulary else vocab_size,
+            "max_position_embeddings": params.count("max_seq_len", default=window),
+            "rms_norm_eps": epsilon,
+            "rope_parameters": rope,
+        },
+    )
+
+
+def _joined(slices: list[Tensor], axis: int, rotary_heads: int | None) -> Matrix:
+    height, width = slices[0].shape
+    shape = (height * len(slices), width) if axis == 0 else (height, width * len(slices))
+    rotary = rotary_heads and shape[0] % (2 * rotary_heads) == 0  # another shape is refused when it is taken
+    order = from_rotary_pairs(shape[0], rotary_heads) if rotary and rotary_heads else None
+
+    def read(first: int, count: int) -> dict[str, View]:
+        rows: npt.NDArray[Any] = np.arange(first, first + count) if order is None else order[first:][:count]
+        if axis == 1:
+            return {"floats": View.of(np.hstack([piece.raw()[rows] for piece in slices]))}
+        values = np.empty((count, width), slices[0].raw().dtype)
+        for index, piece in enumerate(slices):
+            here = rows // height == index
+            values[here] = piece.raw()[rows[here] % height]
+        return {"floats": View.of(values)}
+
+    return Matrix(shape, Encoding(slices[0].dtype), read, tuple(piece.file for piece in slices))
+
+
+def read_meta(params: Config, paths: list[Path]) -> Checkpoint:
+    shards = [read_tensors(path) for path in paths]
+    heads = params.count("n_heads")
+    rotary_heads = {"attention.wq": heads, "attention.wk": params.count("n_kv_heads", default=heads)}
+    tensors: dict[str, Tensor | Matrix] = {}
+    for name in sorted({name for shard in shards for name in shard if not name.endswith("rope.freqs")}):
+        for path, shard in zip(paths, shards, strict=True):
+            if name not in shard or (shard[name].shape, shard[name].dtype) != (
+                shards[0][name].shape,
+                shards[0][name].dtype,
+            ):
+                raise CheckpointError(f"{path} lacks {name!r}, or has it in another shape. The shards may be mixed up")
+        slices = [shard[name] for shard in shards]
+        match = re.fullmatch(r"(layers\.\d+\.)?(.*)\.weight", name)
+        if not match or match[2] not in _NAMES:
+            tensors[name] = slices[0]
+            continue
+        renamed, axis = _NAMES[match[2]]
+        renamed = f"model.{match[1]}{renamed}.weight" if match[1] else f"{renamed}.weight"
+        if axis is None or len(slices[0].shape) != 2 or slices[0].dtype not in FLOAT_TYPES or not slices[0].size:
+            tensors[renamed] = slices[0]
+            continue
+        if match[2] == "tok_embeddings" and slices[0].shape[1] == params.count("dim"):
+            axis = 0  # Llama 3 splits it by vocabulary
+        tensors[renamed] = _joined(slices, axis, rotary_heads.get(match[2]))
+
+    embedding = tensors.get("model.embed_tokens.weight")
+    config = _translate(params, embedding.shape[0] if embedding and embedding.shape else 1)
+    folder = params.path.parent
+    return Checkpoint(
+        config, Config(params.path, {}), Weights(paths[0] if len(paths) == 1 else folder, tensors), folder
+    )

@@ -1,0 +1,32 @@
+"""The ways in which Transformers-style checkpoints quantise a layer."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.weights import Packing
+
+SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
+
+
+def read_settings(config: Config, folder: Path) -> Config:
+    """The quantisation settings, empty if there are none. Those in the config win over a file of their own."""
+    path = next((folder / name for name in SETTINGS_FILES if (folder / name).exists()), None)
+    own, inline = Config.read(path).values if path else {}, config.section("quantization_config").values
+    return Config(
+        config.path if inline or not path else path, {**own, **{k: v for k, v in inline.items() if v is not None}}
+    )
+
+
+def packing_for(settings: Config, names: Collection[str] = ()) -> Packing | None:
+    """Refuses what it cannot read. A bare file has no settings, and is known by its tensors' names."""
+    if not settings.values and not any(name.endswith(".qweight") for name in names):
+        return None
+
+    from tokenloom.checkpoint.packings import awq, compressed, gptq
+
+    methods = {"gptq": gptq.packing, "awq": awq.packing, "compressed-tensors": compressed.packing}
+    unnamed = "awq" if settings.get("w_bit") else "gptq"
+    if settings.get("quant_method") is None and (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
+        settings.refuse("quant_method", f"one of {', '.join(methods)}: this is bitsandbytes")
+    return methods[settings.choice("quant_method", among=methods, default=unnamed)](settings)

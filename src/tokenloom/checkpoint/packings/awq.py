@@ -1,0 +1,63 @@
+"""AWQ's GEMM layout, in which a word holds one input's codes for eight outputs."""
+
+import numpy as np
+
+from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.matrix import Matrix, View
+from tokenloom.checkpoint.packings import groups
+from tokenloom.checkpoint.packings.groups import WORDS, Values
+from tokenloom.checkpoint.weights import Packing, Weights
+
+_NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
+
+
+def _along_inputs(words: Values) -> Values:
+    """From [inputs, outputs / 8] to [outputs, inputs / 8], by transposing each square of 8 by 8 nibbles."""
+    if len(words) % 8:
+        words = np.pad(words, ((0, -len(words) % 8), (0, 0)))
+    rows = [words[i::8].copy() for i in range(8)]
+    for distance, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
+        for low in (i for i in range(8) if not i & distance):
+            differing = (rows[low] >> 4 * distance ^ rows[low + distance]) & mask
+            rows[low + distance] ^= differing
+            rows[low] ^= differing << 4 * distance
+    return np.stack([rows[nibble] for nibble in _NIBBLE_OF_OUTPUT], axis=-1).reshape(len(rows[0]), -1).T
+
+
+def packing(settings: Config) -> Packing:
+    if str(settings.get("version") or "gemm").lower() != "gemm":
+        settings.refuse("version", "gemm, the one AWQ layout that Tokenloom reads")
+    if settings.count("bits", "w_bit", default=4) != 4:
+        settings.refuse("bits" if settings.get("bits") else "w_bit", "4")
+    settings.choice("backend", among=("autoawq", "auto", "auto_trainable", "gemm", "gemm_triton"), default="autoawq")
+
+    def read_layer(weights: Weights, layer: str, outputs: int, inputs: int) -> Matrix | None:
+        if f"{layer}.qweight" not in weights:
+            return None
+        if outputs % 8:
+            weights.refuse(layer, f"has {outputs} outputs, and AWQ packs them in eights")
+        codes = weights.take(f"{layer}.qweight", inputs, outputs // 8, types=WORDS)
+        scales = weights.take(f"{layer}.scales", None, outputs)
+        count = scales.shape[0]
+        stored = weights.take(f"{layer}.qzeros", count, outputs // 8, types=WORDS)
+        stated = [settings.get("group_size"), settings.get("q_group_size")]
+
+        def zeros() -> Values:
+            return (
+                groups.unpack(stored.raw(), 4, outputs)
+                .reshape(count, -1, 8)[..., _NIBBLE_OF_OUTPUT]
+                .reshape(count, -1)
+                .T
+            )
+
+        return groups.grouped_matrix(
+            (outputs, inputs),
+            4,
+            groups.find_groups(weights, layer, inputs, count, stated, None),
+            lambda first, rows: View.of(_along_inputs(codes.raw()[:, first // 8 :][:, : rows // 8])),
+            scales.transposed(),
+            zeros,
+            [codes.file, stored.file],
+        )
+
+    return read_layer

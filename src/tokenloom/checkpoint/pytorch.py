@@ -1,0 +1,179 @@
+"""PyTorch's .pt, .pth and .bin files: the zip of version 1.6 and later, and the plain stream before it."""
+
+import io
+import math
+import struct
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, cast
+
+from tokenloom.checkpoint.files import FETCH_AGAIN
+from tokenloom.checkpoint.tensor import MappedFile, Tensor, are_counts
+from tokenloom.checkpoint.unpickle import RefusedPickleError, unpickle
+from tokenloom.errors import CheckpointError
+
+ZIP_MAGIC = b"PK\x03\x04"
+
+
+@dataclass(frozen=True)
+class _Type:
+    name: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class _Storage:
+    key: str
+    type: _Type
+    count: int
+
+
+@dataclass(frozen=True)
+class _Claim:
+    storage: _Storage
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def _claim(storage: Any, offset: Any, shape: Any, strides: Any, *_: object) -> _Claim:
+    if not (
+        isinstance(storage, _Storage)
+        and all(map(are_counts, ([offset], shape, strides)))
+        and len(shape) == len(strides)
+    ):
+        raise ValueError("a tensor is described wrongly")
+    return _Claim(storage, offset, tuple(shape), tuple(strides))
+
+
+def _ordered_dict(pairs: Any = ()) -> dict[str, Any]:
+    if len(pairs) > 2**16 or not all(isinstance(pair[0], str) for pair in pairs):
+        raise ValueError("a dict is described wrongly")
+    result = dict(pairs)
+    if isinstance(pairs, list):
+        pairs.clear()  # or a short pickle could have one long list copied over and over
+    elif pairs:
+        raise ValueError("a dict is described wrongly")
+    return result
+
+
+_TYPES = {
+    "Double": _Type("float64", 8),
+    "Float": _Type("float32", 4),
+    "Half": _Type("float16", 2),
+    "BFloat16": _Type("bfloat16", 2),
+    "Long": _Type("int64", 8),
+    "Int": _Type("int32", 4),
+    "Short": _Type("int16", 2),
+    "Char": _Type("int8", 1),
+    "Byte": _Type("uint8", 1),
+    "Bool": _Type("bool", 1),
+}
+_ALLOWED = {
+    "collections.OrderedDict": _ordered_dict,
+    "torch._utils._rebuild_tensor_v2": _claim,
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    **{f"torch.{name}Storage": type for name, type in _TYPES.items()},
+}
+
+
+class _Pickles:
+    def __init__(self) -> None:
+        self.storages: dict[str, _Storage] = {}
+
+    def _storage(self, identity: Any) -> _Storage:
+        kind, element, key, _, count, *view = identity
+        if (
+            kind != "storage"
+            or not isinstance(element, _Type)
+            or not isinstance(key, str)
+            or not are_counts([count])
+            or any(view)
+        ):
+            raise ValueError("a storage is described wrongly")
+        self.storages.setdefault(key, _Storage(key, element, count))
+        return _Storage(key, element, count)
+
+    def read(self, stream: IO[bytes]) -> Any:
+        return unpickle(stream, _ALLOWED, self._storage)
+
+
+def _read_zip(file: MappedFile) -> tuple[Any, Callable[[str], memoryview]]:
+    with zipfile.ZipFile(file.path) as archive:
+        entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+
+    def record(name: str) -> memoryview:
+        if name not in entries:
+            raise ValueError(f"it has no record {name[:80]!r}")
+        entry = entries[name]
+        if entry.compress_type != zipfile.ZIP_STORED:
+            raise CheckpointError(
+                f"{file.path} has been compressed, which PyTorch never does. Save it again with torch.save"
+            )
+        # The local header's padding is not the one that the central directory shows.
+        magic, name_length, extra_length = struct.unpack_from("<4s22xHH", file.bytes, entry.header_offset)
+        if magic != ZIP_MAGIC:
+            raise ValueError(f"the record {name[:80]!r} is not where its directory says")
+        return file.bytes[entry.header_offset + 30 + name_length + extra_length :][: entry.file_size]
+
+    if "byteorder" in entries and record("byteorder") != b"little":
+        raise CheckpointError(f"{file.path} is big-endian, which Tokenloom does not read")
+    return _Pickles().read(io.BytesIO(record("data.pkl")[: 2**27])), lambda key: record(f"data/{key}")
+
+
+def _read_stream(file: MappedFile) -> tuple[Any, Callable[[str], memoryview]]:
+    pickles = _Pickles()
+    _, _, _, state, keys = (pickles.read(cast(IO[bytes], file.map)) for _ in range(5))
+    records, at = {}, file.map.tell()
+    for key in keys:
+        if not isinstance(key, str):
+            raise ValueError("a storage's name is not text")
+        size = pickles.storages[key].count * pickles.storages[key].type.bytes
+        records[key] = file.bytes[at + 8 :][:size]  # after its element count
+        at += 8 + size
+    return state, records.__getitem__
+
+
+def _tensor(file: MappedFile, name: str, claim: _Claim, record: memoryview) -> Tensor:
+    type, size = claim.storage.type, math.prod(claim.shape)
+    last = claim.offset + sum((n - 1) * stride for n, stride in zip(claim.shape, claim.strides, strict=True))
+    if size and max(last + 1, size) * type.bytes > len(record):
+        raise ValueError(f"{name!r} reaches past the end of its storage")
+    strides = tuple(stride if n > 1 else 1 for n, stride in zip(claim.shape, claim.strides, strict=True))
+    return Tensor(name, file, record[claim.offset * type.bytes :], type.name, type.bytes, claim.shape, strides)
+
+
+def read_pytorch(path: Path) -> dict[str, Tensor]:
+    file = MappedFile(path)
+    try:
+        state, record = (_read_zip if file.bytes[:4] == ZIP_MAGIC else _read_stream)(file)
+        if not isinstance(state, dict):
+            raise ValueError("it holds no dict of tensors")
+        state = next((state[key] for key in ("state_dict", "model") if isinstance(state.get(key), dict)), state)
+        return {
+            str(name): _tensor(file, str(name), claim, record(claim.storage.key))
+            for name, claim in state.items()
+            if isinstance(claim, _Claim)
+        }
+    except RefusedPickleError as error:
+        raise CheckpointError(
+            f"{path} {error}, which a file of plain weights has no need of. Tokenloom runs nothing from a "
+            "checkpoint: save the model's state_dict alone, or use safetensors"
+        ) from None
+    except CheckpointError:
+        raise
+    except (
+        zipfile.BadZipFile,
+        ValueError,
+        LookupError,
+        TypeError,
+        OSError,
+        OverflowError,
+        NotImplementedError,
+        struct.error,
+    ) as error:
+        raise CheckpointError(f"{path} is cut off or damaged ({str(error)[:200]}). {FETCH_AGAIN}") from None
+    finally:
+        file.release()

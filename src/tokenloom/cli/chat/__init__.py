@@ -1,0 +1,35 @@
+"""`tokenloom chat`."""
+
+import sys
+from typing import Any
+
+import click
+
+from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, given, load_from
+from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES
+
+
+@click.command(
+    params=[
+        MODEL,
+        flag("--system", str, "TEXT", "A system message."),
+        SHOW_PROBABILITIES,
+        JSON,
+        *GENERATION_FLAGS,
+        *LOAD_FLAGS,
+    ]
+)
+def chat(system: str | None, as_json: bool, **values: Any) -> None:
+    """Talk to a model. In the chat, /help lists the commands.
+
+    \b
+    tokenloom chat HuggingFaceTB/SmolLM2-135M-Instruct --bits 8
+    """
+    from tokenloom.cli.chat.loop import run
+    from tokenloom.cli.chat.session import Session
+
+    with load_from(values) as model:
+        options = given([*GENERATION_FLAGS, SHOW_PROBABILITIES], values)
+        status = run(Session(model, values["source"], system or None, options, as_json))
+    if status:
+        sys.exit(status)

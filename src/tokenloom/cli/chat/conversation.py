@@ -1,0 +1,51 @@
+"""What has been said, and the prompt that it makes."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+PLAIN_STOPS = ("\nHuman:", "\nAssistant:")
+
+
+class Turn(NamedTuple):
+    question: str
+    answer: str
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Immutable, so that a command or reply that fails has changed nothing.
+
+    `unanswered` is a last message that got no reply. The model no longer sees the first `dropped` turns.
+    """
+
+    system: str | None = None
+    turns: list[Turn] = field(default_factory=list)
+    unanswered: str | None = None
+    dropped: int = 0
+
+    def messages(self, first_turn: int = 0) -> list[dict[str, str]]:
+        said = [] if self.system is None else [("system", self.system)]
+        for turn in self.turns[first_turn:]:
+            said += [("user", turn.question), ("assistant", turn.answer)]
+        if self.unanswered is not None:
+            said.append(("user", self.unanswered))
+        return [{"role": role, "content": content} for role, content in said]
+
+    def turns_to_drop(self, count: Callable[[list[dict[str, str]]], float], limit: int) -> int:
+        """How many turns to leave out for a prompt of at most `limit` tokens; all of them if that cannot be had.
+
+        Dropping a turn spoils the cache after the system message, so a quarter of the room is cleared at once.
+        """
+        if count(self.messages(self.dropped)) <= limit:
+            return self.dropped
+        return bisect_left(
+            range(len(self.turns)), True, self.dropped, key=lambda first: count(self.messages(first)) <= limit * 3 // 4
+        )
+
+
+def plain_prompt(messages: list[dict[str, str]]) -> str:
+    """For a model with no chat template."""
+    forms = {"system": "{}\n\n", "user": "Human: {}\n", "assistant": "Assistant: {}\n"}
+    return "".join(forms[message["role"]].format(message["content"]) for message in messages) + "Assistant:"

@@ -1,0 +1,81 @@
+"""Reading entries from a terminal, with line editing and history."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.enums import DEFAULT_BUFFER
+from prompt_toolkit.filters import has_focus
+from prompt_toolkit.history import FileHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.output import create_output
+
+from tokenloom.cli.chat.entries import is_open
+from tokenloom.cli.terminal import DIM, YELLOW, note
+
+
+class _History(FileHistory):
+    """Private to the user. If it cannot be kept on disk, it still lasts for this chat."""
+
+    def __init__(self) -> None:
+        state = os.environ.get("XDG_STATE_HOME", "")
+        path = Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "tokenloom/chat_history")
+        super().__init__(path)
+        try:
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+        except OSError as error:
+            note(f"What you type will not be remembered: cannot write {path} ({error.strerror}).", YELLOW)
+
+    def load_history_strings(self) -> Iterable[str]:
+        try:
+            return super().load_history_strings()
+        except OSError:
+            return []
+
+    def store_string(self, string: str) -> None:
+        with contextlib.suppress(OSError):
+            super().store_string(string)
+
+
+def _keys() -> KeyBindings:
+    keys = KeyBindings()
+
+    @keys.add("enter", filter=has_focus(DEFAULT_BUFFER))
+    def send(event: KeyPressEvent) -> None:
+        if is_open(event.current_buffer.text):
+            event.current_buffer.insert_text("\n")
+        else:
+            event.current_buffer.validate_and_handle()
+
+    @keys.add("escape", "enter", filter=has_focus(DEFAULT_BUFFER))
+    def new_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    return keys
+
+
+def typed_entries() -> Iterator[str]:
+    """Until Ctrl-D. Ctrl-C discards what has been typed."""
+    editor: PromptSession[str] = PromptSession(
+        [("bold", ">>> ")],
+        multiline=True,
+        prompt_continuation=lambda width, line, wrapped: " " * width if wrapped else "... ",
+        key_bindings=_keys(),
+        history=_History(),
+        enable_suspend=True,
+        output=create_output(always_prefer_tty=True),
+    )
+    while True:
+        try:
+            note("")
+            entry = editor.prompt()
+        except KeyboardInterrupt:
+            if not editor.default_buffer.text:
+                note("To leave, press Ctrl-D or type /quit.", DIM)
+        except EOFError:
+            return
+        else:
+            yield entry

@@ -1,0 +1,40 @@
+"""Reads entries and acts on them until the user leaves."""
+
+import re
+
+from tokenloom.cli.chat.commands import Quit, obey
+from tokenloom.cli.chat.entries import piped_entries
+from tokenloom.cli.chat.session import Session
+from tokenloom.cli.terminal import DIM, RED, YELLOW, note
+from tokenloom.errors import ArgumentError, GenerationError, TokenloomError
+
+
+def run(session: Session) -> int:
+    """An error never ends the chat. With piped input, where no one may see it, it sets the status that is returned."""
+    if not session.model.info.has_chat_template:
+        note("This model has no chat template, so a plain Human/Assistant one is used.", YELLOW)
+    if session.interactive:
+        from tokenloom.cli.chat.editor import typed_entries
+
+        note(f"Chatting with {session.source}")
+        note("/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.", DIM)
+        entries = typed_entries()
+    else:
+        entries = piped_entries()
+
+    status = 0
+    for entry in entries:
+        try:
+            if re.search(r"[\ud800-\udfff]", entry):
+                raise ArgumentError("That entry is not UTF-8 text, so it was left out")
+            obey(session, entry)
+        except Quit:
+            break
+        except KeyboardInterrupt:
+            if not session.interactive:
+                raise
+            note("")
+        except (TokenloomError, MemoryError) as error:
+            note(f"Error: {str(error) or 'out of memory'}", RED)
+            status = 1 if isinstance(error, GenerationError | MemoryError) else 2
+    return 0 if session.interactive else status

@@ -1,0 +1,102 @@
+"""Saved chats. Every later release must open what this one writes: docs/chat.md describes the format."""
+
+import json
+import os
+import stat
+import tempfile
+from pathlib import Path
+
+from tokenloom import checks
+from tokenloom.checkpoint.files import parse_object
+from tokenloom.cli.chat.conversation import Conversation, Turn
+from tokenloom.errors import ArgumentError
+from tokenloom.units import format_bytes
+
+FORMAT = "tokenloom-chat"
+VERSION = 1
+MAX_BYTES = 64_000_000
+
+
+def dumps(conversation: Conversation, model: str) -> bytes:
+    model = os.fsencode(model).decode(errors="replace")
+    stored = {"format": FORMAT, "version": VERSION, "model": model, "messages": conversation.messages()}
+    return (json.dumps(stored, ensure_ascii=False, indent=2) + "\n").encode()
+
+
+def loads(data: bytes, path: Path) -> Conversation:
+    stored = parse_object(data, path)
+    if stored.get("format") != FORMAT:
+        raise ArgumentError(f'{path} is not a saved chat: its "format" is not "{FORMAT}"')
+    version = checks.integer(f"The version in {path}", stored.get("version"), 1)
+    if version > VERSION:
+        raise ArgumentError(f"{path} is version {version} of the format, and this release reads {VERSION}. Upgrade it")
+    messages = stored.get("messages")
+    if not isinstance(messages, list):
+        checks.refuse(f"The messages in {path}", messages, "a list")
+
+    system, said = None, list[str]()
+    for index, message in enumerate(messages):
+        name = f"message {index + 1} in {path}"
+        if not isinstance(message, dict):
+            checks.refuse(name, message, "an object with a role and content")
+        content = checks.text(f"The content of {name}", message.get("content"))
+        if index == 0 and message.get("role") == "system":
+            system = content
+        else:
+            checks.one_of(f"The role of {name}", message.get("role"), ["assistant" if len(said) % 2 else "user"])
+            said.append(content)
+    return Conversation(system, list(map(Turn, said[::2], said[1::2])), said[-1] if len(said) % 2 else None)
+
+
+class ChatFiles:
+    """One conversation's files. It replaces a file unasked only if that still holds what it last read or wrote."""
+
+    def __init__(self) -> None:
+        self._known: dict[Path, bytes] = {}
+        self.latest: Path | None = None
+
+    def load(self, path: Path) -> Conversation:
+        try:
+            data = _read(path)
+        except OSError as error:
+            raise ArgumentError(f"Cannot read {path}: {error.strerror}") from None
+        if len(data) > MAX_BYTES:
+            raise ArgumentError(f"{path} is over the limit of {format_bytes(MAX_BYTES)} for a saved chat")
+        conversation = loads(data, path)
+        self._known, self.latest = {Path(os.path.realpath(path)): data}, path
+        return conversation
+
+    def save(self, path: Path, conversation: Conversation, model: str, *, overwrite: bool) -> None:
+        data = dumps(conversation, model)
+        if len(data) > MAX_BYTES:
+            raise ArgumentError(f"This chat is over the limit of {format_bytes(MAX_BYTES)} for a saved chat")
+        target = Path(os.path.realpath(path))  # a link stays a link
+        try:
+            if os.path.lexists(target) and _read(path) != self._known.get(target) and not overwrite:
+                raise ArgumentError(f"{path} exists and is not this chat. Pick another name, or replace it with /save!")
+            _write(target, data)
+        except OSError as error:
+            raise ArgumentError(f"Cannot write {path}: {error.strerror}") from None
+        self._known[target], self.latest = data, path
+
+
+def _read(path: Path) -> bytes:
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise ArgumentError(f"{path} is not a regular file")
+    with path.open("rb") as file:
+        return file.read(MAX_BYTES + 1)
+
+
+def _write(path: Path, data: bytes) -> None:
+    """All or nothing. A new file is private to the user, and an old one keeps its permissions."""
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".chat-")
+    try:
+        with open(descriptor, "wb") as file:
+            if path.exists():
+                os.fchmod(descriptor, stat.S_IMODE(path.stat().st_mode))
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(temporary, path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)

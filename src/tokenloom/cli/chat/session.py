@@ -1,0 +1,154 @@
+"""A chat's state, and getting a reply."""
+
+import contextlib
+import math
+import signal
+import sys
+import termios
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+from tokenloom.cli.chat.conversation import PLAIN_STOPS, Conversation, Turn, plain_prompt
+from tokenloom.cli.chat.saved import ChatFiles
+from tokenloom.cli.terminal import DIM, YELLOW, note, summary, takes_escapes, write_json
+from tokenloom.cli.views import CANDIDATES, ProbabilityView, TextView, View
+from tokenloom.errors import ArgumentError
+from tokenloom.model import MAX_TOKEN_CHARACTERS, Model, interactive_defaults
+from tokenloom.options import Prompt
+from tokenloom.results import Completion
+from tokenloom.streams import Stream
+
+REPLY_ROOM = 1024  # the most tokens kept free for a reply that has no `max_tokens`
+
+
+class Session:
+    """`options` holds what the user set: generation options, and `show_probabilities`."""
+
+    def __init__(self, model: Model, source: str, system: str | None, options: dict[str, Any], as_json: bool) -> None:
+        self.model = model
+        self.source = source
+        self.interactive = sys.stdin is not None and sys.stdin.isatty()
+        self.conversation = Conversation()
+        self.files = ChatFiles()
+        self._as_json = as_json
+        self._plain = not model.info.has_chat_template
+        self._window = model._window
+        self._limiter = "context window" if self._window == model.info.context_length else "cache"
+        self.configure(system, {name: value for name, value in options.items() if value not in ((), [], {})})
+
+    def configure(self, system: str | None, options: dict[str, Any]) -> None:
+        """Takes both or neither. A request that is closed unread has been checked, and has computed nothing."""
+        if self._plain and options.get("template_args"):
+            raise ArgumentError("template-args needs a chat template, and this model has none")
+        self.model.stream(self._prompt(Conversation(system, [], "Hi").messages()), **self._request(options)).close()
+        self.options = options
+        self.conversation = replace(self.conversation, system=system)
+
+    def ask(self, question: str) -> None:
+        self.conversation = replace(self.conversation, unanswered=question)
+        self._answer(self.conversation)
+
+    def retry(self) -> None:
+        """The old reply stays unless there is a new one."""
+        before = self.conversation
+        if before.unanswered is not None:
+            self._answer(before)
+        elif not before.turns:
+            raise ArgumentError("There is no message to retry yet")
+        else:
+            *turns, last = before.turns
+            self._answer(Conversation(before.system, turns, last.question, min(before.dropped, len(turns))))
+            fixed = "seed" in self.options or self._request(self.options)["temperature"] == 0
+            if fixed and self.conversation.turns[-1] == last:
+                note("The same reply again. To vary it, change the seed or raise the temperature with /set.", YELLOW)
+
+    def _prompt(self, messages: list[dict[str, str]]) -> Prompt:
+        return plain_prompt(messages) if self._plain else messages
+
+    def _request(self, options: dict[str, Any]) -> dict[str, Any]:
+        request = interactive_defaults(self.model) | options
+        if request.pop("show_probabilities", False):
+            request.setdefault("logprobs", CANDIDATES)
+        if self._plain:
+            request["stop"] = (*request.get("stop", ()), *PLAIN_STOPS)
+        return request
+
+    def _count(self, messages: list[dict[str, str]]) -> float:
+        if sum(len(message["content"]) for message in messages) > MAX_TOKEN_CHARACTERS * self._window:
+            return math.inf
+        encoding = {name: self.options.get(name) for name in ("add_special_tokens", "template_args")}
+        return len(self.model.encode(self._prompt(messages), **encoding))
+
+    def _answer(self, asked: Conversation) -> None:
+        assert asked.unanswered is not None
+        wanted = self.options.get("max_tokens", min(self._window // 4, REPLY_ROOM))
+        room = max(1, min(wanted, self._window // 2), self.options.get("min_tokens", 0))
+        dropped = asked.turns_to_drop(self._count, self._window - room)
+        with self.model.stream(self._prompt(asked.messages(dropped)), **self._request(self.options)) as stream:
+            if count := dropped - asked.dropped:
+                oldest = "turn" if count == 1 else f"{count} turns"
+                kept = ", and kept the system message" if asked.system else ""
+                note(f"The {self._limiter} is full: dropped the oldest {oldest}{kept}.", YELLOW)
+            with _keyboard_stops(stream) if self.interactive else contextlib.nullcontext():
+                text, completion, speed = self._show(stream)
+                if completion or text:
+                    turn = Turn(asked.unanswered, text.rstrip() if self._plain else text)
+                    self.conversation = Conversation(asked.system, [*asked.turns, turn], None, dropped)
+        if not completion:
+            note(f"Stopped after {speed}." if text else "Stopped before any reply. /retry asks again.", DIM)
+            return
+        note(summary(completion, cached=True), DIM)
+        if completion.finish_reason == "length":
+            capped = completion.usage.completion_tokens == self.options.get("max_tokens")
+            cause = "it reached max-tokens" if capped else f"the {self._limiter} ({self._window} tokens) is full"
+            note(f"The reply was cut short: {cause}.", YELLOW)
+
+    def _view(self) -> View | None:
+        if self._as_json:
+            return None
+        if self.options.get("show_probabilities"):
+            return ProbabilityView()
+        if not takes_escapes(sys.stdout):
+            return TextView()
+        from tokenloom.cli.chat.live import MarkdownView
+
+        return MarkdownView()
+
+    def _show(self, stream: Stream) -> tuple[str, Completion | None, str]:
+        """The text; the completion, unless the stream was closed early; and the speed by the clock."""
+        view, text, completion, times = self._view(), "", None, []
+        try:
+            for piece in stream:
+                times.append(time.perf_counter())
+                new = piece.text.lstrip() if self._plain and not text else piece.text
+                text += new
+                completion = piece.completion
+                if view:
+                    view.add(new, piece.tokens or ())
+        finally:
+            if view:
+                view.finish()
+        if completion and not view:
+            write_json(asdict(completion))
+        speed = f"{len(times)} tokens at {(len(times) - 1) / (times[-1] - times[0]):.1f}/s" if times[1:] else "1 token"
+        return text, completion, speed
+
+
+@contextlib.contextmanager
+def _keyboard_stops(stream: Stream) -> Iterator[None]:
+    """Ctrl-C closes the stream and raises nothing, so it cannot land in the middle of drawing or of the cache's books.
+
+    Other keys wait for the next prompt unseen: their echo would move the cursor under the reply.
+    """
+    modes = termios.tcgetattr(sys.stdin)
+    silent = [*modes[:3], modes[3] & ~termios.ECHO, *modes[4:]]
+    handler = signal.signal(signal.SIGINT, lambda *_: stream.close())
+    try:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, silent)
+        yield
+    finally:
+        with contextlib.suppress(termios.error):  # the terminal has gone
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
+        signal.signal(signal.SIGINT, handler)

@@ -1,0 +1,66 @@
+"""Token ids and logits in the caller's kind of array: lists, NumPy or PyTorch."""
+
+import re
+from typing import Any
+
+from tokenloom import checks
+from tokenloom.errors import ArgumentError
+
+_DEVICE = re.compile(r"auto|\d+|(cpu|cuda|mps)(:\d+)?")
+
+
+def is_device(value: object) -> bool:
+    return _DEVICE.fullmatch(str(value)) is not None
+
+
+def check_device(device: object) -> None:
+    """Any device that the scripts name is accepted. The work is done on the CPU."""
+    if device is not None and not is_device(device):
+        checks.refuse("device", device, "a device such as 'cpu' or 'cuda:0'")
+
+
+def is_tensor(value: object) -> bool:
+    return hasattr(value, "new_tensor")
+
+
+def plain(value: Any) -> Any:
+    """Arrays and their elements as lists and numbers, at any depth."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def id_rows(name: str, value: object, vocab_size: int) -> list[list[int]]:
+    """Ids shaped [rows, n]. A flat list is one row."""
+    rows = plain(value)
+    if not isinstance(rows, list) or not rows:
+        checks.refuse(name, value, "token ids shaped [1, n]")
+    rows = [checks.token_ids(name, row, vocab_size) for row in (rows if isinstance(rows[0], list) else [rows])]
+    if not rows[0] or any(len(row) != len(rows[0]) for row in rows):
+        raise ArgumentError(f"The rows of {name} must be equally long, and not empty")
+    return rows
+
+
+def like(example: Any, values: Any, dtype: str = "int64") -> Any:
+    """`values` as a tensor if `example` is one, and otherwise as a NumPy array."""
+    if is_tensor(example):
+        from tokenloom.compat._torch import torch
+
+        return example.new_tensor(values, dtype=getattr(torch, dtype))
+    from tokenloom.compat._numpy import HostArray
+
+    return HostArray.of(values, dtype)
+
+
+def as_asked(ids: list[int], return_tensors: str | None) -> Any:
+    """What a Transformers tokenizer returns for one text. Without PyTorch, "pt" gives an array that stands in."""
+    if return_tensors is None:
+        return ids
+    if checks.one_of("return_tensors", return_tensors, ("pt", "np")) == "pt":
+        try:
+            from tokenloom.compat._torch import HostTensor, torch
+        except ImportError:
+            pass
+        else:
+            return torch.tensor([ids], dtype=torch.int64).as_subclass(HostTensor)
+    return like(None, [ids])

@@ -1,0 +1,137 @@
+"""From the keywords of Transformers' `generate` to Tokenloom's options."""
+
+import math
+import random
+import reprlib
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from tokenloom import checks
+from tokenloom.compat._arrays import plain
+from tokenloom.errors import ArgumentError
+
+DEFAULT_NEW_TOKENS = 20
+
+# With Transformers' defaults. None turns a setting off.
+HONOURED: dict[str, Any] = {
+    "max_new_tokens": None,
+    "max_length": None,
+    "min_new_tokens": None,
+    "min_length": None,
+    "do_sample": False,
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+    "min_p": None,
+    "repetition_penalty": 1.0,
+    "eos_token_id": None,
+    "pad_token_id": None,
+    "bos_token_id": None,
+    "suppress_tokens": None,
+    "bad_words_ids": None,
+    "stop_strings": None,
+    "num_return_sequences": 1,
+    "use_cache": True,  # the results are the same either way
+}
+
+# Features that are not here, each with the value, besides None, that leaves it off.
+_ONLY_OFF: dict[str, Any] = {
+    "num_beams": 1,
+    "num_beam_groups": 1,
+    "early_stopping": False,
+    "length_penalty": 1,
+    "diversity_penalty": 0,
+    "penalty_alpha": 0,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "top_h": None,
+    "no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "guidance_scale": 1,
+    "sequence_bias": None,
+    "begin_suppress_tokens": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "exponential_decay_length_penalty": None,
+    "max_time": None,
+    "logits_processor": [],
+    "stopping_criteria": [],
+    "prefix_allowed_tokens_fn": None,
+    "generation_config": None,
+    "assistant_model": None,
+    "inputs_embeds": None,
+    "past_key_values": None,
+    "return_dict_in_generate": False,
+    "output_scores": False,
+    "output_logits": False,
+    "output_attentions": False,
+    "output_hidden_states": False,
+    "synced_gpus": False,
+}
+
+
+def _turned_on(values: Mapping[str, Any]) -> list[str]:
+    return [name for name, off in _ONLY_OFF.items() if plain(values.get(name)) not in (None, off)]
+
+
+def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The generation settings that a checkpoint's config states."""
+    return {name: config[name] for name in (*HONOURED, *_ONLY_OFF) if config.get(name) is not None}
+
+
+def merge(stored: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's keywords over a model's generation config."""
+    if refused := [f"{name}={reprlib.repr(keywords[name])}" for name in _turned_on(keywords)]:
+        raise ArgumentError(f"generate does not support {' or '.join(refused)}")
+    checks.known_names([name for name in keywords if name not in _ONLY_OFF], HONOURED)
+    for name in _turned_on(stored):
+        if name not in keywords:
+            warnings.warn(f"The generation config sets {name}, which is not supported and is left off", stacklevel=3)
+    return {name: plain(keywords.get(name, stored.get(name))) for name in HONOURED}
+
+
+def lengths(settings: Mapping[str, Any], width: int) -> dict[str, int]:
+    """`max_tokens` and `min_tokens` after a prompt `width` tokens wide."""
+    if settings["max_new_tokens"] is not None:
+        most = checks.integer("max_new_tokens", settings["max_new_tokens"], 0)
+    elif settings["max_length"] is None:
+        most = DEFAULT_NEW_TOKENS
+    elif (most := checks.integer("max_length", settings["max_length"], 0) - width) <= 0:
+        raise ArgumentError(
+            f"The prompt has {width} tokens and max_length, which includes it, is {settings['max_length']}. Raise it"
+        )
+    if settings["min_new_tokens"] is not None:
+        least = checks.integer("min_new_tokens", settings["min_new_tokens"], -1)
+    else:
+        least = checks.integer("min_length", settings["min_length"] or 0, -1) - width
+    return {"max_tokens": most, "min_tokens": min(max(least, 0), most)}
+
+
+def sampling(settings: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
+    """Every option that the checkpoint has a default for is set, so that none comes in a second way."""
+    options = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+    names = ["repetition_penalty"]
+    if settings["do_sample"] is not None and checks.boolean("do_sample", settings["do_sample"]):
+        options |= {"temperature": 1, "seed": ambient_seed()}
+        names += ["temperature", "top_k", "top_p", "min_p"]
+    banned = checks.token_ids("suppress_tokens", settings["suppress_tokens"] or [], vocab_size)
+    words = settings["bad_words_ids"] or []
+    if not isinstance(words, list) or not all(isinstance(word, list) and len(word) == 1 for word in words):
+        checks.refuse("bad_words_ids", words, "a list of words of one token each")
+    ends = settings["eos_token_id"] if isinstance(settings["eos_token_id"], list) else [settings["eos_token_id"]]
+    banned += checks.token_ids("bad_words_ids", [id for (id,) in words if id not in ends], vocab_size)
+    return {
+        **options,
+        **{name: settings[name] for name in names if settings[name] is not None},
+        "logit_bias": dict.fromkeys(banned, -math.inf),
+        "stop": settings["stop_strings"],
+    }
+
+
+def ambient_seed() -> int:
+    """Follows `torch.manual_seed`, as the scripts did, where PyTorch is in use, and otherwise `random.seed`."""
+    torch = sys.modules.get("torch")
+    return random.getrandbits(62) if torch is None else int(torch.randint(2**62, ()))

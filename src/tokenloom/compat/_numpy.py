@@ -1,0 +1,28 @@
+"""What stands in for a tensor where PyTorch is not in use."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from tokenloom.compat._arrays import check_device
+
+
+class HostArray(np.ndarray[Any, Any]):
+    """A NumPy array that also takes a tensor's moves between devices, and stays where it is."""
+
+    @classmethod
+    def of(cls, values: Any, dtype: str) -> Self:
+        return np.asarray(values, dtype).view(cls)
+
+    def to(self, device: object) -> Self:
+        check_device(device)
+        return self
+
+    def cuda(self, device: object = None) -> Self:
+        return self.to(device)
+
+    def cpu(self) -> Self:
+        return self
+
+    def numpy(self) -> "np.ndarray[Any, Any]":
+        return np.asarray(self)

@@ -1,0 +1,41 @@
+"""What the two command-line stand-ins share."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+
+from tokenloom.cli.terminal import note, write
+from tokenloom.errors import GenerationError, TokenloomError
+from tokenloom.streams import Stream
+
+
+@contextlib.contextmanager
+def reporting_errors() -> Iterator[None]:
+    """One line and the `tokenloom` command's exit status, in place of a traceback."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: note(f"Warning: {message}")
+            yield
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except TokenloomError as error:
+        note(f"Error: {error}")
+        sys.exit(1 if isinstance(error, GenerationError) else 2)
+    except (OSError, MemoryError) as error:
+        if isinstance(error, BrokenPipeError):  # or Python tries the failed write again at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        note(f"Error: {str(error) or 'out of memory'}")
+        sys.exit(1)
+
+
+def show(stream: Stream) -> int:
+    """Prints a reply as it comes, and returns its number of tokens."""
+    tokens = 0
+    with stream:
+        for piece in stream:
+            write(piece.text)
+            tokens += len(piece.token_ids)
+    write("\n")
+    return tokens

@@ -1,0 +1,85 @@
+"""A tokenizer with Transformers' calls."""
+
+from typing import Any, NoReturn, Self
+
+from tokenloom import checks
+from tokenloom.compat._arrays import as_asked, plain
+from tokenloom.compat._records import AttrDict
+from tokenloom.loading import Source, load_tokenizer
+from tokenloom.text.codec import Codec
+
+_ID_LIMIT = 2**31  # a model's vocabulary is often padded past its tokenizer's. Such ids have no text
+
+
+class Encoding(AttrDict):
+    """`input_ids` and `attention_mask`."""
+
+    def to(self, device: object) -> "Encoding":
+        return Encoding({name: value.to(device) for name, value in self.items()})
+
+
+class AutoTokenizer:
+    """Get one from `from_pretrained`."""
+
+    def __init__(self, codec: Codec, add_bos_token: bool | None = None) -> None:
+        self._codec = codec
+        self._add_bos_token = add_bos_token
+        self.bos_token, self.bos_token_id = self._special("bos_token")
+        self.eos_token, self.eos_token_id = self._special("eos_token")
+        self.pad_token, self.pad_token_id = self._special("pad_token")
+        self.unk_token, self.unk_token_id = self._special("unk_token")
+
+    @classmethod
+    def from_pretrained(
+        cls, source: Source, *, use_fast: bool = True, add_bos_token: bool | None = None, **unknown: NoReturn
+    ) -> Self:
+        """There is one implementation, whatever `use_fast` says."""
+        checks.known_names(unknown, ("use_fast", "add_bos_token"))
+        if add_bos_token is not None:
+            checks.boolean("add_bos_token", add_bos_token)
+        return cls(load_tokenizer(source)._codec, add_bos_token)
+
+    def __len__(self) -> int:
+        return self._codec.size
+
+    def __call__(
+        self, text: str, *, add_special_tokens: bool = True, return_tensors: str | None = None, **unknown: NoReturn
+    ) -> Encoding:
+        ids = self.encode(text, add_special_tokens, **unknown)
+        return Encoding(
+            input_ids=as_asked(ids, return_tensors), attention_mask=as_asked([1] * len(ids), return_tensors)
+        )
+
+    def encode(
+        self, text: str, add_special_tokens: bool = True, *, return_tensors: str | None = None, **unknown: NoReturn
+    ) -> Any:
+        """A list of ids, or with `return_tensors` an array shaped [1, n]."""
+        checks.known_names(unknown, ("add_special_tokens", "return_tensors"))
+        checks.boolean("add_special_tokens", add_special_tokens)
+        specials = add_special_tokens and self._add_bos_token is not False
+        ids = self._codec.encode(checks.text("text", text), specials, None, _ID_LIMIT, None)
+        if specials and self._add_bos_token and self.bos_token_id is not None and ids[:1] != [self.bos_token_id]:
+            ids.insert(0, self.bos_token_id)
+        return as_asked(ids, return_tensors)
+
+    def decode(
+        self,
+        token_ids: Any,
+        skip_special_tokens: bool = False,
+        clean_up_tokenization_spaces: bool | None = None,
+        *,
+        spaces_between_special_tokens: bool | None = None,
+        **unknown: NoReturn,
+    ) -> str:
+        """The text of one id or a row of them. Spaces are never added or removed, whatever the arguments say."""
+        checks.known_names(unknown, ("skip_special_tokens", "clean_up_tokenization_spaces"))
+        ids = plain(token_ids)
+        ids = checks.token_ids("token_ids", [ids] if isinstance(ids, int) else ids, _ID_LIMIT)
+        return self._codec.decode(ids, skip_special_tokens)
+
+    def batch_decode(self, sequences: Any, *args: Any, **kwargs: Any) -> list[str]:
+        return [self.decode(row, *args, **kwargs) for row in sequences]
+
+    def _special(self, name: str) -> tuple[str | None, int | None]:
+        token = self._codec.special_tokens.get(name)
+        return token, None if token is None else self._codec.token_to_id(token)

@@ -1,0 +1,102 @@
+"""BELLE's `bloom_inference.py`: `python -m tokenloom.compat.belle MODEL --load FILE`."""
+
+import argparse
+import warnings
+from collections.abc import Sequence
+
+from tokenloom import checks
+from tokenloom.cli.terminal import note, write
+from tokenloom.compat._causal_lm import CausalLM, stream
+from tokenloom.compat._script import reporting_errors, show
+from tokenloom.errors import ArgumentError
+from tokenloom.loading import Source
+
+__all__ = ["DEV", "get_bloom", "load_quant", "main"]
+
+DEV = "cpu"
+_UNSTATED_BITS, _UNSTATED_GROUP = 16, -1
+
+
+def get_bloom(model: Source) -> CausalLM:
+    return CausalLM(model)
+
+
+def load_quant(
+    model: Source, checkpoint: Source, wbits: int = _UNSTATED_BITS, groupsize: int = _UNSTATED_GROUP
+) -> CausalLM:
+    """The file shows its own bits and groups. Values other than the defaults must agree with it."""
+    print("Loading model ...", flush=True)
+    loaded = CausalLM(
+        model,
+        weights_file=checkpoint,
+        bits=None if wbits == _UNSTATED_BITS else wbits,
+        group_size=None if groupsize == _UNSTATED_GROUP else groupsize,
+    )
+    print("Done.", flush=True)
+    return loaded
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m tokenloom.compat.belle", description="Answer each line typed.")
+    add = parser.add_argument
+    add("model", help="a folder or a hub id, for the config and tokenizer, and without --load the weights")
+    add("--wbits", type=int, default=_UNSTATED_BITS, choices=[2, 3, 4, 8, 16], help="checked against --load's file")
+    add("--groupsize", type=int, default=_UNSTATED_GROUP, help="checked against --load's file")
+    add("--load", default="", help="a quantised .pt or .safetensors file")
+    add("--text", help="answer this and exit")
+    add("--min_length", type=int, default=10, help="fewest tokens, the prompt included (default: %(default)s)")
+    add("--max_length", type=int, default=1024, help="most tokens, the prompt included (default: %(default)s)")
+    add("--top_p", type=float, default=0.95, help="0 is greedy (default: %(default)s)")
+    add("--temperature", type=float, default=0.8, help="0 is greedy (default: %(default)s)")
+    return parser
+
+
+def _ask() -> str:
+    write("Human:\n")
+    try:
+        return input().removeprefix("\ufeff").removesuffix("\r")
+    except EOFError:
+        return ""
+    except UnicodeDecodeError as error:
+        raise ArgumentError(f"Standard input is not {error.encoding}. Convert it first") from None
+
+
+def _answer(model: CausalLM, line: str, args: argparse.Namespace) -> None:
+    reply = stream(
+        model,
+        model.native._prompt_ids(f"Human: {line.strip()}\n\nAssistant:"),
+        do_sample=True,
+        max_new_tokens=None,  # a generation config's own would outrank the two lengths
+        min_new_tokens=None,
+        min_length=args.min_length,
+        max_length=args.max_length,
+        top_p=args.top_p,
+        temperature=args.temperature,
+    )
+    write("Assistant:\n\n")
+    show(reply)
+    write(f"\n{'-' * 31}\n\n")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    with reporting_errors():
+        checks.integer("--min_length", args.min_length, 0)
+        checks.integer("--max_length", args.max_length, 1)
+        checks.number("--top_p", args.top_p, 0, 1)
+        checks.number("--temperature", args.temperature, 0, 1e30)
+        if not args.load and (args.wbits, args.groupsize) != (_UNSTATED_BITS, _UNSTATED_GROUP):
+            warnings.warn("--wbits and --groupsize describe the file of --load, and none was given", stacklevel=1)
+        model = load_quant(args.model, args.load, args.wbits, args.groupsize) if args.load else get_bloom(args.model)
+        if args.text is not None:
+            _answer(model, args.text, args)
+            return
+        while line := _ask():
+            try:
+                _answer(model, line, args)
+            except ArgumentError as error:  # a line that is too long need not cost the loaded model
+                note(f"Error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,156 @@
+"""42dot LLM's `inference.py`."""
+
+import math
+from collections import deque
+from collections.abc import Generator, Iterable
+from typing import Any
+
+from tokenloom import checks
+from tokenloom.backends import Choice
+from tokenloom.compat import _processors
+from tokenloom.compat._arrays import check_device
+from tokenloom.compat._causal_lm import CausalLM
+from tokenloom.compat._keywords import ambient_seed
+from tokenloom.compat._tokenizer import AutoTokenizer
+from tokenloom.engine.generation import Extras
+from tokenloom.errors import ArgumentError
+from tokenloom.loading import Source
+from tokenloom.model import stream_with
+from tokenloom.text.detokenizer import Detokenizer
+
+__all__ = ["generate_stream", "load_model", "prepare_logits_processor"]
+
+_SHOWN = 5  # candidates, and draws
+_DEEPEST = 20_000  # a token that ranks lower has a probability of 0 to four places
+
+# A processor's class, here or in Transformers: (its option, its field).
+_STAGES = {
+    "TemperatureLogitsWarper": ("temperature", "temperature"),
+    "RepetitionPenaltyLogitsProcessor": ("repetition_penalty", "penalty"),
+    "TopPLogitsWarper": ("top_p", "top_p"),
+    "TopKLogitsWarper": ("top_k", "top_k"),
+}
+
+
+def _options(temperature: float, repetition_penalty: float, top_p: float, top_k: int) -> dict[str, Any]:
+    """Tokenloom's options, with a neutral value for each that is outside the range where 42dot applies it."""
+    temperature = checks.number("temperature", temperature, 0, 1e30)
+    top_p = checks.number("top_p", top_p, -math.inf, math.inf)
+    return {
+        "temperature": temperature if temperature >= 1e-5 else 0,
+        "repetition_penalty": max(checks.number("repetition_penalty", repetition_penalty, 0, 1e30), 1),
+        "top_p": top_p if 1e-8 <= top_p < 1 else 1,
+        "top_k": max(checks.integer("top_k", top_k, -1), 0),
+    }
+
+
+def prepare_logits_processor(
+    temperature: float, repetition_penalty: float, top_p: float, top_k: int
+) -> _processors.LogitsProcessorList:
+    """Temperature, penalty, top-p and top-k, in that order, leaving out those that are off."""
+    options = _options(temperature, repetition_penalty, top_p, top_k)
+    processors = _processors.LogitsProcessorList()
+    if options["temperature"] not in (0, 1):
+        processors.append(_processors.TemperatureLogitsWarper(options["temperature"]))
+    if options["repetition_penalty"] > 1:
+        processors.append(_processors.RepetitionPenaltyLogitsProcessor(options["repetition_penalty"]))
+    if options["top_p"] < 1:
+        processors.append(_processors.TopPLogitsWarper(options["top_p"]))
+    if options["top_k"]:
+        processors.append(_processors.TopKLogitsWarper(options["top_k"]))
+    return processors
+
+
+def load_model(
+    model: Source, temperature: float, repetition_penalty: float, top_p: float, top_k: int, device: str
+) -> tuple[CausalLM, AutoTokenizer, _processors.LogitsProcessorList]:
+    processors = prepare_logits_processor(temperature, repetition_penalty, top_p, top_k)
+    check_device(device)
+    loaded = CausalLM(model)
+    return loaded, AutoTokenizer(loaded.native._codec, add_bos_token=True), processors
+
+
+def _settings_of(processors: Iterable[object] | None) -> dict[str, Any]:
+    """The engine's sampler does the filtering, so a processor is read and not called."""
+    if processors is not None and not isinstance(processors, list | tuple):
+        checks.refuse("logits_processor", processors, "a list from prepare_logits_processor")
+    settings = {"temperature": 1, "repetition_penalty": 1, "top_p": 1, "top_k": 0}
+    stages = iter(_STAGES)
+    for processor in processors or ():
+        name = type(processor).__name__
+        if name not in stages:  # which also passes the stages up to it
+            raise ArgumentError(f"logits_processor cannot run {name} there. It takes, in order, {', '.join(_STAGES)}")
+        option, field = _STAGES[name]
+        settings[option] = getattr(processor, field)
+    return settings
+
+
+def generate_stream(
+    model: CausalLM,
+    tokenizer: Any,
+    logits_processor: Iterable[object] | None,
+    prompt: str,
+    temperature: float | None,
+    repetition_penalty: float | None,
+    top_p: float | None,
+    top_k: int | None,
+    max_new_tokens: int,
+    device: str,
+    debug: bool,
+) -> Generator[dict[str, Any], None, None]:
+    """The reply so far after every other token, or with `debug` after each, and then a summary.
+
+    The sampling arguments outrank the processor's, which stand in for None and for a penalty that is off.
+    """
+    check_device(device)
+    if not isinstance(model, CausalLM):
+        checks.refuse("model", model, "one from load_model")
+    stored = _settings_of(logits_processor)
+    own = {"temperature": temperature, "repetition_penalty": repetition_penalty, "top_p": top_p, "top_k": top_k}
+    options = _options(**stored | {name: value for name, value in own.items() if value is not None})
+    if options["repetition_penalty"] == 1:
+        options["repetition_penalty"] = stored["repetition_penalty"]
+    options |= {
+        "min_p": 0,
+        "max_tokens": checks.integer("max_new_tokens", max_new_tokens, 0),
+        "stop_ids": [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id],
+        "seed": ambient_seed(),
+    }
+    native, choices = model.native, deque[Choice]()
+    extras = Extras(top_p_first=True)
+    if debug:
+        survivors = (options["top_k"] or _DEEPEST) if options["temperature"] else 1
+        depth = min(max(survivors, _SHOWN), _DEEPEST, native.info.vocab_size)
+        extras = Extras(top_p_first=True, runners_up=_SHOWN - 1, top=depth, observe=choices.append)
+
+    ids = list(tokenizer(prompt).input_ids)
+    # The pieces' own text would end in U+FFFD when the limit falls inside a character.
+    codec, detokenizer, text = native._codec, Detokenizer(()), ""
+    with stream_with(native, ids, options, extras) as pieces:
+        for index, piece in enumerate(pieces):
+            for id in piece.token_ids:
+                text += "" if id in codec.special_ids else detokenizer.feed(codec.bytes[id])[0]
+                if debug:
+                    yield {"text": text, **_details(choices.popleft(), tokenizer), "finish_reason": None}
+                elif index % 2 == 0 or piece.completion:
+                    yield {"text": text, "finish_reason": None}
+    reply = piece.completion
+    assert reply is not None
+    new = len(reply.token_ids)
+    yield {
+        "text": text,
+        "output_ids": ids + reply.token_ids,
+        "usage": {"prompt_tokens": len(ids), "completion_tokens": new, "total_tokens": len(ids) + new},
+        "finish_reason": reply.finish_reason,
+    }
+
+
+def _details(choice: Choice, tokenizer: Any) -> dict[str, Any]:
+    def entry(id: int, logprob: float) -> dict[int, list[Any]]:
+        return {id: [tokenizer.decode(id), round(math.exp(logprob), 4)]}
+
+    filtered = dict(choice.sampled_from)
+    return {
+        "candidates": [entry(*candidate) for candidate in choice.top[:_SHOWN]],
+        "selected": [entry(id, filtered.get(id, -math.inf)) for id in (choice.id, *choice.runners_up)],
+    }

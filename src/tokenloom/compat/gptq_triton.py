@@ -1,0 +1,80 @@
+"""GPTQ-triton's `load_quant` and `generate.py`: `python -m tokenloom.compat.gptq_triton --model FOLDER --quant`."""
+
+import argparse
+import time
+from collections.abc import Sequence
+
+from tokenloom import checks
+from tokenloom.cli.terminal import write
+from tokenloom.compat._arrays import check_device
+from tokenloom.compat._causal_lm import CausalLM, stream
+from tokenloom.compat._script import reporting_errors, show
+from tokenloom.errors import ArgumentError
+from tokenloom.loading import Source
+
+__all__ = ["get_llama", "load_quant", "main"]
+
+
+def load_quant(
+    checkpoint: Source, warmup_autotune: bool = True, device: str | None = "cuda", fuse_mlp: bool | None = None
+) -> CausalLM:
+    """Nothing needs tuning, so the warm-up is one step. The MLP is always fused, which changes no result."""
+    check_device(device)
+    print("Loading model ...", flush=True)
+    model = CausalLM(checkpoint)
+    if warmup_autotune:
+        print("Warming up autotune cache ...", flush=True)
+        model.native.generate([0], max_tokens=1)
+    print("Done.", flush=True)
+    return model
+
+
+def get_llama(model: Source) -> CausalLM:
+    return CausalLM(model)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m tokenloom.compat.gptq_triton", description="Continue a prompt.")
+    add = parser.add_argument
+    add("--model", required=True, help="a folder or a hub id")
+    add("--quant", action="store_true", help="load it with load_quant")
+    add("--prompt", default="The quick brown fox", help="the text to continue (default: %(default)s)")
+    add("--max-length", type=int, default=2048, help="most new tokens (default: %(default)s)")
+    add("--temperature", type=float, default=1.0, help="0 is greedy (default: %(default)s)")
+    add("--top-k", type=int, default=0, help="0 is off (default: %(default)s)")
+    add("--top-p", type=float, default=0.0, help="0 is greedy (default: %(default)s)")
+    add("--repetition-penalty", type=float, default=1.0, help="1 is off (default: %(default)s)")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    with reporting_errors():
+        checks.integer("--max-length", args.max_length, 0)
+        if not args.prompt:
+            raise ArgumentError("The prompt is empty. Give some text as --prompt")
+        model = load_quant(args.model) if args.quant else get_llama(args.model)
+        prompt = model.native.encode(args.prompt, add_special_tokens=False)
+        started = time.perf_counter()
+        reply = stream(
+            model,
+            prompt,
+            max_new_tokens=args.max_length,
+            do_sample=True,
+            temperature=args.temperature,
+            top_k=args.top_k,
+            top_p=args.top_p,
+            repetition_penalty=args.repetition_penalty,
+        )
+        write(args.prompt)
+        tokens = show(reply)
+        seconds = time.perf_counter() - started
+        write(
+            f"\nGeneration took {seconds:.2f} seconds\n"
+            f"Total tokens generated: {tokens}\n"
+            f"Average generation speed: {tokens / seconds:.2f} tokens per second\n"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""`LocalLM` and `HFModel` from jetson-containers' `local_llm`."""
+
+import os
+import time
+from collections.abc import Generator
+from typing import Any, NoReturn
+
+from tokenloom import checks
+from tokenloom.compat._arrays import id_rows
+from tokenloom.compat._causal_lm import SEQLEN, CausalLM, stream
+from tokenloom.compat._records import AttrDict
+from tokenloom.compat._tokenizer import AutoTokenizer
+from tokenloom.errors import ArgumentError
+from tokenloom.loading import Source
+from tokenloom.streams import Stream
+from tokenloom.text.codec import Codec
+from tokenloom.text.detokenizer import Detokenizer
+
+__all__ = ["HFModel", "LocalLM"]
+
+
+class LocalLM:
+    """The base class. Get a model from `from_pretrained`."""
+
+    def __init__(self) -> None:
+        self.config = AttrDict(name="", api="")
+        self.stats = AttrDict()
+
+    @staticmethod
+    def from_pretrained(model: Source, quant: Source | None = None, api: str | None = None, **kwargs: Any) -> "HFModel":
+        """Every `api` gives an HFModel, which reads the format from the files. `quant` is a weights file."""
+        api = checks.one_of("api", api or "hf", ("hf", "auto_gptq", "awq"))
+        print(f"-- loading {model} with {api.upper()}", flush=True)
+        started = time.perf_counter()
+        loaded = HFModel(model, quant=quant, **kwargs)
+        name = os.path.basename(os.path.abspath(model)) if os.path.exists(model) else model
+        loaded.config.update(name=name, api=api, load_time=time.perf_counter() - started)
+        return loaded
+
+    def generate(self, inputs: Any, streaming: bool = True, **kwargs: Any) -> Any:
+        raise NotImplementedError("LocalLM is only a base class. Get a model from LocalLM.from_pretrained")
+
+
+class HFModel(LocalLM):
+    def __init__(
+        self,
+        model_path: Source,
+        load: bool = True,
+        init_empty_weights: bool = False,
+        *,
+        quant: Source | None = None,
+        **unknown: NoReturn,
+    ) -> None:
+        super().__init__()
+        checks.known_names(unknown, ("load", "init_empty_weights", "quant"))
+        self.model_path = model_path
+        self.device = CausalLM.device
+        self.model = CausalLM(model_path, weights=not init_empty_weights, weights_file=quant) if load else None
+        native = self.model.native if self.model and not init_empty_weights else None
+        self.tokenizer = AutoTokenizer(native._codec) if native else AutoTokenizer.from_pretrained(model_path)
+        if self.model:
+            stated = self.model.config
+            self.config.type = stated.get("model_type")
+            self.config.max_length = (
+                native.info.context_length if native else stated.get("max_position_embeddings", SEQLEN)
+            )
+            self.config.vocab_size = native.info.vocab_size if native else stated.get("vocab_size")
+
+    def generate(self, inputs: Any, streaming: bool = True, **kwargs: Any) -> Any:
+        """An iterator over the new text, or without `streaming` one string that starts with the prompt.
+
+        The keywords are those of Transformers' `generate`, and `skip_special_tokens`.
+        """
+        if self.model is None:
+            raise ArgumentError("This model was made with load=False, so it has only a tokenizer")
+        skip_special_tokens = checks.boolean("skip_special_tokens", kwargs.pop("skip_special_tokens", True))
+        kwargs.setdefault("do_sample", False)
+        native = self.model.native
+        rows = id_rows(
+            "inputs", native._prompt_ids(inputs) if isinstance(inputs, str) else inputs, native.info.vocab_size
+        )
+        if len(rows) > 1:
+            raise ArgumentError(f"inputs must be shaped [1, n], but has {len(rows)} rows")
+        (prompt,) = rows
+
+        self.stats.clear()
+        self.stats.update(encode_tokens=len(prompt), decode_tokens=0, decode_time=0.0, decode_rate=0.0)
+        if streaming:
+            texts = _texts(stream(self.model, prompt, **kwargs), native._codec, skip_special_tokens, self.stats)
+            next(texts)
+            return texts
+        if kwargs.get("num_return_sequences", 1) != 1:
+            checks.refuse("num_return_sequences", kwargs["num_return_sequences"], "1, as one string is returned")
+        started = time.perf_counter()
+        (ids,) = self.model.generate(rows, **{"num_return_sequences": 1} | kwargs)
+        seconds, tokens = time.perf_counter() - started, len(ids) - len(prompt)
+        self.stats.update(decode_tokens=tokens, decode_time=seconds, decode_rate=tokens / seconds)
+        return self.tokenizer.decode(ids, skip_special_tokens)
+
+
+def _texts(pieces: Stream, codec: Codec, skip_special_tokens: bool, stats: AttrDict) -> Generator[str, None, None]:
+    """Yields an empty string once the prompt has been read, and then the text. The reader's time is not counted."""
+    detokenizer = Detokenizer(())  # the pieces' own text would leave out an end token or stop string
+    with pieces:
+        started = time.perf_counter()
+        for index, piece in enumerate(pieces):
+            seconds = time.perf_counter() - started
+            if index:
+                stats.decode_time += seconds
+                stats.decode_rate = index / stats.decode_time
+            else:
+                stats.prefill_latency = seconds
+                yield ""
+            stats.decode_tokens += len(piece.token_ids)
+            shown = [id for id in piece.token_ids if not (skip_special_tokens and id in codec.special_ids)]
+            text, _ = detokenizer.feed(b"".join(codec.bytes[id] for id in shown))
+            if text := text + (detokenizer.flush() if piece.completion else ""):
+                yield text
+            started = time.perf_counter()

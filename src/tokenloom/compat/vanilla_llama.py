@@ -1,0 +1,196 @@
+"""vanilla-llama's `LLaMAInference`, for Meta's checkpoints, merged or in shards."""
+
+import contextlib
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from tokenloom import checks
+from tokenloom.checkpoint.config import Config
+from tokenloom.compat._arrays import check_device, id_rows, like, plain
+from tokenloom.compat._keywords import ambient_seed
+from tokenloom.compat._loading import load_native
+from tokenloom.compat._logits import last_logits
+from tokenloom.compat._records import AttrDict
+from tokenloom.errors import ArgumentError, CheckpointError
+from tokenloom.loading import Source
+from tokenloom.model import Model
+
+__all__ = ["LLaMAInference"]
+
+_PARAMS, _TOKENIZER = "params.json", "tokenizer.model"
+_WEIGHTS = ("state_dict.pth", "consolidated.00.pth")
+_LIMITS = {"max_seq_len": 2048, "max_batch_size": 1}
+_PARAMETERS = (
+    *("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "multiple_of", "ffn_dim_multiplier"),
+    *("norm_eps", "rope_theta", "use_scaled_rope"),
+)
+
+
+class _MissingFileError(CheckpointError, AssertionError):
+    """Callers of the original catch AssertionError."""
+
+
+class _Tokenizer:
+    """SentencePiece itself where the file is its model, so that a special token's text stays text."""
+
+    def __init__(self, native: Model, path: Path) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        self._native = native
+        self.sp_model: Any = None
+        with contextlib.suppress(OSError, RuntimeError):  # Llama 3's file is tiktoken's
+            self.sp_model = SentencePieceProcessor(model_file=str(path))
+        codec = native._codec
+        self.n_words = codec.size
+        self.bos_id, self.eos_id, self.pad_id = (
+            -1 if (id := codec.token_to_id(codec.special_tokens.get(name, ""))) is None else id
+            for name in ("bos_token", "eos_token", "pad_token")
+        )
+
+    def encode(self, s: str, bos: bool, eos: bool) -> list[int]:
+        checks.text("a text", s)
+        ids = self._native.encode(s, add_special_tokens=False) if self.sp_model is None else self.sp_model.encode(s)
+        return [*([self.bos_id] if bos else []), *ids, *([self.eos_id] if eos else [])]
+
+    def decode(self, t: Sequence[int]) -> str:
+        ids = [id for id in checks.token_ids("t", plain(t), self._native.info.vocab_size) if id < self.n_words]
+        if self.sp_model is None:
+            return self._native.decode(ids, skip_special_tokens=True)
+        return str(self.sp_model.decode(ids))
+
+
+class _Transformer:
+    """`native` is the Tokenloom model underneath."""
+
+    def __init__(self, native: Model, params: Mapping[str, Any]) -> None:
+        self.native = native
+        self.params = AttrDict(params, vocab_size=native.info.vocab_size)
+        self.vocab_size = native.info.vocab_size
+        self.n_layers = params["n_layers"]
+        self._rows: list[list[int]] = []
+
+    def eval(self) -> Self:
+        return self
+
+    def to(self, device: object) -> Self:
+        check_device(device)
+        return self
+
+    def forward(self, tokens: Any, start_pos: int) -> Any:
+        """The last position's logits, [rows, vocabulary]. Earlier calls gave the tokens before `start_pos`."""
+        new = id_rows("tokens", tokens, self.vocab_size)
+        seen = self._rows[: len(new)] if len(self._rows) >= len(new) else [[]] * len(new)
+        start = checks.integer("start_pos", start_pos, 0, len(seen[0]))
+        rows = [before[:start] + row for before, row in zip(seen, new, strict=True)]
+        logits = last_logits(self.native, rows, 1)[:, 0]
+        self._rows = rows
+        return like(tokens, logits, "float32")
+
+    __call__ = forward
+
+
+class _Generator:
+    def __init__(self, model: _Transformer, tokenizer: _Tokenizer) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+
+    def generate(
+        self,
+        prompts: Sequence[str],
+        max_gen_len: int,
+        temperature: float = 0.8,
+        top_p: float = 0.95,
+        stop_ids: Sequence[int] | None = None,
+        stop_words: Sequence[str] | None = None,
+        repetition_penalty: float = 1.0,
+    ) -> tuple[list[str], dict[str, Any]]:
+        if not isinstance(prompts, list | tuple):
+            checks.refuse("texts", prompts, "a list of strings")
+        native = self.model.native
+        inputs = [self.tokenizer.encode(text, bos=True, eos=False) for text in prompts]
+        replies = native.generate_many(
+            inputs,
+            max_tokens=checks.integer("max_gen_len", max_gen_len, 0),
+            temperature=temperature,
+            top_p=top_p,
+            repetition_penalty=repetition_penalty,
+            stop_ids=stop_ids,
+            stop=stop_words,
+            seed=ambient_seed(),
+        )
+        outputs = [r.token_ids[:-1] if r.stopped_by in native._end_ids else r.token_ids for r in replies]
+        texts = [self.tokenizer.decode(prompt + output) for prompt, output in zip(inputs, outputs, strict=True)]
+        return texts, {"num_input_tokens": list(map(len, inputs)), "num_generated_tokens": list(map(len, outputs))}
+
+
+class LLaMAInference:
+    """Loads `<llama_path>/<model>`. `kwargs` override its parameters; any number of texts fit any `max_batch_size`."""
+
+    def __init__(self, llama_path: Source, model: str, device_map: object = "auto", **kwargs: Any) -> None:
+        checks.known_names(kwargs, (*_LIMITS, *_PARAMETERS))
+        folder = Path(llama_path).expanduser() / model
+        if not os.path.exists(folder / _PARAMS) or not any(os.path.exists(folder / name) for name in _WEIGHTS):
+            raise _MissingFileError(
+                f"Model {model} does not exist: {folder} must hold {_PARAMS}, and {' or '.join(_WEIGHTS)}"
+            )
+        tokenizer = next((p for p in (folder / _TOKENIZER, folder.parent / _TOKENIZER) if p.exists()), None)
+        if tokenizer is None:
+            raise _MissingFileError(f"Missing tokenizer in {llama_path}: there is no {_TOKENIZER}")
+        stored = Config.read(folder / _PARAMS).values
+        params = {**_LIMITS, **stored, **kwargs}
+        limits = {name: checks.integer(name, params[name], 1) for name in _LIMITS}
+        changes = {name: value for name, value in kwargs.items() if name not in _LIMITS and value != stored.get(name)}
+        with _overridden(folder, tokenizer, stored, changes) as source:
+            native = load_native(source, context_length=limits["max_seq_len"])
+        self.tokenizer = _Tokenizer(native, tokenizer)
+        self.model = _Transformer(native, params)
+        self.generator = _Generator(self.model, self.tokenizer)
+
+    def generate(
+        self,
+        texts: Sequence[str],
+        temperature: float = 0.8,
+        top_p: float = 0.95,
+        max_length: int = 256,
+        repetition_penalty: float = 1,
+        stop_ids: Sequence[int] | None = None,
+        stop_words: Sequence[str] | None = None,
+        **unknown: Any,
+    ) -> tuple[list[str], dict[str, Any]]:
+        """Each text with at most `max_length` new tokens, a stop id or word among them, and the statistics."""
+        known = ("temperature", "top_p", "max_length", "repetition_penalty", "stop_ids", "stop_words")
+        checks.known_names(unknown, known)
+        most = checks.integer("max_length", max_length, 0)
+        started = time.perf_counter()
+        results, stats = self.generator.generate(
+            texts, most, temperature, top_p, stop_ids, stop_words, repetition_penalty
+        )
+        stats["total_seconds"] = time.perf_counter() - started
+        stats["tok/s"] = max(stats["num_generated_tokens"], default=0) / stats["total_seconds"]
+        return results, stats
+
+
+@contextlib.contextmanager
+def _overridden(folder: Path, tokenizer: Path, stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Iterator[Path]:
+    """`folder`, or if there are changes, a temporary one with other parameters and links to the same files."""
+    if not changes:
+        yield folder
+        return
+    for name, value in changes.items():
+        if value is not None and not isinstance(value, int | float):
+            checks.refuse(name, value, "a number")
+    with tempfile.TemporaryDirectory() as temporary:
+        staged = Path(temporary)
+        (staged / _PARAMS).write_text(json.dumps({**stored, **changes}))
+        for file in (tokenizer, *folder.glob("*.pth")):
+            (staged / file.name).symlink_to(file.absolute())
+        try:
+            yield staged
+        except CheckpointError as error:
+            cause = str(error).replace(temporary, str(folder))
+            raise ArgumentError(f"{folder} does not load with {changes}: {cause}") from None

@@ -1,0 +1,67 @@
+"""From what a user names to files on this machine."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from tokenloom import checks, models
+from tokenloom.checkpoint import hub
+from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.folder import CONFIG
+from tokenloom.checkpoint.packings import packing_for, read_settings
+from tokenloom.errors import ArgumentError, CheckpointError
+
+Source: TypeAlias = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Location:
+    folder: Path
+    file: Path | None = None  # the weights, if a file was named
+    choice: str | None = None  # picks among the folder's GGUF files
+
+
+def _path(name: str, value: object) -> Path:
+    text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(text, str) or not text or "\0" in text:
+        checks.refuse(name, value, "a path or a hub id" if name == "source" else "a path")
+    return Path(os.path.expanduser(text))
+
+
+def _vet(folder: Path) -> None:
+    config = Config.read(folder / CONFIG)
+    models.family_of(config)
+    packing_for(read_settings(config, folder))
+
+
+def _find(source: Source, revision: str | None, weights: bool) -> Location:
+    path, choice = _path("source", source), None
+    name, colon, after = os.fspath(source).rpartition(":")
+    if colon and name and after and not os.path.exists(path):
+        path, choice = _path("source", name), after
+    else:
+        name = os.fspath(source)
+    if os.path.exists(path) and (choice is None or path.is_dir()):
+        if revision is not None:
+            raise ArgumentError(f"revision is for models on the hub, but {path} is on this machine")
+        return Location(path, None, choice) if path.is_dir() else Location(path.parent, path)
+    is_file_name = name.endswith((".gguf", ".safetensors", ".pt", ".pth", ".bin"))
+    if not isinstance(source, str) or not hub.is_repository_id(name) or (is_file_name and "/" not in name):
+        raise CheckpointError(f"{source} does not exist. Give a model's folder or file, or a hub id such as owner/name")
+    if revision is not None:
+        checks.text("revision", revision)
+    return Location(hub.fetch(name, revision, choice, weights=weights, vet=_vet), None, choice)
+
+
+def locate(
+    source: Source, revision: str | None = None, weights_file: Source | None = None, *, weights: bool = True
+) -> Location:
+    """Downloads what is needed, which without `weights` is the config and tokenizer."""
+    if weights_file is None:
+        return _find(source, revision, weights)
+    file, found = _path("weights_file", weights_file), _find(source, revision, weights=False)
+    if found.file or found.choice:
+        raise ArgumentError(f"{source} already names a file. With weights_file, name the folder that holds the config")
+    beside = found.folder / file
+    return Location(found.folder, beside if not os.path.exists(file) and os.path.exists(beside) else file)
