@@ -1,11 +1,11 @@
 """Meta's own layout for Llama 1 to 3: params.json, with shards or one merged file."""
 
 import re
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
-import numpy.typing as npt
 
 from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.config import Config
@@ -68,54 +68,64 @@ def _translate(params: Config, vocab_size: int) -> Config:
     )
 
 
-def _joined(slices: list[Tensor], axis: int, rotary_heads: int | None) -> Matrix:
-    height, width = slices[0].shape
-    shape = (height * len(slices), width) if axis == 0 else (height, width * len(slices))
-    rotary = rotary_heads and shape[0] % (2 * rotary_heads) == 0  # another shape is refused when it is taken
-    order = from_rotary_pairs(shape[0], rotary_heads) if rotary and rotary_heads else None
+def _joined(slices: list[Tensor], axis: int, rotary_heads: int) -> Matrix:
+    """A matrix whose rows do not divide among its heads is left in order, and refused for its shape when taken."""
+    for piece in slices:
+        if piece.shape[1 - axis] != slices[0].shape[1 - axis]:
+            _mixed_up(piece.file.path, piece.name)
+    starts = [0, *accumulate(piece.shape[axis] for piece in slices)]
+    height, width = (starts[-1], slices[0].shape[1]) if axis == 0 else (slices[0].shape[0], starts[-1])
+    order = from_rotary_pairs(height, rotary_heads) if rotary_heads and height % (2 * rotary_heads) == 0 else None
 
     def read(first: int, count: int) -> dict[str, View]:
-        rows: npt.NDArray[Any] = np.arange(first, first + count) if order is None else order[first:][:count]
+        rows = np.arange(first, first + count) if order is None else np.array(order[first : first + count])
         if axis == 1:
             return {"floats": View.of(np.hstack([piece.raw()[rows] for piece in slices]))}
         values = np.empty((count, width), slices[0].raw().dtype)
-        for index, piece in enumerate(slices):
-            here = rows // height == index
-            values[here] = piece.raw()[rows[here] % height]
+        for piece, (start, end) in zip(slices, pairwise(starts), strict=True):
+            here = (start <= rows) & (rows < end)
+            values[here] = piece.raw()[rows[here] - start]
         return {"floats": View.of(values)}
 
-    return Matrix(shape, Encoding(slices[0].dtype), read, tuple(piece.file for piece in slices))
+    return Matrix((height, width), Encoding(slices[0].dtype), read, tuple(piece.file for piece in slices))
+
+
+def _mixed_up(path: Path, name: str) -> NoReturn:
+    raise CheckpointError(f"{path} lacks {name!r}, or has it in another shape or type. The shards may be mixed up")
+
+
+def _slices(name: str, shards: dict[Path, dict[str, Tensor]]) -> list[Tensor]:
+    slices: list[Tensor] = []
+    for path, shard in shards.items():
+        piece = shard.get(name) or _mixed_up(path, name)
+        if slices and (len(piece.shape), piece.dtype) != (len(slices[0].shape), slices[0].dtype):
+            _mixed_up(path, name)
+        slices.append(piece)
+    return slices
 
 
 def read_meta(params: Config, paths: list[Path]) -> Checkpoint:
-    shards = [read_tensors(path) for path in paths]
+    shards = {path: read_tensors(path) for path in paths}
     heads = params.count("n_heads")
     rotary_heads = {"attention.wq": heads, "attention.wk": params.count("n_kv_heads", default=heads)}
     tensors: dict[str, Tensor | Matrix] = {}
-    for name in sorted({name for shard in shards for name in shard if not name.endswith("rope.freqs")}):
-        for path, shard in zip(paths, shards, strict=True):
-            if name not in shard or (shard[name].shape, shard[name].dtype) != (
-                shards[0][name].shape,
-                shards[0][name].dtype,
-            ):
-                raise CheckpointError(f"{path} lacks {name!r}, or has it in another shape. The shards may be mixed up")
-        slices = [shard[name] for shard in shards]
-        match = re.fullmatch(r"(layers\.\d+\.)?(.*)\.weight", name)
+    for name in sorted({name for shard in shards.values() for name in shard if not name.endswith("rope.freqs")}):
+        slices = _slices(name, shards)
+        first, match = slices[0], re.fullmatch(r"(layers\.\d+\.)?(.*)\.weight", name)
         if not match or match[2] not in _NAMES:
-            tensors[name] = slices[0]
+            tensors[name] = first
             continue
         renamed, axis = _NAMES[match[2]]
         renamed = f"model.{match[1]}{renamed}.weight" if match[1] else f"{renamed}.weight"
-        if axis is None or len(slices[0].shape) != 2 or slices[0].dtype not in FLOAT_TYPES or not slices[0].size:
-            tensors[renamed] = slices[0]
+        if axis is None or len(first.shape) != 2 or first.dtype not in FLOAT_TYPES or not all(s.size for s in slices):
+            tensors[renamed] = first
             continue
-        if match[2] == "tok_embeddings" and slices[0].shape[1] == params.count("dim"):
+        if match[2] == "tok_embeddings" and first.shape[1] == params.count("dim"):
             axis = 0  # Llama 3 splits it by vocabulary
-        tensors[renamed] = _joined(slices, axis, rotary_heads.get(match[2]))
+        tensors[renamed] = _joined(slices, axis, rotary_heads.get(match[2], 0))
 
     embedding = tensors.get("model.embed_tokens.weight")
     config = _translate(params, embedding.shape[0] if embedding and embedding.shape else 1)
     folder = params.path.parent
-    return Checkpoint(
-        config, Config(params.path, {}), Weights(paths[0] if len(paths) == 1 else folder, tensors), folder
-    )
+    weights = Weights(paths[0] if len(paths) == 1 else folder, tensors)
+    return Checkpoint(config, Config(params.path, {}), weights, folder)
