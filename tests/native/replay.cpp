@@ -1,7 +1,7 @@
 // Replays programs that tests/support/replay.py sends on standard input, where Python itself cannot run: under an
 // emulator or a sanitizer. Every block of memory gets an allocation of its exact size, so an overrun is caught.
 //
-// usage: replay THREADS ISA, or replay --list. ISA may be "avx512bf16-emulated".
+// usage: replay THREADS ISA, or replay --list. ISA may be "avx512bf16-emulated" or "avxvnni-emulated".
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -11,7 +11,7 @@
 
 using namespace tokenloom;
 
-void emulate_bf16();
+void emulate_instructions();
 
 namespace {
 
@@ -95,7 +95,7 @@ void replay(const std::shared_ptr<Pool>& pool, const Kernels& kernels) {
 const Kernels& choose(const std::string& name) {
   for (const Isa& isa : instruction_sets()) {
     if (name != std::string(isa.name) + "-emulated") continue;
-    emulate_bf16();
+    emulate_instructions();
     return *isa.kernels;
   }
   return kernels_for(name);

@@ -4,6 +4,7 @@ import functools
 import os
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,15 +13,26 @@ from tokenloom import _native
 from tokenloom.backends.cpu.runtime import Runtime
 
 ROOT = Path(__file__).parents[2]
-_CROSS = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DCMAKE_EXE_LINKER_FLAGS=-static"]
+_HERE = [name for name, runs in _native.instruction_sets().items() if runs]
+_MISSING = [name for name, runs in _native.instruction_sets().items() if not runs]
+
+_SKIP = "-DSKIP_KERNELS=" + ";".join(_MISSING)
+_SANITIZE = "-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize"
+_STATIC = "-DCMAKE_EXE_LINKER_FLAGS=-static"
+_CROSS = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", _STATIC]
 BUILDS = {
-    "x86": ["-DCMAKE_BUILD_TYPE=Release"],
+    "x86": ["-DCMAKE_BUILD_TYPE=Release", "-DBOCHS_ROM=ON", _STATIC],
     "clang": ["-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_CXX_COMPILER=clang++"],
     "arm": ["-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++", *_CROSS],
-    "asan": ["-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"],
-    "tsan": ["-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=thread"],
+    "asan": [_SKIP, f"{_SANITIZE}=address,undefined,float-cast-overflow -fno-sanitize-recover=all"],
+    "tsan": [_SKIP, f"{_SANITIZE}=thread"],
 }
-_HERE = [name for name, runs in _native.instruction_sets().items() if runs]
+
+_BOCHS = [sys.executable, str(ROOT / "tests/support/bochs.py"), str(ROOT / "build/replay-x86/bochs_rom")]
+# The plainest CPU that has a set, so that an instruction from outside the set faults. Sapphire Rapids has them all.
+_CPUS = {"avx512bw": "corei7_skylake_x", "avx512vnni": "corei7_icelake_u", "avxvnni": "arrow_lake"}
+# Sets that add one instruction to another, which tests/native/emulate_instructions.cpp can stand in for.
+_TRAPPED = {"avx512bf16": "avx512vnni", "avxvnni": "avx2"}
 
 # name: (build, emulator, instruction set)
 TARGETS = {
@@ -28,7 +40,8 @@ TARGETS = {
     "arm-without-dot-products": ("arm", ["qemu-aarch64", "-cpu", "cortex-a53"], "portable"),
     "x86-without-avx": ("x86", ["qemu-x86_64", "-cpu", "Nehalem"], "portable"),
     "x86-without-avx512": ("x86", ["qemu-x86_64", "-cpu", "max"], "avx2"),
-    **({"avx512bf16-emulated": ("x86", [], "avx512bf16-emulated")} if _HERE[-1] == "avx512vnni" else {}),
+    **{f"bochs-{isa}": ("x86", [*_BOCHS, _CPUS.get(isa, "sapphire_rapids")], isa) for isa in _MISSING},
+    **{f"{isa}-emulated": ("x86", [], f"{isa}-emulated") for isa in _MISSING if _TRAPPED.get(isa) in _HERE},
     **{f"asan-{isa}": ("asan", [], isa) for isa in _HERE},
     **{f"clang-{isa}": ("clang", [], isa) for isa in _HERE},
     "tsan": ("tsan", [], _HERE[-1]),
@@ -40,7 +53,7 @@ def driver(build):
     folder = ROOT / "build" / f"replay-{build}"
     for command in (
         ["-S", ROOT, "-B", folder, "-G", "Ninja", *BUILDS[build]],
-        ["--build", folder, "-j", os.cpu_count()],
+        ["--build", folder, "-j", os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", os.cpu_count())],
     ):
         result = subprocess.run(["cmake", *map(str, command)], capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
@@ -127,8 +140,8 @@ class _Program:
 class ReplayRuntime(Runtime):
     def __init__(self, target, threads):
         build, emulator, self.isa = TARGETS[target]
-        self.threads = threads
-        self._command = [*emulator, driver(build), str(threads), self.isa]
+        self.threads = 1 if target.startswith("bochs") else threads
+        self._command = [*emulator, driver(build), str(self.threads), self.isa]
         self._process = None
 
     def program(self):

@@ -1,5 +1,5 @@
-// Runs the BF16 kernels on an AVX-512 CPU that lacks vdpbf16ps, which qemu cannot emulate either: each use traps, and
-// the handler does what Intel's manual specifies to the saved registers.
+// Runs a set of kernels on a CPU that lacks one of its instructions: vdpbf16ps on AVX-512, or AVX-VNNI's vpdpbusd on
+// AVX2. Each use traps, and the handler does what Intel's manual specifies to the saved registers.
 #if defined(__x86_64__) && defined(__linux__)
 #include <cpuid.h>
 #include <signal.h>
@@ -35,17 +35,14 @@ uint32_t& lane(uint8_t* area, int zmm, int i) {
   return *reinterpret_cast<uint32_t*>(at);
 }
 
-void on_illegal_instruction(int, siginfo_t*, void* context) {
-  mcontext_t& machine = static_cast<ucontext_t*>(context)->uc_mcontext;
-  const auto* code = reinterpret_cast<const uint8_t*>(machine.gregs[REG_RIP]);
-  // EVEX.512.F3.0F38.W0 52 /r, with three registers and no mask
+// EVEX.512.F3.0F38.W0 52 /r, with three registers and no mask
+bool vdpbf16ps(const uint8_t* code, uint8_t* area) {
   if (code[0] != 0x62 || (code[1] & 15) != 2 || (code[2] & 0x87) != 6 || (code[3] & 0xf7) != 0x40 || code[4] != 0x52 ||
       code[5] < 0xc0) {
-    std::abort();
+    return false;
   }
   const int sum = (code[5] >> 3 & 7) | (~code[1] >> 4 & 8) | (~code[1] & 16);
   const int a = (~code[2] >> 3 & 15) | (~code[3] << 1 & 16), b = (code[5] & 7) | (~code[1] >> 2 & 24);
-  auto* area = reinterpret_cast<uint8_t*>(machine.fpregs);
   _mm_setcsr(0x9fc0);  // the instruction always flushes subnormals; returning restores the mode
   for (int i = 0; i < 16; ++i) {
     const uint32_t x = lane(area, a, i), y = lane(area, b, i);
@@ -54,12 +51,36 @@ void on_illegal_instruction(int, siginfo_t*, void* context) {
     total = std::fmaf(std::bit_cast<float>(x << 16), std::bit_cast<float>(y << 16), total);
     lane(area, sum, i) = std::bit_cast<uint32_t>(total);
   }
-  machine.gregs[REG_RIP] += 6;
+  return true;
+}
+
+// VEX.256.66.0F38.W0 50 /r, with three registers
+bool vpdpbusd(const uint8_t* code, uint8_t* area) {
+  if (code[0] != 0xc4 || (code[1] & 31) != 2 || (code[2] & 0x87) != 5 || code[3] != 0x50 || code[4] < 0xc0) {
+    return false;
+  }
+  const int sum = (code[4] >> 3 & 7) | (~code[1] >> 4 & 8);
+  const int a = ~code[2] >> 3 & 15, b = (code[4] & 7) | (~code[1] >> 2 & 8);
+  for (int i = 0; i < 8; ++i) {
+    const uint32_t x = lane(area, a, i), y = lane(area, b, i);
+    uint32_t& total = lane(area, sum, i);
+    for (int shift : {0, 8, 16, 24}) total += static_cast<uint8_t>(x >> shift) * static_cast<int8_t>(y >> shift);
+  }
+  return true;
+}
+
+void on_illegal_instruction(int, siginfo_t*, void* context) {
+  mcontext_t& machine = static_cast<ucontext_t*>(context)->uc_mcontext;
+  const auto* code = reinterpret_cast<const uint8_t*>(machine.gregs[REG_RIP]);
+  auto* area = reinterpret_cast<uint8_t*>(machine.fpregs);
+  const int length = vdpbf16ps(code, area) ? 6 : vpdpbusd(code, area) ? 5 : 0;
+  if (!length) std::abort();
+  machine.gregs[REG_RIP] += length;
 }
 
 }  // namespace
 
-void emulate_bf16() {
+void emulate_instructions() {
   unsigned unused;
   offsets[kXmm] = 160;
   sizes[kXmm] = 256;
@@ -70,5 +91,5 @@ void emulate_bf16() {
   sigaction(SIGILL, &action, nullptr);
 }
 #else
-void emulate_bf16() {}
+void emulate_instructions() {}
 #endif
