@@ -1,12 +1,15 @@
 """`tokenloom chat` and coloured probabilities, in a pseudo-terminal whose screen is emulated."""
 
+import contextlib
 import json
 import math
 import os
 import re
+import shlex
 import signal
 import stat
 import sys
+import termios
 
 import pexpect
 import pyte
@@ -15,18 +18,21 @@ import pytest
 import tokenloom
 
 PASTE = "\x1b[200~{}\x1b[201~"
-UP, LEFT, ALT_ENTER, CTRL_A, CTRL_C, CTRL_D, CTRL_R = "\x1b[A", "\x1b[D", "\x1b\r", "\x01", "\x03", "\x04", "\x12"
+UP, LEFT, ALT_ENTER = "\x1b[A", "\x1b[D", "\x1b\r"
+CTRL_A, CTRL_C, CTRL_D, CTRL_R, CTRL_U = "\x01\x03\x04\x12\x15"
 
 
 class Terminal:
-    def __init__(self, arguments, folder, rows=24, **variables):
+    def __init__(self, arguments, folder, rows=24, output=None, **variables):
         ignored = ("NO_COLOR", "COLUMNS", "LINES")
         environment = {name: value for name, value in os.environ.items() if name not in ignored}
         environment |= {"TERM": "xterm-256color", "XDG_STATE_HOME": str(folder / "state"), "PYTHONUTF8": "1"}
+        environment["PROMPT_TOOLKIT_NO_CPR"] = "1"  # on a busy machine, a late cursor report prints a warning
         self.folder = folder
+        command = shlex.join([sys.executable, "-m", "tokenloom", *map(str, arguments)])
         self.child = pexpect.spawn(
-            sys.executable,
-            ["-m", "tokenloom", *map(str, arguments)],
+            "sh",
+            ["-c", f"exec {command} > {output}" if output else f"exec {command}"],
             cwd=folder,
             env=environment | variables,
             dimensions=(rows, 80),
@@ -35,7 +41,6 @@ class Terminal:
         )
         self.child.delaybeforesend = None
         self.screen = pyte.HistoryScreen(80, rows, history=10_000)
-        self.screen.write_process_input = self.child.send
         self._stream = pyte.Stream(self.screen)
         self.raw = ""
 
@@ -48,18 +53,24 @@ class Terminal:
     def text(self):
         return "\n".join("".join(row[x].data for x in range(80)).rstrip() for row in self.rows).rstrip()
 
-    def _read(self):
-        data = self.child.read_nonblocking(65536, timeout=120)
+    def read(self, timeout=120):
+        data = self.child.read_nonblocking(65536, timeout)
         self.raw += data
         self._stream.feed(data)
 
     def wait(self, pattern):
         try:
             while not (match := re.search(pattern, self.text, re.DOTALL)):
-                self._read()
+                self.read()
         except (pexpect.EOF, pexpect.TIMEOUT):
             pytest.fail(f"{pattern!r} never appeared in:\n{self.text}")
         return match
+
+    def wait_for_reply(self):
+        """Only while a reply is under way does the terminal have whole lines on and its echo off."""
+        while termios.tcgetattr(self.child.child_fd)[3] & (termios.ICANON | termios.ECHO) != termios.ICANON:
+            with contextlib.suppress(pexpect.TIMEOUT):
+                self.read(0.01)
 
     def enter(self, keys):
         """Types at an empty prompt, and returns what is on the screen from there to the next one."""
@@ -74,7 +85,7 @@ class Terminal:
     def status(self):
         with pytest.raises(pexpect.EOF):  # noqa: PT012
             while True:
-                self._read()
+                self.read()
         return self.child.wait()
 
 
@@ -94,14 +105,14 @@ def terminal(tmp_path):
 def test_editing_several_lines_pasting_and_history(terminal, toy, tmp_path):
     chat = terminal("chat", toy("llama"), "--max-tokens", 1)
     assert re.search(r"\d+ prompt tokens \(0 cached\) at \d+/s, 1 new at", chat.enter(f"ac{LEFT}b{CTRL_A}1 "))
-    chat.enter(f"one{ALT_ENTER}two")
+    chat.enter(f"one{ALT_ENTER}\ttwo")
     chat.enter('"""\rthree\r\r/quit\r"""')
     chat.enter(PASTE.format("four\r\n\t/reset\r\n\x1b]0;title\x07[/bold]"))
     chat.child.send("discarded" + CTRL_C)
     chat.wait(r"discarded\n+>>>\Z")
     chat.enter(UP)
     pasted = "four\n\t/reset\n\x1b]0;title\x07[/bold]"
-    assert chat.said()[::2] == ["1 abc", "one\ntwo", "three\n\n/quit", pasted, pasted]
+    assert chat.said()[::2] == ["1 abc", "one\n\ttwo", "three\n\n/quit", pasted, pasted]
     assert "\\x1b]0;title\\x07[/bold]" in chat.enter("/load said.json")
     assert chat.screen.title == ""
     chat.child.send(CTRL_D)
@@ -139,13 +150,44 @@ def test_ctrl_c_before_the_first_token_leaves_the_message_to_retry(terminal, smo
     chat.wait(r">>>\Z")
     chat.child.send("Hi\r")
     chat.wait("Hi")
-    while "Stopped" not in chat.text:  # the editor hands over with its echo on, and the reply turns it off
-        chat.child.delaybeforesend = 0.5
-        chat.child.waitnoecho()
-        chat.child.send(CTRL_C)
-        chat.wait(r"Hi\n.*>>>\Z")
-    assert "/retry asks again" in chat.text
+    chat.wait_for_reply()
+    chat.child.send(CTRL_C)
+    chat.wait(r"Stopped before any reply. /retry asks again.\n+>>>\Z")
     assert chat.said()[1:] == ["Hi"]
+
+
+def test_holding_ctrl_c_down_never_ends_the_chat(terminal, toy):
+    chat = terminal("chat", toy("llama"), "--max-tokens", 1)
+    chat.enter("Hi")
+    for _ in range(100):  # as keys, and as the signals that they become between two prompts
+        chat.child.send(CTRL_C)
+        chat.child.kill(signal.SIGINT)
+        with contextlib.suppress(pexpect.TIMEOUT):
+            chat.read(0.002)
+    for _ in range(20):  # an interrupt discards keys that have not been read
+        chat.child.send(f"{CTRL_U}/save said.json\r")
+        with contextlib.suppress(pexpect.TIMEOUT):
+            while "Saved" not in chat.text:
+                chat.read(5)
+            break
+    assert "Saved 1 turn" in chat.text
+    assert "To leave, press Ctrl-D" in chat.text
+
+
+def test_markdown_is_rendered_and_the_terminal_is_left_as_it_was(terminal, toy):
+    vocabulary = json.loads((toy("llama") / "tokenizer.json").read_text())["model"]["vocab"]
+    chat = terminal("chat", toy("llama"), "--logit-bias", f"{vocabulary['<0x2A>']}=99", "--max-tokens", 3)
+    assert chat.enter("Hi").split("\n")[1] == "─" * 79
+    chat.child.send("/quit\r")
+    assert chat.status() == 0
+    assert chat.child.getecho()
+
+
+def test_replies_go_to_a_file_while_the_editor_stays_on_the_terminal(terminal, toy, tmp_path):
+    (letter,) = tokenloom.load_tokenizer(toy("gpt2")).encode("Z")
+    chat = terminal("chat", toy("gpt2"), "--logit-bias", f"{letter}=99", "--max-tokens", 2, output="replies.txt")
+    assert "2 new" in chat.enter("Hi")
+    assert (tmp_path / "replies.txt").read_text() == "ZZ\n"
 
 
 def test_a_reply_taller_than_the_screen_is_all_in_the_scrollback(terminal, toy):
@@ -185,7 +227,9 @@ def test_tokens_take_the_colour_of_their_probability(terminal, smol_folder):
     expected = []
     for token in reply.tokens:
         p = math.exp(token.logprob)
-        expected += ["green" if p >= 0.7 else "brown" if p >= 0.3 else "magenta" if p >= 0.1 else "red"] * len(token.text)
+        expected += ["green" if p >= 0.7 else "brown" if p >= 0.3 else "magenta" if p >= 0.1 else "red"] * len(
+            token.text
+        )
     assert len(set(expected)) > 2
 
     coloured, plain = terminal(*arguments), terminal(*arguments, NO_COLOR="1")

@@ -1,8 +1,11 @@
 """The command, run as a user runs it."""
 
+import fcntl
 import json
+import math
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -122,6 +125,90 @@ def test_stopping_early_leaves_no_traceback(smol_folder, how, status):
         process.send_signal(signal.SIGINT) if how == "interrupt" else process.stdout.close()
         assert process.stderr.read().strip() == b""
     assert process.returncode == status
+
+
+@pytest.mark.parametrize("arguments", [["chat", "TOY"], ["info", "TOY", "--json"], ["cache"], ["--help"]])
+def test_output_that_no_one_reads_leaves_no_traceback(toy, arguments):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [*COMMAND, *(toy("llama") if a == "TOY" else a for a in arguments)]
+    result = subprocess.run(command, input=b"Hi\n", stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (1, b"")
+
+
+@pytest.mark.parametrize(
+    ("redirection", "status", "message"),
+    [(">&-", 1, "standard output is closed"), (">/dev/full", 1, "No space left"), ("2>&- <&-", 0, "")],
+)
+def test_closed_and_full_streams(toy, redirection, status, message):
+    if "full" in redirection and not os.path.exists("/dev/full"):
+        pytest.skip("no /dev/full")
+    command = ["sh", "-c", f'"$@" {redirection}', "sh", *COMMAND, "generate", toy("gpt2"), "Hi", "--max-tokens", "1"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == status
+    assert message in result.stderr
+    assert len(result.stderr.splitlines()) == bool(message)
+
+
+INTERRUPT_AT_IMPORT = """
+import os, runpy, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+name = sys.argv.pop(1)
+sys.addaudithook(lambda event, args: event == "import" and args[0] == name and os.kill(os.getpid(), signal.SIGINT))
+runpy.run_module("tokenloom", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("module", ["click", "jinja2"])
+def test_ctrl_c_during_an_import_leaves_no_traceback(toy, module):
+    command = [sys.executable, "-c", INTERRUPT_AT_IMPORT, module, "generate", toy("llama"), "Hi"]
+    result = subprocess.run(command, capture_output=True)
+    assert result.returncode in (130, -signal.SIGINT)  # a shell shows both as 130
+    assert result.stdout + result.stderr.strip() == b""
+
+
+def test_generate_imports_no_more_than_it_needs(toy):
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    _, _, err = run("generate", toy("llama"), "Hi", "--max-tokens", 1, env=environment)
+    imported = set(re.findall(r"\| +(\w+)", err))
+    assert "click" in imported
+    assert not imported & {"rich", "prompt_toolkit", "markdown_it", "pygments", "numpy", "huggingface_hub", "torch"}
+
+
+def test_probabilities_before_and_after_the_sampler(smol_folder):
+    flags = "--raw --precision exact --max-tokens 1 --temperature 0.5 --top-k 2 --seed 2 --show-probabilities"
+    _, out, _ = run("generate", smol_folder, "The capital of France is", *flags.split())
+    paris = 1 / (1 + math.pow(0.2658 / 0.4693, 1 / 0.5))  # transformers gives 0.4693, 0.2658 and 0.0832
+    assert out.splitlines() == [
+        " Paris",
+        "",
+        "Token           Model  Likeliest before and after the sampler",
+        "' Paris'        46.9%  before  ' Paris' 46.9%  ' the' 26.6%  ' located' 8.3%",
+        f"                       after   ' Paris' {paris:.1%}  ' the' {1 - paris:.1%}",
+    ]
+
+
+def test_cache_lists_and_clears_only_packed_weights(toy, tmp_path):
+    folder = tmp_path / "cache"
+    env = os.environ | {"TOKENLOOM_CACHE": str(folder), "TOKENLOOM_WEIGHTS": "file"}
+    assert run("cache", env=env) == (0, f"No packed weights in {folder}\n", "")
+    run_json("info", toy("llama"), env=env)
+    (packed,) = folder.iterdir()
+    source = str(toy("llama") / "model.safetensors")
+    listed = [{"path": str(packed), "bytes": packed.stat().st_size, "source": source}]
+    assert run_json("cache", env=env) == {"folder": str(folder), "files": listed, "cleared": False}
+
+    for name in ("notes.txt", "abandoned.packing", "busy.packing"):
+        (folder / name).write_text("12345")
+    with (folder / "busy.packing").open() as busy:
+        fcntl.flock(busy, fcntl.LOCK_EX)
+        status, out, err = run("cache", "--clear", env=env)
+    assert (status, "Kept busy.packing" in err) == (0, True)
+    assert f"kB  {source}\n" in out
+    assert "5 bytes  unfinished\n" in out
+    assert out.endswith(f" kB deleted from {folder}\n")
+    assert sorted(path.name for path in folder.iterdir()) == ["busy.packing", "notes.txt"]
 
 
 def test_control_characters_reach_a_pipe_but_not_a_terminal(toy):

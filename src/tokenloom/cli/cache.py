@@ -1,15 +1,21 @@
 """`tokenloom cache`."""
 
+import contextlib
+import fcntl
+from pathlib import Path
+
 import click
 
 from tokenloom.cli.flags import JSON, switch
-from tokenloom.cli.terminal import write, write_json
+from tokenloom.cli.terminal import note, write, write_json
 from tokenloom.units import format_bytes
 
 
 @click.command(params=[switch("--clear", "Delete them. Models that are running are not affected."), JSON])
 def cache(clear: bool | None, as_json: bool) -> None:
-    """List or delete the packed weights of models too large for memory.
+    """List or delete the files of packed weights.
+
+    A model too large for memory keeps its weights in one.
 
     \b
     tokenloom cache --clear
@@ -17,11 +23,27 @@ def cache(clear: bool | None, as_json: bool) -> None:
     from tokenloom.backends.cpu import weight_files
 
     folder, files = weight_files.folder(), weight_files.list_files()
-    for file in files if clear else ():
-        file.path.unlink(missing_ok=True)
+    if clear:
+        files = [file for file in files if _delete(file.path, finished=file.source is not None)]
     if as_json:
         listed = [{"path": str(file.path), "bytes": file.bytes, "source": file.source} for file in files]
         write_json({"folder": str(folder), "files": listed, "cleared": bool(clear)})
-        return
-    write("".join(f"{format_bytes(file.bytes):>10}  {file.source or 'unfinished'}\n" for file in files))
-    write(f"{format_bytes(sum(file.bytes for file in files))} {'deleted from' if clear else 'in'} {folder}\n")
+    elif files:
+        write("".join(f"{format_bytes(file.bytes):>10}  {file.source or 'unfinished'}\n" for file in files))
+        write(f"{format_bytes(sum(file.bytes for file in files))} {'deleted from' if clear else 'in'} {folder}\n")
+    else:
+        write(f"No packed weights {'to delete ' if clear else ''}in {folder}\n")
+
+
+def _delete(path: Path, *, finished: bool) -> bool:
+    """A model that is loading holds a lock on the file that it is writing."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        try:
+            if not finished:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            note(f"Kept {path.name}: a model that is loading is still writing it.")
+            return False
+        path.unlink()
+        return True
+    return False

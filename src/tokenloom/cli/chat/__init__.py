@@ -1,6 +1,5 @@
 """`tokenloom chat`."""
 
-import sys
 from typing import Any
 
 import click
@@ -19,7 +18,7 @@ from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES
         *LOAD_FLAGS,
     ]
 )
-def chat(system: str | None, as_json: bool, **values: Any) -> None:
+def chat(system: str | None, as_json: bool, **values: Any) -> int:
     """Talk to a model. In the chat, /help lists the commands.
 
     \b
@@ -30,6 +29,4 @@ def chat(system: str | None, as_json: bool, **values: Any) -> None:
 
     with load_from(values) as model:
         options = given([*GENERATION_FLAGS, SHOW_PROBABILITIES], values)
-        status = run(Session(model, values["source"], system or None, options, as_json))
-    if status:
-        sys.exit(status)
+        return run(Session(model, values["source"], system or None, options, as_json))

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,10 +29,16 @@ class Quit(Exception):
     """The user has asked to leave."""
 
 
+def _hint(name: str, known: Collection[str], listing: str) -> str:
+    close = [each for each in known if each.startswith(name)] or difflib.get_close_matches(name[:40], known, 1)
+    return f"Did you mean {' or '.join(close)}?" if 0 < len(close) < 4 else f"{listing} lists them."
+
+
 def _flag(name: str) -> tuple[str, click.Option]:
     """An option's Python name and its flag, from either spelling."""
     name = name.removeprefix("--").replace("_", "-")
-    checks.known_names([name], _FLAGS)
+    if name not in _FLAGS:
+        raise ArgumentError(f"Unknown option {name[:40]!r}. {_hint(name, _FLAGS, '/options')}")
     return name.replace("-", "_"), _FLAGS[name]
 
 
@@ -65,11 +71,13 @@ def _options(session: Session, _: str) -> None:
 
 
 def _set(session: Session, argument: str) -> None:
-    match = re.fullmatch(r"([\w-]+)(?:\s*=\s*|\s+)(.+)", argument, re.DOTALL)
+    match = re.fullmatch(r"([\w-]+)(?:(?:\s*=\s*|\s+)(.+))?", argument, re.DOTALL)
     if not match:
-        raise ArgumentError("Give an option and a value, as in /set temperature 0.5. /options lists them")
+        raise ArgumentError("Give an option and a value, as in /set top-k 20. /options lists them")
     name, flag = _flag(match[1])
-    session.configure(session.conversation.system, session.options | {name: _value(name, flag, match[2])})
+    if not match[2] and not flag.is_flag:
+        raise ArgumentError(f"Give a value: /set {match[1]} {flag.metavar}")
+    session.configure(session.conversation.system, session.options | {name: _value(name, flag, match[2] or "on")})
     _show_options(session, [name])
 
 
@@ -172,9 +180,8 @@ def obey(session: Session, entry: str) -> None:
         return
     name, argument = _ALIASES.get(match[1].lower(), match[1].lower()), (match[2] or "").strip()
     if name not in _COMMANDS:
-        close = difflib.get_close_matches(name, _COMMANDS, 1)
-        hint = f"Did you mean {close[0]}?" if close else "/help lists them."
-        raise ArgumentError(f"Unknown command {name[:40]}. {hint} To send it as a message, start with a space")
+        hint = _hint(name, _COMMANDS, "/help")
+        raise ArgumentError(f"Unknown command {name[:40]}. {hint}\nTo send it as a message, start with a space.")
     if argument and not _COMMANDS[name].argument:
         raise ArgumentError(f"{name} takes nothing after it")
     _COMMANDS[name].run(session, argument)

@@ -2,18 +2,22 @@
 
 import contextlib
 import os
+import signal
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
+from prompt_toolkit.application import create_app_session
 from prompt_toolkit.enums import DEFAULT_BUFFER
 from prompt_toolkit.filters import has_focus
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
+from prompt_toolkit.output.plain_text import PlainTextOutput
 
 from tokenloom.cli.chat.entries import is_open
-from tokenloom.cli.terminal import DIM, YELLOW, note
+from tokenloom.cli.terminal import DIM, YELLOW, note, takes_escapes
 
 
 class _History(FileHistory):
@@ -54,11 +58,21 @@ def _keys() -> KeyBindings:
     def new_line(event: KeyPressEvent) -> None:
         event.current_buffer.insert_text("\n")
 
+    @keys.add("tab", filter=has_focus(DEFAULT_BUFFER))
+    def tab(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\t")
+
     return keys
 
 
 def typed_entries() -> Iterator[str]:
-    """Until Ctrl-D. Ctrl-C discards what has been typed."""
+    """Until Ctrl-D. Ctrl-C discards what has been typed, and never ends the chat."""
+    screen = sys.stdout if sys.stdout.isatty() else sys.stderr
+    with create_app_session(output=create_output(screen) if takes_escapes(screen) else PlainTextOutput(screen)):
+        yield from _edit()
+
+
+def _edit() -> Iterator[str]:
     editor: PromptSession[str] = PromptSession(
         [("bold", ">>> ")],
         multiline=True,
@@ -66,12 +80,13 @@ def typed_entries() -> Iterator[str]:
         key_bindings=_keys(),
         history=_History(),
         enable_suspend=True,
-        output=create_output(always_prefer_tty=True),
     )
+    # The editor reads Ctrl-C as a key, and a reply has its own handler. One that lands between them is dropped.
+    signal.signal(signal.SIGINT, lambda *_: None)
     while True:
+        note("")
         try:
-            note("")
-            entry = editor.prompt()
+            entry = editor.prompt(handle_sigint=False)
         except KeyboardInterrupt:
             if not editor.default_buffer.text:
                 note("To leave, press Ctrl-D or type /quit.", DIM)

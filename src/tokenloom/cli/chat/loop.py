@@ -30,10 +30,6 @@ def run(session: Session) -> int:
             obey(session, entry)
         except Quit:
             break
-        except KeyboardInterrupt:
-            if not session.interactive:
-                raise
-            note("")
         except (TokenloomError, MemoryError) as error:
             note(f"Error: {str(error) or 'out of memory'}", RED)
             status = 1 if isinstance(error, GenerationError | MemoryError) else 2

@@ -4,6 +4,8 @@ rich.markdown hides HTML (`List<int>`, `<think>`), renumbers lists, joins lines,
 reaches ten items. Here a line's place depends only on the text up to it, tables and unclosed emphasis apart.
 """
 
+import re
+
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 from rich import box
@@ -13,7 +15,8 @@ from rich.table import Table
 from rich.text import Text
 
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
-_PARSER.disable(["entity", "autolink", "image", "reference"])  # the first two can spell control characters
+# Entities and autolinks can spell control characters, and escapes would eat the backslashes of paths and LaTeX.
+_PARSER.disable(["entity", "autolink", "escape", "image", "reference"])
 _STYLES = {"strong": "bold", "em": "italic", "s": "strike", "code_inline": "cyan", "link": "underline"}
 _DEEPEST = 16  # the parser discards what is nested 20 deep
 _NARROWEST = 6  # a nested block, or a table's column, is not squeezed into fewer cells
@@ -59,7 +62,10 @@ class Page:
                 text.stylize("bold underline" if node.tag in ("h1", "h2") else "bold")
                 return self._wrap(text, width)
             case "fence" | "code_block":
-                return [Text("  ") + line for line in self._wrap(_code(node), width - 2)]
+                code = _code(node)
+                if not re.fullmatch(r"[\w+#.-]*", node.info.strip()):  # more than a language's name
+                    code = Text("\n").join([Text(node.info.strip(), "dim"), code])
+                return [Text("  ") + line for line in self._wrap(code, width - 2)]
             case "hr":
                 return [Text(self._rule * width, "dim")]
             case "blockquote":
@@ -83,7 +89,9 @@ class Page:
 
     def _table(self, node: SyntaxTreeNode, width: int) -> list[Text]:
         header, *rows = (row.children for part in node.children for row in part.children)
-        if len(header) * _NARROWEST > width:
+        source = self._source[slice(*node.map or (0, 0))]
+        most_cells = max(len(re.split(r"(?<!\\)\|", line.strip("> |"))) for line in source)
+        if len(header) * _NARROWEST > width or most_cells > len(header):  # the parser discards surplus cells
             raise _DoesNotFit
         self.has_table = True
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
@@ -100,11 +108,21 @@ def _inline(node: SyntaxTreeNode) -> Text:
     if node.type in ("softbreak", "hardbreak"):
         return Text("\n")
     text = Text().join(map(_inline, node.children)) if node.children else Text(node.content if node.token else "")
+    if node.type in ("em", "strong") and _is_literal(node, text.plain):
+        return Text.assemble(node.markup, text, node.markup)
     if node.type in _STYLES:
         text.stylize(_STYLES[node.type])
-    if node.type == "link" and node.attrs["href"] != text.plain:
-        text.append(f" ({node.attrs['href']})")
+    if node.type == "link" and (target := " ".join(map(str, node.attrs.values()))) != text.plain:
+        text.append(f" ({target})")
     return text
+
+
+def _is_literal(emphasis: SyntaxTreeNode, content: str) -> bool:
+    """Markdown sees emphasis in 2*3*4, x**2 + y**2 and __init__."""
+    if emphasis.markup == "__":
+        return content.isidentifier()
+    before = emphasis.previous_sibling
+    return before is not None and before.type == "text" and bool(re.fullmatch(r"[A-Za-z0-9)\]]", before.content[-1:]))
 
 
 def _code(node: SyntaxTreeNode) -> Text:

@@ -29,7 +29,9 @@ def loads(data: bytes, path: Path) -> Conversation:
         raise ArgumentError(f'{path} is not a saved chat: its "format" is not "{FORMAT}"')
     version = checks.integer(f"The version in {path}", stored.get("version"), 1)
     if version > VERSION:
-        raise ArgumentError(f"{path} is version {version} of the format, and this release reads {VERSION}. Upgrade it")
+        raise ArgumentError(
+            f"{path} is version {version} of the format, and this release reads up to {VERSION}. Upgrade Tokenloom"
+        )
     messages = stored.get("messages")
     if not isinstance(messages, list):
         checks.refuse(f"The messages in {path}", messages, "a list")

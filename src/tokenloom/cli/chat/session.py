@@ -62,7 +62,7 @@ class Session:
             self._answer(Conversation(before.system, turns, last.question, min(before.dropped, len(turns))))
             fixed = "seed" in self.options or self._request(self.options)["temperature"] == 0
             if fixed and self.conversation.turns[-1] == last:
-                note("The same reply again. To vary it, change the seed or raise the temperature with /set.", YELLOW)
+                note("The same reply again. To vary it, /set another seed or a higher temperature.", YELLOW)
 
     def _prompt(self, messages: list[dict[str, str]]) -> Prompt:
         return plain_prompt(messages) if self._plain else messages
@@ -78,8 +78,8 @@ class Session:
     def _count(self, messages: list[dict[str, str]]) -> float:
         if sum(len(message["content"]) for message in messages) > MAX_TOKEN_CHARACTERS * self._window:
             return math.inf
-        encoding = {name: self.options.get(name) for name in ("add_special_tokens", "template_args")}
-        return len(self.model.encode(self._prompt(messages), **encoding))
+        special, variables = self.options.get("add_special_tokens"), self.options.get("template_args")
+        return len(self.model.encode(self._prompt(messages), add_special_tokens=special, template_args=variables))
 
     def _answer(self, asked: Conversation) -> None:
         assert asked.unanswered is not None
