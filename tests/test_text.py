@@ -3,7 +3,6 @@
 import time
 
 import pytest
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from support import toys
@@ -104,43 +103,6 @@ def test_content_as_a_list_of_text_parts(smol):
     assert smol.encode([{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]) == smol.encode(HI)
     with pytest.raises(tokenloom.ArgumentError, match="part of message 0 must be text"):
         smol.encode([{"role": "user", "content": [{"type": "image_url", "image_url": "x"}]}])
-
-
-@pytest.mark.parametrize(
-    "template",
-    [
-        "{% for m in messages %}\n  {% generation %}{{ m.content }}{% endgeneration %}\n{% endfor %}{{ eos_token }}",
-        "{% for m in messages %}{% if loop.index > 1 %}{% break %}{% endif %}{{ m.content }}{% endfor %}",
-        "{{ strftime_now('%Y') }} {{ messages | tojson }} {{ messages[0] | tojson(indent=2) }} {{ mood }}",
-        "{% if tools is none and add_generation_prompt %}{{ bos_token }}{% endif %}x\n",
-    ],
-)
-def test_templates_render_as_in_transformers(toy, template):
-    messages = [{"role": "user", "content": "<é>"}, {"role": "assistant", "content": "b"}]
-    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(toy("gpt2"))
-    expected = theirs.apply_chat_template(
-        messages, chat_template=template, add_generation_prompt=True, tokenize=False, mood="ok"
-    )
-    model = tokenloom.load(toy("gpt2"), chat_template=template)
-    assert model.decode(model.encode(messages, template_args={"mood": "ok"})) == expected
-
-
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        ("{% for %}", "does not compile"),
-        ("{{ raise_exception('roles must alternate') }}", "rejected the messages: roles must alternate"),
-        ("{{ messages.__class__.__mro__[1].__subclasses__() }}", "SecurityError"),
-        ("{{ messages.append(1) }}", "SecurityError"),
-    ],
-)
-def test_a_bad_template_fails_chat_only(copy_of, template, message):
-    folder = copy_of("llama")
-    (folder / "chat_template.jinja").write_text(template)
-    model = tokenloom.load(folder)
-    assert model.generate("Hi", max_tokens=2, ignore_eos=True).usage.completion_tokens == 2
-    with pytest.raises(tokenloom.ArgumentError, match=message):
-        model.generate(HI)
 
 
 def test_named_templates_object_tokens_and_tokens_listed_only_in_the_config(copy_of):

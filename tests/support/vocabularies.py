@@ -78,3 +78,24 @@ def add_gguf_tokenizer(writer, folder):
     writer.add_token_list(list(tokens))
     writer.add_token_types([int(kind) for kind in kinds])
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
+
+
+def add_gguf_sentencepiece(writer, path):
+    """Writes a SentencePiece model's pieces as llama.cpp's converter would."""
+    model = sentencepiece.SentencePieceProcessor(model_file=str(path))
+    ids = range(model.get_piece_size())
+    kinds = {"UNKNOWN": model.is_unknown, "CONTROL": model.is_control, "BYTE": model.is_byte, "NORMAL": lambda id: True}
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([model.id_to_piece(id) for id in ids])
+    writer.add_token_scores([model.get_score(id) for id in ids])
+    writer.add_token_types([next(int(gguf.TokenType[name]) for name, has in kinds.items() if has(id)) for id in ids])
+
+
+def write_gguf_vocabulary(path, add, source):
+    """A GGUF file with no tensors. `add` is one of the two functions above."""
+    writer = gguf.GGUFWriter(path, "llama")
+    add(writer, source)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path

@@ -1,16 +1,27 @@
-"""Byte-level BPE, as in GPT-2: a text is split into words by patterns, and each word's bytes are merged."""
+"""Byte-level BPE, as in GPT-2: a text is split into words by patterns, and each word's bytes are merged.
 
+The merging is done here because handing a vocabulary to the tokenizers library doubles the time to load it, and
+because that library cannot rank merges as tiktoken does.
+"""
+
+import functools
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from heapq import heapify, heappop, heappush
+from itertools import pairwise
 from pathlib import Path
+from typing import TypeAlias
 
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
-from tokenloom.text.damage import damaged, refusing_damage
+from tokenloom.text.damage import damaged
 from tokenloom.text.splits import Split
 from tokenloom.text.vocabulary import Segmenter
 
+Rank: TypeAlias = Callable[[str, str], int | None]  # of two neighbours, if they merge
+
+_CACHED_WORDS, _LONGEST_CACHED = 2**15, 64
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _HIDDEN = sorted(set(range(0x100)) - set(_VISIBLE))
 # These vocabularies write visible Latin-1 bytes as themselves, and number the rest from U+0100.
@@ -29,36 +40,53 @@ def to_token(data: bytes) -> str:
     return data.decode("latin-1").translate(_CHARACTER_OF)
 
 
-def parse_merges(lines: Sequence[str], path: Path) -> list[tuple[str, str]]:
-    return [
-        (pair[0], pair[1])
-        if len(pair := line.split(" ")) == 2
-        else damaged(path, f"the merge {reprlib.repr(line)} is not two tokens")
-        for line in lines
-    ]
+def rank_merges(lines: Sequence[str], ids: Mapping[str, int], path: Path) -> Rank:
+    """Each line is two tokens with a space between them."""
+    for line in lines:
+        left, _, right = line.partition(" ")
+        if not right or left + right not in ids:
+            damaged(path, f"the merge {reprlib.repr(line)} is not the two halves of a token")
+    ranks = dict(zip(lines, range(len(lines)), strict=True))
+    return lambda left, right: ranks.get(f"{left} {right}")
+
+
+def _merge(parts: list[str], rank: Rank) -> list[str]:
+    """The lowest rank goes first, and of equals the leftmost. A part that has joined the one before it is emptied."""
+    queue = [(found, i, *pair) for i, pair in enumerate(pairwise(parts)) if (found := rank(*pair)) is not None]
+    heapify(queue)
+    end = len(parts)
+    before, after = list(range(-1, end)), list(range(1, end + 1))
+    while queue:
+        _, i, left, right = heappop(queue)
+        j = after[i]
+        if parts[i] != left or j == end or parts[j] != right:
+            continue
+        parts[i], parts[j] = left + right, ""
+        after[i], before[after[j]] = after[j], i
+        for a, b in ((before[i], i), (i, after[i])):
+            if a >= 0 and b < end and (found := rank(parts[a], parts[b])) is not None:
+                heappush(queue, (found, a, parts[a], parts[b]))
+    return [part for part in parts if part]
 
 
 def segmenter(
-    ids: dict[str, int],
-    merges: list[tuple[str, str]],
-    split: Split,
-    path: Path,
-    *,
-    add_space: bool = False,
-    nfc: bool = False,
+    ids: Mapping[str, int], rank: Rank, split: Split, *, add_space: bool = False, nfc: bool = False
 ) -> Segmenter:
-    """`path` is the file that holds the merges."""
-    for left, right in merges:
-        if left + right not in ids:  # the library may panic on this one
-            damaged(path, f"it merges to {reprlib.repr(left + right)}, which is not in the vocabulary")
-    with refusing_damage(path):
-        inner = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, ignore_merges=split.whole_words))
     stages = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in split.patterns]
-    inner.pre_tokenizer = pre_tokenizers.Sequence([*stages, pre_tokenizers.ByteLevel(False, use_regex=False)])
-    if nfc:
-        inner.normalizer = normalizers.NFC()
+    splitter = pre_tokenizers.Sequence([*stages, pre_tokenizers.ByteLevel(False, use_regex=False)])
+
+    def encode_word(word: str) -> list[int]:
+        if split.whole_words and word in ids:
+            return [ids[word]]
+        # SmolLM2 has no token for some control bytes, and its own tokenizer skips them.
+        return [ids[part] for part in _merge([byte for byte in word if byte in ids], rank)]
+
+    cached = functools.lru_cache(_CACHED_WORDS)(encode_word)
 
     def encode(text: str, first: bool) -> list[int]:
-        return list(inner.encode(" " + text if add_space and not text.startswith(" ") else text).ids)
+        if nfc:
+            text = normalizers.NFC().normalize_str(text)
+        words = splitter.pre_tokenize_str(" " + text if add_space and not text.startswith(" ") else text)
+        return [id for word, _ in words for id in (cached if len(word) <= _LONGEST_CACHED else encode_word)(word)]
 
     return Segmenter(encode, to_bytes, adds_space=False)  # as in transformers, this space is decoded

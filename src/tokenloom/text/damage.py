@@ -24,6 +24,6 @@ def refusing_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if not is_failure(error):
+        if isinstance(error, CheckpointError) or not is_failure(error):
             raise
         damaged(path, error)

@@ -12,12 +12,11 @@ from tokenloom.text.codec import Codec
 from tokenloom.text.damage import damaged
 from tokenloom.text.sentence_pieces import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, scored_segmenter
 from tokenloom.text.splits import SPLITS, Split
-from tokenloom.text.vocabulary import AddedToken, ListedVocabulary
+from tokenloom.text.vocabulary import NOT_UNICODE, AddedToken, ListedVocabulary
 
 _KEY = "tokenizer.ggml."
 _UNDEFINED = 0
 _MAX_FLOAT32 = 3.4028234663852886e38
-_NOT_UTF8 = re.compile("[\ud800-\udfff]")
 
 # Each special token's name in a chat template, and its name in the file, misspelling included.
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator", "mask": "mask"}
@@ -78,15 +77,19 @@ def _ends_by_text(ids: Mapping[str, int], kinds: list[int]) -> set[int]:
     return {ids[text] for text in found}
 
 
+def _ids_of(kinds: list[int], wanted: set[int]) -> list[int]:
+    return [id for id, kind in enumerate(kinds) if kind in wanted]
+
+
 def _added_tokens(metadata: Config, tokens: list[str], kinds: list[int]) -> dict[int, AddedToken]:
     # Phi-3's role tokens take the whitespace after them. GGUF has no field for that, so the name has to tell.
     strips = re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE) is not None
     return {
         id: AddedToken(
-            tokens[id], kind != USER_DEFINED, rstrip=strips and tokens[id] not in ("<unk>", "<s>", "<|endoftext|>")
+            tokens[id], kinds[id] != USER_DEFINED, rstrip=strips and tokens[id] not in ("<unk>", "<s>", "<|endoftext|>")
         )
-        for id, kind in enumerate(kinds)
-        if kind in (UNKNOWN, CONTROL, USER_DEFINED) and not _NOT_UTF8.search(tokens[id])
+        for id in _ids_of(kinds, {UNKNOWN, CONTROL, USER_DEFINED})
+        if not NOT_UNICODE.search(tokens[id])
     }
 
 
@@ -106,7 +109,8 @@ def codec_from_gguf(metadata: Config, template: str | None = None) -> Codec:
     kinds = _array(metadata, "token_type", {int}, f"{size} integers", [NORMAL] * size)
     if not _UNDEFINED <= min(kinds) <= max(kinds) <= BYTE:
         metadata.refuse(_KEY + "token_type", f"{size} integers from {_UNDEFINED} to {BYTE}")
-    ids = {token: id for id, token in enumerate(tokens) if token}
+    ids = dict(zip(tokens, range(size), strict=True))
+    ids.pop("", None)
     if len(ids) + tokens.count("") < size:
         twice = next(token for id, token in enumerate(tokens) if token and ids[token] != id)
         damaged(metadata.path, f"it lists the token {reprlib.repr(twice)} twice")
@@ -114,8 +118,8 @@ def codec_from_gguf(metadata: Config, template: str | None = None) -> Codec:
     defaults = _LLAMA_IDS if is_llama else {}
     named = {name: _token_id(metadata, name, size, defaults.get(name)) for name in (*_NAMED.values(), *_END_KEYS)}
     ends_by_text = _ends_by_text(ids, kinds)
-    for id in ends_by_text:
-        kinds[id] = CONTROL
+    for end in ends_by_text:
+        kinds[end] = CONTROL
 
     if is_llama:
         scores = _array(metadata, "scores", {int, float}, f"{size} numbers", [0.0] * size)
@@ -125,11 +129,9 @@ def codec_from_gguf(metadata: Config, template: str | None = None) -> Codec:
         segmenter = scored_segmenter(ids, scores, named["unknown"], metadata.path, add_space=add_space)
     else:
         split = _split(metadata)
-        merges = byte_level.parse_merges(_array(metadata, "merges", {str}, "a list of strings"), metadata.path)
-        if _NOT_UTF8.search("".join(ids)):
-            ids = {token: id for token, id in ids.items() if not _NOT_UTF8.search(token)}
+        rank = byte_level.rank_merges(_array(metadata, "merges", {str}, "a list of strings"), ids, metadata.path)
         nfc, add_bos = metadata.flag(_KEY + "normalizer.nfc", default=False), split.add_bos
-        segmenter = byte_level.segmenter(ids, merges, split, metadata.path, nfc=nfc)
+        segmenter = byte_level.segmenter(ids, rank, split, nfc=nfc)
 
     vocabulary = ListedVocabulary(
         dict(enumerate(tokens)),
@@ -137,7 +139,7 @@ def codec_from_gguf(metadata: Config, template: str | None = None) -> Codec:
         segmenter,
         before=_around(metadata, "bos", named["bos"], add_bos),
         after=_around(metadata, "eos", named["eos"], False),
-        silent=frozenset(id for id, kind in enumerate(kinds) if kind in (_UNDEFINED, UNUSED)),
+        silent=frozenset(_ids_of(kinds, {_UNDEFINED, UNUSED})),
     )
     special_tokens = {f"{name}_token": tokens[id] for name, key in _NAMED.items() if (id := named[key]) is not None}
     end_ids = ends_by_text | {id for name in _END_KEYS if (id := named[name]) is not None}

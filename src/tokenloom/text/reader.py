@@ -2,8 +2,11 @@
 
 import os
 import reprlib
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import TypeAlias
 
+from tokenloom.checkpoint import folder as names
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.files import MAX_TEXT_BYTES, read_start, read_text
 from tokenloom.errors import CheckpointError
@@ -11,19 +14,24 @@ from tokenloom.text import byte_level, tiktoken_file
 from tokenloom.text.codec import Codec
 from tokenloom.text.damage import damaged
 from tokenloom.text.sentence_pieces import SentencePieceFile
-from tokenloom.text.settings import ADDED_TOKENS, CHAT_TEMPLATE, CONFIG, SPECIAL_TOKENS, Settings, read_ids
+from tokenloom.text.settings import Settings, read_ids
 from tokenloom.text.splits import SPLITS
 from tokenloom.text.tokenizer_json import JsonVocabulary
+from tokenloom.text.vocabulary import Vocabulary
 from tokenloom.units import format_bytes
 
-_JSON, _MODEL, _VOCAB, _MERGES = "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"
-TOKENIZER_FILES = (_JSON, _MODEL, _VOCAB, _MERGES, CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, CHAT_TEMPLATE)
-
-_META_PARAMS = "params.json"
+_MODEL, _VOCAB, _MERGES = "tokenizer.model", "vocab.json", "merges.txt"
 _GPT2_END = "<|endoftext|>"
 
+_Found: TypeAlias = tuple[Vocabulary, Mapping[str, str], Collection[str]]  # with its named tokens and its end tokens
 
-def _from_sentencepiece(data: bytes, path: Path, settings: Settings, template: str | None) -> Codec:
+
+def _from_json(path: Path, settings: Settings) -> _Found:
+    vocabulary = JsonVocabulary(path, settings)
+    return vocabulary, settings.special_tokens(settings.tokens_of_the_model(vocabulary)), ()
+
+
+def _from_sentencepiece(data: bytes, path: Path, settings: Settings) -> _Found:
     file = SentencePieceFile(data, path)
     segmenter = file.segmenter(
         add_space=settings.config.flag("add_prefix_space", default=True),
@@ -31,49 +39,51 @@ def _from_sentencepiece(data: bytes, path: Path, settings: Settings, template: s
     )
     named = settings.special_tokens(file.special_tokens)
     specials = {id: file.tokens[id] for id in file.special_ids}
-    return Codec(settings.assemble(file.tokens, specials, segmenter, named, add_bos=True), named, template)
+    return settings.assemble(file.tokens, specials, segmenter, named, add_bos=True), named, ()
 
 
-def _from_tiktoken(data: bytes, path: Path, settings: Settings, template: str | None) -> Codec:
+def _from_tiktoken(data: bytes, path: Path, settings: Settings) -> _Found:
     tokens, segmenter = tiktoken_file.read_tiktoken(data, path)
     named = settings.special_tokens({"bos_token": tiktoken_file.BOS, "eos_token": tiktoken_file.EOS})
     specials = tiktoken_file.special_tokens(len(tokens))
-    end_ids = [id for id, text in specials.items() if text in tiktoken_file.END_TOKENS]
-    return Codec(settings.assemble(tokens, specials, segmenter, named, add_bos=True), named, template, end_ids)
+    return settings.assemble(tokens, specials, segmenter, named, add_bos=True), named, tiktoken_file.END_TOKENS
 
 
-def _from_model_file(path: Path, settings: Settings, template: str | None) -> Codec:
+def _from_model_file(path: Path, settings: Settings) -> _Found:
     _, size = read_start(path, 64)
     if size > MAX_TEXT_BYTES:
         raise CheckpointError(f"{path} is {format_bytes(size)}, over the limit of {format_bytes(MAX_TEXT_BYTES)}")
     data, _ = read_start(path, size)
-    return (_from_tiktoken if tiktoken_file.is_tiktoken(data) else _from_sentencepiece)(data, path, settings, template)
+    return (_from_tiktoken if tiktoken_file.is_tiktoken(data) else _from_sentencepiece)(data, path, settings)
 
 
-def _from_merges(folder: Path, settings: Settings, template: str | None) -> Codec:
-    ids = dict(read_ids(Config.read(folder / _VOCAB)))
+def _from_merges(folder: Path, settings: Settings) -> _Found:
+    ids = read_ids(Config.read(folder / _VOCAB))
     tokens = {id: token for token, id in ids.items()}
     if not ids or len(tokens) < len(ids):
         damaged(folder / _VOCAB, "two tokens share an id" if ids else "it has no tokens")
-    lines = [line for line in read_text(folder / _MERGES).splitlines() if line and not line.startswith("#version")]
-    merges = byte_level.parse_merges(lines, folder / _MERGES)
-    is_qwen = str(settings.config.get("tokenizer_class")).startswith("Qwen2")
-    add_space = settings.config.flag("add_prefix_space", default=False)
+    lines = map(str.strip, read_text(folder / _MERGES).splitlines())
+    merges = [line for line in lines if line and not line.startswith("#version")]
+    is_qwen = settings.is_class("Qwen2")
     segmenter = byte_level.segmenter(
-        ids, merges, SPLITS["qwen2" if is_qwen else "gpt-2"], folder / _MERGES, add_space=add_space, nfc=is_qwen
+        ids,
+        byte_level.rank_merges(merges, ids, folder / _MERGES),
+        SPLITS["qwen2" if is_qwen else "gpt-2"],
+        add_space=settings.config.flag("add_prefix_space", default=False),
+        nfc=is_qwen,
     )
-    defaults = dict.fromkeys(("bos_token", "eos_token", "unk_token"), _GPT2_END) if _GPT2_END in ids else {}
-    named = settings.special_tokens(defaults)
-    vocabulary = settings.assemble(tokens, {}, segmenter, named, add_bos=False)
-    _check_merges_are_whole(ids, merges, vocabulary.special_ids | settings.listed.keys(), folder / _MERGES)
-    return Codec(vocabulary, named, template)
+    specials = {ids[_GPT2_END]: _GPT2_END} if _GPT2_END in ids else {}
+    named = settings.special_tokens(
+        dict.fromkeys(("bos_token", "eos_token", "unk_token"), _GPT2_END) if specials else {}
+    )
+    vocabulary = settings.assemble(tokens, specials, segmenter, named, add_bos=False)
+    _check_merges_are_whole(ids, merges, vocabulary.special_ids.union(settings.listed), folder / _MERGES)
+    return vocabulary, named, ()
 
 
-def _check_merges_are_whole(
-    ids: dict[str, int], merges: list[tuple[str, str]], added: frozenset[int], path: Path
-) -> None:
+def _check_merges_are_whole(ids: Mapping[str, int], merges: list[str], added: Collection[int], path: Path) -> None:
     """A file that is cut between lines still parses, but leaves tokens that two others would have merged into."""
-    made = {left + right for left, right in merges}
+    made = {merge.replace(" ", "") for merge in merges}
     unmade = [
         token
         for token, id in ids.items()
@@ -85,20 +95,26 @@ def _check_merges_are_whole(
         damaged(path, f"no merge makes {len(unmade)} tokens of {_VOCAB}, such as {reprlib.repr(unmade[0])}")
 
 
-def read_codec(folder: Path, template: str | None = None) -> Codec:
-    settings = Settings(folder)
-    template = template or settings.template()
-    if (folder / _JSON).exists():
-        return Codec(JsonVocabulary(folder / _JSON, settings.listed), settings.special_tokens({}), template)
+def _find(folder: Path, settings: Settings) -> _Found:
+    if (folder / names.TOKENIZER).exists():
+        return _from_json(folder / names.TOKENIZER, settings)
     if (folder / _MODEL).exists():
-        return _from_model_file(folder / _MODEL, settings, template)
+        return _from_model_file(folder / _MODEL, settings)
     if (folder / _VOCAB).exists():
-        return _from_merges(folder, settings, template)
-    if not (folder / _META_PARAMS).exists():
+        return _from_merges(folder, settings)
+    if not (folder / names.PARAMS).exists():
         raise CheckpointError(
-            f"{folder} has no {_JSON}, {_MODEL} or {_VOCAB}. Copy them from the model that this one was made from"
+            f"{folder} has no {names.TOKENIZER}, {_MODEL} or {_VOCAB}. Copy them from the model that this one was "
+            "made from"
         )
     above = Path(os.path.abspath(folder)).parent / _MODEL
     if not above.exists():
         raise CheckpointError(f"{folder} has no {_MODEL}, and nor has the folder above it. It comes with the weights")
-    return _from_model_file(above, settings, template)
+    return _from_model_file(above, settings)
+
+
+def read_codec(folder: Path, template: str | None = None) -> Codec:
+    settings = Settings(folder)
+    vocabulary, named, ends = _find(folder, settings)
+    end_ids = [id for token in (*ends, *settings.end_tokens) if (id := vocabulary.token_to_id(token)) is not None]
+    return Codec(vocabulary, named, template or settings.template(), end_ids)

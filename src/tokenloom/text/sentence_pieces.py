@@ -16,17 +16,17 @@ from tokenloom.text.vocabulary import Segmenter
 BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # kinds of piece, which GGUF numbers alike
 
-_SPACE = "\u2581"
+SPACE = "\u2581"
 # A model is a protocol buffer. Each of its fields is a tag, a length and that many bytes.
 _PIECE, _TRAINER, _NORMALIZER = b"\x0a", b"\x12", b"\x1a"
 _BPE_WITH_BYTE_FALLBACK = b"\x18\x02\x98\x02\x01"
-_NO_PREFIX_OR_TIDYING = b"\x18\x00\x20\x00"
+_NO_PREFIX, _NO_TIDYING = b"\x18\x00", b"\x20\x00"
 _MAX_PIECE_BYTES = 4096  # the library refuses far longer ones
 
 
 def _spell(piece: str) -> bytes:
     match = BYTE_PIECE.fullmatch(piece)
-    return bytes.fromhex(match[1]) if match else piece.replace(_SPACE, " ").encode(errors="surrogateescape")
+    return bytes.fromhex(match[1]) if match else piece.replace(SPACE, " ").encode(errors="surrogateescape")
 
 
 def _processor(model: bytes, path: Path) -> Any:
@@ -65,15 +65,14 @@ class SentencePieceFile:
             ids = list(range(own.get_piece_size()))
             self.tokens: dict[int, str] = dict(enumerate(own.id_to_piece(ids)))
             self.special_ids = [own.unk_id(), *(id for id, control in enumerate(own.is_control(ids)) if control)]
-            self._adds_space = own.normalize("a").startswith(_SPACE)
+            self._adds_space = own.normalize("a").startswith(SPACE)
         named = {"bos_token": own.bos_id(), "eos_token": own.eos_id(), "unk_token": own.unk_id()}
         self.special_tokens = {name: self.tokens[id] for name, id in named.items() if id >= 0}
 
     @cached_property
     def _unprefixed(self) -> Any:
-        processor = _processor(self._model, self._path)
-        processor.override_normalizer_spec(add_dummy_prefix=False)
-        return processor
+        """A field that comes again is merged into the first."""
+        return _processor(self._model + _field(_NORMALIZER, _NO_PREFIX), self._path)
 
     def segmenter(self, *, add_space: bool, legacy: bool) -> Segmenter:
         """A legacy tokenizer puts a space after every added token too, and not only at the start."""
@@ -107,7 +106,7 @@ def scored_segmenter(
         ):
             fields.append(piece(data, scores[id], NORMAL))
             real_ids.append(id)
-    fields += [_field(_TRAINER, _BPE_WITH_BYTE_FALLBACK), _field(_NORMALIZER, _NO_PREFIX_OR_TIDYING)]
+    fields += [_field(_TRAINER, _BPE_WITH_BYTE_FALLBACK), _field(_NORMALIZER, _NO_PREFIX + _NO_TIDYING)]
     processor = _processor(b"".join(fields), path)
 
     def encode(text: str, first: bool) -> list[int]:

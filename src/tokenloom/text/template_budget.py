@@ -13,8 +13,9 @@ MAX_DEPTH = 64  # of calls, and of values inside values
 MAX_BITS = 64
 
 # Both allowances grow with the size of the messages and variables.
-_STEPS, _STEPS_PER_CHARACTER, _MOST_STEPS = 1_000_000, 100, 50_000_000
+_STEPS, _STEPS_PER_CHARACTER, _MOST_STEPS = 1_000_000, 100, 20_000_000
 _SIZE, _SIZE_PER_CHARACTER = 2_000_000, 8
+_MOST_KNOWN = 2**16
 
 T = TypeVar("T")
 
@@ -55,11 +56,11 @@ class Budget:
 
     def size(self, value: object) -> int:
         """A part that appears twice counts twice, as it would when printed or compared."""
-        return ITEM + len(value) if isinstance(value, str) else self._measure(value, 0)[0]
+        return ITEM + len(value) if isinstance(value, str) else self.measure(value)[0]
 
-    def _measure(self, value: object, level: int) -> tuple[int, int]:
-        """Its size and its depth."""
-        if isinstance(value, str | bytes):
+    def measure(self, value: object) -> tuple[int, int]:
+        """Its size and its depth. Each value is measured as it is made, so this never recurses far."""
+        if isinstance(value, str):
             return ITEM + len(value), 0
         if value is None or isinstance(value, int | float):
             return ITEM, 0
@@ -79,9 +80,11 @@ class Budget:
         size, depth = ITEM, 0
         for part in parts:
             self.spend(1)
-            part_size, part_depth = self._measure(part, level + 1) if level < MAX_DEPTH else (0, MAX_DEPTH)
+            part_size, part_depth = self.measure(part)
             size, depth = size + part_size, max(depth, part_depth + 1)
-            if depth > MAX_DEPTH:
-                exceeded(f"a value is nested more than {MAX_DEPTH} deep")
+        if depth > MAX_DEPTH:
+            exceeded(f"a value is nested more than {MAX_DEPTH} deep")
+        if len(self._known) == _MOST_KNOWN:
+            self._known.clear()
         self._known[id(value)] = size, depth, value
         return size, depth

@@ -1,10 +1,10 @@
-"""Upper bounds, known beforehand, for the filters and methods whose result or work can far outgrow their arguments.
+"""Upper bounds, known beforehand, for the operations whose result or work can far outgrow their arguments.
 
-Each takes the budget and then the operation's own arguments, under their own names, and pays or refuses.
+Each takes the budget and then the operation's own arguments, under their own names, and pays or refuses. The other
+operations of this kind have no use in a chat, and templates do without them.
 """
 
 import re
-import string
 from collections.abc import Callable, Sized
 from typing import Any
 
@@ -12,17 +12,16 @@ from tokenloom.text.template_budget import CHARACTERS_PER_STEP, ITEM, MAX_BITS, 
 
 Cost = Callable[..., None]
 
-_PERCENT_WIDTHS = re.compile(r"[%)][-#0 +]*([\d*]*)(?:\.([\d*]+))?")
-_MOST_DIGITS = 400  # more than any float has
+MISSING_FILTERS = ("batch", "center", "pprint", "random", "round", "striptags", "urlize", "wordwrap")
+MISSING_METHODS = {"center", "encode", "expandtabs", "format_map", "ljust", "maketrans", "rjust", "translate", "zfill"}
+
+_PERCENT_FIELD = re.compile(r"%(%|0?\d?(\.\d)?[dfrs])")
+_BRACE_FIELD = re.compile(r"\{\{|\{\w*(![rs])?(:0?\d?(\.\d)?[dfs]?)?\}")
 
 
 def _count(value: object) -> int:
     """The length of a text, or a number that stands for one."""
     return abs(value) if isinstance(value, int) else len(value) if isinstance(value, Sized) else 0
-
-
-def _pad(budget: Budget, value: object, width: object = 0, *_: object, **__: object) -> None:
-    budget.allow(_count(width))
 
 
 def _indent(budget: Budget, s: object, width: object = 4, *_: object, **__: object) -> None:
@@ -38,19 +37,6 @@ def _join(budget: Budget, value: object, d: object = "", attribute: object = Non
     budget.allow(_count(value) * len(str(d)))
 
 
-def _batch(budget: Budget, value: object, linecount: object, fill_with: object = None) -> None:
-    budget.allow(0 if fill_with is None else _count(linecount) * ITEM)
-
-
-def _round(budget: Budget, value: object, precision: object = 0, method: object = None) -> None:
-    if _count(precision) > _MOST_DIGITS:
-        exceeded(f"it rounds to more than {_MOST_DIGITS} digits")
-
-
-def _quadratic(budget: Budget, *args: object, **kwargs: object) -> None:
-    budget.spend(sum(map(budget.size, (*args, *kwargs.values()))) ** 2 // CHARACTERS_PER_STEP)
-
-
 def _sum(budget: Budget, iterable: object, attribute: object = None, start: object = 0) -> None:
     if not isinstance(start, int | float):
         budget.spend(_count(iterable) * (budget.size(iterable) + budget.size(start)) // CHARACTERS_PER_STEP)
@@ -63,48 +49,26 @@ def _search(budget: Budget, text: object, /, *args: object, **kwargs: object) ->
 
 
 def _to_json(
-    budget: Budget,
-    value: object,
-    ensure_ascii: object = False,
-    indent: object = None,
-    separators: object = None,
-    sort_keys: object = False,
+    budget: Budget, value: object, ensure_ascii: object = 0, indent: object = None, separators: object = (), **_: object
 ) -> None:
-    def lines_and_levels(part: object, level: int) -> tuple[int, int]:
-        parts = part.values() if isinstance(part, dict) else part if isinstance(part, list | tuple) else ()
-        inner = [lines_and_levels(item, level + 1) for item in parts]
-        return 1 + sum(count for count, _ in inner), 2 * level + 1 + sum(levels for _, levels in inner)
-
-    if indent is not None or separators is not None:
-        lines, levels = lines_and_levels(value, 0)
-        budget.spend(lines + levels)
-        budget.allow(levels * _count(indent) + lines * budget.size(separators))
+    if indent is not None or separators:
+        size, depth = budget.measure(value)
+        budget.spend(size // ITEM * depth // 4)
+        budget.allow(size // ITEM * (depth * _count(indent) + len(str(separators))))
 
 
-def _percent(budget: Budget, text: object, values: object) -> None:
-    widths = [width for pair in _PERCENT_WIDTHS.findall(str(text)) for width in pair if width]
-    budget.spend(str(text).count("%") + str(text).count(")"))
-    size = sum(int(width) for width in widths if width.isdecimal())
-    if any("*" in width for width in widths) and isinstance(values, tuple):
-        size += sum(abs(value) for value in values if isinstance(value, int))
-    repeats = 1 if isinstance(values, tuple) else str(text).count("%")
-    budget.allow(size + repeats * budget.size(values))
-
-
-def _format_filter(budget: Budget, value: object, *args: object, **kwargs: object) -> None:
-    _percent(budget, value, kwargs or args)
+def _percent(budget: Budget, text: object, *_: object, **__: object) -> None:
+    """Each of these fields takes one argument, so the result is about as large as they are."""
+    budget.spend(str(text).count("%"))
+    if "%" in _PERCENT_FIELD.sub("", str(text)):
+        exceeded("it formats with more than plain fields such as %s or %02d")
 
 
 def format_method(budget: Budget, text: str, /, *args: object, **kwargs: object) -> None:
-    largest = max(map(budget.size, (*args, *kwargs.values())), default=0)
-    size = 0
-    for _, field, spec, _ in string.Formatter().parse(text):
-        budget.spend(1)
-        if field is not None:
-            if "{" in (spec or "") or "." in field:
-                exceeded("it formats with a nested width or an attribute, whose size is not known beforehand")
-            size += largest + sum(int(width) for width in re.findall(r"\d+", spec or ""))
-    budget.allow(size)
+    budget.spend(text.count("{"))
+    budget.allow(len(text) + text.count("{") * max(map(budget.size, (*args, *kwargs.values())), default=0))
+    if "{" in _BRACE_FIELD.sub("", text):
+        exceeded("it formats with more than plain fields such as {} or {name:02d}")
 
 
 def operator(budget: Budget, symbol: str, left: Any, right: Any) -> None:
@@ -115,30 +79,22 @@ def operator(budget: Budget, symbol: str, left: Any, right: Any) -> None:
     elif symbol == "**" and isinstance(left, int) and isinstance(right, int) and abs(left) > 1 and right > MAX_BITS:
         exceeded(f"it uses an integer of more than {MAX_BITS} bits")
     elif symbol == "%" and isinstance(left, str):
-        _percent(budget, left, right)
+        _percent(budget, left)
 
 
 FILTERS: dict[str, Cost] = {
-    "batch": _batch,
-    "center": _pad,
-    "format": _format_filter,
+    "format": _percent,
     "indent": _indent,
     "join": _join,
     "replace": _replace,
-    "round": _round,
     "sum": _sum,
     "tojson": _to_json,
     "trim": _search,
-    **dict.fromkeys(("pprint", "striptags", "wordwrap"), _quadratic),
 }
 # These are Python's `%` underneath, which formats if it is given a string.
-TESTS: dict[str, Cost] = {
-    "divisibleby": lambda budget, value, num: operator(budget, "%", value, num),
-    **dict.fromkeys(("odd", "even"), lambda budget, value: operator(budget, "%", value, 2)),
-}
+TESTS: dict[str, Cost] = dict.fromkeys(("divisibleby", "even", "odd"), _percent)
 STRING_METHODS: dict[str, Cost] = {
     "join": lambda budget, text, items: _join(budget, items, text),
     "replace": _replace,
-    **dict.fromkeys(("center", "ljust", "rjust", "zfill"), _pad),
     **dict.fromkeys(("strip", "lstrip", "rstrip", "rfind", "rindex", "rpartition", "rsplit"), _search),
 }

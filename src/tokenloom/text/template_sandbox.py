@@ -4,9 +4,9 @@ Statements pay for their nodes before they run. Operators, calls and filters pay
 """
 
 import json
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
+from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
@@ -18,11 +18,11 @@ from tokenloom.text.template_budget import CHARACTERS_PER_STEP, ITEM, MAX_BITS, 
 
 _budget: ContextVar[Budget] = ContextVar("budget")
 
-_MAX_DATE_FORMAT = 256
+_MAX_DATE_FORMAT = 64
 _CALL_STEPS = 4
-_SCOPES = ("_loop_vars", "_block_vars")  # keywords that Jinja adds to a call for itself
+_OTHER_FILES = (nodes.Block, nodes.Extends, nodes.Include, nodes.Import, nodes.FromImport)
 _BODIES = ("body", "else_")
-_STRING_ATTRIBUTES = set(dir(str)) - {"encode", "expandtabs", "maketrans", "translate"}
+_STRING_ATTRIBUTES = set(dir(str)) - costs.MISSING_METHODS
 # Filters and tests that do not look inside their arguments, and filters that go through a text at the speed of C.
 # Any other filter pays a step for each character or item that it is given.
 _FREE_FILTERS = {"count", "d", "default", "first", "last", "length"}
@@ -34,13 +34,14 @@ _SPEND, _USE = "spend steps", "use value"
 
 
 def _raise_exception(message: str) -> NoReturn:
-    raise ArgumentError(f"The chat template rejected the messages: {message}")
+    raise ArgumentError(f"The chat template rejected the messages: {message!s:.500}")
 
 
 def _strftime_now(format: str) -> str:
     if len(format) > _MAX_DATE_FORMAT:
         exceeded(f"its date format has more than {_MAX_DATE_FORMAT} characters")
-    return time.strftime(format)
+    _budget.get().spend(_MAX_DATE_FORMAT)
+    return datetime.now().strftime(format)
 
 
 def _to_json(
@@ -95,7 +96,7 @@ class _Metering(visitor.NodeTransformer):
                 steps = sum(map(_steps, body)) + (0 if isinstance(node, nodes.If) else _steps(node))
                 body.insert(0, nodes.ExprStmt(_apply(_SPEND, nodes.Const(None), steps), lineno=node.lineno))
         match node:
-            case nodes.For(test=test) if test is not None:
+            case nodes.For(test=nodes.Expr() as test):
                 node.test = _apply(_SPEND, test, _steps(test))
             case nodes.Output():
                 node.nodes = [n if isinstance(n, nodes.TemplateData) else _apply(_USE, n) for n in node.nodes]
@@ -176,8 +177,8 @@ def _metered(function: Callable[..., Any], cost: costs.Cost | None, *, fast: boo
             if not fast:
                 budget = _budget.get()
                 budget.spend(len(value) if isinstance(value, str) else budget.size(value) // ITEM)
-            first = {"context": [context], "eval_context": [context.eval_ctx], "environment": [context.environment]}
-            return function(*first.get(wants, []), value, *args, **kwargs)
+            first = {"context": context, "eval_context": context.eval_ctx, "environment": context.environment}
+            return function(*([first[wants]] if wants else []), value, *args, **kwargs)
 
         return _run(call, cost, args, kwargs)
 
@@ -191,18 +192,21 @@ class _Environment(sandbox.ImmutableSandboxedEnvironment):
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[_Generation, ext.loopcontrols]
         )
-        del self.globals["lipsum"], self.filters["urlize"]
+        del self.globals["lipsum"], self.globals["cycler"]
+        for name in costs.MISSING_FILTERS:
+            del self.filters[name]
         self.globals.update(namespace=_Namespace, raise_exception=_raise_exception, strftime_now=_strftime_now)
         self.filters["tojson"] = _to_json
         for name in self.filters.keys() - _FREE_FILTERS:
             self.filters[name] = _metered(self.filters[name], costs.FILTERS.get(name), fast=name in _FAST_FILTERS)
         for name in self.tests.keys() - _FREE_TESTS:
-            self.tests[name] = _metered(self.tests[name], costs.TESTS.get(name), fast=True)
+            test: Any = self.tests[name]
+            self.tests[name] = _metered(test, costs.TESTS.get(name), fast=True)
         self.filters.update({_SPEND: _spend, _USE: _use})
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """A class would lend out the methods that its instances may not use, as in `dict.clear(message)`."""
-        if isinstance(obj, type | int | float | bytes) or (isinstance(obj, str) and attr not in _STRING_ATTRIBUTES):
+        if isinstance(obj, type | int | float) or (isinstance(obj, str) and attr not in _STRING_ATTRIBUTES):
             return False
         return super().is_safe_attribute(obj, attr, value)
 
@@ -229,15 +233,15 @@ class _Environment(sandbox.ImmutableSandboxedEnvironment):
 
     def call(self, context: runtime.Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget, call = _budget.get(), super().call
-        if isinstance(function, runtime.Macro | runtime.LoopContext | runtime.BlockReference):
+        kwargs.pop("_loop_vars", None)  # Jinja adds these for functions that take the context, and none here does
+        if isinstance(function, runtime.Macro | runtime.LoopContext):
             return self._call_template(budget, lambda: call(context, function, *args, **kwargs), [*args], kwargs)
-        scope = {name: kwargs.pop(name) for name in _SCOPES if name in kwargs}
         owner, name = getattr(function, "__self__", None), getattr(function, "__name__", None)
         cost = costs.STRING_METHODS.get(str(name)) if isinstance(owner, str) else None
         if not (isinstance(owner, dict) and name == "get"):
             budget.use(owner)
         return _run(
-            lambda *args, **kwargs: call(context, function, *args, **kwargs, **scope),
+            lambda *args, **kwargs: call(context, function, *args, **kwargs),
             cost and (lambda budget, *args, **kwargs: cost(budget, owner, *args, **kwargs)),
             args,
             kwargs,
@@ -247,7 +251,7 @@ class _Environment(sandbox.ImmutableSandboxedEnvironment):
     def _call_template(budget: Budget, call: Callable[[], Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Its arguments are only passed on, but a macro can see them as one value, in `varargs` or `kwargs`."""
         budget.spend(_CALL_STEPS)
-        budget.check_size(budget.size([*args, *(arg for name, arg in kwargs.items() if name not in _SCOPES)]))
+        budget.check_size(budget.size([*args, *kwargs.values()]))
         if budget.depth == MAX_DEPTH:
             exceeded(f"its calls nest more than {MAX_DEPTH} deep")
         budget.depth += 1
@@ -256,8 +260,8 @@ class _Environment(sandbox.ImmutableSandboxedEnvironment):
         finally:
             budget.depth -= 1
 
-    def concat(self, parts: Iterable[str]) -> str:  # type: ignore[override]
-        """Joins the output, and that of each macro and block."""
+    def concat(self, parts: Iterable[str]) -> str:
+        """Joins the output, and that of each macro."""
         budget, kept, total = _budget.get(), [], 0
         for part in parts:
             total += len(part)
@@ -269,6 +273,8 @@ class _Environment(sandbox.ImmutableSandboxedEnvironment):
 def compile_template(source: str) -> jinja2.Template:
     environment = _Environment()
     tree = environment.parse(source)
+    if any(isinstance(node, _OTHER_FILES) for node in tree.find_all(nodes.Stmt)):
+        raise ValueError("it uses blocks or other files")
     for constant in tree.find_all(nodes.Const):
         _small(constant.value)
     return environment.from_string(_Metering().visit(tree).set_environment(environment))

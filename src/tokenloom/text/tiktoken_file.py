@@ -25,12 +25,11 @@ _NAMED = {
     9: "<|eot_id|>",
     10: "<|python_tag|>",
 }
-_MAX_TOKEN_BYTES = 1024  # finding a token's merges takes the square of its length
 _LINE = re.compile(rb"((?:[A-Za-z0-9+/]{4})*[A-Za-z0-9+/]{2}[A-Za-z0-9+/=]{2}) ([0-9]{1,9})\s*")
 
 
 def is_tiktoken(data: bytes) -> bool:
-    return _LINE.match(data.removeprefix(codecs.BOM_UTF8)) is not None
+    return _LINE.match(data.removeprefix(codecs.BOM_UTF8).lstrip()) is not None
 
 
 def special_tokens(first_id: int) -> dict[int, str]:
@@ -44,13 +43,11 @@ def read_tiktoken(data: bytes, path: Path) -> tuple[dict[int, str], Segmenter]:
     for number, line in enumerate(data.removeprefix(codecs.BOM_UTF8).splitlines(), 1):
         if match := _LINE.fullmatch(line):
             try:
-                tokens[len(tokens)] = token = byte_level.to_token(binascii.a2b_base64(match[1], strict_mode=True))
+                tokens[len(tokens)] = byte_level.to_token(binascii.a2b_base64(match[1], strict_mode=True))
             except binascii.Error as error:
                 damaged(path, f"line {number}: {error}")
             if int(match[2]) != len(tokens) - 1:
                 damaged(path, f"line {number} has the rank {int(match[2])} where {len(tokens) - 1} is due")
-            if len(token) > _MAX_TOKEN_BYTES:
-                damaged(path, f"line {number} has a token of {len(token)} bytes, and the limit is {_MAX_TOKEN_BYTES}")
         elif line.strip():
             damaged(path, f"line {number} is {reprlib.repr(line)}, not base64 and a rank")
     ids = {token: id for id, token in tokens.items()}
@@ -59,10 +56,4 @@ def read_tiktoken(data: bytes, path: Path) -> tuple[dict[int, str], Segmenter]:
     if missing := [byte for byte in range(256) if byte_level.to_token(bytes([byte])) not in ids]:
         damaged(path, f"it has no token for the byte {missing[0]}")
     # Any two tokens may merge into a third, with its rank.
-    merges = [
-        (left, right)
-        for token in ids
-        for cut in range(1, len(token))
-        if (right := token[cut:]) in ids and (left := token[:cut]) in ids
-    ]
-    return tokens, byte_level.segmenter(ids, merges, SPLITS["llama-bpe"], path)
+    return tokens, byte_level.segmenter(ids, lambda left, right: ids.get(left + right), SPLITS["llama-bpe"])

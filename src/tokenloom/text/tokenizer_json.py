@@ -1,35 +1,75 @@
 """tokenizer.json, which the tokenizers library runs whole."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import tokenizers
+from tokenizers import decoders, normalizers, pre_tokenizers
 
 from tokenloom.checkpoint.files import read_text
 from tokenloom.text import byte_level
 from tokenloom.text.damage import refusing_damage
-from tokenloom.text.sentence_pieces import BYTE_PIECE
-from tokenloom.text.vocabulary import AddedToken
+from tokenloom.text.sentence_pieces import BYTE_PIECE, SPACE
+from tokenloom.text.settings import Settings
+
+
+def _stages(component: Any) -> set[str]:
+    """The types of a decoder, or of each one in a sequence."""
+    state = json.loads(component.__getstate__()) if component else {}
+    return {stage.get("type") for stage in state.get("decoders", [state])}
+
+
+def _add_tokens(inner: tokenizers.Tokenizer, settings: Settings) -> None:
+    """A fine-tune sometimes has its new tokens in the config alone."""
+    known = {token.content for token in inner.get_added_tokens_decoder().values()}
+    special = {token.content for token in settings.all_special()}
+    new = []
+    for token in (*(token for _, token in sorted(settings.listed.items())), *settings.all_special()):
+        if token.content not in known:
+            known.add(token.content)
+            fields = {name: value for name, value in asdict(token).items() if value is not None}
+            fields["special"] = token.special or token.content in special
+            new.append(tokenizers.AddedToken(**fields))
+    if new:
+        inner.add_tokens(new)
+
+
+def _apply_prefix_space(inner: tokenizers.Tokenizer, settings: Settings) -> None:
+    """For these two classes, every version of transformers lets a stated add_prefix_space overrule the file."""
+    if settings.config.get("add_prefix_space") is None:
+        return
+    add = settings.config.flag("add_prefix_space", default=True)
+    if settings.is_class("GPT2") and isinstance(inner.pre_tokenizer, pre_tokenizers.ByteLevel):
+        inner.pre_tokenizer.add_prefix_space = add
+    elif settings.is_class("Llama") and "ByteFallback" in _stages(inner.decoder):
+        if add and settings.config.flag("legacy", default=True):
+            return
+        inner.normalizer = normalizers.Sequence([])
+        inner.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "first" if add else "never", split=False)
+        strip = decoders.Strip(" ", left=int(add))
+        inner.decoder = decoders.Sequence(
+            [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), strip]
+        )
 
 
 class JsonVocabulary:
-    def __init__(self, path: Path, listed: Mapping[int, AddedToken]) -> None:
-        """A fine-tune sometimes has its new tokens `listed` in the config alone."""
-        text = read_text(path)
+    def __init__(self, path: Path, settings: Settings) -> None:
+        self._path = path
         with refusing_damage(path):
-            self._inner = inner = tokenizers.Tokenizer.from_str(text)
-        inner.no_truncation()
-        inner.no_padding()
-        for _, token in sorted(listed.items()):
-            if inner.token_to_id(token.content) is None:
-                fields = {name: value for name, value in asdict(token).items() if value is not None}
-                inner.add_tokens([tokenizers.AddedToken(**fields)])
-        self._added = inner.get_added_tokens_decoder()
-        decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {}
-        self._stages = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
+            self._inner = inner = tokenizers.Tokenizer.from_str(read_text(path))
+            inner.no_truncation()
+            inner.no_padding()
+            if isinstance(inner.model, tokenizers.models.BPE):
+                inner.model.dropout = None
+            _add_tokens(inner, settings)
+            _apply_prefix_space(inner, settings)
+            self._added = inner.get_added_tokens_decoder()
+            self._stages = _stages(inner.decoder)
         self.size: int = max(inner.get_vocab_size(False), max(self._added, default=-1) + 1)
+        if inner.id_to_token(self.size - 1) is None or inner.id_to_token(self.size) is not None:  # the ids have gaps
+            self.size = max(inner.get_vocab().values(), default=-1) + 1
         self.special_ids = frozenset(id for id, token in self._added.items() if token.special)
 
     def token_to_id(self, text: str) -> int | None:
@@ -50,7 +90,8 @@ class JsonVocabulary:
             return bytes.fromhex(match[1])
         # Decoders treat a text's first token specially, so this one is decoded after another.
         decoder = self._inner.decoder
-        text: str = decoder.decode(["a", token]) if decoder else f"a {token}"
+        with refusing_damage(self._path):
+            text: str = decoder.decode(["a", token]) if decoder else f"a {token}"
         return text[1:].encode()
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -60,4 +101,5 @@ class JsonVocabulary:
         return ids[1:] if doubled else ids
 
     def decode(self, ids: list[int]) -> str:
-        return str(self._inner.decode(ids, skip_special_tokens=False))
+        with refusing_damage(self._path):
+            return str(self._inner.decode(ids, skip_special_tokens=False))

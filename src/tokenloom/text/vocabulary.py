@@ -7,6 +7,8 @@ from functools import cached_property
 from typing import Protocol
 
 MAX_TOKENS = 2**22
+NOT_UNICODE = re.compile("[\ud800-\udfff]")
+_WORD = re.compile(r"\w")
 
 
 class Vocabulary(Protocol):
@@ -61,6 +63,11 @@ class ListedVocabulary:
         self._added = {id: token for id, token in added.items() if token.content}
         self._added_ids = {token.content: id for id, token in self._added.items()}
         self._tokens = {**tokens, **{id: token.content for id, token in self._added.items()}}
+        # One pattern for all of them would take long to compile: some vocabularies add thousands.
+        self._lengths: dict[str, list[int]] = {}
+        for first, length in sorted({(text[0], len(text)) for text in self._added_ids}, reverse=True):
+            self._lengths.setdefault(first, []).append(length)
+        self._starts = re.compile(f"[{re.escape(''.join(self._lengths))}]" if self._lengths else "(?!)")
         self._segmenter = segmenter
         self._before, self._after, self._silent = list(before), list(after), silent
         self.size = max(self._tokens, default=-1) + 1
@@ -70,13 +77,22 @@ class ListedVocabulary:
     def _ids(self) -> dict[str, int]:
         return {token: id for id, token in self._tokens.items()}
 
-    @cached_property
-    def _added_pattern(self) -> re.Pattern[str]:
-        choices = [
-            rf"(?<!\w){re.escape(token.content)}(?!\w)" if token.single_word else re.escape(token.content)
-            for token in sorted(self._added.values(), key=lambda token: -len(token.content))
-        ]
-        return re.compile(f"({'|'.join(choices) or '(?!)'})")
+    def _split(self, text: str) -> list[str]:
+        """Plain text and added tokens by turns. The leftmost token wins, and then the longest."""
+        parts, done = [], 0
+        for match in self._starts.finditer(text):
+            if (start := match.start()) < done:
+                continue
+            for length in self._lengths[match[0]]:
+                if (id := self._added_ids.get(found := text[start : start + length])) is not None:
+                    end = start + len(found)
+                    if not (
+                        self._added[id].single_word and _WORD.search(text[start - 1 : start] + text[end : end + 1])
+                    ):
+                        parts += [text[done:start], found]
+                        done = end
+                    break
+        return [*parts, text[done:]]
 
     def token_to_id(self, text: str) -> int | None:
         return self._added_ids[text] if text in self._added_ids else self._ids.get(text)
@@ -90,7 +106,7 @@ class ListedVocabulary:
         return b"" if id in self._silent or id not in self._tokens else self._segmenter.spell(self._tokens[id])
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        parts = self._added_pattern.split(text)  # plain text and added tokens by turns
+        parts = self._split(text)
         for i in range(1, len(parts), 2):
             token = self._added[self._added_ids[parts[i]]]
             if token.lstrip:
