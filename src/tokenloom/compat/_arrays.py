@@ -23,11 +23,11 @@ def is_tensor(value: object) -> bool:
     return hasattr(value, "new_tensor")
 
 
-def plain(value: Any) -> Any:
-    """Arrays and their elements as lists and numbers, at any depth."""
+def plain(value: Any, depth: int = 2) -> Any:
+    """Arrays and their elements as lists and numbers. Nothing that is taken has more than two axes."""
     if hasattr(value, "tolist"):
         return value.tolist()
-    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+    return [plain(item, depth - 1) for item in value] if depth and isinstance(value, list | tuple) else value
 
 
 def id_rows(name: str, value: object, vocab_size: int) -> list[list[int]]:

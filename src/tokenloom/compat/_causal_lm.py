@@ -12,11 +12,13 @@ from tokenloom.compat._loading import load_native
 from tokenloom.compat._logits import last_logits
 from tokenloom.compat._records import AttrDict
 from tokenloom.errors import ArgumentError
-from tokenloom.loading import Source, read_source_config
+from tokenloom.loading import read_source_config
 from tokenloom.model import Model
+from tokenloom.sources import Source
 from tokenloom.streams import Stream
 
 SEQLEN = 2048  # what the scripts set, whatever the model
+_MOST_COPIES = 4096
 
 # Transformers answers to the first name of each, whichever the file has.
 _ALIASES = [
@@ -38,6 +40,24 @@ class Past:
 class Output:
     logits: Any
     past_key_values: Past
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """A `generate` call in Tokenloom's terms, with an item in each list for every sequence that it returns."""
+
+    rows: list[list[int]]  # as given
+    prompts: list[list[int]]  # without padding
+    options: dict[str, Any]
+    pad: int
+
+    def only_prompt(self, taker: str) -> list[int]:
+        if len(self.prompts) > 1:
+            raise ArgumentError(
+                f"There are {len(self.prompts)} sequences, but {taker} takes one. "
+                "Give ids shaped [1, n], and leave num_return_sequences at 1"
+            )
+        return self.prompts[0]
 
 
 def _generation_config(config: Config) -> AttrDict:
@@ -94,76 +114,77 @@ class CausalLM:
         rows = [before + row for before, row in zip(past.rows, new, strict=True)]
         return Output(like(input_ids, last_logits(self.native, rows, len(new[0])), "float32"), Past(rows))
 
-    def generate(
-        self,
-        inputs: Any = None,
-        *,
-        input_ids: Any = None,
-        attention_mask: Any = None,
-        streamer: Any = None,
-        tokenizer: object = None,  # Transformers needs one for stop_strings; this model has its own
-        **keywords: Any,
-    ) -> Any:
+    def generate(self, inputs: Any = None, *, input_ids: Any = None, streamer: Any = None, **keywords: Any) -> Any:
         """The prompts and their continuations, [rows, n + new]: a tensor for a tensor, and otherwise an array."""
         try:
             if inputs is not None and input_ids is not None:
                 raise ArgumentError("Give the prompt as inputs or as input_ids, not as both")
             given = input_ids if inputs is None else inputs
-            settings = _keywords.merge(self.generation_config, keywords)
-            if given is None and settings["bos_token_id"] is not None:
-                given = [settings["bos_token_id"]]
-            rows = id_rows("input_ids", given, self.native.info.vocab_size)
-            options = self._options(settings, len(rows[0]), own_ends="eos_token_id" in keywords)
-            copies = checks.integer("num_return_sequences", settings["num_return_sequences"], 1, 4096)
-            if copies > 1 and not settings["do_sample"]:
-                raise ArgumentError("num_return_sequences above 1 needs do_sample=True")
-            prompts = [prompt for prompt in _unmasked(rows, attention_mask) for _ in range(copies)]
+            plan = self._plan(given, keywords)
             if streamer is None:
-                replies = [reply.token_ids for reply in self.native.generate_many(prompts, **options)]
-            elif len(prompts) == 1:
+                replies = [reply.token_ids for reply in self.native.generate_many(plan.prompts, **plan.options)]
+            else:
                 replies = [[]]
-                with self.native.stream(prompts[0], **options) as pieces:
-                    streamer.put(like(given, rows))
+                with self.native.stream(plan.only_prompt("a streamer"), **plan.options) as pieces:
+                    streamer.put(like(given, plan.rows))
                     for piece in pieces:
                         streamer.put(like(given, piece.token_ids))
                         replies[0] += piece.token_ids
-            else:
-                raise ArgumentError(f"streamer takes one sequence, not {len(prompts)}")
         finally:
             if streamer is not None:
                 streamer.end()  # or its reader would wait for ever after an error
         longest = max(map(len, replies))
-        pad = settings["pad_token_id"]
-        if pad is None:
-            pad = min(options["stop_ids"] or self.native._end_ids, default=0)
-        padding = [checks.integer("pad_token_id", pad, -(2**31), 2**31)]
-        return like(given, [rows[i // copies] + r + padding * (longest - len(r)) for i, r in enumerate(replies)])
+        padded = [reply + [plan.pad] * (longest - len(reply)) for reply in replies]
+        return like(given, [row + reply for row, reply in zip(plan.rows, padded, strict=True)])
 
-    def _options(self, settings: Mapping[str, Any], width: int, own_ends: bool) -> dict[str, Any]:
-        """Every end token of the checkpoint counts, until the caller names others."""
-        vocab_size, end = self.native.info.vocab_size, settings["eos_token_id"]
-        own_ends = own_ends or end != self._stored_end
-        ends = [] if end is None or not own_ends else [end] if isinstance(end, int) else end
-        return {
-            **_keywords.lengths(settings, width),
+    def _plan(self, ids: Any, keywords: Mapping[str, Any]) -> _Plan:
+        keywords = dict(keywords)
+        mask = keywords.pop("attention_mask", None)
+        keywords.pop("tokenizer", None)  # Transformers needs one for stop_strings; this model has its own
+        settings, vocab_size = _keywords.merge(self.generation_config, keywords), self.native.info.vocab_size
+        if ids is None and settings["bos_token_id"] is not None:
+            ids = [settings["bos_token_id"]]
+        rows = id_rows("input_ids", ids, vocab_size)
+        copies = checks.integer("num_return_sequences", settings["num_return_sequences"], 1, _MOST_COPIES)
+        if copies > 1 and not settings["do_sample"]:
+            raise ArgumentError("num_return_sequences above 1 needs do_sample=True")
+
+        # Every end token of the checkpoint counts, until the caller names others.
+        end = settings["eos_token_id"]
+        own_ends = "eos_token_id" in keywords or end != self._stored_end
+        ends = [] if end is None else [end] if isinstance(end, int) else end
+        options = {
+            **_keywords.lengths(settings, len(rows[0])),
             **_keywords.sampling(settings, vocab_size),
             "ignore_eos": own_ends,
-            "stop_ids": checks.token_ids("eos_token_id", ends, vocab_size),
+            "stop_ids": checks.token_ids("eos_token_id", ends, vocab_size) if own_ends else None,
         }
+        pad = settings["pad_token_id"]
+        if pad is None:
+            pad = ends[0] if ends else min(self.native._end_ids, default=0)
+        return _Plan(
+            rows=[row for row in rows for _ in range(copies)],
+            prompts=[prompt for prompt in _unmasked(rows, mask) for _ in range(copies)],
+            options=options,
+            pad=checks.integer("pad_token_id", pad, -(2**31), 2**31),
+        )
 
 
 def _unmasked(rows: list[list[int]], attention_mask: object) -> list[list[int]]:
     if attention_mask is None:
         return rows
-    mask = plain(attention_mask)
-    if not isinstance(mask, list) or [len(m) if isinstance(m, list) else None for m in mask] != list(map(len, rows)):
-        checks.refuse("attention_mask", attention_mask, f"shaped [{len(rows)}, {len(rows[0])}], as input_ids is")
+    mask = id_rows("attention_mask", _zeros_and_ones(attention_mask), 2)
+    if (len(mask), len(mask[0])) != (len(rows), len(rows[0])) or not all(map(any, mask)):
+        checks.refuse("attention_mask", mask, f"shaped [{len(rows)}, {len(rows[0])}], with a 1 in every row")
     return [[id for id, seen in zip(*pair, strict=True) if seen] for pair in zip(rows, mask, strict=True)]
 
 
-def stream(model: CausalLM, prompt: list[int], **keywords: Any) -> Stream:
+def _zeros_and_ones(mask: Any) -> Any:
+    """An array of booleans or floats as integers."""
+    return (mask != 0) * 1 if hasattr(mask, "tolist") else mask
+
+
+def stream(model: CausalLM, ids: Any, /, **keywords: Any) -> Stream:
     """One sequence of `generate`, a piece at a time."""
-    settings = _keywords.merge(model.generation_config, keywords)
-    if keywords.get("num_return_sequences", 1) != 1:
-        checks.refuse("num_return_sequences", keywords["num_return_sequences"], "1 for a stream")
-    return model.native.stream(prompt, **model._options(settings, len(prompt), own_ends="eos_token_id" in keywords))
+    plan = model._plan(ids, keywords)
+    return model.native.stream(plan.only_prompt("this call"), **plan.options)

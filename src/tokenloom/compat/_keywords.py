@@ -89,7 +89,7 @@ def merge(stored: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, A
     checks.known_names([name for name in keywords if name not in _ONLY_OFF], HONOURED)
     for name in _turned_on(stored):
         if name not in keywords:
-            warnings.warn(f"The generation config sets {name}, which is not supported and is left off", stacklevel=3)
+            warnings.warn(f"The generation config sets {name}, which is not supported and is left off", stacklevel=4)
     return {name: plain(keywords.get(name, stored.get(name))) for name in HONOURED}
 
 
@@ -123,11 +123,14 @@ def sampling(settings: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
         checks.refuse("bad_words_ids", words, "a list of words of one token each")
     ends = settings["eos_token_id"] if isinstance(settings["eos_token_id"], list) else [settings["eos_token_id"]]
     banned += checks.token_ids("bad_words_ids", [id for (id,) in words if id not in ends], vocab_size)
+    stops = settings["stop_strings"]
+    if stops is not None and not isinstance(stops, str | list):
+        checks.refuse("stop_strings", stops, "a string or a list of strings")
     return {
         **options,
         **{name: settings[name] for name in names if settings[name] is not None},
         "logit_bias": dict.fromkeys(banned, -math.inf),
-        "stop": settings["stop_strings"],
+        "stop": stops,
     }
 
 

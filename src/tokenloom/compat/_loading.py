@@ -4,12 +4,14 @@ import os
 from typing import Any
 
 from tokenloom import checks
-from tokenloom.loading import Source, load
+from tokenloom.loading import load
 from tokenloom.model import Model
+from tokenloom.sources import Source
 
 PRECISION = "TOKENLOOM_COMPAT_PRECISION"
 
 
 def load_native(source: Source, **options: Any) -> Model:
-    precision = checks.one_of(PRECISION, os.environ.get(PRECISION) or "fast", ("fast", "exact"))
+    """Exact by default: the scripts never round activations to 8 bits, and that would change their greedy text."""
+    precision = checks.one_of(PRECISION, os.environ.get(PRECISION) or "exact", ("fast", "exact"))
     return load(source, precision=precision, **options)

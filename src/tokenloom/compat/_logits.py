@@ -32,5 +32,7 @@ def last_logits(model: Model, rows: Sequence[Sequence[int]], count: int) -> Any:
 
     model._check_length(len(rows[0]), 0)
     jobs = [_TailJob(row, len(row) - count, model.info.vocab_size) for row in rows]
-    model._run(jobs)
+    failed = model._run_all(jobs, stop_at_failure=True)
+    if failed and failed.error:
+        raise failed.error
     return np.stack([job.logits for job in jobs])

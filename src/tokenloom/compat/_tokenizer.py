@@ -3,9 +3,10 @@
 from typing import Any, NoReturn, Self
 
 from tokenloom import checks
-from tokenloom.compat._arrays import as_asked, plain
+from tokenloom.compat._arrays import as_asked, check_device, plain
 from tokenloom.compat._records import AttrDict
-from tokenloom.loading import Source, load_tokenizer
+from tokenloom.loading import load_tokenizer
+from tokenloom.sources import Source
 from tokenloom.text.codec import Codec
 
 _ID_LIMIT = 2**31  # a model's vocabulary is often padded past its tokenizer's. Such ids have no text
@@ -15,7 +16,8 @@ class Encoding(AttrDict):
     """`input_ids` and `attention_mask`."""
 
     def to(self, device: object) -> "Encoding":
-        return Encoding({name: value.to(device) for name, value in self.items()})
+        check_device(device)
+        return Encoding({name: ids if isinstance(ids, list) else ids.to(device) for name, ids in self.items()})
 
 
 class AutoTokenizer:
@@ -72,7 +74,8 @@ class AutoTokenizer:
         **unknown: NoReturn,
     ) -> str:
         """The text of one id or a row of them. Spaces are never added or removed, whatever the arguments say."""
-        checks.known_names(unknown, ("skip_special_tokens", "clean_up_tokenization_spaces"))
+        known = ("skip_special_tokens", "clean_up_tokenization_spaces", "spaces_between_special_tokens")
+        checks.known_names(unknown, known)
         ids = plain(token_ids)
         ids = checks.token_ids("token_ids", [ids] if isinstance(ids, int) else ids, _ID_LIMIT)
         return self._codec.decode(ids, skip_special_tokens)

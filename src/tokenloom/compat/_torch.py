@@ -9,8 +9,10 @@ torch: Any = importlib.import_module("torch")  # hidden from the type checker, w
 
 
 def _reachable(argument: object) -> object:
-    wants_cuda = is_device(argument) and not str(argument).startswith(("cpu", "mps"))
-    return "cpu" if wants_cuda and not torch.cuda.is_available() else argument
+    if not isinstance(argument, str | int | torch.device) or not is_device(argument):
+        return argument
+    backend = torch.backends.mps if str(argument).startswith("mps") else torch.cuda
+    return argument if argument != "auto" and backend.is_available() else "cpu"
 
 
 class HostTensor(torch.Tensor):  # type: ignore[misc]
@@ -19,5 +21,5 @@ class HostTensor(torch.Tensor):  # type: ignore[misc]
     def to(self, *args: Any, **kwargs: Any) -> Any:
         return super().to(*map(_reachable, args), **{name: _reachable(value) for name, value in kwargs.items()})
 
-    def cuda(self, device: object = None) -> Any:
-        return self.to("cuda" if device is None else device)
+    def cuda(self, device: object = None, non_blocking: bool = False) -> Any:
+        return self.to("cuda" if device is None else device, non_blocking=non_blocking)

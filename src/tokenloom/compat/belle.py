@@ -9,7 +9,7 @@ from tokenloom.cli.terminal import note, write
 from tokenloom.compat._causal_lm import CausalLM, stream
 from tokenloom.compat._script import reporting_errors, show
 from tokenloom.errors import ArgumentError
-from tokenloom.loading import Source
+from tokenloom.sources import Source
 
 __all__ = ["DEV", "get_bloom", "load_quant", "main"]
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Sequence
 from typing import Any
 
 from tokenloom import checks
@@ -14,8 +14,9 @@ from tokenloom.compat._keywords import ambient_seed
 from tokenloom.compat._tokenizer import AutoTokenizer
 from tokenloom.engine.generation import Extras
 from tokenloom.errors import ArgumentError
-from tokenloom.loading import Source
 from tokenloom.model import stream_with
+from tokenloom.sources import Source
+from tokenloom.text.codec import Codec
 from tokenloom.text.detokenizer import Detokenizer
 
 __all__ = ["generate_stream", "load_model", "prepare_logits_processor"]
@@ -23,13 +24,8 @@ __all__ = ["generate_stream", "load_model", "prepare_logits_processor"]
 _SHOWN = 5  # candidates, and draws
 _DEEPEST = 20_000  # a token that ranks lower has a probability of 0 to four places
 
-# A processor's class, here or in Transformers: (its option, its field).
-_STAGES = {
-    "TemperatureLogitsWarper": ("temperature", "temperature"),
-    "RepetitionPenaltyLogitsProcessor": ("repetition_penalty", "penalty"),
-    "TopPLogitsWarper": ("top_p", "top_p"),
-    "TopKLogitsWarper": ("top_k", "top_k"),
-}
+# The classes that `prepare_logits_processor` uses, here and in Transformers, in its order.
+_STAGES = ("TemperatureLogitsWarper", "RepetitionPenaltyLogitsProcessor", "TopPLogitsWarper", "TopKLogitsWarper")
 
 
 def _options(temperature: float, repetition_penalty: float, top_p: float, top_k: int) -> dict[str, Any]:
@@ -70,46 +66,42 @@ def load_model(
     return loaded, AutoTokenizer(loaded.native._codec, add_bos_token=True), processors
 
 
-def _settings_of(processors: Iterable[object] | None) -> dict[str, Any]:
+def _penalty_of(processors: object) -> float:
     """The engine's sampler does the filtering, so a processor is read and not called."""
-    if processors is not None and not isinstance(processors, list | tuple):
+    if not isinstance(processors, list | tuple | None):
         checks.refuse("logits_processor", processors, "a list from prepare_logits_processor")
-    settings = {"temperature": 1, "repetition_penalty": 1, "top_p": 1, "top_k": 0}
-    stages = iter(_STAGES)
+    stages, penalty = iter(_STAGES), 1.0
     for processor in processors or ():
         name = type(processor).__name__
         if name not in stages:  # which also passes the stages up to it
             raise ArgumentError(f"logits_processor cannot run {name} there. It takes, in order, {', '.join(_STAGES)}")
-        option, field = _STAGES[name]
-        settings[option] = getattr(processor, field)
-    return settings
+        penalty = getattr(processor, "penalty", penalty)
+    return penalty
 
 
 def generate_stream(
     model: CausalLM,
     tokenizer: Any,
-    logits_processor: Iterable[object] | None,
+    logits_processor: Sequence[object] | None,
     prompt: str,
-    temperature: float | None,
-    repetition_penalty: float | None,
-    top_p: float | None,
-    top_k: int | None,
+    temperature: float,
+    repetition_penalty: float,
+    top_p: float,
+    top_k: int,
     max_new_tokens: int,
     device: str,
     debug: bool,
 ) -> Generator[dict[str, Any], None, None]:
     """The reply so far after every other token, or with `debug` after each, and then a summary.
 
-    The sampling arguments outrank the processor's, which stand in for None and for a penalty that is off.
+    The sampling arguments outrank the processor's, except that its penalty applies when theirs is off.
     """
     check_device(device)
     if not isinstance(model, CausalLM):
         checks.refuse("model", model, "one from load_model")
-    stored = _settings_of(logits_processor)
-    own = {"temperature": temperature, "repetition_penalty": repetition_penalty, "top_p": top_p, "top_k": top_k}
-    options = _options(**stored | {name: value for name, value in own.items() if value is not None})
+    options, penalty = _options(temperature, repetition_penalty, top_p, top_k), _penalty_of(logits_processor)
     if options["repetition_penalty"] == 1:
-        options["repetition_penalty"] = stored["repetition_penalty"]
+        options["repetition_penalty"] = penalty
     options |= {
         "min_p": 0,
         "max_tokens": checks.integer("max_new_tokens", max_new_tokens, 0),
@@ -125,11 +117,13 @@ def generate_stream(
 
     ids = list(tokenizer(prompt).input_ids)
     # The pieces' own text would end in U+FFFD when the limit falls inside a character.
-    codec, detokenizer, text = native._codec, Detokenizer(()), ""
+    codec, detokenizer, text, is_first = native._codec, Detokenizer(()), "", True
     with stream_with(native, ids, options, extras) as pieces:
         for index, piece in enumerate(pieces):
             for id in piece.token_ids:
-                text += "" if id in codec.special_ids else detokenizer.feed(codec.bytes[id])[0]
+                if id not in codec.special_ids:
+                    text += detokenizer.feed(_as_first(codec, id) if is_first else codec.bytes[id])[0]
+                    is_first = False
                 if debug:
                     yield {"text": text, **_details(choices.popleft(), tokenizer), "finish_reason": None}
                 elif index % 2 == 0 or piece.completion:
@@ -143,6 +137,12 @@ def generate_stream(
         "usage": {"prompt_tokens": len(ids), "completion_tokens": new, "total_tokens": len(ids) + new},
         "finish_reason": reply.finish_reason,
     }
+
+
+def _as_first(codec: Codec, id: int) -> bytes:
+    """A token's bytes at the start of a text, where SentencePiece drops a space."""
+    data = codec.bytes[id]
+    return data if codec.decode([id], False).startswith(" ") else data.removeprefix(b" ")
 
 
 def _details(choice: Choice, tokenizer: Any) -> dict[str, Any]:

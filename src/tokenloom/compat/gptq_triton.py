@@ -10,7 +10,7 @@ from tokenloom.compat._arrays import check_device
 from tokenloom.compat._causal_lm import CausalLM, stream
 from tokenloom.compat._script import reporting_errors, show
 from tokenloom.errors import ArgumentError
-from tokenloom.loading import Source
+from tokenloom.sources import Source
 
 __all__ = ["get_llama", "load_quant", "main"]
 
@@ -51,10 +51,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     with reporting_errors():
         checks.integer("--max-length", args.max_length, 0)
-        if not args.prompt:
+        checks.number("--temperature", args.temperature, 0, 1e30)
+        checks.integer("--top-k", args.top_k, 0)
+        checks.number("--top-p", args.top_p, 0, 1)
+        checks.number("--repetition-penalty", args.repetition_penalty, 1e-29, 1e30)
+        if not checks.text("--prompt", args.prompt):
             raise ArgumentError("The prompt is empty. Give some text as --prompt")
         model = load_quant(args.model) if args.quant else get_llama(args.model)
-        prompt = model.native.encode(args.prompt, add_special_tokens=False)
+        prompt = model.native._prompt_ids(args.prompt, add_special_tokens=False)
         started = time.perf_counter()
         reply = stream(
             model,

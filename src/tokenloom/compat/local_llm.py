@@ -6,12 +6,13 @@ from collections.abc import Generator
 from typing import Any, NoReturn
 
 from tokenloom import checks
+from tokenloom.cli.terminal import write
 from tokenloom.compat._arrays import id_rows
 from tokenloom.compat._causal_lm import SEQLEN, CausalLM, stream
 from tokenloom.compat._records import AttrDict
 from tokenloom.compat._tokenizer import AutoTokenizer
 from tokenloom.errors import ArgumentError
-from tokenloom.loading import Source
+from tokenloom.sources import Source
 from tokenloom.streams import Stream
 from tokenloom.text.codec import Codec
 from tokenloom.text.detokenizer import Detokenizer
@@ -30,7 +31,7 @@ class LocalLM:
     def from_pretrained(model: Source, quant: Source | None = None, api: str | None = None, **kwargs: Any) -> "HFModel":
         """Every `api` gives an HFModel, which reads the format from the files. `quant` is a weights file."""
         api = checks.one_of("api", api or "hf", ("hf", "auto_gptq", "awq"))
-        print(f"-- loading {model} with {api.upper()}", flush=True)
+        write(f"-- loading {model} with {api.upper()}\n")
         started = time.perf_counter()
         loaded = HFModel(model, quant=quant, **kwargs)
         name = os.path.basename(os.path.abspath(model)) if os.path.exists(model) else model
@@ -76,42 +77,37 @@ class HFModel(LocalLM):
         skip_special_tokens = checks.boolean("skip_special_tokens", kwargs.pop("skip_special_tokens", True))
         kwargs.setdefault("do_sample", False)
         native = self.model.native
-        rows = id_rows(
-            "inputs", native._prompt_ids(inputs) if isinstance(inputs, str) else inputs, native.info.vocab_size
-        )
-        if len(rows) > 1:
-            raise ArgumentError(f"inputs must be shaped [1, n], but has {len(rows)} rows")
-        (prompt,) = rows
+        ids = native._prompt_ids(inputs) if isinstance(inputs, str) else inputs
+        rows = id_rows("inputs", ids, native.info.vocab_size)
+        pieces = stream(self.model, rows, **kwargs)
 
         self.stats.clear()
-        self.stats.update(encode_tokens=len(prompt), decode_tokens=0, decode_time=0.0, decode_rate=0.0)
+        self.stats.update(encode_tokens=len(rows[0]), decode_tokens=0, decode_time=0.0, decode_rate=0.0)
         if streaming:
-            texts = _texts(stream(self.model, prompt, **kwargs), native._codec, skip_special_tokens, self.stats)
+            texts = _texts(pieces, native._codec, skip_special_tokens, self.stats)
             next(texts)
             return texts
-        if kwargs.get("num_return_sequences", 1) != 1:
-            checks.refuse("num_return_sequences", kwargs["num_return_sequences"], "1, as one string is returned")
         started = time.perf_counter()
-        (ids,) = self.model.generate(rows, **{"num_return_sequences": 1} | kwargs)
-        seconds, tokens = time.perf_counter() - started, len(ids) - len(prompt)
-        self.stats.update(decode_tokens=tokens, decode_time=seconds, decode_rate=tokens / seconds)
-        return self.tokenizer.decode(ids, skip_special_tokens)
+        new = [id for piece in pieces for id in piece.token_ids]
+        seconds = time.perf_counter() - started
+        self.stats.update(decode_tokens=len(new), decode_time=seconds, decode_rate=len(new) / seconds)
+        return self.tokenizer.decode(rows[0] + new, skip_special_tokens)
 
 
 def _texts(pieces: Stream, codec: Codec, skip_special_tokens: bool, stats: AttrDict) -> Generator[str, None, None]:
     """Yields an empty string once the prompt has been read, and then the text. The reader's time is not counted."""
     detokenizer = Detokenizer(())  # the pieces' own text would leave out an end token or stop string
     with pieces:
-        started = time.perf_counter()
+        tokens, decoding, started = 0, 0.0, time.perf_counter()
         for index, piece in enumerate(pieces):
             seconds = time.perf_counter() - started
             if index:
-                stats.decode_time += seconds
-                stats.decode_rate = index / stats.decode_time
+                decoding += seconds
             else:
                 stats.prefill_latency = seconds
                 yield ""
-            stats.decode_tokens += len(piece.token_ids)
+            tokens += len(piece.token_ids)
+            stats.update(decode_tokens=tokens, decode_time=decoding, decode_rate=index / decoding if decoding else 0.0)
             shown = [id for id in piece.token_ids if not (skip_special_tokens and id in codec.special_ids)]
             text, _ = detokenizer.feed(b"".join(codec.bytes[id] for id in shown))
             if text := text + (detokenizer.flush() if piece.completion else ""):

@@ -17,8 +17,8 @@ from tokenloom.compat._loading import load_native
 from tokenloom.compat._logits import last_logits
 from tokenloom.compat._records import AttrDict
 from tokenloom.errors import ArgumentError, CheckpointError
-from tokenloom.loading import Source
 from tokenloom.model import Model
+from tokenloom.sources import Source
 
 __all__ = ["LLaMAInference"]
 
@@ -113,6 +113,9 @@ class _Generator:
             checks.refuse("texts", prompts, "a list of strings")
         native = self.model.native
         inputs = [self.tokenizer.encode(text, bos=True, eos=False) for text in prompts]
+        longest, window = max(map(len, inputs), default=0), native.info.context_length
+        if longest >= window:
+            raise ArgumentError(f"A text has {longest} tokens and max_seq_len is {window}. Shorten it, or raise that")
         replies = native.generate_many(
             inputs,
             max_tokens=checks.integer("max_gen_len", max_gen_len, 0),
