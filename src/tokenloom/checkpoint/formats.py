@@ -8,7 +8,7 @@ from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.containers import read_shards
 from tokenloom.checkpoint.gguf_file import is_gguf, read_gguf_file
-from tokenloom.checkpoint.layout import Layout, find_layout, gguf_parts, local_files
+from tokenloom.checkpoint.layout import Layout, find_layout, gguf_parts, has_gguf, local_files
 from tokenloom.checkpoint.packings import packing_for, read_settings
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.errors import CheckpointError
@@ -42,7 +42,6 @@ def read_checkpoint(folder: Path, file: Path | None = None, choice: str | None =
     """The folder's model, or else the one in `file`, with the folder's config and tokenizer if it needs them."""
     layout = _layout_of(folder, file) if file else find_layout(folder, local_files(folder), choice)
     paths = [file] if file else [folder / name for name in layout.files]
-    # The last two need NumPy, which a Transformers folder can start without.
     if layout.kind == "transformers":
         return _read_transformers(folder, paths)
     if layout.kind == "meta":
@@ -55,7 +54,8 @@ def read_checkpoint(folder: Path, file: Path | None = None, choice: str | None =
 
 
 def read_config(folder: Path, file: Path | None = None, choice: str | None = None) -> Config:
-    if choice is None and not (file and is_gguf(file)) and (folder / names.CONFIG).exists():
+    in_gguf = is_gguf(file) if file else choice is not None or has_gguf(local_files(folder))
+    if not in_gguf and (folder / names.CONFIG).exists():
         return Config.read(folder / names.CONFIG)
     return read_checkpoint(folder, file, choice).config
 
@@ -64,7 +64,7 @@ def find_tokenizer(folder: Path, file: Path | None = None, choice: str | None = 
     """The folder that holds it, or GGUF metadata. The weights need not be there."""
     if file is None:
         files = local_files(folder)
-        if choice is not None or (not names.has_tokenizer(files) and any(name.endswith(".gguf") for name in files)):
+        if choice is not None or (not names.has_tokenizer(files) and has_gguf(files)):
             file = folder / find_layout(folder, files, choice).files[0]
     if file and is_gguf(file):
         return read_gguf_file(file.with_name(gguf_parts(file.name)[0])).metadata

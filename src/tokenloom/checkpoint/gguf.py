@@ -3,10 +3,8 @@
 import math
 import re
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
+from tokenloom.checkpoint.bit_fields import gather
 from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.files import FETCH_AGAIN
@@ -15,7 +13,7 @@ from tokenloom.checkpoint.gguf_file import GgufFile, GgufTensor, read_gguf_file
 from tokenloom.checkpoint.gguf_types import TYPES, UNREAD
 from tokenloom.checkpoint.layout import gguf_parts
 from tokenloom.checkpoint.matrix import Matrix, View
-from tokenloom.checkpoint.tensor import Tensor
+from tokenloom.checkpoint.tensor import Tensor, check_apart
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.errors import CheckpointError
 
@@ -26,12 +24,15 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
-_WORD_TYPES = {"words": np.uint32, "scales": np.uint16, "offsets": np.uint16}
+_ELEMENT_BYTES = {"words": 4, "scales": 2, "offsets": 2}
 
 
 def _read_parts(path: Path) -> GgufFile:
     paths = [path.with_name(name) for name in gguf_parts(path.name)]
-    first, *others = map(read_gguf_file, paths)
+    first, *others = parts = [read_gguf_file(path) for path in paths]
+    first.metadata.choice("general.architecture", among=FAMILIES)  # says more than a tensor of another family would
+    for path, part in zip(paths, parts, strict=True):
+        check_apart(path, [(tensor.offset, len(_data(tensor)), name) for name, tensor in part.tensors.items()])
     if (first.metadata.get("split.count") or 1) != len(paths):
         raise CheckpointError(
             f"{paths[0]} says that it is one of {first.metadata.get('split.count')} parts, but its name does not. "
@@ -45,8 +46,8 @@ def _read_parts(path: Path) -> GgufFile:
     return GgufFile(first.metadata, tensors)
 
 
-def _stored_rows(tensor: GgufTensor) -> Any:
-    """[rows, bytes], checked to lie within the file. A vector has an element a row."""
+def _data(tensor: GgufTensor) -> memoryview:
+    """Checked to be a vector or a matrix, and to lie within the file."""
     where = f"{tensor.file.path}: {tensor.name!r}"
     if tensor.type not in TYPES:
         raise CheckpointError(
@@ -55,7 +56,7 @@ def _stored_rows(tensor: GgufTensor) -> Any:
         )
     kind = TYPES[tensor.type]
     rows, columns, *more = (*tensor.shape, 1, 1)
-    if not rows * columns or math.prod(more) != 1 or columns % kind.block:
+    if not tensor.shape or not rows * columns or math.prod(more) != 1 or columns % kind.block:
         raise CheckpointError(f"{where} has the shape {list(tensor.shape)}, which is no matrix of {kind.name}")
     end = tensor.offset + rows * columns // kind.block * kind.block_bytes
     if end > len(tensor.file.bytes):
@@ -63,30 +64,32 @@ def _stored_rows(tensor: GgufTensor) -> Any:
             f"{tensor.file.path} is cut off: it has {len(tensor.file.bytes)} bytes, but {tensor.name!r} ends at {end}. "
             f"The download may be incomplete. {FETCH_AGAIN}"
         )
-    return np.frombuffer(tensor.file.bytes[tensor.offset : end], np.uint8).reshape(rows, -1)
+    return tensor.file.bytes[tensor.offset : end]
 
 
-def _weight(tensor: GgufTensor, stored: Any, order: Any) -> Tensor | Matrix:
-    kind = TYPES[tensor.type]
-    if len(tensor.shape) < 2:
-        data = (stored if order is None else stored[order]).ravel().data
-        return Tensor(tensor.name, tensor.file, data, kind.encoding.number, kind.block_bytes, (len(stored),), (1,))
+def _weight(tensor: GgufTensor, data: memoryview, order: list[int] | None) -> Tensor | Matrix:
+    kind, height = TYPES[tensor.type], tensor.shape[0]
+    row_bytes = len(data) // height
+
+    def rows(first: int, count: int) -> memoryview:
+        if order is None:
+            return data[first * row_bytes : (first + count) * row_bytes]
+        return memoryview(b"".join(data[row * row_bytes :][:row_bytes] for row in order[first : first + count]))
 
     def read(first: int, count: int) -> dict[str, View]:
-        rows = stored[first : first + count] if order is None else stored[order[first : first + count]]
-        if kind.split is None:
-            return {"floats": View.of(rows.view(f"<u{kind.block_bytes}"))}
-        return {
-            name: View.of(np.ascontiguousarray(values).reshape(count, -1).view(_WORD_TYPES.get(name, np.uint8)))
-            for name, values in kind.split(rows.reshape(-1, kind.block_bytes)).items()
-        }
+        if not kind.fields:
+            return {"floats": View(rows(first, count), tensor.shape[1], 1)}
+        fields = gather(rows(first, count), kind.block_bytes, kind.fields)
+        return {name: View(f, len(f) // count // _ELEMENT_BYTES.get(name, 1), 1) for name, f in fields.items()}
 
-    shape = (tensor.shape[0], tensor.shape[1])
+    if len(tensor.shape) == 1:
+        return Tensor(tensor.name, tensor.file, rows(0, height), kind.encoding.number, row_bytes, (height,), (1,))
+    shape = (height, tensor.shape[1])
     return Matrix(shape, kind.encoding, read, (tensor.file,), code_bits=8, group_size=kind.encoding.group)
 
 
 def _translate(family: Family, config: Config, tensor: GgufTensor) -> tuple[str, Tensor | Matrix]:
-    stored, name, order = _stored_rows(tensor), tensor.name, None
+    data, name, order = _data(tensor), tensor.name, None
     if match := re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name):
         layer, part, suffix = match.groups()
         renamed = ({"output": "lm_head", **family.names} if layer is None else family.layer_names).get(part)
@@ -95,23 +98,23 @@ def _translate(family: Family, config: Config, tensor: GgufTensor) -> tuple[str,
         if part in family.row_orders:
             undo, heads = family.row_orders[part]
             try:
-                order = undo(len(stored), config.count(heads))
+                order = undo(tensor.shape[0], config.count(heads))
             except ValueError:
                 raise CheckpointError(
                     f"{tensor.file.path}: the rows of {tensor.name!r} do not divide among its heads"
                 ) from None
-    return name, _weight(tensor, stored, order)
+    return name, _weight(tensor, data, order)
 
 
 def read_gguf(path: Path) -> Checkpoint:
     file = _read_parts(path)
     metadata = file.metadata
+    name = metadata.choice("general.architecture", among=FAMILIES)
     if metadata.get("general.type") == "adapter" or "token_embd.weight" not in file.tensors:
         raise CheckpointError(
             f"{path} has no tensor 'token_embd.weight'. It may be an adapter, a projector or a vocabulary"
         )
-    name = metadata.choice("general.architecture", among=FAMILIES)
-    shared = {"vocab_size": (*file.tensors["token_embd.weight"].shape, 0)[0], "tie_word_embeddings": True}
+    shared = {"vocab_size": file.tensors["token_embd.weight"].shape[0], "tie_word_embeddings": True}
     config = Config(path, {"model_type": name, **shared, **FAMILIES[name].config(metadata, file.tensors)})
     tensors = dict(_translate(FAMILIES[name], config, tensor) for tensor in file.tensors.values())
     generation = Config(path, {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()})

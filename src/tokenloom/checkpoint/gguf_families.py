@@ -16,7 +16,7 @@ class Family:
     names: Mapping[str, str]
     layer_prefix: str
     layer_names: Mapping[str, str]
-    row_orders: Mapping[str, tuple[Callable[[int, int], Any], str]]
+    row_orders: Mapping[str, tuple[Callable[[int, int], list[int]], str]]
 
 
 def _llama(metadata: Config, tensors: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,15 +49,26 @@ def _llama(metadata: Config, tensors: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _layer_normed(name: str, window: str) -> Callable[[Config, Mapping[str, Any]], dict[str, Any]]:
-    return lambda metadata, tensors: {
+def _layer_normed(metadata: Config, name: str) -> dict[str, Any]:
+    return {
         "hidden_size": metadata.count(f"{name}.embedding_length"),
         "n_inner": metadata.count(f"{name}.feed_forward_length"),
         "n_layer": metadata.count(f"{name}.block_count"),
         "n_head": metadata.count(f"{name}.attention.head_count"),
         "layer_norm_epsilon": metadata.number(f"{name}.attention.layer_norm_epsilon"),
-        window: metadata.count(f"{name}.context_length"),
     }
+
+
+def _gpt2(metadata: Config, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """The converter takes its context length from n_ctx, which Transformers ignores."""
+    learned = tensors.get("position_embd.weight")
+    return _layer_normed(metadata, "gpt2") | {"n_positions": learned.shape[0] if learned else None}
+
+
+def _bloom(metadata: Config, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Where a config gives no window, the converter writes the width in its place."""
+    config, window = _layer_normed(metadata, "bloom"), metadata.count("bloom.context_length")
+    return config | {"seq_length": None if window == config["hidden_size"] else window}
 
 
 FAMILIES = {
@@ -74,7 +85,7 @@ FAMILIES = {
         },
     ),
     "gpt2": Family(
-        _layer_normed("gpt2", "n_positions"),
+        _gpt2,
         {"token_embd": "wte", "position_embd": "wpe", "output_norm": "ln_f"},
         "h",
         {"attn_norm": "ln_1", "attn_qkv": "attn.c_attn", "attn_output": "attn.c_proj"}
@@ -82,7 +93,7 @@ FAMILIES = {
         {},
     ),
     "bloom": Family(
-        _layer_normed("bloom", "seq_length"),
+        _bloom,
         {"token_embd": "word_embeddings", "token_embd_norm": "word_embeddings_layernorm", "output_norm": "ln_f"},
         "h",
         {

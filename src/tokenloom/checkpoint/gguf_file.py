@@ -104,7 +104,7 @@ def read_gguf_file(path: Path) -> GgufFile:
         (values[key],) = reader.values(reader.numbers("I")[0], 1)
     metadata = Config(path, values)
 
-    entries = []
+    entries: list[tuple[Any, ...]] = []
     for _ in range(tensor_count):
         (name,) = reader.strings(1)
         shape = reader.numbers("Q", reader.count("dimensions", 4, "I"))[::-1]

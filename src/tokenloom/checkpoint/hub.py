@@ -2,13 +2,14 @@
 
 import contextlib
 import glob
+import json
 import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tokenloom.checkpoint import folder as names
-from tokenloom.checkpoint.layout import find_layout, local_files
+from tokenloom.checkpoint.layout import find_layout, has_gguf, local_files
 from tokenloom.checkpoint.packings import SETTINGS_FILES
 from tokenloom.errors import CheckpointError
 
@@ -45,22 +46,39 @@ def _snapshot(repository: str, revision: str) -> Path | None:
     return root / "snapshots" / commit
 
 
-def _absence(snapshot: Path, name: str) -> Path:
-    """Where the cache notes that a commit has no such file."""
-    return snapshot.parents[1] / ".no_exist" / snapshot.name / name
+def _listing_path(snapshot: Path) -> Path:
+    """The commit's file names are noted beside the cache's own notes of absent files, and deleted with them."""
+    return snapshot.parents[1] / ".no_exist" / snapshot.name / "tokenloom-files.json"
 
 
-def _is_complete(snapshot: Path, choice: str | None, weights: bool) -> bool:
+def _noted_listing(snapshot: Path) -> list[str] | None:
     try:
-        files = local_files(snapshot)
-        if not weights and choice is None and names.has_tokenizer(files):
-            return True
-        layout = find_layout(snapshot, files, choice)
+        return [str(name) for name in json.loads(_listing_path(snapshot).read_bytes())]
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _small_files(files: list[str]) -> list[str]:
+    wanted = [*_SMALL_FILES, *(() if names.TOKENIZER in files else names.OTHER_TOKENIZERS)]
+    return [name for name in files if name in wanted or (name.endswith(".index.json") and "/" not in name)]
+
+
+def _needs_weights(files: list[str], choice: str | None, weights: bool) -> bool:
+    """A GGUF file holds its own tokenizer."""
+    return weights or choice is not None or (not names.has_tokenizer(files) and has_gguf(files))
+
+
+def _is_complete(snapshot: Path, files: list[str] | None, choice: str | None, weights: bool) -> bool:
+    """Without the repository's list of files, whether what is there looks like a whole model."""
+    try:
+        listed = local_files(snapshot) if files is None else files
+        needed = _small_files(listed)
+        layout = find_layout(snapshot, listed, choice) if _needs_weights(listed, choice, weights) else None
     except CheckpointError:
         return False
-    return all((snapshot / name).exists() for name in layout.files) and (
-        layout.kind == "gguf" or names.has_tokenizer(files)
-    )
+    has_tokenizer = names.has_tokenizer(listed) or (layout is not None and layout.kind == "gguf")
+    needed += layout.files if layout else []
+    return (files is not None or has_tokenizer) and all((snapshot / name).exists() for name in needed)
 
 
 @contextlib.contextmanager
@@ -79,7 +97,7 @@ def _download(repository: str, revision: str, files: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     with _asking(repository):
-        patterns = [glob.escape(name) for name in files]
+        patterns = [glob.escape(name) for name in files] or [names.CONFIG]  # none could be read as "all"
         return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, cache_dir=_cache()))
 
 
@@ -94,18 +112,13 @@ def fetch(
     """The folder of a repository's files. `vet` sees a Transformers config first, and may raise to save a download.
 
     A cached copy is used as it is, unless a branch or tag is named, which asks the hub whether it has moved. The hub
-    is also asked when the cache cannot show that nothing is missing; then the copy serves if the hub does not answer.
+    is also asked once about a copy that another program made, which serves if the hub does not answer.
     """
     snapshot = _snapshot(repository, revision or "main")
-    cached = snapshot if snapshot and _is_complete(snapshot, choice, weights) else None
-    settled = revision is None or _COMMIT.fullmatch(revision)
-    if cached and os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
-        return cached
-    if (
-        cached
-        and settled
-        and (choice or all((cached / n).exists() or _absence(cached, n).exists() for n in _SMALL_FILES))
-    ):
+    noted = _noted_listing(snapshot) if snapshot else None
+    cached = snapshot if snapshot and _is_complete(snapshot, noted, choice, weights) else None
+    settled = noted is not None and (revision is None or _COMMIT.fullmatch(revision))
+    if cached and (settled or os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")):
         return cached
 
     from huggingface_hub import list_repo_files
@@ -117,14 +130,11 @@ def fetch(
         if cached:
             return cached
         raise
-    small = [*_SMALL_FILES, *(() if names.TOKENIZER in files else names.OTHER_TOKENIZERS)]
-    small += [name for name in files if name.endswith(".index.json") and "/" not in name]
-    snapshot = _download(repository, revision or "main", small)
+    snapshot = _download(repository, revision or "main", _small_files(files))
     with contextlib.suppress(OSError):
-        for name in set(_SMALL_FILES) - set(files) if names.has_tokenizer(files) else ():
-            _absence(snapshot, name).parent.mkdir(parents=True, exist_ok=True)
-            _absence(snapshot, name).touch()
-    if not weights and choice is None and names.has_tokenizer(files):
+        _listing_path(snapshot).parent.mkdir(parents=True, exist_ok=True)
+        _listing_path(snapshot).write_text(json.dumps(files))
+    if not _needs_weights(files, choice, weights):
         return snapshot
     layout = find_layout(snapshot, files, choice, where=repository)
     if layout.kind == "transformers":

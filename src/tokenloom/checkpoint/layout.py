@@ -11,7 +11,7 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.packings import read_settings
 from tokenloom.errors import CheckpointError
 
-_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
+_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf$", re.DOTALL)
 _INDEX = ".index.json"
 
 
@@ -37,12 +37,28 @@ def gguf_parts(name: str) -> list[str]:
     return [f"{match[1]}-{part:05}-of-{match[2]}.gguf" for part in range(1, int(match[2]) + 1)]
 
 
+def has_gguf(files: Collection[str]) -> bool:
+    return bool(_gguf_models(files))
+
+
+def _gguf_models(files: Collection[str]) -> list[str]:
+    """Each model's first part. Repositories also hold image projectors and importance matrices."""
+
+    def is_model(name: str) -> bool:
+        beside = "mmproj" in name or ("imatrix" in name and not re.search(r"q\d_|f16|f32", name))
+        return name.endswith(".gguf") and name.count("/") < 2 and not beside
+
+    firsts = (_SPLIT.sub(r"\1-00001-of-\2.gguf", name) for name in files if is_model(name.lower()))
+    return sorted(set(firsts))
+
+
 def _gguf(where: object, files: Collection[str], choice: str | None) -> Layout:
-    models = sorted(
-        {gguf_parts(n)[0] for n in files if n.lower().endswith(".gguf") and not re.search("mmproj|imatrix\\.", n)}
-    )
-    named = rf"(^|[-._/]){re.escape(choice or '')}((-\d{{5}}-of-\d{{5}})?\.gguf)?$"
-    matches = [name for name in models if choice is None or re.search(named, name, re.IGNORECASE)]
+    matches = models = _gguf_models(files)
+    if choice is not None:
+        word, end = re.escape(choice), r"((-\d{5}-of-\d{5})?\.gguf)?$"
+        for pattern in (f"^{word}{end}", f"(^|[-._/]){word}{end}", f"(^|[-._/]){word}[-./]"):  # the closest match wins
+            if matches := [name for name in models if re.search(pattern, name, re.IGNORECASE)]:
+                break
     if len(matches) == 1:
         return Layout("gguf", gguf_parts(matches[0]))
     if not models:
@@ -81,13 +97,11 @@ def _transformers(folder: Path, files: Collection[str]) -> list[str]:
     return []
 
 
-def _meta(folder: Path, files: Collection[str]) -> list[str]:
+def _meta(files: Collection[str]) -> list[str]:
     numbers = [int(match[1]) for name in files if (match := re.fullmatch(r"consolidated\.(\d\d)\.pth", name))]
     if "state_dict.pth" in files:
         return ["state_dict.pth"]
-    if not numbers:
-        raise CheckpointError(f"{folder} has {names.PARAMS}, but neither consolidated.00.pth nor state_dict.pth")
-    return [f"consolidated.{number:02}.pth" for number in range(max(numbers) + 1)]
+    return [f"consolidated.{number:02}.pth" for number in range(max(numbers, default=-1) + 1)]
 
 
 def find_layout(folder: Path, files: Collection[str], choice: str | None = None, where: object = None) -> Layout:
@@ -95,10 +109,12 @@ def find_layout(folder: Path, files: Collection[str], choice: str | None = None,
     where = where or folder
     if choice is None and names.CONFIG in files and (weights := _transformers(folder, files)):
         return Layout("transformers", weights)
-    if choice is not None or any(name.lower().endswith(".gguf") for name in files):
+    if choice is None and names.PARAMS in files and (weights := _meta(files)):
+        return Layout("meta", weights)
+    if choice is not None or has_gguf(files):
         return _gguf(where, files, choice)
     if names.PARAMS in files:
-        return Layout("meta", _meta(folder, files))
+        raise CheckpointError(f"{where} has {names.PARAMS}, but neither consolidated.00.pth nor state_dict.pth")
     if names.CONFIG not in files:
         raise CheckpointError(
             f"{where} has no {names.CONFIG}, {names.PARAMS} or GGUF file. Name the model's own folder"

@@ -33,6 +33,12 @@ _NAMES = {
 }
 
 
+def _unscaled_window(params: Config, base: float, epsilon: float) -> int:
+    """It is not stored, so the generation is told by its other settings."""
+    is_first = epsilon < 5e-6 or (params.get("dim") == 8192 and not params.get("n_kv_heads"))
+    return {5e5: 8192, 1e6: 16384}.get(base, 2048 if is_first else 4096)  # Llama 3, Code Llama, LLaMA 1 and 2
+
+
 def _translate(params: Config, vocab_size: int) -> Config:
     width, heads = params.count("dim"), params.count("n_heads")
     multiple = params.count("multiple_of", default=256)
@@ -46,10 +52,7 @@ def _translate(params: Config, vocab_size: int) -> Config:
         # The factor is not stored. Llama 3.2's 1B and 3B use 32, and the others 8.
         factor = params.number("rope_scaling_factor", default=32 if width in (2048, 3072) else 8)
         rope |= {"rope_type": "llama3", "factor": factor, "original_max_position_embeddings": 8192}
-    # Nor is the window, so the generation is told by its other settings.
-    window = (
-        131072 if "factor" in rope else {500000: 8192, 1000000: 16384}.get(int(base), 2048 if epsilon < 5e-6 else 4096)
-    )
+    window = 131072 if "factor" in rope else _unscaled_window(params, base, epsilon)
     stated_vocabulary = params.get("vocab_size") not in (None, -1)
     return Config(
         params.path,

@@ -84,7 +84,7 @@ class _Pickles:
         self.storages: dict[str, _Storage] = {}
 
     def _storage(self, identity: Any) -> _Storage:
-        kind, element, key, _, count, *view = identity
+        kind, element, key, _, count, *view = identity[:7]
         if (
             kind != "storage"
             or not isinstance(element, _Type)
@@ -118,7 +118,7 @@ def _read_zip(file: MappedFile) -> tuple[Any, Callable[[str], memoryview]]:
             raise ValueError(f"the record {name[:80]!r} is not where its directory says")
         return file.bytes[entry.header_offset + 30 + name_length + extra_length :][: entry.file_size]
 
-    if "byteorder" in entries and record("byteorder") != b"little":
+    if "byteorder" in entries and record("byteorder")[:16].tobytes() != b"little":
         raise CheckpointError(f"{file.path} is big-endian, which Tokenloom does not read")
     return _Pickles().read(io.BytesIO(record("data.pkl")[: 2**27])), lambda key: record(f"data/{key}")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.checkpoint.files import FETCH_AGAIN, parse_object, read_start
-from tokenloom.checkpoint.tensor import MappedFile, Tensor, are_counts, row_major
+from tokenloom.checkpoint.tensor import MappedFile, Tensor, are_counts, check_apart, row_major
 from tokenloom.errors import CheckpointError
 
 MAX_HEADER_BYTES = 100_000_000
@@ -57,5 +57,10 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         raise CheckpointError(f"{path} is cut off: its {size} bytes do not even hold its header. {FETCH_AGAIN}")
     file = MappedFile(path)
     header = parse_object(file.bytes[8 : 8 + length].tobytes(), f"The header of {path}")
-    header.pop("__metadata__", None)
-    return {name: _tensor(file, 8 + length, name, entry) for name, entry in header.items()}
+    notes = header.pop("__metadata__", None)
+    tensors = {name: _tensor(file, 8 + length, name, entry) for name, entry in header.items()}
+    check_apart(path, [(header[name]["data_offsets"][0], len(tensor.data), name) for name, tensor in tensors.items()])
+    # safetensors' save_model keeps one name of a tied tensor, and notes the others here.
+    notes = notes if isinstance(notes, dict) else {}
+    aliases = {name: str(kept) for name, kept in notes.items() if name.endswith(".weight")}
+    return {name: tensors[kept] for name, kept in aliases.items() if kept in tensors} | tensors

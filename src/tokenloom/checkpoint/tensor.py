@@ -5,10 +5,13 @@ import mmap
 import os
 import struct
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tokenloom.checkpoint.files import FETCH_AGAIN
 from tokenloom.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -77,6 +80,13 @@ class Tensor:
 
 def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def check_apart(path: Path, extents: Iterable[tuple[int, int, str]]) -> None:
+    """Each is a tensor's start, length and name. If they overlapped, a small file could claim a model of any size."""
+    for (start, length, name), (following, _, other) in pairwise(sorted(e for e in extents if e[1])):
+        if start + length > following:
+            raise CheckpointError(f"{path} is damaged: {name!r} overlaps {other!r}. {FETCH_AGAIN}")
 
 
 def are_counts(value: object) -> bool:

@@ -79,9 +79,10 @@ class Architecture:
 
     @cached_property
     def typical_matrix(self) -> Matrix:
-        """One in the format that most of the layers' weights have."""
+        """The widest with the bits that most of the layers' weights have: a narrow one may not show its groups."""
         parts = [p for layer in self.layers for p in (*layer.attention.qkv, layer.attention.output, *layer.mlp.parts)]
         totals = Counter[int]()
         for part in parts:
             totals[part.weight.bits] += part.weight.size
-        return next(part.weight for part in parts if part.weight.bits == totals.most_common(1)[0][0])
+        bits = totals.most_common(1)[0][0]
+        return max((part.weight for part in parts if part.weight.bits == bits), key=lambda weight: weight.shape[1])

@@ -1,18 +1,21 @@
 """Packed weights in mapped files, for models that do not fit in memory.
 
 A file is a header page and then the packed matrices. It can always be made again, so it is no stored format: one whose
-stamp does not match is replaced.
+stamp, size or time of writing does not match its header is replaced.
 """
 
+import contextlib
 import fcntl
 import hashlib
 import json
 import mmap
 import os
 import shutil
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from tokenloom import _native
 from tokenloom.backends.cpu.packing import PackedMatrix, place
@@ -38,10 +41,10 @@ def folder() -> Path:
     return Path(os.path.expanduser(chosen))
 
 
-def _header(file: BinaryIO) -> dict[str, str]:
+def _header(file: BinaryIO) -> dict[str, Any]:
     try:
         header = json.loads(file.read(HEADER_BYTES).rstrip(b"\0"))
-    except ValueError:
+    except (ValueError, RecursionError):
         return {}
     return header if isinstance(header, dict) else {}
 
@@ -50,8 +53,8 @@ def list_files() -> list[WeightFile]:
     found = []
     for path in sorted(folder().glob("*")):
         if path.suffix in (_FINISHED, _PARTIAL):
-            with path.open("rb") as file:
-                source = _header(file).get("source") if path.suffix == _FINISHED else None
+            with contextlib.suppress(OSError), path.open("rb") as file:  # it may have just been renamed
+                source = str(_header(file).get("source", path)) if path.suffix == _FINISHED else None
                 found.append(WeightFile(path, os.fstat(file.fileno()).st_size, source))
     return found
 
@@ -60,21 +63,27 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
 
 
+def _map(file: BinaryIO, size: int) -> memoryview:
+    return memoryview(mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ, offset=HEADER_BYTES))
+
+
 def _open(path: Path, stamp: str, size: int) -> memoryview | None:
-    try:
-        with path.open("rb") as file:
-            if _header(file).get("stamp") != stamp or os.fstat(file.fileno()).st_size != HEADER_BYTES + size:
-                return None
-            return memoryview(mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ, offset=HEADER_BYTES))
-    except FileNotFoundError:
-        return None
+    """A checksum would mean reading more than fits in memory, so a later write is told by the file's time."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        header, status = _header(file), os.fstat(file.fileno())
+        if (header.get("stamp"), header.get("time"), HEADER_BYTES + size) == (stamp, status.st_mtime, status.st_size):
+            return _map(file, size)
+    return None
 
 
 def _write(file: BinaryIO, header: dict[str, str], matrices: list[PackedMatrix], runtime: Runtime) -> None:
-    # Written out in full first: a mapped page that the disk has no room for would kill the process.
-    file.write(json.dumps(header).encode().ljust(HEADER_BYTES, b"\0"))
+    written = int(time.time()) // 2 * 2 - 2  # in the past, and one that every file system can hold
+    file.truncate(0)
+    file.seek(0)
+    file.write(json.dumps(header | {"time": written}).encode().ljust(HEADER_BYTES, b"\0"))
     for matrix in matrices:
         start = file.tell()
+        # Written out in full first: a mapped page that the disk has no room for would kill the process.
         for done in range(0, matrix.bytes, 2**22):
             file.write(bytes(min(2**22, matrix.bytes - done)))
         file.flush()
@@ -82,6 +91,33 @@ def _write(file: BinaryIO, header: dict[str, str], matrices: list[PackedMatrix],
         mapping = mmap.mmap(file.fileno(), slack + matrix.bytes, offset=start - slack)
         matrix.pack(runtime, memoryview(mapping)[slack:])
         mapping.flush()
+    os.fsync(file.fileno())
+    os.utime(file.fileno(), (written, written))
+
+
+@contextlib.contextmanager
+def _sole_writer(partial: Path) -> Iterator[BinaryIO]:
+    """Waits for any other process that is writing it. What is not renamed by the end is deleted."""
+
+    def is_named(file: BinaryIO) -> bool:
+        try:
+            return os.path.samestat(os.fstat(file.fileno()), partial.stat())
+        except FileNotFoundError:
+            return False
+
+    partial.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        with partial.open("a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if not is_named(file):
+                continue
+            try:
+                yield file
+            finally:
+                if is_named(file):
+                    partial.unlink()
+                fcntl.flock(file, fcntl.LOCK_UN)  # a mapping keeps the file open
+            return
 
 
 def pack_in_file(matrices: list[PackedMatrix], runtime: Runtime, settings: object) -> None:
@@ -92,23 +128,16 @@ def pack_in_file(matrices: list[PackedMatrix], runtime: Runtime, settings: objec
     stamp = _digest(([file.stamp for file in sources], settings, build.st_size, build.st_mtime_ns))
     path, partial = folder() / f"{key}{_FINISHED}", folder() / f"{key}{_PARTIAL}"
     try:
-        while not (memory := _open(path, stamp, size)):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("a+b") as file:
-                fcntl.flock(file, fcntl.LOCK_EX)  # another process may be writing the same one
-                if not partial.exists() or not os.path.samestat(os.fstat(file.fileno()), partial.stat()):
-                    continue
-                try:
-                    file.truncate(0)
-                    file.seek(0)
-                    if (free := shutil.disk_usage(path.parent).free) < size:
+        if not (memory := _open(path, stamp, size)):
+            with _sole_writer(partial) as file:
+                if not (memory := _open(path, stamp, size)):
+                    path.unlink(missing_ok=True)
+                    if (free := shutil.disk_usage(path.parent).free + os.fstat(file.fileno()).st_size) < size:
                         raise OSError(f"only {format_bytes(free)} of disk is free")
                     _write(file, {"stamp": stamp, "source": os.path.abspath(sources[0].path)}, matrices, runtime)
-                    os.fsync(file.fileno())
-                    partial.replace(path)
-                except BaseException:
-                    partial.unlink(missing_ok=True)
-                    raise
+                    memory = _map(file, size)
+                    with contextlib.suppress(FileNotFoundError):  # the folder was cleared meanwhile
+                        partial.replace(path)
     except OSError as error:
         raise OutOfMemoryError(
             f"Cannot keep this model's {format_bytes(size)} of weights in a file in {folder()}: {error}. Free some "

@@ -7,12 +7,14 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.weights import Packing
 
 SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
+_METHODS = ("gptq", "awq", "compressed-tensors")
 
 
 def read_settings(config: Config, folder: Path) -> Config:
     """The quantisation settings, empty if there are none. Those in the config win over a file of their own."""
     path = next((folder / name for name in SETTINGS_FILES if (folder / name).exists()), None)
-    own, inline = Config.read(path).values if path else {}, config.section("quantization_config").values
+    own = Config.read(path).values if path else {}
+    inline = config.section("quantization_config", "compression_config").values
     return Config(
         config.path if inline or not path else path, {**own, **{k: v for k, v in inline.items() if v is not None}}
     )
@@ -25,8 +27,10 @@ def packing_for(settings: Config, names: Collection[str] = ()) -> Packing | None
 
     from tokenloom.checkpoint.packings import awq, compressed, gptq
 
-    methods = {"gptq": gptq.packing, "awq": awq.packing, "compressed-tensors": compressed.packing}
-    unnamed = "awq" if settings.get("w_bit") else "gptq"
     if settings.get("quant_method") is None and (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
-        settings.refuse("quant_method", f"one of {', '.join(methods)}: this is bitsandbytes")
-    return methods[settings.choice("quant_method", among=methods, default=unnamed)](settings)
+        settings.refuse("quant_method", f"one of {', '.join(_METHODS)}: this is bitsandbytes")
+    unnamed = "awq" if settings.get("w_bit") else "gptq"
+    method = settings.choice("quant_method", "method", among=_METHODS, default=unnamed)
+    if method == "gptq":
+        return gptq.Gptq(settings, indexed=any(name.endswith(".g_idx") for name in names))
+    return awq.packing(settings) if method == "awq" else compressed.packing(settings)

@@ -25,11 +25,13 @@ def _along_inputs(words: Values) -> Values:
 
 
 def packing(settings: Config) -> Packing:
-    if str(settings.get("version") or "gemm").lower() != "gemm":
-        settings.refuse("version", "gemm, the one AWQ layout that Tokenloom reads")
+    for name in ("version", "checkpoint_format", "format"):
+        if str(settings.get(name) or "gemm").lower() != "gemm":
+            settings.refuse(name, "gemm, the one AWQ layout that Tokenloom reads")
     if settings.count("bits", "w_bit", default=4) != 4:
         settings.refuse("bits" if settings.get("bits") else "w_bit", "4")
-    settings.choice("backend", among=("autoawq", "auto", "auto_trainable", "gemm", "gemm_triton"), default="autoawq")
+    if settings.get("backend") in ("llm-awq", "llm_awq"):  # the other back ends only choose a kernel
+        settings.refuse("backend", "one that uses the gemm layout, such as autoawq")
 
     def read_layer(weights: Weights, layer: str, outputs: int, inputs: int) -> Matrix | None:
         if f"{layer}.qweight" not in weights:

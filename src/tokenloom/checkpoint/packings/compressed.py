@@ -61,7 +61,7 @@ def packing(settings: Config) -> Packing:
         def zeros() -> Values:
             assert stored is not None
             if stored.dtype == "int8":  # signed and unpacked, before version 0.9.4
-                return stored.raw() + np.uint8(2 ** (bits - 1))
+                return np.asarray(stored.raw() + np.uint8(2 ** (bits - 1)))
             return groups.unpack(stored.raw().T, bits, outputs).T
 
         if stored and zeros().max() >= 2**bits:

@@ -10,7 +10,7 @@ from tokenloom.checkpoint.matrix import GROUP_MULTIPLE, WHOLE_ROW, Encoding, Mat
 from tokenloom.checkpoint.packings import groups
 from tokenloom.checkpoint.packings.groups import WORDS, Values, unpack, words_for
 from tokenloom.checkpoint.tensor import Tensor
-from tokenloom.checkpoint.weights import Packing, Weights
+from tokenloom.checkpoint.weights import Weights
 
 BITS = (2, 3, 4, 8)
 # What GPTQModel subtracts from whole words of zeros. At 3 bits it is not one from each field.
@@ -22,8 +22,11 @@ def _pack(fields: Values, bits: int) -> Values:
     return np.packbits(np.pad(stream, ((0, 0), (0, -stream.shape[1] % 32))), axis=1, bitorder="little").view(np.uint32)
 
 
-class _Gptq:
-    def __init__(self, settings: Config) -> None:
+class Gptq:
+    """A Packing. `indexed` says that the file stores g_idx, which packers do for every layer or for none."""
+
+    def __init__(self, settings: Config, indexed: bool) -> None:
+        self.indexed = indexed
         self.v2 = settings.choice("checkpoint_format", "format", among=("gptq", "gptq_v2"), default="gptq") == "gptq_v2"
         settings.choice("pack_dtype", among=("int32",), default="int32")
         if settings.flag("is_marlin_format", default=False):
@@ -31,7 +34,7 @@ class _Gptq:
         if settings.get("rotation") or settings.get("adapter"):
             settings.refuse("rotation" if settings.get("rotation") else "adapter", "absent")
         self.bits = settings.get("bits") or settings.get("wbits")
-        if self.bits not in (None, *BITS):
+        if self.bits not in (None, *BITS) or isinstance(self.bits, float):
             settings.refuse("bits" if settings.get("bits") else "wbits", "2, 3, 4 or 8")
         self.group_size = settings.get("group_size") or settings.get("groupsize")
         overrides = [value for value in settings.section("dynamic").values.values() if isinstance(value, dict)]
@@ -51,7 +54,7 @@ class _Gptq:
         if self.gptqmodel and (rule != 3 or self.gptqmodel < (7, 0, 0)):
             return unpack(words + np.resize(np.array(_WORD_OFFSETS[rule], np.uint32), words.shape[1]), bits, outputs).T
         if rule == bits:
-            return ((unpack(words, bits, outputs) + np.uint8(1)) & (2**bits - 1)).T
+            return np.asarray(unpack(words, bits, outputs) + np.uint8(1) & 2**bits - 1).T
         fields = unpack(words, rule, words.shape[1] * 32 // rule)
         return unpack(_pack(fields + np.uint8(1), rule), bits, outputs).T
 
@@ -68,8 +71,7 @@ class _Gptq:
         scales = weights.take(f"{layer}.scales", None, outputs)
         count = scales.shape[0]
         stored = weights.take(f"{layer}.qzeros", count, words_for(outputs, bits), types=WORDS)
-        name = f"{layer}.g_idx"
-        index = weights.take(name, inputs, types=("int32", "int64")) if name in weights else None
+        index = weights.take(f"{layer}.g_idx", inputs, types=("int32", "int64")) if self.indexed else None
         layout = groups.find_groups(weights, layer, inputs, count, [self.group_size], index)
         zeros = partial(self.zeros, stored, bits, outputs)
         centred = bool((zeros() == 2 ** (bits - 1)).all())
@@ -77,7 +79,7 @@ class _Gptq:
             weights.refuse(
                 stored.name,
                 f"contradicts the config: it says sym and {'gptq_v2' if self.v2 else 'gptq'}, but read that way the "
-                f"zeros are not all {2 ** (bits - 1)}. Its checkpoint_format may be wrong",
+                f"zeros are not all {2 ** (bits - 1)}. Correct its checkpoint_format, or its sym if the zeros vary",
             )
         return groups.grouped_matrix(
             (outputs, inputs),
@@ -101,7 +103,3 @@ def _with_float_zeros(weights: Weights, layer: str, codes: Tensor, bits: int, in
 
     encoding = Encoding("float32", bits, -(-inputs // GROUP_MULTIPLE) * GROUP_MULTIPLE, "minimum")
     return Matrix((outputs, inputs), encoding, read, (codes.file,), bits, group_size=WHOLE_ROW)
-
-
-def packing(settings: Config) -> Packing:
-    return _Gptq(settings)

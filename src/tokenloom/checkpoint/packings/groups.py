@@ -55,8 +55,9 @@ def _round_up(count: int) -> int:
 def find_groups(
     weights: Weights, layer: str, inputs: int, count: int, stated: Iterable[object], index: Tensor | None
 ) -> Groups:
-    """A stored index wins over whatever the config says. The last group may be short, so inputs / count is a last resort."""
-    likely = [size for size in stated if type(size) is int and size > 0] + [2**power for power in range(25)]
+    """A stored index wins over the config. The last group may be short, so inputs / count is a last resort."""
+    sizes = [size for size in stated if type(size) is int and size > 0]
+    likely = sizes + [2**power for power in range(25)]
     size = inputs if count == 1 else next((s for s in likely if -(-inputs // s) == count), -(-inputs // count))
     plain = np.arange(inputs) // size
     group_of = plain if index is None else index.raw().astype(np.int64)
@@ -65,7 +66,7 @@ def find_groups(
     if count > inputs or (index is None and plain[-1] != count - 1):
         weights.refuse(layer, f"has {count} groups, which no group size gives for {inputs} inputs")
 
-    width, shown = _round_up(size), WHOLE_ROW if count == 1 else size
+    width, shown = _round_up(size), size if count > 1 else next((s for s in sizes if s >= inputs), WHOLE_ROW)
     if (width == size or count == 1) and plain[-1] == count - 1 and np.array_equal(group_of, plain):
         return Groups(shown, width)
     # Columns are sorted by group. Each group takes whole packed groups, as many as it needs.
