@@ -21,8 +21,10 @@ lint: .venv-dev/installed
 	$(DEV) mypy
 
 full: lint
-	@for tool in clang++ aarch64-linux-gnu-g++ qemu-aarch64 qemu-x86_64; do command -v $$tool >/dev/null || { \
-	  echo "$$tool is missing. On Debian or Ubuntu: apt-get install clang g++-aarch64-linux-gnu qemu-user"; exit 1; }; done
+	@for tool in clang++ aarch64-linux-gnu-g++ qemu-aarch64 qemu-x86_64 bochs; do command -v $$tool >/dev/null || { \
+	  echo "$$tool is missing. On Debian: apt-get install clang g++-aarch64-linux-gnu qemu-user bochs bochs-term"; \
+	  exit 1; }; done
+	@test -x build/bochs/bochs || bochs --help 2>&1 | grep -q 'Emulator [3-9]' || tests/native/unpack_bochs.sh
 	$(DEV) pytest -q --full --timeout 3600 $(ARGS)
 
 LLAMA_BENCH ?= llama-bench

@@ -15,6 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+UNPACKED = Path(__file__).resolve().parents[2] / "build/bochs/bochs"  # by tests/native/unpack_bochs.sh
 MEMORY = 1 << 30
 STACK = 8 << 20
 PAGE = 4096
@@ -39,7 +40,7 @@ class Machine:
         self._commands = []
         (folder / "settings").write_text(SETTINGS.format(rom=rom, cpu=cpu))
         self.bochs = subprocess.Popen(
-            ["bochs", "-q", "-debugger", "-f", "settings"],
+            [UNPACKED if UNPACKED.exists() else "bochs", "-q", "-debugger", "-f", "settings"],
             cwd=folder,
             env=os.environ | {"TERM": "dumb"},
             stdin=subprocess.PIPE,

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 _HERE = [name for name, runs in _native.instruction_sets().items() if runs]
 _MISSING = [name for name, runs in _native.instruction_sets().items() if not runs]
 
-_SKIP = "-DSKIP_KERNELS=" + ";".join(_MISSING)
+_SKIP = "-DUNSANITIZED=" + "|".join(_MISSING).replace("avx512bw", "avx512|avx512bw")
 _SANITIZE = "-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize"
 _STATIC = "-DCMAKE_EXE_LINKER_FLAGS=-static"
 _CROSS = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", _STATIC]
