@@ -62,6 +62,7 @@ def theirs(toy):
         "{% set text %} a {{ mood }} {% endset %}{% filter trim %}{{ text }}{% endfilter %}"
         "{% for x in [[1, [2]], 3] recursive %}{{ loop(x) if x is iterable else x }}{% endfor %}",
         "{{ '%s: %02d%%' % (mood, 7) }}{{ '%.2f' | format(1 / 3) }}{{ '{} {{{n:03d}}}'.format(mood, n=4) }}",
+        "{{ (2 / 3) | round(2) }}{{ '12' | int + 1 }}{{ [3, 1] | min }}{{ unset | default('d') }}{{ 'ab' | reverse }}",
     ],
 )
 def test_templates_render_as_in_transformers(theirs, template):
@@ -189,6 +190,7 @@ def repeated(body, start="'ab'"):
         "{{ 'a' * 10 ** 9 }}",
         "{{ [0] * 10 ** 9 }}",
         "{{ 9 ** (9 ** 9) }}",
+        "{{ 1 | round(-(10 ** 9)) }}",
         "{{ ('a' * 30000).replace('a', 'b' * 30000) }}",
         "{{ ('a' * 30000) | replace('a', 'b' * 30000) }}",
         "{{ ('a' * 30000).join('b' * 30000) }}",

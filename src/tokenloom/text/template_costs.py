@@ -12,7 +12,7 @@ from tokenloom.text.template_budget import CHARACTERS_PER_STEP, ITEM, MAX_BITS, 
 
 Cost = Callable[..., None]
 
-MISSING_FILTERS = ("batch", "center", "pprint", "random", "round", "striptags", "urlize", "wordwrap")
+MISSING_FILTERS = ("batch", "center", "pprint", "random", "striptags", "urlize", "wordwrap")
 MISSING_METHODS = {"center", "encode", "expandtabs", "format_map", "ljust", "maketrans", "rjust", "translate", "zfill"}
 
 _PERCENT_FIELD = re.compile(r"%(%|0?\d?(\.\d)?[dfrs])")
@@ -35,6 +35,11 @@ def _replace(budget: Budget, s: object, old: object, new: object, count: object 
 
 def _join(budget: Budget, value: object, d: object = "", attribute: object = None) -> None:
     budget.allow(_count(value) * len(str(d)))
+
+
+def _round(budget: Budget, value: object, precision: object = 0, method: object = None) -> None:
+    if _count(precision) > MAX_BITS:
+        exceeded(f"it rounds to more than {MAX_BITS} digits")
 
 
 def _sum(budget: Budget, iterable: object, attribute: object = None, start: object = 0) -> None:
@@ -87,6 +92,7 @@ FILTERS: dict[str, Cost] = {
     "indent": _indent,
     "join": _join,
     "replace": _replace,
+    "round": _round,
     "sum": _sum,
     "tojson": _to_json,
     "trim": _search,
