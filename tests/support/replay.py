@@ -39,7 +39,8 @@ TARGETS = {
     "arm-neon": ("arm", ["qemu-aarch64", "-cpu", "neoverse-n1"], "neon"),
     "arm-without-dot-products": ("arm", ["qemu-aarch64", "-cpu", "cortex-a53"], "portable"),
     "x86-without-avx": ("x86", ["qemu-x86_64", "-cpu", "Nehalem"], "portable"),
-    "x86-without-avx512": ("x86", ["qemu-x86_64", "-cpu", "max"], "avx2"),
+    # Not qemu, whose conversions flush float16 subnormals in our float mode, as no CPU does.
+    "x86-without-avx512": ("x86", [*_BOCHS, "corei7_haswell_4770"], "avx2"),
     **{f"bochs-{isa}": ("x86", [*_BOCHS, _CPUS.get(isa, "sapphire_rapids")], isa) for isa in _MISSING},
     **{f"{isa}-emulated": ("x86", [], f"{isa}-emulated") for isa in _MISSING if _TRAPPED.get(isa) in _HERE},
     **{f"asan-{isa}": ("asan", [], isa) for isa in _HERE},
@@ -140,7 +141,7 @@ class _Program:
 class ReplayRuntime(Runtime):
     def __init__(self, target, threads):
         build, emulator, self.isa = TARGETS[target]
-        self.threads = 1 if target.startswith("bochs") else threads
+        self.threads = 1 if emulator[:-1] == _BOCHS else threads
         self._command = [*emulator, driver(build), str(self.threads), self.isa]
         self._process = None
 
