@@ -3,14 +3,17 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
 from support import toys
+from support.format_cases import case, source
+from support.gguf_files import write_gguf
 
 COMMIT = "c" * 40
 
@@ -29,7 +32,7 @@ class Hub(BaseHTTPRequestHandler):
                 {"id": "owner/toy", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
             ).encode()
         else:
-            body = files.get(path.rsplit("/", 1)[1]) if path.startswith("/owner/toy/resolve/") else None
+            body = files.get(unquote(path).split("/", 5)[5]) if path.startswith("/owner/toy/resolve/") else None
         self.send_response(404 if body is None else 200)
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", hashlib.sha1(body or b"").hexdigest())
@@ -49,13 +52,13 @@ def hub(copy_of, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder = copy_of("llama3")
         server.requests = []
+        server.unwanted = {"pytorch_model.bin": b"large"}
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
 
         def run(script, **more):
-            server.files = {path.name: path.read_bytes() for path in server.folder.iterdir()} | {
-                "pytorch_model.bin": b"large"
-            }
+            paths = [path for path in server.folder.rglob("*") if path.is_file()]
+            server.files = {str(path.relative_to(server.folder)): path.read_bytes() for path in paths} | server.unwanted
             server.requests.clear()
             command = [sys.executable, "-c", f"import tokenloom; {script}"]
             return subprocess.run(command, env=environment | more, capture_output=True, text=True, cwd=tmp_path)
@@ -94,3 +97,55 @@ def test_an_unknown_family_is_refused_before_its_weights_are_fetched(hub):
 def test_a_model_that_cannot_be_had(hub, environment):
     last_line = hub.run("tokenloom.load('owner/other')", **environment).stderr.splitlines()[-1]
     assert "CheckpointError: 'owner/other' is not a file or folder, and could not be fetched" in last_line
+
+
+def test_a_quantisation_that_is_not_read_is_refused_before_its_weights_are_fetched(hub):
+    toys.edit_json(hub.folder / "config.json", quantization_config={"quant_method": "gptq", "format": "marlin"})
+    assert "'marlin'" in hub.run("tokenloom.load('owner/toy')").stderr
+    assert not any(name.endswith(".safetensors") for name in hub.downloads())
+
+
+@pytest.mark.parametrize(("name", "bits"), [("autogptq-3", 3), ("pytorch-sharded", 32), ("meta-sharded", 16)])
+def test_other_formats(hub, tmp_path, name, bits):
+    hub.folder, hub.unwanted = case(name).copy(tmp_path).folder, {"training_args.bin": b"x", "README.md": b"x"}
+    for path in hub.folder.parent.glob("tokenizer.model"):
+        shutil.copy(path, hub.folder)
+    assert hub.run("print(tokenloom.load('owner/toy').info.bits)").stdout == f"{bits}\n"
+    assert hub.downloads() == {path.name for path in hub.folder.iterdir()}
+
+
+def test_choosing_a_gguf_file(hub, tmp_path):
+    hub.folder, hub.unwanted = tmp_path / "gguf", {"mmproj-F16.gguf": b"x", "toy-imatrix.gguf": b"x"}
+    write_gguf(source("wide"), hub.folder / "toy.Q4_K_M.gguf", ["Q4_K"])
+    parts = write_gguf(source("wide"), hub.folder / "Q8_0/toy-Q8_0.gguf", ["Q8_0"], tensors_per_part=12)
+    bits = "print(tokenloom.load('owner/toy{}').info.bits)".format
+
+    assert (hub.run(bits(":q4_k_m")).stdout, hub.downloads()) == ("4\n", {"toy.Q4_K_M.gguf"})
+    for choice, problem in (("", "has several GGUF files"), (":F16", "has no GGUF file for 'F16'")):
+        last_line = hub.run(bits(choice)).stderr.splitlines()[-1]  # whichever of them is cached
+        assert f"owner/toy {problem}" in last_line
+        assert last_line.endswith("The choices are Q8_0/toy-Q8_0-00001-of-00002.gguf, toy.Q4_K_M.gguf")
+        assert not hub.downloads()
+    assert (hub.run(bits(":Q8_0")).stdout, hub.downloads()) == ("8\n", {part.name for part in parts})
+    assert (hub.run(f"{bits(':Q8_0')}; {bits(':toy.Q4_K_M.gguf')}").stdout, hub.requests) == ("8\n4\n", [])
+
+
+def test_a_lone_gguf_file_needs_no_choice(hub, tmp_path):
+    hub.folder, hub.unwanted = case("gguf-k").folder, {}
+    script = "print(tokenloom.load_tokenizer('owner/toy').encode('Hi') == tokenloom.load('owner/toy').encode('Hi'))"
+    assert hub.run(script).stdout == "True\n"
+    assert (hub.run(script).stdout, hub.requests) == ("True\n", [])
+
+
+def test_a_cached_gguf_file_does_not_stand_in_for_the_repositorys_own_weights(hub):
+    write_gguf(source("wide"), hub.folder / "toy-Q8_0.gguf", ["Q8_0"])
+    script = "print([tokenloom.load(name).info.bits for name in ('owner/toy:Q8_0', 'owner/toy')])"
+    assert hub.run(script).stdout == "[8, 16]\n"
+
+
+def test_another_programs_copy_serves_offline_and_is_completed_online(hub):
+    fetch = "import huggingface_hub as h; h.snapshot_download('owner/toy', ignore_patterns=['*.bin', 'generation*'])"
+    assert hub.run(f"{fetch}; print(h.scan_cache_dir().warnings)").stdout == "[]\n"
+    assert (hub.run("tokenloom.load('owner/toy')", HF_HUB_OFFLINE="1").returncode, hub.requests) == (0, [])
+    scan = "import huggingface_hub as h; tokenloom.load('owner/toy'); print(h.scan_cache_dir().warnings)"
+    assert (hub.run(scan).stdout, hub.downloads()) == ("[]\n", {"generation_config.json"})

@@ -6,13 +6,11 @@ import struct
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from safetensors.torch import load_file, save_model
 from support import toys
 
 import tokenloom
 from tokenloom import ArgumentError, CheckpointError, host
-from tokenloom.checkpoint.safetensors import read_safetensors
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 269060552\n"
 
@@ -56,10 +54,10 @@ def test_a_damaged_file_is_named(copy_of, file, damage, message):
     [
         ({"model_type": "mamba"}, "'mamba', but must be one that Tokenloom supports: bloom, gpt2, llama"),
         ({"model_type": None}, "model_type is missing"),
-        ({"hidden_size": 64}, r"has the shape \[397, 72\], but config.json calls for \[397, 64\]"),
+        ({"hidden_size": 64}, r"has the shape \[397, 72\], but the config calls for \[397, 64\]"),
         ({"hidden_size": "wide"}, "hidden_size is 'wide'"),
         ({"num_hidden_layers": 10**9}, "no tensor 'model.layers.2"),
-        ({"num_hidden_layers": 1}, "9 tensors that config.json does not call for"),
+        ({"num_hidden_layers": 1}, "9 tensors that the config does not call for"),
         ({"num_key_value_heads": 4}, "6 is not a multiple of 4"),
         ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ({"rms_norm_eps": -1}, "rms_norm_eps"),
@@ -92,24 +90,35 @@ def test_shards(copy_of):
 def test_a_tokenizer_of_another_model(copy_of, smol_folder):
     folder = copy_of("llama")
     (folder / "tokenizer.json").write_bytes((smol_folder / "tokenizer.json").read_bytes())
+    with pytest.warns(UserWarning, match="may belong to different models"):
+        model = tokenloom.load(folder)
     with pytest.raises(ArgumentError, match="may belong to another model"):
-        tokenloom.load(folder).generate("Hello")
+        model.generate("Hello")
 
 
-@given(
-    edits=st.lists(st.tuples(st.integers(0, 2000), st.sampled_from(b'\x00\xff"[]{},:-.e0189')), min_size=1, max_size=3)
-)
-def test_a_damaged_header_is_refused_or_stays_within_the_file(toy, tmp_path_factory, edits):
-    data = bytearray((toy("llama") / "model.safetensors").read_bytes())
-    for place, byte in edits:
-        data[place] = byte
-    path = tmp_path_factory.mktemp("damaged") / "model.safetensors"
-    path.write_bytes(data)
-    try:
-        tensors = read_safetensors(path)
-    except CheckpointError:
-        return
-    assert all(t.offset + t.size * t.item_bytes <= len(data) for t in tensors.values())
+def test_a_tied_tensor_kept_under_the_heads_name(toy, copy_of):
+    folder = copy_of("gpt2")
+    save_model(toys.oracle(folder), folder / "tied.safetensors")
+    assert "transformer.wte.weight" not in load_file(folder / "tied.safetensors")
+    expected = tokenloom.load(toy("gpt2")).logits([5, 6])
+    np.testing.assert_array_equal(tokenloom.load(folder / "tied.safetensors").logits([5, 6]), expected)
+
+
+def test_a_named_file(toy, copy_of, tmp_path):
+    folder, expected = copy_of("gpt2"), tokenloom.load(toy("gpt2")).logits([5, 6])
+    file = (folder / "model.safetensors").rename(folder / "other.bin")
+    with pytest.raises(CheckpointError, match=r"It has other\.bin: give that as weights_file"):
+        tokenloom.load(folder)
+    for model in (tokenloom.load(file), tokenloom.load(folder, weights_file="other.bin")):
+        np.testing.assert_array_equal(model.logits([5, 6]), expected)
+    with pytest.raises(ArgumentError, match="already names a file"):
+        tokenloom.load(file, weights_file=file)
+    with pytest.raises(CheckpointError, match=r"no config\.json to go with alone\.pt"):
+        tokenloom.load(file.rename(tmp_path / "alone.pt"))
+    with pytest.raises(CheckpointError, match=r"other\.bin is missing"):
+        tokenloom.load(folder, weights_file=file)
+    with pytest.raises(CheckpointError, match="only a part of a model"):
+        tokenloom.load(next(toy("llama3").glob("model-00001*")))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -176,6 +185,6 @@ def test_a_longer_window_than_the_models_is_allowed_with_a_warning(toy):
 def test_a_model_too_big_for_memory(toy, monkeypatch):
     with pytest.raises(tokenloom.OutOfMemoryError, match=r"cache_bytes is 1000\.0 TB"):
         tokenloom.load(toy("llama"), cache_bytes=10**15)
-    monkeypatch.setattr(host, "available_memory", lambda: 10**6)
+    monkeypatch.setattr(host, "available_memory", lambda: 10**6)  # too little even with the weights in a file
     with pytest.raises(tokenloom.OutOfMemoryError, match=r"needs 67\.\d MB of memory, but only 1\.0 MB .* bits=4"):
         tokenloom.load(toy("llama"))

@@ -237,7 +237,9 @@ def write_meta(toy_folder, target, shards=1, *, llama3=False, dtype=torch.float3
 
     A SentencePiece tokenizer.model, which is not the toy's tokenizer, goes in the folder above `target`.
     """
-    model = toys.oracle(toy_folder).to(dtype)
+    model = toys.oracle(toy_folder)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype).float()
     config, state = model.config, model.state_dict()
     named = {
         "tok_embeddings": (state["model.embed_tokens.weight"], 0 if llama3 else 1),
@@ -258,6 +260,7 @@ def write_meta(toy_folder, target, shards=1, *, llama3=False, dtype=torch.float3
             f"layers.{i}.ffn_norm": (layer.post_attention_layernorm.weight, None),
         }
     target.mkdir(parents=True, exist_ok=True)
+    named = {name: (tensor.to(dtype), axis) for name, (tensor, axis) in named.items()}
     for shard in range(shards or 1):
         part = {
             f"{name}.weight": (tensor if axis is None else tensor.tensor_split(shards or 1, axis)[shard])
@@ -281,10 +284,4 @@ def write_meta(toy_folder, target, shards=1, *, llama3=False, dtype=torch.float3
     scaled = {"use_scaled_rope": True} if config.rope_parameters["rope_type"] == "llama3" else {}
     (target / "params.json").write_text(json.dumps(params | scaled))
     vocabularies.write_sentencepiece(target.parent / "tokenizer.model", min(config.vocab_size, 900))
-    return toys.oracle(toy_folder) if dtype == torch.float32 else _rounded(toys.oracle(toy_folder), dtype)
-
-
-def _rounded(model, dtype):
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype).float()
     return model

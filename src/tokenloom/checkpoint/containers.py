@@ -3,14 +3,16 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from tokenloom.checkpoint.files import read_start
+from tokenloom.checkpoint.files import FETCH_AGAIN, read_start
 from tokenloom.checkpoint.safetensors import read_safetensors
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import CheckpointError
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    start, _ = read_start(path, 64)
+    start, size = read_start(path, 64)
+    if size <= 8:
+        raise CheckpointError(f"{path} is cut off: it has only {size} bytes. {FETCH_AGAIN}")
     if start[8:9] == b"{" or (path.suffix == ".safetensors" and not start.startswith(b"PK\x03\x04")):
         return read_safetensors(path)
 

@@ -62,7 +62,8 @@ class Gptq:
         if f"{layer}.qweight" not in weights:
             return None
         codes = weights.take(f"{layer}.qweight", None, outputs, types=WORDS)
-        bits = groups.bits_from_words(weights, codes.name, codes.shape[0], inputs, BITS)
+        likeliest_first = sorted(BITS, key=lambda bits: bits != self.bits)  # a few inputs fill a word at any width
+        bits = groups.bits_from_words(weights, codes.name, codes.shape[0], inputs, likeliest_first)
         if self.bits not in (None, bits) and not self.mixed and layer != "lm_head":
             weights.refuse(codes.name, f"holds {bits}-bit codes, but the config says {self.bits} bits")
         if f"{layer}.zeros" in weights:

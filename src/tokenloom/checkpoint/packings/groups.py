@@ -33,7 +33,7 @@ def bits_from_words(weights: Weights, name: str, words: int, inputs: int, among:
     for bits in among:
         if words == words_for(inputs, bits):
             return bits
-    weights.refuse(name, f"has {words} words for {inputs} inputs, which fits none of {list(among)} bits")
+    weights.refuse(name, f"has {words} words for {inputs} inputs, which fits none of {sorted(among)} bits")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,157 @@
+"""GPTQ, AWQ and compressed-tensors: layers worked by hand, and files that are refused."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import toys
+from support.format_cases import assert_matches, case, weights_of
+from support.formats import pack
+
+from tokenloom import CheckpointError
+from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.containers import read_tensors
+from tokenloom.checkpoint.packings import packing_for
+from tokenloom.checkpoint.weights import Weights
+
+LAYER = "model.layers.1.mlp.down_proj"
+
+
+def gptq_layer(folder, settings, codes, zeros, scales, g_idx=None):
+    """Eight outputs that are alike. `zeros` are the stored fields, or else a whole word, for each group."""
+    words = np.array([[zero if zero > 15 else zero * 0x11111111] for zero in zeros], np.uint32).view(np.int32)
+    tensors = {
+        "x.qweight": pack(np.array([codes] * 8), 4).T,
+        "x.qzeros": words,
+        "x.scales": np.float16([scales] * 8).T,
+        **({} if g_idx is None else {"x.g_idx": np.int32(g_idx)}),
+    }
+    path = folder / "layer.safetensors"
+    save_file({name: torch.tensor(values).contiguous() for name, values in tensors.items()}, path)
+    stored = read_tensors(path)
+    return weights_of(Weights(path, stored, packing_for(Config(path, settings), stored)).matrix("x", 8, len(codes)))
+
+
+def test_a_stored_group_index_wins_over_the_config(tmp_path):
+    settings = {"bits": 4, "group_size": 4, "desc_act": False}
+    weights = gptq_layer(tmp_path, settings, [9] * 8, [7, 7], [1, 10], [1, 0] * 4)
+    assert weights.tolist() == [[10, 1] * 4] * 8
+
+
+@pytest.mark.parametrize(("format", "right", "wrong"), [("gptq", 7, 8), (None, 7, 8), ("gptq_v2", 8, 7)])
+def test_a_true_zero_of_eight(tmp_path, format, right, wrong):
+    settings = {"bits": 4, "sym": True, "checkpoint_format": format}
+    assert gptq_layer(tmp_path, settings, [9] * 8, [right], [0.5]).tolist() == [[0.5] * 8] * 8
+    with pytest.raises(CheckpointError, match=r"'x\.qzeros' contradicts the config"):
+        gptq_layer(tmp_path, settings, [9] * 8, [wrong], [0.5])
+
+
+def test_a_zero_of_nought_borrows_from_its_neighbour_only_in_gptqmodel(tmp_path):
+    settings = {"bits": 4, "meta": {"quantizer": ["optimum:1.24.0", "gptqmodel:1.9.0"]}}
+    assert gptq_layer(tmp_path, settings, [9] * 8, [0x7777776F], [1])[:, 0].tolist() == [9, 1, 1, 1, 1, 1, 1, 1]
+    assert gptq_layer(tmp_path, {"bits": 4}, [9] * 8, [0x7777776F], [1])[:, 0].tolist() == [9, 2, 1, 1, 1, 1, 1, 1]
+
+
+def test_groups_of_uneven_size(tmp_path):
+    g_idx = [2] * 40 + [0] * 7 + [2]
+    weights = gptq_layer(tmp_path, {"bits": 4}, [9] * 48, [7, 7, 6], [1, 10, 100], g_idx)
+    assert weights.tolist() == [[200] * 40 + [1] * 7 + [200]] * 8
+
+
+def edit_settings(folder, **changes):
+    settings = json.loads((folder / "config.json").read_text()).get("quantization_config", {})
+    toys.edit_json(folder / "config.json", quantization_config=settings | changes)
+
+
+def scheme(**changes):
+    return {"config_groups": {"group_0": {"weights": {"num_bits": 4}} | changes}}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        *(("gptqmodel-4", {"checkpoint_format": label}, label) for label in ("marlin", "bitblas", "gptq_p")),
+        ("gptqmodel-4", {"pack_dtype": "int16"}, "pack_dtype is 'int16'"),
+        ("gptqmodel-4", {"is_marlin_format": True}, "is_marlin_format"),
+        ("gptqmodel-4", {"bits": 5}, "bits is 5"),
+        ("gptqmodel-4", {"bits": 8}, "holds 4-bit codes, but the config says 8"),
+        ("gptqmodel-4", {"quant_method": "hqq"}, "'hqq'"),
+        ("gptqmodel-4", {"quant_method": "awq", "checkpoint_format": None}, "qweight' has the shape"),
+        ("gptq-biases", {"checkpoint_format": "gptq"}, "contradicts the config"),
+        ("awq", {"version": "GEMV"}, "version is 'GEMV'"),
+        ("awq", {"format": "marlin"}, "format is 'marlin'"),
+        ("awq", {"backend": "llm-awq"}, "backend is 'llm-awq'"),
+        ("awq", {"bits": 3}, "bits is 3"),
+        ("compressed-4", {"format": "float-quantized"}, "'float-quantized'"),
+        ("compressed-4", {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
+        ("compressed-4", scheme(input_activations={"num_bits": 8}), "input_activations"),
+        ("compressed-4", scheme(weights={"type": "float"}), "type is 'float'"),
+        ("compressed-4", scheme(weights={"strategy": "block"}), "strategy is 'block'"),
+        ("compressed-4", scheme(weights={"num_bits": 4, "symmetric": False}), "no tensor .*weight_zero_point"),
+    ],
+)
+def test_settings_that_are_refused(tmp_path, name, changes, message):
+    copy = case(name).copy(tmp_path)
+    edit_settings(copy.folder, **changes)
+    with pytest.raises(CheckpointError, match=message):
+        copy.load()
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "change", "message"),
+    [
+        *(("act-order-4", part, None, "has no tensor") for part in ("qzeros", "scales", "g_idx")),
+        ("act-order-4", "extra", lambda t: torch.ones(1), "does not call for"),
+        ("act-order-4", "weight", lambda t: torch.ones(128, 320), "does not call for"),
+        ("act-order-4", "qweight", lambda t: t[1:], "39 words for 320 inputs"),
+        ("act-order-4", "qweight", lambda t: t.float(), "is float32"),
+        ("act-order-4", "qzeros", lambda t: t[1:], "has the shape"),
+        ("act-order-4", "scales", lambda t: t.T, "has the shape"),
+        ("act-order-4", "g_idx", lambda t: t[1:], "has the shape"),
+        ("act-order-4", "g_idx", lambda t: t + 1, "index out of range"),
+        ("act-order-4", "g_idx", lambda t: t - 1, "index out of range"),
+        ("act-order-4", "bias", lambda t: t + 1, "is not zero"),
+        ("awq", "qzeros", None, "has no tensor"),
+        ("awq", "qweight", lambda t: t.T, "has the shape"),
+        ("compressed-4-zeros", "weight_shape", lambda t: t * 2**40, "the config calls for"),
+        ("compressed-4-zeros", "weight_g_idx", lambda t: t * 9, "index out of range"),
+        ("compressed-4-zeros", "weight_zero_point", lambda t: t[1:], "does not fit 72 outputs"),
+        ("compressed-4-old-zeros", "weight_zero_point", lambda t: t + 9, "out of range"),
+    ],
+)
+def test_tensors_that_are_refused(tmp_path, name, tensor, change, message):
+    copy, tensor = case(name).copy(tmp_path), f"{LAYER}.{tensor}"
+    (path,) = copy.folder.glob("*.safetensors")
+    tensors = {key: value.clone() for key, value in load_file(path).items()}
+    old = tensors.pop(tensor, None)
+    save_file(tensors | ({tensor: change(old).contiguous()} if change else {}), path)
+    with pytest.raises(CheckpointError, match=message) as caught:
+        copy.load()
+    assert tensor in str(caught.value)
+
+
+def test_settings_under_their_older_name(tmp_path):
+    copy = case("compressed-4").copy(tmp_path)
+    path = copy.folder / "config.json"
+    path.write_text(path.read_text().replace("quantization_config", "compression_config"))
+    assert_matches(copy.load, copy.expected)
+
+
+def test_several_weights_files_need_a_name(tmp_path):
+    copy = case("autogptq-4").copy(tmp_path)
+    (path,) = copy.folder.glob("*.safetensors")
+    (copy.folder / "another.safetensors").write_bytes(b"")
+    with pytest.raises(CheckpointError, match=f"several weights files.*another.safetensors, {path.name}"):
+        copy.load()
+    toys.edit_json(copy.folder / "quantize_config.json", model_file_base_name=path.stem)
+    assert_matches(copy.load, copy.expected)
+
+
+@pytest.mark.parametrize("name", ["autogptq-4", "triton", "meta-merged", "pytorch-sharded"])
+def test_json_edited_on_windows(tmp_path, name):
+    copy = case(name).copy(tmp_path)
+    for path in copy.folder.glob("*.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()), indent=1) + "\n\n", "utf-8-sig", newline="\r\n")
+    assert_matches(copy.load, copy.expected)
