@@ -1,4 +1,4 @@
-"""Whatever happens to a file's header, it loads and runs, or is refused with a CheckpointError."""
+"""Whatever happens to a file's header, it loads and runs, or is refused with a clear error."""
 
 import json
 import struct
@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.format_cases import case
 
-from tokenloom import CheckpointError
+from tokenloom import CheckpointError, GenerationError
 from tokenloom.checkpoint.safetensors import read_safetensors
 
 TELLING_BYTES = st.sampled_from(b'\x00\x01\x02\x7f\x80\xff"[]{},:-.e0189()KQRqhtu') | st.integers(0, 255)
@@ -52,7 +52,7 @@ def test_damaged_headers(tmp_path, name, file, region):
         try:
             with copy.load(threads=1) as model:
                 model.logits([5, 6])
-        except CheckpointError as error:
+        except (CheckpointError, GenerationError) as error:  # another type of the same size can decode to NaN
             refusals.append(error)
 
     check()

@@ -44,6 +44,15 @@ def test_other_types_are_refused_by_name(tmp_path):
             tokenloom.load(tmp_path / "x.gguf")
 
 
+@pytest.mark.parametrize(("kind", "message"), [(Type.F32, "overlaps"), (Type.Q8_0, "does not fill its place")])
+def test_a_type_that_does_not_match_the_tensors_size(tmp_path, kind, message):
+    data = (case("gguf-linear-biases").folder / "toy.gguf").read_bytes()
+    at = data.index(b"token_embd.weight") + len("token_embd.weight") + 4 + 16
+    (tmp_path / "x.gguf").write_bytes(data[:at] + struct.pack("<I", kind) + data[at + 4 :])
+    with pytest.raises(CheckpointError, match=rf"'token_embd\.weight' {message}"):
+        tokenloom.load(tmp_path / "x.gguf")
+
+
 def test_the_tokenizer_template_and_sampling_defaults_come_from_the_file(tmp_path):
     def edit(writer):
         writer.add_chat_template("{{ messages[0].content }}, world")

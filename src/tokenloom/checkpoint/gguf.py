@@ -32,7 +32,8 @@ def _read_parts(path: Path) -> GgufFile:
     first, *others = parts = [read_gguf_file(path) for path in paths]
     first.metadata.choice("general.architecture", among=FAMILIES)  # says more than a tensor of another family would
     for path, part in zip(paths, parts, strict=True):
-        check_apart(path, [(tensor.offset, len(_data(tensor)), name) for name, tensor in part.tensors.items()])
+        extents = [(tensor.offset, len(_data(tensor)), name) for name, tensor in part.tensors.items()]
+        check_apart(path, extents, part.metadata.count("general.alignment", default=32))
     if (first.metadata.get("split.count") or 1) != len(paths):
         raise CheckpointError(
             f"{paths[0]} says that it is one of {first.metadata.get('split.count')} parts, but its name does not. "

@@ -82,11 +82,16 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def check_apart(path: Path, extents: Iterable[tuple[int, int, str]]) -> None:
-    """Each is a tensor's start, length and name. If they overlapped, a small file could claim a model of any size."""
+def check_apart(path: Path, extents: Iterable[tuple[int, int, str]], alignment: float = math.inf) -> None:
+    """Each is a tensor's start, length and name. If they overlapped, a small file could claim a model of any size.
+
+    With an `alignment`, they must also be no further apart than it explains.
+    """
     for (start, length, name), (following, _, other) in pairwise(sorted(e for e in extents if e[1])):
         if start + length > following:
             raise CheckpointError(f"{path} is damaged: {name!r} overlaps {other!r}. {FETCH_AGAIN}")
+        if following - start - length >= alignment:
+            raise CheckpointError(f"{path} is damaged: {name!r} does not fill its place. {FETCH_AGAIN}")
 
 
 def are_counts(value: object) -> bool:
