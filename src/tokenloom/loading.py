@@ -1,5 +1,6 @@
 """From a source and load options to a Model."""
 
+import os
 import warnings
 from pathlib import Path
 from typing import NoReturn
@@ -13,8 +14,8 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.formats import find_tokenizer, read_checkpoint, read_config
 from tokenloom.checkpoint.matrix import GROUP_MULTIPLE, WHOLE_ROW, Matrix
 from tokenloom.engine.engine import Engine
-from tokenloom.errors import ArgumentError
-from tokenloom.model import Model
+from tokenloom.errors import ArgumentError, TokenloomError
+from tokenloom.model import Model, as_draft_model
 from tokenloom.models.architecture import Architecture
 from tokenloom.options import OptionReader
 from tokenloom.results import ModelInfo
@@ -40,6 +41,8 @@ def load(
     context_length: int | None = None,
     cache_bytes: int | None = None,
     chat_template: str | None = None,
+    speculate: bool = True,
+    draft_model: Source | Model | None = None,
     **unknown: NoReturn,
 ) -> Model:
     """Loads a hub id, a folder or a file. docs/python.md describes the options."""
@@ -59,6 +62,9 @@ def load(
         cache_bytes = checks.integer("cache_bytes", cache_bytes, 1)
     if chat_template is not None and "{" not in checks.text("chat_template", chat_template):
         checks.refuse("chat_template", chat_template, "the text of a Jinja template")
+    checks.boolean("speculate", speculate)
+    if not isinstance(draft_model, str | os.PathLike | Model | None):
+        checks.refuse("draft_model", draft_model, "a path, a hub id or a Model")
     runtime = Runtime(threads, choose_isa())
 
     place = locate(source, revision, weights_file)
@@ -67,7 +73,7 @@ def load(
     stored = architecture.typical_matrix
     rounding = _rounding(stored, bits, group_size)
     codec = _codec(checkpoint.tokenizer, chat_template)
-    options = OptionReader(architecture.vocab_size, checkpoint.generation)
+    options = OptionReader(architecture.vocab_size, checkpoint.generation, speculate)
     end_ids = _end_ids(checkpoint, codec, architecture.vocab_size)
     context_length = _context_length(architecture, context_length)
 
@@ -97,7 +103,22 @@ def load(
         kernels=runtime.isa,
         threads=threads,
     )
-    return Model(Engine(cpu), codec, options, end_ids, info, cpu.limits.pages * cpu.limits.page_tokens)
+    drafter = None
+    if draft_model is not None:
+        draft = draft_model if isinstance(draft_model, Model) else _load_draft(draft_model, bits, threads)
+        drafter = as_draft_model(draft, codec, info.vocab_size, info.decode_bytes)
+    return Model(Engine(cpu, drafter), codec, options, end_ids, info, cpu.limits.pages * cpu.limits.page_tokens)
+
+
+def _load_draft(source: Source, bits: int | None, threads: int) -> Model:
+    """Float weights are rounded, since a draft has only to be quick and usually right."""
+    try:
+        place = locate(source)
+        checkpoint = read_checkpoint(place.folder, place.file, place.choice)
+        quantised = models.describe(checkpoint.config, checkpoint.weights).typical_matrix.encoding.bits
+        return load(source, bits=None if quantised else 4 if bits in (2, 3, 4) else 8, threads=threads)
+    except TokenloomError as error:
+        raise type(error)(f"draft_model: {error}") from None
 
 
 def load_tokenizer(source: Source, *, revision: str | None = None) -> Tokenizer:

@@ -46,6 +46,7 @@ class Options(TypedDict, total=False):
     skip_special_tokens: bool | None
     template_args: Mapping[str, Any] | None
     logprobs: int | None
+    speculate: bool | None
 
 
 class Request:
@@ -84,6 +85,7 @@ class Settings:
     skip_special_tokens: bool = True
     template_args: Mapping[str, Any] | None = None
     logprobs: int | None = None
+    speculate: bool = True
 
 
 def _stops(name: str, value: object) -> tuple[str, ...]:
@@ -109,7 +111,8 @@ def _bias(name: str, value: object, vocab_size: int) -> dict[int, float]:
 class OptionReader:
     """Checks options against one model, and fills in its generation config."""
 
-    def __init__(self, vocab_size: int, generation: Config) -> None:
+    def __init__(self, vocab_size: int, generation: Config, speculate: bool = True) -> None:
+        self._speculate = {"speculate": speculate}
         self._checks: dict[str, Callable[[str, object], Any]] = {
             "max_tokens": partial(checks.integer, low=0),
             "min_tokens": partial(checks.integer, low=0),
@@ -131,6 +134,7 @@ class OptionReader:
             "skip_special_tokens": checks.boolean,
             "template_args": checks.variables,
             "logprobs": partial(checks.integer, low=0, high=vocab_size),
+            "speculate": checks.boolean,
         }
         stated = {
             name: generation.get(name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -150,7 +154,7 @@ class OptionReader:
         return {name: self._checks[name](name, value) for name, value in options.items() if value is not None}
 
     def settings(self, options: Mapping[str, Any]) -> Settings:
-        settings = Settings(**self.defaults | self.check(options))
+        settings = Settings(**self._speculate | self.defaults | self.check(options))
         if settings.max_tokens is not None and settings.min_tokens > settings.max_tokens:
             raise ArgumentError(f"min_tokens ({settings.min_tokens}) is more than max_tokens ({settings.max_tokens})")
         return settings

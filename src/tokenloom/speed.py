@@ -25,7 +25,7 @@ class Speed:
 
 
 def measure(model: Model, prompt_tokens: int, new_tokens: int, repeats: int) -> Speed:
-    """Times random prompts, and greedy decoding from a one-token prompt, after one round to warm up."""
+    """Times random prompts, and greedy decoding from a one-token prompt without speculation, after a warm-up."""
     vocab_size = model.info.vocab_size
     if repeats >= vocab_size:
         raise ArgumentError(f"repeats must be less than the vocabulary's {vocab_size} tokens")
@@ -33,7 +33,7 @@ def measure(model: Model, prompt_tokens: int, new_tokens: int, repeats: int) -> 
 
     def rate(prompt: list[int], max_tokens: int, counted: int) -> float:
         start = time.perf_counter()
-        usage = model.generate(prompt, max_tokens=max_tokens, temperature=0, ignore_eos=True).usage
+        usage = model.generate(prompt, max_tokens=max_tokens, temperature=0, ignore_eos=True, speculate=False).usage
         seconds = time.perf_counter() - start
         if usage.completion_tokens < max_tokens:
             raise ArgumentError(f"The window has room for {usage.completion_tokens} new tokens, not {max_tokens}")

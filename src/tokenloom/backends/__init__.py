@@ -31,7 +31,8 @@ class Work:
     """One sequence's part in a step: `count` tokens from position `start`, with results for the last `wanted`.
 
     A wanted row gives its logits if `raw`, else a Choice: drawn if there is a `sampling`, else the token that follows
-    in `tokens`. Its log-probabilities are worked out if `top` is set.
+    in `tokens`. Its log-probabilities are worked out if `top` is set. The last `drafted` tokens are guesses, which
+    a back end computes like any others.
     """
 
     tokens: "array[int]"  # from position 0
@@ -42,6 +43,7 @@ class Work:
     sampling: Sampling | None = None
     top: int | None = None
     raw: bool = False
+    drafted: int = 0
 
 
 class Choice(NamedTuple):
@@ -54,7 +56,10 @@ class Choice(NamedTuple):
 
 @dataclass(slots=True)
 class Outcome:
-    """The results for one Work's wanted rows. `logits` is their float32 bytes, valid until the next step."""
+    """The results for one Work's wanted rows. `logits` is their float32 bytes, valid until the next step.
+
+    With an `error`, `choices` are those of the rows before the one that failed.
+    """
 
     choices: Sequence[Choice] = ()
     logits: memoryview | None = None

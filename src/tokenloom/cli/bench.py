@@ -8,6 +8,7 @@ import click
 from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, load_from
 from tokenloom.cli.info import describe_runner, describe_weights
 from tokenloom.cli.terminal import note, write_fields, write_json
+from tokenloom.errors import ArgumentError
 
 
 @click.command(
@@ -28,6 +29,8 @@ def bench(prompt_tokens: int | None, new_tokens: int | None, repeats: int, as_js
     """
     from tokenloom.speed import measure
 
+    if values["draft_model"] is not None:
+        raise ArgumentError("bench measures without speculation. Leave out --draft-model")
     with load_from(values) as model:
         info = model.info
         room = max(1, info.context_length - 1)

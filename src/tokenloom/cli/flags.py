@@ -47,6 +47,7 @@ LOAD_FLAGS = [
     flag("--cache-bytes", _size, "SIZE", "The most that the cache may grow to, such as 2GB."),
     flag("--chat-template", _template, "FILE|TEXT", "A Jinja template in place of the model's."),
     flag("--weights-file", str, "FILE", "Weights to use with MODEL's config and tokenizer."),
+    flag("--draft-model", str, "MODEL", "A smaller model with the same tokenizer, to guess ahead. Same output."),
     flag("--revision", str, "NAME", "A branch, tag or commit on the hub."),
     flag("--device", str, "cpu", "Where the model runs."),
     flag("--backend", str, "native", "What runs it."),

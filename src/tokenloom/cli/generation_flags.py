@@ -58,4 +58,5 @@ GENERATION_FLAGS = [
     switch("--skip-special-tokens/--no-skip-special-tokens", "Leave special tokens out of the text (the default)."),
     flag("--template-args", _json_object, "JSON", "Variables for the chat template."),
     flag("--logprobs", int, "N", "List each token's probability, and the N likeliest."),
+    switch("--speculate/--no-speculate", "Guess ahead where it saves time (the default). Same output."),
 ]

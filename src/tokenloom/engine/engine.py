@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterable
 from functools import cache
 
 from tokenloom.backends import Backend, Outcome, Work
+from tokenloom.engine.draft_model import DraftModel
 from tokenloom.engine.job import Job
 from tokenloom.engine.scheduler import Scheduler
+from tokenloom.engine.speculation import Speculator
 from tokenloom.errors import GenerationError, TokenloomError
 
 _IDLE_SECONDS = 0.5  # how long the thread that drives for async readers outlives them
@@ -24,10 +26,11 @@ class Engine:
     land on any line of Python, so there is no Condition, whose methods are Python, and a hand-over can be repeated.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, draft_model: DraftModel | None = None) -> None:
         self._backend: Backend | None = backend
         self._limits = backend.limits
         self.scheduler = Scheduler(backend.limits, backend.copy_page)
+        self.speculator = Speculator(min(self._limits.step_tokens, self._limits.step_rows), draft_model)
         self._lock = threading.RLock()
         self._sleepers: list[queue.SimpleQueue[None]] = []  # threads that wait for the driver's step to end
         self._driver: int | None = None
@@ -157,6 +160,7 @@ class Engine:
             self._jobs.clear()
             self._inbox.clear()
             self.scheduler = Scheduler(self._limits, lambda source, target: None)
+            self.speculator = Speculator(0, None)
             self._backend = None
             return
         if not self._consistent:
@@ -191,24 +195,49 @@ class Engine:
         self._consistent = False
         planned = self.scheduler.plan()
         self._consistent = True
-        # Ctrl-C nearly always surfaces here, where it has changed nothing: the step is simply planned again.
-        outcomes = _compute(self._backend, [work for _, work in planned]) if planned else []
-        seconds = time.perf_counter() - started
+        if not planned:
+            return
+        tokens = self._add_drafts(planned)
+        # Ctrl-C nearly always surfaces here or in a draft model, where it has changed nothing: the step is simply
+        # planned again.
+        computing = time.perf_counter()
+        outcomes = _compute(self._backend, [work for _, work in planned])
+        finished = time.perf_counter()
+        if tokens:
+            self.speculator.costs.record(tokens, finished - computing)
 
         self._consistent = False
         for (job, work), outcome in zip(planned, outcomes, strict=True):
-            if outcome.error:
-                job.fail(outcome.error)
-                continue
-            self.scheduler.advance(job, work)
-            self._accepting = job
-            try:
-                job.accept(outcome, seconds)
-            except TokenloomError as error:
-                job.fail(error)
-            self._accepting = None
+            self._deliver(job, work, _without_rejected(work, outcome) if work.drafted else outcome, finished - started)
         self._consistent = True
         self._tidy()
+
+    def _add_drafts(self, planned: list[tuple[Job, Work]]) -> int:
+        """If the step only decodes, adds the drafts that are worth checking and returns its size. Otherwise 0."""
+        jobs = [job for job, work in planned if work.count == work.wanted == 1]
+        if len(jobs) < len(planned):
+            return 0
+        if not (drafts := self.speculator.propose(jobs)):
+            return len(jobs)
+        self._consistent = False
+        for job, work in planned:
+            if job in drafts:
+                self.scheduler.add_draft(job, work, drafts[job])
+        self._consistent = True
+        return sum(work.count for _, work in planned)
+
+    def _deliver(self, job: Job, work: Work, outcome: Outcome, seconds: float) -> None:
+        if outcome.error:
+            job.fail(outcome.error)
+            return
+        self._accepting = job
+        try:
+            job.accept(outcome, seconds)
+        except TokenloomError as error:
+            job.fail(error)
+        self._accepting = None
+        # What was computed past the tokens that the job kept is overwritten before anything reads it.
+        self.scheduler.advance(job, len(job.tokens) - 1 - work.start if work.drafted else work.count)
 
     def _after_fork(self) -> None:
         """In the child, whose only thread is the one that forked."""
@@ -223,6 +252,14 @@ class Engine:
 
 def _closed() -> TokenloomError:
     return TokenloomError("The model is closed. Load it again")
+
+
+def _without_rejected(work: Work, outcome: Outcome) -> Outcome:
+    """A row counts only if each draft before it is the token that was drawn. So does a row's failure, next step."""
+    choices, kept = outcome.choices, 1
+    while kept < len(choices) and choices[kept - 1].id == work.tokens[work.start + kept]:
+        kept += 1
+    return Outcome(choices[:kept]) if choices else outcome
 
 
 def _compute(backend: Backend, batch: list[Work]) -> list[Outcome]:

@@ -59,11 +59,11 @@ class GenerationJob(Job):
             top_p_first=extras.top_p_first,
             runners_up=extras.runners_up,
         )
-        self._early_sampling = self._sampling
+        self.sampling = self._sampling
         if s.min_tokens:
-            self._early_sampling = replace(
-                self._sampling, bias={**s.logit_bias, **dict.fromkeys(self._end_ids, -math.inf)}
-            )
+            self.sampling = replace(self._sampling, bias={**s.logit_bias, **dict.fromkeys(self._end_ids, -math.inf)})
+        self._top = s.logprobs if extras.top is None else extras.top
+        self._generated = 0
         self._detokenizer = Detokenizer(s.stop)
         self._texts: list[str] = []
         self._details: list[Token] | None = None if s.logprobs is None else []
@@ -74,10 +74,6 @@ class GenerationJob(Job):
         self.completion: Completion | None = None
         if not self._limit:
             self._emit("", [], "length", None)
-
-    @property
-    def _generated(self) -> int:
-        return len(self.tokens) - self._prompt_tokens
 
     @property
     def end(self) -> int:
@@ -91,9 +87,17 @@ class GenerationJob(Job):
     def paused(self) -> bool:
         return len(self.pieces) >= MAX_UNREAD
 
+    @property
+    def draft_room(self) -> int:
+        """A step's rows share one sampling, so drafts do not cross `min_tokens`. Nor do they delay the first token."""
+        if not (self._settings.speculate and self._generated):
+            return 0
+        last = self._limit if self.sampling is self._sampling else min(self._limit, self._settings.min_tokens)
+        return min(last - self._generated, MAX_UNREAD - len(self.pieces)) - 1
+
     def describe(self, work: Work) -> None:
-        work.sampling = self._early_sampling if self._generated < self._settings.min_tokens else self._sampling
-        work.top = self._settings.logprobs if self._extras.top is None else self._extras.top
+        work.sampling = self.sampling
+        work.top = self._top
 
     def accept(self, outcome: Outcome, seconds: float) -> None:
         if self._generated:
@@ -101,10 +105,16 @@ class GenerationJob(Job):
         else:
             self._prefill_seconds += seconds
             self._first_token_seconds = time.perf_counter() - self._created
-        if not outcome.choices:
-            return
-        (choice,) = outcome.choices
+        for choice in outcome.choices:
+            self._take(choice)
+            if self.done:
+                return
+
+    def _take(self, choice: Choice) -> None:
         self.tokens.append(choice.id)
+        self._generated += 1
+        if self._generated == self._settings.min_tokens:
+            self.sampling = self._sampling
         if self._extras.observe:
             self._extras.observe(choice)
         if self._details is not None:

@@ -1,11 +1,16 @@
 """A request, as the scheduler sees it."""
 
+import sys
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from tokenloom.backends import Outcome, Work
+from tokenloom.backends import Outcome, Sampling, Work
 from tokenloom.engine.pages import Lease
+
+if TYPE_CHECKING:
+    from tokenloom.engine.speculation import Guesses
 
 
 class Job(ABC):
@@ -16,6 +21,9 @@ class Job(ABC):
         self.lease: Lease | None = None
         self.computed = 0  # tokens whose keys and values are in the lease's pages
         self.cached_tokens: int | None = None  # found in the cache when it first ran
+        self.cacheable = sys.maxsize  # tokens after so many are guesses, and stay out of the prefix cache
+        self.sampling: Sampling | None = None  # how its next token is drawn
+        self.guesses: Guesses | None = None
         self.cancelled = False
         self.error: BaseException | None = None
         self.failures: list[Job] = []  # it joins this list if it fails; the jobs of one call share it
@@ -35,6 +43,11 @@ class Job(ABC):
     def paused(self) -> bool:
         """Whether it should sit out the next step."""
         return False
+
+    @property
+    def draft_room(self) -> int:
+        """How many drafts may follow its last token in the next step."""
+        return 0
 
     @abstractmethod
     def describe(self, work: Work) -> None:

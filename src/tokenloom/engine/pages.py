@@ -6,6 +6,9 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
+from operator import attrgetter
+
+_TOKENS = attrgetter("tokens")
 
 
 @dataclass(eq=False, slots=True)
@@ -19,11 +22,13 @@ class _Node:
     holders: int = 0
 
     def place_of(self, tokens: tuple[int, ...]) -> int:
-        return bisect.bisect_left(self.children, tokens, key=lambda child: child.tokens)
+        return bisect.bisect_left(self.children, tokens, key=_TOKENS)
 
     def closest_child(self, tokens: tuple[int, ...]) -> "tuple[int, _Node]":
         """The child that starts with most of `tokens`, and how many. In sorted order it is a neighbour."""
         place = self.place_of(tokens)
+        if place < len(self.children) and self.children[place].tokens == tokens:
+            return len(tokens), self.children[place]
         best = 0, self
         for child in self.children[max(0, place - 1) : place + 1]:
             common = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(tokens, child.tokens, strict=False)))
@@ -67,7 +72,9 @@ class PageTable:
         if self._untouched < self.pages:
             self._untouched += 1
             return self._untouched - 1
-        node = next(iter(self._idle))
+        return self._evict(next(iter(self._idle)))
+
+    def _evict(self, node: _Node) -> int:
         del self._idle[node]
         assert node.parent is not None
         assert not node.children
@@ -100,12 +107,12 @@ class PageTable:
         self.grow(lease, length)
         return lease, start + common
 
-    def grow(self, lease: Lease, length: int) -> bool:
-        """Makes room for `length` tokens, if there are pages enough."""
+    def grow(self, lease: Lease, length: int, spare: int = 0) -> bool:
+        """Makes room for `length` tokens, if that takes no pages or leaves `spare`."""
         missing = self._pages_for(length) - len(lease.pages)
         if missing <= 0:
             return True
-        if missing > self.available:
+        if missing + spare > self.available:
             return False
         lease.pages.extend(self._take() for _ in range(missing))
         return True
@@ -125,8 +132,12 @@ class PageTable:
             heapq.heappush(self._returned, lease.pages[index])
             lease.pages[index] = node.page
         else:
+            place = parent.place_of(content)
+            if place and (before := parent.children[place - 1]).tokens == content[: len(before.tokens)]:
+                place -= 1  # a partial page that the new one continues is of no more use
+                heapq.heappush(self._returned, self._evict(before))
             node = _Node(lease.pages[index], content, parent)
-            parent.children.insert(parent.place_of(content), node)
+            parent.children.insert(place, node)
         self._hold(node)
         lease.shared.append(node)
 

@@ -1,7 +1,8 @@
 """Chooses what each step computes."""
 
+from array import array
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tokenloom.backends import Limits, Work
 from tokenloom.engine.job import Job
@@ -27,7 +28,7 @@ class Scheduler:
 
     def _release(self, job: Job) -> None:
         assert job.lease is not None
-        self.table.close(job.lease, job.tokens, job.computed)
+        self.table.close(job.lease, job.tokens, min(job.computed, job.cacheable))
         self._running.remove(job)
         job.lease, job.computed = None, 0
 
@@ -64,47 +65,82 @@ class Scheduler:
         return True
 
     def plan(self) -> list[tuple[Job, Work]]:
-        for job in list(self._running):
-            while job.lease and not job.paused and not self.table.grow(job.lease, job.end):
-                self._preempt(self._paused_job() or self._running[-1])
-
         planned: list[tuple[Job, Work]] = []
+        decoding, reading = self._make_room()
         tokens, rows = self._limits.step_tokens, self._limits.step_rows
-
-        def schedule(job: Job) -> None:
-            nonlocal tokens, rows
-            assert job.lease is not None
-            unwanted = job.first_wanted - job.computed
-            count = min(job.end - job.computed, tokens, unwanted + rows)
-            work = Work(job.tokens, job.lease.pages, job.computed, count, max(0, count - unwanted))
-            job.describe(work)
-            planned.append((job, work))
-            tokens -= work.count
-            rows -= work.wanted
-
-        # A reader may unpause a job at any moment, so its pages are checked again here.
-        ready = [job for job in self._running if not job.paused and job.lease and self.table.grow(job.lease, job.end)]
-        for job in sorted(ready, key=lambda job: job.end - job.computed > 1):
+        for job in decoding + reading:
             if tokens and rows:
-                schedule(job)
+                work = _work(job, tokens, rows)
+                planned.append((job, work))
+                tokens -= work.count
+                rows -= work.wanted
+        if self._waiting:
+            self._admit_waiting(planned, tokens, rows)
+        return planned
 
+    def _make_room(self) -> tuple[list[Job], list[Job]]:
+        """The running jobs that can go on: those with one token to compute, and those with more."""
+        decoding: list[Job] = []
+        reading: list[Job] = []
+        for job in self._running[:]:
+            # A reader may unpause a job at any moment, but only a step pauses one. So no job listed here is preempted.
+            if job.paused:
+                continue
+            end = job.end
+            while job.lease and not self.table.grow(job.lease, end):
+                self._preempt(self._paused_job() or self._running[-1])
+            if job.lease:
+                (reading if end - job.computed > 1 else decoding).append(job)
+        return decoding, reading
+
+    def _admit_waiting(self, planned: list[tuple[Job, Work]], tokens: int, rows: int) -> None:
+        """A job waits a step if this one fills a page of its prompt for another. Those behind it may pass."""
+        coming = [prefix for _, work in planned if (prefix := self._next_shared(work))]
         skipped = []
         while tokens and rows and self._waiting:
             job = self._waiting.popleft()
             if job.done:
                 continue
-            if job.paused:
+            if job.paused or any(len(p) <= job.first_wanted and job.tokens[: len(p)] == p for p in coming):
                 skipped.append(job)
             elif self._admit(job):
-                schedule(job)
+                work = _work(job, tokens, rows)
+                planned.append((job, work))
+                tokens -= work.count
+                rows -= work.wanted
+                if prefix := self._next_shared(work):
+                    coming.append(prefix)
             else:
                 skipped.append(job)
                 break
         self._waiting.extendleft(reversed(skipped))
-        return planned
 
-    def advance(self, job: Job, work: Work) -> None:
-        """Records that the back end has computed `work`."""
+    def _next_shared(self, work: Work) -> "array[int] | None":
+        """The tokens up to the end of the first page that this part of a prompt fills."""
+        end = (work.start // self._limits.page_tokens + 1) * self._limits.page_tokens
+        return work.tokens[:end] if work.count > 1 and end <= work.start + work.count else None
+
+    def add_draft(self, job: Job, work: Work, draft: Sequence[int]) -> None:
+        """Extends a decoding step, if that leaves a page for each other job. The job's own tokens are not touched."""
         assert job.lease is not None
-        job.computed += work.count
-        self.table.share(job.lease, job.tokens, job.computed)
+        if self.table.grow(job.lease, job.end + len(draft), len(self._running) - 1):
+            work.tokens = job.tokens + array("i", draft)
+            work.drafted = len(draft)
+            work.count = work.wanted = 1 + len(draft)
+
+    def advance(self, job: Job, count: int) -> None:
+        """Records that the back end has computed `count` more of the job's tokens."""
+        assert job.lease is not None
+        job.computed += count
+        if job.computed % self._limits.page_tokens < count:
+            self.table.share(job.lease, job.tokens, min(job.computed, job.cacheable))
+
+
+def _work(job: Job, tokens: int, rows: int) -> Work:
+    """As much of what the job has to compute as fits in so many tokens and wanted rows."""
+    assert job.lease is not None
+    unwanted = job.first_wanted - job.computed
+    count = min(job.end - job.computed, tokens, unwanted + rows)
+    work = Work(job.tokens, job.lease.pages, job.computed, count, max(0, count - unwanted))
+    job.describe(work)
+    return work

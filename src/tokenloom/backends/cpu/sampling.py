@@ -37,17 +37,19 @@ def answer_slots(rows: int, sampling: dict[str, Any] | None, top: int | None) ->
 
 def read_answers(rows: int, slots: dict[str, Any]) -> Outcome:
     ids, logprobs, top = slots["ids"], slots["logprobs"], slots["top"] or 0
+    if len(ids) == 1 and logprobs is None and ids[0] >= 0:  # nearly every step
+        return Outcome([Choice(ids[0])])
     width = len(ids) // rows
 
     def listing(start: int) -> list[tuple[int, float]]:
         return [(ids[i], logprobs[i]) for i in range(start, start + top) if ids[i] >= 0]
 
-    choices = []
+    choices: list[Choice] = []
     for at in range(0, len(ids), width):
         if ids[at] == _NOT_FINITE:
-            return Outcome(error=not_finite())
+            return Outcome(choices, error=not_finite())
         if ids[at] == _ALL_BANNED:
-            return Outcome(error=GenerationError("logit_bias and min_tokens together rule out every token"))
+            return Outcome(choices, error=GenerationError("logit_bias and min_tokens together rule out every token"))
         lists = at + width - 2 * top
         runners_up = [token for token in ids[at + 1 : lists] if token >= 0]
         choices.append(

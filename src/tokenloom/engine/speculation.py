@@ -1,0 +1,109 @@
+"""Chooses the drafts that a decoding step checks. They change its speed, never its results."""
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tokenloom.engine.costs import Costs
+from tokenloom.engine.job import Job
+from tokenloom.engine.lookup import Lookup, Rate
+
+if TYPE_CHECKING:
+    from tokenloom.engine.draft_model import DraftModel
+
+MAX_DRAFT = 31
+_MAX_MODEL_DRAFT = 12
+_MARGIN = 1.03  # drafts must promise this gain, since the estimates are rough
+_ASSUMED_AGREEMENT = 0.75
+_RECOVERY = 0.003  # in each step that leaves the draft model out, agreement drifts back, so that it is tried again
+
+
+class Guesses:
+    """What has been learned about drafting for one job."""
+
+    def __init__(self) -> None:
+        self.lookup = Lookup()
+        self.agreement = Rate(_ASSUMED_AGREEMENT)
+        self.pending: tuple[int, Sequence[int]] = 0, ()  # the draft model's last draft, and where it starts
+        self.beyond_draft_model = False
+
+    def score_pending(self, tokens: Sequence[int]) -> None:
+        (start, draft), self.pending = self.pending, (0, ())
+        if not draft:
+            self.agreement.share += max(_ASSUMED_AGREEMENT - self.agreement.share, 0) * _RECOVERY
+        for guess, token in zip(draft, tokens[start : start + len(draft)], strict=False):
+            self.agreement.record(guess == token)
+            if guess != token:
+                break
+
+
+class Speculator:
+    """Picks the source and the lengths that promise most tokens a second, over all the jobs in a step."""
+
+    def __init__(self, most_tokens: int, draft_model: "DraftModel | None") -> None:
+        self.most_tokens = most_tokens
+        self.costs = Costs(most_tokens, draft_model.share if draft_model else 1.0)
+        self._draft_model = draft_model
+
+    def propose(self, jobs: Sequence[Job]) -> dict[Job, Sequence[int]]:
+        """Drafts for some of `jobs`, each of which has one token to compute."""
+        rooms: list[tuple[Job, Guesses, int]] = []
+        offers: list[tuple[float, int]] = []
+        spare = min(self.most_tokens - len(jobs), MAX_DRAFT)
+        for job in jobs:
+            if (room := min(job.draft_room, spare)) > 0:
+                guesses = job.guesses = job.guesses or Guesses()
+                for chance in guesses.lookup.chances(job.tokens, room):
+                    offers.append((chance, len(rooms)))
+                rooms.append((job, guesses, room))
+        if not offers and not self._draft_model:
+            return {}
+
+        offers.sort(reverse=True)
+        relative, plain = self.costs.relative, len(jobs)
+        best_rate, taken, expected = _MARGIN * plain / relative[plain], 0, float(plain)
+        for count, (chance, _) in enumerate(offers[: self.most_tokens - plain], 1):
+            expected += chance
+            if (rate := expected / relative[plain + count]) > best_rate:
+                best_rate, taken = rate, count
+        if self._draft_model and (drafts := self._from_model(self._draft_model, rooms, plain, best_rate)):
+            return drafts
+        if not taken:
+            return {}
+        counts = [0] * len(rooms)
+        for _, index in offers[:taken]:
+            counts[index] += 1
+        return {
+            job: guesses.lookup.draft(job.tokens, count)
+            for (job, guesses, _), count in zip(rooms, counts, strict=True)
+            if count
+        }
+
+    def _from_model(
+        self, model: "DraftModel", rooms: list[tuple[Job, Guesses, int]], plain: int, rate_to_beat: float
+    ) -> dict[Job, Sequence[int]]:
+        rooms = [each for each in rooms if not each[1].beyond_draft_model]
+        for job, guesses, _ in rooms:
+            guesses.score_pending(job.tokens)
+        relative = self.costs.relative
+        best_depth, count, expected, drafting = 0, plain, float(plain), 0.0
+        for depth in range(1, _MAX_MODEL_DRAFT + 1):
+            chances = [guesses.agreement.share**depth for _, guesses, room in rooms if room >= depth]
+            count += len(chances)
+            if not chances or count > self.most_tokens:
+                break
+            expected += sum(chances)
+            drafting += self.costs.draft_share * relative[len(chances)]
+            if (rate := expected / (relative[count] + drafting)) > rate_to_beat:
+                rate_to_beat, best_depth = rate, depth
+        if not best_depth:
+            return {}
+
+        started = time.perf_counter()
+        drafts, caught_up = model.draft([(job, min(room, best_depth)) for job, _, room in rooms])
+        if caught_up:
+            self.costs.record_draft(len(rooms), (time.perf_counter() - started) / best_depth)
+        for (job, guesses, _), draft in zip(rooms, drafts, strict=True):
+            guesses.pending = len(job.tokens), draft
+            guesses.beyond_draft_model = not draft
+        return {job: draft for (job, _, _), draft in zip(rooms, drafts, strict=True) if draft}
