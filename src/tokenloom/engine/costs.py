@@ -1,11 +1,12 @@
 """Running estimates of how long a decoding step takes, by its number of tokens."""
 
-_SLOPE = 0.1  # a further token's assumed share of a one-token step. It is low, so that longer steps get tried
-_CLIP = 1.5  # the most that one step counts as off by: a thread that loses its core makes a wild outlier
+from itertools import pairwise
+
+_SLOPE = 0.15  # a further token's assumed share of a one-token step. It is low, so that longer steps get tried
+_CLIP = 2.0  # the most that one step counts as off by: a thread that loses its core makes a wild outlier
 _PACE_GAIN = 0.3
 _LEAST_GAIN = 0.1
-_FORGET_EVERY = 512  # steps. An estimate that came out too high would never be tried, and so never corrected
-_KEPT = 0.85
+_MEMORY = 1024  # steps. An estimate that came out too high would never be tried, and so never corrected
 
 
 def _assumed(count: int) -> float:
@@ -26,24 +27,28 @@ class Costs:
     def __init__(self, most_tokens: int, draft_share: float = 1.0) -> None:
         self.relative = [_assumed(count) for count in range(most_tokens + 1)]
         self.draft_share = self._assumed_draft_share = draft_share
-        self._visits = [0] * len(self.relative)
+        self._visits: dict[int, tuple[int, int]] = {}  # for each count that has been measured: how often, and when last
         self._pace = 0.0
         self._last_count = 0
         self._steps = 0
 
     def record(self, count: int, seconds: float) -> None:
         if not self._pace:
+            self._visits[count], self._last_count = (1, 0), count
             self._pace = seconds / self.relative[count]
-            self._visits[count] = 1
-            self._last_count = count
             return
         surprise = _surprise(seconds, self._pace * self.relative[count])
         if count != self._last_count:
-            self._last_count = count
-            surprise /= self._correct(count, surprise)
+            visits = self._visits.get(count, (0, 0))[0] + 1
+            self._visits[count], self._last_count = (visits, self._steps), count
+            factor = surprise ** max(1 / (visits + 0.3), _LEAST_GAIN)
+            self.relative[count] *= factor
+            surprise /= factor
+            if visits < 8:
+                self._fill_in()
         self._pace *= surprise**_PACE_GAIN
         self._steps += 1
-        if not self._steps % _FORGET_EVERY:
+        if not self._steps % _MEMORY:
             self._forget()
 
     def record_draft(self, count: int, seconds: float) -> None:
@@ -51,20 +56,22 @@ class Costs:
             expected = self._pace * self.relative[count] * self.draft_share
             self.draft_share *= _surprise(seconds, expected) ** _PACE_GAIN
 
-    def _correct(self, count: int, surprise: float) -> float:
-        """Larger counts that have never run move with this one."""
-        self._visits[count] += 1
-        factor: float = surprise ** max(1 / (1 + self._visits[count]), _LEAST_GAIN)
-        self.relative[count] *= factor
-        for larger in range(count + 1, len(self.relative)):
-            if self._visits[larger]:
-                break
-            self.relative[larger] *= factor
-        return factor
+    def _fill_in(self) -> None:
+        """Unmeasured counts lie on a line between measured ones, and keep the assumed shape outside them."""
+        relative, known = self.relative, sorted(self._visits)
+        for low, high in pairwise(known):
+            for count in range(low + 1, high):
+                relative[count] = relative[low] + (relative[high] - relative[low]) * (count - low) / (high - low)
+        for edge, counts in ((known[0], range(known[0])), (known[-1], range(known[-1] + 1, len(relative)))):
+            scale = relative[edge] / _assumed(edge)
+            for count in counts:
+                relative[count] = scale * (1 + _SLOPE * (count - 1))
 
     def _forget(self) -> None:
-        before = self.relative[self._last_count]
-        self.relative = [cost**_KEPT * _assumed(count) ** (1 - _KEPT) for count, cost in enumerate(self.relative)]
-        self._visits = [min(visits, 2) for visits in self._visits]
-        self._pace *= before / self.relative[self._last_count]
-        self.draft_share = self.draft_share**_KEPT * self._assumed_draft_share ** (1 - _KEPT)
+        self._visits = {
+            count: (min(visits, 3), last)
+            for count, (visits, last) in self._visits.items()
+            if last > self._steps - _MEMORY or count == self._last_count
+        }
+        self._fill_in()
+        self.draft_share = (self.draft_share * self._assumed_draft_share) ** 0.5

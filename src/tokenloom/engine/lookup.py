@@ -1,31 +1,29 @@
 """Drafts from text already seen: what followed the last time that a sequence ended as it does now."""
 
-import bisect
 from array import array
 from itertools import cycle, islice
 
-# How often a match of at least each length goes on, before a request has shown its own rates.
-_LENGTHS = (1, 2, 3, 4, 6, 10, 16, 32)
-_ASSUMED = (0.15, 0.3, 0.45, 0.55, 0.65, 0.8, 0.9, 0.95)
-_LONGEST = _LENGTHS[-1]
-_CLASS_OF = [bisect.bisect(_LENGTHS, length) - 1 for length in range(_LONGEST + 1)]
+# How often a match breaks off at the next token, by its length, in ordinary replies. 0 stands for no match.
+_MISSES = [1.0, 0.88, 0.65, 0.5, 0.35, 0.3, *[0.2] * 4, *[0.12] * 6, *[0.07] * 16, 0.05]
+_LONGEST = len(_MISSES) - 1
+_TRUST = 2.0  # the table weighs as much as so many misses
+_MEMORY = 12.0  # older misses than this many fade
 _HOPELESS = 0.1
 _CHARACTERS = 0x110000
 
 
-class Rate:
-    """A running share of hits. The assumed share counts as a few trials, and old trials fade."""
+class _Record:
+    """A request's misses, as a multiple of those that the table expected."""
 
-    __slots__ = ("_trials", "share")
+    __slots__ = ("_expected", "factor")
 
-    def __init__(self, assumed: float) -> None:
-        self.share = assumed
-        self._trials = 8
+    def __init__(self) -> None:
+        self.factor = 1.0
+        self._expected = _TRUST
 
-    def record(self, hit: bool) -> None:
-        if self._trials < 64:
-            self._trials += 1
-        self.share += (hit - self.share) / self._trials
+    def add(self, missed: bool, expected: float) -> None:
+        self._expected = min(self._expected + expected, _MEMORY)
+        self.factor += (missed - self.factor * expected) / self._expected
 
 
 class Lookup:
@@ -36,7 +34,8 @@ class Lookup:
     """
 
     def __init__(self) -> None:
-        self._rates = [Rate(share) for share in _ASSUMED]
+        # By match length. Matches of like lengths share a record, so a request that copies is soon recognised.
+        self._records = [_Record()] * 2 + [_Record()] + [_Record()] * (_LONGEST - 2)
         # The tokens seen, the place of the one expected next, and how many before that place match the last ones.
         # It is one value so that an interrupt cannot leave it half changed.
         self._state = "", 0, 0
@@ -51,14 +50,14 @@ class Lookup:
             text += character
             hit = length > 0 and text[source] == character
             if length:
-                self._rates[_CLASS_OF[length]].record(hit)
+                self._records[length].add(not hit, _MISSES[length])
             source, length = (source + 1, min(length + 1, _LONGEST)) if hit else _longest_match(text)
         self._state = text, source, length
 
         chances: list[float] = []
         chance = 1.0
         while length and len(chances) < most:
-            chance *= self._rates[_CLASS_OF[length]].share
+            chance *= 1 - self._records[length].factor * _MISSES[length]
             if chance < _HOPELESS:
                 break
             chances.append(chance)

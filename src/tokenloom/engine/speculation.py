@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tokenloom.engine.costs import Costs
 from tokenloom.engine.job import Job
-from tokenloom.engine.lookup import Lookup, Rate
+from tokenloom.engine.lookup import Lookup
 
 if TYPE_CHECKING:
     from tokenloom.engine.draft_model import DraftModel
@@ -15,6 +15,7 @@ MAX_DRAFT = 31
 _MAX_MODEL_DRAFT = 12
 _MARGIN = 1.03  # drafts must promise this gain, since the estimates are rough
 _ASSUMED_AGREEMENT = 0.75
+_AGREEMENT_GAIN = 0.04
 _RECOVERY = 0.003  # in each step that leaves the draft model out, agreement drifts back, so that it is tried again
 
 
@@ -23,16 +24,16 @@ class Guesses:
 
     def __init__(self) -> None:
         self.lookup = Lookup()
-        self.agreement = Rate(_ASSUMED_AGREEMENT)
+        self.agreement = _ASSUMED_AGREEMENT  # how often the draft model draws the same token
         self.pending: tuple[int, Sequence[int]] = 0, ()  # the draft model's last draft, and where it starts
         self.beyond_draft_model = False
 
     def score_pending(self, tokens: Sequence[int]) -> None:
         (start, draft), self.pending = self.pending, (0, ())
         if not draft:
-            self.agreement.share += max(_ASSUMED_AGREEMENT - self.agreement.share, 0) * _RECOVERY
+            self.agreement += max(_ASSUMED_AGREEMENT - self.agreement, 0) * _RECOVERY
         for guess, token in zip(draft, tokens[start : start + len(draft)], strict=False):
-            self.agreement.record(guess == token)
+            self.agreement += ((guess == token) - self.agreement) * _AGREEMENT_GAIN
             if guess != token:
                 break
 
@@ -88,7 +89,7 @@ class Speculator:
         relative = self.costs.relative
         best_depth, count, expected, drafting = 0, plain, float(plain), 0.0
         for depth in range(1, _MAX_MODEL_DRAFT + 1):
-            chances = [guesses.agreement.share**depth for _, guesses, room in rooms if room >= depth]
+            chances = [guesses.agreement**depth for _, guesses, room in rooms if room >= depth]
             count += len(chances)
             if not chances or count > self.most_tokens:
                 break
