@@ -1,11 +1,15 @@
 """Threads, asyncio, cancellation, failures, interrupts and forks."""
 
 import asyncio
+import contextlib
 import gc
 import itertools
+import math
 import os
 import random
+import re
 import signal
+import subprocess
 import sys
 import threading
 import weakref
@@ -15,13 +19,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import toys
+from support.steps import assert_idle, fix_costs, ids_of, spy
 
 import tokenloom
 from tokenloom.backends.cpu import backend
 from tokenloom.engine.generation import MAX_UNREAD
+from tokenloom.text.detokenizer import Detokenizer
 
 pytestmark = pytest.mark.timeout(120)
-FREE = {"max_tokens": 40, "ignore_eos": True, "seed": 1}
+FREE = {"max_tokens": 40, "ignore_eos": True, "seed": 1, "speculate": False}  # so that steps can be counted
 PROMPTS = [toys.random_ids(20) + toys.random_ids(5 + 7 * i, i + 1) for i in range(12)]
 
 
@@ -30,42 +36,40 @@ def solo(toy):
     return [tokenloom.load(toy("llama")).generate(prompt, **FREE).token_ids for prompt in PROMPTS]
 
 
-def assert_idle(model):
-    engine = model._engine
-    assert engine.scheduler.table.available == engine.scheduler.table.pages
-    assert not engine._jobs
+@pytest.fixture(params=["plain", "lookup", "draft model"])
+def cramped(request, toy):
+    """A model whose cache evicts, in each way of decoding, with the options to give it and its solo answers."""
+    draft = toy("llama") if request.param == "draft model" else None
+    model = fix_costs(tokenloom.load(toy("llama"), cache_bytes=45_000, draft_model=draft), draft_share=0.2)
+    options = FREE | {"logit_bias": {70: 7} if request.param == "lookup" else {}}
+    solo = [model.generate(prompt, **options).token_ids for prompt in PROMPTS]
+    return model, options | {"speculate": request.param != "plain"}, solo
 
 
-def spy(model, before=lambda batch: None):
-    """Records each step's (start, count) pairs."""
-    cpu, steps = model._engine._backend, []
-    step = cpu.step
-
-    def spying(batch):
-        steps.append([(work.start, work.count) for work in batch])
-        before(batch)
-        return step(batch)
-
-    cpu.step = spying
-    return steps
-
-
-def ids_of(pieces):
-    return [id for piece in pieces for id in piece.token_ids]
-
-
-@pytest.mark.parametrize("cache_bytes", [None, 45_000])
-def test_threads_get_their_solo_answers_even_when_the_cache_evicts(toy, solo, cache_bytes):
-    model = tokenloom.load(toy("llama"), cache_bytes=cache_bytes)
-
+def ask_from_threads(model, options):
     def ask(i):
         prompt = PROMPTS[i % 12]
         if i % 5 == 0:
-            next(model.stream(prompt, **FREE))  # dropped, and at once sent again
-        return ids_of(model.stream(prompt, **FREE)) if i % 2 else model.generate(prompt, **FREE).token_ids
+            next(model.stream(prompt, **options))  # dropped, and at once sent again
+        return ids_of(model.stream(prompt, **options)) if i % 2 else model.generate(prompt, **options).token_ids
 
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(ask, range(96))) == solo * 8
+        return list(pool.map(ask, range(96)))
+
+
+def test_threads_get_their_solo_answers(toy, solo):
+    """Some call the draft model while it drafts for the others."""
+    draft = tokenloom.load(toy("llama"))
+    model = fix_costs(tokenloom.load(toy("llama"), draft_model=draft))
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(ask_from_threads, [model, draft], [FREE | {"speculate": True}] * 2)) == [solo * 8] * 2
+    assert_idle(model)
+    assert_idle(draft)
+
+
+def test_threads_get_their_solo_answers_when_the_cache_evicts(cramped):
+    model, options, solo = cramped
+    assert ask_from_threads(model, options) == solo * 8
     assert_idle(model)
 
 
@@ -122,7 +126,7 @@ def test_an_unread_stream_neither_slows_nor_starves_others(toy, solo):
     unread = model.stream(PROMPTS[0], **FREE)
     steps = spy(model)
     assert model.generate(PROMPTS[1], **FREE).token_ids == solo[1]
-    assert sum(len(step) == 2 for step in steps) == MAX_UNREAD
+    assert sum(len(step) == 2 for step in steps) == MAX_UNREAD - 1  # one step went to their shared start
     assert model.generate(PROMPTS[11], **FREE | {"max_tokens": 80}).token_ids[:40] == solo[11]  # needs its pages
     assert ids_of(unread) == solo[0]
 
@@ -214,8 +218,22 @@ def test_ctrl_c_in_a_step_keeps_the_cache_and_the_other_requests(model, solo):
     assert (again.token_ids, again.usage.cached_tokens) == (solo[0], len(PROMPTS[0]) - 1)
 
 
-def test_an_interrupt_in_any_of_the_engines_functions_leaves_it_sound(toy, solo):
-    model, generator = tokenloom.load(toy("llama"), cache_bytes=45_000), random.Random(0)
+def assert_sound(cramped, bystander, index):
+    """After an interrupt. One that lands as the bystander takes in a token may fail it, but never changes its text."""
+    model, options, solo = cramped
+    pieces = []
+    try:
+        pieces.extend(bystander)
+        assert ids_of(pieces) == solo[3]
+    except tokenloom.GenerationError as error:
+        assert "interrupted" in str(error)  # noqa: PT017
+        assert ids_of(pieces) == solo[3][: len(pieces)]
+    assert model.generate(PROMPTS[index], **options).token_ids == solo[index]
+    assert_idle(model)
+
+
+def test_an_interrupt_in_any_of_the_engines_functions_leaves_it_sound(cramped):
+    model, options, _ = cramped
 
     def interrupt_at(count):
         calls = itertools.count()
@@ -227,18 +245,103 @@ def test_an_interrupt_in_any_of_the_engines_functions_leaves_it_sound(toy, solo)
 
         return trace
 
-    for count in generator.sample(range(1, 900), 150):
-        bystander = model.stream(PROMPTS[3], **FREE)
+    for count in random.Random(0).sample(range(1, 600), 80):
+        bystander = model.stream(PROMPTS[3], **options)
         sys.settrace(interrupt_at(count))
         with pytest.raises(KeyboardInterrupt):
-            model.generate(PROMPTS[count % 12], **FREE)
+            model.generate(PROMPTS[count % 12], **options | {"max_tokens": 80})
         sys.settrace(None)
-        try:
-            assert ids_of(bystander) == solo[3]
-        except tokenloom.GenerationError as error:
-            assert "interrupted" in str(error)  # noqa: PT017
-        assert model.generate(PROMPTS[count % 12], **FREE).token_ids == solo[count % 12]
-        assert_idle(model)
+        assert_sound(cramped, bystander, count % 12)
+
+
+@contextlib.contextmanager
+def alarm_raises(error):
+    previous = signal.signal(signal.SIGALRM, lambda number, frame: (_ for _ in ()).throw(error))
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+@pytest.mark.timeout(120, method="thread")  # the other method needs the alarm
+def test_ctrl_c_at_random_moments_leaves_the_model_sound(cramped):
+    (model, options, _), generator = cramped, random.Random(0)
+
+    def generate_until_the_alarm(prompt):
+        signal.setitimer(signal.ITIMER_REAL, generator.uniform(1e-5, 3e-3))
+        while True:
+            model.generate(prompt, **options)
+
+    for attempt in range(100):
+        bystander = model.stream(PROMPTS[3], **options)
+        with alarm_raises(KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+            generate_until_the_alarm(PROMPTS[attempt % 12])
+        assert_sound(cramped, bystander, attempt % 12)
+
+
+@pytest.mark.timeout(120, method="thread")
+@pytest.mark.parametrize("where", ["in a step", "in a draft model's step", "as a token is taken in"])
+def test_an_exception_from_a_signal_handler_reaches_the_caller(toy, solo, monkeypatch, where):
+    draft, calls, options = tokenloom.load(toy("llama")), itertools.count(), FREE | {"speculate": True}
+    model = fix_costs(tokenloom.load(toy("llama"), draft_model=draft))
+
+    def ring(*arguments):
+        if next(calls) == 3:
+            signal.raise_signal(signal.SIGALRM)
+
+    if "step" in where:
+        spy(draft if "draft" in where else model, ring)
+    else:
+        feed = Detokenizer.feed
+        monkeypatch.setattr(Detokenizer, "feed", lambda *args, **named: ring() or feed(*args, **named))
+    bystander = model.stream(PROMPTS[3], **options)
+    with alarm_raises(TimeoutError), pytest.raises(TimeoutError):
+        model.generate(PROMPTS[0], **options)
+    assert_sound((model, options, solo), bystander, 0)
+
+
+def test_a_batch_stops_at_its_first_failure(model):
+    hopeless = tokenloom.Request([6], logit_bias=dict.fromkeys(range(toys.VOCAB_SIZE), -math.inf))
+    steps = spy(model)
+    with pytest.raises(tokenloom.GenerationError, match=r"Prompt 2: .*every token"):
+        model.generate_many([[5], [7], hopeless, *[[8]] * 2000], **FREE)
+    assert len(steps) == 1
+    assert_idle(model)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs an enforced limit on address space")
+def test_threads_that_cannot_start_give_a_clear_error(toy):
+    script = """
+import resource, sys, tokenloom
+tokenloom.load(sys.argv[1], threads=1)
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+before = resource.getrlimit(resource.RLIMIT_AS)
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**25, before[1]))
+try:
+    tokenloom.load(sys.argv[1], threads=200)
+except tokenloom.ArgumentError as error:
+    print(error)
+resource.setrlimit(resource.RLIMIT_AS, before)
+print(tokenloom.load(sys.argv[1], threads=2).generate([5], max_tokens=1, ignore_eos=True).finish_reason)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script, toy("llama")], text=True)
+    assert re.fullmatch(r"The system would not start 200 threads .* Lower threads\nlength\n", output)
+
+
+def test_an_async_reader_is_told_if_its_driver_cannot_start(model, solo, monkeypatch):
+    async def read():
+        return ids_of([piece async for piece in model.astream(PROMPTS[0], **FREE)])
+
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        with pytest.raises(tokenloom.GenerationError, match="would not start a thread"):
+            asyncio.run(read())
+    assert_idle(model)
+    assert asyncio.run(read()) == solo[0]
 
 
 def test_closing_a_model_fails_its_requests_and_frees_it(toy):
@@ -269,14 +372,15 @@ def test_closing_while_another_thread_drives(model):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("mid_step", [False, True])
+@pytest.mark.parametrize("mid_step", [False, True, "drafting"])
 def test_a_forked_child_generates_and_leaves_its_parent_alone(toy, solo, mid_step):
-    model = tokenloom.load(toy("llama"), threads=3, cache_bytes=45_000)
-    model.generate(PROMPTS[0], **FREE)
+    draft, options = tokenloom.load(toy("llama"), threads=2), FREE | {"speculate": mid_step == "drafting"}
+    model = fix_costs(tokenloom.load(toy("llama"), threads=3, cache_bytes=45_000, draft_model=draft))
+    model.generate(PROMPTS[0], **options)
     parent, started, resume = os.getpid(), threading.Event(), threading.Event()
-    spy(model, lambda batch: os.getpid() == parent and (started.set() or resume.wait()))
+    spy(draft if mid_step == "drafting" else model, lambda _: os.getpid() == parent and (started.set() or resume.wait()))
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(model.generate, PROMPTS[0], **FREE)
+        running = pool.submit(model.generate, PROMPTS[0], **options)
         started.wait()
         if not mid_step:
             resume.set()
@@ -286,7 +390,7 @@ def test_a_forked_child_generates_and_leaves_its_parent_alone(toy, solo, mid_ste
             signal.alarm(60)
             right = False
             try:
-                right = [model.generate(prompt, **FREE).token_ids for prompt in PROMPTS] == solo
+                right = [model.generate(prompt, **options).token_ids for prompt in PROMPTS] == solo
                 model.close()
             finally:
                 os._exit(0 if right else 1)

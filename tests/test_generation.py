@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from support import toys
+from support.steps import spy
 
 import tokenloom
 from benchmarks.accuracy import log_softmax
@@ -49,6 +50,33 @@ def test_usage_and_timings(model):
     assert min(first.timings.prefill_rate, first.timings.decode_rate) > 0
     assert first.tokens is None
     assert model.generate([*PROMPT, *first.token_ids, 5], **FREE).usage.cached_tokens == 29
+
+
+@pytest.mark.parametrize("shared", [16, 100, 512, 600])
+def test_a_start_that_a_batch_shares_is_computed_once(toy, model, shared):
+    starts = [toys.random_ids(shared, seed) for seed in (1, 2)]
+    prompts = [[*starts[group], 10 + i, 5, 5] for i, group in enumerate([0, 0, 1, 0, 1, 1, 0])]
+    steps, options = spy(model), {"max_tokens": 3, "ignore_eos": True, "speculate": False, "temperature": 0}
+    completions = model.generate_many(prompts, **options)
+    whole_pages = shared // 16 * 16
+    assert [c.usage.cached_tokens >= whole_pages for c in completions] == [0, 1, 0, 1, 1, 1, 1]
+    assert sum(count for step in steps for _, count in step) <= 2 * whole_pages + 7 * (shared % 16 + 3 + 2)
+    alone = [tokenloom.load(toy("llama")).generate(prompt, **options) for prompt in prompts]
+    assert [c.token_ids for c in completions] == [c.token_ids for c in alone]
+
+
+def test_a_request_waits_only_for_a_start_that_it_shares(model):
+    steps = spy(model)
+    model.generate_many([PROMPT, PROMPT, [*PROMPT[:9], *[5] * 20]], max_tokens=1)
+    assert steps == [[(0, 20), (0, 29)], [(19, 1)]]
+
+
+def test_a_request_takes_over_a_start_from_one_that_is_cancelled(model):
+    prompt = toys.random_ids(600)
+    leader = model.stream(prompt, **FREE)
+    steps = spy(model, lambda batch: leader.close())
+    assert model.generate(prompt, max_tokens=1).usage.cached_tokens == 512
+    assert steps == [[(0, 512)], [(512, 88)]]
 
 
 @pytest.mark.parametrize("seed", [0, 42, -1, 2**64 - 1])
@@ -197,6 +225,7 @@ def test_the_window_and_the_cache_bound_a_request(toy):
         ("Hi", {"stop_ids": [999]}, "token id in stop_ids"),
         ("Hi", {"ignore_eos": "no"}, "True or False"),
         ("Hi", {"logprobs": True}, "logprobs"),
+        ("Hi", {"speculate": 4}, "speculate must be True or False"),
     ],
 )
 def test_bad_requests_are_refused_at_once(model, prompt, options, message):

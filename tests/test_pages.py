@@ -50,6 +50,12 @@ def test_the_least_recently_used_tail_goes_first():
     assert cache.run("aaaab") == 4
 
 
+def test_a_growing_text_leaves_no_trail_of_partial_pages():
+    cache = Cache(50)
+    assert [cache.run("abcdefghijk"[:length]) for length in range(1, 12)] == list(range(11))
+    assert sum(any(page) for page in cache.slots) <= 4
+
+
 @given(
     st.lists(
         st.tuples(st.text("ab", min_size=1, max_size=18), st.integers(0, 99), st.integers(0, 9)),

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 from tokenloom.errors import GenerationError
 
@@ -46,7 +46,8 @@ class Work:
     drafted: int = 0
 
 
-class Choice(NamedTuple):
+@dataclass(slots=True)
+class Choice:
     id: int
     logprob: float = 0.0
     top: Sequence[tuple[int, float]] = ()

@@ -1,5 +1,6 @@
 """Running estimates of how long a decoding step takes, by its number of tokens."""
 
+from collections import deque
 from itertools import pairwise
 
 _SLOPE = 0.15  # a further token's assumed share of a one-token step. It is low, so that longer steps get tried
@@ -20,7 +21,7 @@ def _surprise(seconds: float, expected: float) -> float:
 class Costs:
     """A step of n tokens takes `pace * relative[n]` seconds, and one of the draft model `draft_share` of that.
 
-    Depth and the machine's load move the pace, which every step updates. `relative` is learned only when the count
+    Depth and the machine's load move the pace, which follows the latest steps. `relative` is learned only when the count
     differs from that of the step before, so a count that has not run for a while still compares fairly.
     """
 
@@ -30,31 +31,40 @@ class Costs:
         self._visits: dict[int, tuple[int, int]] = {}  # for each count that has been measured: how often, and when last
         self._pace = 0.0
         self._last_count = 0
+        self._recent: deque[float] = deque(maxlen=12)
         self._steps = 0
 
     def record(self, count: int, seconds: float) -> None:
-        if not self._pace:
-            self._visits[count], self._last_count = (1, 0), count
-            self._pace = seconds / self.relative[count]
-            return
-        surprise = _surprise(seconds, self._pace * self.relative[count])
-        if count != self._last_count:
-            visits = self._visits.get(count, (0, 0))[0] + 1
-            self._visits[count], self._last_count = (visits, self._steps), count
-            factor = surprise ** max(1 / (visits + 0.3), _LEAST_GAIN)
-            self.relative[count] *= factor
-            surprise /= factor
-            if visits < 8:
-                self._fill_in()
-        self._pace *= surprise**_PACE_GAIN
+        if count == self._last_count:
+            self._recent.append(seconds)
+        else:
+            self._switch(count, seconds)
         self._steps += 1
         if not self._steps % _MEMORY:
             self._forget()
 
     def record_draft(self, count: int, seconds: float) -> None:
-        if self._pace:
-            expected = self._pace * self.relative[count] * self.draft_share
-            self.draft_share *= _surprise(seconds, expected) ** _PACE_GAIN
+        if pace := self._settle():
+            self.draft_share *= _surprise(seconds, pace * self.relative[count] * self.draft_share) ** _PACE_GAIN
+
+    def _settle(self) -> float:
+        """The pace. Steps at an unchanged count are worked in only now, which spares most of them the arithmetic."""
+        while self._recent:
+            measured = self._recent.popleft() / self.relative[self._last_count]
+            self._pace = self._pace * _surprise(measured, self._pace) ** _PACE_GAIN if self._pace else measured
+        return self._pace
+
+    def _switch(self, count: int, seconds: float) -> None:
+        pace = self._settle()
+        visits = self._visits.get(count, (0, 0))[0] + 1
+        self._visits[count] = visits, self._steps
+        self._last_count = count
+        self._recent.append(seconds)
+        if pace:
+            gain = max(1 / (visits + 0.3), _LEAST_GAIN)
+            self.relative[count] *= _surprise(seconds, pace * self.relative[count]) ** gain
+            if visits < 8:
+                self._fill_in()
 
     def _fill_in(self) -> None:
         """Unmeasured counts lie on a line between measured ones, and keep the assumed shape outside them."""

@@ -35,7 +35,7 @@ class Engine:
         self._sleepers: list[queue.SimpleQueue[None]] = []  # threads that wait for the driver's step to end
         self._driver: int | None = None
         self._jobs: dict[Job, None] = {}  # all that are not done, oldest first
-        self._inbox: deque[Job] = deque()  # submitted or cancelled, and not yet seen by a driver
+        self._inbox: deque[Job] = deque()  # submitted, cancelled or over, and not yet seen by a driver
         self._consistent = True  # false while the bookkeeping is being changed
         self._accepting: Job | None = None
         self._watchers: dict[Callable[[], None], Callable[[], bool]] = {}
@@ -91,7 +91,14 @@ class Engine:
             self._watchers[wake] = ready
             if self._background is None:
                 bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-                threading.Thread(target=self._drive_for_watchers, args=[bell], name="tokenloom", daemon=True).start()
+                driver = threading.Thread(target=self._drive_for_watchers, args=[bell], name="tokenloom", daemon=True)
+                try:
+                    driver.start()
+                except RuntimeError as error:
+                    del self._watchers[wake]
+                    raise GenerationError(
+                        f"The system would not start a thread for astream ({error}). Use stream, which needs none"
+                    ) from None
                 self._background = bell
             elif self._background.empty():
                 self._background.put(None)
@@ -118,6 +125,7 @@ class Engine:
                 with self._lock:
                     for job in list(self._jobs):
                         job.fail(error)
+                        self._inbox.append(job)
                     self._announce()
 
     def _announce(self) -> None:
@@ -133,7 +141,8 @@ class Engine:
         with self._lock:
             if self._driver == me:
                 self._driver = None
-            self._announce()
+            if self._sleepers or self._watchers:
+                self._announce()
 
     def _tidy_if_idle(self) -> None:
         me = threading.get_ident()
@@ -188,56 +197,64 @@ class Engine:
             self._inbox = deque(list(self._jobs))
 
     def _step(self) -> None:
+        """A step leaves the CPU's caches cold, so every function and builtin used here costs microseconds."""
         started = time.perf_counter()
-        self._tidy()
+        if self._inbox or self._closing or not self._consistent:
+            self._tidy()
         if self._backend is None:
             return
         self._consistent = False
-        planned = self.scheduler.plan()
+        jobs, batch = self.scheduler.plan()
         self._consistent = True
-        if not planned:
+        if not jobs:
             return
-        tokens = self._add_drafts(planned)
-        # Ctrl-C nearly always surfaces here or in a draft model, where it has changed nothing: the step is simply
-        # planned again.
+        # Ctrl-C nearly always surfaces in a draft model or the back end, where it has changed nothing: the step is
+        # simply planned again.
+        tokens = self._add_drafts(jobs, batch)
         computing = time.perf_counter()
-        outcomes = _compute(self._backend, [work for _, work in planned])
+        try:
+            outcomes = self._backend.step(batch)
+        except Exception as error:
+            outcomes = _compute_apart(self._backend, batch, error)
         finished = time.perf_counter()
         if tokens:
             self.speculator.costs.record(tokens, finished - computing)
 
         self._consistent = False
-        for (job, work), outcome in zip(planned, outcomes, strict=True):
-            self._deliver(job, work, _without_rejected(work, outcome) if work.drafted else outcome, finished - started)
+        for index in range(len(jobs)):
+            job, work, outcome = jobs[index], batch[index], outcomes[index]
+            if work.drafted:
+                outcome = _without_rejected(work, outcome)
+            if outcome.error:
+                job.fail(outcome.error)
+            else:
+                self._accepting = job
+                try:
+                    job.accept(outcome, finished - started)
+                except TokenloomError as error:
+                    job.fail(error)
+                self._accepting = None
+                # What was computed past the tokens that the job kept is overwritten before anything reads it.
+                self.scheduler.advance(job, len(job.tokens) - 1 - work.start if work.drafted else work.count)
+            if job.done:
+                self._inbox.append(job)
         self._consistent = True
-        self._tidy()
+        if self._inbox or self._closing:
+            self._tidy()
 
-    def _add_drafts(self, planned: list[tuple[Job, Work]]) -> int:
+    def _add_drafts(self, jobs: list[Job], batch: list[Work]) -> int:
         """If the step only decodes, adds the drafts that are worth checking and returns its size. Otherwise 0."""
-        jobs = [job for job, work in planned if work.count == work.wanted == 1]
-        if len(jobs) < len(planned):
-            return 0
+        for work in batch:
+            if work.count != 1 or work.wanted != 1:
+                return 0
         if not (drafts := self.speculator.propose(jobs)):
             return len(jobs)
         self._consistent = False
-        for job, work in planned:
+        for job, work in zip(jobs, batch, strict=True):
             if job in drafts:
                 self.scheduler.add_draft(job, work, drafts[job])
         self._consistent = True
-        return sum(work.count for _, work in planned)
-
-    def _deliver(self, job: Job, work: Work, outcome: Outcome, seconds: float) -> None:
-        if outcome.error:
-            job.fail(outcome.error)
-            return
-        self._accepting = job
-        try:
-            job.accept(outcome, seconds)
-        except TokenloomError as error:
-            job.fail(error)
-        self._accepting = None
-        # What was computed past the tokens that the job kept is overwritten before anything reads it.
-        self.scheduler.advance(job, len(job.tokens) - 1 - work.start if work.drafted else work.count)
+        return sum(work.count for work in batch)
 
     def _after_fork(self) -> None:
         """In the child, whose only thread is the one that forked."""
@@ -262,18 +279,15 @@ def _without_rejected(work: Work, outcome: Outcome) -> Outcome:
     return Outcome(choices[:kept]) if choices else outcome
 
 
-def _compute(backend: Backend, batch: list[Work]) -> list[Outcome]:
-    """If a step fails, its sequences run one by one, so that only those at fault fail.
+def _compute_apart(backend: Backend, batch: list[Work], error: Exception) -> list[Outcome]:
+    """After a step has failed, its sequences run one by one, so that only those at fault fail.
 
     If none is, the exception came from elsewhere, such as a signal handler, and belongs to the caller.
     """
-    try:
-        return backend.step(batch)
-    except Exception as error:
-        outcomes = [_compute_alone(backend, work) for work in batch]
-        if isinstance(error, MemoryError) or any(type(outcome.error) is type(error) for outcome in outcomes):
-            return outcomes
-        raise
+    outcomes = [_compute_alone(backend, work) for work in batch]
+    if isinstance(error, MemoryError) or any(type(outcome.error) is type(error) for outcome in outcomes):
+        return outcomes
+    raise error
 
 
 def _compute_alone(backend: Backend, work: Work) -> Outcome:

@@ -14,7 +14,7 @@ from tokenloom.results import Completion, Piece, Timings, Token, Usage
 from tokenloom.text.codec import Codec
 from tokenloom.text.detokenizer import Detokenizer
 
-MAX_UNREAD = 32  # a stream this far ahead of its reader stops taking a place in other callers' steps
+MAX_UNREAD = 32  # a stream this far ahead of its reader sits out steps. It also bounds a draft's length
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,8 @@ class GenerationJob(Job):
             self.sampling = replace(self._sampling, bias={**s.logit_bias, **dict.fromkeys(self._end_ids, -math.inf)})
         self._top = s.logprobs if extras.top is None else extras.top
         self._generated = 0
+        # A step's rows share one sampling, so drafts stop where that changes.
+        self._stretch_end = min(s.min_tokens or self._limit, self._limit)
         self._detokenizer = Detokenizer(s.stop)
         self._texts: list[str] = []
         self._details: list[Token] | None = None if s.logprobs is None else []
@@ -89,11 +91,10 @@ class GenerationJob(Job):
 
     @property
     def draft_room(self) -> int:
-        """A step's rows share one sampling, so drafts do not cross `min_tokens`. Nor do they delay the first token."""
-        if not (self._settings.speculate and self._generated):
+        if not (self._settings.speculate and self._generated):  # drafts never delay the first token
             return 0
-        last = self._limit if self.sampling is self._sampling else min(self._limit, self._settings.min_tokens)
-        return min(last - self._generated, MAX_UNREAD - len(self.pieces)) - 1
+        left, unread = self._stretch_end - self._generated, MAX_UNREAD - len(self.pieces)
+        return (left if left < unread else unread) - 1
 
     def describe(self, work: Work) -> None:
         work.sampling = self.sampling
@@ -114,7 +115,7 @@ class GenerationJob(Job):
         self.tokens.append(choice.id)
         self._generated += 1
         if self._generated == self._settings.min_tokens:
-            self.sampling = self._sampling
+            self.sampling, self._stretch_end = self._sampling, self._limit
         if self._extras.observe:
             self._extras.observe(choice)
         if self._details is not None:

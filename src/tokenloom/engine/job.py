@@ -37,7 +37,7 @@ class Job(ABC):
     @property
     @abstractmethod
     def first_wanted(self) -> int:
-        """The first position whose logits are still needed. All from there to `end` are."""
+        """The first position whose logits are still needed. All from there to `end` are, and at least one is."""
 
     @property
     def paused(self) -> bool:

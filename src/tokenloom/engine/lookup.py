@@ -8,7 +8,7 @@ _MISSES = [1.0, 0.88, 0.65, 0.5, 0.35, 0.3, *[0.2] * 4, *[0.12] * 6, *[0.07] * 1
 _LONGEST = len(_MISSES) - 1
 _TRUST = 2.0  # the table weighs as much as so many misses
 _MEMORY = 12.0  # older misses than this many fade
-_HOPELESS = 0.1
+_HOPELESS = 0.15
 _CHARACTERS = 0x110000
 
 
@@ -22,7 +22,8 @@ class _Record:
         self._expected = _TRUST
 
     def add(self, missed: bool, expected: float) -> None:
-        self._expected = min(self._expected + expected, _MEMORY)
+        if self._expected < _MEMORY:
+            self._expected += expected
         self.factor += (missed - self.factor * expected) / self._expected
 
 
@@ -45,13 +46,13 @@ class Lookup:
         text, source, length = self._state
         if not text:
             text = "".join([chr(token % _CHARACTERS) for token in tokens[:-1]])
-        for position in range(len(text), len(tokens)):
-            character = chr(tokens[position] % _CHARACTERS)
+        while len(text) < len(tokens):
+            character = chr(tokens[len(text)] % _CHARACTERS)
             text += character
             hit = length > 0 and text[source] == character
             if length:
                 self._records[length].add(not hit, _MISSES[length])
-            source, length = (source + 1, min(length + 1, _LONGEST)) if hit else _longest_match(text)
+            source, length = (source + 1, length + (length < _LONGEST)) if hit else _longest_match(text)
         self._state = text, source, length
 
         chances: list[float] = []
@@ -76,6 +77,6 @@ def _longest_match(text: str) -> tuple[int, int]:
     while length < _LONGEST and (start := text.rfind(text[-length - 1 :], 0, source - 1)) >= 0:
         length += 1
         source = start + length
-        while length < min(source, _LONGEST) and text[source - length - 1] == text[-length - 1]:
+        while length < _LONGEST and length < source and text[source - length - 1] == text[-length - 1]:
             length += 1
     return source, length

@@ -64,61 +64,56 @@ class Scheduler:
         self._running.append(job)
         return True
 
-    def plan(self) -> list[tuple[Job, Work]]:
-        planned: list[tuple[Job, Work]] = []
-        decoding, reading = self._make_room()
-        tokens, rows = self._limits.step_tokens, self._limits.step_rows
-        for job in decoding + reading:
-            if tokens and rows:
-                work = _work(job, tokens, rows)
-                planned.append((job, work))
-                tokens -= work.count
-                rows -= work.wanted
-        if self._waiting:
-            self._admit_waiting(planned, tokens, rows)
-        return planned
-
-    def _make_room(self) -> tuple[list[Job], list[Job]]:
-        """The running jobs that can go on: those with one token to compute, and those with more."""
-        decoding: list[Job] = []
+    def plan(self) -> tuple[list[Job], list[Work]]:
+        jobs: list[Job] = []
+        batch: list[Work] = []
         reading: list[Job] = []
+        tokens, rows = self._limits.step_tokens, self._limits.step_rows
+        # A reader may unpause a job at any moment, but only a step pauses one. So none that is chosen is preempted.
         for job in self._running[:]:
-            # A reader may unpause a job at any moment, but only a step pauses one. So no job listed here is preempted.
             if job.paused:
                 continue
             end = job.end
-            while job.lease and not self.table.grow(job.lease, end):
-                self._preempt(self._paused_job() or self._running[-1])
-            if job.lease:
-                (reading if end - job.computed > 1 else decoding).append(job)
-        return decoding, reading
+            while job.lease and end > len(job.lease.pages) * self._limits.page_tokens:
+                if not self.table.grow(job.lease, end):
+                    self._preempt(self._paused_job() or self._running[-1])
+            if not job.lease:
+                continue
+            if end - job.computed > 1:
+                reading.append(job)
+            elif tokens and rows:
+                work = Work(job.tokens, job.lease.pages, job.computed, 1, 1)
+                job.describe(work)
+                jobs.append(job)
+                batch.append(work)
+                tokens, rows = tokens - 1, rows - 1
+        if reading or self._waiting:
+            self._plan_prompts(jobs, batch, deque(reading), tokens, rows)
+        return jobs, batch
 
-    def _admit_waiting(self, planned: list[tuple[Job, Work]], tokens: int, rows: int) -> None:
+    def _plan_prompts(self, jobs: list[Job], batch: list[Work], reading: deque[Job], tokens: int, rows: int) -> None:
         """A job waits a step if this one fills a page of its prompt for another. Those behind it may pass."""
-        coming = [prefix for _, work in planned if (prefix := self._next_shared(work))]
+        coming: list[array[int]] = []
         skipped = []
-        while tokens and rows and self._waiting:
-            job = self._waiting.popleft()
+        while tokens and rows and (reading or self._waiting):
+            job = (reading or self._waiting).popleft()
             if job.done:
                 continue
-            if job.paused or any(len(p) <= job.first_wanted and job.tokens[: len(p)] == p for p in coming):
-                skipped.append(job)
-            elif self._admit(job):
-                work = _work(job, tokens, rows)
-                planned.append((job, work))
-                tokens -= work.count
-                rows -= work.wanted
-                if prefix := self._next_shared(work):
-                    coming.append(prefix)
-            else:
-                skipped.append(job)
-                break
+            if not job.lease:
+                if job.paused or any(len(p) <= job.first_wanted and job.tokens[: len(p)] == p for p in coming):
+                    skipped.append(job)
+                    continue
+                if not self._admit(job):
+                    skipped.append(job)
+                    break
+            work = _chunk(job, tokens, rows)
+            jobs.append(job)
+            batch.append(work)
+            tokens, rows = tokens - work.count, rows - work.wanted
+            page_end = (work.start // self._limits.page_tokens + 1) * self._limits.page_tokens
+            if page_end <= work.start + work.count:
+                coming.append(job.tokens[:page_end])
         self._waiting.extendleft(reversed(skipped))
-
-    def _next_shared(self, work: Work) -> "array[int] | None":
-        """The tokens up to the end of the first page that this part of a prompt fills."""
-        end = (work.start // self._limits.page_tokens + 1) * self._limits.page_tokens
-        return work.tokens[:end] if work.count > 1 and end <= work.start + work.count else None
 
     def add_draft(self, job: Job, work: Work, draft: Sequence[int]) -> None:
         """Extends a decoding step, if that leaves a page for each other job. The job's own tokens are not touched."""
@@ -136,7 +131,7 @@ class Scheduler:
             self.table.share(job.lease, job.tokens, min(job.computed, job.cacheable))
 
 
-def _work(job: Job, tokens: int, rows: int) -> Work:
+def _chunk(job: Job, tokens: int, rows: int) -> Work:
     """As much of what the job has to compute as fits in so many tokens and wanted rows."""
     assert job.lease is not None
     unwanted = job.first_wanted - job.computed

@@ -11,7 +11,6 @@ from tokenloom.engine.lookup import Lookup
 if TYPE_CHECKING:
     from tokenloom.engine.draft_model import DraftModel
 
-MAX_DRAFT = 31
 _MAX_MODEL_DRAFT = 12
 _MARGIN = 1.03  # drafts must promise this gain, since the estimates are rough
 _ASSUMED_AGREEMENT = 0.75
@@ -50,9 +49,8 @@ class Speculator:
         """Drafts for some of `jobs`, each of which has one token to compute."""
         rooms: list[tuple[Job, Guesses, int]] = []
         offers: list[tuple[float, int]] = []
-        spare = min(self.most_tokens - len(jobs), MAX_DRAFT)
         for job in jobs:
-            if (room := min(job.draft_room, spare)) > 0:
+            if (room := job.draft_room) > 0:
                 guesses = job.guesses = job.guesses or Guesses()
                 for chance in guesses.lookup.chances(job.tokens, room):
                     offers.append((chance, len(rooms)))

@@ -1,6 +1,7 @@
 """Requests to the native sampler, and its answers. native/ops/sample.cpp gives the slots' layout."""
 
 from array import array
+from collections.abc import Sequence
 from typing import Any
 
 from tokenloom.backends import Choice, Outcome, Sampling, not_finite
@@ -8,6 +9,7 @@ from tokenloom.errors import GenerationError
 
 _NOT_FINITE, _ALL_BANNED = -2, -3
 _LARGEST_FLOAT = 3.4e38
+_ID, _LOGPROB = array("i", [0]), array("f", [0])
 
 
 def sampling_args(sampling: Sampling, vocab_size: int) -> dict[str, Any]:
@@ -30,15 +32,18 @@ def sampling_args(sampling: Sampling, vocab_size: int) -> dict[str, Any]:
 
 def answer_slots(rows: int, sampling: dict[str, Any] | None, top: int | None) -> dict[str, Any]:
     """The fields that ask the sampler about a sequence's wanted rows."""
-    empty = bytes(4 * rows * (2 * (top or 0) + (sampling["draws"] if sampling else 1)))
-    logprobs = None if top is None else array("f", empty)
-    return {"sampling": sampling, "top": top, "ids": array("i", empty), "logprobs": logprobs}
+    slots = rows * (2 * (top or 0) + (sampling["draws"] if sampling else 1))
+    return {"sampling": sampling, "top": top, "ids": _ID * slots, "logprobs": None if top is None else _LOGPROB * slots}
 
 
 def read_answers(rows: int, slots: dict[str, Any]) -> Outcome:
-    ids, logprobs, top = slots["ids"], slots["logprobs"], slots["top"] or 0
-    if len(ids) == 1 and logprobs is None and ids[0] >= 0:  # nearly every step
+    ids = slots["ids"]
+    if len(ids) == 1 and slots["logprobs"] is None and ids[0] >= 0:  # nearly every step
         return Outcome([Choice(ids[0])])
+    return _read_rows(rows, ids, slots["logprobs"], slots["top"] or 0)
+
+
+def _read_rows(rows: int, ids: Sequence[int], logprobs: Sequence[float], top: int) -> Outcome:
     width = len(ids) // rows
 
     def listing(start: int) -> list[tuple[int, float]]:

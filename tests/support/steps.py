@@ -1,0 +1,42 @@
+"""Watches and steers a model's steps."""
+
+from tokenloom.engine.costs import Costs
+
+
+def assert_idle(model):
+    engine = model._engine
+    assert engine.scheduler.table.available == engine.scheduler.table.pages
+    assert not engine._jobs
+
+
+def spy(model, before=lambda batch: None):
+    """Records each step's (start, count) pairs."""
+    cpu, steps = model._engine._backend, []
+    step = cpu.step
+
+    def spying(batch):
+        steps.append([(work.start, work.count) for work in batch])
+        before(batch)
+        return step(batch)
+
+    cpu.step = spying
+    return steps
+
+
+def ids_of(pieces):
+    return [id for piece in pieces for id in piece.token_ids]
+
+
+class FixedCosts(Costs):
+    def record(self, count, seconds):
+        pass
+
+    record_draft = record
+
+
+def fix_costs(model, cost=lambda count: 1 + count / 200, draft_share=0.01):
+    """Takes the clock out of the choice of drafts. By default they are nearly free."""
+    speculator = model._engine.speculator
+    speculator.costs = FixedCosts(speculator.most_tokens, draft_share)
+    speculator.costs.relative = [cost(count) for count in range(speculator.most_tokens + 1)]
+    return model
