@@ -269,7 +269,7 @@ def test_ctrl_c_at_random_moments_leaves_the_model_sound(cramped):
     (model, options, _), generator = cramped, random.Random(0)
 
     def generate_until_the_alarm(prompt):
-        signal.setitimer(signal.ITIMER_REAL, generator.uniform(1e-5, 3e-3))
+        signal.setitimer(signal.ITIMER_REAL, generator.uniform(1e-5, 3e-3), 5)  # a finaliser may swallow one
         while True:
             model.generate(prompt, **options)
 
@@ -378,7 +378,9 @@ def test_a_forked_child_generates_and_leaves_its_parent_alone(toy, solo, mid_ste
     model = fix_costs(tokenloom.load(toy("llama"), threads=3, cache_bytes=45_000, draft_model=draft))
     model.generate(PROMPTS[0], **options)
     parent, started, resume = os.getpid(), threading.Event(), threading.Event()
-    spy(draft if mid_step == "drafting" else model, lambda _: os.getpid() == parent and (started.set() or resume.wait()))
+    spy(
+        draft if mid_step == "drafting" else model, lambda _: os.getpid() == parent and (started.set() or resume.wait())
+    )
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(model.generate, PROMPTS[0], **options)
         started.wait()

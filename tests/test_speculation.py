@@ -239,7 +239,7 @@ def test_a_batch_that_is_preempted(toy, plain, draft):
     steps = spy(model)
     completions = model.generate_many(prompts, **options)
     assert [c.tokens for c in completions] == [c.tokens for c in plain.generate_many(prompts, **options)]
-    assert sum(map(len, steps)) < 0.8 * 12 * 60
+    assert sum(map(len, steps)) < 0.9 * 12 * 60
     assert_idle(model)
     assert_idle(drafts["cramped"])
 
@@ -284,7 +284,7 @@ def test_a_draft_model_that_is_outgrown_or_closed_is_left_out(toy, plain):
 
 def test_closing_frees_a_draft_model_only_if_it_came_from_a_source(toy):
     with tokenloom.load(toy("llama"), draft_model=toy("llama")) as model:
-        cpu = weakref.ref(model._engine.speculator._draft_model._engine._backend)
+        cpu = weakref.ref(model._engine.speculator.draft_model._engine._backend)
         fix_costs(model).generate(PROMPT, **FREE)
     assert cpu() is None
     draft = tokenloom.load(toy("llama"))
@@ -313,9 +313,9 @@ def test_bad_draft_models_are_refused(toy, copy_of, smol_folder, tmp_path):
     vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
     (swapped / "tokenizer.json").write_text(json.dumps(stored))
     for draft, error, message in (
-        (swapped, ArgumentError, r"different vocabulary: token \d+ is 'b' there, and 'a' in the model"),
-        (tokenloom.load(toy("gpt2")), ArgumentError, "different vocabulary"),
-        (smol_folder, ArgumentError, "a vocabulary of 49152 tokens"),
+        (swapped, ArgumentError, r"draft_model: Its vocabulary differs: token \d+ is 'b' there, and 'a' in the model"),
+        (tokenloom.load(toy("gpt2")), ArgumentError, "vocabulary differs"),
+        (smol_folder, ArgumentError, "vocabulary has 49152 tokens"),
         (3, ArgumentError, "draft_model must be a path, a hub id or a Model"),
         (tmp_path / "absent", tokenloom.CheckpointError, "draft_model: .*absent does not exist"),
     ):

@@ -13,6 +13,7 @@ from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.formats import find_tokenizer, read_checkpoint, read_config
 from tokenloom.checkpoint.matrix import GROUP_MULTIPLE, WHOLE_ROW, Matrix
+from tokenloom.engine.draft_model import DraftModel, check_vocabulary
 from tokenloom.engine.engine import Engine
 from tokenloom.errors import ArgumentError, TokenloomError
 from tokenloom.model import Model, as_draft_model
@@ -76,6 +77,9 @@ def load(
     options = OptionReader(architecture.vocab_size, checkpoint.generation, speculate)
     end_ids = _end_ids(checkpoint, codec, architecture.vocab_size)
     context_length = _context_length(architecture, context_length)
+    draft = None
+    if draft_model is not None:
+        draft = _draft(draft_model, runtime, codec, architecture.vocab_size, bits or stored.bits, cache_bytes)
 
     cpu = CpuBackend(
         architecture,
@@ -103,20 +107,38 @@ def load(
         kernels=runtime.isa,
         threads=threads,
     )
-    drafter = None
-    if draft_model is not None:
-        draft = draft_model if isinstance(draft_model, Model) else _load_draft(draft_model, bits, threads)
-        drafter = as_draft_model(draft, codec, info.vocab_size, info.decode_bytes)
-    return Model(Engine(cpu, drafter), codec, options, end_ids, info, cpu.limits.pages * cpu.limits.page_tokens)
+    return Model(Engine(cpu, draft), codec, options, end_ids, info, cpu.limits.pages * cpu.limits.page_tokens)
 
 
-def _load_draft(source: Source, bits: int | None, threads: int) -> Model:
-    """Float weights are rounded, since a draft has only to be quick and usually right."""
+def _load_draft(
+    source: Source, runtime: Runtime, codec: Codec, vocab_size: int, bits: int, cache_bytes: int | None
+) -> DraftModel:
+    """It shares the main model's threads. Float weights are rounded: a draft need only be quick and usually right."""
+    place = locate(source)
+    checkpoint = read_checkpoint(place.folder, place.file, place.choice)
+    architecture = models.describe(checkpoint.config, checkpoint.weights)
+    check_vocabulary(_codec(checkpoint.tokenizer, None), architecture.vocab_size, codec, vocab_size)
+    context_length = _context_length(architecture, None)
+    cpu = CpuBackend(
+        architecture,
+        runtime,
+        exact=False,
+        rounding=None if architecture.typical_matrix.encoding.bits else packing.Rounding(bits),
+        context_length=context_length,
+        cache_bytes=cache_bytes,
+        settings=checkpoint.config.values,
+    )
+    window = min(context_length, cpu.limits.pages * cpu.limits.page_tokens)
+    return DraftModel(Engine(cpu), window, vocab_size, cpu.decode_bytes)
+
+
+def _draft(
+    given: Source | Model, runtime: Runtime, codec: Codec, vocab_size: int, bits: int, cache_bytes: int | None
+) -> DraftModel:
     try:
-        place = locate(source)
-        checkpoint = read_checkpoint(place.folder, place.file, place.choice)
-        quantised = models.describe(checkpoint.config, checkpoint.weights).typical_matrix.encoding.bits
-        return load(source, bits=None if quantised else 4 if bits in (2, 3, 4) else 8, threads=threads)
+        if isinstance(given, Model):
+            return as_draft_model(given, codec, vocab_size)
+        return _load_draft(given, runtime, codec, vocab_size, 4 if bits <= 4 else 8, cache_bytes)
     except TokenloomError as error:
         raise type(error)(f"draft_model: {error}") from None
 

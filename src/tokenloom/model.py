@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, Unpack, overload
 
 from tokenloom import checks, host
-from tokenloom.engine.draft_model import DraftModel
+from tokenloom.engine.draft_model import DraftModel, check_vocabulary
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.generation import Extras, GenerationJob
 from tokenloom.engine.job import Job
@@ -215,20 +215,9 @@ def stream_with(model: Model, prompt: Prompt, options: Mapping[str, Any], extras
     return Stream(model._engine, job)
 
 
-def as_draft_model(draft: Model, codec: Codec, vocab_size: int, decode_bytes: int) -> DraftModel:
-    """For a model with this tokenizer and these sizes. Either may have padded its vocabulary."""
-    other, advice = draft._codec, "Choose a draft model with the same tokenizer"
-    if other.size != codec.size and draft.info.vocab_size != vocab_size:
-        raise ArgumentError(
-            f"draft_model has a vocabulary of {other.size} tokens, and the model {codec.size}. {advice}"
-        )
-    for id in range(min(other.size, codec.size)):
-        if other.id_to_token(id) != codec.id_to_token(id) and other.bytes[id] != codec.bytes[id]:
-            raise ArgumentError(
-                f"draft_model has a different vocabulary: token {id} is {other.id_to_token(id)!r} there, and "
-                f"{codec.id_to_token(id)!r} in the model. {advice}"
-            )
-    return DraftModel(draft._engine, draft._window, vocab_size, draft.info.decode_bytes / decode_bytes)
+def as_draft_model(draft: Model, codec: Codec, vocab_size: int) -> DraftModel:
+    check_vocabulary(draft._codec, draft.info.vocab_size, codec, vocab_size)
+    return DraftModel(draft._engine, draft._window, vocab_size, draft.info.decode_bytes)
 
 
 def interactive_defaults(model: Model) -> dict[str, Any]:

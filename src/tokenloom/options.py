@@ -112,7 +112,7 @@ class OptionReader:
     """Checks options against one model, and fills in its generation config."""
 
     def __init__(self, vocab_size: int, generation: Config, speculate: bool = True) -> None:
-        self._speculate = {"speculate": speculate}
+        self._speculate: dict[str, Any] = {"speculate": speculate}
         self._checks: dict[str, Callable[[str, object], Any]] = {
             "max_tokens": partial(checks.integer, low=0),
             "min_tokens": partial(checks.integer, low=0),

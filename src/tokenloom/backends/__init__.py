@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from tokenloom.errors import GenerationError
 
@@ -24,6 +24,8 @@ class Sampling:
     bias: Mapping[int, float] = field(default_factory=dict)
     top_p_first: bool = False
     runners_up: int = 0  # further draws, without replacement
+    # Back ends keep their own form of it here, by vocabulary size. A weak mapping's callback could swallow Ctrl-C.
+    prepared: dict[int, Any] = field(default_factory=dict, init=False, repr=False)
 
 
 @dataclass(slots=True)
@@ -86,6 +88,7 @@ Step: TypeAlias = Sequence[Work]
 
 class Backend(Protocol):
     limits: Limits
+    decode_bytes: int  # of weights, read by each step
 
     def step(self, batch: Step) -> list[Outcome]:
         """Writes the new tokens to their pages and computes the wanted rows. Running it again does no harm."""

@@ -28,7 +28,7 @@ class Costs:
     def __init__(self, most_tokens: int, draft_share: float = 1.0) -> None:
         self.relative = [_assumed(count) for count in range(most_tokens + 1)]
         self.draft_share = self._assumed_draft_share = draft_share
-        self._visits: dict[int, tuple[int, int]] = {}  # for each count that has been measured: how often, and when last
+        self._visits: dict[int, tuple[int, int]] = {}  # for each measured count: how often, and when last
         self._pace = 0.0
         self._last_count = 0
         self._recent: deque[float] = deque(maxlen=12)

@@ -6,12 +6,26 @@ from typing import TYPE_CHECKING
 
 from tokenloom.backends import Outcome, Work
 from tokenloom.engine.job import Job
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import ArgumentError, TokenloomError
+from tokenloom.text.codec import Codec
 
 if TYPE_CHECKING:
     from tokenloom.engine.engine import Engine
 
 _CAUGHT_UP = 16  # with more tokens than this to read first, the time taken says little about drafting
+
+
+def check_vocabulary(draft: Codec, draft_size: int, main: Codec, main_size: int) -> None:
+    """The sizes are the models' own. Either the models or their tokenizers may be padded to different sizes."""
+    advice = "Choose one with the same tokenizer"
+    if draft.size != main.size and draft_size != main_size:
+        raise ArgumentError(f"Its vocabulary has {draft.size} tokens, and the model's {main.size}. {advice}")
+    for id in range(min(draft.size, main.size)):
+        if draft.id_to_token(id) != main.id_to_token(id) and draft.bytes[id] != main.bytes[id]:
+            raise ArgumentError(
+                f"Its vocabulary differs: token {id} is {draft.id_to_token(id)!r} there, and "
+                f"{main.id_to_token(id)!r} in the model. {advice}"
+            )
 
 
 class _DraftJob(Job):
@@ -41,13 +55,13 @@ class _DraftJob(Job):
 
 
 class DraftModel:
-    """`share` is a first guess at its steps' cost beside the main model's. Ids from `vocab_size` on are not shared."""
+    """`vocab_size` is the main model's."""
 
-    def __init__(self, engine: "Engine", window: int, vocab_size: int, share: float) -> None:
+    def __init__(self, engine: "Engine", window: int, vocab_size: int, decode_bytes: int) -> None:
         self._engine = engine
         self._window = window
         self._vocab_size = vocab_size
-        self.share = share
+        self.decode_bytes = decode_bytes
 
     def draft(self, wanted: Sequence[tuple[Job, int]]) -> tuple[list[list[int]], bool]:
         """Up to so many tokens for each job, and whether little had to be read first.

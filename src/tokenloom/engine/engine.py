@@ -30,7 +30,7 @@ class Engine:
         self._backend: Backend | None = backend
         self._limits = backend.limits
         self.scheduler = Scheduler(backend.limits, backend.copy_page)
-        self.speculator = Speculator(min(self._limits.step_tokens, self._limits.step_rows), draft_model)
+        self.speculator = Speculator(backend, draft_model)
         self._lock = threading.RLock()
         self._sleepers: list[queue.SimpleQueue[None]] = []  # threads that wait for the driver's step to end
         self._driver: int | None = None
@@ -169,7 +169,7 @@ class Engine:
             self._jobs.clear()
             self._inbox.clear()
             self.scheduler = Scheduler(self._limits, lambda source, target: None)
-            self.speculator = Speculator(0, None)
+            self.speculator.draft_model = None
             self._backend = None
             return
         if not self._consistent:

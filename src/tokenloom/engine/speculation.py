@@ -2,14 +2,12 @@
 
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from tokenloom.backends import Backend
 from tokenloom.engine.costs import Costs
+from tokenloom.engine.draft_model import DraftModel
 from tokenloom.engine.job import Job
 from tokenloom.engine.lookup import Lookup
-
-if TYPE_CHECKING:
-    from tokenloom.engine.draft_model import DraftModel
 
 _MAX_MODEL_DRAFT = 12
 _MARGIN = 1.03  # drafts must promise this gain, since the estimates are rough
@@ -40,10 +38,10 @@ class Guesses:
 class Speculator:
     """Picks the source and the lengths that promise most tokens a second, over all the jobs in a step."""
 
-    def __init__(self, most_tokens: int, draft_model: "DraftModel | None") -> None:
-        self.most_tokens = most_tokens
-        self.costs = Costs(most_tokens, draft_model.share if draft_model else 1.0)
-        self._draft_model = draft_model
+    def __init__(self, backend: Backend, draft_model: DraftModel | None) -> None:
+        self.most_tokens = min(backend.limits.step_tokens, backend.limits.step_rows)
+        self.costs = Costs(self.most_tokens, draft_model.decode_bytes / backend.decode_bytes if draft_model else 1.0)
+        self.draft_model = draft_model
 
     def propose(self, jobs: Sequence[Job]) -> dict[Job, Sequence[int]]:
         """Drafts for some of `jobs`, each of which has one token to compute."""
@@ -55,7 +53,7 @@ class Speculator:
                 for chance in guesses.lookup.chances(job.tokens, room):
                     offers.append((chance, len(rooms)))
                 rooms.append((job, guesses, room))
-        if not offers and not self._draft_model:
+        if not offers and not self.draft_model:
             return {}
 
         offers.sort(reverse=True)
@@ -65,7 +63,7 @@ class Speculator:
             expected += chance
             if (rate := expected / relative[plain + count]) > best_rate:
                 best_rate, taken = rate, count
-        if self._draft_model and (drafts := self._from_model(self._draft_model, rooms, plain, best_rate)):
+        if self.draft_model and (drafts := self._from_model(self.draft_model, rooms, plain, best_rate)):
             return drafts
         if not taken:
             return {}
@@ -79,7 +77,7 @@ class Speculator:
         }
 
     def _from_model(
-        self, model: "DraftModel", rooms: list[tuple[Job, Guesses, int]], plain: int, rate_to_beat: float
+        self, model: DraftModel, rooms: list[tuple[Job, Guesses, int]], plain: int, rate_to_beat: float
     ) -> dict[Job, Sequence[int]]:
         rooms = [each for each in rooms if not each[1].beyond_draft_model]
         for job, guesses, _ in rooms:

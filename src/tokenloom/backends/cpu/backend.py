@@ -3,10 +3,9 @@
 import os
 import warnings
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from tokenloom import _native, checks, host
-from tokenloom.backends import Limits, Outcome, Sampling, Step, Work
+from tokenloom.backends import Limits, Outcome, Step, Work
 from tokenloom.backends.cpu import sampling
 from tokenloom.backends.cpu.memory import reserve
 from tokenloom.backends.cpu.packing import Rounding, beyond_limits, pack_in_memory
@@ -121,7 +120,6 @@ class CpuBackend:
         assert logits.data is not None
         self._logits = logits.data
         self._vocab_size = model.vocab_size
-        self._sampling_args: WeakKeyDictionary[Sampling, dict[str, Any]] = WeakKeyDictionary()
 
     def _sequence(self, work: Work) -> dict[str, Any]:
         args = {
@@ -134,8 +132,8 @@ class CpuBackend:
         if work.raw or not work.wanted:
             return args
         options = None
-        if work.sampling and (options := self._sampling_args.get(work.sampling)) is None:
-            options = self._sampling_args[work.sampling] = sampling.sampling_args(work.sampling, self._vocab_size)
+        if work.sampling and (options := work.sampling.prepared.get(self._vocab_size)) is None:
+            options = work.sampling.prepared[self._vocab_size] = sampling.sampling_args(work.sampling, self._vocab_size)
         return args | sampling.answer_slots(work.wanted, options, work.top)
 
     def step(self, batch: Step) -> list[Outcome]:
