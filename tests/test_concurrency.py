@@ -256,7 +256,10 @@ def test_an_interrupt_in_any_of_the_engines_functions_leaves_it_sound(cramped):
 
 @contextlib.contextmanager
 def alarm_raises(error):
-    previous = signal.signal(signal.SIGALRM, lambda number, frame: (_ for _ in ()).throw(error))
+    def handler(number, frame):
+        raise error
+
+    previous = signal.signal(signal.SIGALRM, handler)
     try:
         yield
     finally:
@@ -265,6 +268,7 @@ def alarm_raises(error):
 
 
 @pytest.mark.timeout(120, method="thread")  # the other method needs the alarm
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_random_moments_leaves_the_model_sound(cramped):
     (model, options, _), generator = cramped, random.Random(0)
 

@@ -21,8 +21,8 @@ def _surprise(seconds: float, expected: float) -> float:
 class Costs:
     """A step of n tokens takes `pace * relative[n]` seconds, and one of the draft model `draft_share` of that.
 
-    Depth and the machine's load move the pace, which follows the latest steps. `relative` is learned only when the count
-    differs from that of the step before, so a count that has not run for a while still compares fairly.
+    Depth and the machine's load move the pace, which follows the latest steps. `relative` is learned only when
+    the count differs from the step before, so a count that has not run for a while still compares fairly.
     """
 
     def __init__(self, most_tokens: int, draft_share: float = 1.0) -> None:
