@@ -4,6 +4,8 @@ import dataclasses
 import json
 import math
 import random
+import subprocess
+import sys
 import weakref
 from array import array
 
@@ -323,3 +325,22 @@ def test_bad_draft_models_are_refused(toy, copy_of, smol_folder, tmp_path):
             tokenloom.load(toy("llama"), draft_model=draft)
     with pytest.raises(ArgumentError, match="speculate must be True or False"):
         tokenloom.load(toy("llama"), speculate="no")
+
+
+def test_the_flags(toy):
+    def run(command, *flags):
+        line = [sys.executable, "-m", "tokenloom", command, toy("llama"), *flags]
+        return subprocess.run(line, capture_output=True, text=True)
+
+    request = ["Hello", "--seed", "1", "--max-tokens", "20", "--ignore-eos"]
+    without, drafted = (
+        run("generate", *request, "--no-speculate"),
+        run("generate", *request, "--draft-model", toy("llama")),
+    )
+    assert (without.returncode, drafted.returncode, drafted.stdout) == (0, 0, without.stdout)
+    for refused, message in (
+        (run("generate", "Hello", "--draft-model", toy("gpt2")), "vocabulary differs"),
+        (run("bench", "--draft-model", toy("llama")), "without speculation"),
+    ):
+        assert refused.returncode == 2
+        assert message in refused.stderr

@@ -89,8 +89,10 @@ class Speculator:
             count += len(chances)
             if not chances or count > self.most_tokens:
                 break
-            expected += sum(chances)
-            drafting += self.costs.draft_share * relative[len(chances)]
+            gain, price = sum(chances), self.costs.draft_share * relative[len(chances)]
+            if gain <= rate_to_beat * price:  # it would not pay even if checking were free, nor would any deeper
+                break
+            expected, drafting = expected + gain, drafting + price
             if (rate := expected / (relative[count] + drafting)) > rate_to_beat:
                 rate_to_beat, best_depth = rate, depth
         if not best_depth:
