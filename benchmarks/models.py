@@ -60,8 +60,18 @@ def folder_of(name: str, store: Path) -> Path:
     return store / name
 
 
+def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
+    stored = json.loads((folder / "tokenizer.json").read_text())
+    tokens = sorted(stored["model"]["vocab"], key=stored["model"]["vocab"].get)
+    special = {token["id"] for token in stored["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types([gguf.TokenType["CONTROL" if id in special else "NORMAL"] for id in range(len(tokens))])
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
+
+
 def _write_gguf(folder: Path, path: Path, kind: str) -> None:
-    """It has no tokenizer, which llama-bench does not use."""
     config = json.loads((folder / "config.json").read_text())
     heads, key_heads, layers = (config[f"num_{n}"] for n in ("attention_heads", "key_value_heads", "hidden_layers"))
     writer = gguf.GGUFWriter(path, "llama")
@@ -74,7 +84,9 @@ def _write_gguf(folder: Path, path: Path, kind: str) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("no_vocab")
+    writer.add_rope_dimension_count(config["hidden_size"] // heads)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
+    _add_tokenizer(writer, folder)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     for name, tensor in read_safetensors(folder / "model.safetensors").items():

@@ -13,8 +13,9 @@
 
 namespace tokenloom {
 
-extern const Kernels kernels_portable, kernels_avx2, kernels_avx512bw, kernels_avx512vnni, kernels_avx512bf16,
-    kernels_neon;
+extern const FloatKernels floats_portable, floats_avx2, floats_avx512, floats_avx512bf16, floats_neon;
+extern const Multiplier integers_portable, integers_avx2, integers_avxvnni, integers_avx512, integers_avx512vnni,
+    integers_neon, integers_i8mm;
 
 namespace {
 
@@ -26,24 +27,33 @@ std::vector<Isa> detect() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-  return {{"portable", &kernels_portable, true},
-          {"avx2", &kernels_avx2, avx2},
-          {"avx512bw", &kernels_avx512bw, avx512},
-          {"avx512vnni", &kernels_avx512vnni, vnni},
-          {"avx512bf16", &kernels_avx512bf16, vnni && __builtin_cpu_supports("avx512bf16")}};
+  const bool avx_vnni = avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
+  return {{"portable", {floats_portable, integers_portable}, true},
+          {"avx2", {floats_avx2, integers_avx2}, avx2},
+          {"avxvnni", {floats_avx2, integers_avxvnni}, avx_vnni},
+          {"avx512bw", {floats_avx512, integers_avx512}, avx512},
+          {"avx512vnni", {floats_avx512, integers_avx512vnni}, vnni},
+          {"avx512bf16", {floats_avx512bf16, integers_avx512vnni}, vnni && __builtin_cpu_supports("avx512bf16")}};
 }
 #else
-bool has_dot_product() {
 #if defined(__APPLE__)
+bool has_feature(const char* name) {
   int present = 0;
   size_t size = sizeof present;
-  return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, nullptr, 0) == 0 && present;
-#else
-  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#endif
+  return sysctlbyname(name, &present, &size, nullptr, 0) == 0 && present;
 }
+#endif
 
-std::vector<Isa> detect() { return {{"portable", &kernels_portable, true}, {"neon", &kernels_neon, has_dot_product()}}; }
+std::vector<Isa> detect() {
+#if defined(__APPLE__)
+  const bool dot = has_feature("hw.optional.arm.FEAT_DotProd"), matrix = has_feature("hw.optional.arm.FEAT_I8MM");
+#else
+  const bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP, matrix = getauxval(AT_HWCAP2) & HWCAP2_I8MM;
+#endif
+  return {{"portable", {floats_portable, integers_portable}, true},
+          {"neon", {floats_neon, integers_neon}, dot},
+          {"i8mm", {floats_neon, integers_i8mm}, dot && matrix}};
+}
 #endif
 
 }  // namespace
@@ -57,7 +67,7 @@ const Kernels& kernels_for(const std::string& name) {
   for (const Isa& isa : instruction_sets()) {
     if (name != isa.name) continue;
     require(isa.supported, name, "this CPU cannot run that instruction set");
-    return *isa.kernels;
+    return isa.kernels;
   }
   refuse(name, "unknown instruction set");
 }

@@ -9,7 +9,7 @@ namespace tokenloom {
 
 struct Isa {
   const char* name;
-  const Kernels* kernels;
+  Kernels kernels;
   bool supported;  // by this CPU and its operating system
 };
 

@@ -48,7 +48,8 @@ struct Matrix {
   size_t tile_bytes;
 };
 
-// Activations, laid out for `multiply` in bands of tokens. The layout is private to an instruction set.
+// Activations, laid out for a Multiplier. Tokens go in bands, as many as a register tile holds (the last band may be
+// narrower), and a band is one stream of cells with its tokens side by side.
 struct Operands {
   uint8_t* data;
   Operand kind;
@@ -82,12 +83,13 @@ struct Epilogue {
   Activation activation;
 };
 
-// One key head of one sequence. A page holds keys as [dim][kPageTokens], then values as [kPageTokens][padded_dim].
+// One key head of one sequence. A page holds keys as [dim][kPageTokens], then values as [kPageTokens][padded_dim]. If
+// they are bytes, a float32 scale for each key and then for each value follows.
 struct Head {
   uint8_t* cache;  // this head's part of page 0
   size_t page_bytes;
   const int32_t* pages;
-  bool half;  // float16, not float32
+  int element_bytes;  // 4 for float32, 2 for float16, 1 for int8
   int dim, padded_dim;
   int group;             // query heads that share it. Query row i is head i % group at position start + i / group.
   int start;
@@ -95,8 +97,20 @@ struct Head {
   const float* slopes;   // [group] ALiBi slopes, or null
 };
 
-struct Kernels {
-  int float_band, int_band;  // tokens in a band of Operands
+// Multiplies matrices by one kind of Operands.
+struct Multiplier {
+  int band;  // tokens
+  size_t (*token_bytes)(const Operands& operands);
+  void (*prepare)(const float* row, const Operands& to, int token);
+  // sums[tokens][kStripRows] for the given tiles. `token` is the start of a band.
+  void (*multiply)(const Matrix& matrix, int tile, int tiles, const Operands& operands, int token, int tokens,
+                   float* sums, uint8_t* panel);
+  int64_t (*exercise)(int rounds);  // does nothing but multiply-adds, and returns how many
+  bool (*pays)();                   // whether it beats the next simpler one on this CPU
+};
+
+struct FloatKernels {
+  Multiplier floats;
 
   // Each packs one tile. `lanes` is scratch for kLanes words per column of every source, with columns rounded up.
   void (*pack_floats)(const Source& from, const Matrix& to, int tile, uint32_t* lanes);
@@ -104,10 +118,6 @@ struct Kernels {
   void (*pack_codes)(const CodeSources& from, const Matrix& to, int tile, uint32_t* lanes);
   void (*read_row)(const Matrix& matrix, int row, float* out, bool add);
 
-  void (*prepare)(const float* row, const Operands& to, int token);
-  // sums[tokens][kStripRows] for the given tiles. `token` is the start of a band.
-  void (*multiply)(const Matrix& matrix, int tile, int tiles, const Operands& operands, int token, int tokens,
-                   float* sums, uint8_t* panel);
   void (*finish)(const Epilogue& epilogue);
   void (*normalise)(const float* in, float* out, int width, const float* weight, const float* bias, float epsilon,
                     bool centred);
@@ -127,7 +137,11 @@ struct Kernels {
   int (*collect)(const float* x, int begin, int end, float floor, int32_t* indices);
 
   uint32_t (*read_memory)(const uint8_t* data, size_t bytes, int streams);
-  bool (*pays)();  // whether these kernels beat the next simpler set on this CPU
+};
+
+// The two halves are compiled apart, since several instruction sets differ in only one of them.
+struct Kernels : FloatKernels {
+  Multiplier integers;
 };
 
 }  // namespace tokenloom

@@ -104,7 +104,7 @@ NB_MODULE(_native, module) {
   });
   module.def("pays", [](const std::string& isa) {
     const FloatMode mode;
-    return kernels_for(isa).pays();
+    return kernels_for(isa).floats.pays() && kernels_for(isa).integers.pays();
   });
   module.def("tile_bytes", [](nb::dict layout) { return parse_layout(Borrowed().convert(layout)).tile_bytes; });
 

@@ -51,7 +51,7 @@ void Program::add(const std::string& name, const Args& args) {
       {"angles", make_angles},           {"attention", make_attention},     {"embed", make_embed},
       {"linear", make_linear},           {"norm", make_norm},               {"pack_codes", make_pack_codes},
       {"pack_floats", make_pack_floats}, {"powers", make_powers},           {"read_memory", make_read_memory},
-      {"sample", make_sample},           {"select", make_select},
+      {"sample", make_sample},           {"select", make_select},           {"exercise", make_exercise},
   };
   const auto reserved = pool_->reserve();
   const FloatMode mode;

@@ -23,40 +23,67 @@ void rotate(const float* in, float* out, int dim, const float* angles, float sca
   }
 }
 
-template <bool Half>
+template <size_t Bytes>
 struct Cached {
-  static constexpr size_t kBytes = Half ? 2 : 4, kVectorBytes = kBytes * kLanes;
+  static constexpr size_t kBytes = Bytes, kVectorBytes = kBytes * kLanes;
+  static constexpr bool kScaled = Bytes == 1;
 
-  static INLINE F load(const uint8_t* p) { return Half ? load_halves(p) : as_float(load_words(p)); }
-  static INLINE void save(uint8_t* p, F x) { Half ? store_halves(p, clamp(x, -kLargestHalf, kLargestHalf)) : store(p, x); }
+  static INLINE F load(const uint8_t* p) {
+    return kScaled ? to_float(load_signed_bytes(p)) : Bytes == 2 ? load_halves(p) : as_float(load_words(p));
+  }
+  static INLINE void save(uint8_t* p, F x, float inverse) {
+    if (kScaled) return store_bytes(p, nearest_int(x * inverse));
+    Bytes == 2 ? store_halves(p, clamp(x, -kLargestHalf, kLargestHalf)) : store(p, x);
+  }
   static INLINE uint8_t* keys(const Head& h, int page) { return h.cache + h.pages[page] * h.page_bytes; }
   static INLINE uint8_t* values(const Head& h, int page) { return keys(h, page) + h.dim * kVectorBytes; }
+  static INLINE uint8_t* key_scales(const Head& h, int page) { return values(h, page) + h.padded_dim * kVectorBytes; }
+  static INLINE uint8_t* value_scales(const Head& h, int page) { return key_scales(h, page) + sizeof(float) * kPageTokens; }
 };
 
-template <bool Half>
-INLINE void remember_as(const Head& h, int position, const float* key, const float* value) {
-  using C = Cached<Half>;
-  const int page = position / kPageTokens, slot = position % kPageTokens;
-  uint8_t* keys = C::keys(h, page) + slot * C::kBytes;
-  uint8_t* values = C::values(h, page) + slot * h.padded_dim * C::kBytes;
-  for (int i = 0; i < h.dim; i += kLanes) {
-    const int count = least(kLanes, h.dim - i);
-    C::save(values + i * C::kBytes, load(value + i, count));
-    uint8_t rounded[C::kVectorBytes];
-    C::save(rounded, load(key + i, count));
-    for (int j = 0; j < count; ++j) __builtin_memcpy(keys + (i + j) * C::kVectorBytes, rounded + j * C::kBytes, C::kBytes);
+template <class Function>
+INLINE void with_cache(const Head& h, Function f) {
+  switch (h.element_bytes) {
+    case 1: return f.template operator()<Cached<1>>();
+    case 2: return f.template operator()<Cached<2>>();
+    default: return f.template operator()<Cached<4>>();
   }
 }
 
-void remember(const Head& h, int position, const float* key, const float* value) {
-  h.half ? remember_as<true>(h, position, key, value) : remember_as<false>(h, position, key, value);
+// Writes the scale that brings a row within 127, and returns its inverse. NaN or infinity reaches the scale.
+float save_scale(const float* row, int dim, uint8_t* to) {
+  U magnitudes{};
+  for (int i = 0; i < dim; i += kLanes) magnitudes = max(magnitudes, bits_of(abs(load(row + i, dim - i))));
+  const float scale = __builtin_bit_cast(float, max_of(magnitudes)) * (1.0f / 127);
+  write(to, scale);
+  return scale > 0 ? 1 / scale : 0;
 }
 
+void remember(const Head& h, int position, const float* key, const float* value) {
+  with_cache(h, [&]<class C>() INLINED {
+    const int page = position / kPageTokens, slot = position % kPageTokens;
+    uint8_t* keys = C::keys(h, page) + slot * C::kBytes;
+    uint8_t* values = C::values(h, page) + slot * h.padded_dim * C::kBytes;
+    const float key_inverse = C::kScaled ? save_scale(key, h.dim, C::key_scales(h, page) + slot * sizeof(float)) : 1;
+    const float value_inverse = C::kScaled ? save_scale(value, h.dim, C::value_scales(h, page) + slot * sizeof(float)) : 1;
+    for (int i = 0; i < h.dim; i += kLanes) {
+      const int count = least(kLanes, h.dim - i);
+      C::save(values + i * C::kBytes, load(value + i, count), value_inverse);
+      uint8_t rounded[C::kVectorBytes];
+      C::save(rounded, load(key + i, count), key_inverse);
+      for (int j = 0; j < count; ++j) __builtin_memcpy(keys + (i + j) * C::kVectorBytes, rounded + j * C::kBytes, C::kBytes);
+    }
+  });
+}
+
+// Vectors of keys or values that T rows take at a time: as many as leave their sums in registers.
+template <int T>
+constexpr int kAttentionVectors = kAttentionSums / T >= 4 ? 4 : kAttentionSums / T >= 2 ? 2 : 1;
+
 // scores[t][key] for the span's first `keys` keys. Up to R pages of lanes after them hold nothing meaningful.
-template <bool Half, int T>
+template <class C, int T>
 INLINE void score(const Head& h, int first_page, int keys, const float* queries, bool cold, float (&scores)[T][kSpan]) {
-  using C = Cached<Half>;
-  constexpr int R = kAttentionVectors;
+  constexpr int R = kAttentionVectors<T>;
   const int pages = (keys + kPageTokens - 1) / kPageTokens, dim = h.dim;
   for (int p = 0; p < pages; p += R) {
     const uint8_t *page[R], *next[R];
@@ -66,7 +93,7 @@ INLINE void score(const Head& h, int first_page, int keys, const float* queries,
     }
     F sums[T][R] = {};
     for (int d = 0; d < dim; ++d) {
-      if (cold && (!Half || d % 2 == 0)) {
+      if (cold && d % (64 / C::kVectorBytes) == 0) {
         UNROLL for (int r = 0; r < R; ++r) {
           prefetch(next[r], d * C::kVectorBytes);
           prefetch(page[r], (dim + d) * C::kVectorBytes);
@@ -80,7 +107,10 @@ INLINE void score(const Head& h, int first_page, int keys, const float* queries,
       }
     }
     UNROLL for (int t = 0; t < T; ++t) {
-      UNROLL for (int r = 0; r < R; ++r) store(scores[t] + (p + r) * kPageTokens, sums[t][r]);
+      UNROLL for (int r = 0; r < R; ++r) {
+        if constexpr (C::kScaled) sums[t][r] = sums[t][r] * as_float(load_words(page[r] + (dim + h.padded_dim) * C::kVectorBytes));
+        store(scores[t] + (p + r) * kPageTokens, sums[t][r]);
+      }
     }
   }
 }
@@ -108,9 +138,8 @@ void soften(float* scores, int keys, const float* slope, int distance, float* st
 }
 
 // Adds the weighted values of keys [begin, end) of the span to R vectors of each of T rows.
-template <bool Half, int R, int T>
+template <class C, int R, int T>
 INLINE void mix(const Head& h, int first_page, int begin, int end, const float* weights, int column, float* out) {
-  using C = Cached<Half>;
   const size_t stride = h.padded_dim + kLanes, key_bytes = h.padded_dim * C::kBytes;
   F sums[T][R];
   UNROLL for (int t = 0; t < T; ++t) {
@@ -132,36 +161,39 @@ INLINE void mix(const Head& h, int first_page, int begin, int end, const float* 
   }
 }
 
-template <bool Half, int T>
+template <class C, int T>
 __attribute__((noinline)) void mix_rows(const Head& h, int first_page, int begin, int end, const float* weights, float* out) {
-  constexpr int R = kAttentionVectors;
+  constexpr int R = kAttentionVectors<T>;
   int column = 0;
-  for (; column + R * kLanes <= h.padded_dim; column += R * kLanes) mix<Half, R, T>(h, first_page, begin, end, weights, column, out);
-  for (; R > 1 && column < h.padded_dim; column += kLanes) mix<Half, 1, T>(h, first_page, begin, end, weights, column, out);
+  for (; column + R * kLanes <= h.padded_dim; column += R * kLanes) mix<C, R, T>(h, first_page, begin, end, weights, column, out);
+  for (; R > 1 && column < h.padded_dim; column += kLanes) mix<C, 1, T>(h, first_page, begin, end, weights, column, out);
 }
 
-template <bool Half, int T>
+template <class C, int T>
 __attribute__((noinline)) void attend_rows(const Head& h, int span, int row, bool cold, float* partials) {
   const int first_key = span * kSpan, first_page = first_key / kPageTokens, stride = h.padded_dim + kLanes;
   const auto position = [&](int t) { return h.start + (row + t) / h.group; };
   const auto keys = [&](int t) { return least(kSpan, position(t) + 1 - first_key); };
   alignas(64) float scores[T][kSpan];
-  score<Half, T>(h, first_page, keys(T - 1), h.queries + static_cast<size_t>(row) * h.dim, cold, scores);
+  score<C, T>(h, first_page, keys(T - 1), h.queries + static_cast<size_t>(row) * h.dim, cold, scores);
   for (int t = 0; t < T; ++t) {
     soften(scores[t], keys(t), h.slopes ? h.slopes + (row + t) % h.group : nullptr, first_key - position(t),
            partials + t * stride + h.padded_dim);
+    for (int key = 0; C::kScaled && key < keys(t); key += kPageTokens) {
+      store(scores[t] + key, load(scores[t] + key) * as_float(load_words(C::value_scales(h, first_page + key / kPageTokens))));
+    }
   }
   // All rows share the keys that the first one sees. A later key is never touched on behalf of a row that does not.
-  mix_rows<Half, T>(h, first_page, 0, keys(0), &scores[0][0], partials);
+  mix_rows<C, T>(h, first_page, 0, keys(0), &scores[0][0], partials);
   for (int t = 1; t < T; ++t) {
-    if (keys(t) > keys(0)) mix_rows<Half, 1>(h, first_page, keys(0), keys(t), scores[t], partials + t * stride);
+    if (keys(t) > keys(0)) mix_rows<C, 1>(h, first_page, keys(0), keys(t), scores[t], partials + t * stride);
   }
 }
 
 void attend(const Head& h, int span, int row, int rows, float* partials) {
   for (int i = 0; i < rows; i += kAttentionRows) {
     with_count<kAttentionRows>(rows - i, [&]<int T>() INLINED {
-      (h.half ? attend_rows<true, T> : attend_rows<false, T>)(h, span, row + i, i == 0, partials + i * (h.padded_dim + kLanes));
+      with_cache(h, [&]<class C>() INLINED { attend_rows<C, T>(h, span, row + i, i == 0, partials + i * (h.padded_dim + kLanes)); });
     });
   }
 }

@@ -8,44 +8,76 @@ namespace {
 
 constexpr uint32_t kEachByte = 0x01010101;
 
+// Bits [from, from + bits) of each code of a quad lie at bit `at` of each byte of a plane.
+struct Field {
+  int quad, from, bits, plane, at;
+};
+
+// A step of b-bit codes is b / 2 planes of 64 bytes, and if b is odd a last one of nibbles. As many quads as possible
+// lie in one piece, since each further piece costs three instructions to read.
+template <int Bits>
+constexpr Field kFields[6] = {};
+template <>
+constexpr Field kFields<2>[6] = {{0, 0, 2, 0, 0}, {1, 0, 2, 0, 2}, {2, 0, 2, 0, 4}, {3, 0, 2, 0, 6}};
+template <>
+constexpr Field kFields<3>[6] = {{0, 0, 3, 0, 0}, {1, 0, 3, 0, 3}, {2, 0, 2, 0, 6}, {2, 2, 1, 1, 3}, {3, 0, 3, 1, 0}};
+template <>
+constexpr Field kFields<4>[6] = {{0, 0, 4, 0, 0}, {1, 0, 4, 0, 4}, {2, 0, 4, 1, 0}, {3, 0, 4, 1, 4}};
+template <>
+constexpr Field kFields<5>[6] = {{0, 0, 5, 0, 0}, {1, 2, 3, 0, 5}, {1, 0, 2, 2, 0}, {2, 0, 5, 1, 0}, {3, 2, 3, 1, 5}, {3, 0, 2, 2, 2}};
+template <>
+constexpr Field kFields<6>[6] = {{0, 0, 6, 0, 0}, {1, 0, 6, 1, 0}, {2, 0, 6, 2, 0}, {3, 0, 2, 0, 6}, {3, 2, 2, 1, 6}, {3, 4, 2, 2, 6}};
+template <>
+constexpr Field kFields<8>[6] = {{0, 0, 8, 0, 0}, {1, 0, 8, 1, 0}, {2, 0, 8, 2, 0}, {3, 0, 8, 3, 0}};
+
+// Moves a field of each byte from one bit to another, and clears the rest.
+INLINE U move_field(U x, int bits, int from, int to) {
+  return (from >= to ? x >> (from - to) : x << (to - from)) & (kEachByte * ((1u << bits) - 1) << to);
+}
+
+// Eight lanes as sixteen: rows 8 to 15 are the same ones shifted down a nibble. `load(i)` gives the part from lane i.
+template <class Load>
+INLINE U both_nibbles(Load load) {
+#if TOKENLOOM_PART_BYTES == 64
+  const auto half = load(0);
+  return {{__builtin_shufflevector(half, half >> 4, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)}};
+#else
+  U result;
+  UNROLL for (int i = 0; i < kParts / 2; ++i) {
+    result.part[i] = load(i * kPartLanes);
+    result.part[i + kParts / 2] = result.part[i] >> 4;
+  }
+  return result;
+#endif
+}
+
+#if TOKENLOOM_PART_BYTES == 64
+typedef uint32_t HalfWords __attribute__((vector_size(32)));
+INLINE HalfWords half_from_bytes(const uint8_t* p) { return (HalfWords)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(p))); }
+#else
+using HalfWords = Words;
+INLINE HalfWords half_from_bytes(const uint8_t* p) { return from_bytes(p); }
+#endif
+
 // A kind of code: how many bits are stored, and how many the value has. If those differ, there is a table.
 template <int Stored, int ValueBits = Stored>
 struct Codes {
-  static constexpr int kBits = ValueBits;
+  static constexpr int kStored = Stored, kBits = ValueBits;
   static constexpr int kStepBytes = kLanes * kLanes * Stored / 8;
-  static constexpr int kLowBits = Stored == 8 ? 8 : Stored >= 4 ? 4 : 2, kHighBits = Stored - kLowBits;
+
+  static INLINE bool fit(const Matrix& m) { return m.bits == Stored && m.value_bits == ValueBits; }
 
   // The values of a step's columns 4q to 4q + 3, in each lane's four bytes.
   static INLINE U quad(const Matrix& m, const uint8_t* step, int q) {
-    constexpr int kPerVector = 8 / kLowBits;
-    U codes = load_words(step + 64 * (q / kPerVector)) >> (q % kPerVector * kLowBits) & kEachByte * ((1 << kLowBits) - 1);
-    if constexpr (kHighBits > 0) {
-      const U high = kHighBits == 2 ? load_words(step + 32 * kLowBits) : nibbles(step + 32 * kLowBits);
-      const int shift = kLowBits - q * kHighBits;
-      codes = codes | ((shift >= 0 ? high << shift : high >> -shift) & (kEachByte * ((1 << kHighBits) - 1) << kLowBits));
+    U codes{};
+    UNROLL for (int i = 0; i < 6; ++i) {
+      const Field f = kFields<Stored>[i];
+      if (!f.bits || f.quad != q) continue;
+      const uint8_t* plane = step + 64 * f.plane;
+      const auto half = [&](int lane) INLINED { return read<HalfWords>(plane + 4 * lane); };
+      codes = codes | move_field(f.plane == Stored / 2 ? both_nibbles(half) : load_words(plane), f.bits, f.at, f.from);
     }
     return ValueBits != Stored ? look_up(m.table, codes) : codes;
-  }
-
-  static INLINE U quad_for_dot(const Matrix& m, const uint8_t* step, int q) {
-    return quad(m, step, q) ^ (kBits == 8 && kSignedBytes ? kEachByte * 0x80 : 0);
-  }
-
- private:
-  // 32 bytes as 64: the low nibbles are rows 0 to 7, and the high ones rows 8 to 15. Upper bits are left dirty.
-  static INLINE U nibbles(const uint8_t* p) {
-#if TOKENLOOM_PART_BYTES == 64
-    typedef uint32_t Half __attribute__((vector_size(32)));
-    const Half half = read<Half>(p);
-    return {{__builtin_shufflevector(half, half >> 4, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)}};
-#else
-    U result;
-    UNROLL for (int i = 0; i < kParts / 2; ++i) {
-      result.part[i] = read<Words>(p + i * sizeof(Words));
-      result.part[i + kParts / 2] = result.part[i] >> 4;
-    }
-    return result;
-#endif
   }
 };
 
@@ -75,15 +107,10 @@ INLINE F load_number(const uint8_t* p, Number number) {
 // Sixteen unsigned integers of 4, 6 or 8 bits.
 INLINE U load_small(const uint8_t* p, int bits) {
   if (bits == 8) return load_bytes(p);
-  typedef uint64_t Pair __attribute__((vector_size(16)));
-  typedef uint32_t Quad __attribute__((vector_size(16)));
-  const uint64_t low = read<uint64_t>(p);
-  Quad bytes = (Quad)Pair{low, low >> 4} & kEachByte * 15;
-  if (bits == 6) {
-    const uint32_t high = read<uint32_t>(p + 8);
-    bytes |= Quad{high << 4, high << 2, high, high >> 2} & kEachByte * 0x30;
-  }
-  return load_bytes(reinterpret_cast<const uint8_t*>(&bytes));
+  const U low = both_nibbles([&](int lane) INLINED { return half_from_bytes(p + lane); }) & 15u;
+  if (bits == 4) return low;
+  static constexpr uint32_t kShifts[kLanes] = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+  return low | (splat(read<uint32_t>(p + 8)) >> load_words(kShifts) << 4 & 0x30u);
 }
 
 // Steps through the blocks of a quantised tile. Positions are byte offsets, so one walk serves several tiles.
@@ -129,75 +156,6 @@ struct Walk {
     return load_small(tile + header + at + index * 2 * m.small_bits, m.small_bits);
   }
 };
-
-// Columns 2 * pair and 2 * pair + 1 of a step of float weights.
-template <Number N>
-INLINE void load_pair(const uint8_t* step, int pair, F& even, F& odd) {
-  if constexpr (N == Number::bf16) {
-    const U both = load_words(step + 64 * pair);
-    even = as_float(both << 16);
-    odd = as_float(both & 0xffff0000u);
-  } else {
-    constexpr int kColumnBytes = N == Number::f32 ? 64 : 32;
-    even = load_number(step + 2 * pair * kColumnBytes, N);
-    odd = load_number(step + (2 * pair + 1) * kColumnBytes, N);
-  }
-}
-
-template <class Function>
-INLINE void with_number(Number number, Function f) {
-  switch (number) {
-    case Number::f32: return f.template operator()<Number::f32>();
-    case Number::f16: return f.template operator()<Number::f16>();
-    default: return f.template operator()<Number::bf16>();
-  }
-}
-
-// Decodes the next `steps` steps of any tile to float32, one vector per column, `stride` floats apart. They must end
-// where a block does.
-void decode_floats(const Matrix& m, const uint8_t* tile, Walk& walk, int steps, float* out, int stride) {
-  if (!m.bits) {
-    return with_number(m.number, [&]<Number N>() INLINED {
-      for (; steps; --steps, walk.codes += m.step_bytes) {
-        UNROLL for (int pair = 0; pair < kLanes / 2; ++pair, out += 2 * stride) {
-          F even, odd;
-          load_pair<N>(tile + walk.codes, pair, even, odd);
-          store(out, even);
-          store(out + stride, odd);
-        }
-      }
-    });
-  }
-  while (steps) {
-    const int block_steps = walk.enter(m);
-    const F scale = walk.scale(m, tile);
-    const U zero = m.offset == Offset::zero_point ? walk.zero_point(m, tile) : splat(static_cast<uint32_t>(m.centre));
-    const F minimum = m.offset == Offset::minimum ? walk.offset(m, tile, scale) : F{};
-    for (int step = 0; step < block_steps; ++step, walk.codes += m.step_bytes) {
-      U quads[4];
-      with_codes(m, [&]<class C>() INLINED {
-        UNROLL for (int q = 0; q < 4; ++q) quads[q] = C::quad(m, tile + walk.codes, q);
-      });
-      UNROLL for (int column = 0; column < kLanes; ++column, out += stride) {
-        store(out, scale * to_float((quads[column / 4] >> (column % 4 * 8) & 0xffu) - zero) + minimum);
-      }
-    }
-    steps -= block_steps;
-  }
-}
-
-void read_row(const Matrix& m, int row, float* out, bool add) {
-  const uint8_t* tile = m.data + row / kLanes * m.tile_bytes;
-  float decoded[kMaxBlock * kLanes];
-  Walk walk(m);
-  for (int column = 0; column < m.columns; column += kMaxBlock) {
-    decode_floats(m, tile, walk, least(kMaxBlock / kLanes, m.steps - column / kLanes), decoded, kLanes);
-    for (int i = 0; i < least(kMaxBlock, m.columns - column); ++i) {
-      const float value = decoded[i * kLanes + row % kLanes];
-      out[column + i] = add ? out[column + i] + value : value;
-    }
-  }
-}
 
 }  // namespace
 }  // namespace tokenloom

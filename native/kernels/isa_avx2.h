@@ -1,4 +1,4 @@
-// Primitives for AVX2 with FMA and F16C.
+// Primitives for AVX2 with FMA and F16C, and with AVX-VNNI when compiled for it.
 #pragma once
 
 #include <immintrin.h>
@@ -9,15 +9,14 @@
 namespace tokenloom {
 namespace {
 
-constexpr int kFloatTiles = 1, kFloatBand = 6, kIntTiles = 1, kIntBand = 4, kLoneTiles = 4;
-constexpr int kAttentionVectors = 1, kAttentionRows = 6;
-constexpr int kDotQuads = 4;
-constexpr bool kSignedBytes = true;
+constexpr int kFloatTiles = 1, kFloatBand = 6, kLoneTiles = 4, kIntTiles = 1, kIntBand = 4, kDirectTokens = 4;
+constexpr int kAttentionSums = 6, kAttentionRows = 6;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats from_halves(const uint8_t* p) { return _mm256_cvtph_ps(read<__m128i>(p)); }
 INLINE void to_halves(uint8_t* p, Floats x) { write(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE Words from_bytes(const uint8_t* p) { return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(p))); }
+INLINE Words from_signed_bytes(const uint8_t* p) { return (Words)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(p))); }
 
 INLINE void to_bytes(uint8_t* p, Words x) {
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
@@ -28,21 +27,29 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
   return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), (__m256i)indices);
 }
 
-// maddubs saturates at 16 bits, which hold four of its results for codes of up to 5 bits, two for 6 bits, and one for
-// the magnitudes of signed bytes.
-template <int Bits>
-INLINE Words dot(Words sum, const Words (&codes)[4], const uint8_t* cell) {
-  constexpr int kRun = Bits <= 5 ? 4 : Bits == 6 ? 2 : 1;
-  Shorts run{};
-  UNROLL for (int q = 0; q < 4; ++q) {
-    const __m256i w = (__m256i)codes[q], a = _mm256_set1_epi32(read<int32_t>(cell + 4 * q));
-    run += (Shorts)(Bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(a, w)) : _mm256_maddubs_epi16(w, a));
-    if ((q + 1) % kRun) continue;
-    sum += (Words)_mm256_madd_epi16((__m256i)run, _mm256_set1_epi16(1));
-    run = Shorts{};
-  }
-  return sum;
+// Each sums neighbouring products. The first operand of `multiply_bytes` is unsigned.
+INLINE Shorts multiply_bytes(Words a, Words b) { return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+INLINE Words multiply_shorts(Shorts a, Shorts b) { return (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+INLINE Shorts multiply_signed_bytes(Words a, Words b) {
+  return multiply_bytes((Words)_mm256_abs_epi8((__m256i)a), (Words)_mm256_sign_epi8((__m256i)b, (__m256i)a));
 }
+
+#if !defined(TOKENLOOM_AVX_VNNI)
+#define TOKENLOOM_SHORT_OPERANDS
+
+// Bytes `First` and `First + 1` of each lane, as 16-bit numbers.
+template <int First>
+INLINE Shorts spread_pair(Words bytes) {
+  const Words picks = Words{0, 4, 8, 12, 0, 4, 8, 12} * 0x00010001 + (0x80018000 + First * 0x00010001);
+  return (Shorts)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)picks);
+}
+
+INLINE void to_shorts(uint8_t* p, Words x) {
+  write(p, _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1)));
+}
+#endif
 
 }  // namespace
 }  // namespace tokenloom
+
+#include "dot_x86.h"

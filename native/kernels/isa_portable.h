@@ -7,9 +7,12 @@
 namespace tokenloom {
 namespace {
 
-constexpr int kFloatTiles = 1, kFloatBand = 2, kIntTiles = 1, kIntBand = 2, kLoneTiles = 1;
-constexpr int kAttentionVectors = 1, kAttentionRows = 2;
-constexpr int kDotQuads = 4;
+constexpr int kFloatTiles = 1, kFloatBand = 2, kLoneTiles = 1, kIntTiles = 1, kIntBand = 2, kDirectTokens = 1;
+constexpr int kAttentionSums = 2, kAttentionRows = 2;
+
+constexpr int dot_class(int) { return 8; }
+constexpr int dot_quads(int) { return 4; }
+constexpr int narrow_quads(int) { return 0; }
 constexpr bool kSignedBytes = false;
 
 #if defined(__aarch64__)
@@ -56,6 +59,7 @@ INLINE void to_halves(uint8_t* p, Floats x) {
 }
 
 INLINE Words from_bytes(const uint8_t* p) { return Words{p[0], p[1], p[2], p[3]}; }
+INLINE Words from_signed_bytes(const uint8_t* p) { return (from_bytes(p) ^ 0x80) - 0x80; }
 
 INLINE void to_bytes(uint8_t* p, Words x) {
   for (int i = 0; i < kPartLanes; ++i) p[i] = static_cast<uint8_t>(x[i]);

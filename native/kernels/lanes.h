@@ -48,6 +48,7 @@ OPERATOR(U, U, uint32_t, ^)
 
 INLINE U operator<<(U a, int bits) { EACH_PART(U, a.part[i] << bits); }
 INLINE U operator>>(U a, int bits) { EACH_PART(U, a.part[i] >> bits); }
+INLINE U operator>>(U a, U bits) { EACH_PART(U, a.part[i] >> bits.part[i]); }
 INLINE U bits_of(F a) { EACH_PART(U, (Words)a.part[i]); }
 INLINE F as_float(U a) { EACH_PART(F, (Floats)a.part[i]); }
 INLINE F to_float(U a) { EACH_PART(F, __builtin_convertvector((Ints)a.part[i], Floats)); }  // lanes are signed
@@ -65,6 +66,7 @@ INLINE F load(const float* p) { EACH_PART(F, read<Floats>(p + i * kPartLanes)); 
 INLINE U load_words(const void* p) { EACH_PART(U, read<Words>(static_cast<const uint8_t*>(p) + i * sizeof(Words))); }
 INLINE F load_halves(const uint8_t* p) { EACH_PART(F, from_halves(p + 2 * i * kPartLanes)); }
 INLINE U load_bytes(const uint8_t* p) { EACH_PART(U, from_bytes(p + i * kPartLanes)); }
+INLINE U load_signed_bytes(const uint8_t* p) { EACH_PART(U, from_signed_bytes(p + i * kPartLanes)); }
 INLINE U look_up(const uint8_t* table, U indices) { EACH_PART(U, look_up(table, indices.part[i])); }
 
 template <class Part>
@@ -126,14 +128,26 @@ INLINE auto max_of(Lanes<Part> x) {
 }
 
 template <int Bits>
-INLINE U dot(U sum, const U (&codes)[kDotQuads], const uint8_t* cell) {
+INLINE U dot(U sum, const U (&codes)[dot_quads(Bits)], const uint8_t* cell) {
+  constexpr int kQuads = dot_quads(Bits);
   UNROLL for (int i = 0; i < kParts; ++i) {
-    Words parts[kDotQuads];
-    UNROLL for (int q = 0; q < kDotQuads; ++q) parts[q] = codes[q].part[i];
+    Words parts[kQuads];
+    UNROLL for (int q = 0; q < kQuads; ++q) parts[q] = codes[q].part[i];
     sum.part[i] = dot<Bits>(sum.part[i], parts, cell);
   }
   return sum;
 }
+
+template <int Bits>
+INLINE U for_dot(U codes) {
+  return Bits == 8 && kSignedBytes ? codes ^ 0x80808080u : codes;
+}
+
+template <int Bits, class Part>
+INLINE U widen(Lanes<Part> narrow) {
+  EACH_PART(U, widen(narrow.part[i]));
+}
+
 #if defined(TOKENLOOM_DOT_PAIRS)
 INLINE F dot_pairs(U a, U b, F sum) { EACH_PART(F, dot_pairs(a.part[i], b.part[i], sum.part[i])); }
 #endif

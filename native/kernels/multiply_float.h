@@ -2,6 +2,8 @@
 // order, the odd column of a pair first, which is what the AVX-512 bfloat16 instruction computes.
 #pragma once
 
+#include "decode_floats.h"
+#include "float_operands.h"
 #include "strip.h"
 
 namespace tokenloom {
@@ -51,9 +53,10 @@ void multiply_floats_direct(const Matrix& m, int tile, int tiles, const uint8_t*
 }
 
 template <int T>
-__attribute__((noinline)) void float_panel_tile(const float* panel, Lookahead<kFloatTiles>& lookahead, int steps,
+__attribute__((noinline)) void float_panel_tile(const float* panel, Lookahead<kFloatTiles>& shared, int steps,
                                                 const uint8_t* cells, float* sums, bool fresh) {
   constexpr int R = kFloatTiles;
+  Lookahead<R> lookahead = shared;
   const auto weights = [&](size_t step, int pair, int odd, int r) INLINED {
     return load(panel + ((step * kLanes + 2 * pair + odd) * R + r) * kLanes);
   };
@@ -61,6 +64,7 @@ __attribute__((noinline)) void float_panel_tile(const float* panel, Lookahead<kF
     if (pair == 0) lookahead.advance();
   };
   float_tile<R, T>(weights, fetch, steps, reinterpret_cast<const float*>(cells), sums, fresh);
+  shared = lookahead;
 }
 
 void multiply_float_panels(const Matrix& m, int tile, int tiles, const Operands& o, int token, int tokens, float* sums,
@@ -73,7 +77,8 @@ void multiply_float_panels(const Matrix& m, int tile, int tiles, const Operands&
       const int steps = least(kFloatPanelSteps, m.steps - step);
       const Walk start = walk;
       for (int r = 0; r < R; ++r) decode_floats(m, group.tile[r], walk = start, steps, panel + r * kLanes, R * kLanes);
-      Lookahead<R> lookahead(m, group, walk.codes, m.tile_bytes * least(kFloatPanelSteps, m.steps) / m.steps);
+      Lookahead<R> lookahead(m, group, walk.codes, m.tile_bytes * least(kFloatPanelSteps, m.steps) / m.steps,
+                             (tokens + kFloatBand - 1) / kFloatBand * steps);
       for (int t = 0; t < tokens; t += kFloatBand) {
         with_count<kFloatBand>(tokens - t, [&]<int T>() INLINED {
           const uint8_t* cells = o.data + (token + t) * o.token_bytes + size_t{64} * step * T;
@@ -123,31 +128,6 @@ void multiply_pairs(const Matrix& m, int tile, int tiles, const Operands& o, int
   }
 }
 
-// The instruction's throughput differs between makers, and it gives the same bits as the two it replaces. So the
-// choice is made by a race of some microseconds.
-bool pays() {
-  const auto cycles = [](auto update) INLINED {
-    uint64_t best = UINT64_MAX;
-    for (int attempt = 0; attempt < 16; ++attempt) {
-      F sums[16] = {};
-      U operand{};
-      const uint64_t start = __rdtsc();
-      for (int i = 0; i < 256; ++i) {
-        UNROLL for (int j = 0; j < 16; ++j) {
-          sums[j] = update(operand, sums[j]);
-          asm volatile("" : "+v"(sums[j].part[0]), "+v"(operand.part[0]));
-        }
-      }
-      const uint64_t taken = __rdtsc() - start;
-      if (taken < best) best = taken;
-    }
-    return best;
-  };
-  return cycles([](U x, F sum) INLINED { return dot_pairs(x, x, sum); }) <
-         cycles([](U x, F sum) INLINED { return fma(as_float(x), as_float(x), fma(as_float(x), as_float(x), sum)); });
-}
-#else
-bool pays() { return true; }
 #endif
 
 void multiply_float(const Matrix& m, int tile, int tiles, const Operands& o, int token, int tokens, float* sums,

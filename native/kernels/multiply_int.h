@@ -3,138 +3,113 @@
 //   sum = fma(activation total, weight offset, sum)        if the format has offsets
 #pragma once
 
+#include "formats.h"
+#include "panels.h"
 #include "strip.h"
 
 namespace tokenloom {
 namespace {
 
-constexpr int kDirectTokens = 2;   // up to this many are multiplied straight from the packed codes
-constexpr int kIntPanelSteps = 32;  // more share a panel of unpacked codes that stays in L1
-static_assert(kDirectTokens <= kIntBand && kIntPanelSteps * kIntTiles * 6 * 64 <= kPanelBytes);
+constexpr int kIntPanelSteps = 32;  // so that a panel stays in L1
+static_assert(kIntPanelSteps * kIntTiles * (PanelFor<8>::run_bytes(1) + 128) <= kPanelBytes);
 
-// Unpacks as it goes.
-template <class C, int R>
+// Adds one block of `steps` steps. `weights` is left at its scales.
+template <class Run, int R, int T, class Reader>
+INLINE void add_block(F (&sums)[T][R], Reader& weights, int steps, bool has_offsets, const uint8_t* cells) {
+  const auto factors = [first = cells](int t) INLINED { return reinterpret_cast<const Factors*>(first + t * Reader::kCell); };
+  constexpr bool kSeedLast = narrow_quads(Reader::kBits) > 0;  // narrow sums need the registers first
+  U dots[T][R];
+  UNROLL for (int r = 0; r < R; ++r) {
+    if (r) cells = afresh(cells);
+    UNROLL for (int t = 0; t < T; ++t) dots[t][r] = kSeedLast ? U{} : splat(read<Factors>(cells + t * Reader::kCell).seed);
+  }
+  cells += T * Reader::kCell;
+  do {
+    weights.add_run(dots, cells);
+    cells += Run::kSteps * T * Reader::kCell;
+  } while (!Run::kSingle && (steps -= Run::kSteps));
+
+  F scales[R];
+  UNROLL for (int r = 0; r < R; ++r) scales[r] = weights.scale(r);
+  UNROLL for (int t = 0; t < T; ++t) {
+    UNROLL for (int r = 0; r < R; ++r) {
+      const F seeded = as_float(kSeedLast ? dots[t][r] + factors(t)->seed : dots[t][r]);
+      sums[t][r] = fma(fma(seeded, splat(factors(t)->scale), splat(factors(t)->unround)), scales[r], sums[t][r]);
+    }
+  }
+  if (!has_offsets) return;
+  UNROLL for (int r = 0; r < R; ++r) {
+    const F offset = weights.offset(r, scales[r]);
+    UNROLL for (int t = 0; t < T; ++t) sums[t][r] = fma(splat(factors(t)->total), offset, sums[t][r]);
+  }
+}
+
+// Reads one block of one tile, unpacking as it goes.
+template <class Format>
 struct PackedReader {
-  static constexpr int kBits = C::kBits;
+  using C = typename Format::Codes;
+  static constexpr int kBits = dot_class(C::kBits), kCell = kCellBytes, kSteps = Format::Run::kSteps;
+  static constexpr int kRunLines = (kSteps * C::kStepBytes + 32 + 63) / 64;  // with its share of the headers
   const Matrix& m;
-  Tiles<R> tiles;
-  Walk walk;
+  const Walk& walk;
+  const uint8_t* tile;
+  size_t codes, ahead, run_bytes;
 
-  INLINE int enter() {
-    const int steps = walk.enter(m);
-    if (walk.index == 0) fetch<1>(walk.header);
-    return steps;
+  template <int T>
+  INLINE void add_run(U (&dots)[T][1], const uint8_t* cells) {
+    UNROLL for (int line = 0; line < kRunLines; ++line) prefetch(tile, ahead + 64 * line);
+    const auto quad = [&](int, int i) INLINED { return for_dot<C::kBits>(C::quad(m, tile + codes + i / 4 * C::kStepBytes, i % 4)); };
+    add_dots<kBits, kSteps>(dots, quad, cells);
+    codes += kSteps * C::kStepBytes;
+    ahead += run_bytes;
   }
-  INLINE U quad(int r, int q) const { return C::quad_for_dot(m, tiles.tile[r] + walk.codes, q); }
-  INLINE void next_step() {
-    fetch<(C::kStepBytes + 63) / 64>(walk.codes);
-    walk.codes += C::kStepBytes;
-  }
-  INLINE F scale(int r) const { return walk.scale(m, tiles.tile[r]); }
-  INLINE F offset(int r, F scale) const { return walk.offset(m, tiles.tile[r], scale); }
-  INLINE void leave() {}
-
-  template <int Lines>
-  INLINE void fetch(size_t position) const {
-    const size_t ahead = tiles.ahead(m, position, kStreamAhead);
-    UNROLL for (int r = 0; r < R; ++r) {
-      UNROLL for (int line = 0; line < Lines; ++line) prefetch(tiles.tile[r], ahead + 64 * line);
-    }
-  }
+  INLINE F scale(int) const { return walk.scale(m, tile); }
+  INLINE F offset(int, F scale) const { return walk.offset(m, tile, scale); }
 };
 
-// Reads a panel: for each block, [step][R][4] code vectors, R scales, and R offsets if there are any.
-template <int Bits, int R>
-struct PanelReader {
-  static constexpr int kBits = Bits;
-  const uint8_t* at;
-  int block_steps, steps_left;
-  size_t trailer_bytes;
-  Lookahead<R>& lookahead;
-
-  INLINE int enter() {
-    const int steps = least(block_steps, steps_left);
-    steps_left -= steps;
-    return steps;
-  }
-  INLINE U quad(int r, int q) const { return load_words(at + 64 * (4 * r + q)); }
-  INLINE void next_step() { at += 64 * 4 * R; }
-  INLINE F scale(int r) const { return as_float(load_words(at + 64 * r)); }
-  INLINE F offset(int r, F) const { return as_float(load_words(at + 64 * (R + r))); }
-  INLINE void leave() {
-    at += trailer_bytes;
-    lookahead.advance();
-  }
-};
-
-template <int R, int T, class Reader>
-INLINE void int_tile(Reader weights, int blocks, bool has_offsets, const uint8_t* cells, float* out, bool fresh) {
-  F sums[T][R];
-  load_sums(sums, out, fresh);
-  for (; blocks; --blocks) {
-    const Factors* factors = reinterpret_cast<const Factors*>(cells);
-    cells += T * kCellBytes;
-    U dots[T][R];
-    UNROLL for (int r = 0; r < R; ++r) {
-      factors = afresh(factors);
-      UNROLL for (int t = 0; t < T; ++t) dots[t][r] = splat(factors[t].seed);
+// One band, straight from the packed codes. The tiles take turns block by block, as a core reads memory faster from
+// several streams than from one.
+template <class Format, int T>
+__attribute__((noinline)) void multiply_direct(const Matrix& matrix, int first, int tiles, const uint8_t* cells, float* out) {
+  using Run = typename Format::Run;
+  const Matrix m = Format::pin(matrix);
+  const uint8_t* strip = m.data + first * m.tile_bytes;
+  const size_t run_bytes = m.tile_bytes / (m.steps / Run::kSteps);
+  for (int i = 0; i < T * tiles; ++i) store(out + i % T * kStripRows + i / T * kLanes, F{});
+  size_t position = kStreamAhead;
+  for (Walk walk(m); walk.steps_left;) {
+    const int entered = walk.enter(m), steps = Run::kSingle ? Run::kSteps : entered;
+    const size_t ahead = position + (position < m.tile_bytes ? 0 : (tiles - 1) * m.tile_bytes);
+    _Pragma("GCC unroll 1") for (int r = 0; r < tiles; ++r) {
+      PackedReader<Format> weights{m, walk, strip + r * m.tile_bytes, walk.codes, ahead, run_bytes};
+      F sums[T][1];
+      load_sums(sums, out + r * kLanes, false);
+      add_block<Run>(sums, weights, steps, m.offset != Offset::centre, T == 1 ? cells : afresh(cells));
+      store_sums(out + r * kLanes, sums);
     }
-    int steps = weights.enter();
-    do {
-      UNROLL for (int q = 0; q < 4; q += kDotQuads) {
-        U quads[R][kDotQuads];
-        UNROLL for (int i = 0; i < R * kDotQuads; ++i) quads[i % R][i / R] = weights.quad(i % R, q + i / R);
-        UNROLL for (int t = 0; t < T; ++t) {
-          UNROLL for (int r = 0; r < R; ++r) {
-            dots[t][r] = dot<Reader::kBits>(dots[t][r], quads[r], cells + t * kCellBytes + 4 * q);
-          }
-        }
-      }
-      weights.next_step();
-      cells += T * kCellBytes;
-    } while (--steps);
-
-    F scales[R];
-    UNROLL for (int r = 0; r < R; ++r) scales[r] = weights.scale(r);
-    UNROLL for (int t = 0; t < T; ++t) {
-      UNROLL for (int r = 0; r < R; ++r) {
-        const F scaled = fma(as_float(dots[t][r]), splat(factors[t].scale), splat(factors[t].unround));
-        sums[t][r] = fma(scaled, scales[r], sums[t][r]);
-      }
-    }
-    if (has_offsets) {
-      UNROLL for (int r = 0; r < R; ++r) {
-        const F offset = weights.offset(r, scales[r]);
-        UNROLL for (int t = 0; t < T; ++t) sums[t][r] = fma(splat(factors[t].total), offset, sums[t][r]);
-      }
-    }
-    weights.leave();
-  }
-  store_sums(out, sums);
-}
-
-template <class C, int T>
-void multiply_direct(const Matrix& matrix, int tile, int tiles, const uint8_t* cells, float* sums) {
-  constexpr int R = T == 1 ? kLoneTiles : kIntTiles;
-  const Matrix m = matrix;  // a copy, so that the compiler knows no store changes it
-  for (int i = 0; i < tiles; i += R) {
-    int_tile<R, T>(PackedReader<C, R>{m, Tiles<R>(m, tile + i, tiles - i), Walk(m)}, (m.columns + m.block - 1) / m.block,
-                   m.offset != Offset::centre, cells, sums + i * kLanes, true);
+    walk.codes += steps * Format::Codes::kStepBytes;
+    position += steps / Run::kSteps * run_bytes;
+    cells += (steps + 1) * T * kCellBytes;
   }
 }
 
-template <class C, int R>
-void unpack_panel(const Matrix& matrix, const Tiles<R>& tiles, Walk& position, int blocks, uint8_t* panel) {
-  const Matrix m = matrix;
+// A panel holds, for each block: each run of each of R tiles, R scales, and R offsets if there are any.
+template <class Format, class Panel>
+__attribute__((noinline)) void unpack_panel(const Matrix& matrix, const Tiles<kIntTiles>& tiles, Walk& position, int steps,
+                                            uint8_t* panel) {
+  using C = typename Format::Codes;
+  constexpr int R = kIntTiles, kSteps = Format::Run::kSteps;
+  const Matrix m = Format::pin(matrix);
   Walk walk = position;
-  for (; blocks; --blocks) {
-    for (int steps = walk.enter(m); steps; --steps, walk.codes += C::kStepBytes) {
-      UNROLL for (int r = 0; r < R; ++r) {
-        U quads[4];
-        UNROLL for (int q = 0; q < 4; ++q) quads[q] = C::quad_for_dot(m, tiles.tile[r] + walk.codes, q);
-        UNROLL for (int q = 0; q < 4; ++q, panel += 64) store(panel, quads[q]);
+  for (const int end = walk.steps_left - steps; walk.steps_left > end;) {
+    int left = walk.enter(m);
+    do {
+      UNROLL for (int r = 0; r < R; ++r, panel += Panel::run_bytes(kSteps)) {
+        const uint8_t* codes = tiles.tile[r] + walk.codes;
+        Panel::template store_run<kSteps>(panel, [&](int i) INLINED { return C::quad(m, codes + i / 4 * C::kStepBytes, i % 4); });
       }
-    }
+      walk.codes += kSteps * C::kStepBytes;
+    } while (!Format::Run::kSingle && (left -= kSteps));
     UNROLL for (int r = 0; r < R; ++r) {
       const F scale = walk.scale(m, tiles.tile[r]);
       store(panel + 64 * r, scale);
@@ -145,43 +120,80 @@ void unpack_panel(const Matrix& matrix, const Tiles<R>& tiles, Walk& position, i
   position = walk;
 }
 
-template <int Bits, int T>
-__attribute__((noinline)) void panel_tile(PanelReader<Bits, kIntTiles> reader, int blocks, bool has_offsets,
-                                          const uint8_t* cells, float* sums, bool fresh) {
-  int_tile<kIntTiles, T>(reader, blocks, has_offsets, cells, sums, fresh);
+template <class Panel, int Steps>
+struct PanelReader {
+  static constexpr int kBits = Panel::kBits, kCell = Panel::kCell;
+  const uint8_t* at;
+  Lookahead<kIntTiles> lookahead;
+
+  template <int T>
+  INLINE void add_run(U (&dots)[T][kIntTiles], const uint8_t* cells) {
+    lookahead.advance();
+    Panel::template add_run<Steps>(dots, at, cells);
+    at += kIntTiles * Panel::run_bytes(Steps);
+  }
+  INLINE F scale(int r) const { return as_float(load_words(at + 64 * r)); }
+  INLINE F offset(int r, F) const { return as_float(load_words(at + 64 * (kIntTiles + r))); }
+};
+
+// What the bands that pass over one panel share.
+struct Pass {
+  const uint8_t* panel;
+  int steps, block_steps;
+  bool has_offsets, fresh;
+  Lookahead<kIntTiles> lookahead;
+};
+
+template <class Panel, class Run, int T>
+__attribute__((noinline)) void multiply_panel(Pass& pass, const uint8_t* cells, float* out) {
+  PanelReader<Panel, Run::kSteps> weights{pass.panel, pass.lookahead};
+  const int block_steps = pass.block_steps;
+  const bool has_offsets = pass.has_offsets;
+  F sums[T][kIntTiles];
+  load_sums(sums, out, pass.fresh);
+  for (int left = pass.steps; left;) {
+    const int steps = Run::kSingle ? Run::kSteps : least(block_steps, left);
+    add_block<Run>(sums, weights, steps, has_offsets, cells);
+    weights.at += 64 * kIntTiles * (has_offsets ? 2 : 1);
+    cells += (steps + 1) * T * Panel::kCell;
+    left -= steps;
+  }
+  store_sums(out, sums);
+  pass.lookahead = weights.lookahead;
 }
 
-template <class C>
-void multiply_panels(const Matrix& m, int tile, int tiles, const Operands& o, int token, int tokens, float* sums,
-                     uint8_t* panel) {
-  constexpr int R = kIntTiles, kBits = C::kBits <= 5 ? 5 : C::kBits;  // `dot` treats all narrow codes alike
-  const int block_steps = m.block / kLanes;
-  const bool has_offsets = m.offset != Offset::centre;
-  for (int i = 0; i < tiles; i += R) {
-    const Tiles<R> group(m, tile + i, tiles - i);
+// Many bands: a panel is unpacked once, and they all pass over it.
+template <class Format>
+__attribute__((noinline)) void multiply_panels(const Matrix& m, int tile, int tiles, const Operands& o, int token, int tokens,
+                                               float* sums, uint8_t* panel) {
+  using Run = typename Format::Run;
+  using Panel = PanelFor<dot_class(Format::Codes::kBits)>;
+  static_assert(Panel::kCell == kCellBytes || Format::Codes::kBits == 8);
+  const int block_steps = m.block / kLanes, bands = (tokens + kIntBand - 1) / kIntBand;
+  const size_t step_bytes = m.tile_bytes / m.steps + 1;
+  for (int i = 0; i < tiles; i += kIntTiles) {
+    const Tiles<kIntTiles> group(m, tile + i, tiles - i);
     Walk walk(m);
     for (int step = 0; step < m.steps; step += kIntPanelSteps) {
-      const int steps = least(kIntPanelSteps, m.steps - step), blocks = (steps + block_steps - 1) / block_steps;
-      unpack_panel<C>(m, group, walk, blocks, panel);
-      Lookahead<R> lookahead(m, group, walk.codes, m.tile_bytes * least(kIntPanelSteps, m.steps) / m.steps);
-      const PanelReader<kBits, R> reader{panel, block_steps, steps, size_t{64} * R * (has_offsets ? 2 : 1), lookahead};
+      const int steps = least(kIntPanelSteps, m.steps - step);
+      unpack_panel<Format, Panel>(m, group, walk, steps, panel);
+      const Lookahead<kIntTiles> lookahead(m, group, walk.codes, step_bytes * least(kIntPanelSteps, m.steps),
+                                           bands * steps / Run::kSteps);
+      Pass pass{panel, steps, block_steps, m.offset != Offset::centre, step == 0, lookahead};
       for (int t = 0; t < tokens; t += kIntBand) {
         with_count<kIntBand>(tokens - t, [&]<int T>() INLINED {
-          const uint8_t* cells = o.data + (token + t) * o.token_bytes + (step + step / block_steps) * T * kCellBytes;
-          panel_tile<kBits, T>(reader, blocks, has_offsets, cells, sums + t * kStripRows + i * kLanes, step == 0);
+          const uint8_t* cells = o.data + (token + t) * o.token_bytes + (step + step / block_steps) * T * Panel::kCell;
+          multiply_panel<Panel, Run, T>(pass, cells, sums + t * kStripRows + i * kLanes);
         });
       }
     }
   }
 }
 
-void multiply_int(const Matrix& m, int tile, int tiles, const Operands& o, int token, int tokens, float* sums,
-                  uint8_t* panel) {
-  with_codes(m, [&]<class C>() INLINED {
-    if (tokens > kDirectTokens) return multiply_panels<C>(m, tile, tiles, o, token, tokens, sums, panel);
-    with_count<kDirectTokens>(tokens, [&]<int T>() INLINED {
-      multiply_direct<C, T>(m, tile, tiles, o.data + token * o.token_bytes, sums);
-    });
+void multiply_int(const Matrix& m, int tile, int tiles, const Operands& o, int token, int tokens, float* sums, uint8_t* panel) {
+  with_format(m, [&]<class Format>() INLINED {
+    if (o.tokens > kDirectTokens) return multiply_panels<Format>(m, tile, tiles, o, token, tokens, sums, panel);
+    with_count<kDirectTokens>(tokens, [&]<int T>() INLINED { multiply_direct<Format, T>(m, tile, tiles, o.data, sums); });
   });
 }
 

@@ -76,33 +76,32 @@ void store_small(uint8_t* to, const uint32_t* lanes, int bits) {
     return;
   }
   for (int i = 0; i < 8; ++i) to[i] = static_cast<uint8_t>((lanes[i] & 15) | lanes[i + 8] << 4);
-  for (int i = 0; bits == 6 && i < 4; ++i) {
-    uint32_t high = 0;
-    for (int j = 0; j < 4; ++j) high |= (lanes[4 * j + i] >> 4 & 3) << 2 * j;
-    to[8 + i] = static_cast<uint8_t>(high);
+  uint32_t high = 0;
+  for (int i = 0; i < kLanes; ++i) high |= (lanes[i] >> 4 & 3) << 2 * i;
+  if (bits == 6) write(to + 8, high);
+}
+
+template <int Bits>
+void store_quads(uint8_t* step, const U (&quads)[4]) {
+  U planes[(Bits + 1) / 2] = {};
+  UNROLL for (int i = 0; i < 6; ++i) {
+    const Field f = kFields<Bits>[i];
+    if (f.bits) planes[f.plane] = planes[f.plane] | move_field(quads[f.quad], f.bits, f.from, f.at);
+  }
+  UNROLL for (int i = 0; i < Bits / 2; ++i) store(step + 64 * i, planes[i]);
+  if constexpr (Bits % 2) {
+    uint32_t words[kLanes];
+    store(words, planes[Bits / 2]);
+    for (int i = 0; i < 8; ++i) write(step + 64 * (Bits / 2) + 4 * i, words[i] | words[i + 8] << 4);
   }
 }
 
 // Writes one step from `code(column)`, which must fit in the matrix's bits.
 template <class Code>
 INLINE void store_step(const Matrix& m, uint8_t* step, Code code) {
-  const int low_bits = m.bits == 8 ? 8 : m.bits >= 4 ? 4 : 2, high_bits = m.bits - low_bits, per_vector = 8 / low_bits;
-  U low{}, high{};
-  for (int q = 0; q < 4; ++q) {
-    const U quad = code(4 * q) | code(4 * q + 1) << 8 | code(4 * q + 2) << 16 | code(4 * q + 3) << 24;
-    low = low | (quad & kEachByte * ((1 << low_bits) - 1)) << (q % per_vector * low_bits);
-    high = high | (quad >> low_bits & kEachByte * ((1 << high_bits) - 1)) << (q * high_bits);
-    if ((q + 1) % per_vector) continue;
-    store(step, low);
-    step += 64;
-    low = U{};
-  }
-  if (high_bits == 2) store(step, high);
-  if (high_bits == 1) {
-    uint32_t words[kLanes];
-    store(words, high);
-    for (int i = 0; i < 8; ++i) write(step + 4 * i, words[i] | words[i + 8] << 4);
-  }
+  U quads[4];
+  for (int q = 0; q < 4; ++q) quads[q] = code(4 * q) | code(4 * q + 1) << 8 | code(4 * q + 2) << 16 | code(4 * q + 3) << 24;
+  with_codes(m, [&]<class C>() INLINED { store_quads<C::kStored>(step, quads); });
 }
 
 void pack_floats(const Source& from, const Matrix& m, int tile, uint32_t* lanes) {

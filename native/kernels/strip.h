@@ -2,7 +2,6 @@
 #pragma once
 
 #include "decode.h"
-#include "operands.h"
 
 namespace tokenloom {
 namespace {
@@ -26,21 +25,23 @@ struct Tiles {
 // How far ahead of each stream a kernel that waits on memory prefetches.
 constexpr size_t kStreamAhead = 1024;
 
-// Fetches the weights of the next panel a few lines at a time, while the bands of tokens pass over this one.
+// Fetches the weights of the next panel into L2, spread evenly over `calls` calls while the tokens pass over this one.
 template <int R>
 struct Lookahead {
-  const uint8_t* base;
-  size_t tile_bytes, position, end;
+  uintptr_t position;
+  size_t tile_bytes, stride;
 
-  INLINE Lookahead(const Matrix& m, const Tiles<R>& tiles, size_t from, size_t bytes)
-      : base(tiles.tile[0]), tile_bytes(m.tile_bytes), position(tiles.ahead(m, from, 0)), end(position + bytes) {}
+  INLINE Lookahead(const Matrix& m, const Tiles<R>& tiles, size_t from, size_t bytes, int calls)
+      : position(reinterpret_cast<uintptr_t>(tiles.tile[0]) + tiles.ahead(m, from, 0)),
+        tile_bytes(m.tile_bytes),
+        stride(bytes / calls + 1) {}
 
   INLINE void advance() {
-    if (position >= end) return;
-    UNROLL for (int r = 0; r < R; ++r) {
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + r * tile_bytes + position), 0, 2);
-    }
-    position += 64;
+    size_t line = 0;
+    do {
+      UNROLL for (int r = 0; r < R; ++r) __builtin_prefetch(reinterpret_cast<const void*>(position + r * tile_bytes + line), 0, 2);
+    } while (__builtin_expect((line += 64) < stride, 0));
+    position += stride;
   }
 };
 

@@ -27,11 +27,12 @@ class Attention final : public Op {
         padded_dim_(round_up(dim_, kLanes)),
         partial_floats_(padded_dim_ + kLanes),
         scale_(static_cast<float>(args.real("scale", 0, 1e30))),
-        half_(args.flag("half")),
+        element_bytes_(args.integer("element_bytes", 1, 4)),
         interleaved_(args.flag("interleaved")),
         slopes_(args.optional_array<const float>("slopes", heads_)),
-        head_bytes_(static_cast<size_t>(dim_ + padded_dim_) * kPageTokens * (half_ ? 2 : 4)),
+        head_bytes_(kPageTokens * ((dim_ + padded_dim_) * element_bytes_ + (element_bytes_ == 1 ? 2 * sizeof(float) : 0))),
         cache_(args.array<uint8_t>("cache")) {
+    require(element_bytes_ != 3, "element_bytes", "must be 1, 2 or 4");
     require(heads_ % key_heads_ == 0, "key_heads", "must divide the heads");
     require(!interleaved_ || group_ == 1, "interleaved", "needs as many key heads as heads");
     require(in_.width() == (heads_ + 2 * key_heads_) * dim_ && !in_.wanted_only(), "in", "does not match the heads");
@@ -110,7 +111,7 @@ class Attention final : public Op {
   }
 
   Head head(const Sequence& s, int key_head) const {
-    return {cache_.data() + key_head * head_bytes_, head_bytes_ * key_heads_, s.pages.data(), half_, dim_, padded_dim_,
+    return {cache_.data() + key_head * head_bytes_, head_bytes_ * key_heads_, s.pages.data(), element_bytes_, dim_, padded_dim_,
             group_, s.start, queries(s, key_head), slopes_ ? slopes_ + key_head * group_ : nullptr};
   }
 
@@ -177,7 +178,8 @@ class Attention final : public Op {
   std::optional<Rows> angles_;
   int heads_, key_heads_, group_, dim_, padded_dim_, partial_floats_;
   float scale_;
-  bool half_, interleaved_;
+  int element_bytes_;
+  bool interleaved_;
   const float* slopes_;
   size_t head_bytes_;
   std::span<uint8_t> cache_;

@@ -68,6 +68,8 @@ class Linear final : public Op {
   struct Input {
     Operands operands;
     std::vector<int32_t> order;  // packed column i reads input order[i], or zero if that is negative
+
+    const Multiplier& multiplier(const Kernels& k) const { return operands.kind == Operand::int8 ? k.integers : k.floats; }
   };
 
   struct Part {
@@ -83,13 +85,11 @@ class Linear final : public Op {
     Input input{};
     Operands& o = input.operands;
     o.columns = m.columns;
-    o.token_bytes = sizeof(float) * kLanes * m.steps;
     if (!exact && m.bits) {
       o.kind = Operand::int8;
       o.block = m.block;
       o.centre = m.centre;
       o.byte_codes = m.value_bits == 8;
-      o.token_bytes = size_t{kLanes} * (m.steps + ceil_div(m.columns, m.block));
     } else if (!exact && m.number == Number::bf16) {
       o.kind = Operand::bf16;
     }
@@ -114,14 +114,15 @@ class Linear final : public Op {
   void prepare(const Context& c, int tokens) {
     const auto bytes_for = [&](const Input& input) { return (tokens * input.operands.token_bytes + 63) / 64 * 64; };
     size_t bytes = 0, longest_order = 0;
-    for (const Input& input : inputs_) {
+    for (Input& input : inputs_) {
+      input.operands.tokens = tokens;
+      input.operands.token_bytes = input.multiplier(c.kernels).token_bytes(input.operands);
       bytes += bytes_for(input);
       longest_order = std::max(longest_order, input.order.size());
     }
     uint8_t* next = c.shared.reserve(bytes);
     for (Input& input : inputs_) {
       input.operands.data = next;
-      input.operands.tokens = tokens;
       next += bytes_for(input);
     }
     const WorkerScratch reordered = c.per_worker(longest_order * sizeof(float));
@@ -133,15 +134,15 @@ class Linear final : public Op {
           for (int32_t index : input.order) *out++ = index < 0 ? 0 : row[index];
           row = reordered.of<float>(worker);
         }
-        c.kernels.prepare(row, input.operands, token);
+        input.multiplier(c.kernels).prepare(row, input.operands, token);
       }
     });
   }
 
   // A number of tokens that is whole bands of every input.
   int band_multiple(const Kernels& k) const {
-    if (inputs_.size() > 1) return k.float_band * k.int_band;
-    return inputs_[0].operands.kind == Operand::int8 ? k.int_band : k.float_band;
+    if (inputs_.size() > 1) return k.floats.band * k.integers.band;
+    return inputs_[0].multiplier(k).band;
   }
 
   int slab_tokens(const Context& c, int tokens) const {
@@ -152,7 +153,8 @@ class Linear final : public Op {
   void compute(const Kernels& k, const Part& part, int tile, int tiles, int token, int tokens, uint8_t* scratch) const {
     const int row = tile * kLanes;
     const auto sum = [&](const Part& p, float* sums) {
-      k.multiply(p.matrix, tile, tiles, inputs_[p.input].operands, token, tokens, sums, scratch);
+      const Input& input = inputs_[p.input];
+      input.multiplier(k).multiply(p.matrix, tile, tiles, input.operands, token, tokens, sums, scratch);
       return sums;
     };
     const auto bias = [&](const Part& p) { return p.bias ? p.bias + row : nullptr; };

@@ -41,6 +41,7 @@ def load(
     backend: str | None = None,
     context_length: int | None = None,
     cache_bytes: int | None = None,
+    cache_bits: int | None = None,
     chat_template: str | None = None,
     speculate: bool = True,
     draft_model: Source | Model | None = None,
@@ -61,6 +62,9 @@ def load(
         context_length = checks.integer("context_length", context_length, 1, _native.MAX_SIZE)
     if cache_bytes is not None:
         cache_bytes = checks.integer("cache_bytes", cache_bytes, 1)
+    cache_bits = (32 if exact else 16) if cache_bits is None else checks.integer("cache_bits", cache_bits, 1)
+    if cache_bits not in (8, 16, 32):
+        checks.refuse("cache_bits", cache_bits, "8, 16 or 32")
     if chat_template is not None and "{" not in checks.text("chat_template", chat_template):
         checks.refuse("chat_template", chat_template, "the text of a Jinja template")
     checks.boolean("speculate", speculate)
@@ -88,6 +92,7 @@ def load(
         rounding=rounding,
         context_length=context_length,
         cache_bytes=cache_bytes,
+        cache_bits=cache_bits,
         settings=checkpoint.config.values,
     )
     info = ModelInfo(

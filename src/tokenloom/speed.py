@@ -5,7 +5,7 @@ import statistics
 import time
 from dataclasses import dataclass
 
-from tokenloom.backends.cpu.bandwidth import read_bandwidth
+from tokenloom.backends.cpu.peaks import read_bandwidth
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.errors import ArgumentError
 from tokenloom.model import Model

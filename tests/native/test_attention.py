@@ -27,12 +27,13 @@ class Shape:
     def slopes(self):
         return np.geomspace(0.5, 0.004, self.heads).astype(np.float32)
 
-    def attend(self, runtime, qkv, chunks, half, wanted=None):
+    def attend(self, runtime, qkv, chunks, width, wanted=None):
         """Feeds the tokens in chunks, through shuffled pages that start out full of NaN."""
         count = -(-len(qkv) // 16)
         pages = np.random.default_rng(1).permutation(count + 2)[:count]
-        page_bytes = self.key_heads * (self.dim + -(-self.dim // 16) * 16) * 16 * (2 if half else 4)
-        fixed = vars(self) | {"scale": self.dim**-0.5, "half": half, "slopes": self.slopes() if self.alibi else None}
+        page_bytes = self.key_heads * 16 * ((self.dim + -(-self.dim // 16) * 16) * width + 8 * (width == 1))
+        fixed = vars(self) | {"scale": self.dim**-0.5, "element_bytes": width}
+        fixed["slopes"] = self.slopes() if self.alibi else None
         fixed["cache"] = np.full((count + 2) * page_bytes, 255, np.uint8)
         outputs, start = [], 0
         for size in chunks:
@@ -72,19 +73,19 @@ SHAPES = [
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize(("half", "tolerance"), [(False, 2e-5), (True, 4e-3)])
-def test_portable_attention_agrees_with_float64(shape, half, tolerance):
+@pytest.mark.parametrize(("width", "tolerance"), [(4, 2e-5), (2, 4e-3), (1, 5e-2)])
+def test_portable_attention_agrees_with_float64(shape, width, tolerance):
     qkv = shape.inputs(530)
     with np.errstate(over="ignore"):
-        np.testing.assert_allclose(shape.attend(PORTABLE, qkv, [530], half), shape.in_float64(qkv), atol=tolerance)
+        np.testing.assert_allclose(shape.attend(PORTABLE, qkv, [530], width), shape.in_float64(qkv), atol=tolerance)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("half", [False, True])
-def test_attention_does_not_depend_on_kernels_or_chunks(runtime, shape, half):
+@pytest.mark.parametrize("width", [4, 2, 1])
+def test_attention_does_not_depend_on_kernels_or_chunks(runtime, shape, width):
     qkv = shape.inputs(280)
-    expected = shape.attend(PORTABLE, qkv, [280], half)
-    assert_same_bits(shape.attend(runtime, qkv, [1, 2, 14, 237, 4, 1, 1, 20], half), expected)
+    expected = shape.attend(PORTABLE, qkv, [280], width)
+    assert_same_bits(shape.attend(runtime, qkv, [1, 2, 14, 237, 4, 1, 1, 20], width), expected)
 
 
 @pytest.mark.parametrize("wanted", [1, 30])
@@ -92,16 +93,16 @@ def test_attending_for_the_wanted_rows_alone(runtime, wanted):
     shape = Shape(2, 1, 8)
     qkv = shape.inputs(530)
     assert_same_bits(
-        shape.attend(runtime, qkv, [530], True, wanted), shape.attend(PORTABLE, qkv, [530], True)[-wanted:]
+        shape.attend(runtime, qkv, [530], 2, wanted), shape.attend(PORTABLE, qkv, [530], 2)[-wanted:]
     )
 
 
 def test_a_later_nan_does_not_reach_earlier_tokens(runtime):
     shape = Shape(2, 1, 16)
     qkv = shape.inputs(9)
-    clean = shape.attend(runtime, qkv, [9], True)
+    clean = shape.attend(runtime, qkv, [9], 2)
     qkv[7] = np.nan
-    spoiled = shape.attend(runtime, qkv, [9], True)
+    spoiled = shape.attend(runtime, qkv, [9], 2)
     assert_same_bits(spoiled[:7], clean[:7])
     assert np.isnan(spoiled[7:]).all()
 
@@ -111,7 +112,7 @@ def test_values_are_rounded_to_nearest_and_clamped_in_the_cache(runtime):
     ties = (halves.astype(np.float32) + np.nextafter(halves, np.float16(np.inf)).astype(np.float32)) / 2
     values = np.concatenate([ties, -np.nextafter(ties, np.float32(1e9)), np.float32([1e9, -1e9, 65519])])
     qkv = np.concatenate([np.zeros(2 * len(values), np.float32), values])[None]
-    out = Shape(1, 1, len(values)).attend(runtime, qkv, [1], True)
+    out = Shape(1, 1, len(values)).attend(runtime, qkv, [1], 2)
     np.testing.assert_array_equal(out[0], values.clip(-65504, 65504).astype(np.float16))
 
 

@@ -29,7 +29,7 @@ def valid_calls():
 
     vector, source = np.ones(48, np.float32), native.view(np.ones((20, 48), np.float32))
     part = {"matrix": matrix("4-bit-sub-minimums"), "bias": vector[:20], "order": np.arange(48, dtype=np.int32)}
-    heads = {"heads": 4, "key_heads": 1, "dim": 8, "scale": 1.0, "half": True, "slopes": vector[:4]}
+    heads = {"heads": 4, "key_heads": 1, "dim": 8, "scale": 1.0, "element_bytes": 2, "slopes": vector[:4]}
     sources = dict.fromkeys(["words", "scales", "offsets", "sub_scales", "sub_minimums"], source)
     ops = {
         "embed": {"table": matrix("table"), "out": buffer(48), "by_position": False},

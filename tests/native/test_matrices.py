@@ -83,17 +83,18 @@ def test_portable_products_agree_with_float64(rng, name, exact):
     assert (error <= 1e-6 * (np.abs(seen) @ np.abs(weights).T)).all()  # a few float32 roundings of the terms
 
 
-@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize(("exact", "columns"), [(False, 583), (False, 608), (True, 583)])
 @pytest.mark.parametrize("name", FORMATS)
-def test_products_do_not_depend_on_the_kernels_or_the_batch(runtime, rng, name, exact):
-    matrix, _ = random_matrix(PORTABLE, rng, FORMATS[name], 83, 583)
-    x = activations(rng, 17, 583)
+def test_products_do_not_depend_on_the_kernels_or_the_batch(runtime, rng, name, exact, columns):
+    """The common formats have kernels of their own, for rows of whole blocks."""
+    matrix, _ = random_matrix(PORTABLE, rng, FORMATS[name], 83, columns)
+    x = activations(rng, 17, columns)
     expected = linear(PORTABLE, x, [matrix], exact)
-    for tokens in (1, 2, 3, 4, 5, 7, 17):
+    for tokens in (1, 2, 3, 4, 5, 6, 7, 17):
         assert_same_bits(linear(runtime, x[-tokens:], [matrix], exact), expected[-tokens:])
 
 
-@pytest.mark.parametrize("name", ["4-bit", "bfloat16"])
+@pytest.mark.parametrize("name", ["4-bit", "8-bit", "bfloat16"])
 @pytest.mark.parametrize("tokens", [265, 530])
 def test_several_slabs_of_tokens(runtime, rng, name, tokens):
     matrix, _ = random_matrix(PORTABLE, rng, FORMATS[name], 70, 40)

@@ -25,6 +25,8 @@ CODE_FORMATS = {
     "table-sub-scales": _SUPER | {"bits": 4, "table": TABLE, "offset": "centre", "sub_block": 32, "small_bits": 6},
     "2-bit-sub-minimums": _SUPER | {"bits": 2, "offset": "minimum", "sub_block": 16, "small_bits": 4},
     "4-bit-sub-minimums": _SUPER | {"bits": 4, "offset": "minimum", "sub_block": 32, "small_bits": 6},
+    "3-bit-sub-scales": _SUPER | {"bits": 3, "offset": "centre", "sub_block": 16, "small_bits": 6},
+    "5-bit-sub-minimums": _SUPER | {"bits": 5, "offset": "minimum", "sub_block": 32, "small_bits": 6},
     "6-bit-sub-scales": _SUPER | {"bits": 6, "offset": "centre", "sub_block": 16, "small_bits": 8},
 }
 FORMATS = FLOAT_FORMATS | CODE_FORMATS

@@ -45,6 +45,7 @@ LOAD_FLAGS = [
     flag("--threads", int, "N", "Every CPU that this process may use, unless set."),
     flag("--context-length", int, "N", "Most tokens in a prompt and its reply."),
     flag("--cache-bytes", _size, "SIZE", "The most that the cache may grow to, such as 2GB."),
+    flag("--cache-bits", int, "8|16|32", "The width of cached keys and values: 16 unless set, or 32 if exact."),
     flag("--chat-template", _template, "FILE|TEXT", "A Jinja template in place of the model's."),
     flag("--weights-file", str, "FILE", "Weights to use with MODEL's config and tokenizer."),
     flag("--draft-model", str, "MODEL", "A smaller model with the same tokenizer, to guess ahead. Same output."),

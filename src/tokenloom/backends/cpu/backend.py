@@ -66,6 +66,7 @@ class CpuBackend:
         rounding: Rounding | None,
         context_length: int,
         cache_bytes: int | None,
+        cache_bits: int,
         settings: object,
     ) -> None:
         """`settings` is all that the matrices depend on besides their files."""
@@ -75,7 +76,7 @@ class CpuBackend:
                 return HEAD_ROUNDING if (rounding or model.typical_matrix.encoding.bits) and not exact else None
             return None if matrix is model.embedding or matrix is model.positions else rounding
 
-        recorder = Recorder(runtime, exact, rounding_of)
+        recorder = Recorder(runtime, exact, cache_bits, rounding_of)
         logits = forward(recorder, model)
         recorder.sample(logits)
 

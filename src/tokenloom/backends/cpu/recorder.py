@@ -41,7 +41,10 @@ class LayerCache:
 class Recorder:
     """The Ops of the forward pass. Nothing large is allocated until the sizes are known and the program is linked."""
 
-    def __init__(self, runtime: Runtime, exact: bool, rounding_of: Callable[[Matrix], Rounding | None]) -> None:
+    def __init__(
+        self, runtime: Runtime, exact: bool, cache_bits: int, rounding_of: Callable[[Matrix], Rounding | None]
+    ) -> None:
+        self._cache_bits = cache_bits
         self._runtime = runtime
         self._exact = exact
         self._rounding_of = rounding_of
@@ -102,7 +105,8 @@ class Recorder:
     def attention(self, qkv: Rows, attention: Attention, wanted_only: bool) -> Rows:
         heads, dim = attention.heads, attention.head_dim
         padded_dim = -(-dim // _native.TILE_ROWS) * _native.TILE_ROWS
-        cache = LayerCache(attention.key_heads * (dim + padded_dim) * _native.PAGE_TOKENS * (4 if self._exact else 2))
+        token_bytes = (dim + padded_dim) * self._cache_bits // 8 + (8 if self._cache_bits == 8 else 0)  # two scales
+        cache = LayerCache(attention.key_heads * _native.PAGE_TOKENS * token_bytes)
         self.caches.append(cache)
         args = {
             "in": qkv,
@@ -113,7 +117,7 @@ class Recorder:
             "interleaved": attention.interleaved,
             "angles": self._angles_for(attention.rotary) if attention.rotary else None,
             "slopes": alibi_slopes(heads, self._runtime.powers) if attention.alibi else None,
-            "half": not self._exact,
+            "element_bytes": self._cache_bits // 8,
             "cache": cache,
         }
         return self._record("attention", Rows(heads * dim, wanted_only), args)

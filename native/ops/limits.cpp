@@ -1,3 +1,4 @@
+// Operations that measure the machine's limits.
 #include <atomic>
 
 #include "ops.h"
@@ -31,8 +32,28 @@ class ReadMemory final : public Op {
   int streams_;
 };
 
+// Keeps every thread multiplying in its registers, and counts the multiply-adds.
+class Exercise final : public Op {
+ public:
+  explicit Exercise(const Args& args)
+      : count_(args.array<int64_t>("count", 1).data()), rounds_(args.integer("rounds", 1)), integers_(args.flag("integers")) {}
+
+  void run(const Context& c) override {
+    std::atomic<int64_t> count{0};
+    const Multiplier& multiplier = integers_ ? c.kernels.integers : c.kernels.floats;
+    c.pool.run(16 * c.pool.threads(), [&](int, int) { count += multiplier.exercise(rounds_); });
+    *count_ = count;
+  }
+
+ private:
+  int64_t* count_;
+  int rounds_;
+  bool integers_;
+};
+
 }  // namespace
 
+std::unique_ptr<Op> make_exercise(const Args& args) { return std::make_unique<Exercise>(args); }
 std::unique_ptr<Op> make_read_memory(const Args& args) { return std::make_unique<ReadMemory>(args); }
 
 }  // namespace tokenloom

@@ -1,4 +1,4 @@
-"""Measures how fast the pool's threads read memory: the ceiling on decoding one sequence."""
+"""Measures the machine's ceilings: reading memory bounds decoding, and multiplying bounds prefill."""
 
 import time
 from array import array
@@ -21,3 +21,13 @@ def read_bandwidth(runtime: Runtime) -> float:
         runtime.run("read_memory", {"data": data, "streams": streams, "sum": array("I", [0])})
         best = min(best, time.perf_counter() - start)
     return len(data) / best
+
+
+def multiply_rate(runtime: Runtime, integers: bool) -> float:
+    """Multiply-adds a second on all threads, of bytes or of float32, with the operands already in registers."""
+    best, count = float("inf"), array("q", [0])
+    for _ in range(12):
+        start = time.perf_counter()
+        runtime.run("exercise", {"integers": integers, "rounds": 2**19, "count": count})
+        best = min(best, time.perf_counter() - start)
+    return count[0] / best

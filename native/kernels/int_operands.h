@@ -1,8 +1,5 @@
-// Laying activations out for the matrix kernels.
-//
-// Tokens go in bands, as many as a register tile holds (the last band may be narrower), and a band is one stream of
-// cells with its tokens side by side. A float cell is 16 values. An int8 block is a cell of Factors, then one cell of
-// 16 values per step.
+// Laying activations out for the integer kernels. Within a band, a token's block is a cell of Factors, then one cell
+// of 16 values per step.
 #pragma once
 
 #include "lanes.h"
@@ -22,21 +19,36 @@ struct Factors {
 };
 static_assert(sizeof(Factors) == kCellBytes && 255 * 127 * kMaxBlock < 1 << 22);
 
-#if defined(TOKENLOOM_DOT_PAIRS)
-constexpr bool kPairedOperands = true;
+// Whether the values are stored in 16 bits, for panels.h's ShortPanel.
+INLINE bool as_shorts([[maybe_unused]] const Operands& o) {
+#if defined(TOKENLOOM_SHORT_OPERANDS)
+  return o.byte_codes && o.tokens > kDirectTokens;
 #else
-constexpr bool kPairedOperands = false;  // bfloat16 activations are rounded, and then kept as float32
+  return false;
 #endif
+}
 
-INLINE F round_to_bfloat16(F x) {
-  const U bits = bits_of(x);
-  const F rounded = as_float((bits + 0x7fffu + (bits >> 16 & 1u)) & 0xffff0000u);
-  return select(abs(x) < kInfinity, rounded, x);
+// Stores a step's values, and returns what they add to an integer sum whatever the codes are.
+template <bool AsShorts>
+INLINE U store_values(uint8_t* cell, U values) {
+#if defined(TOKENLOOM_SHORT_OPERANDS)
+  if constexpr (AsShorts) {
+    UNROLL for (int i = 0; i < kParts; ++i) {
+      const Words x = values.part[i];
+      to_shorts(cell + 16 * i, x);
+      values.part[i] = x * __builtin_shufflevector(x, Words{}, 2, 3, 8, 8, 6, 7, 8, 8);
+    }
+    return values;
+  }
+#endif
+  store_bytes(cell, values);
+  return U{};
 }
 
 // Sixteen blocks at a time, in passes, so that their scales share a vector and no block waits on the one before.
+template <bool AsShorts>
 INLINE void quantise(const float* row, const Operands o, uint8_t* cell, int stride) {
-  const uint32_t centre = o.centre - (o.byte_codes && kSignedBytes ? 128 : 0);
+  const uint32_t centre = o.centre - (o.byte_codes && kSignedBytes && !AsShorts ? 128 : 0);
   for (int first = 0; first < o.columns; first += kLanes * o.block) {
     const int blocks = least(kLanes, (o.columns - first + o.block - 1) / o.block);
     const auto each_vector = [&](int block, auto use) INLINED {
@@ -56,37 +68,30 @@ INLINE void quantise(const float* row, const Operands o, uint8_t* cell, int stri
 
     for (int b = 0; b < blocks; ++b, cell += stride) {
       uint8_t* factors = cell;
-      U sums{};
+      U sums{}, surplus{};
       each_vector(b, [&](F x, int column) INLINED {
         prefetch(row, sizeof(float) * (column + kLanes * o.block));
         const U values = nearest_int(x * inverses[b]);
-        store_bytes(cell += stride, values);
+        surplus = surplus + store_values<AsShorts>(cell += stride, values);
         sums = sums + values;
       });
       const uint32_t sum = sum_of(sums);
-      write(factors, Factors{kRounderBits - centre * sum, scales[b], -kRounder * scales[b],
+      write(factors, Factors{kRounderBits - centre * sum - sum_of(surplus), scales[b], -kRounder * scales[b],
                              static_cast<float>(static_cast<int32_t>(sum)) * scales[b]});
     }
   }
 }
 
-void prepare(const float* row, const Operands& o, int token) {
-  const int band = o.kind == Operand::int8 ? kIntBand : kFloatBand;
-  const int place = token % band, width = least(band, o.tokens - (token - place));
-  uint8_t* cells = o.data + (token - place) * o.token_bytes;
-  if (o.kind == Operand::int8) return quantise(row, o, cells + place * kCellBytes, width * kCellBytes);
+size_t int_token_bytes(const Operands& o) {
+  const size_t cells = (o.columns + kLanes - 1) / kLanes + (o.columns + o.block - 1) / o.block;
+  return cells * kCellBytes * (as_shorts(o) ? 2 : 1);
+}
 
-  for (int i = 0; i < o.columns; i += kLanes) {
-    const int cell = i / kLanes * width + place;
-    const F x = o.kind == Operand::bf16 ? round_to_bfloat16(load(row + i, o.columns - i)) : load(row + i, o.columns - i);
-    if (kPairedOperands && o.kind == Operand::bf16) {
-      uint32_t words[kLanes];
-      store(words, x);
-      for (int j = 0; j < kLanes; ++j) write(cells + 32 * cell + 2 * j, static_cast<uint16_t>(words[j] >> 16));
-    } else {
-      store(cells + 64 * cell, x);
-    }
-  }
+void prepare_int(const float* row, const Operands& o, int token) {
+  const int place = token % kIntBand, width = least(kIntBand, o.tokens - (token - place));
+  uint8_t* cells = o.data + (token - place) * o.token_bytes;
+  if (as_shorts(o)) return quantise<true>(row, o, cells + place * 2 * kCellBytes, width * 2 * kCellBytes);
+  quantise<false>(row, o, cells + place * kCellBytes, width * kCellBytes);
 }
 
 }  // namespace

@@ -1,0 +1,79 @@
+// Reading any packed matrix as float32.
+#pragma once
+
+#include "decode.h"
+
+namespace tokenloom {
+namespace {
+
+// Columns 2 * pair and 2 * pair + 1 of a step of float weights.
+template <Number N>
+INLINE void load_pair(const uint8_t* step, int pair, F& even, F& odd) {
+  if constexpr (N == Number::bf16) {
+    const U both = load_words(step + 64 * pair);
+    even = as_float(both << 16);
+    odd = as_float(both & 0xffff0000u);
+  } else {
+    constexpr int kColumnBytes = N == Number::f32 ? 64 : 32;
+    even = load_number(step + 2 * pair * kColumnBytes, N);
+    odd = load_number(step + (2 * pair + 1) * kColumnBytes, N);
+  }
+}
+
+template <class Function>
+INLINE void with_number(Number number, Function f) {
+  switch (number) {
+    case Number::f32: return f.template operator()<Number::f32>();
+    case Number::f16: return f.template operator()<Number::f16>();
+    default: return f.template operator()<Number::bf16>();
+  }
+}
+
+// Decodes the next `steps` steps of any tile to float32, one vector per column, `stride` floats apart. They must end
+// where a block does.
+void decode_floats(const Matrix& m, const uint8_t* tile, Walk& walk, int steps, float* out, int stride) {
+  if (!m.bits) {
+    return with_number(m.number, [&]<Number N>() INLINED {
+      for (; steps; --steps, walk.codes += m.step_bytes) {
+        UNROLL for (int pair = 0; pair < kLanes / 2; ++pair, out += 2 * stride) {
+          F even, odd;
+          load_pair<N>(tile + walk.codes, pair, even, odd);
+          store(out, even);
+          store(out + stride, odd);
+        }
+      }
+    });
+  }
+  while (steps) {
+    const int block_steps = walk.enter(m);
+    const F scale = walk.scale(m, tile);
+    const U zero = m.offset == Offset::zero_point ? walk.zero_point(m, tile) : splat(static_cast<uint32_t>(m.centre));
+    const F minimum = m.offset == Offset::minimum ? walk.offset(m, tile, scale) : F{};
+    for (int step = 0; step < block_steps; ++step, walk.codes += m.step_bytes) {
+      U quads[4];
+      with_codes(m, [&]<class C>() INLINED {
+        UNROLL for (int q = 0; q < 4; ++q) quads[q] = C::quad(m, tile + walk.codes, q);
+      });
+      UNROLL for (int column = 0; column < kLanes; ++column, out += stride) {
+        store(out, scale * to_float((quads[column / 4] >> (column % 4 * 8) & 0xffu) - zero) + minimum);
+      }
+    }
+    steps -= block_steps;
+  }
+}
+
+void read_row(const Matrix& m, int row, float* out, bool add) {
+  const uint8_t* tile = m.data + row / kLanes * m.tile_bytes;
+  float decoded[kMaxBlock * kLanes];
+  Walk walk(m);
+  for (int column = 0; column < m.columns; column += kMaxBlock) {
+    decode_floats(m, tile, walk, least(kMaxBlock / kLanes, m.steps - column / kLanes), decoded, kLanes);
+    for (int i = 0; i < least(kMaxBlock, m.columns - column); ++i) {
+      const float value = decoded[i * kLanes + row % kLanes];
+      out[column + i] = add ? out[column + i] + value : value;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tokenloom

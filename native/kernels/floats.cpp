@@ -1,0 +1,35 @@
+// Compiled once per vector width and set of float instructions, with TOKENLOOM_TABLE as the table's name.
+#include "attention.h"
+#include "multiply_float.h"
+#include "peaks.h"
+#include "round.h"
+#include "rows.h"
+
+namespace tokenloom {
+
+extern const FloatKernels TOKENLOOM_TABLE;
+const FloatKernels TOKENLOOM_TABLE = {
+    .floats = {.band = kFloatBand,
+               .token_bytes = float_token_bytes,
+               .prepare = prepare_float,
+               .multiply = multiply_float,
+               .exercise = exercise_float,
+               .pays = float_pays},
+    .pack_floats = pack_floats,
+    .pack_rounded = pack_rounded,
+    .pack_codes = pack_codes,
+    .read_row = read_row,
+    .finish = finish,
+    .normalise = normalise,
+    .rotate = rotate,
+    .remember = remember,
+    .attend = attend,
+    .merge = merge,
+    .conclude = conclude,
+    .peak = peak,
+    .weigh = weigh,
+    .collect = collect,
+    .read_memory = read_memory,
+};
+
+}  // namespace tokenloom
