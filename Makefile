@@ -29,6 +29,7 @@ full: lint
 
 LLAMA_BENCH ?= llama-bench
 race: .venv-dev/installed
+	$(DEV) pip install --quiet openvino-genai
 	$(DEV) python -m benchmarks.race $(LLAMA_BENCH) $(ARGS)
 
 clean:

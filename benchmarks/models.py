@@ -1,6 +1,7 @@
 """The models that are measured, as Transformers folders and as GGUF files with the same weights."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from benchmarks import large
 from tokenloom.checkpoint import hub
 from tokenloom.checkpoint.safetensors import read_safetensors
 
@@ -58,6 +60,25 @@ def folder_of(name: str, store: Path) -> Path:
         with _whole_or_absent(store / name) as partial:
             _write_random_1b(partial)
     return store / name
+
+
+def gptq_1b(store: Path) -> Path:
+    """The 1B shape in 4-bit GPTQ, with groups of 128."""
+    if not (store / "1B-GPTQ").exists():
+        with _whole_or_absent(store / "1B-GPTQ") as partial:
+            shutil.rmtree(partial, ignore_errors=True)
+            large.write_random_gptq(partial, large.ONE_B._replace(vocab_size=49152))
+    return store / "1B-GPTQ"
+
+
+def prefill_work(folder: Path) -> int:
+    """The matrices' multiply-adds for a prompt's token. In the last layer it needs only the attention's inputs."""
+    last = json.loads((folder / "config.json").read_text())["num_hidden_layers"] - 1
+    return sum(
+        tensor.size
+        for name, tensor in read_safetensors(folder / "model.safetensors").items()
+        if "_proj" in name and not re.search(rf"\.{last}\.(mlp|self_attn\.o_proj)", name)
+    )
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:

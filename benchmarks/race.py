@@ -1,77 +1,117 @@
-"""Runs Tokenloom and llama.cpp in turn on the same models and threads, and prints the ratios."""
+"""Runs Tokenloom, llama.cpp, OpenVINO GenAI and transformers in turn on the same models and threads."""
 
 import argparse
+import importlib.util
 import json
+import os
 import shutil
-import statistics
-import subprocess
 import sys
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from benchmarks import models
+from benchmarks import models, report
+from benchmarks.llama_cpp import LlamaCpp, output_of
+from tokenloom.backends.cpu.runtime import choose_isa
 
-FORMATS = {"Q4_0": ["--bits", "4"], "Q8_0": ["--bits", "8"], "BF16": []}
-PROMPT_TOKENS, NEW_TOKENS = 512, 64
+_BOTH = ["prefill", "decode"]
+FILES = {
+    ("1B", "Q4_0"): [*_BOTH, "batch"],
+    ("1B", "Q4_K_M"): [*_BOTH, "batch"],
+    ("1B", "Q8_0"): _BOTH,
+    ("1B", "Q2_K"): _BOTH,
+    ("1B", "BF16"): _BOTH,
+    ("360M", "Q4_0"): [*_BOTH, "deep prefill", "deep decode"],
+    ("360M", "Q8_0"): _BOTH,
+    ("360M", "BF16"): _BOTH,
+    **{("135M", kind): _BOTH for kind in ("Q4_0", "Q8_0", "BF16")},
+}
+_ROUNDED = {"Q4_0": 4, "Q8_0": 8}
+_AVX2_ONLY = {"TOKENLOOM_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
 
 
-def _json_from(*command: object) -> Any:
-    result = subprocess.run([str(part) for part in command], capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(f"{command[0]} failed:\n{result.stderr}")
-    return json.loads(result.stdout)
+class Race:
+    """`results` has the best of the rounds for each "engine/model/weights", and is what the report reads."""
+
+    def __init__(self, llama_bench: Path, options: argparse.Namespace, environment: dict[str, str]) -> None:
+        self._peer = LlamaCpp(llama_bench)
+        self._options = options
+        self._environment = os.environ | environment
+        self.results: dict[str, Any] = {"threads": options.threads, "runs": {}, "work": {}}
+
+    def _keep(self, key: str, run: dict[str, Any]) -> None:
+        earlier = self.results["runs"].get(key, run)["rates"]
+        run["rates"] = {work: max(rate, earlier.get(work, 0)) for work, rate in run["rates"].items()}
+        self.results["runs"][key] = run
+        print(key, ", ".join(f"{work} {rate:.4g}" for work, rate in run["rates"].items()), file=sys.stderr, flush=True)
+
+    def _run(self, key: str, **arguments: Any) -> None:
+        request = json.dumps(arguments | {"threads": self._options.threads}, default=str)
+        command = [sys.executable, "-m", "benchmarks.runners", key.partition("/")[0], request]
+        self._keep(key, json.loads(output_of(*command, env=self._environment).splitlines()[-1]))
+
+    def round(self, first: bool) -> None:
+        options, store = self._options, self._options.store
+        for name in options.models:
+            folder = models.folder_of(name, store)
+            self.results["work"][name] = models.prefill_work(folder)
+            self._run("limits")
+            for kind in (kind for kind in options.formats if (name, kind) in FILES):
+                works, file = FILES[name, kind], models.gguf_of(name, kind, store, self._peer.beside("llama-quantize"))
+                self._run(f"tokenloom/{name}/{kind}", path=file, works=works)
+                self._keep(f"llama.cpp/{name}/{kind}", self._peer.run(file, works, options.threads))
+                if bits := _ROUNDED.get(kind):
+                    self._run(f"tokenloom/{name}/{kind}/bits={bits}", path=folder, works=_BOTH, bits=bits)
+                if (name, kind) == ("1B", "Q4_0"):
+                    self._run(f"tokenloom/{name}/{kind}/GPTQ", path=models.gptq_1b(store), works=_BOTH)
+                if "openvino" in options.peers:
+                    self._run(f"openvino/{name}/{kind}", path=file, works=works)
+            if first and "transformers" in options.peers:
+                self._run(f"transformers/{name}", path=folder, works=_BOTH)
 
 
-def _race(llama_bench: str, folder: Path, file: Path, kind: str, threads: int, rounds: int) -> tuple[list[str], str]:
-    """One row of the table, and what ran. Each figure is the median of the rounds, in which the engines alternate."""
-    ours = []
-    theirs: dict[str, defaultdict[object, list[float]]] = {"prefill": defaultdict(list), "decode": defaultdict(list)}
-    for _ in range(rounds):
-        sizes = ["--prompt-tokens", PROMPT_TOKENS, "--new-tokens", NEW_TOKENS, "--repeats", 1]
-        bench = [sys.executable, "-m", "tokenloom", "bench", folder, *FORMATS[kind]]
-        ours.append(_json_from(*bench, *sizes, "--threads", threads, "--json"))
-        sizes = ["-p", PROMPT_TOKENS, "-n", NEW_TOKENS, "-r", 1]
-        for run in _json_from(llama_bench, "-m", file, *sizes, "-t", threads, "-ngl", 0, "-fa", "0,1", "-o", "json"):
-            theirs["prefill" if run["n_prompt"] else "decode"][run["flash_attn"]].append(run["avg_ts"])
+def _program(name: str) -> Path:
+    if not (found := shutil.which(name)):
+        raise argparse.ArgumentTypeError(f"{name} is not a program")
+    return Path(found)
 
-    cells = []
-    for phase, by_setting in theirs.items():
-        rate = statistics.median(result[f"{phase}_rate"] for result in ours)
-        peer = max(map(statistics.median, by_setting.values()))
-        cells += [f"{rate:.1f}", f"{peer:.1f}", f"**{rate / peer:.2f}**"]
-    cells.append(f"{statistics.median(result['bandwidth_share'] for result in ours):.0%}")
-    bandwidth = statistics.median(result["memory_bandwidth"] for result in ours) / 1e9
-    setting = f"{run['cpu_info']}, {threads} threads, {ours[0]['info']['kernels']} kernels, {bandwidth:.0f} GB/s"
-    return cells, f"{setting}; llama.cpp {run['build_commit']}"
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("llama_bench", help="the path of any llama-bench")
-    parser.add_argument("--models", nargs="+", choices=models.NAMES, default=models.NAMES)
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--store", type=Path, default=models.DEFAULT_STORE, help="where the models are kept (9 GB)")
-    args = parser.parse_args()
-    llama_bench = shutil.which(args.llama_bench)
-    if not llama_bench:
-        parser.error(f"{args.llama_bench} is not a program")
-    if args.rounds < 1 or args.threads < 1:
-        parser.error("--rounds and --threads must be at least 1")
-    beside = Path(llama_bench).with_name("llama-quantize")
-    quantizer = beside if beside.exists() else None
+    kinds, peers = list(dict.fromkeys(kind for _, kind in FILES)), ["openvino", "transformers"]
+    parser.add_argument("llama_bench", type=_program, help="the path of any llama-bench")
+    parser.add_argument("--avx2", type=_program, help="a llama-bench built for AVX2 alone: race again, all capped")
+    parser.add_argument("--models", nargs="+", choices=models.NAMES, default=models.NAMES[::-1])
+    parser.add_argument("--formats", nargs="+", choices=kinds, default=kinds)
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="besides llama.cpp")
+    parser.add_argument("--threads", type=_count, default=2)
+    parser.add_argument("--rounds", type=_count, default=2)
+    parser.add_argument("--store", type=Path, default=models.DEFAULT_STORE, help="where the models are kept (10 GB)")
+    parser.add_argument("--write", action="store_true", help="put the table and the chart in docs/performance.md")
+    options = parser.parse_args()
+    if "openvino" in options.peers and not importlib.util.find_spec("openvino_genai"):
+        parser.error("OpenVINO GenAI is not installed. Run pip install openvino-genai, or give --peers transformers")
+    if not options.llama_bench.with_name("llama-quantize").exists():
+        print("There is no llama-quantize beside llama-bench, so the K formats are left out", file=sys.stderr)
+        options.formats = [kind for kind in options.formats if "_K" not in kind]
+    if not options.avx2 and choose_isa().startswith(("avx512", "avxvnni")):
+        print("This CPU has more than AVX2. Give --avx2 for that comparison too", file=sys.stderr)
 
-    files = {
-        (name, kind): models.gguf_of(name, kind, args.store, quantizer) for name in args.models for kind in args.formats
-    }
-    print("| Model | Format | Prefill | llama.cpp | Ratio | Decode | llama.cpp | Ratio | Of bandwidth |")
-    print("| --- | --- |" + " ---: |" * 7)
-    for (name, kind), file in files.items():
-        cells, setting = _race(llama_bench, models.folder_of(name, args.store), file, kind, args.threads, args.rounds)
-        print(f"| {name} | {kind} | {' | '.join(cells)} |", flush=True)
-    print(f"\nTokens a second. {setting}, with the better of its flash-attention settings for each figure.")
+    races = [
+        Race(options.llama_bench, options, {}),
+        *([Race(options.avx2, options, _AVX2_ONLY)] if options.avx2 else []),
+    ]
+    options.store.mkdir(parents=True, exist_ok=True)
+    for index in range(options.rounds):
+        for race in races:
+            race.round(first=index == 0)
+            (options.store / "results.json").write_text(json.dumps([race.results for race in races], indent=1))
+    report.publish([race.results for race in races], options.write)
 
 
 if __name__ == "__main__":

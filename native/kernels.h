@@ -59,11 +59,19 @@ struct Operands {
   size_t token_bytes;
 };
 
-// A two-dimensional array of raw elements, with strides in bytes.
+// element[word] |= (the 32 bits from `bit` of a block & mask) ^ flip. The bit may be as low as -31.
+struct Move {
+  int32_t word, bit;
+  uint32_t mask, flip;
+};
+
+// A two-dimensional array of raw elements, with strides in bytes. Or, with moves, elements gathered from blocks.
 struct Source {
   const uint8_t* data;
   int rows, columns, element_bytes;
   size_t row_stride, column_stride;
+  const Move* moves;
+  int move_count, per_block;
 };
 
 // Quantised weights as a checkpoint holds them, one row per output.
@@ -72,6 +80,8 @@ struct CodeSources {
   int code_bits;
   const int32_t* order;  // packed column i takes code order[i], or is padding if that is negative; may be null
   Source scales, offsets, sub_scales, sub_minimums;
+  Source blocks;  // the bytes that the others are gathered from, if they are
+  int block_bytes;
 };
 
 // out = activation(sums + bias) * (gate_sums + gate_bias) + residual, without the parts that are null.
@@ -112,7 +122,8 @@ struct Multiplier {
 struct FloatKernels {
   Multiplier floats;
 
-  // Each packs one tile. `lanes` is scratch for kLanes words per column of every source, with columns rounded up.
+  // Each packs one tile. `lanes` is scratch for kLanes words per column of every source, with columns rounded up,
+  // and for the rows of any blocks with three words more.
   void (*pack_floats)(const Source& from, const Matrix& to, int tile, uint32_t* lanes);
   void (*pack_rounded)(const Source& from, Number number, const Matrix& to, int tile, uint32_t* lanes);
   void (*pack_codes)(const CodeSources& from, const Matrix& to, int tile, uint32_t* lanes);

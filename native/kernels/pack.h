@@ -82,7 +82,7 @@ void store_small(uint8_t* to, const uint32_t* lanes, int bits) {
 }
 
 template <int Bits>
-void store_quads(uint8_t* step, const U (&quads)[4]) {
+INLINE void store_planes(uint8_t* step, const U (&quads)[4]) {
   U planes[(Bits + 1) / 2] = {};
   UNROLL for (int i = 0; i < 6; ++i) {
     const Field f = kFields<Bits>[i];
@@ -96,12 +96,16 @@ void store_quads(uint8_t* step, const U (&quads)[4]) {
   }
 }
 
+void store_quads(const Matrix& m, uint8_t* step, const U (&quads)[4]) {
+  with_codes(m, [&]<class C>() INLINED { store_planes<C::kStored>(step, quads); });
+}
+
 // Writes one step from `code(column)`, which must fit in the matrix's bits.
 template <class Code>
 INLINE void store_step(const Matrix& m, uint8_t* step, Code code) {
   U quads[4];
   for (int q = 0; q < 4; ++q) quads[q] = code(4 * q) | code(4 * q + 1) << 8 | code(4 * q + 2) << 16 | code(4 * q + 3) << 24;
-  with_codes(m, [&]<class C>() INLINED { store_quads<C::kStored>(step, quads); });
+  store_quads(m, step, quads);
 }
 
 void pack_floats(const Source& from, const Matrix& m, int tile, uint32_t* lanes) {
@@ -118,12 +122,50 @@ void pack_floats(const Source& from, const Matrix& m, int tile, uint32_t* lanes)
   }
 }
 
-void pack_codes(const CodeSources& from, const Matrix& m, int tile, uint32_t* words) {
-  uint32_t* scales = read_lanes(from.words, tile, words);
-  uint32_t* offsets = read_lanes(from.scales, tile, scales);
-  uint32_t* sub_scales = read_lanes(from.offsets, tile, offsets);
-  uint32_t* sub_minimums = read_lanes(from.sub_scales, tile, sub_scales);
-  read_lanes(from.sub_minimums, tile, sub_minimums);
+// The 32 bits from `bit` of each lane's stream of words.
+INLINE U bits_at(const uint32_t* words, size_t bit) {
+  const uint32_t* word = words + bit / 32 * kLanes;
+  const int shift = bit % 32;
+  return shift ? load_words(word) >> shift | load_words(word + kLanes) << (32 - shift) : load_words(word);
+}
+
+// Reads a tile's bytes as words, with one of zeros before and after. Returns the end.
+uint32_t* read_blocks(const Source& s, int tile, uint32_t* lanes) {
+  if (!s.data) return lanes;
+  const int whole = s.columns / 4, rows = least(kLanes, s.rows - tile * kLanes);
+  const uint8_t* first = s.data + tile * kLanes * s.row_stride;
+  store(lanes, U{});
+  read_elements<uint32_t>({s.data, s.rows, whole, 4, s.row_stride, 4, nullptr, 0, 0}, first, rows, lanes + kLanes);
+  uint32_t* tail = lanes + (whole + 1) * kLanes;
+  store(tail, U{});
+  store(tail + kLanes, U{});
+  for (int r = 0; r < rows; ++r) __builtin_memcpy(tail + r, first + r * s.row_stride + 4 * whole, s.columns % 4);
+  return tail + 2 * kLanes;
+}
+
+uint32_t* gather_lanes(const Source& s, const uint32_t* blocks, size_t block_bytes, uint32_t* lanes) {
+  for (int column = 0; column < whole_steps(s.columns); ++column) store(lanes + column * kLanes, U{});
+  size_t start = 32;
+  for (int column = 0; column < s.columns; column += s.per_block, start += 8 * block_bytes) {
+    for (int i = 0; i < s.move_count; ++i) {
+      const Move move = s.moves[i];
+      uint32_t* word = lanes + (column + move.word) * kLanes;
+      store(word, load_words(word) | ((bits_at(blocks, start + move.bit) & move.mask) ^ move.flip));
+    }
+  }
+  return lanes + whole_steps(s.columns) * kLanes;
+}
+
+void pack_codes(const CodeSources& from, const Matrix& m, int tile, uint32_t* blocks) {
+  const auto fill = [&](const Source& s, uint32_t* lanes) {
+    return s.moves ? gather_lanes(s, blocks, from.block_bytes, lanes) : read_lanes(s, tile, lanes);
+  };
+  uint32_t* words = read_blocks(from.blocks, tile, blocks);
+  uint32_t* scales = fill(from.words, words);
+  uint32_t* offsets = fill(from.scales, scales);
+  uint32_t* sub_scales = fill(from.offsets, offsets);
+  uint32_t* sub_minimums = fill(from.sub_scales, sub_scales);
+  fill(from.sub_minimums, sub_minimums);
 
   uint8_t* to = m.data + tile * m.tile_bytes;
   Walk walk(m);
@@ -137,10 +179,16 @@ void pack_codes(const CodeSources& from, const Matrix& m, int tile, uint32_t* wo
       if (m.offset == Offset::zero_point) store_small(header + m.offsets_at, offsets + group * kLanes, m.small_bits);
     }
     const int small_at = walk.index * 2 * m.small_bits;
-    if (from.sub_scales.data) store_small(header + m.sub_scales_at + small_at, sub_scales + block * kLanes, m.small_bits);
-    if (from.sub_minimums.data) store_small(header + m.sub_minimums_at + small_at, sub_minimums + block * kLanes, m.small_bits);
+    if (from.sub_scales.columns) store_small(header + m.sub_scales_at + small_at, sub_scales + block * kLanes, m.small_bits);
+    if (from.sub_minimums.columns) store_small(header + m.sub_minimums_at + small_at, sub_minimums + block * kLanes, m.small_bits);
 
     for (int step = 0; step < steps; ++step, column += kLanes, walk.codes += m.step_bytes) {
+      if (from.code_bits == 8 && !from.order && column + kLanes <= m.columns) {  // the words are quads already
+        U quads[4];
+        UNROLL for (int q = 0; q < 4; ++q) quads[q] = load_words(words + (column / 4 + q) * kLanes);
+        store_quads(m, to + walk.codes, quads);
+        continue;
+      }
       store_step(m, to + walk.codes, [&](int i) INLINED {
         const int index = column + i >= m.columns ? -1 : from.order ? from.order[column + i] : column + i;
         if (index < 0) return U{};

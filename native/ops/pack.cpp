@@ -9,7 +9,7 @@ constexpr int kMaxStride = 1 << 30;
 // A strided view, in elements, of the record's "data".
 Source parse_source(const Args& args, std::string_view name, int rows, int columns, int element_bytes) {
   const Args& view = args.record(name);
-  Source source{nullptr, rows, columns, element_bytes, 0, 0};
+  Source source{nullptr, rows, columns, element_bytes, 0, 0, nullptr, 0, 0};
   source.row_stride = static_cast<size_t>(view.integer("row_stride", 0, kMaxStride)) * element_bytes;
   source.column_stride = static_cast<size_t>(view.integer("column_stride", 0, kMaxStride)) * element_bytes;
   const size_t extent = (rows - 1) * source.row_stride + (columns - 1) * source.column_stride + element_bytes;
@@ -55,6 +55,14 @@ class PackCodes final : public Op {
  public:
   explicit PackCodes(const Args& args) : to_(parse_matrix(args.record("to"), true)) {
     require(to_.bits != 0, "to", "not a quantised format");
+    if (args.has("blocks")) {
+      const int columns = args.integer("block_columns", 1);
+      from_.block_bytes = args.integer("block_bytes", 1, 4096);
+      blocks_ = to_.columns / columns;
+      require(to_.columns % columns == 0 && int64_t{blocks_} * from_.block_bytes <= kMaxSize, "blocks", "do not fill the rows");
+      from_.blocks = parse_source(args, "blocks", to_.rows, blocks_ * from_.block_bytes, 1);
+      require(from_.blocks.column_stride == 1, "blocks", "must be contiguous");
+    }
     from_.code_bits = args.integer("code_bits", to_.bits, 8);
     int codes = to_.columns;
     if (args.has("order")) {
@@ -65,22 +73,22 @@ class PackCodes final : public Op {
       require(last >= 0 && last < kMaxSize, "order", "out of range");
       codes = last + 1;
     }
-    from_.words = parse_source(args, "words", to_.rows, ceil_div(codes * from_.code_bits, 32), 4);
+    from_.words = parse_field(args, "words", ceil_div(codes * from_.code_bits, 32), 4);
 
     const int groups = ceil_div(to_.columns, to_.group), blocks = ceil_div(to_.columns, to_.block);
-    from_.scales = parse_source(args, "scales", to_.rows, groups, bytes_of(to_.number));
+    from_.scales = parse_field(args, "scales", groups, bytes_of(to_.number));
     if (to_.offset != Offset::centre) {
       const int bytes = to_.offset == Offset::minimum ? bytes_of(to_.number) : 1;
-      from_.offsets = parse_source(args, "offsets", to_.rows, groups, bytes);
+      from_.offsets = parse_field(args, "offsets", groups, bytes);
     }
     if (to_.has_sub_scales) {
-      from_.sub_scales = parse_source(args, "sub_scales", to_.rows, blocks, 1);
-      if (to_.offset == Offset::minimum) from_.sub_minimums = parse_source(args, "sub_minimums", to_.rows, blocks, 1);
+      from_.sub_scales = parse_field(args, "sub_scales", blocks, 1);
+      if (to_.offset == Offset::minimum) from_.sub_minimums = parse_field(args, "sub_minimums", blocks, 1);
     }
   }
 
   void run(const Context& c) override {
-    size_t bytes = 0;
+    size_t bytes = lane_bytes(from_.blocks.columns / 4 + 3);
     for (const Source* s : {&from_.words, &from_.scales, &from_.offsets, &from_.sub_scales, &from_.sub_minimums}) {
       bytes += lane_bytes(s->columns);
     }
@@ -89,8 +97,23 @@ class PackCodes final : public Op {
   }
 
  private:
+  Source parse_field(const Args& args, std::string_view name, int columns, int element_bytes) {
+    if (!blocks_) return parse_source(args, name, to_.rows, columns, element_bytes);
+    const int words = args.record(name).integer("words", 1);
+    const auto given = args.record(name).array<const Move>("moves", 1);
+    require(int64_t{words} * blocks_ == columns && given.size() <= kMaxSize, name, "does not match the blocks");
+    const std::vector<Move>& moves = moves_.emplace_back(given.begin(), given.end());
+    for (const Move& move : moves) {
+      require(move.word >= 0 && move.word < words && move.bit > -32 && move.bit < 8 * from_.block_bytes, name,
+              "a move is outside its block");
+    }
+    return {nullptr, to_.rows, columns, element_bytes, 0, 0, moves.data(), static_cast<int>(moves.size()), words};
+  }
+
   Matrix to_;
   CodeSources from_{};
+  int blocks_ = 0;  // in a row
+  std::vector<std::vector<Move>> moves_;
   std::vector<int32_t> order_;
 };
 

@@ -92,9 +92,7 @@ def test_attention_does_not_depend_on_kernels_or_chunks(runtime, shape, width):
 def test_attending_for_the_wanted_rows_alone(runtime, wanted):
     shape = Shape(2, 1, 8)
     qkv = shape.inputs(530)
-    assert_same_bits(
-        shape.attend(runtime, qkv, [530], 2, wanted), shape.attend(PORTABLE, qkv, [530], 2)[-wanted:]
-    )
+    assert_same_bits(shape.attend(runtime, qkv, [530], 2, wanted), shape.attend(PORTABLE, qkv, [530], 2)[-wanted:])
 
 
 def test_a_later_nan_does_not_reach_earlier_tokens(runtime):

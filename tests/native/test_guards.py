@@ -16,6 +16,7 @@ from support.native import FORMATS, PORTABLE, rows, sequence
 from tokenloom import _native
 from tokenloom.backends import Sampling
 from tokenloom.backends.cpu import sampling
+from tokenloom.checkpoint.gguf_types import TYPES
 
 
 def valid_calls():
@@ -31,6 +32,7 @@ def valid_calls():
     part = {"matrix": matrix("4-bit-sub-minimums"), "bias": vector[:20], "order": np.arange(48, dtype=np.int32)}
     heads = {"heads": 4, "key_heads": 1, "dim": 8, "scale": 1.0, "element_bytes": 2, "slopes": vector[:4]}
     sources = dict.fromkeys(["words", "scales", "offsets", "sub_scales", "sub_minimums"], source)
+    blocks = native.empty_matrix(FORMATS["4-bit"], 20, 96)
     ops = {
         "embed": {"table": matrix("table"), "out": buffer(48), "by_position": False},
         "norm": {"in": buffer(48), "out": buffer(48), "weight": vector, "bias": vector, "epsilon": 1e-5},
@@ -43,6 +45,9 @@ def valid_calls():
         "sample": {"in": buffer(48, True)},
         "pack_floats": {"from": source, "number": "float32", "to": matrix("4-bit")},
         "pack_codes": sources | {"to": matrix("2-bit-sub-minimums"), "code_bits": 2, "order": part["order"]},
+        "pack_codes from blocks": {"to": blocks, "code_bits": 8, "block_columns": 32, "block_bytes": 18}
+        | {"blocks": native.view(np.ones((20, 54), np.uint8))}
+        | {name: gather._asdict() for name, gather in TYPES[2].blocks.gathers.items()},
         "powers": {"base": 2.0, "exponents": np.ones(3), "out": np.ones(3)},
     }
     options = sampling.sampling_args(Sampling(1, top_k=3, repetition_penalty=2.0, bias={3: 1.0}), 48)
@@ -52,7 +57,7 @@ def valid_calls():
 
 def call(runtime, op, request):
     program = runtime.program()
-    program.add(op, request["args"])
+    program.add(op.split()[0], request["args"])
     program.run(request["step"])
 
 

@@ -4,7 +4,6 @@ import math
 import re
 from pathlib import Path
 
-from tokenloom.checkpoint.bit_fields import gather
 from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.files import FETCH_AGAIN
@@ -24,7 +23,6 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
-_ELEMENT_BYTES = {"words": 4, "scales": 2, "offsets": 2}
 
 
 def _read_parts(path: Path) -> GgufFile:
@@ -80,13 +78,14 @@ def _weight(tensor: GgufTensor, data: memoryview, order: list[int] | None) -> Te
     def read(first: int, count: int) -> dict[str, View]:
         if not kind.fields:
             return {"floats": View(rows(first, count), tensor.shape[1], 1)}
-        fields = gather(rows(first, count), kind.block_bytes, kind.fields)
-        return {name: View(f, len(f) // count // _ELEMENT_BYTES.get(name, 1), 1) for name, f in fields.items()}
+        return {"blocks": View(rows(first, count), row_bytes, 1)}
 
     if len(tensor.shape) == 1:
         return Tensor(tensor.name, tensor.file, rows(0, height), kind.encoding.number, row_bytes, (height,), (1,))
     shape = (height, tensor.shape[1])
-    return Matrix(shape, kind.encoding, read, (tensor.file,), code_bits=8, group_size=kind.encoding.group)
+    return Matrix(
+        shape, kind.encoding, read, (tensor.file,), code_bits=8, group_size=kind.encoding.group, blocks=kind.blocks
+    )
 
 
 def _translate(family: Family, config: Config, tensor: GgufTensor) -> tuple[str, Tensor | Matrix]:

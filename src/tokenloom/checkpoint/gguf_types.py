@@ -3,12 +3,14 @@
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from tokenloom.checkpoint.bit_fields import Bits, Value, joined, runs
-from tokenloom.checkpoint.matrix import Encoding
+from tokenloom.checkpoint.bit_fields import Bits, Gather, Value, joined, runs
+from tokenloom.checkpoint.matrix import Blocks, Encoding
 
 _IQ4_TABLE = array("b", [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]).tobytes()
 _SIGN = 0x80  # inverting it adds 128 to a signed byte, or negates a float
+_BYTES_PER_WORD = {"words": 4, "scales": 2, "offsets": 2}
 
 UNREAD = {
     9: "Q8_1", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 21: "IQ3_S", 22: "IQ2_S",
@@ -19,13 +21,18 @@ UNREAD = {
 
 @dataclass(frozen=True)
 class TensorType:
-    """`fields` says where a block keeps what `Matrix.read` gives: a byte for each code, and two for a float."""
+    """`fields` says where a block keeps each part of its encoding: a byte for each code, and two for a float."""
 
     name: str
     block: int
     block_bytes: int
     encoding: Encoding
     fields: Mapping[str, Sequence[Value]] = field(default_factory=dict)
+
+    @cached_property
+    def blocks(self) -> Blocks | None:
+        gathers = {name: Gather.of(values, _BYTES_PER_WORD.get(name, 1)) for name, values in self.fields.items()}
+        return Blocks(self.block, self.block_bytes, gathers) if gathers else None
 
 
 def _half(at: int, flip: int = 0) -> list[Value]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from tokenloom.checkpoint.bit_fields import Gather
 from tokenloom.checkpoint.tensor import MappedFile, Tensor
 
 if TYPE_CHECKING:
@@ -44,13 +45,22 @@ class View(NamedTuple):
         return cls(tensor.data[first * tensor.strides[0] * tensor.item_bytes :], *tensor.strides)
 
 
+class Blocks(NamedTuple):
+    """Rows made of fixed-size blocks, each of which holds every part of its columns' encoding."""
+
+    columns: int
+    bytes: int
+    gathers: Mapping[str, Gather]
+
+
 @dataclass(frozen=True, eq=False)
 class Matrix:
     """[outputs, inputs].
 
     `read(first, count)` gives those rows' "floats", or else their "words" (a stream of `code_bits` codes), "scales",
-    and whichever of "offsets", "sub_scales" and "sub_minimums" the encoding has. With an `order`, groups are runs of
-    the columns that it lists, where -1 is padding. `group_size` is the file's own, for users to see.
+    and whichever of "offsets", "sub_scales" and "sub_minimums" the encoding has. With `blocks`, it gives their
+    bytes as "blocks" instead. With an `order`, groups are runs of the columns that it lists, where -1 is padding.
+    `group_size` is the file's own, for users to see.
     """
 
     shape: tuple[int, int]
@@ -60,6 +70,7 @@ class Matrix:
     code_bits: int = 0
     order: memoryview | None = None
     group_size: int | None = None
+    blocks: Blocks | None = None
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:

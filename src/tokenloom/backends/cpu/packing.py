@@ -56,6 +56,9 @@ class PackedMatrix:
         for rows, views in source.chunks(_native.TILE_ROWS):
             args: dict[str, Any] = {name: view._asdict() for name, view in views.items()}
             args["to"] = self.args | {"rows": rows, "data": memory}
+            if blocks := source.blocks:
+                args |= {name: gather._asdict() for name, gather in blocks.gathers.items()}
+                args |= {"block_columns": blocks.columns, "block_bytes": blocks.bytes}
             if source.encoding.bits:
                 runtime.run("pack_codes", args | {"code_bits": source.code_bits, "order": source.order})
             else:
