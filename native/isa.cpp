@@ -4,6 +4,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__APPLE__)
 #include <sys/sysctl.h>
 #else
@@ -15,11 +17,24 @@ namespace tokenloom {
 
 extern const FloatKernels floats_portable, floats_avx2, floats_avx512, floats_avx512bf16, floats_neon;
 extern const Multiplier integers_portable, integers_avx2, integers_avxvnni, integers_avx512, integers_avx512vnni,
-    integers_neon, integers_i8mm;
+    tiles_amx, integers_neon, integers_i8mm;
 
 namespace {
 
 #if defined(__x86_64__)
+// Linux lets a process use the tile registers only once it has asked.
+bool may_use_amx() {
+#if defined(__linux__)
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  constexpr unsigned kTilesAndBytes = 3u << 24;
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kTilesAndBytes) == kTilesAndBytes &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
 std::vector<Isa> detect() {
   unsigned eax, ebx, ecx = 0, edx;
   __get_cpuid(1, &eax, &ebx, &ecx, &edx);
@@ -33,7 +48,8 @@ std::vector<Isa> detect() {
           {"avxvnni", {floats_avx2, integers_avxvnni}, avx_vnni},
           {"avx512bw", {floats_avx512, integers_avx512}, avx512},
           {"avx512vnni", {floats_avx512, integers_avx512vnni}, vnni},
-          {"avx512bf16", {floats_avx512bf16, integers_avx512vnni}, vnni && __builtin_cpu_supports("avx512bf16")}};
+          {"avx512bf16", {floats_avx512bf16, integers_avx512vnni}, vnni && __builtin_cpu_supports("avx512bf16")},
+          {"amx", {floats_avx512, tiles_amx}, vnni && may_use_amx()}};
 }
 #else
 #if defined(__APPLE__)

@@ -160,7 +160,7 @@ runpy.run_module("tokenloom", run_name="__main__")
 """
 
 
-@pytest.mark.parametrize("module", ["click", "jinja2"])
+@pytest.mark.parametrize("module", ["click", "tokenizers", "jinja2"])
 def test_ctrl_c_during_an_import_leaves_no_traceback(toy, module):
     command = [sys.executable, "-c", INTERRUPT_AT_IMPORT, module, "generate", toy("llama"), "Hi"]
     result = subprocess.run(command, capture_output=True)

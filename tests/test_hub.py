@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -76,7 +77,7 @@ def test_only_the_files_needed_are_fetched_and_only_once(hub):
     assert not any(name.endswith(".safetensors") for name in small)
 
     first = hub.run("print(tokenloom.load('owner/toy').info.family)")
-    assert (first.stdout, "100%" in first.stderr) == ("llama\n", True)
+    assert first.stdout == "llama\n"
     assert small | hub.downloads() == {path.name for path in hub.folder.iterdir()}
 
     again = hub.run("import sys; tokenloom.load('owner/toy'); print('huggingface_hub' in sys.modules)")
@@ -85,6 +86,11 @@ def test_only_the_files_needed_are_fetched_and_only_once(hub):
     assert hub.run("tokenloom.load('owner/toy', revision='main')").returncode == 0
     assert (bool(hub.requests), hub.downloads()) == (True, set())
     assert hub.run("tokenloom.load('owner/toy', revision='main')", HF_HUB_OFFLINE="1").returncode == 0
+
+
+def test_a_terminal_is_shown_the_progress_of_a_download(hub):
+    script = "import sys; sys.stderr.isatty = lambda: True; tokenloom.load('owner/toy')"
+    assert re.search(r"safetensors: 100%.*B/s", hub.run(script).stderr)
 
 
 def test_an_unknown_family_is_refused_before_its_weights_are_fetched(hub):

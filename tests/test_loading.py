@@ -152,6 +152,7 @@ def test_a_model_does_not_depend_on_its_files_once_loaded(copy_of):
         ({"group_size": 64}, "group_size needs bits"),
         ({"bits": 4, "group_size": 24}, "multiple of 16"),
         ({"bits": 4, "group_size": 0}, "multiple of 16"),
+        ({"cache_bits": 4}, "8, 16 or 32"),
         ({"precision": "half"}, "'fast' or 'exact'"),
         ({"threads": 0}, "threads"),
         ({"device": "cuda"}, "device must be 'cpu'"),

@@ -14,7 +14,7 @@ SETTINGS = [
     ("llama", {"bits": 4}),
     ("llama3", {}),
     ("llama-linear-biases", {"precision": "exact", "bits": 3}),
-    ("bloom", {"bits": 8}),
+    ("bloom", {"bits": 8, "cache_bits": 8}),
     ("gpt2", {"bits": 2, "group_size": 64}),
     ("gpt2-options", {"precision": "exact"}),
 ]

@@ -19,36 +19,11 @@ struct Factors {
 };
 static_assert(sizeof(Factors) == kCellBytes && 255 * 127 * kMaxBlock < 1 << 22);
 
-// Whether the values are stored in 16 bits, for panels.h's ShortPanel.
-INLINE bool as_shorts([[maybe_unused]] const Operands& o) {
-#if defined(TOKENLOOM_SHORT_OPERANDS)
-  return o.byte_codes && o.tokens > kDirectTokens;
-#else
-  return false;
-#endif
-}
-
-// Stores a step's values, and returns what they add to an integer sum whatever the codes are.
-template <bool AsShorts>
-INLINE U store_values(uint8_t* cell, U values) {
-#if defined(TOKENLOOM_SHORT_OPERANDS)
-  if constexpr (AsShorts) {
-    UNROLL for (int i = 0; i < kParts; ++i) {
-      const Words x = values.part[i];
-      to_shorts(cell + 16 * i, x);
-      values.part[i] = x * __builtin_shufflevector(x, Words{}, 2, 3, 8, 8, 6, 7, 8, 8);
-    }
-    return values;
-  }
-#endif
-  store_bytes(cell, values);
-  return U{};
-}
-
 // Sixteen blocks at a time, in passes, so that their scales share a vector and no block waits on the one before.
-template <bool AsShorts>
-INLINE void quantise(const float* row, const Operands o, uint8_t* cell, int stride) {
-  const uint32_t centre = o.centre - (o.byte_codes && kSignedBytes && !AsShorts ? 128 : 0);
+// `store_step(cell, values)` moves on to a step's cell and fills it. It returns what those values add to an integer
+// sum whatever the codes are.
+template <class StoreStep>
+INLINE void quantise(const float* row, const Operands o, uint32_t centre, uint8_t* cell, int stride, StoreStep store_step) {
   for (int first = 0; first < o.columns; first += kLanes * o.block) {
     const int blocks = least(kLanes, (o.columns - first + o.block - 1) / o.block);
     const auto each_vector = [&](int block, auto use) INLINED {
@@ -72,7 +47,7 @@ INLINE void quantise(const float* row, const Operands o, uint8_t* cell, int stri
       each_vector(b, [&](F x, int column) INLINED {
         prefetch(row, sizeof(float) * (column + kLanes * o.block));
         const U values = nearest_int(x * inverses[b]);
-        surplus = surplus + store_values<AsShorts>(cell += stride, values);
+        surplus = surplus + store_step(cell, values);
         sums = sums + values;
       });
       const uint32_t sum = sum_of(sums);
@@ -82,16 +57,41 @@ INLINE void quantise(const float* row, const Operands o, uint8_t* cell, int stri
   }
 }
 
-size_t int_token_bytes(const Operands& o) {
+// Whether the values are stored in 16 bits, for panels.h's ShortPanel.
+INLINE bool as_shorts([[maybe_unused]] const Operands& o) {
+#if defined(TOKENLOOM_SHORT_OPERANDS)
+  return o.byte_codes && o.tokens > kDirectTokens;
+#else
+  return false;
+#endif
+}
+
+inline size_t int_token_bytes(const Operands& o) {
   const size_t cells = (o.columns + kLanes - 1) / kLanes + (o.columns + o.block - 1) / o.block;
   return cells * kCellBytes * (as_shorts(o) ? 2 : 1);
 }
 
-void prepare_int(const float* row, const Operands& o, int token) {
+inline void prepare_int(const float* row, const Operands& o, int token) {
   const int place = token % kIntBand, width = least(kIntBand, o.tokens - (token - place));
-  uint8_t* cells = o.data + (token - place) * o.token_bytes;
-  if (as_shorts(o)) return quantise<true>(row, o, cells + place * 2 * kCellBytes, width * 2 * kCellBytes);
-  quantise<false>(row, o, cells + place * kCellBytes, width * kCellBytes);
+  const int cell_bytes = as_shorts(o) ? 2 * kCellBytes : kCellBytes, stride = width * cell_bytes;
+  uint8_t* first = o.data + (token - place) * o.token_bytes + place * cell_bytes;
+#if defined(TOKENLOOM_SHORT_OPERANDS)
+  if (as_shorts(o)) {
+    return quantise(row, o, o.centre, first, stride, [&](uint8_t*& cell, U values) INLINED {
+      cell += stride;
+      UNROLL for (int i = 0; i < kParts; ++i) {
+        const Words x = values.part[i];
+        to_shorts(cell + 16 * i, x);
+        values.part[i] = x * __builtin_shufflevector(x, Words{}, 2, 3, 8, 8, 6, 7, 8, 8);
+      }
+      return values;
+    });
+  }
+#endif
+  quantise(row, o, o.centre - (o.byte_codes && kSignedBytes ? 128 : 0), first, stride, [&](uint8_t*& cell, U values) INLINED {
+    store_bytes(cell += stride, values);
+    return U{};
+  });
 }
 
 }  // namespace

@@ -10,7 +10,6 @@
 namespace tokenloom {
 namespace {
 
-constexpr int kIntPanelSteps = 32;  // so that a panel stays in L1
 static_assert(kIntPanelSteps * kIntTiles * (PanelFor<8>::run_bytes(1) + 128) <= kPanelBytes);
 
 // Adds one block of `steps` steps. `weights` is left at its scales.
@@ -91,33 +90,6 @@ __attribute__((noinline)) void multiply_direct(const Matrix& matrix, int first, 
     position += steps / Run::kSteps * run_bytes;
     cells += (steps + 1) * T * kCellBytes;
   }
-}
-
-// A panel holds, for each block: each run of each of R tiles, R scales, and R offsets if there are any.
-template <class Format, class Panel>
-__attribute__((noinline)) void unpack_panel(const Matrix& matrix, const Tiles<kIntTiles>& tiles, Walk& position, int steps,
-                                            uint8_t* panel) {
-  using C = typename Format::Codes;
-  constexpr int R = kIntTiles, kSteps = Format::Run::kSteps;
-  const Matrix m = Format::pin(matrix);
-  Walk walk = position;
-  for (const int end = walk.steps_left - steps; walk.steps_left > end;) {
-    int left = walk.enter(m);
-    do {
-      UNROLL for (int r = 0; r < R; ++r, panel += Panel::run_bytes(kSteps)) {
-        const uint8_t* codes = tiles.tile[r] + walk.codes;
-        Panel::template store_run<kSteps>(panel, [&](int i) INLINED { return C::quad(m, codes + i / 4 * C::kStepBytes, i % 4); });
-      }
-      walk.codes += kSteps * C::kStepBytes;
-    } while (!Format::Run::kSingle && (left -= kSteps));
-    UNROLL for (int r = 0; r < R; ++r) {
-      const F scale = walk.scale(m, tiles.tile[r]);
-      store(panel + 64 * r, scale);
-      if (m.offset != Offset::centre) store(panel + 64 * (R + r), walk.offset(m, tiles.tile[r], scale));
-    }
-    panel += 64 * R * (m.offset != Offset::centre ? 2 : 1);
-  }
-  position = walk;
 }
 
 template <class Panel, int Steps>

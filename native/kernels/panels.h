@@ -2,9 +2,39 @@
 #pragma once
 
 #include "int_operands.h"
+#include "strip.h"
 
 namespace tokenloom {
 namespace {
+
+constexpr int kIntPanelSteps = 32;  // so that a panel stays in L1
+
+// A panel holds, for each block: each run of each of R tiles, R scales, and R offsets if there are any.
+template <class Format, class Panel>
+__attribute__((noinline)) void unpack_panel(const Matrix& matrix, const Tiles<kIntTiles>& tiles, Walk& position, int steps,
+                                            uint8_t* panel) {
+  using C = typename Format::Codes;
+  constexpr int R = kIntTiles, kSteps = Format::Run::kSteps;
+  const Matrix m = Format::pin(matrix);
+  Walk walk = position;
+  for (const int end = walk.steps_left - steps; walk.steps_left > end;) {
+    int left = walk.enter(m);
+    do {
+      UNROLL for (int r = 0; r < R; ++r, panel += Panel::run_bytes(kSteps)) {
+        const uint8_t* codes = tiles.tile[r] + walk.codes;
+        Panel::template store_run<kSteps>(panel, [&](int i) INLINED { return C::quad(m, codes + i / 4 * C::kStepBytes, i % 4); });
+      }
+      walk.codes += kSteps * C::kStepBytes;
+    } while (!Format::Run::kSingle && (left -= kSteps));
+    UNROLL for (int r = 0; r < R; ++r) {
+      const F scale = walk.scale(m, tiles.tile[r]);
+      store(panel + 64 * r, scale);
+      if (m.offset != Offset::centre) store(panel + 64 * (R + r), walk.offset(m, tiles.tile[r], scale));
+    }
+    panel += 64 * R * (m.offset != Offset::centre ? 2 : 1);
+  }
+  position = walk;
+}
 
 // Adds a run's dot products. `quad(r, i)` gives quad i of the run for tile r.
 template <int Bits, int Steps, int R, int T, class Quad>

@@ -112,7 +112,9 @@ class Linear final : public Op {
   }
 
   void prepare(const Context& c, int tokens) {
-    const auto bytes_for = [&](const Input& input) { return (tokens * input.operands.token_bytes + 63) / 64 * 64; };
+    const auto bytes_for = [&](const Input& input) {
+      return (round_up(tokens, input.multiplier(c.kernels).band) * input.operands.token_bytes + 63) / 64 * 64;
+    };
     size_t bytes = 0, longest_order = 0;
     for (Input& input : inputs_) {
       input.operands.tokens = tokens;

@@ -1,12 +1,30 @@
 """Fast, reproducible language-model inference. These names are the whole public interface."""
 
-from tokenloom.errors import ArgumentError, CheckpointError, GenerationError, OutOfMemoryError, TokenloomError
-from tokenloom.loading import load, load_tokenizer
-from tokenloom.model import Model
-from tokenloom.options import Request
-from tokenloom.results import Completion, ModelInfo, Piece, Timings, Token, Usage
-from tokenloom.streams import AsyncStream, Stream
-from tokenloom.tokenizer import Tokenizer
+import importlib
+
+TYPE_CHECKING = False  # as in typing, which is slow to import
+if TYPE_CHECKING:
+    from tokenloom.errors import ArgumentError, CheckpointError, GenerationError, OutOfMemoryError, TokenloomError
+    from tokenloom.loading import load, load_tokenizer
+    from tokenloom.model import Model
+    from tokenloom.options import Request
+    from tokenloom.results import Completion, ModelInfo, Piece, Timings, Token, Usage
+    from tokenloom.streams import AsyncStream, Stream
+    from tokenloom.tokenizer import Tokenizer
+else:
+
+    def __getattr__(name: str) -> object:
+        """The names are imported at first use, so that the command can take charge of Ctrl-C before any slow import."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        for module in ("errors", "results", "options", "tokenizer", "streams", "model", "loading"):
+            if name in (found := vars(importlib.import_module(f"{__name__}.{module}"))):
+                return globals().setdefault(name, found[name])
+        raise AssertionError(name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "ArgumentError",

@@ -96,7 +96,7 @@ const Kernels& choose(const std::string& name) {
   for (const Isa& isa : instruction_sets()) {
     if (name != std::string(isa.name) + "-emulated") continue;
     emulate_instructions();
-    return *isa.kernels;
+    return isa.kernels;
   }
   return kernels_for(name);
 }

@@ -156,6 +156,7 @@ def full(request):
         ("x86-without-avx512", ["portable", "avx2"]),
         ("arm-without-dot-products", ["portable"]),
         ("arm-neon", ["portable", "neon"]),
+        ("arm-i8mm", ["portable", "neon", "i8mm"]),
     ],
 )
 def test_a_cpu_is_offered_only_what_it_can_run(target, offered):
@@ -166,11 +167,11 @@ def test_a_cpu_is_offered_only_what_it_can_run(target, offered):
 def test_kernels_export_nothing_but_their_table():
     """Or the linker could give a plain CPU some helper's AVX-512 copy."""
     replay.driver("x86")
-    objects = list((replay.ROOT / "build/replay-x86").glob("**/table.cpp.o"))
-    assert len(objects) == 5
+    objects = list((replay.ROOT / "build/replay-x86").glob("**/kernels/*.cpp.o"))
+    assert len(objects) == 10
     for path in objects:
         (symbol,) = subprocess.check_output(["nm", "--defined-only", "--extern-only", path], text=True).splitlines()
-        assert "kernels_" in symbol
+        assert path.parents[2].stem in symbol
 
 
 @pytest.mark.usefixtures("full")

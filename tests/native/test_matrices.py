@@ -97,14 +97,14 @@ def test_products_do_not_depend_on_the_kernels_or_the_batch(runtime, rng, name, 
 @pytest.mark.parametrize("name", ["4-bit", "8-bit", "bfloat16"])
 @pytest.mark.parametrize("tokens", [265, 530])
 def test_several_slabs_of_tokens(runtime, rng, name, tokens):
-    matrix, _ = random_matrix(PORTABLE, rng, FORMATS[name], 70, 40)
-    x = activations(rng, tokens, 40)
+    matrix, _ = random_matrix(PORTABLE, rng, FORMATS[name], 70, 60)
+    x = activations(rng, tokens, 60)
     alone = np.vstack([linear(PORTABLE, row[None], [matrix]) for row in x])
     assert_same_bits(linear(runtime, x, [matrix]), alone)
 
 
 @pytest.mark.parametrize("name", CODE_FORMATS)
-@pytest.mark.parametrize("tokens", [2, 6])
+@pytest.mark.parametrize("tokens", [2, 18])
 def test_extreme_codes_do_not_saturate(runtime, rng, name, tokens):
     format = FORMATS[name]
     codes = np.repeat([[0], [2 ** format["bits"] - 1]], 256, axis=1)

@@ -37,6 +37,7 @@ _TRAPPED = {"avx512bf16": "avx512vnni", "avxvnni": "avx2"}
 # name: (build, emulator, instruction set)
 TARGETS = {
     "arm-neon": ("arm", ["qemu-aarch64", "-cpu", "neoverse-n1"], "neon"),
+    "arm-i8mm": ("arm", ["qemu-aarch64", "-cpu", "max,sve=off"], "i8mm"),
     "arm-without-dot-products": ("arm", ["qemu-aarch64", "-cpu", "cortex-a53"], "portable"),
     "x86-without-avx": ("x86", ["qemu-x86_64", "-cpu", "Nehalem"], "portable"),
     # Not qemu, whose conversions flush float16 subnormals in our float mode, as no CPU does.

@@ -94,11 +94,21 @@ def _asking(repository: str) -> Iterator[None]:
 
 
 def _download(repository: str, revision: str, files: list[str]) -> Path:
+    """For small files, so with no progress bars."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Silent(tqdm):
+        def __init__(self, *args: object, **options: object) -> None:
+            super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
     with _asking(repository):
         patterns = [glob.escape(name) for name in files] or [names.CONFIG]  # none could be read as "all"
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, cache_dir=_cache()))
+        return Path(
+            snapshot_download(
+                repository, revision=revision, allow_patterns=patterns, cache_dir=_cache(), tqdm_class=Silent
+            )
+        )
 
 
 def fetch(
@@ -121,7 +131,7 @@ def fetch(
     if cached and (settled or os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")):
         return cached
 
-    from huggingface_hub import list_repo_files
+    from huggingface_hub import hf_hub_download, list_repo_files
 
     try:
         with _asking(repository):
@@ -139,4 +149,7 @@ def fetch(
     layout = find_layout(snapshot, files, choice, where=repository)
     if layout.kind == "transformers":
         vet(snapshot)
-    return _download(repository, snapshot.name, layout.files)
+    with _asking(repository):  # on this thread: snapshot_download makes Ctrl-C wait for the end of the file
+        for name in layout.files:
+            hf_hub_download(repository, name, revision=snapshot.name, cache_dir=_cache())
+    return snapshot
