@@ -54,7 +54,7 @@ struct Operands {
   uint8_t* data;
   Operand kind;
   int columns, block, centre;
-  bool byte_codes;  // whether they meet codes that fill a byte
+  int code_bits;  // of the values that they meet
   int tokens;
   size_t token_bytes;
 };

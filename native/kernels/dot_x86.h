@@ -11,7 +11,7 @@ INLINE Words pinned(Words x) {
 }
 
 #if defined(__AVX512VNNI__) || defined(TOKENLOOM_AVX_VNNI)
-constexpr int dot_class(int) { return 8; }
+constexpr int dot_class(int) { return 4; }
 constexpr int dot_quads(int) { return 1; }
 constexpr int narrow_quads(int) { return 0; }
 constexpr bool kSignedBytes = false;

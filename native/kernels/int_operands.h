@@ -57,10 +57,17 @@ INLINE void quantise(const float* row, const Operands o, uint32_t centre, uint8_
   }
 }
 
+// A few tokens go in two equal bands where a wide one would leave a wasteful rest.
+INLINE int int_band(const Operands& o) {
+  const int widest = widest_band(dot_class(o.code_bits));
+  return widest == 6 && (o.tokens == 7 || o.tokens == 8) ? 4 : widest;
+}
+constexpr int kIntBands = 12;  // tokens that are whole bands of any width
+
 // Whether the values are stored in 16 bits, for panels.h's ShortPanel.
 INLINE bool as_shorts([[maybe_unused]] const Operands& o) {
 #if defined(TOKENLOOM_SHORT_OPERANDS)
-  return o.byte_codes && o.tokens > kDirectTokens;
+  return o.code_bits == 8 && o.tokens > kDirectTokens;
 #else
   return false;
 #endif
@@ -72,7 +79,7 @@ inline size_t int_token_bytes(const Operands& o) {
 }
 
 inline void prepare_int(const float* row, const Operands& o, int token) {
-  const int place = token % kIntBand, width = least(kIntBand, o.tokens - (token - place));
+  const int band = int_band(o), place = token % band, width = least(band, o.tokens - (token - place));
   const int cell_bytes = as_shorts(o) ? 2 * kCellBytes : kCellBytes, stride = width * cell_bytes;
   uint8_t* first = o.data + (token - place) * o.token_bytes + place * cell_bytes;
 #if defined(TOKENLOOM_SHORT_OPERANDS)
@@ -88,7 +95,7 @@ inline void prepare_int(const float* row, const Operands& o, int token) {
     });
   }
 #endif
-  quantise(row, o, o.centre - (o.byte_codes && kSignedBytes ? 128 : 0), first, stride, [&](uint8_t*& cell, U values) INLINED {
+  quantise(row, o, o.centre - (o.code_bits == 8 && kSignedBytes ? 128 : 0), first, stride, [&](uint8_t*& cell, U values) INLINED {
     store_bytes(cell += stride, values);
     return U{};
   });

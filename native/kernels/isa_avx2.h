@@ -9,7 +9,8 @@
 namespace tokenloom {
 namespace {
 
-constexpr int kFloatTiles = 1, kFloatBand = 6, kLoneTiles = 4, kIntTiles = 1, kIntBand = 4, kDirectTokens = 4;
+constexpr int kFloatTiles = 1, kFloatBand = 6, kLoneTiles = 4, kIntTiles = 1, kDirectTokens = 4;
+constexpr int widest_band(int bits) { return bits <= 5 ? 6 : 4; }
 constexpr int kAttentionSums = 6, kAttentionRows = 6;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }

@@ -9,7 +9,8 @@
 namespace tokenloom {
 namespace {
 
-constexpr int kFloatTiles = 4, kFloatBand = 6, kLoneTiles = 4, kIntTiles = 2, kIntBand = 6, kDirectTokens = 4;
+constexpr int kFloatTiles = 4, kFloatBand = 6, kLoneTiles = 4, kIntTiles = 2, kDirectTokens = 4;
+constexpr int widest_band(int) { return 6; }
 constexpr int kAttentionSums = 24, kAttentionRows = 6;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }

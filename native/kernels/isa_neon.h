@@ -9,7 +9,8 @@
 namespace tokenloom {
 namespace {
 
-constexpr int kFloatTiles = 1, kFloatBand = 5, kLoneTiles = 2, kIntTiles = 1, kIntBand = 4, kDirectTokens = 2;
+constexpr int kFloatTiles = 1, kFloatBand = 5, kLoneTiles = 2, kIntTiles = 1, kDirectTokens = 2;
+constexpr int widest_band(int) { return 4; }
 constexpr int kAttentionSums = 5, kAttentionRows = 5;
 
 constexpr int dot_class(int bits) { return bits == 8 ? 8 : 6; }

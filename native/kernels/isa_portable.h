@@ -7,7 +7,8 @@
 namespace tokenloom {
 namespace {
 
-constexpr int kFloatTiles = 1, kFloatBand = 2, kLoneTiles = 1, kIntTiles = 1, kIntBand = 2, kDirectTokens = 1;
+constexpr int kFloatTiles = 1, kFloatBand = 2, kLoneTiles = 1, kIntTiles = 1, kDirectTokens = 1;
+constexpr int widest_band(int) { return 2; }
 constexpr int kAttentionSums = 2, kAttentionRows = 2;
 
 constexpr int dot_class(int) { return 8; }

@@ -141,7 +141,7 @@ __attribute__((noinline)) void multiply_panels(const Matrix& m, int tile, int ti
   using Run = typename Format::Run;
   using Panel = PanelFor<dot_class(Format::Codes::kBits)>;
   static_assert(Panel::kCell == kCellBytes || Format::Codes::kBits == 8);
-  const int block_steps = m.block / kLanes, bands = (tokens + kIntBand - 1) / kIntBand;
+  const int block_steps = m.block / kLanes, band = int_band(o), bands = (tokens + band - 1) / band;
   const size_t step_bytes = m.tile_bytes / m.steps + 1;
   for (int i = 0; i < tiles; i += kIntTiles) {
     const Tiles<kIntTiles> group(m, tile + i, tiles - i);
@@ -152,8 +152,8 @@ __attribute__((noinline)) void multiply_panels(const Matrix& m, int tile, int ti
       const Lookahead<kIntTiles> lookahead(m, group, walk.codes, step_bytes * least(kIntPanelSteps, m.steps),
                                            bands * steps / Run::kSteps);
       Pass pass{panel, steps, block_steps, m.offset != Offset::centre, step == 0, lookahead};
-      for (int t = 0; t < tokens; t += kIntBand) {
-        with_count<kIntBand>(tokens - t, [&]<int T>() INLINED {
+      for (int t = 0; t < tokens; t += band) {
+        with_count<widest_band(Panel::kBits)>(least(band, tokens - t), [&]<int T>() INLINED {
           const uint8_t* cells = o.data + (token + t) * o.token_bytes + (step + step / block_steps) * T * Panel::kCell;
           multiply_panel<Panel, Run, T>(pass, cells, sums + t * kStripRows + i * kLanes);
         });

@@ -154,7 +154,7 @@ bool pays() {
   uint8_t* memory = static_cast<uint8_t*>(__builtin_calloc(1, 64 + kPanelBytes + kTokens * (2 * kColumns + 4 * kStripRows)));
   if (!memory) return false;
   uint8_t* panel = memory + (-reinterpret_cast<uintptr_t>(memory) & 63);
-  Operands o{panel + kPanelBytes, Operand::int8, kColumns, 32, 8, false, kTokens, 0};
+  Operands o{panel + kPanelBytes, Operand::int8, kColumns, 32, 8, 4, kTokens, 0};
   const auto best_ticks = [&](auto bytes, auto run) {
     uint64_t best = UINT64_MAX;
     o.token_bytes = bytes(o);
@@ -182,6 +182,6 @@ const Multiplier TOKENLOOM_TABLE = {
     .exercise = [](int rounds) { return kVectors.exercise(rounds); },
     .pays = pays,
 };
-static_assert(kBand * 3 % kIntBand == 0);
+static_assert(kBand * 3 % kIntBands == 0);
 
 }  // namespace tokenloom

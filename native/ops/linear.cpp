@@ -89,7 +89,7 @@ class Linear final : public Op {
       o.kind = Operand::int8;
       o.block = m.block;
       o.centre = m.centre;
-      o.byte_codes = m.value_bits == 8;
+      o.code_bits = m.value_bits;
     } else if (!exact && m.number == Number::bf16) {
       o.kind = Operand::bf16;
     }
@@ -103,7 +103,7 @@ class Linear final : public Op {
     }
     const auto same = std::find_if(inputs_.begin(), inputs_.end(), [&](const Input& other) {
       const Operands& p = other.operands;
-      return p.kind == o.kind && p.block == o.block && p.centre == o.centre && p.byte_codes == o.byte_codes &&
+      return p.kind == o.kind && p.block == o.block && p.centre == o.centre && p.code_bits == o.code_bits &&
              other.order == input.order;
     });
     const size_t index = same - inputs_.begin();
