@@ -6,11 +6,11 @@
 namespace tokenloom {
 namespace {
 
-// A block is multiplied in unrolled runs of `Steps` steps. With `Single`, it is one run.
-template <int Steps, bool Single>
+// A block is multiplied in unrolled runs of `Steps` steps. With `Single`, it is one run, and `Offsets` is known.
+template <int Steps, bool Single, bool Offsets = false>
 struct Runs {
   static constexpr int kSteps = Steps;
-  static constexpr bool kSingle = Single;
+  static constexpr bool kSingle = Single, kOffsets = Offsets;
 };
 
 // Any headers and blocks, if they are whole runs.
@@ -27,7 +27,7 @@ struct AnyFormat {
 template <class C, int Block, Offset O = Offset::centre, int SmallBits = 0>
 struct KnownFormat {
   using Codes = C;
-  using Run = Runs<Block / kLanes, true>;
+  using Run = Runs<Block / kLanes, true, O != Offset::centre>;
   static constexpr int kGroup = SmallBits ? 256 : Block;
 
   static INLINE bool fits(const Matrix& m) {

@@ -28,20 +28,51 @@ INLINE void add_block(F (&sums)[T][R], Reader& weights, int steps, bool has_offs
     cells += Run::kSteps * T * Reader::kCell;
   } while (!Run::kSingle && (steps -= Run::kSteps));
 
-  F scales[R];
-  UNROLL for (int r = 0; r < R; ++r) scales[r] = weights.scale(r);
+  F scales[R], offsets[R] = {};
+  UNROLL for (int r = 0; r < R; ++r) {
+    scales[r] = weights.scale(r);
+    if (Run::kOffsets) offsets[r] = weights.offset(r, scales[r]);
+  }
   UNROLL for (int t = 0; t < T; ++t) {
     UNROLL for (int r = 0; r < R; ++r) {
       const F seeded = as_float(kSeedLast ? dots[t][r] + factors(t)->seed : dots[t][r]);
       sums[t][r] = fma(fma(seeded, splat(factors(t)->scale), splat(factors(t)->unround)), scales[r], sums[t][r]);
+      if (Run::kOffsets) sums[t][r] = fma(splat(factors(t)->total), offsets[r], sums[t][r]);
     }
   }
-  if (!has_offsets) return;
+  if (Run::kSingle || !has_offsets) return;
   UNROLL for (int r = 0; r < R; ++r) {
     const F offset = weights.offset(r, scales[r]);
     UNROLL for (int t = 0; t < T; ++t) sums[t][r] = fma(splat(factors(t)->total), offset, sums[t][r]);
   }
 }
+
+// Prefetches a strip's tiles a run at a time, and on into the next strip.
+struct Streams {
+  const uint8_t* strip;
+  size_t tile_bytes, strip_bytes, run_bytes, position = kStreamAhead, tile = 0;
+
+  INLINE Streams(const Matrix& m, const uint8_t* first, int tiles, size_t run)
+      : strip(first), tile_bytes(m.tile_bytes), strip_bytes(tiles * tile_bytes), run_bytes(run) {}
+
+  template <int Lines>
+  INLINE void fetch(const uint8_t* from) const {
+    UNROLL for (int line = 0; line < Lines; ++line) prefetch(from, position + 64 * line);
+  }
+
+  INLINE void advance() {
+    if ((position += run_bytes) >= tile_bytes && position < strip_bytes) position += strip_bytes - tile_bytes;
+  }
+
+  // Where a block is several runs, the tiles still take turns after each.
+  template <int Lines>
+  INLINE void fetch_next() {
+    fetch<Lines>(strip + tile);
+    if ((tile += tile_bytes) < strip_bytes) return;
+    tile = 0;
+    advance();
+  }
+};
 
 // Reads one block of one tile, unpacking as it goes.
 template <class Format>
@@ -52,15 +83,15 @@ struct PackedReader {
   const Matrix& m;
   const Walk& walk;
   const uint8_t* tile;
-  size_t codes, ahead, run_bytes;
+  size_t codes;
+  Streams& streams;
 
   template <int T>
   INLINE void add_run(U (&dots)[T][1], const uint8_t* cells) {
-    UNROLL for (int line = 0; line < kRunLines; ++line) prefetch(tile, ahead + 64 * line);
+    Format::Run::kSingle ? streams.fetch<kRunLines>(tile) : streams.fetch_next<kRunLines>();
     const auto quad = [&](int, int i) INLINED { return for_dot<C::kBits>(C::quad(m, tile + codes + i / 4 * C::kStepBytes, i % 4)); };
     add_dots<kBits, kSteps>(dots, quad, cells);
     codes += kSteps * C::kStepBytes;
-    ahead += run_bytes;
   }
   INLINE F scale(int) const { return walk.scale(m, tile); }
   INLINE F offset(int, F scale) const { return walk.offset(m, tile, scale); }
@@ -73,21 +104,19 @@ __attribute__((noinline)) void multiply_direct(const Matrix& matrix, int first, 
   using Run = typename Format::Run;
   const Matrix m = Format::pin(matrix);
   const uint8_t* strip = m.data + first * m.tile_bytes;
-  const size_t run_bytes = m.tile_bytes / (m.steps / Run::kSteps);
+  Streams streams(m, strip, tiles, m.tile_bytes / (m.steps / Run::kSteps));
   for (int i = 0; i < T * tiles; ++i) store(out + i % T * kStripRows + i / T * kLanes, F{});
-  size_t position = kStreamAhead;
   for (Walk walk(m); walk.steps_left;) {
     const int entered = walk.enter(m), steps = Run::kSingle ? Run::kSteps : entered;
-    const size_t ahead = position + (position < m.tile_bytes ? 0 : (tiles - 1) * m.tile_bytes);
     _Pragma("GCC unroll 1") for (int r = 0; r < tiles; ++r) {
-      PackedReader<Format> weights{m, walk, strip + r * m.tile_bytes, walk.codes, ahead, run_bytes};
+      PackedReader<Format> weights{m, walk, strip + r * m.tile_bytes, walk.codes, streams};
       F sums[T][1];
       load_sums(sums, out + r * kLanes, false);
       add_block<Run>(sums, weights, steps, m.offset != Offset::centre, T == 1 ? cells : afresh(cells));
       store_sums(out + r * kLanes, sums);
     }
     walk.codes += steps * Format::Codes::kStepBytes;
-    position += steps / Run::kSteps * run_bytes;
+    if (Run::kSingle) streams.advance();
     cells += (steps + 1) * T * kCellBytes;
   }
 }
@@ -120,7 +149,7 @@ template <class Panel, class Run, int T>
 __attribute__((noinline)) void multiply_panel(Pass& pass, const uint8_t* cells, float* out) {
   PanelReader<Panel, Run::kSteps> weights{pass.panel, pass.lookahead};
   const int block_steps = pass.block_steps;
-  const bool has_offsets = pass.has_offsets;
+  const bool has_offsets = Run::kSingle ? Run::kOffsets : pass.has_offsets;
   F sums[T][kIntTiles];
   load_sums(sums, out, pass.fresh);
   for (int left = pass.steps; left;) {
