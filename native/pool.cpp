@@ -27,15 +27,34 @@ void relax() {
 #endif
 }
 
-// Spins for a few microseconds at most, and tells whether `ready` came true.
-template <class Ready>
-bool spin(const Ready& ready) {
-  for (int i = 0; i < kSpinsPerYield; ++i) {
-    if (ready()) return true;
-    relax();
+// Keeps the memory bus busy between jobs. The addresses may be stale, which does no harm to a prefetch.
+class Idler {
+ public:
+  void aim(const Forecast& forecast) {
+    if (forecast.streams[0] != forecast_.streams[0]) done_ = 0;
+    forecast_ = forecast;
   }
-  return false;
-}
+
+  // Spins for a few microseconds at most, and tells whether `ready` came true.
+  template <class Ready>
+  bool spin(const Ready& ready) {
+    for (int i = 0; i < kSpinsPerYield; ++i) {
+      if (ready()) return true;
+      done_ < forecast_.bytes ? fetch() : relax();
+    }
+    return false;
+  }
+
+ private:
+  void fetch() {
+    for (const size_t end = done_ + 256; done_ < end; done_ += 64) {
+      for (uintptr_t stream : forecast_.streams) __builtin_prefetch(reinterpret_cast<const void*>(stream + done_), 0, 2);
+    }
+  }
+
+  Forecast forecast_{};
+  size_t done_ = 0;
+};
 
 }  // namespace
 
@@ -47,6 +66,7 @@ struct Pool::Crew {
     int end = 0;
     Call call = nullptr;
     const void* task = nullptr;
+    Forecast forecast{};
   };
 
   explicit Crew(int threads) : shares(threads) {}
@@ -60,7 +80,7 @@ struct Pool::Crew {
     for (std::thread& worker : workers) worker.join();
   }
 
-  void work(int worker) {
+  void work(int worker, Idler& idler) {
     const size_t count = shares.size();
     int finished = 0;
     for (size_t i = 0; i < count; ++i) {
@@ -68,6 +88,7 @@ struct Pool::Crew {
       while (share.left.load(std::memory_order_relaxed) > 0) {
         const int left = share.left.fetch_sub(1, std::memory_order_acquire);
         if (left <= 0) break;
+        if (i == 0) idler.aim(share.forecast);
         share.call(share.task, share.end - left, worker);
         ++finished;
       }
@@ -82,12 +103,13 @@ struct Pool::Crew {
     pthread_sigmask(SIG_BLOCK, &signals, nullptr);
     const FloatMode mode;
     const auto called = [&] { return shares[worker].left.load() > 0 || stopping.load(std::memory_order_relaxed); };
+    Idler idler;
     while (!stopping.load()) {
-      work(worker);
-      if (spin(called)) continue;
+      work(worker, idler);
+      if (idler.spin(called)) continue;
       const uint64_t seen = jobs.load();
       const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-      while (!spin(called) && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+      while (!idler.spin(called) && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
       if (called()) continue;
       std::unique_lock lock(sleep_mutex);
       ++sleepers;
@@ -123,6 +145,7 @@ std::unique_lock<std::mutex> Pool::reserve() {
     owner_ = getpid();
   }
   std::unique_lock lock(crew_->caller_mutex);
+  forecasts_ = {};
   for (int worker = static_cast<int>(crew_->workers.size()) + 1; worker < threads_; ++worker) {
     crew_->workers.emplace_back(&Crew::serve, crew_.get(), worker);
   }
@@ -132,21 +155,22 @@ std::unique_lock<std::mutex> Pool::reserve() {
 void Pool::spread(int count, Call call, const void* task) {
   Crew& crew = *crew_;
   crew.done.store(0, std::memory_order_relaxed);
-  const auto boundary = [&](int worker) { return static_cast<int>((int64_t{count} * worker + threads_ - 1) / threads_); };
   for (int worker = threads_ - 1; worker >= 0; --worker) {
     Crew::Share& share = crew.shares[worker];
     share.call = call;
     share.task = task;
-    share.end = boundary(worker + 1);
-    share.left.store(share.end - boundary(worker), std::memory_order_release);
+    share.forecast = forecasts_.empty() ? Forecast{} : forecasts_[worker];
+    share.end = first_task(count, worker + 1);
+    share.left.store(share.end - first_task(count, worker), std::memory_order_release);
   }
   ++crew.jobs;
   if (crew.sleepers.load() > 0) {
     std::lock_guard lock(crew.sleep_mutex);
     crew.wake.notify_all();
   }
-  crew.work(0);
-  while (!spin([&] { return crew.done.load(std::memory_order_acquire) == count; })) std::this_thread::yield();
+  Idler idler;
+  crew.work(0, idler);
+  while (!idler.spin([&] { return crew.done.load(std::memory_order_acquire) == count; })) std::this_thread::yield();
 }
 
 }  // namespace tokenloom

@@ -2,10 +2,18 @@
 
 #include <sys/types.h>
 
+#include <cstdint>
 #include <memory>
 #include <mutex>
+#include <span>
 
 namespace tokenloom {
+
+// Memory that a worker will read first in a later job, as one stream or two.
+struct Forecast {
+  uintptr_t streams[2];
+  size_t bytes;  // of each
+};
 
 // Runs numbered tasks on the calling thread, as worker 0, and `threads - 1` others.
 //
@@ -22,6 +30,13 @@ class Pool {
 
   // Reserves the pool for this thread's jobs. The workers start here, and start again in a forked child.
   std::unique_lock<std::mutex> reserve();
+
+  // The first task of a worker's own run.
+  int first_task(int count, int worker) const { return static_cast<int>((int64_t{count} * worker + threads_ - 1) / threads_); }
+
+  // After the jobs that follow, each worker fetches its forecast into cache while it has nothing to do. The span is
+  // empty, or has one for each worker and lasts until the next call.
+  void foresee(std::span<const Forecast> forecasts) { forecasts_ = forecasts; }
 
   // Calls `task(index, worker)` for every index below `count`. Tasks must not throw.
   template <class Task>
@@ -40,6 +55,7 @@ class Pool {
   void spread(int count, Call call, const void* task);
 
   int threads_;
+  std::span<const Forecast> forecasts_;
   pid_t owner_;
   std::unique_ptr<Crew> crew_;
 };

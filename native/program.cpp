@@ -56,7 +56,10 @@ void Program::add(const std::string& name, const Args& args) {
   const auto reserved = pool_->reserve();
   const FloatMode mode;
   for (const auto& [known, make] : kOps) {
-    if (known == name) return ops_.push_back(make(args));
+    if (known != name) continue;
+    std::unique_ptr<Op> op = make(args);
+    forecasts_.push_back(op->forecast(*pool_));
+    return ops_.push_back(std::move(op));
   }
   refuse(name, "unknown operation");
 }
@@ -66,7 +69,13 @@ void Program::run(const Args& step) {
   const auto reserved = pool_->reserve();
   const FloatMode mode;
   const Context context{kernels_, *pool_, batch, shared_, private_};
-  for (const auto& op : ops_) op->run(context);
+  const size_t count = ops_.size();
+  for (size_t i = 0, next = 0; i < count; ++i) {
+    // The next operation with a forecast, which after the last is in the next step.
+    while (next <= i || (next < i + count && forecasts_[next % count].empty())) ++next;
+    pool_->foresee(forecasts_[next % count]);
+    ops_[i]->run(context);
+  }
 }
 
 }  // namespace tokenloom

@@ -93,6 +93,9 @@ class Op {
  public:
   virtual ~Op() = default;
   virtual void run(const Context& context) = 0;
+
+  // What each worker reads first in a step of one token, if that is enough to be worth fetching early.
+  virtual std::vector<Forecast> forecast(const Pool&) const { return {}; }
 };
 
 class Program {
@@ -106,6 +109,7 @@ class Program {
   std::shared_ptr<Pool> pool_;
   const Kernels& kernels_;
   std::vector<std::unique_ptr<Op>> ops_;
+  std::vector<std::vector<Forecast>> forecasts_;  // for each operation
   Scratch shared_, private_;
 };
 

@@ -9,6 +9,7 @@ namespace {
 // Every strip of weights passes over one slab of tokens before the next slab starts, so the slab stays in L2.
 constexpr size_t kSlabBytes = 640 * 1024;
 constexpr int kMaxSlabTokens = 264;
+constexpr size_t kForecastBytes = 256 * 1024;  // half of a small L2
 
 class Linear final : public Op {
  public:
@@ -38,29 +39,29 @@ class Linear final : public Op {
     prepare(c, tokens);
 
     const int slab = slab_tokens(c, tokens), slabs = ceil_div(tokens, slab);
-    const size_t writers = gated_ ? 1 : parts_.size();
-    int strips = 0;
-    for (size_t i = 0; i < writers; ++i) strips += parts_[i].strips = ceil_div(parts_[i].matrix.tiles, kStripTiles);
-    // One token is bound by memory, so narrower strips cost nothing, and they let the workers finish together.
-    if (tokens == 1 && writers == 1) {
-      strips = parts_[0].strips = std::min(parts_[0].matrix.tiles, round_up(strips, c.pool.threads()));
-    }
+    const int strips = count_strips(c.pool, tokens);
     require(int64_t{strips} * slabs <= INT32_MAX / 2, "sequences", "too many tokens for one step");
 
     const size_t sums = static_cast<size_t>(slab) * kStripRows;
     const WorkerScratch scratch = c.per_worker(kPanelBytes + 2 * sums * sizeof(float));
     c.pool.run(strips * slabs, [&](int task, int worker) {
-      int strip = task % strips;
-      const Part* part = parts_.data();
-      for (; strip >= part->strips; ++part) strip -= part->strips;
-      const auto first_tile = [&](int64_t index) {
-        const int tiles = part->matrix.tiles;
-        return static_cast<int>(tokens == 1 ? index * tiles / part->strips : std::min<int64_t>(index * kStripTiles, tiles));
-      };
-      const int token = task / strips * slab, tile = first_tile(strip);
-      compute(c.kernels, *part, tile, first_tile(strip + 1) - tile, token, std::min(slab, tokens - token),
-              scratch.of<uint8_t>(worker));
+      const Strip strip = find_strip(c.pool, tokens, task % strips);
+      const int token = task / strips * slab;
+      compute(c.kernels, *strip.part, strip.tile, strip.tiles, token, std::min(slab, tokens - token), scratch.of<uint8_t>(worker));
     });
+  }
+
+  std::vector<Forecast> forecast(const Pool& pool) const override {
+    std::vector<Forecast> forecasts;
+    const int strips = count_strips(pool, 1);
+    for (int worker = 0; worker < pool.threads(); ++worker) {
+      const Strip strip = find_strip(pool, 1, std::min(pool.first_task(strips, worker), strips - 1));
+      const auto start = [&](const Matrix& m) { return reinterpret_cast<uintptr_t>(m.data + strip.tile * m.tile_bytes); };
+      const Matrix& m = strip.part->matrix;
+      const size_t bytes = std::min(kForecastBytes, (m.tiles - strip.tile) * m.tile_bytes) / 2;
+      forecasts.push_back({{start(m), gated_ ? start(parts_[1].matrix) : start(m) + bytes}, bytes});
+    }
+    return forecasts;
   }
 
  private:
@@ -77,8 +78,34 @@ class Linear final : public Op {
     const float* bias;
     size_t input;
     int column;  // of its first output
-    int strips;
   };
+
+  struct Strip {
+    const Part* part;
+    int tile, tiles;
+  };
+
+  // One token is bound by memory, so narrower strips cost little, and they let the workers finish together.
+  int strips_of(const Part& part, const Pool& pool, int tokens) const {
+    const int tiles = part.matrix.tiles, strips = ceil_div(tiles, kStripTiles);
+    return tokens == 1 && (gated_ || parts_.size() == 1) ? std::min(tiles, round_up(strips, pool.threads())) : strips;
+  }
+
+  int count_strips(const Pool& pool, int tokens) const {
+    int strips = 0;
+    for (const Part& part : std::span(parts_).first(gated_ ? 1 : parts_.size())) strips += strips_of(part, pool, tokens);
+    return strips;
+  }
+
+  Strip find_strip(const Pool& pool, int tokens, int index) const {
+    const Part* part = parts_.data();
+    for (; index >= strips_of(*part, pool, tokens); ++part) index -= strips_of(*part, pool, tokens);
+    const int tiles = part->matrix.tiles, strips = strips_of(*part, pool, tokens);
+    const auto edge = [&](int64_t at) {
+      return static_cast<int>(tokens == 1 ? at * tiles / strips : std::min<int64_t>(at * kStripTiles, tiles));
+    };
+    return {part, edge(index), edge(index + 1) - edge(index)};
+  }
 
   void add_part(const Args& args, bool exact, int column) {
     const Matrix m = parse_matrix(args.record("matrix"), false);
@@ -108,7 +135,7 @@ class Linear final : public Op {
     });
     const size_t index = same - inputs_.begin();
     if (same == inputs_.end()) inputs_.push_back(std::move(input));
-    parts_.push_back({m, args.optional_array<const float>("bias", m.rows), index, column, 0});
+    parts_.push_back({m, args.optional_array<const float>("bias", m.rows), index, column});
   }
 
   void prepare(const Context& c, int tokens) {
