@@ -28,8 +28,10 @@ struct Cached {
   static constexpr size_t kBytes = Bytes, kVectorBytes = kBytes * kLanes;
   static constexpr bool kScaled = Bytes == 1;
 
-  static INLINE F load(const uint8_t* p) {
-    return kScaled ? to_float(load_signed_bytes(p)) : Bytes == 2 ? load_halves(p) : as_float(load_words(p));
+  static INLINE Floats load(const uint8_t* vector, int part) {
+    const uint8_t* p = vector + part * kPartLanes * Bytes;
+    if constexpr (kScaled) return __builtin_convertvector((Ints)from_signed_bytes(p), Floats);
+    return Bytes == 2 ? from_halves(p) : read<Floats>(p);
   }
   static INLINE void save(uint8_t* p, F x, float inverse) {
     if (kScaled) return store_bytes(p, nearest_int(x * inverse));
@@ -80,6 +82,26 @@ void remember(const Head& h, int position, const float* key, const float* value)
 template <int T>
 constexpr int kAttentionVectors = kAttentionSums / T >= 4 ? 4 : kAttentionSums / T >= 2 ? 2 : 1;
 
+// sums[t][r] += the cached vector at `vector(r)` * `factor(t)`. Whichever of the two are fewer wait in registers.
+template <class C, int T, int R, class Vector, class Factor>
+INLINE void add_products(F (&sums)[T][R], Vector vector, Factor factor) {
+  constexpr int N = R * kParts;
+  constexpr bool kHoldVectors = N <= T;
+  const auto cached = [&](int i) INLINED { return C::load(vector(i / kParts), i % kParts); };
+  const auto spread = [&](int t) INLINED { return factor(t) - Floats{}; };
+  constexpr int kHeld = kHoldVectors ? N : T, kPassing = kHoldVectors ? T : N;
+  Floats held[kHeld];
+  UNROLL for (int a = 0; a < kHeld; ++a) held[a] = kHoldVectors ? cached(a) : spread(a);
+  UNROLL for (int b = 0; b < kPassing; ++b) {
+    const Floats passing = kHoldVectors ? spread(b) : cached(b);
+    UNROLL for (int a = 0; a < kHeld; ++a) {
+      const int i = kHoldVectors ? a : b;
+      Floats& sum = sums[kHoldVectors ? b : a][i / kParts].part[i % kParts];
+      sum = kHoldVectors ? fma(held[a], passing, sum) : fma(passing, held[a], sum);
+    }
+  }
+}
+
 // scores[t][key] for the span's first `keys` keys. Up to R pages of lanes after them hold nothing meaningful.
 template <class C, int T>
 INLINE void score(const Head& h, int first_page, int keys, const float* queries, bool cold, float (&scores)[T][kSpan]) {
@@ -99,12 +121,8 @@ INLINE void score(const Head& h, int first_page, int keys, const float* queries,
           prefetch(page[r], (dim + d) * C::kVectorBytes);
         }
       }
-      F key[R];
-      UNROLL for (int r = 0; r < R; ++r) key[r] = C::load(page[r] + d * C::kVectorBytes);
-      UNROLL for (int t = 0; t < T; ++t) {
-        const F query = splat(queries[t * dim + d]);
-        UNROLL for (int r = 0; r < R; ++r) sums[t][r] = fma(key[r], query, sums[t][r]);
-      }
+      add_products<C>(sums, [&](int r) INLINED { return page[r] + d * C::kVectorBytes; },
+                      [&](int t) INLINED { return queries[t * dim + d]; });
     }
     UNROLL for (int t = 0; t < T; ++t) {
       UNROLL for (int r = 0; r < R; ++r) {
@@ -148,12 +166,8 @@ INLINE void mix(const Head& h, int first_page, int begin, int end, const float* 
   for (int key = begin; key < end;) {
     const uint8_t* at = C::values(h, first_page + key / kPageTokens) + key % kPageTokens * key_bytes + column * C::kBytes;
     for (const int stop = least(end, (key / kPageTokens + 1) * kPageTokens); key < stop; ++key, at += key_bytes) {
-      F value[R];
-      UNROLL for (int r = 0; r < R; ++r) value[r] = C::load(at + r * C::kVectorBytes);
-      UNROLL for (int t = 0; t < T; ++t) {
-        const F weight = splat(weights[t * kSpan + key]);
-        UNROLL for (int r = 0; r < R; ++r) sums[t][r] = fma(value[r], weight, sums[t][r]);
-      }
+      add_products<C>(sums, [&](int r) INLINED { return at + r * C::kVectorBytes; },
+                      [&](int t) INLINED { return weights[t * kSpan + key]; });
     }
   }
   UNROLL for (int t = 0; t < T; ++t) {

@@ -66,7 +66,6 @@ INLINE F load(const float* p) { EACH_PART(F, read<Floats>(p + i * kPartLanes)); 
 INLINE U load_words(const void* p) { EACH_PART(U, read<Words>(static_cast<const uint8_t*>(p) + i * sizeof(Words))); }
 INLINE F load_halves(const uint8_t* p) { EACH_PART(F, from_halves(p + 2 * i * kPartLanes)); }
 INLINE U load_bytes(const uint8_t* p) { EACH_PART(U, from_bytes(p + i * kPartLanes)); }
-INLINE U load_signed_bytes(const uint8_t* p) { EACH_PART(U, from_signed_bytes(p + i * kPartLanes)); }
 INLINE U look_up(const uint8_t* table, U indices) { EACH_PART(U, look_up(table, indices.part[i])); }
 
 template <class Part>

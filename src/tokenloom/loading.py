@@ -131,6 +131,7 @@ def _load_draft(
         rounding=None if architecture.typical_matrix.encoding.bits else packing.Rounding(bits),
         context_length=context_length,
         cache_bytes=cache_bytes,
+        cache_bits=16,
         settings=checkpoint.config.values,
     )
     window = min(context_length, cpu.limits.pages * cpu.limits.page_tokens)
