@@ -47,6 +47,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
     parser.add_argument("--model", choices=models.HUB_MODELS, default="135M")
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens each, spread over the text")
+    parser.add_argument("--files", nargs="+", type=Path, default=[], help="GGUF files with SmolLM2's vocabulary")
     args = parser.parse_args()
     folder = models.folder_of(args.model, models.DEFAULT_STORE)
     ids = tokenloom.load_tokenizer(folder).encode(args.text.read_text("utf-8-sig"))
@@ -62,13 +63,18 @@ def main() -> None:
         return f"{np.mean(list(map(mean_kl, reference, other))):.4f}"
 
     original = logits(folder, precision="exact")
-    print("| Weights | `fast` from `exact` | `fast` from unquantised `exact` |\n| --- | ---: | ---: |")
+    print("| Weights | `fast` from `exact` | From unquantised `exact` |\n| --- | ---: | ---: |")
     for bits in (None, 8, 4, 3, 2):
         fast, exact = logits(folder, bits=bits), logits(folder, bits=bits, precision="exact")
         print(
             f"| {f'bits={bits}' if bits else 'bfloat16'} | {distance(exact, fast)} | {distance(original, fast)} |",
             flush=True,
         )
+    for bits in (16, 8):
+        cached = logits(folder, precision="exact", cache_bits=bits)
+        print(f"| bfloat16, `exact` with cache_bits={bits} | | {distance(original, cached)} |", flush=True)
+    for file in args.files:
+        print(f"| {file.stem} | {distance(logits(file, precision='exact'), logits(file))} | |", flush=True)
     with tempfile.TemporaryDirectory() as twin:
         write_q4_0_twin(folder, Path(twin))
         print(f"| llama.cpp's Q4_0, in float32 | | {distance(original, logits(Path(twin), precision='exact'))} |")

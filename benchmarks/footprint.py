@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from benchmarks import models
 
@@ -34,18 +35,21 @@ def _run(*arguments: str) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--store", type=Path, default=models.DEFAULT_STORE, help="where a GGUF file is kept")
+    options = parser.parse_args()
+    rounds, gguf = options.rounds, str(models.gguf_of("135M", "Q4_0", options.store, None))
+    cases = {"bfloat16": (models.SMALL, 0), "bits=8": (models.SMALL, 8), "bits=4": (models.SMALL, 4), "Q4_0": (gguf, 0)}
     print("| Weights | First token | Size | Peak beyond weights | Scoring 8,192 tokens: beyond weights and cache |")
     print("| --- | ---: | ---: | ---: | ---: |")
-    for bits in (0, 8, 4):
-        model = [models.SMALL, *(["--bits", str(bits)] if bits else [])]
+    for name, (source, bits) in cases.items():
+        model = [source, *(["--bits", str(bits)] if bits else [])]
         info = json.loads(subprocess.check_output([sys.executable, "-m", "tokenloom", "info", *model, "--json"]))
         generate = ["-m", "tokenloom", "generate", *model, "Why is the sky blue?", "--max-tokens", "16"]
         seconds, peaks = zip(*(_run(*generate) for _ in range(rounds)), strict=True)
         weights, window = info["weight_bytes"], info["cache_bytes"] / 4  # the default cache is four windows
-        scoring = _run("-c", _SCORE_A_WINDOW, models.SMALL, str(bits))[1] - weights - window
+        scoring = _run("-c", _SCORE_A_WINDOW, source, str(bits))[1] - weights - window
         print(
-            f"| {f'bits={bits}' if bits else 'bfloat16'} | {statistics.median(seconds):.2f} s | {weights / 1e6:.0f} MB "
+            f"| {name} | {statistics.median(seconds):.2f} s | {weights / 1e6:.0f} MB "
             f"| {(max(peaks) - weights) / 1e6:.0f} MB | {scoring / 1e6:.0f} MB |",
             flush=True,
         )

@@ -1,8 +1,10 @@
-"""Measures Python's share of a decode step, and how much sooner a prompt that starts like another gets a token."""
+"""Measures Python's share of a decode step, what a shared prompt saves, and what a busy neighbour costs."""
 
 import argparse
 import random
 import statistics
+import subprocess
+import sys
 import time
 from typing import Any
 
@@ -87,12 +89,34 @@ def reuse_table(rounds: int = 3, threads: int | None = None) -> str:
     return "\n".join(["| Request | To its first token | Times sooner |", "| --- | ---: | ---: |", *rows])
 
 
+def neighbour_table(rounds: int = 5, threads: int | None = None) -> str:
+    """Decoding at 4 bits on every core, alone and beside one process that never sleeps. Medians of the rounds."""
+
+    def rate(model: tokenloom.Model) -> float:
+        return model.generate([1], max_tokens=96, temperature=0, ignore_eos=True).timings.decode_rate
+
+    def rate_in_company(model: tokenloom.Model) -> float:
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+            try:
+                return rate(model)
+            finally:
+                neighbour.kill()
+
+    lines = ["| Model | Alone, tokens/s | Beside a busy process | Kept |", "| --- | ---: | ---: | ---: |"]
+    for name, source in models.HUB_MODELS.items():
+        with tokenloom.load(source, bits=4, threads=threads, speculate=False) as model:
+            rates = [(rate(model), rate_in_company(model)) for _ in range(rounds)]
+        alone, beside = (statistics.median(column) for column in zip(*rates, strict=True))
+        lines.append(f"| {name} | {alone:.0f} | {beside:.0f} | {beside / alone:.0%} |")
+    return "\n".join(lines)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int)
     threads = parser.parse_args().threads
-    print(table(threads=threads), end="\n\n", flush=True)
-    print(reuse_table(threads=threads))
+    for measure in (table, reuse_table, neighbour_table):
+        print(measure(threads=threads), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

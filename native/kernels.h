@@ -9,12 +9,12 @@
 
 namespace tokenloom {
 
-constexpr int kLanes = 16;       // virtual vector width; also the rows of a tile and the columns of a step
-constexpr int kStripTiles = 4;   // tiles that one call of `multiply` covers at most
+constexpr int kLanes = 16;      // virtual vector width; also the rows of a tile and the columns of a step
+constexpr int kStripTiles = 4;  // tiles that one call of `multiply` covers at most
 constexpr int kStripRows = kStripTiles * kLanes;
-constexpr int kMaxBlock = 128;   // columns of the longest integer sum
-constexpr int kPageTokens = 16;  // positions in a cache page
-constexpr int kSpan = 256;       // keys in one softmax span. Changing it changes the bits.
+constexpr int kMaxBlock = 128;             // columns of the longest integer sum
+constexpr int kPageTokens = 16;            // positions in a cache page
+constexpr int kSpan = 256;                 // keys in one softmax span. Changing it changes the bits.
 constexpr size_t kPanelBytes = 96 * 1024;  // scratch that `multiply` needs
 
 // The values that weights rounded to 4 bits take. They crowd near zero, as weights do, and they fit in 6 bits.
@@ -29,10 +29,10 @@ enum class Operand { f32, bf16, int8 };
 struct Matrix {
   uint8_t* data;
   int rows, columns;
-  int bits;        // of a code; 0 for float weights
-  Number number;   // of the float weights, or of the scales
-  int group;       // columns that share a scale
-  int block;       // columns that share a sub-scale and an activation scale
+  int bits;       // of a code; 0 for float weights
+  Number number;  // of the float weights, or of the scales
+  int group;      // columns that share a scale
+  int block;      // columns that share a sub-scale and an activation scale
   Offset offset;
   int small_bits;  // of a zero point or a sub-scale: 4, 6 or 8
   bool has_sub_scales;
@@ -101,7 +101,7 @@ struct Head {
   const int32_t* pages;
   int element_bytes;  // 4 for float32, 2 for float16, 1 for int8
   int dim, padded_dim;
-  int group;             // query heads that share it. Query row i is head i % group at position start + i / group.
+  int group;  // query heads that share it. Query row i is head i % group at position start + i / group.
   int start;
   const float* queries;  // [rows][dim], already scaled
   const float* slopes;   // [group] ALiBi slopes, or null

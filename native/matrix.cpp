@@ -31,7 +31,8 @@ void parse_codes(const Args& args, Matrix& m) {
   if (m.has_table) {
     require(m.bits == 4 && m.offset == Offset::centre, "table", "needs 4-bit codes and no offset");
     const auto table = args.array<const int8_t>("table", 16).first(16);
-    m.value_bits = std::all_of(table.begin(), table.end(), [](int value) { return value >= -32 && value < 32; }) ? 6 : 8;
+    m.value_bits =
+        std::all_of(table.begin(), table.end(), [](int value) { return value >= -32 && value < 32; }) ? 6 : 8;
     for (int i = 0; i < 16; ++i) m.table[i] = static_cast<uint8_t>(table[i] + (1 << (m.value_bits - 1)));
   }
   m.centre = m.offset == Offset::centre ? 1 << (m.value_bits - 1) : 0;

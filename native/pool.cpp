@@ -48,7 +48,8 @@ class Idler {
  private:
   void fetch() {
     for (const size_t end = done_ + 256; done_ < end; done_ += 64) {
-      for (uintptr_t stream : forecast_.streams) __builtin_prefetch(reinterpret_cast<const void*>(stream + done_), 0, 2);
+      for (uintptr_t stream : forecast_.streams)
+        __builtin_prefetch(reinterpret_cast<const void*>(stream + done_), 0, 2);
     }
   }
 

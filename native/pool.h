@@ -31,8 +31,12 @@ class Pool {
   // Reserves the pool for this thread's jobs. The workers start here, and start again in a forked child.
   std::unique_lock<std::mutex> reserve();
 
+  int64_t tasks() const { return tasks_; }  // run so far
+
   // The first task of a worker's own run.
-  int first_task(int count, int worker) const { return static_cast<int>((int64_t{count} * worker + threads_ - 1) / threads_); }
+  int first_task(int count, int worker) const {
+    return static_cast<int>((int64_t{count} * worker + threads_ - 1) / threads_);
+  }
 
   // After the jobs that follow, each worker fetches its forecast into cache while it has nothing to do. The span is
   // empty, or has one for each worker and lasts until the next call.
@@ -41,6 +45,7 @@ class Pool {
   // Calls `task(index, worker)` for every index below `count`. Tasks must not throw.
   template <class Task>
   void run(int count, const Task& task) {
+    tasks_ += count;
     if (count == 1 || threads_ == 1) {
       for (int index = 0; index < count; ++index) task(index, 0);
     } else if (count > 0) {
@@ -56,6 +61,7 @@ class Pool {
 
   int threads_;
   std::span<const Forecast> forecasts_;
+  int64_t tasks_ = 0;
   pid_t owner_;
   std::unique_ptr<Crew> crew_;
 };

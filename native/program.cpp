@@ -48,10 +48,10 @@ uint8_t* Scratch::reserve(size_t bytes) {
 
 void Program::add(const std::string& name, const Args& args) {
   static constexpr std::pair<std::string_view, std::unique_ptr<Op> (*)(const Args&)> kOps[] = {
-      {"angles", make_angles},           {"attention", make_attention},     {"embed", make_embed},
-      {"linear", make_linear},           {"norm", make_norm},               {"pack_codes", make_pack_codes},
-      {"pack_floats", make_pack_floats}, {"powers", make_powers},           {"read_memory", make_read_memory},
-      {"sample", make_sample},           {"select", make_select},           {"exercise", make_exercise},
+      {"angles", make_angles},           {"attention", make_attention}, {"embed", make_embed},
+      {"linear", make_linear},           {"norm", make_norm},           {"pack_codes", make_pack_codes},
+      {"pack_floats", make_pack_floats}, {"powers", make_powers},       {"read_memory", make_read_memory},
+      {"sample", make_sample},           {"select", make_select},       {"exercise", make_exercise},
   };
   const auto reserved = pool_->reserve();
   const FloatMode mode;
@@ -70,11 +70,14 @@ void Program::run(const Args& step) {
   const FloatMode mode;
   const Context context{kernels_, *pool_, batch, shared_, private_};
   const size_t count = ops_.size();
+  int64_t* tasks = step.optional_array<int64_t>("tasks", count);
   for (size_t i = 0, next = 0; i < count; ++i) {
     // The next operation with a forecast, which after the last is in the next step.
     while (next <= i || (next < i + count && forecasts_[next % count].empty())) ++next;
     pool_->foresee(forecasts_[next % count]);
+    const int64_t before = pool_->tasks();
     ops_[i]->run(context);
+    if (tasks) tasks[i] = pool_->tasks() - before;
   }
 }
 

@@ -103,7 +103,7 @@ class Program {
   Program(std::shared_ptr<Pool> pool, const Kernels& kernels) : pool_(std::move(pool)), kernels_(kernels) {}
 
   void add(const std::string& name, const Args& args);
-  void run(const Args& step);
+  void run(const Args& step);  // fills the step's "tasks", if it has them, with how many each operation made
 
  private:
   std::shared_ptr<Pool> pool_;

@@ -54,6 +54,12 @@ def test_fast_stays_close_to_exact(smol, smol_folder, text, bits, limit):
     assert 0 < mean_kl(exact, fast) <= limit
 
 
+def test_an_8_bit_cache_is_smaller_and_stays_close(smol, smol_folder, text):
+    ids = smol.encode(text)[:300]
+    small = tokenloom.load(smol_folder, precision="exact", cache_bits=8, cache_bytes=4_100_000)  # 16 bits need 7 MB
+    assert 1e-5 < mean_kl(smol.logits(ids), small.logits(ids)) <= 0.01
+
+
 @pytest.fixture(scope="module")
 def q4_0(smol_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("q4_0")

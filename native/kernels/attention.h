@@ -40,15 +40,20 @@ struct Cached {
   static INLINE uint8_t* keys(const Head& h, int page) { return h.cache + h.pages[page] * h.page_bytes; }
   static INLINE uint8_t* values(const Head& h, int page) { return keys(h, page) + h.dim * kVectorBytes; }
   static INLINE uint8_t* key_scales(const Head& h, int page) { return values(h, page) + h.padded_dim * kVectorBytes; }
-  static INLINE uint8_t* value_scales(const Head& h, int page) { return key_scales(h, page) + sizeof(float) * kPageTokens; }
+  static INLINE uint8_t* value_scales(const Head& h, int page) {
+    return key_scales(h, page) + sizeof(float) * kPageTokens;
+  }
 };
 
 template <class Function>
 INLINE void with_cache(const Head& h, Function f) {
   switch (h.element_bytes) {
-    case 1: return f.template operator()<Cached<1>>();
-    case 2: return f.template operator()<Cached<2>>();
-    default: return f.template operator()<Cached<4>>();
+    case 1:
+      return f.template operator()<Cached<1>>();
+    case 2:
+      return f.template operator()<Cached<2>>();
+    default:
+      return f.template operator()<Cached<4>>();
   }
 }
 
@@ -67,20 +72,24 @@ void remember(const Head& h, int position, const float* key, const float* value)
     uint8_t* keys = C::keys(h, page) + slot * C::kBytes;
     uint8_t* values = C::values(h, page) + slot * h.padded_dim * C::kBytes;
     const float key_inverse = C::kScaled ? save_scale(key, h.dim, C::key_scales(h, page) + slot * sizeof(float)) : 1;
-    const float value_inverse = C::kScaled ? save_scale(value, h.dim, C::value_scales(h, page) + slot * sizeof(float)) : 1;
+    const float value_inverse =
+        C::kScaled ? save_scale(value, h.dim, C::value_scales(h, page) + slot * sizeof(float)) : 1;
     for (int i = 0; i < h.dim; i += kLanes) {
       const int count = least(kLanes, h.dim - i);
       C::save(values + i * C::kBytes, load(value + i, count), value_inverse);
       uint8_t rounded[C::kVectorBytes];
       C::save(rounded, load(key + i, count), key_inverse);
-      for (int j = 0; j < count; ++j) __builtin_memcpy(keys + (i + j) * C::kVectorBytes, rounded + j * C::kBytes, C::kBytes);
+      for (int j = 0; j < count; ++j)
+        __builtin_memcpy(keys + (i + j) * C::kVectorBytes, rounded + j * C::kBytes, C::kBytes);
     }
   });
 }
 
 // Vectors of keys or values that T rows take at a time: as many as leave their sums in registers.
 template <int T>
-constexpr int kAttentionVectors = kAttentionSums / T >= 4 ? 4 : kAttentionSums / T >= 2 ? 2 : 1;
+constexpr int kAttentionVectors = kAttentionSums / T >= 4   ? 4
+                                  : kAttentionSums / T >= 2 ? 2
+                                                            : 1;
 
 // sums[t][r] += the cached vector at `vector(r)` * `factor(t)`. Whichever of the two are fewer wait in registers.
 template <class C, int T, int R, class Vector, class Factor>
@@ -121,12 +130,14 @@ INLINE void score(const Head& h, int first_page, int keys, const float* queries,
           prefetch(page[r], (dim + d) * C::kVectorBytes);
         }
       }
-      add_products<C>(sums, [&](int r) INLINED { return page[r] + d * C::kVectorBytes; },
-                      [&](int t) INLINED { return queries[t * dim + d]; });
+      add_products<C>(
+          sums, [&](int r) INLINED { return page[r] + d * C::kVectorBytes; },
+          [&](int t) INLINED { return queries[t * dim + d]; });
     }
     UNROLL for (int t = 0; t < T; ++t) {
       UNROLL for (int r = 0; r < R; ++r) {
-        if constexpr (C::kScaled) sums[t][r] = sums[t][r] * as_float(load_words(page[r] + (dim + h.padded_dim) * C::kVectorBytes));
+        if constexpr (C::kScaled)
+          sums[t][r] = sums[t][r] * as_float(load_words(page[r] + (dim + h.padded_dim) * C::kVectorBytes));
         store(scores[t] + (p + r) * kPageTokens, sums[t][r]);
       }
     }
@@ -141,7 +152,8 @@ void soften(float* scores, int keys, const float* slope, int distance, float* st
     store(scores + i, fma(lane_numbers() + static_cast<float>(distance + i), splat(*slope), load(scores + i)));
   }
   if (whole < keys) {
-    store(scores + whole, select(lane_numbers() < static_cast<float>(keys - whole), load(scores + whole), splat(-kInfinity)));
+    store(scores + whole,
+          select(lane_numbers() < static_cast<float>(keys - whole), load(scores + whole), splat(-kInfinity)));
   }
   F peaks = splat(-kInfinity), totals{};
   for (int i = 0; i < keys; i += kLanes) peaks = max(load(scores + i), peaks);
@@ -164,10 +176,12 @@ INLINE void mix(const Head& h, int first_page, int begin, int end, const float* 
     UNROLL for (int r = 0; r < R; ++r) sums[t][r] = begin ? load(out + t * stride + column + r * kLanes) : F{};
   }
   for (int key = begin; key < end;) {
-    const uint8_t* at = C::values(h, first_page + key / kPageTokens) + key % kPageTokens * key_bytes + column * C::kBytes;
+    const uint8_t* at =
+        C::values(h, first_page + key / kPageTokens) + key % kPageTokens * key_bytes + column * C::kBytes;
     for (const int stop = least(end, (key / kPageTokens + 1) * kPageTokens); key < stop; ++key, at += key_bytes) {
-      add_products<C>(sums, [&](int r) INLINED { return at + r * C::kVectorBytes; },
-                      [&](int t) INLINED { return weights[t * kSpan + key]; });
+      add_products<C>(
+          sums, [&](int r) INLINED { return at + r * C::kVectorBytes; },
+          [&](int t) INLINED { return weights[t * kSpan + key]; });
     }
   }
   UNROLL for (int t = 0; t < T; ++t) {
@@ -176,11 +190,14 @@ INLINE void mix(const Head& h, int first_page, int begin, int end, const float* 
 }
 
 template <class C, int T>
-__attribute__((noinline)) void mix_rows(const Head& h, int first_page, int begin, int end, const float* weights, float* out) {
+__attribute__((noinline)) void mix_rows(const Head& h, int first_page, int begin, int end, const float* weights,
+                                        float* out) {
   constexpr int R = kAttentionVectors<T>;
   int column = 0;
-  for (; column + R * kLanes <= h.padded_dim; column += R * kLanes) mix<C, R, T>(h, first_page, begin, end, weights, column, out);
-  for (; R > 1 && column < h.padded_dim; column += kLanes) mix<C, 1, T>(h, first_page, begin, end, weights, column, out);
+  for (; column + R * kLanes <= h.padded_dim; column += R * kLanes)
+    mix<C, R, T>(h, first_page, begin, end, weights, column, out);
+  for (; R > 1 && column < h.padded_dim; column += kLanes)
+    mix<C, 1, T>(h, first_page, begin, end, weights, column, out);
 }
 
 template <class C, int T>
@@ -194,7 +211,8 @@ __attribute__((noinline)) void attend_rows(const Head& h, int span, int row, boo
     soften(scores[t], keys(t), h.slopes ? h.slopes + (row + t) % h.group : nullptr, first_key - position(t),
            partials + t * stride + h.padded_dim);
     for (int key = 0; C::kScaled && key < keys(t); key += kPageTokens) {
-      store(scores[t] + key, load(scores[t] + key) * as_float(load_words(C::value_scales(h, first_page + key / kPageTokens))));
+      store(scores[t] + key,
+            load(scores[t] + key) * as_float(load_words(C::value_scales(h, first_page + key / kPageTokens))));
     }
   }
   // All rows share the keys that the first one sees. A later key is never touched on behalf of a row that does not.
@@ -207,7 +225,9 @@ __attribute__((noinline)) void attend_rows(const Head& h, int span, int row, boo
 void attend(const Head& h, int span, int row, int rows, float* partials) {
   for (int i = 0; i < rows; i += kAttentionRows) {
     with_count<kAttentionRows>(rows - i, [&]<int T>() INLINED {
-      with_cache(h, [&]<class C>() INLINED { attend_rows<C, T>(h, span, row + i, i == 0, partials + i * (h.padded_dim + kLanes)); });
+      with_cache(h, [&]<class C>() INLINED {
+        attend_rows<C, T>(h, span, row + i, i == 0, partials + i * (h.padded_dim + kLanes));
+      });
     });
   }
 }

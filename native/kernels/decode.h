@@ -24,9 +24,11 @@ constexpr Field kFields<3>[6] = {{0, 0, 3, 0, 0}, {1, 0, 3, 0, 3}, {2, 0, 2, 0, 
 template <>
 constexpr Field kFields<4>[6] = {{0, 0, 4, 0, 0}, {1, 0, 4, 0, 4}, {2, 0, 4, 1, 0}, {3, 0, 4, 1, 4}};
 template <>
-constexpr Field kFields<5>[6] = {{0, 0, 5, 0, 0}, {1, 2, 3, 0, 5}, {1, 0, 2, 2, 0}, {2, 0, 5, 1, 0}, {3, 2, 3, 1, 5}, {3, 0, 2, 2, 2}};
+constexpr Field kFields<5>[6] = {{0, 0, 5, 0, 0}, {1, 2, 3, 0, 5}, {1, 0, 2, 2, 0},
+                                 {2, 0, 5, 1, 0}, {3, 2, 3, 1, 5}, {3, 0, 2, 2, 2}};
 template <>
-constexpr Field kFields<6>[6] = {{0, 0, 6, 0, 0}, {1, 0, 6, 1, 0}, {2, 0, 6, 2, 0}, {3, 0, 2, 0, 6}, {3, 2, 2, 1, 6}, {3, 4, 2, 2, 6}};
+constexpr Field kFields<6>[6] = {{0, 0, 6, 0, 0}, {1, 0, 6, 1, 0}, {2, 0, 6, 2, 0},
+                                 {3, 0, 2, 0, 6}, {3, 2, 2, 1, 6}, {3, 4, 2, 2, 6}};
 template <>
 constexpr Field kFields<8>[6] = {{0, 0, 8, 0, 0}, {1, 0, 8, 1, 0}, {2, 0, 8, 2, 0}, {3, 0, 8, 3, 0}};
 
@@ -53,7 +55,9 @@ INLINE U both_nibbles(Load load) {
 
 #if TOKENLOOM_PART_BYTES == 64
 typedef uint32_t HalfWords __attribute__((vector_size(32)));
-INLINE HalfWords half_from_bytes(const uint8_t* p) { return (HalfWords)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(p))); }
+INLINE HalfWords half_from_bytes(const uint8_t* p) {
+  return (HalfWords)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(p)));
+}
 #else
 using HalfWords = Words;
 INLINE HalfWords half_from_bytes(const uint8_t* p) { return from_bytes(p); }
@@ -85,14 +89,19 @@ struct Codes {
 template <class Function>
 INLINE void with_codes(const Matrix& m, Function f) {
   switch (m.bits) {
-    case 2: return f.template operator()<Codes<2>>();
-    case 3: return f.template operator()<Codes<3>>();
+    case 2:
+      return f.template operator()<Codes<2>>();
+    case 3:
+      return f.template operator()<Codes<3>>();
     case 4:
       if (!m.has_table) return f.template operator()<Codes<4>>();
       return m.value_bits == 6 ? f.template operator()<Codes<4, 6>>() : f.template operator()<Codes<4, 8>>();
-    case 5: return f.template operator()<Codes<5>>();
-    case 6: return f.template operator()<Codes<6>>();
-    default: return f.template operator()<Codes<8>>();
+    case 5:
+      return f.template operator()<Codes<5>>();
+    case 6:
+      return f.template operator()<Codes<6>>();
+    default:
+      return f.template operator()<Codes<8>>();
   }
 }
 

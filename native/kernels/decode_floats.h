@@ -23,9 +23,32 @@ INLINE void load_pair(const uint8_t* step, int pair, F& even, F& odd) {
 template <class Function>
 INLINE void with_number(Number number, Function f) {
   switch (number) {
-    case Number::f32: return f.template operator()<Number::f32>();
-    case Number::f16: return f.template operator()<Number::f16>();
-    default: return f.template operator()<Number::bf16>();
+    case Number::f32:
+      return f.template operator()<Number::f32>();
+    case Number::f16:
+      return f.template operator()<Number::f16>();
+    default:
+      return f.template operator()<Number::bf16>();
+  }
+}
+
+// Calls `use(weights)` for each of the next `steps` steps of a quantised tile, where `weights(column)` decodes one.
+template <class Use>
+INLINE void each_step(const Matrix& m, const uint8_t* tile, Walk& walk, int steps, Use use) {
+  while (steps) {
+    const int block_steps = walk.enter(m);
+    const F scale = walk.scale(m, tile);
+    const U zero = m.offset == Offset::zero_point ? walk.zero_point(m, tile) : splat(static_cast<uint32_t>(m.centre));
+    const F minimum = m.offset == Offset::minimum ? walk.offset(m, tile, scale) : F{};
+    for (int step = 0; step < block_steps; ++step, walk.codes += m.step_bytes) {
+      U quads[4];
+      with_codes(m, [&]<class C>()
+                        INLINED { UNROLL for (int q = 0; q < 4; ++q) quads[q] = C::quad(m, tile + walk.codes, q); });
+      use([&](int column) INLINED {
+        return fma(scale, to_float((quads[column / 4] >> (column % 4 * 8) & 0xffu) - zero), minimum);
+      });
+    }
+    steps -= block_steps;
   }
 }
 
@@ -44,22 +67,9 @@ void decode_floats(const Matrix& m, const uint8_t* tile, Walk& walk, int steps, 
       }
     });
   }
-  while (steps) {
-    const int block_steps = walk.enter(m);
-    const F scale = walk.scale(m, tile);
-    const U zero = m.offset == Offset::zero_point ? walk.zero_point(m, tile) : splat(static_cast<uint32_t>(m.centre));
-    const F minimum = m.offset == Offset::minimum ? walk.offset(m, tile, scale) : F{};
-    for (int step = 0; step < block_steps; ++step, walk.codes += m.step_bytes) {
-      U quads[4];
-      with_codes(m, [&]<class C>() INLINED {
-        UNROLL for (int q = 0; q < 4; ++q) quads[q] = C::quad(m, tile + walk.codes, q);
-      });
-      UNROLL for (int column = 0; column < kLanes; ++column, out += stride) {
-        store(out, scale * to_float((quads[column / 4] >> (column % 4 * 8) & 0xffu) - zero) + minimum);
-      }
-    }
-    steps -= block_steps;
-  }
+  each_step(m, tile, walk, steps, [&](auto weights) INLINED {
+    UNROLL for (int column = 0; column < kLanes; ++column, out += stride) store(out, weights(column));
+  });
 }
 
 void read_row(const Matrix& m, int row, float* out, bool add) {

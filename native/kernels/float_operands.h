@@ -25,7 +25,8 @@ void prepare_float(const float* row, const Operands& o, int token) {
   uint8_t* cells = o.data + (token - place) * o.token_bytes;
   for (int i = 0; i < o.columns; i += kLanes) {
     const int cell = i / kLanes * width + place;
-    const F x = o.kind == Operand::bf16 ? round_to_bfloat16(load(row + i, o.columns - i)) : load(row + i, o.columns - i);
+    const F x =
+        o.kind == Operand::bf16 ? round_to_bfloat16(load(row + i, o.columns - i)) : load(row + i, o.columns - i);
     if (kPairedOperands && o.kind == Operand::bf16) {
       uint32_t words[kLanes];
       store(words, x);

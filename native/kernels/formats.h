@@ -19,7 +19,9 @@ struct AnyFormat {
   using Codes = C;
   using Run = Runs<Steps, false>;
 
-  static INLINE bool fits(const Matrix& m) { return C::fit(m) && m.block % (Steps * kLanes) == 0 && m.steps % Steps == 0; }
+  static INLINE bool fits(const Matrix& m) {
+    return C::fit(m) && m.block % (Steps * kLanes) == 0 && m.steps % Steps == 0;
+  }
   static INLINE Matrix pin(Matrix m) { return m; }
 };
 

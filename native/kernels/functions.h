@@ -32,12 +32,17 @@ INLINE F gelu(F x) {
 
 INLINE F activate(F x, Activation activation) {
   switch (activation) {
-    case Activation::silu: return gated_by(x, x);
+    case Activation::silu:
+      return gated_by(x, x);
     // (1 + tanh(u)) / 2 is sigmoid(2u), and 2u = sqrt(8 / pi) * (x + 0.044715 x^3).
-    case Activation::gelu_tanh: return gated_by(x, x * fma(x * x, splat(0.0713548163f), splat(1.5957691216f)));
-    case Activation::gelu: return gelu(x);
-    case Activation::relu: return max(splat(0.0f), x);
-    default: return x;
+    case Activation::gelu_tanh:
+      return gated_by(x, x * fma(x * x, splat(0.0713548163f), splat(1.5957691216f)));
+    case Activation::gelu:
+      return gelu(x);
+    case Activation::relu:
+      return max(splat(0.0f), x);
+    default:
+      return x;
   }
 }
 

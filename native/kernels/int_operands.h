@@ -23,7 +23,8 @@ static_assert(sizeof(Factors) == kCellBytes && 255 * 127 * kMaxBlock < 1 << 22);
 // `store_step(cell, values)` moves on to a step's cell and fills it. It returns what those values add to an integer
 // sum whatever the codes are.
 template <class StoreStep>
-INLINE void quantise(const float* row, const Operands o, uint32_t centre, uint8_t* cell, int stride, StoreStep store_step) {
+INLINE void quantise(const float* row, const Operands o, uint32_t centre, uint8_t* cell, int stride,
+                     StoreStep store_step) {
   for (int first = 0; first < o.columns; first += kLanes * o.block) {
     const int blocks = least(kLanes, (o.columns - first + o.block - 1) / o.block);
     const auto each_vector = [&](int block, auto use) INLINED {
@@ -95,10 +96,11 @@ inline void prepare_int(const float* row, const Operands& o, int token) {
     });
   }
 #endif
-  quantise(row, o, o.centre - (o.code_bits == 8 && kSignedBytes ? 128 : 0), first, stride, [&](uint8_t*& cell, U values) INLINED {
-    store_bytes(cell += stride, values);
-    return U{};
-  });
+  quantise(row, o, o.centre - (o.code_bits == 8 && kSignedBytes ? 128 : 0), first, stride,
+           [&](uint8_t*& cell, U values) INLINED {
+             store_bytes(cell += stride, values);
+             return U{};
+           });
 }
 
 }  // namespace

@@ -17,7 +17,9 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 INLINE Floats from_halves(const uint8_t* p) { return _mm256_cvtph_ps(read<__m128i>(p)); }
 INLINE void to_halves(uint8_t* p, Floats x) { write(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE Words from_bytes(const uint8_t* p) { return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(p))); }
-INLINE Words from_signed_bytes(const uint8_t* p) { return (Words)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(p))); }
+INLINE Words from_signed_bytes(const uint8_t* p) {
+  return (Words)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(p)));
+}
 
 INLINE void to_bytes(uint8_t* p, Words x) {
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));

@@ -28,7 +28,8 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
 INLINE Shorts multiply_bytes(Words a, Words b) { return (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
 INLINE Words multiply_shorts(Shorts a, Shorts b) { return (Words)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 INLINE Shorts multiply_signed_bytes(Words a, Words b) {
-  const __m512i signed_b = _mm512_mask_sub_epi8((__m512i)b, _mm512_movepi8_mask((__m512i)a), _mm512_setzero_si512(), (__m512i)b);
+  const __m512i signed_b =
+      _mm512_mask_sub_epi8((__m512i)b, _mm512_movepi8_mask((__m512i)a), _mm512_setzero_si512(), (__m512i)b);
   return multiply_bytes((Words)_mm512_abs_epi8((__m512i)a), (Words)signed_b);
 }
 

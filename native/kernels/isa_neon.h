@@ -18,18 +18,26 @@ constexpr int dot_quads(int) { return 4; }
 constexpr int narrow_quads(int) { return 0; }
 constexpr bool kSignedBytes = true;
 
-INLINE Floats fma(Floats a, Floats b, Floats c) { return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
+INLINE Floats fma(Floats a, Floats b, Floats c) {
+  return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
 INLINE Floats from_halves(const uint8_t* p) { return (Floats)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p))); }
 INLINE void to_halves(uint8_t* p, Floats x) { vst1_u8(p, vreinterpret_u8_f16(vcvt_f16_f32((float32x4_t)x))); }
-INLINE Words from_bytes(const uint8_t* p) { return (Words)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(read<uint32_t>(p))))); }
-INLINE Words from_signed_bytes(const uint8_t* p) { return (Words)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(p))))); }
+INLINE Words from_bytes(const uint8_t* p) {
+  return (Words)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(read<uint32_t>(p)))));
+}
+INLINE Words from_signed_bytes(const uint8_t* p) {
+  return (Words)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(p)))));
+}
 
 INLINE void to_bytes(uint8_t* p, Words x) {
   const uint16x4_t shorts = vmovn_u32((uint32x4_t)x);
   write(p, vget_lane_u32(vreinterpret_u32_u8(vmovn_u16(vcombine_u16(shorts, shorts))), 0));
 }
 
-INLINE Words look_up(const uint8_t* table, Words indices) { return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices); }
+INLINE Words look_up(const uint8_t* table, Words indices) {
+  return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
+}
 
 template <int Bits>
 INLINE Words dot(Words sum, const Words (&codes)[4], const uint8_t* cell) {
@@ -42,7 +50,9 @@ INLINE Words dot(Words sum, const Words (&codes)[4], const uint8_t* cell) {
 
 #if defined(__ARM_FEATURE_MATMUL_INT8)
 // Adds the four dot products of the two halves of `a` with the two halves of `b`.
-INLINE Words dot_square(Words sum, Words a, Words b) { return (Words)vmmlaq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b); }
+INLINE Words dot_square(Words sum, Words a, Words b) {
+  return (Words)vmmlaq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b);
+}
 
 INLINE uint64_t ticks() {
   uint64_t count;

@@ -34,7 +34,8 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
     const Bits overshot = (((Bits)sum ^ (Bits)error) >> 63) & inexact;
     return (Pair)(((Bits)sum - overshot) | inexact);
   };
-  const Quad p = __builtin_convertvector(a, Quad) * __builtin_convertvector(b, Quad), q = __builtin_convertvector(c, Quad);
+  const Quad p = __builtin_convertvector(a, Quad) * __builtin_convertvector(b, Quad),
+             q = __builtin_convertvector(c, Quad);
   const Pair low = fuse(Pair{p[0], p[1]}, Pair{q[0], q[1]}), high = fuse(Pair{p[2], p[3]}, Pair{q[2], q[3]});
   return __builtin_convertvector((Quad{low[0], low[1], high[0], high[1]}), Floats);
 }
@@ -46,8 +47,9 @@ INLINE Floats from_halves(const uint8_t* p) {
   const Words h = __builtin_convertvector(read<Halves>(p), Words);
   const Words magnitude = (h & 0x7fff) << 13, exponent = h & 0x7c00;
   const Words subnormal = (Words)((Floats)(magnitude + (113 << 23)) - 0x1p-14f);
-  return (Floats)((h & 0x8000) << 16 |
-                  (exponent == 0 ? subnormal : exponent == 0x7c00 ? magnitude | 0x7f800000 : magnitude + (112 << 23)));
+  return (Floats)((h & 0x8000) << 16 | (exponent == 0        ? subnormal
+                                        : exponent == 0x7c00 ? magnitude | 0x7f800000
+                                                             : magnitude + (112 << 23)));
 }
 
 INLINE void to_halves(uint8_t* p, Floats x) {

@@ -22,8 +22,8 @@ using F = Lanes<Floats>;
 using U = Lanes<Words>;
 using Mask = Lanes<Ints>;
 
-#define EACH_PART(Result, expression)                                \
-  Result result;                                                     \
+#define EACH_PART(Result, expression)                                  \
+  Result result;                                                       \
   UNROLL for (int i = 0; i < kParts; ++i) result.part[i] = expression; \
   return result
 
@@ -111,7 +111,8 @@ INLINE auto reduce(Lanes<Part> x, Combine combine) {
 #if TOKENLOOM_PART_BYTES == 16
   auto four = combine(combine(x.part[0], x.part[2]), combine(x.part[1], x.part[3]));
 #else
-  auto four = combine(__builtin_shufflevector(eight, eight, 0, 1, 2, 3), __builtin_shufflevector(eight, eight, 4, 5, 6, 7));
+  auto four =
+      combine(__builtin_shufflevector(eight, eight, 0, 1, 2, 3), __builtin_shufflevector(eight, eight, 4, 5, 6, 7));
 #endif
   four = combine(four, __builtin_shufflevector(four, four, 2, 3, 0, 1));
   return combine(four, __builtin_shufflevector(four, four, 1, 0, 3, 2))[0];

@@ -36,7 +36,8 @@ INLINE void float_tile(Weights weights, Fetch fetch, int steps, const float* cel
 // One band, straight from float weights.
 template <Number N, int T>
 void multiply_floats_direct(const Matrix& m, int tile, int tiles, const uint8_t* cells, float* sums) {
-  constexpr int R = T == 1 ? kLoneTiles : kFloatTiles, kPairBytes = N == Number::f32 ? 128 : 64, kStepBytes = 8 * kPairBytes;
+  constexpr int R = T == 1 ? kLoneTiles : kFloatTiles, kPairBytes = N == Number::f32 ? 128 : 64,
+                kStepBytes = 8 * kPairBytes;
   for (int i = 0; i < tiles; i += R) {
     const Tiles<R> group(m, tile + i, tiles - i);
     const auto weights = [&](size_t step, int pair, int odd, int r) INLINED {
@@ -46,9 +47,27 @@ void multiply_floats_direct(const Matrix& m, int tile, int tiles, const uint8_t*
     };
     const auto fetch = [&](size_t step, int pair) INLINED {
       const size_t ahead = group.ahead(m, step * kStepBytes, kStreamAhead) + pair * kPairBytes;
-      UNROLL for (int line = 0; line < R * kPairBytes / 64; ++line) prefetch(group.tile[line % R], ahead + line / R * 64);
+      UNROLL for (int line = 0; line < R * kPairBytes / 64; ++line)
+          prefetch(group.tile[line % R], ahead + line / R * 64);
     };
     float_tile<R, T>(weights, fetch, m.steps, reinterpret_cast<const float*>(cells), sums + i * kLanes, true);
+  }
+}
+
+// One token, decoding as it goes.
+void multiply_codes_direct(const Matrix& matrix, int tile, int tiles, const float* values, float* sums) {
+  const Matrix m = matrix;  // a copy, so that the compiler knows no store changes it
+  for (int i = 0; i < tiles; ++i) {
+    const uint8_t* start = m.data + (tile + i) * m.tile_bytes;
+    const float* x = values;
+    F sum{};
+    Walk walk(m);
+    each_step(m, start, walk, m.steps, [&](auto weights) INLINED {
+      UNROLL for (int line = 0; line < 2; ++line) prefetch(start, walk.codes + kStreamAhead + 64 * line);
+      UNROLL for (int column = 0; column < kLanes; ++column) sum = fma(weights(column ^ 1), splat(x[column ^ 1]), sum);
+      x += kLanes;
+    });
+    store(sums + i * kLanes, sum);
   }
 }
 
@@ -57,9 +76,8 @@ __attribute__((noinline)) void float_panel_tile(const float* panel, Lookahead<kF
                                                 const uint8_t* cells, float* sums, bool fresh) {
   constexpr int R = kFloatTiles;
   Lookahead<R> lookahead = shared;
-  const auto weights = [&](size_t step, int pair, int odd, int r) INLINED {
-    return load(panel + ((step * kLanes + 2 * pair + odd) * R + r) * kLanes);
-  };
+  const auto weights = [&](size_t step, int pair, int odd, int r)
+                           INLINED { return load(panel + ((step * kLanes + 2 * pair + odd) * R + r) * kLanes); };
   const auto fetch = [&](int, int pair) INLINED {
     if (pair == 0) lookahead.advance();
   };
@@ -135,6 +153,8 @@ void multiply_float(const Matrix& m, int tile, int tiles, const Operands& o, int
 #if defined(TOKENLOOM_DOT_PAIRS)
   if (o.kind == Operand::bf16) return multiply_pairs(m, tile, tiles, o, token, tokens, sums);
 #endif
+  if (m.bits && o.tokens == 1)
+    return multiply_codes_direct(m, tile, tiles, reinterpret_cast<const float*>(o.data), sums);
   if (m.bits || tokens > kFloatBand) {
     return multiply_float_panels(m, tile, tiles, o, token, tokens, sums, reinterpret_cast<float*>(panel));
   }

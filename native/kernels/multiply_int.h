@@ -15,12 +15,14 @@ static_assert(kIntPanelSteps * kIntTiles * (PanelFor<8>::run_bytes(1) + 128) <= 
 // Adds one block of `steps` steps. `weights` is left at its scales.
 template <class Run, int R, int T, class Reader>
 INLINE void add_block(F (&sums)[T][R], Reader& weights, int steps, bool has_offsets, const uint8_t* cells) {
-  const auto factors = [first = cells](int t) INLINED { return reinterpret_cast<const Factors*>(first + t * Reader::kCell); };
+  const auto factors = [first = cells](int t)
+                           INLINED { return reinterpret_cast<const Factors*>(first + t * Reader::kCell); };
   constexpr bool kSeedLast = narrow_quads(Reader::kBits) > 0;  // narrow sums need the registers first
   U dots[T][R];
   UNROLL for (int r = 0; r < R; ++r) {
     if (r) cells = afresh(cells);
-    UNROLL for (int t = 0; t < T; ++t) dots[t][r] = kSeedLast ? U{} : splat(read<Factors>(cells + t * Reader::kCell).seed);
+    UNROLL for (int t = 0; t < T; ++t) dots[t][r] =
+        kSeedLast ? U{} : splat(read<Factors>(cells + t * Reader::kCell).seed);
   }
   cells += T * Reader::kCell;
   do {
@@ -89,7 +91,9 @@ struct PackedReader {
   template <int T>
   INLINE void add_run(U (&dots)[T][1], const uint8_t* cells) {
     Format::Run::kSingle ? streams.fetch<kRunLines>(tile) : streams.fetch_next<kRunLines>();
-    const auto quad = [&](int, int i) INLINED { return for_dot<C::kBits>(C::quad(m, tile + codes + i / 4 * C::kStepBytes, i % 4)); };
+    const auto quad = [&](int, int i) INLINED {
+      return for_dot<C::kBits>(C::quad(m, tile + codes + i / 4 * C::kStepBytes, i % 4));
+    };
     add_dots<kBits, kSteps>(dots, quad, cells);
     codes += kSteps * C::kStepBytes;
   }
@@ -100,7 +104,8 @@ struct PackedReader {
 // One band, straight from the packed codes. The tiles take turns block by block, as a core reads memory faster from
 // several streams than from one.
 template <class Format, int T>
-__attribute__((noinline)) void multiply_direct(const Matrix& matrix, int first, int tiles, const uint8_t* cells, float* out) {
+__attribute__((noinline)) void multiply_direct(const Matrix& matrix, int first, int tiles, const uint8_t* cells,
+                                               float* out) {
   using Run = typename Format::Run;
   const Matrix m = Format::pin(matrix);
   const uint8_t* strip = m.data + first * m.tile_bytes;
@@ -165,8 +170,8 @@ __attribute__((noinline)) void multiply_panel(Pass& pass, const uint8_t* cells, 
 
 // Many bands: a panel is unpacked once, and they all pass over it.
 template <class Format>
-__attribute__((noinline)) void multiply_panels(const Matrix& m, int tile, int tiles, const Operands& o, int token, int tokens,
-                                               float* sums, uint8_t* panel) {
+__attribute__((noinline)) void multiply_panels(const Matrix& m, int tile, int tiles, const Operands& o, int token,
+                                               int tokens, float* sums, uint8_t* panel) {
   using Run = typename Format::Run;
   using Panel = PanelFor<dot_class(Format::Codes::kBits)>;
   static_assert(Panel::kCell == kCellBytes || Format::Codes::kBits == 8);
@@ -191,10 +196,12 @@ __attribute__((noinline)) void multiply_panels(const Matrix& m, int tile, int ti
   }
 }
 
-void multiply_int(const Matrix& m, int tile, int tiles, const Operands& o, int token, int tokens, float* sums, uint8_t* panel) {
+void multiply_int(const Matrix& m, int tile, int tiles, const Operands& o, int token, int tokens, float* sums,
+                  uint8_t* panel) {
   with_format(m, [&]<class Format>() INLINED {
     if (o.tokens > kDirectTokens) return multiply_panels<Format>(m, tile, tiles, o, token, tokens, sums, panel);
-    with_count<kDirectTokens>(tokens, [&]<int T>() INLINED { multiply_direct<Format, T>(m, tile, tiles, o.data, sums); });
+    with_count<kDirectTokens>(tokens,
+                              [&]<int T>() INLINED { multiply_direct<Format, T>(m, tile, tiles, o.data, sums); });
   });
 }
 

@@ -14,8 +14,10 @@ INLINE void transpose(const uint8_t* from, size_t row_stride, uint32_t* lanes) {
   typedef uint32_t Quad __attribute__((vector_size(16)));
   Quad rows[4];
   UNROLL for (int r = 0; r < 4; ++r) rows[r] = read<Quad>(from + r * row_stride);
-  const Quad a = __builtin_shufflevector(rows[0], rows[1], 0, 4, 1, 5), b = __builtin_shufflevector(rows[2], rows[3], 0, 4, 1, 5);
-  const Quad c = __builtin_shufflevector(rows[0], rows[1], 2, 6, 3, 7), d = __builtin_shufflevector(rows[2], rows[3], 2, 6, 3, 7);
+  const Quad a = __builtin_shufflevector(rows[0], rows[1], 0, 4, 1, 5),
+             b = __builtin_shufflevector(rows[2], rows[3], 0, 4, 1, 5);
+  const Quad c = __builtin_shufflevector(rows[0], rows[1], 2, 6, 3, 7),
+             d = __builtin_shufflevector(rows[2], rows[3], 2, 6, 3, 7);
   const Quad words[4] = {__builtin_shufflevector(a, b, 0, 1, 4, 5), __builtin_shufflevector(a, b, 2, 3, 6, 7),
                          __builtin_shufflevector(c, d, 0, 1, 4, 5), __builtin_shufflevector(c, d, 2, 3, 6, 7)};
   UNROLL for (int w = 0; w < 4; ++w) {
@@ -35,7 +37,8 @@ INLINE void read_elements(const Source& s, const uint8_t* first, int rows, uint3
   if constexpr (sizeof(Element) > 1) {
     for (; rows == kLanes && s.column_stride == sizeof(Element) && column + kRun <= s.columns; column += kRun) {
       UNROLL for (int r = 0; r < kLanes; r += 4) {
-        transpose<sizeof(Element)>(first + r * s.row_stride + column * sizeof(Element), s.row_stride, lanes + column * kLanes + r);
+        transpose<sizeof(Element)>(first + r * s.row_stride + column * sizeof(Element), s.row_stride,
+                                   lanes + column * kLanes + r);
       }
     }
   }
@@ -104,7 +107,8 @@ void store_quads(const Matrix& m, uint8_t* step, const U (&quads)[4]) {
 template <class Code>
 INLINE void store_step(const Matrix& m, uint8_t* step, Code code) {
   U quads[4];
-  for (int q = 0; q < 4; ++q) quads[q] = code(4 * q) | code(4 * q + 1) << 8 | code(4 * q + 2) << 16 | code(4 * q + 3) << 24;
+  for (int q = 0; q < 4; ++q)
+    quads[q] = code(4 * q) | code(4 * q + 1) << 8 | code(4 * q + 2) << 16 | code(4 * q + 3) << 24;
   store_quads(m, step, quads);
 }
 
@@ -179,8 +183,10 @@ void pack_codes(const CodeSources& from, const Matrix& m, int tile, uint32_t* bl
       if (m.offset == Offset::zero_point) store_small(header + m.offsets_at, offsets + group * kLanes, m.small_bits);
     }
     const int small_at = walk.index * 2 * m.small_bits;
-    if (from.sub_scales.columns) store_small(header + m.sub_scales_at + small_at, sub_scales + block * kLanes, m.small_bits);
-    if (from.sub_minimums.columns) store_small(header + m.sub_minimums_at + small_at, sub_minimums + block * kLanes, m.small_bits);
+    if (from.sub_scales.columns)
+      store_small(header + m.sub_scales_at + small_at, sub_scales + block * kLanes, m.small_bits);
+    if (from.sub_minimums.columns)
+      store_small(header + m.sub_minimums_at + small_at, sub_minimums + block * kLanes, m.small_bits);
 
     for (int step = 0; step < steps; ++step, column += kLanes, walk.codes += m.step_bytes) {
       if (from.code_bits == 8 && !from.order && column + kLanes <= m.columns) {  // the words are quads already

@@ -11,8 +11,8 @@ constexpr int kIntPanelSteps = 32;  // so that a panel stays in L1
 
 // A panel holds, for each block: each run of each of R tiles, R scales, and R offsets if there are any.
 template <class Format, class Panel>
-__attribute__((noinline)) void unpack_panel(const Matrix& matrix, const Tiles<kIntTiles>& tiles, Walk& position, int steps,
-                                            uint8_t* panel) {
+__attribute__((noinline)) void unpack_panel(const Matrix& matrix, const Tiles<kIntTiles>& tiles, Walk& position,
+                                            int steps, uint8_t* panel) {
   using C = typename Format::Codes;
   constexpr int R = kIntTiles, kSteps = Format::Run::kSteps;
   const Matrix m = Format::pin(matrix);
@@ -22,7 +22,8 @@ __attribute__((noinline)) void unpack_panel(const Matrix& matrix, const Tiles<kI
     do {
       UNROLL for (int r = 0; r < R; ++r, panel += Panel::run_bytes(kSteps)) {
         const uint8_t* codes = tiles.tile[r] + walk.codes;
-        Panel::template store_run<kSteps>(panel, [&](int i) INLINED { return C::quad(m, codes + i / 4 * C::kStepBytes, i % 4); });
+        Panel::template store_run<kSteps>(
+            panel, [&](int i) INLINED { return C::quad(m, codes + i / 4 * C::kStepBytes, i % 4); });
       }
       walk.codes += kSteps * C::kStepBytes;
     } while (!Format::Run::kSingle && (left -= kSteps));
@@ -71,7 +72,8 @@ struct PlainPanel {
 
   template <int Steps, int R, int T>
   static INLINE void add_run(U (&dots)[T][R], const uint8_t* from, const uint8_t* cells) {
-    add_dots<Bits, Steps>(dots, [&](int r, int i) INLINED { return load_words(from + r * run_bytes(Steps) + 64 * i); }, cells);
+    add_dots<Bits, Steps>(
+        dots, [&](int r, int i) INLINED { return load_words(from + r * run_bytes(Steps) + 64 * i); }, cells);
   }
 };
 
@@ -107,7 +109,8 @@ struct ShortPanel {
       UNROLL for (int j = 0; j < 2 * kParts; ++j) weights[j] = read<Shorts>(from + 128 * i + 32 * j);
       UNROLL for (int t = 0; t < T; ++t) {
         const uint8_t* cell = cells + (i / 4 * T + t) * kCell + i % 4 * 8;
-        const Shorts low = (Shorts)(Words{} + read<uint32_t>(cell)), high = (Shorts)(Words{} + read<uint32_t>(cell + 4));
+        const Shorts low = (Shorts)(Words{} + read<uint32_t>(cell)),
+                     high = (Shorts)(Words{} + read<uint32_t>(cell + 4));
         UNROLL for (int p = 0; p < kParts; ++p) {
           Words& sum = dots[t][0].part[p];
           sum = pinned(sum + multiply_shorts(weights[2 * p] + high, weights[2 * p + 1] + low));
@@ -150,13 +153,15 @@ struct PanelFor : PlainPanel<Bits> {
       }
       UNROLL for (int j = 0; j < 2 * kParts; ++j) {
         const Words rows = read<Words>(from + 128 * i + 16 * j);
-        UNROLL for (int pair = 0; pair < kPairs; ++pair) squares[pair][j] = dot_square(squares[pair][j], tokens[pair], rows);
+        UNROLL for (int pair = 0; pair < kPairs; ++pair) squares[pair][j] =
+            dot_square(squares[pair][j], tokens[pair], rows);
       }
     }
     UNROLL for (int t = 0; t < T; ++t) {
       UNROLL for (int p = 0; p < kParts; ++p) {
         const Words a = squares[t / 2][2 * p], b = squares[t / 2][2 * p + 1];
-        dots[t][0].part[p] += t % 2 ? __builtin_shufflevector(a, b, 2, 3, 6, 7) : __builtin_shufflevector(a, b, 0, 1, 4, 5);
+        dots[t][0].part[p] +=
+            t % 2 ? __builtin_shufflevector(a, b, 2, 3, 6, 7) : __builtin_shufflevector(a, b, 0, 1, 4, 5);
       }
     }
   }

@@ -74,7 +74,8 @@ inline bool float_pays() {
 
 inline bool int_pays() {
 #if defined(__ARM_FEATURE_MATMUL_INT8)
-  const auto once = [](Words sum, Words x) INLINED { return (Words)vdotq_s32((int32x4_t)sum, (int8x16_t)x, (int8x16_t)x); };
+  const auto once = [](Words sum, Words x)
+                        INLINED { return (Words)vdotq_s32((int32x4_t)sum, (int8x16_t)x, (int8x16_t)x); };
   // By a margin, since its sums have to be unzipped.
   return 3 * ticks_of<Words>([](Words sum, Words x) INLINED { return dot_square(sum, x, x); }) <
          2 * ticks_of<Words>([&](Words sum, Words x) INLINED { return once(once(sum, x), x); });

@@ -106,7 +106,8 @@ void round_tile(const Matrix& m, Levels levels, const float* weights, uint8_t* t
 
 void pack_rounded(const Source& from, Number number, const Matrix& m, int tile, uint32_t* lanes) {
   const uint32_t* end = read_lanes(from, tile, lanes);
-  for (uint32_t* column = lanes; column < end && number == Number::bf16; column += kLanes) store(column, load_words(column) << 16);
+  for (uint32_t* column = lanes; column < end && number == Number::bf16; column += kLanes)
+    store(column, load_words(column) << 16);
   for (uint32_t* column = lanes; column < end && number == Number::f16; column += kLanes) {
     uint8_t halves[2 * kLanes];
     store_raw(halves, column, number);

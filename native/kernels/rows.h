@@ -29,7 +29,8 @@ void finish(const Epilogue& epilogue) {
   }
 }
 
-void normalise(const float* in, float* out, int width, const float* weight, const float* bias, float epsilon, bool centred) {
+void normalise(const float* in, float* out, int width, const float* weight, const float* bias, float epsilon,
+               bool centred) {
   F sums{}, squares{};
   for (int i = 0; centred && i < width; i += kLanes) sums = sums + load(in + i, width - i);
   const float mean = sum_of(sums) / static_cast<float>(width);

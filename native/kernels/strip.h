@@ -39,7 +39,8 @@ struct Lookahead {
   INLINE void advance() {
     size_t line = 0;
     do {
-      UNROLL for (int r = 0; r < R; ++r) __builtin_prefetch(reinterpret_cast<const void*>(position + r * tile_bytes + line), 0, 2);
+      UNROLL for (int r = 0; r < R; ++r)
+          __builtin_prefetch(reinterpret_cast<const void*>(position + r * tile_bytes + line), 0, 2);
     } while (__builtin_expect((line += 64) < stride, 0));
     position += stride;
   }

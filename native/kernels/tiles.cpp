@@ -86,16 +86,19 @@ INLINE void scale_block(const uint8_t* panel, const uint8_t* cells, int runs, bo
 void multiply_band(const Matrix& m, const uint8_t* panel, int steps, const uint8_t* cells, int tokens, float* out) {
   const bool has_offsets = m.offset != Offset::centre;
   const int block_runs = m.block / kRunColumns, blocks = (steps / 2 + block_runs - 1) / block_runs;
-  const size_t panel_bytes = R * (block_runs * kRunBytes + (has_offsets ? 128 : 64)), cell_bytes = (block_runs + 1) * kBandCell;
+  const size_t panel_bytes = R * (block_runs * kRunBytes + (has_offsets ? 128 : 64)),
+               cell_bytes = (block_runs + 1) * kBandCell;
   const auto runs = [&](int block) { return least(block_runs, steps / 2 - block * block_runs); };
   alignas(64) uint32_t dots[2][R * kBand * kLanes];
   for (int next = 0, block = -1; block < blocks; block = next++) {
     if (next < blocks) {
       const uint8_t *weights = panel + next * panel_bytes, *values = cells + next * cell_bytes;
-      next % 2 ? multiply_block<1>(weights, values, runs(next), dots[1]) : multiply_block<0>(weights, values, runs(next), dots[0]);
+      next % 2 ? multiply_block<1>(weights, values, runs(next), dots[1])
+               : multiply_block<0>(weights, values, runs(next), dots[0]);
     }
     if (block < 0) continue;
-    scale_block(panel + block * panel_bytes, cells + block * cell_bytes, runs(block), has_offsets, dots[block % 2], tokens, out);
+    scale_block(panel + block * panel_bytes, cells + block * cell_bytes, runs(block), has_offsets, dots[block % 2],
+                tokens, out);
   }
 }
 
@@ -120,7 +123,8 @@ void prepare(const float* row, const Operands& o, int token) {
   });
 }
 
-void multiply(const Matrix& m, int tile, int tiles, const Operands& o, int token, int tokens, float* sums, uint8_t* panel) {
+void multiply(const Matrix& m, int tile, int tiles, const Operands& o, int token, int tokens, float* sums,
+              uint8_t* panel) {
   if (!on_tiles(o)) return kVectors.multiply(m, tile, tiles, o, token, tokens, sums, panel);
   static constexpr Shapes kShapes;
   asm volatile("ldtilecfg %0" : : "m"(kShapes));
@@ -134,7 +138,8 @@ void multiply(const Matrix& m, int tile, int tiles, const Operands& o, int token
       Lookahead<R> lookahead(m, group, walk.codes, m.tile_bytes * steps / m.steps, (tokens + kBand - 1) / kBand);
       for (int t = 0; t < tokens; t += kBand) {
         lookahead.advance();
-        const uint8_t* cells = o.data + (token + t) * o.token_bytes + static_cast<size_t>(step / 2 + step * kLanes / m.block) * kBandCell;
+        const uint8_t* cells =
+            o.data + (token + t) * o.token_bytes + static_cast<size_t>(step / 2 + step * kLanes / m.block) * kBandCell;
         multiply_band(m, panel, steps, cells, least(kBand, tokens - t), sums + t * kStripRows + i * kLanes);
       }
     }
@@ -151,7 +156,8 @@ bool pays() {
   m.rows = kStripRows, m.columns = kColumns, m.tiles = kStripTiles, m.steps = kColumns / kLanes;
   m.bits = m.value_bits = 4, m.centre = 8, m.number = Number::f16, m.group = m.block = 32, m.blocks_per_group = 1;
   m.step_bytes = 128, m.header_bytes = 32, m.tile_bytes = sizeof weights / kStripTiles;
-  uint8_t* memory = static_cast<uint8_t*>(__builtin_calloc(1, 64 + kPanelBytes + kTokens * (2 * kColumns + 4 * kStripRows)));
+  uint8_t* memory =
+      static_cast<uint8_t*>(__builtin_calloc(1, 64 + kPanelBytes + kTokens * (2 * kColumns + 4 * kStripRows)));
   if (!memory) return false;
   uint8_t* panel = memory + (-reinterpret_cast<uintptr_t>(memory) & 63);
   Operands o{panel + kPanelBytes, Operand::int8, kColumns, 32, 8, 4, kTokens, 0};

@@ -30,7 +30,8 @@ class Attention final : public Op {
         element_bytes_(args.integer("element_bytes", 1, 4)),
         interleaved_(args.flag("interleaved")),
         slopes_(args.optional_array<const float>("slopes", heads_)),
-        head_bytes_(kPageTokens * ((dim_ + padded_dim_) * element_bytes_ + (element_bytes_ == 1 ? 2 * sizeof(float) : 0))),
+        head_bytes_(kPageTokens *
+                    ((dim_ + padded_dim_) * element_bytes_ + (element_bytes_ == 1 ? 2 * sizeof(float) : 0))),
         cache_(args.array<uint8_t>("cache")) {
     require(element_bytes_ != 3, "element_bytes", "must be 1, 2 or 4");
     require(heads_ % key_heads_ == 0, "key_heads", "must divide the heads");
@@ -92,7 +93,8 @@ class Attention final : public Op {
         const int end = s.count * group_, begin = out_.wanted_only() ? end - s.wanted * group_ : 0;
         if (begin < end && end - begin <= kSplitRows && s.start + s.count > kSpan) {
           const int spans = ceil_div(s.start + s.count, kSpan);
-          for (int span = 0; span < spans; ++span) tasks_.push_back({&s, key_head, begin, end - begin, span, partials, counters});
+          for (int span = 0; span < spans; ++span)
+            tasks_.push_back({&s, key_head, begin, end - begin, span, partials, counters});
           partials += static_cast<size_t>(spans) * (end - begin);
           ++counters;
         } else {
@@ -111,8 +113,16 @@ class Attention final : public Op {
   }
 
   Head head(const Sequence& s, int key_head) const {
-    return {cache_.data() + key_head * head_bytes_, head_bytes_ * key_heads_, s.pages.data(), element_bytes_, dim_, padded_dim_,
-            group_, s.start, queries(s, key_head), slopes_ ? slopes_ + key_head * group_ : nullptr};
+    return {cache_.data() + key_head * head_bytes_,
+            head_bytes_ * key_heads_,
+            s.pages.data(),
+            element_bytes_,
+            dim_,
+            padded_dim_,
+            group_,
+            s.start,
+            queries(s, key_head),
+            slopes_ ? slopes_ + key_head * group_ : nullptr};
   }
 
   // Rotates one token's queries into place, and writes its keys and values to the cache.

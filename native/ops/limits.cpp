@@ -36,7 +36,9 @@ class ReadMemory final : public Op {
 class Exercise final : public Op {
  public:
   explicit Exercise(const Args& args)
-      : count_(args.array<int64_t>("count", 1).data()), rounds_(args.integer("rounds", 1)), integers_(args.flag("integers")) {}
+      : count_(args.array<int64_t>("count", 1).data()),
+        rounds_(args.integer("rounds", 1)),
+        integers_(args.flag("integers")) {}
 
   void run(const Context& c) override {
     std::atomic<int64_t> count{0};

@@ -47,7 +47,8 @@ class Linear final : public Op {
     c.pool.run(strips * slabs, [&](int task, int worker) {
       const Strip strip = find_strip(c.pool, tokens, task % strips);
       const int token = task / strips * slab;
-      compute(c.kernels, *strip.part, strip.tile, strip.tiles, token, std::min(slab, tokens - token), scratch.of<uint8_t>(worker));
+      compute(c.kernels, *strip.part, strip.tile, strip.tiles, token, std::min(slab, tokens - token),
+              scratch.of<uint8_t>(worker));
     });
   }
 
@@ -56,7 +57,9 @@ class Linear final : public Op {
     const int strips = count_strips(pool, 1);
     for (int worker = 0; worker < pool.threads(); ++worker) {
       const Strip strip = find_strip(pool, 1, std::min(pool.first_task(strips, worker), strips - 1));
-      const auto start = [&](const Matrix& m) { return reinterpret_cast<uintptr_t>(m.data + strip.tile * m.tile_bytes); };
+      const auto start = [&](const Matrix& m) {
+        return reinterpret_cast<uintptr_t>(m.data + strip.tile * m.tile_bytes);
+      };
       const Matrix& m = strip.part->matrix;
       const size_t bytes = std::min(kForecastBytes, (m.tiles - strip.tile) * m.tile_bytes) / 2;
       forecasts.push_back({{start(m), gated_ ? start(parts_[1].matrix) : start(m) + bytes}, bytes});
@@ -70,7 +73,9 @@ class Linear final : public Op {
     Operands operands;
     std::vector<int32_t> order;  // packed column i reads input order[i], or zero if that is negative
 
-    const Multiplier& multiplier(const Kernels& k) const { return operands.kind == Operand::int8 ? k.integers : k.floats; }
+    const Multiplier& multiplier(const Kernels& k) const {
+      return operands.kind == Operand::int8 ? k.integers : k.floats;
+    }
   };
 
   struct Part {
@@ -93,7 +98,8 @@ class Linear final : public Op {
 
   int count_strips(const Pool& pool, int tokens) const {
     int strips = 0;
-    for (const Part& part : std::span(parts_).first(gated_ ? 1 : parts_.size())) strips += strips_of(part, pool, tokens);
+    for (const Part& part : std::span(parts_).first(gated_ ? 1 : parts_.size()))
+      strips += strips_of(part, pool, tokens);
     return strips;
   }
 

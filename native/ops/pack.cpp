@@ -59,7 +59,8 @@ class PackCodes final : public Op {
       const int columns = args.integer("block_columns", 1);
       from_.block_bytes = args.integer("block_bytes", 1, 4096);
       blocks_ = to_.columns / columns;
-      require(to_.columns % columns == 0 && int64_t{blocks_} * from_.block_bytes <= kMaxSize, "blocks", "do not fill the rows");
+      require(to_.columns % columns == 0 && int64_t{blocks_} * from_.block_bytes <= kMaxSize, "blocks",
+              "do not fill the rows");
       from_.blocks = parse_source(args, "blocks", to_.rows, blocks_ * from_.block_bytes, 1);
       require(from_.blocks.column_stride == 1, "blocks", "must be contiguous");
     }
@@ -93,7 +94,8 @@ class PackCodes final : public Op {
       bytes += lane_bytes(s->columns);
     }
     const WorkerScratch lanes = c.per_worker(bytes);
-    c.pool.run(to_.tiles, [&](int tile, int worker) { c.kernels.pack_codes(from_, to_, tile, lanes.of<uint32_t>(worker)); });
+    c.pool.run(to_.tiles,
+               [&](int tile, int worker) { c.kernels.pack_codes(from_, to_, tile, lanes.of<uint32_t>(worker)); });
   }
 
  private:

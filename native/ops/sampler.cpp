@@ -174,7 +174,8 @@ void Sampler::filter(const SamplingOptions& o, const float* logits, float peak) 
     for (const Ranked& r : ranked_) kept_[kept_count_++] = r.id;
   }
   const float least = std::max(static_cast<float>(o.min_p * (1 - kMassSlack)), FLT_MIN);
-  const auto end = std::remove_if(kept_.begin(), kept_.begin() + kept_count_, [&](int32_t id) { return weights_[id] < least; });
+  const auto end =
+      std::remove_if(kept_.begin(), kept_.begin() + kept_count_, [&](int32_t id) { return weights_[id] < least; });
   kept_count_ = static_cast<int>(end - kept_.begin());
 }
 

@@ -9,9 +9,9 @@
 namespace tokenloom {
 
 // Written in place of a token id.
-constexpr int32_t kNoToken = -1;     // fewer candidates than slots
-constexpr int32_t kNotFinite = -2;   // the logits hold NaN or +infinity
-constexpr int32_t kAllBanned = -3;   // the bias left nothing to choose
+constexpr int32_t kNoToken = -1;    // fewer candidates than slots
+constexpr int32_t kNotFinite = -2;  // the logits hold NaN or +infinity
+constexpr int32_t kAllBanned = -3;  // the bias left nothing to choose
 
 struct SamplingOptions {
   SamplingOptions(const Args& args, int vocabulary);
@@ -70,7 +70,7 @@ class Sampler {
   std::vector<int32_t> counts_;  // all zero between calls
   std::vector<int32_t> kept_;    // the first `kept_count_` are the candidates
   int kept_count_ = 0;
-  std::vector<Ranked> ranked_;   // best first once sorted; a heap with the worst on top while it fills
+  std::vector<Ranked> ranked_;  // best first once sorted; a heap with the worst on top while it fills
 };
 
 }  // namespace tokenloom

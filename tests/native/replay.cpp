@@ -43,9 +43,15 @@ Args receive_args(const std::vector<Block>& blocks) {
   for (uint64_t fields = receive(); fields; --fields) {
     const std::string name = receive_text();
     switch (receive<char>()) {
-      case 'i': args.set(name, receive<int64_t>()); break;
-      case 'f': args.set(name, receive<double>()); break;
-      case 's': args.set(name, receive_text()); break;
+      case 'i':
+        args.set(name, receive<int64_t>());
+        break;
+      case 'f':
+        args.set(name, receive<double>());
+        break;
+      case 's':
+        args.set(name, receive_text());
+        break;
       case 'm': {
         const Block& block = blocks.at(receive());
         const uint64_t offset = receive(), bytes = receive();

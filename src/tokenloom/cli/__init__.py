@@ -1,5 +1,6 @@
 """The `tokenloom` command. It imports little before `main` has taken charge of Ctrl-C."""
 
+import gc
 import signal
 import sys
 
@@ -9,8 +10,11 @@ def main() -> None:
     working = signal.getsignal(signal.SIGINT)
     idle = signal.SIG_DFL if working is signal.default_int_handler else working
     signal.signal(signal.SIGINT, idle)
+    gc.disable()  # imports make no garbage, and searching them for some takes a tenth of their time
     from tokenloom.cli.group import run
 
+    gc.freeze()
+    gc.enable()
     try:
         signal.signal(signal.SIGINT, working)
         try:

@@ -8,7 +8,10 @@ from typing import Any
 from tokenloom import _native
 from tokenloom.errors import ArgumentError
 
-_LADDERS = (("portable", "avx2", "avxvnni", "avx512bw", "avx512vnni", "avx512bf16", "amx"), ("portable", "neon", "i8mm"))
+_LADDERS = (
+    ("portable", "avx2", "avxvnni", "avx512bw", "avx512vnni", "avx512bf16", "amx"),
+    ("portable", "neon", "i8mm"),
+)
 _ALIASES = {"avx512": "avx512bf16"}
 
 
