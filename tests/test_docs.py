@@ -43,7 +43,5 @@ def test_the_reference_names_every_option_and_field():
 def test_links_lead_somewhere():
     for page, text in PAGES.items():
         for target, anchor in re.findall(r"\]\(([\w/.-]*)#?([\w-]*)\)", text):
-            headings = re.findall(
-                r"^#+ (.*)", PAGES[(page.parent / target).resolve() if target else page], re.MULTILINE
-            )
+            headings = re.findall(r"^#+ (.*)", (page.parent / target if target else page).read_text(), re.MULTILINE)
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)

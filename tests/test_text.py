@@ -16,10 +16,10 @@ HI = [{"role": "user", "content": "Hi"}]
 
 def forced(model, prompt, ids, **options):
     """The pieces of a stream that is made to choose `ids`."""
-    with model.stream(prompt, max_tokens=len(ids), **options) as stream:
+    with model.stream(prompt, max_tokens=len(ids), speculate=False, **options) as stream:
         job, pieces = stream._job, []
         for id in ids:
-            job._sampling = tokenloom.backends.Sampling(0, temperature=0.0, bias={id: 1e6})
+            job.sampling = tokenloom.backends.Sampling(0, temperature=0.0, bias={id: 1e6})
             pieces.append(next(stream))
             if pieces[-1].completion:
                 break
