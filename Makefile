@@ -25,7 +25,7 @@ full: lint
 	  echo "$$tool is missing. On Debian: apt-get install clang g++-aarch64-linux-gnu qemu-user bochs bochs-term"; \
 	  exit 1; }; done
 	@test -x build/bochs/bochs || bochs --help 2>&1 | grep -q 'Emulator [3-9]' || tests/native/unpack_bochs.sh
-	$(DEV) pytest -q --full --timeout 3600 $(ARGS)
+	$(DEV) pytest -q -n auto --maxprocesses 4 --full --timeout 3600 $(ARGS)
 
 LLAMA_BENCH ?= llama-bench
 race: .venv-dev/installed

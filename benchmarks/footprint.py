@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks import models
@@ -37,7 +38,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--store", type=Path, default=models.DEFAULT_STORE, help="where a GGUF file is kept")
     options = parser.parse_args()
-    rounds, gguf = options.rounds, str(models.gguf_of("135M", "Q4_0", options.store, None))
+    with ProcessPoolExecutor(1) as elsewhere:  # a child's peak memory starts from its parent's
+        gguf = str(elsewhere.submit(models.gguf_of, "135M", "Q4_0", options.store, None).result())
     cases = {"bfloat16": (models.SMALL, 0), "bits=8": (models.SMALL, 8), "bits=4": (models.SMALL, 4), "Q4_0": (gguf, 0)}
     print("| Weights | First token | Size | Peak beyond weights | Scoring 8,192 tokens: beyond weights and cache |")
     print("| --- | ---: | ---: | ---: | ---: |")
@@ -45,7 +47,7 @@ def main() -> None:
         model = [source, *(["--bits", str(bits)] if bits else [])]
         info = json.loads(subprocess.check_output([sys.executable, "-m", "tokenloom", "info", *model, "--json"]))
         generate = ["-m", "tokenloom", "generate", *model, "Why is the sky blue?", "--max-tokens", "16"]
-        seconds, peaks = zip(*(_run(*generate) for _ in range(rounds)), strict=True)
+        seconds, peaks = zip(*(_run(*generate) for _ in range(options.rounds)), strict=True)
         weights, window = info["weight_bytes"], info["cache_bytes"] / 4  # the default cache is four windows
         scoring = _run("-c", _SCORE_A_WINDOW, source, str(bits))[1] - weights - window
         print(

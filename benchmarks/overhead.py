@@ -74,7 +74,7 @@ def _first_token_times(model: tokenloom.Model, generator: random.Random) -> dict
         "A new prompt": first.timings.first_token_seconds,
         "Its second turn": turn.timings.first_token_seconds,
         "Another request with that start": other.timings.first_token_seconds,
-        f"Each further request in a new batch of {BATCH}": (max(waits) - waits[0]) / (BATCH - 1),
+        f"What each further request adds to a new batch of {BATCH}": (max(waits) - waits[0]) / (BATCH - 1),
     }
 
 

@@ -99,7 +99,7 @@ def main() -> None:
     if not options.llama_bench.with_name("llama-quantize").exists():
         print("There is no llama-quantize beside llama-bench, so the K formats are left out", file=sys.stderr)
         options.formats = [kind for kind in options.formats if "_K" not in kind]
-    if not options.avx2 and choose_isa().startswith(("avx512", "avxvnni")):
+    if not options.avx2 and choose_isa().startswith(("avx512", "avxvnni", "amx")):
         print("This CPU has more than AVX2. Give --avx2 for that comparison too", file=sys.stderr)
 
     races = [

@@ -22,18 +22,24 @@ extern const Multiplier integers_portable, integers_avx2, integers_avxvnni, inte
 namespace {
 
 #if defined(__x86_64__)
-// Linux lets a process use the tile registers only once it has asked.
-bool may_use_amx() {
+// Linux lets a process use the tile registers only once it has asked. That raises the least size of a signal stack for
+// good, so the request waits until the kernels are wanted.
 #if defined(__linux__)
-  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+constexpr int kOfferedState = 0x1021, kRequestState = 0x1023, kTileData = 18;
+
+bool has_amx() {
   constexpr unsigned kTilesAndBytes = 3u << 24;
   unsigned eax, ebx, ecx, edx;
+  uint64_t offered = ~uint64_t{0};
   return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kTilesAndBytes) == kTilesAndBytes &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-#else
-  return false;
-#endif
+         syscall(SYS_arch_prctl, kOfferedState, &offered) == 0 && (offered >> kTileData & 1);
 }
+
+bool enable_amx() { return syscall(SYS_arch_prctl, kRequestState, kTileData) == 0; }
+#else
+bool has_amx() { return false; }
+bool enable_amx() { return false; }
+#endif
 
 std::vector<Isa> detect() {
   unsigned eax, ebx, ecx = 0, edx;
@@ -49,7 +55,7 @@ std::vector<Isa> detect() {
           {"avx512bw", {floats_avx512, integers_avx512}, avx512},
           {"avx512vnni", {floats_avx512, integers_avx512vnni}, vnni},
           {"avx512bf16", {floats_avx512bf16, integers_avx512vnni}, vnni && __builtin_cpu_supports("avx512bf16")},
-          {"amx", {floats_avx512, tiles_amx}, vnni && may_use_amx()}};
+          {"amx", {floats_avx512, tiles_amx}, vnni && has_amx(), enable_amx}};
 }
 #else
 #if defined(__APPLE__)
@@ -64,7 +70,8 @@ std::vector<Isa> detect() {
 #if defined(__APPLE__)
   const bool dot = has_feature("hw.optional.arm.FEAT_DotProd"), matrix = has_feature("hw.optional.arm.FEAT_I8MM");
 #else
-  const bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP, matrix = getauxval(AT_HWCAP2) & HWCAP2_I8MM;
+  constexpr int kI8mm = 1 << 13;  // older headers lack it
+  const bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP, matrix = getauxval(AT_HWCAP2) & kI8mm;
 #endif
   return {{"portable", {floats_portable, integers_portable}, true},
           {"neon", {floats_neon, integers_neon}, dot},
@@ -83,6 +90,7 @@ const Kernels& kernels_for(const std::string& name) {
   for (const Isa& isa : instruction_sets()) {
     if (name != isa.name) continue;
     require(isa.supported, name, "this CPU cannot run that instruction set");
+    require(!isa.enable || isa.enable(), name, "the system does not let this process use that instruction set");
     return isa.kernels;
   }
   refuse(name, "unknown instruction set");

@@ -11,6 +11,7 @@ struct Isa {
   const char* name;
   Kernels kernels;
   bool supported;  // by this CPU and its operating system
+  bool (*enable)() = nullptr;
 };
 
 // Every instruction set in this build, simplest first.

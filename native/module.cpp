@@ -104,7 +104,12 @@ NB_MODULE(_native, module) {
   });
   module.def("pays", [](const std::string& isa) {
     const FloatMode mode;
-    return kernels_for(isa).floats.pays() && kernels_for(isa).integers.pays();
+    try {
+      const Kernels& kernels = kernels_for(isa);
+      return kernels.floats.pays() && kernels.integers.pays();
+    } catch (const std::invalid_argument&) {
+      return false;
+    }
   });
   module.def("tile_bytes", [](nb::dict layout) { return parse_layout(Borrowed().convert(layout)).tile_bytes; });
 

@@ -264,6 +264,16 @@ def test_a_draft_model_that_does_not_pay_is_mostly_left_out(toy, plain, name, dr
     assert len(steps) < (100 if draft_share < 1 else 1)
 
 
+def test_a_draft_model_that_keeps_losing_its_cache_is_charged_for_it(toy):
+    draft = tokenloom.load(toy("llama"), cache_bytes=40_000)
+    model, charged = fix_costs(tokenloom.load(toy("llama"), draft_model=draft)), []
+    model._engine.speculator.costs.record_draft = lambda count, seconds: charged.append(count)
+    steps = spy(draft)
+    model.generate_many([toys.random_ids(120, seed) for seed in range(3)], **FREE | {"max_tokens": 60})
+    assert sum(count > 16 for step in steps for _, count in step) > 6
+    assert 3 in charged
+
+
 def test_a_draft_models_cache_holds_only_the_text(toy):
     draft = tokenloom.load(toy("llama"), bits=2)
     model = fix_costs(tokenloom.load(toy("llama"), draft_model=draft))

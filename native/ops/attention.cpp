@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kMaxHeadDim = 4096;
 constexpr int kRowsPerTask = 48;  // query rows that reuse a span while it is in cache
-constexpr int kSplitRows = 16;    // a sequence with no more query rows than this gets a task per span
+constexpr int kSplitTokens = 32;  // a sequence with no more tokens than this, such as a draft, gets a task per span
 
 class Attention final : public Op {
  public:
@@ -91,16 +91,16 @@ class Attention final : public Op {
     for (int key_head = 0; key_head < key_heads_; ++key_head) {
       for (const Sequence& s : batch.sequences) {
         const int end = s.count * group_, begin = out_.wanted_only() ? end - s.wanted * group_ : 0;
-        if (begin < end && end - begin <= kSplitRows && s.start + s.count > kSpan) {
-          const int spans = ceil_div(s.start + s.count, kSpan);
-          for (int span = 0; span < spans; ++span)
-            tasks_.push_back({&s, key_head, begin, end - begin, span, partials, counters});
-          partials += static_cast<size_t>(spans) * (end - begin);
-          ++counters;
-        } else {
-          for (int row = begin; row < end; row += kRowsPerTask) {
-            tasks_.push_back({&s, key_head, row, std::min(kRowsPerTask, end - row), -1, 0, 0});
+        for (int row = begin; row < end; row += kRowsPerTask) {
+          Task task{&s, key_head, row, std::min(kRowsPerTask, end - row), -1, partials, counters};
+          const int spans = spans_seen(task, task.rows - 1);
+          if (spans == 1 || end - begin > kSplitTokens * group_) {
+            tasks_.push_back(task);
+            continue;
           }
+          for (task.span = 0; task.span < spans; ++task.span) tasks_.push_back(task);
+          partials += static_cast<size_t>(spans) * task.rows;
+          ++counters;
         }
       }
     }

@@ -1,4 +1,4 @@
-"""Fast, reproducible language-model inference. These names are the whole public interface."""
+"""Fast, reproducible language-model inference. These names and `compat` are the whole public interface."""
 
 import importlib
 

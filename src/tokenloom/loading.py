@@ -106,6 +106,7 @@ def load(
         weight_bytes=cpu.weight_bytes,
         decode_bytes=cpu.decode_bytes,
         cache_bytes=cpu.limits.pages * cpu.page_bytes,
+        cache_bits=cache_bits,
         precision=precision,
         backend="native",
         device=device,

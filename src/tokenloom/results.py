@@ -90,6 +90,7 @@ class ModelInfo:
     weight_bytes: int
     decode_bytes: int
     cache_bytes: int
+    cache_bits: int
     precision: str
     backend: str
     device: str

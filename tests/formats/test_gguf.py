@@ -18,6 +18,8 @@ from tokenloom import CheckpointError
 from tokenloom.checkpoint.gguf import read_gguf
 from tokenloom.checkpoint.layout import find_layout
 
+needs_llama_quantize = pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama-quantize is not on PATH")
+
 
 def with_tensor(path, data, kind):
     return write_gguf(source("gpt2"), path, edit=lambda writer: writer.add_tensor("x.weight", data, raw_dtype=kind))[0]
@@ -180,7 +182,7 @@ def test_smollm2(smol_folder, tmp_path):
     np.testing.assert_allclose(np.exp([each.logprob for each in token.top]), [0.4693, 0.2658, 0.0832], atol=1e-3)
 
 
-@pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama-quantize is not on PATH")
+@needs_llama_quantize
 @pytest.mark.parametrize(
     ("model", "mix", "holds"),
     [
@@ -200,3 +202,14 @@ def test_files_from_llama_quantize(tmp_path, model, mix, holds):
     reference, kinds = gguf_files.decoded(source(model), [path])
     assert holds in kinds
     assert_matches(lambda **options: tokenloom.load(path, **options), logits_of(reference))
+
+
+@needs_llama_quantize
+@pytest.mark.parametrize("mix", ["Q4_0", "Q4_K_M"])
+def test_smollm2_from_llama_quantize(smol_folder, tmp_path, mix):
+    (plain,), path = write_gguf(smol_folder, tmp_path / "plain.gguf", ["BF16"]), tmp_path / "quantised.gguf"
+    subprocess.run(["llama-quantize", plain, path, mix], check=True, capture_output=True)
+    plain.unlink()
+    model = tokenloom.load(path, precision="exact")
+    ids = model.encode("The shuttle passes between the threads of the warp, and leaves the weft behind it.")
+    np.testing.assert_allclose(model.logits(ids), logits_of(gguf_files.decoded(smol_folder, [path])[0], ids), atol=1e-3)

@@ -85,7 +85,7 @@ def test_portable_attention_agrees_with_float64(shape, width, tolerance):
 def test_attention_does_not_depend_on_kernels_or_chunks(runtime, shape, width):
     qkv = shape.inputs(280)
     expected = shape.attend(PORTABLE, qkv, [280], width)
-    assert_same_bits(shape.attend(runtime, qkv, [1, 2, 14, 237, 4, 1, 1, 20], width), expected)
+    assert_same_bits(shape.attend(runtime, qkv, [1, 2, 14, 232, 29, 1, 1], width), expected)
 
 
 @pytest.mark.parametrize("wanted", [1, 30])

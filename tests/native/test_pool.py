@@ -27,7 +27,7 @@ def test_a_7b_matrix_keeps_64_cores_busy_on_one_token(heights, gated):
     assert pieces("linear", args | {"activation": "none"}, sequence(1)) >= 64
 
 
-@pytest.mark.parametrize(("key_heads", "depth"), [(32, 256), (8, 1792)])
+@pytest.mark.parametrize(("key_heads", "depth"), [(32, 256), (8, 1792), (1, 16128)])
 def test_long_attention_keeps_64_cores_busy_on_one_token(key_heads, depth):
     args = {
         "in": zeros((32 + 2 * key_heads) * 128),

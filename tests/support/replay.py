@@ -1,5 +1,6 @@
 """A Runtime whose programs run in tests/native/replay.cpp, built for another CPU or with sanitizers."""
 
+import fcntl
 import functools
 import os
 import struct
@@ -53,12 +54,15 @@ TARGETS = {
 @functools.cache
 def driver(build):
     folder = ROOT / "build" / f"replay-{build}"
-    for command in (
-        ["-S", ROOT, "-B", folder, "-G", "Ninja", *BUILDS[build]],
-        ["--build", folder, "-j", os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", os.cpu_count())],
-    ):
-        result = subprocess.run(["cmake", *map(str, command)], capture_output=True, text=True)
-        assert result.returncode == 0, result.stdout + result.stderr
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # the tests run in several processes
+        for command in (
+            ["-S", ROOT, "-B", folder, "-G", "Ninja", *BUILDS[build]],
+            ["--build", folder, "-j", os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", os.cpu_count())],
+        ):
+            result = subprocess.run(["cmake", *map(str, command)], capture_output=True, text=True)
+            assert result.returncode == 0, result.stdout + result.stderr
     return str(folder / "replay")
 
 

@@ -47,7 +47,7 @@ def info(as_json: bool, **values: Any) -> None:
             "Context window": f"{facts.context_length} tokens",
             "Chat template": "yes" if facts.has_chat_template else "no",
             "Weights": describe_weights(facts),
-            "Cache": f"up to {format_bytes(facts.cache_bytes)}",
+            "Cache": f"up to {format_bytes(facts.cache_bytes)}, in {facts.cache_bits} bits",
             "Back end": describe_runner(facts),
         }
     )

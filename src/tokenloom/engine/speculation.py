@@ -24,6 +24,7 @@ class Guesses:
         self.agreement = _ASSUMED_AGREEMENT  # how often the draft model draws the same token
         self.pending: tuple[int, Sequence[int]] = 0, ()  # the draft model's last draft, and where it starts
         self.beyond_draft_model = False
+        self.drafted = False  # by the draft model, which has then read the prompt
 
     def score_pending(self, tokens: Sequence[int]) -> None:
         (start, draft), self.pending = self.pending, (0, ())
@@ -100,9 +101,9 @@ class Speculator:
 
         started = time.perf_counter()
         drafts, caught_up = model.draft([(job, min(room, best_depth)) for job, _, room in rooms])
-        if caught_up:
+        if caught_up or all(guesses.drafted for _, guesses, _ in rooms):  # reading a text again is a cost too
             self.costs.record_draft(len(rooms), (time.perf_counter() - started) / best_depth)
         for (job, guesses, _), draft in zip(rooms, drafts, strict=True):
             guesses.pending = len(job.tokens), draft
-            guesses.beyond_draft_model = not draft
+            guesses.beyond_draft_model, guesses.drafted = not draft, True
         return {job: draft for (job, _, _), draft in zip(rooms, drafts, strict=True) if draft}
