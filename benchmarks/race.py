@@ -11,6 +11,7 @@ from typing import Any
 
 from benchmarks import models, report
 from benchmarks.llama_cpp import LlamaCpp, output_of
+from benchmarks.runners import WORKS
 from tokenloom.backends.cpu.runtime import choose_isa
 
 _BOTH = ["prefill", "decode"]
@@ -40,8 +41,8 @@ class Race:
 
     def _keep(self, key: str, run: dict[str, Any]) -> None:
         earlier = self.results["runs"].get(key, run)["rates"]
-        run["rates"] = {work: max(rate, earlier.get(work, 0)) for work, rate in run["rates"].items()}
-        self.results["runs"][key] = run
+        best = earlier | {work: max(rate, earlier.get(work, 0)) for work, rate in run["rates"].items()}
+        self.results["runs"][key] = run | {"rates": best}
         print(key, ", ".join(f"{work} {rate:.4g}" for work, rate in run["rates"].items()), file=sys.stderr, flush=True)
 
     def _run(self, key: str, **arguments: Any) -> None:
@@ -51,22 +52,24 @@ class Race:
 
     def round(self, first: bool) -> None:
         options, store = self._options, self._options.store
+        plain = [work for work in _BOTH if work in options.works]
         for name in options.models:
             folder = models.folder_of(name, store)
             self.results["work"][name] = models.prefill_work(folder)
             self._run("limits")
             for kind in (kind for kind in options.formats if (name, kind) in FILES):
-                works, file = FILES[name, kind], models.gguf_of(name, kind, store, self._peer.beside("llama-quantize"))
+                works = [work for work in FILES[name, kind] if work in options.works]
+                file = models.gguf_of(name, kind, store, self._peer.beside("llama-quantize"))
                 self._run(f"tokenloom/{name}/{kind}", path=file, works=works)
                 self._keep(f"llama.cpp/{name}/{kind}", self._peer.run(file, works, options.threads))
                 if bits := _ROUNDED.get(kind):
-                    self._run(f"tokenloom/{name}/{kind}/bits={bits}", path=folder, works=_BOTH, bits=bits)
+                    self._run(f"tokenloom/{name}/{kind}/bits={bits}", path=folder, works=plain, bits=bits)
                 if (name, kind) == ("1B", "Q4_0"):
-                    self._run(f"tokenloom/{name}/{kind}/GPTQ", path=models.gptq_1b(store), works=_BOTH)
+                    self._run(f"tokenloom/{name}/{kind}/GPTQ", path=models.gptq_1b(store), works=plain)
                 if "openvino" in options.peers:
                     self._run(f"openvino/{name}/{kind}", path=file, works=works)
             if first and "transformers" in options.peers:
-                self._run(f"transformers/{name}", path=folder, works=_BOTH)
+                self._run(f"transformers/{name}", path=folder, works=plain)
 
 
 def _program(name: str) -> Path:
@@ -88,10 +91,12 @@ def main() -> None:
     parser.add_argument("--avx2", type=_program, help="a llama-bench built for AVX2 alone: race again, all capped")
     parser.add_argument("--models", nargs="+", choices=models.NAMES, default=models.NAMES[::-1])
     parser.add_argument("--formats", nargs="+", choices=kinds, default=kinds)
+    parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="besides llama.cpp")
     parser.add_argument("--threads", type=_count, default=2)
     parser.add_argument("--rounds", type=_count, default=2)
     parser.add_argument("--store", type=Path, default=models.DEFAULT_STORE, help="where the models are kept (10 GB)")
+    parser.add_argument("--resume", action="store_true", help="add these rounds to the last race's")
     parser.add_argument("--write", action="store_true", help="put the table and the chart in docs/performance.md")
     options = parser.parse_args()
     if "openvino" in options.peers and not importlib.util.find_spec("openvino_genai"):
@@ -107,10 +112,17 @@ def main() -> None:
         *([Race(options.avx2, options, _AVX2_ONLY)] if options.avx2 else []),
     ]
     options.store.mkdir(parents=True, exist_ok=True)
+    saved = options.store / "results.json"
+    if options.resume:
+        earlier = json.loads(saved.read_text()) if saved.exists() else []
+        if [results["threads"] for results in earlier] != [options.threads] * len(races):
+            parser.error(f"{saved} holds no race with these --threads and --avx2")
+        for race, results in zip(races, earlier, strict=True):
+            race.results = results
     for index in range(options.rounds):
         for race in races:
             race.round(first=index == 0)
-            (options.store / "results.json").write_text(json.dumps([race.results for race in races], indent=1))
+            saved.write_text(json.dumps([race.results for race in races], indent=1))
     report.publish([race.results for race in races], options.write)
 
 

@@ -109,7 +109,7 @@ struct Head {
 
 // Multiplies matrices by one kind of Operands.
 struct Multiplier {
-  int band;  // tokens. Operands have room for whole bands
+  int (*band)(const Operands& operands);  // tokens. Operands have room for whole bands
   size_t (*token_bytes)(const Operands& operands);
   void (*prepare)(const float* row, const Operands& to, int token);
   // sums[tokens][kStripRows] for the given tiles. `token` is the start of a band.

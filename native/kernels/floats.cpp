@@ -9,7 +9,7 @@ namespace tokenloom {
 
 extern const FloatKernels TOKENLOOM_TABLE;
 const FloatKernels TOKENLOOM_TABLE = {
-    .floats = {.band = kFloatBand,
+    .floats = {.band = [](const Operands&) { return kFloatBand; },
                .token_bytes = float_token_bytes,
                .prepare = prepare_float,
                .multiply = multiply_float,

@@ -58,12 +58,12 @@ INLINE void quantise(const float* row, const Operands o, uint32_t centre, uint8_
   }
 }
 
-// A few tokens go in two equal bands where a wide one would leave a wasteful rest.
-INLINE int int_band(const Operands& o) {
-  const int widest = widest_band(dot_class(o.code_bits));
-  return widest == 6 && (o.tokens == 7 || o.tokens == 8) ? 4 : widest;
+// Seven or eight tokens go in two even bands. Narrow sums over long blocks need registers for the wide ones too.
+inline int int_band(const Operands& o) {
+  const int bits = dot_class(o.code_bits), widest = widest_band(bits);
+  if (o.tokens == 7 || o.tokens == 8) return least(widest, 4);
+  return kParts == 2 && narrow_quads(bits) && o.block > 32 ? least(widest, 5) : widest;
 }
-constexpr int kIntBands = 12;  // tokens that are whole bands of any width
 
 // Whether the values are stored in 16 bits, for panels.h's ShortPanel.
 INLINE bool as_shorts([[maybe_unused]] const Operands& o) {

@@ -6,7 +6,7 @@ namespace tokenloom {
 
 extern const Multiplier TOKENLOOM_TABLE;
 const Multiplier TOKENLOOM_TABLE = {
-    .band = kIntBands,
+    .band = int_band,
     .token_bytes = int_token_bytes,
     .prepare = prepare_int,
     .multiply = multiply_int,

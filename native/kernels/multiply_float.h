@@ -88,23 +88,20 @@ __attribute__((noinline)) void float_panel_tile(const float* panel, Lookahead<kF
 void multiply_float_panels(const Matrix& m, int tile, int tiles, const Operands& o, int token, int tokens, float* sums,
                            float* panel) {
   constexpr int R = kFloatTiles;
-  for (int i = 0; i < tiles; i += R) {
-    const Tiles<R> group(m, tile + i, tiles - i);
-    Walk walk(m);
-    for (int step = 0; step < m.steps; step += kFloatPanelSteps) {
-      const int steps = least(kFloatPanelSteps, m.steps - step);
-      const Walk start = walk;
-      for (int r = 0; r < R; ++r) decode_floats(m, group.tile[r], walk = start, steps, panel + r * kLanes, R * kLanes);
-      Lookahead<R> lookahead(m, group, walk.codes, m.tile_bytes * least(kFloatPanelSteps, m.steps) / m.steps,
-                             (tokens + kFloatBand - 1) / kFloatBand * steps);
-      for (int t = 0; t < tokens; t += kFloatBand) {
-        with_count<kFloatBand>(tokens - t, [&]<int T>() INLINED {
-          const uint8_t* cells = o.data + (token + t) * o.token_bytes + size_t{64} * step * T;
-          float_panel_tile<T>(panel, lookahead, steps, cells, sums + t * kStripRows + i * kLanes, step == 0);
-        });
-      }
+  const auto unpack = [&](const Tiles<R>& group, Walk& walk, int steps) {
+    const Walk start = walk;
+    for (int r = 0; r < R; ++r) decode_floats(m, group.tile[r], walk = start, steps, panel + r * kLanes, R * kLanes);
+  };
+  const auto calls = [&](int steps) { return (tokens + kFloatBand - 1) / kFloatBand * steps; };
+  const auto pass = [&](int i, int step, int steps, Lookahead<R> lookahead) {
+    for (int t = 0; t < tokens; t += kFloatBand) {
+      with_count<kFloatBand>(tokens - t, [&]<int T>() INLINED {
+        const uint8_t* cells = o.data + (token + t) * o.token_bytes + size_t{64} * step * T;
+        float_panel_tile<T>(panel, lookahead, steps, cells, sums + t * kStripRows + i * kLanes, step == 0);
+      });
     }
-  }
+  };
+  each_panel<R>(m, tile, tiles, kFloatPanelSteps, unpack, calls, pass);
 }
 
 #if defined(TOKENLOOM_DOT_PAIRS)

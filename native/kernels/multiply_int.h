@@ -176,24 +176,20 @@ __attribute__((noinline)) void multiply_panels(const Matrix& m, int tile, int ti
   using Panel = PanelFor<dot_class(Format::Codes::kBits)>;
   static_assert(Panel::kCell == kCellBytes || Format::Codes::kBits == 8);
   const int block_steps = m.block / kLanes, band = int_band(o), bands = (tokens + band - 1) / band;
-  const size_t step_bytes = m.tile_bytes / m.steps + 1;
-  for (int i = 0; i < tiles; i += kIntTiles) {
-    const Tiles<kIntTiles> group(m, tile + i, tiles - i);
-    Walk walk(m);
-    for (int step = 0; step < m.steps; step += kIntPanelSteps) {
-      const int steps = least(kIntPanelSteps, m.steps - step);
-      unpack_panel<Format, Panel>(m, group, walk, steps, panel);
-      const Lookahead<kIntTiles> lookahead(m, group, walk.codes, step_bytes * least(kIntPanelSteps, m.steps),
-                                           bands * steps / Run::kSteps);
-      Pass pass{panel, steps, block_steps, m.offset != Offset::centre, step == 0, lookahead};
-      for (int t = 0; t < tokens; t += band) {
-        with_count<widest_band(Panel::kBits)>(least(band, tokens - t), [&]<int T>() INLINED {
-          const uint8_t* cells = o.data + (token + t) * o.token_bytes + (step + step / block_steps) * T * Panel::kCell;
-          multiply_panel<Panel, Run, T>(pass, cells, sums + t * kStripRows + i * kLanes);
-        });
-      }
+  const auto unpack = [&](const Tiles<kIntTiles>& group, Walk& walk, int steps) {
+    unpack_panel<Format, Panel>(m, group, walk, steps, panel);
+  };
+  const auto calls = [&](int steps) { return bands * steps / Run::kSteps; };
+  const auto pass = [&](int i, int step, int steps, Lookahead<kIntTiles> lookahead) {
+    Pass shared{panel, steps, block_steps, m.offset != Offset::centre, step == 0, lookahead};
+    for (int t = 0; t < tokens; t += band) {
+      with_count<widest_band(Panel::kBits)>(least(band, tokens - t), [&]<int T>() INLINED {
+        const uint8_t* cells = o.data + (token + t) * o.token_bytes + (step + step / block_steps) * T * Panel::kCell;
+        multiply_panel<Panel, Run, T>(shared, cells, sums + t * kStripRows + i * kLanes);
+      });
     }
-  }
+  };
+  each_panel<kIntTiles>(m, tile, tiles, kIntPanelSteps, unpack, calls, pass);
 }
 
 void multiply_int(const Matrix& m, int tile, int tiles, const Operands& o, int token, int tokens, float* sums,

@@ -31,11 +31,6 @@ struct Lookahead {
   uintptr_t position;
   size_t tile_bytes, stride;
 
-  INLINE Lookahead(const Matrix& m, const Tiles<R>& tiles, size_t from, size_t bytes, int calls)
-      : position(reinterpret_cast<uintptr_t>(tiles.tile[0]) + tiles.ahead(m, from, 0)),
-        tile_bytes(m.tile_bytes),
-        stride(bytes / calls + 1) {}
-
   INLINE void advance() {
     size_t line = 0;
     do {
@@ -45,6 +40,27 @@ struct Lookahead {
     position += stride;
   }
 };
+
+// Cuts a strip into panels of R tiles by `panel_steps` steps. All the tiles take their turn over the same columns, so
+// that those activations are still in L2. `unpack(tiles, walk, steps)` fills the panel, and then
+// `pass(first_tile, step, steps, lookahead)` multiplies it, advancing the lookahead `calls(steps)` times.
+template <int R, class Unpack, class Calls, class Pass>
+INLINE void each_panel(const Matrix& m, int tile, int tiles, int panel_steps, Unpack unpack, Calls calls, Pass pass) {
+  const size_t panel_bytes = m.tile_bytes * least(panel_steps, m.steps) / m.steps;
+  Walk walk(m);
+  for (int step = 0; step < m.steps; step += panel_steps) {
+    const int steps = least(panel_steps, m.steps - step);
+    const Walk start = walk;
+    for (int i = 0; i < tiles; i += R) {
+      unpack(Tiles<R>(m, tile + i, tiles - i), walk = start, steps);
+      const size_t next = i + R < tiles            ? (i + R) * m.tile_bytes + start.codes
+                          : step + steps < m.steps ? walk.codes
+                                                   : tiles * m.tile_bytes;
+      const uintptr_t strip = reinterpret_cast<uintptr_t>(m.data) + tile * m.tile_bytes;
+      pass(i, step, steps, Lookahead<R>{strip + next, m.tile_bytes, panel_bytes / calls(steps) + 1});
+    }
+  }
+}
 
 template <int R, int T>
 INLINE void load_sums(F (&sums)[T][R], const float* from, bool fresh) {

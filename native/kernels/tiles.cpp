@@ -129,21 +129,19 @@ void multiply(const Matrix& m, int tile, int tiles, const Operands& o, int token
   static constexpr Shapes kShapes;
   asm volatile("ldtilecfg %0" : : "m"(kShapes));
   __builtin_memset(sums, 0, sizeof(float) * tokens * kStripRows);
-  for (int i = 0; i < tiles; i += R) {
-    const Tiles<R> group(m, tile + i, tiles - i);
-    Walk walk(m);
-    for (int step = 0; step < m.steps; step += kIntPanelSteps) {
-      const int steps = least(kIntPanelSteps, m.steps - step);
-      with_codes(m, [&]<class C>() INLINED { unpack_panel<AnyFormat<C, 2>, TilePanel>(m, group, walk, steps, panel); });
-      Lookahead<R> lookahead(m, group, walk.codes, m.tile_bytes * steps / m.steps, (tokens + kBand - 1) / kBand);
-      for (int t = 0; t < tokens; t += kBand) {
-        lookahead.advance();
-        const uint8_t* cells =
-            o.data + (token + t) * o.token_bytes + static_cast<size_t>(step / 2 + step * kLanes / m.block) * kBandCell;
-        multiply_band(m, panel, steps, cells, least(kBand, tokens - t), sums + t * kStripRows + i * kLanes);
-      }
+  const auto unpack = [&](const Tiles<R>& group, Walk& walk, int steps) {
+    with_codes(m, [&]<class C>() INLINED { unpack_panel<AnyFormat<C, 2>, TilePanel>(m, group, walk, steps, panel); });
+  };
+  const auto calls = [&](int) { return (tokens + kBand - 1) / kBand; };
+  const auto pass = [&](int i, int step, int steps, Lookahead<R> lookahead) {
+    const size_t cell = step / 2 + step * kLanes / m.block;
+    for (int t = 0; t < tokens; t += kBand) {
+      lookahead.advance();
+      const uint8_t* cells = o.data + (token + t) * o.token_bytes + cell * kBandCell;
+      multiply_band(m, panel, steps, cells, least(kBand, tokens - t), sums + t * kStripRows + i * kLanes);
     }
-  }
+  };
+  each_panel<R>(m, tile, tiles, kIntPanelSteps, unpack, calls, pass);
   asm volatile("tilerelease");
 }
 
@@ -181,13 +179,12 @@ bool pays() {
 
 extern const Multiplier TOKENLOOM_TABLE;
 const Multiplier TOKENLOOM_TABLE = {
-    .band = kBand * 3,  // whole bands for the vectors too
+    .band = [](const Operands& o) { return on_tiles(o) ? kBand : kVectors.band(o); },
     .token_bytes = token_bytes,
     .prepare = prepare,
     .multiply = multiply,
     .exercise = [](int rounds) { return kVectors.exercise(rounds); },
     .pays = pays,
 };
-static_assert(kBand * 3 % kIntBands == 0);
 
 }  // namespace tokenloom

@@ -1,4 +1,5 @@
 // Matrix multiplication of one input by a list of matrices, with bias, activation, gating and residual fused in.
+#include <numeric>
 #include <optional>
 
 #include "ops.h"
@@ -8,8 +9,8 @@ namespace {
 
 // Every strip of weights passes over one slab of tokens before the next slab starts, so the slab stays in L2.
 constexpr size_t kSlabBytes = 640 * 1024;
-constexpr int kMaxSlabTokens = 264;
-constexpr size_t kForecastBytes = 256 * 1024;  // half of a small L2
+constexpr int kMinSlabTokens = 132, kMaxSlabTokens = 264;  // fewer would unpack each panel too often
+constexpr size_t kForecastBytes = 256 * 1024;              // half of a small L2
 
 class Linear final : public Op {
  public:
@@ -146,7 +147,8 @@ class Linear final : public Op {
 
   void prepare(const Context& c, int tokens) {
     const auto bytes_for = [&](const Input& input) {
-      return (round_up(tokens, input.multiplier(c.kernels).band) * input.operands.token_bytes + 63) / 64 * 64;
+      return (round_up(tokens, input.multiplier(c.kernels).band(input.operands)) * input.operands.token_bytes + 63) /
+             64 * 64;
     };
     size_t bytes = 0, longest_order = 0;
     for (Input& input : inputs_) {
@@ -176,12 +178,14 @@ class Linear final : public Op {
 
   // A number of tokens that is whole bands of every input.
   int band_multiple(const Kernels& k) const {
-    if (inputs_.size() > 1) return k.floats.band * k.integers.band;
-    return inputs_[0].multiplier(k).band;
+    int multiple = 1;
+    for (const Input& input : inputs_) multiple = std::lcm(multiple, input.multiplier(k).band(input.operands));
+    return multiple;
   }
 
   int slab_tokens(const Context& c, int tokens) const {
-    const int fit = std::clamp(static_cast<int>(kSlabBytes / inputs_[0].operands.token_bytes), 48, kMaxSlabTokens);
+    const int fit =
+        std::clamp(static_cast<int>(kSlabBytes / inputs_[0].operands.token_bytes), kMinSlabTokens, kMaxSlabTokens);
     return round_up(ceil_div(tokens, ceil_div(tokens, fit)), band_multiple(c.kernels));
   }
 
