@@ -1,4 +1,4 @@
-"""Measures loading a 4-bit GPTQ model of 7B shape, and what activation order costs in decoding at 1B."""
+"""Measures loading a 4-bit GPTQ model of 7B shape, and the speed of one of 1B shape."""
 
 import argparse
 import json
@@ -41,7 +41,7 @@ class Shape(NamedTuple):
 
 
 SEVEN_B = Shape(4096, 11008, 32, 32, 32, 32000)
-ONE_B = Shape(2048, 5632, 22, 32, 4, 32000)
+ONE_B = Shape(2048, 5632, 22, 32, 4, 49152)
 
 
 def _tensors(shape: Shape) -> Iterator[tuple[str, str, tuple[int, ...]]]:
@@ -110,15 +110,24 @@ def _loading(store: Path, rounds: int) -> None:
     print(f"Peak memory {peak / 1e6:.0f} MB (target {1.1 * size / 1e6 + 300:.0f} MB)", flush=True)
 
 
-def _decoding(store: Path, rounds: int) -> None:
-    models = [tokenloom.load(write_random_gptq(store / f"1B-{on}", ONE_B, on).parent) for on in (False, True)]
-    rates = [
-        [model.generate([5], max_tokens=33, temperature=0, ignore_eos=True).timings.decode_rate for model in models]
-        for _ in range(3 * rounds)
-    ]
-    plain, ordered = np.median(np.array(rates), axis=0)
-    print(f"1B decodes {plain:.1f} tokens/s, and {ordered:.1f} with activation order", end=": ")
-    print(f"{1 - ordered / plain:.1%} slower (target 10%)")
+def _ratios(first: Path, second: Path, rounds: int) -> str:
+    """The second's rates over the first's. Short runs take turns, so that both meet the same load on the machine."""
+    models, rng = [tokenloom.load(source, speculate=False) for source in (first, second)], np.random.default_rng(0)
+
+    def rates(model: tokenloom.Model) -> tuple[float, float]:
+        timings = model.generate(rng.integers(0, 30000, 128), max_tokens=17, temperature=0, ignore_eos=True).timings
+        return timings.prefill_rate, timings.decode_rate
+
+    pairs = np.array([[rates(model) for model in models] for _ in range(4 * rounds)])
+    prefill, decode = np.median(pairs[:, 1] / pairs[:, 0], axis=0)
+    return f"{prefill:.2f} times the prefill rate and {decode:.2f} times the decode rate"
+
+
+def _speed(store: Path, rounds: int, against: Path | None) -> None:
+    plain, ordered = (write_random_gptq(store / f"1B-{on}", ONE_B, on).parent for on in (False, True))
+    print(f"1B with activation order has {_ratios(plain, ordered, rounds)} of 1B without", flush=True)
+    if against:
+        print(f"1B without has {_ratios(against, plain, rounds)} of {against.name}")
 
 
 def main() -> None:
@@ -127,10 +136,12 @@ def main() -> None:
     parser.add_argument(
         "--store", type=Path, help="where 4 GB of files go until the end (default: the temporary folder)"
     )
+    parser.add_argument("--against", type=Path, help="another model of 1B shape to compare with, such as in Q4_0")
     options = parser.parse_args()
-    for measure in (_loading, _decoding):
-        with tempfile.TemporaryDirectory(dir=options.store) as store:
-            measure(Path(store), options.rounds)
+    with tempfile.TemporaryDirectory(dir=options.store) as store:
+        _loading(Path(store), options.rounds)
+    with tempfile.TemporaryDirectory(dir=options.store) as store:
+        _speed(Path(store), options.rounds, options.against)
 
 
 if __name__ == "__main__":

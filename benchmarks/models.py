@@ -67,7 +67,7 @@ def gptq_1b(store: Path) -> Path:
     if not (store / "1B-GPTQ").exists():
         with _whole_or_absent(store / "1B-GPTQ") as partial:
             shutil.rmtree(partial, ignore_errors=True)
-            large.write_random_gptq(partial, large.ONE_B._replace(vocab_size=49152))
+            large.write_random_gptq(partial, large.ONE_B)
     return store / "1B-GPTQ"
 
 
