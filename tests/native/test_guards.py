@@ -164,14 +164,14 @@ def test_a_cpu_is_offered_only_what_it_can_run(target, offered):
 
 
 @pytest.mark.usefixtures("full")
-def test_kernels_export_nothing_but_their_table():
+def test_kernels_export_nothing_outside_their_table():
     """Or the linker could give a plain CPU some helper's AVX-512 copy."""
     replay.driver("x86")
     objects = list((replay.ROOT / "build/replay-x86").glob("**/kernels/*.cpp.o"))
     assert len(objects) == 10
     for path in objects:
-        (symbol,) = subprocess.check_output(["nm", "--defined-only", "--extern-only", path], text=True).splitlines()
-        assert path.parents[2].stem in symbol
+        symbols = subprocess.check_output(["nm", "-C", "--defined-only", "--extern-only", path], text=True).splitlines()
+        assert {symbol.split()[2].split("::")[1] for symbol in symbols} == {path.parents[2].stem}
 
 
 @pytest.mark.usefixtures("full")
