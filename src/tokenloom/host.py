@@ -30,6 +30,14 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
                 yield root.joinpath("sys/fs/cgroup", controller if controllers else "", *parts[:depth])
 
 
+def cache_folder() -> Path:
+    """For files that can always be made again."""
+    chosen = os.environ.get("TOKENLOOM_CACHE") or os.path.join(
+        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tokenloom"
+    )
+    return Path(os.path.expanduser(chosen))
+
+
 def usable_cpus(root: Path = Path("/")) -> int:
     """The least of the CPUs, the affinity mask and the quota, rounded down. Spinning past a quota is ruinous."""
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]

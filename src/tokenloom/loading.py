@@ -2,13 +2,18 @@
 
 import os
 import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tokenloom import _native, checks, host, models
+from tokenloom.backends import Backend
+from tokenloom.backends.assembly import assemble
 from tokenloom.backends.cpu import packing
-from tokenloom.backends.cpu.backend import CpuBackend
 from tokenloom.backends.cpu.runtime import Runtime, choose_isa
+from tokenloom.backends.devices import Where, is_card, read_where
+from tokenloom.backends.setup import Setup
 from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.formats import find_tokenizer, read_checkpoint, read_config
@@ -18,6 +23,7 @@ from tokenloom.engine.engine import Engine
 from tokenloom.errors import ArgumentError, TokenloomError
 from tokenloom.model import Model, as_draft_model
 from tokenloom.models.architecture import Architecture
+from tokenloom.models.inventory import Inventory
 from tokenloom.options import OptionReader
 from tokenloom.results import ModelInfo
 from tokenloom.sources import Source, locate
@@ -38,6 +44,8 @@ def load(
     group_size: int | None = None,
     threads: int | None = None,
     device: str = "cpu",
+    device_map: Mapping[Any, Any] | None = None,
+    max_memory: Mapping[Any, int | str] | None = None,
     backend: str | None = None,
     context_length: int | None = None,
     cache_bytes: int | None = None,
@@ -50,8 +58,7 @@ def load(
     """Loads a hub id, a folder or a file. docs/python.md describes the options."""
     checks.known_names(unknown, load.__kwdefaults__ or {})
     exact = checks.one_of("precision", precision, ("fast", "exact")) == "exact"
-    checks.one_of("device", device, ("cpu",))
-    checks.one_of("backend", "native" if backend is None else backend, ("native",))
+    where = read_where(backend, device, device_map, max_memory)
     if bits is not None:
         bits = checks.integer("bits", bits, 2, 32)
     if group_size is not None:
@@ -72,82 +79,86 @@ def load(
         checks.refuse("draft_model", draft_model, "a path, a hub id or a Model")
     runtime = Runtime(threads, choose_isa())
 
-    place = locate(source, revision, weights_file)
-    checkpoint = read_checkpoint(place.folder, place.file, place.choice)
-    architecture = models.describe(checkpoint.config, checkpoint.weights)
-    stored = architecture.typical_matrix
+    checkpoint, architecture = read_model(source, revision, weights_file)
+    stored, vocab_size = architecture.typical_matrix, architecture.vocab_size
     rounding = _rounding(stored, bits, group_size)
     codec = _codec(checkpoint.tokenizer, chat_template)
-    options = OptionReader(architecture.vocab_size, checkpoint.generation, speculate)
-    end_ids = _end_ids(checkpoint, codec, architecture.vocab_size)
+    options = OptionReader(vocab_size, checkpoint.generation, speculate)
+    end_ids = _end_ids(checkpoint, codec, vocab_size)
     context_length = _context_length(architecture, context_length)
-    draft = None
-    if draft_model is not None:
-        draft = _draft(draft_model, runtime, codec, architecture.vocab_size, bits or stored.bits, cache_bytes)
+    with _about_the_draft_model():
+        draft = _read_draft(draft_model, runtime, codec, vocab_size, bits or stored.bits, cache_bytes)
 
-    cpu = CpuBackend(
-        architecture,
-        runtime,
-        exact=exact,
-        rounding=rounding,
-        context_length=context_length,
-        cache_bytes=cache_bytes,
-        cache_bits=cache_bits,
-        settings=checkpoint.config.values,
+    settings = checkpoint.config.values
+    running = assemble(
+        Setup(architecture, runtime, exact, rounding, context_length, cache_bytes, cache_bits, settings), where
     )
+    if isinstance(draft, Setup):
+        with _about_the_draft_model():
+            draft = _load_draft(draft, running.device.rpartition("+")[2], vocab_size)
     info = ModelInfo(
         family=models.family_of(checkpoint.config),
-        parameters=cpu.parameters,
-        vocab_size=architecture.vocab_size,
+        parameters=Inventory(architecture, architecture.parts).parameters,
+        vocab_size=vocab_size,
         context_length=context_length,
         has_chat_template=codec.template is not None,
         bits=rounding.bits if rounding else stored.bits,
         group_size=rounding.group_size if rounding else stored.group_size,
-        weight_bytes=cpu.weight_bytes,
-        decode_bytes=cpu.decode_bytes,
-        cache_bytes=cpu.limits.pages * cpu.page_bytes,
+        weight_bytes=running.weight_bytes,
+        decode_bytes=running.backend.decode_bytes,
+        cache_bytes=running.cache_bytes,
         cache_bits=cache_bits,
         precision=precision,
-        backend="native",
-        device=device,
-        kernels=runtime.isa,
+        backend=running.name,
+        device=running.device,
+        kernels=running.kernels,
         threads=threads,
+        device_map=running.device_map,
     )
-    return Model(Engine(cpu, draft), codec, options, end_ids, info, cpu.limits.pages * cpu.limits.page_tokens)
+    return Model(Engine(running.backend, draft), codec, options, end_ids, info, _cache_tokens(running.backend))
 
 
-def _load_draft(
-    source: Source, runtime: Runtime, codec: Codec, vocab_size: int, bits: int, cache_bytes: int | None
-) -> DraftModel:
-    """It shares the main model's threads. Float weights are rounded: a draft need only be quick and usually right."""
-    place = locate(source)
+def read_model(
+    source: Source, revision: str | None = None, weights_file: Source | None = None
+) -> tuple[Checkpoint, Architecture]:
+    """A native family's description. Its weights stay in their files."""
+    place = locate(source, revision, weights_file)
     checkpoint = read_checkpoint(place.folder, place.file, place.choice)
-    architecture = models.describe(checkpoint.config, checkpoint.weights)
-    check_vocabulary(_codec(checkpoint.tokenizer, None), architecture.vocab_size, codec, vocab_size)
-    context_length = _context_length(architecture, None)
-    cpu = CpuBackend(
-        architecture,
-        runtime,
-        exact=False,
-        rounding=None if architecture.typical_matrix.encoding.bits else packing.Rounding(bits),
-        context_length=context_length,
-        cache_bytes=cache_bytes,
-        cache_bits=16,
-        settings=checkpoint.config.values,
-    )
-    window = min(context_length, cpu.limits.pages * cpu.limits.page_tokens)
-    return DraftModel(Engine(cpu), window, vocab_size, cpu.decode_bytes)
+    return checkpoint, models.describe(checkpoint.config, checkpoint.weights)
 
 
-def _draft(
-    given: Source | Model, runtime: Runtime, codec: Codec, vocab_size: int, bits: int, cache_bytes: int | None
-) -> DraftModel:
+def _cache_tokens(backend: Backend) -> int:
+    return backend.limits.pages * backend.limits.page_tokens
+
+
+@contextmanager
+def _about_the_draft_model() -> Iterator[None]:
     try:
-        if isinstance(given, Model):
-            return as_draft_model(given, codec, vocab_size)
-        return _load_draft(given, runtime, codec, vocab_size, 4 if bits <= 4 else 8, cache_bytes)
+        yield
     except TokenloomError as error:
         raise type(error)(f"draft_model: {error}") from None
+
+
+def _read_draft(
+    given: Source | Model | None, runtime: Runtime, codec: Codec, vocab_size: int, bits: int, cache_bytes: int | None
+) -> DraftModel | Setup | None:
+    """It shares the main model's threads. Float weights are rounded: a draft need only be quick and usually right."""
+    if given is None:
+        return None
+    if isinstance(given, Model):
+        return as_draft_model(given, codec, vocab_size)
+    checkpoint, draft = read_model(given)
+    check_vocabulary(_codec(checkpoint.tokenizer, None), draft.vocab_size, codec, vocab_size)
+    rounding = None if draft.typical_matrix.encoding.bits else packing.Rounding(4 if bits <= 4 else 8)
+    return Setup(
+        draft, runtime, False, rounding, _context_length(draft, None), cache_bytes, 16, checkpoint.config.values
+    )
+
+
+def _load_draft(setup: Setup, beside: str, vocab_size: int) -> DraftModel:
+    backend = assemble(setup, Where(device=beside) if is_card(beside) else Where()).backend
+    window = min(setup.context_length, _cache_tokens(backend))
+    return DraftModel(Engine(backend), window, vocab_size, backend.decode_bytes)
 
 
 def load_tokenizer(source: Source, *, revision: str | None = None) -> Tokenizer:

@@ -77,7 +77,8 @@ class ModelInfo:
     """What was loaded and how it runs.
 
     `bits` is the width of the layers' weights, float or quantised. `decode_bytes` are the weights that each step reads.
-    `cache_bytes` is the most that the cache may grow to.
+    `cache_bytes` is the most that the cache may grow to. A split model joins the names in `backend`, `device` and
+    `kernels` with "+". `device_map` says where each part went, in the form that `load` takes.
     """
 
     family: str
@@ -96,3 +97,4 @@ class ModelInfo:
     device: str
     kernels: str
     threads: int
+    device_map: dict[str, str] = field(hash=False)

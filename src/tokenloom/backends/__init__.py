@@ -1,7 +1,7 @@
 """What the engine asks of a back end. A back end runs the model, owns the cache's tensors and samples."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
@@ -24,8 +24,8 @@ class Sampling:
     bias: Mapping[int, float] = field(default_factory=dict)
     top_p_first: bool = False
     runners_up: int = 0  # further draws, without replacement
-    # Back ends keep their own form of it here, by vocabulary size. A weak mapping's callback could swallow Ctrl-C.
-    prepared: dict[int, Any] = field(default_factory=dict, init=False, repr=False)
+    # Back ends keep their own forms of it here. A weak mapping's callback could swallow Ctrl-C.
+    prepared: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
 
 @dataclass(slots=True)
@@ -75,6 +75,10 @@ def not_finite() -> GenerationError:
     )
 
 
+def all_banned() -> GenerationError:
+    return GenerationError("logit_bias and min_tokens together rule out every token")
+
+
 @dataclass(frozen=True)
 class Limits:
     step_tokens: int
@@ -94,3 +98,16 @@ class Backend(Protocol):
         """Writes the new tokens to their pages and computes the wanted rows. Running it again does no harm."""
 
     def copy_page(self, source: int, target: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class Running:
+    """A loaded back end, and what `Model.info` says of it."""
+
+    backend: Backend
+    name: str
+    device: str
+    device_map: dict[str, str]
+    kernels: str
+    weight_bytes: int
+    cache_bytes: int

@@ -8,6 +8,7 @@ import click
 
 from tokenloom.cli.flags import JSON, switch
 from tokenloom.cli.terminal import note, write, write_json
+from tokenloom.host import cache_folder
 from tokenloom.units import format_bytes
 
 
@@ -22,7 +23,7 @@ def cache(clear: bool | None, as_json: bool) -> None:
     """
     from tokenloom.backends.cpu import weight_files
 
-    folder, files = weight_files.folder(), weight_files.list_files()
+    folder, files = cache_folder(), weight_files.list_files()
     if clear:
         files = [file for file in files if _delete(file.path, finished=file.source is not None)]
     if as_json:

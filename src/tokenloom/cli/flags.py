@@ -1,7 +1,6 @@
 """The flags that every command shares."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import click
 from tokenloom.checkpoint.files import read_text
 from tokenloom.loading import load
 from tokenloom.model import Model
+from tokenloom.units import parse_bytes
 
 
 def flag(name: str, type: Any, metavar: str | None, help: str, **more: Any) -> click.Option:
@@ -22,10 +22,18 @@ def switch(name: str, help: str) -> click.Option:
 
 
 def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())
-    if not match:
+    if (size := parse_bytes(text)) is None:
         raise click.BadParameter(f"{text!r} is not a size such as 500MB or 2GiB")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+    return size
+
+
+def _pairs(text: str) -> dict[str, str]:
+    """From KEY=VALUE,KEY=VALUE. A value on its own has the empty key."""
+    pairs = [item.rpartition("=") for item in text.split(",")]
+    found = {key.strip(): value.strip() for key, _, value in pairs}
+    if len(found) < len(pairs):
+        raise click.BadParameter(f"{text!r} names something twice")
+    return found
 
 
 def _template(text: str) -> str:
@@ -50,8 +58,12 @@ LOAD_FLAGS = [
     flag("--weights-file", str, "FILE", "Weights to use with MODEL's config and tokenizer."),
     flag("--draft-model", str, "MODEL", "A smaller model with the same tokenizer, to guess ahead. Same output."),
     flag("--revision", str, "NAME", "A branch, tag or commit on the hub."),
-    flag("--device", str, "cpu", "Where the model runs."),
-    flag("--backend", str, "native", "What runs it."),
+    flag("--device", str, "cpu|cuda:N|auto", "cpu unless set. auto fills the GPUs, and the CPU takes the rest."),
+    flag("--max-memory", _pairs, "DEVICE=SIZE,...", "Budgets, such as cuda:0=6GB,cpu=16GB."),
+    flag(
+        "--device-map", _pairs, "LAYERS=DEVICE,...", "Such as 0-9=disk,10-19=cpu,cuda:0. A lone device takes the rest."
+    ),
+    flag("--backend", str, "native|torch|transformers", "What runs it. Chosen from the device and family unless set."),
 ]
 
 

@@ -27,6 +27,13 @@ def describe_runner(info: ModelInfo) -> str:
     return f"{info.backend} on {info.device}, {info.kernels} kernels, {threads}, {info.precision} precision"
 
 
+def describe_placement(info: ModelInfo) -> str:
+    def part(key: str) -> str:
+        return f"layer{'s' if '-' in key else ''} {key}" if key[:1].isdecimal() else key or "all"
+
+    return ", ".join(f"{part(key)} on {device}" for key, device in info.device_map.items())
+
+
 @click.command(params=[MODEL, JSON, *LOAD_FLAGS])
 def info(as_json: bool, **values: Any) -> None:
     """Show what a model is and how it would run.
@@ -49,5 +56,6 @@ def info(as_json: bool, **values: Any) -> None:
             "Weights": describe_weights(facts),
             "Cache": f"up to {format_bytes(facts.cache_bytes)}, in {facts.cache_bits} bits",
             "Back end": describe_runner(facts),
+            "Placement": describe_placement(facts),
         }
     )

@@ -77,6 +77,20 @@ class Architecture:
     def vocab_size(self) -> int:
         return self.embedding.shape[0]
 
+    @property
+    def width(self) -> int:
+        return self.embedding.shape[1]
+
+    @property
+    def parts(self) -> range:
+        """0 is the embedding, then come the layers, and last the head."""
+        return range(len(self.layers) + 2)
+
+    @property
+    def tables(self) -> list[Matrix]:
+        """The matrices whose rows are looked up."""
+        return [table for table in (self.embedding, self.positions) if table]
+
     @cached_property
     def typical_matrix(self) -> Matrix:
         """The widest with the bits that most of the layers' weights have: a narrow one may not show its groups."""

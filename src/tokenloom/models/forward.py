@@ -46,9 +46,12 @@ def run_layer(ops: Ops[X], layer: Layer, x: X, wanted_only: bool = False) -> X:
     return ops.linear(h, [mlp.down], residual=residual)
 
 
-def forward(ops: Ops[X], model: Architecture) -> X:
-    """Logits, [wanted, vocabulary]. Of the last layer, other tokens need only their keys and values."""
-    x = embed(ops, model)
-    for layer in model.layers:
+def forward(ops: Ops[X], model: Architecture, parts: range, x: X | None = None) -> X:
+    """Runs some of `model.parts` on the hidden states before them. The head gives logits, [wanted, vocabulary].
+
+    Of the last layer, tokens that are not wanted need only their keys and values.
+    """
+    x = embed(ops, model) if x is None else x
+    for layer in model.layers[max(parts.start - 1, 0) : parts.stop - 1]:
         x = run_layer(ops, layer, x, wanted_only=layer is model.layers[-1])
-    return ops.linear(ops.norm(x, model.final_norm), [model.head])
+    return ops.linear(ops.norm(x, model.final_norm), [model.head]) if parts.stop == model.parts.stop else x

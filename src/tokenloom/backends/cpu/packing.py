@@ -1,12 +1,13 @@
 """Planning and filling the packed matrices. docs/weights.md describes the formats."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from tokenloom import _native
 from tokenloom.backends.cpu.memory import prefer_huge_pages, reserve
 from tokenloom.backends.cpu.runtime import Runtime
-from tokenloom.checkpoint.matrix import GROUP_MULTIPLE, WHOLE_ROW, Matrix
+from tokenloom.checkpoint.matrix import GROUP_MULTIPLE, WHOLE_ROW, Matrix, View
 from tokenloom.errors import CheckpointError
 
 GRIDS: dict[int, dict[str, Any]] = {
@@ -52,18 +53,28 @@ class PackedMatrix:
         return -(-rows // _native.TILE_ROWS) * self._tile_bytes
 
     def pack(self, runtime: Runtime, memory: memoryview) -> None:
-        source = self.source
-        for rows, views in source.chunks(_native.TILE_ROWS):
-            args: dict[str, Any] = {name: view._asdict() for name, view in views.items()}
-            args["to"] = self.args | {"rows": rows, "data": memory}
-            if blocks := source.blocks:
-                args |= {name: gather._asdict() for name, gather in blocks.gathers.items()}
-                args |= {"block_columns": blocks.columns, "block_bytes": blocks.bytes}
-            if source.encoding.bits:
-                runtime.run("pack_codes", args | {"code_bits": source.code_bits, "order": source.order})
-            else:
-                runtime.run("pack_floats", args | {"from": args["floats"], "number": source.encoding.number})
+        for rows, views in self.source.chunks(_native.TILE_ROWS):
+            self._pack_rows(runtime, rows, views, memory)
             memory = memory[self._bytes_for(rows) :]
+
+    def runs(self, runtime: Runtime) -> Iterator[tuple[int, memoryview]]:
+        """A few rows at a time, each run packed into memory of its own."""
+        for rows, views in self.source.chunks(_native.TILE_ROWS):
+            memory = reserve(self._bytes_for(rows), "the weights")
+            self._pack_rows(runtime, rows, views, memory)
+            yield rows, memory
+
+    def _pack_rows(self, runtime: Runtime, rows: int, views: Mapping[str, View], memory: memoryview) -> None:
+        source = self.source
+        args: dict[str, Any] = {name: view._asdict() for name, view in views.items()}
+        args["to"] = self.args | {"rows": rows, "data": memory}
+        if blocks := source.blocks:
+            args |= {name: gather._asdict() for name, gather in blocks.gathers.items()}
+            args |= {"block_columns": blocks.columns, "block_bytes": blocks.bytes}
+        if source.encoding.bits:
+            runtime.run("pack_codes", args | {"code_bits": source.code_bits, "order": source.order})
+        else:
+            runtime.run("pack_floats", args | {"from": args["floats"], "number": source.encoding.number})
 
 
 def beyond_limits(error: ValueError) -> CheckpointError:

@@ -4,8 +4,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-from tokenloom.backends import Choice, Outcome, Sampling, not_finite
-from tokenloom.errors import GenerationError
+from tokenloom.backends import Choice, Outcome, Sampling, all_banned, not_finite
 
 _NOT_FINITE, _ALL_BANNED = -2, -3
 _LARGEST_FLOAT = 3.4e38
@@ -54,7 +53,7 @@ def _read_rows(rows: int, ids: Sequence[int], logprobs: Sequence[float], top: in
         if ids[at] == _NOT_FINITE:
             return Outcome(choices, error=not_finite())
         if ids[at] == _ALL_BANNED:
-            return Outcome(choices, error=GenerationError("logit_bias and min_tokens together rule out every token"))
+            return Outcome(choices, error=all_banned())
         lists = at + width - 2 * top
         runners_up = [token for token in ids[at + 1 : lists] if token >= 0]
         choices.append(

@@ -21,6 +21,7 @@ from tokenloom import _native
 from tokenloom.backends.cpu.packing import PackedMatrix, place
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.errors import OutOfMemoryError
+from tokenloom.host import cache_folder
 from tokenloom.units import format_bytes
 
 HEADER_BYTES = 2**16  # a whole page on every platform
@@ -34,13 +35,6 @@ class WeightFile:
     source: str | None  # None if it is unfinished
 
 
-def folder() -> Path:
-    chosen = os.environ.get("TOKENLOOM_CACHE") or os.path.join(
-        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tokenloom"
-    )
-    return Path(os.path.expanduser(chosen))
-
-
 def _header(file: BinaryIO) -> dict[str, Any]:
     try:
         header = json.loads(file.read(HEADER_BYTES).rstrip(b"\0"))
@@ -51,7 +45,7 @@ def _header(file: BinaryIO) -> dict[str, Any]:
 
 def list_files() -> list[WeightFile]:
     found = []
-    for path in sorted(folder().glob("*")):
+    for path in sorted(cache_folder().glob("*")):
         if path.suffix in (_FINISHED, _PARTIAL):
             with contextlib.suppress(OSError), path.open("rb") as file:  # it may have just been renamed
                 source = str(_header(file).get("source", path)) if path.suffix == _FINISHED else None
@@ -120,13 +114,13 @@ def _sole_writer(partial: Path) -> Iterator[BinaryIO]:
             return
 
 
-def pack_in_file(matrices: list[PackedMatrix], runtime: Runtime, settings: object) -> None:
-    """Maps the file for these matrices, writing it first if need be. `settings` is whatever else shaped them."""
+def pack_in_file(matrices: list[PackedMatrix], runtime: Runtime, parts: range, settings: object) -> None:
+    """Maps the file for some parts of a model, writing it first if need be. `settings` is whatever else shaped them."""
     sources = list(dict.fromkeys(file for matrix in matrices for file in matrix.source.files))
     size, build = sum(matrix.bytes for matrix in matrices), os.stat(_native.__file__)
-    key = _digest(([os.path.realpath(file.path) for file in sources], [matrix.args for matrix in matrices]))
+    key = _digest(([os.path.realpath(file.path) for file in sources], parts, [matrix.args for matrix in matrices]))
     stamp = _digest(([file.stamp for file in sources], settings, build.st_size, build.st_mtime_ns))
-    path, partial = folder() / f"{key}{_FINISHED}", folder() / f"{key}{_PARTIAL}"
+    path, partial = cache_folder() / f"{key}{_FINISHED}", cache_folder() / f"{key}{_PARTIAL}"
     try:
         if not (memory := _open(path, stamp, size)):
             with _sole_writer(partial) as file:
@@ -140,7 +134,7 @@ def pack_in_file(matrices: list[PackedMatrix], runtime: Runtime, settings: objec
                         partial.replace(path)
     except OSError as error:
         raise OutOfMemoryError(
-            f"Cannot keep this model's {format_bytes(size)} of weights in a file in {folder()}: {error}. Free some "
-            "memory or disk, set TOKENLOOM_CACHE to another folder, or use fewer bits"
+            f"Cannot keep this model's {format_bytes(size)} of weights in a file in {cache_folder()}: {error}. "
+            "Free some memory or disk, set TOKENLOOM_CACHE to another folder, or use fewer bits"
         ) from None
     place(matrices, memory)

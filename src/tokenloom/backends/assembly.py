@@ -1,0 +1,101 @@
+"""Places a described model on its devices, checks that it fits, and loads it."""
+
+from collections.abc import Iterable, Sequence
+
+from tokenloom import host
+from tokenloom.backends import Limits, Running, memory, placement
+from tokenloom.backends.cpu.backend import CpuStage
+from tokenloom.backends.devices import AUTO, CPU, DISK, Where, is_card
+from tokenloom.backends.placement import Need, Span
+from tokenloom.backends.setup import Setup
+from tokenloom.backends.stages import Chain, Stage
+
+
+def _torch_stage(setup: Setup, span: Span) -> Stage:
+    from tokenloom.backends.torch.stage import TorchStage
+
+    return TorchStage(setup, span.device, span.parts)
+
+
+def _fill_cards(setup: Setup, where: Where, cards: Sequence[str]) -> list[str]:
+    parts = setup.model.parts
+    whole = _torch_stage(setup, Span(cards[0], parts))
+    singles = [_torch_stage(setup, Span(cards[0], parts[part : part + 1])) for part in parts]
+    pages = memory.reserved_pages(whole.page_bytes, setup.context_length, setup.cache_bytes)
+    needs = [Need(stage.weight_bytes + pages * stage.page_bytes) for stage in singles]
+    needs[-1] = needs[-1]._replace(tied=sum(stage.weight_bytes for stage in singles) - whole.weight_bytes)
+    return placement.fill(needs, {card: where.card_budget(card) - whole.working_bytes for card in cards})
+
+
+def _place(setup: Setup, where: Where) -> list[Span]:
+    if where.device_map is not None:
+        return placement.spans(placement.from_map(where.device_map, len(setup.model.layers)))
+    if where.device == AUTO and (cards := where.cards()):
+        return placement.spans(_fill_cards(setup, where, cards))
+    return [Span(CPU if where.device == AUTO else where.device, setup.model.parts)]
+
+
+def _pool(device: str, stages: Sequence[Stage], where: Where) -> memory.Pool:
+    """Decides, for the host, whether its native weights are mapped from a file."""
+    budgeted = device in (where.budgets or ())
+    working = max(stage.working_bytes for stage in stages)
+    held = [stage for stage in stages if not (isinstance(stage, CpuStage) and stage.mapped)]
+    if is_card(device):
+        available, way_out = where.card_budget(device), ", or use device='auto' or fewer bits, such as bits=4"
+    else:
+        available = host.available_memory()
+        available = min(available, (where.budgets or {}).get(CPU, available))
+        native = [stage for stage in held if isinstance(stage, CpuStage)]
+        others = [stage for stage in held if stage not in native]
+        beside = working + sum(stage.weight_bytes for stage in others)
+        if native and memory.should_map(sum(stage.weight_bytes for stage in native), available, beside):
+            for stage in native:
+                stage.mapped = True
+            held = others
+        way_out = ", or use fewer bits, such as bits=4" if held else ""
+    return memory.Pool(
+        device,
+        available,
+        taken=working + sum(stage.weight_bytes for stage in held),
+        page_bytes=sum(stage.page_bytes for stage in stages),
+        way_out=("Raise max_memory" if budgeted else "Free some") + way_out,
+    )
+
+
+def _joined(names: Iterable[str]) -> str:
+    return "+".join(dict.fromkeys(names))
+
+
+def assemble(setup: Setup, where: Where) -> Running:
+    spans = _place(setup, where)
+    stages = [
+        _torch_stage(setup, span)
+        if is_card(span.device) or (span.device == CPU and where.backend == "torch")
+        else CpuStage(setup, span.parts, mapped=span.device == DISK)
+        for span in spans
+    ]
+    sharing: dict[str, list[Stage]] = {}
+    for span, stage in zip(spans, stages, strict=True):
+        sharing.setdefault(CPU if span.device == DISK else span.device, []).append(stage)
+    pools = [_pool(device, sharers, where) for device, sharers in sharing.items()]
+    limits = Limits(
+        step_tokens=min(stage.step_tokens for stage in stages),
+        step_rows=min(stage.step_rows for stage in stages),
+        pages=memory.page_count(pools, setup.context_length, setup.cache_bytes),
+        page_tokens=memory.PAGE_TOKENS,
+    )
+    for stage in stages:
+        stage.load(limits)
+    placed = [
+        span._replace(device=DISK) if isinstance(stage, CpuStage) and stage.mapped else span
+        for span, stage in zip(spans, stages, strict=True)
+    ]
+    return Running(
+        backend=stages[0] if len(stages) == 1 else Chain(stages),
+        name=_joined(stage.backend for stage in stages),
+        device=_joined(sharing),
+        device_map=placement.to_map(placed),
+        kernels=_joined(stage.kernels for stage in stages),
+        weight_bytes=sum(stage.weight_bytes for stage in stages),
+        cache_bytes=limits.pages * sum(stage.page_bytes for stage in stages),
+    )

@@ -1,0 +1,34 @@
+"""The load options that shape a back end, already checked."""
+
+from dataclasses import dataclass
+
+from tokenloom.backends.cpu.packing import Rounding
+from tokenloom.backends.cpu.runtime import Runtime
+from tokenloom.checkpoint.matrix import Matrix
+from tokenloom.models.architecture import Architecture
+
+HEAD_ROUNDING = Rounding(8)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """`settings` is all that the matrices depend on besides their files."""
+
+    model: Architecture
+    runtime: Runtime
+    exact: bool
+    rounding: Rounding | None
+    context_length: int
+    cache_bytes: int | None
+    cache_bits: int
+    settings: object
+
+    @property
+    def quantised(self) -> bool:
+        return bool(self.rounding or self.model.typical_matrix.encoding.bits)
+
+    def rounding_of(self, matrix: Matrix) -> Rounding | None:
+        """How a float matrix is rounded while loading, on whichever back end."""
+        if matrix is self.model.head.weight:
+            return HEAD_ROUNDING if self.quantised and not self.exact else None
+        return None if matrix in self.model.tables else self.rounding

@@ -1,0 +1,73 @@
+"""Decoding steps, replayed as CUDA graphs: launching some 400 kernels from Python takes longer than running them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from tokenloom.backends import Step
+from tokenloom.backends.torch.batch import Batch, FixedBatch
+
+SIZES = (1, 2, 4, 8, 16, 32, 64)
+Compute: TypeAlias = Callable[[Batch, Tensor | None], Tensor]
+# Records a computation, and gives what repeats it and the tensor that it then fills.
+Capture: TypeAlias = Callable[[Callable[[], Tensor]], tuple[Callable[[], object], Tensor]]
+
+
+def capture_on(device: torch.device) -> Capture | None:
+    """A stage's graphs share their memory, since each one's output is read before another runs."""
+    if device.type != "cuda":
+        return None
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+    def capture(compute: Callable[[], Tensor]) -> tuple[Callable[[], object], Tensor]:
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            compute()  # compiles, tunes and gives cuBLAS its workspace, none of which can be captured
+        torch.cuda.current_stream().wait_stream(stream)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+            out = compute()
+        return graph.replay, out
+
+    return capture
+
+
+@dataclass(frozen=True)
+class _Graph:
+    rows: FixedBatch
+    hidden: Tensor | None
+    replay: Callable[[], object]
+    out: Tensor
+
+
+class Graphs:
+    """One for each size, captured at first use."""
+
+    def __init__(self, capture: Capture, pages_each: int, spare_page: int, device: torch.device) -> None:
+        self._capture = capture
+        self._layout = pages_each, spare_page, device
+        self._graphs: dict[int, _Graph] = {}
+
+    @staticmethod
+    def suits(batch: Step) -> bool:
+        return all(work.count == work.wanted for work in batch) and sum(work.count for work in batch) <= SIZES[-1]
+
+    def run(self, compute: Compute, batch: Step, hidden: Tensor | None) -> Tensor:
+        """The result is valid until the next step."""
+        tokens = sum(work.count for work in batch)
+        size = next(size for size in SIZES if size >= tokens)
+        if graph := self._graphs.get(size):
+            rows, held = graph.rows, graph.hidden
+        else:
+            rows = FixedBatch(size, *self._layout)
+            held = None if hidden is None else hidden.new_zeros(size, hidden.shape[1])
+        rows.fill(batch)
+        if held is not None and hidden is not None:
+            held[:tokens] = hidden
+        if not graph:
+            graph = self._graphs[size] = _Graph(rows, held, *self._capture(lambda: compute(rows.batch, held)))
+        graph.replay()
+        return graph.out[:tokens]

@@ -1,0 +1,60 @@
+"""What surrounds every call into PyTorch: its settings, forks, and running out of memory."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from tokenloom.errors import GenerationError, OutOfMemoryError
+from tokenloom.units import format_bytes
+
+T = TypeVar("T")
+
+
+def torch_device(name: str) -> torch.device:
+    return torch.device(name)
+
+
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    """The CPU's allocator, cuBLAS and Triton's loader each say so in a plain RuntimeError."""
+    signs = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+class Guard:
+    def __init__(self, name: str, threads: int) -> None:
+        self.name = name
+        self.device = torch_device(name)
+        self._threads = threads
+        self._process = os.getpid()
+
+    def run(self, call: Callable[[], T], doing: Callable[[], str], way_out: str) -> T:
+        """Leaves PyTorch's settings as they were. `doing` and `way_out` complete the message if memory runs out."""
+        if os.getpid() != self._process:  # neither CUDA nor OpenMP survives a fork, and the second hangs
+            raise GenerationError(
+                "A model that runs in PyTorch cannot be used after a fork. Start workers with 'spawn'"
+            )
+        on_card, threads = self.device.type == "cuda", torch.get_num_threads()
+        try:
+            if threads != self._threads:
+                torch.set_num_threads(self._threads)
+            with torch.inference_mode(), torch.cuda.device(self.device) if on_card else contextlib.nullcontext():
+                return call()
+        except RuntimeError as error:
+            if not _is_out_of_memory(error):
+                raise
+        finally:
+            if threads != self._threads:
+                torch.set_num_threads(threads)
+        # Raised out here, so that no traceback keeps the failed call's tensors alive.
+        raise OutOfMemoryError(f"{self.name} ran out of memory {doing()}.{self._memory_state()} {way_out}")
+
+    def _memory_state(self) -> str:
+        if self.device.type != "cuda":
+            return ""
+        torch.cuda.empty_cache()
+        free, total = map(format_bytes, torch.cuda.mem_get_info(self.device))
+        held = format_bytes(torch.cuda.memory_allocated(self.device))
+        return f" It has {free} free of {total}, and this process holds {held}."

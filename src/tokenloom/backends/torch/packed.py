@@ -1,0 +1,121 @@
+"""Quantised matrices as they lie on a device. docs/gpu.md draws the layout."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+STEP = 16  # columns. Every format gives them one scale
+
+
+@dataclass(frozen=True)
+class Format:
+    """A weight is `scale * (sub_scale - sub_bias) * (value - zero) + minimum * sub_minimum`."""
+
+    bits: int
+    group_steps: int
+    sub_steps: int = 0
+    sub_bias: int = 0
+    offset: str = "centre"
+    has_table: bool = False
+
+    @property
+    def low_bits(self) -> int:
+        """Each code is split in two parts, whose widths divide a word."""
+        return 1 << self.bits.bit_length() - 1
+
+    @property
+    def high_bits(self) -> int:
+        return self.bits - self.low_bits
+
+
+class Planes(NamedTuple):
+    """Each but the table has the matrix's rows as its last axis. A step's first column is in its lowest bits."""
+
+    low: Tensor  # int32 [steps, low_bits / 2, rows]
+    scales: Tensor  # [groups, rows]
+    high: Tensor | None = None  # int16 or int32 [steps, rows]
+    offsets: Tensor | None = None  # [groups, rows]: uint8 zero points, or minimums
+    sub_scales: Tensor | None = None  # uint8 [blocks, rows]
+    sub_minimums: Tensor | None = None
+    table: Tensor | None = None  # float32 [16]
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    format: Format
+    planes: Planes
+    columns: int  # the last step may have room for more
+
+    @property
+    def rows(self) -> int:
+        return self.planes.low.shape[-1]
+
+    def _with(self, change: Callable[[int, Tensor], Tensor]) -> Self:
+        *planes, table = self.planes
+        changed = [plane if plane is None else change(index, plane) for index, plane in enumerate(planes)]
+        return type(self)(self.format, Planes(*changed, table), self.columns)  # type: ignore[arg-type]
+
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        return self._with(lambda _, plane: plane[..., rows])
+
+    def resized(self, rows: int) -> Self:
+        """An unfilled matrix of this format."""
+        return self._with(lambda _, plane: plane.new_empty(*plane.shape[:-1], rows))
+
+    def fill(self, first: int, source: Self) -> None:
+        for ours, theirs in zip(self.planes[:-1], source.planes, strict=False):
+            if ours is not None and theirs is not None:
+                ours[..., first : first + source.rows] = theirs
+
+    def decode(self) -> Tensor:
+        """float32 [columns, rows]."""
+        f, p = self.format, self.planes
+        steps = len(p.low)
+
+        def per_step(values: Tensor, run: int) -> Tensor:
+            return values[torch.arange(steps, device=values.device) // run, None].float()
+
+        codes = _fields(p.low, f.low_bits, 32 // f.low_bits).reshape(steps, STEP, self.rows)
+        if p.high is not None:
+            codes |= _fields(p.high.int(), f.high_bits, STEP) << f.low_bits
+        values = codes.float() if p.table is None else p.table[codes]
+        scales = per_step(p.scales, f.group_steps)
+        if p.sub_scales is not None:
+            scales = scales * (per_step(p.sub_scales, f.sub_steps) - f.sub_bias)
+        if p.offsets is None:
+            weights = (values if f.has_table else values.sub_(2 ** (f.bits - 1))).mul_(scales)
+        elif f.offset == "zero_point":
+            weights = values.sub_(per_step(p.offsets, f.group_steps)).mul_(scales)
+        else:
+            minimums = per_step(p.offsets, f.group_steps)
+            if p.sub_minimums is not None:
+                minimums = minimums * per_step(p.sub_minimums, f.sub_steps)
+            weights = values.mul_(scales).add_(minimums)
+        return weights.reshape(steps * STEP, self.rows)[: self.columns]
+
+
+def _fields(words: Tensor, bits: int, count: int) -> Tensor:
+    """[..., rows] to [..., count, rows]."""
+    shifts = torch.arange(0, count * bits, bits, dtype=torch.int32, device=words.device)
+    return (words.unsqueeze(-2) >> shifts[:, None]).bitwise_and_(2**bits - 1)
+
+
+def code_planes(codes: Tensor, format: Format) -> Sequence[Tensor | None]:
+    """`low` and `high`, from uint8 [steps, rows, 16]."""
+
+    def words(fields: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
+        fields = fields.unflatten(-1, (-1, 8 // bits))
+        merged = fields[..., 0].clone(memory_format=torch.contiguous_format)
+        for index in range(1, 8 // bits):
+            merged |= fields[..., index] << index * bits
+        return merged.view(dtype).transpose(1, 2)
+
+    low = words(codes & 2**format.low_bits - 1, format.low_bits, torch.int32)
+    if not format.high_bits:
+        return low, None
+    return low, words(codes >> format.low_bits, format.high_bits, (torch.int16, torch.int32)[format.high_bits - 1])[
+        :, 0
+    ]

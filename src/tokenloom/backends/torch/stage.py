@@ -1,0 +1,172 @@
+"""Runs steps of a model, or of some of its parts, in PyTorch."""
+
+import importlib.util
+import os
+import warnings
+from array import array
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from tokenloom import checks
+from tokenloom.backends import Limits, Outcome, Step, Work
+from tokenloom.backends.devices import is_card
+from tokenloom.backends.memory import PAGE_TOKENS
+from tokenloom.backends.setup import Setup
+from tokenloom.backends.torch import graphs, sampling
+from tokenloom.backends.torch.batch import Batch, ragged
+from tokenloom.backends.torch.guard import Guard
+from tokenloom.backends.torch.ops import DECODED_WEIGHTS, Loaded, Mixer, TorchOps
+from tokenloom.backends.torch.transfer import from_bytes, to_bytes
+from tokenloom.backends.torch.weights import Weights, matrix_bytes
+from tokenloom.errors import ArgumentError, TokenloomError
+from tokenloom.models.architecture import Attention
+from tokenloom.models.forward import forward
+from tokenloom.models.inventory import Inventory
+from tokenloom.models.positions import alibi_slopes
+from tokenloom.units import format_bytes
+
+T = TypeVar("T")
+STEP_TOKENS = {"cpu": 512, "cuda": 2048}
+LOGIT_BYTES = {"cpu": 24 * 2**20, "cuda": 128 * 2**20}
+_LESS_MEMORY = "Lower cache_bytes or max_memory to leave more room, or use fewer bits or device='auto'"
+
+
+def _wants_triton(device: torch.device) -> bool:
+    """By default on GPUs from Ampere on, which are those that the kernels are compiled for in the tests."""
+    asked = checks.one_of("TOKENLOOM_TRITON", os.environ.get("TOKENLOOM_TRITON") or "auto", ("auto", "0", "1"))
+    installed = importlib.util.find_spec("triton") is not None
+    if asked != "1":
+        capable = device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+        return asked == "auto" and installed and capable
+    if not installed or (device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1"):
+        raise ArgumentError("TOKENLOOM_TRITON=1 needs Triton, and on the CPU also TRITON_INTERPRET=1")
+    return True
+
+
+def _working_type(setup: Setup, narrow: bool) -> torch.dtype:
+    """Quantised models work in float16, which is what their quantisers assumed, and others in their weights' type."""
+    if setup.exact or not narrow:
+        return torch.float32
+    dtype: torch.dtype = getattr(torch, "float16" if setup.quantised else setup.model.typical_matrix.encoding.number)
+    return dtype
+
+
+class TorchStage:
+    backend = "torch"
+    limits: Limits
+
+    def __init__(self, setup: Setup, device: str, parts: range) -> None:
+        if setup.cache_bits == 8:
+            raise ArgumentError("cache_bits=8 is only for the native back end. Use 16 or 32, or the CPU")
+        self._setup, self._parts = setup, parts
+        self._guard = Guard(device, setup.runtime.threads)
+        self.kernels = "triton" if _wants_triton(self._guard.device) else "torch"
+        self._dtype = _working_type(setup, narrow=is_card(device) or self.kernels == "triton")
+        self._cache_type = torch.float32 if setup.cache_bits == 32 else torch.float16
+        self._inventory = held = Inventory(setup.model, parts)
+        self._ops: Callable[[Loaded, Batch], TorchOps] = TorchOps
+        self._graphs: graphs.Graphs | None = None
+
+        kind, vocab_size = "cuda" if is_card(device) else "cpu", setup.model.vocab_size
+        multiplied = held.multiplied
+        self.decode_bytes = sum(matrix_bytes(setup, matrix, self._dtype) for matrix in multiplied)
+        self.decode_bytes += sum(4 * vector.size for vector in held.vectors)
+        tables = [table for table in held.tables if table not in multiplied]
+        self.weight_bytes = self.decode_bytes + sum(matrix_bytes(setup, table, None) for table in tables)
+        token_bytes = sum(2 * each.key_heads * each.head_dim * self._cache_type.itemsize for each in held.attentions)
+        self.page_bytes = PAGE_TOKENS * token_bytes
+        self.step_tokens = STEP_TOKENS[kind]
+        self.step_rows = min(max(LOGIT_BYTES[kind] // (4 * vocab_size), 16), 512)
+        self.working_bytes = self._working_bytes(DECODED_WEIGHTS[kind])
+
+    def _working_bytes(self, decoded_weights: int) -> int:
+        """An estimate: activations, a decoded matrix, logits with the graphs' own, sampling, and the spare page."""
+        model = self._setup.model
+        layers = [parts for parts in self._inventory.products if parts[0] is not model.head]
+        widest = max([model.width, *(sum(part.weight.shape[0] for part in parts) for parts in layers)])
+        largest = max([0, *(sum(part.weight.size for part in parts) for parts in layers)])
+        decoding = max(2 * largest, 12 * min(decoded_weights, largest)) if self._setup.quantised else 0
+        logits = self.step_rows * model.vocab_size
+        sampled = sampling.BYTES_PER_LOGIT * min(logits, sampling.CHUNK_LOGITS)
+        return max(10 * self.step_tokens * widest + decoding, sampled) + 8 * logits + self.page_bytes
+
+    def load(self, limits: Limits) -> None:
+        self.limits = limits
+        sizes = format_bytes(self.weight_bytes), format_bytes(limits.pages * self.page_bytes)
+        self._guard.run(self._load, lambda: f"taking {sizes[0]} of weights and {sizes[1]} of cache", _LESS_MEMORY)
+        if self.kernels == "triton":
+            self._start_triton()
+
+    def _load(self) -> None:
+        device, powers = self._guard.device, self._setup.runtime.powers
+
+        def floats(values: "array[float]") -> Tensor:
+            return from_bytes(values, torch.float32).to(device)
+
+        def mixer(each: Attention) -> Mixer:
+            shape = 2, self.limits.pages + 1, PAGE_TOKENS, each.key_heads, each.head_dim  # the last page is spare
+            return Mixer(
+                torch.empty(shape, dtype=self._cache_type, device=device),
+                floats(each.rotary.frequencies(powers)) if each.rotary else None,
+                floats(alibi_slopes(each.heads, powers)) if each.alibi else None,
+            )
+
+        weights = Weights(self._setup, self._inventory, device, self._dtype)
+        mixers = {id(each): mixer(each) for each in self._inventory.attentions}
+        self._loaded = Loaded(weights, mixers, self._dtype, self._setup.model.head)
+
+    def _start_triton(self) -> None:
+        """Decodes a token, to compile, tune and capture. Triton can be there and fail, as without a C compiler."""
+        device = self._guard.device
+        try:
+            from tokenloom.backends.torch.triton_ops import TritonOps
+
+            self._ops = TritonOps
+            if capture := graphs.capture_on(device):
+                pages_each = min(self.limits.pages, -(-self._setup.context_length // PAGE_TOKENS))
+                self._graphs = graphs.Graphs(capture, pages_each, self.limits.pages, device)
+            hidden = memoryview(bytes(4 * self._setup.model.width)) if self._parts[0] else None
+            self.advance([Work(array("i", [0]), array("i", [self.limits.pages]), 0, 1, 1)], hidden)
+        except Exception as error:
+            if isinstance(error, TokenloomError) or os.environ.get("TOKENLOOM_TRITON") == "1":
+                raise
+            warnings.warn(f"Triton failed, so plain PyTorch runs instead, much more slowly: {error}", stacklevel=5)
+            self._ops, self._graphs, self.kernels = TorchOps, None, "torch"
+
+    def _compute(self, batch: Batch, hidden: Tensor | None) -> Tensor:
+        return forward(self._ops(self._loaded, batch), self._setup.model, self._parts, hidden)
+
+    def _run(self, batch: Step, hidden: memoryview | None, conclude: Callable[[Tensor], T]) -> T:
+        def call() -> T:
+            device, x = self._guard.device, None
+            if hidden is not None:
+                x = from_bytes(hidden, torch.float32).view(-1, self._setup.model.width).to(device, non_blocking=True)
+            if self._graphs and self._graphs.suits(batch):
+                return conclude(self._graphs.run(self._compute, batch, x))
+            return conclude(self._compute(ragged(batch, device), x))
+
+        def doing() -> str:
+            tokens, depth = sum(work.count for work in batch), max(work.start + work.count for work in batch)
+            return (
+                f"on a step of {tokens} tokens, {depth} deep, beside {format_bytes(self.weight_bytes)} of weights and "
+                f"{format_bytes(self.limits.pages * self.page_bytes)} of cache"
+            )
+
+        return self._guard.run(call, doing, f"A shorter prompt may still run. {_LESS_MEMORY}")
+
+    def advance(self, batch: Step, hidden: memoryview | None) -> memoryview:
+        return self._run(batch, hidden, to_bytes)
+
+    def step(self, batch: Step, hidden: memoryview | None = None) -> list[Outcome]:
+        return self._run(batch, hidden, lambda logits: sampling.answer(logits, batch))
+
+    def copy_page(self, source: int, target: int) -> None:
+        def copy() -> None:
+            for mixer in self._loaded.mixers.values():
+                mixer.cache[:, target] = mixer.cache[:, source]
+
+        if source != target:
+            self._guard.run(copy, lambda: "copying a page", _LESS_MEMORY)

@@ -1,0 +1,102 @@
+"""A stage's weights on its device."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from tokenloom.backends.cpu.packing import PackedMatrix, Rounding
+from tokenloom.backends.cpu.runtime import Runtime
+from tokenloom.backends.setup import Setup
+from tokenloom.backends.torch import tiles
+from tokenloom.backends.torch.packed import Packed
+from tokenloom.backends.torch.transfer import from_bytes
+from tokenloom.checkpoint.matrix import Matrix
+from tokenloom.checkpoint.tensor import Tensor as Stored
+from tokenloom.models.architecture import Linear
+from tokenloom.models.inventory import Inventory
+
+Weight: TypeAlias = Tensor | Packed  # a tensor is [rows, columns]
+
+
+@dataclass(frozen=True)
+class Product:
+    """Matrices of one format, stacked. Packed column i reads input `order[i]`, or zero where `padding` is set."""
+
+    weight: Weight
+    bias: Tensor | None = None
+    order: Tensor | None = None
+    padding: Tensor | None = None
+
+
+def read_runs(matrix: Matrix, rounding: Rounding | None, runtime: Runtime, device: torch.device) -> Iterator[Weight]:
+    """A few rows at a time, so that the host never holds the whole matrix."""
+    packed = PackedMatrix(matrix, rounding)
+    for rows, data in packed.runs(runtime):
+        read = tiles.read_packed if packed.args["bits"] else tiles.read_floats
+        yield read(torch.frombuffer(data, dtype=torch.uint8).to(device), packed.args | {"rows": rows})
+
+
+def read_vector(tensor: Stored, device: torch.device) -> Tensor:
+    return from_bytes(tensor.floats(), torch.float32).to(device)
+
+
+def stack(runs: Iterator[Weight], rows: int, dtype: torch.dtype | None) -> Weight:
+    """Floats are converted to `dtype`, if there is one."""
+    whole, first = None, 0
+    for run in runs:
+        if isinstance(run, Packed):
+            whole = whole if isinstance(whole, Packed) else run.resized(rows)
+            whole.fill(first, run)
+            first += run.rows
+        else:
+            whole = whole if isinstance(whole, Tensor) else run.new_empty(rows, run.shape[1], dtype=dtype)
+            whole[first : first + len(run)] = run
+            first += len(run)
+    assert whole is not None
+    return whole
+
+
+def matrix_bytes(setup: Setup, matrix: Matrix, dtype: torch.dtype | None) -> int:
+    layout = PackedMatrix(matrix, setup.rounding_of(matrix)).args
+    if layout["bits"]:
+        return tiles.packed_bytes(layout)
+    return matrix.size * (dtype.itemsize if dtype else matrix.bits // 8)
+
+
+class Weights:
+    """Float matrices that are multiplied are held in `dtype`. Those that are only looked up keep their own."""
+
+    def __init__(self, setup: Setup, inventory: Inventory, device: torch.device, dtype: torch.dtype) -> None:
+        self._setup, self._device = setup, device
+        self.vectors = {tensor: read_vector(tensor, device) for tensor in inventory.vectors}
+        self.products = {
+            parts: [self._product(list(run), dtype) for _, run in groupby(parts, self._kind)]
+            for parts in inventory.products
+        }
+        tied = {parts[0].weight: found[0].weight for parts, found in self.products.items() if len(parts) == 1}
+        self.tables = {table: tied[table] if table in tied else self._load([table], None) for table in inventory.tables}
+
+    def _kind(self, part: Linear) -> object:
+        """Equal for matrices that can be stacked."""
+        layout = PackedMatrix(part.weight, self._setup.rounding_of(part.weight)).args
+        return (layout | {"rows": 0}, part.weight.order) if layout["bits"] else None
+
+    def _load(self, matrices: Sequence[Matrix], dtype: torch.dtype | None) -> Weight:
+        setup = self._setup
+        runs = (run for m in matrices for run in read_runs(m, setup.rounding_of(m), setup.runtime, self._device))
+        return stack(runs, sum(matrix.shape[0] for matrix in matrices), dtype)
+
+    def _product(self, parts: Sequence[Linear], dtype: torch.dtype) -> Product:
+        bias = order = padding = None
+        if any(part.bias for part in parts):
+            biases = [self.vectors[p.bias] if p.bias else torch.zeros(p.weight.shape[0]) for p in parts]
+            bias = torch.cat([each.to(self._device) for each in biases])
+        if (stored := parts[0].weight.order) is not None:
+            columns = from_bytes(stored, torch.int32)
+            order = columns.clamp(min=0).to(self._device)
+            padding = (columns < 0).to(self._device) if columns.min() < 0 else None
+        return Product(self._load([part.weight for part in parts], dtype), bias, order, padding)
