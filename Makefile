@@ -7,7 +7,7 @@ NATIVE := CMakeLists.txt $(wildcard native/*.* native/*/*.*)
 SOURCES := $(shell find src -name '*.py')
 DEV := PATH="$(CURDIR)/.venv-dev/bin:$$PATH"
 
-.PHONY: demo test lint full race clean
+.PHONY: demo test lint full race gpu-bench clean
 
 demo: .venv/installed
 	@.venv/bin/tokenloom generate HuggingFaceTB/SmolLM2-135M-Instruct "$$PROMPT" --bits 8 --max-tokens 300
@@ -31,6 +31,10 @@ LLAMA_BENCH ?= llama-bench
 race: .venv-dev/installed
 	$(DEV) pip install --quiet openvino-genai
 	$(DEV) python -m benchmarks.race $(LLAMA_BENCH) $(ARGS)
+
+# With the Python on the PATH, which must have Tokenloom and a CUDA build of PyTorch.
+gpu-bench:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 clean:
 	rm -rf .venv .venv-dev build
