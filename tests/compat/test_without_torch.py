@@ -6,13 +6,15 @@ import sys
 
 import pytest
 from support import formats
+from support.cards import pretend_cards
 
 from tokenloom.compat import belle, gptq_triton
 
 CALLS = """
-import random, sys
+import random, sys, warnings
 from tokenloom.compat import AutoTokenizer, belle, fortytwodot, gptq_triton, local_llm, vanilla_llama
 
+warnings.filterwarnings("ignore", "There is no cuda:0")
 folder, root = sys.argv[1:]
 tokenizer = AutoTokenizer.from_pretrained(folder)
 ids = tokenizer.encode("Hello", return_tensors="pt").to("cuda")
@@ -60,6 +62,7 @@ def root(toy, tmp_path_factory):
 
 def test_the_calls_give_what_they_do_with_torch(python, toy, root, capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["-c", str(toy("llama")), str(root)])
+    pretend_cards(monkeypatch)
     capsys.readouterr()
     exec(CALLS, {})
     assert python("-c", CALLS + SEEDED, *sys.argv[1:]) == capsys.readouterr().out

@@ -1,22 +1,9 @@
 """Token ids and logits in the caller's kind of array: lists, NumPy or PyTorch."""
 
-import re
 from typing import Any
 
 from tokenloom import checks
 from tokenloom.errors import ArgumentError
-
-_DEVICE = re.compile(r"auto|\d+|(cpu|cuda|mps)(:\d+)?")
-
-
-def is_device(value: object) -> bool:
-    return _DEVICE.fullmatch(str(value)) is not None
-
-
-def check_device(device: object) -> None:
-    """Any device that the scripts name is accepted. The work is done on the CPU."""
-    if device is not None and not is_device(device):
-        checks.refuse("device", device, "a device such as 'cpu' or 'cuda:0'")
 
 
 def is_tensor(value: object) -> bool:
@@ -42,7 +29,7 @@ def id_rows(name: str, value: object, vocab_size: int) -> list[list[int]]:
 
 
 def like(example: Any, values: Any, dtype: str = "int64") -> Any:
-    """`values` as a tensor if `example` is one, and otherwise as a NumPy array."""
+    """`values` as a tensor on the same device if `example` is one, and otherwise as a NumPy array."""
     if is_tensor(example):
         from tokenloom.compat._torch import torch
 

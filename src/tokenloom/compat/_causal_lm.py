@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 from tokenloom import checks
 from tokenloom.checkpoint.config import Config
 from tokenloom.compat import _keywords
-from tokenloom.compat._arrays import check_device, id_rows, like, plain
-from tokenloom.compat._loading import load_native
+from tokenloom.compat._arrays import id_rows, like, plain
+from tokenloom.compat._devices import DEFAULT_DEVICE, check_device
+from tokenloom.compat._loading import PlacedModel, anchored, native_loader
 from tokenloom.compat._logits import last_logits
 from tokenloom.compat._records import AttrDict
 from tokenloom.errors import ArgumentError
 from tokenloom.loading import read_source_config
-from tokenloom.model import Model
 from tokenloom.sources import Source
 from tokenloom.streams import Stream
 
@@ -67,13 +67,18 @@ def _generation_config(config: Config) -> AttrDict:
     return AttrDict(_keywords.HONOURED | ids | _keywords.settings_in(stored))
 
 
-class CausalLM:
-    """`native` is the Tokenloom model underneath."""
-
-    device = "cpu"
-
-    def __init__(self, source: Source, *, weights: bool = True, **load_options: Any) -> None:
-        self._native = load_native(source, **load_options) if weights else None
+class CausalLM(PlacedModel):
+    def __init__(
+        self,
+        source: Source,
+        device: object = DEFAULT_DEVICE,
+        *,
+        weights: bool = True,
+        weights_file: Source | None = None,
+        **load_options: Any,
+    ) -> None:
+        files = {"source": anchored(source), "weights_file": anchored(weights_file)}
+        super().__init__(native_loader(**files, **load_options) if weights else None, check_device(device))
         config = read_source_config(source)
         self.config = AttrDict(config.values)
         for names in _ALIASES:
@@ -82,25 +87,6 @@ class CausalLM:
         self.generation_config = _generation_config(config)
         self.seqlen = SEQLEN
         self._stored_end = plain(self.generation_config.eos_token_id)
-
-    @property
-    def native(self) -> Model:
-        if self._native is None:
-            raise ArgumentError("This model has no weights, so it cannot run. Load it without init_empty_weights")
-        return self._native
-
-    def eval(self) -> Self:
-        return self
-
-    def to(self, device: object) -> Self:
-        check_device(device)
-        return self
-
-    def cuda(self, device: object = None) -> Self:
-        return self.to(device)
-
-    def cpu(self) -> Self:
-        return self
 
     def __call__(
         self, input_ids: Any, *, past_key_values: Past | None = None, use_cache: bool = True, **unknown: NoReturn

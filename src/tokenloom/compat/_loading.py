@@ -1,17 +1,107 @@
-"""Loading for the stand-ins, whose own arguments leave no room for Tokenloom's."""
+"""Loading and moving for the stand-ins, whose own arguments leave no room for Tokenloom's."""
 
+import functools
 import os
-from typing import Any
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
 
 from tokenloom import checks
+from tokenloom.backends.devices import AUTO, CPU, is_card
+from tokenloom.compat._devices import Movable, check_device, is_usable
+from tokenloom.errors import ArgumentError, OutOfMemoryError
 from tokenloom.loading import load
 from tokenloom.model import Model
-from tokenloom.sources import Source
 
 PRECISION = "TOKENLOOM_COMPAT_PRECISION"
 
 
-def load_native(source: Source, **options: Any) -> Model:
+def native_loader(**options: Any) -> Callable[..., Model]:
     """Exact by default: the scripts never round activations to 8 bits, and that would change their greedy text."""
     precision = checks.one_of(PRECISION, os.environ.get(PRECISION) or "exact", ("fast", "exact"))
-    return load(source, precision=precision, **options)
+    return functools.partial(load, precision=precision, **options)
+
+
+def anchored(source: Any) -> Any:
+    """The same source from any working directory."""
+    is_path = isinstance(source, str | os.PathLike) and os.path.exists(source)
+    return os.path.abspath(source) if is_path else source
+
+
+class PlacedModel(Movable):
+    """`native` is the Tokenloom model underneath, which a move replaces.
+
+    A device that is absent or too small is no error: the scripts name one whatever the machine, and run without it.
+    """
+
+    def __init__(self, loader: Callable[..., Model] | None, place: str | dict[str, str]) -> None:
+        """`loader` takes `load`'s `device` or `device_map`. Without one there are no weights."""
+        self._loader = loader
+        self._native: Model | None = None
+        self._place: str | dict[str, str] | None = None
+        self._warned: set[str] = set()
+        self._move(place)
+
+    @property
+    def native(self) -> Model:
+        if self._native is None:
+            raise ArgumentError("This model has no weights, so it cannot run. Load it without init_empty_weights")
+        return self._native
+
+    @property
+    def device(self) -> str:
+        """For a split model, the first of its GPUs."""
+        used = self._native.info.device.split("+") if self._native else []
+        return next(filter(is_card, used), CPU)
+
+    def eval(self) -> Self:
+        return self
+
+    def to(self, device: object) -> Self:
+        if device is not None:
+            self._move(check_device(device))
+        return self
+
+    def _move(self, asked: str | dict[str, str]) -> None:
+        """The old model is let go and not closed, so that its open streams end, and it outlasts a failed load."""
+        if self._loader is None:
+            return
+        place = self._within_reach(asked)
+        if place == self._place or (self._native and self._native.info.device_map == {"": place}):
+            return
+        try:
+            self._native = self._loader(device=place) if isinstance(place, str) else self._loader(device_map=place)
+        except OutOfMemoryError as error:
+            if not any(device == AUTO or is_card(device) for device in _named(place)):
+                raise
+            self._warn(f"The model runs on {'the CPU' if self.device == CPU else self.device} instead. {error}")
+        else:
+            self._place = place
+        if self._native is None:
+            self._move(CPU)
+
+    def _within_reach(self, place: str | dict[str, str]) -> str | dict[str, str]:
+        absent = {device for device in _named(place) if not is_usable(device)}
+        if names := " or ".join(sorted(absent - {AUTO})):
+            self._warn(
+                f"There is no {names} that Tokenloom can use, so the CPU runs in its place. It uses NVIDIA GPUs, "
+                "through a CUDA build of PyTorch. Name 'cpu' to avoid this warning"
+            )
+        if isinstance(place, str):
+            return CPU if absent else place
+        return {part: CPU if device in absent else device for part, device in place.items()}
+
+    def _warn(self, message: str) -> None:
+        """Once, at the caller's line."""
+        if message in self._warned:
+            return
+        self._warned.add(message)
+        level, frame = 1, sys._getframe()
+        while frame.f_back and frame.f_globals.get("__package__") == __package__:
+            level, frame = level + 1, frame.f_back
+        warnings.warn(message, stacklevel=level)
+
+
+def _named(place: str | dict[str, str]) -> set[str]:
+    return {place} if isinstance(place, str) else set(place.values())

@@ -4,10 +4,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from tokenloom.compat._arrays import check_device
+from tokenloom.compat._devices import Movable, check_device
 
 
-class HostArray(np.ndarray[Any, Any]):
+class HostArray(np.ndarray[Any, Any], Movable):
     """A NumPy array that also takes a tensor's moves between devices, and stays where it is."""
 
     @classmethod
@@ -16,12 +16,6 @@ class HostArray(np.ndarray[Any, Any]):
 
     def to(self, device: object) -> Self:
         check_device(device)
-        return self
-
-    def cuda(self, device: object = None) -> Self:
-        return self.to(device)
-
-    def cpu(self) -> Self:
         return self
 
     def numpy(self) -> "np.ndarray[Any, Any]":

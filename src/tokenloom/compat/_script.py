@@ -1,5 +1,6 @@
 """What the two command-line stand-ins share."""
 
+import argparse
 import contextlib
 import os
 import sys
@@ -7,8 +8,13 @@ import warnings
 from collections.abc import Iterator
 
 from tokenloom.cli.terminal import note, write
+from tokenloom.compat._devices import DEFAULT_DEVICE
 from tokenloom.errors import GenerationError, TokenloomError
 from tokenloom.streams import Stream
+
+
+def add_device_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default=DEFAULT_DEVICE, help="cpu, cuda, cuda:N or auto (default: %(default)s)")
 
 
 @contextlib.contextmanager

@@ -3,7 +3,8 @@
 from typing import Any, NoReturn, Self
 
 from tokenloom import checks
-from tokenloom.compat._arrays import as_asked, check_device, plain
+from tokenloom.compat._arrays import as_asked, plain
+from tokenloom.compat._devices import check_device
 from tokenloom.compat._records import AttrDict
 from tokenloom.loading import load_tokenizer
 from tokenloom.sources import Source

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from tokenloom.compat._arrays import is_device
+from tokenloom.compat._devices import check_device, is_device
 
 torch: Any = importlib.import_module("torch")  # hidden from the type checker, which must not need it
 
@@ -11,8 +11,10 @@ torch: Any = importlib.import_module("torch")  # hidden from the type checker, w
 def _reachable(argument: object) -> object:
     if not isinstance(argument, str | int | torch.device) or not is_device(argument):
         return argument
-    backend = torch.backends.mps if str(argument).startswith("mps") else torch.cuda
-    return argument if argument != "auto" and backend.is_available() else "cpu"
+    kind, _, index = check_device(argument).partition(":")
+    if kind == "cuda":
+        return argument if torch.cuda.is_available() and int(index) < torch.cuda.device_count() else "cpu"
+    return argument if kind == "mps" and torch.backends.mps.is_available() else "cpu"
 
 
 class HostTensor(torch.Tensor):  # type: ignore[misc]

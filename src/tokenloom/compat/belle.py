@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from tokenloom import checks
 from tokenloom.cli.terminal import note, write
 from tokenloom.compat._causal_lm import CausalLM, stream
-from tokenloom.compat._script import reporting_errors, show
+from tokenloom.compat._devices import DEFAULT_DEVICE, check_device, default_tensor_device
+from tokenloom.compat._script import add_device_flag, reporting_errors, show
 from tokenloom.errors import ArgumentError
 from tokenloom.sources import Source
 
 __all__ = ["DEV", "get_bloom", "load_quant", "main"]
 
-DEV = "cpu"
+DEV = default_tensor_device()
 _UNSTATED_BITS, _UNSTATED_GROUP = 16, -1
 
 
@@ -25,9 +26,14 @@ def load_quant(
     model: Source, checkpoint: Source, wbits: int = _UNSTATED_BITS, groupsize: int = _UNSTATED_GROUP
 ) -> CausalLM:
     """The file shows its own bits and groups. Values other than the defaults must agree with it."""
+    return _load_quant(model, checkpoint, wbits, groupsize, DEFAULT_DEVICE)
+
+
+def _load_quant(model: Source, checkpoint: Source, wbits: int, groupsize: int, device: str) -> CausalLM:
     print("Loading model ...", flush=True)
     loaded = CausalLM(
         model,
+        device,
         weights_file=checkpoint,
         bits=None if wbits == _UNSTATED_BITS else wbits,
         group_size=None if groupsize == _UNSTATED_GROUP else groupsize,
@@ -48,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--max_length", type=int, default=1024, help="most tokens, the prompt included (default: %(default)s)")
     add("--top_p", type=float, default=0.95, help="0 is greedy (default: %(default)s)")
     add("--temperature", type=float, default=0.8, help="0 is greedy (default: %(default)s)")
+    add_device_flag(parser)
     return parser
 
 
@@ -87,7 +94,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         checks.number("--temperature", args.temperature, 0, 1e30)
         if not args.load and (args.wbits, args.groupsize) != (_UNSTATED_BITS, _UNSTATED_GROUP):
             warnings.warn("--wbits and --groupsize describe the file of --load, and none was given", stacklevel=1)
-        model = load_quant(args.model, args.load, args.wbits, args.groupsize) if args.load else get_bloom(args.model)
+        device = check_device(args.device, "--device")
+        if args.load:
+            model = _load_quant(args.model, args.load, args.wbits, args.groupsize, device)
+        else:
+            model = CausalLM(args.model, device)
         if args.text is not None:
             _answer(model, args.text, args)
             return

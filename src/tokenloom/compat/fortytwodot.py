@@ -8,8 +8,8 @@ from typing import Any
 from tokenloom import checks
 from tokenloom.backends import Choice
 from tokenloom.compat import _processors
-from tokenloom.compat._arrays import check_device
 from tokenloom.compat._causal_lm import CausalLM
+from tokenloom.compat._devices import check_device
 from tokenloom.compat._keywords import ambient_seed
 from tokenloom.compat._tokenizer import AutoTokenizer
 from tokenloom.engine.generation import Extras
@@ -61,8 +61,7 @@ def load_model(
     model: Source, temperature: float, repetition_penalty: float, top_p: float, top_k: int, device: str
 ) -> tuple[CausalLM, AutoTokenizer, _processors.LogitsProcessorList]:
     processors = prepare_logits_processor(temperature, repetition_penalty, top_p, top_k)
-    check_device(device)
-    loaded = CausalLM(model)
+    loaded = CausalLM(model, device)
     return loaded, AutoTokenizer(loaded.native._codec, add_bos_token=True), processors
 
 
@@ -94,7 +93,8 @@ def generate_stream(
 ) -> Generator[dict[str, Any], None, None]:
     """The reply so far after every other token, or with `debug` after each, and then a summary.
 
-    The sampling arguments outrank the processor's, except that its penalty applies when theirs is off.
+    The sampling arguments outrank the processor's, except that its penalty applies when theirs is off. `device`
+    is where the original makes its input tensors, so it does not move the model.
     """
     check_device(device)
     if not isinstance(model, CausalLM):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from tokenloom import checks
 from tokenloom.cli.terminal import write
-from tokenloom.compat._arrays import check_device
 from tokenloom.compat._causal_lm import CausalLM, stream
-from tokenloom.compat._script import reporting_errors, show
+from tokenloom.compat._devices import DEFAULT_DEVICE, check_device
+from tokenloom.compat._script import add_device_flag, reporting_errors, show
 from tokenloom.errors import ArgumentError
 from tokenloom.sources import Source
 
@@ -16,12 +16,12 @@ __all__ = ["get_llama", "load_quant", "main"]
 
 
 def load_quant(
-    checkpoint: Source, warmup_autotune: bool = True, device: str | None = "cuda", fuse_mlp: bool | None = None
+    checkpoint: Source, warmup_autotune: bool = True, device: object = DEFAULT_DEVICE, fuse_mlp: bool | None = None
 ) -> CausalLM:
-    """Nothing needs tuning, so the warm-up is one step. The MLP is always fused, which changes no result."""
+    """The warm-up is one step. The MLP is always fused, which changes no result."""
     check_device(device)
     print("Loading model ...", flush=True)
-    model = CausalLM(checkpoint)
+    model = CausalLM(checkpoint, device)
     if warmup_autotune:
         print("Warming up autotune cache ...", flush=True)
         model.native.generate([0], max_tokens=1)
@@ -44,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--top-k", type=int, default=0, help="0 is off (default: %(default)s)")
     add("--top-p", type=float, default=0.0, help="0 is greedy (default: %(default)s)")
     add("--repetition-penalty", type=float, default=1.0, help="1 is off (default: %(default)s)")
+    add_device_flag(parser)
     return parser
 
 
@@ -57,7 +58,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         checks.number("--repetition-penalty", args.repetition_penalty, 1e-29, 1e30)
         if not checks.text("--prompt", args.prompt):
             raise ArgumentError("The prompt is empty. Give some text as --prompt")
-        model = load_quant(args.model) if args.quant else get_llama(args.model)
+        device = check_device(args.device, "--device")
+        model = load_quant(args.model, device=device) if args.quant else CausalLM(args.model, device)
         prompt = model.native._prompt_ids(args.prompt, add_special_tokens=False)
         started = time.perf_counter()
         reply = stream(

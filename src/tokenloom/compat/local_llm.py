@@ -9,6 +9,7 @@ from tokenloom import checks
 from tokenloom.cli.terminal import write
 from tokenloom.compat._arrays import id_rows
 from tokenloom.compat._causal_lm import SEQLEN, CausalLM, stream
+from tokenloom.compat._devices import default_tensor_device
 from tokenloom.compat._records import AttrDict
 from tokenloom.compat._tokenizer import AutoTokenizer
 from tokenloom.errors import ArgumentError
@@ -55,7 +56,6 @@ class HFModel(LocalLM):
         super().__init__()
         checks.known_names(unknown, ("load", "init_empty_weights", "quant"))
         self.model_path = model_path
-        self.device = CausalLM.device
         self.model = CausalLM(model_path, weights=not init_empty_weights, weights_file=quant) if load else None
         native = self.model.native if self.model and not init_empty_weights else None
         self.tokenizer = AutoTokenizer(native._codec) if native else AutoTokenizer.from_pretrained(model_path)
@@ -66,6 +66,10 @@ class HFModel(LocalLM):
                 native.info.context_length if native else stated.get("max_position_embeddings", SEQLEN)
             )
             self.config.vocab_size = native.info.vocab_size if native else stated.get("vocab_size")
+
+    @property
+    def device(self) -> str:
+        return self.model.device if self.model else default_tensor_device()
 
     def generate(self, inputs: Any, streaming: bool = True, **kwargs: Any) -> Any:
         """An iterator over the new text, or without `streaming` one string that starts with the prompt.

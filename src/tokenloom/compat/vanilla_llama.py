@@ -5,15 +5,16 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from tokenloom import checks
 from tokenloom.checkpoint.config import Config
-from tokenloom.compat._arrays import check_device, id_rows, like, plain
+from tokenloom.compat._arrays import id_rows, like, plain
+from tokenloom.compat._devices import DEFAULT_DEVICE, from_accelerate
 from tokenloom.compat._keywords import ambient_seed
-from tokenloom.compat._loading import load_native
+from tokenloom.compat._loading import PlacedModel, native_loader
 from tokenloom.compat._logits import last_logits
 from tokenloom.compat._records import AttrDict
 from tokenloom.errors import ArgumentError, CheckpointError
@@ -38,14 +39,14 @@ class _MissingFileError(CheckpointError, AssertionError):
 class _Tokenizer:
     """SentencePiece itself where the file is its model, so that a special token's text stays text."""
 
-    def __init__(self, native: Model, path: Path) -> None:
+    def __init__(self, model: PlacedModel, path: Path) -> None:
         from sentencepiece import SentencePieceProcessor
 
-        self._native = native
+        self._model = model
         self.sp_model: Any = None
         with contextlib.suppress(OSError, RuntimeError):  # Llama 3's file is tiktoken's
             self.sp_model = SentencePieceProcessor(model_file=str(path))
-        codec = native._codec
+        codec = model.native._codec
         self.n_words = codec.size
         self.bos_id, self.eos_id, self.pad_id = (
             -1 if (id := codec.token_to_id(codec.special_tokens.get(name, ""))) is None else id
@@ -54,32 +55,25 @@ class _Tokenizer:
 
     def encode(self, s: str, bos: bool, eos: bool) -> list[int]:
         checks.text("a text", s)
-        ids = self._native.encode(s, add_special_tokens=False) if self.sp_model is None else self.sp_model.encode(s)
+        ids = (
+            self._model.native.encode(s, add_special_tokens=False) if self.sp_model is None else self.sp_model.encode(s)
+        )
         return [*([self.bos_id] if bos else []), *ids, *([self.eos_id] if eos else [])]
 
     def decode(self, t: Sequence[int]) -> str:
-        ids = [id for id in checks.token_ids("t", plain(t), self._native.info.vocab_size) if id < self.n_words]
+        ids = [id for id in checks.token_ids("t", plain(t), self._model.native.info.vocab_size) if id < self.n_words]
         if self.sp_model is None:
-            return self._native.decode(ids, skip_special_tokens=True)
+            return self._model.native.decode(ids, skip_special_tokens=True)
         return str(self.sp_model.decode(ids))
 
 
-class _Transformer:
-    """`native` is the Tokenloom model underneath."""
-
-    def __init__(self, native: Model, params: Mapping[str, Any]) -> None:
-        self.native = native
-        self.params = AttrDict(params, vocab_size=native.info.vocab_size)
-        self.vocab_size = native.info.vocab_size
+class _Transformer(PlacedModel):
+    def __init__(self, loader: Callable[..., Model], device_map: object, params: Mapping[str, Any]) -> None:
+        super().__init__(loader, from_accelerate(device_map))
+        self.vocab_size = self.native.info.vocab_size
+        self.params = AttrDict(params, vocab_size=self.vocab_size)
         self.n_layers = params["n_layers"]
         self._rows: list[list[int]] = []
-
-    def eval(self) -> Self:
-        return self
-
-    def to(self, device: object) -> Self:
-        check_device(device)
-        return self
 
     def forward(self, tokens: Any, start_pos: int) -> Any:
         """The last position's logits, [rows, vocabulary]. Earlier calls gave the tokens before `start_pos`."""
@@ -134,7 +128,7 @@ class _Generator:
 class LLaMAInference:
     """Loads `<llama_path>/<model>`. `kwargs` override its parameters; any number of texts fit any `max_batch_size`."""
 
-    def __init__(self, llama_path: Source, model: str, device_map: object = "auto", **kwargs: Any) -> None:
+    def __init__(self, llama_path: Source, model: str, device_map: object = DEFAULT_DEVICE, **kwargs: Any) -> None:
         checks.known_names(kwargs, (*_LIMITS, *_PARAMETERS))
         folder = Path(llama_path).expanduser() / model
         if not os.path.exists(folder / _PARAMS) or not any(os.path.exists(folder / name) for name in _WEIGHTS):
@@ -148,10 +142,14 @@ class LLaMAInference:
         params = {**_LIMITS, **stored, **kwargs}
         limits = {name: checks.integer(name, params[name], 1) for name in _LIMITS}
         changes = {name: value for name, value in kwargs.items() if name not in _LIMITS and value != stored.get(name)}
-        with _overridden(folder, tokenizer, stored, changes) as source:
-            native = load_native(source, context_length=limits["max_seq_len"])
-        self.tokenizer = _Tokenizer(native, tokenizer)
-        self.model = _Transformer(native, params)
+        load, files = native_loader(context_length=limits["max_seq_len"]), (folder.absolute(), tokenizer.absolute())
+
+        def loader(**place: Any) -> Model:
+            with _overridden(*files, stored, changes) as source:
+                return load(source, **place)
+
+        self.model = _Transformer(loader, device_map, params)
+        self.tokenizer = _Tokenizer(self.model, tokenizer)
         self.generator = _Generator(self.model, self.tokenizer)
 
     def generate(
