@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from tokenloom.backends.devices import is_card
 from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, load_from
 from tokenloom.cli.info import describe_runner, describe_weights
 from tokenloom.cli.terminal import note, write_fields, write_json
@@ -39,13 +40,16 @@ def bench(prompt_tokens: int | None, new_tokens: int | None, repeats: int, as_js
     if as_json:
         write_json(asdict(speed) | {"info": asdict(info)})
         return
+    share = ", from several devices"
+    if speed.memory_bandwidth:
+        memory = f"{info.device}'s memory" if is_card(info.device) else "memory"
+        share = f", {speed.bandwidth_share:.0%} of the {speed.memory_bandwidth / 1e9:.1f} GB/s measured from {memory}"
     write_fields(
         {
             "Weights": describe_weights(info),
             "Back end": describe_runner(info),
             "Prefill": f"{speed.prefill_rate:.1f} tokens/s over {speed.prompt_tokens} tokens",
             "Decode": f"{speed.decode_rate:.1f} tokens/s over {speed.new_tokens} tokens",
-            "Bandwidth": f"decode reads {speed.decode_bandwidth / 1e9:.1f} GB/s, {speed.bandwidth_share:.0%} of the "
-            f"{speed.memory_bandwidth / 1e9:.1f} GB/s measured from memory",
+            "Bandwidth": f"decode reads {speed.decode_bandwidth / 1e9:.1f} GB/s{share}",
         }
     )
