@@ -93,9 +93,13 @@ def test_a_terminal_is_shown_the_progress_of_a_download(hub):
     assert re.search(r"safetensors: 100%.*B/s", hub.run(script).stderr)
 
 
-def test_an_unknown_family_is_refused_before_its_weights_are_fetched(hub):
-    toys.edit_json(hub.folder / "config.json", model_type="mamba")
-    assert "'mamba'" in hub.run("tokenloom.load('owner/toy')").stderr
+@pytest.mark.parametrize(
+    ("before", "message"),
+    [("import sys; sys.modules['transformers'] = None", r"'loom'.*\[torch\]"), ("pass", "'loom'.* its own code")],
+)
+def test_an_unknown_family_is_refused_before_its_weights_are_fetched(hub, before, message):
+    toys.edit_json(hub.folder / "config.json", model_type="loom", auto_map={"AutoConfig": "own.Config"})
+    assert re.search(message, hub.run(f"{before}; tokenloom.load('owner/toy')").stderr)
     assert not any(name.endswith(".safetensors") for name in hub.downloads())
 
 

@@ -52,7 +52,7 @@ def test_a_damaged_file_is_named(copy_of, file, damage, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba', but must be one that Tokenloom supports: bloom, gpt2, llama"),
+        ({"model_type": "loom"}, "'loom', which transformers .* does not have"),
         ({"model_type": None}, "model_type is missing"),
         ({"hidden_size": 64}, r"has the shape \[397, 72\], but the config calls for \[397, 64\]"),
         ({"hidden_size": "wide"}, "hidden_size is 'wide'"),

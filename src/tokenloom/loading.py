@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tokenloom import _native, checks, host, models
+from tokenloom import _native, checks, host, plans
 from tokenloom.backends import Backend
 from tokenloom.backends.assembly import assemble
 from tokenloom.backends.cpu import packing
@@ -16,16 +16,17 @@ from tokenloom.backends.devices import Where, is_card, read_where
 from tokenloom.backends.setup import Setup
 from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.config import Config
-from tokenloom.checkpoint.formats import find_tokenizer, read_checkpoint, read_config
-from tokenloom.checkpoint.matrix import GROUP_MULTIPLE, WHOLE_ROW, Matrix
+from tokenloom.checkpoint.formats import find_tokenizer, read_config
+from tokenloom.checkpoint.matrix import WHOLE_ROW
 from tokenloom.engine.draft_model import DraftModel, check_vocabulary
 from tokenloom.engine.engine import Engine
 from tokenloom.errors import ArgumentError, TokenloomError
 from tokenloom.model import Model, as_draft_model
 from tokenloom.models.architecture import Architecture
-from tokenloom.models.inventory import Inventory
 from tokenloom.options import OptionReader
 from tokenloom.results import ModelInfo
+from tokenloom.routing import TRANSFORMERS, read_for
+from tokenloom.routing import read_model as read_model
 from tokenloom.sources import Source, locate
 from tokenloom.text.codec import Codec
 from tokenloom.text.reader import read_codec
@@ -69,45 +70,46 @@ def load(
         context_length = checks.integer("context_length", context_length, 1, _native.MAX_SIZE)
     if cache_bytes is not None:
         cache_bytes = checks.integer("cache_bytes", cache_bytes, 1)
-    cache_bits = (32 if exact else 16) if cache_bits is None else checks.integer("cache_bits", cache_bits, 1)
-    if cache_bits not in (8, 16, 32):
+    if cache_bits is not None and (cache_bits := checks.integer("cache_bits", cache_bits, 1)) not in (8, 16, 32):
         checks.refuse("cache_bits", cache_bits, "8, 16 or 32")
     if chat_template is not None and "{" not in checks.text("chat_template", chat_template):
         checks.refuse("chat_template", chat_template, "the text of a Jinja template")
     checks.boolean("speculate", speculate)
     if not isinstance(draft_model, str | os.PathLike | Model | None):
         checks.refuse("draft_model", draft_model, "a path, a hub id or a Model")
-    runtime = Runtime(threads, choose_isa())
+    asked = plans.Asked(where, Runtime(threads, choose_isa()), exact, bits, group_size, cache_bytes, cache_bits)
+    if where.backend == TRANSFORMERS:
+        plans.refuse_rounding(asked)
 
-    checkpoint, architecture = read_model(source, revision, weights_file)
-    stored, vocab_size = architecture.typical_matrix, architecture.vocab_size
-    rounding = _rounding(stored, bits, group_size)
+    checkpoint, described = read_for(where.backend, source, revision, weights_file)
     codec = _codec(checkpoint.tokenizer, chat_template)
-    options = OptionReader(vocab_size, checkpoint.generation, speculate)
-    end_ids = _end_ids(checkpoint, codec, vocab_size)
-    context_length = _context_length(architecture, context_length)
+    if isinstance(described, Architecture):
+        plan = plans.native(checkpoint, described, asked, context_length)
+    else:
+        plan = plans.through_transformers(checkpoint, described, asked, context_length)
+    options = OptionReader(plan.vocab_size, checkpoint.generation, speculate)
+    end_ids = _end_ids(checkpoint, codec, plan.vocab_size)
     with _about_the_draft_model():
-        draft = _read_draft(draft_model, runtime, codec, vocab_size, bits or stored.bits, cache_bytes)
+        draft = _read_draft(draft_model, asked.runtime, codec, plan.vocab_size, plan.bits, cache_bytes)
 
-    settings = checkpoint.config.values
-    running = assemble(
-        Setup(architecture, runtime, exact, rounding, context_length, cache_bytes, cache_bits, settings), where
-    )
+    running = plan.load()
+    if draft and not running.backend.limits.drafting_sequences:
+        raise ArgumentError("draft_model cannot be used: this model's cache cannot take back a wrong draft")
     if isinstance(draft, Setup):
         with _about_the_draft_model():
-            draft = _load_draft(draft, running.device.rpartition("+")[2], vocab_size)
+            draft = _load_draft(draft, running.device.rpartition("+")[2], plan.vocab_size)
     info = ModelInfo(
-        family=models.family_of(checkpoint.config),
-        parameters=Inventory(architecture, architecture.parts).parameters,
-        vocab_size=vocab_size,
-        context_length=context_length,
+        family=checkpoint.config.get("model_type"),
+        parameters=plan.parameters,
+        vocab_size=plan.vocab_size,
+        context_length=plan.context_length,
         has_chat_template=codec.template is not None,
-        bits=rounding.bits if rounding else stored.bits,
-        group_size=rounding.group_size if rounding else stored.group_size,
+        bits=plan.bits,
+        group_size=plan.group_size,
         weight_bytes=running.weight_bytes,
         decode_bytes=running.backend.decode_bytes,
         cache_bytes=running.cache_bytes,
-        cache_bits=cache_bits,
+        cache_bits=plan.cache_bits,
         precision=precision,
         backend=running.name,
         device=running.device,
@@ -115,16 +117,8 @@ def load(
         threads=threads,
         device_map=running.device_map,
     )
-    return Model(Engine(running.backend, draft), codec, options, end_ids, info, _cache_tokens(running.backend))
-
-
-def read_model(
-    source: Source, revision: str | None = None, weights_file: Source | None = None
-) -> tuple[Checkpoint, Architecture]:
-    """A native family's description. Its weights stay in their files."""
-    place = locate(source, revision, weights_file)
-    checkpoint = read_checkpoint(place.folder, place.file, place.choice)
-    return checkpoint, models.describe(checkpoint.config, checkpoint.weights)
+    engine = Engine(running.backend, draft, running.states)
+    return Model(engine, codec, options, end_ids, info, _cache_tokens(running.backend))
 
 
 def _cache_tokens(backend: Backend) -> int:
@@ -151,7 +145,14 @@ def _read_draft(
     check_vocabulary(_codec(checkpoint.tokenizer, None), draft.vocab_size, codec, vocab_size)
     rounding = None if draft.typical_matrix.encoding.bits else packing.Rounding(4 if bits <= 4 else 8)
     return Setup(
-        draft, runtime, False, rounding, _context_length(draft, None), cache_bytes, 16, checkpoint.config.values
+        draft,
+        runtime,
+        False,
+        rounding,
+        plans.window(draft.context_length, None),
+        cache_bytes,
+        16,
+        checkpoint.config.values,
     )
 
 
@@ -192,37 +193,3 @@ def _end_ids(checkpoint: Checkpoint, codec: Codec, vocab_size: int) -> set[int]:
             stacklevel=3,
         )
     return {id for id in stated if 0 <= id < vocab_size}
-
-
-def _rounding(stored: Matrix, bits: int | None, group_size: int | None) -> packing.Rounding | None:
-    if stored.encoding.bits:
-        for name, asked, actual in (("bits", bits, stored.bits), ("group_size", group_size, stored.group_size)):
-            if asked not in (None, actual):
-                raise ArgumentError(
-                    f"{name} is {asked}, but this model is already quantised with {actual}. Leave it unset"
-                )
-        return None
-    if bits is None:
-        if group_size is not None:
-            raise ArgumentError("group_size needs bits: it is the number of weights that share a scale when rounded")
-        return None
-    if bits not in packing.GRIDS:
-        checks.refuse("bits", bits, "2, 3, 4 or 8")
-    if group_size is None:
-        return packing.Rounding(bits)
-    if group_size != WHOLE_ROW and (not group_size or group_size % GROUP_MULTIPLE):
-        checks.refuse("group_size", group_size, f"a multiple of {GROUP_MULTIPLE}, or -1 for whole rows")
-    return packing.Rounding(bits, group_size)
-
-
-def _context_length(architecture: Architecture, asked: int | None) -> int:
-    own = architecture.context_length
-    if asked is None:
-        return min(own, _native.MAX_SIZE)
-    if asked > own and architecture.positions:
-        raise ArgumentError(f"context_length is {asked}, but this model has learned only {own} positions")
-    if asked > own:
-        warnings.warn(
-            f"context_length {asked} is past this model's window of {own}: expect worse text there", stacklevel=3
-        )
-    return asked

@@ -1,18 +1,24 @@
 """From what a user names to files on this machine."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-from tokenloom import checks, models
+from tokenloom import checks
 from tokenloom.checkpoint import hub
-from tokenloom.checkpoint.config import Config
-from tokenloom.checkpoint.folder import CONFIG
-from tokenloom.checkpoint.packings import packing_for, read_settings
 from tokenloom.errors import ArgumentError, CheckpointError
 
 Source: TypeAlias = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Vetting:
+    """What may refuse a model on the hub before its weights are downloaded."""
+
+    format: Callable[[str], object] = lambda kind: None
+    config: Callable[[Path], object] = lambda folder: None
 
 
 @dataclass(frozen=True)
@@ -29,13 +35,7 @@ def _path(name: str, value: object) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def _vet(folder: Path) -> None:
-    config = Config.read(folder / CONFIG)
-    models.family_of(config)
-    packing_for(read_settings(config, folder))
-
-
-def _find(source: Source, revision: str | None, weights: bool) -> Location:
+def _find(source: Source, revision: str | None, weights: bool, vet: Vetting) -> Location:
     path, choice = _path("source", source), None
     name, colon, after = os.fspath(source).rpartition(":")
     if colon and name and after and not os.path.exists(path):
@@ -51,16 +51,23 @@ def _find(source: Source, revision: str | None, weights: bool) -> Location:
         raise CheckpointError(f"{source} does not exist. Give a model's folder or file, or a hub id such as owner/name")
     if revision is not None:
         checks.text("revision", revision)
-    return Location(hub.fetch(name, revision, choice, weights=weights, vet=_vet), None, choice)
+    return Location(
+        hub.fetch(name, revision, choice, weights=weights, vet=vet.config, vet_format=vet.format), None, choice
+    )
 
 
 def locate(
-    source: Source, revision: str | None = None, weights_file: Source | None = None, *, weights: bool = True
+    source: Source,
+    revision: str | None = None,
+    weights_file: Source | None = None,
+    *,
+    weights: bool = True,
+    vet: Vetting | None = None,
 ) -> Location:
     """Downloads what is needed, which without `weights` is the config and tokenizer."""
     if weights_file is None:
-        return _find(source, revision, weights)
-    file, found = _path("weights_file", weights_file), _find(source, revision, weights=False)
+        return _find(source, revision, weights, vet or Vetting())
+    file, found = _path("weights_file", weights_file), _find(source, revision, False, Vetting())
     if found.file or found.choice:
         raise ArgumentError(f"{source} already names a file. With weights_file, name the folder that holds the config")
     beside = found.folder / file

@@ -1,5 +1,6 @@
 """What the engine asks of a back end. A back end runs the model, owns the cache's tensors and samples."""
 
+import sys
 from array import array
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -85,6 +86,7 @@ class Limits:
     step_rows: int  # wanted rows in one step
     pages: int
     page_tokens: int
+    drafting_sequences: int = sys.maxsize  # a step with more takes no drafts
 
 
 Step: TypeAlias = Sequence[Work]
@@ -100,6 +102,23 @@ class Backend(Protocol):
     def copy_page(self, source: int, target: int) -> None: ...
 
 
+class States(Protocol):
+    """The cache of a back end that keeps each sequence's state whole. A key is the sequence's first page."""
+
+    most: int  # states at once
+
+    def open(self, key: int, prefix: Sequence[int]) -> int:
+        """Starts a sequence, and says how much of `prefix` it already holds."""
+
+    def close(self, key: int) -> None:
+        """Ends a sequence. Its state goes idle, and a later one may resume it."""
+
+    def trim(self, pages: int, count: int) -> None:
+        """Frees idle states until so many at most are left, in so many pages."""
+
+    def clear(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Running:
     """A loaded back end, and what `Model.info` says of it."""
@@ -111,3 +130,4 @@ class Running:
     kernels: str
     weight_bytes: int
     cache_bytes: int
+    states: States | None = None  # if its cache is not in pages

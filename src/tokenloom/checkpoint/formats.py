@@ -10,16 +10,28 @@ from tokenloom.checkpoint.containers import read_shards
 from tokenloom.checkpoint.gguf_file import is_gguf, read_gguf_file
 from tokenloom.checkpoint.layout import Layout, find_layout, gguf_parts, has_gguf, local_files
 from tokenloom.checkpoint.packings import packing_for, read_settings
+from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.errors import CheckpointError
+
+
+def _generation(folder: Path, config: Config) -> Config:
+    """Older checkpoints keep their generation settings in the config."""
+    return Config.read(path) if (path := folder / names.GENERATION_CONFIG).exists() else config
+
+
+def read_unpacked(folder: Path, paths: list[Path]) -> tuple[Checkpoint, dict[str, Tensor]]:
+    """A Transformers checkpoint, and its tensors just as they are stored."""
+    config, tensors = Config.read(folder / names.CONFIG), read_shards(paths)
+    weights = Weights(paths[0] if len(paths) == 1 else folder, tensors)
+    return Checkpoint(config, _generation(folder, config), weights, folder), tensors
 
 
 def _read_transformers(folder: Path, paths: list[Path]) -> Checkpoint:
     config = Config.read(folder / names.CONFIG)
     settings = read_settings(config, folder)
     config = Config(config.path, {**config.values, "quantization_config": settings.values})
-    # Older checkpoints keep their generation settings in the config.
-    generation = Config.read(path) if (path := folder / names.GENERATION_CONFIG).exists() else config
+    generation = _generation(folder, config)
     tensors = read_shards(paths)
     weights = Weights(paths[0] if len(paths) == 1 else folder, tensors, packing_for(settings, tensors))
     return Checkpoint(config, generation, weights, folder)
@@ -38,13 +50,18 @@ def _layout_of(folder: Path, file: Path) -> Layout:
     return Layout("transformers" if (folder / names.CONFIG).exists() else "meta", [])
 
 
+def find_files(folder: Path, file: Path | None = None, choice: str | None = None) -> tuple[str, list[Path]]:
+    """The format, and the files that hold the weights."""
+    layout = _layout_of(folder, file) if file else find_layout(folder, local_files(folder), choice)
+    return layout.kind, [file] if file else [folder / name for name in layout.files]
+
+
 def read_checkpoint(folder: Path, file: Path | None = None, choice: str | None = None) -> Checkpoint:
     """The folder's model, or else the one in `file`, with the folder's config and tokenizer if it needs them."""
-    layout = _layout_of(folder, file) if file else find_layout(folder, local_files(folder), choice)
-    paths = [file] if file else [folder / name for name in layout.files]
-    if layout.kind == "transformers":
+    kind, paths = find_files(folder, file, choice)
+    if kind == "transformers":
         return _read_transformers(folder, paths)
-    if layout.kind == "meta":
+    if kind == "meta":
         from tokenloom.checkpoint.meta import read_meta
 
         return read_meta(Config.read(folder / names.PARAMS), paths)

@@ -118,8 +118,9 @@ def fetch(
     *,
     weights: bool = True,
     vet: Callable[[Path], object] = lambda folder: None,
+    vet_format: Callable[[str], object] = lambda kind: None,
 ) -> Path:
-    """The folder of a repository's files. `vet` sees a Transformers config first, and may raise to save a download.
+    """The folder of a repository's files. `vet_format`, then `vet` if it is Transformers, may raise to save a download.
 
     A cached copy is used as it is, unless a branch or tag is named, which asks the hub whether it has moved. The hub
     is also asked once about a copy that another program made, which serves if the hub does not answer.
@@ -147,6 +148,7 @@ def fetch(
     if not _needs_weights(files, choice, weights):
         return snapshot
     layout = find_layout(snapshot, files, choice, where=repository)
+    vet_format(layout.kind)
     if layout.kind == "transformers":
         vet(snapshot)
     with _asking(repository):  # on this thread: snapshot_download makes Ctrl-C wait for the end of the file

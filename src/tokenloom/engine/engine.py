@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cache
 
-from tokenloom.backends import Backend, Outcome, Work
+from tokenloom.backends import Backend, Outcome, States, Work
 from tokenloom.engine.draft_model import DraftModel
 from tokenloom.engine.job import Job
 from tokenloom.engine.scheduler import Scheduler
@@ -26,10 +26,11 @@ class Engine:
     land on any line of Python, so there is no Condition, whose methods are Python, and a hand-over can be repeated.
     """
 
-    def __init__(self, backend: Backend, draft_model: DraftModel | None = None) -> None:
+    def __init__(self, backend: Backend, draft_model: DraftModel | None = None, states: States | None = None) -> None:
         self._backend: Backend | None = backend
         self._limits = backend.limits
-        self.scheduler = Scheduler(backend.limits, backend.copy_page)
+        self._states = states
+        self.scheduler = Scheduler(backend.limits, backend.copy_page, states)
         self.speculator = Speculator(backend, draft_model)
         self._lock = threading.RLock()
         self._sleepers: list[queue.SimpleQueue[None]] = []  # threads that wait for the driver's step to end
@@ -170,7 +171,7 @@ class Engine:
             self._inbox.clear()
             self.scheduler = Scheduler(self._limits, lambda source, target: None)
             self.speculator.draft_model = None
-            self._backend = None
+            self._backend = self._states = None
             return
         if not self._consistent:
             self._start_afresh(self._backend)
@@ -192,7 +193,7 @@ class Engine:
         if self._accepting:
             self._accepting.fail(GenerationError("The request was interrupted while it took in a token"))
             self._accepting = None
-        self.scheduler = Scheduler(self._limits, backend.copy_page)
+        self.scheduler = Scheduler(self._limits, backend.copy_page, self._states)
         with self._lock:
             self._inbox = deque(list(self._jobs))
 

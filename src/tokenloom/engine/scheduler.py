@@ -4,9 +4,10 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from tokenloom.backends import Limits, Work
+from tokenloom.backends import Limits, States, Work
 from tokenloom.engine.job import Job
 from tokenloom.engine.pages import PageTable
+from tokenloom.engine.private_pages import PrivatePages
 
 
 class Scheduler:
@@ -16,9 +17,9 @@ class Scheduler:
     needs more pages than there are, so the oldest can always go on.
     """
 
-    def __init__(self, limits: Limits, copy_page: Callable[[int, int], None]) -> None:
+    def __init__(self, limits: Limits, copy_page: Callable[[int, int], None], states: States | None = None) -> None:
         self._limits = limits
-        self.table = PageTable(limits.pages, limits.page_tokens, copy_page)
+        self.table = PrivatePages(limits, states) if states else PageTable(limits.pages, limits.page_tokens, copy_page)
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []  # those with a lease, oldest first
 

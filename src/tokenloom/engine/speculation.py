@@ -43,9 +43,12 @@ class Speculator:
         self.most_tokens = min(backend.limits.step_tokens, backend.limits.step_rows)
         self.costs = Costs(self.most_tokens, draft_model.decode_bytes / backend.decode_bytes if draft_model else 1.0)
         self.draft_model = draft_model
+        self._most_jobs = backend.limits.drafting_sequences
 
     def propose(self, jobs: Sequence[Job]) -> dict[Job, Sequence[int]]:
         """Drafts for some of `jobs`, each of which has one token to compute."""
+        if (plain := len(jobs)) > self._most_jobs:
+            return {}
         rooms: list[tuple[Job, Guesses, int]] = []
         offers: list[tuple[float, int]] = []
         for job in jobs:
@@ -58,7 +61,7 @@ class Speculator:
             return {}
 
         offers.sort(reverse=True)
-        relative, plain = self.costs.relative, len(jobs)
+        relative = self.costs.relative
         best_rate, taken, expected = _MARGIN * plain / relative[plain], 0, float(plain)
         for count, (chance, _) in enumerate(offers[: self.most_tokens - plain], 1):
             expected += chance

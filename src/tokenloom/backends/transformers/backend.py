@@ -1,0 +1,94 @@
+"""Runs steps through a model's own forward function."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokenloom.backends import Limits, Outcome, Step, Work
+from tokenloom.backends.torch import sampling
+from tokenloom.backends.torch.guard import Guard
+from tokenloom.backends.transformers import caches
+from tokenloom.backends.transformers.probe import Traits
+from tokenloom.backends.transformers.states import State, Store
+
+_FREE_PADDING = 64  # tokens
+
+
+class TransformersBackend:
+    """A sequence is known by its first page. Its state may be behind a step, or ahead, or gone: the step mends that."""
+
+    def __init__(self, traits: Traits, guard: Guard, limits: Limits, store: Store, decode_bytes: int) -> None:
+        self.limits = limits
+        self.decode_bytes = decode_bytes
+        self.traits = traits
+        self.store = store
+        self._guard = guard
+
+    def step(self, batch: Step) -> list[Outcome]:
+        return self._guard.run(
+            lambda: self._step(batch),
+            lambda: f"in a step of {sum(work.count for work in batch)} tokens",
+            "Shorten the prompt, or lower cache_bytes to leave more room",
+        )
+
+    def copy_page(self, source: int, target: int) -> None:
+        raise AssertionError("pages are only counted here, and never shared")
+
+    def _step(self, batch: Step) -> list[Outcome]:
+        rows: dict[int, Tensor] = {}
+        for group in self._groups(batch):
+            if len(group) > 1:
+                rows |= zip((work.pages[0] for work in group), self._together(group).split(1), strict=True)
+        logits = [rows[work.pages[0]] if work.pages[0] in rows else self._alone(work) for work in batch]
+        return sampling.answer(torch.cat(logits), batch)
+
+    def _groups(self, batch: Step) -> Iterator[list[Work]]:
+        """The decoding sequences that can share a call, by length, so that padding adds at most a half."""
+        if not self.traits.batches:
+            return
+        held = self.store.held
+        ready = [w for w in batch if w.count == w.wanted == 1 and w.start and w.pages[0] in held]
+        group: list[Work] = []
+        for work in sorted((w for w in ready if len(held[w.pages[0]].tokens) >= w.start), key=lambda w: w.start):
+            if group and work.start > 1.5 * group[0].start + _FREE_PADDING:
+                yield group
+                group = []
+            group.append(work)
+        yield group
+
+    def _take(self, work: Work) -> tuple[int, Any]:
+        """How many tokens need not be computed, and their cache."""
+        if not (state := self.store.held.pop(work.pages[0], None)):
+            return 0, None
+        done = min(len(state.tokens), work.start)
+        if self.traits.plain and done:
+            return done, caches.cropped(state.cache, done)
+        return (done, state.cache) if done == len(state.tokens) else (0, None)
+
+    def _keep(self, work: Work, cache: Any) -> None:
+        if cache is not None:
+            self.store.held[work.pages[0]] = State(work.tokens[: work.start + work.count], cache)
+
+    def _together(self, group: list[Work]) -> Tensor:
+        tokens, starts = [work.tokens[work.start] for work in group], [work.start for work in group]
+        logits, own = self.traits.caller.run_together(tokens, starts, [self._take(work)[1] for work in group])
+        for work, cache in zip(group, own, strict=True):
+            self._keep(work, cache)
+        return logits
+
+    def _alone(self, work: Work) -> Tensor:
+        caller, end = self.traits.caller, work.start + work.count
+        rows = [torch.empty(0, caller.vocab_size, dtype=torch.float32, device=caller.device)]
+        if not (work.wanted or self.traits.chunks):  # it waits, to read as much as it can in its first call
+            return rows[0]
+        done, cache = self._take(work)
+        while done < end:
+            stop = min(done + self.limits.step_tokens, end) if self.traits.chunks else done + 1 if done else end
+            wanted = max(stop - max(done, end - work.wanted), 0)
+            logits, cache = caller.run(work.tokens[done:stop], done, cache, wanted)
+            rows.append(logits)
+            done = stop
+        self._keep(work, cache)
+        return torch.cat(rows)

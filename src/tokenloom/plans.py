@@ -1,0 +1,109 @@
+"""What the load options come to for one model, worked out before its weights are touched."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from tokenloom import _native, checks
+from tokenloom.backends import Running
+from tokenloom.backends.assembly import assemble
+from tokenloom.backends.cpu import packing
+from tokenloom.backends.cpu.runtime import Runtime
+from tokenloom.backends.devices import Where
+from tokenloom.backends.setup import Setup
+from tokenloom.checkpoint.checkpoint import Checkpoint
+from tokenloom.checkpoint.matrix import GROUP_MULTIPLE, WHOLE_ROW, Matrix
+from tokenloom.checkpoint.tensor import Tensor
+from tokenloom.errors import ArgumentError
+from tokenloom.models.architecture import Architecture
+from tokenloom.models.inventory import Inventory
+
+
+@dataclass(frozen=True)
+class Asked:
+    where: Where
+    runtime: Runtime
+    exact: bool
+    bits: int | None
+    group_size: int | None
+    cache_bytes: int | None
+    cache_bits: int | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    parameters: int
+    vocab_size: int
+    context_length: int
+    bits: int
+    group_size: int | None
+    cache_bits: int
+    load: Callable[[], Running]
+
+
+def native(checkpoint: Checkpoint, model: Architecture, asked: Asked, context_length: int | None) -> Plan:
+    """For the native and torch back ends."""
+    rounding = _rounding(model.typical_matrix, asked.bits, asked.group_size)
+    held = rounding or model.typical_matrix
+    length = window(model.context_length, context_length, extends=not model.positions)
+    cache_bits, settings = asked.cache_bits or (32 if asked.exact else 16), checkpoint.config.values
+    setup = Setup(model, asked.runtime, asked.exact, rounding, length, asked.cache_bytes, cache_bits, settings)
+    parameters, load = Inventory(model, model.parts).parameters, partial(assemble, setup, asked.where)
+    return Plan(parameters, model.vocab_size, length, held.bits, held.group_size, cache_bits, load)
+
+
+def through_transformers(
+    checkpoint: Checkpoint, tensors: Mapping[str, Tensor], asked: Asked, context_length: int | None
+) -> Plan:
+    from tokenloom.backends.transformers.assembly import Unloaded
+
+    refuse_rounding(asked)
+    model = Unloaded(checkpoint, tensors, asked.where, asked.exact, context_length)
+    length = window(model.window, context_length, model.extends)
+    if asked.cache_bits not in (None, model.bits):
+        raise ArgumentError(
+            f"cache_bits is {asked.cache_bits}, but the transformers back end keeps its cache as it does the weights, "
+            f"here in {model.bits} bits. Leave it unset"
+        )
+    load = partial(model.load, asked.runtime.threads, length, asked.cache_bytes)
+    return Plan(model.parameters, model.vocab_size, length, model.bits, None, model.bits, load)
+
+
+def refuse_rounding(asked: Asked) -> None:
+    for name, value in (("bits", asked.bits), ("group_size", asked.group_size)):
+        if value is not None:
+            raise ArgumentError(f"{name} is {value}, but the transformers back end does not quantise. Leave it unset")
+
+
+def _rounding(stored: Matrix, bits: int | None, group_size: int | None) -> packing.Rounding | None:
+    if stored.encoding.bits:
+        for name, asked, actual in (("bits", bits, stored.bits), ("group_size", group_size, stored.group_size)):
+            if asked not in (None, actual):
+                raise ArgumentError(
+                    f"{name} is {asked}, but this model is already quantised with {actual}. Leave it unset"
+                )
+        return None
+    if bits is None:
+        if group_size is not None:
+            raise ArgumentError("group_size needs bits: it is the number of weights that share a scale when rounded")
+        return None
+    if bits not in packing.GRIDS:
+        checks.refuse("bits", bits, "2, 3, 4 or 8")
+    if group_size is None:
+        return packing.Rounding(bits)
+    if group_size != WHOLE_ROW and (not group_size or group_size % GROUP_MULTIPLE):
+        checks.refuse("group_size", group_size, f"a multiple of {GROUP_MULTIPLE}, or -1 for whole rows")
+    return packing.Rounding(bits, group_size)
+
+
+def window(own: int, asked: int | None, extends: bool = True) -> int:
+    if asked is None:
+        return min(own, _native.MAX_SIZE)
+    if asked > own and not extends:
+        raise ArgumentError(f"context_length is {asked}, but this model has learned only {own} positions")
+    if asked > own:
+        warnings.warn(
+            f"context_length {asked} is past this model's window of {own}: expect worse text there", stacklevel=4
+        )
+    return asked
