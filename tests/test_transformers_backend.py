@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 import transformers
 from support import steps, toys
+from support.cards import pretend_cards
 from support.gguf_files import write_gguf
 from transformers.models.opt.modeling_opt import OPTForCausalLM
 
@@ -39,6 +40,7 @@ FAMILIES = {
 OTHERS = {"olmo2": GROUPED | {"rope_parameters": LONGROPE}, "bert": HEADS | {"intermediate_size": 48}}
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 10}
 PROMPTS = [toys.random_ids(count, count) for count in (1, 7, 30)]
+pytestmark = pytest.mark.filterwarnings("ignore:This model has no cache")
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
 
@@ -112,7 +114,7 @@ def test_greedy_tokens_are_transformers_own_alone_and_in_a_batch(folder, family)
     expected = [greedy(folder(family), prompt) for prompt in PROMPTS]
     with pytest.warns(UserWarning, match=f"'{family}'.*through transformers") as notices:
         model = tokenloom.load(folder(family), threads=1)
-    assert len(notices) == 1
+    assert len(notices) == 1 + (family == "openai-gpt")
     together = model.generate_many(PROMPTS, **GREEDY, logprobs=0)
     assert [each.token_ids for each in together] == expected
     for prompt, each in zip(PROMPTS, together, strict=True):
@@ -416,3 +418,19 @@ def test_without_transformers_the_error_names_the_extra(folder, monkeypatch):
         tokenloom.load(path)
     with pytest.raises(ArgumentError, match=r"\[torch\]"):
         load(path)
+
+
+def test_auto_takes_the_first_card_that_holds_the_whole_model(copy, monkeypatch):
+    path = copy("falcon")
+    toys.oracle(path).bfloat16().save_pretrained(path)
+    pretend_cards(monkeypatch, 1000, 10**9)
+    model = load(path, device="auto", precision="fast")
+    assert (model.info.device, model.info.device_map, model.info.bits) == ("cuda:1", {"": "cuda:1"}, 16)
+    seen = calls(model)
+    model.generate_many(PROMPTS, **GREEDY)
+    assert (3, 1, 1) in seen  # rounding was not taken for a fault
+    assert load(path, device="cuda:1").info.bits == 32
+    with pytest.raises(OutOfMemoryError, match="of cuda:0's memory"):
+        load(path, device="cuda")
+    with pytest.warns(UserWarning, match="no one GPU has room"):
+        assert load(path, device="auto", max_memory={0: 1000}).info.device == "cpu"

@@ -143,6 +143,11 @@ class Unloaded:
     def load(self, threads: int, context_length: int, cache_bytes: int | None) -> Running:
         pool, guard = self._room, Guard(self._room.device, threads)
         traits = guard.run(partial(self._probed, guard.device), lambda: "while loading", pool.way_out)
+        if not traits.caller.cache_name:
+            warnings.warn(
+                "This model has no cache that agrees with its own forward pass, so every token reads the whole text",
+                stacklevel=3,
+            )
         pool = replace(pool, page_bytes=memory.PAGE_TOKENS * traits.token_bytes)
         pages, states = _split_budget(traits, pool, context_length, cache_bytes)
 

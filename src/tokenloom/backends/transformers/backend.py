@@ -40,7 +40,7 @@ class TransformersBackend:
         rows: dict[int, Tensor] = {}
         for group in self._groups(batch):
             if len(group) > 1:
-                rows |= zip((work.pages[0] for work in group), self._together(group).split(1), strict=True)
+                rows |= zip((work.pages[0] for work in group), self._together(group)[:, None], strict=True)
         logits = [rows[work.pages[0]] if work.pages[0] in rows else self._alone(work) for work in batch]
         return sampling.answer(torch.cat(logits), batch)
 

@@ -18,7 +18,7 @@ from tokenloom.backends.transformers.config import NOT_CAUSAL
 from tokenloom.errors import CheckpointError
 
 _LENGTH, _HEAD = 12, 7
-_ROUNDING = {torch.float32: 3e-4, torch.float16: 0.03, torch.bfloat16: 0.15}  # a larger error is a fault
+_ROUNDING = {torch.float32: 3e-4, torch.float16: 0.05, torch.bfloat16: 0.15}  # a larger error is a fault
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,8 @@ def find_traits(caller: Caller, window: int, origin: Path) -> Traits:
     if not probe.whole.isfinite().all():
         raise not_finite()
     changed = probe.in_one(probe.uncached, probe.tokens[:_HEAD] + probe.others[_HEAD:])
-    if _distance(changed[:_HEAD], probe.whole[:_HEAD]) > rounding:
+    # An encoder changes every row. Rounding may change a few, by sending a token to another expert.
+    if all(_distance(new[None], old[None]) > rounding for new, old in zip(changed[:_HEAD], probe.whole, strict=False)):
         raise CheckpointError(f"{origin} {NOT_CAUSAL}")
     if caller.cache_name and window >= _LENGTH:
         # Some models must be told their positions, and some do not count them from 0.

@@ -1,6 +1,7 @@
 """Keeps transformers silent and offline while it loads."""
 
 import contextlib
+import logging as levels
 import os
 import threading
 import warnings
@@ -21,7 +22,7 @@ def quietly() -> Iterator[None]:
         verbosity, kernels = logging.get_verbosity(), os.environ.get(_KERNELS)
         hook = logging.set_tqdm_hook(lambda make, args, options: make(*args, **options | {"disable": True}))
         try:
-            logging.set_verbosity(logging.CRITICAL)
+            logging.set_verbosity(levels.CRITICAL)
             os.environ[_KERNELS] = "NO"
             yield
         finally:
