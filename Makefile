@@ -7,13 +7,13 @@ NATIVE := CMakeLists.txt $(wildcard native/*.* native/*/*.*)
 SOURCES := $(shell find src -name '*.py')
 DEV := PATH="$(CURDIR)/.venv-dev/bin:$$PATH"
 
-.PHONY: demo test lint full race gpu-bench clean
+.PHONY: demo test lint full race gpu-test gpu-bench clean
 
 demo: .venv/installed
 	@.venv/bin/tokenloom generate HuggingFaceTB/SmolLM2-135M-Instruct "$$PROMPT" --bits 8 --max-tokens 300
 
 test: .venv-dev/installed
-	$(DEV) pytest -q $(ARGS)
+	$(DEV) pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv-dev/installed
 	$(DEV) ruff check .
@@ -33,6 +33,13 @@ race: .venv-dev/installed
 	$(DEV) python -m benchmarks.race $(LLAMA_BENCH) $(ARGS)
 
 # With the Python on the PATH, which must have Tokenloom and a CUDA build of PyTorch.
+# These two use the Python that has your CUDA build of PyTorch, and no network.
+gpu-test:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no GPU'"
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal tests/torch_backend \
+	  tests/compat/test_devices.py tests/test_generation.py tests/test_concurrency.py tests/formats/test_every_format.py \
+	  -k "not same_bits" $(ARGS)
+
 gpu-bench:
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
 

@@ -1,11 +1,18 @@
 import functools
+import os
 import shutil
 import signal
 from pathlib import Path
 
 import pytest
+import torch
+
+if not torch.cuda.is_available():  # before anything imports Triton
+    os.environ["TRITON_INTERPRET"] = "1"
+
 from hypothesis import HealthCheck, settings
 from support import replay, toys
+from support.gpu import DEVICE
 
 import tokenloom
 from benchmarks.models import SMALL
@@ -28,9 +35,22 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("backends"):
+        metafunc.parametrize("backend_in_use", marker.args, indirect=True)
     if "runtime" in metafunc.fixturenames:
         replayed = list(replay.TARGETS) if metafunc.config.getoption("full") else []
         metafunc.parametrize("runtime", NATIVE_ISAS + replayed, indirect=True, scope="session")
+
+
+@pytest.fixture(autouse=True)
+def backend_in_use(request, monkeypatch):
+    """Makes `tokenloom.load` use each back end that a `backends` marker names, on a GPU if there is one."""
+    if (name := getattr(request, "param", "native")) != "native":
+        load = functools.partial(tokenloom.load, backend=name, device=DEVICE, threads=1)
+        monkeypatch.setattr(tokenloom, "load", load)
+        if ON_GPU:  # tuning every toy's shapes would take too long
+            monkeypatch.setattr("tokenloom.backends.torch.kernels.tuning.card_name", lambda device: None)
+    return name
 
 
 @pytest.fixture(scope="session")

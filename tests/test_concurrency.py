@@ -19,14 +19,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import toys
-from support.steps import assert_idle, fix_costs, ids_of, spy
+from support.steps import assert_idle, fix_costs, ids_of, limit_steps, spy
 
 import tokenloom
-from tokenloom.backends.cpu import backend
 from tokenloom.engine.generation import MAX_UNREAD
 from tokenloom.text.detokenizer import Detokenizer
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = [pytest.mark.timeout(120), pytest.mark.backends("native", "torch", "transformers")]
 FREE = {"max_tokens": 40, "ignore_eos": True, "seed": 1, "speculate": False}  # so that steps can be counted
 PROMPTS = [toys.random_ids(20) + toys.random_ids(5 + 7 * i, i + 1) for i in range(12)]
 
@@ -40,7 +39,9 @@ def solo(toy):
 def cramped(request, toy):
     """A model whose cache evicts, in each way of decoding, with the options to give it and its solo answers."""
     draft = toy("llama") if request.param == "draft model" else None
-    model = fix_costs(tokenloom.load(toy("llama"), cache_bytes=45_000, draft_model=draft), draft_share=0.2)
+    model = fix_costs(
+        tokenloom.load(toy("llama"), cache_bytes=90_000, cache_bits=32, draft_model=draft), draft_share=0.2
+    )
     options = FREE | {"logit_bias": {70: 7} if request.param == "lookup" else {}}
     solo = [model.generate(prompt, **options).token_ids for prompt in PROMPTS]
     return model, options | {"speculate": request.param != "plain"}, solo
@@ -74,7 +75,7 @@ def test_threads_get_their_solo_answers_when_the_cache_evicts(cramped):
 
 
 def test_a_preempted_request_is_computed_again_and_not_sampled_again(toy, solo):
-    model = tokenloom.load(toy("llama"), cache_bytes=45_000)
+    model = tokenloom.load(toy("llama"), cache_bytes=90_000, cache_bits=32)
     steps = spy(model)
     assert [c.token_ids for c in model.generate_many([tokenloom.Request(p, seed=1) for p in PROMPTS], **FREE)] == solo
     assert sum(count > 1 for step in steps for _, count in step) > len(PROMPTS)
@@ -82,7 +83,7 @@ def test_a_preempted_request_is_computed_again_and_not_sampled_again(toy, solo):
 
 
 def test_decoding_goes_on_beside_a_long_prompt(toy, monkeypatch):
-    monkeypatch.setattr(backend, "STEP_TOKENS", 50)
+    limit_steps(monkeypatch, 50)
     model = tokenloom.load(toy("llama"))
     steps = spy(model)
     with model.stream([5], **FREE) as stream:
@@ -111,7 +112,7 @@ def test_leaving_a_stream_stops_the_work_and_frees_the_pages(model, solo, how):
 
 
 def test_another_thread_can_close_a_stream_in_the_middle_of_its_prompt(toy, monkeypatch):
-    monkeypatch.setattr(backend, "STEP_TOKENS", 16)
+    limit_steps(monkeypatch, 16)
     model = tokenloom.load(toy("llama"))
     stream = model.stream(toys.random_ids(600))
     with ThreadPoolExecutor(1) as pool:
@@ -122,7 +123,7 @@ def test_another_thread_can_close_a_stream_in_the_middle_of_its_prompt(toy, monk
 
 
 def test_an_unread_stream_neither_slows_nor_starves_others(toy, solo):
-    model = tokenloom.load(toy("llama"), cache_bytes=45_000)
+    model = tokenloom.load(toy("llama"), cache_bytes=90_000, cache_bits=32)
     unread = model.stream(PROMPTS[0], **FREE)
     steps = spy(model)
     assert model.generate(PROMPTS[1], **FREE).token_ids == solo[1]
@@ -153,12 +154,13 @@ def test_an_exception_in_a_step_reaches_its_own_reader_only(model, solo):
 
 
 @pytest.mark.parametrize("bits", [None, 4])
+@pytest.mark.backends("native", "torch")  # transformers shares no pages
 def test_nan_fails_one_request_and_does_not_linger_in_recycled_pages(toy, copy_of, bits):
     folder = copy_of("llama")
     tensors = load_file(folder / "model.safetensors")
     tensors["model.embed_tokens.weight"][0] = torch.nan
     save_file(tensors, folder / "nan.safetensors")
-    model = tokenloom.load(folder / "nan.safetensors", bits=bits, cache_bytes=20_000)
+    model = tokenloom.load(folder / "nan.safetensors", bits=bits, cache_bytes=40_000, cache_bits=32)
     options = FREE | {"logit_bias": {0: -1e9}}
     expected = tokenloom.load(toy("llama"), bits=bits).generate([5], **options).token_ids
     good, bad = model.generate_many([[5], [0] * 60], return_errors=True, **options)
@@ -232,6 +234,7 @@ def assert_sound(cramped, bystander, index):
     assert_idle(model)
 
 
+@pytest.mark.backends("native")  # slow elsewhere, and the engine is the same
 def test_an_interrupt_in_any_of_the_engines_functions_leaves_it_sound(cramped):
     model, options, _ = cramped
 
@@ -269,7 +272,7 @@ def alarm_raises(error):
 
 @pytest.mark.timeout(120, method="thread")  # the other method needs the alarm
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_ctrl_c_at_random_moments_leaves_the_model_sound(cramped):
+def test_ctrl_c_at_random_moments_leaves_the_model_sound(cramped, backend_in_use):
     (model, options, _), generator = cramped, random.Random(0)
 
     def generate_until_the_alarm(prompt):
@@ -277,7 +280,7 @@ def test_ctrl_c_at_random_moments_leaves_the_model_sound(cramped):
         while True:
             model.generate(prompt, **options)
 
-    for attempt in range(100):
+    for attempt in range(100 if backend_in_use == "native" else 4):
         bystander = model.stream(PROMPTS[3], **options)
         with alarm_raises(KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
             generate_until_the_alarm(PROMPTS[attempt % 12])
@@ -377,9 +380,10 @@ def test_closing_while_another_thread_drives(model):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("mid_step", [False, True, "drafting"])
+@pytest.mark.backends("native")  # the others refuse
 def test_a_forked_child_generates_and_leaves_its_parent_alone(toy, solo, mid_step):
     draft, options = tokenloom.load(toy("llama"), threads=2), FREE | {"speculate": mid_step == "drafting"}
-    model = fix_costs(tokenloom.load(toy("llama"), threads=3, cache_bytes=45_000, draft_model=draft))
+    model = fix_costs(tokenloom.load(toy("llama"), threads=3, cache_bytes=90_000, cache_bits=32, draft_model=draft))
     model.generate(PROMPTS[0], **options)
     parent, started, resume = os.getpid(), threading.Event(), threading.Event()
     spy(

@@ -17,8 +17,18 @@ from tokenloom import ArgumentError, Request
 from tokenloom.cli.generation_flags import GENERATION_FLAGS
 from tokenloom.options import Options, Settings
 
+pytestmark = pytest.mark.backends("native", "torch", "transformers")
 PROMPT = toys.random_ids(20)
 FREE = {"max_tokens": 10, "ignore_eos": True}
+
+
+def assert_same_tokens(model, ours, theirs):
+    """Only the native back end promises the same bits."""
+    if model.info.backend == "native":
+        assert ours == theirs
+    for a, b in zip(ours, theirs, strict=True):
+        assert (a.id, a.logprob) == (b.id, pytest.approx(b.logprob, abs=1e-3))
+        assert_same_tokens(model, a.top, b.top)
 
 
 def test_every_option_has_a_setting_and_a_flag():
@@ -40,7 +50,7 @@ def test_streamed_pieces_add_up_to_the_completion(model):
     assert [piece.completion is None for piece in pieces] == [True] * 59 + [False]
     assert "".join(piece.text for piece in pieces) == pieces[-1].completion.text == whole.text
     assert [id for piece in pieces for id in piece.token_ids] == whole.token_ids
-    assert [token for piece in pieces for token in piece.tokens] == whole.tokens
+    assert_same_tokens(model, [token for piece in pieces for token in piece.tokens], whole.tokens)
 
 
 def test_usage_and_timings(model):
@@ -169,8 +179,8 @@ def test_scores_are_the_log_softmax_of_the_logits(model):
     scores = model.score(PROMPT)
     assert [token.id for token in scores] == PROMPT[1:]
     np.testing.assert_allclose([token.logprob for token in scores], expected, atol=1e-5)
-    assert model.score(PROMPT[:15], PROMPT[15:]) == scores[14:]
-    assert model.score("Hello", " world") == model.score("Hello world")[-1:]
+    assert_same_tokens(model, model.score(PROMPT[:15], PROMPT[15:]), scores[14:])
+    assert_same_tokens(model, model.score("Hello", " world"), model.score("Hello world")[-1:])
     assert model.score([5]) == model.score(PROMPT, "") == []
 
 
@@ -183,7 +193,7 @@ def test_the_window_and_the_cache_bound_a_request(toy):
     with pytest.raises(ArgumentError, match="1000000 characters"):
         short.generate("x" * 1_000_000)
 
-    small = tokenloom.load(toy("llama"), cache_bytes=8000)
+    small = tokenloom.load(toy("llama"), cache_bytes=16_000, cache_bits=32)
     assert len(small.generate(PROMPT, ignore_eos=True).token_ids) == 12
     with pytest.raises(ArgumentError, match=r"40 tokens and the cache holds 32.*cache_bytes"):
         small.logits([5] * 40)

@@ -227,12 +227,14 @@ def test_an_unread_stream_runs_no_further_ahead(model):
 
 
 @pytest.mark.parametrize("limit", [{"context_length": 40}, {"cache_bytes": 8000}])
+@pytest.mark.backends("native", "torch")
 def test_drafts_stop_at_the_window_and_the_caches_end(toy, limit):
     model = fix_costs(tokenloom.load(toy("llama"), **limit))
     assert model.generate([70] * 9, **LOOP).token_ids == model.generate([70] * 9, speculate=False, **LOOP).token_ids
 
 
 @pytest.mark.parametrize("draft", ["none", "source", "cramped"])
+@pytest.mark.backends("native", "torch")
 def test_a_batch_that_is_preempted(toy, plain, draft):
     drafts = {"none": None, "source": toy("llama"), "cramped": tokenloom.load(toy("llama"), bits=4, cache_bytes=20_000)}
     model = fix_costs(tokenloom.load(toy("llama"), cache_bytes=45_000, draft_model=drafts[draft]))
@@ -247,6 +249,7 @@ def test_a_batch_that_is_preempted(toy, plain, draft):
 
 
 @pytest.mark.parametrize("options", [{"temperature": 0, "repetition_penalty": 3}, {"top_p": 0.95, "min_tokens": 9}])
+@pytest.mark.backends("native", "torch")
 def test_a_draft_model_draws_with_the_same_noise(toy, plain, options):
     """Independent draws from this model would agree a few times in a hundred."""
     model = fix_costs(tokenloom.load(toy("llama"), draft_model=toy("llama")))

@@ -16,6 +16,7 @@ from tokenloom import _native
 NATIVE_ISAS = [name for name, runs in _native.instruction_sets().items() if runs]
 
 
+@pytest.mark.backends("native", "torch")
 @pytest.mark.parametrize("name", CASES)
 def test_logits_match_transformers(name):
     assert_matches(case(name).load, case(name).expected)
@@ -94,6 +95,7 @@ for folder in sys.argv[1:]:
     assert subprocess.check_output(command, text=True) == ";;;;numpy;numpy;"
 
 
+@pytest.mark.backends("native", "torch")
 @pytest.mark.parametrize("index", range(23))
 def test_outside_checkpoints(shared, index):
     root = shared / "checkpoints"

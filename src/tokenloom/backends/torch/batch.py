@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +14,8 @@ BLOCK_TOKENS = 64  # queries that the attention kernel takes together
 _FEW_TOKENS = 8  # a sequence with no more than this, such as a draft, attends a token at a time
 
 
-class Run(NamedTuple):
+@dataclass(frozen=True)
+class Run:
     """One sequence's rows, and where its pages start in `Batch.pages`."""
 
     row: int

@@ -125,10 +125,12 @@ class TorchOps:
         cache.flatten(1, 2)[:, batch.slots] = torch.stack([keys, values]).clamp(-largest, largest).to(cache.dtype)
         inner = torch.float32 if qkv.dtype == torch.float32 or mixer.slopes is not None else cache.dtype
         outputs = []
-        for row, start, count, page_start in batch.runs:
-            pages = batch.pages[page_start : page_start - (start + count) // -PAGE_TOKENS]
-            keys, values = cache.index_select(1, pages).flatten(1, 2)[:, None, : start + count].to(inner)
-            outputs.append(functions.attend(queries[None, row : row + count].to(inner), keys, values, mixer.slopes)[0])
+        for run in batch.runs:
+            end = run.start + run.count
+            pages = batch.pages[run.page_start :][: -(-end // PAGE_TOKENS)]
+            keys, values = cache.index_select(1, pages).flatten(1, 2)[:, None, :end].to(inner)
+            own = queries[None, run.row : run.row + run.count].to(inner)
+            outputs.append(functions.attend(own, keys, values, mixer.slopes)[0])
         return torch.cat(outputs).to(qkv.dtype)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -20,6 +20,10 @@ class Format:
     sub_bias: int = 0
     offset: str = "centre"
     has_table: bool = False
+
+    @property
+    def centre(self) -> int:
+        return 1 << self.bits - 1
 
     @property
     def low_bits(self) -> int:
@@ -55,8 +59,8 @@ class Packed:
 
     def _with(self, change: Callable[[int, Tensor], Tensor]) -> Self:
         *planes, table = self.planes
-        changed = [plane if plane is None else change(index, plane) for index, plane in enumerate(planes)]
-        return type(self)(self.format, Planes(*changed, table), self.columns)  # type: ignore[arg-type]
+        changed: list[Any] = [plane if plane is None else change(index, plane) for index, plane in enumerate(planes)]
+        return type(self)(self.format, Planes._make([*changed, table]), self.columns)
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
         return self._with(lambda _, plane: plane[..., rows])
@@ -86,7 +90,7 @@ class Packed:
         if p.sub_scales is not None:
             scales = scales * (per_step(p.sub_scales, f.sub_steps) - f.sub_bias)
         if p.offsets is None:
-            weights = (values if f.has_table else values.sub_(2 ** (f.bits - 1))).mul_(scales)
+            weights = (values if f.has_table else values.sub_(f.centre)).mul_(scales)
         elif f.offset == "zero_point":
             weights = values.sub_(per_step(p.offsets, f.group_steps)).mul_(scales)
         else:

@@ -46,7 +46,8 @@ def read_vector(tensor: Stored, device: torch.device) -> Tensor:
 
 def stack(runs: Iterator[Weight], rows: int, dtype: torch.dtype | None) -> Weight:
     """Floats are converted to `dtype`, if there is one."""
-    whole, first = None, 0
+    whole: Weight | None = None
+    first = 0
     for run in runs:
         if isinstance(run, Packed):
             whole = whole if isinstance(whole, Packed) else run.resized(rows)

@@ -1,0 +1,8 @@
+"""Triton kernels: `products`, `paged` and `norms` are device code, and the other modules launch it."""
+
+from typing import Any
+
+
+def start(kernel: Any, grid: tuple[int, ...], *args: object, warps: int = 4, stages: int = 1) -> None:
+    """Triton 3.10 no longer fuses multiplying and adding unless it is asked to."""
+    kernel[grid](*args, num_warps=warps, num_stages=stages, enable_fp_fusion=True)

@@ -1,0 +1,119 @@
+"""Device code for attention over the paged cache. Keys and values are each [slots, KEY_HEADS, DIM].
+
+A cache can have more than 2^31 elements, so its offsets are 64 bits wide.
+"""
+
+import triton
+import triton.language as tl
+
+_NOTHING = tl.constexpr(-1e30)  # the peak of no scores. Minus infinity less itself would be NaN
+
+
+@triton.jit
+def _rotated(head, turns, d, mask, DIM: tl.constexpr):
+    x = tl.load(head + d, mask, 0).to(tl.float32)
+    if turns is not None:
+        first_half = d < DIM // 2
+        other = tl.load(head + tl.where(first_half, d + DIM // 2, d - DIM // 2), mask, 0).to(tl.float32)
+        angle = turns + tl.program_id(0) * DIM + d % (DIM // 2)
+        x = x * tl.load(angle) + tl.where(first_half, -other, other) * tl.load(angle + DIM // 2)
+    return x
+
+
+@triton.jit
+def _store_within_range(at, x, mask):
+    if at.dtype.element_ty == tl.float16:
+        x = tl.where(x > 65504, 65504.0, tl.where(x < -65504, -65504.0, x))
+    tl.store(at, x.to(at.dtype.element_ty), mask)
+
+
+@triton.jit
+def take_in(
+    qkv, turns, slots, queries, keys, values, scale,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    """For some of one token's heads: rotates and scales the queries, and puts the keys and values in the cache."""
+    token = tl.program_id(0)
+    head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+    d = tl.arange(0, BLOCK_D)[None, :]
+    query = qkv + token * ((HEADS + 2 * KEY_HEADS) * DIM) + head * (3 * DIM if INTERLEAVED else DIM)
+    key = query + (DIM if INTERLEAVED else HEADS * DIM)
+    value = key + (DIM if INTERLEAVED else KEY_HEADS * DIM)
+    mask = (head < HEADS) & (d < DIM)
+    _store_within_range(queries + (token * HEADS + head) * DIM + d, _rotated(query, turns, d, mask, DIM) * scale, mask)
+    mask = (head < KEY_HEADS) & (d < DIM)
+    at = (tl.load(slots + token).to(tl.int64) * KEY_HEADS + head) * DIM + d
+    _store_within_range(keys + at, _rotated(key, turns, d, mask, DIM), mask)
+    _store_within_range(values + at, tl.load(value + d, mask, 0).to(tl.float32), mask)
+
+
+@triton.jit
+def attend(
+    queries, keys, values, slopes, out, partials, first_rows, counts, positions, page_starts, pages,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    TOKENS: tl.constexpr, TOGETHER: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    """A program takes TOKENS tokens of a sequence, TOGETHER heads that share a key head, and a share of the keys.
+
+    Keys past the last of those tokens are never loaded: a recycled page may hold NaN.
+    """
+    GROUP: tl.constexpr = HEADS // KEY_HEADS
+    RUNS: tl.constexpr = (GROUP + TOGETHER - 1) // TOGETHER
+    first_row = tl.load(first_rows + tl.program_id(0))
+    count = 1 if counts is None else tl.load(counts + tl.program_id(0))
+    start = tl.load(positions + first_row)
+    pages += tl.load(page_starts + first_row)
+    key_head = tl.program_id(1) // RUNS
+    token = tl.arange(0, TOKENS * TOGETHER) // TOGETHER
+    in_group = tl.program_id(1) % RUNS * TOGETHER + tl.arange(0, TOKENS * TOGETHER) % TOGETHER
+    head = key_head * GROUP + in_group
+    used = (token < count) & (in_group < GROUP)
+    d = tl.arange(0, BLOCK_D)[None, :]
+    own = ((first_row + token) * HEADS + head)[:, None] * DIM + d
+    query = tl.load(queries + own, used[:, None] & (d < DIM), 0)
+    if slopes is not None:
+        slope = tl.load(slopes + head, used, 0)[:, None]
+
+    share = tl.cdiv(tl.cdiv(start + count, BLOCK_K), tl.num_programs(2)) * BLOCK_K
+    begin = tl.program_id(2) * share
+    end = tl.minimum(begin + share, start + count)
+    peak = tl.full((TOKENS * TOGETHER,), _NOTHING, tl.float32)
+    total = tl.zeros((TOKENS * TOGETHER,), tl.float32)
+    mixed = tl.zeros((TOKENS * TOGETHER, BLOCK_D), tl.float32)
+    for first_key in range(begin, end, BLOCK_K):
+        place = first_key + tl.arange(0, BLOCK_K)
+        slot = tl.load(pages + place // PAGE, place < end, 0).to(tl.int64) * PAGE + place % PAGE
+        at = (slot[:, None] * KEY_HEADS + key_head) * DIM + d
+        present = (place[:, None] < end) & (d < DIM)
+        scores = tl.dot(query, tl.trans(tl.load(keys + at, present, 0).to(query.dtype)), input_precision="ieee")
+        distance = place[None, :] - (start + token)[:, None]
+        if slopes is not None:
+            scores += slope * distance
+        scores = tl.where(distance <= 0, scores, -float("inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        cached = tl.load(values + at, present, 0).to(query.dtype)
+        mixed = tl.dot(weights.to(query.dtype), cached, mixed * fade[:, None], input_precision="ieee")
+        peak, total = higher, total * fade + tl.sum(weights, 1)
+
+    if partials is None:
+        tl.store(out + own, (mixed / total[:, None]).to(out.dtype.element_ty), used[:, None] & (d < DIM))
+    else:
+        partial = partials + ((tl.program_id(0) * HEADS + head) * tl.num_programs(2) + tl.program_id(2)) * (BLOCK_D + 4)
+        tl.store(partial[:, None] + d, mixed, used[:, None])
+        tl.store(partial + BLOCK_D, peak, used)
+        tl.store(partial + BLOCK_D + 1, total, used)
+
+
+@triton.jit
+def merge(partials, out, rows, HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr, BLOCK_D: tl.constexpr):
+    """Joins one head's shares of the keys. A partial is its mixed values, then its peak and total."""
+    partial = partials + ((tl.program_id(0) * HEADS + tl.program_id(1)) * SPLITS + tl.arange(0, SPLITS)) * (BLOCK_D + 4)
+    peaks = tl.load(partial + BLOCK_D)
+    weights = tl.exp(peaks - tl.max(peaks))
+    d = tl.arange(0, BLOCK_D)
+    mixed = tl.sum(tl.load(partial[:, None] + d[None, :]) * weights[:, None], 0)
+    mixed /= tl.sum(tl.load(partial + BLOCK_D + 1) * weights)
+    at = (tl.load(rows + tl.program_id(0)) * HEADS + tl.program_id(1)) * DIM + d
+    tl.store(out + at, mixed.to(out.dtype.element_ty), d < DIM)

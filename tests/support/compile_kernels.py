@@ -1,0 +1,90 @@
+"""Compiles the Triton kernels for a GPU that need not be there: `python -m support.compile_kernels 90 [all]`.
+
+The real launchers are called with tensors on the CPU, under a driver that describes a card and launches nothing.
+So the arguments are bound and specialised just as on a GPU. Prints a line of JSON for each kernel.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from array import array
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from support import native
+from support.gpu import random_packed
+from tokenloom.backends import Work
+from tokenloom.backends.torch.batch import ragged
+from tokenloom.backends.torch.kernels.multiply import Target, launch, ways
+from tokenloom.backends.torch.ops import Loaded, Mixer
+from tokenloom.backends.torch.triton_ops import TritonOps
+from tokenloom.models.architecture import Attention, Norm
+
+
+def compile_instead_of_launching(capability):
+    target, seen, run = GPUTarget("cuda", capability, 32), set(), JITFunction.run
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    )
+
+    def compile_only(self, *args, warmup, **options):
+        kernel = run(self, *args, warmup=True, **options)
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+                file.write(kernel.asm["cubin"])
+                file.flush()
+                usage = subprocess.check_output(
+                    [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+                )
+            registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+            facts = {"name": kernel.name, "shared": kernel.metadata.shared, "registers": registers, "stack": stack}
+            print(json.dumps(facts | {"constants": [a for a in args if type(a) in (int, bool)], "hash": kernel.hash}))
+
+    JITFunction.run = compile_only
+
+
+def products(format, dtype, every_way, gated=False, activation="none"):
+    weight, _ = random_packed(np.random.default_rng(0), native.CODE_FORMATS[format], 64, 4096, "cpu")
+    for tokens in (1, 2, 17, 65) if every_way else (1, 2, 65):
+        found = ways(tokens, weight, dtype == torch.float32)
+        for way in found if every_way else found[:1] + found[-1:] * (tokens > 64):
+            out, extra = torch.empty(tokens, 64 // (1 + gated), dtype=dtype), activation != "none" and not gated
+            to = Target(out, torch.empty(64), out.float()) if extra else Target(out, None, None)
+            launch(way, torch.zeros(tokens, 4096, dtype=dtype), weight, to, activation, gated)
+
+
+def layer(dtype, cache_type, heads, key_heads, dim, alibi):
+    works = [Work(array("i", [0] * 20), array("i", [0, 1]), 0, count, 0) for count in (20, 1)]
+    ops = TritonOps(Loaded(None, {}, dtype, None), ragged(works, torch.device("cpu")))
+    mixer = Mixer(torch.empty(2, 2, 16, key_heads, dim, dtype=cache_type), None, torch.empty(heads) if alibi else None)
+    attention = Attention((), None, heads, key_heads, dim, 0.1, interleaved=alibi)
+    qkv = torch.empty(21, (heads + 2 * key_heads) * dim, dtype=dtype)
+    ops._attend(qkv, attention, mixer, None if alibi else torch.empty(21, dim))
+    gain = torch.empty(heads * dim)
+    ops._normalise(torch.empty(21, heads * dim), Norm(None, 1e-5, centred=alibi), gain, gain if alibi else None)
+
+
+def main(capability, everything=None):
+    compile_instead_of_launching(int(capability))
+    products("4-bit-zero-points", torch.float16, bool(everything), gated=True, activation="silu")
+    layer(torch.float16, torch.float16, 32, 8, 128, False)
+    if everything:
+        for format in native.CODE_FORMATS:
+            products(format, torch.float16, False)
+        for activation in ("gelu", "gelu_tanh", "relu"):
+            products("3-bit", torch.float32, False, activation=activation)
+        layer(torch.bfloat16, torch.float16, 8, 1, 256, False)
+        layer(torch.float32, torch.float32, 12, 12, 80, True)
+        layer(torch.float32, torch.float16, 9, 3, 64, False)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
