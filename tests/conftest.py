@@ -12,7 +12,7 @@ if not torch.cuda.is_available():  # before anything imports Triton
 
 from hypothesis import HealthCheck, settings
 from support import replay, toys
-from support.gpu import DEVICE
+from support.gpu import DEVICE, ON_GPU
 
 import tokenloom
 from benchmarks.models import SMALL
