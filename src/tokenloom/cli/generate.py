@@ -1,6 +1,5 @@
 """`tokenloom generate`."""
 
-import codecs
 import sys
 from dataclasses import asdict
 from typing import Any
@@ -14,6 +13,7 @@ from tokenloom.cli.views import CANDIDATES, ProbabilityView, TextView
 from tokenloom.errors import ArgumentError
 from tokenloom.model import interactive_defaults
 from tokenloom.options import Prompt
+from tokenloom.text_files import decode_user_text
 from tokenloom.units import format_bytes
 
 MAX_STDIN_BYTES = 64_000_000
@@ -28,13 +28,7 @@ def _read_prompt() -> str:
     data = sys.stdin.buffer.read(MAX_STDIN_BYTES + 1)
     if len(data) > MAX_STDIN_BYTES:
         raise ArgumentError(f"The prompt on standard input is over the limit of {format_bytes(MAX_STDIN_BYTES)}")
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ArgumentError(
-            f"The prompt on standard input is not UTF-8 (byte {error.start}). Convert it first"
-        ) from None
-    return text.replace("\r\n", "\n").removesuffix("\n")
+    return decode_user_text(data, "The prompt on standard input").removesuffix("\n")
 
 
 @click.command(
