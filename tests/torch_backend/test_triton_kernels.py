@@ -156,6 +156,8 @@ def test_tuning_keeps_the_fastest_way_on_disk(monkeypatch, tmp_path):
     import triton
 
     def run(way):
+        if way in short_of_memory:
+            raise torch.OutOfMemoryError
         if way == "too large":
             raise triton.OutOfResources(2, 1, "shared memory")
         ran.append(way)
@@ -168,12 +170,16 @@ def test_tuning_keeps_the_fastest_way_on_disk(monkeypatch, tmp_path):
         monkeypatch.setattr(tuning, "card_name", lambda device: card)
         return tuning.best(torch.device("cpu"), key, lambda: ["too large", "slow", "fast"], run), bool(ran)
 
-    ran = []
+    ran, short_of_memory = [], []
     monkeypatch.setenv("TOKENLOOM_CACHE", str(tmp_path))
     monkeypatch.setattr(tuning, "seconds", lambda call: call())
     assert [best(), best(), best(card="B"), best(key=2)] == [("fast", timed) for timed in (True, False, True, True)]
     for path in (tmp_path / "tuning").iterdir():
         path.write_bytes(b"\xff damaged")
     assert [best(), best()] == [("fast", True), ("fast", False)]
+    short_of_memory.append("fast")
+    assert best(key=3) == ("slow", True)
+    short_of_memory.clear()
+    assert best(key=3) == ("fast", True)
     monkeypatch.setenv("TOKENLOOM_CACHE", str(path))  # a file, so nothing can be written
     assert best() == ("fast", True)

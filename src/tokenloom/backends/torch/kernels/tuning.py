@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import math
 import os
+import statistics
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
@@ -15,11 +16,12 @@ from typing import Any, TypeVar
 
 import torch
 import triton
-import triton.testing
 
 from tokenloom.host import cache_folder
 
 T = TypeVar("T")
+_RUNS = 9
+_HEAD_START = 10**6  # cycles: longer than Python takes to launch a way
 _chosen: dict[Hashable, Any] = {}
 
 
@@ -28,8 +30,19 @@ def card_name(device: torch.device) -> str | None:
 
 
 def seconds(call: Callable[[], object]) -> float:
-    """Each run starts with a cold L2, as a layer's weights do."""
-    return float(triton.testing.do_bench(call, warmup=2, rep=10, return_mode="median")) / 1000
+    """As in a graph: L2 is cold, and the device never waits for Python, which would count against two launches."""
+    l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    filler = torch.empty(2 * l2_bytes, dtype=torch.uint8, device="cuda")
+    cuda: Any = torch.cuda
+    marks = [(cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)) for _ in range(_RUNS)]
+    for begin, end in marks:
+        cuda._sleep(_HEAD_START)
+        filler.zero_()
+        begin.record()
+        call()
+        end.record()
+    end.synchronize()  # waiting for the whole device would spoil another thread's capture
+    return statistics.median(float(begin.elapsed_time(end)) for begin, end in marks) / 1000
 
 
 @cache
@@ -39,12 +52,15 @@ def _kernels_digest() -> str:
     ).hexdigest()
 
 
-def _time(way: T, run: Callable[[T], object]) -> float:
+def _time(way: T, run: Callable[[T], object]) -> float | None:
+    """None if memory is short just now."""
     try:
         run(way)  # compiles
         return seconds(lambda: run(way))
-    except (triton.OutOfResources, torch.OutOfMemoryError):
+    except triton.OutOfResources:
         return math.inf
+    except torch.OutOfMemoryError:
+        return None
 
 
 def _choose(card: str, key: Hashable, ways: Sequence[T], run: Callable[[T], object]) -> T:
@@ -52,9 +68,10 @@ def _choose(card: str, key: Hashable, ways: Sequence[T], run: Callable[[T], obje
     path = cache_folder() / "tuning" / name
     with contextlib.suppress(OSError, ValueError):
         return ways[[repr(way) for way in ways].index(path.read_text())]
-    times = [_time(way, run) for way in ways]
+    found = [_time(way, run) for way in ways]
+    times = [math.inf if each is None else each for each in found]
     winner = ways[times.index(min(times))]
-    if min(times) < math.inf:
+    if min(times) < math.inf and None not in found:
         with contextlib.suppress(OSError):  # then it is tuned again next time
             path.parent.mkdir(parents=True, exist_ok=True)
             partial = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
