@@ -1,8 +1,12 @@
 """The torch back end's weights, sampler and failures."""
 
+import contextlib
+import gc
 import math
 import os
+import weakref
 from array import array
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +18,7 @@ from support.steps import assert_idle
 import tokenloom
 from tokenloom.backends import Sampling, Work
 from tokenloom.backends.cpu import sampling as native_sampling
-from tokenloom.backends.torch import ops, sampling, tiles
+from tokenloom.backends.torch import functions, graphs, guard, ops, sampling, stage, tiles
 from tokenloom.backends.torch.packed import Packed
 
 IDS = toys.random_ids(40)
@@ -51,6 +55,67 @@ def test_rounding_gives_the_native_weights_and_they_stay_packed(toy, bits, monke
     ours, theirs = (each(toy("llama"), bits=bits, precision="exact") for each in (load, tokenloom.load))
     np.testing.assert_allclose(ours.logits(IDS), theirs.logits(IDS), atol=1e-3)
     assert ours.info.weight_bytes < 1.02 * theirs.info.weight_bytes
+
+
+@pytest.mark.parametrize("name", ["llama", "bloom"])
+def test_plain_attention_holds_few_scores_at_a_time(toy, name, monkeypatch):
+    scores, attend = [], functions.attend
+
+    def counting(queries, keys, *others):
+        scores.append(queries.shape[1] * queries.shape[2] * keys.shape[1])
+        return attend(queries, keys, *others)
+
+    monkeypatch.setenv("TOKENLOOM_TRITON", "0")
+    monkeypatch.setattr(stage, "STEP_TOKENS", {"cpu": 25, "cuda": 25})
+    monkeypatch.setattr(ops, "SCORES", 1000)
+    monkeypatch.setattr(functions, "attend", counting)
+    found = load(toy(name), precision="exact").logits(IDS)
+    np.testing.assert_allclose(found, toys.oracle_logits(toy(name), IDS), atol=1e-3)
+    assert max(scores) <= 1000
+
+
+def test_a_step_that_wants_no_logits_does_not_widen_the_head():
+    head = torch.ones(1, 1, dtype=torch.float16, device=DEVICE).expand(2**20, 2**30)
+    found = ops.matmul(head[:0, : 2**20], head, torch.float32)
+    assert (found.shape, found.dtype) == ((0, 2**30), torch.float32)
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])
+def test_old_cards_do_not_multiply_in_bfloat16(capability, dtype, monkeypatch):
+    setup = mock.Mock(exact=False, quantised=False, **{"model.typical_matrix.encoding.number": "bfloat16"})
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert stage._working_type(setup, torch.device("cuda:0"), narrow=True) == dtype
+
+
+def test_cudnns_attention_is_off_only_during_a_call(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    enabled = torch.backends.cuda.cudnn_sdp_enabled
+    assert (guard.Guard("cuda:0", 1).run(enabled, str, ""), enabled()) == (False, True)
+
+
+def test_a_failed_capture_is_kept_and_leaves_the_process_as_it_was(monkeypatch):
+    made, collecting = [], []
+
+    def compute():
+        collecting.append(gc.isenabled())
+        if len(collecting) == 2:
+            raise torch.OutOfMemoryError
+
+    def new_graph():
+        made.append(weakref.ref(graph := mock.Mock()))
+        return graph
+
+    cuda = mock.MagicMock(CUDAGraph=new_graph, graph=lambda *_, **__: contextlib.nullcontext())
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "cuda", cuda)
+        capture = graphs.capture_on(torch.device("cuda:0"))
+        with pytest.raises(torch.OutOfMemoryError):
+            capture(compute)
+        capture(compute)
+    gc.collect()
+    assert (collecting, gc.isenabled()) == ([True, False] * 2, True)
+    assert made[0]() is not None
+    assert cuda.current_stream().wait_stream.call_count == 2
 
 
 def native_answers(logits, work):

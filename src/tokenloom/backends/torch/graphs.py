@@ -1,6 +1,9 @@
 """Decoding steps, replayed as CUDA graphs: launching some 400 kernels from Python takes longer than running them."""
 
-from collections.abc import Callable
+import contextlib
+import gc
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -11,9 +14,23 @@ from tokenloom.backends import Step
 from tokenloom.backends.torch.batch import Batch, FixedBatch
 
 SIZES = (1, 2, 4, 8, 16, 32, 64)
+_CAPTURING = threading.Lock()
 Compute: TypeAlias = Callable[[Batch, Tensor | None], Tensor]
 # Records a computation, and gives what repeats it and the tensor that it then fills.
 Capture: TypeAlias = Callable[[Callable[[], Tensor]], tuple[Callable[[], object], Tensor]]
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """A capture is spoilt if another begins, or if the collector destroys an old model's graphs."""
+    with _CAPTURING:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
 
 
 def capture_on(device: torch.device) -> Capture | None:
@@ -21,16 +38,23 @@ def capture_on(device: torch.device) -> Capture | None:
     if device.type != "cuda":
         return None
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    kept = []  # failed ones too: destroying a graph frees its stream's cuBLAS workspace, which the others still use
+
+    def record(compute: Callable[[], Tensor]) -> tuple[Callable[[], object], Tensor]:
+        compute()  # compiles, tunes and gives cuBLAS its workspace, none of which can be captured
+        # What PyTorch makes for a first capture serves the whole process, so it must not be for inference only.
+        with _undisturbed(), torch.inference_mode(False):
+            kept.append(graph := torch.cuda.CUDAGraph())
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"), torch.inference_mode():
+                return graph.replay, compute()
 
     def capture(compute: Callable[[], Tensor]) -> tuple[Callable[[], object], Tensor]:
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            compute()  # compiles, tunes and gives cuBLAS its workspace, none of which can be captured
-        torch.cuda.current_stream().wait_stream(stream)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-            out = compute()
-        return graph.replay, out
+        try:
+            with torch.cuda.stream(stream):
+                return record(compute)
+        finally:
+            torch.cuda.current_stream().wait_stream(stream)
 
     return capture
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
@@ -23,6 +23,19 @@ def _is_out_of_memory(error: RuntimeError) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
+@contextlib.contextmanager
+def _on_card(device: torch.device) -> Iterator[None]:
+    """Without cuDNN's attention, which builds a plan for each new length, and so for each token."""
+    cudnn = torch.backends.cuda.cudnn_sdp_enabled()  # type: ignore[no-untyped-call]
+    try:
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        with torch.cuda.device(device):
+            yield
+    finally:
+        if cudnn:  # else it may be off only for another thread's call
+            torch.backends.cuda.enable_cudnn_sdp(True)
+
+
 class Guard:
     def __init__(self, name: str, threads: int) -> None:
         self.name = name
@@ -40,7 +53,7 @@ class Guard:
         try:
             if threads != self._threads:
                 torch.set_num_threads(self._threads)
-            with torch.inference_mode(), torch.cuda.device(self.device) if on_card else contextlib.nullcontext():
+            with torch.inference_mode(), _on_card(self.device) if on_card else contextlib.nullcontext():
                 return call()
         except RuntimeError as error:
             if not _is_out_of_memory(error):

@@ -16,6 +16,7 @@ from tokenloom.models.architecture import Attention, Linear, Norm
 from tokenloom.models.positions import Rotary
 
 DECODED_WEIGHTS = {"cpu": 2**20, "cuda": 2**25}  # at a time: within a CPU's cache, or enough to keep a GPU busy
+SCORES = 2**24  # at a time. With a mask and grouped heads, PyTorch's attention on a GPU writes them all out
 
 
 @dataclass(frozen=True)
@@ -129,16 +130,20 @@ class TorchOps:
             end = run.start + run.count
             pages = batch.pages[run.page_start :][: -(-end // PAGE_TOKENS)]
             keys, values = cache.index_select(1, pages).flatten(1, 2)[:, None, :end].to(inner)
-            own = queries[None, run.row : run.row + run.count].to(inner)
-            outputs.append(functions.attend(own, keys, values, mixer.slopes)[0])
+            seen, block = run.start, max(1, SCORES // (attention.heads * end))
+            for own in queries[None, run.row : run.row + run.count].to(inner).split(block, 1):
+                seen += own.shape[1]
+                outputs.append(functions.attend(own, keys[:, :seen], values[:, :seen], mixer.slopes)[0])
         return torch.cat(outputs).to(qkv.dtype)
 
 
 def matmul(x: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:
     """Sums that are wanted in float32 are never rounded to 16 bits on the way."""
+    if not len(x):
+        return x.new_empty(0, y.shape[1], dtype=dtype)
     if dtype == x.dtype:
         return x @ y
-    return torch.mm(x, y, out_dtype=dtype) if x.is_cuda and len(x) else x.to(dtype) @ y.to(dtype)
+    return torch.mm(x, y, out_dtype=dtype) if x.is_cuda else x.to(dtype) @ y.to(dtype)
 
 
 def _look_up(table: Weight, rows: Tensor) -> Tensor:

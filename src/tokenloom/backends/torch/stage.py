@@ -31,7 +31,12 @@ from tokenloom.units import format_bytes
 T = TypeVar("T")
 STEP_TOKENS = {"cpu": 512, "cuda": 2048}
 LOGIT_BYTES = {"cpu": 24 * 2**20, "cuda": 128 * 2**20}
+_CUDA_BYTES = 256 * 2**20  # loaded kernels, cuBLAS's workspaces, tuning, and gaps between allocations
 _LESS_MEMORY = "Lower cache_bytes or max_memory to leave more room, or use fewer bits or device='auto'"
+
+
+def _before_ampere(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def _wants_triton(device: torch.device) -> bool:
@@ -39,19 +44,19 @@ def _wants_triton(device: torch.device) -> bool:
     asked = checks.one_of("TOKENLOOM_TRITON", os.environ.get("TOKENLOOM_TRITON") or "auto", ("auto", "0", "1"))
     installed = importlib.util.find_spec("triton") is not None
     if asked != "1":
-        capable = device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+        capable = device.type == "cuda" and not torch.version.hip and not _before_ampere(device)
         return asked == "auto" and installed and capable
     if not installed or (device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1"):
         raise ArgumentError("TOKENLOOM_TRITON=1 needs Triton, and on the CPU also TRITON_INTERPRET=1")
     return True
 
 
-def _working_type(setup: Setup, narrow: bool) -> torch.dtype:
+def _working_type(setup: Setup, device: torch.device, narrow: bool) -> torch.dtype:
     """Quantised models work in float16, which is what their quantisers assumed, and others in their weights' type."""
     if setup.exact or not narrow:
         return torch.float32
     dtype: torch.dtype = getattr(torch, "float16" if setup.quantised else setup.model.typical_matrix.encoding.number)
-    return dtype
+    return torch.float16 if dtype == torch.bfloat16 and _before_ampere(device) else dtype
 
 
 class TorchStage:
@@ -64,7 +69,7 @@ class TorchStage:
         self._setup, self._parts = setup, parts
         self._guard = Guard(device, setup.runtime.threads)
         self.kernels = "triton" if _wants_triton(self._guard.device) else "torch"
-        self._dtype = _working_type(setup, narrow=is_card(device) or self.kernels == "triton")
+        self._dtype = _working_type(setup, self._guard.device, narrow=is_card(device) or self.kernels == "triton")
         self._cache_type = torch.float32 if setup.cache_bits == 32 else torch.float16
         self._inventory = held = Inventory(setup.model, parts)
         self._ops: Callable[[Loaded, Batch], TorchOps] = TorchOps
@@ -81,6 +86,7 @@ class TorchStage:
         self.step_tokens = STEP_TOKENS[kind]
         self.step_rows = min(max(LOGIT_BYTES[kind] // (4 * vocab_size), 16), 512)
         self.working_bytes = self._working_bytes(DECODED_WEIGHTS[kind])
+        self.working_bytes += _CUDA_BYTES if self._guard.device.type == "cuda" else 0
 
     def _working_bytes(self, decoded_weights: int) -> int:
         """An estimate: activations, a decoded matrix, logits with the graphs' own, sampling, and the spare page."""
