@@ -5,6 +5,7 @@ import importlib
 TYPE_CHECKING = False  # as in typing, which is slow to import
 if TYPE_CHECKING:
     from tokenloom.errors import ArgumentError, CheckpointError, GenerationError, OutOfMemoryError, TokenloomError
+    from tokenloom.evaluate.perplexity import Perplexity, perplexity
     from tokenloom.loading import load, load_tokenizer
     from tokenloom.model import Model
     from tokenloom.options import Request
@@ -17,7 +18,16 @@ else:
         """The names are imported at first use, so that the command can take charge of Ctrl-C before any slow import."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        for module in ("errors", "results", "options", "tokenizer", "streams", "model", "loading"):
+        for module in (
+            "errors",
+            "results",
+            "options",
+            "tokenizer",
+            "streams",
+            "model",
+            "loading",
+            "evaluate.perplexity",
+        ):
             if name in (found := vars(importlib.import_module(f"{__name__}.{module}"))):
                 return globals().setdefault(name, found[name])
         raise AssertionError(name)
@@ -35,6 +45,7 @@ __all__ = [
     "Model",
     "ModelInfo",
     "OutOfMemoryError",
+    "Perplexity",
     "Piece",
     "Request",
     "Stream",
@@ -45,4 +56,5 @@ __all__ = [
     "Usage",
     "load",
     "load_tokenizer",
+    "perplexity",
 ]

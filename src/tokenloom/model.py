@@ -1,7 +1,7 @@
 """A loaded model: the calls that users make."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Generator, Iterable, Mapping, Sequence, Set
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, Unpack, overload
 
@@ -10,7 +10,7 @@ from tokenloom.engine.draft_model import DraftModel, check_vocabulary
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.generation import Extras, GenerationJob
 from tokenloom.engine.job import Job
-from tokenloom.engine.scoring import LogitsJob, ScoreJob
+from tokenloom.engine.scoring import LogitsJob, RowsJob, ScoreJob
 from tokenloom.errors import ArgumentError, OutOfMemoryError, TokenloomError
 from tokenloom.options import Array, OptionReader, Options, Prompt, Request
 from tokenloom.results import Completion, ModelInfo, Token
@@ -37,6 +37,7 @@ class Model(Tokenizer):
         self._options = options
         self._end_ids = end_ids
         self._info = info
+        self._cache_tokens = cache_tokens
         self._window = min(info.context_length, cache_tokens)
 
     @property
@@ -223,3 +224,53 @@ def as_draft_model(draft: Model, codec: Codec, vocab_size: int) -> DraftModel:
 def interactive_defaults(model: Model) -> dict[str, Any]:
     """The commands' sampling options. Neutral values ramble, so these stand in where the checkpoint is silent."""
     return {"temperature": 0.8, "top_k": 40, "top_p": 0.95} | model._options.defaults
+
+
+def usable_window(model: Model) -> int:
+    """The most tokens that both the context window and the cache hold."""
+    return model._window
+
+
+def cache_tokens(model: Model) -> int:
+    return model._cache_tokens
+
+
+def codec_of(model: Model) -> Codec:
+    return model._codec
+
+
+def check_same_vocabulary(other: Model, model: Model) -> None:
+    check_vocabulary(other._codec, other.info.vocab_size, model._codec, model.info.vocab_size)
+
+
+def score_many(model: Model, texts: Iterable[tuple[Sequence[int], int]], top: int, cache: bool) -> list[list[Token]]:
+    """For each (ids, first), the Tokens of `ids[first:]`, from one batch. A last token needs no room in the window.
+
+    Without `cache` their pages are given back, so that a long run of texts does not grow the cache.
+    """
+    jobs = [ScoreJob(ids, first, top, model._codec) for ids, first in texts]
+    for job in jobs:
+        model._check_length(job.end, 0)
+        if not cache:
+            job.cacheable = 0
+    if (failed := model._run_all(jobs, stop_at_failure=True)) and failed.error:
+        raise failed.error
+    return [job.scores for job in jobs]
+
+
+def logit_rows(model: Model, ids: Sequence[int], first: int) -> Generator["npt.NDArray[np.float32]", None, None]:
+    """The logits that predict `ids[first:]`, a step's worth at a time. Close it if it is not read to its end."""
+    job = RowsJob(ids, first, model.info.vocab_size)
+    model._check_length(job.end, 0)
+    try:
+        model._engine.submit([job])
+        while True:
+            model._engine.wait(lambda: job.done or job.paused)
+            if job.error:
+                raise job.error
+            if (rows := job.rows) is None:
+                return
+            job.rows = None
+            yield rows
+    finally:
+        model._engine.cancel([job])

@@ -12,11 +12,12 @@ from tokenloom.cli.cache import cache
 from tokenloom.cli.chat import chat
 from tokenloom.cli.generate import generate
 from tokenloom.cli.info import info
+from tokenloom.cli.perplexity import perplexity
 from tokenloom.cli.terminal import note
 from tokenloom.errors import GenerationError, TokenloomError
 
 commands = click.Group(
-    commands=[generate, chat, info, bench, cache],
+    commands=[generate, chat, info, perplexity, bench, cache],
     help="""Run language models.
 
     \b

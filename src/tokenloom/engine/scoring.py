@@ -2,12 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from tokenloom.backends import Outcome, Work, not_finite
 from tokenloom.engine.job import Job
 from tokenloom.engine.tokens import to_token
 from tokenloom.results import Token
 from tokenloom.text.codec import Codec
+
+if TYPE_CHECKING:
+    import numpy as np
+    import numpy.typing as npt
 
 
 class ScoreJob(Job):
@@ -66,3 +71,40 @@ class LogitsJob(Job):
                 raise not_finite()
             self._filled += len(rows)
         self.done = self._filled == self.end
+
+
+class RowsJob(Job):
+    """The logits that predict `tokens[first:]`, a step's worth at a time: it waits until each has been taken."""
+
+    def __init__(self, tokens: Sequence[int], first: int, vocab_size: int) -> None:
+        super().__init__(tokens)
+        self.cacheable = 0
+        self.rows: npt.NDArray[np.float32] | None = None
+        self._next = first - 1
+        self._vocab_size = vocab_size
+
+    @property
+    def end(self) -> int:
+        return len(self.tokens) - 1
+
+    @property
+    def first_wanted(self) -> int:
+        return self._next
+
+    @property
+    def paused(self) -> bool:
+        return self.rows is not None
+
+    def describe(self, work: Work) -> None:
+        work.raw = True
+
+    def accept(self, outcome: Outcome, seconds: float) -> None:
+        import numpy as np
+
+        if outcome.logits is not None and outcome.logits.nbytes:
+            rows = np.frombuffer(bytes(outcome.logits), np.float32).reshape(-1, self._vocab_size)
+            if not -math.inf < rows.min() <= rows.max() < math.inf:
+                raise not_finite()
+            self._next += len(rows)
+            self.rows = rows
+        self.done = self._next == self.end

@@ -1,0 +1,89 @@
+"""`tokenloom perplexity`."""
+
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, given, switch
+from tokenloom.cli.progress import show_progress
+from tokenloom.cli.terminal import write_fields, write_json
+from tokenloom.errors import TokenloomError
+from tokenloom.evaluate.perplexity import DEFAULT_WINDOW, Perplexity, check_options
+from tokenloom.evaluate.perplexity import perplexity as measure
+from tokenloom.loading import load
+from tokenloom.model import Model
+from tokenloom.text_files import read_user_text
+
+_FLAGS = [
+    flag("--context-length", int, "N", f"Tokens in a window: {DEFAULT_WINDOW} unless set, or the model's if fewer."),
+    *(each for each in LOAD_FLAGS if each.name not in ("context_length", "chat_template", "draft_model")),
+]
+_FOR_BOTH = ("context_length", "precision", "threads", "device", "cache_bytes")
+
+
+@click.command(
+    params=[
+        MODEL,
+        click.Argument(["path"], metavar="TEXTFILE"),
+        flag("--stride", int, "N", "Tokens from one window's start to the next. No overlap unless set."),
+        flag("--max-tokens", int, "N", "Use only the first N tokens of the text."),
+        switch("--second-halves", "Score only the second half of each window, as llama.cpp does."),
+        flag(
+            "--against",
+            str,
+            "OTHER",
+            "Add the KL from this model. It shares only --context-length, --precision, --threads, --device and "
+            "--cache-bytes.",
+        ),
+        JSON,
+        *_FLAGS,
+    ]
+)
+def perplexity(source: str, path: str, against: str | None, as_json: bool, **values: Any) -> None:
+    """Measure how well MODEL predicts a text, and how far it is from another model.
+
+    \b
+    tokenloom perplexity MODEL text.txt --bits 4 --against MODEL
+    """
+    options = {name: values[name] for name in ("context_length", "stride", "max_tokens")}
+    options["second_halves"] = bool(values["second_halves"])
+    check_options(**options)
+    text = read_user_text(path, "text file")
+    loading = given(_FLAGS, values)
+    with ExitStack() as stack:
+        model = stack.enter_context(load(source, **loading))
+        reference = None if against is None else stack.enter_context(_load_reference(against, loading))
+        result = measure(model, text, against=reference, progress=stack.enter_context(show_progress()), **options)
+    if as_json:
+        kept = asdict(result).items()
+        write_json({k: v for k, v in kept if v is not None or against is not None or k == "perplexity_error"})
+    else:
+        write_fields(_fields(result))
+
+
+def _load_reference(source: str, loading: dict[str, Any]) -> Model:
+    try:
+        return load(source, **{name: loading[name] for name in _FOR_BOTH if name in loading})
+    except TokenloomError as error:
+        raise type(error)(f"against: {error}") from None
+
+
+def _fields(result: Perplexity) -> dict[str, str]:
+    def shown(value: float | None, error: float | None, form: str) -> str:
+        return f"{value:{form}}" + ("" if error is None else f" +/- {error:{form}}")
+
+    fields = {"perplexity": shown(result.perplexity, result.perplexity_error, ".4f")}
+    if result.mean_kl is not None:
+        fields |= {
+            "reference perplexity": shown(result.reference_perplexity, None, ".4f"),
+            "perplexity ratio": shown(result.perplexity_ratio, result.perplexity_ratio_error, ".4f"),
+            "mean KL": shown(result.mean_kl, result.mean_kl_error, ".6f"),
+            "99th percentile KL": shown(result.p99_kl, None, ".6f"),
+            "same top token": shown(result.top_agreement, result.top_agreement_error, ".2%"),
+        }
+    return fields | {
+        "tokens scored": f"{result.tokens:,}",
+        "windows": f"{result.windows:,} of up to {result.context_length:,} tokens, stride {result.stride:,}",
+    }

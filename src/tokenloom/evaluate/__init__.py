@@ -1,0 +1,1 @@
+"""Measures of a model's quality: perplexity, distance from another model, and lm-evaluation-harness tasks."""
