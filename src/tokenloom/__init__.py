@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tokenloom.loading import load, load_tokenizer
     from tokenloom.model import Model
     from tokenloom.options import Request
+    from tokenloom.quantizer.api import Quantized, quantize
     from tokenloom.results import Completion, ModelInfo, Piece, Timings, Token, Usage
     from tokenloom.streams import AsyncStream, Stream
     from tokenloom.tokenizer import Tokenizer
@@ -27,6 +28,7 @@ else:
             "model",
             "loading",
             "evaluate.perplexity",
+            "quantizer.api",
         ):
             if name in (found := vars(importlib.import_module(f"{__name__}.{module}"))):
                 return globals().setdefault(name, found[name])
@@ -47,6 +49,7 @@ __all__ = [
     "OutOfMemoryError",
     "Perplexity",
     "Piece",
+    "Quantized",
     "Request",
     "Stream",
     "Timings",
@@ -57,4 +60,5 @@ __all__ = [
     "load",
     "load_tokenizer",
     "perplexity",
+    "quantize",
 ]

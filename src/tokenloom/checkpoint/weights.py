@@ -10,6 +10,7 @@ from tokenloom.checkpoint.tensor import FLOAT_TYPES, Tensor
 from tokenloom.errors import CheckpointError
 
 _MISMATCH = "The config and the weights may belong to different models"
+_RECOMPUTED = re.compile(r"(^|\.)(inv_freq|cos_cached|sin_cached|attn\.(masked_)?bias)$")  # buffers in old files
 
 # Takes a quantised layer's tensors, given its name, outputs and inputs. None if that layer is not quantised.
 Packing: TypeAlias = Callable[["Weights", str, int, int], Matrix | None]
@@ -23,7 +24,10 @@ class Weights:
 
     def __init__(self, origin: Path, tensors: Mapping[str, Tensor | Matrix], packing: Packing | None = None) -> None:
         self.origin = origin
+        self.layers: dict[Matrix, str] = {}  # the name of each matrix that was taken from one tensor
+        self._all = tensors
         self._left = dict(tensors)
+        self._missing_prefix = ""
         self._packing = packing
 
     def __contains__(self, name: str) -> bool:
@@ -34,7 +38,18 @@ class Weights:
 
     def prefix(self, prefix: str) -> str:
         """`prefix` if the names have it. A model saved without its head does not."""
-        return prefix if any(name.startswith(prefix) for name in self._left) else ""
+        if any(name.startswith(prefix) for name in self._left):
+            return prefix
+        self._missing_prefix = prefix
+        return ""
+
+    def full_name(self, name: str) -> str:
+        """As it is in a model that was saved with its head."""
+        return name if name.partition(".")[0] == "lm_head" else self._missing_prefix + name
+
+    def stored(self) -> dict[str, Tensor | Matrix]:
+        """All that a copy of the model needs, whether taken or ignored."""
+        return {name: tensor for name, tensor in self._all.items() if not _RECOMPUTED.search(name)}
 
     def refuse(self, name: str, problem: str) -> NoReturn:
         raise CheckpointError(f"{self.origin}: {name!r} {problem}")
@@ -65,10 +80,12 @@ class Weights:
         name = f"{layer}.weight"
         if isinstance(found := self._left.get(name), Matrix):
             self._pop(name, (outputs, inputs))
-            return found
-        return Matrix.of(
-            self.take(name, inputs, outputs).transposed() if transposed else self.take(name, outputs, inputs)
-        )
+        else:
+            found = Matrix.of(
+                self.take(name, inputs, outputs).transposed() if transposed else self.take(name, outputs, inputs)
+            )
+        self.layers[found] = layer
+        return found
 
     def table(self, layer: str, rows: int, width: int) -> Matrix:
         """A matrix whose rows are looked up."""

@@ -1,0 +1,128 @@
+"""The model that is to be quantised."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from tokenloom import models
+from tokenloom.checkpoint import folder as names
+from tokenloom.checkpoint.checkpoint import Checkpoint
+from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.formats import find_files, read_checkpoint
+from tokenloom.checkpoint.matrix import Matrix
+from tokenloom.checkpoint.packings import read_settings
+from tokenloom.checkpoint.tensor import Tensor
+from tokenloom.errors import CheckpointError
+from tokenloom.models.architecture import Architecture
+from tokenloom.models.inventory import Inventory
+from tokenloom.models.support import NotNativeError
+from tokenloom.sources import Source, Vetting, locate
+from tokenloom.text.codec import Codec
+from tokenloom.text.reader import read_codec
+
+_CHUNK_BYTES = 2**23
+_EXPONENTS = {"float32": 0x7F800000, "bfloat16": 0x7F80, "float16": 0x7C00}
+_SMALL_FILES = (
+    *(names.GENERATION_CONFIG, names.TOKENIZER, names.TOKENIZER_CONFIG, names.SPECIAL_TOKENS, *names.OTHER_TOKENIZERS),
+    *("chat_template.*", "additional_chat_templates/*.jinja", "*processor_config.json", "LICENSE*", "NOTICE*"),
+)
+
+
+def raw_chunks(tensor: Tensor) -> Iterator[npt.NDArray[Any]]:
+    """Its bits in row-major order. Only the current run takes up memory."""
+    values = np.atleast_1d(tensor.raw())
+    run = max(1, _CHUNK_BYTES * len(values) // max(1, values.nbytes))
+    for first in range(0, len(values), run):
+        yield np.ascontiguousarray(values[first : first + run])
+        tensor.file.release()
+
+
+@dataclass(frozen=True)
+class Original:
+    path: Path  # its folder, or its file if one was named
+    folder: Path
+    files: list[Path]  # of weights
+    checkpoint: Checkpoint
+    model: Architecture
+    codec: Codec
+
+    @cached_property
+    def products(self) -> list[list[Matrix]]:
+        """The layers' matrices, in groups that share an input."""
+        products = Inventory(self.model, self.model.parts[1:-1]).products
+        return [[part.weight for part in product] for product in products]
+
+    @cached_property
+    def matrices(self) -> list[Matrix]:
+        return list(dict.fromkeys(matrix for product in self.products for matrix in product))
+
+    @cached_property
+    def small_files(self) -> list[Path]:
+        """Those that are copied as they are."""
+        return sorted({path for pattern in _SMALL_FILES for path in self.folder.glob(pattern) if path.is_file()})
+
+    @cached_property
+    def unchanged(self) -> dict[str, Tensor]:
+        """The tensors that stay as they are. A second copy of a tied matrix is left out."""
+        weights = self.checkpoint.weights
+        floats = set(Inventory(self.model, self.model.parts).matrices).difference(self.matrices)
+        gone = {f"{layer}.weight" for matrix, layer in weights.layers.items() if matrix not in floats}
+        return {weights.full_name(name): tensor for name, tensor in self._tensors.items() if name not in gone}
+
+    @property
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: found for name, found in self.checkpoint.weights.stored().items() if isinstance(found, Tensor)}
+
+    def name(self, matrix: Matrix) -> str:
+        return self.checkpoint.weights.full_name(self.checkpoint.weights.layers[matrix])
+
+    def check_finite(self) -> None:
+        for name, tensor in self._tensors.items():
+            exponent = _EXPONENTS.get(tensor.dtype)
+            if exponent and any((chunk & exponent == exponent).any() for chunk in raw_chunks(tensor)):
+                self.checkpoint.weights.refuse(name, "holds NaN or infinity. Quantise an undamaged copy of the model")
+
+
+def _check_kind(kind: str) -> None:
+    if kind != "transformers":
+        what, advice = (
+            ("a GGUF file", "Name the model that it was made from")
+            if kind == "gguf"
+            else ("a checkpoint in Meta's layout", "Name the same model in Transformers' layout")
+        )
+        raise CheckpointError(
+            f"This is {what}, which lacks the config and tokenizer that a GPTQ folder needs. {advice}"
+        )
+
+
+def _refuse_quantised(origin: Path) -> None:
+    raise CheckpointError(f"{origin} is already quantised. Name the model that it was made from")
+
+
+def _check_config(folder: Path) -> None:
+    config = Config.read(folder / names.CONFIG)
+    if read_settings(config, folder).values:
+        _refuse_quantised(folder)
+    models.family_of(config)
+
+
+def read_original(source: Source, revision: str | None) -> Original:
+    try:
+        place = locate(source, revision, vet=Vetting(_check_kind, _check_config))
+        kind, files = find_files(place.folder, place.file, place.choice)
+        _check_kind(kind)
+        _check_config(place.folder)
+        checkpoint = read_checkpoint(place.folder, place.file, place.choice)
+        model = models.describe(checkpoint.config, checkpoint.weights)
+    except NotNativeError as reason:
+        raise CheckpointError(
+            f"{reason}. Only native families can be quantised: {', '.join(models.FAMILIES)}"
+        ) from None
+    if any(matrix.encoding.bits for matrix in Inventory(model, model.parts).matrices):
+        _refuse_quantised(checkpoint.weights.origin)
+    return Original(place.file or place.folder, place.folder, files, checkpoint, model, read_codec(place.folder))

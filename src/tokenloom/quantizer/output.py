@@ -1,0 +1,123 @@
+"""The GPTQ folder, and what other programs will make of it."""
+
+import importlib.metadata
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.folder import CONFIG
+from tokenloom.checkpoint.matrix import WHOLE_ROW, Matrix
+from tokenloom.checkpoint.packings import SETTINGS_FILES
+from tokenloom.quantizer.grids import Grid
+from tokenloom.quantizer.original import Original, raw_chunks
+from tokenloom.quantizer.settings import GROUP_SIZES, Settings
+from tokenloom.quantizer.shards import Entry, json_bytes, write_shards
+from tokenloom.quantizer.store import Store, stores_true_zeros
+from tokenloom.quantizer.workspace import write_file
+
+WRITER = f"tokenloom:{importlib.metadata.version('tokenloom')}"
+
+
+def _commonest(grids: Mapping[Matrix, Grid]) -> Grid:
+    totals = Counter[Grid]()
+    for matrix, grid in grids.items():
+        totals[grid] += matrix.size
+    return totals.most_common(1)[0][0]
+
+
+def _pattern(members: list[str], every: list[str]) -> str:
+    """vLLM fuses matrices that share an input, under a name of its own. So these are known by what they are not."""
+    parents = {name.rpartition(".")[0] for name in members}
+    if len(members) == 1 or len(parents) > 1:
+        return f"(?:{'|'.join(map(re.escape, members))})$"
+    parent = f"{parents.pop()}."
+    others = [re.escape(name.removeprefix(parent)) for name in every if name.startswith(parent) and name not in members]
+    return re.escape(parent) + (f"(?!(?:{'|'.join(others)})$)" if others else "") + "[^.]+$"
+
+
+def _overrides(original: Original, grids: Mapping[Matrix, Grid], usual: Grid) -> dict[str, dict[str, int]]:
+    every, overrides = [original.name(matrix) for matrix in original.matrices], {}
+    for product in original.products:
+        for bits in sorted({grids[matrix].bits for matrix in product} - {usual.bits}):
+            members = [original.name(matrix) for matrix in product if grids[matrix].bits == bits]
+            overrides[f"+:{_pattern(members, every)}"] = {"bits": bits}
+    return overrides
+
+
+def _quantization_config(original: Original, grids: Mapping[Matrix, Grid], settings: Settings) -> dict[str, Any]:
+    """`desc_act` tells readers that g_idx is scattered. With static groups it is not, in whatever order we round."""
+    usual = _commonest(grids)
+    overrides = _overrides(original, grids, usual)
+    return {
+        "quant_method": "gptq",
+        "checkpoint_format": "gptq_v2" if stores_true_zeros(grids) else "gptq",
+        "bits": usual.bits,
+        "group_size": usual.group_size,
+        "sym": usual.symmetric,
+        "desc_act": False,
+        "lm_head": False,
+        "pack_dtype": "int32",
+        **({"dynamic": overrides} if overrides else {}),
+        "meta": {
+            "quantizer": [WRITER],
+            "rounding": settings.method,
+            "act_order": settings.act_order,
+            "static_groups": True,
+        },
+    }
+
+
+def _entries(original: Original, store: Store) -> dict[str, Entry]:
+    return store.entries() | {
+        name: Entry(tensor.dtype, tensor.item_bytes, tensor.shape, partial(raw_chunks, tensor))
+        for name, tensor in original.unchanged.items()
+    }
+
+
+def disk_needed(original: Original, store: Store) -> int:
+    """The quantised matrices are there twice until the folder is whole."""
+    entries = (*store.entries().values(), *_entries(original, store).values())
+    return sum(entry.bytes for entry in entries) + sum(map(os.path.getsize, original.small_files))
+
+
+def write_folder(
+    folder: Path,
+    original: Original,
+    grids: Mapping[Matrix, Grid],
+    store: Store,
+    settings: Settings,
+    progress: Callable[[int, int], None],
+) -> None:
+    write_shards(folder, _entries(original, store), progress)
+    for path in original.small_files:
+        write_file(folder / path.relative_to(original.folder), [path.read_bytes()])
+    described = _quantization_config(original, grids, settings)
+    config = {**Config.read(original.folder / CONFIG).values, "quantization_config": described}
+    write_file(folder / SETTINGS_FILES[0], [json_bytes(described)])
+    write_file(folder / CONFIG, [json_bytes(config)])
+
+
+def _vllm_obstacles(grids: Mapping[Matrix, Grid]) -> Iterator[str]:
+    size = _commonest(grids).group_size
+    if any(grid.bits not in (4, 8) for grid in grids.values()):
+        yield "4 or 8 bits"
+    if not all(grid.symmetric for grid in grids.values()):
+        yield "symmetric grids"
+    if size not in (WHOLE_ROW, *GROUP_SIZES):
+        yield "a group size of 32, 64, 128 or -1"
+    elif size != WHOLE_ROW and (widths := [matrix.shape[1] for matrix in grids if matrix.shape[1] % size]):
+        yield f"a group size that divides every width, and {size} does not divide {widths[0]}"
+
+
+def reader_notices(grids: Mapping[Matrix, Grid]) -> Iterator[str]:
+    if obstacles := list(_vllm_obstacles(grids)):
+        yield f"vLLM will not read this folder: it needs {', and '.join(obstacles)}"
+    if len({grid.bits for grid in grids.values()}) > 1:
+        yield "Transformers will not read this folder: it needs the same bits in every layer"
+    if odd := [size for matrix in grids for size in matrix.shape if size % 32]:
+        yield f"Other programs may not read this folder: they expect widths that are multiples of 32, and one is {odd[0]}"

@@ -1,0 +1,90 @@
+"""Calibration windows that the model writes itself."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tokenloom import host
+from tokenloom.backends.devices import DISK
+from tokenloom.errors import TokenloomError
+from tokenloom.loading import load
+from tokenloom.model import Model
+from tokenloom.models.inventory import Inventory
+from tokenloom.options import Options, Request
+from tokenloom.quantizer.calibration import Windows, encode
+from tokenloom.quantizer.openings import REQUESTS, TEXTS
+from tokenloom.quantizer.original import Original
+
+_ROUND_TOKENS = 16  # written between looks at which windows need a fresh opening
+_BYTES_PER_WEIGHT = 1.5  # at 8 bits, with the scales, the float embedding and room to work
+_CACHE = "TOKENLOOM_CACHE"
+_UNFILTERED: Options = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+@contextlib.contextmanager
+def _files_in(folder: Path) -> Iterator[None]:
+    before, os.environ[_CACHE] = os.environ.get(_CACHE), str(folder)
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_CACHE]
+        else:
+            os.environ[_CACHE] = before
+
+
+def _load(original: Original, threads: int, scratch: Path) -> Model:
+    parameters = Inventory(original.model, original.model.parts).parameters
+    if parameters * _BYTES_PER_WEIGHT < host.available_memory():
+        return load(original.path, bits=8, threads=threads, backend="native", speculate=False)
+    with _files_in(scratch):
+        return load(original.path, bits=8, threads=threads, backend="native", speculate=False, device_map={"": DISK})
+
+
+def _openings(original: Original) -> list[list[int]]:
+    openings = [encode(original, text) for text in TEXTS]
+    with contextlib.suppress(TokenloomError):  # it has no chat template, or none that takes a lone message
+        for index, request in enumerate(REQUESTS):
+            place = index * (len(TEXTS) // len(REQUESTS) + 1)
+            openings.insert(place, encode(original, [{"role": "user", "content": request}]))
+    return openings
+
+
+def _batch_size(original: Original, model: Model, length: int) -> int:
+    """As many windows as the cache holds, so that no round has to read one again."""
+    attentions = Inventory(original.model, original.model.parts).attentions
+    token_bytes = sum(2 * each.key_heads * each.head_dim for each in attentions) * model.info.cache_bits // 8
+    return max(1, model.info.cache_bytes // max(1, token_bytes * (length + 4 * _ROUND_TOKENS)))
+
+
+def write_windows(
+    original: Original,
+    samples: int,
+    length: int,
+    seed: int,
+    threads: int,
+    scratch: Path,
+    progress: Callable[[int, int], None],
+) -> Windows:
+    """Each window has its own random numbers, so the text does not depend on how many are written at once."""
+    openings = _openings(original)
+    randoms = np.random.default_rng(seed).spawn(samples)
+    rows = [openings[index % len(openings)][:length] for index in range(samples)]
+    with _load(original, threads, scratch) as model:
+        batch = _batch_size(original, model, length)
+        while short := [index for index, row in enumerate(rows) if len(row) < length][:batch]:
+            progress(sum(map(len, rows)), samples * length)
+            requests = [
+                Request(
+                    rows[i], max_tokens=min(_ROUND_TOKENS, length - len(rows[i])), seed=int(randoms[i].integers(2**63))
+                )
+                for i in short
+            ]
+            for index, written in zip(short, model.generate_many(requests, **_UNFILTERED), strict=True):
+                fresh = openings[randoms[index].integers(len(openings))] if written.finish_reason == "stop" else []
+                rows[index] = [*rows[index], *written.token_ids, *fresh][:length]
+    progress(samples * length, samples * length)
+    return np.array(rows, np.int64)

@@ -1,0 +1,100 @@
+"""The quantiser's options, checked before anything is read or downloaded."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tokenloom import _native, checks, host
+from tokenloom.backends.devices import AUTO, CPU, INSTALL_TORCH, has_torch, read_where
+from tokenloom.checkpoint.matrix import GROUP_MULTIPLE, WHOLE_ROW
+from tokenloom.errors import ArgumentError
+from tokenloom.quantizer.grids import BITS, Grid
+
+GROUP_SIZES = (128, 64, 32)
+_FILE_SAMPLES, _WRITTEN_SAMPLES, _SAMPLE_LENGTH = 96, 48, 512
+_MAX_SAMPLES = 2**16
+_ONLY_GPTQ = ("act_order", "target_bits", "calibration", "samples", "sample_length", "seed")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that shapes the result. With `target_bits`, `bits` is the widest whole width within it."""
+
+    method: str
+    bits: int
+    target_bits: float | None
+    group_size: int | None
+    symmetric: bool
+    act_order: bool
+    samples: int
+    sample_length: int | None
+    seed: int
+
+    def grid(self, widths: Iterable[int]) -> Grid:
+        widths = set(widths)
+        dividing = (size for size in GROUP_SIZES if all(width % size == 0 for width in widths))
+        return Grid(self.bits, self.group_size or next(dividing, GROUP_SIZES[-1]), self.symmetric)
+
+    def length(self, window: int) -> int:
+        if self.sample_length is not None and self.sample_length > window:
+            checks.refuse("sample_length", self.sample_length, f"at most the model's window, {window}")
+        return self.sample_length or min(_SAMPLE_LENGTH, window)
+
+
+def _bits(bits: object, target: float | None) -> int:
+    if target is not None:
+        if bits is not None:
+            raise ArgumentError("bits and target_bits both say how wide the codes are. Give only one")
+        return max(width for width in BITS if width <= target)
+    if bits is None:
+        return 4
+    if isinstance(bits, bool | float) or bits not in BITS:
+        checks.refuse("bits", bits, "2, 3, 4 or 8")
+    return checks.integer("bits", bits, min(BITS), max(BITS))
+
+
+def _group_size(value: object) -> int:
+    size = checks.integer("group_size", value, WHOLE_ROW, _native.MAX_SIZE)
+    if size != WHOLE_ROW and (not size or size % GROUP_MULTIPLE):
+        checks.refuse("group_size", size, f"a multiple of {GROUP_MULTIPLE}, or -1 for whole rows")
+    return size
+
+
+def read_settings(**options: Any) -> Settings:
+    """None means unset."""
+    given = {name: value for name, value in options.items() if value is not None}
+    method = checks.one_of("method", options["method"], ("gptq", "nearest"))
+    if method == "nearest" and (idle := [name for name in _ONLY_GPTQ if name in given]):
+        raise ArgumentError(f"{idle[0]} is for method='gptq': nearest rounding does not calibrate. Leave it unset")
+    if method == "gptq" and not has_torch():
+        raise ArgumentError(f"GPTQ needs PyTorch. {INSTALL_TORCH}. Or use method='nearest'")
+    target, length = given.get("target_bits"), given.get("sample_length")
+    if target is not None:
+        target = checks.number("target_bits", target, min(BITS), max(BITS))
+    samples = given.get("samples", _FILE_SAMPLES if "calibration" in given else _WRITTEN_SAMPLES)
+    return Settings(
+        method=method,
+        bits=_bits(given.get("bits"), target),
+        target_bits=target,
+        group_size=_group_size(given["group_size"]) if "group_size" in given else None,
+        symmetric=checks.boolean("symmetric", options["symmetric"]),
+        act_order=checks.boolean("act_order", given.get("act_order", method == "gptq")),
+        samples=checks.integer("samples", samples, 1, _MAX_SAMPLES),
+        sample_length=None if length is None else checks.integer("sample_length", length, 2),
+        seed=checks.integer("seed", given.get("seed", 0), 0, 2**64 - 1),
+    )
+
+
+def read_device(device: object, method: str) -> str:
+    if method == "nearest":
+        if str(device) not in (CPU, AUTO):
+            checks.refuse("device", device, "'cpu' with method='nearest'")
+        return CPU
+    where = read_where(None, device, None, None)
+    return next(iter(where.cards()), CPU) if where.device == AUTO else where.device
+
+
+def read_threads(threads: object) -> int:
+    if threads is None:
+        return min(host.usable_cpus(), _native.MAX_THREADS)
+    return checks.integer("threads", threads, 1, _native.MAX_THREADS)

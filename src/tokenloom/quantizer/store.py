@@ -1,0 +1,102 @@
+"""Quantised matrices in GPTQ's layout, a file for each, kept until the whole model can be written."""
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from tokenloom.checkpoint.matrix import Matrix
+from tokenloom.checkpoint.packings.groups import unpack, words_for
+from tokenloom.errors import CheckpointError
+from tokenloom.quantizer.grids import Grid, Rounded
+from tokenloom.quantizer.original import Original
+from tokenloom.quantizer.shards import Entry
+from tokenloom.quantizer.workspace import write_file
+
+
+def stores_true_zeros(grids: Mapping[Matrix, Grid]) -> bool:
+    """Whether to write GPTQ's second format.
+
+    The first, which stores each zero point less one, has more readers. But GPTQModel refuses it for asymmetric grids,
+    and its releases disagree on what it means at 3 bits and at mixed widths.
+    """
+    widths = {grid.bits for grid in grids.values()}
+    return len(widths) > 1 or 3 in widths or not all(grid.symmetric for grid in grids.values())
+
+
+def _pack(fields: npt.NDArray[np.uint8], bits: int) -> npt.NDArray[np.uint32]:
+    """Each row as one stream of bits. Eight fields fill `bits` bytes."""
+    rows, count = fields.shape
+    eights = np.pad(fields, ((0, 0), (0, -count % 32))).reshape(rows, -1, 8)
+    joined = np.zeros(eights.shape[:2], "<u8")
+    for place in range(8):
+        joined |= eights[..., place].astype(np.uint64) << np.uint64(place * bits)
+    stream = np.ascontiguousarray(joined[..., None].view(np.uint8)[..., :bits]).reshape(rows, -1)
+    return stream.view(np.uint32)[:, : words_for(count, bits)]
+
+
+class Store:
+    def __init__(self, folder: Path, original: Original, grids: Mapping[Matrix, Grid]) -> None:
+        self._original = original
+        self._grids = grids
+        self._paths = {matrix: folder / f"matrix-{index}" for index, matrix in enumerate(original.matrices)}
+        self._zero_offset = np.uint8(0 if stores_true_zeros(grids) else 1)
+
+    def __contains__(self, matrix: Matrix) -> bool:
+        path = self._paths[matrix]
+        return path.is_file() and path.stat().st_size == sum(part.bytes for part in self._parts(matrix).values())
+
+    def __setitem__(self, matrix: Matrix, rounded: Rounded) -> None:
+        assert rounded.grid == self._grids[matrix]
+        if not np.isfinite(rounded.scales).all():
+            raise CheckpointError(f"{self._original.name(matrix)} has weights too large for GPTQ's float16 scales")
+        bits = rounded.grid.bits
+        parts = _pack(rounded.codes, bits).T, _pack(rounded.zeros.T - self._zero_offset, bits), rounded.scales.T
+        write_file(self._paths[matrix], map(np.ascontiguousarray, parts))
+
+    def get(self, matrix: Matrix) -> Rounded | None:
+        if matrix not in self._grids or matrix not in self:
+            return None
+        grid, (rows, columns) = self._grids[matrix], matrix.shape
+        codes, zeros, scales = (next(part.chunks()) for part in self._parts(matrix).values())
+        return Rounded(
+            grid,
+            np.ascontiguousarray(unpack(codes.T, grid.bits, columns)),
+            np.ascontiguousarray(scales.T),
+            np.ascontiguousarray(unpack(zeros, grid.bits, rows).T) + self._zero_offset,
+        )
+
+    def entries(self) -> dict[str, Entry]:
+        """The tensors that stand for every matrix. Their sizes are known before any has been quantised."""
+        return {
+            f"{self._original.name(matrix)}.{name}": entry
+            for matrix in self._grids
+            for name, entry in (self._parts(matrix) | {"g_idx": self._group_index(matrix)}).items()
+        }
+
+    def _group_index(self, matrix: Matrix) -> Entry:
+        columns = matrix.shape[1]
+        width = self._grids[matrix].group_width(columns)
+        return Entry("int32", 4, (columns,), lambda: iter([np.arange(columns, dtype=np.int32) // width]))
+
+    def _parts(self, matrix: Matrix) -> dict[str, Entry]:
+        """In the order that they have in the file."""
+        grid, (rows, columns) = self._grids[matrix], matrix.shape
+        groups = -(-columns // grid.group_width(columns))
+
+        def read(dtype: str, shape: tuple[int, int], offset: int) -> Iterator[npt.NDArray[Any]]:
+            yield np.fromfile(self._paths[matrix], dtype, math.prod(shape), offset=offset).reshape(shape)
+
+        parts, offset = {}, 0
+        for name, dtype, shape in (
+            ("qweight", "int32", (words_for(columns, grid.bits), rows)),
+            ("qzeros", "int32", (groups, words_for(rows, grid.bits))),
+            ("scales", "float16", (groups, rows)),
+        ):
+            parts[name] = Entry(dtype, np.dtype(dtype).itemsize, shape, partial(read, dtype, shape, offset))
+            offset += parts[name].bytes
+        return parts

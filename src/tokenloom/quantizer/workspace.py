@@ -1,0 +1,162 @@
+"""The folder in which a run keeps its work, so that it can resume, and so that its output appears whole."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import shutil
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tokenloom import checks
+from tokenloom.checkpoint.folder import CONFIG
+from tokenloom.errors import ArgumentError, CheckpointError, TokenloomError
+from tokenloom.sources import Source
+from tokenloom.units import format_bytes
+
+SUFFIX = ".tokenloom-partial"
+_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth")
+
+
+def write_file(path: Path, chunks: Iterable[Any]) -> None:
+    """The file is whole or absent, even after a power cut."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f"{path.name}.unfinished")
+    with unfinished.open("wb") as file:
+        file.writelines(chunks)
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished.replace(path)
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_model_folder(folder: Path) -> bool:
+    """With nothing else of worth in it, such as a repository or other models."""
+    if any(path.is_dir() and path.name != "additional_chat_templates" for path in folder.iterdir()):
+        return False
+    return (folder / CONFIG).is_file() and any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
+
+
+class Workspace:
+    def __init__(self, output: Source, force: bool) -> None:
+        text = os.fspath(output) if isinstance(output, str | os.PathLike) else None
+        if not isinstance(text, str) or not text or "\0" in text:
+            checks.refuse("output", output, "a path")
+        self.output = Path(os.path.realpath(os.path.expanduser(text)))
+        self._force = checks.boolean("force", force)
+        self._root = Path(f"{self.output}{SUFFIX}")
+        self.kept = self._root / "kept"  # outlives a kill
+        self.scratch = self._root / "scratch"
+        self.staged = self.scratch / "model"
+        self._replaced = self._root / "replaced"
+
+    def check_output(self, inputs: Iterable[Path] = ()) -> None:
+        """`inputs` are the files that the run reads."""
+        output = self.output
+        with self._explained():
+            if Path.cwd().is_relative_to(output) or os.path.ismount(output):
+                raise ArgumentError(f"{output} holds the current folder or is a mount point. Name a new folder in it")
+            for path in inputs:
+                if any(place.is_relative_to(output) for place in (path.resolve(), path.parent.resolve())):
+                    raise ArgumentError(f"{output} holds {path}, which this run reads. Name another output")
+            if not output.exists() or (output.is_dir() and not any(output.iterdir())):
+                return
+            if not output.is_dir() or not _is_model_folder(output):
+                raise ArgumentError(f"{output} exists and is not just a model, so it is never replaced. Name another")
+            if not self._force:
+                raise ArgumentError(f"{output} already exists. Name another output, or set force to replace it")
+
+    @contextlib.contextmanager
+    def claim(self, job: str) -> Iterator[None]:
+        """Work that was kept for another `job` is dropped. It outlives a failure only if trying again could help."""
+        with self._explained(), self._lock():
+            resumable = True
+            try:
+                self._tidy()
+                self.check_output()
+                self._start(job)
+                yield
+                resumable = False
+            except CheckpointError:
+                resumable = False
+                raise
+            finally:
+                self._tidy()
+                if not resumable or not self._has_work():
+                    _remove(self.kept)
+                    (self._root / "lock").unlink(missing_ok=True)
+                    with contextlib.suppress(OSError):  # another run may have begun
+                        self._root.rmdir()
+
+    def check_space(self, size: int) -> None:
+        """`size` counts what has been kept already."""
+        needed, free = size - folder_bytes(self.kept), shutil.disk_usage(self._root).free
+        if needed > free:
+            raise ArgumentError(
+                f"Quantising needs {format_bytes(needed)} of disk, but {self.output.parent} has {format_bytes(free)} "
+                "free. Free some, or name an output on another disk"
+            )
+
+    def publish(self) -> None:
+        self.check_output()
+        if self.output.exists():
+            self.output.rename(self._replaced)
+        self.staged.rename(self.output)
+
+    def _has_work(self) -> bool:
+        return any(path.name != "job" for path in self.kept.glob("*"))
+
+    def _start(self, job: str) -> None:
+        label = self.kept / "job"
+        if label.is_file() and label.read_bytes() == job.encode():
+            return
+        if self._has_work():
+            warnings.warn(f"{self._root} was left by a run with other options or files. Starting again", stacklevel=5)
+        label.unlink(missing_ok=True)
+        if self.kept.exists():
+            shutil.rmtree(self.kept)
+        write_file(label, [job.encode()])
+
+    def _tidy(self) -> None:
+        """A run that stopped between the two renames of `publish` gets its old output back."""
+        if self._replaced.exists():
+            self.scratch.mkdir(exist_ok=True)
+            self._replaced.rename(self.scratch / "replaced" if self.output.exists() else self.output)
+        _remove(self.scratch)
+
+    @contextlib.contextmanager
+    def _lock(self) -> Iterator[None]:
+        path = self._root / "lock"
+        self._root.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                held = os.path.samestat(os.fstat(file.fileno()), path.stat())
+            except (BlockingIOError, FileNotFoundError):
+                held = False
+            if not held:
+                raise ArgumentError(f"Another run is writing {self.output}. Wait for it, or name another output")
+            yield
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise TokenloomError(
+                    f"There is no room on the disk for {self.output} ({error.strerror}). Free some, and run the same "
+                    "command again to resume"
+                ) from None
+            if error.filename is None:
+                raise
+            raise ArgumentError(f"Cannot write {self.output}: {error.filename}: {error.strerror}") from None
