@@ -194,7 +194,8 @@ def test_shards_and_a_source_saved_without_its_head(copy_of, out, monkeypatch):
 
 
 @pytest.mark.parametrize("options", [*WIDTHS, "mixed"], ids=str)
-def test_gptqmodel_reads_the_same_weights(even, out, options, mixed):
+def test_gptqmodel_reads_the_same_weights(even, out, options, mixed, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # it would take minutes
     gptqmodel = pytest.importorskip("gptqmodel")
     tokenloom.quantize(even, out, **(mixed if options == "mixed" else options | SMALL))
     readers = [gptqmodel.GPTQModel.load(str(out), device="cpu", backend="torch", dtype=torch.float16).model]
@@ -302,7 +303,7 @@ def test_sources_that_are_refused(copy_of, out, tmp_path):
     toys.edit_json(tmp_path / "done/config.json", quantization_config=None)
     (tmp_path / "done/quantize_config.json").unlink()
     refused(tmp_path / "done", "already quantised")
-    gguf_files.write_gguf(source, tmp_path / "model.gguf")
+    gguf_files.write_gguf(copy_of("gpt2"), tmp_path / "model.gguf")
     refused(tmp_path / "model.gguf", "GGUF")
     formats.write_meta(source, tmp_path / "meta")
     refused(tmp_path / "meta", "Meta's layout")
@@ -313,6 +314,21 @@ def test_sources_that_are_refused(copy_of, out, tmp_path):
         refused(source, message)
     toys.edit_json(source / "config.json", model_type="unheard_of")
     refused(source, "Only native families")
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("method", ["nearest", "gptq"])
+def test_dead_channels_and_text_of_one_token(even, out, tmp_path, method, symmetric):
+    source = Path(shutil.copytree(even, tmp_path / "source"))
+    state = load_file(even / "model.safetensors")
+    state["model.layers.0.input_layernorm.weight"][:9] = 0
+    state["model.layers.0.mlp.up_proj.weight"][:70] = 0
+    state["model.layers.1.mlp.up_proj.weight"][3].abs_()
+    save_file(state, source / "model.safetensors")
+    (tmp_path / "text").write_text("~" * 500)
+    options = NEAREST if method == "nearest" else SMALL | {"calibration": tmp_path / "text"}
+    tokenloom.quantize(source, out, bits=8, symmetric=symmetric, **options)
+    check_folder(source, out, 0.05)
 
 
 def test_what_force_replaces(even, out, tmp_path, monkeypatch):

@@ -93,7 +93,7 @@ def read_windows(original: Original, path: Source, samples: int, length: int, se
         )
     if count < samples:
         warnings.warn(
-            f"{subject} fills only {count} of the {samples} windows of {length} tokens. More text would calibrate better",
+            f"{subject} fills only {count} of the {samples} windows of {length} tokens. More text would be better",
             stacklevel=4,
         )
     opening, stretch = _opening_ids(original), len(ids) // count

@@ -28,7 +28,7 @@ TEXTS = (
     "Philosophers have long disagreed about",
     "The storm formed on September",
     "Has anyone else had this problem? My",
-    "В начале прошлого века",
+    "Летом прошлого года",
     "Dear colleagues,\n\n",
     "A train leaves the station at",
     "The church was built in the",

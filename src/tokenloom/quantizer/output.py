@@ -120,4 +120,4 @@ def reader_notices(grids: Mapping[Matrix, Grid]) -> Iterator[str]:
     if len({grid.bits for grid in grids.values()}) > 1:
         yield "Transformers will not read this folder: it needs the same bits in every layer"
     if odd := [size for matrix in grids for size in matrix.shape if size % 32]:
-        yield f"Other programs may not read this folder: they expect widths that are multiples of 32, and one is {odd[0]}"
+        yield f"Other programs may not read this folder: it has a width of {odd[0]}, and they expect multiples of 32"
