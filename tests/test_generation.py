@@ -218,7 +218,7 @@ def test_the_window_and_the_cache_bound_a_request(toy):
         ([5], {"add_special_tokens": True}, "needs a text prompt"),
         ("Hi", {"template_args": {"a": 1}}, "needs a list of messages"),
         ("Hi", {"max_token": 3}, "Unknown option 'max_token'. Did you mean 'max_tokens'"),
-        ("Hi", {"json_schema": {}}, "Unknown option 'json_schema'"),
+        ("Hi", {"json_schema": "{}"}, "a JSON schema as a dict"),
         ("Hi", {"max_tokens": -1}, "max_tokens"),
         ("Hi", {"max_tokens": 1, "min_tokens": 2}, r"min_tokens \(2\) is more than max_tokens \(1\)"),
         ("Hi", {"temperature": math.nan}, "temperature"),

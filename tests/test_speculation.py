@@ -234,7 +234,6 @@ def test_drafts_stop_at_the_window_and_the_caches_end(toy, limit):
 
 
 @pytest.mark.parametrize("draft", ["none", "source", "cramped"])
-@pytest.mark.backends("native", "torch")
 def test_a_batch_that_is_preempted(toy, plain, draft):
     drafts = {"none": None, "source": toy("llama"), "cramped": tokenloom.load(toy("llama"), bits=4, cache_bytes=20_000)}
     model = fix_costs(tokenloom.load(toy("llama"), cache_bytes=45_000, draft_model=drafts[draft]))

@@ -2,7 +2,8 @@
 //
 // A sequence with "ids" takes part. Each of its wanted rows gets 2 * top + draws slots there and in "logprobs":
 // the drawn tokens, then the model's likeliest, then the likeliest after the filters. Without "sampling", the one
-// "drawn" token is the next of the sequence's own. Without "logprobs", none are worked out.
+// "drawn" token is the next of the sequence's own. Without "logprobs", none are worked out. "allowed" is a
+// mask for each wanted row, all of one length.
 #include <optional>
 
 #include "ops.h"
@@ -52,7 +53,12 @@ class Sample final : public Op {
     for (int32_t id : job.options ? s.tokens.first(end) : s.tokens.subspan(end + 1 - s.wanted, s.wanted)) {
       require(id >= 0 && id < vocabulary, "tokens", "outside the vocabulary");
     }
+    std::span<const uint8_t> allowed;
+    if (job.options && s.args->has("allowed")) {
+      allowed = s.args->array<const uint8_t>("allowed", size_t{4} * ceil_div(vocabulary, 32) * s.wanted);
+    }
     for (int i = 0; i < s.wanted; ++i) {
+      if (!allowed.empty()) job.options->allowed = allowed.data() + i * (allowed.size() / s.wanted);
       job.logits = logits_[s.wanted_row + i];
       job.history = s.tokens.first(end - s.wanted + i + 1);
       job.ids = ids.subspan(i * slots, slots);

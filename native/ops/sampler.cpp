@@ -5,6 +5,7 @@
 #include <bit>
 #include <cfloat>
 #include <cmath>
+#include <cstring>
 
 #include "scalar_math.h"
 
@@ -25,6 +26,22 @@ uint64_t mix(uint64_t x) {
 constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
 
 float finite(float x) { return std::clamp(x, -FLT_MAX, FLT_MAX); }
+
+// A grammar allows nearly everything or nearly nothing, so most words need no look at their bits.
+void ban_others(const uint8_t* allowed, std::span<float> logits) {
+  for (size_t first = 0; first < logits.size(); first += 32) {
+    uint32_t word;
+    std::memcpy(&word, allowed + first / 8, sizeof word);
+    const auto run = logits.subspan(first, std::min<size_t>(32, logits.size() - first));
+    if (!word) {
+      std::fill(run.begin(), run.end(), -INFINITY);
+      continue;
+    }
+    for (uint32_t banned = ~word; banned; banned &= banned - 1) {
+      if (const size_t bit = std::countr_zero(banned); bit < run.size()) run[bit] = -INFINITY;
+    }
+  }
+}
 
 }  // namespace
 
@@ -65,8 +82,9 @@ bool Sampler::open(const float* logits) {
 
 const float* Sampler::adjust(const SamplingOptions& o, std::span<const int32_t> history) {
   const bool penalised = o.repetition_penalty != 1 || o.presence_penalty != 0 || o.frequency_penalty != 0;
-  if (!penalised && o.bias_ids.empty()) return logits_;
+  if (!penalised && o.bias_ids.empty() && !o.allowed) return logits_;
   std::copy_n(logits_, vocabulary_, adjusted_.begin());
+  if (o.allowed) ban_others(o.allowed, adjusted_);
   for (size_t i = 0; i < o.bias_ids.size(); ++i) {
     float& x = adjusted_[o.bias_ids[i]];
     x = x == -INFINITY || o.bias_values[i] == -INFINITY ? -INFINITY : finite(x + o.bias_values[i]);

@@ -25,6 +25,7 @@ struct SamplingOptions {
   int draws;          // the chosen token and its runners-up
   std::span<const int32_t> bias_ids;
   std::span<const float> bias_values;
+  const uint8_t* allowed = nullptr;  // a bit for each token that may be drawn, in whole 32-bit words
 };
 
 // Token ids with their log-probabilities.

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence, Set
+from functools import cached_property, partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, Unpack, overload
 
@@ -22,6 +23,8 @@ from tokenloom.units import format_bytes
 if TYPE_CHECKING:
     import numpy as np
     import numpy.typing as npt
+
+    from tokenloom.structure.compiler import Compiler
 
 MAX_TOKEN_CHARACTERS = 256  # text longer than this for each place in the window is refused without tokenising it
 
@@ -176,7 +179,15 @@ class Model(Tokenizer):
         settings = self._options.settings(options)
         ids = self._prompt_ids(prompt, settings.add_special_tokens, settings.template_args)
         self._check_length(len(ids), 0 if settings.max_tokens == 0 else 1)
-        return GenerationJob(ids, settings, self._codec, self._end_ids, self._window, streamed, extras or Extras())
+        constrain = partial(self._compiler.start, settings.structure) if settings.structure else None
+        extras = extras or Extras()
+        return GenerationJob(ids, settings, self._codec, self._end_ids, self._window, streamed, extras, constrain)
+
+    @cached_property
+    def _compiler(self) -> "Compiler":
+        from tokenloom.structure.compiler import Compiler
+
+        return Compiler(self._codec, self._vocab_size, self._end_ids)
 
     def _run_all(self, jobs: Sequence[Job], stop_at_failure: bool) -> Job | None:
         """Returns the first that failed."""
@@ -237,6 +248,15 @@ def cache_tokens(model: Model) -> int:
 
 def codec_of(model: Model) -> Codec:
     return model._codec
+
+
+def engine_of(model: Model) -> Engine:
+    return model._engine
+
+
+def generation_job(model: Model, prompt: object, options: Mapping[str, Any], streamed: bool) -> GenerationJob:
+    """Checked and encoded, but not submitted."""
+    return model._generation(prompt, options, streamed)
 
 
 def check_same_vocabulary(other: Model, model: Model) -> None:

@@ -10,6 +10,8 @@ from typing import Any, Protocol, TypeAlias, TypedDict, Unpack
 from tokenloom import checks
 from tokenloom.checkpoint.config import Config
 from tokenloom.errors import ArgumentError, CheckpointError
+from tokenloom.structure import grammars
+from tokenloom.structure.grammars import Grammar
 
 
 class Array(Protocol):
@@ -47,6 +49,9 @@ class Options(TypedDict, total=False):
     template_args: Mapping[str, Any] | None
     logprobs: int | None
     speculate: bool | None
+    json_schema: Mapping[str, Any] | type | None
+    regex: str | None
+    grammar: str | None
 
 
 class Request:
@@ -86,6 +91,13 @@ class Settings:
     template_args: Mapping[str, Any] | None = None
     logprobs: int | None = None
     speculate: bool = True
+    json_schema: Grammar | None = None
+    regex: Grammar | None = None
+    grammar: Grammar | None = None
+
+    @property
+    def structure(self) -> Grammar | None:
+        return self.json_schema or self.regex or self.grammar
 
 
 def _stops(name: str, value: object) -> tuple[str, ...]:
@@ -106,6 +118,11 @@ def _bias(name: str, value: object, vocab_size: int) -> dict[int, float]:
         token: checks.number(f"{name}[{token}]", bias, -math.inf, _LARGE)
         for token, bias in zip(checks.token_ids(name, keys, vocab_size), value.values(), strict=True)
     }
+
+
+def _once(read: Callable[[str, object], Grammar]) -> Callable[[str, object], Grammar]:
+    """A batch's shared options are checked again with each item's own."""
+    return lambda name, value: value if isinstance(value, Grammar) else read(name, value)
 
 
 class OptionReader:
@@ -135,6 +152,9 @@ class OptionReader:
             "template_args": checks.variables,
             "logprobs": partial(checks.integer, low=0, high=vocab_size),
             "speculate": checks.boolean,
+            "json_schema": _once(grammars.from_schema),
+            "regex": _once(grammars.from_regex),
+            "grammar": _once(grammars.from_grammar),
         }
         stated = {
             name: generation.get(name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -157,4 +177,6 @@ class OptionReader:
         settings = Settings(**self._speculate | self.defaults | self.check(options))
         if settings.max_tokens is not None and settings.min_tokens > settings.max_tokens:
             raise ArgumentError(f"min_tokens ({settings.min_tokens}) is more than max_tokens ({settings.max_tokens})")
+        if len(given := [each.option for each in (settings.json_schema, settings.regex, settings.grammar) if each]) > 1:
+            raise ArgumentError(f"{' and '.join(given)} cannot be used together. Give one")
         return settings

@@ -175,7 +175,7 @@ def test_a_bad_row_fails_its_own_request_only(temperature):
     logits = torch.tensor([[0, 99], [math.nan, 0], [math.inf, 0], [0, 0], [99, -math.inf]], device=DEVICE)
     outcomes = sampling.answer(logits, [work(2), work(), work(bias={0: -math.inf, 1: -math.inf}), work()])
     assert [[choice.id for choice in outcome.choices] for outcome in outcomes] == [[1], [], [], [0]]
-    assert [str(outcome.error)[:14] for outcome in outcomes] == ["The model prod"] * 2 + ["logit_bias and", "None"]
+    assert [str(outcome.error)[:14] for outcome in outcomes] == ["The model prod"] * 2 + ["logit_bias, mi", "None"]
     assert outcomes[3].choices[0].top == [(0, 0)]
 
 

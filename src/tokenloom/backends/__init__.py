@@ -47,6 +47,9 @@ class Work:
     top: int | None = None
     raw: bool = False
     drafted: int = 0
+    allowed: bytes | None = (
+        None  # for each wanted row, equally many 32-bit words: a bit for each token that may be drawn
+    )
 
 
 @dataclass(slots=True)
@@ -77,7 +80,7 @@ def not_finite() -> GenerationError:
 
 
 def all_banned() -> GenerationError:
-    return GenerationError("logit_bias and min_tokens together rule out every token")
+    return GenerationError("logit_bias, min_tokens and any grammar together rule out every token")
 
 
 @dataclass(frozen=True)

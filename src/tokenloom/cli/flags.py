@@ -1,14 +1,13 @@
 """The flags that every command shares."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import click
 
-from tokenloom.checkpoint.files import read_text
 from tokenloom.loading import load
 from tokenloom.model import Model
+from tokenloom.text_files import read_user_text
 from tokenloom.units import parse_bytes
 
 
@@ -36,12 +35,18 @@ def _pairs(text: str) -> dict[str, str]:
     return found
 
 
-def _template(text: str) -> str:
+def file_or_text(text: str) -> str:
     if os.path.exists(text):
-        return read_text(Path(text))
-    if "{" not in text:
-        raise click.BadParameter(f"{text!r} is neither a file nor a Jinja template")
+        return read_user_text(text, "file")
+    if not {"{", ":"} & set(text):
+        raise click.BadParameter(f"there is no file {text!r}")
     return text
+
+
+def _template(text: str) -> str:
+    if "{" not in text and not os.path.exists(text):
+        raise click.BadParameter(f"{text!r} is neither a file nor a Jinja template")
+    return file_or_text(text)
 
 
 MODEL = click.Argument(["source"], metavar="MODEL")

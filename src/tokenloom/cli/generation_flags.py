@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from tokenloom.cli.flags import flag, switch
+from tokenloom.cli.flags import file_or_text, flag, switch
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -59,4 +59,7 @@ GENERATION_FLAGS = [
     flag("--template-args", _json_object, "JSON", "Variables for the chat template."),
     flag("--logprobs", int, "N", "List each token's probability, and the N likeliest."),
     switch("--speculate/--no-speculate", "Guess ahead where it saves time (the default). Same output."),
+    flag("--json-schema", lambda text: _json_object(file_or_text(text)), "FILE|JSON", "The reply fits this schema."),
+    flag("--regex", str, "PATTERN", "The whole reply matches this."),
+    flag("--grammar", file_or_text, "FILE|TEXT", "The reply fits this grammar, in GBNF or Lark."),
 ]

@@ -5,16 +5,21 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from tokenloom.backends import Choice, Outcome, Sampling, Work
 from tokenloom.engine.job import Job
 from tokenloom.engine.tokens import to_token
 from tokenloom.options import Settings
 from tokenloom.results import Completion, Piece, Timings, Token, Usage
+from tokenloom.structure.constraint import Constraint
 from tokenloom.text.codec import Codec
 from tokenloom.text.detokenizer import Detokenizer
 
 MAX_UNREAD = 32  # a stream this far ahead of its reader sits out steps. It also bounds a draft's length
+
+
+Constrain: TypeAlias = Callable[[Set[int], Set[int]], Constraint]  # from the end tokens and the banned ones
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class Extras:
 
 
 class GenerationJob(Job):
+    """Tokens that a grammar forces join `tokens` before they are generated. One step then draws them all."""
+
     def __init__(
         self,
         prompt: Sequence[int],
@@ -37,6 +44,7 @@ class GenerationJob(Job):
         window: int,
         streamed: bool,
         extras: Extras,
+        constrain: Constrain | None = None,
     ) -> None:
         super().__init__(prompt)
         self._settings = s = settings
@@ -74,8 +82,14 @@ class GenerationJob(Job):
         self._first_token_seconds = self._prefill_seconds = self._decode_seconds = 0.0
         self.pieces: deque[Piece] = deque()  # unread
         self.completion: Completion | None = None
+        banned = {id for id, bias in s.logit_bias.items() if bias == -math.inf}
+        self._constraint = constrain(self._end_ids, banned) if constrain else None
         if not self._limit:
             self._emit("", [], "length", None)
+        elif self._is_complete():
+            self._emit("", [], "stop", None)
+        elif self._constraint:
+            self._run_ahead(self._constraint)
 
     @property
     def end(self) -> int:
@@ -83,7 +97,7 @@ class GenerationJob(Job):
 
     @property
     def first_wanted(self) -> int:
-        return len(self.tokens) - 1
+        return self._prompt_tokens + self._generated - 1
 
     @property
     def paused(self) -> bool:
@@ -91,7 +105,7 @@ class GenerationJob(Job):
 
     @property
     def draft_room(self) -> int:
-        if not (self._settings.speculate and self._generated):  # drafts never delay the first token
+        if not (self._settings.speculate and self._generated) or self._constraint:  # drafts never delay the first token
             return 0
         left, unread = self._stretch_end - self._generated, MAX_UNREAD - len(self.pieces)
         return (left if left < unread else unread) - 1
@@ -99,6 +113,8 @@ class GenerationJob(Job):
     def describe(self, work: Work) -> None:
         work.sampling = self.sampling
         work.top = self._top
+        if self._constraint:
+            work.allowed = b"".join(map(self._constraint.mask, range(work.wanted)))
 
     def accept(self, outcome: Outcome, seconds: float) -> None:
         if self._generated:
@@ -110,9 +126,19 @@ class GenerationJob(Job):
             self._take(choice)
             if self.done:
                 return
+        if self._constraint:
+            self._run_ahead(self._constraint)
+
+    def _run_ahead(self, constraint: Constraint) -> None:
+        count = min(len(constraint.forced) - constraint.closed, self._stretch_end - self._generated - 1)
+        self.tokens.extend(list(constraint.forced)[len(self.tokens) - self.first_wanted - 1 : count])
+
+    def _is_complete(self) -> bool:
+        return self._constraint is not None and self._constraint.closed and not self._constraint.forced
 
     def _take(self, choice: Choice) -> None:
-        self.tokens.append(choice.id)
+        if len(self.tokens) == self._prompt_tokens + self._generated:
+            self.tokens.append(choice.id)
         self._generated += 1
         if self._generated == self._settings.min_tokens:
             self.sampling, self._stretch_end = self._sampling, self._limit
@@ -123,6 +149,8 @@ class GenerationJob(Job):
 
         if choice.id in self._end_ids:
             return self._emit(self._detokenizer.flush(), [choice.id], "stop", choice.id)
+        if self._constraint:
+            self._constraint.take(choice.id)
         data = self._codec.bytes[choice.id]
         # A special token can be a stop string even when it is not shown.
         if self._settings.skip_special_tokens and choice.id in self._codec.special_ids:
@@ -132,6 +160,8 @@ class GenerationJob(Job):
         text, stop = self._detokenizer.feed(data, may_stop=self._generated >= self._settings.min_tokens)
         if stop is not None:
             return self._emit(text, [choice.id], "stop", stop)
+        if self._constraint and self._is_complete():
+            return self._emit(text + self._detokenizer.flush(), [choice.id], "stop", None)
         if self._generated == self._limit:
             return self._emit(text + self._detokenizer.flush(), [choice.id], "length", None)
         return self._emit(text, [choice.id], None, None)
@@ -148,7 +178,7 @@ class GenerationJob(Job):
         cached = self.cached_tokens or 0
         return Completion(
             text="".join(self._texts),
-            token_ids=self.tokens[self._prompt_tokens :].tolist(),
+            token_ids=self.tokens[self._prompt_tokens :][: self._generated].tolist(),
             finish_reason=finish_reason,
             stopped_by=stopped_by,
             seed=self._settings.seed,

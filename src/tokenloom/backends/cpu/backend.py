@@ -68,7 +68,7 @@ class CpuStage:
         args = _rows_of(work)
         if work.raw or not work.wanted:
             return args
-        options = None
+        options, args["allowed"] = None, work.allowed
         if work.sampling and (options := work.sampling.prepared.get(self._vocab_size)) is None:
             options = work.sampling.prepared[self._vocab_size] = sampling.sampling_args(work.sampling, self._vocab_size)
         return args | sampling.answer_slots(work.wanted, options, work.top)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.backends import Choice, Outcome, Sampling, Step, Work, all_banned, not_finite
-from tokenloom.backends.torch.transfer import to_bytes, upload
+from tokenloom.backends.torch.transfer import from_bytes, to_bytes, upload
 
 CHUNK_LOGITS = 2**22  # sampled at once
 BYTES_PER_LOGIT = 64  # the most that sampling holds for each of them
@@ -71,6 +71,15 @@ def _adjusted(x: Tensor, s: Sampling, history: Sequence[int]) -> Tensor:
     return x
 
 
+def _masked(x: Tensor, row: _Row) -> Tensor:
+    if (allowed := row.work.allowed) is None:
+        return x
+    index = row.position - (row.work.start + row.work.count - row.work.wanted) - 1
+    mask = from_bytes(allowed, torch.uint8).view(row.work.wanted, -1)[index].to(x.device, non_blocking=True)
+    bits = mask[:, None] >> torch.arange(8, dtype=torch.uint8, device=x.device) & 1
+    return torch.where(bits.flatten()[: len(x)].bool(), x, -math.inf)
+
+
 def _survivors(logits: Tensor, samplings: Sequence[Sampling]) -> tuple[Tensor, Tensor]:
     """Ids, likeliest first, and their weights, which are 0 for those that the filters drop."""
     size = logits.shape[1]
@@ -100,9 +109,9 @@ def _race(ids: Tensor, weights: Tensor, streams: Sequence[int], draws: int) -> T
 
 def _draw(logits: Tensor, rows: Sequence[_Row], top: int) -> dict[str, Tensor]:
     samplings = [row.work.sampling for row in rows if row.work.sampling]
-    if any(s.bias or _is_penalised(s) for s in samplings):
+    if any(s.bias or _is_penalised(s) for s in samplings) or any(row.work.allowed for row in rows):
         triples = zip(logits, samplings, rows, strict=True)
-        logits = torch.stack([_adjusted(x, s, row.work.tokens[: row.position]) for x, s, row in triples])
+        logits = torch.stack([_adjusted(_masked(x, row), s, row.work.tokens[: row.position]) for x, s, row in triples])
     peak, best = logits.max(1, keepdim=True)
     if _is_greedy(samplings[0]):
         listing = {"from_ids": best, "from_logprobs": torch.zeros_like(peak)} if top else {}

@@ -1,0 +1,65 @@
+"""Compiles grammars against one model's vocabulary."""
+
+import threading
+from collections.abc import Collection, Set
+from functools import lru_cache, partial
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from tokenloom.errors import ArgumentError, GenerationError, TokenloomError
+from tokenloom.structure.constraint import Constraint, reason
+from tokenloom.structure.grammars import Grammar
+from tokenloom.text.codec import Codec
+
+_REMEMBERED = 16
+
+
+class _Vocabulary:
+    """As llguidance wants it. Its end token is one past the model's: each request has end tokens of its own."""
+
+    bos_token_id = None
+
+    def __init__(self, codec: Codec, size: int, end_ids: Set[int]) -> None:
+        self._codec = codec
+        self._special = {id for id in (*codec.special_ids, *end_ids) if id < size}
+        self.tokens = [codec.bytes[id] for id in range(size)] + [b"<the end>"]
+        self.eos_token_id = size
+        self.special_token_ids = [*self._special, size]
+        self._of_byte = {
+            data[0]: id for id, data in enumerate(self.tokens) if len(data) == 1 and id not in self._special
+        }
+
+    def __call__(self, data: bytes) -> list[int]:
+        """Forced text is split as the model saw it in training, or byte by byte if that would change it."""
+        try:
+            ids = self._codec.encode_continuation(data.decode(), self.eos_token_id)
+            if self._special.isdisjoint(ids) and b"".join(self.tokens[id] for id in ids) == data:
+                return ids
+        except (TokenloomError, UnicodeDecodeError):
+            pass
+        return [self._of_byte[byte] for byte in data] if set(data) <= self._of_byte.keys() else []
+
+
+def _compile(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
+    limits = LLParserLimits(verbose_errors=False)
+    return LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
+
+
+class Compiler:
+    """Any thread may use it."""
+
+    def __init__(self, codec: Codec, vocab_size: int, end_ids: Set[int]) -> None:
+        tokenizer = LLTokenizer(TokenizerWrapper(_Vocabulary(codec, vocab_size, end_ids)))
+        self._compiled = lru_cache(_REMEMBERED)(partial(_compile, tokenizer))
+        self._copying = threading.Lock()
+
+    def start(self, grammar: Grammar, end_ids: Collection[int], banned: Set[int]) -> Constraint:
+        compiled = self._compiled(grammar.lark)
+        with self._copying:
+            matcher = compiled.deep_copy()
+        try:
+            if not matcher.is_error():
+                return Constraint(matcher, end_ids, banned)
+        except GenerationError:
+            pass
+        raise ArgumentError(f"{grammar.option} cannot be used: {reason(matcher)}")

@@ -1,0 +1,92 @@
+"""From the options `json_schema`, `regex` and `grammar` to llguidance's Lark."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tokenloom import checks
+from tokenloom.errors import ArgumentError
+
+MAX_CHARACTERS = 200_000
+MAX_DEPTH = 64
+MAX_REFERENCES = 1000  # llguidance follows a chain of them on its stack
+# One way to space JSON: a model cannot get lost in whitespace, and more tokens are forced.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """`option` names it in errors."""
+
+    option: str
+    lark: str
+
+
+def _within_limit(name: str, text: str) -> str:
+    if len(text) > MAX_CHARACTERS:
+        raise ArgumentError(f"{name} has {len(text)} characters, over the limit of {MAX_CHARACTERS}")
+    return checks.text(name, text)
+
+
+def _check_shape(name: str, schema: object) -> None:
+    level, values, references = [schema], 0, 0
+    for _ in range(MAX_DEPTH + 1):
+        references += sum(isinstance(value, dict) and "$ref" in value for value in level)
+        nested = [value.values() if isinstance(value, dict) else value for value in level if _is_nested(value)]
+        if (values := values + sum(map(len, nested))) > MAX_CHARACTERS or references > MAX_REFERENCES:
+            raise ArgumentError(f"{name} is over the limit of {MAX_CHARACTERS} characters or {MAX_REFERENCES} $refs")
+        if not (level := [item for items in nested for item in items]):
+            return
+    raise ArgumentError(f"{name} is nested more than {MAX_DEPTH} deep")
+
+
+def _is_nested(value: object) -> bool:
+    return isinstance(value, dict | list | tuple)
+
+
+def _of_pydantic(model: Any) -> dict[str, Any]:
+    """Pydantic leaves objects open and then drops what it does not know, so further keys would only waste tokens."""
+    schema: dict[str, Any] = model.model_json_schema()
+    for each in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in each:
+            each.setdefault("additionalProperties", False)
+    return schema
+
+
+def json_rule(name: str, schema: object) -> str:
+    """The right-hand side of a Lark rule that matches the schema's values."""
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        try:
+            schema = _of_pydantic(schema)
+        except Exception as error:
+            raise ArgumentError(f"{name} is a model that has no JSON schema: {error}") from None
+    if not isinstance(schema, Mapping):
+        checks.refuse(name, schema, "a JSON schema as a dict, or a Pydantic model's class")
+    _check_shape(name, schema := dict(schema))
+    try:
+        text = json.dumps({"x-guidance": _SPACING} | schema, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"{name} is not JSON: {error}") from None
+    return f"%json {_within_limit(name, text)}"
+
+
+def from_schema(name: str, schema: object) -> Grammar:
+    return Grammar(name, f"start: {json_rule(name, schema)}")
+
+
+def from_regex(name: str, pattern: object) -> Grammar:
+    from llguidance import regex_to_lark
+
+    text = _within_limit(name, checks.text(name, pattern))
+    return Grammar(name, f"start: /{regex_to_lark(text, 'dw')}/" if text else 'start: ""')
+
+
+def from_grammar(name: str, grammar: object) -> Grammar:
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    text = _within_limit(name, checks.text(name, grammar)).removeprefix("\ufeff").replace("\r\n", "\n")
+    try:
+        return Grammar(name, any_to_lark(text))
+    except Exception as error:  # the converter raises plain Exceptions, and RecursionError
+        raise ArgumentError(f"{name} is neither Lark with a start rule, nor valid GBNF: {str(error)[:300]}") from None

@@ -1,0 +1,230 @@
+"""Structured output, checked by jsonschema, re and Pydantic."""
+
+import dataclasses
+import datetime
+import enum
+import json
+import math
+import re
+import subprocess
+import sys
+from typing import Annotated, Literal
+
+import jsonschema
+import numpy as np
+import pydantic
+import pytest
+from support import toys
+from support.steps import assert_idle, limit_steps, spy
+
+import tokenloom
+from benchmarks.accuracy import log_softmax
+from benchmarks.structured import SCHEMAS
+from tokenloom import ArgumentError, Request
+
+PROMPT = toys.random_ids(9)
+SENTENCE = "the quick brown fox jumps over the lazy dog"
+FORCED = f"[ab] {SENTENCE} [0-9]{{3}} {SENTENCE}"
+EVERYWHERE = pytest.mark.backends("native", "torch", "transformers")
+
+
+def untimed(completion):
+    return dataclasses.replace(completion, timings=None, usage=None)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_random_model_writes_only_what_the_schemas_allow(toy, name):
+    requests = [Request(PROMPT, json_schema=schema) for schema in SCHEMAS.values()] * 3
+    model = tokenloom.load(toy(name))
+    quote = {id: 3 for id in range(toys.VOCAB_SIZE) if model.decode([id]) in '"]}'}
+    replies = model.generate_many(requests, max_tokens=300, seed=0, logit_bias=quote)
+    finished = [(r.text, each) for r, each in zip(replies, requests, strict=True) if r.finish_reason == "stop"]
+    assert len(finished) > 0.8 * len(requests)
+    for text, request in finished:
+        jsonschema.validate(json.loads(text), request.options["json_schema"])
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    TEAL = "téal"
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+    lives: int = pydantic.Field(ge=1, le=9)
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+    colour: Colour | None
+
+
+class Owner(pydantic.BaseModel):
+    born: datetime.date
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+
+
+def test_a_pydantic_model(model):
+    for reply in model.generate_many([PROMPT] * 8, json_schema=Owner, seed=0):
+        assert Owner.model_validate_json(reply.text).model_dump(mode="json") == json.loads(reply.text)
+
+
+@EVERYWHERE
+@pytest.mark.parametrize(
+    ("options", "pattern"),
+    [
+        ({"regex": r"\d{3}/[a-c]+\.(é|😊)"}, r"[0-9]{3}/[a-c]+\.(é|😊)"),
+        ({"regex": "a\nb</s> <s>[yz]"}, "a\nb</s> <s>[yz]"),
+        ({"regex": "^(yes|no)$"}, "yes|no"),
+        ({"regex": ""}, ""),
+        ({"grammar": '\ufeff# pairs\r\nroot ::= "(" root ")" | [xy]\r\n'}, r"\(*[xy]\)*"),
+        ({"grammar": 'start: N ("+" N)~1..3\nN: /[1-9]/'}, r"[1-9](\+[1-9]){1,3}"),
+    ],
+)
+def test_regexes_and_grammars(model, options, pattern):
+    for reply in model.generate_many([PROMPT] * 4, seed=0, **options):
+        assert reply.finish_reason == "stop"
+        assert re.fullmatch(pattern, reply.text)
+    assert_idle(model)
+
+
+@EVERYWHERE
+def test_forced_tokens_go_through_in_one_step_with_their_own_probabilities(model):
+    steps = spy(model)
+    reply = model.generate(PROMPT, regex=FORCED, seed=0, logprobs=3)
+    assert re.fullmatch(FORCED, reply.text)
+    assert len(steps) <= 7 < 20 <= len(reply.token_ids)
+    assert reply.token_ids[1:8] == model.encode(f"a {SENTENCE}", add_special_tokens=False)[1:8]
+    expected = log_softmax(model.logits(PROMPT + reply.token_ids))[np.arange(8, 8 + len(reply.tokens)), reply.token_ids]
+    np.testing.assert_allclose([token.logprob for token in reply.tokens], expected, atol=1e-3)
+    assert [(each.id, each.logprob) for each in reply.tokens[3].sampled_from] == [(reply.token_ids[3], 0)]
+
+
+def test_the_sampler_draws_from_the_allowed_tokens_in_proportion(model):
+    (token,) = model.generate(PROMPT, regex="[XYZ]", logprobs=9).tokens
+    ids = [id for id in range(toys.VOCAB_SIZE) if model._codec.bytes[id] in (b"X", b"Y", b"Z")]
+    expected = dict(zip(ids, log_softmax(model.logits(PROMPT)[-1, ids]), strict=True))
+    assert {each.id: each.logprob for each in token.sampled_from} == pytest.approx(expected, abs=1e-5)
+
+
+def test_same_bits_however_it_is_batched_chunked_or_preempted(toy, model, monkeypatch):
+    options = {"regex": FORCED, "logprobs": 2, "min_tokens": 6, "repetition_penalty": 1.3}
+    prompts = [toys.random_ids(5 + 4 * i, i) for i in range(6)]
+    alone = [untimed(model.generate(prompt, seed=i, **options)) for i, prompt in enumerate(prompts)]
+    limit_steps(monkeypatch, 5)
+    cramped = tokenloom.load(toy("llama"), cache_bytes=30_000)
+    assert [untimed(reply) for reply in cramped.generate_many(prompts, seed=0, **options)] == alone
+    assert_idle(cramped)
+
+
+def test_limits_and_stops_fall_inside_forced_text(model):
+    whole = model.generate(PROMPT, regex=FORCED, seed=0)
+    for count in range(len(whole.token_ids) + 1):
+        pieces = list(model.stream(PROMPT, regex=FORCED, seed=0, max_tokens=count))
+        assert pieces[-1].completion.token_ids == whole.token_ids[:count]
+        assert pieces[-1].completion.finish_reason == ("stop" if count == len(whole.token_ids) else "length")
+    stopped = model.generate(PROMPT, regex=FORCED, seed=0, stop="fox")
+    assert (stopped.text, stopped.stopped_by) == (whole.text.partition("fox")[0], "fox")
+    assert stopped.token_ids == whole.token_ids[: stopped.usage.completion_tokens]
+
+
+def test_end_tokens_come_only_where_the_grammar_may_end(model):
+    def reply(**options):
+        found = model.generate(PROMPT, regex="X{3,6}", **{"logit_bias": {2: 99, 0: 99}, "temperature": 0} | options)
+        return found.text, found.stopped_by
+
+    assert reply() == ("XXX", 2)
+    assert reply(min_tokens=5) == ("XXXXX", 2)
+    assert reply(ignore_eos=True) == ("XXXXXX", None)
+    assert reply(ignore_eos=True, stop_ids=[0]) == ("XXX", 0)
+    with pytest.raises(tokenloom.GenerationError, match="rule out every token"):
+        reply(logit_bias=dict.fromkeys(range(3, toys.VOCAB_SIZE), -math.inf))
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth else {}
+
+
+def chain(length):
+    links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
+
+
+CYCLE = {}
+CYCLE["items"] = [CYCLE, CYCLE]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema cannot be used.*minimum"),
+        ({"json_schema": {"type": "words"}}, "words"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"$ref": "other.json"}}, "json_schema cannot be used"),
+        ({"json_schema": {"const": math.nan}}, "not JSON"),
+        ({"json_schema": {"const": {1}}}, "not JSON"),
+        ({"json_schema": {"const": "\ud800"}}, "lone surrogate"),
+        ({"json_schema": {"title": "x" * 200_000}}, "over the limit of 200000"),
+        ({"json_schema": nested(65)}, "more than 64 deep"),
+        ({"json_schema": chain(1000)}, r"1000 \$refs"),
+        ({"json_schema": CYCLE}, "over the limit"),
+        ({"json_schema": int}, "a Pydantic model's class"),
+        ({"regex": "(a"}, "regex cannot be used.*unclosed"),
+        ({"regex": r"(a)\1"}, "backreferences"),
+        ({"regex": "[^\\s\\S]"}, "regex cannot be used"),
+        ({"regex": 5}, "regex must be a string"),
+        ({"grammar": "root ::= missing"}, "missing"),
+        ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": "root ::= " + "(" * 5000}, "nor valid GBNF"),
+        ({"grammar": ""}, "grammar"),
+        ({"regex": "a", "json_schema": {}}, "json_schema and regex cannot be used together"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused_at_once(model, options, message):
+    with pytest.raises(ArgumentError, match=message):
+        model.stream(PROMPT, **options)
+
+
+def test_deep_grammars_do_not_overflow_a_threads_stack(toy, tmp_path):
+    def rules(name, body):
+        return (
+            f"start: {name}0\n"
+            + "".join(f"{name}{i}: {body.format(i + 1)}\n" for i in range(9000))
+            + f'{name}9000: "a"'
+        )
+
+    cases = [
+        {"json_schema": chain(998)},
+        {"json_schema": nested(63)},
+        {"regex": "(" * 40_000 + "a" + ")" * 40_000},
+        {"regex": "a" + "?" * 90_000},
+        {"regex": "a?" * 90_000},
+        {"grammar": "start: " + "(" * 40_000 + '"a"' + ")" * 40_000},
+        {"grammar": "start: %json " + json.dumps(chain(4000))},
+        {"grammar": rules("r", 'r{} "b"')},
+        {"grammar": rules("T", 'T{} "b"')},
+    ]
+    (tmp_path / "cases").write_text(json.dumps(cases))
+    script = """
+import concurrent.futures, json, sys, tokenloom
+model = tokenloom.load(sys.argv[1])
+for case in json.load(open(sys.argv[2])):
+    error = concurrent.futures.ThreadPoolExecutor().submit(model.generate, [5], max_tokens=3, **case).exception()
+    print(error is None or isinstance(error, tokenloom.TokenloomError), flush=True)
+"""
+    run = subprocess.run(
+        [sys.executable, "-c", script, toy("llama"), tmp_path / "cases"], capture_output=True, text=True
+    )
+    assert run.stdout.split() == ["True"] * len(cases), run.stderr
+
+
+def test_the_flags(toy, tmp_path):
+    def run(*flags):
+        command = [sys.executable, "-m", "tokenloom", "generate", toy("llama"), "Hi", *flags]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    (tmp_path / "schema.json").write_text('{\r\n"const": {"a": 1}}', "utf-16")
+    assert run("--json-schema", tmp_path / "schema.json").stdout.strip() == '{"a": 1}'
+    assert run("--grammar", 'root ::= "yes"').stdout.strip() == run("--regex", "yes").stdout.strip() == "yes"
+    missing = run("--grammar", "absent.gbnf")
+    assert (missing.returncode, "there is no file 'absent.gbnf'" in missing.stderr) == (2, True)
