@@ -1,12 +1,27 @@
 """Iterators over a generation's pieces."""
 
 import contextlib
+from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.generation import GenerationJob
 from tokenloom.results import Piece
+
+
+async def until(engine: Engine, ready: Callable[[], bool]) -> None:
+    """Returns once `ready()`, which is asked after every step. Another thread runs the steps."""
+    import asyncio
+
+    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake() -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(woken.set)
+
+    engine.watch(ready, wake)
+    await woken.wait()
 
 
 class _Reader:
@@ -71,17 +86,8 @@ class AsyncStream(_Reader):
         return self
 
     async def __anext__(self) -> Piece:
-        import asyncio
-
-        loop, woken = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(woken.set)
-
         try:
-            self._engine.watch(self._ready, wake)
-            await woken.wait()
+            await until(self._engine, self._ready)
             piece = self._take()
         except BaseException:
             self.close()

@@ -14,11 +14,12 @@ from tokenloom.cli.generate import generate
 from tokenloom.cli.info import info
 from tokenloom.cli.perplexity import perplexity
 from tokenloom.cli.quantize import quantize
+from tokenloom.cli.serve import serve
 from tokenloom.cli.terminal import note
 from tokenloom.errors import GenerationError, TokenloomError
 
 commands = click.Group(
-    commands=[generate, chat, info, quantize, perplexity, bench, cache],
+    commands=[generate, chat, serve, info, quantize, perplexity, bench, cache],
     help="""Run language models.
 
     \b

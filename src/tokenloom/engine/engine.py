@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cache
+from typing import NamedTuple
 
 from tokenloom.backends import Backend, Outcome, States, Work
 from tokenloom.engine.draft_model import DraftModel
@@ -17,6 +18,13 @@ from tokenloom.engine.speculation import Speculator
 from tokenloom.errors import GenerationError, TokenloomError
 
 _IDLE_SECONDS = 0.5  # how long the thread that drives for async readers outlives them
+
+
+class Census(NamedTuple):
+    running: int
+    waiting: int
+    pages: int
+    held_pages: int
 
 
 class Engine:
@@ -32,6 +40,7 @@ class Engine:
         self._states = states
         self.scheduler = Scheduler(backend.limits, backend.copy_page, states)
         self.speculator = Speculator(backend, draft_model)
+        self.prompt_chunk: int | None = None  # the most prompt tokens in a step that also decodes
         self._lock = threading.RLock()
         self._sleepers: list[queue.SimpleQueue[None]] = []  # threads that wait for the driver's step to end
         self._driver: int | None = None
@@ -103,6 +112,14 @@ class Engine:
                 self._background = bell
             elif self._background.empty():
                 self._background.put(None)
+
+    def census(self) -> Census:
+        """Never waits, so it may be a step out of date."""
+        self._tidy_if_idle()
+        with self._lock:
+            running = [job.lease is not None for job in list(self._jobs) if not job.done]
+        pages = self._limits.pages
+        return Census(sum(running), len(running) - sum(running), pages, pages - self.scheduler.table.available)
 
     def close(self) -> None:
         """Fails every open request and lets go of the back end, after any step that is running."""
@@ -205,7 +222,7 @@ class Engine:
         if self._backend is None:
             return
         self._consistent = False
-        jobs, batch = self.scheduler.plan()
+        jobs, batch = self.scheduler.plan(self.prompt_chunk)
         self._consistent = True
         if not jobs:
             return

@@ -65,7 +65,8 @@ class Scheduler:
         self._running.append(job)
         return True
 
-    def plan(self) -> tuple[list[Job], list[Work]]:
+    def plan(self, prompt_chunk: int | None = None) -> tuple[list[Job], list[Work]]:
+        """A step that decodes takes at most `prompt_chunk` tokens of prompts."""
         jobs: list[Job] = []
         batch: list[Work] = []
         reading: list[Job] = []
@@ -89,6 +90,8 @@ class Scheduler:
                 batch.append(work)
                 tokens, rows = tokens - 1, rows - 1
         if reading or self._waiting:
+            if jobs and prompt_chunk:
+                tokens = min(tokens, prompt_chunk)
             self._plan_prompts(jobs, batch, deque(reading), tokens, rows)
         return jobs, batch
 

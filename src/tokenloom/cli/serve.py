@@ -1,0 +1,48 @@
+"""`tokenloom serve`."""
+
+import os
+from importlib.util import find_spec
+from typing import Any
+
+import click
+
+from tokenloom.cli.flags import LOAD_FLAGS, MODEL, flag, given, load_from
+from tokenloom.cli.terminal import note, write
+from tokenloom.errors import TokenloomError
+
+_SECONDS = click.FloatRange(0, 86_400, min_open=True)
+SERVER_FLAGS = [
+    flag("--host", str, "ADDRESS", "Where to listen: 127.0.0.1 unless set."),
+    flag("--port", click.IntRange(0, 65535), "N", "8000 unless set. 0 picks a free one."),
+    flag("--api-key", str, "KEY", "Clients must send it. Or set TOKENLOOM_API_KEY.", envvar="TOKENLOOM_API_KEY"),
+    flag("--served-name", str, "NAME", "The model's name. If it is set, requests for other names are refused."),
+    flag("--allow-origin", str, "ORIGIN", "A site whose pages may call the server, or *. Repeatable.", multiple=True),
+    flag("--allow-host", str, "NAME", "Another name that clients reach it by, or *. Repeatable.", multiple=True),
+    flag("--max-requests", click.IntRange(1), "N", "Requests running or waiting: 256 unless set. More get a 429."),
+    flag("--prompt-chunk", click.IntRange(1), "N", "Prompt tokens in a step while others decode: 128 unless set."),
+    flag(
+        "--client-timeout", _SECONDS, "SECONDS", "For a client to send a request, or to go on reading: 30 unless set."
+    ),
+    flag("--drain-timeout", _SECONDS, "SECONDS", "For open requests to finish after SIGTERM: 30 unless set."),
+]
+
+
+@click.command(params=[MODEL, *SERVER_FLAGS, *LOAD_FLAGS])
+def serve(**values: Any) -> None:
+    """Serve the OpenAI API, and a page to try the model in.
+
+    \b
+    tokenloom serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8000
+    """
+    if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if not find_spec(name)]:
+        raise TokenloomError(f"The server needs {', '.join(missing)}. Run: pip install 'tokenloom[server]'")
+    from tokenloom.server.config import ServerConfig
+    from tokenloom.server.listener import listen, run, url_of
+
+    config = ServerConfig(**given(SERVER_FLAGS, values))
+    source = values["source"]
+    name = config.served_name or (os.path.basename(os.path.abspath(source)) if os.path.exists(source) else source)
+    if warning := config.warning():
+        note(f"Warning: {warning}")
+    with listen(config) as socket, load_from(values) as model:
+        run(model, name, config, socket, lambda: write(f"Serving {name} at {url_of(socket)}\n"))

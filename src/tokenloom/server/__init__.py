@@ -1,0 +1,1 @@
+"""The OpenAI API over HTTP. It needs the `server` extra."""

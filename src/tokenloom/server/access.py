@@ -1,0 +1,77 @@
+"""Who may call the server: the Host and Origin headers, and the API key."""
+
+import hmac
+import re
+
+from fastapi import Response
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tokenloom.server.config import ServerConfig, is_loopback
+from tokenloom.server.errors import ApiError
+from tokenloom.server.wire import error_response
+
+
+class Guard:
+    """Stands before the whole app, so that no route can be left open by mistake."""
+
+    def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
+        self._app = app
+        self._key = config.api_key
+        self._origins = {origin.lower() for origin in config.allow_origin}
+        self._hosts = {host.lower() for host in config.allow_host}
+        self._any_host = "*" in self._hosts or not (self._hosts or is_loopback(config.host))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, app = Headers(scope=scope), self._app
+        try:
+            self._check_host(headers.get("host", "").lower())
+            if origin := self._foreign_origin(headers):
+                send = _sharing_with(origin, send)
+            if origin and scope["method"] == "OPTIONS":
+                app = _preflight(headers)
+            elif not (scope["path"] in ("/", "/health") or scope["path"].startswith("/page/")):
+                self._check_key(headers.get("authorization", ""))
+        except ApiError as error:
+            app = error_response(error)
+        await app(scope, receive, send)
+
+    def _check_host(self, host: str) -> None:
+        """A site can point its own name at 127.0.0.1, and its pages then count as the same origin."""
+        name = re.sub(r":\d+$", "", host)
+        if not (self._any_host or name in self._hosts or is_loopback(name.strip("[]"))):
+            raise ApiError(403, f"The host {name!r:.100} is not allowed. Start the server with --allow-host for it")
+
+    def _foreign_origin(self, headers: Headers) -> str | None:
+        origin, host = headers.get("origin"), headers.get("host", "").lower()
+        if origin is None or origin.lower() in (f"http://{host}", f"https://{host}"):
+            return None
+        if self._origins.isdisjoint(("*", origin.lower())):
+            raise ApiError(403, f"Pages from {origin!r:.100} are not allowed. Start the server with --allow-origin")
+        return origin
+
+    def _check_key(self, authorization: str) -> None:
+        if self._key is None:
+            return
+        scheme, _, key = authorization.partition(" ")
+        if not hmac.compare_digest(key.strip().encode(), self._key.encode()) or scheme.lower() != "bearer":
+            message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY"
+            raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+
+
+def _preflight(asked: Headers) -> Response:
+    allowed = {
+        "Access-Control-Allow-Methods": "GET, POST",
+        "Access-Control-Allow-Headers": asked.get("access-control-request-headers", ""),
+        "Access-Control-Max-Age": "600",
+    }
+    return Response(status_code=204, headers=allowed)
+
+
+def _sharing_with(origin: str, send: Send) -> Send:
+    async def sharing(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            MutableHeaders(scope=message).update({"Access-Control-Allow-Origin": origin, "Vary": "Origin"})
+        await send(message)
+
+    return sharing

@@ -1,0 +1,50 @@
+"""The server's settings and limits. docs/server.md describes each."""
+
+import ipaddress
+import re
+from dataclasses import dataclass, field
+
+from tokenloom import checks
+from tokenloom.errors import ArgumentError
+
+MAX_BODY_BYTES = 4 * 2**20
+MAX_NESTING = 64
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_LISTED_TOKENS = 2**20
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    served_name: str | None = None
+    allow_origin: tuple[str, ...] = ()
+    allow_host: tuple[str, ...] = ()
+    max_requests: int = 256
+    prompt_chunk: int = 128
+    client_timeout: float = 30
+    drain_timeout: float = 30
+
+    def __post_init__(self) -> None:
+        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
+            raise ArgumentError("--api-key must be one or more ASCII letters, digits and punctuation marks")
+        for origin in self.allow_origin:
+            if not re.fullmatch(r"\*|[a-zA-Z][\w+.-]*://[^/\s*]+", origin):
+                checks.refuse("--allow-origin", origin, "* or an origin with no path, such as https://example.com")
+        for host in self.allow_host:
+            if not re.fullmatch(r"\*|[\w.-]+|\[[\da-fA-F:.]+\]", host):
+                checks.refuse("--allow-host", host, "* or a host's name with no port, such as example.com")
+
+    def warning(self) -> str | None:
+        if self.api_key or is_loopback(self.host):
+            return None
+        return f"anyone who can reach this machine at {self.host!r} can use the model. Set --api-key"

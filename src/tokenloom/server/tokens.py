@@ -1,0 +1,27 @@
+"""/tokenize and /detokenize."""
+
+from typing import Any
+
+from tokenloom import checks
+from tokenloom.server.fields import Fields
+from tokenloom.server.messages import read_messages
+from tokenloom.server.options import read_template_args
+from tokenloom.server.service import Service
+
+
+def tokenize(service: Service, fields: Fields) -> dict[str, Any]:
+    text = fields.get("prompt", checks.text)
+    if (text is None) == (fields.get("messages") is None):
+        fields.refuse("prompt", "or messages is required, but not both")
+    prompt = read_messages(fields) if text is None else text
+    options = {"add_special_tokens": fields.get("add_special_tokens", checks.boolean), **read_template_args(fields)}
+    fields.finish()
+    ids = service.model.encode(prompt, **options)
+    return {"tokens": ids, "count": len(ids)}
+
+
+def detokenize(service: Service, fields: Fields) -> dict[str, Any]:
+    ids = fields.need("tokens", checks.token_ids, service.model.info.vocab_size)
+    skip = fields.flag("skip_special_tokens")
+    fields.finish()
+    return {"prompt": service.model.decode(ids, skip_special_tokens=skip)}
