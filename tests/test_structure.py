@@ -150,6 +150,11 @@ def chain(length):
     return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
 
 
+def rules(name, count):
+    links = "".join(f'{name}{i}: {name}{i + 1} "b"\n' for i in range(count))
+    return f'start: {name}0\n{links}{name}{count}: "a"'
+
+
 CYCLE = {}
 CYCLE["items"] = [CYCLE, CYCLE]
 
@@ -166,7 +171,12 @@ CYCLE["items"] = [CYCLE, CYCLE]
         ({"json_schema": {"const": "\ud800"}}, "lone surrogate"),
         ({"json_schema": {"title": "x" * 200_000}}, "over the limit of 200000"),
         ({"json_schema": nested(65)}, "more than 64 deep"),
-        ({"json_schema": chain(1000)}, r"1000 \$refs"),
+        ({"json_schema": chain(4000)}, "go too deep"),
+        ({"grammar": rules("r", 9000)}, "go too deep"),
+        ({"grammar": rules("T", 9000)}, "go too deep"),
+        ({"regex": "a?" * 90_000}, "more than 3 seconds or 1 GB"),
+        ({"regex": "(" * 2000 + "a" + ")" * 2000}, "regex cannot be used"),
+        ({"grammar": "start: " + "(" * 2000 + '"a"' + ")" * 2000}, "too deeply nested"),
         ({"json_schema": CYCLE}, "over the limit"),
         ({"json_schema": int}, "a Pydantic model's class"),
         ({"regex": "(a"}, "regex cannot be used.*unclosed"),
@@ -185,37 +195,11 @@ def test_what_cannot_be_followed_is_refused_at_once(model, options, message):
         model.stream(PROMPT, **options)
 
 
-def test_deep_grammars_do_not_overflow_a_threads_stack(toy, tmp_path):
-    def rules(name, body):
-        return (
-            f"start: {name}0\n"
-            + "".join(f"{name}{i}: {body.format(i + 1)}\n" for i in range(9000))
-            + f'{name}9000: "a"'
-        )
-
-    cases = [
-        {"json_schema": chain(998)},
-        {"json_schema": nested(63)},
-        {"regex": "(" * 40_000 + "a" + ")" * 40_000},
-        {"regex": "a" + "?" * 90_000},
-        {"regex": "a?" * 90_000},
-        {"grammar": "start: " + "(" * 40_000 + '"a"' + ")" * 40_000},
-        {"grammar": "start: %json " + json.dumps(chain(4000))},
-        {"grammar": rules("r", 'r{} "b"')},
-        {"grammar": rules("T", 'T{} "b"')},
-    ]
-    (tmp_path / "cases").write_text(json.dumps(cases))
-    script = """
-import concurrent.futures, json, sys, tokenloom
-model = tokenloom.load(sys.argv[1])
-for case in json.load(open(sys.argv[2])):
-    error = concurrent.futures.ThreadPoolExecutor().submit(model.generate, [5], max_tokens=3, **case).exception()
-    print(error is None or isinstance(error, tokenloom.TokenloomError), flush=True)
-"""
-    run = subprocess.run(
-        [sys.executable, "-c", script, toy("llama"), tmp_path / "cases"], capture_output=True, text=True
-    )
-    assert run.stdout.split() == ["True"] * len(cases), run.stderr
+def test_long_and_deep_ones_within_the_limits_work(model):
+    names = [f"name {i}" for i in range(2000)]
+    assert json.loads(model.generate(PROMPT, json_schema={"enum": names}).text) in names
+    assert model.generate(PROMPT, json_schema=chain(150)).text == "null"
+    assert model.generate(PROMPT, grammar=rules("r", 400)).text == "a" + "b" * 400
 
 
 def test_the_flags(toy, tmp_path):

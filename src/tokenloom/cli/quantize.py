@@ -18,7 +18,7 @@ _FLAGS = [
     click.Option(["--act-order/--no-act-order"], default=None, help="Round the busiest inputs first. On unless set."),
     flag("--target-bits", float, "BITS", "Choose each layer's bits for this average, such as 3.5."),
     flag("--calibration", str, "FILE", "Text or JSON Lines. Unless set, the model writes its own."),
-    flag("--samples", int, "N", "Calibration windows: 96 from a file or 48 of its own, unless set."),
+    flag("--samples", int, "N", "Calibration windows: 48 unless set."),
     flag("--sample-length", int, "N", "Tokens in each: 512 unless set, or what the window holds."),
     flag("--seed", int, "N", "Chooses the calibration windows. 0 unless set."),
     flag("--device", str, "cpu|cuda:N|auto", "cpu unless set."),

@@ -11,7 +11,7 @@ from tokenloom.errors import ArgumentError
 from tokenloom.quantizer.grids import BITS, Grid
 
 GROUP_SIZES = (128, 64, 32)
-_FILE_SAMPLES, _WRITTEN_SAMPLES, _SAMPLE_LENGTH = 96, 48, 512
+_SAMPLES, _SAMPLE_LENGTH = 48, 512
 _MAX_SAMPLES = 2**16
 _ONLY_GPTQ = ("act_order", "target_bits", "calibration", "samples", "sample_length", "seed")
 
@@ -71,7 +71,7 @@ def read_settings(**options: Any) -> Settings:
     target, length = given.get("target_bits"), given.get("sample_length")
     if target is not None:
         target = checks.number("target_bits", target, min(BITS), max(BITS))
-    samples = given.get("samples", _FILE_SAMPLES if "calibration" in given else _WRITTEN_SAMPLES)
+    samples = given.get("samples", _SAMPLES)
     return Settings(
         method=method,
         bits=_bits(given.get("bits"), target),

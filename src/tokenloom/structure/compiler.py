@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from tokenloom.errors import ArgumentError, GenerationError, TokenloomError
 from tokenloom.structure.constraint import Constraint, reason
 from tokenloom.structure.grammars import Grammar
+from tokenloom.structure.trial import check_cost
 from tokenloom.text.codec import Codec
 
 _REMEMBERED = 16
@@ -40,9 +41,10 @@ class _Vocabulary:
         return [self._of_byte[byte] for byte in data] if set(data) <= self._of_byte.keys() else []
 
 
-def _compile(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
+def _compile(tokenizer: LLTokenizer, grammar: Grammar) -> LLMatcher:
+    check_cost(grammar)
     limits = LLParserLimits(verbose_errors=False)
-    return LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
+    return LLMatcher(tokenizer, LLMatcher.grammar_from_lark(grammar.lark), log_level=0, limits=limits)
 
 
 class Compiler:
@@ -54,7 +56,7 @@ class Compiler:
         self._copying = threading.Lock()
 
     def start(self, grammar: Grammar, end_ids: Collection[int], banned: Set[int]) -> Constraint:
-        compiled = self._compiled(grammar.lark)
+        compiled = self._compiled(grammar)
         with self._copying:
             matcher = compiled.deep_copy()
         try:

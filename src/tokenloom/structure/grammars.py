@@ -10,7 +10,6 @@ from tokenloom.errors import ArgumentError
 
 MAX_CHARACTERS = 200_000
 MAX_DEPTH = 64
-MAX_REFERENCES = 1000  # llguidance follows a chain of them on its stack
 # One way to space JSON: a model cannot get lost in whitespace, and more tokens are forced.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -30,12 +29,11 @@ def _within_limit(name: str, text: str) -> str:
 
 
 def _check_shape(name: str, schema: object) -> None:
-    level, values, references = [schema], 0, 0
+    level, values = [schema], 0
     for _ in range(MAX_DEPTH + 1):
-        references += sum(isinstance(value, dict) and "$ref" in value for value in level)
         nested = [value.values() if isinstance(value, dict) else value for value in level if _is_nested(value)]
-        if (values := values + sum(map(len, nested))) > MAX_CHARACTERS or references > MAX_REFERENCES:
-            raise ArgumentError(f"{name} is over the limit of {MAX_CHARACTERS} characters or {MAX_REFERENCES} $refs")
+        if (values := values + sum(map(len, nested))) > MAX_CHARACTERS:
+            raise ArgumentError(f"{name} is over the limit of {MAX_CHARACTERS} characters")
         if not (level := [item for items in nested for item in items]):
             return
     raise ArgumentError(f"{name} is nested more than {MAX_DEPTH} deep")

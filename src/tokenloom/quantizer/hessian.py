@@ -1,0 +1,56 @@
+"""The second moments of a matrix's inputs, which say what an error in its weights costs."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tokenloom.quantizer.layers import check_finite
+
+_BAND = 256
+_DAMPING = 0.01  # of each channel's own moment
+_FLOOR = 0.01  # of the median one. It gives a dead channel plain rounding
+
+
+def add_moments(moments: Tensor, x: Tensor) -> None:
+    """Adds x' x on and above the diagonal, which is all that `Hessian.of` reads."""
+    for first in range(0, x.shape[1], _BAND):
+        moments[first : first + _BAND, first:].addmm_(x[:, first : first + _BAND].T, x[:, first:])
+
+
+@dataclass(frozen=True)
+class Hessian:
+    """`factor` is upper triangular, and times its own transpose is `matrix` with its channels taken in `order`."""
+
+    matrix: Tensor
+    order: Tensor
+    factor: Tensor
+    unit: float  # the moments were divided by this
+
+    @classmethod
+    def of(cls, moments: Tensor, act_order: bool) -> "Hessian":
+        """Damped until it is positive definite, however few or alike the inputs were."""
+        energy = check_finite(moments, "activations on the calibration text").diagonal()
+        unit = float(energy[energy > 0].median()) if energy.max() > 0 else 1.0
+        matrix = moments.triu().div_(unit)
+        matrix += matrix.triu(1).T
+        damping = _DAMPING * matrix.diagonal() + _FLOOR
+        order = energy.argsort(descending=True, stable=True) if act_order else torch.arange(len(energy))
+        order = order.to(moments.device)
+        while True:
+            matrix.diagonal().add_(damping)
+            lower, failed = torch.linalg.cholesky_ex(matrix[order.flip(0)[:, None], order.flip(0)])
+            if not failed:
+                return cls(matrix, order, lower.flip(0, 1), unit)
+            damping = check_finite(10 * damping, "activations on the calibration text")
+
+    @property
+    def costs(self) -> Tensor:
+        """Of a unit error in each channel, once the channels after it have made up for what they can."""
+        return self.factor.diagonal().square()[self.order.argsort()]
+
+    def solve(self, products: Tensor) -> Tensor:
+        """The least-squares fit [channels, n], from the inputs' products with its targets."""
+        half = torch.linalg.solve_triangular(self.factor, products[self.order] / self.unit, upper=True)
+        fit: Tensor = torch.linalg.solve_triangular(self.factor.T, half, upper=False)
+        return fit[self.order.argsort()]
