@@ -1,7 +1,7 @@
 """Shares out bits by what each matrix's rounding would add to the model's KL divergence.
 
-To second order, that is the error of its outputs, weighed by their squared gradients when the next tokens are drawn from
-the model itself. One pass back through the model measures them all, a layer at a time.
+To second order, that is the error of its outputs, weighed by their squared gradients when the next tokens are drawn
+from the model itself. One pass back through the model measures them all, a layer at a time.
 """
 
 from collections.abc import Callable, Mapping, Sequence
