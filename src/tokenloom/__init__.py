@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from tokenloom.model import Model
     from tokenloom.options import Request
     from tokenloom.quantizer.api import Quantized, quantize
-    from tokenloom.results import Completion, ModelInfo, Piece, Timings, Token, Usage
+    from tokenloom.results import Completion, ModelInfo, Piece, Timings, Token, ToolCall, ToolCallDelta, Usage
     from tokenloom.streams import AsyncStream, Stream
     from tokenloom.tokenizer import Tokenizer
 else:
@@ -56,6 +56,8 @@ __all__ = [
     "Token",
     "Tokenizer",
     "TokenloomError",
+    "ToolCall",
+    "ToolCallDelta",
     "Usage",
     "load",
     "load_tokenizer",

@@ -14,6 +14,7 @@ from tokenloom.engine.job import Job
 from tokenloom.engine.scoring import LogitsJob, RowsJob, ScoreJob
 from tokenloom.errors import ArgumentError, OutOfMemoryError, TokenloomError
 from tokenloom.options import Array, OptionReader, Options, Prompt, Request
+from tokenloom.replies.tools import Tool
 from tokenloom.results import Completion, ModelInfo, Token
 from tokenloom.streams import AsyncStream, Stream
 from tokenloom.text.codec import Codec
@@ -151,10 +152,14 @@ class Model(Tokenizer):
         return f"<tokenloom.Model {self._info.family}, {self._info.parameters:,} parameters, {self._info.bits} bits>"
 
     def _prompt_ids(
-        self, prompt: object, add_special_tokens: bool | None = None, template_args: Mapping[str, Any] | None = None
+        self,
+        prompt: object,
+        add_special_tokens: bool | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        tools: Sequence[Tool] = (),
     ) -> list[int]:
         longest = MAX_TOKEN_CHARACTERS * self._info.context_length
-        ids = self._codec.encode(prompt, add_special_tokens, template_args, self._vocab_size, longest)
+        ids = self._encode(prompt, add_special_tokens, template_args, tools, longest)
         if not ids or (isinstance(prompt, str) and not prompt):
             raise ArgumentError("The prompt is empty. Give some text, token ids or messages")
         return ids
@@ -177,11 +182,18 @@ class Model(Tokenizer):
         self, prompt: object, options: Mapping[str, Any], streamed: bool, extras: Extras | None = None
     ) -> GenerationJob:
         settings = self._options.settings(options)
-        ids = self._prompt_ids(prompt, settings.add_special_tokens, settings.template_args)
+        ids = self._prompt_ids(prompt, settings.add_special_tokens, settings.template_args, settings.shown_tools)
         self._check_length(len(ids), 0 if settings.max_tokens == 0 else 1)
-        constrain = partial(self._compiler.start, settings.structure) if settings.structure else None
+        reader, grammar = None, settings.structure
+        if settings.shown_tools or settings.split_reasoning:
+            from tokenloom.replies.plan import plan_reply
+
+            reader, grammar = plan_reply(self._codec, settings, prompt, ids)
+        constrain = partial(self._compiler.start, grammar) if grammar else None
         extras = extras or Extras()
-        return GenerationJob(ids, settings, self._codec, self._end_ids, self._window, streamed, extras, constrain)
+        return GenerationJob(
+            ids, settings, self._codec, self._end_ids, self._window, streamed, extras, constrain, reader
+        )
 
     @cached_property
     def _compiler(self) -> "Compiler":

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias, TypedDict, Unpack
 from tokenloom import checks
 from tokenloom.checkpoint.config import Config
 from tokenloom.errors import ArgumentError, CheckpointError
+from tokenloom.replies.tools import AUTO, Tool, ToolChoice, callable_tools, check_choice, check_tools
 from tokenloom.structure import grammars
 from tokenloom.structure.grammars import Grammar
 
@@ -52,6 +53,10 @@ class Options(TypedDict, total=False):
     json_schema: Mapping[str, Any] | type | None
     regex: str | None
     grammar: str | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    split_reasoning: bool | None
 
 
 class Request:
@@ -94,6 +99,14 @@ class Settings:
     json_schema: Grammar | None = None
     regex: Grammar | None = None
     grammar: Grammar | None = None
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = AUTO
+    parallel_tool_calls: bool = True
+    split_reasoning: bool = False
+
+    @property
+    def shown_tools(self) -> Sequence[Tool]:
+        return () if self.tool_choice.mode == "none" else self.tools
 
     @property
     def structure(self) -> Grammar | None:
@@ -155,6 +168,10 @@ class OptionReader:
             "json_schema": _once(grammars.from_schema),
             "regex": _once(grammars.from_regex),
             "grammar": _once(grammars.from_grammar),
+            "tools": check_tools,
+            "tool_choice": check_choice,
+            "parallel_tool_calls": checks.boolean,
+            "split_reasoning": checks.boolean,
         }
         stated = {
             name: generation.get(name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -174,7 +191,11 @@ class OptionReader:
         return {name: self._checks[name](name, value) for name, value in options.items() if value is not None}
 
     def settings(self, options: Mapping[str, Any]) -> Settings:
-        settings = Settings(**self._speculate | self.defaults | self.check(options))
+        checked = self.check(options)
+        settings = Settings(
+            **self._speculate | self.defaults | {"split_reasoning": bool(checked.get("tools"))} | checked
+        )
+        callable_tools(settings.tools, settings.tool_choice)
         if settings.max_tokens is not None and settings.min_tokens > settings.max_tokens:
             raise ArgumentError(f"min_tokens ({settings.min_tokens}) is more than max_tokens ({settings.max_tokens})")
         if len(given := [each.option for each in (settings.json_schema, settings.regex, settings.grammar) if each]) > 1:

@@ -45,11 +45,31 @@ class Timings:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call that the model asks for. `arguments` is the JSON text that it wrote."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    """More of the call at `index`. Its first delta has the `id` and `name`; `arguments` is text to append."""
+
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
 class Completion:
     """A finished generation.
 
     `text` leaves out the end token or stop string; `token_ids` has every new token. `stopped_by` is the stop string or
-    token id when `finish_reason` is "stop". `seed` repeats this completion. `tokens` is set when `logprobs` was given.
+    token id that ended it. `seed` repeats this completion. `tokens` is set when `logprobs` was given. What goes into
+    `reasoning` and `tool_calls` is left out of `text`.
     """
 
     text: str
@@ -60,6 +80,8 @@ class Completion:
     usage: Usage
     timings: Timings
     tokens: list[Token] | None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +92,8 @@ class Piece:
     token_ids: list[int]
     tokens: list[Token] | None
     completion: Completion | None
+    reasoning: str = ""
+    tool_calls: list[ToolCallDelta] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,6 +21,7 @@ _SMALL_FILES = [
     names.TOKENIZER_CONFIG,
     names.SPECIAL_TOKENS,
     names.CHAT_TEMPLATE,
+    names.TOOL_TEMPLATE,
     *SETTINGS_FILES,
 ]
 _COMMIT = re.compile(r"[0-9a-f]{40}")

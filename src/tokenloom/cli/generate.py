@@ -80,4 +80,8 @@ def generate(
         completion = piece.completion
     assert completion is not None
     view.finish()
+    if completion.reasoning:
+        note(completion.reasoning)
+    for call in completion.tool_calls:
+        write_json(asdict(call))
     note(f"{summary(completion)}, finished by {completion.finish_reason}, seed {completion.seed}")

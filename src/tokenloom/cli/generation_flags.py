@@ -39,6 +39,19 @@ def _ids(context: click.Context, option: click.Parameter, texts: tuple[str, ...]
 SHOW_PROBABILITIES = switch(
     "--show-probabilities", "Colour tokens by probability, and list the likeliest before and after the sampler."
 )
+
+
+def _tools(text: str) -> Any:
+    try:
+        return json.loads(file_or_text(text))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise click.BadParameter(f"it is not JSON: {error}") from None
+
+
+def _tool_choice(text: str) -> str | dict[str, str]:
+    return text if text in ("auto", "none", "required") else {"name": text}
+
+
 GENERATION_FLAGS = [
     flag("--max-tokens", int, "N", "Most new tokens. Unset: until the window is full."),
     flag("--min-tokens", int, "N", "Do not stop before this many."),
@@ -62,4 +75,8 @@ GENERATION_FLAGS = [
     flag("--json-schema", lambda text: _json_object(file_or_text(text)), "FILE|JSON", "The reply fits this schema."),
     flag("--regex", str, "PATTERN", "The whole reply matches this."),
     flag("--grammar", file_or_text, "FILE|TEXT", "The reply fits this grammar, in GBNF or Lark."),
+    flag("--tools", _tools, "FILE|JSON", "A list of functions that the model may call."),
+    flag("--tool-choice", _tool_choice, "auto|none|required|NAME", "Whether it must call one, or which."),
+    switch("--parallel-tool-calls/--no-parallel-tool-calls", "Allow several calls in a reply (the default)."),
+    switch("--split-reasoning/--no-split-reasoning", "Keep thinking out of the answer. The default with tools."),
 ]

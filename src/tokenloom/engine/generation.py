@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from tokenloom.backends import Choice, Outcome, Sampling, Work
 from tokenloom.engine.job import Job
@@ -15,6 +15,9 @@ from tokenloom.results import Completion, Piece, Timings, Token, Usage
 from tokenloom.structure.constraint import Constraint
 from tokenloom.text.codec import Codec
 from tokenloom.text.detokenizer import Detokenizer
+
+if TYPE_CHECKING:
+    from tokenloom.replies.reader import ReplyReader
 
 MAX_UNREAD = 32  # a stream this far ahead of its reader sits out steps. It also bounds a draft's length
 
@@ -45,6 +48,7 @@ class GenerationJob(Job):
         streamed: bool,
         extras: Extras,
         constrain: Constrain | None = None,
+        reader: "ReplyReader | None" = None,
     ) -> None:
         super().__init__(prompt)
         self._settings = s = settings
@@ -74,7 +78,11 @@ class GenerationJob(Job):
         self._generated = 0
         # A step's rows share one sampling, so drafts stop where that changes.
         self._stretch_end = min(s.min_tokens or self._limit, self._limit)
-        self._detokenizer = Detokenizer(s.stop)
+        self._reader = reader
+        self._detokenizer = reader or Detokenizer(s.stop)
+        self._hidden = codec.special_ids if s.skip_special_tokens else frozenset()
+        if reader:
+            self._hidden = self._hidden.difference(map(codec.token_to_id, reader.markers))
         self._texts: list[str] = []
         self._details: list[Token] | None = None if s.logprobs is None else []
         self._streamed = streamed
@@ -153,7 +161,7 @@ class GenerationJob(Job):
             self._constraint.take(choice.id)
         data = self._codec.bytes[choice.id]
         # A special token can be a stop string even when it is not shown.
-        if self._settings.skip_special_tokens and choice.id in self._codec.special_ids:
+        if choice.id in self._hidden:
             name, data = data.decode(errors="replace"), b""
             if name in self._settings.stop and self._generated >= self._settings.min_tokens:
                 return self._emit(self._detokenizer.flush(), [choice.id], "stop", name)
@@ -169,9 +177,11 @@ class GenerationJob(Job):
     def _emit(self, text: str, ids: list[int], finish_reason: str | None, stopped_by: str | int | None) -> None:
         self._texts.append(text)
         if finish_reason:
-            self.completion = self._complete(finish_reason, stopped_by)
+            completion = self._complete(finish_reason, stopped_by)
+            self.completion = self._reader.add_to(completion) if self._reader else completion
         if self._streamed:
-            self.pieces.append(Piece(text, ids, None if self._details is None else self._details[-1:], self.completion))
+            piece = Piece(text, ids, None if self._details is None else self._details[-1:], self.completion)
+            self.pieces.append(self._reader.add_news(piece) if self._reader else piece)
         self.done = self.completion is not None
 
     def _complete(self, finish_reason: str, stopped_by: str | int | None) -> Completion:

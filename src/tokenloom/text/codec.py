@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenloom import checks
 from tokenloom.errors import ArgumentError
+from tokenloom.text import messages
 from tokenloom.text.damage import is_failure
 from tokenloom.text.template import ChatTemplate
 from tokenloom.text.vocabulary import Vocabulary
@@ -25,16 +26,27 @@ class Codec:
     """A tokenizer with its special tokens and chat template."""
 
     def __init__(
-        self, inner: Vocabulary, special_tokens: Mapping[str, str], template: str | None, end_ids: Iterable[int] = ()
+        self,
+        inner: Vocabulary,
+        special_tokens: Mapping[str, str],
+        template: str | None,
+        end_ids: Iterable[int] = (),
+        tool_template: str | None = None,
     ) -> None:
         self._inner = inner
         self.special_tokens = dict(special_tokens)
         self.bytes = TokenBytes(inner)
         self.template = ChatTemplate(template, special_tokens) if template else None
+        self._tool_template = ChatTemplate(tool_template, special_tokens) if tool_template else self.template
         named = {name: id for name, text in special_tokens.items() if (id := inner.token_to_id(text)) is not None}
         self.special_ids = inner.special_ids.union(named.values())
         self.end_ids = frozenset(end_ids).union(id for name, id in named.items() if name == "eos_token")
         self.size = inner.size
+
+    def chat_template(self, with_tools: bool) -> ChatTemplate:
+        if (template := self._tool_template if with_tools else self.template) is None:
+            raise ArgumentError("This model has no chat template. Send a string, or load it with chat_template")
+        return template
 
     def token_to_id(self, text: str) -> int | None:
         """The id of a token, given as the vocabulary spells it."""
@@ -56,14 +68,13 @@ class Codec:
         vocab_size: int,
         max_characters: int | None,
     ) -> list[int]:
-        is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
+        is_chat = messages.is_chat(prompt)
         if template_args and not is_chat:
             raise ArgumentError("template_args needs a list of messages as the prompt")
         if is_chat:
-            if self.template is None:
-                raise ArgumentError("This model has no chat template. Send a string, or load it with chat_template")
             assert isinstance(prompt, Sequence)
-            prompt = self.template.render(prompt, template_args or {})
+            variables = template_args or {}
+            prompt = self.chat_template(bool(variables.get("tools"))).render(prompt, variables)
         elif not isinstance(prompt, str):
             if not isinstance(prompt, list | tuple | range) and not hasattr(prompt, "tolist"):
                 checks.refuse("the prompt", prompt, "a string, a list of token ids or a list of messages")

@@ -15,6 +15,7 @@ from tokenloom.text.splits import SPLITS, Split
 from tokenloom.text.vocabulary import NOT_UNICODE, AddedToken, ListedVocabulary
 
 _KEY = "tokenizer.ggml."
+_TEMPLATE = "tokenizer.chat_template"
 _UNDEFINED = 0
 _MAX_FLOAT32 = 3.4028234663852886e38
 
@@ -93,10 +94,10 @@ def _added_tokens(metadata: Config, tokens: list[str], kinds: list[int]) -> dict
     }
 
 
-def _template(metadata: Config) -> str | None:
-    stored = metadata.get("tokenizer.chat_template")
+def _template(metadata: Config, key: str) -> str | None:
+    stored = metadata.get(key)
     if stored is not None and not isinstance(stored, str):
-        metadata.refuse("tokenizer.chat_template", "text")
+        metadata.refuse(key, "text")
     return stored
 
 
@@ -143,4 +144,5 @@ def codec_from_gguf(metadata: Config, template: str | None = None) -> Codec:
     )
     special_tokens = {f"{name}_token": tokens[id] for name, key in _NAMED.items() if (id := named[key]) is not None}
     end_ids = ends_by_text | {id for name in _END_KEYS if (id := named[name]) is not None}
-    return Codec(vocabulary, special_tokens, template or _template(metadata), end_ids)
+    for_tools = None if template else _template(metadata, f"{_TEMPLATE}.tool_use")
+    return Codec(vocabulary, special_tokens, template or _template(metadata, _TEMPLATE), end_ids, for_tools)

@@ -117,4 +117,5 @@ def read_codec(folder: Path, template: str | None = None) -> Codec:
     settings = Settings(folder)
     vocabulary, named, ends = _find(folder, settings)
     end_ids = [id for token in (*ends, *settings.end_tokens) if (id := vocabulary.token_to_id(token)) is not None]
-    return Codec(vocabulary, named, template or settings.template(), end_ids)
+    default, for_tools = (template, None) if template else settings.templates()
+    return Codec(vocabulary, named, default, end_ids, for_tools)

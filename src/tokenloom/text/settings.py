@@ -104,13 +104,21 @@ class Settings:
         named = dict.fromkeys(_ROLES) | self._named
         return [replace(token, special=True) for token in (*named.values(), *self._unnamed) if token and token.content]
 
-    def template(self) -> str | None:
-        if (self._folder / names.CHAT_TEMPLATE).exists():
-            return read_text(self._folder / names.CHAT_TEMPLATE)
+    def templates(self) -> tuple[str | None, str | None]:
+        """The default template, and the one for requests with tools."""
+        return self._template("default", names.CHAT_TEMPLATE), self._template("tool_use", names.TOOL_TEMPLATE)
+
+    def _template(self, name: str, file: str) -> str | None:
+        if (self._folder / file).exists():
+            return read_text(self._folder / file)
+        if (self._folder / names.CHAT_TEMPLATE).exists():  # files replace all that the config holds
+            return None
         stored = self.config.get("chat_template")
         if isinstance(stored, list):
-            entries = (entry for entry in stored if isinstance(entry, dict) and entry.get("name") == "default")
+            entries = (entry for entry in stored if isinstance(entry, dict) and entry.get("name") == name)
             stored = next(entries, {}).get("template")
+        elif name != "default":
+            return None
         return stored if isinstance(stored, str) else None
 
     def assemble(

@@ -1,62 +1,23 @@
 """Chat templates, rendered as transformers renders them, in Jinja's sandbox."""
 
-import numbers
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tokenloom import checks
 from tokenloom.errors import ArgumentError
+from tokenloom.text.messages import plain_data, plain_message
 
 if TYPE_CHECKING:
     import jinja2
 
 MAX_SOURCE_CHARACTERS = 200_000
-MAX_NESTING = 32
 
-_REASONING = ("reasoning_content", "thinking", "reasoning")
 _CONTINUE = "continue_final_message"
 _CUT_HERE = "\ue000the message goes on here\ue000"
 # Transformers takes these beside the variables, for itself.
 _NOT_VARIABLES = ("chat_template", "max_length", "padding", "return_dict", "return_tensors", "tokenize", "truncation")
-
-
-def _data(name: str, value: object, depth: int = 0) -> Any:
-    """A copy in JSON's types. A template could call the methods of any other object."""
-    if value is None or type(value) in (str, bool, int, float):
-        return value
-    if depth == MAX_NESTING:
-        raise ArgumentError(f"{name} is nested more than {MAX_NESTING} deep")
-    if isinstance(value, str):
-        return str.__str__(value)
-    if isinstance(value, numbers.Real):
-        return int(value) if isinstance(value, numbers.Integral) else float(value)
-    if isinstance(value, Mapping):
-        return {_data(name, key, depth + 1): _data(name, item, depth + 1) for key, item in value.items()}
-    if not isinstance(value, list | tuple):
-        checks.refuse(f"each value in {name}", value, "text, a number, a boolean, None, a list or a dict")
-    items = [_data(name, item, depth + 1) for item in value]
-    return items if isinstance(value, list) else tuple(items)
-
-
-def _plain_message(index: int, given: object) -> dict[str, Any]:
-    """Most templates take content only as a string, and ask whether a field is there and not whether it is None."""
-    name = f"message {index}"
-    if not isinstance(given, Mapping):
-        checks.refuse(name, given, "a dict with a role and content")
-    message = {key: value for key, value in given.items() if value is not None}
-    checks.text(f"the role of {name}", message.get("role"))
-    content = message.get("content")
-    if isinstance(content, list | tuple):
-        for part in content:
-            if not isinstance(part, Mapping) or part.get("type") != "text":
-                checks.refuse(f"a part of {name}", part, "text, as {'type': 'text', 'text': ...}")
-        message["content"] = "".join(checks.text(f"the text of {name}", part.get("text")) for part in content)
-    elif content is not None or not message.get("tool_calls"):
-        checks.text(f"the content of {name}", content)
-    if reasoning := [message[key] for key in _REASONING if key in message]:
-        message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
-    return dict(_data(name, message))
 
 
 class ChatTemplate:
@@ -83,14 +44,20 @@ class ChatTemplate:
                 "send a plain prompt"
             ) from None
 
+    def mentions(self, text: str) -> bool:
+        return text in self._source
+
     def render(self, messages: Sequence[object], template_args: Mapping[str, Any]) -> str:
         if "messages" in template_args:
             raise ArgumentError("template_args cannot set 'messages': they are the prompt")
         for name in _NOT_VARIABLES:
             if name in template_args and name not in self._source:
                 raise ArgumentError(f"template_args holds the template's variables, and {name!r} is not one of them")
-        plain = [_plain_message(index, message) for index, message in enumerate(messages)]
-        variables = _data("template_args", template_args)
+        plain = [plain_message(index, message) for index, message in enumerate(messages)]
+        for message in plain:
+            if message["role"] == "developer" and not re.search("[\"']developer[\"']", self._source):
+                message["role"] = "system"
+        variables = plain_data("template_args", template_args)
         if not checks.boolean(_CONTINUE, variables.pop(_CONTINUE, False)):
             return self._run(plain, {"add_generation_prompt": True, **variables})
         if variables.get("add_generation_prompt"):

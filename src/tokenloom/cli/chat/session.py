@@ -42,6 +42,8 @@ class Session:
         """Takes both or neither. A request that is closed unread has been checked, and has computed nothing."""
         if self._plain and options.get("template_args"):
             raise ArgumentError("template-args needs a chat template, and this model has none")
+        if options.get("tools"):
+            raise ArgumentError("A chat cannot run tools. Use them with tokenloom generate, the server or Python")
         self.model.stream(self._prompt(Conversation(system, [], "Hi").messages()), **self._request(options)).close()
         self.options = options
         self.conversation = replace(self.conversation, system=system)

@@ -1,0 +1,8 @@
+"""The ways that models write calls. To add one, write a module as `hermes.py` does and list it here."""
+
+from tokenloom.replies.conventions.base import Convention
+from tokenloom.replies.conventions.hermes import Hermes
+from tokenloom.replies.conventions.llama3 import Llama3
+from tokenloom.replies.conventions.mistral import MistralArgs, MistralArgsWithId, MistralList
+
+CONVENTIONS: tuple[Convention, ...] = (Hermes(), MistralList(), MistralArgs(), MistralArgsWithId(), Llama3())

@@ -1,0 +1,46 @@
+"""What a convention provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+from tokenloom.replies.lark import Lark
+from tokenloom.replies.scanner import Reading, Scanner
+
+
+class Convention(ABC):
+    # How a template writes the call NAME(KEY="VALUE") with the id ID, without whitespace.
+    sample: str
+    # The first starts a call. The parser is shown them even when they are special tokens.
+    markers: tuple[str, ...]
+    # Whether a call can be told from JSON that is an answer.
+    always_marked = True
+
+    @abstractmethod
+    def read_calls(self, scan: Scanner) -> Reading[bool]:
+        """Reads what follows the first marker. False if it is no call, and then nothing was emitted."""
+
+    @abstractmethod
+    def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
+        """Lark for what follows the first marker, given each tool's name and the Lark for its arguments."""
+
+    def calls_rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
+        """A reply that is all calls."""
+        return f"{lark.marker(self.markers[0])} {self.rule(lark, arguments, parallel)}"
+
+    def free_rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool, *not_opening: str) -> str:
+        """Any text, and then perhaps calls."""
+        text = lark.text_without(self.markers[0], *not_opening)
+        return f"{text}? | {lark.through(text, self.markers[0])} {self.rule(lark, arguments, parallel)}"
+
+    def read_answer(self, scan: Scanner) -> Reading[None]:
+        while True:
+            yield from scan.copy_until("text", self.markers[:1])
+            start = scan.at
+            if not (yield from scan.accept(self.markers[0])):
+                break
+            after = scan.at
+            if not (yield from self.read_calls(scan)):
+                scan.at = after
+                scan.emit("text", scan.since(start))
+        if not scan.calls:
+            yield from scan.copy_rest()

@@ -1,0 +1,25 @@
+"""Hermes, Qwen 2.5 and Qwen3: `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`."""
+
+from collections.abc import Mapping
+
+from tokenloom.replies.conventions.base import Convention
+from tokenloom.replies.json_calls import call_rule, read_call
+from tokenloom.replies.lark import Lark
+from tokenloom.replies.scanner import Reading, Scanner
+
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
+
+
+class Hermes(Convention):
+    sample = OPEN + '{"name":"NAME","arguments":{"KEY":"VALUE"}}' + CLOSE
+    markers = (OPEN, CLOSE)
+
+    def read_calls(self, scan: Scanner) -> Reading[bool]:
+        if not (yield from read_call(scan, self.markers)):
+            return False
+        yield from scan.accept(CLOSE)
+        return True
+
+    def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
+        call = lark.rule(f'"\\n" {call_rule(arguments, "arguments")} "}}\\n" {lark.marker(CLOSE)}')
+        return f'{call} ("\\n" {lark.marker(OPEN)} {call})*' if parallel else call

@@ -1,0 +1,47 @@
+"""Llama 3.1 to 3.3: the reply is `{"name": ..., "parameters": {...}}`, perhaps after `<|python_tag|>`."""
+
+from collections.abc import Mapping
+
+from tokenloom.replies.conventions.base import Convention
+from tokenloom.replies.json_calls import call_rule, read_call
+from tokenloom.replies.lark import Lark, escape
+from tokenloom.replies.scanner import Reading, Scanner
+
+TAG = "<|python_tag|>"
+
+
+class Llama3(Convention):
+    sample = '{"name":"NAME","parameters":{"KEY":"VALUE"}}'
+    markers = (TAG,)
+    always_marked = False
+
+    def read_answer(self, scan: Scanner) -> Reading[None]:
+        start = scan.at
+        if not (yield from self.read_calls(scan)):
+            scan.at = start
+        yield from super().read_answer(scan)
+
+    def read_calls(self, scan: Scanner) -> Reading[bool]:
+        end = None
+        while (yield from read_call(scan, self.markers)):
+            end = scan.at
+            yield from scan.accept(";")
+        if end is not None:
+            scan.at = end
+        return end is not None
+
+    def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
+        """Never several: the template would refuse them in the next turn."""
+        return f'{call_rule(arguments, "parameters")} "}}"'
+
+    def calls_rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
+        return f"{lark.marker(TAG)}? {self.rule(lark, arguments, parallel)}"
+
+    def free_rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool, *not_opening: str) -> str:
+        """Text may be JSON, but none that would be read as a call."""
+        named = rf'"name"\s*:\s*"({"|".join(map(escape, arguments))})"'
+        call = rf'\s*\{{\s*("(type|id)"\s*:\s*"[^"]*"\s*,\s*)*({named}|"parameters"|"arguments")'
+        # Once text is ruled out there is no way back, so a call may be spelt in any of the model's usual ways.
+        head = r'/\s{{0,4}}\{{ ?("type": ?"function", ?)?"name": ?"{}", ?"parameters": ?/'
+        bare = [f'{head.format(escape(name))} {rule} "}}"' for name, rule in arguments.items()]
+        return " | ".join([super().free_rule(lark, arguments, parallel, call, *not_opening), *bare])

@@ -1,0 +1,63 @@
+"""Mistral: `[TOOL_CALLS]` and a JSON list, or in later models `[TOOL_CALLS]name[ARGS]{...}` for each call."""
+
+from collections.abc import Mapping
+
+from tokenloom.replies.conventions.base import Convention
+from tokenloom.replies.json_calls import call_rule, read_call, read_value
+from tokenloom.replies.lark import Lark, literal
+from tokenloom.replies.scanner import Reading, Scanner
+
+CALLS, ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+_AN_ID = "[a-zA-Z0-9]{9}"
+
+
+class MistralList(Convention):
+    sample = CALLS + '[{"name":"NAME","arguments":{"KEY":"VALUE"}'
+    markers = (CALLS,)
+
+    def read_calls(self, scan: Scanner) -> Reading[bool]:
+        end = None
+        while (yield from scan.accept("[" if end is None else ",")) and (yield from read_call(scan, self.markers)):
+            end = scan.at
+        if end is not None:
+            scan.at = end
+            yield from scan.accept("]")
+        return end is not None
+
+    def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
+        call = lark.rule(f'{call_rule(arguments, "arguments")} /(, "id": "{_AN_ID}")?\\}}/')
+        return f'/ ?\\[/ {call} (", " {call})* "]"' if parallel else f'/ ?\\[/ {call} "]"'
+
+
+class MistralArgs(Convention):
+    sample = CALLS + "NAME" + ARGS + '{"KEY":"VALUE"}'
+    markers = (CALLS, ID, ARGS)
+
+    def read_calls(self, scan: Scanner) -> Reading[bool]:
+        yield from scan.skip_spaces()
+        name = yield from scan.take_while(lambda character: character != "[" and not character.isspace())
+        if (yield from scan.accept(ID)):
+            yield from scan.take_while(str.isalnum)
+        if name not in scan.names or not (yield from scan.accept(ARGS)):
+            return False
+        yield from scan.skip_spaces()
+        if not (yield from scan.sees("{")):
+            return False
+        scan.emit("call", name)
+        yield from read_value(scan, self.markers, emit=True)
+        return True
+
+    def _after_name(self, lark: Lark) -> str:
+        return lark.marker(ARGS)
+
+    def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
+        between = self._after_name(lark)
+        call = lark.rule(" | ".join(f"{literal(name)} {between} {rule}" for name, rule in arguments.items()))
+        return f"{call} ({lark.marker(CALLS)} {call})*" if parallel else call
+
+
+class MistralArgsWithId(MistralArgs):
+    sample = CALLS + "NAME" + ID + "ID" + ARGS + '{"KEY":"VALUE"}'
+
+    def _after_name(self, lark: Lark) -> str:
+        return f"({lark.marker(ID)} /{_AN_ID}/)? {lark.marker(ARGS)}"

@@ -1,0 +1,84 @@
+"""What a request's tools and thinking come to: a reader for its reply, and a grammar."""
+
+from collections.abc import Sequence
+
+from tokenloom.errors import ArgumentError
+from tokenloom.options import Settings
+from tokenloom.replies.conventions.base import Convention
+from tokenloom.replies.dialect import dialect_of
+from tokenloom.replies.lark import Lark
+from tokenloom.replies.reader import ReplyReader
+from tokenloom.replies.thinking import Thinking, find_thinking
+from tokenloom.replies.tools import Tool, callable_tools
+from tokenloom.structure.grammars import Grammar, json_rule
+from tokenloom.text.codec import Codec
+from tokenloom.text.messages import is_chat
+
+
+def _convention(codec: Codec) -> Convention:
+    if (convention := dialect_of(codec.chat_template(True)).convention) is None:
+        raise ArgumentError(
+            "This model's chat template writes calls in a way that tools cannot read: it knows Hermes's and Qwen3's, "
+            "Llama 3's and Mistral's. Give the tools in template_args and read the calls from the text, or load the "
+            "model with another chat_template"
+        )
+    return convention
+
+
+def _nested(lark: Lark, grammar: Grammar) -> str:
+    return lark.rule(f"%lark {{\n{grammar.lark}\n}}")
+
+
+def _tools_rule(
+    lark: Lark, settings: Settings, tools: Sequence[Tool], convention: Convention, thinking: Thinking | None
+) -> str:
+    choice, structure = settings.tool_choice, settings.structure
+    required, parallel = choice.mode == "required", settings.parallel_tool_calls and choice.name is None
+    schemas = {tool.name: tool.schema if required or tool.strict else {"type": "object"} for tool in tools}
+    arguments = {name: lark.rule(json_rule(f"the parameters of {name}", schema)) for name, schema in schemas.items()}
+    if required:
+        return convention.calls_rule(lark, arguments, parallel)
+    if structure is None:
+        return convention.free_rule(lark, arguments, parallel, *([thinking.opening()] if thinking else []))
+    if not (settings.json_schema and convention.always_marked):
+        raise ArgumentError(
+            f"With tools and {structure.option}, a call could not be told from an answer"
+            f"{' in this model' if settings.json_schema else ''}. Set tool_choice to 'required' or 'none'"
+        )
+    return f"{convention.calls_rule(lark, arguments, parallel)} | {_nested(lark, structure)}"
+
+
+def _constrains_calls(settings: Settings, tools: Sequence[Tool]) -> bool:
+    limited = settings.tool_choice.mode == "required" or not settings.parallel_tool_calls or settings.structure
+    return any(limited or tool.strict for tool in tools)
+
+
+def _grammar(
+    codec: Codec, settings: Settings, tools: Sequence[Tool], convention: Convention | None, thinking: Thinking | None
+) -> Grammar | None:
+    lark, structure = Lark(codec), settings.structure
+    if convention and _constrains_calls(settings, tools):
+        option = f"tools with {structure.option}" if structure else "tools"
+        answer = _tools_rule(lark, settings, tools, convention, thinking)
+    elif structure and thinking:
+        option, answer = structure.option, _nested(lark, structure)
+    else:
+        return structure
+    start = f"start: {thinking.rule(lark) if thinking else ''} ({answer})"
+    return Grammar(option, "\n".join([start, *lark.lines]))
+
+
+def plan_reply(
+    codec: Codec, settings: Settings, prompt: object, ids: Sequence[int]
+) -> tuple[ReplyReader, Grammar | None]:
+    tools = callable_tools(settings.tools, settings.tool_choice)
+    convention = _convention(codec) if tools else None
+    thinking = None
+    if settings.split_reasoning:
+        new_turn = is_chat(prompt) and not (settings.template_args or {}).get("continue_final_message")
+        thinking = find_thinking(codec, bool(tools), ids, new_turn)
+        if not thinking.expected and (settings.structure or _constrains_calls(settings, tools)):
+            thinking = None
+    # The prompt's length keeps ids apart over a conversation whose turns share a seed.
+    reader = ReplyReader(thinking, convention, {tool.name for tool in tools}, settings.stop, (settings.seed, len(ids)))
+    return reader, _grammar(codec, settings, tools, convention, thinking)

@@ -1,0 +1,100 @@
+"""Takes a reply apart as it is written."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from tokenloom.replies.conventions.base import Convention
+from tokenloom.replies.ids import call_id
+from tokenloom.replies.json_calls import parse_json
+from tokenloom.replies.scanner import Kind, Reading, Scanner
+from tokenloom.replies.thinking import Thinking
+from tokenloom.results import Completion, Piece, ToolCall, ToolCallDelta
+from tokenloom.text.detokenizer import Detokenizer
+
+
+class ReplyReader:
+    """Stands in for a Detokenizer, and gives only the answer's text. Call ids follow from `origin`."""
+
+    def __init__(
+        self,
+        thinking: Thinking | None,
+        convention: Convention | None,
+        names: Collection[str],
+        stops: tuple[str, ...],
+        origin: object,
+    ) -> None:
+        self.markers = (
+            *((thinking.opener, thinking.closer) if thinking else ()),
+            *(convention.markers if convention else ()),
+        )
+        self._scan = Scanner(names)
+        self._parser = _read(self._scan, thinking, convention)
+        self._characters, self._answer = Detokenizer(()), Detokenizer(stops)
+        self._stops, self._origin = stops, origin
+        self._may_stop = True
+        self._thoughts: list[str] = []
+        self._thoughts_taken = 0
+        self._calls: list[tuple[str, str, list[str]]] = []
+        self._deltas: list[ToolCallDelta] = []
+
+    def feed(self, data: bytes, *, may_stop: bool = True) -> tuple[str, str | None]:
+        self._may_stop = may_stop
+        return self._advance(self._characters.feed(data)[0])
+
+    def flush(self) -> str:
+        self._scan.ended = True
+        text, stop = self._advance(self._characters.flush())
+        return text if stop else text + self._answer.flush()
+
+    def add_news(self, piece: Piece) -> Piece:
+        """With the thinking and the calls since the last piece."""
+        thoughts, self._thoughts_taken = self._thoughts[self._thoughts_taken :], len(self._thoughts)
+        deltas, self._deltas = self._deltas, []
+        return replace(piece, reasoning="".join(thoughts), tool_calls=deltas)
+
+    def add_to(self, completion: Completion) -> Completion:
+        """The finish reason "tool_calls" promises that every call's arguments parse."""
+        calls = [ToolCall(id, name, "".join(arguments)) for id, name, arguments in self._calls]
+        reason = completion.finish_reason
+        if calls and reason == "stop":
+            reason = "tool_calls" if all(parse_json(call.arguments) is not None for call in calls) else "length"
+        return replace(completion, finish_reason=reason, reasoning="".join(self._thoughts), tool_calls=calls)
+
+    def _advance(self, characters: str) -> tuple[str, str | None]:
+        self._scan.text += characters
+        next(self._parser, None)
+        found, self._scan.found = self._scan.found, []
+        shown = ""
+        for kind, text in found:
+            more, stop = self._record(kind, text)
+            shown += more
+            if stop is not None:
+                return shown, stop
+        return shown, None
+
+    def _record(self, kind: Kind, text: str) -> tuple[str, str | None]:
+        if kind == "text":
+            return self._answer.feed(text.encode(), may_stop=self._may_stop)
+        if kind == "reasoning":
+            self._thoughts.append(text)
+        elif kind == "arguments":
+            self._add_arguments(text)
+        else:
+            id = call_id(self._origin, len(self._calls))
+            self._deltas.append(ToolCallDelta(len(self._calls), id, text, ""))
+            self._calls.append((id, text, []))
+            held, self._answer = self._answer.flush(), Detokenizer(self._stops)
+            return held, None
+        return "", None
+
+    def _add_arguments(self, text: str) -> None:
+        """A piece has one delta for each call that it adds to."""
+        self._calls[-1][2].append(text)
+        last = self._deltas.pop() if self._deltas else ToolCallDelta(len(self._calls) - 1, None, None, "")
+        self._deltas.append(ToolCallDelta(last.index, last.id, last.name, last.arguments + text))
+
+
+def _read(scan: Scanner, thinking: Thinking | None, convention: Convention | None) -> Reading[None]:
+    if thinking:
+        yield from thinking.read(scan)
+    yield from convention.read_answer(scan) if convention else scan.copy_rest()
