@@ -47,9 +47,14 @@ class Work:
     top: int | None = None
     raw: bool = False
     drafted: int = 0
-    allowed: bytes | None = (
-        None  # for each wanted row, equally many 32-bit words: a bit for each token that may be drawn
-    )
+    allowed: bytes | None = None  # for each wanted row, equally many 32-bit words: a bit for each token to allow
+    # Windowed layers have pages of their own. These go by position too, but those that no query sees mean nothing.
+    window_pages: "array[int] | None" = None
+    # Recurrent layers start from one state, or from zeros at position 0, and leave another as it is after `state_after`
+    # of the step's tokens (1 to `count`). The two differ, so a step can be run again.
+    state_from: int = 0
+    state_to: int = 0
+    state_after: int = 0
 
 
 @dataclass(slots=True)
@@ -90,6 +95,9 @@ class Limits:
     pages: int
     page_tokens: int
     drafting_sequences: int = sys.maxsize  # a step with more takes no drafts
+    window: int = 0  # the widest of any windowed layer
+    window_pages: int = 0
+    states: int = 0  # of the recurrent layers
 
 
 Step: TypeAlias = Sequence[Work]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tokenloom.backends.cpu.packing import Rounding
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.checkpoint.matrix import Matrix
-from tokenloom.models.architecture import Architecture
+from tokenloom.models.architecture import Architecture, Attention
 
 HEAD_ROUNDING = Rounding(8)
 
@@ -27,8 +27,12 @@ class Setup:
     def quantised(self) -> bool:
         return bool(self.rounding or self.model.typical_matrix.encoding.bits)
 
+    def window_of(self, attention: Attention) -> int:
+        """0 if no text can outgrow it."""
+        return attention.window if attention.window < self.context_length else 0
+
     def rounding_of(self, matrix: Matrix) -> Rounding | None:
         """How a float matrix is rounded while loading, on whichever back end."""
         if matrix is self.model.head.weight:
             return HEAD_ROUNDING if self.quantised and not self.exact else None
-        return None if matrix in self.model.tables else self.rounding
+        return None if matrix.delicate or matrix in self.model.tables else self.rounding

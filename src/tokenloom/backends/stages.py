@@ -15,6 +15,9 @@ class Stage(Protocol):
     decode_bytes: int
     working_bytes: int
     page_bytes: int
+    window: int
+    window_page_bytes: int
+    state_bytes: int
     step_tokens: int
     step_rows: int
     limits: Limits
@@ -28,6 +31,8 @@ class Stage(Protocol):
         """For the stage with the head."""
 
     def copy_page(self, source: int, target: int) -> None: ...
+
+    def copy_window_page(self, source: int, target: int) -> None: ...
 
 
 class Chain:

@@ -1,5 +1,6 @@
 """What a model is made of. Matrices are [outputs, inputs]."""
 
+from array import array
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,17 +18,31 @@ class Linear:
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS norm, or layer norm when centred."""
+    """RMS norm, or layer norm when centred, of each run of as many inputs as it has weights (or of a head, or a row).
 
-    weight: Tensor
+    The result is multiplied by `(offset + weight) * gain`, if there is a weight.
+    """
+
+    weight: Tensor | None
     epsilon: float
     bias: Tensor | None = None
     centred: bool = False
+    offset: float = 0.0
+    gain: float = 1.0
+
+    def factors(self) -> "array[float] | None":
+        stored = self.weight and self.weight.floats()
+        if not stored or (self.offset, self.gain) == (0, 1):
+            return stored
+        return array("f", [(self.offset + value) * self.gain for value in stored])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Attention:
-    """The outputs of `qkv`, joined, are all queries, all keys, then all values, unless `interleaved` head by head."""
+    """The outputs of `qkv`, joined, are all queries, all keys, then all values, unless `interleaved` head by head.
+
+    Each head is normed, and then its first `rotary.dim` elements are rotated.
+    """
 
     qkv: tuple[Linear, ...]
     output: Linear
@@ -38,27 +53,132 @@ class Attention:
     interleaved: bool = False
     rotary: Rotary | None = None
     alibi: bool = False
+    window: int = 0  # keys that a query sees, its own included. 0 is all
+    soft_cap: float = 0.0  # scores become cap * tanh(score / cap)
+    sinks: Tensor | None = None  # for each head, a score that has no value
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    gated: bool = False  # each query is followed by as many gates, whose sigmoids multiply its head's output
+    values_are_keys: bool = False  # as they are before their norm, so `qkv` gives no values
+    source: "Attention | None" = None  # an earlier layer, whose cache it reads. Then `qkv` gives only queries
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaNet:
+    """Gated DeltaNet. The outputs of `inputs`, joined, are queries, keys, values, gates, then each value head's b and a.
+
+    Queries, keys and values go through a causal convolution and SiLU. Queries and keys are scaled to unit length
+    (epsilon 1e-6), and queries by key_dim ** -0.5. Each value head has a state S, [key_dim, value_dim]:
+
+        S *= exp(rate * softplus(a + decay_bias));  S += outer(key, sigmoid(b) * (value - key @ S))
+        out = norm(query @ S) * silu(gate)
+    """
+
+    inputs: tuple[Linear, ...]
+    output: Linear
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    convolution: Tensor  # [channels, taps] once flattened, the oldest tap first
+    rates: Tensor  # negative, or with `log_rates` the logarithms of their magnitudes
+    decay_bias: Tensor
+    norm: Norm
+    log_rates: bool = True
+    tiled: bool = False  # value head i uses key head i % key_heads, and otherwise i // (value_heads / key_heads)
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def taps(self) -> int:
+        return self.convolution.size // self.channels
 
 
 @dataclass(frozen=True)
 class Mlp:
+    """With a `limit`, gates are at most that, and the ups are clamped within it and have 1 added, as in gpt-oss."""
+
     up: Linear
     down: Linear
     activation: str
     gate: Linear | None = None
+    limit: float = 0.0
 
     @property
     def parts(self) -> list[Linear]:
         return [part for part in (self.gate, self.up, self.down) if part]
 
 
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """A token takes the `chosen` gated MLPs that score highest, weighed by the softmax of all scores, or of theirs."""
+
+    router: Linear
+    mlps: tuple[Mlp, ...]
+    chosen: int
+    normalised: bool = True
+    scales: Tensor | None = None  # multiply the weights
+
+
 @dataclass(frozen=True)
+class Mixture:
+    """Experts, and perhaps a dense MLP beside them: Qwen's has a sigmoid gate, and Gemma's has the norms."""
+
+    experts: Experts
+    shared: Mlp | None = None
+    shared_gate: Linear | None = None
+    router_norm: Norm | None = None  # these two take the residual stream, and not the layer's norm of it
+    experts_norm: Norm | None = None
+    after_experts: Norm | None = None
+    after_shared: Norm | None = None
+
+
+@dataclass(frozen=True)
+class LayerInput:
+    """Adds `norm(output(activation(gate(x)) * own))`, where `own` is this layer's part of the per-layer embedding."""
+
+    index: int
+    gate: Linear
+    activation: str
+    output: Linear
+    norm: Norm
+
+
+@dataclass(frozen=True, eq=False)
 class Layer:
-    attention_norm: Norm
-    attention: Attention
+    """`after_mixer` and `after_mlp` norm what is added to the residual stream."""
+
+    mixer_norm: Norm
+    mixer: Attention | DeltaNet
     mlp_norm: Norm
-    mlp: Mlp
+    mlp: Mlp | Mixture
     residual_after_norm: bool = False
+    parallel: bool = False  # the MLP reads the layer's input
+    after_mixer: Norm | None = None
+    after_mlp: Norm | None = None
+    own_input: LayerInput | None = None
+    scale: float = 1.0  # of its output
+
+    @property
+    def linears(self) -> list[Linear]:
+        """The mixer's and the MLPs'."""
+        mixer, mlp = self.mixer, self.mlp
+        mlps = [mlp] if isinstance(mlp, Mlp) else [*mlp.experts.mlps, *filter(None, [mlp.shared])]
+        inputs = mixer.qkv if isinstance(mixer, Attention) else mixer.inputs
+        return [*inputs, mixer.output, *(part for each in mlps for part in each.parts)]
+
+
+@dataclass(frozen=True)
+class LayerEmbedding:
+    """Gemma 4's input for every layer, side by side: a table's row and a projection of the embedding, averaged."""
+
+    table: Matrix
+    projection: Linear
+    norm: Norm
+    width: int  # for each layer
 
 
 @dataclass(frozen=True)
@@ -72,6 +192,9 @@ class Architecture:
     context_length: int
     positions: Matrix | None = None
     embedding_norm: Norm | None = None
+    embedding_scale: float = 1.0
+    layer_embedding: LayerEmbedding | None = None
+    soft_cap: float = 0.0  # of the logits
 
     @property
     def vocab_size(self) -> int:
@@ -89,12 +212,16 @@ class Architecture:
     @property
     def tables(self) -> list[Matrix]:
         """The matrices whose rows are looked up."""
-        return [table for table in (self.embedding, self.positions) if table]
+        return [
+            table
+            for table in (self.embedding, self.positions, self.layer_embedding and self.layer_embedding.table)
+            if table
+        ]
 
     @cached_property
     def typical_matrix(self) -> Matrix:
         """The widest with the bits that most of the layers' weights have: a narrow one may not show its groups."""
-        parts = [p for layer in self.layers for p in (*layer.attention.qkv, layer.attention.output, *layer.mlp.parts)]
+        parts = [part for layer in self.layers for part in layer.linears]
         totals = Counter[int]()
         for part in parts:
             totals[part.weight.bits] += part.weight.size

@@ -1,20 +1,24 @@
 """The forward pass, written once for every family and back end."""
 
+import math
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
 from tokenloom.checkpoint.matrix import Matrix
-from tokenloom.models.architecture import Architecture, Attention, Layer, Linear, Norm
+from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Experts, Layer, Linear, Mixture, Mlp, Norm
 
 X = TypeVar("X")
 
 
 class Ops(Protocol[X]):
-    """What a back end provides. An X is [rows, width], with a row for each token of the step, or each wanted one."""
+    """What a back end provides. An X is [rows, width], with a row for each token of the step, or each wanted one.
+
+    An activation is none, silu, gelu, gelu_tanh, gelu_quick (x * sigmoid(1.702 x)), relu, sigmoid or tanh.
+    """
 
     def embed(self, table: Matrix, positions: Matrix | None) -> X: ...
 
-    def norm(self, x: X, norm: Norm) -> X: ...
+    def norm(self, x: X, norm: Norm, residual: X | None = None) -> X: ...
 
     def linear(self, x: X, parts: Sequence[Linear], activation: str = "none", residual: X | None = None) -> X:
         """The parts' outputs side by side, activated, plus the residual."""
@@ -24,26 +28,93 @@ class Ops(Protocol[X]):
     def attention(self, qkv: X, attention: Attention, wanted_only: bool) -> X:
         """Caches every token's keys and values, then attends."""
 
+    def delta(self, inputs: X, delta: DeltaNet) -> X:
+        """Takes each sequence's state through its tokens."""
+
+    def experts(self, x: X, scores: X, experts: Experts, residual: X | None = None) -> X:
+        """`scores` are the router's. The chosen experts' outputs are added in the order of their indices."""
+
+    def combine(
+        self, x: X, activation: str = "none", times: X | None = None, plus: X | None = None, scale: float = 1.0
+    ) -> X:
+        """`(activation(x) * times + plus) * scale`. An `x` one wide stands for a whole row."""
+
+    def columns(self, x: X, start: int, count: int) -> X: ...
+
     def wanted(self, x: X) -> X:
         """The rows whose logits are wanted."""
 
 
 def embed(ops: Ops[X], model: Architecture) -> X:
     x = ops.embed(model.embedding, model.positions)
+    x = x if model.embedding_scale == 1 else ops.combine(x, scale=model.embedding_scale)
     return ops.norm(x, model.embedding_norm) if model.embedding_norm else x
 
 
-def run_layer(ops: Ops[X], layer: Layer, x: X, wanted_only: bool = False) -> X:
-    h = ops.norm(x, layer.attention_norm)
-    residual = h if layer.residual_after_norm else x
-    h = ops.attention(ops.linear(h, layer.attention.qkv), layer.attention, wanted_only)  # [rows, heads * head_dim]
-    x = ops.linear(h, [layer.attention.output], residual=ops.wanted(residual) if wanted_only else residual)
+def layer_inputs(ops: Ops[X], model: Architecture, embedded: X | None) -> X | None:
+    """[rows, layers * width], for a model with per-layer embeddings."""
+    if not (own := model.layer_embedding):
+        return None
+    projected = ops.linear(embed(ops, model) if embedded is None else embedded, [own.projection])
+    looked_up = ops.combine(ops.embed(own.table, None), scale=math.sqrt(own.width))
+    summed = ops.norm(ops.combine(projected, scale=1 / math.sqrt(model.width)), own.norm, looked_up)
+    return ops.combine(summed, scale=math.sqrt(0.5))
 
-    mlp = layer.mlp
-    h = ops.norm(x, layer.mlp_norm)
-    residual = h if layer.residual_after_norm else x
-    h = ops.gated(h, mlp.gate, mlp.up, mlp.activation) if mlp.gate else ops.linear(h, [mlp.up], mlp.activation)
+
+def _mlp(ops: Ops[X], mlp: Mlp, x: X, residual: X | None) -> X:
+    h = ops.gated(x, mlp.gate, mlp.up, mlp.activation) if mlp.gate else ops.linear(x, [mlp.up], mlp.activation)
     return ops.linear(h, [mlp.down], residual=residual)
+
+
+def _mixture(ops: Ops[X], mix: Mixture, x: X, h: X, residual: X | None) -> X:
+    """`h` is the layer's norm of `x`."""
+    if mix.shared and mix.shared_gate:
+        gate = ops.linear(h, [mix.shared_gate])
+        residual = ops.combine(gate, "sigmoid", times=_mlp(ops, mix.shared, h, None), plus=residual)
+    elif mix.shared and mix.after_shared:
+        residual = ops.norm(_mlp(ops, mix.shared, h, None), mix.after_shared, residual)
+    elif mix.shared:
+        residual = _mlp(ops, mix.shared, h, residual)
+    scores = ops.linear(ops.norm(x, mix.router_norm) if mix.router_norm else h, [mix.experts.router])
+    h = ops.norm(x, mix.experts_norm) if mix.experts_norm else h
+    if mix.after_experts:
+        return ops.norm(ops.experts(h, scores, mix.experts), mix.after_experts, residual)
+    return ops.experts(h, scores, mix.experts, residual)
+
+
+def run_layer(ops: Ops[X], layer: Layer, x: X, wanted_only: bool = False, inputs: X | None = None) -> X:
+    """`inputs` are those of `layer_inputs`."""
+
+    def kept(rows: X) -> X:
+        return ops.wanted(rows) if wanted_only else rows
+
+    mixer, h = layer.mixer, ops.norm(x, layer.mixer_norm)
+    residual = kept(h if layer.residual_after_norm else x)
+    if isinstance(mixer, Attention):
+        h = ops.attention(ops.linear(h, mixer.qkv), mixer, wanted_only)  # [rows, heads * head_dim]
+    else:
+        h = kept(ops.delta(ops.linear(h, mixer.inputs), mixer))
+    x = ops.linear(h, [mixer.output], residual=None if layer.after_mixer else residual)
+    x = ops.norm(x, layer.after_mixer, residual) if layer.after_mixer else x
+
+    mlp, h = layer.mlp, ops.norm(residual if layer.parallel else x, layer.mlp_norm)
+    residual = h if layer.residual_after_norm else x
+    added = None if layer.after_mlp else residual
+    x = _mlp(ops, mlp, h, added) if isinstance(mlp, Mlp) else _mixture(ops, mlp, x, h, added)
+    x = ops.norm(x, layer.after_mlp, residual) if layer.after_mlp else x
+
+    if (own := layer.own_input) and inputs is not None:
+        width = own.gate.weight.shape[0]
+        h = ops.combine(ops.linear(x, [own.gate]), own.activation, kept(ops.columns(inputs, own.index * width, width)))
+        x = ops.norm(ops.linear(h, [own.output]), own.norm, x)
+    return x if layer.scale == 1 else ops.combine(x, scale=layer.scale)
+
+
+def head(ops: Ops[X], model: Architecture, x: X) -> X:
+    logits = ops.linear(ops.norm(x, model.final_norm), [model.head])
+    if not model.soft_cap:
+        return logits
+    return ops.combine(ops.combine(logits, scale=1 / model.soft_cap), "tanh", scale=model.soft_cap)
 
 
 def forward(ops: Ops[X], model: Architecture, parts: range, x: X | None = None) -> X:
@@ -51,7 +122,11 @@ def forward(ops: Ops[X], model: Architecture, parts: range, x: X | None = None) 
 
     Of the last layer, tokens that are not wanted need only their keys and values.
     """
-    x = embed(ops, model) if x is None else x
-    for layer in model.layers[max(parts.start - 1, 0) : parts.stop - 1]:
-        x = run_layer(ops, layer, x, wanted_only=layer is model.layers[-1])
-    return ops.linear(ops.norm(x, model.final_norm), [model.head]) if parts.stop == model.parts.stop else x
+    embedded = embed(ops, model) if x is None else None
+    layers = model.layers[max(parts.start - 1, 0) : parts.stop - 1]
+    inputs = layer_inputs(ops, model, embedded) if layers else None
+    x = embedded if x is None else x
+    assert x is not None
+    for layer in layers:
+        x = run_layer(ops, layer, x, layer is model.layers[-1], inputs)
+    return head(ops, model, x) if parts.stop == model.parts.stop else x

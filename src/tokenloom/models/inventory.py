@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
-from tokenloom.models.architecture import Architecture, Attention, Linear, Norm
+from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Experts, Linear, Norm
 from tokenloom.models.forward import forward
 
 
@@ -16,6 +16,9 @@ class Inventory:
         self.products: list[tuple[Linear, ...]] = []
         self.vectors: list[Tensor] = []
         self.attentions: list[Attention] = []
+        self.norms: list[Norm] = []
+        self.deltas: list[DeltaNet] = []
+        self.mixtures: list[Experts] = []
         forward(self, model, parts, None if parts[0] == 0 else True)
 
     @property
@@ -34,7 +37,8 @@ class Inventory:
         self.tables += filter(None, (table, positions))
         return True
 
-    def norm(self, x: bool, norm: Norm) -> bool:
+    def norm(self, x: bool, norm: Norm, residual: bool | None = None) -> bool:
+        self.norms.append(norm)
         self.vectors += filter(None, (norm.weight, norm.bias))
         return x
 
@@ -48,7 +52,31 @@ class Inventory:
 
     def attention(self, qkv: bool, attention: Attention, wanted_only: bool) -> bool:
         self.attentions.append(attention)
+        self.vectors += filter(None, [attention.sinks])
+        for norm in filter(None, (attention.query_norm, attention.key_norm, attention.value_norm)):
+            self.norm(qkv, norm)
         return qkv
+
+    def delta(self, inputs: bool, delta: DeltaNet) -> bool:
+        self.deltas.append(delta)
+        self.vectors += [delta.convolution, delta.rates, delta.decay_bias]
+        return self.norm(inputs, delta.norm)
+
+    def experts(self, x: bool, scores: bool, experts: Experts, residual: bool | None = None) -> bool:
+        self.mixtures.append(experts)
+        self.vectors += filter(None, [experts.scales])
+        for mlp in experts.mlps:
+            self.linear(x, mlp.parts[:-1])
+            self.linear(x, [mlp.down])
+        return x
+
+    def combine(
+        self, x: bool, activation: str = "none", times: bool | None = None, plus: bool | None = None, scale: float = 1.0
+    ) -> bool:
+        return x
+
+    def columns(self, x: bool, start: int, count: int) -> bool:
+        return x
 
     def wanted(self, x: bool) -> bool:
         return x

@@ -31,6 +31,10 @@ class Rotary:
     ramp: tuple[int, float, float] | None = None
     divisors: tuple[float, ...] | None = None
 
+    def magnitude(self, powers: Powers) -> float:
+        """What the cosines and sines are multiplied by."""
+        return 1.0
+
     @classmethod
     def from_config(cls, config: Config, dim: int, context_length: int) -> Self:
         """Reads Transformers 4's `rope_theta` and `rope_scaling`, or 5's `rope_parameters`."""
