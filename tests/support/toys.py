@@ -1,5 +1,6 @@
 """Tiny random models, saved by transformers, with tokenizers trained here."""
 
+import copy
 import json
 
 import numpy as np
@@ -65,6 +66,112 @@ TOYS = {
     ),
 }
 
+WINDOW = 20
+_BASE = _LLAMA | {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "pad_token_id": 0}
+_WIDE_HEADS = _BASE | {"head_dim": 32}
+_SLIDING, _FULL, _LINEAR = "sliding_attention", "full_attention", "linear_attention"
+_QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": WINDOW}
+_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 175}
+_GEMMA = _WIDE_HEADS | {"sliding_window": WINDOW, "final_logit_softcapping": 4.0}
+_GEMMA4 = _GEMMA | {
+    "global_head_dim": 64,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "rope_parameters": {
+        _SLIDING: {"rope_type": "default", "rope_theta": 100.0},
+        _FULL: {"rope_type": "proportional", "rope_theta": 900.0, "partial_rotary_factor": 0.25},
+    },
+}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 500.0,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.2, 1.4, 1.7, 2.0],
+    "long_factor": [1.2, 2.0, 3.0, 5.0, 8.0, 12.0],
+}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_QWEN35 = _WIDE_HEADS | {
+    "num_hidden_layers": 4,
+    "layer_types": [_LINEAR, _FULL, _LINEAR, _FULL],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 500.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+
+# Each has all its family's features switched on.
+FAMILY_TOYS = {
+    "qwen2": ("qwen2", _BASE | _QWEN_WINDOW | {"max_window_layers": 1, "tie_word_embeddings": True}, "bfloat16"),
+    "qwen3": ("qwen3", _WIDE_HEADS | _QWEN_WINDOW | {"max_window_layers": 1, "rope_parameters": _YARN}, "float32"),
+    "mistral": ("mistral", _WIDE_HEADS | {"sliding_window": WINDOW}, "float16"),
+    "gemma2": ("gemma2", _GEMMA | {"query_pre_attn_scalar": 24, "attn_logit_softcapping": 3.0}, "float32"),
+    "gemma3": (
+        "gemma3_text",
+        _GEMMA
+        | {"query_pre_attn_scalar": 24, "num_hidden_layers": 3, "layer_types": [_SLIDING, _FULL, _SLIDING]}
+        | {
+            "rope_parameters": {
+                _SLIDING: {"rope_type": "default", "rope_theta": 100.0},
+                _FULL: {"rope_type": "linear", "rope_theta": 900.0, "factor": 4.0},
+            }
+        },
+        "bfloat16",
+    ),
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA4
+        | {"num_hidden_layers": 5, "layer_types": [_SLIDING, _SLIDING, _FULL, _SLIDING, _FULL]}
+        | {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+        "float32",
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        _GEMMA4
+        | {"layer_types": [_SLIDING, _FULL], "hidden_size_per_layer_input": 0}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32},
+        "float32",
+    ),
+    "phi3": (
+        "phi3",
+        _BASE
+        | {"sliding_window": WINDOW, "max_position_embeddings": 2800, "original_max_position_embeddings": 700}
+        | {"rope_parameters": _LONGROPE},
+        "float32",
+    ),
+    "smollm3": ("smollm3", _BASE | _QWEN_WINDOW | {"no_rope_layer_interval": 2}, "float32"),
+    "gpt-neox": (
+        "gpt_neox",
+        {key: value for key, value in _BASE.items() if key != "num_key_value_heads"} | {"rotary_pct": 0.5},
+        "float16",
+    ),
+    "mixtral": ("mixtral", _BASE | {"sliding_window": WINDOW, "num_local_experts": 4}, "float32"),
+    "qwen3-moe": (
+        "qwen3_moe",
+        _WIDE_HEADS
+        | _QWEN_WINDOW
+        | _EXPERTS
+        | {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": True},
+        "float32",
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        _WIDE_HEADS
+        | {"sliding_window": WINDOW, "num_local_experts": 6, "num_experts_per_tok": 2}
+        | {"rope_parameters": _YARN | {"truncate": False, "beta_fast": 32.0, "beta_slow": 1.0}},
+        "float32",
+    ),
+    "qwen3.5": ("qwen3_5_text", _QWEN35, "float32"),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _QWEN35 | _EXPERTS | {"shared_expert_intermediate_size": 64}, "float32"),
+}
+_ZERO_CENTRED = ("Gemma2RMSNorm", "Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")
+
 
 def write_tokenizer(folder, sentencepiece_style):
     """Byte-level with no BOS, or Llama 2's kind: spaces as U+2581, byte fallback and a BOS."""
@@ -94,20 +201,40 @@ def write_tokenizer(folder, sentencepiece_style):
     )
 
 
-def write_toy(name, folder):
-    """Every parameter is large enough, norms and biases too, that leaving one out shows."""
-    family, settings, dtype = TOYS[name]
+def _spread(model, key, parameter):
+    """The mean and deviation to draw it with."""
+    owner, _, leaf = key.rpartition(".")
+    if leaf in ("sinks", "A_log", "dt_bias"):
+        return {"sinks": 2.0, "A_log": -1.5, "dt_bias": -0.5}[leaf], 1.0
+    if leaf == "gate_up_proj_bias":
+        return 0.0, 4.0  # often past gpt-oss's limit
+    if leaf == "down_proj" and model.config.model_type == "gpt_oss":
+        return 0.0, 0.02
+    if owner.endswith("conv1d"):
+        return 0.0, 0.5
+    if owner.endswith(("q_norm", "k_norm")) and model.config.model_type == "gemma4_text":
+        return 0.5, 0.1  # its scores are not scaled
+    is_gain = parameter.ndim == 1 and leaf.endswith(("weight", "scale", "scalar"))
+    return float(is_gain and type(model.get_submodule(owner)).__name__ not in _ZERO_CENTRED), 0.15
+
+
+def write_toy(name, folder, **changes):
+    """Every parameter is large enough, norms and biases too, that leaving one out shows. `changes` are the config's."""
+    family, settings, dtype = (TOYS | FAMILY_TOYS)[name]
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
-    for key, parameter in model.named_parameters():
-        is_gain = parameter.ndim == 1 and key.endswith("weight")
-        torch.nn.init.normal_(parameter, mean=float(is_gain), std=0.15)
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | changes))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    scalars = [(key, buffer) for key, buffer in model.named_buffers() if key.endswith("layer_scalar")]
+    for key, parameter in [*model.named_parameters(), *scalars]:
+        torch.nn.init.normal_(parameter, *_spread(model, key, parameter))
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="200KB" if name == "llama3" else "1GB")
-    write_tokenizer(folder, sentencepiece_style=family == "llama")
+    write_tokenizer(folder, sentencepiece_style=family.startswith(("llama", "gemma", "phi", "mistral", "mixtral")))
 
 
 def oracle(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    """Only eager attention has soft caps and sinks."""
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
 
 
 def oracle_logits(folder, ids):
