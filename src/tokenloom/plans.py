@@ -18,6 +18,7 @@ from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import ArgumentError
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.inventory import Inventory
+from tokenloom.models.long_context import for_length
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Plan:
 
 def native(checkpoint: Checkpoint, model: Architecture, asked: Asked, context_length: int | None) -> Plan:
     """For the native and torch back ends."""
+    model = for_length(model, context_length)
     rounding = _rounding(model.typical_matrix, asked.bits, asked.group_size)
     held = rounding or model.typical_matrix
     length = window(model.context_length, context_length, extends=not model.positions)

@@ -16,7 +16,7 @@ from support.format_cases import assert_matches, case
 from tokenloom import CheckpointError
 from tokenloom.checkpoint.containers import read_tensors
 from tokenloom.checkpoint.formats import read_config
-from tokenloom.models.positions import Rotary
+from tokenloom.models.rotary_settings import read_rotary
 
 
 def rewrite_zip(path, edit=lambda name, data: data, compression=zipfile.ZIP_STORED):
@@ -170,5 +170,5 @@ def test_what_metas_parameters_leave_out(tmp_path, params, inner, window, factor
     torch.save({}, tmp_path / "consolidated.00.pth")
     config = read_config(tmp_path)
     assert (config.get("intermediate_size"), config.get("max_position_embeddings")) == (inner, window)
-    rotary = Rotary.from_config(config, 64, window)
+    rotary = read_rotary(config, 64, window)
     assert (rotary.factor, rotary.ramp) == (factor, (8192, 1, 4) if factor > 1 else None)

@@ -26,6 +26,10 @@ class Config:
     def get(self, name: str) -> Any:
         return self.values.get(name)
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        """For fields that are absent. As in Transformers, one that is null stays so."""
+        return Config(self.path, {**defaults, **self.values})
+
     def refuse(self, name: str, wanted: str) -> NoReturn:
         found = "missing" if self.get(name) is None else reprlib.repr(self.get(name))
         raise CheckpointError(f"{self.path}: {name} is {found}, but must be {wanted}")
@@ -33,10 +37,10 @@ class Config:
     def _first(self, names: tuple[str, ...], default: object) -> tuple[str, Any]:
         return next(((name, self.get(name)) for name in names if self.get(name) is not None), (names[0], default))
 
-    def count(self, *names: str, default: int | None = None) -> int:
+    def count(self, *names: str, default: int | None = None, low: int = 1) -> int:
         name, value = self._first(names, default)
-        if type(value) not in (int, float) or not 0 < value <= _MAX_COUNT or value != int(value):
-            self.refuse(name, "a positive integer")
+        if type(value) not in (int, float) or not low <= value <= _MAX_COUNT or value != int(value):
+            self.refuse(name, "a positive integer" if low else "zero or a positive integer")
         return int(value)
 
     def number(self, *names: str, default: float | None = None, low: float = 0, high: float = 1e30) -> float:
@@ -44,6 +48,12 @@ class Config:
         if type(value) not in (int, float) or not low <= value <= high or math.isnan(value):
             self.refuse(name, f"a number from {low:g} to {high:g}")
         return float(value)
+
+    def numbers(self, name: str, length: int | None = None, low: float = 0) -> tuple[float, ...]:
+        values = self.get(name)
+        if not isinstance(values, list) or length not in (None, len(values)):
+            self.refuse(name, f"a list of {length} numbers" if length else "a list of numbers")
+        return tuple(Config(self.path, {name: value}).number(name, low=low) for value in values)
 
     def flag(self, *names: str, default: bool) -> bool:
         name, value = self._first(names, default)

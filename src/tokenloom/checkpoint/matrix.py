@@ -1,7 +1,7 @@
 """A weight matrix, float or quantised, that is read a few rows at a time. docs/weights.md describes the encodings."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tokenloom.checkpoint.bit_fields import Gather
@@ -90,6 +90,16 @@ class Matrix:
     @property
     def bits(self) -> int:
         return self.encoding.bits or (32 if self.encoding.number == "float32" else 16)
+
+    def rows(self, wanted: range) -> Self:
+        """Some of its rows, in rising order. Nothing is read or copied."""
+        whole, step = self.read, wanted.step
+
+        def read(first: int, count: int) -> dict[str, View]:
+            views = whole(wanted[first], (count - 1) * step + 1)
+            return {name: view._replace(row_stride=view.row_stride * step) for name, view in views.items()}
+
+        return replace(self, shape=(len(wanted), self.shape[1]), read=read)
 
     def chunks(self, multiple: int = 1) -> Iterator[tuple[int, Mapping[str, View]]]:
         """Runs of rows, each with its length. Only the current run takes up memory."""

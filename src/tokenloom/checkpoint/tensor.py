@@ -57,6 +57,26 @@ class Tensor:
     def transposed(self) -> "Tensor":
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 
+    def at(self, index: int) -> "Tensor":
+        """One entry of the first axis."""
+        return replace(self, data=self._from(index), shape=self.shape[1:], strides=self.strides[1:])
+
+    def rows(self, wanted: range) -> "Tensor":
+        """Some entries of the first axis, in rising order."""
+        shape, strides = (len(wanted), *self.shape[1:]), (self.strides[0] * wanted.step, *self.strides[1:])
+        return replace(self, data=self._from(wanted.start), shape=shape, strides=strides)
+
+    def _from(self, index: int) -> memoryview:
+        return self.data[index * self.strides[0] * self.item_bytes :]
+
+    def _bytes(self) -> bytes:
+        if self.strides == row_major(self.shape):
+            return self.data[: self.size * self.item_bytes].tobytes()
+        if len(self.shape) == 1 and (step := self.strides[0]):  # spares importing NumPy
+            spanned = self.data[: ((self.size - 1) * step + 1) * self.item_bytes]
+            return (spanned.cast("H") if self.item_bytes == 2 else spanned.cast("I"))[::step].tobytes()
+        return self.raw().tobytes()
+
     def raw(self) -> "npt.NDArray[Any]":
         """A view of the elements' bits, as unsigned integers."""
         import numpy as np
@@ -66,8 +86,7 @@ class Tensor:
 
     def floats(self) -> "array[float]":
         """A flat float32 copy."""
-        dense = self.strides == row_major(self.shape)
-        data = self.data[: self.size * self.item_bytes].tobytes() if dense else self.raw().tobytes()
+        data = self._bytes()
         self.file.release()
         if self.dtype == "float16":
             return array("f", struct.unpack(f"<{self.size}e", data))

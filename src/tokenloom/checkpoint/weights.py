@@ -2,18 +2,28 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn, TypeAlias
+from typing import NamedTuple, NoReturn, TypeAlias
 
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import FLOAT_TYPES, Tensor
 from tokenloom.errors import CheckpointError
 
+HEADS = ("lm_head", "embed_out")
 _MISMATCH = "The config and the weights may belong to different models"
-_RECOMPUTED = re.compile(r"(^|\.)(inv_freq|cos_cached|sin_cached|attn\.(masked_)?bias)$")  # buffers in old files
+_RECOMPUTED = re.compile(r"(^|\.)(inv_freq|cos_cached|sin_cached|(attn|attention)\.(masked_)?bias)$")  # old buffers
 
 # Takes a quantised layer's tensors, given its name, outputs and inputs. None if that layer is not quantised.
 Packing: TypeAlias = Callable[["Weights", str, int, int], Matrix | None]
+
+
+class Slice(NamedTuple):
+    """A matrix that is part of the stored `tensor`. A quantised checkpoint has it as these `rows` of `layer`."""
+
+    tensor: str
+    layer: str
+    rows: range
 
 
 class Weights:
@@ -25,6 +35,7 @@ class Weights:
     def __init__(self, origin: Path, tensors: Mapping[str, Tensor | Matrix], packing: Packing | None = None) -> None:
         self.origin = origin
         self.layers: dict[Matrix, str] = {}  # the name of each matrix that was taken from one tensor
+        self.slices: dict[Matrix, Slice] = {}
         self._all = tensors
         self._left = dict(tensors)
         self._missing_prefix = ""
@@ -34,18 +45,19 @@ class Weights:
         return name in self._left
 
     def has_layer(self, layer: str) -> bool:
-        return any(name.startswith(f"{layer}.") for name in self._left)
+        return any(f"{layer}.{part}" in self._left for part in ("weight", "qweight", "weight_packed"))
 
-    def prefix(self, prefix: str) -> str:
-        """`prefix` if the names have it. A model saved without its head does not."""
-        if any(name.startswith(prefix) for name in self._left):
-            return prefix
-        self._missing_prefix = prefix
+    def prefix(self, *prefixes: str) -> str:
+        """The first of these that the names have. A model saved without its head lacks the last."""
+        for prefix in prefixes:
+            if any(name.startswith(prefix) for name in self._left):
+                return prefix
+        self._missing_prefix = prefixes[-1]
         return ""
 
     def full_name(self, name: str) -> str:
         """As it is in a model that was saved with its head."""
-        return name if name.partition(".")[0] == "lm_head" else self._missing_prefix + name
+        return name if name.partition(".")[0] in HEADS else self._missing_prefix + name
 
     def stored(self) -> dict[str, Tensor | Matrix]:
         """All that a copy of the model needs, whether taken or ignored."""
@@ -73,10 +85,12 @@ class Weights:
             self.refuse(name, f"is {found.dtype}, and Tokenloom reads it only in {', '.join(types)}")
         return found
 
-    def matrix(self, layer: str, outputs: int, inputs: int, *, transposed: bool = False) -> Matrix:
+    def matrix(
+        self, layer: str, outputs: int, inputs: int, *, transposed: bool = False, delicate: bool = False
+    ) -> Matrix:
         """`transposed` says how a plain tensor is stored. Quantised and converted layers are never transposed."""
         if self._packing and (packed := self._packing(self, layer, outputs, inputs)):
-            return packed
+            return replace(packed, delicate=True) if delicate else packed
         name = f"{layer}.weight"
         if isinstance(found := self._left.get(name), Matrix):
             self._pop(name, (outputs, inputs))
@@ -84,8 +98,33 @@ class Weights:
             found = Matrix.of(
                 self.take(name, inputs, outputs).transposed() if transposed else self.take(name, outputs, inputs)
             )
+        found = replace(found, delicate=True) if delicate else found
         self.layers[found] = layer
         return found
+
+    def halves(self, layer: str, outputs: int, inputs: int) -> tuple[Matrix, Matrix]:
+        """Of a layer that holds two, each with that many outputs."""
+        whole = self.matrix(layer, 2 * outputs, inputs)
+        first, second = (range(start, start + outputs) for start in (0, outputs))
+        halves = whole.rows(first), whole.rows(second)
+        for half, rows in zip(halves, (first, second), strict=True):
+            self.slices[half] = Slice(f"{layer}.weight", layer, rows)
+        return halves
+
+    def has_stack(self, name: str) -> bool:
+        return name in self or f"{name}_blocks" in self
+
+    def stack(self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False) -> list[Matrix]:
+        """A matrix for each expert. `transposed` says how plain ones are stored. Converted ones lie end to end."""
+        if f"{name}_blocks" in self:
+            from tokenloom.checkpoint.packings import mxfp4
+
+            return mxfp4.read_stack(self, name, count, outputs, inputs)
+        if isinstance(found := self._left.get(name), Matrix):
+            self._pop(name, (count * outputs, inputs))
+            return [found.rows(range(i * outputs, (i + 1) * outputs)) for i in range(count)]
+        stored = self.take(name, count, *((inputs, outputs) if transposed else (outputs, inputs)))
+        return [Matrix.of(stored.at(i).transposed() if transposed else stored.at(i)) for i in range(count)]
 
     def table(self, layer: str, rows: int, width: int) -> Matrix:
         """A matrix whose rows are looked up."""
@@ -104,7 +143,8 @@ class Weights:
         return None
 
     def ignore(self, pattern: str) -> None:
-        self._left = {name: tensor for name, tensor in self._left.items() if not re.search(pattern, name)}
+        search = re.compile(pattern).search
+        self._left = {name: tensor for name, tensor in self._left.items() if not search(name)}
 
     def finish(self) -> None:
         if self._left:

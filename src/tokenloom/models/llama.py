@@ -1,56 +1,149 @@
-"""Llama 1 to 3, and the models that share its layout, such as SmolLM2 and TinyLlama."""
+"""Llama 1 to 3, and the models that share its layout. Other families subclass it, and change what differs."""
 
 import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar
 
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.models import parts
-from tokenloom.models.architecture import Architecture, Attention, Layer, Mlp, Norm
+from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Layer, Linear, Mixture, Mlp, Norm
 from tokenloom.models.positions import Rotary
+from tokenloom.models.rotary_settings import read_rotary
+from tokenloom.models.support import NotNativeError, check_fields
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+_ROOTS = ("model.language_model.", "language_model.model.", "model.")
 
 
-def describe(config: Config, weights: Weights) -> Architecture:
-    width, inner = config.count("hidden_size"), config.count("intermediate_size")
-    heads = config.count("num_attention_heads")
-    key_heads = config.count("num_key_value_heads", default=heads)
-    parts.divide(config, heads, key_heads, "the heads must share the key heads evenly")
-    head_dim = config.count("head_dim", default=width // heads)
-    context_length = config.count("max_position_embeddings", "max_sequence_length", default=2048)
-    rotary = Rotary.from_config(config, head_dim, context_length)
-    if "rope_divisors.weight" in weights:
-        rotary = rotary.divided_by(weights.take("rope_divisors.weight", head_dim // 2))
-    epsilon = config.number("rms_norm_eps", default=1e-6)
-    activation = parts.activation(config, "hidden_act", "silu")
-    attention_bias, mlp_bias = config.flag("attention_bias", default=False), config.flag("mlp_bias", default=False)
-    root = weights.prefix("model.")
-    weights.ignore(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
+class Llama:
+    """Its methods take the tensors' common `name`, and the `index` of their layer."""
 
-    def norm(name: str) -> Norm:
-        return Norm(weights.take(f"{name}.weight", width), epsilon)
+    defaults: ClassVar[Mapping[str, Any]] = {}  # those of the family's config class in Transformers
+    implemented: ClassVar[Mapping[str, tuple[object, ...]]] = {"is_causal": (True,), "per_layer_config": ({},)}
+    activation_field = "hidden_act"
+    layer_kinds: tuple[str, ...] = (FULL, SLIDING)
+    norm_offset = 0.0
+    head_norms = False
+    partial_rotary = False
 
-    def layer(name: str) -> Layer:
-        qkv = tuple(
-            parts.linear(weights, f"{name}.self_attn.{letter}_proj", count * head_dim, width, attention_bias)
-            for letter, count in (("q", heads), ("k", key_heads), ("v", key_heads))
+    def __init__(self, config: Config, weights: Weights) -> None:
+        self.config = config = config.with_defaults(self.defaults)
+        check_fields(config, self.implemented)
+        self.weights = weights
+        self.width, self.heads = config.count("hidden_size"), config.count("num_attention_heads")
+        self.depth = config.count("num_hidden_layers")
+        self.key_heads = config.count("num_key_value_heads", default=self.heads)
+        self.head_dim = config.count("head_dim", default=self.width // self.heads)
+        self.context_length = config.count("max_position_embeddings", "max_sequence_length", default=2048)
+        self.epsilon = config.number("rms_norm_eps", default=1e-6)
+        self.activation = parts.activation(config, self.activation_field, "silu")
+        self.root = weights.prefix(*_ROOTS)
+        weights.ignore(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
+
+    @classmethod
+    def describe(cls, config: Config, weights: Weights) -> Architecture:
+        return cls(config, weights).model()
+
+    def model(self) -> Architecture:
+        embedding = self.weights.table(f"{self.root}embed_tokens", self.config.count("vocab_size"), self.width)
+        head = "language_model.lm_head" if self.weights.has_layer("language_model.lm_head") else "lm_head"
+        layers = tuple(self.layer(f"{self.root}layers.{i}", i) for i in range(self.depth))
+        rotaries = [layer.mixer.rotary for layer in layers if isinstance(layer.mixer, Attention)]
+        return Architecture(
+            embedding=embedding,
+            layers=layers,
+            final_norm=self.norm(f"{self.root}norm"),
+            head=parts.head(self.config, self.weights, embedding, tied_by_default=False, name=head),
+            context_length=next((r.longer.original for r in rotaries if r and r.longer), self.context_length),
         )
-        output = parts.linear(weights, f"{name}.self_attn.o_proj", width, heads * head_dim, attention_bias)
+
+    def layer(self, name: str, index: int) -> Layer:
         return Layer(
-            norm(f"{name}.input_layernorm"),
-            Attention(qkv, output, heads, key_heads, head_dim, 1 / math.sqrt(head_dim), rotary=rotary),
-            norm(f"{name}.post_attention_layernorm"),
-            Mlp(
-                gate=parts.linear(weights, f"{name}.mlp.gate_proj", inner, width, mlp_bias),
-                up=parts.linear(weights, f"{name}.mlp.up_proj", inner, width, mlp_bias),
-                down=parts.linear(weights, f"{name}.mlp.down_proj", width, inner, mlp_bias),
-                activation=activation,
-            ),
+            self.norm(f"{name}.input_layernorm"),
+            self.mixer(name, index),
+            self.norm(f"{name}.post_attention_layernorm"),
+            self.mlp(name, index),
         )
 
-    embedding = weights.table(f"{root}embed_tokens", config.count("vocab_size"), width)
-    return Architecture(
-        embedding=embedding,
-        layers=tuple(layer(f"{root}layers.{i}") for i in range(config.count("num_hidden_layers"))),
-        final_norm=norm(f"{root}norm"),
-        head=parts.head(config, weights, embedding, tied_by_default=False),
-        context_length=context_length,
-    )
+    def norm(self, name: str, width: int | None = None) -> Norm:
+        return Norm(self.weights.take(f"{name}.weight", width or self.width), self.epsilon, offset=self.norm_offset)
+
+    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
+        return parts.linear(self.weights, name, outputs, inputs, bias)
+
+    def mixer(self, name: str, index: int) -> Attention | DeltaNet:
+        return self.attention(f"{name}.self_attn", index)
+
+    def attention(self, name: str, index: int) -> Attention:
+        parts.divide(self.config, self.heads, self.key_heads, "the heads must share the key heads evenly")
+        rotary = self.rotary(index)
+        return Attention(
+            self.qkv(name),
+            self.linear(f"{name}.o_proj", self.width, self.heads * self.head_dim, self.has_bias("o")),
+            self.heads,
+            self.key_heads,
+            self.head_dim,
+            1 / math.sqrt(self.head_dim),
+            rotary=rotary,
+            window=self.window(index),
+            query_norm=self.norm(f"{name}.q_norm", self.head_dim) if self.head_norms else None,
+            key_norm=self.norm(f"{name}.k_norm", self.head_dim) if self.head_norms else None,
+        )
+
+    def qkv(self, name: str) -> tuple[Linear, ...]:
+        return self.projections(name, self.head_dim, q=self.heads, k=self.key_heads, v=self.key_heads)
+
+    def projections(self, name: str, head_dim: int, **heads: int) -> tuple[Linear, ...]:
+        return tuple(
+            self.linear(f"{name}.{letter}_proj", count * head_dim, self.width, self.has_bias(letter))
+            for letter, count in heads.items()
+        )
+
+    def has_bias(self, letter: str) -> bool:
+        return self.config.flag("attention_bias", default=False)
+
+    def rotary(self, index: int) -> Rotary | None:
+        return self._rotary
+
+    @cached_property
+    def _rotary(self) -> Rotary:
+        rotary = read_rotary(self.config, self.head_dim, self.context_length, partial=self.partial_rotary)
+        return self.with_stored_divisors(rotary)
+
+    def with_stored_divisors(self, rotary: Rotary) -> Rotary:
+        name = "rope_divisors.weight"
+        return rotary.divided_by(self.weights.take(name, rotary.dim // 2)) if name in self.weights else rotary
+
+    def window(self, index: int) -> int:
+        return 0
+
+    def kind(self, index: int, usual: str) -> str:
+        """The layer's entry in `layer_types`, which older configs lack."""
+        if (kinds := self.config.get("layer_types")) is None:
+            return usual
+        if not isinstance(kinds, list) or len(kinds) != self.depth or not isinstance(kinds[index], str):
+            self.config.refuse("layer_types", f"a list of {self.depth} names")
+        if kinds[index] not in self.layer_kinds:
+            raise NotNativeError(
+                f"{self.config.path}: layer_types has {kinds[index][:80]!r}, which is not implemented natively for "
+                "this family"
+            )
+        return str(kinds[index])
+
+    def window_if(self, index: int, usually: bool) -> int:
+        sliding = self.kind(index, SLIDING if usually else FULL) == SLIDING
+        return self.config.count("sliding_window") if sliding else 0
+
+    def mlp(self, name: str, index: int) -> Mlp | Mixture:
+        bias = self.config.flag("mlp_bias", default=False)
+        return self.gated_mlp(f"{name}.mlp", self.config.count("intermediate_size"), bias)
+
+    def gated_mlp(self, name: str, inner: int, bias: bool = False) -> Mlp:
+        return Mlp(
+            gate=self.linear(f"{name}.gate_proj", inner, self.width, bias),
+            up=self.linear(f"{name}.up_proj", inner, self.width, bias),
+            down=self.linear(f"{name}.down_proj", self.width, inner, bias),
+            activation=self.activation,
+        )

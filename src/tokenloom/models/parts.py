@@ -5,6 +5,7 @@ from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.errors import CheckpointError
 from tokenloom.models.architecture import Linear, Norm
+from tokenloom.models.support import native_choice
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -18,7 +19,7 @@ _ACTIVATIONS = {
 
 
 def activation(config: Config, name: str, default: str) -> str:
-    return _ACTIVATIONS[config.choice(name, among=_ACTIVATIONS, default=default)]
+    return _ACTIVATIONS[native_choice(config, name, among=_ACTIVATIONS, default=default)]
 
 
 def divide(config: Config, total: int, parts: int, what: str) -> int:
@@ -31,14 +32,18 @@ def linear(weights: Weights, name: str, outputs: int, inputs: int, bias: bool) -
     return Linear(weights.matrix(name, outputs, inputs), weights.bias(name, outputs, expected=bias))
 
 
+def delicate(weights: Weights, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
+    return Linear(weights.matrix(name, outputs, inputs, delicate=True), weights.bias(name, outputs, expected=bias))
+
+
 def layer_norm(weights: Weights, name: str, width: int, epsilon: float) -> Norm:
     return Norm(weights.take(f"{name}.weight", width), epsilon, weights.take(f"{name}.bias", width), centred=True)
 
 
-def head(config: Config, weights: Weights, embedding: Matrix, tied_by_default: bool) -> Linear:
+def head(config: Config, weights: Weights, embedding: Matrix, tied_by_default: bool, name: str = "lm_head") -> Linear:
     """As in transformers, a stored head that differs from the embedding is used even if the config ties them."""
     tied = config.flag("tie_word_embeddings", default=tied_by_default)
-    if tied and not weights.has_layer("lm_head"):
+    if tied and not weights.has_layer(name):
         return Linear(embedding)
-    stored = linear(weights, "lm_head", *embedding.shape, bias=False).weight
+    stored = linear(weights, name, *embedding.shape, bias=False).weight
     return Linear(embedding if tied and stored.equals(embedding) else stored)

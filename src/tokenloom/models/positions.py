@@ -7,22 +7,30 @@ import math
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
-from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import CheckpointError
 
 Powers: TypeAlias = Callable[[float, Sequence[float]], Sequence[float]]
 
 
+class Longer(NamedTuple):
+    """LongRoPE's divisors for a context that is longer than the `original` one."""
+
+    original: int
+    longest: int
+    divisors: tuple[float, ...]
+
+
 @dataclass(frozen=True)
 class Rotary:
     """Rotates elements i and i + dim / 2 together.
 
-    Every frequency is divided by `factor`, unless `ramp` is set. It is Llama 3's (original window, low, high): a
-    frequency that turns fewer than `low` times in that window is divided, one that turns more than `high` times is
-    kept, and those between are blended. `divisors` is the same thing worked out, one for each frequency.
+    Every frequency is divided by `factor`, unless `ramp` or `blended` is set. `ramp` is Llama 3's (original window,
+    low, high): a frequency that turns fewer than `low` times in that window is divided, one that turns more than
+    `high` times is kept, and those between are blended. `blended` is YaRN's: the same, between two indices.
+    `divisors` is such a thing worked out, one for each frequency.
     """
 
     dim: int
@@ -30,33 +38,14 @@ class Rotary:
     factor: float = 1.0
     ramp: tuple[int, float, float] | None = None
     divisors: tuple[float, ...] | None = None
+    blended: tuple[float, float] | None = None
+    turning: int | None = None  # the frequencies after this many are zero
+    gain: float = 1.0
+    longer: Longer | None = None
 
     def magnitude(self, powers: Powers) -> float:
         """What the cosines and sines are multiplied by."""
-        return 1.0
-
-    @classmethod
-    def from_config(cls, config: Config, dim: int, context_length: int) -> Self:
-        """Reads Transformers 4's `rope_theta` and `rope_scaling`, or 5's `rope_parameters`."""
-        rope = config.section("rope_scaling") if config.get("rope_scaling") else config.section("rope_parameters")
-        for source in (config, rope):
-            if source.number("partial_rotary_factor", default=1) != 1:
-                source.refuse("partial_rotary_factor", "1 in this family")
-        if dim % 2:
-            config.refuse("head_dim", "even")
-        base = rope.number("rope_theta", default=config.number("rope_theta", default=10000, low=1), low=1)
-        kind = rope.choice("rope_type", "type", among=("default", "linear", "llama3"), default="default")
-        if kind == "default":
-            return cls(dim, base)
-        factor = rope.number("factor", low=1e-3)
-        if kind == "linear":
-            return cls(dim, base, factor)
-        low, high = rope.number("low_freq_factor", default=1), rope.number("high_freq_factor", default=4)
-        if high <= low:
-            rope.refuse("high_freq_factor", "more than low_freq_factor")
-        return cls(
-            dim, base, factor, (rope.count("original_max_position_embeddings", default=context_length), low, high)
-        )
+        return self.gain
 
     def divided_by(self, stored: Tensor) -> Self:
         divisors = tuple(stored.floats())
@@ -69,10 +58,15 @@ class Rotary:
         exponents = array("f", [i / self.dim for i in range(0, self.dim, 2)])
         plain = array("f", [1 / power for power in array("f", powers(self.base, exponents))])
         divisors = self.divisors or [1] * len(plain)
-        return array("f", [self._scaled(value) / divisor for value, divisor in zip(plain, divisors, strict=True)])
+        return array("f", [self._scaled(i, value) / divisors[i] for i, value in enumerate(plain)])
 
-    def _scaled(self, frequency: float) -> float:
+    def _scaled(self, index: int, frequency: float) -> float:
+        if self.turning is not None and index >= self.turning:
+            return 0.0
         kept = 0.0
+        if self.blended:
+            first, last = self.blended
+            kept = 1 - min(max((index - first) / (last - first), 0), 1)
         if self.ramp:
             window, low, high = self.ramp
             kept = min(max((window * frequency / math.tau - low) / (high - low), 0), 1)

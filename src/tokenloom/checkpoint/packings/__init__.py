@@ -7,7 +7,7 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.weights import Packing
 
 SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
-_METHODS = ("gptq", "awq", "compressed-tensors")
+_METHODS = ("gptq", "awq", "compressed-tensors", "mxfp4")
 
 
 def read_settings(config: Config, folder: Path) -> Config:
@@ -23,6 +23,8 @@ def read_settings(config: Config, folder: Path) -> Config:
 def packing_for(settings: Config, names: Collection[str] = ()) -> Packing | None:
     """Refuses what it cannot read. A bare file has no settings, and is known by its tensors' names."""
     if not settings.values and not any(name.endswith(".qweight") for name in names):
+        return None
+    if settings.get("quant_method") == "mxfp4":  # only stacked experts, which are known by their names
         return None
 
     from tokenloom.checkpoint.packings import awq, compressed, gptq

@@ -52,11 +52,15 @@ def packing(settings: Config) -> Packing:
                 .T
             )
 
+        def words(first: int, rows: int) -> View:
+            eights = codes.raw()[:, first // 8 : -(-(first + rows) // 8)]
+            return View.of(_along_inputs(eights)[first % 8 :][:rows])
+
         return groups.grouped_matrix(
             (outputs, inputs),
             4,
             groups.find_groups(weights, layer, inputs, count, stated, None),
-            lambda first, rows: View.of(_along_inputs(codes.raw()[:, first // 8 :][:, : rows // 8])),
+            words,
             scales.transposed(),
             zeros,
             [codes.file, stored.file],

@@ -10,7 +10,7 @@ from tokenloom.checkpoint.matrix import GROUP_MULTIPLE, WHOLE_ROW, Encoding, Mat
 from tokenloom.checkpoint.packings import groups
 from tokenloom.checkpoint.packings.groups import WORDS, Values, unpack, words_for
 from tokenloom.checkpoint.tensor import Tensor
-from tokenloom.checkpoint.weights import Weights
+from tokenloom.checkpoint.weights import HEADS, Weights
 
 BITS = (2, 3, 4, 8)
 # What GPTQModel subtracts from whole words of zeros. At 3 bits it is not one from each field.
@@ -64,7 +64,7 @@ class Gptq:
         codes = weights.take(f"{layer}.qweight", None, outputs, types=WORDS)
         likeliest_first = sorted(BITS, key=lambda bits: bits != self.bits)  # a few inputs fill a word at any width
         bits = groups.bits_from_words(weights, codes.name, codes.shape[0], inputs, likeliest_first)
-        if self.bits not in (None, bits) and not self.mixed and layer != "lm_head":
+        if self.bits not in (None, bits) and not self.mixed and not layer.endswith(HEADS):
             weights.refuse(codes.name, f"holds {bits}-bit codes, but the config says {self.bits} bits")
         if f"{layer}.zeros" in weights:
             return _with_float_zeros(weights, layer, codes, bits, inputs)
