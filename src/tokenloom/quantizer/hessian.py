@@ -29,13 +29,13 @@ class Hessian:
     unit: float  # the moments were divided by this
 
     @classmethod
-    def of(cls, moments: Tensor, act_order: bool) -> "Hessian":
-        """Damped until it is positive definite, however few or alike the inputs were."""
+    def of(cls, moments: Tensor, act_order: bool, doubt: float = 0.0) -> "Hessian":
+        """Damped until it is positive definite, however few or alike the inputs were. `doubt` damps it more."""
         energy = check_finite(moments, "activations on the calibration text").diagonal()
         unit = float(energy[energy > 0].median()) if energy.max() > 0 else 1.0
         matrix = moments.triu().div_(unit)
         matrix += matrix.triu(1).T
-        damping = _DAMPING * matrix.diagonal() + _FLOOR
+        damping = _DAMPING * matrix.diagonal() + _FLOOR + (doubt and doubt * matrix.diagonal().mean())
         order = energy.argsort(descending=True, stable=True) if act_order else torch.arange(len(energy))
         order = order.to(moments.device)
         while True:

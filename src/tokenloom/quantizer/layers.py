@@ -1,6 +1,7 @@
 """The forward pass on whole windows in float32, with no cache. It can be differentiated."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -8,20 +9,22 @@ from torch.nn import functional
 
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.backends.torch import functions
-from tokenloom.backends.torch.transfer import from_bytes
-from tokenloom.backends.torch.weights import read_runs, read_vector, stack
+from tokenloom.backends.torch.constants import Heads, Recurrence, read_factors, read_vector
+from tokenloom.backends.torch.delta import State, recur
+from tokenloom.backends.torch.weights import read_runs, stack
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor as Stored
 from tokenloom.errors import CheckpointError
-from tokenloom.models.architecture import Attention, Linear, Norm
-from tokenloom.models.positions import alibi_slopes
+from tokenloom.models import forward
+from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Experts, Linear, Mlp, Norm
 
-_CHUNK_TOKENS = 1024
+CHUNK_TOKENS = 1024
+_HOST = torch.device("cpu")
 
 
 def chunks(windows: int, length: int) -> list[slice]:
     """Runs of windows to compute at a time."""
-    run = max(1, _CHUNK_TOKENS // length)
+    run = max(1, CHUNK_TOKENS // length)
     return [slice(first, first + run) for first in range(0, windows, run)]
 
 
@@ -31,48 +34,57 @@ def check_finite(values: Tensor, what: str) -> Tensor:
     return values
 
 
+def cache_sources(model: Architecture) -> set[Attention]:
+    """The layers whose keys and values later ones read."""
+    return {layer.mixer.source for layer in model.layers if isinstance(layer.mixer, Attention) and layer.mixer.source}
+
+
 class DenseOps:
-    """An X is [windows, tokens, width]. Weights are read at first use and then kept, so make one for each layer."""
+    """An X is [windows, tokens, width]. Weights are read at first use and then kept, so make one for each layer.
+
+    `caches` has the latest keys and values of each layer, side by side, for any later one that reads them.
+    """
 
     def __init__(self, runtime: Runtime, device: torch.device, ids: Tensor | None = None) -> None:
         self._runtime = runtime
         self._device = device
         self._ids = ids
-        self._vectors: dict[Stored, Tensor] = {}
+        self._vectors = cache(partial(read_vector, device=device))
+        self._factors = cache(partial(read_factors, device=device))
+        self._heads = cache(lambda attention: Heads.of(attention, attention.window, runtime.powers, device))
         self.weights: dict[Matrix, Tensor] = {}
-
-    def _read(self, matrix: Matrix, device: torch.device, dtype: torch.dtype | None) -> Tensor:
-        weight = stack(read_runs(matrix, None, self._runtime, device), matrix.shape[0], dtype)
-        assert isinstance(weight, Tensor)
-        return weight
+        self.caches: dict[Attention, Tensor] = {}
 
     def weight(self, matrix: Matrix) -> Tensor:
         if matrix not in self.weights:
-            self.weights[matrix] = check_finite(self._read(matrix, self._device, torch.float32), "weights")
+            weight = stack(read_runs(matrix, None, self._runtime, self._device), matrix.shape[0], torch.float32)
+            assert isinstance(weight, Tensor)
+            self.weights[matrix] = check_finite(weight, "weights")
         return self.weights[matrix]
 
-    def _vector(self, stored: Stored | None) -> Tensor | None:
-        if stored and stored not in self._vectors:
-            self._vectors[stored] = read_vector(stored, self._device)
-        return stored and self._vectors[stored]
+    def vector(self, stored: Stored | None) -> Tensor | None:
+        return stored and self._vectors(stored)
 
-    def _floats(self, values: object) -> Tensor:
-        return from_bytes(values, torch.float32).to(self._device)
+    def _look_up(self, table: Matrix, rows: Tensor) -> Tensor:
+        found, first = torch.empty(*rows.shape, table.shape[1], dtype=torch.float32), 0
+        for run in read_runs(table, None, self._runtime, _HOST):
+            assert isinstance(run, Tensor)
+            within = (rows >= first) & (rows < first + len(run))
+            found[within] = run[rows[within] - first].float()
+            first += len(run)
+        return found
 
     def embed(self, table: Matrix, positions: Matrix | None) -> Tensor:
         """On the host, where the calibration set stays."""
         assert self._ids is not None
-        host = torch.device("cpu")
-        x = self._read(table, host, None)[self._ids].float()
-        return x + self._read(positions, host, None)[: x.shape[1]] if positions else x
+        x = self._look_up(table, self._ids)
+        return x + self._look_up(positions, torch.arange(x.shape[1])) if positions else x
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        weight = self._vector(norm.weight)
-        assert weight is not None
-        return functions.normalise(x, norm, weight, self._vector(norm.bias))
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        return functions.normalise(x, norm, self._factors(norm), self.vector(norm.bias), residual)
 
     def product(self, x: Tensor, parts: Sequence[Linear]) -> list[Tensor]:
-        return [functional.linear(x, self.weight(part.weight), self._vector(part.bias)) for part in parts]
+        return [functional.linear(x, self.weight(part.weight), self.vector(part.bias)) for part in parts]
 
     def linear(
         self, x: Tensor, parts: Sequence[Linear], activation: str = "none", residual: Tensor | None = None
@@ -81,17 +93,68 @@ class DenseOps:
         y = functions.ACTIVATIONS[activation](torch.cat(outputs, -1) if len(parts) > 1 else outputs[0])
         return y if residual is None else y + residual
 
-    def gated(self, x: Tensor, gate: Linear, up: Linear, activation: str) -> Tensor:
-        gates, values = self.product(x, (gate, up))
-        return functions.ACTIVATIONS[activation](gates) * values
+    def gated(self, x: Tensor, gate: Linear, up: Linear, activation: str, limit: float = 0.0) -> Tensor:
+        gates, ups = self.product(x, (gate, up))
+        return functions.gate(gates, ups, activation, limit)
+
+    def split(self, qkv: Tensor, attention: Attention) -> functions.Split:
+        heads, positions = self._heads(attention), torch.arange(qkv.shape[1], device=self._device)
+        split = functions.split_heads(qkv, attention, heads, functions.angles(positions, heads))
+        if attention.source:
+            keys, values = self.caches[attention.source].unflatten(-1, (2, -1, attention.head_dim)).unbind(-3)
+            return split._replace(keys=keys, values=values)
+        self.caches[attention] = torch.cat([split.keys, split.values], -2).flatten(-2)
+        return split
 
     def attention(self, qkv: Tensor, attention: Attention, wanted_only: bool) -> Tensor:
-        powers, turns = self._runtime.powers, None
-        if attention.rotary:
-            positions = torch.arange(qkv.shape[1], device=self._device)
-            turns = functions.angles(positions, self._floats(attention.rotary.frequencies(powers)))
-        slopes = self._floats(alibi_slopes(attention.heads, powers)) if attention.alibi else None
-        return functions.attend(*functions.split_heads(qkv, attention, turns), slopes)
+        split = self.split(qkv, attention)
+        return split.gated(functions.attend(*split[:3], self._heads(attention), attention.soft_cap))
+
+    def delta(self, inputs: Tensor, delta: DeltaNet) -> Tensor:
+        device = self._device
+        return recur(inputs, delta, Recurrence.of(delta, device), State.zeros(delta, len(inputs), device))[0]
+
+    def hidden(self, mlp: Mlp, x: Tensor) -> Tensor:
+        """What an expert's last matrix takes."""
+        assert mlp.gate
+        return self.gated(x, mlp.gate, mlp.up, mlp.activation, mlp.limit)
+
+    def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
+        def run(mlp: Mlp, rows: Tensor) -> Tensor:
+            return self.linear(self.hidden(mlp, rows), [mlp.down])
+
+        total = functions.mix(x, scores, experts, self.vector(experts.scales), run)
+        return total if residual is None else total + residual
+
+    def combine(
+        self,
+        x: Tensor,
+        activation: str = "none",
+        times: Tensor | None = None,
+        plus: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> Tensor:
+        return functions.combine(x, activation, times, plus, scale)
+
+    def columns(self, x: Tensor, start: int, count: int) -> Tensor:
+        return x[..., start : start + count]
 
     def wanted(self, x: Tensor) -> Tensor:
         return x
+
+
+class LayerInputs:
+    """The calibration set's per-layer inputs, if the model has any. They are wide, so are kept once for each id."""
+
+    def __init__(self, model: Architecture, ids: Tensor, runtime: Runtime, device: torch.device) -> None:
+        assert not model.positions or not model.layer_embedding
+        distinct, self._places = ids.unique(return_inverse=True)  # type: ignore[no-untyped-call]
+        self._inputs = forward.layer_inputs(DenseOps(runtime, _HOST, distinct[None]), model, None)
+        self._device = device
+
+    def __getitem__(self, windows: slice) -> Tensor:
+        assert self._inputs is not None
+        return self._inputs[0, self._places[windows]].to(self._device)
+
+    def get(self, windows: slice) -> Tensor | None:
+        return None if self._inputs is None else self[windows]

@@ -5,7 +5,7 @@ from the model itself. One pass back through the model measures them all, a laye
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy.typing as npt
@@ -15,10 +15,10 @@ from torch import Tensor
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.models import forward
-from tokenloom.models.architecture import Architecture, Layer, Linear
+from tokenloom.models.architecture import Architecture, Attention, Layer, Linear, Mixture
 from tokenloom.quantizer.grids import BITS, Grid
 from tokenloom.quantizer.hessian import Hessian, add_moments
-from tokenloom.quantizer.layers import DenseOps, check_finite, chunks
+from tokenloom.quantizer.layers import DenseOps, LayerInputs, cache_sources, check_finite, chunks
 from tokenloom.quantizer.rounding import search
 
 Unit: TypeAlias = tuple[Matrix, ...]  # matrices that share an input, and so their bits
@@ -26,16 +26,50 @@ _TOKENS = 8192
 
 
 class _Watching(DenseOps):
-    def __init__(self, runtime: Runtime, device: torch.device) -> None:
+    def __init__(self, runtime: Runtime, device: torch.device, grids: Mapping[Matrix, Grid]) -> None:
         super().__init__(runtime, device)
+        self._grids = grids
         self.seen: dict[Unit, tuple[Tensor, list[Tensor]]] = {}
 
     def product(self, x: Tensor, parts: Sequence[Linear]) -> list[Tensor]:
         outputs = super().product(x, parts)
-        for output in outputs:
+        watched = {part.weight: out for part, out in zip(parts, outputs, strict=True) if part.weight in self._grids}
+        for output in watched.values():
             output.retain_grad()
-        self.seen[tuple(part.weight for part in parts)] = x.detach(), outputs
+        if watched:
+            self.seen[tuple(watched)] = x.detach().flatten(0, -2), list(watched.values())
         return outputs
+
+
+@dataclass
+class _Walk:
+    """Runs layers on runs of windows. Shared keys and values are kept between layers, and so are their gradients."""
+
+    inputs: LayerInputs
+    sources: set[Attention]
+    device: torch.device
+    caches: dict[tuple[Attention, int], Tensor] = field(default_factory=dict)
+
+    def forwards(self, ops: DenseOps, layer: Layer, x: Tensor, windows: slice) -> Tensor:
+        mixer = layer.mixer
+        if isinstance(mixer, Attention) and mixer.source:
+            ops.caches[mixer.source] = self.caches[mixer.source, windows.start].to(self.device)
+        out = forward.run_layer(ops, layer, x, inputs=self.inputs.get(windows))
+        if isinstance(mixer, Attention) and mixer in self.sources and (mixer, windows.start) not in self.caches:
+            self.caches[mixer, windows.start] = ops.caches[mixer].cpu().requires_grad_()
+        return out
+
+    def backwards(self, ops: DenseOps, layer: Layer, x: Tensor, gradients: Tensor, windows: slice) -> None:
+        """Takes `gradients` from the layer's outputs to its inputs."""
+        inputs, mixer = x[windows].to(self.device, copy=True).requires_grad_(), layer.mixer
+        total = (self.forwards(ops, layer, inputs, windows) * gradients[windows].to(self.device)).sum()
+        if isinstance(mixer, Attention) and mixer in self.sources:
+            from_readers = self.caches.pop((mixer, windows.start)).grad
+            assert from_readers is not None
+            total = total + (ops.caches[mixer] * from_readers.to(self.device)).sum()
+        torch.autograd.backward(total)
+        assert inputs.grad is not None
+        gradients[windows] = inputs.grad
 
 
 def _head_gradients(model: Architecture, ops: DenseOps, x: Tensor, device: torch.device) -> Tensor:
@@ -53,26 +87,24 @@ def _head_gradients(model: Architecture, ops: DenseOps, x: Tensor, device: torch
 
 
 def _layer_costs(
-    ops: _Watching, layer: Layer, x: Tensor, gradients: Tensor, grids: Mapping[Matrix, Grid], device: torch.device
+    ops: _Watching, layer: Layer, x: Tensor, gradients: Tensor, grids: Mapping[Matrix, Grid], walk: _Walk
 ) -> dict[Unit, dict[int, float]]:
     """Takes `gradients` from the layer's outputs to its inputs."""
     moments: dict[Unit, Tensor] = {}
     energies: dict[Unit, Tensor] = {}
     for windows in chunks(*x.shape[:2]):
-        inputs = x[windows].to(device, copy=True).requires_grad_()
-        torch.autograd.backward(forward.run_layer(ops, layer, inputs), gradients[windows].to(device))
-        assert inputs.grad is not None
-        gradients[windows] = inputs.grad
+        ops.seen.clear()
+        walk.backwards(ops, layer, x, gradients, windows)
         for unit, (seen, outputs) in ops.seen.items():
             squares = (
-                torch.cat([output.grad for output in outputs if output.grad is not None], -1).flatten(0, 1).square()
+                torch.cat([output.grad for output in outputs if output.grad is not None], -1).flatten(0, -2).square()
             )
             energies[unit] = squares.sum(0) + energies.get(unit, 0)
             own = moments.setdefault(unit, seen.new_zeros(seen.shape[-1], seen.shape[-1]))
-            add_moments(own, seen.flatten(0, 1) * squares.sum(1, keepdim=True).sqrt())
+            add_moments(own, seen * squares.sum(1, keepdim=True).sqrt())
 
     costs = {}
-    for unit in (unit for unit in moments if all(matrix in grids for matrix in unit)):
+    for unit in moments:
         hessian, shares = Hessian.of(moments[unit], True), energies[unit] / energies[unit].sum().clamp(min=1e-30)
         weights = torch.cat([ops.weight(matrix) for matrix in unit]).T.contiguous()
         errors = {bits: search(weights, hessian.costs, replace(grids[unit[0]], bits=bits), tries=6)[2] for bits in BITS}
@@ -88,20 +120,35 @@ def measure(
     device: torch.device,
     progress: Callable[[int, int], None],
 ) -> dict[Unit, dict[int, float]]:
-    """The KL divergence a token that each unit would add, at each width."""
+    """The KL divergence a token that each unit would add, at each width. An expert with no tokens is left out."""
     ids = torch.tensor(windows[:: max(1, windows.size // _TOKENS)], dtype=torch.int64)
     states = [forward.embed(DenseOps(runtime, torch.device("cpu"), ids), model)]
+    walk = _Walk(LayerInputs(model, ids, runtime, device), cache_sources(model), device)
     for layer in model.layers:
         progress(len(states) - 1, 4 * len(model.layers))
         ops = DenseOps(runtime, device)
-        runs = [forward.run_layer(ops, layer, states[-1][each].to(device)).cpu() for each in chunks(*ids.shape)]
+        with torch.no_grad():
+            runs = [walk.forwards(ops, layer, states[-1][at].to(device), at).cpu() for at in chunks(*ids.shape)]
         states.append(torch.cat(runs))
     gradients = _head_gradients(model, DenseOps(runtime, device), states.pop(), device)
     costs: dict[Unit, dict[int, float]] = {}
     for layer in reversed(model.layers):
-        costs |= _layer_costs(_Watching(runtime, device), layer, states.pop(), gradients, grids, device)
+        costs |= _layer_costs(_Watching(runtime, device, grids), layer, states.pop(), gradients, grids, walk)
         progress(4 * len(model.layers) - 3 * len(states), 4 * len(model.layers))
     return {unit: {bits: cost / (2 * ids.numel()) for bits, cost in each.items()} for unit, each in costs.items()}
+
+
+def _experts_together(model: Architecture, costs: Mapping[Unit, dict[int, float]]) -> dict[Unit, dict[int, float]]:
+    """A layer's experts share their bits, since vLLM runs them as one."""
+    joined: dict[Matrix, Unit] = {}
+    for experts in (layer.mlp.experts for layer in model.layers if isinstance(layer.mlp, Mixture)):
+        unit = tuple(part.weight for mlp in experts.mlps for part in mlp.parts)
+        joined |= dict.fromkeys(unit, unit)
+    totals: dict[Unit, dict[int, float]] = {}
+    for unit, cost in costs.items():
+        total = totals.setdefault(joined.get(unit[0], unit), dict.fromkeys(BITS, 0.0))
+        total |= {bits: total[bits] + cost[bits] for bits in BITS}
+    return totals
 
 
 def share_out(costs: Sequence[Mapping[int, float]], sizes: Sequence[int], target: float) -> list[int]:
@@ -130,7 +177,7 @@ def choose_bits(
 ) -> dict[Matrix, Grid]:
     """`grids`, with bits that average at most `target`."""
     with torch.inference_mode(False), torch.enable_grad():  # type: ignore[no-untyped-call]
-        costs = measure(model, grids, windows, runtime, device, progress)
+        costs = _experts_together(model, measure(model, grids, windows, runtime, device, progress))
     widths = share_out(list(costs.values()), [sum(matrix.size for matrix in unit) for unit in costs], target)
     chosen = {matrix: bits for unit, bits in zip(costs, widths, strict=True) for matrix in unit}
     return {matrix: replace(grid, bits=chosen[matrix]) for matrix, grid in grids.items()}

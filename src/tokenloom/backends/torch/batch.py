@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,42 +17,59 @@ _FEW_TOKENS = 8  # a sequence with no more than this, such as a draft, attends a
 
 @dataclass(frozen=True)
 class Run:
-    """One sequence's rows, and where its pages start in `Batch.pages`."""
+    """One sequence's rows, and where its pages start in `Paging.pages`."""
 
     row: int
     start: int
     count: int
     page_start: int
+    state_from: int
+    state_to: int
+    state_after: int
+
+
+class Paging(NamedTuple):
+    """For one kind of cache: each token's slot, and every sequence's pages."""
+
+    slots: Tensor
+    pages: Tensor
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The first four have an entry for each token. Attention takes `singles` alone, and the rest in blocks."""
+    """The first three have an entry for each token. Attention takes `singles` alone, and the rest in blocks."""
 
     ids: Tensor
     positions: Tensor
-    slots: Tensor  # of the cache
     page_starts: Tensor
     singles: Tensor
     block_rows: Tensor
     block_counts: Tensor
-    pages: Tensor
+    pagings: Sequence[Paging]  # the second is the windowed layers'
     wanted: Tensor | None  # all, if None
     runs: Sequence[Run]
 
 
-def _token_fields(batch: Sequence[Work]) -> tuple[list["array[int]"], "array[int]", list[Run]]:
-    ids, positions, slots, page_starts, pages = (array("i") for _ in range(5))
+def _token_fields(batch: Sequence[Work], kinds: int) -> tuple[list["array[int]"], list["array[int]"], list[Run]]:
+    """Ids, positions, page starts and each kind of cache's slots. Then each kind's pages."""
+    ids, positions, page_starts = (array("i") for _ in range(3))
+    slots, pages = ([array("i") for _ in range(kinds)] for _ in range(2))
     runs = []
     for work in batch:
-        span = range(work.start, work.start + work.count)
-        runs.append(Run(len(ids), work.start, work.count, len(pages)))
+        span, states = range(work.start, work.start + work.count), (work.state_from, work.state_to, work.state_after)
+        runs.append(Run(len(ids), work.start, work.count, len(pages[0]), *states))
         ids += work.tokens[span.start : span.stop]
         positions.extend(span)
-        slots.extend([work.pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in span])
-        page_starts += array("i", [len(pages)]) * work.count
-        pages += work.pages[: -(-span.stop // PAGE_TOKENS)]
-    return [ids, positions, slots, page_starts], pages, runs
+        page_starts += array("i", [len(pages[0])]) * work.count
+        for kind, own in enumerate((work.pages, work.window_pages)[:kinds]):
+            assert own is not None
+            slots[kind].extend([own[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in span])
+            pages[kind] += own[: -(-span.stop // PAGE_TOKENS)]
+    return [ids, positions, page_starts, *slots], pages, runs
+
+
+def _kinds(work: Work) -> int:
+    return 1 if work.window_pages is None else 2
 
 
 def _padded(field: "array[int]") -> "array[int]":
@@ -61,7 +79,8 @@ def _padded(field: "array[int]") -> "array[int]":
 
 def ragged(batch: Step, device: torch.device) -> Batch:
     """In one copy to the device."""
-    fields, pages, runs = _token_fields(batch)
+    kinds = _kinds(batch[0])
+    fields, pages, runs = _token_fields(batch, kinds)
     singles, block_rows, block_counts, wanted = (array("i") for _ in range(4))
     for work, run in zip(batch, runs, strict=True):
         end = run.row + run.count
@@ -71,29 +90,30 @@ def ragged(batch: Step, device: torch.device) -> Batch:
         else:
             block_rows.extend(rows := range(run.row, end, BLOCK_TOKENS))
             block_counts.extend(min(BLOCK_TOKENS, end - row) for row in rows)
-    fields += [singles, block_rows, block_counts, pages, wanted]
+    fields = [wanted, *fields[:3], singles, block_rows, block_counts, *fields[3:], *pages]
     padded = [_padded(field) for field in fields]
     whole = torch.frombuffer(sum(padded, array("i")), dtype=torch.int32).to(device, non_blocking=True)
     parts = whole.split([len(field) for field in padded])
-    *tensors, chosen = (part[: len(field)] for part, field in zip(parts, fields, strict=True))
-    return Batch(*tensors, None if len(wanted) == len(fields[0]) else chosen, runs)  # type: ignore[call-arg]
+    chosen, *tensors = (part[: len(field)] for part, field in zip(parts, fields, strict=True))
+    pagings = list(map(Paging, tensors[6 : 6 + kinds], tensors[6 + kinds :]))
+    return Batch(*tensors[:6], pagings, None if len(wanted) == len(fields[1]) else chosen, runs)  # type: ignore[call-arg,arg-type]
 
 
 class FixedBatch:
     """A batch of single tokens, all wanted, whose tensors stay in place so that a graph can be replayed on them."""
 
-    def __init__(self, tokens: int, pages_each: int, spare_page: int, device: torch.device) -> None:
-        stride = -(-tokens // 4) * 4
-        self._tokens = tokens
-        self._filler = Work(array("i", [0]), array("i", [spare_page]), 0, 1, 1)
-        self._whole = torch.zeros(4 * stride + tokens * pages_each, dtype=torch.int32, device=device)
-        ids, positions, slots, page_starts = self._whole[: 4 * stride].view(4, stride)[:, :tokens]
-        singles, pages = torch.arange(tokens, dtype=torch.int32, device=device), self._whole[4 * stride :]
-        self.batch = Batch(ids, positions, slots, page_starts, singles, singles[:0], singles[:0], pages, None, ())
+    def __init__(self, tokens: int, pages_each: int, filler: Work, device: torch.device) -> None:
+        """Rows that are left over compute `filler`, whose pages are spare."""
+        self._tokens, self._filler, kinds = tokens, filler, _kinds(filler)
+        self._fields = torch.zeros(3 + kinds, -(-tokens // 4) * 4, dtype=torch.int32, device=device)
+        ids, positions, page_starts, *slots = self._fields[:, :tokens]
+        pagings = [Paging(each, self._fields.new_zeros(tokens * pages_each)) for each in slots]
+        singles = torch.arange(tokens, dtype=torch.int32, device=device)
+        self.batch = Batch(ids, positions, page_starts, singles, singles[:0], singles[:0], pagings, None, ())
 
     def fill(self, batch: Step) -> None:
-        """Rows that are left over compute a token into the spare page."""
         fillers = [self._filler] * (self._tokens - sum(work.count for work in batch))
-        fields, pages, _ = _token_fields([*batch, *fillers])
-        used = torch.frombuffer(sum(map(_padded, fields), array("i")) + pages, dtype=torch.int32)
-        self._whole[: len(used)].copy_(used, non_blocking=True)
+        fields, pages, _ = _token_fields([*batch, *fillers], len(self.batch.pagings))
+        targets = [self._fields.view(-1), *(paging.pages for paging in self.batch.pagings)]
+        for target, used in zip(targets, [sum(map(_padded, fields), array("i")), *pages], strict=True):
+            target[: len(used)].copy_(torch.frombuffer(used, dtype=torch.int32), non_blocking=True)

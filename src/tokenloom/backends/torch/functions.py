@@ -1,69 +1,162 @@
 """The model's mathematics in plain PyTorch, in float32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom.models.architecture import Attention, Norm
+from tokenloom.backends.torch.constants import Heads
+from tokenloom.models.architecture import Attention, Experts, Mlp, Norm
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu_quick": lambda x: x * torch.sigmoid(1.702 * x),
     "relu": functional.relu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
 }
 
 
-def normalise(x: Tensor, norm: Norm, weight: Tensor, bias: Tensor | None) -> Tensor:
+def normalise(
+    x: Tensor, norm: Norm, factors: Tensor | None, bias: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
+    width = x.shape[-1] if factors is None else len(factors)
+    runs = x.float().unflatten(-1, (x.shape[-1] // width, width))
     if norm.centred:
-        return functional.layer_norm(x.float(), weight.shape, weight, bias, norm.epsilon)
-    y = functional.rms_norm(x.float(), list(weight.shape), weight, norm.epsilon)
-    return y if bias is None else y + bias
-
-
-def angles(positions: Tensor, frequencies: Tensor) -> Tensor:
-    """Each token's cosines, then its sines."""
-    turned = positions[:, None].float() * frequencies
-    return torch.cat([turned.cos(), turned.sin()], 1)
-
-
-def split_heads(qkv: Tensor, attention: Attention, turns: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Scaled queries, keys and values, each [..., tokens, its heads, head_dim] and rotated by `turns` as need be."""
-    heads = qkv.float().unflatten(-1, (-1, attention.head_dim))
-    if attention.interleaved:
-        queries, keys, values = heads.unflatten(-2, (-1, 3)).unbind(-2)
+        y = functional.layer_norm(runs, [width], factors, bias, norm.epsilon)
     else:
-        queries, keys, values = heads.split([attention.heads, attention.key_heads, attention.key_heads], -2)
-
-    def rotate(x: Tensor) -> Tensor:
-        if turns is None:
-            return x
-        (a, b), (cosine, sine) = x.chunk(2, -1), turns[:, None].chunk(2, -1)
-        return torch.cat([a * cosine - b * sine, b * cosine + a * sine], -1)
-
-    return rotate(queries) * attention.scale, rotate(keys), values
+        y = functional.rms_norm(runs, [width], factors, norm.epsilon)
+        y = y if bias is None else y + bias
+    return y.flatten(-2) if residual is None else y.flatten(-2) + residual
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, slopes: Tensor | None) -> Tensor:
+def combine(x: Tensor, activation: str, times: Tensor | None, plus: Tensor | None, scale: float) -> Tensor:
+    y = ACTIVATIONS[activation](x.float())
+    y = y if times is None else y * times
+    y = y if plus is None else y + plus
+    return y if scale == 1 else y * scale
+
+
+def gate(gates: Tensor, ups: Tensor, activation: str, limit: float = 0.0) -> Tensor:
+    if limit:
+        gates, ups = gates.clamp(max=limit), ups.clamp(-limit, limit) + 1
+    return ACTIVATIONS[activation](gates) * ups
+
+
+def route(scores: Tensor, experts: Experts, scales: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The experts that each token takes, and their weights. Both are [..., chosen]."""
+    best, chosen = scores.topk(experts.chosen)
+    weights = best.softmax(-1) if experts.normalised else scores.softmax(-1).gather(-1, chosen)
+    return chosen, weights if scales is None else weights * scales[chosen]
+
+
+def by_expert(chosen: Tensor, weights: Tensor, experts: Experts) -> Iterator[tuple[Mlp, Tensor, Tensor]]:
+    """Each expert that any token takes, with those tokens' rows and weights. This waits for the device."""
+    order = chosen.flatten().argsort(stable=True)
+    counts = chosen.flatten().bincount(minlength=len(experts.mlps)).tolist()
+    rows, shares = order // experts.chosen, weights.flatten()[order, None]
+    groups = zip(experts.mlps, rows.split_with_sizes(counts), shares.split_with_sizes(counts), strict=True)
+    return (group for group in groups if len(group[1]))
+
+
+def mix(
+    x: Tensor, scores: Tensor, experts: Experts, scales: Tensor | None, run: Callable[[Mlp, Tensor], Tensor]
+) -> Tensor:
+    """`run` gives an expert's outputs for some rows, in float32."""
+    tokens = x.flatten(0, -2)
+    total = torch.zeros_like(tokens, dtype=torch.float32)
+    for mlp, rows, shares in by_expert(*route(scores, experts, scales), experts):
+        total.index_add_(0, rows, run(mlp, tokens[rows]) * shares)
+    return total.view(x.shape)
+
+
+def angles(positions: Tensor, heads: Heads) -> Tensor | None:
+    """Each token's cosines, then its sines."""
+    if heads.frequencies is None:
+        return None
+    turned = positions[:, None].float() * heads.frequencies
+    turns = torch.cat([turned.cos(), turned.sin()], 1)
+    return turns if heads.magnitude == 1 else turns * heads.magnitude
+
+
+class Split(NamedTuple):
+    """Each is [..., tokens, its heads, head_dim]. A layer that reads another's cache has no keys or values."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    gates: Tensor | None
+
+    def gated(self, out: Tensor) -> Tensor:
+        return out if self.gates is None else out * self.gates.flatten(-2).sigmoid()
+
+
+def _unpacked(qkv: Tensor, attention: Attention) -> Split:
+    every = qkv.float().unflatten(-1, (-1, attention.head_dim))
+    if attention.interleaved:
+        queries, keys, values = every.unflatten(-2, (-1, 3)).unbind(-2)
+        return Split(queries, keys, values, None)
+    first = attention.heads * (1 + attention.gated)
+    queries, keys, values = every.tensor_split([first, first + attention.key_heads], -2)
+    queries, gates = (queries[..., ::2, :], queries[..., 1::2, :]) if attention.gated else (queries, None)
+    return Split(queries, keys, keys if attention.values_are_keys else values, gates)
+
+
+def _rotate(x: Tensor, turns: Tensor | None) -> Tensor:
+    if turns is None:
+        return x
+    half = turns.shape[1] // 2
+    (a, b, rest), (cosine, sine) = x.tensor_split([half, 2 * half], -1), turns[:, None].chunk(2, -1)
+    return torch.cat([a * cosine - b * sine, b * cosine + a * sine, rest], -1)
+
+
+def split_heads(qkv: Tensor, attention: Attention, heads: Heads, turns: Tensor | None) -> Split:
+    """Normed and rotated as need be, and the queries scaled."""
+    raw, norms = _unpacked(qkv, attention), (attention.query_norm, attention.key_norm, attention.value_norm)
+    queries, keys, values = (
+        normalise(x, norm, gain) if norm else x for x, norm, gain in zip(raw[:3], norms, heads.gains, strict=True)
+    )
+    return Split(_rotate(queries, turns) * attention.scale, _rotate(keys, turns), values, raw.gates)
+
+
+def _mask(queries: Tensor, length: int, heads: Heads) -> Tensor:
+    """To add to the scores."""
+    places = torch.arange(length, device=queries.device)
+    distance = places - places[length - queries.shape[1] :, None]
+    seen = (distance <= 0) & (distance > -(heads.window or length))
+    bias = 0.0 if heads.slopes is None else heads.slopes[None, :, None, None] * distance
+    return torch.where(seen, bias, -torch.inf).to(queries.dtype)
+
+
+def _attend_by_hand(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, soft_cap: float) -> Tensor:
+    """PyTorch's attention has no soft cap or sinks."""
+    groups = keys.shape[2], -1
+    scores = torch.einsum("sqhgd,skhd->shgqk", queries.unflatten(2, groups), keys).flatten(1, 2)
+    scores = (soft_cap * (scores / soft_cap).tanh() if soft_cap else scores) + _mask(queries, keys.shape[1], heads)
+    weights = scores.softmax(-1)
+    if heads.sinks is not None:
+        weights = weights * (scores.logsumexp(-1, keepdim=True) - heads.sinks[:, None, None]).sigmoid()
+    return torch.einsum("shgqk,skhd->sqhgd", weights.unflatten(1, groups), values).flatten(2)
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, soft_cap: float) -> Tensor:
     """[sequences, tokens, heads * head_dim]. The queries are those of the keys' last positions."""
+    if soft_cap or heads.sinks is not None:
+        return _attend_by_hand(queries.float(), keys.float(), values.float(), heads, soft_cap)
     count, length = queries.shape[1], keys.shape[1]
-    mask = None
-    if slopes is not None or 1 < count < length:
-        places = torch.arange(length, device=keys.device)
-        distance = places - places[length - count :, None]
-        mask = distance <= 0
-        if slopes is not None:
-            mask = torch.where(mask, slopes[:, None, None] * distance, -torch.inf).to(queries.dtype)[None]
+    masked = heads.slopes is not None or 1 < count < length or 0 < heads.window < length
     out = functional.scaled_dot_product_attention(
         queries.transpose(1, 2),
         keys.transpose(1, 2),
         values.transpose(1, 2),
-        attn_mask=mask,
-        is_causal=mask is None and count > 1,
+        attn_mask=_mask(queries, length, heads) if masked else None,
+        is_causal=not masked and count > 1,
         scale=1.0,
         enable_gqa=queries.shape[2] != keys.shape[2],
     )

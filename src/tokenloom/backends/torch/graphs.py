@@ -10,7 +10,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from tokenloom.backends import Step
+from tokenloom.backends import Step, Work
 from tokenloom.backends.torch.batch import Batch, FixedBatch
 
 SIZES = (1, 2, 4, 8, 16, 32, 64)
@@ -70,9 +70,9 @@ class _Graph:
 class Graphs:
     """One for each size, captured at first use."""
 
-    def __init__(self, capture: Capture, pages_each: int, spare_page: int, device: torch.device) -> None:
+    def __init__(self, capture: Capture, pages_each: int, filler: Work, device: torch.device) -> None:
         self._capture = capture
-        self._layout = pages_each, spare_page, device
+        self._layout = pages_each, filler, device
         self._graphs: dict[int, _Graph] = {}
 
     @staticmethod

@@ -1,22 +1,25 @@
 """The forward pass's operations in plain PyTorch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from tokenloom.backends.memory import PAGE_TOKENS
 from tokenloom.backends.torch import functions
-from tokenloom.backends.torch.batch import Batch
+from tokenloom.backends.torch.batch import Batch, Run
+from tokenloom.backends.torch.constants import Heads, Recurrence
+from tokenloom.backends.torch.delta import State, recur
 from tokenloom.backends.torch.packed import Packed
 from tokenloom.backends.torch.weights import Product, Weight, Weights
 from tokenloom.checkpoint.matrix import Matrix
-from tokenloom.models.architecture import Attention, Linear, Norm
+from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Experts, Linear, Mixture, Mlp, Norm
 from tokenloom.models.positions import Rotary
 
 DECODED_WEIGHTS = {"cpu": 2**20, "cuda": 2**25}  # at a time: within a CPU's cache, or enough to keep a GPU busy
 SCORES = 2**24  # at a time. With a mask and grouped heads, PyTorch's attention on a GPU writes them all out
+STATES = 16  # sequences that go through a recurrent layer at a time
 
 
 @dataclass(frozen=True)
@@ -24,54 +27,118 @@ class Mixer:
     """What one attention layer keeps. The cache is [keys or values, pages, PAGE_TOKENS, key_heads, head_dim]."""
 
     cache: Tensor
-    frequencies: Tensor | None
-    slopes: Tensor | None
+    heads: Heads
 
 
 @dataclass(frozen=True)
 class Loaded:
-    """`mixers` goes by the identity of each Attention, whose hash would be slow."""
+    """`wide` holds the identities of the Linears and Norms whose results stay in float32."""
 
     weights: Weights
-    mixers: dict[int, Mixer]
+    mixers: dict[Attention, Mixer]
     dtype: torch.dtype
-    head: Linear
+    wide: Collection[int] = ()
+    deltas: dict[DeltaNet, tuple[Recurrence, State]] = field(default_factory=dict)
+
+
+def wide_results(model: Architecture) -> Iterator[Linear | Norm | None]:
+    """What may pass float16's range before a norm, and the scores and decays that 16 bits would blur."""
+    yield from (model.head, model.layer_embedding and model.layer_embedding.projection)
+    for layer in model.layers:
+        mixer, mlp = layer.mixer, layer.mlp
+        yield from (mixer.output, *(mixer.inputs if isinstance(mixer, DeltaNet) else ()))
+        if isinstance(mlp, Mixture):
+            yield from (mlp.experts.router, mlp.shared_gate, mlp.after_shared, mlp.shared and mlp.shared.down)
+        else:
+            yield mlp.down
 
 
 class TorchOps:
-    """For one step. The residual stream and the logits are float32, and all between is in the stage's `dtype`."""
+    """For one step. The residual stream and the logits are float32, and most between is in the stage's `dtype`."""
 
     def __init__(self, loaded: Loaded, batch: Batch) -> None:
         self._loaded = loaded
         self._batch = batch
-        self._turns: dict[Rotary, Tensor] = {}
+        self._turns: dict[Rotary | None, Tensor | None] = {}
 
     def embed(self, table: Matrix, positions: Matrix | None) -> Tensor:
         x = _look_up(self._loaded.weights.tables[table], self._batch.ids)
         return x + _look_up(self._loaded.weights.tables[positions], self._batch.positions) if positions else x
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        vectors = self._loaded.weights.vectors
-        return self._normalise(x, norm, vectors[norm.weight], vectors[norm.bias] if norm.bias else None)
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        weights, wide = self._loaded.weights, residual is not None or id(norm) in self._loaded.wide
+        bias, dtype = weights.vectors[norm.bias] if norm.bias else None, torch.float32 if wide else self._loaded.dtype
+        return self._normalise(x, norm, weights.factors[norm], bias, residual, dtype)
 
     def linear(
         self, x: Tensor, parts: Sequence[Linear], activation: str = "none", residual: Tensor | None = None
     ) -> Tensor:
-        wide = residual is not None or parts[0] is self._loaded.head
+        wide = residual is not None or id(parts[0]) in self._loaded.wide
         return self._products(x, tuple(parts), activation, False, residual, torch.float32 if wide else x.dtype)
 
     def gated(self, x: Tensor, gate: Linear, up: Linear, activation: str) -> Tensor:
         return self._products(x, (gate, up), activation, True, None, x.dtype)
 
     def attention(self, qkv: Tensor, attention: Attention, wanted_only: bool) -> Tensor:
-        mixer, turns = self._loaded.mixers[id(attention)], None
-        if attention.rotary and mixer.frequencies is not None and (turns := self._turns.get(attention.rotary)) is None:
-            turns = self._turns[attention.rotary] = functions.angles(self._batch.positions, mixer.frequencies)
-        out = self._attend(qkv, attention, mixer, turns)
+        mixer = self._loaded.mixers[attention]
+        if attention.rotary not in self._turns:
+            self._turns[attention.rotary] = functions.angles(self._batch.positions, mixer.heads)
+        out = self._attend(qkv, attention, mixer, self._turns[attention.rotary])
         return self.wanted(out) if wanted_only else out
+
+    def delta(self, inputs: Tensor, delta: DeltaNet) -> Tensor:
+        """Sequences whose steps are alike, as when they decode, go together."""
+        alike: dict[tuple[int, int, bool], list[Run]] = {}
+        for run in self._batch.runs:
+            alike.setdefault((run.count, run.state_after, run.start == 0), []).append(run)
+        outputs: dict[int, Tensor] = {}
+        for runs in (every[at : at + STATES] for every in alike.values() for at in range(0, len(every), STATES)):
+            outputs.update(zip((run.row for run in runs), self._recur(inputs, delta, runs), strict=True))
+        return torch.cat([outputs[run.row] for run in self._batch.runs]).to(self._loaded.dtype)
+
+    def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
+        scales = self._loaded.weights.vectors[experts.scales] if experts.scales else None
+        total = functions.mix(x, scores, experts, scales, self._expert)
+        return total if residual is None else total + residual
+
+    def combine(
+        self,
+        x: Tensor,
+        activation: str = "none",
+        times: Tensor | None = None,
+        plus: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> Tensor:
+        return functions.combine(x, activation, times, plus, scale)
+
+    def columns(self, x: Tensor, start: int, count: int) -> Tensor:
+        return x[:, start : start + count]
 
     def wanted(self, x: Tensor) -> Tensor:
         return x if self._batch.wanted is None else x.index_select(0, self._batch.wanted)
+
+    def _recur(self, inputs: Tensor, delta: DeltaNet, runs: Sequence[Run]) -> Tensor:
+        (own, held), first = self._loaded.deltas[delta], runs[0]
+        rows = torch.stack([inputs[run.row : run.row + run.count] for run in runs])
+        if first.start:
+            state = State(*(torch.stack([part[run.state_from] for run in runs]) for part in held))
+        else:
+            state = State.zeros(delta, len(runs), inputs.device)
+        out, state = recur(rows[:, : first.state_after], delta, own, state)
+        for kept, part in zip(held, state, strict=True):
+            kept[[run.state_to for run in runs]] = part
+        if first.state_after == first.count:
+            return out
+        return torch.cat([out, recur(rows[:, first.state_after :], delta, own, state)[0]], 1)
+
+    def _expert(self, mlp: Mlp, x: Tensor) -> Tensor:
+        assert mlp.gate
+        if mlp.limit:
+            gates, ups = self._products(x, (mlp.gate, mlp.up), "none", False, None, torch.float32).chunk(2, 1)
+            h = functions.gate(gates, ups, mlp.activation, mlp.limit).to(x.dtype)
+        else:
+            h = self.gated(x, mlp.gate, mlp.up, mlp.activation)
+        return self._products(h, (mlp.down,), "none", False, None, torch.float32)
 
     def _products(
         self,
@@ -88,8 +155,16 @@ class TorchOps:
         sums = [self._multiply(_ordered(x, each), each, "none", False, None, dtype) for each in products]
         return self._finish(torch.cat(sums, 1), None, activation, gated, residual, dtype)
 
-    def _normalise(self, x: Tensor, norm: Norm, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return functions.normalise(x, norm, weight, bias).to(self._loaded.dtype)
+    def _normalise(
+        self,
+        x: Tensor,
+        norm: Norm,
+        factors: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        return functions.normalise(x, norm, factors, bias, residual).to(dtype)
 
     def _multiply(
         self, x: Tensor, product: Product, activation: str, gated: bool, residual: Tensor | None, dtype: torch.dtype
@@ -100,7 +175,7 @@ class TorchOps:
             runs = (weight[first : first + run].decode().to(x.dtype) for first in range(0, weight.rows, run))
             sums = torch.cat([matmul(x, decoded, dtype) for decoded in runs], 1)
         else:
-            sums = matmul(x, weight.T, dtype)
+            sums = matmul(x, weight.T.to(x.dtype), dtype)
         return self._finish(sums, product.bias, activation, gated, residual, dtype)
 
     def _finish(
@@ -115,26 +190,29 @@ class TorchOps:
         y = sums if bias is None else sums + bias
         if gated:
             gate, up = y.chunk(2, 1)
-            return (functions.ACTIVATIONS[activation](gate) * up).to(dtype)
+            return functions.gate(gate, up, activation).to(dtype)
         y = functions.ACTIVATIONS[activation](y)
         return (y if residual is None else y + residual).to(dtype)
 
     def _attend(self, qkv: Tensor, attention: Attention, mixer: Mixer, turns: Tensor | None) -> Tensor:
-        batch, cache = self._batch, mixer.cache
-        queries, keys, values = functions.split_heads(qkv, attention, turns)
-        largest = torch.finfo(cache.dtype).max
-        cache.flatten(1, 2)[:, batch.slots] = torch.stack([keys, values]).clamp(-largest, largest).to(cache.dtype)
-        inner = torch.float32 if qkv.dtype == torch.float32 or mixer.slopes is not None else cache.dtype
+        cache, heads, paging = mixer.cache, mixer.heads, self._batch.pagings[bool(mixer.heads.window)]
+        split, largest = functions.split_heads(qkv, attention, heads, turns), torch.finfo(cache.dtype).max
+        if not attention.source:
+            fresh = torch.stack([split.keys, split.values]).clamp(-largest, largest)
+            cache.flatten(1, 2)[:, paging.slots] = fresh.to(cache.dtype)
+        inner = torch.float32 if qkv.dtype == torch.float32 or heads.slopes is not None else cache.dtype
         outputs = []
-        for run in batch.runs:
+        for run in self._batch.runs:
             end = run.start + run.count
-            pages = batch.pages[run.page_start :][: -(-end // PAGE_TOKENS)]
-            keys, values = cache.index_select(1, pages).flatten(1, 2)[:, None, :end].to(inner)
-            seen, block = run.start, max(1, SCORES // (attention.heads * end))
-            for own in queries[None, run.row : run.row + run.count].to(inner).split(block, 1):
+            first = max(0, run.start + 1 - (heads.window or end))  # the first key that any query sees
+            pages = paging.pages[run.page_start :][first // PAGE_TOKENS : -(-end // PAGE_TOKENS)]
+            held = cache.index_select(1, pages).flatten(1, 2)[:, None, first % PAGE_TOKENS :]
+            keys, values = held[:, :, : end - first].to(inner)
+            seen, block = run.start - first, max(1, SCORES // (attention.heads * (end - first)))
+            for own in split.queries[None, run.row : run.row + run.count].to(inner).split(block, 1):
                 seen += own.shape[1]
-                outputs.append(functions.attend(own, keys[:, :seen], values[:, :seen], mixer.slopes)[0])
-        return torch.cat(outputs).to(qkv.dtype)
+                outputs.append(functions.attend(own, keys[:, :seen], values[:, :seen], heads, attention.soft_cap)[0])
+        return split.gated(torch.cat(outputs)).to(qkv.dtype)
 
 
 def matmul(x: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:

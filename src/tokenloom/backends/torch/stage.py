@@ -17,15 +17,16 @@ from tokenloom.backends.memory import PAGE_TOKENS
 from tokenloom.backends.setup import Setup
 from tokenloom.backends.torch import graphs, sampling
 from tokenloom.backends.torch.batch import Batch, ragged
+from tokenloom.backends.torch.constants import Heads, Recurrence
+from tokenloom.backends.torch.delta import State, state_bytes
 from tokenloom.backends.torch.guard import Guard
-from tokenloom.backends.torch.ops import DECODED_WEIGHTS, Loaded, Mixer, TorchOps
+from tokenloom.backends.torch.ops import DECODED_WEIGHTS, STATES, Loaded, Mixer, TorchOps, wide_results
 from tokenloom.backends.torch.transfer import from_bytes, to_bytes
 from tokenloom.backends.torch.weights import Weights, matrix_bytes
 from tokenloom.errors import ArgumentError, TokenloomError
-from tokenloom.models.architecture import Attention
+from tokenloom.models.architecture import Attention, Experts
 from tokenloom.models.forward import forward
 from tokenloom.models.inventory import Inventory
-from tokenloom.models.positions import alibi_slopes
 from tokenloom.units import format_bytes
 
 T = TypeVar("T")
@@ -77,19 +78,44 @@ class TorchStage:
 
         kind, vocab_size = "cuda" if is_card(device) else "cpu", setup.model.vocab_size
         multiplied = held.multiplied
-        self.decode_bytes = sum(matrix_bytes(setup, matrix, self._dtype) for matrix in multiplied)
-        self.decode_bytes += sum(4 * vector.size for vector in held.vectors)
-        tables = [table for table in held.tables if table not in multiplied]
-        self.weight_bytes = self.decode_bytes + sum(matrix_bytes(setup, table, None) for table in tables)
-        token_bytes = sum(2 * each.key_heads * each.head_dim * self._cache_type.itemsize for each in held.attentions)
-        self.page_bytes = PAGE_TOKENS * token_bytes
+        products = sum(matrix_bytes(setup, matrix, self._dtype) for matrix in multiplied)
+        products += sum(4 * vector.size for vector in held.vectors)
+        self.decode_bytes = products - sum(map(self._unread_bytes, held.mixtures))
+        tables = set(held.tables).difference(multiplied)
+        self.weight_bytes = products + sum(matrix_bytes(setup, table, None) for table in tables)
+        self.window = max(map(setup.window_of, held.attentions), default=0)
+        self.page_bytes, self.window_page_bytes = self._page_bytes(windowed=False), self._page_bytes(windowed=True)
+        self.state_bytes = sum(map(state_bytes, held.deltas))
         self.step_tokens = STEP_TOKENS[kind]
         self.step_rows = min(max(LOGIT_BYTES[kind] // (4 * vocab_size), 16), 512)
         self.working_bytes = self._working_bytes(DECODED_WEIGHTS[kind])
         self.working_bytes += _CUDA_BYTES if self._guard.device.type == "cuda" else 0
 
+    def _unread_bytes(self, experts: Experts) -> int:
+        """Of the experts that a token does not take."""
+        every = sum(matrix_bytes(self._setup, part.weight, self._dtype) for mlp in experts.mlps for part in mlp.parts)
+        return every - every * experts.chosen // len(experts.mlps)
+
+    def _cached(self, windowed: bool) -> list[Attention]:
+        """The layers that have such pages of their own."""
+        return [
+            each
+            for each in self._inventory.attentions
+            if not each.source and bool(self._setup.window_of(each)) == windowed
+        ]
+
+    def _page_bytes(self, windowed: bool) -> int:
+        values = sum(2 * each.key_heads * each.head_dim for each in self._cached(windowed))
+        return PAGE_TOKENS * values * self._cache_type.itemsize
+
+    @property
+    def _cache_bytes(self) -> int:
+        limits = self.limits
+        paged = limits.pages * self.page_bytes + limits.window_pages * self.window_page_bytes
+        return paged + limits.states * self.state_bytes
+
     def _working_bytes(self, decoded_weights: int) -> int:
-        """An estimate: activations, a decoded matrix, logits with the graphs' own, sampling, and the spare page."""
+        """An estimate: activations, a decoded matrix, logits with the graphs' own, sampling, and the spare pages."""
         model = self._setup.model
         layers = [parts for parts in self._inventory.products if parts[0] is not model.head]
         widest = max([model.width, *(sum(part.weight.shape[0] for part in parts) for parts in layers)])
@@ -97,45 +123,48 @@ class TorchStage:
         decoding = max(2 * largest, 12 * min(decoded_weights, largest)) if self._setup.quantised else 0
         logits = self.step_rows * model.vocab_size
         sampled = sampling.BYTES_PER_LOGIT * min(logits, sampling.CHUNK_LOGITS)
-        return max(10 * self.step_tokens * widest + decoding, sampled) + 8 * logits + self.page_bytes
+        deltas = self._inventory.deltas
+        recurring = max((80 * self.step_tokens * d.channels + 4 * STATES * state_bytes(d) for d in deltas), default=0)
+        layer = max(10 * self.step_tokens * widest + decoding, recurring)
+        carried = 4 * self.step_tokens * model.layer_embedding.table.shape[1] if model.layer_embedding else 0
+        return max(layer + carried, sampled) + 8 * logits + self.page_bytes + self.window_page_bytes
 
     def load(self, limits: Limits) -> None:
         self.limits = limits
-        sizes = format_bytes(self.weight_bytes), format_bytes(limits.pages * self.page_bytes)
+        sizes = format_bytes(self.weight_bytes), format_bytes(self._cache_bytes)
         self._guard.run(self._load, lambda: f"taking {sizes[0]} of weights and {sizes[1]} of cache", _LESS_MEMORY)
         if self.kernels == "triton":
             self._start_triton()
 
     def _load(self) -> None:
-        device, powers = self._guard.device, self._setup.runtime.powers
-
-        def floats(values: "array[float]") -> Tensor:
-            return from_bytes(values, torch.float32).to(device)
-
-        def mixer(each: Attention) -> Mixer:
-            shape = 2, self.limits.pages + 1, PAGE_TOKENS, each.key_heads, each.head_dim  # the last page is spare
-            return Mixer(
-                torch.empty(shape, dtype=self._cache_type, device=device),
-                floats(each.rotary.frequencies(powers)) if each.rotary else None,
-                floats(alibi_slopes(each.heads, powers)) if each.alibi else None,
+        setup, held, limits, device = self._setup, self._inventory, self.limits, self._guard.device
+        weights, mixers = Weights(setup, held, device, self._dtype), dict[Attention, Mixer]()
+        for each in held.attentions:
+            window = setup.window_of(each)
+            pages = (limits.window_pages if window else limits.pages) + 1  # the last is spare
+            shape = 2, pages, PAGE_TOKENS, each.key_heads, each.head_dim
+            cache = (
+                mixers[each.source].cache if each.source else torch.empty(shape, dtype=self._cache_type, device=device)
             )
-
-        weights = Weights(self._setup, self._inventory, device, self._dtype)
-        mixers = {id(each): mixer(each) for each in self._inventory.attentions}
-        self._loaded = Loaded(weights, mixers, self._dtype, self._setup.model.head)
+            mixers[each] = Mixer(cache, Heads.of(each, window, setup.runtime.powers, device))
+        deltas = {each: (Recurrence.of(each, device), State.zeros(each, limits.states, device)) for each in held.deltas}
+        wide = {id(each) for each in wide_results(setup.model) if each}
+        self._loaded = Loaded(weights, mixers, self._dtype, wide, deltas)
 
     def _start_triton(self) -> None:
         """Decodes a token, to compile, tune and capture. Triton can be there and fail, as without a C compiler."""
-        device = self._guard.device
+        device, limits, held = self._guard.device, self.limits, self._inventory
+        filler = Work(array("i", [0]), array("i", [limits.pages]), 0, 1, 1, state_after=1)
+        filler.window_pages = array("i", [limits.window_pages]) if self.window else None
         try:
             from tokenloom.backends.torch.triton_ops import TritonOps
 
             self._ops = TritonOps
-            if capture := graphs.capture_on(device):
+            if not (held.mixtures or held.deltas) and (capture := graphs.capture_on(device)):
                 pages_each = min(self.limits.pages, -(-self._setup.context_length // PAGE_TOKENS))
-                self._graphs = graphs.Graphs(capture, pages_each, self.limits.pages, device)
+                self._graphs = graphs.Graphs(capture, pages_each, filler, device)
             hidden = memoryview(bytes(4 * self._setup.model.width)) if self._parts[0] else None
-            self.advance([Work(array("i", [0]), array("i", [self.limits.pages]), 0, 1, 1)], hidden)
+            self.advance([filler], hidden)
         except Exception as error:
             if isinstance(error, TokenloomError) or os.environ.get("TOKENLOOM_TRITON") == "1":
                 raise
@@ -158,7 +187,7 @@ class TorchStage:
             tokens, depth = sum(work.count for work in batch), max(work.start + work.count for work in batch)
             return (
                 f"on a step of {tokens} tokens, {depth} deep, beside {format_bytes(self.weight_bytes)} of weights and "
-                f"{format_bytes(self.limits.pages * self.page_bytes)} of cache"
+                f"{format_bytes(self._cache_bytes)} of cache"
             )
 
         return self._guard.run(call, doing, f"A shorter prompt may still run. {_LESS_MEMORY}")
@@ -170,9 +199,16 @@ class TorchStage:
         return self._run(batch, hidden, lambda logits: sampling.answer(logits, batch))
 
     def copy_page(self, source: int, target: int) -> None:
+        self._copy(source, target, windowed=False)
+
+    def copy_window_page(self, source: int, target: int) -> None:
+        self._copy(source, target, windowed=True)
+
+    def _copy(self, source: int, target: int, windowed: bool) -> None:
         def copy() -> None:
-            for mixer in self._loaded.mixers.values():
-                mixer.cache[:, target] = mixer.cache[:, source]
+            for each in self._cached(windowed):
+                cache = self._loaded.mixers[each].cache
+                cache[:, target] = cache[:, source]
 
         if source != target:
             self._guard.run(copy, lambda: "copying a page", _LESS_MEMORY)

@@ -14,13 +14,22 @@ from tokenloom.models.architecture import Attention, Norm
 
 
 class TritonOps(TorchOps):
-    """Nothing here waits for the device or depends on a tensor's values, so a step can be captured as a graph."""
+    """Only `experts` waits for the device and only `delta` reads `Batch.runs`. All else can be captured as a graph."""
 
-    def _normalise(self, x: Tensor, norm: Norm, weight: Tensor, bias: Tensor | None) -> Tensor:
-        out, block = torch.empty_like(x, dtype=self._loaded.dtype), next_power_of_2(x.shape[1])
+    def _normalise(
+        self,
+        x: Tensor,
+        norm: Norm,
+        factors: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        width = x.shape[1] if factors is None else len(factors)
+        out, block = torch.empty_like(x, dtype=dtype), next_power_of_2(width)
         if len(x):
-            args = x, out, weight, bias, x.shape[1], norm.epsilon, norm.centred, block
-            start(norms.normalise, (len(x),), *args, warps=min(16, max(1, block // 512)))
+            args = x, out, factors, bias, residual, width, norm.epsilon, norm.centred, block
+            start(norms.normalise, (x.numel() // width,), *args, warps=min(16, max(1, block // 512)))
         return out
 
     def _multiply(

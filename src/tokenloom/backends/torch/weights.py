@@ -12,10 +12,10 @@ from tokenloom.backends.cpu.packing import PackedMatrix, Rounding
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.backends.setup import Setup
 from tokenloom.backends.torch import tiles
+from tokenloom.backends.torch.constants import read_factors, read_vector
 from tokenloom.backends.torch.packed import Packed
 from tokenloom.backends.torch.transfer import from_bytes
 from tokenloom.checkpoint.matrix import Matrix
-from tokenloom.checkpoint.tensor import Tensor as Stored
 from tokenloom.models.architecture import Linear
 from tokenloom.models.inventory import Inventory
 
@@ -38,10 +38,6 @@ def read_runs(matrix: Matrix, rounding: Rounding | None, runtime: Runtime, devic
     for rows, data in packed.runs(runtime):
         read = tiles.read_packed if packed.args["bits"] else tiles.read_floats
         yield read(torch.frombuffer(data, dtype=torch.uint8).to(device), packed.args | {"rows": rows})
-
-
-def read_vector(tensor: Stored, device: torch.device) -> Tensor:
-    return from_bytes(tensor.floats(), torch.float32).to(device)
 
 
 def stack(runs: Iterator[Weight], rows: int, dtype: torch.dtype | None) -> Weight:
@@ -73,7 +69,9 @@ class Weights:
 
     def __init__(self, setup: Setup, inventory: Inventory, device: torch.device, dtype: torch.dtype) -> None:
         self._setup, self._device = setup, device
-        self.vectors = {tensor: read_vector(tensor, device) for tensor in inventory.vectors}
+        self.factors = {norm: read_factors(norm, device) for norm in inventory.norms}
+        factored = {norm.weight for norm in inventory.norms}
+        self.vectors = {tensor: read_vector(tensor, device) for tensor in inventory.vectors if tensor not in factored}
         self.products = {
             parts: [self._product(list(run), dtype) for _, run in groupby(parts, self._kind)]
             for parts in inventory.products

@@ -66,6 +66,12 @@ def _activate(x, ACTIVATION: tl.constexpr):
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067812)
     elif ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == "gelu_quick":
+        x *= tl.sigmoid(1.702 * x)
+    elif ACTIVATION == "sigmoid":
+        x = tl.sigmoid(x)
+    elif ACTIVATION == "tanh":
+        x = 2 * tl.sigmoid(2 * x) - 1
     return x
 
 
