@@ -39,7 +39,7 @@ class Oracle:
         self.length = length
         model._engine.speculator.propose = self.propose
 
-    def propose(self, jobs):
+    def propose(self, jobs, size):
         return {job: self.tokens[len(job.tokens) :][: min(self.length, job.draft_room)] for job in jobs}
 
 

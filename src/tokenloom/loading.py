@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tokenloom import _native, checks, host, plans
-from tokenloom.backends import Backend
 from tokenloom.backends.assembly import assemble
 from tokenloom.backends.cpu import packing
 from tokenloom.backends.cpu.runtime import Runtime, choose_isa
@@ -118,11 +117,7 @@ def load(
         device_map=running.device_map,
     )
     engine = Engine(running.backend, draft, running.states)
-    return Model(engine, codec, options, end_ids, info, _cache_tokens(running.backend))
-
-
-def _cache_tokens(backend: Backend) -> int:
-    return backend.limits.pages * backend.limits.page_tokens
+    return Model(engine, codec, options, end_ids, info, running.backend.limits.longest_text)
 
 
 @contextmanager
@@ -158,7 +153,7 @@ def _read_draft(
 
 def _load_draft(setup: Setup, beside: str, vocab_size: int) -> DraftModel:
     backend = assemble(setup, Where(device=beside) if is_card(beside) else Where()).backend
-    window = min(setup.context_length, _cache_tokens(backend))
+    window = min(setup.context_length, backend.limits.longest_text)
     return DraftModel(Engine(backend), window, vocab_size, backend.decode_bytes)
 
 

@@ -2,7 +2,10 @@
 
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence, Set
+from contextlib import suppress
 from functools import cached_property, partial
+from itertools import takewhile
+from operator import eq
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, Unpack, overload
 
@@ -13,11 +16,12 @@ from tokenloom.engine.generation import Extras, GenerationJob
 from tokenloom.engine.job import Job
 from tokenloom.engine.scoring import LogitsJob, RowsJob, ScoreJob
 from tokenloom.errors import ArgumentError, OutOfMemoryError, TokenloomError
-from tokenloom.options import Array, OptionReader, Options, Prompt, Request
+from tokenloom.options import Array, OptionReader, Options, Prompt, Request, Settings
 from tokenloom.replies.tools import Tool
 from tokenloom.results import Completion, ModelInfo, Token
 from tokenloom.streams import AsyncStream, Stream
 from tokenloom.text.codec import Codec
+from tokenloom.text.messages import is_chat
 from tokenloom.tokenizer import Tokenizer
 from tokenloom.units import format_bytes
 
@@ -191,9 +195,19 @@ class Model(Tokenizer):
             reader, grammar = plan_reply(self._codec, settings, prompt, ids)
         constrain = partial(self._compiler.start, grammar) if grammar else None
         extras = extras or Extras()
-        return GenerationJob(
+        job = GenerationJob(
             ids, settings, self._codec, self._end_ids, self._window, streamed, extras, constrain, reader
         )
+        if self._engine.takes_snapshots and is_chat(prompt):
+            with suppress(TokenloomError):  # a template may insist on its generation prompt
+                job.stable = self._before_generation_prompt(prompt, settings, ids)
+        return job
+
+    def _before_generation_prompt(self, messages: object, settings: Settings, ids: Sequence[int]) -> int:
+        """How many of `ids` the next turn is sure to start with. Its template may drop the rest, such as `<think>`."""
+        variables = {**(settings.template_args or {}), "add_generation_prompt": False}
+        bare = self._prompt_ids(messages, settings.add_special_tokens, variables, settings.shown_tools)
+        return sum(1 for _ in takewhile(bool, map(eq, bare, ids[:-1])))
 
     @cached_property
     def _compiler(self) -> "Compiler":

@@ -55,6 +55,7 @@ class Work:
     state_from: int = 0
     state_to: int = 0
     state_after: int = 0
+    replayed: int = 0  # the first so many tokens were in an earlier step too. Back ends need not care
 
 
 @dataclass(slots=True)
@@ -99,6 +100,16 @@ class Limits:
     window_pages: int = 0
     states: int = 0  # of the recurrent layers
 
+    @property
+    def window_span(self) -> int:
+        """The most window pages that one query sees."""
+        return -(-(self.window - 1) // self.page_tokens) + 1
+
+    @property
+    def longest_text(self) -> int:
+        short = self.window and self.window_pages < self.window_span
+        return (min(self.pages, self.window_pages) if short else self.pages) * self.page_tokens
+
 
 Step: TypeAlias = Sequence[Work]
 
@@ -111,6 +122,12 @@ class Backend(Protocol):
         """Writes the new tokens to their pages and computes the wanted rows. Running it again does no harm."""
 
     def copy_page(self, source: int, target: int) -> None: ...
+
+
+class WindowedBackend(Backend, Protocol):
+    """One whose limits may have a window or states."""
+
+    def copy_window_page(self, source: int, target: int) -> None: ...
 
 
 class States(Protocol):

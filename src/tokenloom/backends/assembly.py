@@ -21,8 +21,8 @@ def _fill_cards(setup: Setup, where: Where, cards: Sequence[str]) -> list[str]:
     parts = setup.model.parts
     whole = _torch_stage(setup, Span(cards[0], parts))
     singles = [_torch_stage(setup, Span(cards[0], parts[part : part + 1])) for part in parts]
-    pages = memory.reserved_pages(whole.page_bytes, setup.context_length, setup.cache_bytes)
-    needs = [Need(stage.weight_bytes + pages * stage.page_bytes) for stage in singles]
+    cache = memory.reserved_size(whole, setup.context_length, setup.cache_bytes)
+    needs = [Need(stage.weight_bytes + cache.bytes_in(stage)) for stage in singles]
     needs[-1] = needs[-1]._replace(tied=sum(stage.weight_bytes for stage in singles) - whole.weight_bytes)
     return placement.fill(needs, {card: where.card_budget(card) - whole.working_bytes for card in cards})
 
@@ -59,6 +59,9 @@ def _pool(device: str, stages: Sequence[Stage], where: Where) -> memory.Pool:
         taken=working + sum(stage.weight_bytes for stage in held),
         page_bytes=sum(stage.page_bytes for stage in stages),
         way_out=("Raise max_memory" if budgeted else "Free some") + way_out,
+        window=max(stage.window for stage in stages),
+        window_page_bytes=sum(stage.window_page_bytes for stage in stages),
+        state_bytes=sum(stage.state_bytes for stage in stages),
     )
 
 
@@ -78,11 +81,15 @@ def assemble(setup: Setup, where: Where) -> Running:
     for span, stage in zip(spans, stages, strict=True):
         sharing.setdefault(CPU if span.device == DISK else span.device, []).append(stage)
     pools = [_pool(device, sharers, where) for device, sharers in sharing.items()]
+    size = memory.cache_size(pools, setup.context_length, setup.cache_bytes)
     limits = Limits(
         step_tokens=min(stage.step_tokens for stage in stages),
         step_rows=min(stage.step_rows for stage in stages),
-        pages=memory.page_count(pools, setup.context_length, setup.cache_bytes),
+        pages=size.pages,
         page_tokens=memory.PAGE_TOKENS,
+        window=max(stage.window for stage in stages),
+        window_pages=size.window_pages,
+        states=size.states,
     )
     for stage in stages:
         stage.load(limits)
@@ -97,5 +104,5 @@ def assemble(setup: Setup, where: Where) -> Running:
         device_map=placement.to_map(placed),
         kernels=_joined(stage.kernels for stage in stages),
         weight_bytes=sum(stage.weight_bytes for stage in stages),
-        cache_bytes=limits.pages * sum(stage.page_bytes for stage in stages),
+        cache_bytes=sum(map(size.bytes_in, stages)),
     )

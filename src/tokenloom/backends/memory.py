@@ -1,9 +1,11 @@
 """Whether a model fits its devices, and how much is left for the cache."""
 
+import bisect
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from tokenloom import _native, checks
 from tokenloom.backends.devices import is_card
@@ -12,6 +14,36 @@ from tokenloom.units import format_bytes
 
 PAGE_TOKENS = _native.PAGE_TOKENS
 _RESERVED_TOKENS = 8192
+_CHUNK_TOKENS = 256  # of a prompt, which pass through window pages in one step
+_AMPLE_BYTES = 256 * 2**20
+_AMPLE_SEQUENCES = 16
+_MOST_SEQUENCES = 64  # that are given states or whole windows
+
+
+class Holder(Protocol):
+    """A stage or a device: its part of each page, window page and state."""
+
+    @property
+    def page_bytes(self) -> int: ...
+
+    @property
+    def window(self) -> int: ...
+
+    @property
+    def window_page_bytes(self) -> int: ...
+
+    @property
+    def state_bytes(self) -> int: ...
+
+
+class Size(NamedTuple):
+    pages: int
+    window_pages: int
+    states: int
+
+    def bytes_in(self, holder: Holder) -> int:
+        paged = self.pages * holder.page_bytes + self.window_pages * holder.window_page_bytes
+        return paged + self.states * holder.state_bytes
 
 
 @dataclass(frozen=True)
@@ -23,6 +55,9 @@ class Pool:
     taken: int
     page_bytes: int
     way_out: str
+    window: int = 0
+    window_page_bytes: int = 0
+    state_bytes: int = 0
 
     @property
     def spare(self) -> int:
@@ -48,38 +83,102 @@ def should_map(weight_bytes: int, available: int, working_bytes: int) -> bool:
     return True
 
 
-def reserved_pages(page_bytes: int, context_length: int, cache_bytes: int | None) -> int:
-    """The cache that a GPU keeps room for when it is filled with layers: as asked, or a window of up to 8,192."""
-    return cache_bytes // page_bytes if cache_bytes else -(-min(context_length, _RESERVED_TOKENS) // PAGE_TOKENS)
+def _pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
 
 
-def page_count(pools: Sequence[Pool], context_length: int, cache_bytes: int | None) -> int:
-    """By default four windows or 256 MiB, whichever is more, but no more than half of any device's spare memory."""
+def _largest(fits: Callable[[int], bool]) -> int:
+    return bisect.bisect_left(range(1, _native.MAX_SIZE + 1), True, key=lambda scale: not fits(scale))
+
+
+class _Shares:
+    """The sizes that a cache can have. At scale n it holds a text of n pages.
+
+    Window pages and states come first as far as one sequence needs them. Beyond that, each kind gets half as many
+    bytes as the pages do, for more sequences and for snapshots.
+    """
+
+    def __init__(self, holders: Sequence[Holder], context_length: int) -> None:
+        self._holders = holders
+        self._context_length = context_length
+        self._window = max(each.window for each in holders)
+        self._window_pages = _pages_for(self._window + _CHUNK_TOKENS) + 1  # for one sequence
+        self._page_bytes = sum(each.page_bytes for each in holders)
+        self._window_page_bytes = sum(each.window_page_bytes for each in holders)
+        self._state_bytes = sum(each.state_bytes for each in holders)
+
+    def size(self, scale: int) -> Size:
+        half = scale * (self._page_bytes or self._window_page_bytes or self._state_bytes) // 2
+        pages, window_pages, states = scale, 0, 0
+        if self._window_page_bytes:
+            window_pages = scale
+            if self._page_bytes:
+                shared = 2 * self._window_pages + half // self._window_page_bytes
+                window_pages = min(scale, shared, _MOST_SEQUENCES * self._window_pages)
+        if self._state_bytes:
+            # Two for each sequence, and one over so that a start that they share can stay.
+            states = max(2 * min((half // self._state_bytes + 1) // 2, _MOST_SEQUENCES) + 1, 2)
+        if not self._page_bytes:  # they cost nothing, and only say which prefixes are known
+            sequences = max(window_pages // self._window_pages, states, 4)
+            pages = min(max(scale, sequences * _pages_for(self._context_length)), _native.MAX_SIZE)
+        return Size(pages, window_pages, states)
+
+    def bytes(self, scale: int) -> int:
+        return sum(map(self.size(scale).bytes_in, self._holders))
+
+    def within(self, budget: int, holder: Holder | None = None) -> int:
+        """The largest scale that takes no more, in one holder or in all. It may be 0."""
+        return _largest(lambda scale: (self.size(scale).bytes_in(holder) if holder else self.bytes(scale)) <= budget)
+
+    def _scale_for(self, tokens: int, sequences: int) -> int:
+        pages = _pages_for(tokens)
+        return sequences * (pages if self._page_bytes else min(pages, 2 * self._window_pages))
+
+    @property
+    def reserved(self) -> int:
+        return self._scale_for(min(self._context_length, _RESERVED_TOKENS), 1)
+
+    @property
+    def ample(self) -> int:
+        scale = max(self._scale_for(self._context_length, 4), self.within(_AMPLE_BYTES))
+        if self._state_bytes:
+            scale = max(scale, _largest(lambda scale: self.size(scale).states < 2 * _AMPLE_SEQUENCES) + 1)
+        return min(scale, _native.MAX_SIZE)
+
+
+def reserved_size(model: Holder, context_length: int, cache_bytes: int | None) -> Size:
+    """The cache that a GPU keeps room for when it is filled with layers: as asked, or a text of up to 8,192 tokens."""
+    shares = _Shares([model], context_length)
+    return shares.size(shares.within(cache_bytes) if cache_bytes else shares.reserved)
+
+
+def cache_size(pools: Sequence[Pool], context_length: int, cache_bytes: int | None) -> Size:
+    """By default four contexts or 256 MiB, whichever is more, but no more than half of any device's spare memory."""
+    shares = _Shares(pools, context_length)
     for pool in pools:
-        if pool.spare < pool.page_bytes:
+        if pool.spare < (least := shares.size(1).bytes_in(pool)):
             raise OutOfMemoryError(
-                f"This model needs {format_bytes(pool.taken + pool.page_bytes)} of {pool.name}, but only "
+                f"This model needs {format_bytes(pool.taken + least)} of {pool.name}, but only "
                 f"{format_bytes(pool.available)} is available. {pool.way_out}"
             )
-    pools = [pool for pool in pools if pool.page_bytes]
-    page_bytes = sum(pool.page_bytes for pool in pools)
+    pools = [pool for pool in pools if shares.size(1).bytes_in(pool)]
     if cache_bytes is None:
-        pages = max(4 * -(-context_length // PAGE_TOKENS), 256 * 2**20 // page_bytes)
+        scale = shares.ample
         for pool in pools:
-            room = pool.spare // pool.page_bytes
-            least = reserved_pages(page_bytes, context_length, None) if is_card(pool.device) else 1
-            pages = min(pages, room, max(room // 2, least))
-        return min(pages, _native.MAX_SIZE)
-    if cache_bytes < page_bytes:
+            least = shares.reserved if is_card(pool.device) else 1
+            scale = min(scale, shares.within(pool.spare, pool), max(shares.within(pool.spare // 2, pool), least))
+        return shares.size(scale)
+    if cache_bytes < shares.bytes(1):
         raise ArgumentError(
-            f"cache_bytes is {cache_bytes}, but this model needs at least {page_bytes} for one page of "
+            f"cache_bytes is {cache_bytes}, but this model needs at least {shares.bytes(1)} for one page of "
             f"{PAGE_TOKENS} tokens"
         )
+    size = shares.size(shares.within(cache_bytes))
     for pool in pools:
-        if (share := cache_bytes // page_bytes * pool.page_bytes) > pool.spare:
+        if (share := size.bytes_in(pool)) > pool.spare:
             there = f", of which {pool.device} would hold {format_bytes(share)}" if len(pools) > 1 else ""
             raise OutOfMemoryError(
                 f"cache_bytes is {format_bytes(cache_bytes)}{there}, but only {format_bytes(pool.spare)} of "
                 f"{pool.name} is available beside the weights. Lower it, or leave it unset"
             )
-    return min(cache_bytes // page_bytes, _native.MAX_SIZE)
+    return size

@@ -52,3 +52,7 @@ class Chain:
     def copy_page(self, source: int, target: int) -> None:
         for stage in self._stages:
             stage.copy_page(source, target)
+
+    def copy_window_page(self, source: int, target: int) -> None:
+        for stage in self._stages:
+            stage.copy_window_page(source, target)

@@ -33,7 +33,7 @@ class _DraftJob(Job):
 
     def __init__(self, parent: Job, count: int, window: int) -> None:
         super().__init__(parent.tokens)
-        self.cacheable = len(self.tokens)
+        self.cacheable = self.stable = len(self.tokens)
         self.sampling = parent.sampling
         self._last = min(self.cacheable + count, window + 1)
         self.done = self._last <= self.cacheable

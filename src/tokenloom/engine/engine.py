@@ -8,11 +8,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from tokenloom.backends import Backend, Outcome, States, Work
+from tokenloom.backends import Backend, Outcome, States, WindowedBackend, Work
 from tokenloom.engine.draft_model import DraftModel
 from tokenloom.engine.job import Job
+from tokenloom.engine.resuming import ResumingScheduler
 from tokenloom.engine.scheduler import Scheduler
 from tokenloom.engine.speculation import Speculator
 from tokenloom.errors import GenerationError, TokenloomError
@@ -38,7 +39,7 @@ class Engine:
         self._backend: Backend | None = backend
         self._limits = backend.limits
         self._states = states
-        self.scheduler = Scheduler(backend.limits, backend.copy_page, states)
+        self.scheduler = _scheduler(backend, states)
         self.speculator = Speculator(backend, draft_model)
         self.prompt_chunk: int | None = None  # the most prompt tokens in a step that also decodes
         self._lock = threading.RLock()
@@ -52,6 +53,11 @@ class Engine:
         self._background: queue.SimpleQueue[None] | None = None  # calls the thread that drives for watchers
         self._closing = False
         _engines().add(self)
+
+    @property
+    def takes_snapshots(self) -> bool:
+        """Whether a job's `stable` matters."""
+        return isinstance(self.scheduler, ResumingScheduler)
 
     def submit(self, jobs: Iterable[Job]) -> None:
         with self._lock:
@@ -210,7 +216,7 @@ class Engine:
         if self._accepting:
             self._accepting.fail(GenerationError("The request was interrupted while it took in a token"))
             self._accepting = None
-        self.scheduler = Scheduler(self._limits, backend.copy_page, self._states)
+        self.scheduler = _scheduler(backend, self._states)
         with self._lock:
             self._inbox = deque(list(self._jobs))
 
@@ -262,11 +268,15 @@ class Engine:
 
     def _add_drafts(self, jobs: list[Job], batch: list[Work]) -> int:
         """If the step only decodes, adds the drafts that are worth checking and returns its size. Otherwise 0."""
+        size = 0
         for work in batch:
-            if work.count != 1 or work.wanted != 1:
+            if work.count != 1 + work.replayed or work.wanted != 1:
                 return 0
-        if not (drafts := self.speculator.propose(jobs)):
-            return len(jobs)
+            size += work.count
+        if size > self.speculator.most_tokens:
+            return 0
+        if not (drafts := self.speculator.propose(jobs, size)):
+            return size
         self._consistent = False
         for job, work in zip(jobs, batch, strict=True):
             if job in drafts:
@@ -285,6 +295,12 @@ class Engine:
             self._inbox.append(job)
 
 
+def _scheduler(backend: Backend, states: States | None) -> Scheduler:
+    if backend.limits.window or backend.limits.states:
+        return ResumingScheduler(backend.limits, backend.copy_page, cast(WindowedBackend, backend).copy_window_page)
+    return Scheduler(backend.limits, backend.copy_page, states)
+
+
 def _closed() -> TokenloomError:
     return TokenloomError("The model is closed. Load it again")
 
@@ -292,7 +308,7 @@ def _closed() -> TokenloomError:
 def _without_rejected(work: Work, outcome: Outcome) -> Outcome:
     """A row counts only if each draft before it is the token that was drawn. So does a row's failure, next step."""
     choices, kept = outcome.choices, 1
-    while kept < len(choices) and choices[kept - 1].id == work.tokens[work.start + kept]:
+    while kept < len(choices) and choices[kept - 1].id == work.tokens[work.start + work.replayed + kept]:
         kept += 1
     return Outcome(choices[:kept]) if choices else outcome
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tokenloom.replies.reader import ReplyReader
 
 MAX_UNREAD = 32  # a stream this far ahead of its reader sits out steps. It also bounds a draft's length
+_UNSTABLE_TOKENS = 8  # a prompt's last, which the next may lack: a generation prompt, or a word cut short
 
 
 Constrain: TypeAlias = Callable[[Set[int], Set[int]], Constraint]  # from the end tokens and the banned ones
@@ -55,6 +56,7 @@ class GenerationJob(Job):
         self._extras = extras
         self._codec = codec
         self._prompt_tokens = len(prompt)
+        self.stable = max(len(prompt) - _UNSTABLE_TOKENS, 0)
         self._limit = min(window - len(prompt), window if s.max_tokens is None else s.max_tokens)
         self._end_ids = {*s.stop_ids, *(() if s.ignore_eos else end_ids)}
         self._sampling = Sampling(

@@ -22,6 +22,7 @@ class Job(ABC):
         self.computed = 0  # tokens whose keys and values are in the lease's pages
         self.cached_tokens: int | None = None  # found in the cache when it first ran
         self.cacheable = sys.maxsize  # tokens after so many are guesses, and stay out of the prefix cache
+        self.stable: int | None = None  # tokens that a later request is likely to start with. None is `first_wanted`
         self.sampling: Sampling | None = None  # how its next token is drawn
         self.guesses: Guesses | None = None
         self.cancelled = False

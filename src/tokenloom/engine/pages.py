@@ -85,16 +85,25 @@ class PageTable:
         node.holders += 1
         self._idle.pop(node, None)
 
-    def open(self, prefix: Sequence[int], length: int, spare: int) -> tuple[Lease, int] | None:
-        """Pages for `length` tokens, and how much of `prefix` they already hold. None unless `spare` pages are left."""
+    def _find(self, prefix: Sequence[int]) -> tuple[list[_Node], int, _Node]:
+        """The full pages that `prefix` starts with, then how many more of its tokens are in which page."""
         path: list[_Node] = []
         while True:
             start = len(path) * self._page_tokens
             parent = path[-1] if path else self._root
             common, child = parent.closest_child(tuple(prefix[start : start + self._page_tokens]))
             if common < self._page_tokens:
-                break
+                return path, common, child
             path.append(child)
+
+    def known(self, prefix: Sequence[int]) -> int:
+        """How much of `prefix` the pages hold."""
+        path, common, _ = self._find(prefix)
+        return len(path) * self._page_tokens + common
+
+    def open(self, prefix: Sequence[int], length: int, spare: int) -> tuple[Lease, int] | None:
+        """Pages for `length` tokens, and how much of `prefix` they already hold. None unless `spare` pages are left."""
+        path, common, child = self._find(prefix)
         if self._pages_for(length) - sum(node.holders > 0 for node in path) + spare > self.available:
             return None
         for node in path:
@@ -105,7 +114,7 @@ class PageTable:
             lease.pages.append(self._take())
             self._copy_page(child.page, lease.pages[-1])
         self.grow(lease, length)
-        return lease, start + common
+        return lease, len(path) * self._page_tokens + common
 
     def grow(self, lease: Lease, length: int, spare: int = 0) -> bool:
         """Makes room for `length` tokens, if that takes no pages or leaves `spare`."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tokenloom.backends import Limits, States, Work
 from tokenloom.engine.job import Job
-from tokenloom.engine.pages import PageTable
+from tokenloom.engine.pages import Lease, PageTable
 from tokenloom.engine.private_pages import PrivatePages
 
 
@@ -52,9 +52,12 @@ class Scheduler:
     def _paused_job(self) -> Job | None:
         return next((job for job in reversed(self._running) if job.paused), None)
 
-    def _admit(self, job: Job) -> bool:
+    def _open(self, job: Job) -> tuple[Lease, int] | None:
         # A page to spare for each running job, or admitting this one would soon undo itself.
-        while not (opened := self.table.open(job.tokens[: job.first_wanted], job.end, len(self._running))):
+        return self.table.open(job.tokens[: job.first_wanted], job.end, len(self._running))
+
+    def _admit(self, job: Job) -> bool:
+        while not (opened := self._open(job)):
             if not (victim := self._paused_job()):
                 return False
             self._release(victim)
@@ -110,14 +113,27 @@ class Scheduler:
                 if not self._admit(job):
                     skipped.append(job)
                     break
-            work = _chunk(job, tokens, rows)
+            work = self._chunk(job, tokens, rows)
             jobs.append(job)
             batch.append(work)
             tokens, rows = tokens - work.count, rows - work.wanted
-            page_end = (work.start // self._limits.page_tokens + 1) * self._limits.page_tokens
-            if page_end <= work.start + work.count:
-                coming.append(job.tokens[:page_end])
+            if promised := self._promise(job, work):
+                coming.append(job.tokens[:promised])
         self._waiting.extendleft(reversed(skipped))
+
+    def _chunk(self, job: Job, tokens: int, rows: int) -> Work:
+        """As much of what the job has to compute as fits in so many tokens and wanted rows."""
+        assert job.lease is not None
+        unwanted = job.first_wanted - job.computed
+        count = min(job.end - job.computed, tokens, unwanted + rows)
+        work = Work(job.tokens, job.lease.pages, job.computed, count, max(0, count - unwanted))
+        job.describe(work)
+        return work
+
+    def _promise(self, job: Job, work: Work) -> int:
+        """The next prefix of the job's that others will be able to start from, or 0."""
+        page_end = (work.start // self._limits.page_tokens + 1) * self._limits.page_tokens
+        return page_end if page_end <= work.start + work.count else 0
 
     def add_draft(self, job: Job, work: Work, draft: Sequence[int]) -> None:
         """Extends a decoding step, if that leaves a page for each other job. The job's own tokens are not touched."""
@@ -125,7 +141,8 @@ class Scheduler:
         if self.table.grow(job.lease, job.end + len(draft), len(self._running) - 1):
             work.tokens = job.tokens + array("i", draft)
             work.drafted = len(draft)
-            work.count = work.wanted = 1 + len(draft)
+            work.count += len(draft)
+            work.wanted += len(draft)
 
     def advance(self, job: Job, count: int) -> None:
         """Records that the back end has computed `count` more of the job's tokens."""
@@ -133,13 +150,3 @@ class Scheduler:
         job.computed += count
         if job.computed % self._limits.page_tokens < count:
             self.table.share(job.lease, job.tokens, min(job.computed, job.cacheable))
-
-
-def _chunk(job: Job, tokens: int, rows: int) -> Work:
-    """As much of what the job has to compute as fits in so many tokens and wanted rows."""
-    assert job.lease is not None
-    unwanted = job.first_wanted - job.computed
-    count = min(job.end - job.computed, tokens, unwanted + rows)
-    work = Work(job.tokens, job.lease.pages, job.computed, count, max(0, count - unwanted))
-    job.describe(work)
-    return work

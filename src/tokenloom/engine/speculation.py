@@ -45,8 +45,8 @@ class Speculator:
         self.draft_model = draft_model
         self._most_jobs = backend.limits.drafting_sequences
 
-    def propose(self, jobs: Sequence[Job]) -> dict[Job, Sequence[int]]:
-        """Drafts for some of `jobs`, each of which has one token to compute."""
+    def propose(self, jobs: Sequence[Job], size: int) -> dict[Job, Sequence[int]]:
+        """Drafts for some of `jobs`, each of which has one new token. With those replayed, the step has `size`."""
         if (plain := len(jobs)) > self._most_jobs:
             return {}
         rooms: list[tuple[Job, Guesses, int]] = []
@@ -62,12 +62,12 @@ class Speculator:
 
         offers.sort(reverse=True)
         relative = self.costs.relative
-        best_rate, taken, expected = _MARGIN * plain / relative[plain], 0, float(plain)
-        for count, (chance, _) in enumerate(offers[: self.most_tokens - plain], 1):
+        best_rate, taken, expected = _MARGIN * plain / relative[size], 0, float(plain)
+        for count, (chance, _) in enumerate(offers[: self.most_tokens - size], 1):
             expected += chance
-            if (rate := expected / relative[plain + count]) > best_rate:
+            if (rate := expected / relative[size + count]) > best_rate:
                 best_rate, taken = rate, count
-        if self.draft_model and (drafts := self._from_model(self.draft_model, rooms, plain, best_rate)):
+        if self.draft_model and (drafts := self._from_model(self.draft_model, rooms, plain, size, best_rate)):
             return drafts
         if not taken:
             return {}
@@ -81,13 +81,13 @@ class Speculator:
         }
 
     def _from_model(
-        self, model: DraftModel, rooms: list[tuple[Job, Guesses, int]], plain: int, rate_to_beat: float
+        self, model: DraftModel, rooms: list[tuple[Job, Guesses, int]], plain: int, size: int, rate_to_beat: float
     ) -> dict[Job, Sequence[int]]:
         rooms = [each for each in rooms if not each[1].beyond_draft_model]
         for job, guesses, _ in rooms:
             guesses.score_pending(job.tokens)
         relative = self.costs.relative
-        best_depth, count, expected, drafting = 0, plain, float(plain), 0.0
+        best_depth, count, expected, drafting = 0, size, float(plain), 0.0
         for depth in range(1, _MAX_MODEL_DRAFT + 1):
             chances = [guesses.agreement**depth for _, guesses, room in rooms if room >= depth]
             count += len(chances)

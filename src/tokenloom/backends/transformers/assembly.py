@@ -55,7 +55,7 @@ def _split_budget(traits: Traits, pool: memory.Pool, context_length: int, cache_
     if not pool.page_bytes:
         return min(states * -(-context_length // memory.PAGE_TOKENS), _native.MAX_SIZE), states
     left = None if cache_bytes is None else max(cache_bytes - states * fixed, pool.page_bytes)
-    return memory.page_count([pool], context_length, left), states
+    return memory.cache_size([pool], context_length, left).pages, states
 
 
 def _check_fit(pool: memory.Pool) -> None:
