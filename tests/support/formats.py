@@ -4,6 +4,7 @@ Each writer fills the folder `target`, and returns a transformers model that has
 """
 
 import json
+import re
 import shutil
 from dataclasses import dataclass
 
@@ -16,6 +17,9 @@ from support import toys, vocabularies
 
 BARE_FILE = "bare.pt"
 _GPTQMODEL = {"gptqmodel": "7.4.0", "gptqmodel-7.0": "7.0.0", "gptqmodel-legacy": "2.2.0", "v2": "7.4.0"}
+_EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
+_KEPT_FLOAT = ("router.proj", "shared_expert_gate", "in_proj_a", "in_proj_b")
+_HUB_NAMES = {"mixtral": (r"\.mlp\.", ".block_sparse_moe."), "gpt_neox": ("^lm_head", "embed_out")}
 _WHOLE_WORD = {2: [0x55555555], 3: [0x24924924, 0x92492492, 0x49249249], 4: [0x11111111], 8: [0x01010101]}
 
 
@@ -51,20 +55,45 @@ def quantise(weight, bits, group_size, rng, *, sym=False, act_order=False, lowes
     return Quantised(codes, scales, zeros, group_of)
 
 
+def _unstack_experts(model, state):
+    """Quantisers store experts one by one. Gives each new layer's name, and a view of its weight in the model."""
+    layers, family = {}, model.config.model_type
+    for name in [key.removesuffix(".gate_up_proj") for key in state if key.endswith("experts.gate_up_proj")]:
+        both, down = state.pop(f"{name}.gate_up_proj"), state.pop(f"{name}.down_proj")
+        if family == "gpt_oss":
+            stacks = both.mT[:, 0::2], both.mT[:, 1::2], down.mT
+            bias = state.pop(f"{name}.gate_up_proj_bias")
+            biases = bias[:, 0::2], bias[:, 1::2], state.pop(f"{name}.down_proj_bias")
+            for part, stack in zip(_EXPERT_PARTS, biases, strict=True):
+                state |= {f"{name}.{i}.{part}.bias": each.contiguous() for i, each in enumerate(stack)}
+        else:
+            stacks = *both.chunk(2, 1), down
+        for part, stack in zip(("w1", "w3", "w2") if family == "mixtral" else _EXPERT_PARTS, stacks, strict=True):
+            layers |= {f"{name}.{i}.{part}": each for i, each in enumerate(stack)}
+    state |= {f"{name}.weight": weight.contiguous() for name, weight in layers.items()}
+    return layers
+
+
 def _rewrite(toy_folder, packer, head=False):
     """`packer(name, weight)` gives a layer's tensors and the weights that they stand for, or None to leave it."""
     model = toys.oracle(toy_folder)
     if head:
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     state = dict(model.state_dict())
-    for name, module in model.named_modules():
-        if not isinstance(module, torch.nn.Linear | Conv1D) or (name == "lm_head" and not head):
-            continue
-        weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
+    layers = {
+        name: module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D)
+        and not name.endswith(_KEPT_FLOAT)
+        and (head or module is not model.get_output_embeddings())
+    }
+    for name, weight in (layers | _unstack_experts(model, state)).items():
         if packed := packer(name, weight.numpy()):
             del state[f"{name}.weight"]
             state |= {f"{name}.{key}": torch.as_tensor(value).contiguous() for key, value in packed[0].items()}
             weight.copy_(torch.tensor(packed[1]))
+    if old := _HUB_NAMES.get(model.config.model_type):
+        state = {re.sub(*old, name): tensor for name, tensor in state.items()}
     return model, state
 
 
@@ -200,6 +229,26 @@ def write_compressed(toy_folder, target, bits=4, group_size=32, *, sym=True, act
         "ignore": ["lm_head"],
     }
     toys.edit_json(target / "config.json", quantization_config=settings)
+    _save(state, target / "model.safetensors")
+    return model
+
+
+def write_mxfp4(toy_folder, target):
+    """gpt-oss with random experts, as it is published. Transformers' own code says what they stand for."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    model, generator = toys.oracle(toy_folder), torch.Generator().manual_seed(0)
+    state = dict(model.state_dict())
+    for name in [name for name in state if name.endswith(("gate_up_proj", "down_proj"))]:
+        stack = state.pop(name)
+        shape = (len(stack), stack.shape[2], stack.shape[1] // 32)
+        blocks = torch.randint(0, 256, (*shape, 16), dtype=torch.uint8, generator=generator)
+        scales = torch.randint(119, 123, shape, dtype=torch.uint8, generator=generator)
+        scales[:, 0, 0], scales[:, 1, 0] = 0, 1
+        stack.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+        state |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    _copy_small_files(toy_folder, target)
+    toys.edit_json(target / "config.json", quantization_config={"quant_method": "mxfp4"})
     _save(state, target / "model.safetensors")
     return model
 

@@ -115,14 +115,11 @@ class Weights:
         return name in self or f"{name}_blocks" in self
 
     def stack(self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False) -> list[Matrix]:
-        """A matrix for each expert. `transposed` says how plain ones are stored. Converted ones lie end to end."""
+        """A matrix for each expert. `transposed` says how plain ones are stored."""
         if f"{name}_blocks" in self:
             from tokenloom.checkpoint.packings import mxfp4
 
             return mxfp4.read_stack(self, name, count, outputs, inputs)
-        if isinstance(found := self._left.get(name), Matrix):
-            self._pop(name, (count * outputs, inputs))
-            return [found.rows(range(i * outputs, (i + 1) * outputs)) for i in range(count)]
         stored = self.take(name, count, *((inputs, outputs) if transposed else (outputs, inputs)))
         return [Matrix.of(stored.at(i).transposed() if transposed else stored.at(i)) for i in range(count)]
 

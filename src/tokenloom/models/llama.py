@@ -32,6 +32,7 @@ class Llama:
         self.config = config = config.with_defaults(self.defaults)
         check_fields(config, self.implemented)
         self.weights = weights
+        self.from_gguf = config.flag("_from_gguf", default=False)  # llama.cpp's converter has changed some weights
         self.width, self.heads = config.count("hidden_size"), config.count("num_attention_heads")
         self.depth = config.count("num_hidden_layers")
         self.key_heads = config.count("num_key_value_heads", default=self.heads)
@@ -68,7 +69,8 @@ class Llama:
         )
 
     def norm(self, name: str, width: int | None = None) -> Norm:
-        return Norm(self.weights.take(f"{name}.weight", width or self.width), self.epsilon, offset=self.norm_offset)
+        offset = 0.0 if self.from_gguf else self.norm_offset
+        return Norm(self.weights.take(f"{name}.weight", width or self.width), self.epsilon, offset=offset)
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
         return parts.linear(self.weights, name, outputs, inputs, bias)

@@ -70,6 +70,8 @@ class Qwen35(Llama):
             rates=weights.take(f"{name}.A_log", value_heads),
             decay_bias=weights.take(f"{name}.dt_bias", value_heads),
             norm=replace(self.norm(f"{name}.norm", value_dim), offset=0.0),
+            log_rates=not self.from_gguf,
+            tiled=self.from_gguf,
         )
 
 
