@@ -58,6 +58,10 @@ class Args {
     return value;
   }
 
+  float optional_real(std::string_view name, float absent) const {
+    return has(name) ? static_cast<float>(real(name, 0, 1e30)) : absent;
+  }
+
   // The index of a string among `choices`, as the enumeration that lists them in the same order.
   template <class Enum>
   Enum choice(std::string_view name, std::initializer_list<std::string_view> choices) const {

@@ -12,9 +12,11 @@ namespace tokenloom {
 constexpr int kLanes = 16;      // virtual vector width; also the rows of a tile and the columns of a step
 constexpr int kStripTiles = 4;  // tiles that one call of `multiply` covers at most
 constexpr int kStripRows = kStripTiles * kLanes;
-constexpr int kMaxBlock = 128;             // columns of the longest integer sum
-constexpr int kPageTokens = 16;            // positions in a cache page
-constexpr int kSpan = 256;                 // keys in one softmax span. Changing it changes the bits.
+constexpr int kMaxBlock = 128;     // columns of the longest integer sum
+constexpr int kPageTokens = 16;    // positions in a cache page
+constexpr int kSpan = 256;         // keys in one softmax span. Changing it changes the bits.
+constexpr int kDeltaColumns = 32;  // of a recurrent state, stored together
+constexpr int kMaxTaps = 16;
 constexpr size_t kPanelBytes = 96 * 1024;  // scratch that `multiply` needs
 
 // The values that weights rounded to 4 bits take. They crowd near zero, as weights do, and they fit in 6 bits.
@@ -22,7 +24,7 @@ constexpr int8_t kRoundingTable[16] = {-32, -26, -21, -16, -12, -9, -6, -3, 0, 3
 
 enum class Number { f32, f16, bf16 };
 enum class Offset { centre, zero_point, minimum };
-enum class Activation { none, silu, gelu_tanh, gelu, relu };
+enum class Activation { none, silu, gelu_tanh, gelu, relu, gelu_quick, sigmoid, tanh };
 enum class Operand { f32, bf16, int8 };
 
 // A packed matrix. docs/weights.md gives the layout, and matrix.cpp works out the derived fields.
@@ -91,6 +93,25 @@ struct Epilogue {
   size_t out_stride;
   int rows, tokens;
   Activation activation;
+  float limit;  // if not 0, the first factor's input is at most this, and the second is clamped within it and gains 1
+};
+
+// out = (activation(x) * times + plus) * scale, without the parts that are null. `out` may be any of the others.
+struct Combination {
+  const float *x, *times, *plus;
+  float* out;
+  int count;
+  bool one_x;  // which stands for them all
+  Activation activation;
+  float scale;
+};
+
+// One token through one value head's state, which is [blocks][key_dim][kDeltaColumns]. `from` and `to` may be the same.
+struct DeltaStep {
+  const float *from, *query, *key, *value;
+  float *to, *out;
+  int key_dim, value_dim;
+  float decay, strength;
 };
 
 // One key head of one sequence. A page holds keys as [dim][kPageTokens], then values as [kPageTokens][padded_dim]. If
@@ -105,6 +126,8 @@ struct Head {
   int start;
   const float* queries;  // [rows][dim], already scaled
   const float* slopes;   // [group] ALiBi slopes, or null
+  int window;            // keys that a query sees, its own included
+  float soft_cap;        // or 0
 };
 
 // Multiplies matrices by one kind of Operands.
@@ -133,13 +156,19 @@ struct FloatKernels {
   void (*normalise)(const float* in, float* out, int width, const float* weight, const float* bias, float epsilon,
                     bool centred);
 
+  void (*combine)(const Combination& combination);
+  // out = silu(the sum over taps of inputs[tap] * filters[tap])
+  void (*convolve)(const float* const* inputs, const float* filters, int taps, int channels, float* out);
+  void (*delta)(const DeltaStep& step);
+
   // `angles` is dim / 2 cosines and then as many sines, or null to only scale.
   void (*rotate)(const float* in, float* out, int dim, const float* angles, float scale);
   void (*remember)(const Head& head, int position, const float* key, const float* value);
   // A partial result is padded_dim weighted values, then their peak score and total weight, padded to kLanes more.
+  // Every row must see some key of the span.
   void (*attend)(const Head& head, int span, int row, int rows, float* partials);
   void (*merge)(float* into, const float* from, int padded_dim);
-  void (*conclude)(const float* partial, float* out, int dim, int padded_dim);
+  void (*conclude)(const float* partial, float* out, int dim, int padded_dim, const float* sink);
 
   float (*peak)(const float* x, int count);  // NaN if any element is
   // weights = exp((x - peak) / temperature); returns their sum

@@ -92,6 +92,7 @@ struct BoundProgram {
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("DELTA_COLUMNS") = kDeltaColumns;
   module.attr("TILE_ROWS") = kLanes;
   module.attr("ROUNDING_TABLE") = nb::bytes(kRoundingTable, sizeof kRoundingTable);
   module.attr("MAX_SIZE") = kMaxSize;

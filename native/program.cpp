@@ -15,6 +15,12 @@ Batch::Batch(const Args& step) {
     s.wanted = args.integer("wanted", 0, s.count);
     s.tokens = args.array<const int32_t>("tokens", s.start + s.count);
     s.pages = args.array<const int32_t>("pages", ceil_div(s.start + s.count, kPageTokens));
+    if (args.has("window_pages")) s.window_pages = args.array<const int32_t>("window_pages");
+    if (args.has("state_after")) {
+      s.state_from = args.integer("state_from", s.start ? 0 : -1);
+      s.state_to = args.integer("state_to", 0);
+      s.state_after = args.integer("state_after", 1, s.count);
+    }
     s.row = tokens;
     s.wanted_row = wanted;
     tokens += s.count;
@@ -23,11 +29,23 @@ Batch::Batch(const Args& step) {
   }
 }
 
+const Sequence& Batch::owner(int row) const {
+  return std::upper_bound(sequences.begin(), sequences.end(), row,
+                          [](int r, const Sequence& s) { return r < s.row; })[-1];
+}
+
 Rows::Rows(const Args& args, std::string_view name) {
   const Args& rows = args.record(name);
   data_ = rows.array<float>("data");
   width_ = rows.integer("width", 1);
   wanted_only_ = rows.flag("wanted_only");
+}
+
+std::optional<Rows> Rows::twin(const Args& args, std::string_view name) const {
+  if (!args.has(name)) return {};
+  const Rows other(args, name);
+  require(other.width_ == width_, name, "not as wide as the output");
+  return other;
 }
 
 int Rows::count(const Batch& batch) const {
@@ -52,6 +70,8 @@ void Program::add(const std::string& name, const Args& args) {
       {"linear", make_linear},           {"norm", make_norm},           {"pack_codes", make_pack_codes},
       {"pack_floats", make_pack_floats}, {"powers", make_powers},       {"read_memory", make_read_memory},
       {"sample", make_sample},           {"select", make_select},       {"exercise", make_exercise},
+      {"columns", make_columns},         {"combine", make_combine},     {"delta", make_delta},
+      {"experts", make_experts},
   };
   const auto reserved = pool_->reserve();
   const FloatMode mode;

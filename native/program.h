@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,7 +18,8 @@ namespace tokenloom {
 struct Sequence {
   const Args* args;
   std::span<const int32_t> tokens;  // from position 0
-  std::span<const int32_t> pages;
+  std::span<const int32_t> pages, window_pages;
+  int state_from, state_to, state_after;  // as backends.Work has them
   int start, count, wanted;
   int row, wanted_row;  // its first row among all the step's tokens, and among the wanted ones
 };
@@ -25,6 +27,8 @@ struct Sequence {
 // The ragged batch of one step.
 struct Batch {
   explicit Batch(const Args& step);
+
+  const Sequence& owner(int row) const;
 
   std::vector<Sequence> sequences;
   int tokens = 0, wanted = 0;
@@ -35,6 +39,8 @@ class Rows {
  public:
   Rows(const Args& args, std::string_view name);
 
+  std::optional<Rows> twin(const Args& args, std::string_view name) const;  // if there is one. It must be as wide
+
   int width() const { return width_; }
   int count(const Batch& batch) const;  // rows in use; refuses a step that they do not fit
   float* operator[](int row) const { return data_.data() + static_cast<size_t>(row) * width_; }
@@ -44,6 +50,29 @@ class Rows {
   std::span<float> data_;
   int width_;
   bool wanted_only_;
+};
+
+// RMS norm of `width` values, or layer norm when centred.
+class Normaliser {
+ public:
+  Normaliser(const Args& args, int width)
+      : width_(width),
+        weight_(args.array<const float>("weight", width).data()),
+        bias_(args.optional_array<const float>("bias", width)),
+        epsilon_(static_cast<float>(args.real("epsilon", 0, 1e30))),
+        centred_(args.flag("centred")) {}
+
+  int width() const { return width_; }
+  const float* apply(const Kernels& k, const float* in, float* out) const {
+    k.normalise(in, out, width_, weight_, bias_, epsilon_, centred_);
+    return out;
+  }
+
+ private:
+  int width_;
+  const float *weight_, *bias_;
+  float epsilon_;
+  bool centred_;
 };
 
 // Uninitialised memory, aligned to a cache line. Growing it loses the contents.

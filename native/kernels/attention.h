@@ -111,12 +111,14 @@ INLINE void add_products(F (&sums)[T][R], Vector vector, Factor factor) {
   }
 }
 
-// scores[t][key] for the span's first `keys` keys. Up to R pages of lanes after them hold nothing meaningful.
+// scores[t][key] for the pages that hold keys [begin, keys) of the span. Up to R pages after them hold nothing
+// meaningful.
 template <class C, int T>
-INLINE void score(const Head& h, int first_page, int keys, const float* queries, bool cold, float (&scores)[T][kSpan]) {
+INLINE void score(const Head& h, int first_page, int begin, int keys, const float* queries, bool cold,
+                  float (&scores)[T][kSpan]) {
   constexpr int R = kAttentionVectors<T>;
   const int pages = (keys + kPageTokens - 1) / kPageTokens, dim = h.dim;
-  for (int p = 0; p < pages; p += R) {
+  for (int p = begin / kPageTokens; p < pages; p += R) {
     const uint8_t *page[R], *next[R];
     UNROLL for (int r = 0; r < R; ++r) {
       page[r] = C::keys(h, first_page + least(p + r, pages - 1));
@@ -136,6 +138,7 @@ INLINE void score(const Head& h, int first_page, int keys, const float* queries,
     }
     UNROLL for (int t = 0; t < T; ++t) {
       UNROLL for (int r = 0; r < R; ++r) {
+        if (p + r >= kSpan / kPageTokens) continue;
         if constexpr (C::kScaled)
           sums[t][r] = sums[t][r] * as_float(load_words(page[r] + (dim + h.padded_dim) * C::kVectorBytes));
         store(scores[t] + (p + r) * kPageTokens, sums[t][r]);
@@ -144,21 +147,26 @@ INLINE void score(const Head& h, int first_page, int keys, const float* queries,
   }
 }
 
-// Turns one row's scores into weights, and records their peak and total. `distance` is the first key's position less
-// the query's.
-void soften(float* scores, int keys, const float* slope, int distance, float* statistics) {
-  const int whole = keys / kLanes * kLanes;
-  for (int i = 0; slope && i < keys; i += kLanes) {
+// Turns one row's scores for keys [begin, end) into weights, and records their peak and total. `distance` is the span's
+// first position less the query's.
+void soften(float* scores, int begin, int end, float cap, const float* slope, int distance, float* statistics) {
+  const int first = begin / kLanes * kLanes, whole = end / kLanes * kLanes;
+  for (int i = first; cap > 0 && i < end; i += kLanes) store(scores + i, tanh(load(scores + i) * (1 / cap)) * cap);
+  for (int i = first; slope && i < end; i += kLanes) {
     store(scores + i, fma(lane_numbers() + static_cast<float>(distance + i), splat(*slope), load(scores + i)));
   }
-  if (whole < keys) {
+  if (first < begin) {
+    store(scores + first,
+          select(lane_numbers() < static_cast<float>(begin - first), splat(-kInfinity), load(scores + first)));
+  }
+  if (whole < end) {
     store(scores + whole,
-          select(lane_numbers() < static_cast<float>(keys - whole), load(scores + whole), splat(-kInfinity)));
+          select(lane_numbers() < static_cast<float>(end - whole), load(scores + whole), splat(-kInfinity)));
   }
   F peaks = splat(-kInfinity), totals{};
-  for (int i = 0; i < keys; i += kLanes) peaks = max(load(scores + i), peaks);
+  for (int i = first; i < end; i += kLanes) peaks = max(load(scores + i), peaks);
   const float peak = max_of(peaks);
-  for (int i = 0; i < keys; i += kLanes) {
+  for (int i = first; i < end; i += kLanes) {
     const F weights = exp(load(scores + i) - peak);
     store(scores + i, weights);
     totals = totals + weights;
@@ -167,7 +175,7 @@ void soften(float* scores, int keys, const float* slope, int distance, float* st
   statistics[1] = sum_of(totals);
 }
 
-// Adds the weighted values of keys [begin, end) of the span to R vectors of each of T rows.
+// Adds the weighted values of keys [begin, end) of the span to R vectors of each of T rows, or from key 0 sets them.
 template <class C, int R, int T>
 INLINE void mix(const Head& h, int first_page, int begin, int end, const float* weights, int column, float* out) {
   const size_t stride = h.padded_dim + kLanes, key_bytes = h.padded_dim * C::kBytes;
@@ -205,20 +213,27 @@ __attribute__((noinline)) void attend_rows(const Head& h, int span, int row, boo
   const int first_key = span * kSpan, first_page = first_key / kPageTokens, stride = h.padded_dim + kLanes;
   const auto position = [&](int t) { return h.start + (row + t) / h.group; };
   const auto keys = [&](int t) { return least(kSpan, position(t) + 1 - first_key); };
+  const auto oldest = [&](int t) { return most(0, position(t) + 1 - h.window - first_key); };
   alignas(64) float scores[T][kSpan];
-  score<C, T>(h, first_page, keys(T - 1), h.queries + static_cast<size_t>(row) * h.dim, cold, scores);
+  score<C, T>(h, first_page, oldest(0), keys(T - 1), h.queries + static_cast<size_t>(row) * h.dim, cold, scores);
   for (int t = 0; t < T; ++t) {
-    soften(scores[t], keys(t), h.slopes ? h.slopes + (row + t) % h.group : nullptr, first_key - position(t),
-           partials + t * stride + h.padded_dim);
-    for (int key = 0; C::kScaled && key < keys(t); key += kPageTokens) {
+    soften(scores[t], oldest(t), keys(t), h.soft_cap, h.slopes ? h.slopes + (row + t) % h.group : nullptr,
+           first_key - position(t), partials + t * stride + h.padded_dim);
+    for (int key = oldest(t) / kPageTokens * kPageTokens; C::kScaled && key < keys(t); key += kPageTokens) {
       store(scores[t] + key,
             load(scores[t] + key) * as_float(load_words(C::value_scales(h, first_page + key / kPageTokens))));
     }
   }
-  // All rows share the keys that the first one sees. A later key is never touched on behalf of a row that does not.
-  mix_rows<C, T>(h, first_page, 0, keys(0), &scores[0][0], partials);
+  // All rows share the keys that they all see. No key is ever touched on behalf of a row that does not.
+  const int begin = oldest(T - 1), end = most(begin, keys(0));
+  for (int t = 0; begin && t < T; ++t) {
+    for (int i = 0; i < h.padded_dim; i += kLanes) store(partials + t * stride + i, F{});
+    if (oldest(t) < begin)
+      mix_rows<C, 1>(h, first_page, oldest(t), least(begin, keys(t)), scores[t], partials + t * stride);
+  }
+  mix_rows<C, T>(h, first_page, begin, end, &scores[0][0], partials);
   for (int t = 1; t < T; ++t) {
-    if (keys(t) > keys(0)) mix_rows<C, 1>(h, first_page, keys(0), keys(t), scores[t], partials + t * stride);
+    if (keys(t) > end) mix_rows<C, 1>(h, first_page, end, keys(t), scores[t], partials + t * stride);
   }
 }
 
@@ -240,8 +255,9 @@ void merge(float* into, const float* from, int padded_dim) {
   into[padded_dim + 1] = into[padded_dim + 1] * keep.part[0][0] + from[padded_dim + 1] * take.part[0][0];
 }
 
-void conclude(const float* partial, float* out, int dim, int padded_dim) {
-  const float inverse = 1 / partial[padded_dim + 1];
+void conclude(const float* partial, float* out, int dim, int padded_dim, const float* sink) {
+  const float sunk = sink ? exp(splat(*sink - partial[padded_dim])).part[0][0] : 0;
+  const float inverse = 1 / (partial[padded_dim + 1] + sunk);
   for (int i = 0; i < dim; i += kLanes) store(out + i, load(partial + i) * inverse, dim - i);
 }
 

@@ -1,5 +1,6 @@
 // Compiled once per vector width and set of float instructions, with TOKENLOOM_TABLE as the table's name.
 #include "attention.h"
+#include "delta.h"
 #include "multiply_float.h"
 #include "peaks.h"
 #include "round.h"
@@ -21,6 +22,9 @@ const FloatKernels TOKENLOOM_TABLE = {
     .read_row = read_row,
     .finish = finish,
     .normalise = normalise,
+    .combine = combine,
+    .convolve = convolve,
+    .delta = delta,
     .rotate = rotate,
     .remember = remember,
     .attend = attend,

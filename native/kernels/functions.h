@@ -20,6 +20,9 @@ INLINE F exp(F x) {
 // x * sigmoid(gate)
 INLINE F gated_by(F x, F gate) { return x / (exp(splat(0.0f) - gate) + 1.0f); }
 
+// Good to 2e-7, though not relatively near zero.
+INLINE F tanh(F x) { return splat(1.0f) - splat(2.0f) / (exp(x + x) + 1.0f); }
+
 // Abramowitz and Stegun's approximation 7.1.26 of erfc, good to 1.5e-7.
 INLINE F gelu(F x) {
   const F z = abs(x) * 0.70710678f, t = splat(1.0f) / fma(z, splat(0.3275911f), splat(1.0f));
@@ -41,6 +44,12 @@ INLINE F activate(F x, Activation activation) {
       return gelu(x);
     case Activation::relu:
       return max(splat(0.0f), x);
+    case Activation::gelu_quick:
+      return gated_by(x, x * 1.702f);
+    case Activation::sigmoid:
+      return gated_by(splat(1.0f), x);
+    case Activation::tanh:
+      return tanh(x);
     default:
       return x;
   }

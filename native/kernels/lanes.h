@@ -162,6 +162,7 @@ INLINE F nearest(F x) { return (x + kRounder) - kRounder; }
 INLINE U nearest_int(F x) { return bits_of(x + kRounder) - kRounderBits; }
 
 INLINE int least(int a, int b) { return a < b ? a : b; }
+INLINE int most(int a, int b) { return a > b ? a : b; }
 
 // The address may lie outside any allocation.
 INLINE void prefetch(const void* base, size_t offset) {

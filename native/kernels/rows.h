@@ -21,11 +21,27 @@ void finish(const Epilogue& epilogue) {
         const F sum = load(sums + t * kStripRows + i);
         return bias ? sum + load(bias + i, count) : sum;
       };
-      F x = activate(biased(e.sums, e.bias), e.activation);
-      if (e.gate_sums) x = x * biased(e.gate_sums, e.gate_bias);
+      F x = biased(e.sums, e.bias);
+      x = activate(e.limit > 0 ? min(splat(e.limit), x) : x, e.activation);
+      if (e.gate_sums) {
+        const F other = biased(e.gate_sums, e.gate_bias);
+        x = x * (e.limit > 0 ? clamp(other, -e.limit, e.limit) + 1.0f : other);
+      }
       if (e.residual) x = x + load(e.residual + t * e.out_stride + i, count);
       store(e.out + t * e.out_stride + i, x, count);
     }
+  }
+}
+
+void combine(const Combination& combination) {
+  const Combination c = combination;
+  const F only = activate(splat(c.x[0]), c.activation);
+  for (int i = 0; i < c.count; i += kLanes) {
+    const int count = c.count - i;
+    F x = c.one_x ? only : activate(load(c.x + i, count), c.activation);
+    if (c.times) x = x * load(c.times + i, count);
+    if (c.plus) x = x + load(c.plus + i, count);
+    store(c.out + i, x * c.scale, count);
   }
 }
 

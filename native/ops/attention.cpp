@@ -29,17 +29,29 @@ class Attention final : public Op {
         scale_(static_cast<float>(args.real("scale", 0, 1e30))),
         element_bytes_(args.integer("element_bytes", 1, 4)),
         interleaved_(args.flag("interleaved")),
+        gated_(args.flag("gated")),
+        values_are_keys_(args.flag("values_are_keys")),
+        borrows_(args.flag("borrows")),
+        window_(args.has("window") ? args.integer("window", 1) : 0),
+        soft_cap_(args.optional_real("soft_cap", 0)),
+        query_norm_(head_norm(args, "query_norm")),
+        key_norm_(head_norm(args, "key_norm")),
+        value_norm_(head_norm(args, "value_norm")),
+        sinks_(args.optional_array<const float>("sinks", heads_)),
         slopes_(args.optional_array<const float>("slopes", heads_)),
         head_bytes_(kPageTokens *
                     ((dim_ + padded_dim_) * element_bytes_ + (element_bytes_ == 1 ? 2 * sizeof(float) : 0))),
         cache_(args.array<uint8_t>("cache")) {
     require(element_bytes_ != 3, "element_bytes", "must be 1, 2 or 4");
     require(heads_ % key_heads_ == 0, "key_heads", "must divide the heads");
-    require(!interleaved_ || group_ == 1, "interleaved", "needs as many key heads as heads");
-    require(in_.width() == (heads_ + 2 * key_heads_) * dim_ && !in_.wanted_only(), "in", "does not match the heads");
+    require(!interleaved_ || (group_ == 1 && !gated_ && !values_are_keys_ && !borrows_), "interleaved",
+            "needs a query, a key and a value for each head");
+    const int cached = borrows_ ? 0 : values_are_keys_ ? key_heads_ : 2 * key_heads_;
+    require(in_.width() == (heads_ * (1 + gated_) + cached) * dim_ && !in_.wanted_only(), "in",
+            "does not match the heads");
     require(out_.width() == heads_ * dim_, "out", "does not match the heads");
     if (args.has("angles")) angles_.emplace(args, "angles");
-    require(!angles_ || (angles_->width() == dim_ && dim_ % 2 == 0 && !angles_->wanted_only()), "angles",
+    require(!angles_ || (angles_->width() <= dim_ && angles_->width() % 2 == 0 && !angles_->wanted_only()), "angles",
             "do not match the heads");
   }
 
@@ -52,9 +64,8 @@ class Attention final : public Op {
     const WorkerScratch scratch = c.per_worker(2 * kRowsPerTask * partial_floats_ * sizeof(float));
 
     c.for_rows(c.batch.tokens, kPageTokens, [&](int row, int worker) {
-      const auto after = std::upper_bound(c.batch.sequences.begin(), c.batch.sequences.end(), row,
-                                          [](int r, const Sequence& s) { return r < s.row; });
-      take_in(c.kernels, after[-1], row - after[-1].row, scratch.of<float>(worker));
+      const Sequence& s = c.batch.owner(row);
+      take_in(c.kernels, s, row - s.row, scratch.of<float>(worker));
     });
     c.pool.run(static_cast<int>(tasks_.size()), [&](int index, int worker) {
       const Task& task = tasks_[index];
@@ -67,9 +78,16 @@ class Attention final : public Op {
     const Sequence* sequence;
     int key_head, row, rows;
     int span;         // or -1 for all
-    size_t partials;  // a split task's first partial, for span 0
+    size_t partials;  // a split task's first partial, for the first span that it sees
     size_t counter;   // counts its finished spans
   };
+
+  std::optional<Normaliser> head_norm(const Args& args, std::string_view name) const {
+    return args.has(name) ? std::optional(Normaliser(args.record(name), dim_)) : std::nullopt;
+  }
+
+  std::span<const int32_t> pages_of(const Sequence& s) const { return window_ ? s.window_pages : s.pages; }
+  int oldest_key(int position) const { return window_ ? std::max(0, position + 1 - window_) : 0; }
 
   void check(const Batch& batch) const {
     in_.count(batch);
@@ -78,7 +96,9 @@ class Attention final : public Op {
     require(int64_t{batch.tokens} * heads_ <= kMaxSize, "sequences", "too many tokens for one step");
     const size_t pages = cache_.size() / (head_bytes_ * key_heads_);
     for (const Sequence& s : batch.sequences) {
-      for (int32_t page : s.pages.first(ceil_div(s.start + s.count, kPageTokens))) {
+      const size_t used = ceil_div(s.start + s.count, kPageTokens);
+      require(pages_of(s).size() >= used, "window_pages", "too few");
+      for (int32_t page : pages_of(s).first(used).subspan(oldest_key(s.start) / kPageTokens)) {
         require(page >= 0 && static_cast<size_t>(page) < pages, "pages", "outside the cache");
       }
     }
@@ -93,12 +113,12 @@ class Attention final : public Op {
         const int end = s.count * group_, begin = out_.wanted_only() ? end - s.wanted * group_ : 0;
         for (int row = begin; row < end; row += kRowsPerTask) {
           Task task{&s, key_head, row, std::min(kRowsPerTask, end - row), -1, partials, counters};
-          const int spans = spans_seen(task, task.rows - 1);
+          const int first = first_span(task, 0), spans = last_span(task, task.rows - 1) + 1 - first;
           if (spans == 1 || end - begin > kSplitTokens * group_) {
             tasks_.push_back(task);
             continue;
           }
-          for (task.span = 0; task.span < spans; ++task.span) tasks_.push_back(task);
+          for (task.span = first; task.span < first + spans; ++task.span) tasks_.push_back(task);
           partials += static_cast<size_t>(spans) * task.rows;
           ++counters;
         }
@@ -115,48 +135,68 @@ class Attention final : public Op {
   Head head(const Sequence& s, int key_head) const {
     return {cache_.data() + key_head * head_bytes_,
             head_bytes_ * key_heads_,
-            s.pages.data(),
+            pages_of(s).data(),
             element_bytes_,
             dim_,
             padded_dim_,
             group_,
             s.start,
             queries(s, key_head),
-            slopes_ ? slopes_ + key_head * group_ : nullptr};
+            slopes_ ? slopes_ + key_head * group_ : nullptr,
+            window_ ? window_ : kMaxSize,
+            soft_cap_};
   }
 
-  // Rotates one token's queries into place, and writes its keys and values to the cache.
-  void take_in(const Kernels& k, const Sequence& s, int token, float* key) const {
-    const float* row = in_[s.row + token];
-    const float* angles = angles_ ? (*angles_)[s.row + token] : nullptr;
+  // Norms, rotates and scales one head.
+  void turn(const Kernels& k, const std::optional<Normaliser>& norm, const float* in, float* out, int row,
+            float scale) const {
+    const int turned = angles_ ? angles_->width() : 0;
+    if (norm) in = norm->apply(k, in, out);
+    if (turned) k.rotate(in, out, turned, (*angles_)[row], scale);
+    if (turned < dim_) k.rotate(in + turned, out + turned, dim_ - turned, nullptr, scale);
+  }
+
+  // Puts one token's queries in place, and writes its keys and values to the cache.
+  void take_in(const Kernels& k, const Sequence& s, int token, float* scratch) const {
+    const int row = s.row + token, query_stride = interleaved_ ? 3 : 1 + gated_;
     for (int h = 0; h < key_heads_; ++h) {
-      const int query_at = interleaved_ ? 3 * h : h * group_, key_at = interleaved_ ? 3 * h + 1 : heads_ + h;
-      const int value_at = key_at + (interleaved_ ? 1 : key_heads_);
       for (int g = 0; g < group_; ++g) {
         float* query = queries(s, h) + static_cast<size_t>(token * group_ + g) * dim_;
-        k.rotate(row + (query_at + g) * dim_, query, dim_, angles, scale_);
+        turn(k, query_norm_, in_[row] + (h * group_ + g) * query_stride * dim_, query, row, scale_);
       }
-      k.rotate(row + key_at * dim_, key, dim_, angles, 1);
-      k.remember(head(s, h), s.start + token, key, row + value_at * dim_);
+      if (borrows_) continue;
+      const float* key = in_[row] + (interleaved_ ? 3 * h + 1 : heads_ * query_stride + h) * dim_;
+      const float* value = key + (interleaved_ ? 1 : values_are_keys_ ? 0 : key_heads_) * dim_;
+      turn(k, key_norm_, key, scratch, row, 1);
+      k.remember(head(s, h), s.start + token, scratch,
+                 value_norm_ ? value_norm_->apply(k, value, scratch + dim_) : value);
     }
   }
 
-  int spans_seen(const Task& t, int row) const { return (t.sequence->start + (t.row + row) / group_) / kSpan + 1; }
+  int position(const Task& t, int row) const { return t.sequence->start + (t.row + row) / group_; }
+  int first_span(const Task& t, int row) const { return oldest_key(position(t, row)) / kSpan; }
+  int last_span(const Task& t, int row) const { return position(t, row) / kSpan; }
 
-  // Computes the span's partial result for those of the task's rows that see it, and returns the first of them.
-  int attend(const Kernels& k, const Task& t, int span, float* partials) const {
-    int first = 0;
-    while (spans_seen(t, first) <= span) ++first;
-    k.attend(head(*t.sequence, t.key_head), span, t.row + first, t.rows - first, partials + first * partial_floats_);
-    return first;
+  // Computes the span's partial result for those of the task's rows that see it, and returns their range.
+  std::pair<int, int> attend(const Kernels& k, const Task& t, int span, float* partials) const {
+    int first = 0, end = t.rows;
+    while (last_span(t, first) < span) ++first;
+    while (first_span(t, end - 1) > span) --end;
+    k.attend(head(*t.sequence, t.key_head), span, t.row + first, end - first, partials + first * partial_floats_);
+    return {first, end};
+  }
+
+  void take(const Kernels& k, float* merged, const float* partial, bool is_first) const {
+    is_first ? void(std::memcpy(merged, partial, sizeof(float) * partial_floats_))
+             : k.merge(merged, partial, padded_dim_);
   }
 
   void walk_spans(const Kernels& k, const Task& t, float* merged) const {
     float* partials = merged + kRowsPerTask * partial_floats_;
-    attend(k, t, 0, merged);
-    for (int span = 1; span < spans_seen(t, t.rows - 1); ++span) {
-      for (int row = attend(k, t, span, partials); row < t.rows; ++row) {
-        k.merge(merged + row * partial_floats_, partials + row * partial_floats_, padded_dim_);
+    attend(k, t, first_span(t, 0), merged);
+    for (int span = first_span(t, 0) + 1; span <= last_span(t, t.rows - 1); ++span) {
+      for (auto [row, end] = attend(k, t, span, partials); row < end; ++row) {
+        take(k, merged + row * partial_floats_, partials + row * partial_floats_, span == first_span(t, row));
       }
     }
     conclude(k, t, merged);
@@ -166,11 +206,14 @@ class Attention final : public Op {
   void one_span(const Kernels& k, const Task& t) {
     float* merged = partials_ + t.partials * partial_floats_;
     const size_t span_floats = static_cast<size_t>(t.rows) * partial_floats_;
-    attend(k, t, t.span, merged + t.span * span_floats);
-    if (__atomic_add_fetch(&finished_[t.counter], 1, __ATOMIC_ACQ_REL) < spans_seen(t, t.rows - 1)) return;
+    const int base = first_span(t, 0);
+    attend(k, t, t.span, merged + (t.span - base) * span_floats);
+    if (__atomic_add_fetch(&finished_[t.counter], 1, __ATOMIC_ACQ_REL) <= last_span(t, t.rows - 1) - base) return;
     for (int row = 0; row < t.rows; ++row) {
       float* into = merged + row * partial_floats_;
-      for (int span = 1; span < spans_seen(t, row); ++span) k.merge(into, into + span * span_floats, padded_dim_);
+      for (int span = std::max(base + 1, first_span(t, row)); span <= last_span(t, row); ++span) {
+        take(k, into, into + (span - base) * span_floats, span == first_span(t, row));
+      }
     }
     conclude(k, t, merged);
   }
@@ -180,7 +223,10 @@ class Attention final : public Op {
     const int first_row = out_.wanted_only() ? s.wanted_row - (s.count - s.wanted) : s.row;
     for (int i = 0; i < t.rows; ++i) {
       const int token = (t.row + i) / group_, h = t.key_head * group_ + (t.row + i) % group_;
-      k.conclude(merged + i * partial_floats_, out_[first_row + token] + h * dim_, dim_, padded_dim_);
+      float* out = out_[first_row + token] + h * dim_;
+      k.conclude(merged + i * partial_floats_, out, dim_, padded_dim_, sinks_ ? sinks_ + h : nullptr);
+      if (!gated_) continue;
+      k.combine({in_[s.row + token] + (2 * h + 1) * dim_, out, nullptr, out, dim_, false, Activation::sigmoid, 1});
     }
   }
 
@@ -190,7 +236,13 @@ class Attention final : public Op {
   float scale_;
   int element_bytes_;
   bool interleaved_;
-  const float* slopes_;
+  bool gated_;            // each query is followed by its gates
+  bool values_are_keys_;  // so the input has no values
+  bool borrows_;          // another operation has filled the cache, and the input has only queries
+  int window_;
+  float soft_cap_;
+  std::optional<Normaliser> query_norm_, key_norm_, value_norm_;
+  const float *sinks_, *slopes_;
   size_t head_bytes_;
   std::span<uint8_t> cache_;
 

@@ -7,8 +7,12 @@ namespace tokenloom {
 
 std::unique_ptr<Op> make_angles(const Args&);
 std::unique_ptr<Op> make_attention(const Args&);
+std::unique_ptr<Op> make_columns(const Args&);
+std::unique_ptr<Op> make_combine(const Args&);
+std::unique_ptr<Op> make_delta(const Args&);
 std::unique_ptr<Op> make_embed(const Args&);
 std::unique_ptr<Op> make_exercise(const Args&);
+std::unique_ptr<Op> make_experts(const Args&);
 std::unique_ptr<Op> make_linear(const Args&);
 std::unique_ptr<Op> make_norm(const Args&);
 std::unique_ptr<Op> make_pack_codes(const Args&);

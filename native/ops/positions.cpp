@@ -32,7 +32,7 @@ class Powers final : public Op {
 // Each token's cosines, then its sines. The angle is rounded to float32 first, as it was when models were trained.
 class Angles final : public Op {
  public:
-  explicit Angles(const Args& args) : out_(args, "out") {
+  explicit Angles(const Args& args) : out_(args, "out"), magnitude_(args.optional_real("magnitude", 1)) {
     const auto frequencies = args.array<const float>("frequencies");
     require(frequencies.size() * 2 == static_cast<size_t>(out_.width()) && !out_.wanted_only(), "out",
             "does not match the frequencies");
@@ -48,8 +48,8 @@ class Angles final : public Op {
         float* out = out_[s.row + token];
         for (size_t i = 0; i < half; ++i) {
           const auto [cosine, sine] = scalar::cos_sin(static_cast<float>(s.start + token) * frequencies_[i]);
-          out[i] = static_cast<float>(cosine);
-          out[half + i] = static_cast<float>(sine);
+          out[i] = static_cast<float>(cosine) * magnitude_;
+          out[half + i] = static_cast<float>(sine) * magnitude_;
         }
       });
     }
@@ -57,6 +57,7 @@ class Angles final : public Op {
 
  private:
   Rows out_;
+  float magnitude_;
   std::vector<float> frequencies_;
 };
 

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "ops.h"
+#include "product.h"
 
 namespace tokenloom {
 namespace {
@@ -38,31 +39,88 @@ class Embed final : public Op {
   bool by_position_, add_;
 };
 
-// RMS norm, or layer norm when centred.
+void require_rows(const Batch& batch, const Rows& out, std::initializer_list<const Rows*> others) {
+  for (const Rows* other : others) {
+    require(!other || other->count(batch) == out.count(batch), "out", "has other rows than the input");
+  }
+}
+
+const Rows* present(const std::optional<Rows>& rows) { return rows ? &*rows : nullptr; }
+
+// Of each row, or of each "run" of it.
 class Norm final : public Op {
  public:
   explicit Norm(const Args& args)
       : in_(args, "in"),
         out_(args, "out"),
-        weight_(args.array<const float>("weight", in_.width()).data()),
-        bias_(args.optional_array<const float>("bias", in_.width())),
-        epsilon_(static_cast<float>(args.real("epsilon", 0, 1e30))),
-        centred_(args.flag("centred")) {
-    require(in_.width() == out_.width(), "out", "not as wide as the input");
+        residual_(out_.twin(args, "residual")),
+        norm_(args, args.has("run") ? args.integer("run", 1) : in_.width()) {
+    require(in_.width() == out_.width() && in_.width() % norm_.width() == 0, "out", "not as wide as the input");
   }
 
   void run(const Context& c) override {
-    require(in_.count(c.batch) == out_.count(c.batch), "out", "has other rows than the input");
+    require_rows(c.batch, out_, {&in_, present(residual_)});
     c.for_rows(in_.count(c.batch), kRowsPerTask, [&](int row, int) {
-      c.kernels.normalise(in_[row], out_[row], in_.width(), weight_, bias_, epsilon_, centred_);
+      float* out = out_[row];
+      for (int i = 0; i < in_.width(); i += norm_.width()) norm_.apply(c.kernels, in_[row] + i, out + i);
+      if (residual_) c.kernels.combine({out, nullptr, (*residual_)[row], out, in_.width(), false, Activation::none, 1});
     });
   }
 
  private:
   Rows in_, out_;
-  const float *weight_, *bias_;
-  float epsilon_;
-  bool centred_;
+  std::optional<Rows> residual_;
+  Normaliser norm_;
+};
+
+// (activation(in) * times + plus) * scale. An input one wide stands for a whole row.
+class Combine final : public Op {
+ public:
+  explicit Combine(const Args& args)
+      : in_(args, "in"),
+        out_(args, "out"),
+        times_(out_.twin(args, "times")),
+        plus_(out_.twin(args, "plus")),
+        activation_(parse_activation(args)),
+        scale_(static_cast<float>(args.real("scale", -1e30, 1e30))) {
+    require(in_.width() == out_.width() || in_.width() == 1, "out", "not as wide as the input");
+  }
+
+  void run(const Context& c) override {
+    constexpr int kPiece = 2048;  // a row of logits is worth sharing out
+    require_rows(c.batch, out_, {&in_, present(times_), present(plus_)});
+    const int pieces = ceil_div(out_.width(), kPiece), one = in_.width() == 1;
+    require(int64_t{out_.count(c.batch)} * pieces <= kMaxSize, "sequences", "too many tokens for one step");
+    c.for_rows(out_.count(c.batch) * pieces, kRowsPerTask, [&](int piece, int) {
+      const int row = piece / pieces, at = piece % pieces * kPiece;
+      const auto of = [&](const std::optional<Rows>& rows) { return rows ? (*rows)[row] + at : nullptr; };
+      c.kernels.combine({in_[row] + (one ? 0 : at), of(times_), of(plus_), out_[row] + at,
+                         std::min(kPiece, out_.width() - at), one != 0, activation_, scale_});
+    });
+  }
+
+ private:
+  Rows in_, out_;
+  std::optional<Rows> times_, plus_;
+  Activation activation_;
+  float scale_;
+};
+
+class Columns final : public Op {
+ public:
+  explicit Columns(const Args& args)
+      : in_(args, "in"), out_(args, "out"), start_(args.integer("start", 0, in_.width() - out_.width())) {}
+
+  void run(const Context& c) override {
+    require_rows(c.batch, out_, {&in_});
+    for (int row = 0; row < in_.count(c.batch); ++row) {
+      std::memmove(out_[row], in_[row] + start_, sizeof(float) * out_.width());
+    }
+  }
+
+ private:
+  Rows in_, out_;
+  int start_;
 };
 
 // Keeps the rows whose logits are wanted.
@@ -87,6 +145,8 @@ class Select final : public Op {
 
 }  // namespace
 
+std::unique_ptr<Op> make_columns(const Args& args) { return std::make_unique<Columns>(args); }
+std::unique_ptr<Op> make_combine(const Args& args) { return std::make_unique<Combine>(args); }
 std::unique_ptr<Op> make_embed(const Args& args) { return std::make_unique<Embed>(args); }
 std::unique_ptr<Op> make_norm(const Args& args) { return std::make_unique<Norm>(args); }
 std::unique_ptr<Op> make_select(const Args& args) { return std::make_unique<Select>(args); }

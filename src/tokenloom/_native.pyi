@@ -1,6 +1,7 @@
 from typing import Any
 
 PAGE_TOKENS: int
+DELTA_COLUMNS: int
 TILE_ROWS: int
 ROUNDING_TABLE: bytes
 MAX_SIZE: int

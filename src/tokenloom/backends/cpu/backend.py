@@ -8,6 +8,7 @@ from tokenloom.backends.cpu.memory import reserve
 from tokenloom.backends.cpu.packing import beyond_limits, pack_in_memory
 from tokenloom.backends.cpu.recorder import Recorder, Rows
 from tokenloom.backends.setup import Setup
+from tokenloom.models.architecture import Attention
 from tokenloom.models.forward import forward
 
 STEP_TOKENS = 512
@@ -16,7 +17,12 @@ WORKING_BYTES = 64 * 2**20  # set aside for activations when checking that a mod
 
 
 def _rows_of(work: Work) -> dict[str, Any]:
-    return {"tokens": work.tokens, "pages": work.pages, "start": work.start, "count": work.count, "wanted": work.wanted}
+    args = {"tokens": work.tokens, "pages": work.pages, "start": work.start, "count": work.count, "wanted": work.wanted}
+    if work.window_pages is not None:
+        args["window_pages"] = work.window_pages
+    if work.state_after:
+        args |= {"state_from": work.state_from, "state_to": work.state_to, "state_after": work.state_after}
+    return args
 
 
 class CpuStage:
@@ -25,13 +31,16 @@ class CpuStage:
 
     def __init__(self, setup: Setup, parts: range, mapped: bool) -> None:
         model = setup.model
-        recorder = Recorder(setup.runtime, setup.exact, setup.cache_bits, setup.rounding_of)
+        recorder = Recorder(setup)
         self._input = Rows(model.width, wanted_only=parts[0] == model.parts[-1]) if parts[0] else None
         self._output = forward(recorder, model, parts, self._input)
         if parts[-1] == model.parts[-1]:
             recorder.sample(self._output)
         self._unloaded = [(recorder, setup, parts)]
-        self._caches = recorder.caches
+        self._caches = {
+            pool: [cache for cache in recorder.caches.values() if cache.pool == pool]
+            for pool in ("pages", "window_pages", "states")
+        }
         self._vocab_size = model.vocab_size
 
         matrices = recorder.matrices.values()
@@ -41,17 +50,23 @@ class CpuStage:
         self.weight_bytes = sum(matrix.bytes for matrix in matrices) + sum(4 * len(v) for v in recorder.vectors)
         self.decode_bytes = self.weight_bytes - sum(matrix.bytes for matrix in matrices if matrix.source in looked_up)
         self.working_bytes = WORKING_BYTES
-        self.page_bytes = sum(cache.page_bytes for cache in recorder.caches)
+        self.decode_bytes -= recorder.unread_bytes
+        self.page_bytes, self.window_page_bytes, self.state_bytes = (
+            sum(cache.page_bytes for cache in caches) for caches in self._caches.values()
+        )
+        self.window = max((setup.window_of(each) for each in recorder.caches if isinstance(each, Attention)), default=0)
         self.step_tokens = STEP_TOKENS
         self.step_rows = min(max(LOGIT_BYTES // (4 * model.vocab_size), 16), STEP_TOKENS)
 
     def load(self, limits: Limits) -> None:
         recorder, setup, parts = self._unloaded.pop()  # they hold the checkpoint's files open
         self.limits = limits
-        free = reserve(max(1, limits.pages * self.page_bytes), "the cache")
-        for cache in self._caches:
-            size = limits.pages * cache.page_bytes
-            cache.data, free = free[:size], free[size:]
+        for caches, count in zip(
+            self._caches.values(), (limits.pages, limits.window_pages, limits.states), strict=True
+        ):
+            free = reserve(max(1, count * sum(cache.page_bytes for cache in caches)), "the cache")
+            for cache in caches:
+                cache.data, free = free[: count * cache.page_bytes], free[count * cache.page_bytes :]
         matrices = list(recorder.matrices.values())
         if self.mapped:
             from tokenloom.backends.cpu.weight_files import pack_in_file
@@ -101,5 +116,9 @@ class CpuStage:
         return outcomes
 
     def copy_page(self, source: int, target: int) -> None:
-        for cache in self._caches:
+        for cache in self._caches["pages"]:
+            cache.page(target)[:] = cache.page(source)
+
+    def copy_window_page(self, source: int, target: int) -> None:
+        for cache in self._caches["window_pages"]:
             cache.page(target)[:] = cache.page(source)

@@ -2,19 +2,23 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tokenloom import _native
 from tokenloom.backends import Limits
 from tokenloom.backends.cpu.memory import reserve
-from tokenloom.backends.cpu.packing import PackedMatrix, Rounding
-from tokenloom.backends.cpu.runtime import Runtime
+from tokenloom.backends.cpu.packing import PackedMatrix
+from tokenloom.backends.setup import Setup
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
-from tokenloom.models.architecture import Attention, Linear, Norm
+from tokenloom.models.architecture import Attention, DeltaNet, Experts, Linear, Mlp, Norm
 from tokenloom.models.positions import Rotary, alibi_slopes
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
 
 
 @dataclass(eq=False)
@@ -28,9 +32,10 @@ class Rows:
 
 @dataclass(eq=False)
 class LayerCache:
-    """Stands for one layer's part of every page."""
+    """Stands for one layer's part of every page, of every window page or of every state."""
 
     page_bytes: int
+    pool: str
     data: memoryview | None = None
 
     def page(self, index: int) -> memoryview:
@@ -41,18 +46,15 @@ class LayerCache:
 class Recorder:
     """The Ops of the forward pass. Nothing large is allocated until the sizes are known and the program is linked."""
 
-    def __init__(
-        self, runtime: Runtime, exact: bool, cache_bits: int, rounding_of: Callable[[Matrix], Rounding | None]
-    ) -> None:
-        self._cache_bits = cache_bits
-        self._runtime = runtime
-        self._exact = exact
-        self._rounding_of = rounding_of
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._runtime = setup.runtime
         self._ops: list[tuple[str, dict[str, Any]]] = []
         self._angles: dict[Rotary, Rows] = {}
         self.matrices: dict[Matrix, PackedMatrix] = {}
         self.vectors: list[array[float]] = []
-        self.caches: list[LayerCache] = []
+        self.caches: dict[Attention | DeltaNet, LayerCache] = {}
+        self.unread_bytes = 0  # of experts, in a step of one token
 
     def _record(self, op: str, out: Rows, args: dict[str, Any]) -> Rows:
         self._ops.append((op, args | {"out": out}))
@@ -60,7 +62,7 @@ class Recorder:
 
     def _matrix(self, matrix: Matrix) -> dict[str, Any]:
         if matrix not in self.matrices:
-            self.matrices[matrix] = PackedMatrix(matrix, self._rounding_of(matrix))
+            self.matrices[matrix] = PackedMatrix(matrix, self._setup.rounding_of(matrix))
         return self.matrices[matrix].args
 
     def _vector(self, tensor: Tensor | None) -> "array[float] | None":
@@ -69,17 +71,26 @@ class Recorder:
         self.vectors.append(tensor.floats())
         return self.vectors[-1]
 
-    def _multiply(self, x: Rows, parts: Sequence[Linear], width: int, **options: Any) -> Rows:
+    def _norm(self, norm: Norm, width: int) -> dict[str, Any]:
+        self.vectors.append(weight := norm.factors() or array("f", [1]) * width)
+        args = {"weight": weight, "run": len(weight), "bias": self._vector(norm.bias)}
+        return args | {"epsilon": norm.epsilon, "centred": norm.centred}
+
+    def _product(self, parts: Sequence[Linear], activation: str, **options: Any) -> dict[str, Any]:
         matrices = [
             {"matrix": self._matrix(part.weight), "order": part.weight.order, "bias": self._vector(part.bias)}
             for part in parts
         ]
-        args = {"in": x, "parts": matrices, "exact": self._exact, **options}
-        return self._record("linear", Rows(width, x.wanted_only), args)
+        return {"parts": matrices, "exact": self._setup.exact, "activation": activation, **options}
+
+    def _expert(self, mlp: Mlp) -> dict[str, Any]:
+        up = self._product(mlp.parts[:-1], mlp.activation, gated=mlp.gate is not None, limit=float(mlp.limit))
+        return {"up": up, "down": self._product([mlp.down], "none")}
 
     def _angles_for(self, rotary: Rotary) -> Rows:
         if rotary not in self._angles:
-            args = {"frequencies": rotary.frequencies(self._runtime.powers)}
+            powers = self._runtime.powers
+            args = {"frequencies": rotary.frequencies(powers), "magnitude": float(rotary.magnitude(powers))}
             self._angles[rotary] = self._record("angles", Rows(rotary.dim, False), args)
         return self._angles[rotary]
 
@@ -89,25 +100,49 @@ class Recorder:
             self._record("embed", out, {"table": self._matrix(positions), "by_position": True, "add": True})
         return out
 
-    def norm(self, x: Rows, norm: Norm) -> Rows:
-        args = {"in": x, "weight": self._vector(norm.weight), "bias": self._vector(norm.bias)}
-        return self._record(
-            "norm", Rows(x.width, x.wanted_only), args | {"epsilon": norm.epsilon, "centred": norm.centred}
-        )
+    def norm(self, x: Rows, norm: Norm, residual: Rows | None = None) -> Rows:
+        args = {"in": x, "residual": residual, **self._norm(norm, x.width)}
+        return self._record("norm", Rows(x.width, x.wanted_only), args)
 
     def linear(self, x: Rows, parts: Sequence[Linear], activation: str = "none", residual: Rows | None = None) -> Rows:
-        width = sum(part.weight.shape[0] for part in parts)
-        return self._multiply(x, parts, width, activation=activation, residual=residual)
+        out = Rows(sum(part.weight.shape[0] for part in parts), x.wanted_only)
+        return self._record("linear", out, {"in": x, "residual": residual, **self._product(parts, activation)})
 
     def gated(self, x: Rows, gate: Linear, up: Linear, activation: str) -> Rows:
-        return self._multiply(x, [gate, up], up.weight.shape[0], activation=activation, gated=True)
+        out = Rows(up.weight.shape[0], x.wanted_only)
+        return self._record("linear", out, {"in": x, **self._product([gate, up], activation, gated=True)})
+
+    def experts(self, x: Rows, scores: Rows, experts: Experts, residual: Rows | None = None) -> Rows:
+        args = {
+            "in": x,
+            "scores": scores,
+            "residual": residual,
+            "experts": [self._expert(mlp) for mlp in experts.mlps],
+            "chosen": experts.chosen,
+            "normalised": experts.normalised,
+            "scales": self._vector(experts.scales),
+        }
+        held = sum(self.matrices[part.weight].bytes for mlp in experts.mlps for part in mlp.parts)
+        self.unread_bytes += held - held * experts.chosen // len(experts.mlps)
+        return self._record("experts", Rows(x.width, x.wanted_only), args)
+
+    def combine(
+        self, x: Rows, activation: str = "none", times: Rows | None = None, plus: Rows | None = None, scale: float = 1.0
+    ) -> Rows:
+        args = {"in": x, "activation": activation, "times": times, "plus": plus, "scale": float(scale)}
+        return self._record("combine", Rows((times or plus or x).width, x.wanted_only), args)
+
+    def columns(self, x: Rows, start: int, count: int) -> Rows:
+        return self._record("columns", Rows(count, x.wanted_only), {"in": x, "start": start})
 
     def attention(self, qkv: Rows, attention: Attention, wanted_only: bool) -> Rows:
-        heads, dim = attention.heads, attention.head_dim
-        padded_dim = -(-dim // _native.TILE_ROWS) * _native.TILE_ROWS
-        token_bytes = (dim + padded_dim) * self._cache_bits // 8 + (8 if self._cache_bits == 8 else 0)  # two scales
-        cache = LayerCache(attention.key_heads * _native.PAGE_TOKENS * token_bytes)
-        self.caches.append(cache)
+        heads, dim, bits = attention.heads, attention.head_dim, self._setup.cache_bits
+        window = self._setup.window_of(attention)
+        if not attention.source:
+            token_bytes = (dim + _round_up(dim, _native.TILE_ROWS)) * bits // 8 + (8 if bits == 8 else 0)  # two scales
+            page_bytes = attention.key_heads * _native.PAGE_TOKENS * token_bytes
+            self.caches[attention] = LayerCache(page_bytes, "window_pages" if window else "pages")
+        norms = {"query": attention.query_norm, "key": attention.key_norm, "value": attention.value_norm}
         args = {
             "in": qkv,
             "heads": heads,
@@ -115,12 +150,29 @@ class Recorder:
             "dim": dim,
             "scale": attention.scale,
             "interleaved": attention.interleaved,
+            "gated": attention.gated,
+            "values_are_keys": attention.values_are_keys,
+            "borrows": attention.source is not None,
+            "window": window or None,
+            "soft_cap": float(attention.soft_cap),
+            "sinks": self._vector(attention.sinks),
+            **{f"{name}_norm": norm and self._norm(norm, dim) for name, norm in norms.items()},
             "angles": self._angles_for(attention.rotary) if attention.rotary else None,
             "slopes": alibi_slopes(heads, self._runtime.powers) if attention.alibi else None,
-            "element_bytes": self._cache_bits // 8,
-            "cache": cache,
+            "element_bytes": bits // 8,
+            "cache": self.caches[attention.source or attention],
         }
         return self._record("attention", Rows(heads * dim, wanted_only), args)
+
+    def delta(self, inputs: Rows, delta: DeltaNet) -> Rows:
+        history = _round_up((delta.taps - 1) * delta.channels, _native.TILE_ROWS)
+        matrices = delta.value_heads * delta.key_dim * _round_up(delta.value_dim, _native.DELTA_COLUMNS)
+        self.caches[delta] = LayerCache(4 * (history + matrices), "states")
+        sizes = ("key_heads", "value_heads", "key_dim", "value_dim", "taps", "tiled", "log_rates")
+        args = {name: getattr(delta, name) for name in sizes}
+        args |= {name: self._vector(getattr(delta, name)) for name in ("convolution", "rates", "decay_bias")}
+        args |= {"in": inputs, "norm": self._norm(delta.norm, delta.value_dim), "states": self.caches[delta]}
+        return self._record("delta", Rows(delta.value_heads * delta.value_dim, False), args)
 
     def wanted(self, x: Rows) -> Rows:
         return self._record("select", Rows(x.width, True), {"in": x})

@@ -1,0 +1,187 @@
+// A mixture of experts. Tokens are grouped by expert, so each chosen expert is read once and the others not at all.
+#include <cstring>
+
+#include "ops.h"
+#include "product.h"
+
+namespace tokenloom {
+namespace {
+
+constexpr int kMaxExperts = 4096;
+constexpr int kRowsPerTask = 16;
+
+class Experts final : public Op {
+ public:
+  explicit Experts(const Args& args)
+      : in_(args, "in"),
+        scores_(args, "scores"),
+        out_(args, "out"),
+        residual_(out_.twin(args, "residual")),
+        chosen_(args.integer("chosen", 1, scores_.width())),
+        normalised_(args.flag("normalised")),
+        scales_(args.optional_array<const float>("scales", scores_.width())) {
+    require(scores_.width() <= kMaxExperts && std::ssize(args.list("experts")) == scores_.width(), "experts",
+            "do not match the scores");
+    for (const Args& each : args.list("experts")) {
+      Product up(each.record("up"), in_.width()), down(each.record("down"), up.width());
+      require(down.width() == out_.width(), "out", "does not match the experts");
+      inner_ = std::max(inner_, up.width());
+      experts_.push_back({{std::move(up), std::move(down)}});
+    }
+  }
+
+  void run(const Context& c) override {
+    const int tokens = in_.count(c.batch);
+    require(out_.count(c.batch) == tokens && scores_.count(c.batch) == tokens &&
+                (!residual_ || residual_->count(c.batch) == tokens),
+            "out", "has other rows than the input");
+    require(int64_t{tokens} * chosen_ <= kMaxSize, "sequences", "too many tokens for one step");
+    if (!tokens) return;
+    picks_.resize(tokens * chosen_);
+    const WorkerScratch weights = c.per_worker(scores_.width() * sizeof(float));
+    c.for_rows(tokens, kRowsPerTask,
+               [&](int token, int worker) { route(c.kernels, token, weights.of<float>(worker)); });
+    group();
+    plan(c);
+    multiply(c, kUp, [&](const Expert& e, int i) { return in_[tokens_[e.first + i]]; });
+    multiply(c, kDown, [&](const Expert& e, int i) { return result(e, kUp, i); });
+    c.for_rows(tokens, kRowsPerTask, [&](int token, int) { add_up(c.kernels, token); });
+  }
+
+ private:
+  enum Half { kUp, kDown };
+
+  struct Expert {
+    Product products[2];
+    int first = 0, count = 0;  // its run of `tokens_`
+  };
+
+  struct Pick {
+    int expert, place;  // among the expert's tokens
+    float weight;
+  };
+
+  struct Task {
+    const Expert* expert;
+    int index;
+  };
+
+  // Leaves the token's picks in the order of their experts. Ties go to the lowest, and NaN reaches the weights.
+  void route(const Kernels& k, int token, float* weights) {
+    const float* scores = scores_[token];
+    Pick* const picks = picks_.data() + token * chosen_;
+    for (int expert = 0; expert < scores_.width(); ++expert) {
+      int at = std::min(expert, chosen_);
+      for (; at > 0 && scores[expert] > scores[picks[at - 1].expert]; --at) {
+        if (at < chosen_) picks[at] = picks[at - 1];
+      }
+      if (at < chosen_) picks[at].expert = expert;
+    }
+    std::sort(picks, picks + chosen_, [](const Pick& a, const Pick& b) { return a.expert < b.expert; });
+    const double all = k.weigh(scores, scores_.width(), k.peak(scores, scores_.width()), 1, weights);
+    double theirs = 0;
+    for (const Pick& pick : std::span(picks, chosen_)) theirs += weights[pick.expert];
+    for (Pick& pick : std::span(picks, chosen_)) {
+      const double scale = scales_ ? scales_[pick.expert] : 1;
+      pick.weight = static_cast<float>(weights[pick.expert] / (normalised_ ? theirs : all) * scale);
+    }
+  }
+
+  void group() {
+    for (Expert& e : experts_) e.count = 0;
+    for (Pick& pick : picks_) pick.place = experts_[pick.expert].count++;
+    busy_.clear();
+    int first = 0;
+    for (Expert& e : experts_) {
+      e.first = std::exchange(first, first + e.count);
+      if (e.count) busy_.push_back(&e);
+    }
+    tokens_.resize(picks_.size());
+    for (int i = 0; i < std::ssize(picks_); ++i)
+      tokens_[experts_[picks_[i].expert].first + picks_[i].place] = i / chosen_;
+  }
+
+  // The two halves' operands take turns in the same memory, and their results follow it.
+  void plan(const Context& c) {
+    size_t bytes[2] = {};
+    scratch_bytes_ = 0;
+    offsets_.clear();
+    for (Expert* e : busy_) {
+      for (Half half : {kUp, kDown}) {
+        offsets_.push_back(bytes[half]);
+        bytes[half] += e->products[half].plan(c, e->count);
+        scratch_bytes_ = std::max(scratch_bytes_, e->products[half].scratch_bytes());
+      }
+    }
+    const size_t operand_bytes = std::max(bytes[kUp], bytes[kDown]);
+    uint8_t* memory = c.shared.reserve(operand_bytes + sizeof(float) * picks_.size() * (inner_ + out_.width()));
+    for (size_t i = 0; i < offsets_.size(); ++i) busy_[i / 2]->products[i % 2].place(c.kernels, memory + offsets_[i]);
+    results_[kUp] = reinterpret_cast<float*>(memory + operand_bytes);
+    results_[kDown] = results_[kUp] + picks_.size() * inner_;
+  }
+
+  float* result(const Expert& e, Half half, int place) const {
+    const size_t room = half == kUp ? inner_ : out_.width(), width = e.products[half].width();
+    return results_[half] + e.first * room + place * width;
+  }
+
+  template <class Count, class Each>
+  void for_tasks(const Context& c, Count count, Each each) {
+    tasks_.clear();
+    for (const Expert* e : busy_) {
+      for (int index = 0, end = count(*e); index < end; ++index) tasks_.push_back({e, index});
+    }
+    require(tasks_.size() <= INT32_MAX / 2, "sequences", "too many tokens for one step");
+    const WorkerScratch scratch = c.per_worker(scratch_bytes_);
+    c.pool.run(static_cast<int>(tasks_.size()), [&](int task, int worker) {
+      each(*tasks_[task].expert, tasks_[task].index, scratch.of<uint8_t>(worker));
+    });
+  }
+
+  template <class Row>
+  void multiply(const Context& c, Half half, Row row) {
+    for_tasks(
+        c, [&](const Expert& e) { return ceil_div(e.count, e.products[half].band()); },
+        [&](const Expert& e, int band, uint8_t* scratch) {
+          const Product& product = e.products[half];
+          for (int i = band * product.band(); i < std::min(e.count, (band + 1) * product.band()); ++i) {
+            product.prepare(c.kernels, row(e, i), i, scratch);
+          }
+        });
+    for_tasks(
+        c, [&](const Expert& e) { return e.products[half].tasks(); },
+        [&](const Expert& e, int task, uint8_t* scratch) {
+          e.products[half].compute(c.kernels, task, result(e, half, 0), nullptr, scratch);
+        });
+  }
+
+  void add_up(const Kernels& k, int token) const {
+    const float* sum = residual_ ? (*residual_)[token] : nullptr;
+    for (const Pick& pick : std::span(picks_).subspan(token * chosen_, chosen_)) {
+      const float* own = result(experts_[pick.expert], kDown, pick.place);
+      k.combine({&pick.weight, own, sum, out_[token], out_.width(), true, Activation::none, 1});
+      sum = out_[token];
+    }
+  }
+
+  Rows in_, scores_, out_;
+  std::optional<Rows> residual_;
+  int chosen_, inner_ = 0;
+  bool normalised_;  // the softmax is of the chosen scores alone
+  const float* scales_;
+  std::vector<Expert> experts_;
+
+  std::vector<Pick> picks_;  // [tokens][chosen]
+  std::vector<int> tokens_;  // expert by expert
+  std::vector<Expert*> busy_;
+  std::vector<size_t> offsets_;
+  std::vector<Task> tasks_;
+  size_t scratch_bytes_ = 0;
+  float* results_[2] = {};
+};
+
+}  // namespace
+
+std::unique_ptr<Op> make_experts(const Args& args) { return std::make_unique<Experts>(args); }
+
+}  // namespace tokenloom

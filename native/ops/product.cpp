@@ -1,0 +1,176 @@
+#include "product.h"
+
+#include <numeric>
+
+namespace tokenloom {
+namespace {
+
+// Every strip of weights passes over one slab of tokens before the next slab starts, so the slab stays in L2.
+constexpr size_t kSlabBytes = 640 * 1024;
+constexpr int kMinSlabTokens = 132, kMaxSlabTokens = 264;  // fewer would unpack each panel too often
+constexpr size_t kForecastBytes = 256 * 1024;              // half of a small L2
+
+}  // namespace
+
+Activation parse_activation(const Args& args) {
+  return args.choice<Activation>("activation",
+                                 {"none", "silu", "gelu_tanh", "gelu", "relu", "gelu_quick", "sigmoid", "tanh"});
+}
+
+Product::Product(const Args& args, int in_width)
+    : activation_(parse_activation(args)), gated_(args.flag("gated")), limit_(args.optional_real("limit", 0)) {
+  require(!args.list("parts").empty(), "parts", "none given");
+  for (const Args& part : args.list("parts")) {
+    add_part(part, args.flag("exact"), in_width);
+    width_ += parts_.back().matrix.rows;
+    require(width_ <= 2 * kMaxSize, "parts", "too many rows");
+  }
+  require(!gated_ || (parts_.size() == 2 && parts_[0].matrix.rows == parts_[1].matrix.rows), "gated",
+          "needs two matrices of one height");
+  require(gated_ || !limit_, "limit", "needs gating");
+  if (gated_) width_ /= 2;
+}
+
+void Product::add_part(const Args& args, bool exact, int in_width) {
+  const Matrix m = parse_matrix(args.record("matrix"), false);
+  Input input{};
+  Operands& o = input.operands;
+  o.columns = m.columns;
+  if (!exact && m.bits) {
+    o.kind = Operand::int8;
+    o.block = m.block;
+    o.centre = m.centre;
+    o.code_bits = m.value_bits;
+  } else if (!exact && m.number == Number::bf16) {
+    o.kind = Operand::bf16;
+  }
+  if (args.has("order")) {
+    for (int32_t index : args.array<const int32_t>("order", m.columns).first(m.columns)) {
+      require(index < in_width, "order", "out of range");
+      input.order.push_back(index);
+    }
+    longest_order_ = std::max(longest_order_, input.order.size());
+  } else {
+    require(m.columns == in_width, "matrix", "not as wide as the input");
+  }
+  const auto same = std::find_if(inputs_.begin(), inputs_.end(), [&](const Input& other) {
+    const Operands& p = other.operands;
+    return p.kind == o.kind && p.block == o.block && p.centre == o.centre && p.code_bits == o.code_bits &&
+           other.order == input.order;
+  });
+  const size_t index = same - inputs_.begin();
+  if (same == inputs_.end()) inputs_.push_back(std::move(input));
+  parts_.push_back({m, args.optional_array<const float>("bias", m.rows), index, width_});
+}
+
+// One token is bound by memory, so narrower strips cost little, and they let the workers finish together.
+int Product::strips_of(const Part& part, int threads, int tokens) const {
+  const int tiles = part.matrix.tiles, strips = ceil_div(tiles, kStripTiles);
+  return tokens == 1 && (gated_ || parts_.size() == 1) ? std::min(tiles, round_up(strips, threads)) : strips;
+}
+
+int Product::count_strips(int threads, int tokens) const {
+  int strips = 0;
+  for (const Part& part : std::span(parts_).first(gated_ ? 1 : parts_.size())) {
+    strips += strips_of(part, threads, tokens);
+  }
+  return strips;
+}
+
+Product::Strip Product::find_strip(int threads, int tokens, int index) const {
+  const Part* part = parts_.data();
+  int strips = strips_of(*part, threads, tokens);
+  for (; index >= strips; strips = strips_of(*++part, threads, tokens)) index -= strips;
+  const int tiles = part->matrix.tiles;
+  const auto edge = [&](int64_t at) {
+    return static_cast<int>(tokens == 1 ? at * tiles / strips : std::min<int64_t>(at * kStripTiles, tiles));
+  };
+  return {part, edge(index), edge(index + 1) - edge(index)};
+}
+
+std::vector<Forecast> Product::forecast(const Pool& pool) const {
+  std::vector<Forecast> forecasts;
+  const int strips = count_strips(pool.threads(), 1);
+  for (int worker = 0; worker < pool.threads(); ++worker) {
+    const Strip strip = find_strip(pool.threads(), 1, std::min(pool.first_task(strips, worker), strips - 1));
+    const auto start = [&](const Matrix& m) { return reinterpret_cast<uintptr_t>(m.data + strip.tile * m.tile_bytes); };
+    const Matrix& m = strip.part->matrix;
+    const size_t bytes = std::min(kForecastBytes, (m.tiles - strip.tile) * m.tile_bytes) / 2;
+    forecasts.push_back({{start(m), gated_ ? start(parts_[1].matrix) : start(m) + bytes}, bytes});
+  }
+  return forecasts;
+}
+
+size_t Product::Input::bytes(const Kernels& k) const {
+  return (round_up(operands.tokens, multiplier(k).band(operands)) * operands.token_bytes + 63) / 64 * 64;
+}
+
+size_t Product::plan(const Context& c, int tokens) {
+  size_t bytes = 0;
+  band_ = 1;
+  for (Input& input : inputs_) {
+    input.operands.tokens = tokens;
+    input.operands.token_bytes = input.multiplier(c.kernels).token_bytes(input.operands);
+    bytes += input.bytes(c.kernels);
+    band_ = std::lcm(band_, input.multiplier(c.kernels).band(input.operands));
+  }
+  const int fit =
+      std::clamp(static_cast<int>(kSlabBytes / inputs_[0].operands.token_bytes), kMinSlabTokens, kMaxSlabTokens);
+  slab_ = round_up(ceil_div(tokens, ceil_div(tokens, fit)), band_);
+  threads_ = c.pool.threads();
+  tokens_ = tokens;
+  strips_ = count_strips(threads_, tokens);
+  require(int64_t{strips_} * ceil_div(tokens, slab_) <= INT32_MAX / 2, "sequences", "too many tokens for one step");
+  return bytes;
+}
+
+void Product::place(const Kernels& k, uint8_t* operands) {
+  for (Input& input : inputs_) {
+    input.operands.data = operands;
+    operands += input.bytes(k);
+  }
+}
+
+size_t Product::scratch_bytes() const {
+  return std::max(kPanelBytes + 2 * sizeof(float) * slab_ * kStripRows, longest_order_ * sizeof(float));
+}
+
+void Product::prepare(const Kernels& k, const float* row, int token, uint8_t* scratch) const {
+  float* const reordered = reinterpret_cast<float*>(scratch);
+  for (const Input& input : inputs_) {
+    float* out = reordered;
+    for (int32_t index : input.order) *out++ = index < 0 ? 0 : row[index];
+    input.multiplier(k).prepare(input.order.empty() ? row : reordered, input.operands, token);
+  }
+}
+
+void Product::compute(const Kernels& k, int task, float* out, const float* residual, uint8_t* scratch) const {
+  const Strip strip = find_strip(threads_, tokens_, task % strips_);
+  const Part& part = *strip.part;
+  const int token = task / strips_ * slab_, tokens = std::min(slab_, tokens_ - token), row = strip.tile * kLanes;
+  const auto sum = [&](const Part& p, float* sums) {
+    const Input& input = inputs_[p.input];
+    input.multiplier(k).multiply(p.matrix, strip.tile, strip.tiles, input.operands, token, tokens, sums, scratch);
+    return sums;
+  };
+  const auto bias = [&](const Part& p) { return p.bias ? p.bias + row : nullptr; };
+  float* sums = reinterpret_cast<float*>(scratch + kPanelBytes);
+  const size_t at = static_cast<size_t>(token) * width_ + part.column + row;
+  Epilogue e{};
+  e.sums = sum(part, sums);
+  e.bias = bias(part);
+  if (gated_) {
+    e.gate_sums = sum(parts_[1], sums + tokens * kStripRows);
+    e.gate_bias = bias(parts_[1]);
+  }
+  if (residual) e.residual = residual + at;
+  e.out = out + at;
+  e.out_stride = width_;
+  e.rows = std::min(strip.tiles * kLanes, part.matrix.rows - row);
+  e.tokens = tokens;
+  e.activation = activation_;
+  e.limit = limit_;
+  k.finish(e);
+}
+
+}  // namespace tokenloom

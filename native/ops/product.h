@@ -1,0 +1,66 @@
+// One input multiplied by a list of matrices, with bias, activation, gating and residual fused in.
+#pragma once
+
+#include "program.h"
+
+namespace tokenloom {
+
+// In each step: `plan`, `place`, `prepare` every token, then `compute` every task.
+class Product {
+ public:
+  Product(const Args& args, int in_width);
+
+  int width() const { return width_; }
+  std::vector<Forecast> forecast(const Pool& pool) const;
+
+  size_t plan(const Context& c, int tokens);  // returns the bytes that its operands take, a multiple of 64
+  void place(const Kernels& k, uint8_t* operands);
+  int band() const { return band_; }  // tokens that one thread should prepare together
+  int tasks() const { return strips_ * ceil_div(tokens_, slab_); }
+  size_t scratch_bytes() const;  // for either of the next two
+
+  void prepare(const Kernels& k, const float* row, int token, uint8_t* scratch) const;
+  void compute(const Kernels& k, int task, float* out, const float* residual, uint8_t* scratch) const;
+
+ private:
+  // One way of presenting the input. Parts with the same needs share it.
+  struct Input {
+    Operands operands;
+    std::vector<int32_t> order;  // packed column i reads input order[i], or zero if that is negative
+
+    const Multiplier& multiplier(const Kernels& k) const {
+      return operands.kind == Operand::int8 ? k.integers : k.floats;
+    }
+    size_t bytes(const Kernels& k) const;
+  };
+
+  struct Part {
+    Matrix matrix;
+    const float* bias;
+    size_t input;
+    int column;  // of its first output
+  };
+
+  struct Strip {
+    const Part* part;
+    int tile, tiles;
+  };
+
+  void add_part(const Args& args, bool exact, int in_width);
+  int strips_of(const Part& part, int threads, int tokens) const;
+  int count_strips(int threads, int tokens) const;
+  Strip find_strip(int threads, int tokens, int index) const;
+
+  Activation activation_;
+  bool gated_;  // activation(first matrix) * second matrix
+  float limit_;
+  int width_ = 0;
+  size_t longest_order_ = 0;
+  std::vector<Input> inputs_;
+  std::vector<Part> parts_;
+  int threads_ = 1, tokens_ = 0, band_ = 1, slab_ = 1, strips_ = 0;
+};
+
+Activation parse_activation(const Args& args);
+
+}  // namespace tokenloom
