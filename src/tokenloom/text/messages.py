@@ -45,7 +45,8 @@ def plain_message(index: int, given: object) -> dict[str, Any]:
     if isinstance(content, list | tuple):
         for part in content:
             if not isinstance(part, Mapping) or part.get("type") != "text":
-                checks.refuse(f"a part of {name}", part, "text, as {'type': 'text', 'text': ...}")
+                wanted = "text, as {'type': 'text', 'text': ...} (images, audio and video are not supported)"
+                checks.refuse(f"a part of {name}", part, wanted)
         message["content"] = "".join(checks.text(f"the text of {name}", part.get("text")) for part in content)
     elif content is None and message["role"] in ("assistant", "tool") and not message.get("tool_calls"):
         message["content"] = ""
