@@ -15,14 +15,21 @@ class Shape:
     rotary: bool = False
     alibi: bool = False
     interleaved: bool = False
+    window: int | None = None
+    gated: bool = False
+    values_are_keys: bool = False
+    extras: bool = False  # a soft cap, sinks, norms of the heads, and rotary on their first half only
 
     def inputs(self, tokens):
-        shape = (tokens, (self.heads + 2 * self.key_heads) * self.dim)
+        shape = (tokens, ((1 + self.gated) * self.heads + (2 - self.values_are_keys) * self.key_heads) * self.dim)
         return np.random.default_rng(0).standard_normal(shape).astype(np.float32)
 
     def angles(self, tokens):
-        turns = np.arange(tokens)[:, None] * np.geomspace(1, 1e-3, self.dim // 2)
+        turns = np.arange(tokens)[:, None] * np.geomspace(1, 1e-3, self.dim // (4 if self.extras else 2))
         return np.hstack([np.cos(turns), np.sin(turns)]).astype(np.float32)
+
+    def gains(self):
+        return np.linspace(0.5, 1.2, self.dim, dtype=np.float32)
 
     def slopes(self):
         return np.geomspace(0.5, 0.004, self.heads).astype(np.float32)
@@ -35,40 +42,59 @@ class Shape:
         fixed = vars(self) | {"scale": self.dim**-0.5, "element_bytes": width}
         fixed["slopes"] = self.slopes() if self.alibi else None
         fixed["cache"] = np.full((count + 2) * page_bytes, 255, np.uint8)
+        if self.extras:
+            norm = {"weight": self.gains(), "epsilon": 0.1}
+            fixed |= {
+                "soft_cap": 2.0,
+                "sinks": 9 * self.slopes(),
+                "query_norm": norm,
+                "key_norm": norm,
+                "value_norm": norm,
+            }
         outputs, start = [], 0
         for size in chunks:
             out = np.zeros((wanted or size, self.heads * self.dim), np.float32)
             angles = rows(self.angles(len(qkv))[start : start + size]) if self.rotary else None
             args = fixed | {"in": rows(qkv[start : start + size]), "out": rows(out, bool(wanted)), "angles": angles}
-            run(runtime, "attention", args, sequence(size, start, wanted or 0, pages=pages))
+            seen = np.arange(count) >= (start + 1 - (self.window or 10**6)) // 16
+            windowed = np.where(seen, pages, -7).astype(np.int32)
+            run(runtime, "attention", args, sequence(size, start, wanted or 0, pages=pages, window_pages=windowed))
             outputs.append(out)
             start += size
         return np.vstack(outputs)
 
     def in_float64(self, qkv):
         x = qkv.astype(np.float64).reshape(len(qkv), -1, self.dim)
-        q, k, v = (x[:, i::3] for i in range(3)) if self.interleaved else np.split(x, [self.heads, -self.key_heads], 1)
+        q, k = np.split(x, [(1 + self.gated) * self.heads], 1)
+        q, gates = (q[:, ::2], 1 / (1 + np.exp(-q[:, 1::2]))) if self.gated else (q, 1)
+        k, v = k[:, : self.key_heads], k[:, -self.key_heads :]
+        if self.interleaved:
+            q, k, v = (x[:, i::3] for i in range(3))
+        if self.extras:
+            q, k, v = (t / np.sqrt((t**2).mean(-1, keepdims=True) + 0.1) * self.gains() for t in (q, k, v))
         if self.rotary:
             cos, sin = np.split(self.angles(len(qkv))[:, None].astype(np.float64), 2, -1)
             q, k = (
-                np.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
-                for a, b in (np.split(t, 2, -1) for t in (q, k))
+                np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], -1)
+                for a, b, rest in (np.split(t, [cos.shape[-1], 2 * cos.shape[-1]], -1) for t in (q, k))
             )
         k, v = (np.repeat(t, self.heads // self.key_heads, axis=1) for t in (k, v))
         distance = np.arange(len(qkv))[None] - np.arange(len(qkv))[:, None]
-        scores = np.einsum("qhd,khd->hqk", q, k) * self.dim**-0.5 + self.alibi * self.slopes()[:, None, None] * distance
-        weights = np.where(
-            distance <= 0,
-            np.exp(scores - np.where(distance <= 0, scores, -np.inf).max(-1, keepdims=True).clip(None, 99)),
-            0,
-        )
-        return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(len(qkv), -1)
+        scores = np.einsum("qhd,khd->hqk", q, k) * self.dim**-0.5
+        scores = 2 * np.tanh(scores / 2) if self.extras else scores
+        scores += self.alibi * self.slopes()[:, None, None] * distance
+        weights = np.exp(np.where((distance <= 0) & (distance > -(self.window or np.inf)), scores, -np.inf))
+        totals = weights.sum(-1, keepdims=True) + self.extras * np.exp(9 * self.slopes()[:, None, None])
+        return (np.einsum("hqk,khd->qhd", weights / totals, v) * gates).reshape(len(qkv), -1)
 
 
 SHAPES = [
     Shape(3, 1, 64, rotary=True),
     Shape(3, 3, 9, alibi=True, interleaved=True),
     Shape(4, 2, 84, rotary=True, alibi=True),
+    Shape(2, 1, 20, rotary=True, window=21, gated=True, extras=True),
+    Shape(1, 1, 16, window=3, values_are_keys=True, extras=True),
+    Shape(2, 2, 8, window=260),
 ]
 
 
@@ -76,8 +102,7 @@ SHAPES = [
 @pytest.mark.parametrize(("width", "tolerance"), [(4, 2e-5), (2, 4e-3), (1, 5e-2)])
 def test_portable_attention_agrees_with_float64(shape, width, tolerance):
     qkv = shape.inputs(530)
-    with np.errstate(over="ignore"):
-        np.testing.assert_allclose(shape.attend(PORTABLE, qkv, [530], width), shape.in_float64(qkv), atol=tolerance)
+    np.testing.assert_allclose(shape.attend(PORTABLE, qkv, [530], width), shape.in_float64(qkv), atol=tolerance)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -103,6 +128,16 @@ def test_a_later_nan_does_not_reach_earlier_tokens(runtime):
     spoiled = shape.attend(runtime, qkv, [9], 2)
     assert_same_bits(spoiled[:7], clean[:7])
     assert np.isnan(spoiled[7:]).all()
+
+
+def test_a_nan_that_has_left_the_window_is_forgotten(runtime):
+    shape = Shape(2, 1, 16, window=4)
+    qkv = shape.inputs(20)
+    clean = shape.attend(runtime, qkv, [20], 2)
+    qkv[7] = np.nan
+    spoiled = shape.attend(runtime, qkv, [20], 2)
+    assert_same_bits(spoiled[11:], clean[11:])
+    assert np.isnan(spoiled[7:11]).all()
 
 
 def test_values_are_rounded_to_nearest_and_clamped_in_the_cache(runtime):

@@ -136,3 +136,23 @@ def test_noise_differs_by_position_and_is_shared_across_filters():
     chosen = sample(PORTABLE, logits, seed=5).id
     others = [token for token in range(500) if token != chosen]
     assert sample(PORTABLE, logits, seed=5, bias=dict.fromkeys(others, -math.inf)).id == chosen
+
+
+def test_each_row_draws_only_what_its_mask_allows(runtime):
+    allowed = np.random.default_rng(0).random((3, 128)) < [[0.1], [0.9], [0]]
+    allowed[:, 32:64], allowed[1, 64:96] = False, True
+    slots = sampling.answer_slots(3, sampling.sampling_args(Sampling(0), 101), 101)
+    masks = np.packbits(allowed, axis=1, bitorder="little")
+    run(runtime, "sample", {"in": rows(np.ones((3, 101), np.float32), True)}, sequence(3, 0, 3, allowed=masks, **slots))
+    outcome = sampling.read_answers(3, slots)
+    assert [list(survivors(choice)) for choice in outcome.choices] == [
+        list(np.flatnonzero(a[:101])) for a in allowed[:2]
+    ]
+    assert "rule out every token" in str(outcome.error)
+    with pytest.raises(ValueError, match="allowed"):
+        run(
+            runtime,
+            "sample",
+            {"in": rows(np.ones((3, 101), np.float32), True)},
+            sequence(3, 0, 3, allowed=masks[:2], **slots),
+        )
