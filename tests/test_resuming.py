@@ -3,9 +3,11 @@
 import random
 
 import pytest
-from support.steps import FixedCosts
+from support import toys
+from support.steps import FixedCosts, spy
 
-from tokenloom.backends import Choice, Limits, Outcome
+import tokenloom
+from tokenloom.backends import Choice, Limits, Outcome, memory
 from tokenloom.engine.draft_model import DraftModel
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.job import Job
@@ -324,3 +326,72 @@ def test_replay_costs_no_step_and_stops_no_draft(wrong):
     plain, replaying = steps("windowed"), steps("both")
     assert len(plain) == len(replaying) < 70
     assert computed(replaying) <= computed(plain) + (2 * 200 if wrong else 5)
+
+
+THINKING = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n<think>\nLet me think this through.\n{% endif %}"
+)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "mistral", "qwen3.5"])
+def test_a_second_turn_computes_only_the_reply_and_the_new_message(toy, name):
+    model, options = (
+        tokenloom.load(toy(name), chat_template=THINKING),
+        {"max_tokens": 90, "ignore_eos": True, "seed": 1},
+    )
+    messages = [{"role": "user", "content": "Hello world, at some length. " * 6}]
+    for _ in range(2):
+        model.generate(messages, **options)
+        history = model.encode(messages, template_args={"add_generation_prompt": False})
+        messages += [{"role": "assistant", "content": "Hm.</think>Yes"}, {"role": "user", "content": "Why? " * 9}]
+        steps = spy(model)
+        second = model.generate(messages, **options)
+        assert steps[0][0][0] == second.usage.cached_tokens >= len(history)
+    fresh = tokenloom.load(toy(name), chat_template=THINKING)
+    assert second.token_ids == fresh.generate(messages, **options).token_ids
+
+
+@pytest.mark.parametrize("name", ["gemma3", "mistral"])
+def test_ten_windows_of_text_take_about_one_of_cache(toy, name):
+    model = tokenloom.load(toy(name), threads=1, speculate=False)
+    model.generate([5, 6, 7], max_tokens=10 * toys.WINDOW, ignore_eos=True)
+    assert 0 < model._engine.scheduler.snapshots.pages.touched <= toys.WINDOW / PAGE + 3
+
+
+@pytest.mark.parametrize("sizes", [(1000, 5000, 0), (0, 5000, 0), (1000, 0, 90_000), (0, 0, 90_000), (10, 50, 900)])
+def test_one_budget_is_shared_out(sizes):
+    page, window_page, state = sizes
+    pool = memory.Pool("cpu", 2**32, 0, page, "", 512 * bool(window_page), window_page, state)
+    least = page + window_page + 2 * state
+    with pytest.raises(tokenloom.ArgumentError, match=f"at least {least} "):
+        memory.cache_size([pool], 4096, least - 1)
+    for budget in (least, 3 * least, 20 * least):
+        size = memory.cache_size([pool], 4096, budget)
+        assert budget - least <= size.bytes_in(pool) <= budget
+        assert (size.window_pages >= 1, size.states >= 2) == (bool(window_page), bool(state))
+    size = memory.cache_size([pool], 4096, None)
+    assert Limits(1, 1, size.pages, PAGE, 1, pool.window, *size[1:]).longest_text >= 4 * 4096
+    assert not state or size.states > 2 * 16
+
+
+def test_a_model_that_is_all_windows_outgrows_any_cache_that_holds_one(toy):
+    page_bytes = tokenloom.load(toy("mistral"))._engine._backend.window_page_bytes
+    ids, span = toys.random_ids(300), -(-(toys.WINDOW - 1) // PAGE) + 1
+    model = tokenloom.load(toy("mistral"), cache_bytes=span * page_bytes)
+    assert model.info.cache_bytes == span * page_bytes
+    assert (model.logits(ids) == tokenloom.load(toy("mistral")).logits(ids)).all()
+    with pytest.raises(tokenloom.ArgumentError, match=f"the cache holds {(span - 1) * PAGE}"):
+        tokenloom.load(toy("mistral"), cache_bytes=(span - 1) * page_bytes).logits(ids)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5"])
+def test_tokens_that_a_grammar_forces_reach_the_cache(toy, name):
+    model, prompt = tokenloom.load(toy(name), threads=1), toys.random_ids(40)
+    steps = spy(model)
+    reply = model.generate(prompt, regex="Hello there, [a-z]{5} and a good day to all of [a-z]{5}", seed=0)
+    assert len(steps) < len(reply.token_ids)
+    longer, options = [*prompt, *reply.token_ids, 9], {"max_tokens": 3, "logprobs": 2, "seed": 0}
+    resumed = model.generate(longer, **options)
+    assert resumed.usage.cached_tokens > len(prompt)
+    assert resumed.tokens == tokenloom.load(toy(name), threads=1).generate(longer, **options).tokens

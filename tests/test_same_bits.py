@@ -1,10 +1,12 @@
 """Logits and seeded samples depend on nothing but the weights, the precision and the tokens."""
 
 import contextlib
+import itertools
 
 import pytest
-from support import toys
+from support import replay, toys
 from support.native import PORTABLE, assert_same_bits
+from support.steps import assert_idle, fix_costs, spy
 
 import tokenloom
 from tokenloom import Request, loading
@@ -27,11 +29,17 @@ SAMPLED = {
     "ignore_eos": True,
 }
 each_setting = pytest.mark.parametrize(("name", "options"), SETTINGS, ids=[name for name, _ in SETTINGS])
+_WAYS = [{"bits": 4}, {}, {"precision": "exact"}, {"bits": 8, "cache_bits": 8}]
+FAMILIES = list(zip(toys.FAMILY_TOYS, itertools.cycle(_WAYS)))
+_EVERY_OPERATION = ("gemma2", "gemma4-moe", "gpt-oss", "qwen3.5-moe")
+each_family = pytest.mark.parametrize(("name", "options"), FAMILIES, ids=list(toys.FAMILY_TOYS))
 
 
-@each_setting
+@pytest.mark.parametrize(("name", "options"), SETTINGS + FAMILIES, ids=[name for name, _ in SETTINGS + FAMILIES])
 def test_every_instruction_set(runtime, toy, monkeypatch, name, options):
     """From rounding the weights to drawing the tokens."""
+    if isinstance(runtime, replay.ReplayRuntime) and name in toys.FAMILY_TOYS and name not in _EVERY_OPERATION:
+        pytest.skip("replaying is slow")
     monkeypatch.setattr(backend, "STEP_TOKENS", 64)  # a replayed step carries its buffers with it
 
     def results(on):
@@ -67,6 +75,75 @@ def test_alone_in_a_batch_and_from_the_cache(toy, name, options):
     warm = model.generate_many([Request(p, seed=i) for i, p in enumerate(prompts)][::-1], **SAMPLED)[::-1]
     assert [c.usage.cached_tokens for c in warm] == [len(prompt) - 1 for prompt in prompts]
     assert [c.tokens for c in batched] == [c.tokens for c in warm] == [c.tokens for c in alone]
+
+
+@each_family
+def test_a_family_in_any_threads_and_chunks(toy, monkeypatch, name, options):
+    ids = toys.random_ids(290)
+    expected = tokenloom.load(toy(name), threads=1, **options).logits(ids)
+    for threads, step_tokens, length in ((3, 37, 290), (2, 1, 60)):
+        monkeypatch.setattr(backend, "STEP_TOKENS", step_tokens)
+        assert_same_bits(tokenloom.load(toy(name), threads=threads, **options).logits(ids[:length]), expected[:length])
+
+
+@each_family
+def test_a_family_however_it_is_scheduled(toy, name, options):
+    start, sampled = toys.random_ids(270), SAMPLED | {"max_tokens": 24}
+    prompts = [start[:length] + toys.random_ids(3, length) for length in (1, 40, 45, 100, 260)]
+    model = tokenloom.load(toy(name), threads=1, speculate=False, **options)
+    engine = model._engine
+
+    def forget():
+        engine._start_afresh(engine._backend)
+
+    def together(**more):
+        completions = model.generate_many(prompts, seed=0, **sampled | more)
+        assert [c.tokens for c in completions] == [c.tokens for c in alone]
+        assert_idle(model)
+        return [c.usage.cached_tokens for c in completions]
+
+    alone = [forget() or model.generate(prompt, seed=i, **sampled) for i, prompt in enumerate(prompts)]
+    assert not any(completion.usage.cached_tokens for completion in alone)
+    forget()
+    assert together()[-1] > 90
+    assert all(cached >= len(prompt) - 8 for cached, prompt in zip(together(), prompts, strict=True))
+    scores = model.score(prompts[3], alone[3].token_ids, logprobs=3)
+    assert [(t.id, t.logprob, t.top) for t in scores] == [(t.id, t.logprob, t.top) for t in alone[3].tokens]
+
+    # Drafts that are right but for every eleventh token, and a job that loses its cache every third step.
+    replies = {len(prompt): prompt + each.token_ids for prompt, each in zip(prompts, alone, strict=True)}
+    spoiled = {key: [id ^ (place % 11 == 0) for place, id in enumerate(ids)] for key, ids in replies.items()}
+    engine.speculator.propose = lambda jobs, size: {
+        job: spoiled[job._prompt_tokens][len(job.tokens) :][: min(4, job.draft_room)]
+        for job in jobs
+        if job.draft_room > 0
+    }
+    drafted, plan, turns = [], engine.scheduler.plan, itertools.count()
+    spy(model, lambda batch: drafted.extend(work.drafted for work in batch))
+
+    def preempting(prompt_chunk):
+        if next(turns) % 3 == 2 and engine.scheduler._running:
+            engine.scheduler._preempt(engine.scheduler._running[-1])
+        return plan(prompt_chunk)
+
+    engine.scheduler.plan = preempting
+    together(speculate=True)
+    assert sum(drafted) > 40
+
+
+@pytest.mark.parametrize("name", ["gemma3", "mistral", "qwen3.5"])
+def test_a_small_cache_and_a_draft_model_of_the_same_kind(toy, name):
+    prompts, sampled = [toys.random_ids(20 + 9 * i, i) for i in range(5)], SAMPLED | {"max_tokens": 40, "seed": 0}
+    roomy = tokenloom.load(toy(name), threads=1, speculate=False)
+    stage = roomy._engine._backend
+    cache_bytes = 8 * (stage.page_bytes + stage.window_page_bytes) + 3 * stage.state_bytes
+    small = fix_costs(tokenloom.load(toy(name), threads=1, cache_bytes=cache_bytes, draft_model=toy(name)))
+    drafted = []
+    spy(small, lambda batch: drafted.extend(work.drafted for work in batch))
+    assert [c.tokens for c in small.generate_many(prompts, **sampled)] == [
+        c.tokens for c in roomy.generate_many(prompts, **sampled)
+    ]
+    assert sum(drafted) > 40
 
 
 @each_setting
