@@ -1,6 +1,8 @@
 """The quantiser's arithmetic, against NumPy in float64 and transformers."""
 
 import itertools
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,12 +11,12 @@ from support import toys
 from support.native import PORTABLE
 
 from benchmarks.accuracy import mean_kl
-from tokenloom.models.forward import forward
-from tokenloom.models.inventory import Inventory
+from tokenloom.models.forward import embed, forward
 from tokenloom.quantizer import gptq, rounding, sensitivity
 from tokenloom.quantizer.grids import BITS, Grid
 from tokenloom.quantizer.hessian import Hessian, add_moments
 from tokenloom.quantizer.layers import DenseOps
+from tokenloom.quantizer.nearest import round_nearest
 from tokenloom.routing import read_model
 
 CPU = torch.device("cpu")
@@ -97,10 +99,10 @@ def quantised(model, grids):
 
 
 def grids_of(model, bits):
-    return dict.fromkeys(Inventory(model, model.parts[1:-1]).multiplied, Grid(bits, 32, True))
+    return {part.weight: Grid(bits, 32, True) for layer in model.layers for part in layer.linears}
 
 
-@pytest.mark.parametrize("name", toys.TOYS)
+@pytest.mark.parametrize("name", toys.TOYS | toys.FAMILY_TOYS)
 def test_the_calibration_pass_is_the_model(toy, name):
     np.testing.assert_allclose(
         logits(read_model(toy(name))[1], WINDOWS[:2])[1], toys.oracle_logits(toy(name), WINDOWS[1]), atol=1e-3
@@ -123,6 +125,32 @@ def test_sensitivities_foretell_the_divergence(toy):
         real = mean_kl(expected, logits(model, HELD_OUT, quantised(model, dict.fromkeys(unit, Grid(4, 32, True)))))
         assert 0.5 < cost[4] / real < 2
         assert cost[2] > cost[3] > cost[4] > cost[8]
+
+
+def test_a_shared_cache_carries_gradients_back_to_its_source(toy):
+    """The layer-by-layer walk agrees with one pass back through the whole model."""
+    model, windows = read_model(toy("gemma4"))[1], WINDOWS[:2]
+    unit = tuple(part.weight for part in model.layers[2].mixer.qkv)
+    grids, whole = dict.fromkeys(unit, Grid(4, 32, True)), sensitivity._Watching(PORTABLE, CPU, unit)
+    whole._ids = torch.tensor(windows)
+    x = forward(whole, model, model.parts[:-1], embed(whole, model).requires_grad_())
+    x.backward(sensitivity._head_gradients(model, DenseOps(PORTABLE, CPU), x.detach(), CPU))
+    with mock.patch.object(sensitivity, "add_moments", wraps=add_moments) as added:
+        sensitivity.measure(model, grids, windows, PORTABLE, CPU, lambda *_: None)
+    inputs, outputs = whole.seen[unit]
+    sizes = torch.cat([output.grad for output in outputs], -1).flatten(0, 1).norm(dim=1, keepdim=True)
+    torch.testing.assert_close(added.call_args.args[1], inputs * sizes, rtol=1e-2, atol=1e-4)
+
+
+def test_experts_with_few_tokens_or_none_stay_near_their_weights(toy):
+    """Without the extra damping, GPTQ would move the weights far to suit those few."""
+    model = read_model(toy("qwen3-moe"))[1]
+    grids = {part.weight: Grid(4, 32, True) for mlp in model.layers[2].mlp.experts.mlps for part in mlp.parts}
+    gptq.quantise(model, grids, WINDOWS[:1, :2], PORTABLE, CPU, True, kept := {}, lambda *_: None)
+    for matrix, grid in grids.items():
+        weight = DenseOps(PORTABLE, CPU).weight(matrix).numpy()
+        plain = round_nearest(matrix, grid, SimpleNamespace(map=map)).weights()
+        assert np.linalg.norm(kept[matrix].weights() - weight) < 1.05 * np.linalg.norm(plain - weight)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from array import array
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,8 +23,9 @@ from support import native
 from support.gpu import random_packed
 from tokenloom.backends import Work
 from tokenloom.backends.torch.batch import ragged
+from tokenloom.backends.torch.constants import Heads
 from tokenloom.backends.torch.kernels.multiply import Target, launch, ways
-from tokenloom.backends.torch.ops import Loaded, Mixer
+from tokenloom.backends.torch.ops import Mixer
 from tokenloom.backends.torch.triton_ops import TritonOps
 from tokenloom.models.architecture import Attention, Norm
 
@@ -61,29 +63,37 @@ def products(format, dtype, every_way, gated=False, activation="none"):
             launch(way, torch.zeros(tokens, 4096, dtype=dtype), weight, to, activation, gated)
 
 
-def layer(dtype, cache_type, heads, key_heads, dim, alibi):
-    works = [Work(array("i", [0] * 20), array("i", [0, 1]), 0, count, 0) for count in (20, 1)]
-    ops = TritonOps(Loaded(None, {}, dtype, None), ragged(works, torch.device("cpu")))
-    mixer = Mixer(torch.empty(2, 2, 16, key_heads, dim, dtype=cache_type), None, torch.empty(heads) if alibi else None)
+def layer(dtype, cache_type, heads, key_heads, dim, alibi=False, extras=False):
+    """`extras` are all that Llama's attention lacks."""
+    pages, gain, norm = array("i", [0, 1]), torch.empty(heads * dim), Norm(None, 1e-5, centred=alibi)
+    works = [Work(array("i", [0] * 20), pages, 0, count, 0, window_pages=pages) for count in (20, 1)]
+    ops, own = TritonOps(None, ragged(works, torch.device("cpu"))), Heads(slopes=gain if alibi else None)
     attention = Attention((), None, heads, key_heads, dim, 0.1, interleaved=alibi)
-    qkv = torch.empty(21, (heads + 2 * key_heads) * dim, dtype=dtype)
-    ops._attend(qkv, attention, mixer, None if alibi else torch.empty(21, dim))
-    gain = torch.empty(heads * dim)
-    ops._normalise(torch.empty(21, heads * dim), Norm(None, 1e-5, centred=alibi), gain, gain if alibi else None)
+    if extras:
+        attention = replace(attention, soft_cap=50.0, gated=True, query_norm=norm, key_norm=norm, value_norm=norm)
+        own = Heads(sinks=gain, gains=(gain,) * 3, window=512)
+    mixer = Mixer(torch.empty(2, 2, 16, key_heads, dim, dtype=cache_type), own)
+    qkv = torch.empty(21, (heads * (1 + extras) + 2 * key_heads) * dim, dtype=dtype)
+    ops._attend(qkv, attention, mixer, None if alibi else torch.empty(21, dim // (1 + extras)))
+    x = torch.empty(21, heads * dim)
+    ops._normalise(x, norm, gain, gain if alibi else None, x if extras else None, dtype)
 
 
 def main(capability, everything=None):
     compile_instead_of_launching(int(capability))
     products("4-bit-zero-points", torch.float16, bool(everything), gated=True, activation="silu")
-    layer(torch.float16, torch.float16, 32, 8, 128, False)
+    layer(torch.float16, torch.float16, 32, 8, 128, extras=True)
     if everything:
         for format in native.CODE_FORMATS:
             products(format, torch.float16, False)
-        for activation in ("gelu", "gelu_tanh", "relu"):
+        for activation in ("gelu", "gelu_tanh", "relu", "gelu_quick", "sigmoid", "tanh"):
             products("3-bit", torch.float32, False, activation=activation)
-        layer(torch.bfloat16, torch.float16, 8, 1, 256, False)
-        layer(torch.float32, torch.float32, 12, 12, 80, True)
-        layer(torch.float32, torch.float16, 9, 3, 64, False)
+        layer(torch.float16, torch.float16, 32, 8, 128)
+        for dim in (256, 512):
+            layer(torch.bfloat16, torch.float16, 8, 1, dim, extras=True)
+            layer(torch.float32, torch.float32, 8, 1, dim, extras=True)
+        layer(torch.float32, torch.float32, 12, 12, 80, alibi=True)
+        layer(torch.float32, torch.float16, 9, 3, 64)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import format_cases, toys
 from support.cards import pretend_cards
-from support.gpu import DEVICE, ON_GPU
+from support.gpu import DEVICE, ON_GPU, assert_decodes_as_transformers
 from support.steps import assert_idle
 
 import tokenloom
@@ -16,7 +16,6 @@ from benchmarks import large
 from tokenloom import ArgumentError, OutOfMemoryError
 from tokenloom.backends import devices, placement
 from tokenloom.backends.cpu.backend import CpuStage
-from tokenloom.backends.placement import Need
 from tokenloom.backends.torch.stage import TorchStage
 
 IDS = toys.random_ids(40)
@@ -33,7 +32,7 @@ def weight_files(monkeypatch, tmp_path):
     [
         ([], "cccccc"),
         ([50], "000000"),
-        ([49], "c00000"),  # a tied head is counted twice once the two are apart
+        ([49], "c00000"),
         ([25], "ccc000"),
         ([25, 60], "111111"),
         ([25, 25], "111000"),
@@ -44,13 +43,49 @@ def weight_files(monkeypatch, tmp_path):
     ],
 )
 def test_cards_are_filled_with_whole_layers_from_the_head(room, expected):
-    needs = [Need(5), *[Need(10)] * 4, Need(5)]
-    placed = placement.fill(needs, {f"cuda:{index}": size for index, size in enumerate(room)})
-    assert "".join(device[-1] if device != "cpu" else "c" for device in placed) == expected
+    assert filled(room) == expected
 
 
-def test_a_tied_head_is_counted_once_on_one_card():
-    assert placement.fill([Need(5), Need(10), Need(5, tied=5)], {"cuda:0": 15}) == ["cuda:0"] * 3
+def filled(room, together=()):
+    def need(parts):
+        return sum([5, 10, 10, 10, 10, 5][part] for part in parts)
+
+    placed = placement.fill(range(6), together, need, {f"cuda:{index}": size for index, size in enumerate(room)})
+    return "".join(device[-1] if device != "cpu" else "c" for device in placed)
+
+
+@pytest.mark.parametrize(("room", "expected"), [([34], "ccccc0"), ([35], "cc0000"), ([25, 30], "cc1110")])
+def test_layers_that_share_a_cache_go_to_one_card(room, expected):
+    assert filled(room, [range(2, 5)]) == expected
+
+
+def test_a_map_that_parts_a_shared_cache_is_refused(toy):
+    with pytest.raises(ArgumentError, match=r"layer 1 on cpu and layer 3 on disk, but layers 1 to 4 share.*'1-4'"):
+        tokenloom.load(toy("gemma4"), device_map={3: "disk", "": "cpu"})
+
+
+@pytest.mark.parametrize("name", ["gemma4", "qwen3.5-moe"])
+def test_a_plan_fits_its_cards(toy, name, monkeypatch):
+    """Window pages, states and each stage's tables count, so no card is given more than it can then load."""
+    for stage in (CpuStage, TorchStage):
+        monkeypatch.setattr(stage, "load", lambda self, limits: setattr(self, "limits", limits))
+    monkeypatch.setattr(TorchStage, "_working_bytes", lambda *_: 0)
+    monkeypatch.setattr("tokenloom.backends.torch.stage._CUDA_BYTES", 0)
+    pretend_cards(monkeypatch, GB, GB)
+    whole = tokenloom.load(toy(name), device=0, cache_bytes=500_000).info
+    sizes = [(whole.weight_bytes + whole.cache_bytes) * tenths // 10 for tenths in range(1, 11)]
+    plans = [tokenloom.load(toy(name), device="auto", cache_bytes=500_000, max_memory={0: n, 1: n}).info for n in sizes]
+    assert plans[-1].device == "cuda:0"
+    assert any({"cuda:0", "cuda:1"} <= set(plan.device_map.values()) for plan in plans)
+
+
+@pytest.mark.parametrize(
+    ("name", "device_map"), [("gemma4", {0: "disk", "": DEVICE}), ("qwen3.5", {"1-2": "disk", "": DEVICE})]
+)
+def test_a_split_family_matches_transformers(toy, name, device_map):
+    model = tokenloom.load(toy(name), precision="exact", backend="torch", device_map=device_map, threads=1)
+    assert set(model.info.backend.split("+")) == {"native", "torch"}
+    assert_decodes_as_transformers(model, toy(name), IDS)
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ Not in bfloat16: no product is taken in it, since the interpreter gets those wro
 
 import math
 from array import array
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from support.gpu import DEVICE, ON_GPU, as_float64, random_packed
 
 from tokenloom.backends import Work
 from tokenloom.backends.torch.batch import ragged
-from tokenloom.backends.torch.ops import Loaded, Mixer, TorchOps
+from tokenloom.backends.torch.constants import Heads
+from tokenloom.backends.torch.ops import Mixer, TorchOps
 from tokenloom.models.architecture import Attention, Norm
 
 pytest.importorskip("triton")
@@ -32,6 +34,9 @@ ACTIVATIONS = {
     "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
     "relu": lambda x: np.maximum(x, 0),
+    "gelu_quick": lambda x: x / (1 + np.exp(-1.702 * x)),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "tanh": np.tanh,
 }
 
 
@@ -94,11 +99,25 @@ def test_norms(ops, centred, dtype):
     rng = np.random.default_rng(3)
     x, weight, bias = (normal(rng, torch.float32, *shape) + 1 for shape in ((3, 77), (77,), (77,)))
     norm = Norm(None, 0.25, centred=centred)
-    found = ops(Loaded(None, {}, dtype, None), None)._normalise(x, norm, weight, bias if centred else None)
+    found = ops(None, None)._normalise(x, norm, weight, bias if centred else None, None, dtype)
     values = as_float64(x) - centred * as_float64(x).mean(1, keepdims=True)
     expected = values / np.sqrt((values**2).mean(1, keepdims=True) + 0.25) * as_float64(weight)
     assert found.dtype == dtype
     assert_close(found, expected + centred * as_float64(bias), dtype)
+
+
+@pytest.mark.parametrize("ops", [TorchOps, TritonOps])
+@pytest.mark.parametrize("run", [11, None])
+def test_norms_of_runs_or_with_no_weights_add_a_residual(ops, run):
+    rng = np.random.default_rng(3)
+    x, residual, weight = (normal(rng, torch.float32, *shape, scale=1e5) for shape in ((3, 77), (3, 77), (11,)))
+    found = ops(None, None)._normalise(x, Norm(None, 0.25), weight if run else None, None, residual, torch.float32)
+    runs = rms(as_float64(x).reshape(3, -1, run or 77), 0.25) * (as_float64(weight) if run else 1)
+    assert_close(found, runs.reshape(3, 77) + as_float64(residual), torch.float32)
+
+
+def rms(x, epsilon):
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + epsilon)
 
 
 def reference_attention(qkv, a, turns, slopes):
@@ -128,7 +147,7 @@ def test_paged_attention(ops, heads, key_heads, dim, alibi, programs, dtype, mon
     inputs = [normal(rng, dtype, sum(counts), (heads + 2 * key_heads) * dim) for counts in chunks]
     frequencies, slopes = rng.random(dim // 2), alibi * rng.random(heads).astype(np.float32)
     cache = torch.full((2, 15, 16, key_heads, dim), math.nan, dtype=dtype, device=DEVICE)
-    mixer = Mixer(cache, None, torch.tensor(slopes, device=DEVICE) if alibi else None)
+    mixer = Mixer(cache, Heads(slopes=torch.tensor(slopes, device=DEVICE) if alibi else None))
     pages = [array("i", each.tolist()) for each in rng.permutation(15).reshape(3, 5)]
     expected = [
         reference_attention(as_float64(x), a, None if alibi else np.outer(range(len(x)), frequencies), slopes)
@@ -144,12 +163,68 @@ def test_paged_attention(ops, heads, key_heads, dim, alibi, programs, dtype, mon
         assert_close(found, np.vstack([y[start:][:n] for y, (start, n) in zip(expected, spans, strict=True)]), dtype)
 
 
+def reference_features(qkv, a, own, frequencies, read):
+    """Token by token and head by head. Gives the outputs, and the keys and values."""
+    heads, half = qkv.reshape(len(qkv), -1, a.head_dim), len(frequencies)
+    q, rest = np.split(heads, [a.heads * (1 + a.gated)], axis=1)
+    q, gates = (q[:, ::2], q[:, 1::2]) if a.gated else (q, np.inf)
+    parts = [q, rest[:, : a.key_heads], rest[:, -a.key_heads :]]
+    for index, norm in enumerate([a.query_norm, a.key_norm, a.value_norm]):
+        x = parts[index] = rms(parts[index], norm.epsilon) * as_float64(own.gains[index]) if norm else parts[index] + 0
+        if index < 2:
+            spin = np.exp(1j * np.outer(range(len(x)), frequencies))[:, None]
+            turned = (x[..., :half] + 1j * x[..., half : 2 * half]) * spin
+            x[..., :half], x[..., half : 2 * half] = turned.real, turned.imag
+    (q, k, v), out = [parts[0], *(read or parts[1:])], np.empty(q.shape)
+    for token, head in np.ndindex(q.shape[:2]):
+        seen = slice(max(0, token + 1 - (a.window or len(q))), token + 1), head // (a.heads // a.key_heads)
+        scores = a.scale * k[seen] @ q[token, head]
+        weights = np.exp(a.soft_cap * np.tanh(scores / a.soft_cap) if a.soft_cap else scores)
+        out[token, head] = weights @ v[seen] / (weights.sum() + (math.exp(own.sinks[head]) if a.sinks else 0))
+    return (out / (1 + np.exp(-gates))).reshape(len(q), -1), (k, v)
+
+
+NORMS = {"query_norm": Norm(None, 0.5), "key_norm": Norm(None, 0.25)}
+
+
+@pytest.mark.parametrize("ops", [TorchOps, TritonOps])
+@pytest.mark.parametrize(
+    ("features", "dim", "turned", "programs", "dtype"),
+    [
+        ({"window": 18, "soft_cap": 1.5}, 12, 12, 1, torch.float16),
+        ({"window": 18, "sinks": True}, 12, 12, 4, torch.float32),
+        ({"gated": True} | NORMS, 24, 8, 4, torch.float16),
+        ({"window": 5, "values_are_keys": True, "value_norm": Norm(None, 1.0)} | NORMS, 136, 136, 1, torch.float32),
+    ],
+)
+def test_attention_features(ops, features, dim, turned, programs, dtype, monkeypatch):
+    """A prompt, a chunk and a draft, each in a layer and in one that reads its cache. Pages left behind are gone."""
+    monkeypatch.setattr(attention_kernels, "PROGRAMS", programs)
+    rng, first = np.random.default_rng(5), Attention((), None, 2, 1, dim, 0.2, **features)
+    second, norms = replace(first, source=first), (first.query_norm, first.key_norm, first.value_norm)
+    gains = tuple(norm and 1 + normal(rng, torch.float32, dim, scale=0.3) for norm in norms)
+    own = Heads(sinks=first.sinks and 2 + normal(rng, torch.float32, 2), gains=gains, window=first.window)
+    mixer = Mixer(torch.full((2, 4, 16, 1, dim), math.nan, dtype=dtype, device=DEVICE), own)
+    queries, frequencies = 2 * (1 + first.gated), rng.random(turned // 2)
+    inputs = [normal(rng, dtype, 52, heads * dim) for heads in (queries + 2 - first.values_are_keys, queries)]
+    expected, cached = reference_features(as_float64(inputs[0]), first, own, frequencies, None)
+    results = expected, reference_features(as_float64(inputs[1]), second, own, frequencies, cached)[0]
+    for start, count in (0, 37), (37, 13), (50, 2):
+        gone, pages = max(0, start + 1 - first.window) // 16 if first.window else 0, array("i", [2, 0, 3, 1])
+        window_pages = array("i", [2**30] * gone) + pages[gone:] if first.window else None
+        work = Work(array("i", [0] * 52), pages[::-1], start, count, 0, window_pages=window_pages)
+        angles, batch = np.outer(range(start, start + count), frequencies), ragged([work], torch.device(DEVICE))
+        turns = torch.tensor(np.hstack([np.cos(angles), np.sin(angles)])).float().to(DEVICE)
+        for layer, x, y in zip((first, second), inputs, results, strict=True):
+            assert_close(ops(None, batch)._attend(x[start:][:count], layer, mixer, turns), y[start:][:count], dtype)
+
+
 @pytest.mark.parametrize("ops", [TorchOps, TritonOps])
 def test_values_past_float16_are_clamped_in_the_cache(ops):
     a, cache = Attention((), None, 1, 1, 2, 1.0), torch.zeros(2, 1, 16, 1, 2, dtype=torch.float16, device=DEVICE)
     batch = ragged([Work(array("i", [0]), array("i", [0]), 0, 1, 1)], torch.device(DEVICE))
     qkv = torch.tensor([[1, 1, 1e6, 1, 1e6, -1e6]], device=DEVICE)
-    assert ops(None, batch)._attend(qkv, a, Mixer(cache, None, None), None).tolist() == [[65504, -65504]]
+    assert ops(None, batch)._attend(qkv, a, Mixer(cache, Heads()), None).tolist() == [[65504, -65504]]
 
 
 def test_tuning_keeps_the_fastest_way_on_disk(monkeypatch, tmp_path):

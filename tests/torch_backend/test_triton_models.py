@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support import toys
-from support.gpu import DEVICE, ON_GPU
+from support.gpu import DEVICE, ON_GPU, assert_decodes_as_transformers
 from support.steps import fix_costs
 
 import tokenloom
@@ -79,7 +79,16 @@ def test_decoding_replays_graphs(toy, load, replays, where, monkeypatch, tmp_pat
     assert [token.logprob for token in ours] == pytest.approx([token.logprob for token in theirs], abs=1e-3)
 
 
-def test_a_step_never_waits_for_the_device(toy, load, monkeypatch):
+@pytest.mark.parametrize("name", toys.FAMILY_TOYS)
+def test_a_family_matches_transformers_and_only_dense_ones_replay(toy, load, replays, name, request):
+    if name not in ("gemma2", "gpt-oss") and not (ON_GPU or request.config.getoption("full")):
+        pytest.skip("needs --full")
+    assert_decodes_as_transformers(load(toy(name), precision="exact"), toy(name), toys.random_ids(36), 36, 3)
+    assert bool(replays) != name.endswith(("moe", "mixtral", "gpt-oss", "qwen3.5"))
+
+
+@pytest.mark.parametrize("name", ["llama3", "gemma4"])
+def test_a_step_never_waits_for_the_device(toy, load, monkeypatch, name):
     """A graph could not hold it. Meta tensors have no values, so any attempt to read one raises."""
     launched = []
     for module in ("triton_ops", "kernels.attention", "kernels.multiply"):
@@ -89,7 +98,7 @@ def test_a_step_never_waits_for_the_device(toy, load, monkeypatch):
     monkeypatch.setattr("tokenloom.backends.torch.guard.torch_device", lambda name: torch.device("meta"))
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(stage, "to_bytes", lambda logits: launched.append(logits.shape))
-    load(toy("llama3"), bits=4)
+    load(toy(name), bits=4)
     assert launched[-1] == (1, toys.VOCAB_SIZE)
     assert len(launched) > 20
 

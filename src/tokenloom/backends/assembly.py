@@ -6,7 +6,7 @@ from tokenloom import host
 from tokenloom.backends import Limits, Running, memory, placement
 from tokenloom.backends.cpu.backend import CpuStage
 from tokenloom.backends.devices import AUTO, CPU, DISK, Where, is_card
-from tokenloom.backends.placement import Need, Span
+from tokenloom.backends.placement import Span
 from tokenloom.backends.setup import Setup
 from tokenloom.backends.stages import Chain, Stage
 
@@ -20,16 +20,21 @@ def _torch_stage(setup: Setup, span: Span) -> Stage:
 def _fill_cards(setup: Setup, where: Where, cards: Sequence[str]) -> list[str]:
     parts = setup.model.parts
     whole = _torch_stage(setup, Span(cards[0], parts))
-    singles = [_torch_stage(setup, Span(cards[0], parts[part : part + 1])) for part in parts]
     cache = memory.reserved_size(whole, setup.context_length, setup.cache_bytes)
-    needs = [Need(stage.weight_bytes + cache.bytes_in(stage)) for stage in singles]
-    needs[-1] = needs[-1]._replace(tied=sum(stage.weight_bytes for stage in singles) - whole.weight_bytes)
-    return placement.fill(needs, {card: where.card_budget(card) - whole.working_bytes for card in cards})
+
+    def need(held: range) -> int:
+        stage = whole if held == parts else _torch_stage(setup, Span(cards[0], held))
+        return stage.weight_bytes + cache.bytes_in(stage)
+
+    room = {card: where.card_budget(card) - whole.working_bytes for card in cards}
+    return placement.fill(parts, placement.together(setup.model), need, room)
 
 
 def _place(setup: Setup, where: Where) -> list[Span]:
     if where.device_map is not None:
-        return placement.spans(placement.from_map(where.device_map, len(setup.model.layers)))
+        devices = placement.from_map(where.device_map, len(setup.model.layers))
+        placement.check_together(devices, placement.together(setup.model))
+        return placement.spans(devices)
     if where.device == AUTO and (cards := where.cards()):
         return placement.spans(_fill_cards(setup, where, cards))
     return [Span(CPU if where.device == AUTO else where.device, setup.model.parts)]

@@ -1,13 +1,15 @@
 """Which device each part of a model goes to. The parts are the embedding, each layer, and the head."""
 
 import re
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 from tokenloom import checks
 from tokenloom.backends.devices import CPU
 from tokenloom.errors import ArgumentError
+from tokenloom.models.architecture import Architecture, Attention
 
 
 class Span(NamedTuple):
@@ -15,34 +17,48 @@ class Span(NamedTuple):
     parts: range
 
 
-class Need(NamedTuple):
-    """What a part takes on a GPU: its own bytes, cache included, and any that it shares with the embedding."""
-
-    bytes: int
-    tied: int = 0
-
-
 def spans(devices: Sequence[str]) -> list[Span]:
     runs = [(device, [part for part, _ in run]) for device, run in groupby(enumerate(devices), lambda pair: pair[1])]
     return [Span(device, range(parts[0], parts[-1] + 1)) for device, parts in runs]
 
 
-def fill(needs: Sequence[Need], room: Mapping[str, int]) -> list[str]:
+def together(model: Architecture) -> list[range]:
+    """Runs of parts that must be in one stage: from each layer whose cache is shared to the last that reads it."""
+    parts = {layer.mixer: part for part, layer in enumerate(model.layers, 1)}
+    last = {parts[mixer.source]: part for mixer, part in parts.items() if isinstance(mixer, Attention) and mixer.source}
+    runs: list[range] = []
+    for source, reader in sorted(last.items()):
+        earlier = runs.pop() if runs and source in runs[-1] else range(source, source)
+        runs.append(range(earlier.start, max(earlier.stop, reader + 1)))
+    return runs
+
+
+def check_together(devices: Sequence[str], runs: Sequence[range]) -> None:
+    for run in runs:
+        if (apart := next((part for part in run if devices[part] != devices[run[0]]), None)) is not None:
+            raise ArgumentError(
+                f"device_map puts layer {run[0] - 1} on {devices[run[0]]} and layer {apart - 1} on {devices[apart]}, "
+                f"but layers {run[0] - 1} to {run[-1] - 1} share a cache. Give '{run[0] - 1}-{run[-1] - 1}' one device"
+            )
+
+
+def fill(parts: range, runs: Sequence[range], need: Callable[[range], int], room: Mapping[str, int]) -> list[str]:
     """Each part's device. A card that holds the whole model gets it. Else cards are filled in turn from the head.
 
     The head is the largest matrix and lets the card sample, while the embedding costs the CPU only a look-up. So the
-    CPU gets the start of the model, and a step crosses once to each card.
+    CPU gets the start of the model, and a step crosses once to each card. `need` is what a stage would take on a card,
+    which is not a sum over its parts: they may share tables. None of `runs` is divided.
     """
-    whole = sum(need.bytes for need in needs) - needs[-1].tied
+    whole = need(parts)
     if card := next((card for card, size in room.items() if size >= whole), None):
-        return [card] * len(needs)
-    devices, part = [CPU] * len(needs), len(needs) - 1
+        return [card] * len(parts)
+    devices, stop = [CPU] * len(parts), parts.stop
     for card, size in room.items():
-        # A card is no use for the embedding alone, or for what lies before a layer that the CPU runs.
-        while part >= 0 and needs[part].bytes <= size and (part or card in devices):
-            size -= needs[part].bytes
-            devices[part] = card
-            part -= 1
+        starts = [part for part in range(stop) if not any(part in run[1:] for run in runs)]
+        fitting = starts[bisect_left(starts, True, key=lambda start: need(range(start, stop)) <= size) :]
+        if fitting and stop > 1:  # a card is no use for the embedding alone
+            devices[fitting[0] : stop] = [card] * (stop - fitting[0])
+            stop = fitting[0]
     return devices
 
 

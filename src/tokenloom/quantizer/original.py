@@ -18,7 +18,7 @@ from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.packings import read_settings
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import CheckpointError
-from tokenloom.models.architecture import Architecture
+from tokenloom.models.architecture import Architecture, Linear, Mixture
 from tokenloom.models.inventory import Inventory
 from tokenloom.models.support import NotNativeError
 from tokenloom.sources import Source, Vetting, locate
@@ -53,13 +53,31 @@ class Original:
 
     @cached_property
     def products(self) -> list[list[Matrix]]:
-        """The layers' matrices, in groups that share an input."""
-        products = Inventory(self.model, self.model.parts[1:-1]).products
-        return [[part.weight for part in product] for product in products]
+        """The matrices to quantise, in groups that share an input."""
+        own = self.model.layer_embedding
+        groups = [
+            [part.weight for part in product if not part.weight.delicate and part is not (own and own.projection)]
+            for product in Inventory(self.model, self.model.parts[1:-1]).products
+        ]
+        return [group for group in groups if group]
+
+    @cached_property
+    def experts(self) -> list[list[Linear]]:
+        """The parts of each layer's."""
+        mixtures = (layer.mlp for layer in self.model.layers if isinstance(layer.mlp, Mixture))
+        return [[part for mlp in each.experts.mlps for part in mlp.parts] for each in mixtures]
 
     @cached_property
     def matrices(self) -> list[Matrix]:
         return list(dict.fromkeys(matrix for product in self.products for matrix in product))
+
+    @cached_property
+    def layers(self) -> dict[str, list[Matrix]]:
+        """What each quantised layer of the folder holds, in the order of its rows."""
+        layers, slices = dict[str, list[Matrix]](), self.checkpoint.weights.slices
+        for matrix in sorted(self.matrices, key=lambda matrix: slices[matrix].rows.start if matrix in slices else 0):
+            layers.setdefault(self.name(matrix), []).append(matrix)
+        return layers
 
     @cached_property
     def small_files(self) -> list[Path]:
@@ -68,18 +86,26 @@ class Original:
 
     @cached_property
     def unchanged(self) -> dict[str, Tensor]:
-        """The tensors that stay as they are. A second copy of a tied matrix is left out."""
+        """The tensors that stay as they are. A second copy of a tied matrix is left out.
+
+        Stacked experts are written one by one, and so are their biases.
+        """
         weights = self.checkpoint.weights
         floats = set(Inventory(self.model, self.model.parts).matrices).difference(self.matrices)
         gone = {f"{layer}.weight" for matrix, layer in weights.layers.items() if matrix not in floats}
-        return {weights.full_name(name): tensor for name, tensor in self._tensors.items() if name not in gone}
+        gone |= {name for each in weights.slices.values() for name in (each.tensor, f"{each.tensor}_bias")}
+        kept = {weights.full_name(name): tensor for name, tensor in self._tensors.items() if name not in gone}
+        return kept | {
+            f"{self.name(part.weight)}.bias": part.bias for each in self.experts for part in each if part.bias
+        }
 
     @property
     def _tensors(self) -> dict[str, Tensor]:
         return {name: found for name, found in self.checkpoint.weights.stored().items() if isinstance(found, Tensor)}
 
     def name(self, matrix: Matrix) -> str:
-        return self.checkpoint.weights.full_name(self.checkpoint.weights.layers[matrix])
+        weights = self.checkpoint.weights
+        return weights.full_name(weights.slices[matrix].layer if matrix in weights.slices else weights.layers[matrix])
 
     def check_finite(self) -> None:
         for name, tensor in self._tensors.items():

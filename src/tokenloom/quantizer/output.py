@@ -41,11 +41,15 @@ def _pattern(members: list[str], every: list[str]) -> str:
 
 
 def _overrides(original: Original, grids: Mapping[Matrix, Grid], usual: Grid) -> dict[str, dict[str, int]]:
-    every, overrides = [original.name(matrix) for matrix in original.matrices], {}
-    for product in original.products:
+    overrides, experts = {}, {part.weight for each in original.experts for part in each}
+    every = [original.name(matrix) for matrix in original.matrices if matrix not in experts]
+    for product in (product for product in original.products if product[0] not in experts):
         for bits in sorted({grids[matrix].bits for matrix in product} - {usual.bits}):
-            members = [original.name(matrix) for matrix in product if grids[matrix].bits == bits]
+            members = list(dict.fromkeys(original.name(matrix) for matrix in product if grids[matrix].bits == bits))
             overrides[f"+:{_pattern(members, every)}"] = {"bits": bits}
+    for first in (each[0].weight for each in original.experts):
+        if grids[first].bits != usual.bits:  # vLLM asks for all of a layer's experts at once
+            overrides[f"+:{re.escape(original.name(first).rsplit('.', 2)[0])}(?:$|[.])"] = {"bits": grids[first].bits}
     return overrides
 
 

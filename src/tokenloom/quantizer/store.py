@@ -1,7 +1,8 @@
 """Quantised matrices in GPTQ's layout, a file for each, kept until the whole model can be written."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -73,9 +74,29 @@ class Store:
     def entries(self) -> dict[str, Entry]:
         """The tensors that stand for every matrix. Their sizes are known before any has been quantised."""
         return {
-            f"{self._original.name(matrix)}.{name}": entry
-            for matrix in self._grids
-            for name, entry in (self._parts(matrix) | {"g_idx": self._group_index(matrix)}).items()
+            f"{layer}.{name}": entry
+            for layer, matrices in self._original.layers.items()
+            for name, entry in (self._joined(matrices) | {"g_idx": self._group_index(matrices[0])}).items()
+        }
+
+    def _joined(self, matrices: Sequence[Matrix]) -> dict[str, Entry]:
+        """Of a layer that holds their rows in turn. They share an input, and so a grid."""
+        every = [self._parts(matrix) for matrix in matrices]
+        if len(every) == 1:
+            return every[0]
+        bits, counts = self._grids[matrices[0]].bits, [matrix.shape[0] for matrix in matrices]
+
+        def read(name: str) -> Iterator[npt.NDArray[Any]]:
+            pieces = [next(parts[name].chunks()) for parts in every]
+            if name == "qzeros":  # a matrix may end within a word
+                zeros = np.hstack([unpack(piece, bits, count) for piece, count in zip(pieces, counts, strict=True)])
+                pieces = [_pack(zeros, bits)]
+            yield np.ascontiguousarray(np.hstack(pieces))
+
+        widths = {"qweight": sum(counts), "qzeros": words_for(sum(counts), bits), "scales": sum(counts)}
+        return {
+            name: replace(first, shape=(first.shape[0], widths[name]), chunks=partial(read, name))
+            for name, first in every[0].items()
         }
 
     def _group_index(self, matrix: Matrix) -> Entry:
