@@ -31,7 +31,10 @@ def test_random_blocks_decode_exactly(tmp_path, kind):
     rng, (block, size) = np.random.default_rng(0), gguf.GGML_QUANT_SIZES[Type[kind]]
     data = rng.integers(0, 256, (403, 768 // block, size), np.uint8)
     for at in {1: [size - 2], 32: [0, 2] if kind.endswith("_1") else [0]}.get(block) or gguf_files.SCALES_AT[kind]:
-        data[..., at + 1] = data[..., at + 1] & 0x87 | 0x30  # finite and normal, of either sign
+        if kind == "MXFP4":
+            data[..., at] = data[..., at].clip(2, 252)
+        else:
+            data[..., at + 1] = data[..., at + 1] & 0x87 | 0x30  # finite and normal, of either sign
     data = data.reshape(403, -1)
     matrix = read_gguf(with_tensor(tmp_path / "x.gguf", data, Type[kind])).weights.matrix("x", 403, 768)
     np.testing.assert_array_equal(weights_of(matrix), gguf.dequantize(data, Type[kind]))
@@ -128,9 +131,9 @@ def setting(key, value):
         (setting("llama.feed_forward_length", 2**30), r"has the shape \[96, 144\]"),
         (setting("llama.block_count", 2**30), r"no tensor 'layers\.2\."),
         (setting("llama.attention.head_count", 2**30), "do not divide among its heads"),
-        (setting("llama.rope.scaling.type", "yarn"), "'yarn'"),
+        (setting("llama.rope.scaling.type", "dynamic"), "'dynamic'"),
         (setting("llama.rope.dimension_count", 8), "dimension_count is 8"),
-        (setting("llama.expert_count", 8), "expert_count is 8"),
+        (setting("llama.attention.scale", 0.5), r"llama\.attention\.scale is 0\.5"),
         (setting("general.alignment", 0), "alignment is 0"),
     ],
 )

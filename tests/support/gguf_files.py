@@ -19,18 +19,18 @@ SCALES_AT = {
     "IQ4_NL": {0: 7e-4},
     "IQ4_XS": {0: 4e-5},
 }
-KINDS = [*SIMPLE, *SCALES_AT]
+KINDS = [*SIMPLE, *SCALES_AT, "MXFP4"]
 _ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "gpt2": gguf.MODEL_ARCH.GPT2, "bloom": gguf.MODEL_ARCH.BLOOM}
 
 
 def encode(values, kind, rng):
-    if kind in SIMPLE:
+    if kind not in SCALES_AT:
         return gguf.quantize(np.ascontiguousarray(values), Type[kind])
     block, size = gguf.GGML_QUANT_SIZES[Type[kind]]
     data = rng.integers(0, 256, (values.size // block, size), np.uint8)
     for at, scale in SCALES_AT[kind].items():
         data[:, at : at + 2] = np.float16(scale * rng.uniform(0.5, 1.5, (len(data), 1))).view(np.uint8)
-    return data.reshape(len(values), -1)
+    return data.reshape(*values.shape[:-1], -1)
 
 
 def _as_stored(config, name, tensor):

@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeAlias
 
 
 class Bits(NamedTuple):
-    """`width` bits from bit `shift` of a block's byte."""
+    """`width` bits from bit `shift` of a block's byte, or zeros if that is None."""
 
-    byte: int
+    byte: int | None
     shift: int = 0
     width: int = 8
     flip: int = 0  # bits to invert
@@ -48,9 +48,10 @@ class Gather(NamedTuple):
         for index, value in enumerate(values):
             place = 8 * (index % per_word)
             for byte, shift, width, flip in value:
-                key = index // per_word, 8 * byte + shift - place
-                mask, flips = merged.get(key, (0, 0))
-                merged[key] = mask | (1 << width) - 1 << place, flips | flip << place
+                if byte is not None:
+                    key = index // per_word, 8 * byte + shift - place
+                    mask, flips = merged.get(key, (0, 0))
+                    merged[key] = mask | (1 << width) - 1 << place, flips | flip << place
                 place += width
         numbers = [number % 2**32 for key, bits in merged.items() for number in (*key, *bits)]
         return cls(len(values) // per_word, array("I", numbers))

@@ -1,21 +1,24 @@
 """A model in GGUF, whole or split."""
 
-import math
 import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.config import Config
-from tokenloom.checkpoint.files import FETCH_AGAIN
-from tokenloom.checkpoint.gguf_families import FAMILIES, Family
+from tokenloom.checkpoint.gguf_families import ARCHITECTURES, family_of
+from tokenloom.checkpoint.gguf_families.family import Family
+from tokenloom.checkpoint.gguf_families.metadata import Metadata
 from tokenloom.checkpoint.gguf_file import GgufFile, GgufTensor, read_gguf_file
-from tokenloom.checkpoint.gguf_types import TYPES, UNREAD
+from tokenloom.checkpoint.gguf_weights import data_of, rows_of, unstacked, weight_of
 from tokenloom.checkpoint.layout import gguf_parts
-from tokenloom.checkpoint.matrix import Matrix, View
+from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor, check_apart
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.errors import CheckpointError
 
+_NAME = re.compile(r"(?:blk\.([0-9]{1,9})\.)?(\w+)(.*)")
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -28,9 +31,11 @@ _SAMPLING = {
 def _read_parts(path: Path) -> GgufFile:
     paths = [path.with_name(name) for name in gguf_parts(path.name)]
     first, *others = parts = [read_gguf_file(path) for path in paths]
-    first.metadata.choice("general.architecture", among=FAMILIES)  # says more than a tensor of another family would
+    first.metadata.choice(
+        "general.architecture", among=ARCHITECTURES
+    )  # says more than a tensor of another family would
     for path, part in zip(paths, parts, strict=True):
-        extents = [(tensor.offset, len(_data(tensor)), name) for name, tensor in part.tensors.items()]
+        extents = [(tensor.offset, len(data_of(tensor)), name) for name, tensor in part.tensors.items()]
         check_apart(path, extents, part.metadata.count("general.alignment", default=32))
     if (first.metadata.get("split.count") or 1) != len(paths):
         raise CheckpointError(
@@ -45,77 +50,78 @@ def _read_parts(path: Path) -> GgufFile:
     return GgufFile(first.metadata, tensors)
 
 
-def _data(tensor: GgufTensor) -> memoryview:
-    """Checked to be a vector or a matrix, and to lie within the file."""
-    where = f"{tensor.file.path}: {tensor.name!r}"
-    if tensor.type not in TYPES:
+def _in_order(family: Family, config: Config, part: str, tensor: GgufTensor) -> Tensor | Matrix:
+    if part in family.reshaped:
+        tensor = replace(tensor, shape=family.reshaped[part](tensor.shape))
+    if part not in family.row_orders:
+        return weight_of(tensor)
+    undo, heads = family.row_orders[part]
+    try:
+        order = undo(tensor.shape[0], config.count(heads))
+    except ValueError:
         raise CheckpointError(
-            f"{where} has the type {UNREAD.get(tensor.type, tensor.type)}, which Tokenloom does not read. "
-            f"Choose a file made of {', '.join(each.name for each in TYPES.values())}"
-        )
-    kind = TYPES[tensor.type]
-    rows, columns, *more = (*tensor.shape, 1, 1)
-    if not tensor.shape or not rows * columns or math.prod(more) != 1 or columns % kind.block:
-        raise CheckpointError(f"{where} has the shape {list(tensor.shape)}, which is no matrix of {kind.name}")
-    end = tensor.offset + rows * columns // kind.block * kind.block_bytes
-    if end > len(tensor.file.bytes):
-        raise CheckpointError(
-            f"{tensor.file.path} is cut off: it has {len(tensor.file.bytes)} bytes, but {tensor.name!r} ends at {end}. "
-            f"The download may be incomplete. {FETCH_AGAIN}"
-        )
-    return tensor.file.bytes[tensor.offset : end]
+            f"{tensor.file.path}: the rows of {tensor.name!r} do not divide among its heads"
+        ) from None
+    return weight_of(tensor, order)
 
 
-def _weight(tensor: GgufTensor, data: memoryview, order: list[int] | None) -> Tensor | Matrix:
-    kind, height = TYPES[tensor.type], tensor.shape[0]
-    row_bytes = len(data) // height
-
-    def rows(first: int, count: int) -> memoryview:
-        if order is None:
-            return data[first * row_bytes : (first + count) * row_bytes]
-        return memoryview(b"".join(data[row * row_bytes :][:row_bytes] for row in order[first : first + count]))
-
-    def read(first: int, count: int) -> dict[str, View]:
-        if not kind.fields:
-            return {"floats": View(rows(first, count), tensor.shape[1], 1)}
-        return {"blocks": View(rows(first, count), row_bytes, 1)}
-
-    if len(tensor.shape) == 1:
-        return Tensor(tensor.name, tensor.file, rows(0, height), kind.encoding.number, row_bytes, (height,), (1,))
-    shape = (height, tensor.shape[1])
-    return Matrix(
-        shape, kind.encoding, read, (tensor.file,), code_bits=8, group_size=kind.encoding.group, blocks=kind.blocks
-    )
+def _renamed(names: Mapping[str, str], part: str, suffix: str) -> str | None:
+    if part in names and suffix in (".weight", ".bias"):
+        return names[part] + suffix
+    return names.get(part + suffix)
 
 
-def _translate(family: Family, config: Config, tensor: GgufTensor) -> tuple[str, Tensor | Matrix]:
-    data, name, order = _data(tensor), tensor.name, None
-    if match := re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name):
-        layer, part, suffix = match.groups()
-        renamed = ({"output": "lm_head", **family.names} if layer is None else family.layer_names).get(part)
-        if renamed:
-            name = f"{'' if layer is None else f'{family.layer_prefix}.{layer}.'}{renamed}.{suffix}"
-        if part in family.row_orders:
-            undo, heads = family.row_orders[part]
-            try:
-                order = undo(tensor.shape[0], config.count(heads))
-            except ValueError:
-                raise CheckpointError(
-                    f"{tensor.file.path}: the rows of {tensor.name!r} do not divide among its heads"
-                ) from None
-    return name, _weight(tensor, data, order)
+def _layer_parts(
+    family: Family, config: Config, layer: int, part: str, tensor: GgufTensor
+) -> Iterator[tuple[str, int, GgufTensor]]:
+    """With stacked experts and fused matrices taken apart: each one's name, its expert and itself."""
+    is_stack = part.endswith("_exps") and tensor.name.endswith((".weight", ".bias"))
+    for expert, whole in enumerate(unstacked(tensor) if is_stack else [tensor]):
+        heights, first = family.fused[part](config, layer, whole.shape[0]) if part in family.fused else {}, 0
+        if not heights:
+            yield part, expert, whole
+        for name, height in heights.items():
+            yield name, expert, rows_of(whole, first, height)
+            first += height
+
+
+def _translate(family: Family, config: Config, tensor: GgufTensor) -> Iterator[tuple[str, Tensor | Matrix]]:
+    """What has no place in the family keeps its name, and is refused as left over."""
+    match = _NAME.fullmatch(tensor.name)
+    layer, part, suffix = match.groups() if match else (None, "", "")
+    if layer is None:
+        yield _renamed({"output": "lm_head", **family.names}, part, suffix) or tensor.name, weight_of(tensor)
+        return
+    for name, expert, each in _layer_parts(family, config, int(layer), part, tensor):
+        renamed = _renamed(family.layer_names, name, suffix)
+        full = f"{family.layer_prefix}.{layer}.{renamed.format(expert)}" if renamed else tensor.name
+        yield full, _in_order(family, config, name, each)
+
+
+def _weights(family: Family, config: Config, metadata: Metadata) -> Weights:
+    unused = range(metadata.layers(), metadata.count("block_count"))
+    tensors: dict[str, Tensor | Matrix] = {}
+    for stored, tensor in metadata.tensors.items():
+        match = _NAME.fullmatch(stored)
+        if stored in metadata.taken or (match and match[1] and int(match[1]) in unused):
+            continue
+        for name, weight in _translate(family, config, tensor):
+            if tensors.setdefault(name, weight) is not weight and name != stored:
+                raise CheckpointError(f"{metadata.path}: {stored!r} holds {name!r}, and so does another tensor")
+    return Weights(metadata.path, tensors)
 
 
 def read_gguf(path: Path) -> Checkpoint:
     file = _read_parts(path)
     metadata = file.metadata
-    name = metadata.choice("general.architecture", among=FAMILIES)
+    name = metadata.choice("general.architecture", among=ARCHITECTURES)
     if metadata.get("general.type") == "adapter" or "token_embd.weight" not in file.tensors:
         raise CheckpointError(
             f"{path} has no tensor 'token_embd.weight'. It may be an adapter, a projector or a vocabulary"
         )
     shared = {"vocab_size": file.tensors["token_embd.weight"].shape[0], "tie_word_embeddings": True}
-    config = Config(path, {"model_type": name, **shared, **FAMILIES[name].config(metadata, file.tensors)})
-    tensors = dict(_translate(FAMILIES[name], config, tensor) for tensor in file.tensors.values())
+    family, own = family_of(name), Metadata(file, name)
+    config = Config(path, shared | family.config(own))
+    own.finish()
     generation = Config(path, {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()})
-    return Checkpoint(config, generation, Weights(path, tensors), metadata)
+    return Checkpoint(config, generation, _weights(family, config, own), metadata)

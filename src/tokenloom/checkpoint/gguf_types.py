@@ -1,7 +1,7 @@
 """GGUF's tensor types, each as an exact rearrangement into the packed family."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -9,13 +9,15 @@ from tokenloom.checkpoint.bit_fields import Bits, Gather, Value, joined, runs
 from tokenloom.checkpoint.matrix import Blocks, Encoding
 
 _IQ4_TABLE = array("b", [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]).tobytes()
+_TWICE_FP4 = array("b", [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)]).tobytes()
+_ONE_LESS = bytes([0, *range(255)])
 _SIGN = 0x80  # inverting it adds 128 to a signed byte, or negates a float
 _BYTES_PER_WORD = {"words": 4, "scales": 2, "offsets": 2}
 
 UNREAD = {
     9: "Q8_1", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 21: "IQ3_S", 22: "IQ2_S",
     24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8",
-    34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0",
+    34: "TQ1_0", 35: "TQ2_0", 40: "NVFP4", 41: "Q1_0",
 }  # fmt: skip
 
 
@@ -28,6 +30,7 @@ class TensorType:
     block_bytes: int
     encoding: Encoding
     fields: Mapping[str, Sequence[Value]] = field(default_factory=dict)
+    prepare: Callable[[memoryview], memoryview] = lambda blocks: blocks  # what cannot be done by moving bits
 
     @cached_property
     def blocks(self) -> Blocks | None:
@@ -57,6 +60,15 @@ def _q4_k(name: str, size: int, bits: int, codes: list[Value]) -> TensorType:
     return TensorType(name, 256, size, Encoding("float16", bits, 256, "minimum", 6, 32), fields)
 
 
+def _halve_mxfp4_scales(blocks: memoryview) -> memoryview:
+    """To make up for the table, whose values are doubled to be integers. A subnormal scale becomes 0."""
+    copy = bytearray(blocks)
+    copy[::17] = copy[::17].translate(_ONE_LESS)
+    return memoryview(copy)
+
+
+# Its scale is a bfloat16 with only an exponent.
+_MXFP4 = {"words": runs(1, 17, 4, 16), "scales": [(Bits(None, width=7), Bits(0, 0, 1)), (Bits(0, 1, 7),)]}
 _Q2_K = {
     "words": runs(16, 80, 2, 32),
     "scales": _half(80),
@@ -92,4 +104,5 @@ TYPES = {
     14: TensorType("Q6_K", 256, 210, Encoding("float16", 6, 256, "centre", 8, 16), _Q6_K),
     20: _small("IQ4_NL", 18, 4, runs(2, 18, 4, 16), _IQ4_TABLE),
     23: TensorType("IQ4_XS", 256, 136, Encoding("float16", 4, 256, "centre", 6, 32, _IQ4_TABLE), _IQ4_XS),
+    39: TensorType("MXFP4", 32, 17, Encoding("bfloat16", 4, 32, table=_TWICE_FP4), _MXFP4, _halve_mxfp4_scales),
 }

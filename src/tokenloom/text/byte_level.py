@@ -50,7 +50,7 @@ def rank_merges(lines: Sequence[str], ids: Mapping[str, int], path: Path) -> Ran
     return lambda left, right: ranks.get(f"{left} {right}")
 
 
-def _merge(parts: list[str], rank: Rank) -> list[str]:
+def merge(parts: list[str], rank: Rank) -> list[str]:
     """The lowest rank goes first, and of equals the leftmost. A part that has joined the one before it is emptied."""
     queue = [(found, i, *pair) for i, pair in enumerate(pairwise(parts)) if (found := rank(*pair)) is not None]
     heapify(queue)
@@ -79,7 +79,7 @@ def segmenter(
         if split.whole_words and word in ids:
             return [ids[word]]
         # SmolLM2 has no token for some control bytes, and its own tokenizer skips them.
-        return [ids[part] for part in _merge([byte for byte in word if byte in ids], rank)]
+        return [ids[part] for part in merge([byte for byte in word if byte in ids], rank)]
 
     cached = functools.lru_cache(_CACHED_WORDS)(encode_word)
 

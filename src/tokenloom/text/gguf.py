@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenloom.checkpoint.config import Config
-from tokenloom.text import byte_level
+from tokenloom.text import byte_level, merged_pieces
 from tokenloom.text.codec import Codec
 from tokenloom.text.damage import damaged
 from tokenloom.text.sentence_pieces import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, scored_segmenter
@@ -50,8 +50,8 @@ def _token_id(metadata: Config, name: str, size: int, default: int | None) -> in
     return next((id for id in (metadata.get(key), default) if id is not None and 0 <= id < size), None)
 
 
-def _around(metadata: Config, name: str, id: int | None, default: bool) -> list[int]:
-    if not metadata.flag(f"{_KEY}add_{name}_token", default=default and id is not None):
+def _around(metadata: Config, name: str, id: int | None, default: bool, always: bool = False) -> list[int]:
+    if not always and not metadata.flag(f"{_KEY}add_{name}_token", default=default and id is not None):
         return []
     if id is None:
         metadata.refuse(f"{_KEY}{name}_token_id", f"a token id, since add_{name}_token is set")
@@ -67,6 +67,10 @@ def _split(metadata: Config) -> Split:
         )
         return SPLITS["default"]
     return SPLITS[metadata.choice(_KEY + "pre", among=SPLITS)]
+
+
+def _ranks(metadata: Config, ids: Mapping[str, int]) -> byte_level.Rank:
+    return byte_level.rank_merges(_array(metadata, "merges", {str}, "a list of strings"), ids, metadata.path)
 
 
 def _ends_by_text(ids: Mapping[str, int], kinds: list[int]) -> set[int]:
@@ -102,7 +106,8 @@ def _template(metadata: Config, key: str) -> str | None:
 
 
 def codec_from_gguf(metadata: Config, template: str | None = None) -> Codec:
-    is_llama = metadata.choice(_KEY + "model", among=("llama", "gpt2")) == "llama"
+    model = metadata.choice(_KEY + "model", among=("llama", "gpt2", "gemma4"))
+    is_llama = model == "llama"
     tokens = _array(metadata, "tokens", {str}, "a list of strings")
     size = len(tokens)
     if not size:
@@ -128,9 +133,10 @@ def codec_from_gguf(metadata: Config, template: str | None = None) -> Codec:
             metadata.refuse(_KEY + "scores", "finite")
         add_space, add_bos = metadata.flag(_KEY + "add_space_prefix", default=True), True
         segmenter = scored_segmenter(ids, scores, named["unknown"], metadata.path, add_space=add_space)
+    elif model == "gemma4":
+        segmenter, add_bos = merged_pieces.segmenter(ids, _ranks(metadata, ids)), True
     else:
-        split = _split(metadata)
-        rank = byte_level.rank_merges(_array(metadata, "merges", {str}, "a list of strings"), ids, metadata.path)
+        split, rank = _split(metadata), _ranks(metadata, ids)
         nfc, add_bos = metadata.flag(_KEY + "normalizer.nfc", default=False), split.add_bos
         segmenter = byte_level.segmenter(ids, rank, split, nfc=nfc)
 
@@ -138,7 +144,7 @@ def codec_from_gguf(metadata: Config, template: str | None = None) -> Codec:
         dict(enumerate(tokens)),
         _added_tokens(metadata, tokens, kinds),
         segmenter,
-        before=_around(metadata, "bos", named["bos"], add_bos),
+        before=_around(metadata, "bos", named["bos"], add_bos, always=model == "gemma4"),  # early files say false
         after=_around(metadata, "eos", named["eos"], False),
         silent=frozenset(_ids_of(kinds, {_UNDEFINED, UNUSED})),
     )

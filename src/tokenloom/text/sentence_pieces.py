@@ -24,7 +24,7 @@ _NO_PREFIX, _NO_TIDYING = b"\x18\x00", b"\x20\x00"
 _MAX_PIECE_BYTES = 4096  # the library refuses far longer ones
 
 
-def _spell(piece: str) -> bytes:
+def spell(piece: str) -> bytes:
     match = BYTE_PIECE.fullmatch(piece)
     return bytes.fromhex(match[1]) if match else piece.replace(SPACE, " ").encode(errors="surrogateescape")
 
@@ -80,7 +80,7 @@ class SentencePieceFile:
         def encode(text: str, first: bool) -> list[int]:
             return list((self._own if add_space and (first or legacy) else self._unprefixed).encode(text))
 
-        return Segmenter(encode, _spell, add_space and self._adds_space)
+        return Segmenter(encode, spell, add_space and self._adds_space)
 
 
 def scored_segmenter(
@@ -115,4 +115,4 @@ def scored_segmenter(
             raise ValueError("its vocabulary has no token for one of the characters")
         return found
 
-    return Segmenter(encode, _spell, add_space)
+    return Segmenter(encode, spell, add_space)

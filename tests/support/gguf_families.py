@@ -1,0 +1,203 @@
+"""Writes the toys of toys.FAMILY_TOYS as GGUF, in llama.cpp's layout and with the gguf package's tensor names."""
+
+import re
+
+import gguf
+import numpy as np
+import torch
+
+from support import gguf_files, toys, vocabularies
+from support.formats import rotary_pairs
+
+_ARCHITECTURES = {
+    "mistral": "llama",
+    "mixtral": "llama",
+    "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
+    "gpt_neox": "gptneox",
+    "gpt_oss": "gpt-oss",
+    "qwen3_moe": "qwen3moe",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+}
+_KEYS = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.value_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_epsilon": "layer_norm_eps",
+    "attention.sliding_window": "sliding_window",
+    "attention.shared_kv_layers": "num_kv_shared_layers",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "use_parallel_residual": "use_parallel_residual",
+    "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+    "expert_count": "num_experts num_local_experts",
+    "expert_used_count": "num_experts_per_tok top_k_experts",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+}
+# Where the package's map needs the converter's help.
+_PARTS = {
+    "mlp.gate.weight": "ffn_gate_inp.weight",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "self_attn.sinks": "attn_sinks.weight",
+    "layer_scalar": "layer_output_scale.weight",
+}
+_FUSIONS = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+}
+
+
+def _rope(config, head_dim):
+    """The metadata, and the tensors."""
+    rope = config["rope_parameters"].get("full_attention", config["rope_parameters"])
+    kind, rotated = rope["rope_type"], int(head_dim * rope.get("partial_rotary_factor", 1))
+    keys, tensors = {"rope.freq_base": rope["rope_theta"], "rope.dimension_count": rotated}, {}
+    if local := config["rope_parameters"].get("sliding_attention"):
+        keys["rope.freq_base_swa"] = local["rope_theta"]
+    if kind in ("linear", "yarn"):
+        keys |= {"rope.scaling.type": kind, "rope.scaling.factor": rope["factor"]}
+    if kind in ("yarn", "longrope"):
+        keys["rope.scaling.original_context_length"] = original = rope["original_max_position_embeddings"]
+    if kind == "longrope":
+        stretch = config["max_position_embeddings"] / original
+        keys["rope.scaling.attn_factor"] = float(np.sqrt(1 + np.log(stretch) / np.log(original)))
+        tensors = {f"rope_factors_{length}.weight": rope[f"{length}_factor"] for length in ("short", "long")}
+    if kind == "proportional":
+        keys["rope.dimension_count"] = head_dim
+        tensors = {"rope_freqs.weight": [1 if i < rotated else 1e30 for i in range(0, head_dim, 2)]}
+    return keys, {name: np.float32(values) for name, values in tensors.items()}
+
+
+def _metadata(model, architecture):
+    config = model.config.to_dict()
+    keys = {key: config[name] for key, names in _KEYS.items() for name in names.split() if config.get(name) is not None}
+    if architecture == "gemma4":
+        layers = model.model.layers
+        dims = {layer.self_attn.is_sliding: layer.self_attn.head_dim for layer in layers}
+        keys |= {f"attention.{part}_length": dims[False] for part in ("key", "value")}
+        keys |= {f"attention.{part}_length_swa": dims[True] for part in ("key", "value")}
+        keys["rope.dimension_count_swa"] = dims[True]
+        keys["attention.sliding_window_pattern"] = [layer.self_attn.is_sliding for layer in layers]
+        heads = config["num_attention_heads"]
+        keys["attention.head_count_kv"] = [heads // layer.self_attn.num_key_value_groups for layer in layers]
+        keys["feed_forward_length"] = [layer.mlp.up_proj.out_features for layer in layers]
+    elif architecture == "gpt-oss":
+        keys["expert_feed_forward_length"] = config["intermediate_size"]
+    elif architecture == "smollm3":
+        keys["attention.rope_pattern"] = [bool(each) for each in config["no_rope_layers"]]
+    elif architecture.startswith("qwen35"):
+        keys["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+        keys["full_attention_interval"] = config["layer_types"].index("full_attention") + 1
+    rope, tensors = _rope(
+        config, keys.get("attention.key_length", config["hidden_size"] // keys["attention.head_count"])
+    )
+    return keys | rope, tensors
+
+
+def _tiled(config, name, tensor):
+    """Value heads go from runs for each key head to rounds of all key heads."""
+    tensor, axis = tensor.squeeze(), int("out_proj" in name)
+    size = config.linear_num_value_heads * (
+        1 if re.search(r"proj_[ab]|A_log|dt_", name) else config.linear_value_head_dim
+    )
+    order = torch.arange(tensor.shape[axis])
+    heads = order[-size:].reshape(config.linear_num_key_heads, -1, size // config.linear_num_value_heads)
+    return tensor.index_select(axis, torch.cat([order[:-size], heads.transpose(0, 1).flatten()]))
+
+
+def _experts(architecture, name, tensor):
+    suffix, is_down = "bias" if name.endswith("bias") else "weight", "down_proj" in name
+    if architecture == "gpt-oss":
+        tensor = tensor.transpose(1, 2) if suffix == "weight" else tensor
+        halves = tensor[:, ::2], tensor[:, 1::2]
+    else:
+        halves = tensor.chunk(2, 1)
+    parts = {"down": tensor} if is_down else dict(zip(("gate", "up"), halves, strict=True))
+    return {f"ffn_{part}_exps.{suffix}": values for part, values in parts.items()}
+
+
+def _rearranged(config, architecture, names, name, tensor):
+    """By their GGUF names. Elements only move."""
+    layer, part = match.groups() if (match := re.search(r"layers\.(\d+)\.(.*)", name)) else (None, name)
+    if re.match(r"(mlp\.)?experts\.", part):
+        return {f"blk.{layer}.{each}": values for each, values in _experts(architecture, part, tensor).items()}
+    if architecture in ("llama", "smollm3") and re.search("[qk]_proj", part):
+        tensor = rotary_pairs(tensor, config.num_attention_heads if "q_proj" in part else config.num_key_value_heads)
+    elif "query_key_value" in part:
+        tensor = torch.cat(tensor.reshape(config.num_attention_heads, 3, -1).unbind(1)).reshape(tensor.shape)
+    elif "linear_attn" in part and "norm" not in part:
+        tensor = _tiled(config, part, tensor)
+    elif "shared_expert_gate" in part:
+        tensor = tensor.flatten()
+    stored = f"blk.{layer}.{_PARTS[part]}" if part in _PARTS else names.get_name(name, (".weight", ".bias"))
+    assert stored, name
+    return {stored: tensor}
+
+
+def _converted(architecture, name, tensor):
+    adds_one = architecture in ("gemma2", "gemma3", "qwen35", "qwen35moe") and "linear_attn" not in name
+    if adds_one and name.endswith("norm.weight"):
+        return tensor + 1
+    return -tensor.exp() if name.endswith("A_log") else tensor
+
+
+def _fuse(tensors):
+    """As the converter does when asked to, and for Qwen3.5 unasked."""
+    for fused, parts in _FUSIONS.items():
+        for name in [name for name in tensors if f".{parts[0]}." in name]:
+            names = [name.replace(parts[0], part) for part in parts]
+            if all(each in tensors for each in names):
+                data, kinds = zip(*map(tensors.pop, names), strict=True)
+                tensors[name.replace(parts[0], fused)] = np.concatenate(data, int("exps" in fused)), kinds[0]
+
+
+def write(folder, path, kind="F32", *, fused=False, edit=lambda writer: None):
+    """Returns transformers' model, with the weights that the file has once its large matrices are of that `kind`."""
+    model, rng = toys.oracle(folder), np.random.default_rng(0)
+    config = model.config
+    architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
+    (known,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(known, config.num_hidden_layers)
+    keys, vectors = _metadata(model, architecture)
+    tensors = {name: (values, gguf.GGMLQuantizationType.F32) for name, values in vectors.items()}
+    for name, tensor in model.state_dict().items():
+        if name == "lm_head.weight" and config.tie_word_embeddings:
+            continue
+        flat = _converted(architecture, name, tensor).flatten()
+        places = torch.arange(tensor.numel()).reshape(tensor.shape)
+        for stored, at in _rearranged(config, architecture, names, name, places).items():
+            is_large = at.ndim > 1 and stored.endswith(".weight") and not re.search("conv1d|gate_inp", stored)
+            own = gguf.GGMLQuantizationType[kind if is_large else "F32"]
+            data = gguf_files.encode(flat[at].numpy(), own.name, rng)
+            tensors[stored] = data, own
+            if is_large:
+                tensor.view(-1)[at] = torch.tensor(gguf.dequantize(data, own))
+    if fused:
+        _fuse(tensors)
+
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in keys.items():
+        writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
+    toys.write_tokenizer(folder, sentencepiece_style=False)
+    vocabularies.add_gguf_tokenizer(writer, folder)
+    for name, (data, own) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=own)
+    edit(writer)
+    gguf_files.finish(writer)
+    return model
