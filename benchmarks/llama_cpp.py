@@ -20,8 +20,8 @@ def output_of(*command: object, **options: Any) -> str:
 class LlamaCpp:
     """The first run of a work on a file tries flash attention on and off. Later ones keep to the better."""
 
-    def __init__(self, llama_bench: Path) -> None:
-        self._bench = llama_bench
+    def __init__(self, llama_bench: Path, new_tokens: int = NEW_TOKENS) -> None:
+        self._bench, self._new_tokens = llama_bench, new_tokens
         self._best: dict[tuple[Path, str], tuple[float, int]] = {}
         self.version = self.cpu = ""
 
@@ -39,7 +39,7 @@ class LlamaCpp:
     def _rates(self, file: Path, works: list[str], threads: int, flash: int) -> Iterator[tuple[str, float]]:
         common = ["-m", file, "-t", threads, "-ngl", 0]
         for deep, depth in (("", 0), ("deep ", DEPTH)):
-            prompt, new = PROMPT_TOKENS * (f"{deep}prefill" in works), NEW_TOKENS * (f"{deep}decode" in works)
+            prompt, new = PROMPT_TOKENS * (f"{deep}prefill" in works), self._new_tokens * (f"{deep}decode" in works)
             if not prompt and not new:
                 continue
             # The first sample is the warm-up.
@@ -48,6 +48,6 @@ class LlamaCpp:
                 self.version, self.cpu = run["build_commit"], run["cpu_info"].strip()
                 yield deep + ("prefill" if run["n_prompt"] else "decode"), max(run["samples_ts"])
         if "batch" in works and (batched := self.beside("llama-batched-bench")):
-            sizes = ["-c", 2048, "-npp", 1, "-ntg", NEW_TOKENS, "-npl", ",".join([str(SEQUENCES)] * SAMPLES)]
+            sizes = ["-c", 2048, "-npp", 1, "-ntg", self._new_tokens, "-npl", ",".join([str(SEQUENCES)] * SAMPLES)]
             lines = output_of(batched, *common, *sizes, "-fa", "on" if flash else "off", "--output-format", "jsonl")
             yield "batch", max(json.loads(line)["speed_tg"] for line in lines.splitlines() if line.startswith("{"))

@@ -23,7 +23,7 @@ DEFAULT_STORE = Path(__file__).parent.parent / "build" / "benchmarks"
 
 
 @contextmanager
-def _whole_or_absent(path: Path) -> Iterator[Path]:
+def whole_or_absent(path: Path) -> Iterator[Path]:
     print(f"Writing {path}", file=sys.stderr)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + ".partial")
@@ -57,7 +57,7 @@ def folder_of(name: str, store: Path) -> Path:
     if name in HUB_MODELS:
         return hub.fetch(HUB_MODELS[name], None, weights=True, vet=lambda folder: None)
     if not (store / name).exists():
-        with _whole_or_absent(store / name) as partial:
+        with whole_or_absent(store / name) as partial:
             _write_random_1b(partial)
     return store / name
 
@@ -65,7 +65,7 @@ def folder_of(name: str, store: Path) -> Path:
 def gptq_1b(store: Path) -> Path:
     """The 1B shape in 4-bit GPTQ, with groups of 128."""
     if not (store / "1B-GPTQ").exists():
-        with _whole_or_absent(store / "1B-GPTQ") as partial:
+        with whole_or_absent(store / "1B-GPTQ") as partial:
             shutil.rmtree(partial, ignore_errors=True)
             large.write_random_gptq(partial, large.ONE_B)
     return store / "1B-GPTQ"
@@ -130,7 +130,7 @@ def gguf_of(name: str, kind: str, store: Path, quantizer: Path | None) -> Path:
     """Quantised by llama-quantize. Without it, the gguf package does the layers and the head is Q8_0."""
     path = store / f"{name}-{kind}{'' if quantizer or kind == 'BF16' else '-plain'}.gguf"
     if not path.exists():
-        with _whole_or_absent(path) as partial:
+        with whole_or_absent(path) as partial:
             if quantizer and kind != "BF16":
                 source = gguf_of(name, "BF16", store, quantizer)
                 subprocess.run([quantizer, source, partial, kind], check=True, capture_output=True)

@@ -72,13 +72,13 @@ class Race:
                 self._run(f"transformers/{name}", path=folder, works=plain)
 
 
-def _program(name: str) -> Path:
+def program(name: str) -> Path:
     if not (found := shutil.which(name)):
         raise argparse.ArgumentTypeError(f"{name} is not a program")
     return Path(found)
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError("must be at least 1")
     return int(text)
@@ -87,14 +87,14 @@ def _count(text: str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     kinds, peers = list(dict.fromkeys(kind for _, kind in FILES)), ["openvino", "transformers"]
-    parser.add_argument("llama_bench", type=_program, help="the path of any llama-bench")
-    parser.add_argument("--avx2", type=_program, help="a llama-bench built for AVX2 alone: race again, all capped")
+    parser.add_argument("llama_bench", type=program, help="the path of any llama-bench")
+    parser.add_argument("--avx2", type=program, help="a llama-bench built for AVX2 alone: race again, all capped")
     parser.add_argument("--models", nargs="+", choices=models.NAMES, default=models.NAMES[::-1])
     parser.add_argument("--formats", nargs="+", choices=kinds, default=kinds)
     parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="besides llama.cpp")
-    parser.add_argument("--threads", type=_count, default=2)
-    parser.add_argument("--rounds", type=_count, default=2)
+    parser.add_argument("--threads", type=count, default=2)
+    parser.add_argument("--rounds", type=count, default=2)
     parser.add_argument("--store", type=Path, default=models.DEFAULT_STORE, help="where the models are kept (10 GB)")
     parser.add_argument("--resume", action="store_true", help="add these rounds to the last race's")
     parser.add_argument("--write", action="store_true", help="put the table and the chart in docs/performance.md")
