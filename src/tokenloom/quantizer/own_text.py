@@ -20,6 +20,7 @@ from tokenloom.quantizer.original import Original
 
 _ROUND_TOKENS = 16  # written between looks at which windows need a fresh opening
 _BYTES_PER_WEIGHT = 1.5  # at 8 bits, with the scales, the float embedding and room to work
+_RECURRENT_WINDOWS = 16  # a cache of the default size has states for so many
 _CACHE = "TOKENLOOM_CACHE"
 _UNFILTERED: Options = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -55,9 +56,10 @@ def _openings(original: Original) -> list[list[int]]:
 
 def _batch_size(original: Original, model: Model, length: int) -> int:
     """As many windows as the cache holds, so that no round has to read one again."""
-    attentions = Inventory(original.model, original.model.parts).attentions
-    token_bytes = sum(2 * each.key_heads * each.head_dim for each in attentions) * model.info.cache_bits // 8
-    return max(1, model.info.cache_bytes // max(1, token_bytes * (length + 4 * _ROUND_TOKENS)))
+    held = Inventory(original.model, original.model.parts)
+    values = sum(2 * each.key_heads * each.head_dim for each in held.attentions if not each.source)
+    batch = model.info.cache_bytes // max(1, values * model.info.cache_bits // 8 * (length + 4 * _ROUND_TOKENS))
+    return max(1, min(batch, _RECURRENT_WINDOWS) if held.deltas else batch)
 
 
 def write_windows(
