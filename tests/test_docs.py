@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import family_table
 
 import tokenloom
 from tokenloom.options import Options
@@ -38,6 +39,10 @@ def test_the_reference_names_every_option_and_field():
     load_options = inspect.getfullargspec(tokenloom.load).kwonlyargs
     names = [*tokenloom.__all__, *fields, *load_options, *Options.__annotations__]
     assert [name for name in names if not re.search(rf"`{name}\b", PAGES[ROOT / "docs/python.md"])] == []
+
+
+def test_the_table_of_families_is_up_to_date():
+    assert family_table.table() in PAGES[family_table.PAGE]
 
 
 def test_links_lead_somewhere():

@@ -14,6 +14,15 @@ from tokenloom.models.positions import Rotary
 class Linear:
     weight: Matrix
     bias: Tensor | None = None
+    adapter: "Adapter | None" = None  # in a tuple of parts, the first has one for all their outputs
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """Adds `b(a(x))` to a product. The forward pass does this, so a back end sees only more products."""
+
+    a: Linear
+    b: Linear
 
 
 @dataclass(frozen=True)
@@ -31,7 +40,7 @@ class Norm:
     gain: float = 1.0
 
     def factors(self) -> "array[float] | None":
-        stored = self.weight and self.weight.floats()
+        stored = self.weight.floats() if self.weight else None
         if not stored or (self.offset, self.gain) == (0, 1):
             return stored
         return array("f", [(self.offset + value) * self.gain for value in stored])
@@ -66,7 +75,7 @@ class Attention:
 
 @dataclass(frozen=True, eq=False)
 class DeltaNet:
-    """Gated DeltaNet. The outputs of `inputs`, joined, are queries, keys, values, gates, then each value head's b and a.
+    """Gated DeltaNet. The outputs of `inputs` are queries, keys, values, gates, then each value head's b and a.
 
     Queries, keys and values go through a causal convolution and SiLU. Queries and keys are scaled to unit length
     (epsilon 1e-6), and queries by key_dim ** -0.5. Each value head has a state S, [key_dim, value_dim]:
