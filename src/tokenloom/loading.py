@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from tokenloom import _native, checks, host, plans
 from tokenloom.backends.assembly import assemble
@@ -26,10 +26,13 @@ from tokenloom.options import OptionReader
 from tokenloom.results import ModelInfo
 from tokenloom.routing import TRANSFORMERS, read_for
 from tokenloom.routing import read_model as read_model
-from tokenloom.sources import Source, locate
+from tokenloom.sources import Source, locate, locate_adapter
 from tokenloom.text.codec import Codec
 from tokenloom.text.reader import read_codec
 from tokenloom.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tokenloom.checkpoint.lora import Lora
 
 _SPARE_TOKENS = 8  # a tokenizer often has a padding token or two that its model never learned
 
@@ -38,6 +41,7 @@ def load(
     source: Source,
     *,
     weights_file: Source | None = None,
+    adapter: Source | None = None,
     revision: str | None = None,
     precision: str = "fast",
     bits: int | None = None,
@@ -76,9 +80,10 @@ def load(
     checks.boolean("speculate", speculate)
     if not isinstance(draft_model, str | os.PathLike | Model | None):
         checks.refuse("draft_model", draft_model, "a path, a hub id or a Model")
-    asked = plans.Asked(where, Runtime(threads, choose_isa()), exact, bits, group_size, cache_bytes, cache_bits)
+    lora = None if adapter is None else _read_adapter(adapter)
+    asked = plans.Asked(where, Runtime(threads, choose_isa()), exact, bits, group_size, cache_bytes, cache_bits, lora)
     if where.backend == TRANSFORMERS:
-        plans.refuse_rounding(asked)
+        plans.refuse_native_options(asked)
 
     checkpoint, described = read_for(where.backend, source, revision, weights_file)
     codec = _codec(checkpoint.tokenizer, chat_template)
@@ -118,6 +123,12 @@ def load(
     )
     engine = Engine(running.backend, draft, running.states)
     return Model(engine, codec, options, end_ids, info, running.backend.limits.longest_text)
+
+
+def _read_adapter(adapter: Source) -> "Lora":
+    from tokenloom.checkpoint import lora
+
+    return lora.read_lora(locate_adapter(adapter, lora.CONFIG, lora.WEIGHTS))
 
 
 @contextmanager

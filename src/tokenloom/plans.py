@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 from tokenloom import _native, checks
 from tokenloom.backends import Running
@@ -20,6 +21,9 @@ from tokenloom.models.architecture import Architecture
 from tokenloom.models.inventory import Inventory
 from tokenloom.models.long_context import for_length
 
+if TYPE_CHECKING:
+    from tokenloom.checkpoint.lora import Lora
+
 
 @dataclass(frozen=True)
 class Asked:
@@ -30,6 +34,7 @@ class Asked:
     group_size: int | None
     cache_bytes: int | None
     cache_bits: int | None
+    adapter: "Lora | None" = None
 
 
 @dataclass(frozen=True)
@@ -45,11 +50,16 @@ class Plan:
 
 def native(checkpoint: Checkpoint, model: Architecture, asked: Asked, context_length: int | None) -> Plan:
     """For the native and torch back ends."""
+    settings: object = checkpoint.config.values
+    if asked.adapter:
+        from tokenloom.models.adapters import adapt
+
+        model, settings = adapt(model, checkpoint.weights, asked.adapter), (settings, asked.adapter.config.values)
     model = for_length(model, context_length)
     rounding = _rounding(model.typical_matrix, asked.bits, asked.group_size)
     held = rounding or model.typical_matrix
     length = window(model.context_length, context_length, extends=not model.positions)
-    cache_bits, settings = asked.cache_bits or (32 if asked.exact else 16), checkpoint.config.values
+    cache_bits = asked.cache_bits or (32 if asked.exact else 16)
     setup = Setup(model, asked.runtime, asked.exact, rounding, length, asked.cache_bytes, cache_bits, settings)
     parameters, load = Inventory(model, model.parts).parameters, partial(assemble, setup, asked.where)
     return Plan(parameters, model.vocab_size, length, held.bits, held.group_size, cache_bits, load)
@@ -60,7 +70,7 @@ def through_transformers(
 ) -> Plan:
     from tokenloom.backends.transformers.assembly import Unloaded
 
-    refuse_rounding(asked)
+    refuse_native_options(asked)
     model = Unloaded(checkpoint, tensors, asked.where, asked.exact, context_length)
     length = window(model.window, context_length, model.extends)
     if asked.cache_bits not in (None, model.bits):
@@ -72,7 +82,11 @@ def through_transformers(
     return Plan(model.parameters, model.vocab_size, length, model.bits, None, model.bits, load)
 
 
-def refuse_rounding(asked: Asked) -> None:
+def refuse_native_options(asked: Asked) -> None:
+    if asked.adapter:
+        raise ArgumentError(
+            "The transformers back end takes no adapter. Merge it into its model with PEFT, and load the result"
+        )
     for name, value in (("bits", asked.bits), ("group_size", asked.group_size)):
         if value is not None:
             raise ArgumentError(f"{name} is {value}, but the transformers back end does not quantise. Leave it unset")

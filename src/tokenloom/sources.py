@@ -1,7 +1,7 @@
 """From what a user names to files on this machine."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -31,7 +31,7 @@ class Location:
 def _path(name: str, value: object) -> Path:
     text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "\0" in text:
-        checks.refuse(name, value, "a path or a hub id" if name == "source" else "a path")
+        checks.refuse(name, value, "a path" if name == "weights_file" else "a path or a hub id")
     return Path(os.path.expanduser(text))
 
 
@@ -72,3 +72,11 @@ def locate(
         raise ArgumentError(f"{source} already names a file. With weights_file, name the folder that holds the config")
     beside = found.folder / file
     return Location(found.folder, beside if not os.path.exists(file) and os.path.exists(beside) else file)
+
+
+def locate_adapter(adapter: Source, config: str, weights: Sequence[str]) -> Path:
+    if os.path.exists(path := _path("adapter", adapter)):
+        return path
+    if not isinstance(adapter, str) or not hub.is_repository_id(adapter):
+        raise CheckpointError(f"The adapter {adapter} does not exist. Give its folder, or a hub id such as owner/name")
+    return hub.fetch_pair(adapter, config, weights)

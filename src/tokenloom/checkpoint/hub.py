@@ -5,7 +5,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from tokenloom.checkpoint import folder as names
@@ -110,6 +110,18 @@ def _download(repository: str, revision: str, files: list[str]) -> Path:
                 repository, revision=revision, allow_patterns=patterns, cache_dir=_cache(), tqdm_class=Silent
             )
         )
+
+
+def fetch_pair(repository: str, config: str, weights: Sequence[str]) -> Path:
+    """The folder of a repository's `config` and the first of `weights` that it has. A cached copy is used as it is."""
+    cached = _snapshot(repository, "main")
+    if cached and (cached / config).exists() and any((cached / name).exists() for name in weights):
+        return cached
+    for name in weights:
+        snapshot = _download(repository, "main", [config, name])
+        if (snapshot / name).exists():
+            break
+    return snapshot
 
 
 def fetch(

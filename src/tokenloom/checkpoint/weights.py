@@ -34,7 +34,7 @@ class Weights:
 
     def __init__(self, origin: Path, tensors: Mapping[str, Tensor | Matrix], packing: Packing | None = None) -> None:
         self.origin = origin
-        self.layers: dict[Matrix, str] = {}  # the name of each matrix that was taken from one tensor
+        self.layers: dict[Matrix, str] = {}  # the name of each matrix that is a whole layer
         self.slices: dict[Matrix, Slice] = {}
         self._all = tensors
         self._left = dict(tensors)
@@ -90,7 +90,9 @@ class Weights:
     ) -> Matrix:
         """`transposed` says how a plain tensor is stored. Quantised and converted layers are never transposed."""
         if self._packing and (packed := self._packing(self, layer, outputs, inputs)):
-            return replace(packed, delicate=True) if delicate else packed
+            packed = replace(packed, delicate=True) if delicate else packed
+            self.layers[packed] = layer
+            return packed
         name = f"{layer}.weight"
         if isinstance(found := self._left.get(name), Matrix):
             self._pop(name, (outputs, inputs))

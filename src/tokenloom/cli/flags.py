@@ -61,6 +61,7 @@ LOAD_FLAGS = [
     flag("--cache-bits", int, "8|16|32", "The width of cached keys and values: 16 unless set, or 32 if exact."),
     flag("--chat-template", _template, "FILE|TEXT", "A Jinja template in place of the model's."),
     flag("--weights-file", str, "FILE", "Weights to use with MODEL's config and tokenizer."),
+    flag("--adapter", str, "FOLDER|ID", "A LoRA adapter in PEFT's format, to apply to MODEL."),
     flag("--draft-model", str, "MODEL", "A smaller model with the same tokenizer, to guess ahead. Same output."),
     flag("--revision", str, "NAME", "A branch, tag or commit on the hub."),
     flag("--device", str, "cpu|cuda:N|auto", "cpu unless set. auto fills the GPUs, and the CPU takes the rest."),

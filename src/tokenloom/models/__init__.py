@@ -53,7 +53,7 @@ MULTIMODAL = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
-_TOWERS = r"^(model\.)?(visual|vision_tower|vision_embedder|audio_tower|multi_modal_projector|embed_(vision|audio))\."
+TOWERS = r"^(model\.)?(visual|vision_tower|vision_embedder|audio_tower|multi_modal_projector|embed_(vision|audio))\."
 
 
 def _text_part(config: Config) -> Config:
@@ -76,7 +76,7 @@ def family_of(config: Config) -> str:
 
 def describe(config: Config, weights: Weights) -> Architecture:
     if (text := _text_part(config)) is not config:
-        weights.ignore(_TOWERS)
+        weights.ignore(TOWERS)
     architecture = FAMILIES[family_of(config)](text, weights)
     weights.finish()
     return architecture

@@ -45,6 +45,21 @@ class Ops(Protocol[X]):
         """The rows whose logits are wanted."""
 
 
+def _linear(ops: Ops[X], x: X, parts: Sequence[Linear], activation: str = "none", residual: X | None = None) -> X:
+    if not (adapter := parts[0].adapter):
+        return ops.linear(x, parts, activation, residual)
+    if activation != "none":
+        return ops.combine(_linear(ops, x, parts), activation, plus=residual)
+    base = ops.linear(x, parts, residual=residual)
+    return ops.linear(ops.linear(x, [adapter.a]), [adapter.b], residual=base)
+
+
+def _gated(ops: Ops[X], x: X, gate: Linear, up: Linear, activation: str) -> X:
+    if gate.adapter or up.adapter:
+        return ops.combine(_linear(ops, x, [gate]), activation, times=_linear(ops, x, [up]))
+    return ops.gated(x, gate, up, activation)
+
+
 def embed(ops: Ops[X], model: Architecture) -> X:
     x = ops.embed(model.embedding, model.positions)
     x = x if model.embedding_scale == 1 else ops.combine(x, scale=model.embedding_scale)
@@ -55,27 +70,27 @@ def layer_inputs(ops: Ops[X], model: Architecture, embedded: X | None) -> X | No
     """[rows, layers * width], for a model with per-layer embeddings."""
     if not (own := model.layer_embedding):
         return None
-    projected = ops.linear(embed(ops, model) if embedded is None else embedded, [own.projection])
+    projected = _linear(ops, embed(ops, model) if embedded is None else embedded, [own.projection])
     looked_up = ops.combine(ops.embed(own.table, None), scale=math.sqrt(own.width))
     summed = ops.norm(ops.combine(projected, scale=1 / math.sqrt(model.width)), own.norm, looked_up)
     return ops.combine(summed, scale=math.sqrt(0.5))
 
 
 def _mlp(ops: Ops[X], mlp: Mlp, x: X, residual: X | None) -> X:
-    h = ops.gated(x, mlp.gate, mlp.up, mlp.activation) if mlp.gate else ops.linear(x, [mlp.up], mlp.activation)
-    return ops.linear(h, [mlp.down], residual=residual)
+    h = _gated(ops, x, mlp.gate, mlp.up, mlp.activation) if mlp.gate else _linear(ops, x, [mlp.up], mlp.activation)
+    return _linear(ops, h, [mlp.down], residual=residual)
 
 
 def _mixture(ops: Ops[X], mix: Mixture, x: X, h: X, residual: X | None) -> X:
     """`h` is the layer's norm of `x`."""
     if mix.shared and mix.shared_gate:
-        gate = ops.linear(h, [mix.shared_gate])
+        gate = _linear(ops, h, [mix.shared_gate])
         residual = ops.combine(gate, "sigmoid", times=_mlp(ops, mix.shared, h, None), plus=residual)
     elif mix.shared and mix.after_shared:
         residual = ops.norm(_mlp(ops, mix.shared, h, None), mix.after_shared, residual)
     elif mix.shared:
         residual = _mlp(ops, mix.shared, h, residual)
-    scores = ops.linear(ops.norm(x, mix.router_norm) if mix.router_norm else h, [mix.experts.router])
+    scores = _linear(ops, ops.norm(x, mix.router_norm) if mix.router_norm else h, [mix.experts.router])
     h = ops.norm(x, mix.experts_norm) if mix.experts_norm else h
     if mix.after_experts:
         return ops.norm(ops.experts(h, scores, mix.experts), mix.after_experts, residual)
@@ -91,10 +106,10 @@ def run_layer(ops: Ops[X], layer: Layer, x: X, wanted_only: bool = False, inputs
     mixer, h = layer.mixer, ops.norm(x, layer.mixer_norm)
     residual = kept(h if layer.residual_after_norm else x)
     if isinstance(mixer, Attention):
-        h = ops.attention(ops.linear(h, mixer.qkv), mixer, wanted_only)  # [rows, heads * head_dim]
+        h = ops.attention(_linear(ops, h, mixer.qkv), mixer, wanted_only)  # [rows, heads * head_dim]
     else:
-        h = kept(ops.delta(ops.linear(h, mixer.inputs), mixer))
-    x = ops.linear(h, [mixer.output], residual=None if layer.after_mixer else residual)
+        h = kept(ops.delta(_linear(ops, h, mixer.inputs), mixer))
+    x = _linear(ops, h, [mixer.output], residual=None if layer.after_mixer else residual)
     x = ops.norm(x, layer.after_mixer, residual) if layer.after_mixer else x
 
     mlp, h = layer.mlp, ops.norm(residual if layer.parallel else x, layer.mlp_norm)
@@ -105,13 +120,15 @@ def run_layer(ops: Ops[X], layer: Layer, x: X, wanted_only: bool = False, inputs
 
     if (own := layer.own_input) and inputs is not None:
         width = own.gate.weight.shape[0]
-        h = ops.combine(ops.linear(x, [own.gate]), own.activation, kept(ops.columns(inputs, own.index * width, width)))
-        x = ops.norm(ops.linear(h, [own.output]), own.norm, x)
+        h = ops.combine(
+            _linear(ops, x, [own.gate]), own.activation, kept(ops.columns(inputs, own.index * width, width))
+        )
+        x = ops.norm(_linear(ops, h, [own.output]), own.norm, x)
     return x if layer.scale == 1 else ops.combine(x, scale=layer.scale)
 
 
 def head(ops: Ops[X], model: Architecture, x: X) -> X:
-    logits = ops.linear(ops.norm(x, model.final_norm), [model.head])
+    logits = _linear(ops, ops.norm(x, model.final_norm), [model.head])
     if not model.soft_cap:
         return logits
     return ops.combine(ops.combine(logits, scale=1 / model.soft_cap), "tanh", scale=model.soft_cap)

@@ -1,0 +1,194 @@
+"""LoRA adapters, made and run by PEFT."""
+
+import copy
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import peft
+import pytest
+import safetensors.torch
+import torch
+from support import format_cases, formats, gguf_files, toys
+
+import tokenloom
+from tokenloom import ArgumentError, CheckpointError
+from tokenloom.checkpoint.lora import read_lora
+from tokenloom.models.adapters import adapt
+from tokenloom.routing import read_model
+
+IDS = toys.random_ids(30)
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+
+def logits_of(model):
+    with torch.no_grad():
+        return model(torch.tensor([IDS])).logits[0].numpy()
+
+
+def write_adapter(base, folder, dtype=torch.float32, safe=True, seed=0, **settings):
+    """Returns PEFT's logits."""
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5, "target_modules": "all-linear"} | settings)
+    model = peft.get_peft_model(copy.deepcopy(base), config).eval()
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:
+            parameter.data = (0.1 * torch.randn_like(parameter)).to(dtype).float()
+    expected = logits_of(model)
+    assert np.abs(expected - logits_of(base)).max() > 0.05
+    model.to(dtype).save_pretrained(folder, safe_serialization=safe, save_embedding_layers=False)
+    return expected
+
+
+def error(source, adapter, expected, **options):
+    with tokenloom.load(source, adapter=adapter, **{"precision": "exact"} | options) as model:
+        return np.abs(model.logits(IDS) - expected).max()
+
+
+@pytest.fixture(scope="module")
+def made(toy, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapter")
+    return folder, write_adapter(toys.oracle(toy("llama")), folder)
+
+
+@pytest.fixture
+def adapter(made, tmp_path):
+    return shutil.copytree(made[0], tmp_path / "adapter")
+
+
+PATTERNS = {"rank_pattern": {"v_proj": 5, r"^model.layers.1.*up_proj": 1}, "alpha_pattern": {"0.self_attn.q_proj": 9}}
+CASES = [
+    ("llama", {"target_modules": ["q_proj", "v_proj", "up_proj"], "use_rslora": True, **PATTERNS}),
+    ("llama3", {"target_modules": ["k_proj", "gate_proj", "lm_head"], "dtype": torch.bfloat16, "safe": False}),
+    ("gpt2", {"fan_in_fan_out": True, "dtype": torch.float16}),
+    ("phi3", {}),
+    ("gemma4", {}),
+    ("qwen3.5", {}),
+]
+
+
+@pytest.mark.backends("native", "torch")
+@pytest.mark.parametrize(("name", "settings"), CASES, ids=[name for name, _ in CASES])
+def test_logits_are_those_of_peft(toy, tmp_path, name, settings):
+    expected = write_adapter(toys.oracle(toy(name)), tmp_path, **settings)
+    assert error(toy(name), tmp_path, expected) < 1e-3
+
+
+@pytest.mark.backends("native", "torch")
+def test_on_a_gptq_base(toy, tmp_path):
+    (tmp_path / "base").mkdir()
+    base = formats.write_gptq(toy("phi3"), tmp_path / "base", style="gptqmodel", group_size=16, act_order=True)
+    expected = write_adapter(base, tmp_path / "adapter")
+    assert error(tmp_path / "base", tmp_path / "adapter", expected) < 1e-3
+
+
+def test_on_a_gguf_base(tmp_path):
+    folder = format_cases.source("nine-heads")
+    (path,) = gguf_files.write_gguf(folder, tmp_path / "model.gguf", ["Q8_0"])
+    expected = write_adapter(gguf_files.decoded(folder, [path])[0], tmp_path / "adapter")
+    assert error(path, tmp_path / "adapter", expected) < 1e-3
+
+
+def test_a_deltanet_in_ggufs_order_is_refused(toy, tmp_path):
+    write_adapter(toys.oracle(toy("qwen3.5")), tmp_path, target_modules=["in_proj_z"])
+    checkpoint, model = read_model(toy("qwen3.5"))
+    first = replace(model.layers[0], mixer=replace(model.layers[0].mixer, tiled=True))
+    with pytest.raises(CheckpointError, match="GGUF stores in another order"):
+        adapt(replace(model, layers=(first, *model.layers[1:])), checkpoint.weights, read_lora(tmp_path))
+
+
+def test_rounding_spares_the_adapter_and_bits_stay_the_same(toy, made):
+    with (
+        tokenloom.load(toy("llama"), bits=4) as plain,
+        tokenloom.load(toy("llama"), bits=4, adapter=made[0], threads=1, draft_model=toy("llama")) as one,
+        tokenloom.load(toy("llama"), bits=4, adapter=made[0], threads=2, speculate=False) as two,
+    ):
+        assert one.info.weight_bytes - plain.info.weight_bytes >= 4 * (one.info.parameters - plain.info.parameters) > 0
+        assert np.array_equal(one.logits(IDS)[:3], two.logits(IDS[:3]))
+        first, second, third = (m.generate(IDS, max_tokens=12, temperature=0).token_ids for m in (one, two, plain))
+        assert first == second != third
+
+
+def test_weights_in_files_follow_the_adapter(toy, made, adapter, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENLOOM_CACHE", str(tmp_path / "cache"))
+    on_disk, base = {"device_map": {"": "disk"}}, toys.oracle(toy("llama"))
+    assert error(toy("llama"), adapter, made[1], **on_disk) < 1e-3
+    assert list((tmp_path / "cache").iterdir())
+    toys.edit_json(adapter / CONFIG, lora_alpha=0)
+    assert error(toy("llama"), adapter, logits_of(base), **on_disk) < 1e-3
+    assert error(toy("llama"), tmp_path / "other", write_adapter(base, tmp_path / "other", seed=1), **on_disk) < 1e-3
+
+
+def test_from_the_hubs_cache_with_a_multimodal_models_names(toy, made, tmp_path, monkeypatch):
+    root = tmp_path / "models--someone--adapter"
+    folder = shutil.copytree(made[0], root / "snapshots" / ("a" * 40))
+    (root / "refs").mkdir()
+    (root / "refs/main").write_text("a" * 40)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    stored = safetensors.torch.load_file(made[0] / WEIGHTS)
+    renamed = {key.replace(".layers.", ".language_model.layers."): value for key, value in stored.items()}
+    renamed |= {f"base_model.model.model.visual.fc.lora_{part}.weight": torch.ones(3, 3) for part in "AB"}
+    safetensors.torch.save_file(renamed, folder / WEIGHTS)
+    assert error(toy("llama"), "someone/adapter", made[1]) < 1e-3
+
+
+def test_an_adapter_for_another_model(toy, made):
+    with pytest.raises(CheckpointError, match=r"0.self_attn.q_proj is \[72, 72\] in the adapter and \[128, 64\] in"):
+        tokenloom.load(toy("qwen3"), adapter=made[0])
+    with pytest.raises(CheckpointError, match="in the adapter and not in the model"):
+        tokenloom.load(toy("gpt2"), adapter=made[0])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"peft_type": "IA3"},
+        {"use_dora": True},
+        {"bias": "all"},
+        {"lora_bias": True},
+        {"modules_to_save": ["lm_head"]},
+        {"init_lora_weights": "pissa"},
+        {"target_parameters": ["mlp.experts.down_proj"]},
+        {"task_type": "SEQ_CLS"},
+        {"a_later_variant": 1},
+        {"lora_alpha": "many"},
+        {"rank_pattern": {"(.*)*x": 2}},
+        {"alpha_pattern": {"[": 2}},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_fields_are_refused_by_name(toy, adapter, change):
+    toys.edit_json(adapter / CONFIG, **change)
+    with pytest.raises(CheckpointError, match=f": {next(iter(change))} is"):
+        tokenloom.load(toy("llama"), adapter=adapter)
+
+
+def pair(module, outputs=3, inputs=3):
+    return {f"{module}.lora_A.weight": (3, inputs), f"{module}.lora_B.weight": (outputs, 3)}
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ({"model.embed_tokens.lora_embedding_A": (3, 397)}, "lora_embedding_A"),
+        ({"lm_head.lora_A.weight": (3, 72)}, "lacks the lora_A or the lora_B"),
+        (pair("lm_head") | {"lm_head.lora_A.weight": (4, 72)}, "the rank 3"),
+        (pair("lm_head", 397, 72) | {"lm_head.base_layer.weight": (397, 72)}, "its own weights"),
+        (pair("model.layers.0.mlp.experts.0.up_proj"), "adapts experts"),
+        (pair("model.visual.fc"), "no part of the text model"),
+    ],
+)
+def test_tensors_are_refused(toy, adapter, shapes, message):
+    tensors = {f"base_model.model.{name}": torch.ones(shape) for name, shape in shapes.items()}
+    safetensors.torch.save_file(tensors, adapter / WEIGHTS)
+    with pytest.raises(CheckpointError, match=message):
+        tokenloom.load(toy("llama"), adapter=adapter)
+
+
+def test_bad_options(toy, made, tmp_path):
+    with pytest.raises(ArgumentError, match="takes no adapter"):
+        tokenloom.load(toy("llama"), adapter=made[0], backend="transformers")
+    for given, message in ((3, "adapter"), (tmp_path / "no", "does not exist"), (toy("llama"), "is no PEFT adapter")):
+        with pytest.raises(tokenloom.TokenloomError, match=message):
+            tokenloom.load(toy("llama"), adapter=given)
