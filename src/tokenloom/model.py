@@ -185,19 +185,22 @@ class Model(Tokenizer):
     def _generation(
         self, prompt: object, options: Mapping[str, Any], streamed: bool, extras: Extras | None = None
     ) -> GenerationJob:
+        template = self._codec.template
+        if template and template.has_channels and is_chat(prompt) and options.get("split_reasoning") is None:
+            options = {**options, "split_reasoning": True}
         settings = self._options.settings(options)
         ids = self._prompt_ids(prompt, settings.add_special_tokens, settings.template_args, settings.shown_tools)
         self._check_length(len(ids), 0 if settings.max_tokens == 0 else 1)
-        reader, grammar = None, settings.structure
+        reader, grammar, end_ids = None, settings.structure, self._end_ids
         if settings.shown_tools or settings.split_reasoning:
             from tokenloom.replies.plan import plan_reply
 
             reader, grammar = plan_reply(self._codec, settings, prompt, ids)
+            ends = map(self._codec.token_to_id, reader.ends)
+            end_ids = end_ids | {id for id in ends if id is not None and id < self._info.vocab_size}
         constrain = partial(self._compiler.start, grammar) if grammar else None
         extras = extras or Extras()
-        job = GenerationJob(
-            ids, settings, self._codec, self._end_ids, self._window, streamed, extras, constrain, reader
-        )
+        job = GenerationJob(ids, settings, self._codec, end_ids, self._window, streamed, extras, constrain, reader)
         if self._engine.takes_snapshots and is_chat(prompt):
             with suppress(TokenloomError):  # a template may insist on its generation prompt
                 job.stable = self._before_generation_prompt(prompt, settings, ids)

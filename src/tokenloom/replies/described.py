@@ -1,10 +1,10 @@
 """Tools, calls and results as plain messages in Hermes's convention, for a template that leaves them out."""
 
-import json
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from tokenloom.replies.conventions.hermes import CLOSE, OPEN
+from tokenloom.replies.json_calls import as_json
 from tokenloom.replies.tools import Tool
 
 Message: TypeAlias = dict[str, Any]
@@ -19,10 +19,6 @@ To call one, write its name and its arguments as JSON, like this:
 {{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
 </tool_call>
 Its result will come back in <tool_response> tags. If you need no function, just answer."""
-
-
-def as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def with_offer(messages: list[Message], tools: Sequence[Tool], shows_system: bool) -> list[Message]:

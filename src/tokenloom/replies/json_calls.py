@@ -11,6 +11,10 @@ from tokenloom.text.vocabulary import NOT_UNICODE
 _ARGUMENTS = ("arguments", "parameters")
 
 
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
 def _not_json(constant: str) -> NoReturn:
     raise ValueError(constant)
 

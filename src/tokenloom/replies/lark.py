@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 
 from tokenloom.text.codec import Codec
 
@@ -34,6 +35,10 @@ class Lark:
         self.lines.append(f"{name}{attributes}: {expression}")
         return name
 
+    def recursive(self, expression: Callable[[str], str]) -> str:
+        """A rule whose expression is made from its own name, and defines nothing more."""
+        return self.rule(expression(f"r{len(self.lines)}"))
+
     def _special(self, marker: str) -> str | None:
         id = self._codec.token_to_id(marker)
         return f"<[{id}]>" if id in self._codec.special_ids else None
@@ -46,10 +51,10 @@ class Lark:
         banned = [f"(?s:.*){escape(marker)}", *openings]
         return self.terminal(" & ".join([ANY, *(f"~/{pattern}(?s:.*)/" for pattern in banned)]))
 
-    def through(self, text: str, marker: str) -> str:
+    def through(self, text: str, marker: str, may_be_empty: bool = True) -> str:
         """The lexer never goes back, so a marker that is ordinary text must be one lexeme with the text before it."""
         special = self._special(marker)
-        return f"{text}? {special}" if special else self.terminal(f"{text} {literal(marker)}")
+        return f"{text}{'?' * may_be_empty} {special}" if special else self.terminal(f"{text} {literal(marker)}")
 
     def between(self, opener: str, text: str, closer: str) -> str:
         """With ordinary markers it is one lazy lexeme, which wins over any other that starts the same way."""

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from tokenloom.errors import ArgumentError
 from tokenloom.options import Settings
 from tokenloom.replies.conventions.base import Convention
+from tokenloom.replies.conventions.harmony import CHANNEL, Harmony
 from tokenloom.replies.dialect import dialect_of
 from tokenloom.replies.lark import Lark
 from tokenloom.replies.reader import ReplyReader
 from tokenloom.replies.thinking import Thinking, find_thinking
 from tokenloom.replies.tools import Tool, callable_tools
-from tokenloom.structure.grammars import Grammar, json_rule
+from tokenloom.structure.grammars import Grammar
 from tokenloom.text.codec import Codec
 from tokenloom.text.messages import is_chat
 
@@ -18,9 +19,9 @@ from tokenloom.text.messages import is_chat
 def _convention(codec: Codec) -> Convention:
     if (convention := dialect_of(codec.chat_template(True)).convention) is None:
         raise ArgumentError(
-            "This model's chat template writes calls in a way that tools cannot read: it knows Hermes's and Qwen3's, "
-            "Llama 3's and Mistral's. Give the tools in template_args and read the calls from the text, or load the "
-            "model with another chat_template"
+            "This model's chat template writes calls in a way that tools cannot read: it knows Hermes's, Qwen's, "
+            "Gemma 4's, gpt-oss's, Llama 3's and Mistral's. Give the tools in template_args and read the calls from "
+            "the text, or load the model with another chat_template"
         )
     return convention
 
@@ -35,7 +36,7 @@ def _tools_rule(
     choice, structure = settings.tool_choice, settings.structure
     required, parallel = choice.mode == "required", settings.parallel_tool_calls and choice.name is None
     schemas = {tool.name: tool.schema if required or tool.strict else {"type": "object"} for tool in tools}
-    arguments = {name: lark.rule(json_rule(f"the parameters of {name}", schema)) for name, schema in schemas.items()}
+    arguments = {name: convention.arguments_rule(lark, name, schema) for name, schema in schemas.items()}
     if required:
         return convention.calls_rule(lark, arguments, parallel)
     if structure is None:
@@ -45,7 +46,8 @@ def _tools_rule(
             f"With tools and {structure.option}, a call could not be told from an answer"
             f"{' in this model' if settings.json_schema else ''}. Set tool_choice to 'required' or 'none'"
         )
-    return f"{convention.calls_rule(lark, arguments, parallel)} | {_nested(lark, structure)}"
+    answer = convention.answer_rule(lark, _nested(lark, structure))
+    return f"{convention.calls_rule(lark, arguments, parallel)} | {answer}"
 
 
 def _constrains_calls(settings: Settings, tools: Sequence[Tool]) -> bool:
@@ -60,12 +62,14 @@ def _grammar(
     if convention and _constrains_calls(settings, tools):
         option = f"tools with {structure.option}" if structure else "tools"
         answer = _tools_rule(lark, settings, tools, convention, thinking)
+    elif structure and convention:
+        option, answer = structure.option, convention.answer_rule(lark, _nested(lark, structure))
     elif structure and thinking:
         option, answer = structure.option, _nested(lark, structure)
     else:
         return structure
-    start = f"start: {thinking.rule(lark) if thinking else ''} ({answer})"
-    return Grammar(option, "\n".join([start, *lark.lines]))
+    lead = thinking.rule(lark) if thinking else convention.lead_rule(lark) if convention else ""
+    return Grammar(option, "\n".join([f"start: {lead} ({answer})", *lark.lines]))
 
 
 def plan_reply(
@@ -74,11 +78,13 @@ def plan_reply(
     tools = callable_tools(settings.tools, settings.tool_choice)
     convention = _convention(codec) if tools else None
     thinking = None
-    if settings.split_reasoning:
+    if isinstance(convention, Harmony) or (not tools and codec.template and codec.template.mentions(CHANNEL)):
+        convention = Harmony.after(codec, ids, settings.split_reasoning)
+    elif settings.split_reasoning:
         new_turn = is_chat(prompt) and not (settings.template_args or {}).get("continue_final_message")
         thinking = find_thinking(codec, bool(tools), ids, new_turn)
         if not thinking.expected and (settings.structure or _constrains_calls(settings, tools)):
             thinking = None
     # The prompt's length keeps ids apart over a conversation whose turns share a seed.
-    reader = ReplyReader(thinking, convention, {tool.name for tool in tools}, settings.stop, (settings.seed, len(ids)))
+    reader = ReplyReader(thinking, convention, tools, settings.stop, (settings.seed, len(ids)))
     return reader, _grammar(codec, settings, tools, convention, thinking)

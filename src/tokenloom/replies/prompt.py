@@ -5,10 +5,10 @@ from typing import Any
 
 from tokenloom import checks
 from tokenloom.errors import ArgumentError
-from tokenloom.replies.described import Message, as_json, with_calls_as_text, with_offer
+from tokenloom.replies.described import Message, with_calls_as_text, with_offer
 from tokenloom.replies.dialect import CallForm, dialect_of
 from tokenloom.replies.ids import short_id
-from tokenloom.replies.json_calls import parse_json
+from tokenloom.replies.json_calls import as_json, parse_json
 from tokenloom.replies.tools import NO_PARAMETERS, Tool
 from tokenloom.text.codec import Codec
 from tokenloom.text.messages import is_chat, plain_message
@@ -81,6 +81,10 @@ def fit_prompt(
     messages = [_message(index, message, form or _AS_TEXT) for index, message in enumerate(prompt)]
     if form is None:
         messages = with_calls_as_text(messages)
+    elif known := dialect.convention:
+        messages = [
+            known.fit(f"message {i}", each) if "tool_calls" in each else each for i, each in enumerate(messages)
+        ]
     if described:
         messages = with_offer(messages, tools, dialect.shows_system)
     elif tools:

@@ -1,6 +1,6 @@
 """Takes a reply apart as it is written."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tokenloom.replies.conventions.base import Convention
@@ -8,6 +8,7 @@ from tokenloom.replies.ids import call_id
 from tokenloom.replies.json_calls import parse_json
 from tokenloom.replies.scanner import Kind, Reading, Scanner
 from tokenloom.replies.thinking import Thinking
+from tokenloom.replies.tools import Tool
 from tokenloom.results import Completion, Piece, ToolCall, ToolCallDelta
 from tokenloom.text.detokenizer import Detokenizer
 
@@ -19,7 +20,7 @@ class ReplyReader:
         self,
         thinking: Thinking | None,
         convention: Convention | None,
-        names: Collection[str],
+        tools: Sequence[Tool],
         stops: tuple[str, ...],
         origin: object,
     ) -> None:
@@ -27,7 +28,8 @@ class ReplyReader:
             *((thinking.opener, thinking.closer) if thinking else ()),
             *(convention.markers if convention else ()),
         )
-        self._scan = Scanner(names)
+        self.ends = convention.ends if convention else ()
+        self._scan = Scanner({tool.name: tool.schema for tool in tools})
         self._parser = _read(self._scan, thinking, convention)
         self._characters, self._answer = Detokenizer(()), Detokenizer(stops)
         self._stops, self._origin = stops, origin

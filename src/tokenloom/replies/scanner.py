@@ -4,8 +4,8 @@ A parser is a generator that yields when it needs more. It never learns where th
 change what it finds.
 """
 
-from collections.abc import Callable, Collection, Generator, Sequence
-from typing import Literal, TypeAlias, TypeVar
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, TypeVar
 
 _T = TypeVar("_T")
 Reading: TypeAlias = Generator[None, None, _T]
@@ -13,9 +13,9 @@ Kind: TypeAlias = Literal["text", "reasoning", "call", "arguments"]  # a "call" 
 
 
 class Scanner:
-    """A parser goes back by setting `at`, and reports with `emit`. `names` are the tools that may be called."""
+    """A parser goes back by setting `at`, and reports with `emit`. `names` has each callable tool's schema."""
 
-    def __init__(self, names: Collection[str]) -> None:
+    def __init__(self, names: Mapping[str, Mapping[str, Any]]) -> None:
         self.names = names
         self.text = ""
         self.at = 0
@@ -57,6 +57,12 @@ class Scanner:
         start = self.at
         while (character := (yield from self.peek())) and wanted(character):
             self.at += 1
+        return self.since(start)
+
+    def take_until(self, markers: Sequence[str]) -> Reading[str]:
+        start = self.at
+        while not (yield from self.sees(*markers)) and (yield from self.take()):
+            pass
         return self.since(start)
 
     def skip_spaces(self) -> Reading[str]:

@@ -8,7 +8,8 @@ from tokenloom.replies.lark import Lark, escape
 from tokenloom.replies.scanner import Reading, Scanner
 from tokenloom.text.codec import Codec
 
-MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>"))
+_LABELS = {"<|channel>": "thought"}  # ordinary text that follows the opener
 _GAP = 2  # newlines between the thinking and the answer
 
 
@@ -20,7 +21,9 @@ class Thinking:
     expected: bool  # a constraint leaves room for it
 
     def read(self, scan: Scanner) -> Reading[None]:
-        if not ((yield from scan.accept(self.opener)) or self.opened):
+        if (yield from scan.accept(self.opener)):
+            yield from scan.accept(_LABELS.get(self.opener, ""))
+        elif not self.opened:
             return
         yield from scan.skip_spaces()
         yield from scan.copy_until("reasoning", [self.closer])
@@ -49,5 +52,5 @@ def find_thinking(codec: Codec, with_tools: bool, prompt: Sequence[int], new_tur
     ends = codec.special_ids - {codec.token_to_id(opener), codec.token_to_id(closer)}
     turn = [*takewhile(lambda id: id not in ends, reversed(prompt[-16:] if new_turn else prompt))][::-1]
     tail = b"".join(codec.bytes[id] for id in turn).decode(errors="replace").rstrip()
-    opened = tail.endswith(opener) if new_turn else tail.rfind(opener) > tail.rfind(closer)
+    opened = tail.endswith(opener + _LABELS.get(opener, "")) if new_turn else tail.rfind(opener) > tail.rfind(closer)
     return Thinking(opener, closer, opened, expected=opened or (bool(known) and not tail.endswith(closer)))

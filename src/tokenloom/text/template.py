@@ -44,6 +44,11 @@ class ChatTemplate:
                 "send a plain prompt"
             ) from None
 
+    @property
+    def has_channels(self) -> bool:
+        """As gpt-oss's and Gemma 4's do. Their markers are hidden, so a reply that was not split could not be read."""
+        return self.mentions("<|channel|>") or self.mentions("<|channel>")
+
     def mentions(self, text: str) -> bool:
         return text in self._source
 

@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import Any
 
 from tokenloom.replies.lark import Lark
 from tokenloom.replies.scanner import Reading, Scanner
+from tokenloom.structure.grammars import json_rule
 
 
 class Convention(ABC):
@@ -14,6 +16,8 @@ class Convention(ABC):
     markers: tuple[str, ...]
     # Whether a call can be told from JSON that is an answer.
     always_marked = True
+    # Tokens that end a reply, whether or not the checkpoint lists them.
+    ends: tuple[str, ...] = ()
 
     @abstractmethod
     def read_calls(self, scan: Scanner) -> Reading[bool]:
@@ -22,6 +26,21 @@ class Convention(ABC):
     @abstractmethod
     def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
         """Lark for what follows the first marker, given each tool's name and the Lark for its arguments."""
+
+    def fit(self, name: str, message: dict[str, Any]) -> dict[str, Any]:
+        """An earlier message with calls, as the template can take it."""
+        return message
+
+    def arguments_rule(self, lark: Lark, tool: str, parameters: Mapping[str, Any]) -> str:
+        return lark.rule(json_rule(f"the parameters of {tool}", parameters))
+
+    def lead_rule(self, lark: Lark) -> str:
+        """What may come before the answer or the calls, if the convention has thinking of its own."""
+        return ""
+
+    def answer_rule(self, lark: Lark, answer: str) -> str:
+        """A reply that is no call, given the Lark for its text."""
+        return answer
 
     def calls_rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
         """A reply that is all calls."""
