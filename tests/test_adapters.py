@@ -85,7 +85,7 @@ def test_on_a_gptq_base(toy, tmp_path):
 
 def test_on_a_gguf_base(tmp_path):
     folder = format_cases.source("nine-heads")
-    (path,) = gguf_files.write_gguf(folder, tmp_path / "model.gguf", ["Q8_0"])
+    (path,) = gguf_files.write_gguf(folder, tmp_path / "model.gguf", ["F16"])
     expected = write_adapter(gguf_files.decoded(folder, [path])[0], tmp_path / "adapter")
     assert error(path, tmp_path / "adapter", expected) < 1e-3
 
