@@ -59,6 +59,14 @@ def test_gptq_comes_closer_than_nearest(toy, tmp_path, name, request):
     assert divergence["gptq"] < divergence["nearest"]
 
 
+@pytest.mark.parametrize("name", QUICK)
+def test_target_bits(toy, tmp_path, name, request):
+    if not request.config.getoption("full"):
+        pytest.skip("needs --full")
+    assert 3 < tokenloom.quantize(toy(name), tmp_path / "out", target_bits=3.5, threads=1).bits <= 3.5
+    checked_logits(toy(name), tmp_path / "out")
+
+
 def test_fused_halves_that_end_within_a_word(tmp_path):
     toys.write_toy("phi3", tmp_path / "source", intermediate_size=37)
     tokenloom.quantize(tmp_path / "source", tmp_path / "out", method="nearest", bits=3, symmetric=False)
@@ -73,7 +81,8 @@ def test_a_layers_experts_share_their_bits(toy, tmp_path, monkeypatch):
     monkeypatch.setattr(run.Run, "_own_windows", lambda *_: np.array([[5, 6]]))
     monkeypatch.setattr(sensitivity, "share_out", lambda costs, sizes, _: [8 if n == max(sizes) else 4 for n in sizes])
     monkeypatch.setattr("tokenloom.quantizer.output._commonest", lambda grids: next(iter(grids.values())))
-    tokenloom.quantize(toy("gemma4-moe"), tmp_path / "out", target_bits=7, threads=1)
+    with pytest.warns(UserWarning, match="how experts are stored"):
+        tokenloom.quantize(toy("gemma4-moe"), tmp_path / "out", target_bits=7, threads=1)
     checked_logits(toy("gemma4-moe"), tmp_path / "out")
     names = "experts", "experts.5.down_proj", "mlp.down_proj"
     assert [bits_for(settings_of(tmp_path / "out"), f"model.layers.1.{name}") for name in names] == [8, 8, 4]
@@ -92,5 +101,6 @@ def test_a_multimodal_model_keeps_its_other_tensors(copy_of, toy, tmp_path):
         tokenloom.quantize(folder, tmp_path / name, method="nearest")
     kept = load_file(tmp_path / "whole" / "model.safetensors")
     assert all(torch.equal(kept[name], tensor) for name, tensor in tower.items())
+    assert "linear_attn.in_proj_z" in settings_of(tmp_path / "whole")["modules_in_block_to_quantize"][0]
     assert "model.language_model.layers.0.linear_attn.in_proj_z.qweight" in kept
     assert np.array_equal(exact_logits(tmp_path / "whole"), exact_logits(tmp_path / "text"))

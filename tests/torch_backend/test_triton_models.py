@@ -81,7 +81,7 @@ def test_decoding_replays_graphs(toy, load, replays, where, monkeypatch, tmp_pat
 
 @pytest.mark.parametrize("name", toys.FAMILY_TOYS)
 def test_a_family_matches_transformers_and_only_dense_ones_replay(toy, load, replays, name, request):
-    if name not in ("gemma2", "gpt-oss") and not (ON_GPU or request.config.getoption("full")):
+    if not (ON_GPU or request.config.getoption("full")):
         pytest.skip("needs --full")
     assert_decodes_as_transformers(load(toy(name), precision="exact"), toy(name), toys.random_ids(36), 36, 3)
     assert bool(replays) != name.endswith(("moe", "mixtral", "gpt-oss", "qwen3.5"))

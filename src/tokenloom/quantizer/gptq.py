@@ -173,7 +173,9 @@ class _Quantising:
 
         def sample(windows: slice) -> _Sample:
             original, quantised = (inputs.at(path, windows).flatten(0, 1) for path in (ORIGINAL, QUANTISED))
-            drift = residual and (residual.at(ORIGINAL, windows) - residual.at(QUANTISED, windows)).flatten(0, 1)
+            if not residual:
+                return _Sample(original, quantised)
+            drift = (residual.at(ORIGINAL, windows) - residual.at(QUANTISED, windows)).flatten(0, 1)
             return _Sample(original, quantised, drift)
 
         self._quantise(parts, map(sample, chunks(*self._job.shape)), residual is not None)

@@ -63,7 +63,7 @@ class DenseOps:
         return self.weights[matrix]
 
     def vector(self, stored: Stored | None) -> Tensor | None:
-        return stored and self._vectors(stored)
+        return self._vectors(stored) if stored else None
 
     def _look_up(self, table: Matrix, rows: Tensor) -> Tensor:
         found, first = torch.empty(*rows.shape, table.shape[1], dtype=torch.float32), 0
@@ -148,7 +148,7 @@ class LayerInputs:
 
     def __init__(self, model: Architecture, ids: Tensor, runtime: Runtime, device: torch.device) -> None:
         assert not model.positions or not model.layer_embedding
-        distinct, self._places = ids.unique(return_inverse=True)  # type: ignore[no-untyped-call]
+        distinct, self._places = ids.unique(return_inverse=True)
         self._inputs = forward.layer_inputs(DenseOps(runtime, _HOST, distinct[None]), model, None)
         self._device = device
 

@@ -53,6 +53,14 @@ def _overrides(original: Original, grids: Mapping[Matrix, Grid], usual: Grid) ->
     return overrides
 
 
+def _module_list(original: Original) -> dict[str, list[list[str]]]:
+    """Without it, Transformers expects every matrix within a layer to be quantised."""
+    if not any(matrix.delicate for matrix in original.checkpoint.weights.layers):
+        return {}
+    within_layers = {re.sub(r"^.*?layers\.\d+\.", "", name): None for name in original.layers}
+    return {"modules_in_block_to_quantize": [list(within_layers)]}
+
+
 def _quantization_config(original: Original, grids: Mapping[Matrix, Grid], settings: Settings) -> dict[str, Any]:
     """`desc_act` tells readers that g_idx is scattered. With static groups it is not, in whatever order we round."""
     usual = _commonest(grids)
@@ -67,6 +75,7 @@ def _quantization_config(original: Original, grids: Mapping[Matrix, Grid], setti
         "lm_head": False,
         "pack_dtype": "int32",
         **({"dynamic": overrides} if overrides else {}),
+        **_module_list(original),
         "meta": {
             "quantizer": [WRITER],
             "rounding": settings.method,
@@ -118,10 +127,12 @@ def _vllm_obstacles(grids: Mapping[Matrix, Grid]) -> Iterator[str]:
         yield f"a group size that divides every width, and {size} does not divide {widths[0]}"
 
 
-def reader_notices(grids: Mapping[Matrix, Grid]) -> Iterator[str]:
+def reader_notices(original: Original, grids: Mapping[Matrix, Grid]) -> Iterator[str]:
     if obstacles := list(_vllm_obstacles(grids)):
         yield f"vLLM will not read this folder: it needs {', and '.join(obstacles)}"
     if len({grid.bits for grid in grids.values()}) > 1:
         yield "Transformers will not read this folder: it needs the same bits in every layer"
+    if original.experts:
+        yield "Other programs may not read this folder, or may misread it: they disagree on how experts are stored"
     if odd := [size for matrix in grids for size in matrix.shape if size % 32]:
         yield f"Other programs may not read this folder: it has a width of {odd[0]}, and they expect multiples of 32"

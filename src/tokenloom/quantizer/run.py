@@ -95,7 +95,7 @@ class Run:
         """Says what is wrong with these grids before the time is spent."""
         store = Store(self.workspace.kept, self.original, grids)
         self.workspace.check_space(output.disk_needed(self.original, store))
-        for notice in output.reader_notices(grids) if final else ():
+        for notice in output.reader_notices(self.original, grids) if final else ():
             warnings.warn(notice, stacklevel=4)
         return store
 

@@ -96,7 +96,7 @@ def ragged(batch: Step, device: torch.device) -> Batch:
     parts = whole.split([len(field) for field in padded])
     chosen, *tensors = (part[: len(field)] for part, field in zip(parts, fields, strict=True))
     pagings = list(map(Paging, tensors[6 : 6 + kinds], tensors[6 + kinds :]))
-    return Batch(*tensors[:6], pagings, None if len(wanted) == len(fields[1]) else chosen, runs)  # type: ignore[call-arg,arg-type]
+    return Batch(*tensors[:6], pagings, None if len(wanted) == len(fields[1]) else chosen, runs)  # type: ignore[call-arg]
 
 
 class FixedBatch:

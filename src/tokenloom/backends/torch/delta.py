@@ -70,8 +70,8 @@ def _delta_rule(parts: list[Tensor], memory: Tensor) -> tuple[Tensor, Tensor]:
 def _unit_heads(x: Tensor, delta: DeltaNet) -> Tensor:
     """One for each value head."""
     heads, share = x.unflatten(-1, (-1, delta.key_dim)), delta.value_heads // delta.key_heads
-    heads = heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-    return heads.repeat(1, 1, share, 1) if delta.tiled else heads.repeat_interleave(share, 2)
+    unit: Tensor = heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+    return unit.repeat(1, 1, share, 1) if delta.tiled else unit.repeat_interleave(share, 2)
 
 
 def recur(inputs: Tensor, delta: DeltaNet, own: Recurrence, state: State) -> tuple[Tensor, State]:

@@ -43,12 +43,12 @@ class Loaded:
 
 def wide_results(model: Architecture) -> Iterator[Linear | Norm | None]:
     """What may pass float16's range before a norm, and the scores and decays that 16 bits would blur."""
-    yield from (model.head, model.layer_embedding and model.layer_embedding.projection)
+    yield from (model.head, model.layer_embedding.projection if model.layer_embedding else None)
     for layer in model.layers:
         mixer, mlp = layer.mixer, layer.mlp
         yield from (mixer.output, *(mixer.inputs if isinstance(mixer, DeltaNet) else ()))
         if isinstance(mlp, Mixture):
-            yield from (mlp.experts.router, mlp.shared_gate, mlp.after_shared, mlp.shared and mlp.shared.down)
+            yield from (mlp.experts.router, mlp.shared_gate, mlp.after_shared, mlp.shared.down if mlp.shared else None)
         else:
             yield mlp.down
 
