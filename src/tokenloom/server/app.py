@@ -10,16 +10,20 @@ from starlette.types import ASGIApp
 
 from tokenloom.model import Model
 from tokenloom.server.access import Guard
+from tokenloom.server.chat import ChatReply
 from tokenloom.server.completions import CompletionReply
 from tokenloom.server.config import ServerConfig
 from tokenloom.server.errors import ApiError
 from tokenloom.server.exchange import Exchange, Handler
+from tokenloom.server.responses import ResponseReply
 from tokenloom.server.service import Service
 from tokenloom.server.tokens import detokenize, tokenize
 from tokenloom.server.wire import error_response, json_response
 
 HANDLERS: dict[str, Handler] = {
+    "/v1/chat/completions": ChatReply,
     "/v1/completions": CompletionReply,
+    "/v1/responses": ResponseReply,
     "/tokenize": tokenize,
     "/detokenize": detokenize,
 }

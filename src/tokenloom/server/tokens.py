@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenloom import checks
 from tokenloom.server.fields import Fields
-from tokenloom.server.messages import read_messages
+from tokenloom.server.messages import read_chat_tools, read_messages
 from tokenloom.server.options import read_template_args
 from tokenloom.server.service import Service
 
@@ -14,7 +14,10 @@ def tokenize(service: Service, fields: Fields) -> dict[str, Any]:
     if (text is None) == (fields.get("messages") is None):
         fields.refuse("prompt", "or messages is required, but not both")
     prompt = read_messages(fields) if text is None else text
-    options = {"add_special_tokens": fields.get("add_special_tokens", checks.boolean), **read_template_args(fields)}
+    options = read_template_args(fields) | {
+        "add_special_tokens": fields.get("add_special_tokens", checks.boolean),
+        "tools": read_chat_tools(fields) or None,
+    }
     fields.finish()
     ids = service.model.encode(prompt, **options)
     return {"tokens": ids, "count": len(ids)}

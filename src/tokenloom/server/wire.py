@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -50,10 +51,16 @@ def _no_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON number")
 
 
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise ValueError(f"{text:.40} is too large")
+    return number
+
+
 def parse_body(data: bytes) -> Any:
     too_deep = f"The body is nested more than {MAX_NESTING} deep"
     try:
-        body = json.loads(data, parse_constant=_no_constant)
+        body = json.loads(data, parse_float=_finite, parse_constant=_no_constant)
     except RecursionError:
         raise ApiError(400, too_deep) from None
     except ValueError as error:

@@ -1,0 +1,169 @@
+"""Every field is honoured or refused, and bad input gets OpenAI's error shape."""
+
+import typing
+from contextlib import suppress
+
+import openai
+import pytest
+from openai.types import completion_create_params
+from openai.types.chat import completion_create_params as chat_params
+from openai.types.responses import response_create_params
+from support.server import connect, head, is_idle, send
+
+from tokenloom.options import Options
+from tokenloom.server.config import MAX_BODY_BYTES
+
+TEXT, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
+GOOD = {
+    TEXT: {"prompt": "Hello", "max_tokens": 1},
+    CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+    RESPONSES: {"input": "Hi", "max_output_tokens": 1},
+    "/tokenize": {"prompt": "Hello"},
+    "/detokenize": {"tokens": [1]},
+}
+SPECS = {
+    TEXT: completion_create_params.CompletionCreateParamsStreaming,
+    CHAT: chat_params.CompletionCreateParamsStreaming,
+    RESPONSES: response_create_params.ResponseCreateParamsStreaming,
+}
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+IMPOSSIBLE = {"type": "integer", "minimum": 2, "maximum": 1}
+
+
+def refusal(url, path, body, status=400):
+    got, _, reply = send(url, path, body)
+    assert got == status, reply
+    assert set(reply["error"]) == {"message", "type", "param", "code"}
+    return reply["error"]
+
+
+@pytest.mark.parametrize("path", SPECS)
+def test_every_field_of_the_clients_types_is_known_and_checked(toy_server, path):
+    for name in typing.get_type_hints(SPECS[path]):
+        assert send(toy_server, path, {name: None} | GOOD[path])[0] == 200
+        error = refusal(toy_server, path, GOOD[path] | {name: [[1.5]]})
+        assert error["code"] != "unknown_parameter", name
+
+
+def test_every_option_of_the_library_is_a_field_of_chats(toy_server):
+    for name in Options.__annotations__.keys() - {"split_reasoning"}:
+        assert refusal(toy_server, CHAT, GOOD[CHAT] | {name: [[1.5]]})["code"] != "unknown_parameter", name
+
+
+@pytest.mark.parametrize(
+    ("path", "neutral"),
+    [
+        (TEXT, {"best_of": 1, "suffix": "", "echo": False, "user": "me", "response_format": {"type": "text"}}),
+        (CHAT, {"store": False, "modalities": ["text"], "service_tier": "auto", "metadata": {"a": "b"}, "tools": []}),
+        (CHAT, {"logprobs": False, "top_logprobs": 0, "tool_choice": "none", "parallel_tool_calls": True}),
+        (RESPONSES, {"store": False, "background": False, "truncation": "disabled", "include": [], "reasoning": {}}),
+    ],
+)
+def test_neutral_values_pass(toy_server, path, neutral):
+    assert send(toy_server, path, GOOD[path] | neutral)[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "message"),
+    [
+        *[(path, {"no_such": 1}, "no_such is not a known field") for path in GOOD],
+        (TEXT, {"temprature": 1}, "Did you mean temperature?"),
+        (TEXT, {"stream_options": {"usage": True}}, "stream_options.usage"),
+        (TEXT, {"prompt": None}, "prompt is required"),
+        *[(TEXT, {"prompt": empty}, "empty") for empty in ("", [], [[]])],
+        (TEXT, {"prompt": ["Hello", ""]}, "(prompt 1)"),
+        (TEXT, {"prompt": [1, 397]}, "from 0 to 396"),
+        (TEXT, {"prompt": [-1]}, "from 0 to 396"),
+        (TEXT, {"prompt": [1, True]}, "list of token ids"),
+        (TEXT, {"prompt": GOOD[CHAT]["messages"]}, "list of token ids"),
+        (TEXT, {"prompt": "\ud800"}, "surrogate"),
+        (TEXT, {"prompt": [5] * 700}, "no room"),
+        (TEXT, {"prompt": "word " * 100_000}, "context window"),
+        (TEXT, {"temperature": "hot"}, "temperature"),
+        (TEXT, {"seed": "x", "n": 2}, "seed"),
+        (TEXT, {"logit_bias": {"999": 1}}, "logit_bias"),
+        (TEXT, {"stop": ["x"] * 257}, "at most 256"),
+        (TEXT, {"stop": "x" * 1025}, "1024"),
+        (TEXT, {"n": 0}, "n must"),
+        (TEXT, {"n": 129}, "1 to 128"),
+        (TEXT, {"n": 65, "prompt": ["a", "b"]}, "limit is 128"),
+        (TEXT, {"logprobs": 21}, "0 to 20"),
+        (TEXT, {"logprobs": 20, "n": 128, "max_tokens": None}, "log-probabilities"),
+        (TEXT, {"return_tokens": True}, "needs logprobs"),
+        (TEXT, {"best_of": 2}, "best_of is not supported"),
+        (TEXT, {"suffix": "x"}, "suffix is not supported"),
+        (TEXT, {"json_schema": IMPOSSIBLE, "stream": True}, "json_schema"),
+        (TEXT, {"json_schema": {"const": "x" * 2_000_000}}, "json_schema"),
+        (TEXT, {"regex": "("}, "regex"),
+        (CHAT, {"messages": []}, "messages is empty"),
+        (CHAT, {"messages": IMAGE}, "'image_url' is not supported"),
+        (CHAT, {"messages": [{"role": "wizard", "content": "Hi"}]}, "messages[0].role"),
+        (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content is required"),
+        (CHAT, {"messages": [{"role": "user", "content": "Hi", "mood": 1}]}, "messages[0].mood"),
+        (CHAT, {"max_completion_tokens": 2}, "disagree"),
+        (CHAT, {"top_logprobs": 2}, "needs logprobs"),
+        (CHAT, {"store": True}, "store is not supported"),
+        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort is not supported"),
+        (CHAT, {"tool_choice": "required"}, "no tools"),
+        (CHAT, {"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "'custom' is not supported"),
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"name": "x"}}}, "schema is required"),
+        (CHAT, {"response_format": {"type": "json_object"}, "regex": "a"}, "Send one"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "keeps nothing"),
+        (RESPONSES, {"input": []}, "input is empty"),
+        (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image' is not"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "'web_search' is not supported"),
+        ("/tokenize", GOOD[CHAT] | {"max_tokens": None}, "not both"),
+        ("/detokenize", {"tokens": [397]}, "from 0 to 396"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_fields(toy_server, path, fields, message):
+    assert message in refusal(toy_server, path, GOOD[path] | fields)["message"]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        *[(body, "not valid JSON") for body in (b"", b"{", b'{"a": "\xff"}', b'{"seed": NaN}', b"9" * 5000)],
+        *[(body, "JSON object") for body in (b"[]", b"null", b"1")],
+        *[(b"[" * depth + b"]" * depth, "nested more than 64") for depth in (65, 500_000)],
+        (b'{"prompt": "a", "temperature": 1e999}', "1e999"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_bodies(toy_server, body, message):
+    assert message in refusal(toy_server, TEXT, body)["message"]
+
+
+def test_an_over_long_prompt_has_openais_code(toy_server):
+    assert refusal(toy_server, TEXT, {"prompt": [5] * 701})["code"] == "context_length_exceeded"
+
+
+def test_large_bodies(toy_server):
+    refusal(toy_server, TEXT, b" " * (MAX_BODY_BYTES + 1), 413)
+    with connect(toy_server) as announced:
+        announced.sendall(head(TEXT, f"Content-Length: {10**12}"))
+        assert announced.recv(12) == b"HTTP/1.1 413"
+    with connect(toy_server) as endless:
+        endless.sendall(head(TEXT, "Transfer-Encoding: chunked"))
+        with suppress(ConnectionError):
+            endless.sendall((b"100000\r\n" + b" " * 0x100000 + b"\r\n") * 5)
+        assert endless.recv(12) == b"HTTP/1.1 413"
+    assert is_idle(toy_server)
+
+
+def test_what_is_not_served_is_named(client, toy_server):
+    with pytest.raises(openai.NotFoundError, match="Embeddings are not supported"):
+        client.embeddings.create(model="any", input="Hi")
+    with pytest.raises(openai.NotFoundError, match="Images are not supported"):
+        client.images.generate(prompt="a loom")
+    with pytest.raises(openai.NotFoundError, match="not stored"):
+        client.responses.retrieve("resp_1")
+    refusal(toy_server, CHAT, None, 405)
+
+
+def test_nothing_is_logged(toy_server):
+    for path, body in GOOD.items():
+        send(toy_server, path, body)
+        send(toy_server, path, body | {"seed": "a secret"})
+    assert toy_server.log() == ""

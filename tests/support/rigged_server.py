@@ -1,0 +1,42 @@
+"""The command, with faults that a request picks by its seed, and prompts that take long to read.
+
+A chat whose template arguments have `say` gets that text as its reply.
+"""
+
+import time
+
+from tokenloom.backends import Choice
+from tokenloom.backends.cpu.backend import STEP_TOKENS
+from tokenloom.cli import main
+from tokenloom.engine.generation import GenerationJob
+from tokenloom.engine.scheduler import Scheduler
+from tokenloom.errors import GenerationError
+
+FAILING, SLOW = 666, 777  # fails at its fourth token; takes a tenth of a second over each
+CRAWLING = 7  # a prompt that starts with this id is read one token in a step, and each step takes half a second
+
+
+def rig():
+    accept, plan = GenerationJob.accept, Scheduler._plan_prompts
+
+    def rigged_accept(job, outcome, seconds):
+        if job.sampling.seed == FAILING and len(job.tokens) >= job.sampling.prompt_tokens + 3:
+            raise GenerationError("The rigged failure")
+        if job.sampling.seed == SLOW:
+            time.sleep(0.1)
+        if (script := (job._settings.template_args or {}).get("say")) and outcome.choices:
+            ids = [*job._codec.encode_continuation(script, job._codec.size), *job._codec.end_ids]
+            outcome.choices = [Choice(ids[len(job.tokens) - job.sampling.prompt_tokens])]
+        accept(job, outcome, seconds)
+
+    def rigged_plan(scheduler, jobs, batch, reading, tokens, rows):
+        crawling = any(job.tokens[0] == CRAWLING and not job.done for job in (*reading, *scheduler._waiting))
+        time.sleep(0.5 * crawling)
+        plan(scheduler, jobs, batch, reading, min(tokens, 1 if crawling else STEP_TOKENS), rows)
+
+    GenerationJob.accept, Scheduler._plan_prompts = rigged_accept, rigged_plan
+
+
+if __name__ == "__main__":
+    rig()
+    main()
