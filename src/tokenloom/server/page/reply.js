@@ -52,7 +52,8 @@ export class Reply {
 
   /** The nearest token on the line above (-1) or below (1). */
   onNextLine(index, step) {
-    const box = (at) => this.span(at).getClientRects()[0] ?? this.span(at).getBoundingClientRect();
+    const wider = (a, b) => (b.width > a.width ? b : a); // a token's space may hang on the line before it
+    const box = (at) => [...this.span(at).getClientRects()].reduce(wider);
     const middle = ({ left, right }) => (left + right) / 2;
     const sameLine = (a, b) => Math.abs(a.top - b.top) < a.height / 2;
     const from = box(index);
