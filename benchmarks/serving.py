@@ -17,6 +17,7 @@ from pathlib import Path
 
 import tokenloom
 from benchmarks.models import DEFAULT_STORE, NAMES, gguf_of
+from tokenloom.server.config import ServerConfig
 
 CLIENTS, PROMPT_TOKENS, LONG_PROMPT_TOKENS = 8, 128, 2000
 _firsts = itertools.count(100)
@@ -99,8 +100,7 @@ def started(command: list[object], own_fields: dict[str, object]) -> Iterator[Se
 
 
 def llama_commands(program: Path, file: Path, threads: int) -> Iterator[list[object]]:
-    """Prompts are read in batches of 512, as it would anyway, so that its pause is no longer than it need be."""
-    common = [program, "-m", file, "-t", threads, "-ngl", 0, "-np", CLIENTS, "-c", CLIENTS * 2304, "-b", 512]
+    common = [program, "-m", file, "-t", threads, "-ngl", 0, "-np", CLIENTS, "-c", CLIENTS * 2304]
     for flash, unified in itertools.product(("on", "off"), ("-no-kvu", "-kvu")):
         yield [*common, "--cache-ram", 0, "-fa", flash, unified]
 
@@ -146,7 +146,8 @@ def main() -> None:
             (own.decode_rate(new), library_rate(model, new), alone.decode_rate(new))
             for _ in range(3 * arguments.rounds)
         ]
-        pause = [(1000 * own.longest_pause(), 1000 * crowded.longest_pause())]
+        with started([*best_alone, "-b", ServerConfig.prompt_chunk], {"cache_prompt": False}) as chunked:
+            pause = [(1000 * own.longest_pause(), 1000 * chunked.longest_pause())]
 
     print("| Measure | Tokenloom | llama-server | Ratio |\n| --- | ---: | ---: | ---: |")
     _print_row(f"{CLIENTS} clients, new tokens a second", many)

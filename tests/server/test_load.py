@@ -165,15 +165,20 @@ def test_memory_is_flat_over_five_thousand_requests(request, start_rigged):
         pytest.skip("needs --full")
 
     def resident_after(indices):
+        """Prompts differ but their words do not, since the tokenizer keeps thousands of words."""
         for index in indices:
-            chat = {"messages": [{"role": "user", "content": f"{index} " * 20}], "max_tokens": 4, "logprobs": True}
+            chat = {
+                "messages": [{"role": "user", "content": " ".join(str(index) * 5)}],
+                "max_tokens": 4,
+                "logprobs": True,
+            }
             if index % 10:
                 bad = {"top_k": -1} if index % 10 == 1 else {}
                 assert send(url, "/v1/chat/completions", chat | bad | {"stream": index % 2 == 0})[
                     0
                 ] == 200 + 200 * bool(bad)
             else:
-                with begin(url, {"prompt": str(index), "stream": True}) as dropped, suppress(ConnectionError):
+                with begin(url, {"prompt": " ".join(str(index)), "stream": True}) as dropped, suppress(ConnectionError):
                     dropped.recv(1)
         eventually(lambda: is_idle(url))
         return metric(url, "process_resident_memory_bytes")
@@ -182,4 +187,4 @@ def test_memory_is_flat_over_five_thousand_requests(request, start_rigged):
         warm = resident_after(range(1000))
         growth = resident_after(range(1000, 6000)) - warm
     print(f"grew by {growth:,.0f} bytes from {warm:,.0f}")
-    assert growth < 2 * 2**20
+    assert growth < 2**20

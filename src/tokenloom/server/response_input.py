@@ -12,7 +12,8 @@ _TEXTS = ("input_text", "output_text", "refusal")
 def read_input(fields: Fields) -> list[dict[str, Any]]:
     instructions = fields.get("instructions", checks.text)
     messages: list[dict[str, Any]] = [{"role": "system", "content": instructions}] if instructions else []
-    if not isinstance(given := fields.need("input"), list):
+    given: object = fields.need("input")
+    if not isinstance(given, list):
         messages.append({"role": "user", "content": fields.need("input", checks.text)})
     else:
         for item in fields.each("input"):

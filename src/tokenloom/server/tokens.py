@@ -14,7 +14,7 @@ def tokenize(service: Service, fields: Fields) -> dict[str, Any]:
     if (text is None) == (fields.get("messages") is None):
         fields.refuse("prompt", "or messages is required, but not both")
     prompt = read_messages(fields) if text is None else text
-    options = read_template_args(fields) | {
+    options: dict[str, Any] = read_template_args(fields) | {
         "add_special_tokens": fields.get("add_special_tokens", checks.boolean),
         "tools": read_chat_tools(fields) or None,
     }
