@@ -43,5 +43,6 @@ def test_the_reference_names_every_option_and_field():
 def test_links_lead_somewhere():
     for page, text in PAGES.items():
         for target, anchor in re.findall(r"\]\(([\w/.-]*)#?([\w-]*)\)", text):
-            headings = re.findall(r"^#+ (.*)", (page.parent / target if target else page).read_text(), re.MULTILINE)
+            linked = (page.parent / target if target else page).read_text(errors="replace")
+            headings = re.findall(r"^#+ (.*)", linked, re.MULTILINE)
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)

@@ -196,9 +196,10 @@ def test_the_keyboard_does_everything(page, library):
     for key, number in [("ArrowRight", 1), ("End", 30), ("ArrowRight", 30), ("ArrowLeft", 29), ("Home", 1)]:
         press(key)
         expect(selected).to_contain_text(f"Token {number} ·")
-    top = page.locator(".selected").bounding_box()["y"]
+    first_line = page.locator(".selected").bounding_box()
     press("ArrowDown")
-    assert page.locator(".selected").bounding_box()["y"] > top
+    box = page.locator(".selected").bounding_box()
+    assert box["y"] + box["height"] > first_line["y"] + 2 * first_line["height"]
     press("ArrowUp")
     first = library.generate(QUESTION, logprobs=8, **SAMPLING | {"max_tokens": 1}).tokens[0]
     expect(page.get_by_role("status")).to_have_text(f"{first.text}, {math.exp(first.logprob):.1%}. Token 1.")
