@@ -201,6 +201,8 @@ def test_the_keyboard_does_everything(page, library):
     box = page.locator(".selected").bounding_box()
     assert box["y"] + box["height"] > first_line["y"] + 2 * first_line["height"]
     press("ArrowUp")
+    assert page.locator(".selected").bounding_box()["y"] == first_line["y"]
+    press("Home")
     first = library.generate(QUESTION, logprobs=8, **SAMPLING | {"max_tokens": 1}).tokens[0]
     expect(page.get_by_role("status")).to_have_text(f"{first.text}, {math.exp(first.logprob):.1%}. Token 1.")
 
