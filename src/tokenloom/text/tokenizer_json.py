@@ -14,6 +14,8 @@ from tokenloom.text.damage import refusing_damage
 from tokenloom.text.sentence_pieces import BYTE_PIECE, SPACE
 from tokenloom.text.settings import Settings
 
+_LONG_TEXT = 50_000  # characters. Only a batch lets other threads run meanwhile, but it starts threads of its own
+
 
 def _stages(component: Any) -> set[str]:
     """The types of a decoder, or of each one in a sequence."""
@@ -95,7 +97,10 @@ class JsonVocabulary:
         return text[1:].encode()
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        encoding = self._inner.encode(text, add_special_tokens=add_special_tokens)
+        if len(text) > _LONG_TEXT:
+            (encoding,) = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)
+        else:
+            encoding = self._inner.encode(text, add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         doubled = len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[:2] == [1, 0]
         return ids[1:] if doubled else ids
