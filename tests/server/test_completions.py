@@ -90,6 +90,12 @@ def test_echo_of_one_token(lax_client):
     assert choice.logprobs.token_logprobs == [None]
 
 
+def test_echo_scores_only_the_prompt_when_a_grammar_forces_the_start(lax_client):
+    forced = {"regex": "the quick brown fox[.!]"}
+    reply = lax_client.completions.create(model="any", prompt=[1, 300], echo=True, logprobs=0, extra_body=forced)
+    assert len(reply.choices[0].logprobs.tokens) == reply.usage.total_tokens
+
+
 def test_return_tokens_gives_the_librarys_tokens(lax_client, model):
     options = {"max_tokens": 6, "seed": 1, "logprobs": 3, "top_p": 0.5}
     expected = [dataclasses.asdict(token) for token in model.generate([1, 300], **options).tokens]

@@ -100,6 +100,10 @@ class GenerationJob(Job):
             self._run_ahead(self._constraint)
 
     @property
+    def prompt(self) -> Sequence[int]:
+        return self.tokens[: self._prompt_tokens]
+
+    @property
     def end(self) -> int:
         return len(self.tokens)
 

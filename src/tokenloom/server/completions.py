@@ -52,7 +52,7 @@ class CompletionReply(ChoicesReply):
         if self._echo:
             self._echoes = [each if isinstance(each, str) else service.model.decode(each) for each in prompts]
             if self._top is not None:
-                self.scores = [ScoreJob(job.tokens, 1, self._top, codec) for job in self.jobs[:: self.n]]
+                self.scores = [ScoreJob(job.prompt, 1, self._top, codec) for job in self.jobs[:: self.n]]
         hidden = codec.special_ids if self.options.get("skip_special_tokens", True) else frozenset()
         self._offsets = [Offsets(len(text), hidden) for text in self._echoes for _ in range(self.n)]
 

@@ -62,7 +62,7 @@ class Reply(ABC):
         if self.options.get("logprobs") is None or len(self.jobs) == 1:
             return
         window = usable_window(self.service.model)
-        prompts = [len(job.tokens) for job in self.jobs]
+        prompts = [len(job.prompt) for job in self.jobs]
         new = sum(min(self.options.get("max_tokens", window), window - prompt) for prompt in prompts)
         if (listed := (new + with_prompts * sum(prompts)) * (1 + self.options["logprobs"])) > MAX_LISTED_TOKENS:
             raise ApiError(
