@@ -192,9 +192,8 @@ class OptionReader:
 
     def settings(self, options: Mapping[str, Any]) -> Settings:
         checked = self.check(options)
-        settings = Settings(
-            **self._speculate | self.defaults | {"split_reasoning": bool(checked.get("tools"))} | checked
-        )
+        implied: dict[str, Any] = {"split_reasoning": bool(checked.get("tools"))}
+        settings = Settings(**self._speculate | self.defaults | implied | checked)
         callable_tools(settings.tools, settings.tool_choice)
         if settings.max_tokens is not None and settings.min_tokens > settings.max_tokens:
             raise ArgumentError(f"min_tokens ({settings.min_tokens}) is more than max_tokens ({settings.max_tokens})")

@@ -31,6 +31,13 @@ class GptOss(Llama):
         return replace(super().attention(name, index), sinks=self.weights.take(f"{name}.sinks", self.heads))
 
     def mlp(self, name: str, index: int) -> Mixture:
+        writer = str(self.config.section("quantization_config").get("meta")).lower()
+        if "gptqmodel" in writer and self.weights.has_layer(f"{name}.mlp.experts.0"):
+            self.weights.refuse(
+                f"{name}.mlp.experts.0",
+                "was written by GPTQModel, whose gate_proj and up_proj for gpt-oss each hold rows of both. "
+                "Use the original MXFP4 checkpoint, or a GGUF file",
+            )
         count, chosen = experts.counts(self.config)
         router = parts.delicate(self.weights, f"{name}.mlp.router", count, self.width, bias=True)
         inner, limit = self.config.count("intermediate_size"), self.config.number("swiglu_limit", default=7, low=1e-6)

@@ -48,7 +48,8 @@ def _steps(groups: Floats, scales: Floats, zeros: Floats, bits: int) -> Floats:
     """Codes less their zero point."""
     steps: Floats = groups * np.divide(1, scales, out=np.zeros_like(scales), where=scales != 0)
     np.rint(steps, out=steps)
-    return np.minimum(np.maximum(steps, -zeros, out=steps), 2**bits - 1 - zeros, out=steps)
+    np.minimum(np.maximum(steps, -zeros, out=steps), 2**bits - 1 - zeros, out=steps)
+    return steps
 
 
 def _round_rows(rows: Floats, grid: Grid) -> Rounded:

@@ -176,7 +176,7 @@ def choose_bits(
     progress: Callable[[int, int], None],
 ) -> dict[Matrix, Grid]:
     """`grids`, with bits that average at most `target`."""
-    with torch.inference_mode(False), torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.inference_mode(False), torch.enable_grad():
         costs = _experts_together(model, measure(model, grids, windows, runtime, device, progress))
     widths = share_out(list(costs.values()), [sum(matrix.size for matrix in unit) for unit in costs], target)
     chosen = {matrix: bits for unit, bits in zip(costs, widths, strict=True) for matrix in unit}

@@ -29,7 +29,8 @@ def _within_limit(name: str, text: str) -> str:
 
 
 def _check_shape(name: str, schema: object) -> None:
-    level, values = [schema], 0
+    level: list[Any] = [schema]
+    values = 0
     for _ in range(MAX_DEPTH + 1):
         nested = [value.values() if isinstance(value, dict) else value for value in level if _is_nested(value)]
         if (values := values + sum(map(len, nested))) > MAX_CHARACTERS:

@@ -14,7 +14,7 @@ def segmenter(ids: Mapping[str, int], rank: Rank) -> Segmenter:
     """Nothing but line ends splits a text, and what has no piece is spelled in bytes."""
 
     def encode(text: str, first: bool) -> list[int]:
-        names = []
+        names: list[str] = []
         for run in _RUNS.findall(text.replace(" ", SPACE)):
             for piece in [run] if run[0] == "\n" and run in ids else merge(list(run), rank):
                 names += [piece] if piece in ids else [f"<0x{byte:02X}>" for byte in piece.encode()]
