@@ -14,6 +14,7 @@ from tokenloom.backends.cpu.runtime import Runtime, choose_isa
 from tokenloom.backends.torch import graphs, weights
 from tokenloom.backends.torch.packed import Packed
 from tokenloom.loading import read_model
+from tokenloom.models.architecture import Attention, Mlp
 
 _ROTATED_BYTES = 2**28  # of weights between two uses of one copy: several times any card's L2 cache
 _MOST_ERROR = 0.02  # relative. PyTorch's int4 multiply works in bfloat16
@@ -30,7 +31,9 @@ class Contender(NamedTuple):
 
 def layer_matrices(folder: Path, device: torch.device) -> Iterator[tuple[str, Packed]]:
     layer, runtime = read_model(folder)[1].layers[0], Runtime(1, choose_isa())
-    attention, mlp = layer.attention, layer.mlp
+    attention, mlp = layer.mixer, layer.mlp
+    assert isinstance(attention, Attention)
+    assert isinstance(mlp, Mlp)
     for name, parts in {"qkv": attention.qkv, "output": [attention.output], "up": [mlp.up], "down": [mlp.down]}.items():
         runs = (run for part in parts for run in weights.read_runs(part.weight, None, runtime, device))
         packed = weights.stack(runs, sum(part.weight.shape[0] for part in parts), None)

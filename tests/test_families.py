@@ -57,10 +57,17 @@ def test_it_matches_transformers(toy, name):
 @pytest.mark.parametrize("packing", ["gptq", "awq"])
 def test_quantised_checkpoints(toy, tmp_path, name, packing):
     if packing == "gptq":
-        model = formats.write_gptq(toy(name), tmp_path, style="gptqmodel", group_size=16, act_order=True)
+        style = "autogptq" if name == "gpt-oss" else "gptqmodel"
+        model = formats.write_gptq(toy(name), tmp_path, style=style, group_size=16, act_order=True)
     else:
         model = formats.write_awq(toy(name), tmp_path)
     assert distance(logits(tmp_path), expected(model)) < CLOSE
+
+
+def test_gptqmodels_own_split_of_gpt_oss_is_refused(toy, tmp_path):
+    formats.write_gptq(toy("gpt-oss"), tmp_path, style="gptqmodel", group_size=16)
+    with pytest.raises(tokenloom.CheckpointError, match="written by GPTQModel"):
+        tokenloom.load(tmp_path)
 
 
 def test_mxfp4_is_exact(toy, tmp_path):
