@@ -44,6 +44,12 @@ def test_a_random_model_writes_only_what_the_schemas_allow(toy, name):
         jsonschema.validate(json.loads(text), request.options["json_schema"])
 
 
+def test_whitespace_is_bounded(model):
+    blanks = {id: 50 for id in range(toys.VOCAB_SIZE) if model._codec.bytes[id].isspace()}
+    for reply in model.generate_many([PROMPT] * 4, json_schema={"const": [1, 2]}, logit_bias=blanks, seed=0):
+        assert re.fullmatch(r"\[(\s{1,21}[1,2\]]){4}", reply.text)
+
+
 class Colour(enum.Enum):
     RED = "red"
     TEAL = "téal"
@@ -208,7 +214,7 @@ def test_the_flags(toy, tmp_path):
         return subprocess.run(command, capture_output=True, text=True)
 
     (tmp_path / "schema.json").write_text('{\r\n"const": {"a": 1}}', "utf-16")
-    assert run("--json-schema", tmp_path / "schema.json").stdout.strip() == '{"a": 1}'
+    assert json.loads(run("--json-schema", tmp_path / "schema.json").stdout) == {"a": 1}
     assert run("--grammar", 'root ::= "yes"').stdout.strip() == run("--regex", "yes").stdout.strip() == "yes"
     missing = run("--grammar", "absent.gbnf")
     assert (missing.returncode, "there is no file 'absent.gbnf'" in missing.stderr) == (2, True)
