@@ -70,6 +70,28 @@ def test_gptqmodels_own_split_of_gpt_oss_is_refused(toy, tmp_path):
         tokenloom.load(tmp_path)
 
 
+def test_a_processors_template_is_the_last_resort(copy_of):
+    folder = copy_of("gpt2")
+    (folder / "chat_template.json").write_text('{"chat_template": "{{ messages[0].content }}!"}')
+    tokenizer = tokenloom.load_tokenizer(folder)
+    assert tokenizer.encode([{"role": "user", "content": "Hi"}]) == tokenizer.encode("Hi!")
+
+
+def test_a_tokenizer_that_is_only_tekken_is_refused_by_name(copy_of):
+    folder = copy_of("mistral")
+    (folder / "tokenizer.json").rename(folder / "tekken.json")
+    with pytest.raises(tokenloom.CheckpointError, match=r"only as tekken\.json"):
+        tokenloom.load(folder)
+
+
+def test_gemma_4s_per_layer_table_is_held_in_8_bits_beside_quantised_layers(toy):
+    model = routing.read_model(toy("gemma4"))[1]
+    fast, exact = (tokenloom.load(toy("gemma4"), bits=8, precision=precision) for precision in ("fast", "exact"))
+    saved = exact.info.weight_bytes - fast.info.weight_bytes
+    assert saved > 2.5 * (model.head.weight.size + model.layer_embedding.table.size)
+    assert distance(fast.logits(IDS), exact.logits(IDS)) < 0.3
+
+
 def test_mxfp4_is_exact(toy, tmp_path):
     model = formats.write_mxfp4(toy("gpt-oss"), tmp_path)
     assert distance(logits(tmp_path), expected(model)) < CLOSE

@@ -150,6 +150,20 @@ def test_the_tokenizers_end_token_counts_too(copy_of):
     assert tokenloom.load(folder).generate(PROMPT, logit_bias={0: 100}).token_ids == [0]
 
 
+def test_a_text_configs_end_token_counts_too(copy_of):
+    folder = copy_of("llama")
+    toys.edit_json(folder / "config.json", text_config={"eos_token_id": 70})
+    assert tokenloom.load(folder, backend="native").generate(PROMPT, logit_bias={70: 100}).token_ids == [70]
+
+
+def test_the_checkpoints_suppressed_tokens_are_banned(copy_of):
+    folder = copy_of("llama")
+    toys.edit_json(folder / "generation_config.json", suppress_tokens=[*range(5, 1000)])
+    model = tokenloom.load(folder)
+    assert set(model.generate(PROMPT, logit_bias={3: 1}, **FREE).token_ids) <= set(range(5))
+    assert set(model.generate(PROMPT, logit_bias={70: 100}, **FREE).token_ids) == {70}
+
+
 def test_no_new_tokens(model):
     (piece,) = model.stream(PROMPT, max_tokens=0)
     assert (piece.text, piece.token_ids, piece.completion.finish_reason) == ("", [], "length")

@@ -71,7 +71,7 @@ class Owner(pydantic.BaseModel):
 
 
 def test_a_pydantic_model(model):
-    for reply in model.generate_many([PROMPT] * 8, json_schema=Owner, seed=0):
+    for reply in model.generate_many([PROMPT] * 8, json_schema=Owner, seed=0, logit_bias={3 + ord("0"): 9}):
         assert Owner.model_validate_json(reply.text).model_dump(mode="json") == json.loads(reply.text)
 
 

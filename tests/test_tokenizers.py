@@ -233,6 +233,9 @@ def test_gguf_flags_and_end_tokens(files, from_metadata):
     assert plain(from_metadata("gguf-pieces", add_space_prefix=False), " Hello") == hello
     tokens = [*map(usual._codec.id_to_token, range(599)), "<|im_end|>"]
     assert from_metadata("gguf-pieces", tokens=tokens, eot_token_id=7)._codec.end_ids == {2, 7, 599}
+    for kind in (1, 4):  # Gemma's "</s>" is an HTML tag, whether its file calls that normal or user-defined
+        kinds = [2, 3, kind, *[6] * 256, *[1] * 341]
+        assert from_metadata("gguf-pieces", token_type=kinds, eos_token_id=1)._codec.end_ids == {1}
 
 
 @pytest.mark.parametrize(

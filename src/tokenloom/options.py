@@ -182,6 +182,8 @@ class OptionReader:
             stated["top_k"] = 0
         try:
             self.defaults = self.check(stated)
+            suppressed = generation.token_ids("suppress_tokens")
+            self._suppressed = dict.fromkeys((id for id in suppressed if 0 <= id < vocab_size), -math.inf)
         except ArgumentError as error:
             raise CheckpointError(f"{generation.path}: {error}") from None
 
@@ -193,6 +195,8 @@ class OptionReader:
     def settings(self, options: Mapping[str, Any]) -> Settings:
         checked = self.check(options)
         implied: dict[str, Any] = {"split_reasoning": bool(checked.get("tools"))}
+        if self._suppressed:
+            checked["logit_bias"] = self._suppressed | checked.get("logit_bias", {})
         settings = Settings(**self._speculate | self.defaults | implied | checked)
         callable_tools(settings.tools, settings.tool_choice)
         if settings.max_tokens is not None and settings.min_tokens > settings.max_tokens:

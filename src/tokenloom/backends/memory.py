@@ -153,7 +153,10 @@ def reserved_size(model: Holder, context_length: int, cache_bytes: int | None) -
 
 
 def cache_size(pools: Sequence[Pool], context_length: int, cache_bytes: int | None) -> Size:
-    """By default four contexts or 256 MiB, whichever is more, but no more than half of any device's spare memory."""
+    """By default four contexts or 256 MiB, whichever is more.
+
+    It takes more than half of a device's spare memory only to hold one text of up to 8,192 tokens.
+    """
     shares = _Shares(pools, context_length)
     for pool in pools:
         if pool.spare < (least := shares.size(1).bytes_in(pool)):
@@ -165,8 +168,8 @@ def cache_size(pools: Sequence[Pool], context_length: int, cache_bytes: int | No
     if cache_bytes is None:
         scale = shares.ample
         for pool in pools:
-            least = shares.reserved if is_card(pool.device) else 1
-            scale = min(scale, shares.within(pool.spare, pool), max(shares.within(pool.spare // 2, pool), least))
+            half = max(shares.within(pool.spare // 2, pool), shares.reserved)
+            scale = min(scale, shares.within(pool.spare, pool), half)
         return shares.size(scale)
     if cache_bytes < shares.bytes(1):
         raise ArgumentError(

@@ -33,6 +33,7 @@ class Setup:
 
     def rounding_of(self, matrix: Matrix) -> Rounding | None:
         """How a float matrix is rounded while loading, on whichever back end."""
-        if matrix is self.model.head.weight:
+        own = self.model.layer_embedding  # its table can outweigh all the layers
+        if matrix is self.model.head.weight or (own and matrix is own.table):
             return HEAD_ROUNDING if self.quantised and not self.exact else None
         return None if matrix.delicate or matrix in self.model.tables else self.rounding

@@ -18,4 +18,5 @@ class Checkpoint:
 
     @property
     def end_ids(self) -> set[int]:
-        return {*self.config.token_ids("eos_token_id"), *self.generation.token_ids("eos_token_id")}
+        sources = self.config, self.config.section("text_config"), self.generation
+        return {id for source in sources for id in source.token_ids("eos_token_id")}

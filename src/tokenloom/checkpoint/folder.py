@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+from tokenloom.errors import CheckpointError
+
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 PARAMS = "params.json"
@@ -9,8 +11,18 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+PROCESSOR_TEMPLATE = "chat_template.json"  # where older multimodal models keep it
+TEKKEN = "tekken.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 OTHER_TOKENIZERS = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+
+
+def check_not_only_tekken(where: object, files: Collection[str]) -> None:
+    if TEKKEN in files and not has_tokenizer(files):
+        raise CheckpointError(
+            f"{where} has its tokenizer only as {TEKKEN}, which Tokenloom does not read. Use a GGUF file of this "
+            f"model, or a copy with {TOKENIZER}"
+        )
 
 
 def has_tokenizer(files: Collection[str]) -> bool:

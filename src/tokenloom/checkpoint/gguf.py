@@ -87,6 +87,8 @@ def _layer_parts(
 
 def _translate(family: Family, config: Config, tensor: GgufTensor) -> Iterator[tuple[str, Tensor | Matrix]]:
     """What has no place in the family keeps its name, and is refused as left over."""
+    if re.fullmatch(r"blk\.\d+\.ffn_(gate|up|down)\.\d+\.weight", tensor.name):
+        raise CheckpointError(f"{tensor.file.path} stores its experts as GGUF did before April 2024. Get a newer file")
     match = _NAME.fullmatch(tensor.name)
     layer, part, suffix = match.groups() if match else (None, "", "")
     if layer is None:
@@ -123,5 +125,6 @@ def read_gguf(path: Path) -> Checkpoint:
     family, own = family_of(name), Metadata(file, name)
     config = Config(path, shared | family.config(own))
     own.finish()
-    generation = Config(path, {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()})
+    sampling = {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
+    generation = Config(path, sampling | {"suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens")})
     return Checkpoint(config, generation, _weights(family, config, own), metadata)

@@ -22,6 +22,7 @@ _SMALL_FILES = [
     names.SPECIAL_TOKENS,
     names.CHAT_TEMPLATE,
     names.TOOL_TEMPLATE,
+    names.PROCESSOR_TEMPLATE,
     *SETTINGS_FILES,
 ]
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -164,6 +165,7 @@ def fetch(
     vet_format(layout.kind)
     if layout.kind == "transformers":
         vet(snapshot)
+        names.check_not_only_tekken(repository, files)
     with _asking(repository):  # on this thread: snapshot_download makes Ctrl-C wait for the end of the file
         for name in layout.files:
             hf_hub_download(repository, name, revision=snapshot.name, cache_dir=_cache())

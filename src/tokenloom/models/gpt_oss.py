@@ -32,7 +32,7 @@ class GptOss(Llama):
 
     def mlp(self, name: str, index: int) -> Mixture:
         writer = str(self.config.section("quantization_config").get("meta")).lower()
-        if "gptqmodel" in writer and self.weights.has_layer(f"{name}.mlp.experts.0"):
+        if "gptqmodel" in writer and self.weights.has_layer(f"{name}.mlp.experts.0.gate_proj"):
             self.weights.refuse(
                 f"{name}.mlp.experts.0",
                 "was written by GPTQModel, whose gate_proj and up_proj for gpt-oss each hold rows of both. "

@@ -46,12 +46,12 @@ def _is_nested(value: object) -> bool:
     return isinstance(value, dict | list | tuple)
 
 
-def _of_pydantic(model: Any) -> dict[str, Any]:
-    """Pydantic leaves objects open and then drops what it does not know, so further keys would only waste tokens."""
-    schema: dict[str, Any] = model.model_json_schema()
-    for each in (schema, *schema.get("$defs", {}).values()):
-        if "properties" in each:
-            each.setdefault("additionalProperties", False)
+def _narrowed(schema: dict[str, Any]) -> dict[str, Any]:
+    """Pydantic drops keys that it does not know, so they would only waste tokens. Python's dates have no year 0."""
+    if schema.get("type") == "object" and "properties" in schema:
+        schema.setdefault("additionalProperties", False)
+    if schema.get("type") == "string" and schema.get("format") in ("date", "date-time"):
+        schema.setdefault("pattern", "^0{0,3}[1-9]")
     return schema
 
 
@@ -59,7 +59,7 @@ def json_rule(name: str, schema: object, spacing: Mapping[str, object] = _ONE_LI
     """The right-hand side of a Lark rule that matches the schema's values."""
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
         try:
-            schema = _of_pydantic(schema)
+            schema = json.loads(json.dumps(schema.model_json_schema()), object_hook=_narrowed)
         except Exception as error:
             raise ArgumentError(f"{name} is a model that has no JSON schema: {error}") from None
     if not isinstance(schema, Mapping):

@@ -75,7 +75,7 @@ def _ranks(metadata: Config, ids: Mapping[str, int]) -> byte_level.Rank:
 
 def _ends_by_text(ids: Mapping[str, int], kinds: list[int]) -> set[int]:
     found = {text for text in _END_TEXTS if text in ids}
-    if "</s>" in found and kinds[ids["</s>"]] == NORMAL:
+    if "</s>" in found and kinds[ids["</s>"]] in (NORMAL, USER_DEFINED):
         found.remove("</s>")  # an HTML tag, in Qwen's vocabulary and Gemma's
     if found & {"<|call|>", "<|calls|>"} and found & {"<|return|>", "<|flush|>"}:
         found.discard("<|end|>")  # with these, it ends one message of a longer reply

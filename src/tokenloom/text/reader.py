@@ -102,6 +102,7 @@ def _find(folder: Path, settings: Settings) -> _Found:
         return _from_model_file(folder / _MODEL, settings)
     if (folder / _VOCAB).exists():
         return _from_merges(folder, settings)
+    names.check_not_only_tekken(folder, [path.name for path in folder.glob(names.TEKKEN)])
     if not (folder / names.PARAMS).exists():
         raise CheckpointError(
             f"{folder} has no {names.TOKENIZER}, {_MODEL} or {_VOCAB}. Copy them from the model that this one was "

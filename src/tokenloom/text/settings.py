@@ -114,6 +114,8 @@ class Settings:
         if (self._folder / names.CHAT_TEMPLATE).exists():  # files replace all that the config holds
             return None
         stored = self.config.get("chat_template")
+        if stored is None:
+            stored = Config.read(self._folder / names.PROCESSOR_TEMPLATE, optional=True).get("chat_template")
         if isinstance(stored, list):
             entries = (entry for entry in stored if isinstance(entry, dict) and entry.get("name") == name)
             stored = next(entries, {}).get("template")
