@@ -24,8 +24,7 @@ from tokenloom.model import Model, as_draft_model
 from tokenloom.models.architecture import Architecture
 from tokenloom.options import OptionReader
 from tokenloom.results import ModelInfo
-from tokenloom.routing import TRANSFORMERS, read_for
-from tokenloom.routing import read_model as read_model
+from tokenloom.routing import TRANSFORMERS, read_for, read_model
 from tokenloom.sources import Source, locate, locate_adapter
 from tokenloom.text.codec import Codec
 from tokenloom.text.reader import read_codec

@@ -42,7 +42,7 @@ _FOR_BOTH = ("context_length", "precision", "threads", "device", "cache_bytes")
     ]
 )
 def perplexity(source: str, path: str, against: str | None, as_json: bool, **values: Any) -> None:
-    """Measure how well MODEL predicts a text, and how far it is from another model.
+    """Measure perplexity on a text, and distance from another model.
 
     \b
     tokenloom perplexity MODEL text.txt --bits 4 --against MODEL

@@ -35,7 +35,8 @@ def serve(**values: Any) -> None:
     tokenloom serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8000
     """
     if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if not find_spec(name)]:
-        raise TokenloomError(f"The server needs {', '.join(missing)}. Run: pip install 'tokenloom[server]'")
+        way_out = "Install Tokenloom's server extra: pip install '.[server]' in its folder"
+        raise TokenloomError(f"The server needs {', '.join(missing)}. {way_out}")
     from tokenloom.server.config import ServerConfig
     from tokenloom.server.listener import listen, run, url_of
 
