@@ -46,8 +46,23 @@ def test_a_random_model_writes_only_what_the_schemas_allow(toy, name):
 
 def test_whitespace_is_bounded(model):
     blanks = {id: 50 for id in range(toys.VOCAB_SIZE) if model._codec.bytes[id].isspace()}
-    for reply in model.generate_many([PROMPT] * 4, json_schema={"const": [1, 2]}, logit_bias=blanks, seed=0):
-        assert re.fullmatch(r"\[(\s{1,21}[1,2\]]){4}", reply.text)
+    assert model.generate(PROMPT, json_schema={"const": [1, 2]}, logit_bias=blanks).text == "[1, 2]"
+
+
+@pytest.mark.parametrize(
+    ("schema", "pattern"),
+    [
+        ({"type": "integer"}, "7{24}"),
+        (
+            {"type": "array", "prefixItems": [{"const": 'a"\\'}, {"type": "integer"}], "items": False, "minItems": 2},
+            r".* 7{24}\]",
+        ),
+        ({"type": "string", "maxLength": 40}, '"7{40}"'),
+    ],
+)
+def test_a_numbers_digits_end_but_not_a_strings(model, schema, pattern):
+    sevens = {id: 50 for id in range(toys.VOCAB_SIZE) if model._codec.bytes[id] == b"7"}
+    assert re.fullmatch(pattern, model.generate(PROMPT, json_schema=schema, logit_bias=sevens, temperature=0).text)
 
 
 class Colour(enum.Enum):

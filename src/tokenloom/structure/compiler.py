@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from tokenloom.errors import ArgumentError, GenerationError, TokenloomError
 from tokenloom.structure.constraint import Constraint, reason
 from tokenloom.structure.grammars import Grammar
+from tokenloom.structure.numbers import Numbers, Spellings
 from tokenloom.structure.trial import check_cost
 from tokenloom.text.codec import Codec
 
@@ -51,7 +52,9 @@ class Compiler:
     """Any thread may use it."""
 
     def __init__(self, codec: Codec, vocab_size: int, end_ids: Set[int]) -> None:
-        tokenizer = LLTokenizer(TokenizerWrapper(_Vocabulary(codec, vocab_size, end_ids)))
+        vocabulary = _Vocabulary(codec, vocab_size, end_ids)
+        tokenizer = LLTokenizer(TokenizerWrapper(vocabulary))
+        self._spellings = Spellings(vocabulary.tokens)
         self._compiled = lru_cache(_REMEMBERED)(partial(_compile, tokenizer))
         self._copying = threading.Lock()
 
@@ -61,7 +64,7 @@ class Compiler:
             matcher = compiled.deep_copy()
         try:
             if not matcher.is_error():
-                return Constraint(matcher, end_ids, banned)
+                return Constraint(matcher, end_ids, banned, Numbers(self._spellings) if grammar.is_json else None)
         except GenerationError:
             pass
         raise ArgumentError(f"{grammar.option} cannot be used: {reason(matcher)}")

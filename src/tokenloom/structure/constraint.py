@@ -5,6 +5,7 @@ from collections.abc import Collection, Set
 from typing import TYPE_CHECKING
 
 from tokenloom.errors import GenerationError
+from tokenloom.structure.numbers import Numbers
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -24,10 +25,13 @@ def _with_bits(mask: bytes, ids: Collection[int]) -> bytes:
 class Constraint:
     """`forced` are the tokens that must come next, and the matcher is already past them. A mask has a bit a token."""
 
-    def __init__(self, matcher: "LLMatcher", end_ids: Collection[int], banned: Set[int]) -> None:
+    def __init__(
+        self, matcher: "LLMatcher", end_ids: Collection[int], banned: Set[int], numbers: Numbers | None
+    ) -> None:
         self._matcher = matcher
         self._end_ids = end_ids
         self._banned = banned
+        self._numbers = numbers
         self.forced: deque[int] = deque()
         self._look_ahead()
 
@@ -45,9 +49,9 @@ class Constraint:
             self.forced.popleft()
         else:
             self._matcher.consume_token(token)
-            self._look_ahead()
+            self._look_ahead(token)
 
-    def _look_ahead(self) -> None:
+    def _look_ahead(self, *taken: int) -> None:
         matcher = self._matcher
         for token in () if matcher.is_stopped() else matcher.compute_ff_tokens():
             if token in self._banned or not matcher.try_consume_tokens([token]):
@@ -58,3 +62,7 @@ class Constraint:
             raise GenerationError(f"The grammar cannot go on: {reason(matcher)}")
         if matcher.is_accepting():
             self._free = _with_bits(self._free, self._end_ids)
+        if self._numbers:
+            for token in (*taken, *self.forced):
+                self._numbers.take(token)
+            self._free = self._numbers.narrowed(self._free)

@@ -10,10 +10,9 @@ from tokenloom.errors import ArgumentError
 
 MAX_CHARACTERS = 200_000
 MAX_DEPTH = 64
-# Whitespace is bounded, so that a model cannot get lost in it. Tool calls are on one line, as templates show them. An
-# answer may be indented: a small model that is denied its line break opens a string with junk, and rambles on.
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_INDENTED = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,20}"}
+# One way to space JSON: a model cannot get lost in whitespace, and more tokens are forced. With optional spaces or
+# indentation, fewer of SmolLM2-135M's replies finished.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class Grammar:
 
     option: str
     lark: str
+    is_json: bool = False  # from its first character
 
 
 def _within_limit(name: str, text: str) -> str:
@@ -55,7 +55,7 @@ def _narrowed(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def json_rule(name: str, schema: object, spacing: Mapping[str, object] = _ONE_LINE) -> str:
+def json_rule(name: str, schema: object) -> str:
     """The right-hand side of a Lark rule that matches the schema's values."""
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
         try:
@@ -66,14 +66,14 @@ def json_rule(name: str, schema: object, spacing: Mapping[str, object] = _ONE_LI
         checks.refuse(name, schema, "a JSON schema as a dict, or a Pydantic model's class")
     _check_shape(name, schema := dict(schema))
     try:
-        text = json.dumps({"x-guidance": spacing} | schema, ensure_ascii=False, allow_nan=False)
+        text = json.dumps({"x-guidance": _SPACING} | schema, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"{name} is not JSON: {error}") from None
     return f"%json {_within_limit(name, text)}"
 
 
 def from_schema(name: str, schema: object) -> Grammar:
-    return Grammar(name, f"start: {json_rule(name, schema, _INDENTED)}")
+    return Grammar(name, f"start: {json_rule(name, schema)}", is_json=True)
 
 
 def from_regex(name: str, pattern: object) -> Grammar:
