@@ -17,12 +17,12 @@ from tokenloom.engine.job import Job
 from tokenloom.engine.scoring import LogitsJob, RowsJob, ScoreJob
 from tokenloom.errors import ArgumentError, OutOfMemoryError, TokenloomError
 from tokenloom.options import Array, OptionReader, Options, Prompt, Request, Settings
-from tokenloom.replies.tools import Tool
 from tokenloom.results import Completion, ModelInfo, Token
 from tokenloom.streams import AsyncStream, Stream
 from tokenloom.text.codec import Codec
 from tokenloom.text.messages import is_chat
 from tokenloom.tokenizer import Tokenizer
+from tokenloom.tools import Tool
 from tokenloom.units import format_bytes
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from typing import Any, Protocol, TypeAlias, TypedDict, Unpack
 from tokenloom import checks
 from tokenloom.checkpoint.config import Config
 from tokenloom.errors import ArgumentError, CheckpointError
-from tokenloom.replies.tools import AUTO, Tool, ToolChoice, callable_tools, check_choice, check_tools
 from tokenloom.structure import grammars
 from tokenloom.structure.grammars import Grammar
+from tokenloom.tools import AUTO, Tool, ToolChoice, callable_tools, check_choice, check_tools
 
 
 class Array(Protocol):

@@ -5,9 +5,9 @@ from typing import Any, NoReturn
 
 from tokenloom import checks
 from tokenloom.options import Prompt
-from tokenloom.replies.tools import Tool, check_tools
 from tokenloom.text.codec import Codec
 from tokenloom.text.messages import has_calls
+from tokenloom.tools import Tool, check_tools
 
 
 class Tokenizer:

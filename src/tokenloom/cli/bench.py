@@ -8,8 +8,8 @@ import click
 from tokenloom.backends.devices import is_card
 from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, load_from
 from tokenloom.cli.info import describe_runner, describe_weights
-from tokenloom.cli.terminal import note, write_fields, write_json
 from tokenloom.errors import ArgumentError
+from tokenloom.terminal import note, write_fields, write_json
 
 
 @click.command(

@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from tokenloom.cli.flags import JSON, switch
-from tokenloom.cli.terminal import note, write, write_json
 from tokenloom.host import cache_folder
+from tokenloom.terminal import note, write, write_json
 from tokenloom.units import format_bytes
 
 

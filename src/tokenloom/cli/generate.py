@@ -8,11 +8,11 @@ import click
 
 from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, given, load_from, switch
 from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES
-from tokenloom.cli.terminal import note, summary, write_json
 from tokenloom.cli.views import CANDIDATES, ProbabilityView, TextView
 from tokenloom.errors import ArgumentError
 from tokenloom.model import interactive_defaults
 from tokenloom.options import Prompt
+from tokenloom.terminal import note, summary, write_json
 from tokenloom.text_files import decode_user_text
 from tokenloom.units import format_bytes
 

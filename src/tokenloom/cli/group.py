@@ -15,8 +15,8 @@ from tokenloom.cli.info import info
 from tokenloom.cli.perplexity import perplexity
 from tokenloom.cli.quantize import quantize
 from tokenloom.cli.serve import serve
-from tokenloom.cli.terminal import note
 from tokenloom.errors import GenerationError, TokenloomError
+from tokenloom.terminal import note
 
 commands = click.Group(
     commands=[generate, chat, serve, info, quantize, perplexity, bench, cache],

@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, load_from
-from tokenloom.cli.terminal import write_fields, write_json
 from tokenloom.results import ModelInfo
+from tokenloom.terminal import write_fields, write_json
 from tokenloom.units import format_bytes
 
 

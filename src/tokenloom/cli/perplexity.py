@@ -8,12 +8,12 @@ import click
 
 from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, given, switch
 from tokenloom.cli.progress import show_progress
-from tokenloom.cli.terminal import write_fields, write_json
 from tokenloom.errors import TokenloomError
 from tokenloom.evaluate.perplexity import DEFAULT_WINDOW, Perplexity, check_options
 from tokenloom.evaluate.perplexity import perplexity as measure
 from tokenloom.loading import load
 from tokenloom.model import Model
+from tokenloom.terminal import write_fields, write_json
 from tokenloom.text_files import read_user_text
 
 _FLAGS = [

@@ -7,7 +7,7 @@ import click
 
 from tokenloom.cli.flags import JSON, MODEL, flag, given, switch
 from tokenloom.cli.progress import format_duration, show_progress
-from tokenloom.cli.terminal import write_fields, write_json
+from tokenloom.terminal import write_fields, write_json
 from tokenloom.units import format_bytes
 
 _FLAGS = [

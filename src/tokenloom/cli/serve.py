@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from tokenloom.cli.flags import LOAD_FLAGS, MODEL, flag, given, load_from
-from tokenloom.cli.terminal import note, write
 from tokenloom.errors import TokenloomError
+from tokenloom.terminal import note, write
 
 _SECONDS = click.FloatRange(0, 86_400, min_open=True)
 SERVER_FLAGS = [

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Protocol
 
-from tokenloom.cli.terminal import GREEN, MAGENTA, RED, YELLOW, printable, takes_colour, write
 from tokenloom.results import Token
+from tokenloom.terminal import GREEN, MAGENTA, RED, YELLOW, printable, takes_colour, write
 
 # The least probability for each colour.
 _BANDS = [(0.7, GREEN, "70% or more"), (0.3, YELLOW, "30-70%"), (0.1, MAGENTA, "10-30%"), (0.0, RED, "under 10%")]

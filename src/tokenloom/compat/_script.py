@@ -7,10 +7,10 @@ import sys
 import warnings
 from collections.abc import Iterator
 
-from tokenloom.cli.terminal import note, write
 from tokenloom.compat._devices import DEFAULT_DEVICE
 from tokenloom.errors import GenerationError, TokenloomError
 from tokenloom.streams import Stream
+from tokenloom.terminal import note, write
 
 
 def add_device_flag(parser: argparse.ArgumentParser) -> None:

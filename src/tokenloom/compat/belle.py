@@ -5,12 +5,12 @@ import warnings
 from collections.abc import Sequence
 
 from tokenloom import checks
-from tokenloom.cli.terminal import note, write
 from tokenloom.compat._causal_lm import CausalLM, stream
 from tokenloom.compat._devices import DEFAULT_DEVICE, check_device, default_tensor_device
 from tokenloom.compat._script import add_device_flag, reporting_errors, show
 from tokenloom.errors import ArgumentError
 from tokenloom.sources import Source
+from tokenloom.terminal import note, write
 
 __all__ = ["DEV", "get_bloom", "load_quant", "main"]
 

@@ -5,12 +5,12 @@ import time
 from collections.abc import Sequence
 
 from tokenloom import checks
-from tokenloom.cli.terminal import write
 from tokenloom.compat._causal_lm import CausalLM, stream
 from tokenloom.compat._devices import DEFAULT_DEVICE, check_device
 from tokenloom.compat._script import add_device_flag, reporting_errors, show
 from tokenloom.errors import ArgumentError
 from tokenloom.sources import Source
+from tokenloom.terminal import write
 
 __all__ = ["get_llama", "load_quant", "main"]
 

@@ -6,7 +6,6 @@ from collections.abc import Generator
 from typing import Any, NoReturn
 
 from tokenloom import checks
-from tokenloom.cli.terminal import write
 from tokenloom.compat._arrays import id_rows
 from tokenloom.compat._causal_lm import SEQLEN, CausalLM, stream
 from tokenloom.compat._devices import default_tensor_device
@@ -15,6 +14,7 @@ from tokenloom.compat._tokenizer import AutoTokenizer
 from tokenloom.errors import ArgumentError
 from tokenloom.sources import Source
 from tokenloom.streams import Stream
+from tokenloom.terminal import write
 from tokenloom.text.codec import Codec
 from tokenloom.text.detokenizer import Detokenizer
 

@@ -4,8 +4,8 @@ import importlib
 import importlib.util
 import sys
 
-from tokenloom.cli.terminal import note
 from tokenloom.errors import GenerationError, TokenloomError
+from tokenloom.terminal import note
 
 
 def main() -> int:

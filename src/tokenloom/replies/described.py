@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from tokenloom.replies.conventions.hermes import CLOSE, OPEN
 from tokenloom.replies.json_calls import as_json
-from tokenloom.replies.tools import Tool
+from tokenloom.tools import Tool
 
 Message: TypeAlias = dict[str, Any]
 

@@ -10,10 +10,10 @@ from tokenloom.replies.dialect import dialect_of
 from tokenloom.replies.lark import Lark
 from tokenloom.replies.reader import ReplyReader
 from tokenloom.replies.thinking import Thinking, find_thinking
-from tokenloom.replies.tools import Tool, callable_tools
 from tokenloom.structure.grammars import Grammar
 from tokenloom.text.codec import Codec
 from tokenloom.text.messages import is_chat
+from tokenloom.tools import Tool, callable_tools
 
 
 def _convention(codec: Codec) -> Convention:

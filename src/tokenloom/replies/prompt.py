@@ -9,9 +9,9 @@ from tokenloom.replies.described import Message, with_calls_as_text, with_offer
 from tokenloom.replies.dialect import CallForm, dialect_of
 from tokenloom.replies.ids import short_id
 from tokenloom.replies.json_calls import as_json, parse_json
-from tokenloom.replies.tools import NO_PARAMETERS, Tool
 from tokenloom.text.codec import Codec
 from tokenloom.text.messages import is_chat, plain_message
+from tokenloom.tools import NO_PARAMETERS, Tool
 
 _AS_TEXT = CallForm(text_arguments=True, empty_content=True, short_ids=False)
 

@@ -8,9 +8,9 @@ from tokenloom.replies.ids import call_id
 from tokenloom.replies.json_calls import parse_json
 from tokenloom.replies.scanner import Kind, Reading, Scanner
 from tokenloom.replies.thinking import Thinking
-from tokenloom.replies.tools import Tool
 from tokenloom.results import Completion, Piece, ToolCall, ToolCallDelta
 from tokenloom.text.detokenizer import Detokenizer
+from tokenloom.tools import Tool
 
 
 class ReplyReader:

@@ -18,9 +18,9 @@ from tokenloom.cli.chat.entries import unfenced
 from tokenloom.cli.chat.saved import ChatFiles
 from tokenloom.cli.chat.session import Session
 from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES
-from tokenloom.cli.terminal import DIM, note, write_fields
 from tokenloom.errors import ArgumentError
 from tokenloom.model import interactive_defaults
+from tokenloom.terminal import DIM, note, write_fields
 
 _FLAGS = {each.opts[0].removeprefix("--"): each for each in [*GENERATION_FLAGS, SHOW_PROBABILITIES]}
 

@@ -5,8 +5,8 @@ import re
 from tokenloom.cli.chat.commands import Quit, obey
 from tokenloom.cli.chat.entries import piped_entries
 from tokenloom.cli.chat.session import Session
-from tokenloom.cli.terminal import DIM, RED, YELLOW, note
 from tokenloom.errors import ArgumentError, GenerationError, TokenloomError
+from tokenloom.terminal import DIM, RED, YELLOW, note
 
 
 def run(session: Session) -> int:

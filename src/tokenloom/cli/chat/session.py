@@ -12,13 +12,13 @@ from typing import Any
 
 from tokenloom.cli.chat.conversation import PLAIN_STOPS, Conversation, Turn, plain_prompt
 from tokenloom.cli.chat.saved import ChatFiles
-from tokenloom.cli.terminal import DIM, YELLOW, note, summary, takes_escapes, write_json
 from tokenloom.cli.views import CANDIDATES, ProbabilityView, TextView, View
 from tokenloom.errors import ArgumentError
 from tokenloom.model import MAX_TOKEN_CHARACTERS, Model, interactive_defaults
 from tokenloom.options import Prompt
 from tokenloom.results import Completion
 from tokenloom.streams import Stream
+from tokenloom.terminal import DIM, YELLOW, note, summary, takes_escapes, write_json
 
 REPLY_ROOM = 1024  # the most tokens kept free for a reply that has no `max_tokens`
 
