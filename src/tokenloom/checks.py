@@ -1,6 +1,5 @@
 """Checks on users' arguments. Each returns the value in its plain Python type, or raises ArgumentError."""
 
-import difflib
 import math
 import numbers
 import reprlib
@@ -83,6 +82,8 @@ def variables(name: str, value: object) -> Mapping[str, Any]:
 def known_names(given: Collection[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
+            import difflib
+
             close = difflib.get_close_matches(name, known, 1)
             hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}"
             raise ArgumentError(f"Unknown option {name!r}. {hint}")

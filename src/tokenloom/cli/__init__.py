@@ -11,8 +11,9 @@ def main() -> None:
     idle = signal.SIG_DFL if working is signal.default_int_handler else working
     signal.signal(signal.SIGINT, idle)
     gc.disable()  # imports make no garbage, and searching them for some takes a tenth of their time
-    from tokenloom.cli.group import run
+    from tokenloom.cli.group import import_ahead, run
 
+    import_ahead(sys.argv[1:])
     gc.freeze()
     gc.enable()
     try:

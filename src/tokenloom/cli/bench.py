@@ -5,7 +5,6 @@ from typing import Any
 
 import click
 
-from tokenloom.backends.devices import is_card
 from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, load_from
 from tokenloom.cli.info import describe_runner, describe_weights
 from tokenloom.errors import ArgumentError
@@ -28,6 +27,7 @@ def bench(prompt_tokens: int | None, new_tokens: int | None, repeats: int, as_js
     \b
     tokenloom bench HuggingFaceTB/SmolLM2-135M-Instruct --bits 4
     """
+    from tokenloom.backends.devices import is_card
     from tokenloom.speed import measure
 
     if values["draft_model"] is not None:

@@ -1,14 +1,15 @@
 """The flags that every command shares."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from tokenloom.loading import load
-from tokenloom.model import Model
 from tokenloom.text_files import read_user_text
 from tokenloom.units import parse_bytes
+
+if TYPE_CHECKING:
+    from tokenloom.model import Model
 
 
 def flag(name: str, type: Any, metavar: str | None, help: str, **more: Any) -> click.Option:
@@ -78,5 +79,7 @@ def given(flags: list[click.Option], values: dict[str, Any]) -> dict[str, Any]:
     return {each.name: values[each.name] for each in flags if each.name and values[each.name] is not None}
 
 
-def load_from(values: dict[str, Any]) -> Model:
+def load_from(values: dict[str, Any]) -> "Model":
+    from tokenloom.loading import load
+
     return load(values["source"], **given(LOAD_FLAGS, values))

@@ -10,8 +10,6 @@ from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, given, load_from,
 from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES
 from tokenloom.cli.views import CANDIDATES, ProbabilityView, TextView
 from tokenloom.errors import ArgumentError
-from tokenloom.model import interactive_defaults
-from tokenloom.options import Prompt
 from tokenloom.terminal import note, summary, write_json
 from tokenloom.text_files import decode_user_text
 from tokenloom.units import format_bytes
@@ -56,6 +54,9 @@ def generate(
     \b
     tokenloom generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --bits 8
     """
+    from tokenloom.model import interactive_defaults
+    from tokenloom.options import Prompt
+
     options = given(GENERATION_FLAGS, values)
     text = _read_prompt() if prompt is None else prompt
     if not text:

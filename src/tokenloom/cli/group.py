@@ -1,25 +1,42 @@
 """The list of commands, and how their failures are reported."""
 
 import contextlib
+import importlib
 import os
 import sys
 import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
 
 import click
 
-from tokenloom.cli.bench import bench
-from tokenloom.cli.cache import cache
-from tokenloom.cli.chat import chat
-from tokenloom.cli.generate import generate
-from tokenloom.cli.info import info
-from tokenloom.cli.perplexity import perplexity
-from tokenloom.cli.quantize import quantize
-from tokenloom.cli.serve import serve
+from tokenloom.cli.completion import complete_values
 from tokenloom.errors import GenerationError, TokenloomError
 from tokenloom.terminal import note
 
+# Each is in the module of its name. Tab and --help import those, so they put off their own slow imports.
+NAMES = ("bench", "cache", "chat", "generate", "info", "perplexity", "quantize", "serve")
+
+
+class _Commands(Mapping[str, click.Command]):
+    """Imports a command when it is looked up."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        if name not in NAMES:
+            raise KeyError(name)
+        command: click.Command = getattr(importlib.import_module(f"tokenloom.cli.{name}"), name)
+        complete_values(command)
+        return command
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(NAMES)
+
+    def __len__(self) -> int:
+        return len(NAMES)
+
+
 commands = click.Group(
-    commands=[generate, chat, serve, info, quantize, perplexity, bench, cache],
+    commands=cast(Any, _Commands()),
     help="""Run language models.
 
     \b
@@ -30,6 +47,13 @@ commands = click.Group(
     """,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
+click.version_option(package_name="tokenloom", message="%(prog)s %(version)s")(commands)
+
+
+def import_ahead(arguments: list[str]) -> None:
+    """Imports the command that `arguments` name, and the loader unless they only ask for help."""
+    if arguments and commands.commands.get(arguments[0]) and not {"-h", "--help"} & set(arguments):
+        importlib.import_module("tokenloom.loading")
 
 
 def run() -> int:
