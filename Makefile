@@ -18,6 +18,7 @@ test: .venv-dev/installed
 lint: .venv-dev/installed
 	$(DEV) ruff check .
 	$(DEV) ruff format --check .
+	$(DEV) lint-imports --no-cache --no-logo
 	$(DEV) mypy
 
 full: lint
