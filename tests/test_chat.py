@@ -1,6 +1,5 @@
 """`tokenloom chat` with piped input. Each reply is compared with the library's, for the prompt that it should have."""
 
-import io
 import json
 import re
 import subprocess
@@ -8,9 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.commands import run_command
 
 import tokenloom
-from tokenloom.cli import group
 from tokenloom.cli.chat import entries
 
 GREEDY = {"temperature": 0, "max_tokens": 6, "logprobs": 0}
@@ -20,15 +19,12 @@ GREEDY_FLAGS = ["--json", "--temperature", 0, "--max-tokens", 6, "--logprobs", 0
 @pytest.fixture
 def chat(toy, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("warnings.showwarning", None)  # the command sets its own
 
     def run(typed, *flags, model="llama"):
         data = typed if isinstance(typed, bytes) else typed.encode()
         source = toy(model) if isinstance(model, str) else model
-        monkeypatch.setattr(sys, "argv", ["tokenloom", "chat", str(source), *map(str, flags)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(data))))
         capsys.readouterr()
-        status = group.run()
+        status = run_command(["chat", source, *flags], data)
         out, err = capsys.readouterr()
         return status, [json.loads(line) for line in out.splitlines()] if "--json" in flags else out, err
 

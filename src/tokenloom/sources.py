@@ -38,7 +38,7 @@ def _path(name: str, value: object) -> Path:
 def _find(source: Source, revision: str | None, weights: bool, vet: Vetting) -> Location:
     path, choice = _path("source", source), None
     name, colon, after = os.fspath(source).rpartition(":")
-    if colon and name and after and not os.path.exists(path):
+    if colon and name and after and not after.startswith("//") and not os.path.exists(path):
         path, choice = _path("source", name), after
     else:
         name = os.fspath(source)

@@ -53,7 +53,6 @@ def write_fields(fields: Mapping[str, object], stream: TextIO | None = None) -> 
 def summary(completion: Completion, *, cached: bool = False) -> str:
     usage, timings = completion.usage, completion.timings
     reused = f" ({usage.cached_tokens} cached)" if cached else ""
-    return (
-        f"{usage.prompt_tokens} prompt tokens{reused} at {timings.prefill_rate:.0f}/s, "
-        f"{usage.completion_tokens} new at {timings.decode_rate:.1f}/s"
-    )
+    prefill = f" at {timings.prefill_rate:.0f}/s" if timings.prefill_rate else ""
+    decode = f" at {timings.decode_rate:.1f}/s" if timings.decode_rate else ""
+    return f"{usage.prompt_tokens} prompt tokens{reused}{prefill}, {usage.completion_tokens} new{decode}"

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from tokenloom.cli.command import Command
 from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, load_from
 from tokenloom.cli.info import describe_runner, describe_weights
 from tokenloom.errors import ArgumentError
@@ -12,14 +13,20 @@ from tokenloom.terminal import note, write_fields, write_json
 
 
 @click.command(
+    cls=Command,
     params=[
         MODEL,
-        flag("--prompt-tokens", click.IntRange(1, 2**24), "N", "512 unless set, or what the window holds."),
-        flag("--new-tokens", click.IntRange(1), "N", "128 unless set, or what the window holds."),
+        flag(
+            "--prompt-tokens",
+            click.IntRange(1, 2**24),
+            "N",
+            "Tokens to read: 512 unless set, or what the window holds.",
+        ),
+        flag("--new-tokens", click.IntRange(1), "N", "Tokens to write: 128 unless set, or what the window holds."),
         flag("--repeats", click.IntRange(1), "N", "Timed rounds, 3 unless set. The median is shown.", default=3),
         JSON,
         *LOAD_FLAGS,
-    ]
+    ],
 )
 def bench(prompt_tokens: int | None, new_tokens: int | None, repeats: int, as_json: bool, **values: Any) -> None:
     """Measure prefill and decode speed.

@@ -6,17 +6,19 @@ from pathlib import Path
 
 import click
 
+from tokenloom.cli.command import Command
 from tokenloom.cli.flags import JSON, switch
 from tokenloom.host import cache_folder
 from tokenloom.terminal import note, write, write_json
 from tokenloom.units import format_bytes
 
 
-@click.command(params=[switch("--clear", "Delete them. Models that are running are not affected."), JSON])
+@click.command(cls=Command, params=[switch("--clear", "Delete them. Models that are running are not affected."), JSON])
 def cache(clear: bool | None, as_json: bool) -> None:
     """List or delete the files of packed weights.
 
-    A model too large for memory keeps its weights in one.
+    A model too large for memory keeps its weights in one. Downloaded models are not among them: they are in the
+    Hugging Face cache, which this leaves alone.
 
     \b
     tokenloom cache --clear

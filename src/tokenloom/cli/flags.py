@@ -53,12 +53,12 @@ def _template(text: str) -> str:
 MODEL = click.Argument(["source"], metavar="MODEL")
 JSON = click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
 LOAD_FLAGS = [
-    flag("--bits", int, "2|3|4|8", "Round the weights while loading."),
+    flag("--bits", int, "2|3|4|8", "Round float weights while loading: smaller and faster, but less accurate."),
     flag("--group-size", int, "N", "Weights that share a scale: 32 unless set, -1 for a whole row."),
     flag("--precision", str, "fast|exact", "fast unless set. exact works in float32 throughout."),
     flag("--threads", int, "N", "Every CPU that this process may use, unless set."),
-    flag("--context-length", int, "N", "Most tokens in a prompt and its reply."),
-    flag("--cache-bytes", _size, "SIZE", "The most that the cache may grow to, such as 2GB."),
+    flag("--context-length", int, "N", "Most tokens in a prompt and its reply. The model's own unless set."),
+    flag("--cache-bytes", _size, "SIZE", "The most that the cache of keys and values may grow to, such as 2GB."),
     flag("--cache-bits", int, "8|16|32", "The width of cached keys and values: 16 unless set, or 32 if exact."),
     flag("--chat-template", _template, "FILE|TEXT", "A Jinja template in place of the model's."),
     flag("--weights-file", str, "FILE", "Weights to use with MODEL's config and tokenizer."),

@@ -1,15 +1,19 @@
 """`tokenloom generate`."""
 
+import os
 import sys
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
 import click
 
+from tokenloom.cli.command import Command
 from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, given, load_from, switch
 from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES
-from tokenloom.cli.views import CANDIDATES, ProbabilityView, TextView
+from tokenloom.cli.views import CANDIDATES, ProbabilityView, TextView, Thinking, View
 from tokenloom.errors import ArgumentError
+from tokenloom.results import Completion, Piece
 from tokenloom.terminal import note, summary, write_json
 from tokenloom.text_files import decode_user_text
 from tokenloom.units import format_bytes
@@ -29,7 +33,28 @@ def _read_prompt() -> str:
     return decode_user_text(data, "The prompt on standard input").removesuffix("\n")
 
 
+def _is_prose(source: str) -> bool:
+    path = os.path.expanduser(source)
+    return " " in source and not os.path.exists(path) and not os.path.isdir(path.rpartition(":")[0])
+
+
+def _show(stream: Iterable[Piece], view: View) -> Completion:
+    thinking = Thinking()
+    try:
+        for piece in stream:
+            thinking.add(piece)
+            view.add(piece.text, piece.tokens or ())
+        completion = piece.completion
+        assert completion is not None
+        if completion.text or completion.tokens or not completion.tool_calls:
+            view.finish()
+        return completion
+    finally:
+        thinking.finish()
+
+
 @click.command(
+    cls=Command,
     params=[
         MODEL,
         click.Argument(["prompt"], required=False),
@@ -39,7 +64,7 @@ def _read_prompt() -> str:
         JSON,
         *GENERATION_FLAGS,
         *LOAD_FLAGS,
-    ]
+    ],
 )
 def generate(
     prompt: str | None,
@@ -58,6 +83,8 @@ def generate(
     from tokenloom.options import Prompt
 
     options = given(GENERATION_FLAGS, values)
+    if prompt is None and _is_prose(source := values["source"]):
+        raise ArgumentError(f"There is no model {source!r:.80}. Name the model first, and then the prompt")
     text = _read_prompt() if prompt is None else prompt
     if not text:
         raise ArgumentError("The prompt is empty. Give it after the model, or on standard input")
@@ -74,15 +101,8 @@ def generate(
         if as_json:
             write_json(asdict(model.generate(request, **options)))
             return
-        view = ProbabilityView() if show_probabilities else TextView()
         with model.stream(request, **options) as stream:
-            for piece in stream:
-                view.add(piece.text, piece.tokens or ())
-        completion = piece.completion
-    assert completion is not None
-    view.finish()
-    if completion.reasoning:
-        note(completion.reasoning)
+            completion = _show(stream, ProbabilityView() if show_probabilities else TextView())
     for call in completion.tool_calls:
         write_json(asdict(call))
     note(f"{summary(completion)}, finished by {completion.finish_reason}, seed {completion.seed}")

@@ -55,16 +55,18 @@ def _tool_choice(text: str) -> str | dict[str, str]:
 GENERATION_FLAGS = [
     flag("--max-tokens", int, "N", "Most new tokens. Unset: until the window is full."),
     flag("--min-tokens", int, "N", "Do not stop before this many."),
-    flag("--temperature", float, "X", "0 is greedy. Unset: the model's own, or 0.8."),
-    flag("--top-k", int, "N", "0 is off. Unset: the model's own, or 40."),
-    flag("--top-p", float, "X", "1 is off. Unset: the model's own, or 0.95."),
+    flag("--temperature", float, "X", "Higher is more random, and 0 is greedy. Unset: the model's own, or 0.8."),
+    flag("--top-k", int, "N", "Keep the N likeliest. 0 is off. Unset: the model's own, or 40."),
+    flag(
+        "--top-p", float, "X", "Keep the likeliest, up to this probability. 1 is off. Unset: the model's own, or 0.95."
+    ),
     flag("--min-p", float, "X", "Drop tokens below this share of the likeliest."),
     flag("--repetition-penalty", float, "X", "Above 1 discourages tokens already seen."),
     flag("--presence-penalty", float, "X", "Taken once from a generated token's logit."),
     flag("--frequency-penalty", float, "X", "Taken for each time that it was generated."),
     flag("--logit-bias", str, "ID=BIAS", "Added to a logit. Repeatable.", multiple=True, callback=_biases),
     flag("--seed", int, "N", "The same seed gives the same reply."),
-    flag("--stop", str, "TEXT", "Stop before this text. Repeatable.", multiple=True),
+    flag("--stop", str, "TEXT", "Stop before this text. Repeatable. In Bash, a newline is $'\\n'.", multiple=True),
     flag("--stop-ids", str, "ID,...", "Stop at these tokens.", multiple=True, callback=_ids),
     switch("--ignore-eos", "Go on past the model's end tokens."),
     switch("--add-special-tokens/--no-add-special-tokens", "Let the tokenizer add BOS and the like."),
@@ -78,5 +80,8 @@ GENERATION_FLAGS = [
     flag("--tools", _tools, "FILE|JSON", "A list of functions that the model may call."),
     flag("--tool-choice", _tool_choice, "auto|none|required|NAME", "Whether it must call one, or which."),
     switch("--parallel-tool-calls/--no-parallel-tool-calls", "Allow several calls in a reply (the default)."),
-    switch("--split-reasoning/--no-split-reasoning", "Keep thinking out of the answer. The default with tools."),
+    switch(
+        "--split-reasoning/--no-split-reasoning",
+        "Keep thinking apart, on stderr. The default with tools, and in a chat with gpt-oss or Gemma 4.",
+    ),
 ]

@@ -11,6 +11,7 @@ from typing import Any, cast
 import click
 
 from tokenloom.cli.completion import complete_values
+from tokenloom.cli.spelling import with_flags
 from tokenloom.errors import GenerationError, TokenloomError
 from tokenloom.terminal import note
 
@@ -63,7 +64,7 @@ def run() -> int:
     if sys.stdout is None:
         note("Error: standard output is closed")
         return 1
-    warnings.showwarning = lambda message, *_: note(f"Warning: {message}")
+    warnings.showwarning = lambda message, *_: note(f"Warning: {with_flags(message)}")
     try:
         return _dispatch()
     except OSError as error:

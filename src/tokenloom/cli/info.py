@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from tokenloom.cli.command import Command
 from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, load_from
 from tokenloom.results import ModelInfo
 from tokenloom.terminal import write_fields, write_json
@@ -34,7 +35,7 @@ def describe_placement(info: ModelInfo) -> str:
     return ", ".join(f"{part(key)} on {device}" for key, device in info.device_map.items())
 
 
-@click.command(params=[MODEL, JSON, *LOAD_FLAGS])
+@click.command(cls=Command, params=[MODEL, JSON, *LOAD_FLAGS])
 def info(as_json: bool, **values: Any) -> None:
     """Show what a model is and how it would run.
 

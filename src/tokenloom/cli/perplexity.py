@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from tokenloom.cli.command import Command
 from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, given, switch
 from tokenloom.cli.progress import show_progress
 from tokenloom.errors import TokenloomError
@@ -24,6 +25,7 @@ _FOR_BOTH = ("context_length", "precision", "threads", "device", "cache_bytes")
 
 
 @click.command(
+    cls=Command,
     params=[
         MODEL,
         click.Argument(["path"], metavar="TEXTFILE"),
@@ -39,7 +41,7 @@ _FOR_BOTH = ("context_length", "precision", "threads", "device", "cache_bytes")
         ),
         JSON,
         *_FLAGS,
-    ]
+    ],
 )
 def perplexity(source: str, path: str, against: str | None, as_json: bool, **values: Any) -> None:
     """Measure perplexity on a text, and distance from another model.

@@ -5,15 +5,20 @@ from typing import Any
 
 import click
 
+from tokenloom.cli.command import Command
 from tokenloom.cli.flags import JSON, MODEL, flag, given, switch
 from tokenloom.cli.progress import format_duration, show_progress
 from tokenloom.terminal import write_fields, write_json
 from tokenloom.units import format_bytes
 
 _FLAGS = [
-    flag("--bits", int, "2|3|4|8", "4 unless set."),
+    flag("--bits", int, "2|3|4|8", "The width of the weights: 4 unless set."),
     flag("--group-size", int, "N", "Weights that share a scale, or -1 for a row. 128, 64 or 32 to fit, unless set."),
-    click.Option(["--symmetric/--asymmetric"], default=None, help="Symmetric unless set."),
+    click.Option(
+        ["--symmetric/--asymmetric"],
+        default=None,
+        help="Asymmetric gives each group its own zero point. Symmetric unless set.",
+    ),
     flag("--method", str, "gptq|nearest", "gptq unless set. nearest is quick, worse, and needs no PyTorch."),
     click.Option(["--act-order/--no-act-order"], default=None, help="Round the busiest inputs first. On unless set."),
     flag("--target-bits", float, "BITS", "Choose each layer's bits for this average, such as 3.5."),
@@ -21,7 +26,7 @@ _FLAGS = [
     flag("--samples", int, "N", "Calibration windows: 48 unless set."),
     flag("--sample-length", int, "N", "Tokens in each: 512 unless set, or what the window holds."),
     flag("--seed", int, "N", "Chooses the calibration windows. 0 unless set."),
-    flag("--device", str, "cpu|cuda:N|auto", "cpu unless set."),
+    flag("--device", str, "cpu|cuda:N|auto", "Where GPTQ runs: cpu unless set."),
     flag("--threads", int, "N", "Every CPU that this process may use, unless set."),
     flag("--revision", str, "NAME", "A branch, tag or commit on the hub."),
     switch("--force", "Replace the model in DIR."),
@@ -29,12 +34,13 @@ _FLAGS = [
 
 
 @click.command(
+    cls=Command,
     params=[
         MODEL,
         click.Option(["-o", "--output"], metavar="DIR", required=True, help="The folder to write."),
         *_FLAGS,
         JSON,
-    ]
+    ],
 )
 def quantize(source: str, output: str, as_json: bool, **values: Any) -> None:
     """Write a smaller copy of a model, as a GPTQ folder.

@@ -1,19 +1,21 @@
 """`tokenloom serve`."""
 
 import os
+import sys
 from importlib.util import find_spec
 from typing import Any
 
 import click
 
+from tokenloom.cli.command import Command
 from tokenloom.cli.flags import LOAD_FLAGS, MODEL, flag, given, load_from
 from tokenloom.errors import TokenloomError
-from tokenloom.terminal import note, write
+from tokenloom.terminal import DIM, note, write
 
 _SECONDS = click.FloatRange(0, 86_400, min_open=True)
 SERVER_FLAGS = [
     flag("--host", str, "ADDRESS", "Where to listen: 127.0.0.1 unless set."),
-    flag("--port", click.IntRange(0, 65535), "N", "8000 unless set. 0 picks a free one."),
+    flag("--port", click.IntRange(0, 65535), "N", "The port: 8000 unless set. 0 picks a free one."),
     flag("--api-key", str, "KEY", "Clients must send it. Or set TOKENLOOM_API_KEY.", envvar="TOKENLOOM_API_KEY"),
     flag("--served-name", str, "NAME", "The model's name. If it is set, requests for other names are refused."),
     flag("--allow-origin", str, "ORIGIN", "A site whose pages may call the server, or *. Repeatable.", multiple=True),
@@ -27,7 +29,7 @@ SERVER_FLAGS = [
 ]
 
 
-@click.command(params=[MODEL, *SERVER_FLAGS, *LOAD_FLAGS])
+@click.command(cls=Command, params=[MODEL, *SERVER_FLAGS, *LOAD_FLAGS])
 def serve(**values: Any) -> None:
     """Serve the OpenAI API, and a page to try the model in.
 
@@ -46,4 +48,10 @@ def serve(**values: Any) -> None:
     if warning := config.warning():
         note(f"Warning: {warning}")
     with listen(config) as socket, load_from(values) as model:
-        run(model, name, config, socket, lambda: write(f"Serving {name} at {url_of(socket)}\n"))
+        run(model, name, config, socket, lambda: _announce(name, url_of(socket)))
+
+
+def _announce(name: str, url: str) -> None:
+    write(f"Serving {name} at {url}\n")
+    if sys.stderr.isatty():
+        note(f"Open it in a browser, or give an OpenAI client the base URL {url}/v1. Ctrl-C stops it.", DIM)

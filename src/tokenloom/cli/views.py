@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Protocol
 
-from tokenloom.results import Token
-from tokenloom.terminal import GREEN, MAGENTA, RED, YELLOW, printable, takes_colour, write
+from tokenloom.results import Piece, Token
+from tokenloom.terminal import DIM, GREEN, MAGENTA, RED, YELLOW, printable, takes_colour, write
 
 # The least probability for each colour.
 _BANDS = [(0.7, GREEN, "70% or more"), (0.3, YELLOW, "30-70%"), (0.1, MAGENTA, "10-30%"), (0.0, RED, "under 10%")]
@@ -20,6 +20,37 @@ class View(Protocol):
 
     def finish(self) -> None:
         """Shows whatever is still held, and leaves the cursor on a new line."""
+
+
+class Thinking:
+    """Reasoning that was split off, on stderr as it comes. Any that follows text waits, so as not to break into it."""
+
+    def __init__(self) -> None:
+        self._open = self._answering = False
+        self._late = ""
+
+    def add(self, piece: Piece) -> None:
+        if self._answering:
+            self._late += piece.reasoning
+        else:
+            self._show(piece.reasoning)
+        if piece.text or piece.completion:
+            self._answering = True
+            self._end()
+
+    def finish(self) -> None:
+        self._show(self._late)
+        self._end()
+
+    def _show(self, text: str) -> None:
+        if text:
+            write("Thinking: " + text if sys.stderr.isatty() and not self._open else text, sys.stderr, DIM)
+            self._open = True
+
+    def _end(self) -> None:
+        if self._open:
+            write("\n\n" if sys.stderr.isatty() else "\n", sys.stderr)
+        self._open = False
 
 
 class TextView:

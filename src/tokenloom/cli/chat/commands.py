@@ -168,7 +168,7 @@ _COMMANDS = {
     "/help": _Command(_help, "", "Show this list"),
     "/quit": _Command(_quit, "", "Leave. So does Ctrl-D"),
 }
-_ALIASES = {"/exit": "/quit", "/clear": "/reset", "/?": "/help", "/": "/help"}
+_ALIASES = {"/exit": "/quit", "/bye": "/quit", "/clear": "/reset", "/?": "/help", "/": "/help"}
 
 
 def obey(session: Session, entry: str) -> None:

@@ -5,6 +5,7 @@ import re
 from tokenloom.cli.chat.commands import Quit, obey
 from tokenloom.cli.chat.entries import piped_entries
 from tokenloom.cli.chat.session import Session
+from tokenloom.cli.spelling import with_flags
 from tokenloom.errors import ArgumentError, GenerationError, TokenloomError
 from tokenloom.terminal import DIM, RED, YELLOW, note
 
@@ -31,6 +32,6 @@ def run(session: Session) -> int:
         except Quit:
             break
         except (TokenloomError, MemoryError) as error:
-            note(f"Error: {str(error) or 'out of memory'}", RED)
+            note(f"Error: {with_flags(error) or 'out of memory'}", RED)
             status = 1 if isinstance(error, GenerationError | MemoryError) else 2
     return 0 if session.interactive else status

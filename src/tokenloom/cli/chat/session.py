@@ -12,9 +12,9 @@ from typing import Any
 
 from tokenloom.cli.chat.conversation import PLAIN_STOPS, Conversation, Turn, plain_prompt
 from tokenloom.cli.chat.saved import ChatFiles
-from tokenloom.cli.views import CANDIDATES, ProbabilityView, TextView, View
+from tokenloom.cli.views import CANDIDATES, ProbabilityView, TextView, Thinking, View
 from tokenloom.errors import ArgumentError
-from tokenloom.model import MAX_TOKEN_CHARACTERS, Model, interactive_defaults
+from tokenloom.model import MAX_TOKEN_CHARACTERS, Model, interactive_defaults, usable_window
 from tokenloom.options import Prompt
 from tokenloom.results import Completion
 from tokenloom.streams import Stream
@@ -34,7 +34,7 @@ class Session:
         self.files = ChatFiles()
         self._as_json = as_json
         self._plain = not model.info.has_chat_template
-        self._window = model._window
+        self._window = usable_window(model)
         self._limiter = "context window" if self._window == model.info.context_length else "cache"
         self.configure(system, {name: value for name, value in options.items() if value not in ((), [], {})})
 
@@ -121,6 +121,7 @@ class Session:
     def _show(self, stream: Stream) -> tuple[str, Completion | None, str]:
         """The text; the completion, unless the stream was closed early; and the speed by the clock."""
         view, text, completion, times = self._view(), "", None, []
+        thinking = Thinking()
         try:
             for piece in stream:
                 times.append(time.perf_counter())
@@ -128,10 +129,12 @@ class Session:
                 text += new
                 completion = piece.completion
                 if view:
+                    thinking.add(piece)
                     view.add(new, piece.tokens or ())
         finally:
             if view:
                 view.finish()
+                thinking.finish()
         if completion and not view:
             write_json(asdict(completion))
         speed = f"{len(times)} tokens at {(len(times) - 1) / (times[-1] - times[0]):.1f}/s" if times[1:] else "1 token"

@@ -1,0 +1,78 @@
+"""What every command shares: help in sections, and errors that say what to type."""
+
+import difflib
+from typing import Any
+
+import click
+
+from tokenloom.cli.flags import LOAD_FLAGS, MODEL
+from tokenloom.cli.generation_flags import GENERATION_FLAGS
+from tokenloom.cli.spelling import with_flags
+from tokenloom.errors import TokenloomError
+
+SHARED = {"Generation options": GENERATION_FLAGS, "Load options": LOAD_FLAGS}
+ABOUT_MODEL = "MODEL is a hub id (owner/name), a folder or a file. MODEL:Q4_K_M chooses among GGUF files."
+
+
+def spell(option: click.Option) -> str:
+    """Such as `-o, --output DIR` or `--speculate / --no-speculate`."""
+    names = " / ".join([", ".join(option.opts), *option.secondary_opts])
+    return f"{names} {option.metavar}" if option.metavar else names
+
+
+class Command(click.Command):
+    allow_extra_args = True  # so that they get our own message
+
+    def sections(self) -> dict[str, list[click.Option]]:
+        """Its own options, and then those that it shares with other commands."""
+        shown = [each for each in self.params if isinstance(each, click.Option) and not each.hidden]
+        shared = {title: [each for each in shown if each in flags] for title, flags in SHARED.items()}
+        return {"Options": [each for each in shown if not any(each in flags for flags in SHARED.values())], **shared}
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        if MODEL in self.params:
+            formatter.write_paragraph()
+            with formatter.indentation():
+                formatter.write_text(ABOUT_MODEL)
+        sections = self.sections()
+        sections["Options"] += filter(None, [self.get_help_option(ctx)])
+        for title, options in sections.items():
+            if options:
+                with formatter.section(title):
+                    formatter.write_dl([(spell(each), each.help or "") for each in options])
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            extra = super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            ctx.fail(f"No such option {error.option_name}.{self._instead_of(error.option_name)}")
+        if extra and not ctx.resilient_parsing:
+            hint = f"Did you mean --{extra[0]}?" if f"--{extra[0]}" in self._flags() else self._about_arguments()
+            ctx.fail(f"Too many arguments: {' '.join(extra):.80}. {hint}")
+        return extra
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TokenloomError as error:
+            error.args = (with_flags(error),)
+            raise
+
+    def _flags(self) -> list[str]:
+        return [flag for each in self.sections().values() for one in each for flag in one.opts + one.secondary_opts]
+
+    def _arguments(self) -> list[str]:
+        return [each.human_readable_name for each in self.params if isinstance(each, click.Argument)]
+
+    def _about_arguments(self) -> str:
+        if not (arguments := self._arguments()):
+            return "It takes only options."
+        return f"It takes {' and '.join(arguments)}. Put quotes around anything with spaces."
+
+    def _instead_of(self, given: str) -> str:
+        name = given.lstrip("-").replace("_", "-").lower()
+        if name.upper() in self._arguments():
+            return f" Give {name.upper()} with no flag before it."
+        names = [flag[2:] for flag in self._flags() if flag.startswith("--")]
+        close = [each for each in names if each.startswith(name)] or difflib.get_close_matches(name, names, 1, 0.7)
+        return f" Did you mean --{' or --'.join(close)}?" if 0 < len(close) < 4 else ""
