@@ -13,10 +13,14 @@ if TYPE_CHECKING:
     from tokenloom.results import Completion, ModelInfo, Piece, Timings, Token, ToolCall, ToolCallDelta, Usage
     from tokenloom.streams import AsyncStream, Stream
     from tokenloom.tokenizer import Tokenizer
+
+    __version__: str
 else:
 
     def __getattr__(name: str) -> object:
         """The names are imported at first use, so that the command can take charge of Ctrl-C before any slow import."""
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version(__name__)
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         for module in (

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,12 +10,13 @@ from tokenloom.cli.command import Command
 from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, given, switch
 from tokenloom.cli.progress import show_progress
 from tokenloom.errors import TokenloomError
-from tokenloom.evaluate.perplexity import DEFAULT_WINDOW, Perplexity, check_options
-from tokenloom.evaluate.perplexity import perplexity as measure
-from tokenloom.loading import load
-from tokenloom.model import Model
+from tokenloom.evaluate import DEFAULT_WINDOW
 from tokenloom.terminal import write_fields, write_json
 from tokenloom.text_files import read_user_text
+
+if TYPE_CHECKING:
+    from tokenloom.evaluate.perplexity import Perplexity
+    from tokenloom.model import Model
 
 _FLAGS = [
     flag("--context-length", int, "N", f"Tokens in a window: {DEFAULT_WINDOW} unless set, or the model's if fewer."),
@@ -49,6 +50,10 @@ def perplexity(source: str, path: str, against: str | None, as_json: bool, **val
     \b
     tokenloom perplexity MODEL text.txt --bits 4 --against MODEL
     """
+    from tokenloom.evaluate.perplexity import check_options
+    from tokenloom.evaluate.perplexity import perplexity as measure
+    from tokenloom.loading import load
+
     options = {name: values[name] for name in ("context_length", "stride", "max_tokens")}
     options["second_halves"] = bool(values["second_halves"])
     check_options(**options)
@@ -65,14 +70,16 @@ def perplexity(source: str, path: str, against: str | None, as_json: bool, **val
         write_fields(_fields(result))
 
 
-def _load_reference(source: str, loading: dict[str, Any]) -> Model:
+def _load_reference(source: str, loading: dict[str, Any]) -> "Model":
+    from tokenloom.loading import load
+
     try:
         return load(source, **{name: loading[name] for name in _FOR_BOTH if name in loading})
     except TokenloomError as error:
         raise type(error)(f"against: {error}") from None
 
 
-def _fields(result: Perplexity) -> dict[str, str]:
+def _fields(result: "Perplexity") -> dict[str, str]:
     def shown(value: float | None, error: float | None, form: str) -> str:
         return f"{value:{form}}" + ("" if error is None else f" +/- {error:{form}}")
 

@@ -9,13 +9,13 @@ from typing import NoReturn, TypeAlias
 
 from tokenloom import checks
 from tokenloom.errors import ArgumentError, GenerationError
+from tokenloom.evaluate import DEFAULT_WINDOW
 from tokenloom.evaluate.windows import Windows, first_tokens, halves, sliding, start_token
 from tokenloom.model import Model, check_same_vocabulary, logit_rows, score_many, usable_window
 from tokenloom.options import Array
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 
-DEFAULT_WINDOW = 2048
 _LARGEST_LOSS = 700  # its exponential is near the largest float
 
 
