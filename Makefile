@@ -7,7 +7,7 @@ NATIVE := CMakeLists.txt $(wildcard native/*.* native/*/*.*)
 SOURCES := $(shell find src -name '*.py')
 DEV := PATH="$(CURDIR)/.venv-dev/bin:$$PATH"
 
-.PHONY: demo test lint full race gpu-test gpu-bench clean
+.PHONY: demo test lint full dist race gpu-test gpu-bench clean
 
 demo: .venv/installed
 	@.venv/bin/tokenloom generate HuggingFaceTB/SmolLM2-135M-Instruct "$$PROMPT" --bits 8 --max-tokens 300
@@ -26,14 +26,22 @@ full: lint
 	  echo "$$tool is missing. On Debian: apt-get install clang g++-aarch64-linux-gnu qemu-user bochs bochs-term"; \
 	  exit 1; }; done
 	@test -x build/bochs/bochs || bochs --help 2>&1 | grep -q 'Emulator [3-9]' || tests/native/unpack_bochs.sh
-	$(DEV) pytest -q -n auto --maxprocesses 4 --full --timeout 3600 $(ARGS)
+	$(DEV) pytest -q -n auto --maxprocesses 4 --dist loadgroup --full --timeout 3600 $(ARGS)
+
+# From a clone, so that nothing uncommitted gets in. The wheel is built from the sdist.
+dist:
+	rm -rf dist build/release
+	git clone --quiet . build/release/source
+	$(PYTHON) -m venv build/release/tools
+	build/release/tools/bin/pip install --quiet build twine
+	build/release/tools/bin/python -m build --outdir dist build/release/source
+	build/release/tools/bin/twine check --strict dist/*
 
 LLAMA_BENCH ?= llama-bench
 race: .venv-dev/installed
 	$(DEV) pip install --quiet openvino-genai
 	$(DEV) python -m benchmarks.race $(LLAMA_BENCH) $(ARGS)
 
-# With the Python on the PATH, which must have Tokenloom and a CUDA build of PyTorch.
 # These two use the Python that has your CUDA build of PyTorch, and no network.
 gpu-test:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no GPU'"
@@ -45,7 +53,7 @@ gpu-bench:
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 clean:
-	rm -rf .venv .venv-dev build
+	rm -rf .venv .venv-dev build dist
 
 .venv/installed: pyproject.toml $(NATIVE) $(SOURCES)
 	@echo "Building Tokenloom. This takes a minute or two."
