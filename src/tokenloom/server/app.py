@@ -9,11 +9,11 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from tokenloom.model import Model
+from tokenloom.openai_api.errors import ApiError
 from tokenloom.server.access import Guard
 from tokenloom.server.chat import ChatReply
 from tokenloom.server.completions import CompletionReply
 from tokenloom.server.config import ServerConfig
-from tokenloom.server.errors import ApiError
 from tokenloom.server.exchange import Exchange, Handler
 from tokenloom.server.responses import ResponseReply
 from tokenloom.server.service import Service

@@ -2,34 +2,13 @@
 
 from typing import Any
 
-from tokenloom import checks
+from tokenloom.openai_api.bodies import read_chat
+from tokenloom.openai_api.fields import Fields
+from tokenloom.openai_api.logprobs import chat_entries
+from tokenloom.openai_api.messages import tool_call
 from tokenloom.results import Completion, Piece, Token, ToolCallDelta
-from tokenloom.server.config import MAX_LOGPROBS
-from tokenloom.server.fields import Fields
-from tokenloom.server.logprobs import chat_entries
-from tokenloom.server.messages import read_chat_tools, read_messages, tool_call, tool_options
-from tokenloom.server.options import read_effort, read_format, read_hosting_fields, read_max_tokens, read_template_args
 from tokenloom.server.reply import ChoicesReply
 from tokenloom.server.service import Service
-
-
-def _read_logprobs(fields: Fields) -> int | None:
-    top = fields.get("top_logprobs", checks.integer, 0, MAX_LOGPROBS)
-    if fields.flag("logprobs"):
-        return top or 0
-    if top:
-        fields.refuse("top_logprobs", "needs logprobs to be true")
-    return None
-
-
-def _refuse_unsupported(fields: Fields) -> None:
-    fields.unsupported("modalities", ["text"], why="replies are text")
-    fields.unsupported("audio", why="replies are text")
-    fields.unsupported("functions", [], why="use tools")
-    fields.unsupported("function_call", "none", why="use tool_choice")
-    fields.unsupported("verbosity", "medium")
-    fields.unsupported("prediction")
-    fields.unsupported("web_search_options")
 
 
 class ChatReply(ChoicesReply):
@@ -39,19 +18,9 @@ class ChatReply(ChoicesReply):
 
     def __init__(self, service: Service, fields: Fields) -> None:
         super().__init__(service, fields)
-        messages = read_messages(fields)
-        self.options |= {
-            "split_reasoning": True,
-            "logprobs": _read_logprobs(fields),
-            **read_max_tokens(fields, "max_completion_tokens", "max_tokens"),
-            **read_template_args(fields, read_effort(fields, "reasoning_effort")),
-            **read_format(fields.inner("response_format"), self.options, nested=True),
-            **tool_options(fields, read_chat_tools(fields), fields.get("tool_choice")),
-        }
-        read_hosting_fields(fields)
-        _refuse_unsupported(fields)
+        prompts, self.options = read_chat(fields)
         fields.finish()
-        self.prepare([messages], self.stream)
+        self.prepare(prompts, self.stream)
         self.limit_listing(with_prompts=False)
 
     def opening(self) -> str:

@@ -3,28 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tokenloom import checks
 from tokenloom.backends import Choice
 from tokenloom.engine.scoring import ScoreJob
 from tokenloom.engine.tokens import to_token
 from tokenloom.model import codec_of
+from tokenloom.openai_api.bodies import read_completion
+from tokenloom.openai_api.fields import Fields
+from tokenloom.openai_api.logprobs import Offsets, completion_columns, own_entries, prompt_offsets
 from tokenloom.results import Completion, Piece, Token
-from tokenloom.server.config import MAX_LOGPROBS
-from tokenloom.server.fields import Fields
-from tokenloom.server.logprobs import Offsets, completion_columns, own_entries, prompt_offsets
-from tokenloom.server.options import read_format, read_max_tokens
 from tokenloom.server.reply import ChoicesReply
 from tokenloom.server.service import Service
-
-
-def _prompts(name: str, value: object) -> list[str | list[int]]:
-    def is_prompt(item: object) -> bool:
-        return isinstance(item, str) or (isinstance(item, list) and all(type(id) is int for id in item))
-
-    prompts = [value] if is_prompt(value) else value
-    if not isinstance(prompts, list) or not all(map(is_prompt, prompts)):
-        checks.refuse(name, value, "a string, a list of token ids, or a list of either")
-    return prompts
 
 
 class CompletionReply(ChoicesReply):
@@ -33,16 +21,12 @@ class CompletionReply(ChoicesReply):
 
     def __init__(self, service: Service, fields: Fields) -> None:
         super().__init__(service, fields)
-        prompts = fields.need("prompt", _prompts)
+        prompts, self.options = read_completion(fields, self.n)
         self._echo = fields.flag("echo")
         self._return_tokens = fields.flag("return_tokens")
-        self._top = fields.get("logprobs", checks.integer, 0, MAX_LOGPROBS)
+        self._top = self.options["logprobs"]
         if self._return_tokens and self._top is None:
             fields.refuse("return_tokens", "needs logprobs. Set that to 0 or more")
-        self.options |= {"logprobs": self._top} | read_max_tokens(fields, "max_tokens")
-        self.options |= read_format(fields.inner("response_format"), self.options, nested=True)
-        fields.unsupported("best_of", self.n, 1)
-        fields.unsupported("suffix", "")
         fields.finish()
 
         self.prepare(prompts, self.stream)

@@ -8,9 +8,7 @@ from tokenloom import checks
 from tokenloom.errors import ArgumentError
 
 MAX_BODY_BYTES = 4 * 2**20
-MAX_NESTING = 64
 MAX_CHOICES = 128
-MAX_LOGPROBS = 20
 MAX_LISTED_TOKENS = 2**20
 
 

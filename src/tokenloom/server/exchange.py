@@ -9,12 +9,13 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from tokenloom import checks
-from tokenloom.server.errors import ApiError, as_api_error
-from tokenloom.server.fields import Fields
+from tokenloom.json_input import parse_json
+from tokenloom.openai_api.errors import ApiError, as_api_error
+from tokenloom.openai_api.fields import Fields
 from tokenloom.server.reply import Reply
 from tokenloom.server.running import PieceReader, finish, submitted
 from tokenloom.server.service import Service
-from tokenloom.server.wire import error_response, json_response, parse_body, read_body
+from tokenloom.server.wire import error_response, json_response, read_body
 
 Handler = Callable[[Service, Fields], Reply | dict[str, Any]]
 
@@ -74,7 +75,7 @@ class Exchange(Response):
             raise ClientDisconnect from None
 
     def _prepare(self, body: bytes) -> Reply | Response:
-        service, fields = self._service, Fields(parse_body(body))
+        service, fields = self._service, Fields(parse_json(body, "The body"))
         name = fields.get("model", checks.text)
         if service.config.served_name and name not in (None, service.name):
             raise service.no_such_model(str(name))

@@ -11,11 +11,10 @@ from tokenloom import checks
 from tokenloom.engine.generation import GenerationJob
 from tokenloom.engine.scoring import ScoreJob
 from tokenloom.model import generation_job, usable_window
+from tokenloom.openai_api.errors import ApiError
+from tokenloom.openai_api.fields import Fields
 from tokenloom.results import Completion, Piece, Usage
 from tokenloom.server.config import MAX_CHOICES, MAX_LISTED_TOKENS
-from tokenloom.server.errors import ApiError
-from tokenloom.server.fields import Fields
-from tokenloom.server.options import read_options
 from tokenloom.server.service import Service
 from tokenloom.server.wire import event
 
@@ -34,7 +33,7 @@ class Reply(ABC):
         self.id = new_id(self.id_prefix)
         self.created = int(time.time())
         self.stream = fields.flag("stream")
-        self.options = read_options(fields)
+        self.options: dict[str, Any] = {}
         self.n = 1
         self.jobs: list[GenerationJob] = []  # `n` for each prompt
         self.scores: list[ScoreJob] = []  # these run before `opening`

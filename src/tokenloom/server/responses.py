@@ -3,60 +3,20 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tokenloom import checks
+from tokenloom.openai_api.bodies import read_response
+from tokenloom.openai_api.errors import ApiError
+from tokenloom.openai_api.fields import Fields
+from tokenloom.openai_api.logprobs import chat_entries
 from tokenloom.results import Piece, Token
-from tokenloom.server.config import MAX_LOGPROBS
-from tokenloom.server.errors import ApiError
-from tokenloom.server.fields import Fields, a_list
-from tokenloom.server.logprobs import chat_entries
-from tokenloom.server.messages import tool_options
-from tokenloom.server.options import (
-    STATELESS,
-    read_effort,
-    read_format,
-    read_hosting_fields,
-    read_max_tokens,
-    read_template_args,
-)
 from tokenloom.server.reply import Reply
-from tokenloom.server.response_input import read_input, read_tool_choice, read_tools
 from tokenloom.server.response_items import Call, Event, Item, Message, Thinking
 from tokenloom.server.service import Service
 from tokenloom.server.wire import event
 
-_LOGPROBS = "message.output_text.logprobs"
 _ECHOED: dict[str, Any] = {
     **dict.fromkeys(("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")),
     **{"parallel_tool_calls": True, "tool_choice": "auto", "tools": (), "truncation": "disabled", "store": False},
 }
-
-
-def _read_logprobs(fields: Fields) -> int | None:
-    included = fields.get("include", a_list) or []
-    if others := [name for name in included if name != _LOGPROBS]:
-        fields.refuse("include", f"may only name {_LOGPROBS}, not {others[0]!r:.80}", "unsupported_value")
-    return fields.get("top_logprobs", checks.integer, 0, MAX_LOGPROBS) or (0 if included else None)
-
-
-def _read_thinking(reasoning: Fields) -> object:
-    for name in ("summary", "generate_summary"):
-        reasoning.unsupported(name, "auto", why="thinking is returned whole")
-    reasoning.unsupported("context", "auto")
-    reasoning.unsupported("mode", "standard")
-    reasoning.unsupported("experimental", {})
-    return read_effort(reasoning, "effort")
-
-
-def _refuse_unsupported(fields: Fields) -> None:
-    for name in ("previous_response_id", "conversation", "prompt", "background_options", "storage_routing"):
-        fields.unsupported(name, why=STATELESS)
-    fields.unsupported("background", False, why=STATELESS)
-    fields.unsupported("truncation", "disabled")
-    fields.unsupported("context_management", [])
-    fields.unsupported("max_tool_calls", why="it counts built-in tools, and there are none")
-    fields.unsupported("image", why="images are not read")
-    fields.unsupported("access_programs")
-    fields.inner("stream_options").unsupported("include_obfuscation", False)
 
 
 class ResponseReply(Reply):
@@ -66,20 +26,9 @@ class ResponseReply(Reply):
 
     def __init__(self, service: Service, fields: Fields) -> None:
         super().__init__(service, fields)
-        messages, text = read_input(fields), fields.inner("text")
-        self.options |= {
-            "split_reasoning": True,
-            "logprobs": _read_logprobs(fields),
-            **read_max_tokens(fields, "max_output_tokens"),
-            **read_template_args(fields, _read_thinking(fields.inner("reasoning"))),
-            **read_format(text.inner("format"), self.options, nested=False),
-            **tool_options(fields, read_tools(fields), read_tool_choice(fields)),
-        }
-        text.unsupported("verbosity", "medium")
-        read_hosting_fields(fields)
-        _refuse_unsupported(fields)
+        prompts, self.options = read_response(fields)
         fields.finish()
-        self.prepare([messages], streamed=True)
+        self.prepare(prompts, streamed=True)
         self._echoed = {name: usual if (own := fields.get(name)) is None else own for name, usual in _ECHOED.items()}
         self._items: list[Item] = []
         self._calls: dict[int, Call] = {}

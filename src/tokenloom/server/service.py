@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from tokenloom.model import Model, engine_of, interactive_defaults, usable_window
+from tokenloom.openai_api.errors import ApiError
 from tokenloom.server.config import ServerConfig
-from tokenloom.server.errors import ApiError
 from tokenloom.server.metrics import Metrics
 
 T = TypeVar("T")

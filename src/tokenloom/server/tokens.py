@@ -3,9 +3,9 @@
 from typing import Any
 
 from tokenloom import checks
-from tokenloom.server.fields import Fields
-from tokenloom.server.messages import read_chat_tools, read_messages
-from tokenloom.server.options import read_template_args
+from tokenloom.openai_api.fields import Fields
+from tokenloom.openai_api.messages import read_chat_tools, read_messages
+from tokenloom.openai_api.options import read_template_args
 from tokenloom.server.service import Service
 
 

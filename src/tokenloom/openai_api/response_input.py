@@ -3,8 +3,8 @@
 from typing import Any
 
 from tokenloom import checks
-from tokenloom.server.fields import Fields
-from tokenloom.server.messages import read_function, read_role, read_text, tool_call
+from tokenloom.openai_api.fields import Fields
+from tokenloom.openai_api.messages import read_function, read_role, read_text, tool_call
 
 _TEXTS = ("input_text", "output_text", "refusal")
 

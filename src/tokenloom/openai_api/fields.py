@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeVar
 
 from tokenloom import checks
 from tokenloom.errors import ArgumentError
-from tokenloom.server.errors import ApiError
+from tokenloom.openai_api.errors import ApiError
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tokenloom import checks
-from tokenloom.server.fields import Fields, an_object
+from tokenloom.openai_api.fields import Fields, an_object
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tokenloom import checks
-from tokenloom.server.fields import Fields, an_object
+from tokenloom.openai_api.fields import Fields, an_object
 
 _SAME_NAME = (
     *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
