@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cfloat>
 #include <cmath>
 #include <cstring>
+#include <limits>
 
 #include "scalar_math.h"
 
@@ -25,7 +25,9 @@ uint64_t mix(uint64_t x) {
 
 constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
 
-float finite(float x) { return std::clamp(x, -FLT_MAX, FLT_MAX); }
+constexpr float kLargest = std::numeric_limits<float>::max(), kLeast = std::numeric_limits<float>::min();
+
+float finite(float x) { return std::clamp(x, -kLargest, kLargest); }
 
 // A grammar allows nearly everything or nearly nothing, so most words need no look at their bits.
 void ban_others(const uint8_t* allowed, std::span<float> logits) {
@@ -61,7 +63,7 @@ SamplingOptions::SamplingOptions(const Args& args, int vocabulary)
   bias_ids = args.array<const int32_t>("bias_ids");
   bias_values = args.array<const float>("bias_values", bias_ids.size());
   for (int32_t id : bias_ids) require(id >= 0 && id < vocabulary, "bias_ids", "outside the vocabulary");
-  for (float value : bias_values) require(value <= FLT_MAX, "bias_values", "NaN or +infinity");
+  for (float value : bias_values) require(value <= kLargest, "bias_values", "NaN or +infinity");
 }
 
 Sampler::Sampler(const Kernels& kernels, int vocabulary)
@@ -191,7 +193,7 @@ void Sampler::filter(const SamplingOptions& o, const float* logits, float peak) 
     kept_count_ = 0;
     for (const Ranked& r : ranked_) kept_[kept_count_++] = r.id;
   }
-  const float least = std::max(static_cast<float>(o.min_p * (1 - kMassSlack)), FLT_MIN);
+  const float least = std::max(static_cast<float>(o.min_p * (1 - kMassSlack)), kLeast);
   const auto end =
       std::remove_if(kept_.begin(), kept_.begin() + kept_count_, [&](int32_t id) { return weights_[id] < least; });
   kept_count_ = static_cast<int>(end - kept_.begin());
@@ -235,7 +237,7 @@ bool Sampler::draw(const SamplingOptions& o, std::span<const int32_t> history, s
 float Sampler::describe(int32_t token, Listing top) {
   const double log_total = scalar::log(kernels_.weigh(logits_, vocabulary_, peak_, 1, weights_.data()));
   const auto logprob = [&](int32_t id) {
-    return static_cast<float>(std::max<double>((double{logits_[id]} - peak_) - log_total, -FLT_MAX));
+    return static_cast<float>(std::max<double>((double{logits_[id]} - peak_) - log_total, -kLargest));
   };
   if (!top.ids.empty()) {
     keep_top(logits_, static_cast<int>(top.ids.size()));
