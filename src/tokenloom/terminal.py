@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import TextIO
 
+from tokenloom.errors import GenerationError, TokenloomError
 from tokenloom.results import Completion
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -38,6 +39,12 @@ def write(text: str, stream: TextIO | None = None, colour: str | None = None) ->
 
 def note(text: str, colour: str | None = None) -> None:
     write(text + "\n", sys.stderr, colour)
+
+
+def report(error: TokenloomError) -> int:
+    """Shows it, and returns the exit status: 1 for a request that failed as it ran, and 2 for a user's mistake."""
+    note(f"Error: {error}")
+    return 1 if isinstance(error, GenerationError) else 2
 
 
 def write_json(value: object) -> None:

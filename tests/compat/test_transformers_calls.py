@@ -114,10 +114,11 @@ def test_stop_strings_keep_the_token_that_ends_them(parrot):
 
 
 def test_the_generation_config_gives_defaults(copy_of, reply):
-    folder = copy_of("llama")
-    toys.edit_json(folder / "generation_config.json", max_new_tokens=9, suppress_tokens=[reply[1]], temperature=0.1)
+    folder, suppressed = copy_of("llama"), [reply[1], toys.VOCAB_SIZE]
+    toys.edit_json(folder / "generation_config.json", max_new_tokens=9, suppress_tokens=suppressed, temperature=0.1)
     model, oracle = get_llama(folder), toys.oracle(folder)
     assert model.generate([IDS]).tolist() == oracle.generate(torch.tensor([IDS])).tolist()
+    assert model.generate([IDS], suppress_tokens=[]).tolist() == [IDS + reply[:9]]
     model.generation_config.suppress_tokens, model.generation_config.eos_token_id = None, reply[4]
     assert model.generate([IDS]).tolist() == [IDS + reply[:5]]
     model.generation_config.num_beams = 4

@@ -29,11 +29,15 @@ def read_start(path: Path, count: int) -> tuple[bytes, int]:
     return start, status.st_size
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     _, size = read_start(path, 64)
     if size > MAX_TEXT_BYTES:
         raise CheckpointError(f"{path} is {format_bytes(size)}, over the limit of {format_bytes(MAX_TEXT_BYTES)}")
-    data, _ = read_start(path, size)
+    return read_start(path, size)[0]
+
+
+def read_text(path: Path) -> str:
+    data = read_bytes(path)
     try:
         return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
     except UnicodeDecodeError as error:

@@ -14,7 +14,11 @@ CHAT_TEMPLATE = "chat_template.jinja"
 PROCESSOR_TEMPLATE = "chat_template.json"  # where older multimodal models keep it
 TEKKEN = "tekken.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-OTHER_TOKENIZERS = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+TOKENIZER_MODEL = "tokenizer.model"
+VOCAB = "vocab.json"
+MERGES = "merges.txt"
+ADDED_TOKENS = "added_tokens.json"
+OTHER_TOKENIZERS = (TOKENIZER_MODEL, VOCAB, MERGES, ADDED_TOKENS)
 
 
 def check_not_only_tekken(where: object, files: Collection[str]) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from tokenloom import checks
 from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.folder import CONFIG, GENERATION_CONFIG
 from tokenloom.compat import _keywords
 from tokenloom.compat._arrays import id_rows, like, plain
 from tokenloom.compat._devices import DEFAULT_DEVICE, check_device
@@ -60,11 +61,9 @@ class _Plan:
         return self.prompts[0]
 
 
-def _generation_config(config: Config) -> AttrDict:
-    beside = config.path.with_name("generation_config.json")
-    stored = (Config.read(beside) if config.path.name == "config.json" and beside.exists() else config).values
-    ids = {name: config.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    return AttrDict(_keywords.HONOURED | ids | _keywords.settings_in(stored))
+def _stored_generation(config: Config) -> Config:
+    beside = config.path.with_name(GENERATION_CONFIG)
+    return Config.read(beside) if config.path.name == CONFIG and beside.exists() else config
 
 
 class CausalLM(PlacedModel):
@@ -84,9 +83,12 @@ class CausalLM(PlacedModel):
         for names in _ALIASES:
             if stated := [config.get(name) for name in names if config.get(name) is not None]:
                 self.config[names[0]] = stated[0]
-        self.generation_config = _generation_config(config)
+        stored = _stored_generation(config)
+        ids = {name: config.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        self.generation_config = AttrDict(_keywords.HONOURED | ids | _keywords.settings_in(stored.values))
         self.seqlen = SEQLEN
         self._stored_end = plain(self.generation_config.eos_token_id)
+        self._stored_suppressed = list(stored.token_ids("suppress_tokens"))
 
     def __call__(
         self, input_ids: Any, *, past_key_values: Past | None = None, use_cache: bool = True, **unknown: NoReturn
@@ -141,7 +143,7 @@ class CausalLM(PlacedModel):
         ends = [] if end is None else [end] if isinstance(end, int) else end
         options = {
             **_keywords.lengths(settings, len(rows[0])),
-            **_keywords.sampling(settings, vocab_size),
+            **_keywords.sampling(settings, vocab_size, self._stored_suppressed),
             "ignore_eos": own_ends,
             "stop_ids": checks.token_ids("eos_token_id", ends, vocab_size) if own_ends else None,
         }

@@ -110,14 +110,16 @@ def lengths(settings: Mapping[str, Any], width: int) -> dict[str, int]:
     return {"max_tokens": most, "min_tokens": min(max(least, 0), most)}
 
 
-def sampling(settings: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
+def sampling(settings: Mapping[str, Any], vocab_size: int, stored_suppressed: list[int]) -> dict[str, Any]:
     """Every option that the checkpoint has a default for is set, so that none comes in a second way."""
     options = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
     names = ["repetition_penalty"]
     if settings["do_sample"] is not None and checks.boolean("do_sample", settings["do_sample"]):
         options |= {"temperature": 1, "seed": ambient_seed()}
         names += ["temperature", "top_k", "top_p", "min_p"]
-    banned = checks.token_ids("suppress_tokens", settings["suppress_tokens"] or [], vocab_size)
+    own = [id for id in stored_suppressed if 0 <= id < vocab_size]
+    suppressed = own if settings["suppress_tokens"] == stored_suppressed else settings["suppress_tokens"]
+    banned = checks.token_ids("suppress_tokens", suppressed or [], vocab_size)
     words = settings["bad_words_ids"] or []
     if not isinstance(words, list) or not all(isinstance(word, list) and len(word) == 1 for word in words):
         checks.refuse("bad_words_ids", words, "a list of words of one token each")
@@ -129,7 +131,7 @@ def sampling(settings: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
     return {
         **options,
         **{name: settings[name] for name in names if settings[name] is not None},
-        "logit_bias": dict.fromkeys(banned, -math.inf),
+        "logit_bias": dict.fromkeys(own, 0.0) | dict.fromkeys(banned, -math.inf),
         "stop": stops,
     }
 

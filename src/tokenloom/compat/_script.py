@@ -8,9 +8,9 @@ import warnings
 from collections.abc import Iterator
 
 from tokenloom.compat._devices import DEFAULT_DEVICE
-from tokenloom.errors import GenerationError, TokenloomError
+from tokenloom.errors import TokenloomError
 from tokenloom.streams import Stream
-from tokenloom.terminal import note, write
+from tokenloom.terminal import note, report, write
 
 
 def add_device_flag(parser: argparse.ArgumentParser) -> None:
@@ -27,8 +27,7 @@ def reporting_errors() -> Iterator[None]:
     except KeyboardInterrupt:
         sys.exit(130)
     except TokenloomError as error:
-        note(f"Error: {error}")
-        sys.exit(1 if isinstance(error, GenerationError) else 2)
+        sys.exit(report(error))
     except (OSError, MemoryError) as error:
         if isinstance(error, BrokenPipeError):  # or Python tries the failed write again at exit
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

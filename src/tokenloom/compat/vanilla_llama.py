@@ -11,6 +11,7 @@ from typing import Any
 
 from tokenloom import checks
 from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.folder import PARAMS, TOKENIZER_MODEL
 from tokenloom.compat._arrays import id_rows, like, plain
 from tokenloom.compat._devices import DEFAULT_DEVICE, from_accelerate
 from tokenloom.compat._keywords import ambient_seed
@@ -23,7 +24,6 @@ from tokenloom.sources import Source
 
 __all__ = ["LLaMAInference"]
 
-_PARAMS, _TOKENIZER = "params.json", "tokenizer.model"
 _WEIGHTS = ("state_dict.pth", "consolidated.00.pth")
 _LIMITS = {"max_seq_len": 2048, "max_batch_size": 1}
 _PARAMETERS = (
@@ -131,14 +131,14 @@ class LLaMAInference:
     def __init__(self, llama_path: Source, model: str, device_map: object = DEFAULT_DEVICE, **kwargs: Any) -> None:
         checks.known_names(kwargs, (*_LIMITS, *_PARAMETERS))
         folder = Path(llama_path).expanduser() / model
-        if not os.path.exists(folder / _PARAMS) or not any(os.path.exists(folder / name) for name in _WEIGHTS):
+        if not os.path.exists(folder / PARAMS) or not any(os.path.exists(folder / name) for name in _WEIGHTS):
             raise _MissingFileError(
-                f"Model {model} does not exist: {folder} must hold {_PARAMS}, and {' or '.join(_WEIGHTS)}"
+                f"Model {model} does not exist: {folder} must hold {PARAMS}, and {' or '.join(_WEIGHTS)}"
             )
-        tokenizer = next((p for p in (folder / _TOKENIZER, folder.parent / _TOKENIZER) if p.exists()), None)
+        tokenizer = next((p for p in (folder / TOKENIZER_MODEL, folder.parent / TOKENIZER_MODEL) if p.exists()), None)
         if tokenizer is None:
-            raise _MissingFileError(f"Missing tokenizer in {llama_path}: there is no {_TOKENIZER}")
-        stored = Config.read(folder / _PARAMS).values
+            raise _MissingFileError(f"Missing tokenizer in {llama_path}: there is no {TOKENIZER_MODEL}")
+        stored = Config.read(folder / PARAMS).values
         params = {**_LIMITS, **stored, **kwargs}
         limits = {name: checks.integer(name, params[name], 1) for name in _LIMITS}
         changes = {name: value for name, value in kwargs.items() if name not in _LIMITS and value != stored.get(name)}
@@ -187,7 +187,7 @@ def _overridden(folder: Path, tokenizer: Path, stored: Mapping[str, Any], change
             checks.refuse(name, value, "a number")
     with tempfile.TemporaryDirectory() as temporary:
         staged = Path(temporary)
-        (staged / _PARAMS).write_text(json.dumps({**stored, **changes}))
+        (staged / PARAMS).write_text(json.dumps({**stored, **changes}))
         for file in (tokenizer, *folder.glob("*.pth")):
             (staged / file.name).symlink_to(file.absolute())
         try:

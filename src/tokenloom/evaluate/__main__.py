@@ -4,8 +4,8 @@ import importlib
 import importlib.util
 import sys
 
-from tokenloom.errors import GenerationError, TokenloomError
-from tokenloom.terminal import note
+from tokenloom.errors import TokenloomError
+from tokenloom.terminal import note, report
 
 
 def main() -> int:
@@ -18,8 +18,7 @@ def main() -> int:
     try:
         cli_evaluate()
     except TokenloomError as error:
-        note(f"Error: {error}")
-        return 1 if isinstance(error, GenerationError) else 2
+        return report(error)
     return 0
 
 

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from tokenloom.checkpoint import folder as names
 from tokenloom.checkpoint.config import Config
-from tokenloom.checkpoint.files import MAX_TEXT_BYTES, read_start, read_text
+from tokenloom.checkpoint.files import read_bytes, read_text
 from tokenloom.errors import CheckpointError
 from tokenloom.text import byte_level, tiktoken_file
 from tokenloom.text.codec import Codec
@@ -18,9 +18,7 @@ from tokenloom.text.settings import Settings, read_ids
 from tokenloom.text.splits import SPLITS
 from tokenloom.text.tokenizer_json import JsonVocabulary
 from tokenloom.text.vocabulary import Vocabulary
-from tokenloom.units import format_bytes
 
-_MODEL, _VOCAB, _MERGES = "tokenizer.model", "vocab.json", "merges.txt"
 _GPT2_END = "<|endoftext|>"
 
 _Found: TypeAlias = tuple[Vocabulary, Mapping[str, str], Collection[str]]  # with its named tokens and its end tokens
@@ -50,24 +48,21 @@ def _from_tiktoken(data: bytes, path: Path, settings: Settings) -> _Found:
 
 
 def _from_model_file(path: Path, settings: Settings) -> _Found:
-    _, size = read_start(path, 64)
-    if size > MAX_TEXT_BYTES:
-        raise CheckpointError(f"{path} is {format_bytes(size)}, over the limit of {format_bytes(MAX_TEXT_BYTES)}")
-    data, _ = read_start(path, size)
+    data = read_bytes(path)
     return (_from_tiktoken if tiktoken_file.is_tiktoken(data) else _from_sentencepiece)(data, path, settings)
 
 
 def _from_merges(folder: Path, settings: Settings) -> _Found:
-    ids = read_ids(Config.read(folder / _VOCAB))
+    ids = read_ids(Config.read(folder / names.VOCAB))
     tokens = {id: token for token, id in ids.items()}
     if not ids or len(tokens) < len(ids):
-        damaged(folder / _VOCAB, "two tokens share an id" if ids else "it has no tokens")
-    lines = map(str.strip, read_text(folder / _MERGES).splitlines())
+        damaged(folder / names.VOCAB, "two tokens share an id" if ids else "it has no tokens")
+    lines = map(str.strip, read_text(folder / names.MERGES).splitlines())
     merges = [line for line in lines if line and not line.startswith("#version")]
     is_qwen = settings.is_class("Qwen2")
     segmenter = byte_level.segmenter(
         ids,
-        byte_level.rank_merges(merges, ids, folder / _MERGES),
+        byte_level.rank_merges(merges, ids, folder / names.MERGES),
         SPLITS["qwen2" if is_qwen else "gpt-2"],
         add_space=settings.config.flag("add_prefix_space", default=False),
         nfc=is_qwen,
@@ -77,7 +72,7 @@ def _from_merges(folder: Path, settings: Settings) -> _Found:
         dict.fromkeys(("bos_token", "eos_token", "unk_token"), _GPT2_END) if specials else {}
     )
     vocabulary = settings.assemble(tokens, specials, segmenter, named, add_bos=False)
-    _check_merges_are_whole(ids, merges, vocabulary.special_ids.union(settings.listed), folder / _MERGES)
+    _check_merges_are_whole(ids, merges, vocabulary.special_ids.union(settings.listed), folder / names.MERGES)
     return vocabulary, named, ()
 
 
@@ -92,25 +87,27 @@ def _check_merges_are_whole(ids: Mapping[str, int], merges: list[str], added: Co
         and any(token[:cut] in ids and token[cut:] in ids for cut in range(1, min(len(token), 256)))
     ]
     if len(unmade) > len(ids) // 100:
-        damaged(path, f"no merge makes {len(unmade)} tokens of {_VOCAB}, such as {reprlib.repr(unmade[0])}")
+        damaged(path, f"no merge makes {len(unmade)} tokens of {names.VOCAB}, such as {reprlib.repr(unmade[0])}")
 
 
 def _find(folder: Path, settings: Settings) -> _Found:
     if (folder / names.TOKENIZER).exists():
         return _from_json(folder / names.TOKENIZER, settings)
-    if (folder / _MODEL).exists():
-        return _from_model_file(folder / _MODEL, settings)
-    if (folder / _VOCAB).exists():
+    if (folder / names.TOKENIZER_MODEL).exists():
+        return _from_model_file(folder / names.TOKENIZER_MODEL, settings)
+    if (folder / names.VOCAB).exists():
         return _from_merges(folder, settings)
     names.check_not_only_tekken(folder, [path.name for path in folder.glob(names.TEKKEN)])
     if not (folder / names.PARAMS).exists():
         raise CheckpointError(
-            f"{folder} has no {names.TOKENIZER}, {_MODEL} or {_VOCAB}. Copy them from the model that this one was "
-            "made from"
+            f"{folder} has no {names.TOKENIZER}, {names.TOKENIZER_MODEL} or {names.VOCAB}. Copy them from the model "
+            "that this one was made from"
         )
-    above = Path(os.path.abspath(folder)).parent / _MODEL
+    above = Path(os.path.abspath(folder)).parent / names.TOKENIZER_MODEL
     if not above.exists():
-        raise CheckpointError(f"{folder} has no {_MODEL}, and nor has the folder above it. It comes with the weights")
+        raise CheckpointError(
+            f"{folder} has no {names.TOKENIZER_MODEL}, and nor has the folder above it. It comes with the weights"
+        )
     return _from_model_file(above, settings)
 
 

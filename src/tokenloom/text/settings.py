@@ -11,7 +11,6 @@ from tokenloom.checkpoint.files import read_text
 from tokenloom.errors import CheckpointError
 from tokenloom.text.vocabulary import MAX_TOKENS, NOT_UNICODE, AddedToken, ListedVocabulary, Segmenter, Vocabulary
 
-_ADDED_TOKENS = "added_tokens.json"
 _FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
 _LISTS = ("additional_special_tokens", "extra_special_tokens")
 # The order in which transformers gives ids to named tokens that have none.
@@ -71,7 +70,7 @@ class Settings:
             self.end_tokens.add(end.content)
 
     def _read_added_tokens(self) -> dict[int, AddedToken]:
-        older = read_ids(Config.read(self._folder / _ADDED_TOKENS, optional=True))
+        older = read_ids(Config.read(self._folder / names.ADDED_TOKENS, optional=True))
         listed = {}
         for key, entry in self.config.section("added_tokens_decoder").values.items():
             token = _token(entry, self.config.path)
