@@ -23,6 +23,7 @@ from tokenloom import ArgumentError, CheckpointError, TokenloomError
 from tokenloom.quantizer import own_text, sensitivity, shards
 from tokenloom.quantizer.calibration import read_windows
 from tokenloom.quantizer.original import read_original
+from tokenloom.writing import UNFINISHED
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not read this folder")
 
@@ -391,8 +392,15 @@ def test_resumes_after_a_kill(even, out, tmp_path, options):
     killed = subprocess.run([sys.executable, "-c", KILLED, even, out, json.dumps(options)], check=False)
     assert killed.returncode == -signal.SIGKILL
     assert not out.exists()
+    torn = Path(f"{out}.tokenloom-partial/kept/.0{UNFINISHED}")  # as a kill in the middle of a file leaves
+    torn.touch()
     tasks = set()
-    assert tokenloom.quantize(even, out, progress=lambda task, *_: tasks.add(task), **options).resumed == 9
+
+    def note(task, done, total):
+        assert not torn.exists()
+        tasks.add(task)
+
+    assert tokenloom.quantize(even, out, progress=note, **options).resumed == 9
     assert tasks <= {"Rounding", "Quantising", "Writing"}
     tokenloom.quantize(even, tmp_path / "straight", **options)
     assert contents(out) == contents(tmp_path / "straight")

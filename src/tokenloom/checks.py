@@ -2,8 +2,10 @@
 
 import math
 import numbers
+import os
 import reprlib
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 from tokenloom.errors import ArgumentError
@@ -52,6 +54,14 @@ def text(name: str, value: object) -> str:
             f"{name} is not valid Unicode: character {error.start} is a lone surrogate. Check how it was decoded"
         ) from None
     return value
+
+
+def path(name: str, value: object, wanted: str = "a path") -> Path:
+    """With ~ expanded."""
+    given = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(given, str) or not given or "\0" in given:
+        refuse(name, value, wanted)
+    return Path(os.path.expanduser(given))
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:

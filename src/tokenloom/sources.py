@@ -29,10 +29,7 @@ class Location:
 
 
 def _path(name: str, value: object) -> Path:
-    text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
-    if not isinstance(text, str) or not text or "\0" in text:
-        checks.refuse(name, value, "a path" if name == "weights_file" else "a path or a hub id")
-    return Path(os.path.expanduser(text))
+    return checks.path(name, value, "a path or a hub id")
 
 
 def _find(source: Source, revision: str | None, weights: bool, vet: Vetting) -> Location:
@@ -67,7 +64,7 @@ def locate(
     """Downloads what is needed, which without `weights` is the config and tokenizer."""
     if weights_file is None:
         return _find(source, revision, weights, vet or Vetting())
-    file, found = _path("weights_file", weights_file), _find(source, revision, False, Vetting())
+    file, found = checks.path("weights_file", weights_file), _find(source, revision, False, Vetting())
     if found.file or found.choice:
         raise ArgumentError(f"{source} already names a file. With weights_file, name the folder that holds the config")
     beside = found.folder / file

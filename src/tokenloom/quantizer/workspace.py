@@ -15,20 +15,15 @@ from tokenloom.checkpoint.folder import CONFIG
 from tokenloom.errors import ArgumentError, CheckpointError, TokenloomError
 from tokenloom.sources import Source
 from tokenloom.units import format_bytes
+from tokenloom.writing import UNFINISHED, is_named, write_whole
 
 SUFFIX = ".tokenloom-partial"
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth")
 
 
 def write_file(path: Path, chunks: Iterable[Any]) -> None:
-    """The file is whole or absent, even after a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f"{path.name}.unfinished")
-    with unfinished.open("wb") as file:
-        file.writelines(chunks)
-        file.flush()
-        os.fsync(file.fileno())
-    unfinished.replace(path)
+    write_whole(path, chunks)
 
 
 def folder_bytes(folder: Path) -> int:
@@ -48,10 +43,7 @@ def _is_model_folder(folder: Path) -> bool:
 
 class Workspace:
     def __init__(self, output: Source, force: bool) -> None:
-        text = os.fspath(output) if isinstance(output, str | os.PathLike) else None
-        if not isinstance(text, str) or not text or "\0" in text:
-            checks.refuse("output", output, "a path")
-        self.output = Path(os.path.realpath(os.path.expanduser(text)))
+        self.output = Path(os.path.realpath(checks.path("output", output)))
         self._force = checks.boolean("force", force)
         self._root = Path(f"{self.output}{SUFFIX}")
         self.kept = self._root / "kept"  # outlives a kill
@@ -132,6 +124,8 @@ class Workspace:
             self.scratch.mkdir(exist_ok=True)
             self._replaced.rename(self.scratch / "replaced" if self.output.exists() else self.output)
         _remove(self.scratch)
+        for path in self.kept.glob(f"*{UNFINISHED}"):
+            path.unlink()
 
     @contextlib.contextmanager
     def _lock(self) -> Iterator[None]:
@@ -140,8 +134,8 @@ class Workspace:
         with path.open("ab") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                held = os.path.samestat(os.fstat(file.fileno()), path.stat())
-            except (BlockingIOError, FileNotFoundError):
+                held = is_named(file, path)
+            except BlockingIOError:
                 held = False
             if not held:
                 raise ArgumentError(f"Another run is writing {self.output}. Wait for it, or name another output")

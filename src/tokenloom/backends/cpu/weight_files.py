@@ -23,6 +23,7 @@ from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.errors import OutOfMemoryError
 from tokenloom.host import cache_folder
 from tokenloom.units import format_bytes
+from tokenloom.writing import is_named
 
 HEADER_BYTES = 2**16  # a whole page on every platform
 _FINISHED, _PARTIAL = ".packed", ".packing"
@@ -92,23 +93,16 @@ def _write(file: BinaryIO, header: dict[str, str], matrices: list[PackedMatrix],
 @contextlib.contextmanager
 def _sole_writer(partial: Path) -> Iterator[BinaryIO]:
     """Waits for any other process that is writing it. What is not renamed by the end is deleted."""
-
-    def is_named(file: BinaryIO) -> bool:
-        try:
-            return os.path.samestat(os.fstat(file.fileno()), partial.stat())
-        except FileNotFoundError:
-            return False
-
     partial.parent.mkdir(parents=True, exist_ok=True)
     while True:
         with partial.open("a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            if not is_named(file):
+            if not is_named(file, partial):
                 continue
             try:
                 yield file
             finally:
-                if is_named(file):
+                if is_named(file, partial):
                     partial.unlink()
                 fcntl.flock(file, fcntl.LOCK_UN)  # a mapping keeps the file open
             return

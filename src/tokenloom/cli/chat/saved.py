@@ -3,7 +3,6 @@
 import json
 import os
 import stat
-import tempfile
 from pathlib import Path
 
 from tokenloom import checks
@@ -11,6 +10,7 @@ from tokenloom.checkpoint.files import parse_object
 from tokenloom.cli.chat.conversation import Conversation, Turn
 from tokenloom.errors import ArgumentError
 from tokenloom.units import format_bytes
+from tokenloom.writing import write_whole
 
 FORMAT = "tokenloom-chat"
 VERSION = 1
@@ -90,15 +90,5 @@ def _read(path: Path) -> bytes:
 
 
 def _write(path: Path, data: bytes) -> None:
-    """All or nothing. A new file is private to the user, and an old one keeps its permissions."""
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".chat-")
-    try:
-        with open(descriptor, "wb") as file:
-            if path.exists():
-                os.fchmod(descriptor, stat.S_IMODE(path.stat().st_mode))
-            file.write(data)
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(temporary, path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
+    """A new file is private to the user, and an old one keeps its permissions."""
+    write_whole(path, [data], stat.S_IMODE(path.stat().st_mode) if path.exists() else 0o600)

@@ -6,9 +6,7 @@ Triton's own tuner chooses among one kernel's settings. The choice here is also 
 import contextlib
 import hashlib
 import math
-import os
 import statistics
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from pathlib import Path
@@ -18,6 +16,7 @@ import torch
 import triton
 
 from tokenloom.host import cache_folder
+from tokenloom.writing import write_whole
 
 T = TypeVar("T")
 _RUNS = 9
@@ -74,9 +73,7 @@ def _choose(card: str, key: Hashable, ways: Sequence[T], run: Callable[[T], obje
     if min(times) < math.inf and None not in found:
         with contextlib.suppress(OSError):  # then it is tuned again next time
             path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
-            partial.write_text(repr(winner))
-            partial.replace(path)
+            write_whole(path, [repr(winner).encode()])
     return winner
 
 
