@@ -304,7 +304,7 @@ def test_frequencies_at_real_sizes(tmp_path, rope):
     rotary = read_rotary(Config(tmp_path, {"rope_parameters": rope}), 128, 131072, partial=True)
     ours = rotary.frequencies(lambda base, exponents: [base**each for each in exponents])
     np.testing.assert_allclose(ours, frequencies, rtol=5e-6)
-    assert rotary.magnitude(None) == pytest.approx(magnitude)
+    assert rotary.gain == pytest.approx(magnitude)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from test_cli import COMMAND, run, run_json
 
 import tokenloom
 from tokenloom import ArgumentError, perplexity, text_files
+from tokenloom.backends.memory import LOGIT_BYTES
 from tokenloom.cli import progress
 from tokenloom.text_files import read_user_text
 
@@ -72,10 +73,10 @@ def text_file(tmp_path):
 
 def test_gpt2_equals_transformers(gpt2_folder, shared):
     text = read_user_text(shared / "data/wikitext-2-raw.test.txt", "text file")
-    ids = transformers.AutoTokenizer.from_pretrained(gpt2_folder)(text[:20_000]).input_ids[:1200]
-    expected, count = strided_perplexity(toys.oracle(gpt2_folder), ids, 1024, 512)
+    ids = transformers.AutoTokenizer.from_pretrained(gpt2_folder)(text[:20_000]).input_ids[:1100]
+    expected, count = strided_perplexity(toys.oracle(gpt2_folder), ids, 1024, 960)
     with tokenloom.load(gpt2_folder) as model:
-        result = perplexity(model, text, stride=512, max_tokens=1200)
+        result = perplexity(model, text, stride=960, max_tokens=1100)
     assert (result.tokens, result.context_length) == (count, 1024)
     assert result.perplexity == pytest.approx(expected, rel=1e-3)
 
@@ -88,6 +89,21 @@ def test_windows(toy, count, length, stride):
     result = perplexity(exact(toy("llama")), ids, context_length=length, stride=stride)
     expected, scored = strided_perplexity(toys.oracle(toy("llama")), ids, length, stride)
     assert (result.perplexity, result.tokens) == (pytest.approx(expected, rel=1e-4), scored)
+
+
+def test_scoring_a_whole_window_never_holds_its_logits(tmp_path, monkeypatch):
+    toys.write_toy("llama", tmp_path, vocab_size=49152, max_position_embeddings=8192)
+    model = tokenloom.load(tmp_path, bits=4)
+    backend, rows = model._engine._backend, []
+    step = backend.step
+    monkeypatch.setattr(backend, "step", lambda batch: rows.append(sum(w.wanted for w in batch)) or step(batch))
+    tracemalloc.start()
+    scores = model.score([i % 5000 for i in range(8192)], logprobs=2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(scores) == sum(rows) == 8191
+    assert max(rows) * model.info.vocab_size * 4 <= LOGIT_BYTES
+    assert peak < LOGIT_BYTES  # all the logits would be 1.6 GB
 
 
 def test_the_default_window_is_capped(toy):

@@ -264,6 +264,21 @@ def test_a_model_that_silently_misuses_its_cache(folder, monkeypatch, broken):
     assert_right(folder("opt"), ids, reply)
 
 
+@pytest.mark.parametrize("message", ["DefaultCPUAllocator: can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED"])
+def test_running_out_of_memory_in_the_probe_is_not_blamed_on_the_model(folder, monkeypatch, message):
+    forward = OPTForCausalLM.forward
+
+    @functools.wraps(forward)
+    def short_of_memory(self, **inputs):
+        if inputs["use_cache"]:
+            raise RuntimeError(message)
+        return forward(self, **inputs)
+
+    monkeypatch.setattr(OPTForCausalLM, "forward", short_of_memory)
+    with pytest.raises(OutOfMemoryError, match="while loading"):
+        load(folder("opt"))
+
+
 def test_longrope_is_fixed_by_the_context_length(folder):
     ids, path = toys.random_ids(40), folder("olmo2")
     short = load(path)

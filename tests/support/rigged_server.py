@@ -29,10 +29,10 @@ def rig():
             outcome.choices = [Choice(ids[len(job.tokens) - job.sampling.prompt_tokens])]
         accept(job, outcome, seconds)
 
-    def rigged_plan(scheduler, jobs, batch, reading, tokens, rows):
+    def rigged_plan(scheduler, jobs, batch, reading, tokens, *others):
         crawling = any(job.tokens[0] == CRAWLING and not job.done for job in (*reading, *scheduler._waiting))
         time.sleep(0.5 * crawling)
-        plan(scheduler, jobs, batch, reading, min(tokens, 1 if crawling else STEP_TOKENS), rows)
+        plan(scheduler, jobs, batch, reading, min(tokens, 1 if crawling else STEP_TOKENS), *others)
 
     GenerationJob.accept, Scheduler._plan_prompts = rigged_accept, rigged_plan
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 
-from tokenloom import host
 from tokenloom.backends import Limits, Running, memory, placement
 from tokenloom.backends.cpu.backend import CpuStage
 from tokenloom.backends.devices import AUTO, CPU, DISK, Where, is_card
@@ -26,7 +25,7 @@ def _fill_cards(setup: Setup, where: Where, cards: Sequence[str]) -> list[str]:
         stage = whole if held == parts else _torch_stage(setup, Span(cards[0], held))
         return stage.weight_bytes + cache.bytes_in(stage)
 
-    room = {card: where.card_budget(card) - whole.working_bytes for card in cards}
+    room = {card: where.budget(card) - whole.working_bytes for card in cards}
     return placement.fill(parts, placement.together(setup.model), need, room)
 
 
@@ -43,13 +42,11 @@ def _place(setup: Setup, where: Where) -> list[Span]:
 def _pool(device: str, stages: Sequence[Stage], where: Where) -> memory.Pool:
     """Decides, for the host, whether its native weights are mapped from a file."""
     budgeted = device in (where.budgets or ())
-    working = max(stage.working_bytes for stage in stages)
+    available, working = where.budget(device), max(stage.working_bytes for stage in stages)
     held = [stage for stage in stages if not (isinstance(stage, CpuStage) and stage.mapped)]
     if is_card(device):
-        available, way_out = where.card_budget(device), ", or use device='auto' or fewer bits, such as bits=4"
+        way_out = ", or use device='auto' or fewer bits, such as bits=4"
     else:
-        available = host.available_memory()
-        available = min(available, (where.budgets or {}).get(CPU, available))
         native = [stage for stage in held if isinstance(stage, CpuStage)]
         others = [stage for stage in held if stage not in native]
         beside = working + sum(stage.weight_bytes for stage in others)

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tokenloom import checks
+from tokenloom import checks, host
 from tokenloom.errors import ArgumentError
 from tokenloom.units import format_bytes, parse_bytes
 
@@ -91,15 +91,16 @@ class Where:
             )
         return [f"cuda:{index}" for index in range(count)]
 
-    def card_budget(self, card: str) -> int:
-        free = free_memory(card)
-        budget = (self.budgets or {}).get(card, free)
-        if budget > free:
+    def budget(self, device: str) -> int:
+        """The bytes that a model may take there."""
+        free = free_memory(device) if is_card(device) else host.available_memory()
+        budget = (self.budgets or {}).get(device, free)
+        if budget > free and is_card(device):
             raise ArgumentError(
-                f"max_memory gives {card} {format_bytes(budget)}, but it has only {format_bytes(free)} free. "
+                f"max_memory gives {device} {format_bytes(budget)}, but it has only {format_bytes(free)} free. "
                 "Lower it, or leave it unset"
             )
-        return budget
+        return min(budget, free)
 
 
 def _budgets(max_memory: object) -> dict[str, int]:

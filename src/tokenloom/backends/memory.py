@@ -13,6 +13,7 @@ from tokenloom.errors import ArgumentError, OutOfMemoryError
 from tokenloom.units import format_bytes
 
 PAGE_TOKENS = _native.PAGE_TOKENS
+LOGIT_BYTES = 24 * 2**20  # bounds the wanted rows of a step, so memory has no prompt x vocabulary term
 _RESERVED_TOKENS = 8192
 _CHUNK_TOKENS = 256  # of a prompt, which pass through window pages in one step
 _AMPLE_BYTES = 256 * 2**20
@@ -66,6 +67,10 @@ class Pool:
     @property
     def name(self) -> str:
         return f"{self.device}'s memory" if is_card(self.device) else "memory"
+
+
+def step_rows(vocab_size: int, most: int, logit_bytes: int = LOGIT_BYTES) -> int:
+    return min(max(logit_bytes // (4 * vocab_size), 16), most)
 
 
 def should_map(weight_bytes: int, available: int, working_bytes: int) -> bool:
@@ -152,6 +157,14 @@ def reserved_size(model: Holder, context_length: int, cache_bytes: int | None) -
     return shares.size(shares.within(cache_bytes) if cache_bytes else shares.reserved)
 
 
+def check_fit(pool: Pool, cache_bytes: int = 0) -> None:
+    if pool.spare < cache_bytes:
+        raise OutOfMemoryError(
+            f"This model needs {format_bytes(pool.taken + cache_bytes)} of {pool.name}, but only "
+            f"{format_bytes(pool.available)} is available. {pool.way_out}"
+        )
+
+
 def cache_size(pools: Sequence[Pool], context_length: int, cache_bytes: int | None) -> Size:
     """By default four contexts or 256 MiB, whichever is more.
 
@@ -159,11 +172,7 @@ def cache_size(pools: Sequence[Pool], context_length: int, cache_bytes: int | No
     """
     shares = _Shares(pools, context_length)
     for pool in pools:
-        if pool.spare < (least := shares.size(1).bytes_in(pool)):
-            raise OutOfMemoryError(
-                f"This model needs {format_bytes(pool.taken + least)} of {pool.name}, but only "
-                f"{format_bytes(pool.available)} is available. {pool.way_out}"
-            )
+        check_fit(pool, shares.size(1).bytes_in(pool))
     pools = [pool for pool in pools if shares.size(1).bytes_in(pool)]
     if cache_bytes is None:
         scale = shares.ample

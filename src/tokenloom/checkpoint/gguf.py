@@ -31,9 +31,8 @@ _SAMPLING = {
 def _read_parts(path: Path) -> GgufFile:
     paths = [path.with_name(name) for name in gguf_parts(path.name)]
     first, *others = parts = [read_gguf_file(path) for path in paths]
-    first.metadata.choice(
-        "general.architecture", among=ARCHITECTURES
-    )  # says more than a tensor of another family would
+    # This refusal says more than one about a tensor of another family would.
+    first.metadata.choice("general.architecture", among=ARCHITECTURES)
     for path, part in zip(paths, parts, strict=True):
         extents = [(tensor.offset, len(data_of(tensor)), name) for name, tensor in part.tensors.items()]
         check_apart(path, extents, part.metadata.count("general.alignment", default=32))

@@ -7,9 +7,9 @@ from functools import cached_property
 
 from tokenloom.checkpoint.bit_fields import Bits, Gather, Value, joined, runs
 from tokenloom.checkpoint.matrix import Blocks, Encoding
+from tokenloom.checkpoint.packings import mxfp4
 
 _IQ4_TABLE = array("b", [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]).tobytes()
-_TWICE_FP4 = array("b", [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)]).tobytes()
 _ONE_LESS = bytes([0, *range(255)])
 _SIGN = 0x80  # inverting it adds 128 to a signed byte, or negates a float
 _BYTES_PER_WORD = {"words": 4, "scales": 2, "offsets": 2}
@@ -104,5 +104,5 @@ TYPES = {
     14: TensorType("Q6_K", 256, 210, Encoding("float16", 6, 256, "centre", 8, 16), _Q6_K),
     20: _small("IQ4_NL", 18, 4, runs(2, 18, 4, 16), _IQ4_TABLE),
     23: TensorType("IQ4_XS", 256, 136, Encoding("float16", 4, 256, "centre", 6, 32, _IQ4_TABLE), _IQ4_XS),
-    39: TensorType("MXFP4", 32, 17, Encoding("bfloat16", 4, 32, table=_TWICE_FP4), _MXFP4, _halve_mxfp4_scales),
+    39: TensorType("MXFP4", 32, 17, mxfp4.ENCODING, _MXFP4, _halve_mxfp4_scales),
 }

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NoReturn
 
-from tokenloom.checkpoint.files import FETCH_AGAIN
 from tokenloom.checkpoint.gguf_file import GgufTensor
 from tokenloom.checkpoint.gguf_types import TYPES, UNREAD
 from tokenloom.checkpoint.matrix import Matrix, View
@@ -32,12 +31,7 @@ def data_of(tensor: GgufTensor) -> memoryview:
     if not tensor.shape or not all(tensor.shape) or (kind.fields and (1, *tensor.shape[1:])[-1] % kind.block):
         refuse_shape(tensor, f"matrix of {kind.name}")
     end = tensor.offset + math.prod(tensor.shape) // kind.block * kind.block_bytes
-    if end > len(tensor.file.bytes):
-        raise CheckpointError(
-            f"{tensor.file.path} is cut off: it has {len(tensor.file.bytes)} bytes, but {tensor.name!r} ends at {end}. "
-            f"The download may be incomplete. {FETCH_AGAIN}"
-        )
-    return tensor.file.bytes[tensor.offset : end]
+    return tensor.file.span(tensor.name, tensor.offset, end)
 
 
 def rows_of(tensor: GgufTensor, first: int, count: int) -> GgufTensor:

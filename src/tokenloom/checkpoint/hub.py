@@ -60,7 +60,7 @@ def _noted_listing(snapshot: Path) -> list[str] | None:
         return None
 
 
-def _small_files(files: list[str]) -> list[str]:
+def small_files(files: list[str]) -> list[str]:
     wanted = [*_SMALL_FILES, *(() if names.TOKENIZER in files else names.OTHER_TOKENIZERS)]
     return [name for name in files if name in wanted or (name.endswith(".index.json") and "/" not in name)]
 
@@ -74,7 +74,7 @@ def _is_complete(snapshot: Path, files: list[str] | None, choice: str | None, we
     """Without the repository's list of files, whether what is there looks like a whole model."""
     try:
         listed = local_files(snapshot) if files is None else files
-        needed = _small_files(listed)
+        needed = small_files(listed)
         layout = find_layout(snapshot, listed, choice) if _needs_weights(listed, choice, weights) else None
     except CheckpointError:
         return False
@@ -155,7 +155,7 @@ def fetch(
         if cached:
             return cached
         raise
-    snapshot = _download(repository, revision or "main", _small_files(files))
+    snapshot = _download(repository, revision or "main", small_files(files))
     with contextlib.suppress(OSError):
         _listing_path(snapshot).parent.mkdir(parents=True, exist_ok=True)
         _listing_path(snapshot).write_text(json.dumps(files))

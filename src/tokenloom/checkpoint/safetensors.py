@@ -38,14 +38,8 @@ def _tensor(file: MappedFile, base: int, name: str, entry: Any) -> Tensor:
     begin, end = offsets
     if end - begin != math.prod(shape) * item_bytes:
         raise CheckpointError(f"{file.path} is damaged: the size of {name!r} does not match its shape. {FETCH_AGAIN}")
-    if base + end > len(file.bytes):
-        raise CheckpointError(
-            f"{file.path} is cut off: it has {len(file.bytes)} bytes, but {name!r} ends at {base + end}. "
-            f"The download may be incomplete. {FETCH_AGAIN}"
-        )
-    return Tensor(
-        name, file, file.bytes[base + begin : base + end], dtype, item_bytes, tuple(shape), row_major(tuple(shape))
-    )
+    data = file.span(name, base + begin, base + end)
+    return Tensor(name, file, data, dtype, item_bytes, tuple(shape), row_major(tuple(shape)))
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:

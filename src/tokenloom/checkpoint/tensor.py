@@ -33,6 +33,15 @@ class MappedFile:
         self.bytes = memoryview(self.map)
         self.stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)  # changes when the contents do
 
+    def span(self, name: str, start: int, end: int) -> memoryview:
+        """The bytes that a header claims for a tensor."""
+        if end > len(self.bytes):
+            raise CheckpointError(
+                f"{self.path} is cut off: it has {len(self.bytes)} bytes, but {name!r} ends at {end}. "
+                f"The download may be incomplete. {FETCH_AGAIN}"
+            )
+        return self.bytes[start:end]
+
     def release(self) -> None:
         """Gives back the memory of the pages read so far. They can be read again."""
         self.map.madvise(mmap.MADV_DONTNEED)

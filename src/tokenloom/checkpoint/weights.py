@@ -11,7 +11,7 @@ from tokenloom.checkpoint.tensor import FLOAT_TYPES, Tensor
 from tokenloom.errors import CheckpointError
 
 HEADS = ("lm_head", "embed_out")
-_MISMATCH = "The config and the weights may belong to different models"
+MISMATCH = "The config and the weights may belong to different models"
 _RECOMPUTED = re.compile(r"(^|\.)(inv_freq|cos_cached|sin_cached|(attn|attention)\.(masked_)?bias)$")  # old buffers
 
 # Takes a quantised layer's tensors, given its name, outputs and inputs. None if that layer is not quantised.
@@ -69,12 +69,12 @@ class Weights:
     def _pop(self, name: str, shape: tuple[int | None, ...]) -> Tensor | Matrix:
         found = self._left.pop(name, None)
         if found is None:
-            raise CheckpointError(f"{self.origin} has no tensor {name!r}. {_MISMATCH}")
+            raise CheckpointError(f"{self.origin} has no tensor {name!r}. {MISMATCH}")
         if len(found.shape) != len(shape) or any(
             n not in (size, None) or not size for size, n in zip(found.shape, shape, strict=True)
         ):
             wanted = ", ".join("any" if n is None else str(n) for n in shape)
-            self.refuse(name, f"has the shape {list(found.shape)}, but the config calls for [{wanted}]. {_MISMATCH}")
+            self.refuse(name, f"has the shape {list(found.shape)}, but the config calls for [{wanted}]. {MISMATCH}")
         return found
 
     def take(self, name: str, *shape: int | None, types: Collection[str] = FLOAT_TYPES) -> Tensor:
@@ -138,7 +138,7 @@ class Weights:
         if expected:
             return self.take(name, outputs)
         if name in self and any(self.take(name, outputs).floats()):
-            self.refuse(name, f"is not zero, but the config gives that layer no bias. {_MISMATCH}")
+            self.refuse(name, f"is not zero, but the config gives that layer no bias. {MISMATCH}")
         return None
 
     def ignore(self, pattern: str) -> None:
@@ -149,5 +149,5 @@ class Weights:
         if self._left:
             raise CheckpointError(
                 f"{self.origin} has {len(self._left)} tensors that the config does not call for, such as "
-                f"{min(self._left)!r}. {_MISMATCH}"
+                f"{min(self._left)!r}. {MISMATCH}"
             )

@@ -63,7 +63,7 @@ class PageTable:
     def available(self) -> int:
         return self.pages - self._untouched + len(self._returned) + len(self._idle)
 
-    def _pages_for(self, tokens: int) -> int:
+    def pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_tokens)
 
     def _take(self) -> int:
@@ -104,7 +104,7 @@ class PageTable:
     def open(self, prefix: Sequence[int], length: int, spare: int) -> tuple[Lease, int] | None:
         """Pages for `length` tokens, and how much of `prefix` they already hold. None unless `spare` pages are left."""
         path, common, child = self._find(prefix)
-        if self._pages_for(length) - sum(node.holders > 0 for node in path) + spare > self.available:
+        if self.pages_for(length) - sum(node.holders > 0 for node in path) + spare > self.available:
             return None
         for node in path:
             self._hold(node)
@@ -118,7 +118,7 @@ class PageTable:
 
     def grow(self, lease: Lease, length: int, spare: int = 0) -> bool:
         """Makes room for `length` tokens, if that takes no pages or leaves `spare`."""
-        missing = self._pages_for(length) - len(lease.pages)
+        missing = self.pages_for(length) - len(lease.pages)
         if missing <= 0:
             return True
         if missing + spare > self.available:

@@ -16,7 +16,7 @@ class PrivatePages(PageTable):
         states.clear()
 
     def open(self, prefix: Sequence[int], length: int, spare: int) -> tuple[Lease, int] | None:
-        if not self._vacant or self._pages_for(length) + spare > self.available:
+        if not self._vacant or self.pages_for(length) + spare > self.available:
             return None
         self._vacant -= 1
         lease = Lease()

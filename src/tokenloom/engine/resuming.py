@@ -49,9 +49,6 @@ class ResumingScheduler(Scheduler):
         """Where the first key is that a query at `position` sees."""
         return max(position - self._limits.window + 1, 0) // self._limits.page_tokens
 
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self._limits.page_tokens)
-
     def _open(self, job: Job) -> tuple[Lease, int] | None:
         limits, pages, running = self._limits, self.snapshots.pages, len(self._running)
         if limits.states and 2 * (running + 1) > limits.states:
@@ -64,7 +61,7 @@ class ResumingScheduler(Scheduler):
             hold.first, hold.last = self._first_page(start), start // limits.page_tokens
             if origin:
                 shared = origin.pages[hold.first - origin.first_page : hold.last - origin.first_page]
-            needed = min(self._pages_for(job.end) - hold.first, limits.window_span)
+            needed = min(self.table.pages_for(job.end) - hold.first, limits.window_span)
             if needed - sum(page in pages.holders for page in shared) + running > pages.available:
                 return None
         if not (opened := self.table.open(prefix[:start], job.end, running)):
@@ -109,7 +106,7 @@ class ResumingScheduler(Scheduler):
 
     def _snapshot(self, job: Job, hold: _Hold, length: int) -> None:
         first = self._first_page(length)
-        pages = hold.pages[first : self._pages_for(length)]
+        pages = hold.pages[first : self.table.pages_for(length)]
         passing = job.cacheable == length
         snapshot = Snapshot(job.tokens[:length].tobytes(), first, pages, hold.states[:1], length in hold.forks, passing)
         snapshot, origin = self.snapshots.keep(snapshot), hold.origin
@@ -173,9 +170,7 @@ class ResumingScheduler(Scheduler):
                 batch.append(work)
                 tokens, rows = tokens - work.count, rows - work.wanted
         if reading or self._waiting:
-            if jobs and prompt_chunk:
-                tokens = min(tokens, prompt_chunk)
-            self._plan_prompts(jobs, batch, deque(reading), tokens, rows)
+            self._plan_prompts(jobs, batch, deque(reading), tokens, rows, prompt_chunk)
         return jobs, batch
 
     def _chunk(self, job: Job, tokens: int, rows: int) -> Work:

@@ -93,13 +93,15 @@ class Scheduler:
                 batch.append(work)
                 tokens, rows = tokens - 1, rows - 1
         if reading or self._waiting:
-            if jobs and prompt_chunk:
-                tokens = min(tokens, prompt_chunk)
-            self._plan_prompts(jobs, batch, deque(reading), tokens, rows)
+            self._plan_prompts(jobs, batch, deque(reading), tokens, rows, prompt_chunk)
         return jobs, batch
 
-    def _plan_prompts(self, jobs: list[Job], batch: list[Work], reading: deque[Job], tokens: int, rows: int) -> None:
+    def _plan_prompts(
+        self, jobs: list[Job], batch: list[Work], reading: deque[Job], tokens: int, rows: int, chunk: int | None
+    ) -> None:
         """A job waits a step if this one fills a page of its prompt for another. Those behind it may pass."""
+        if jobs and chunk:
+            tokens = min(tokens, chunk)
         coming: list[array[int]] = []
         skipped = []
         while tokens and rows and (reading or self._waiting):

@@ -15,6 +15,11 @@ if TYPE_CHECKING:
     import numpy.typing as npt
 
 
+def _check_finite(rows: "npt.NDArray[np.float32]") -> None:
+    if not -math.inf < rows.min() <= rows.max() < math.inf:
+        raise not_finite()
+
+
 class ScoreJob(Job):
     """A Token for each of `tokens[first:]`."""
 
@@ -67,8 +72,7 @@ class LogitsJob(Job):
         if outcome.logits is not None:
             rows = self.logits[self._filled :][: outcome.logits.nbytes // self.logits[0].nbytes]
             rows.data.cast("B")[:] = outcome.logits
-            if not -math.inf < rows.min() <= rows.max() < math.inf:
-                raise not_finite()
+            _check_finite(rows)
             self._filled += len(rows)
         self.done = self._filled == self.end
 
@@ -103,8 +107,7 @@ class RowsJob(Job):
 
         if outcome.logits is not None and outcome.logits.nbytes:
             rows = np.frombuffer(bytes(outcome.logits), np.float32).reshape(-1, self._vocab_size)
-            if not -math.inf < rows.min() <= rows.max() < math.inf:
-                raise not_finite()
+            _check_finite(rows)
             self._next += len(rows)
             self.rows = rows
         self.done = self._next == self.end

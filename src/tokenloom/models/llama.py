@@ -134,6 +134,11 @@ class Llama:
             )
         return str(kinds[index])
 
+    @property
+    def slides(self) -> bool:
+        """For the families whose window has a switch."""
+        return self.config.flag("use_sliding_window", default=False) and self.config.get("sliding_window") is not None
+
     def window_if(self, index: int, usually: bool) -> int:
         sliding = self.kind(index, SLIDING if usually else FULL) == SLIDING
         return self.config.count("sliding_window") if sliding else 0

@@ -40,12 +40,8 @@ class Rotary:
     divisors: tuple[float, ...] | None = None
     blended: tuple[float, float] | None = None
     turning: int | None = None  # the frequencies after this many are zero
-    gain: float = 1.0
+    gain: float = 1.0  # multiplies the cosines and sines
     longer: Longer | None = None
-
-    def magnitude(self, powers: Powers) -> float:
-        """What the cosines and sines are multiplied by."""
-        return self.gain
 
     def divided_by(self, stored: Tensor) -> Self:
         divisors = tuple(stored.floats())

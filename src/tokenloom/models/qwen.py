@@ -13,10 +13,6 @@ class Qwen2(Llama):
     def has_bias(self, letter: str) -> bool:
         return letter != "o"
 
-    @property
-    def slides(self) -> bool:
-        return self.config.flag("use_sliding_window", default=False) and self.config.get("sliding_window") is not None
-
     def window(self, index: int) -> int:
         return self.window_if(index, self.slides and index >= self.config.count("max_window_layers", default=28, low=0))
 

@@ -24,5 +24,4 @@ class SmolLm3(Llama):
         return super().rotary(index) if self.rotates(index) else None
 
     def window(self, index: int) -> int:
-        slides = self.config.flag("use_sliding_window", default=False) and self.config.get("sliding_window") is not None
-        return self.window_if(index, slides and not self.rotates(index))
+        return self.window_if(index, self.slides and not self.rotates(index))

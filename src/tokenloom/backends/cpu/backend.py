@@ -7,12 +7,12 @@ from tokenloom.backends.cpu import sampling
 from tokenloom.backends.cpu.memory import reserve
 from tokenloom.backends.cpu.packing import beyond_limits, pack_in_memory
 from tokenloom.backends.cpu.recorder import Recorder, Rows
+from tokenloom.backends.memory import step_rows
 from tokenloom.backends.setup import Setup
 from tokenloom.models.architecture import Attention
 from tokenloom.models.forward import forward
 
 STEP_TOKENS = 512
-LOGIT_BYTES = 24 * 2**20  # bounds the wanted rows of a step, so memory has no prompt x vocabulary term
 WORKING_BYTES = 64 * 2**20  # set aside for activations when checking that a model fits
 
 
@@ -56,7 +56,7 @@ class CpuStage:
         )
         self.window = max((setup.window_of(each) for each in recorder.caches if isinstance(each, Attention)), default=0)
         self.step_tokens = STEP_TOKENS
-        self.step_rows = min(max(LOGIT_BYTES // (4 * model.vocab_size), 16), STEP_TOKENS)
+        self.step_rows = step_rows(model.vocab_size, STEP_TOKENS)
 
     def load(self, limits: Limits) -> None:
         recorder, setup, parts = self._unloaded.pop()  # they hold the checkpoint's files open

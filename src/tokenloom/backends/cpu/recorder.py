@@ -89,8 +89,7 @@ class Recorder:
 
     def _angles_for(self, rotary: Rotary) -> Rows:
         if rotary not in self._angles:
-            powers = self._runtime.powers
-            args = {"frequencies": rotary.frequencies(powers), "magnitude": float(rotary.magnitude(powers))}
+            args = {"frequencies": rotary.frequencies(self._runtime.powers), "magnitude": float(rotary.gain)}
             self._angles[rotary] = self._record("angles", Rows(rotary.dim, False), args)
         return self._angles[rotary]
 

@@ -45,7 +45,7 @@ class Heads:
         rotary, norms = attention.rotary, (attention.query_norm, attention.key_norm, attention.value_norm)
         return cls(
             _floats(rotary.frequencies(powers), device) if rotary else None,
-            rotary.magnitude(powers) if rotary else 1.0,
+            rotary.gain if rotary else 1.0,
             _floats(alibi_slopes(attention.heads, powers), device) if attention.alibi else None,
             read_vector(attention.sinks, device) if attention.sinks else None,
             tuple(gain(norm) if norm else None for norm in norms),

@@ -17,7 +17,7 @@ def torch_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def _is_out_of_memory(error: RuntimeError) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     """The CPU's allocator, cuBLAS and Triton's loader each say so in a plain RuntimeError."""
     signs = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
@@ -56,7 +56,7 @@ class Guard:
             with torch.inference_mode(), _on_card(self.device) if on_card else contextlib.nullcontext():
                 return call()
         except RuntimeError as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
         finally:
             if threads != self._threads:

@@ -120,6 +120,5 @@ def code_planes(codes: Tensor, format: Format) -> Sequence[Tensor | None]:
     low = words(codes & 2**format.low_bits - 1, format.low_bits, torch.int32)
     if not format.high_bits:
         return low, None
-    return low, words(codes >> format.low_bits, format.high_bits, (torch.int16, torch.int32)[format.high_bits - 1])[
-        :, 0
-    ]
+    high = words(codes >> format.low_bits, format.high_bits, (torch.int16, torch.int32)[format.high_bits - 1])
+    return low, high[:, 0]

@@ -13,7 +13,7 @@ from torch import Tensor
 from tokenloom import checks
 from tokenloom.backends import Limits, Outcome, Step, Work
 from tokenloom.backends.devices import is_card
-from tokenloom.backends.memory import PAGE_TOKENS
+from tokenloom.backends.memory import LOGIT_BYTES, PAGE_TOKENS, step_rows
 from tokenloom.backends.setup import Setup
 from tokenloom.backends.torch import graphs, sampling
 from tokenloom.backends.torch.batch import Batch, ragged
@@ -31,7 +31,7 @@ from tokenloom.units import format_bytes
 
 T = TypeVar("T")
 STEP_TOKENS = {"cpu": 512, "cuda": 2048}
-LOGIT_BYTES = {"cpu": 24 * 2**20, "cuda": 128 * 2**20}
+_LOGIT_BYTES = {"cpu": LOGIT_BYTES, "cuda": 128 * 2**20}
 _CUDA_BYTES = 256 * 2**20  # loaded kernels, cuBLAS's workspaces, tuning, and gaps between allocations
 _LESS_MEMORY = "Lower cache_bytes or max_memory to leave more room, or use fewer bits or device='auto'"
 
@@ -87,7 +87,7 @@ class TorchStage:
         self.page_bytes, self.window_page_bytes = self._page_bytes(windowed=False), self._page_bytes(windowed=True)
         self.state_bytes = sum(map(state_bytes, held.deltas))
         self.step_tokens = STEP_TOKENS[kind]
-        self.step_rows = min(max(LOGIT_BYTES[kind] // (4 * vocab_size), 16), 512)
+        self.step_rows = step_rows(vocab_size, 512, _LOGIT_BYTES[kind])
         self.working_bytes = self._working_bytes(DECODED_WEIGHTS[kind])
         self.working_bytes += _CUDA_BYTES if self._guard.device.type == "cuda" else 0
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from tokenloom import _native, host
+from tokenloom import _native
 from tokenloom.backends import Limits, Running, memory, placement
 from tokenloom.backends.devices import AUTO, CPU, DISK, Where, is_card
 from tokenloom.backends.torch.guard import Guard
@@ -25,7 +25,6 @@ from tokenloom.errors import ArgumentError, OutOfMemoryError
 from tokenloom.units import format_bytes
 
 _STEP_TOKENS = 512
-_LOGIT_BYTES = 24 * 2**20
 _WORKING_BYTES = 256 * 2**20  # an estimate, as each family's code has its own needs
 _MOST_STATES = 64  # by default, of those that take memory however short they are
 
@@ -51,19 +50,11 @@ def _split_budget(traits: Traits, pool: memory.Pool, context_length: int, cache_
         room = min(pool.spare // 2, _MOST_STATES * fixed) if cache_bytes is None else cache_bytes
         states = max(room // (2 if pool.page_bytes else 1) // fixed, 1)
         pool = replace(pool, taken=pool.taken + states * fixed)
-        _check_fit(pool)
+        memory.check_fit(pool)
     if not pool.page_bytes:
         return min(states * -(-context_length // memory.PAGE_TOKENS), _native.MAX_SIZE), states
     left = None if cache_bytes is None else max(cache_bytes - states * fixed, pool.page_bytes)
     return memory.cache_size([pool], context_length, left).pages, states
-
-
-def _check_fit(pool: memory.Pool) -> None:
-    if pool.spare < 0:
-        raise OutOfMemoryError(
-            f"This model needs {format_bytes(pool.taken)} of {pool.name}, but only {format_bytes(pool.available)} is "
-            f"available. {pool.way_out}"
-        )
 
 
 class Unloaded:
@@ -92,14 +83,10 @@ class Unloaded:
         self._dtype = self._type(device, where, exact)
         self.bits = 8 * self._dtype.itemsize
         self._room = self._pool(device, where, self._dtype)
-        _check_fit(self._room)
+        memory.check_fit(self._room)
 
     def _pool(self, device: str, where: Where, dtype: torch.dtype) -> memory.Pool:
-        if is_card(device):
-            available = where.card_budget(device)
-        else:
-            available = host.available_memory()
-            available = min(available, (where.budgets or {}).get(CPU, available))
+        available = where.budget(device)
         way_out = "Raise max_memory" if device in (where.budgets or ()) else "Free some"
         way_out += ", or use precision='fast'" if dtype != self._stored else ""
         size = self.parameters * dtype.itemsize
@@ -152,7 +139,7 @@ class Unloaded:
         pages, states = _split_budget(traits, pool, context_length, cache_bytes)
 
         model = traits.caller.model
-        rows = min(max(_LOGIT_BYTES // (4 * self.vocab_size), 16), _STEP_TOKENS)
+        rows = memory.step_rows(self.vocab_size, _STEP_TOKENS)
         # A draft would take its sequence out of the call that the others share.
         limits = Limits(_STEP_TOKENS, rows, pages, memory.PAGE_TOKENS, drafting_sequences=int(traits.plain))
         weight_bytes = sum(each.nbytes for each in model.parameters())

@@ -11,6 +11,7 @@ from typing import Any
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from tokenloom.backends.torch.guard import is_out_of_memory
 from tokenloom.backends.transformers.quiet import quietly
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.folder import CONFIG
@@ -36,7 +37,7 @@ def blaming(path: Path, doing: str) -> Iterator[None]:
     except (TokenloomError, MemoryError):
         raise
     except Exception as error:  # a model's code fails on a bad config in any way at all
-        if "out of memory" in str(error) or "can't allocate memory" in str(error):
+        if is_out_of_memory(error):
             raise
         reason = " ".join(str(error).split())[:500]
         raise CheckpointError(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.backends import not_finite
+from tokenloom.backends.torch.guard import is_out_of_memory
 from tokenloom.backends.transformers import caches
 from tokenloom.backends.transformers.caller import Caller
 from tokenloom.backends.transformers.config import NOT_CAUSAL
@@ -42,7 +43,7 @@ def _error(attempt: Callable[[], Tensor], expected: Tensor) -> float:
     try:
         return _distance(attempt(), expected)
     except Exception as error:  # a model refuses in any way at all
-        if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        if isinstance(error, MemoryError) or is_out_of_memory(error):
             raise
         return math.inf
 

@@ -12,9 +12,9 @@ import torch
 import transformers
 
 from tokenloom.checkpoint.tensor import FLOAT_TYPES, MappedFile, Tensor
+from tokenloom.checkpoint.weights import MISMATCH
 from tokenloom.errors import CheckpointError
 
-_MISMATCH = "The config and the weights may belong to different models"
 _OLD_BUFFERS = re.compile(r"\.(masked_bias|causal_mask|inv_freq|position_ids|(attn|attention)\.bias)$")
 _NOT_TEXT = re.compile(r"vision|visual|image|audio|multi_?modal|projector|vqmodel")
 
@@ -45,7 +45,7 @@ def stored_type(origin: Path, tensors: Mapping[str, Tensor]) -> torch.dtype:
 def check_size(origin: Path, parameters: int, tensors: Mapping[str, Tensor]) -> None:
     """Transformers would allocate and fill whatever is missing before saying so."""
     if parameters > 2 * (stored := sum(tensor.size for tensor in tensors.values())):
-        raise CheckpointError(f"{origin} has {stored:,} weights, but the config calls for {parameters:,}. {_MISMATCH}")
+        raise CheckpointError(f"{origin} has {stored:,} weights, but the config calls for {parameters:,}. {MISMATCH}")
 
 
 def _private_map(file: MappedFile) -> torch.Tensor:
@@ -66,17 +66,17 @@ def _view(tensor: Tensor, whole: torch.Tensor) -> torch.Tensor:
 
 def _check_report(origin: Path, report: Mapping[str, Any], text_part: bool) -> None:
     if missing := report["missing_keys"]:
-        raise CheckpointError(f"{origin} has no tensor {min(missing)!r}. {_MISMATCH}")
+        raise CheckpointError(f"{origin} has no tensor {min(missing)!r}. {MISMATCH}")
     if mismatched := report["mismatched_keys"]:
         name, found, wanted = min(mismatched)
         raise CheckpointError(
-            f"{origin}: {name!r} has the shape {list(found)}, but the config calls for {list(wanted)}. {_MISMATCH}"
+            f"{origin}: {name!r} has the shape {list(found)}, but the config calls for {list(wanted)}. {MISMATCH}"
         )
     surplus = [name for name in report["unexpected_keys"] if not _OLD_BUFFERS.search(name)]
     if surplus := [name for name in surplus if not (text_part and _NOT_TEXT.search(name))]:
         raise CheckpointError(
             f"{origin} has {len(surplus)} tensors that the config does not call for, such as {min(surplus)!r}. "
-            f"{_MISMATCH}"
+            f"{MISMATCH}"
         )
 
 
