@@ -50,6 +50,10 @@ def pinned(requirements):
     return [requirement.replace(">=", "==") for requirement in requirements]
 
 
+def overlay(folder, *arguments):
+    run(*UV, "pip", "install", "--python", sys.executable, "--compile-bytecode", "--target", folder, *arguments)
+
+
 class Environment:
     def __init__(self, folder):
         run(sys.executable, "-m", "venv", folder)
@@ -182,9 +186,19 @@ def test_the_oldest_and_the_newest_dependencies(with_extras, resolution, assert_
     rerun("--python", environment.python, *COMMAND_TESTS, "tests/server", "-k", f"not {NEEDS_TRANSFORMERS}")
 
 
+def test_the_oldest_libraries_of_text_and_terminals(tmp_path):
+    """For the tests that call them inside pytest, where transformers needs newer versions of the rest."""
+    held = ("huggingface_hub", "numpy", "tokenizers")
+    overlay(
+        tmp_path, "--no-deps", *pinned(each for each in PROJECT["project"]["dependencies"] if not each.startswith(held))
+    )
+    tests = ["cli_messages", "chat", "chat_markdown", "templates", "tokenizers", "structure", "tools"]
+    rerun(*(f"tests/test_{name}.py" for name in tests), PYTHONPATH=str(tmp_path))
+
+
 def test_the_oldest_transformers_and_triton(tmp_path):
     """Over the development environment's PyTorch, since another would bring gigabytes of CUDA."""
     wanted = [each for each in PROJECT["project"]["optional-dependencies"]["torch"] if not each.startswith("torch")]
-    run(*UV, "pip", "install", "--python", sys.executable, "--target", tmp_path, *pinned(wanted))
-    tests = ["tests/test_transformers_backend.py", "tests/torch_backend/test_triton_kernels.py"]
-    rerun(*tests, "tests/torch_backend/test_triton_compiles.py", PYTHONPATH=str(tmp_path))
+    overlay(tmp_path, *pinned(wanted))
+    kernels = [f"tests/torch_backend/test_triton_{name}.py" for name in ("kernels", "compiles")]
+    rerun("tests/test_transformers_backend.py", *kernels, PYTHONPATH=str(tmp_path))
