@@ -4,6 +4,7 @@ import importlib
 
 TYPE_CHECKING = False  # as in typing, which is slow to import
 if TYPE_CHECKING:
+    from tokenloom.batch.generator import BatchGenerator
     from tokenloom.errors import ArgumentError, CheckpointError, GenerationError, OutOfMemoryError, TokenloomError
     from tokenloom.evaluate.perplexity import Perplexity, perplexity
     from tokenloom.loading import load, load_tokenizer
@@ -33,6 +34,7 @@ else:
             "loading",
             "evaluate.perplexity",
             "quantizer.api",
+            "batch.generator",
         ):
             if name in (found := vars(importlib.import_module(f"{__name__}.{module}"))):
                 return globals().setdefault(name, found[name])
@@ -45,6 +47,7 @@ else:
 __all__ = [
     "ArgumentError",
     "AsyncStream",
+    "BatchGenerator",
     "CheckpointError",
     "Completion",
     "GenerationError",

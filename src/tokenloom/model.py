@@ -266,6 +266,13 @@ def interactive_defaults(model: Model) -> dict[str, Any]:
     return {"temperature": 0.8, "top_k": 40, "top_p": 0.95} | model._options.defaults
 
 
+def checked_options(model: Model, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are set, for many requests to share."""
+    checked = model._options.check(options)
+    model._options.settings(checked)
+    return checked
+
+
 def usable_window(model: Model) -> int:
     """The most tokens that both the context window and the cache hold."""
     return model._window

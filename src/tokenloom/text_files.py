@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+from typing import BinaryIO
 
 from tokenloom import checks
 from tokenloom.errors import ArgumentError
@@ -43,11 +44,8 @@ def read_user_text(path: str | os.PathLike[str], what: str) -> str:
 
 def decode_user_text(data: bytes | bytearray, subject: str) -> str:
     """Without a byte-order mark, and with CRLF as LF. `subject` begins the message of an error."""
-    mark, encoding = next((pair for pair in _MARKS if data.startswith(pair[0])), (b"", _unmarked_encoding(data)))
-    binary = ArgumentError(
-        f"{subject} is not text: it has zero bytes, so it is binary, or UTF-16 or UTF-32 without a byte-order mark. "
-        "Convert it to UTF-8"
-    )
+    mark, encoding = _mark_and_encoding(data)
+    binary = _not_text(subject)
     try:
         text = str(memoryview(data)[len(mark) :], encoding)
     except UnicodeDecodeError as error:
@@ -59,6 +57,27 @@ def decode_user_text(data: bytes | bytearray, subject: str) -> str:
     if "\0" in text:
         raise binary
     return text.replace("\r\n", "\n")
+
+
+def stream_encoding(file: BinaryIO, subject: str) -> str:
+    """Judged by the file's start. It is left just after any byte-order mark."""
+    sample = file.read(_SAMPLE_BYTES)
+    mark, encoding = _mark_and_encoding(sample)
+    if encoding == "UTF-8" and 0 in sample.partition(b"\n")[0] + sample[:16]:
+        raise _not_text(subject)
+    file.seek(len(mark))
+    return encoding
+
+
+def _mark_and_encoding(data: bytes | bytearray) -> tuple[bytes, str]:
+    return next((pair for pair in _MARKS if data.startswith(pair[0])), (b"", _unmarked_encoding(data)))
+
+
+def _not_text(subject: str) -> ArgumentError:
+    return ArgumentError(
+        f"{subject} is not text: it has zero bytes, so it is binary, or UTF-16 or UTF-32 without a byte-order mark. "
+        "Convert it to UTF-8"
+    )
 
 
 def _read(path: str | os.PathLike[str], subject: str) -> bytearray:

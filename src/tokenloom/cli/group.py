@@ -16,7 +16,7 @@ from tokenloom.errors import GenerationError, TokenloomError
 from tokenloom.terminal import note
 
 # Each is in the module of its name. Tab and --help import those, so they put off their own slow imports.
-NAMES = ("bench", "cache", "chat", "generate", "info", "perplexity", "quantize", "serve")
+NAMES = ("batch", "bench", "cache", "chat", "generate", "info", "perplexity", "quantize", "serve")
 
 
 class _Commands(Mapping[str, click.Command]):

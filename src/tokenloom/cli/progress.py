@@ -14,12 +14,13 @@ _BAR_CELLS = 24
 
 
 @contextmanager
-def show_progress() -> Iterator[Callable[[str, int, int], None]]:
+def show_progress(unit: str = "") -> Iterator[Callable[[str, int, int], None]]:
     """Yields `progress(task, done, total)`.
 
     Time left is reckoned from a task's first call, so report a task as it starts, and keep its name the same.
+    With a `unit`, the rate is shown too.
     """
-    display = _Display(takes_escapes(sys.stderr))
+    display = _Display(takes_escapes(sys.stderr), unit)
     try:
         yield display.update
     finally:
@@ -31,8 +32,13 @@ def format_duration(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
 
 
+def format_rate(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
 class _Display:
-    def __init__(self, terminal: bool) -> None:
+    def __init__(self, terminal: bool, unit: str) -> None:
+        self._unit = unit
         self._terminal = terminal
         self._task: str | None = None
         self._started = self._shown = time.monotonic()
@@ -59,6 +65,8 @@ class _Display:
         status = f"{done:,}/{total:,}"
         if self._done_at_start < done < total:
             left = (now - self._started) * (total - done) / (done - self._done_at_start)
+            if self._unit and now > self._started:
+                status += f", {format_rate((done - self._done_at_start) / (now - self._started))} {self._unit}/s"
             status += f", {format_duration(left)} left"
         return status
 

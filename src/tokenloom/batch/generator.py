@@ -1,0 +1,93 @@
+"""The callable for users' own Ray Data pipelines."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+from tokenloom import checks
+from tokenloom.batch import parquet
+from tokenloom.batch.rows import Reading, Row
+from tokenloom.batch.worker import Recipe
+from tokenloom.errors import ArgumentError
+from tokenloom.options import Options
+from tokenloom.sources import Source
+
+
+class BatchGenerator:
+    """For `Dataset.map_batches`: loads one model in each actor, and adds the results' columns to each batch."""
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        load_options: Mapping[str, Any] | None = None,
+        column: str | None = None,
+        chat: bool = False,
+        system: str | None = None,
+        prefix: str = "",
+        **options: Unpack[Options],
+    ) -> None:
+        parquet.check_installed()
+        self._prefix = checks.text("prefix", prefix)
+        self._reading = Reading(
+            None if column is None else checks.text("column", column),
+            checks.boolean("chat", chat),
+            None if system is None else checks.text("system", system),
+        )
+        loading = {"threads": _reserved_cpus(), **checks.variables("load_options", load_options or {})}
+        self._runner = Recipe(source, loading, options, chat or system is not None).runner()
+
+    def __call__(self, batch: Any) -> Any:
+        """A PyArrow table, from one of those, a pandas frame or a dict of columns. A bad row gets an `error`."""
+        import pyarrow as pa
+
+        table, schema = _as_table(batch), parquet.result_schema()
+        names = [self._prefix + name for name in schema.names]
+        if taken := [name for name in names if name in table.column_names and name != "seed"]:
+            raise ArgumentError(f"The batch already has a column {taken[0]!r}. Set prefix, such as prefix='reply_'")
+        used = self._reading.used_columns(table.column_names)
+        cells = table.select(list(used)).rename_columns(list(used.values())).to_pylist()
+        rows = (self._row(fields) for fields in cells)
+        records = [json.loads(result.data) for ready in self._runner.run(rows) for result in ready]
+        table = table.drop_columns([name for name in names if name in table.column_names])
+        for name, column in zip(names, pa.Table.from_pylist(records, schema).columns, strict=True):
+            table = table.append_column(name, column)
+        return table
+
+    def _row(self, fields: dict[str, Any]) -> Row:
+        """A batch does not know its place in the data, so a row's seed comes from the row alone."""
+        id = fields.pop("id", None)
+        row = self._reading.row(0, 0, fields, cells=True)
+        if type(id) is int:
+            row.index = id
+        else:
+            content = json.dumps([id, row.prompt], sort_keys=True, default=str)
+            row.index = int.from_bytes(hashlib.sha256(content.encode()).digest()[:6])
+        return row
+
+
+def _reserved_cpus() -> int | None:
+    ray = sys.modules.get("ray")
+    if not ray or not ray.is_initialized() or ray.get_runtime_context().get_actor_id() is None:
+        return None
+    return max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
+
+
+def _as_table(batch: Any) -> Any:
+    import pyarrow as pa
+
+    if isinstance(batch, pa.Table):
+        return batch
+    if isinstance(batch, Mapping):
+        return pa.table({name: _as_column(values) for name, values in batch.items()})
+    if hasattr(batch, "to_dict") and hasattr(batch, "columns"):
+        return pa.Table.from_pandas(batch, preserve_index=False).replace_schema_metadata()
+    checks.refuse("A batch", batch, "a dict of columns, a PyArrow table or a pandas frame")
+
+
+def _as_column(values: Any) -> Any:
+    import pyarrow as pa
+
+    return pa.array(values.tolist() if getattr(values, "ndim", 1) > 1 else values)

@@ -1,0 +1,115 @@
+"""What a job's results depend on. It is stored beside them, so that two different jobs are never mixed."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, fields
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from tokenloom.checkpoint import hub, lora
+from tokenloom.checkpoint.formats import find_files
+from tokenloom.checkpoint.layout import gguf_parts, local_files
+from tokenloom.errors import CheckpointError
+from tokenloom.routing import read_for
+from tokenloom.sources import Source, locate, locate_adapter
+
+FORMAT, VERSION = "tokenloom batch job", 1
+
+# The first kind leave the results as they are, and the second count through the files that they name.
+_FREE = ("threads", "cache_bytes", "max_memory", "draft_model", "speculate", *("revision", "weights_file", "adapter"))
+_USUAL = {"precision": "fast", "device": "cpu", "chat": False}
+
+
+def release() -> str:
+    return version("tokenloom")
+
+
+def model_digests(source: Source, loading: Mapping[str, Any]) -> dict[str, str]:
+    """By content, so a model may move or be copied to other machines."""
+    revision, weights_file = loading.get("revision"), loading.get("weights_file")
+    with warnings.catch_warnings(action="ignore"):  # loading it will give them
+        checkpoint, _ = read_for(loading.get("backend"), source, revision, weights_file)
+    place = locate(source, revision, weights_file)
+    kind, weights = find_files(place.folder, place.file, place.choice)
+    if kind == "gguf":
+        files = {"weights": [weights[0].with_name(name) for name in gguf_parts(weights[0].name)]}
+    else:
+        files = {"weights": weights}
+        for folder in (checkpoint.tokenizer, place.folder):
+            if isinstance(folder, Path):
+                files |= {name: [folder / name] for name in hub.small_files(local_files(folder))}
+    if adapter := loading.get("adapter"):
+        folder = locate_adapter(adapter, lora.CONFIG, lora.WEIGHTS)
+        files["adapter"] = [folder / name for name in (lora.CONFIG, *lora.WEIGHTS) if (folder / name).exists()]
+    return {name: _digest(paths) for name, paths in sorted(files.items())}
+
+
+def _digest(paths: Iterable[Path]) -> str:
+    whole = hashlib.sha256()
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                whole.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {path}: {error.strerror}") from None
+    return whole.hexdigest()
+
+
+def spell_options(options: Mapping[str, Any]) -> dict[str, str]:
+    """Those that are set and matter, each as JSON text: the order of a schema's properties matters too."""
+    return {
+        name: json.dumps(value)
+        for name, value in sorted(options.items())
+        if name not in _FREE and value is not None and value != _USUAL.get(name)
+    }
+
+
+def differing(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
+    return sorted(name for name in one.keys() | other.keys() if one.get(name) != other.get(name))
+
+
+@dataclass(frozen=True)
+class Identity:
+    release: str
+    rows: int
+    input: str
+    model: dict[str, str]
+    options: dict[str, str]
+
+    def encode(self) -> bytes:
+        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=2).encode() + b"\n"
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Identity":
+        """Raises ValueError with the reason, to follow a file's name."""
+        try:
+            stored = json.loads(data)
+            if stored["format"] == FORMAT and stored["version"] > VERSION:
+                raise ValueError(f"is from the later release {stored['release']}. Upgrade Tokenloom")
+            identity = cls(*(stored[each.name] for each in fields(cls)))
+            if stored["format"] == FORMAT and isinstance(identity.model, dict) and isinstance(identity.options, dict):
+                return identity
+        except (json.JSONDecodeError, UnicodeDecodeError, RecursionError, LookupError, TypeError):
+            pass
+        raise ValueError("is damaged, or is not a batch job's")
+
+    def change_from(self, earlier: "Identity") -> str | None:
+        """What `earlier` was started with that is now different."""
+        if self.input != earlier.input:
+            return "another input"
+        files = differing(self.model, earlier.model)
+        if self.release != earlier.release:  # which may not have read every file that this one does
+            files = [name for name in files if name in earlier.model or name == "adapter"]
+        if files:
+            return f"another model (see its {', '.join(files)})"
+        changes = [
+            f"--{name.replace('_', '-')} was {earlier.options.get(name, 'unset'):.80} and is now "
+            f"{self.options.get(name, 'unset'):.80}"
+            for name in differing(self.options, earlier.options)
+        ]
+        if changes:
+            return f"other options ({'; '.join(changes)})"
+        return None if self.rows == earlier.rows else f"{earlier.rows:,} rows, where this release finds {self.rows:,}"

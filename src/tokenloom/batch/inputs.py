@@ -1,0 +1,163 @@
+"""A job's input: its format, its identity and its rows. It is read as a stream, once to count and once to run."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Generator, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO
+
+from tokenloom.batch import parquet
+from tokenloom.batch.csv_table import Table
+from tokenloom.batch.lines import Line, read_lines
+from tokenloom.batch.rows import PROMPT_FIELDS, Reading, Row
+from tokenloom.errors import ArgumentError
+from tokenloom.json_input import parse_json
+
+_SUFFIXES = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    ".parquet": "parquet",
+}
+
+
+class Input:
+    """`name` is a file, a pipe, a folder of Parquet files, or - for standard input."""
+
+    def __init__(self, name: str, format: str | None, reading: Reading, spool_folder: Path) -> None:
+        self.reading = reading
+        self.subject = "Standard input" if name == "-" else name
+        self.columns: list[str] = []  # a table's
+        self._path = Path(name)
+        self._parts = parquet.files_in(self._path) if name != "-" and self._path.is_dir() else []
+        with contextlib.ExitStack() as self._stack:
+            self._file = self._open(self._parts[0] if self._parts else name, spool_folder)
+            self._stamps = self._stamp()
+            self.format = format or self._guess_format()
+            self._check_format(chosen=format is not None)
+            self.total = sum(1 for _ in self._entries())
+            if not self.total:
+                raise ArgumentError(f"{self.subject} has no rows")
+            self._stack = self._stack.pop_all()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def digest(self) -> str:
+        whole = hashlib.sha256()
+        for file in self._files():
+            file.seek(0)
+            while block := file.read(2**20):
+                whole.update(block)
+        return whole.hexdigest()
+
+    def rows(self) -> Generator[Row, None, None]:
+        for index, (line, entry) in enumerate(self._entries()):
+            if isinstance(entry, str):
+                entry = _parsed(entry)
+            yield self.reading.row(index, line, entry, cells=self.format in ("csv", "parquet"))
+
+    def check_unchanged(self) -> None:
+        if self._stamp() != self._stamps:
+            raise ArgumentError(f"{self.subject} changed while the job was reading it. Put it back, and run again")
+
+    def _open(self, name: str | Path, spool_folder: Path) -> BinaryIO:
+        """What cannot be read twice is copied to a file with no name."""
+        try:
+            file = self._stack.enter_context(open(os.dup(0) if name == "-" else name, "rb", buffering=0))
+        except FileNotFoundError:
+            raise ArgumentError(f"{self.subject} does not exist. Check the path") from None
+        except OSError as error:
+            raise ArgumentError(f"{self.subject} cannot be read: {error.strerror}") from None
+        if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and not file.tell():
+            return file
+        copy = self._stack.enter_context(tempfile.TemporaryFile(dir=spool_folder))
+        shutil.copyfileobj(file, copy)
+        copy.flush()
+        return self._stack.enter_context(open(copy.fileno(), "rb", buffering=0, closefd=False))
+
+    def _files(self) -> Iterator[BinaryIO]:
+        yield self._file
+        for path in self._parts[1:]:
+            with path.open("rb") as file:
+                yield file
+
+    def _stamp(self) -> list[tuple[int, int]]:
+        statuses = [os.fstat(self._file.fileno()), *map(os.stat, self._parts[1:])]
+        return [(status.st_size, status.st_mtime_ns) for status in statuses]
+
+    def _lines(self) -> Iterator[Line]:
+        return (line for line in read_lines(self._file, self.subject) if line.text.strip())
+
+    def _guess_format(self) -> str:
+        suffix = self._path.suffix.lower()
+        if self._parts or suffix in _SUFFIXES:
+            return "parquet" if self._parts else _SUFFIXES[suffix]
+        if os.pread(self._file.fileno(), 5, 0) == b"PAR1\x15":
+            return "parquet"
+        if any(line.text.lstrip().startswith("{") for line in islice(self._lines(), 1)) and suffix != ".txt":
+            return "jsonl"
+        return "lines" if self.reading.column is None else "csv"
+
+    def _check_format(self, chosen: bool) -> None:
+        """Refuses a file that would be misread as a whole."""
+        if self._parts and self.format != "parquet":
+            raise ArgumentError(f"{self.subject} is a folder, which only Parquet can be. Name a file")
+        if self.format == "lines" and self.reading.column is not None:
+            raise ArgumentError("--column names a field, and plain lines have none. Leave it out, or set --format")
+        start = [] if self.format == "parquet" else [line.text.strip() for line in islice(self._lines(), 2)]
+        if not start and self.format != "parquet":
+            raise ArgumentError(f"{self.subject} has no rows")
+        if self.format == "jsonl" and _is_one_document(start):
+            raise ArgumentError(
+                f"{self.subject} is one JSON document. Put each row's object on a line of its own: `jq -c '.[]'` does "
+                "that for a list, and `jq -c .` for indented objects"
+            )
+        if self.format == "lines" and not chosen and (other := _looks_like(start[0])):
+            raise ArgumentError(
+                f"{self.subject} starts like {other.upper()}: {start[0]!r:.80}. Give --format {other}, or "
+                "--format lines for one prompt a line"
+            )
+
+    def _entries(self) -> Iterator[tuple[int, object]]:
+        """Each row's line, with its fields, its JSON text or an error."""
+        if self.format == "parquet":
+            self.columns = parquet.column_names(self._file, self.subject)
+            tables = (parquet.read_rows(file, self.subject, self.reading) for file in self._files())
+            yield from enumerate((fields for table in tables for fields in table), 1)
+        elif self.format == "csv":
+            table = Table(read_lines(self._file, self.subject), self.reading)
+            self.columns = table.names
+            yield from table
+        else:
+            for number, text, problem in self._lines():
+                plain = text.removesuffix("\n")
+                entry = plain if self.format == "jsonl" else {"prompt": plain}
+                yield number, ArgumentError(problem) if problem else entry
+
+
+def _parsed(text: str) -> object:
+    try:
+        return parse_json(text, "The row")
+    except ArgumentError as error:
+        return error
+
+
+def _is_one_document(start: list[str]) -> bool:
+    if start[0].startswith("["):
+        return len(start) == 1 or isinstance(_parsed(start[0]), ArgumentError)
+    return start[0] == "{" and len(start) > 1 and start[1].startswith('"')
+
+
+def _looks_like(first_line: str) -> str | None:
+    if isinstance(fields := _parsed(first_line), dict) and fields.keys() & {*PROMPT_FIELDS, "body"}:
+        return "jsonl"
+    for delimiter in ",;\t":
+        cells = [cell.strip('" ') for cell in first_line.split(delimiter)]
+        if Reading().prompt_columns(cells) and all(len(cell.split()) <= 2 for cell in cells):
+            return "csv"
+    return None

@@ -1,0 +1,41 @@
+"""The lines of a text file, in whatever encoding and with whatever line ends it was saved."""
+
+import io
+import re
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+from tokenloom.errors import ArgumentError
+from tokenloom.text_files import stream_encoding
+
+MAX_ROW_CHARACTERS = 16_000_000
+
+_UNDECODED = re.compile("[\udc80-\udcff\0]")
+
+
+class Line(NamedTuple):
+    number: int
+    text: str  # with its newline, if it has one
+    problem: str | None
+
+
+def read_lines(file: BinaryIO, subject: str) -> Iterator[Line]:
+    """From the start. A line that is too long or is not text has a problem, and does not affect the others."""
+    with open(file.fileno(), "rb", closefd=False) as data:
+        data.seek(0)
+        encoding = stream_encoding(data, subject)
+        text = io.TextIOWrapper(data, encoding, "surrogateescape")
+        number = 0
+        try:
+            while line := text.readline(MAX_ROW_CHARACTERS + 1):
+                number += 1
+                if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
+                    while (rest := text.readline(2**20)) and not rest.endswith("\n"):
+                        pass
+                    yield Line(number, "?\n", f"The line is over the limit of {MAX_ROW_CHARACTERS:,} characters")
+                elif _UNDECODED.search(line):
+                    yield Line(number, line, f"The line is not {encoding} text. Save the file as UTF-8")
+                else:
+                    yield Line(number, line.removeprefix("\ufeff"), None)  # files that were joined have several
+        except UnicodeDecodeError:
+            raise ArgumentError(f"{subject} is not all {encoding}. It may be cut off. Save it as UTF-8") from None

@@ -1,0 +1,200 @@
+"""The file of results. It only grows, in input order, so its whole lines say how far a job has come."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import stat
+import time
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenloom.batch import parquet
+from tokenloom.batch.identity import Identity
+from tokenloom.batch.records import Result, describe_failure
+from tokenloom.batch.rows import Row
+from tokenloom.errors import ArgumentError, GenerationError
+from tokenloom.writing import is_named, write_whole
+
+_SYNC_SECONDS = 5
+_OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".gz", ".zip")
+
+
+@dataclass
+class Tally:
+    """The rows that are in the file."""
+
+    rows: int = 0
+    failed: int = 0
+    first_failure: str | None = None
+
+    def add(self, failure: str | None) -> None:
+        self.rows += 1
+        self.failed += failure is not None
+        self.first_failure = self.first_failure or failure
+
+
+class Output:
+    """Nothing that is there is changed until there are new results to write."""
+
+    def __init__(self, name: str, force: bool) -> None:
+        if not name or name == "-" or name.lower().endswith(_OTHER_FORMATS):
+            raise ArgumentError(f"The output must be a file of JSON Lines, or end in .parquet, not {name!r}")
+        self.name = name
+        self.table = Path(os.path.realpath(name)) if name.lower().endswith(".parquet") else None
+        self.path = Path(os.path.realpath(f"{self.table}.jsonl" if self.table else name))
+        self.tally = Tally()
+        self._job = Path(f"{self.path}.job")
+        self._force = force
+        self._kept = 0  # bytes of whole results
+        self._new: Identity | None = None  # to be stored before the first result
+        self._synced = time.monotonic()
+
+    def check_apart_from(self, source: str) -> None:
+        """Before anything is opened for writing."""
+        for path in filter(None, (self.path, self._job, self.table)):
+            with contextlib.suppress(OSError):
+                if os.path.samestat(path.stat(), os.fstat(0) if source == "-" else os.stat(source)):
+                    raise ArgumentError(f"{path} is the input, and would be overwritten. Name another output")
+        if self.table and self.table.is_relative_to(os.path.realpath(source)):
+            raise ArgumentError(f"{self.name} would become part of the input. Name an output outside {source}")
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        with self._explained():
+            for path in filter(None, (self.path, self.table)):
+                if path.exists() and not stat.S_ISREG(path.stat().st_mode):
+                    raise ArgumentError(f"The output {self.name} must be a regular file, so that the job can resume")
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            existed = self.path.exists()
+            self._file = self.path.open("a+b", buffering=0)
+        with self._file:
+            if not self._lock():
+                raise ArgumentError(f"Another job is writing {self.name}. Wait for it, or name another output")
+            try:
+                yield
+            finally:
+                if not existed and not self._size():
+                    self.path.unlink(missing_ok=True)
+
+    def resume(self, identity: Identity, rows: Iterator[Row]) -> None:
+        """Counts the results that are there, and takes their rows from `rows`."""
+        has_table = self.table is not None and self.table.exists()
+        if (self._size() or has_table) and not self._job.exists():
+            raise ArgumentError(
+                f"{self.table if has_table else self.path} exists, and with no {self._job.name} beside it, it is not "
+                "a job's output. Remove it, or name another"
+            )
+        if has_table and not self._size() and not self._force:
+            raise ArgumentError(f"{self.name} already exists. Name another output, or give --force to replace it")
+        if self._force or not self._size():
+            self._new = identity
+            return
+        earlier = self._stored()
+        if change := identity.change_from(earlier):
+            raise self._refusal(f"{self.name} was started with {change}. Run the same job to resume it")
+        with self._explained():
+            self._count(rows)
+        if earlier.release != identity.release and self.tally.rows < identity.rows:
+            warnings.warn(
+                f"Tokenloom {earlier.release} started this job. The rows that are left may not have the same bits as "
+                "that release would have given them",
+                stacklevel=2,
+            )
+
+    def append(self, results: Sequence[Result]) -> None:
+        with self._explained():
+            if self._new:
+                self._begin(self._new)
+            if self._size() != self._kept:
+                self._file.truncate(self._kept)
+            data = memoryview(b"".join(result.data for result in results))
+            try:
+                while data:
+                    data = data[self._file.write(data) :]
+            except OSError:
+                self._file.truncate(self._kept)
+                raise
+            self._kept = self._size()
+            for result in results:
+                self.tally.add(result.failure)
+            if time.monotonic() - self._synced > _SYNC_SECONDS:
+                self._sync()
+
+    def finish(self) -> None:
+        with self._explained():
+            self._sync()
+            if self.table:
+                parquet.write_results(self.path, self.table)
+
+    def _lock(self) -> bool:
+        with self._explained():
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+        return is_named(self._file, self.path)
+
+    def _size(self) -> int:
+        return os.fstat(self._file.fileno()).st_size
+
+    def _sync(self) -> None:
+        os.fsync(self._file.fileno())
+        self._synced = time.monotonic()
+
+    def _begin(self, identity: Identity) -> None:
+        """The old results go first, so that they are never found beside the new job's description."""
+        if self.table:
+            self.table.unlink(missing_ok=True)
+        self._file.truncate(0)
+        self._sync()
+        write_whole(self._job, [identity.encode()])
+        self._new = None
+
+    def _stored(self) -> Identity:
+        with self._explained():
+            data = self._job.read_bytes()
+        try:
+            return Identity.decode(data)
+        except ValueError as error:
+            raise self._refusal(f"{self._job} {error}") from None
+
+    def _refusal(self, problem: str) -> ArgumentError:
+        return ArgumentError(f"{problem}. To start again, name another output or give --force")
+
+    def _whole_lines(self) -> Iterable[bytes]:
+        """A kill can leave the last one unfinished, and a power cut can leave zeros."""
+        with self.path.open("rb") as file:
+            for line in file:
+                if not line.endswith(b"\n") or b"\0" in line:
+                    return
+                yield line
+
+    def _count(self, rows: Iterator[Row]) -> None:
+        for number, line in enumerate(self._whole_lines(), 1):
+            row = next(rows, None)
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError):
+                record = None
+            if not row or not isinstance(record, dict) or record.get("id") != row.id:
+                raise self._refusal(
+                    f"{self.path} was edited: line {number} is not the result of the input's row {number}"
+                )
+            self.tally.add(describe_failure(record.get("line"), record["error"]) if "error" in record else None)
+            self._kept += len(line)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise GenerationError(
+                    f"There is no room on the disk for {self.name} ({error.strerror}). Free some, and run the same "
+                    "command again to resume"
+                ) from None
+            raise ArgumentError(f"Cannot write {error.filename or self.name}: {error.strerror or error}") from None

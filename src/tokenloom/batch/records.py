@@ -1,0 +1,51 @@
+"""A row's result, as it is stored: a line of JSON with nothing in it that differs between runs."""
+
+import json
+import re
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from tokenloom.batch.rows import Row
+from tokenloom.openai_api.logprobs import own_entries
+from tokenloom.results import Completion
+
+_to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False).encode
+_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")  # these command a terminal, end a line or are not UTF-8
+
+
+class Result(NamedTuple):
+    data: bytes  # with its newline
+    tokens: int  # generated
+    failure: str | None
+
+
+def _line(record: dict[str, Any]) -> bytes:
+    return (_UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", _to_json(record)) + "\n").encode()
+
+
+def describe_failure(line: object, error: object) -> str:
+    return f"line {line}: {error}"
+
+
+def failed(row: Row, error: str) -> Result:
+    error = error.encode(errors="backslashreplace").decode()
+    return Result(_line({"id": row.id, "line": row.line, "error": error}), 0, describe_failure(row.line, error))
+
+
+def finished(row: Row, completion: Completion) -> Result:
+    usage = completion.usage
+    record: dict[str, Any] = {
+        "id": row.id,
+        "text": completion.text,
+        "finish_reason": completion.finish_reason,
+        "usage": {"prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.completion_tokens},
+        "seed": completion.seed % 2**64,
+        "token_ids": completion.token_ids,
+    }
+    if completion.reasoning:
+        record["reasoning"] = completion.reasoning
+    if completion.tool_calls:
+        record["tool_calls"] = [asdict(call) for call in completion.tool_calls]
+    if completion.tokens is not None:
+        record["tokens"] = own_entries(completion.tokens)
+    return Result(_line(record), usage.completion_tokens, None)

@@ -1,0 +1,187 @@
+"""A row of a job: from the fields that a user wrote to a prompt and its options."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenloom import checks
+from tokenloom.errors import ArgumentError, TokenloomError
+from tokenloom.json_input import parse_json
+from tokenloom.openai_api.bodies import read_chat, read_completion, read_response
+from tokenloom.openai_api.fields import Fields
+from tokenloom.options import Options
+from tokenloom.text.messages import is_chat
+
+PROMPT_FIELDS = ("prompt", "messages")
+_OTHER_FIELDS = frozenset(["id", "system", *Options.__annotations__])
+_ENDPOINTS = {"/v1/chat/completions": read_chat, "/v1/completions": read_completion, "/v1/responses": read_response}
+_PLAIN_CELLS = ("id", "system", "regex", "grammar")
+_PLAIN_OR_JSON_CELLS = {"stop": '["', "tool_choice": "{"}  # how their JSON starts
+_DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,\d\d?)")  # not 1,000, which is either
+
+
+@dataclass(slots=True)
+class Row:
+    """`index` counts rows from 0, bad ones too. `line` is where it starts in its file."""
+
+    index: int
+    line: int
+    id: str | int
+    prompt: object = None
+    options: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+
+
+def column_name(title: str) -> str:
+    """`Max Tokens` is `max_tokens`."""
+    return re.sub(r"[\s-]+", "_", title.strip().casefold())
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How fields become a request. With a `column`, fields that mean nothing here are the user's data."""
+
+    column: str | None = None
+    chat: bool = False
+    system: str | None = None
+
+    def row(self, index: int, line: int, fields: object, *, cells: bool = False) -> Row:
+        """A failure is kept in the row. `cells` come from a table, and may spell a value as text."""
+        row = Row(index, line, index)
+        try:
+            if isinstance(fields, TokenloomError):
+                raise fields
+            if not isinstance(fields, dict):
+                checks.refuse("A row", fields, 'a JSON object, such as {"prompt": "Hi"}')
+            if self.column is None and ("body" in fields or "url" in fields):
+                _read_openai(row, fields)
+            else:
+                self._read_own(row, fields, cells)
+        except TokenloomError as error:
+            row.error = str(error)
+        return row
+
+    def prompt_columns(self, names: Iterable[str]) -> list[str]:
+        wanted = PROMPT_FIELDS if self.column is None else (column_name(self.column),)
+        return [name for name in names if column_name(name) in wanted]
+
+    def used_columns(self, names: Iterable[str]) -> dict[str, str]:
+        """The field that each of a table's columns gives. The rest are left alone."""
+        names = list(names)
+        used = {name: column_name(name) for name in names if column_name(name) in _OTHER_FIELDS}
+        if not (prompts := self.prompt_columns(names)):
+            raise ArgumentError(
+                f"There is no column named {self.column or 'prompt'!r}, only {', '.join(map(repr, names)):.300}. "
+                "Name the one that has the prompts with --column"
+            )
+        used |= {name: self.column or column_name(name) for name in prompts}
+        fields = [used[name] for name in names if name in used]
+        if twice := next((each for each in fields if fields.count(each) > 1), None):
+            raise ArgumentError(f"Two columns are named {twice!r}. Rename one")
+        return used
+
+    def _read_own(self, row: Row, fields: Mapping[str, Any], cells: bool) -> None:
+        given = {name: value for name, value in fields.items() if value is not None and not (cells and _blank(value))}
+        names = PROMPT_FIELDS if self.column is None else (self.column,)
+        if "id" in given:
+            row.id = _id(given["id"])
+        if self.column is None and (unknown := [name for name in given if name not in (*names, *_OTHER_FIELDS)]):
+            _refuse_unknown(unknown[0])
+        prompts = [name for name in names if name in given]
+        if len(prompts) != 1:
+            raise ArgumentError(f"The row has {'both prompt and messages. Give one' if prompts else f'no {names[0]}'}")
+        prompt = given.pop(prompts[0])
+        if prompts[0] == "messages":
+            prompt = parse_json(prompt, "messages") if cells and isinstance(prompt, str) else prompt
+            if not is_chat(prompt):
+                checks.refuse("messages", prompt, 'a list such as [{"role": "user", "content": "Hi"}]')
+        row.prompt = self._prompt(_without_nulls(prompt) if cells else prompt, given.get("system"))
+        options = {name: value for name, value in given.items() if name in Options.__annotations__}
+        row.options = {name: _from_cell(name, value) for name, value in options.items()} if cells else options
+
+    def _prompt(self, prompt: object, system: object) -> object:
+        """A chat's own system message stands."""
+        if is_chat(prompt):
+            if not any(isinstance(each, Mapping) and each.get("role") == "system" for each in prompt):
+                return [*self._opening(system), *prompt]
+            if system is not None:
+                raise ArgumentError("The row has both a system field and a system message. Give one")
+            return prompt
+        opening = self._opening(system)
+        if not (self.chat or opening):
+            return prompt
+        if not checks.text("The prompt of a chat", prompt):
+            raise ArgumentError("The prompt is empty")
+        return [*opening, {"role": "user", "content": prompt}]
+
+    def _opening(self, own: object) -> list[dict[str, str]]:
+        system = self.system if own is None else checks.text("system", own)
+        return [] if system is None else [{"role": "system", "content": system}]
+
+
+def _refuse_unknown(name: str) -> None:
+    try:
+        checks.known_names([name[:80]], [*PROMPT_FIELDS, *sorted(_OTHER_FIELDS)])
+    except ArgumentError as error:
+        if "Did you mean" in str(error):
+            raise
+    raise ArgumentError(f"Unknown option {name!r:.80}. If it is data, name the prompt's field with --column")
+
+
+def _id(value: object) -> str | int:
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if type(value) is int:
+        return value
+    return checks.text("id", value) if isinstance(value, str) else checks.refuse("id", value, "a string or an integer")
+
+
+def _blank(value: object) -> bool:
+    return value == "" or (isinstance(value, float) and math.isnan(value))
+
+
+def _without_nulls(value: Any) -> Any:
+    """In a column of structures, each has the fields of all."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _from_cell(name: str, value: object) -> object:
+    if isinstance(value, str):
+        text = value.strip()
+        if name in _PLAIN_CELLS or not text.startswith(_PLAIN_OR_JSON_CELLS.get(name, "")):
+            return value
+        if _DECIMAL_COMMA.fullmatch(text):
+            text = text.replace(",", ".")
+        text = re.sub(r"^(-?)\.(?=\d)", r"\g<1>0.", text.lower() if text.lower() in ("true", "false") else text)
+        try:
+            value = parse_json(text or "null", name)
+        except ArgumentError:
+            if text.startswith(("{", "[")):
+                raise
+    else:
+        value = _without_nulls(value)
+    # A column of integers that has gaps is saved as floats.
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
+def _read_openai(row: Row, request: Mapping[str, Any]) -> None:
+    fields = Fields(request)
+    if (name := fields.get("custom_id")) is not None:
+        row.id = _id(name)
+    fields.get("method", checks.one_of, ("POST",))
+    url = fields.need("url", checks.one_of, _ENDPOINTS)
+    fields.need("body")
+    body = fields.inner("body")
+    prompts, options = _ENDPOINTS[url](body)
+    if len(prompts) != 1:
+        body.refuse("prompt", "must be one prompt. Give each its own row")
+    body.labels("model")
+    body.unsupported("n", 1, why="a row has one result")
+    body.unsupported("stream", False)
+    body.unsupported("echo", False)
+    fields.finish()
+    row.prompt, row.options = prompts[0], options

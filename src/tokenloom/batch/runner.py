@@ -1,0 +1,122 @@
+"""Runs any number of rows as one continuous batch, in bounded memory, and gives their results in order."""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tokenloom.batch import records
+from tokenloom.batch.records import Result
+from tokenloom.batch.rows import Row
+from tokenloom.engine.generation import GenerationJob
+from tokenloom.errors import TokenloomError
+from tokenloom.model import Model, checked_options, engine_of, generation_job, usable_window
+
+_OPEN_ROWS = 768  # more than a step can take, so the engine always has some waiting
+_OPEN_TOKENS = 2**20  # of their prompts
+_HELD_BYTES = 32 * 2**20  # of results that wait for an earlier row
+
+
+@dataclass(slots=True)
+class _Place:
+    result: Result | None = None
+
+
+class Runner:
+    """Several threads may run rows at once, and share the model's steps."""
+
+    def __init__(self, model: Model, options: Mapping[str, Any]) -> None:
+        self.model = model
+        self._options = checked_options(model, options)
+        self._seed = self._options.get("seed", 0)
+
+    def run(self, rows: Iterable[Row]) -> Generator[list[Result], None, None]:
+        """Results as they become ready. Close it if it is not read to its end."""
+        window = _Window(self, iter(rows))
+        try:
+            while window.fill():
+                if ready := window.advance():
+                    yield ready
+        finally:
+            window.cancel()
+
+    def prepare(self, row: Row) -> GenerationJob | Result:
+        if row.error is not None:
+            return records.failed(row, row.error)
+        own = {name: value for name, value in row.options.items() if value is not None}
+        options = self._options | {"seed": (self._seed + row.index) % 2**64} | own
+        try:
+            return generation_job(self.model, row.prompt, options, streamed=False)
+        except TokenloomError as error:
+            return records.failed(row, str(error))
+
+    def conclude(self, row: Row, job: GenerationJob) -> Result:
+        """A failure that is not the row's own, such as a lack of memory, stops the job and is never stored."""
+        if job.error and (isinstance(job.error, MemoryError) or not isinstance(job.error, TokenloomError)):
+            raise job.error
+        if job.error or not job.completion:
+            return records.failed(row, str(job.error))
+        if self._cut_by_the_cache(row, job):
+            return records.failed(
+                row,
+                f"The reply filled the cache, which holds {usable_window(self.model)} tokens on this machine. "
+                "Raise --cache-bytes, or set max_tokens",
+            )
+        return records.finished(row, job.completion)
+
+    def _cut_by_the_cache(self, row: Row, job: GenerationJob) -> bool:
+        """A machine with more memory would have gone on, and so given another text."""
+        assert job.completion is not None
+        usage, asked = job.completion.usage, row.options.get("max_tokens", self._options.get("max_tokens"))
+        short = usage.prompt_tokens + usage.completion_tokens < self.model.info.context_length
+        return job.completion.finish_reason == "length" and short and usage.completion_tokens != asked
+
+
+class _Window:
+    """The rows that have been read and not yet given back."""
+
+    def __init__(self, runner: Runner, rows: Iterator[Row]) -> None:
+        self._runner = runner
+        self._engine = engine_of(runner.model)
+        self._rows = rows
+        self._places: deque[_Place] = deque()
+        self._open: dict[GenerationJob, tuple[Row, _Place, int]] = {}
+        self._tokens = self._held = 0
+
+    def fill(self) -> bool:
+        """Whether there is anything left to do."""
+        for _ in range(_OPEN_ROWS - len(self._open)):
+            if self._tokens >= _OPEN_TOKENS or self._held >= _HELD_BYTES or not (row := next(self._rows, None)):
+                break
+            self._places.append(place := _Place())
+            job = self._runner.prepare(row)
+            if isinstance(job, Result):
+                self._settle(place, job)
+            else:
+                row.prompt = None
+                self._open[job] = row, place, len(job.tokens)
+                self._tokens += len(job.tokens)
+                self._engine.submit([job])
+        return bool(self._places)
+
+    def advance(self) -> list[Result]:
+        """Waits until some row ends, and returns those that no earlier row holds back."""
+        if self._open and self._places[0].result is None:
+            self._engine.wait(lambda: any(job.done for job in self._open))
+        for job in [job for job in self._open if job.done]:
+            row, place, tokens = self._open.pop(job)
+            self._tokens -= tokens
+            self._settle(place, self._runner.conclude(row, job))
+        ready = []
+        while self._places and (result := self._places[0].result):
+            self._places.popleft()
+            self._held -= len(result.data)
+            ready.append(result)
+        return ready
+
+    def cancel(self) -> None:
+        self._engine.cancel(list(self._open))
+
+    def _settle(self, place: _Place, result: Result) -> None:
+        place.result = result
+        self._held += len(result.data)

@@ -1,0 +1,67 @@
+"""What a process needs in order to run a job's rows, and the actor that does so on a cluster."""
+
+import pickle
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tokenloom.batch.identity import Identity, differing, model_digests, release
+from tokenloom.batch.runner import Runner
+from tokenloom.errors import ArgumentError, CheckpointError, TokenloomError
+from tokenloom.loading import load
+from tokenloom.sources import Source
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: Source
+    loading: Mapping[str, Any]
+    options: Mapping[str, Any]
+    chat: bool
+    mention_template: bool = False
+
+    def runner(self) -> Runner:
+        model = load(self.model, **self.loading)
+        if self.chat and not model.info.has_chat_template:
+            raise ArgumentError("This model has no chat template, so prompts cannot be sent to it as a chat")
+        runner = Runner(model, self.options)
+        if self.mention_template and model.info.has_chat_template:
+            warnings.warn(
+                "The prompts are continued as plain text, though this model has a chat template. Give --chat to have "
+                "them answered, or --raw to say that this is meant",
+                stacklevel=2,
+            )
+        return runner
+
+
+class Worker:
+    """A batch is one pickled list of rows. What it returns, also pickled, is their results or the reason to stop."""
+
+    def __init__(self, recipe: Recipe, identity: Identity) -> None:
+        self._runner: Runner | Exception
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                _check_same(recipe, identity)
+                self._runner = recipe.runner()
+        except (TokenloomError, MemoryError) as error:  # raised from here, it would arrive as a dead actor's traceback
+            self._runner = error
+        self._notices = [str(each.message) for each in caught]
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, list[bytes]]:
+        return {"outcome": [pickle.dumps((self._run(rows), self._notices)) for rows in batch["rows"]]}
+
+    def _run(self, rows: bytes) -> object:
+        if isinstance(self._runner, Exception):
+            return self._runner
+        try:
+            return [result for ready in self._runner.run(pickle.loads(rows)) for result in ready]
+        except (TokenloomError, MemoryError) as error:
+            return error
+
+
+def _check_same(recipe: Recipe, identity: Identity) -> None:
+    if release() != identity.release:
+        raise ArgumentError(f"it has Tokenloom {release()}, and this machine has {identity.release}. Install the same")
+    if names := differing(model_digests(recipe.model, recipe.loading), identity.model):
+        raise CheckpointError(f"{recipe.model} differs from this machine's copy in its {', '.join(names)}")

@@ -1,0 +1,111 @@
+"""`tokenloom batch`."""
+
+import copy
+from dataclasses import asdict
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tokenloom.cli.command import Command
+from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, given, switch
+from tokenloom.cli.generation_flags import GENERATION_FLAGS
+from tokenloom.cli.progress import format_duration, format_rate, show_progress
+from tokenloom.errors import ArgumentError
+from tokenloom.terminal import note, write_json
+
+if TYPE_CHECKING:
+    from tokenloom.batch.job import Summary
+
+_OWN_HELP = {  # a job has the library's defaults, and not those of the interactive commands
+    "temperature": "Higher is more random, and 0 is greedy. Unset: the model's own, or 1.",
+    "top_k": "Keep the N likeliest. Unset: the model's own, or 0, which is off.",
+    "top_p": "Keep the likeliest, up to this probability. Unset: the model's own, or 1, which is off.",
+    "seed": "Row i uses N + i, counting from 0. It is 0 unless set.",
+    "threads": "Every CPU that this process may use, unless set. On Ray, the CPUs that each worker reserves.",
+}
+
+
+def _reworded(option: click.Option) -> click.Option:
+    option = copy.copy(option)
+    option.help = _OWN_HELP.get(option.name or "", option.help)
+    return option
+
+
+@click.command(
+    cls=Command,
+    params=[
+        MODEL,
+        click.Argument(["input"], metavar="IN"),
+        click.Option(["-o", "--output"], metavar="OUT", required=True, help="A file of JSON Lines, or NAME.parquet."),
+        flag(
+            "--format",
+            click.Choice(["jsonl", "csv", "lines", "parquet"]),
+            "jsonl|csv|lines|parquet",
+            "What IN is. Told from its name and start unless set.",
+        ),
+        flag("--column", str, "NAME", "The column or field that has the prompts: prompt or messages unless set."),
+        switch("--chat/--raw", "Send each text as a user's message, or continue it (the default)."),
+        flag("--system", str, "TEXT", "A system message for rows that have none. It implies --chat."),
+        switch("--force", "Start again, and replace an earlier job's results."),
+        flag("--ray", str, "ADDRESS|local|auto", "Run on a Ray cluster, or start one on this machine."),
+        flag("--workers", click.IntRange(1), "N", "Copies of the model on Ray. As many as fit unless set."),
+        JSON,
+        *map(_reworded, [*GENERATION_FLAGS, *LOAD_FLAGS]),
+    ],
+)
+def batch(source: str, input: str, output: str, as_json: bool, **values: Any) -> int:
+    """Generate for each row of a file. Run it again to resume.
+
+    \b
+    tokenloom batch MODEL questions.txt -o answers.jsonl --chat --max-tokens 200
+
+    IN is JSON Lines, CSV, Parquet or one prompt a line, and - is standard input.
+    """
+    from tokenloom.batch.job import Job, run_job
+    from tokenloom.batch.rows import Reading
+
+    if values["workers"] and values["ray"] is None:
+        raise ArgumentError("--workers is for --ray. On one machine, one model uses every CPU")
+    if values["chat"] is False and values["system"] is not None:
+        raise ArgumentError("--system needs the chat template, and --raw leaves it out")
+    job = Job(
+        model=source,
+        loading=given(LOAD_FLAGS, values),
+        options={name: value for name, value in given(GENERATION_FLAGS, values).items() if _is_set(name, value)},
+        input=input,
+        format=values["format"],
+        reading=Reading(values["column"], values["chat"] or values["system"] is not None, values["system"]),
+        output=output,
+        force=bool(values["force"]),
+        raw=values["chat"] is False,
+        ray=values["ray"],
+        workers=values["workers"],
+    )
+    try:
+        with show_progress("rows") as progress:
+            summary = run_job(job, partial(progress, "Generating"), note)
+    except KeyboardInterrupt:
+        note(f"Stopped. Run the same command{' without --force' if job.force else ''} to resume.")
+        raise
+    if as_json:
+        write_json(asdict(summary))
+    note(_describe(summary, output))
+    return 1 if summary.failed else 0
+
+
+def _is_set(name: str, value: Any) -> bool:
+    """A flag that can be repeated is empty when it is not given."""
+    return bool(value) or name not in ("stop", "stop_ids", "logit_bias")
+
+
+def _describe(summary: "Summary", output: str) -> str:
+    text = f"{output} has all {summary.rows:,} rows." if summary.rows > 1 else f"{output} has the one row."
+    if ran := summary.rows - summary.resumed:
+        rates = [format_rate(count / summary.seconds) for count in (ran, summary.completion_tokens)]
+        text += f" {ran:,} took {format_duration(summary.seconds)}, at {rates[0]} rows/s and {rates[1]} new tokens/s."
+    else:
+        text += " There was nothing left to do."
+    if summary.failed:
+        text += f"\n{summary.failed:,} failed{', first' if summary.failed > 1 else ','} at {summary.first_failure}"
+    return text
