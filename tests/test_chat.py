@@ -94,7 +94,7 @@ def test_options_are_set_and_unset(chat, model):
         (b"/set temp 1", "Did you mean temperature or template-args?"),
         (b"/set temperature hot", "not a valid float"),
         (b"/set temperature nan", "temperature must be"),
-        (b"/set min-tokens 7", "more than max_tokens"),
+        (b"/set min-tokens 7", "more than --max-tokens"),
         (b"/set logit-bias 9999=1", "from 0 to 396"),
         (b'/set stop "open', "stop must be"),
         (b"/set ignore-eos perhaps", "not a valid boolean"),
@@ -119,7 +119,7 @@ def test_a_mistake_changes_nothing_and_the_chat_goes_on(chat, model, entry, mess
 
 
 def test_a_bad_flag_is_refused_before_the_chat_starts(chat):
-    assert chat("Hi\n", "--top-p", 2) == (2, "", "Error: top_p must be a number from 0 to 1, not 2.0\n")
+    assert chat("Hi\n", "--top-p", 2) == (2, "", "Error: --top-p must be a number from 0 to 1, not 2.0\n")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

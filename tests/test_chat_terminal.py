@@ -104,7 +104,7 @@ def terminal(tmp_path):
 
 def test_editing_several_lines_pasting_and_history(terminal, toy, tmp_path):
     chat = terminal("chat", toy("llama"), "--max-tokens", 1)
-    assert re.search(r"\d+ prompt tokens \(0 cached\) at \d+/s, 1 new$", chat.enter(f"ac{LEFT}b{CTRL_A}1 "))
+    assert re.search(r"\d+ prompt tokens \(0 cached\) at \d+/s, 1 new\n", chat.enter(f"ac{LEFT}b{CTRL_A}1 "))
     chat.enter(f"one{ALT_ENTER}\ttwo")
     chat.enter('"""\rthree\r\r/quit\r"""')
     chat.enter(PASTE.format("four\r\n\t/reset\r\n\x1b]0;title\x07[/bold]"))

@@ -11,6 +11,8 @@ import subprocess
 import sys
 
 import pytest
+from support import toys
+from test_adapters import write_adapter
 
 import tokenloom
 
@@ -220,6 +222,15 @@ def test_control_characters_reach_a_pipe_but_not_a_terminal(toy):
     assert os.read(ours, 4) == b"\\x1b"
     os.close(ours)
     os.close(theirs)
+
+
+def test_an_adapter(toy, model, tmp_path):
+    write_adapter(toys.oracle(toy("llama")), tmp_path)
+    flags = ["--raw", "--temperature", 0, "--max-tokens", 1, "--logprobs", 0]
+    (token,) = run_json("generate", toy("llama"), "Hi", "--adapter", tmp_path, *flags)["tokens"]
+    with tokenloom.load(toy("llama"), adapter=tmp_path) as adapted:
+        assert token["logprob"] == adapted.score("Hi", [token["id"]])[0].logprob
+    assert token["logprob"] != model.score("Hi", [token["id"]])[0].logprob
 
 
 def test_info(toy):

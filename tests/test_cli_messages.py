@@ -20,7 +20,7 @@ def run(toy, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name in ("TOY", "my model"):
         (tmp_path / name).symlink_to(toy("llama"))
-    (tmp_path / "max_tokens").mkdir()
+    (tmp_path / "runs/max_tokens").mkdir(parents=True)
 
     def run(*arguments, stdin=b""):
         capsys.readouterr()
@@ -45,7 +45,7 @@ def run(toy, tmp_path, monkeypatch, capsys):
         ("info TOY --draft-model ./nowhere", "Error: --draft-model: ./nowhere does not exist"),
         ("info TOY --context-length 9999", "Warning: --context-length 9999 is past"),
         ("info TOY --precision top_k", "Error: --precision must be 'fast' or 'exact', not 'top_k'"),
-        ("generate ./max_tokens Hi", "max_tokens has no config.json"),
+        ("generate runs/max_tokens Hi", "runs/max_tokens has no config.json"),
         ("generate TOY Hi --min-tokens 2 --max-tokens 1", "--min-tokens (2) is more than --max-tokens (1)"),
         ('chat TOY --tools [{"name":"f"}]', "A chat cannot run tools"),
         ("quantize TOY -o out --method nearest --samples 2", "--samples is for --method gptq: nearest rounding"),

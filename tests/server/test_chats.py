@@ -2,13 +2,13 @@
 
 import asyncio
 import json
-import re
-from pathlib import Path
+import subprocess
 from typing import Literal
 
 import openai
 import pydantic
 import pytest
+from support import manual
 from support.rigged_server import FAILING
 from support.server import send, serving
 
@@ -58,10 +58,12 @@ def test_a_stream_ends_with_one_finish_reason_then_usage_then_done(toy_server):
 
 def test_the_real_model_with_max_completion_tokens_and_the_manuals_example(smol_folder, capsys):
     question = [{"role": "user", "content": "What is the capital of France?"}]
-    (example,) = re.findall(r"```py\n(.*?)```", (Path(__file__).parents[2] / "docs/server.md").read_text(), re.DOTALL)
+    _, curl, example = manual.run_by(__file__, "server.md")
     with serving(smol_folder) as url, openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client:
         reply = client.chat.completions.create(model="any", messages=question, max_completion_tokens=3, temperature=0)
         exec(example.replace("http://127.0.0.1:8000", url), {})
+        fetched = subprocess.check_output(curl.replace("http://127.0.0.1:8000", url), shell=True)
+    assert json.loads(fetched)["choices"][0]["message"]["content"]
     assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("The capital of", "length")
     assert "Paris" in capsys.readouterr().out
 

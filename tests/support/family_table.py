@@ -1,4 +1,4 @@
-"""Writes the table of families in docs/models.md: `python -m support.family_table`, in this folder's parent."""
+"""The table of families in docs/models.md."""
 
 import re
 from pathlib import Path
@@ -54,5 +54,5 @@ def table():
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
-if __name__ == "__main__":
+def write():
     PAGE.write_text(re.sub(r"(?m)^\| Family .*\n(\|.*\n)+", lambda _: table(), PAGE.read_text(), count=1))

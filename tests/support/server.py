@@ -73,9 +73,10 @@ def begin(url, body, path="/v1/completions"):
     return connection
 
 
-def metric(url, name, **labels):
+def metric(url, name, headers=None, **labels):
     """The sum of the samples that have these labels."""
-    samples = [each for family in text_string_to_metric_families(send(url, "/metrics")[2]) for each in family.samples]
+    families = text_string_to_metric_families(send(url, "/metrics", headers=headers)[2])
+    samples = [each for family in families for each in family.samples]
     names = (name, f"tokenloom_{name}")
     return sum(each.value for each in samples if each.name in names and labels.items() <= each.labels.items())
 

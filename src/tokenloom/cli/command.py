@@ -24,10 +24,13 @@ class Command(click.Command):
     allow_extra_args = True  # so that they get our own message
 
     def sections(self) -> dict[str, list[click.Option]]:
-        """Its own options, and then those that it shares with other commands."""
-        shown = [each for each in self.params if isinstance(each, click.Option) and not each.hidden]
-        shared = {title: [each for each in shown if each in flags] for title, flags in SHARED.items()}
-        return {"Options": [each for each in shown if not any(each in flags for flags in SHARED.values())], **shared}
+        """Its own options, and then each shared set that it takes most of. It may have reworded some of those."""
+        sections = {"Options": [each for each in self.params if isinstance(each, click.Option) and not each.hidden]}
+        for title, flags in SHARED.items():
+            taken = [each for each in sections["Options"] if each.name in {flag.name for flag in flags}]
+            if len(taken) > len(flags) / 2:
+                sections |= {"Options": [each for each in sections["Options"] if each not in taken], title: taken}
+        return sections
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         if MODEL in self.params:
@@ -37,9 +40,8 @@ class Command(click.Command):
         sections = self.sections()
         sections["Options"] += filter(None, [self.get_help_option(ctx)])
         for title, options in sections.items():
-            if options:
-                with formatter.section(title):
-                    formatter.write_dl([(spell(each), each.help or "") for each in options])
+            with formatter.section(title):
+                formatter.write_dl([(spell(each), each.help or "") for each in options])
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:

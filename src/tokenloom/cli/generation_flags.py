@@ -82,6 +82,6 @@ GENERATION_FLAGS = [
     switch("--parallel-tool-calls/--no-parallel-tool-calls", "Allow several calls in a reply (the default)."),
     switch(
         "--split-reasoning/--no-split-reasoning",
-        "Keep thinking apart, on stderr. The default with tools, and in a chat with gpt-oss or Gemma 4.",
+        "Keep thinking out of the answer. The default with tools, and in a chat with gpt-oss or Gemma 4.",
     ),
 ]

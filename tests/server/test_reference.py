@@ -1,0 +1,68 @@
+"""docs/server-api.md names every route, field and metric."""
+
+import re
+
+import pydantic
+import pytest
+from support import manual
+from support.server import send
+
+from tokenloom.openai_api.fields import Fields
+from tokenloom.server.app import HANDLERS, create_app
+from tokenloom.server.config import ServerConfig
+from tokenloom.server.service import Service
+
+PAGE = manual.text("server-api.md")
+CHAT = [{"role": "user", "content": "Hi"}]
+BODIES = {
+    "/v1/chat/completions": {"messages": CHAT},
+    "/v1/completions": {"prompt": "Hi"},
+    "/v1/responses": {"input": "Hi"},
+    "/tokenize": {"prompt": "Hi"},
+    "/detokenize": {"tokens": [5]},
+}
+
+
+def test_routes(model):
+    routes = create_app(model, "toy", ServerConfig())._app.routes
+    served = {f"{method} {route.path_format}" for route in routes for method in route.methods - {"HEAD"}}
+    assert served == set(re.findall(r"`((?:GET|POST) /[^`]*)`", PAGE))
+
+
+@pytest.mark.parametrize("path", HANDLERS)
+def test_request_fields(model, path):
+    fields = Fields(BODIES[path])
+    HANDLERS[path](Service(model, "toy", ServerConfig()), fields)
+    assert BODIES[path].keys() < fields._known
+    assert manual.unnamed(fields._known, PAGE) == []
+
+
+def additions(value):
+    """The names that OpenAI's own types lack, at any depth."""
+    if isinstance(value, list):
+        return {name for item in value for name in additions(item)}
+    if isinstance(value, pydantic.BaseModel):
+        return {*value.model_extra, *additions(list(vars(value).values()))}
+    return set()
+
+
+def test_reply_fields(lax_client, toy_server):
+    thinking = {"model": "any", "extra_body": {"template_args": {"say": "<think>a</think>b"}}}
+    tokens = {"logprobs": 1, "extra_body": {"return_tokens": True}}
+    added = additions(
+        [
+            lax_client.chat.completions.create(messages=CHAT, logprobs=True, **thinking),
+            lax_client.responses.create(input="Hi", **thinking),
+            lax_client.completions.create(model="any", prompt="Hi", max_tokens=1, **tokens),
+            *lax_client.models.list(),
+        ]
+    )
+    added |= {*send(toy_server, "/tokenize", BODIES["/tokenize"])[2]}
+    assert added >= {"reasoning_content", "timings", "context_length"}
+    assert manual.unnamed(added, PAGE) == []
+
+
+def test_metrics(toy_server):
+    names = re.findall(r"# TYPE tokenloom_(\w+)(?<!_created) ", send(toy_server, "/metrics")[2])
+    assert "requests_open" in names
+    assert manual.unnamed(names, PAGE) == []
