@@ -27,7 +27,7 @@ enum class Offset { centre, zero_point, minimum };
 enum class Activation { none, silu, gelu_tanh, gelu, relu, gelu_quick, sigmoid, tanh };
 enum class Operand { f32, bf16, int8 };
 
-// A packed matrix. docs/weights.md gives the layout, and matrix.cpp works out the derived fields.
+// A packed matrix. docs/weights.md gives the layout.
 struct Matrix {
   uint8_t* data;
   int rows, columns;
@@ -41,6 +41,7 @@ struct Matrix {
   bool has_table;
   uint8_t table[16];  // values plus `centre`
 
+  // Derived:
   int tiles, steps;
   int value_bits;  // of a code, or of its entry in the table
   int centre;      // subtracted from every value inside the integer sum
@@ -49,6 +50,8 @@ struct Matrix {
   int offsets_at, sub_scales_at, sub_minimums_at;  // within a group's header
   size_t tile_bytes;
 };
+
+void derive_fields(Matrix& m);  // in matrix.cpp. With a table, `value_bits` must be set already
 
 // Activations, laid out for a Multiplier. Tokens go in bands, as many as a register tile holds (the last band may be
 // narrower), and a band is one stream of cells with its tokens side by side.

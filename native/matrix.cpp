@@ -21,13 +21,11 @@ void parse_codes(const Args& args, Matrix& m) {
   } else if (m.group < m.columns) {
     while (m.group % m.block) m.block /= 2;
   }
-  m.blocks_per_group = ceil_div(m.group, m.block);
 
   if (m.has_sub_scales || m.offset == Offset::zero_point) {
     m.small_bits = args.integer("small_bits", 4, 8);
     require(m.small_bits % 2 == 0, "small_bits", "must be 4, 6 or 8");
   }
-  m.value_bits = m.bits;
   if (m.has_table) {
     require(m.bits == 4 && m.offset == Offset::centre, "table", "needs 4-bit codes and no offset");
     const auto table = args.array<const int8_t>("table", 16).first(16);
@@ -35,6 +33,11 @@ void parse_codes(const Args& args, Matrix& m) {
         std::all_of(table.begin(), table.end(), [](int value) { return value >= -32 && value < 32; }) ? 6 : 8;
     for (int i = 0; i < 16; ++i) m.table[i] = static_cast<uint8_t>(table[i] + (1 << (m.value_bits - 1)));
   }
+}
+
+void derive_headers(Matrix& m) {
+  m.blocks_per_group = ceil_div(m.group, m.block);
+  if (!m.has_table) m.value_bits = m.bits;
   m.centre = m.offset == Offset::centre ? 1 << (m.value_bits - 1) : 0;
 
   const int floats = kLanes * bytes_of(m.number), smalls = kLanes * m.small_bits / 8;
@@ -43,10 +46,19 @@ void parse_codes(const Args& args, Matrix& m) {
   m.sub_scales_at = floats + (m.offset == Offset::minimum ? floats : m.offset == Offset::zero_point ? smalls : 0);
   m.sub_minimums_at = m.sub_scales_at + sub_scales;
   m.header_bytes = m.sub_minimums_at + (m.offset == Offset::minimum ? sub_scales : 0);
-  m.step_bytes = kLanes * kLanes * m.bits / 8;
 }
 
 }  // namespace
+
+void derive_fields(Matrix& m) {
+  m.tiles = ceil_div(m.rows, kLanes);
+  m.steps = ceil_div(m.columns, kLanes);
+  m.step_bytes = kLanes * kLanes * (m.bits ? m.bits : 8 * bytes_of(m.number)) / 8;
+  m.tile_bytes = static_cast<size_t>(m.steps) * m.step_bytes;
+  if (!m.bits) return;
+  derive_headers(m);
+  m.tile_bytes += static_cast<size_t>(ceil_div(m.columns, m.group)) * m.header_bytes;
+}
 
 Number parse_number(const Args& args, std::string_view name) {
   return args.choice<Number>(name, {"float32", "float16", "bfloat16"});
@@ -58,15 +70,8 @@ Matrix parse_layout(const Args& args) {
   m.columns = args.integer("columns", 1);
   m.bits = args.integer("bits", 0, 8);
   m.number = parse_number(args, "number");
-  m.tiles = ceil_div(m.rows, kLanes);
-  m.steps = ceil_div(m.columns, kLanes);
-  if (m.bits) {
-    parse_codes(args, m);
-    m.tile_bytes = static_cast<size_t>(ceil_div(m.columns, m.group)) * m.header_bytes;
-  } else {
-    m.step_bytes = kLanes * kLanes * bytes_of(m.number);
-  }
-  m.tile_bytes += static_cast<size_t>(m.steps) * m.step_bytes;
+  if (m.bits) parse_codes(args, m);
+  derive_fields(m);
   return m;
 }
 

@@ -78,8 +78,8 @@ void Program::add(const std::string& name, const Args& args) {
   for (const auto& [known, make] : kOps) {
     if (known != name) continue;
     std::unique_ptr<Op> op = make(args);
-    forecasts_.push_back(op->forecast(*pool_));
-    return ops_.push_back(std::move(op));
+    if (auto forecast = op->forecast(*pool_); !forecast.empty()) forecasts_.push_back(std::move(forecast));
+    return entries_.push_back({std::move(op), forecasts_.size()});
   }
   refuse(name, "unknown operation");
 }
@@ -89,14 +89,12 @@ void Program::run(const Args& step) {
   const auto reserved = pool_->reserve();
   const FloatMode mode;
   const Context context{kernels_, *pool_, batch, shared_, private_};
-  const size_t count = ops_.size();
-  int64_t* tasks = step.optional_array<int64_t>("tasks", count);
-  for (size_t i = 0, next = 0; i < count; ++i) {
-    // The next operation with a forecast, which after the last is in the next step.
-    while (next <= i || (next < i + count && forecasts_[next % count].empty())) ++next;
-    pool_->foresee(forecasts_[next % count]);
+  int64_t* tasks = step.optional_array<int64_t>("tasks", entries_.size());
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    const auto& [op, next] = entries_[i];
+    if (!forecasts_.empty()) pool_->foresee(forecasts_[next < forecasts_.size() ? next : 0]);
     const int64_t before = pool_->tasks();
-    ops_[i]->run(context);
+    op->run(context);
     if (tasks) tasks[i] = pool_->tasks() - before;
   }
 }

@@ -124,7 +124,7 @@ class Op {
   virtual void run(const Context& context) = 0;
 
   // What each worker reads first in a step of one token, if that is enough to be worth fetching early.
-  virtual std::vector<Forecast> forecast(const Pool&) const { return {}; }
+  virtual std::vector<Forecast> forecast(const Pool&) { return {}; }
 };
 
 class Program {
@@ -135,10 +135,15 @@ class Program {
   void run(const Args& step);  // fills the step's "tasks", if it has them, with how many each operation made
 
  private:
+  struct Entry {
+    std::unique_ptr<Op> op;
+    size_t next_forecast;  // of a later operation. One past the last means the first, in the next step
+  };
+
   std::shared_ptr<Pool> pool_;
   const Kernels& kernels_;
-  std::vector<std::unique_ptr<Op>> ops_;
-  std::vector<std::vector<Forecast>> forecasts_;  // for each operation
+  std::vector<Entry> entries_;
+  std::vector<std::vector<Forecast>> forecasts_;  // of the operations that make one
   Scratch shared_, private_;
 };
 

@@ -4,12 +4,6 @@
 namespace tokenloom {
 namespace {
 
-// Stops the compiler from regrouping a chain of additions, which keeps more values alive than there are registers.
-INLINE Words pinned(Words x) {
-  asm volatile("" : "+v"(x));
-  return x;
-}
-
 #if defined(__AVX512VNNI__) || defined(TOKENLOOM_AVX_VNNI)
 constexpr int dot_class(int) { return 4; }
 constexpr int dot_quads(int) { return 1; }

@@ -53,13 +53,13 @@ INLINE Words dot(Words sum, const Words (&codes)[4], const uint8_t* cell) {
 INLINE Words dot_square(Words sum, Words a, Words b) {
   return (Words)vmmlaq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b);
 }
+#endif
 
 INLINE uint64_t ticks() {
   uint64_t count;
   asm volatile("isb\n\tmrs %0, cntvct_el0" : "=r"(count));
   return count;
 }
-#endif
 
 }  // namespace
 }  // namespace tokenloom

@@ -46,5 +46,17 @@ INLINE void write(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+// The same value, in a register, but the compiler no longer knows it. So it can neither drop the arithmetic that made
+// it, nor regroup a chain of additions, which keeps more values alive than there are registers.
+template <class Part>
+INLINE Part pinned(Part x) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(x));
+#else
+  asm volatile("" : "+w"(x));
+#endif
+  return x;
+}
+
 }  // namespace
 }  // namespace tokenloom

@@ -8,23 +8,13 @@ namespace {
 
 constexpr int kChains = 12;  // enough to hide any latency
 
-template <class Part>
-INLINE void keep(Part& x) {
-#if defined(__x86_64__)
-  asm volatile("" : "+v"(x));
-#else
-  asm volatile("" : "+w"(x));
-#endif
-}
-
 template <class Part, class Update>
 INLINE void repeat(int rounds, Update update) {
   Part sums[kChains] = {}, operand{};
   for (int i = 0; i < rounds; ++i) {
     UNROLL for (int j = 0; j < kChains; ++j) {
-      keep(operand);
-      sums[j] = update(sums[j], operand);
-      keep(sums[j]);
+      operand = pinned(operand);
+      sums[j] = pinned(update(sums[j], operand));
     }
   }
 }
@@ -47,19 +37,24 @@ inline int64_t exercise_float(int rounds) {
   return int64_t{rounds} * kChains * kPartLanes;
 }
 
-#if defined(TOKENLOOM_DOT_PAIRS) || defined(__ARM_FEATURE_MATMUL_INT8)
-// These instructions give the same bits as the two that each replaces, and their throughput differs between makers. So
-// the choice is made by a race of some microseconds.
-template <class Part, class Update>
-INLINE uint64_t ticks_of(Update update) {
+#if !defined(TOKENLOOM_PORTABLE)
+// Some instructions give the same bits as the several that each replaces, and their throughput differs between makers.
+// So the choice is made by a race of some microseconds.
+template <class Work>
+INLINE uint64_t fewest_ticks(Work work) {
   uint64_t best = UINT64_MAX;
   for (int attempt = 0; attempt < 16; ++attempt) {
     const uint64_t start = ticks();
-    repeat<Part>(1024, update);
+    work();
     const uint64_t taken = ticks() - start;
     if (taken < best) best = taken;
   }
   return best;
+}
+
+template <class Part, class Update>
+INLINE uint64_t ticks_of(Update update) {
+  return fewest_ticks([&]() INLINED { repeat<Part>(1024, update); });
 }
 #endif
 

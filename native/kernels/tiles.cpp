@@ -4,6 +4,7 @@
 // the emulator that tests this has only the unsigned form right; each run ends with what takes that out again.
 #include "formats.h"
 #include "panels.h"
+#include "peaks.h"
 
 namespace tokenloom {
 
@@ -62,6 +63,7 @@ INLINE void multiply_block(const uint8_t* panel, const uint8_t* cells, int runs,
                : "memory");
 }
 
+// The formula of `add_block`. With a function for both, GCC 12 allocates the AVX2 loops' registers differently.
 INLINE void scale_block(const uint8_t* panel, const uint8_t* cells, int runs, bool has_offsets, const uint32_t* dots,
                         int tokens, float* out) {
   U terms[R] = {};
@@ -151,26 +153,19 @@ bool pays() {
   static uint8_t weights[kStripRows * kColumns / 32 * 18];
   Matrix m{};
   m.data = weights;
-  m.rows = kStripRows, m.columns = kColumns, m.tiles = kStripTiles, m.steps = kColumns / kLanes;
-  m.bits = m.value_bits = 4, m.centre = 8, m.number = Number::f16, m.group = m.block = 32, m.blocks_per_group = 1;
-  m.step_bytes = 128, m.header_bytes = 32, m.tile_bytes = sizeof weights / kStripTiles;
+  m.rows = kStripRows, m.columns = kColumns, m.bits = 4, m.number = Number::f16, m.group = m.block = 32;
+  derive_fields(m);
   uint8_t* memory =
       static_cast<uint8_t*>(__builtin_calloc(1, 64 + kPanelBytes + kTokens * (2 * kColumns + 4 * kStripRows)));
   if (!memory) return false;
   uint8_t* panel = memory + (-reinterpret_cast<uintptr_t>(memory) & 63);
   Operands o{panel + kPanelBytes, Operand::int8, kColumns, 32, 8, 4, kTokens, 0};
-  const auto best_ticks = [&](auto bytes, auto run) {
-    uint64_t best = UINT64_MAX;
+  float* sums = reinterpret_cast<float*>(o.data + 2 * kColumns * kTokens);
+  const auto race = [&](auto bytes, auto run) {
     o.token_bytes = bytes(o);
-    for (int attempt = 0; attempt < 16; ++attempt) {
-      const uint64_t start = ticks();
-      run(m, 0, kStripTiles, o, 0, kTokens, reinterpret_cast<float*>(o.data + 2 * kColumns * kTokens), panel);
-      const uint64_t taken = ticks() - start;
-      if (taken < best) best = taken;
-    }
-    return best;
+    return fewest_ticks([&] { run(m, 0, kStripTiles, o, 0, kTokens, sums, panel); });
   };
-  const bool faster = best_ticks(token_bytes, multiply) < best_ticks(kVectors.token_bytes, kVectors.multiply);
+  const bool faster = race(token_bytes, multiply) < race(kVectors.token_bytes, kVectors.multiply);
   __builtin_free(memory);
   return faster;
 }

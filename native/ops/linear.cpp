@@ -27,7 +27,7 @@ class Linear final : public Op {
     });
   }
 
-  std::vector<Forecast> forecast(const Pool& pool) const override { return product_.forecast(pool); }
+  std::vector<Forecast> forecast(const Pool& pool) override { return product_.forecast(pool); }
 
  private:
   Rows in_, out_;

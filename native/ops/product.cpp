@@ -64,35 +64,32 @@ void Product::add_part(const Args& args, bool exact, int in_width) {
 }
 
 // One token is bound by memory, so narrower strips cost little, and they let the workers finish together.
-int Product::strips_of(const Part& part, int threads, int tokens) const {
-  const int tiles = part.matrix.tiles, strips = ceil_div(tiles, kStripTiles);
-  return tokens == 1 && (gated_ || parts_.size() == 1) ? std::min(tiles, round_up(strips, threads)) : strips;
-}
-
-int Product::count_strips(int threads, int tokens) const {
-  int strips = 0;
-  for (const Part& part : std::span(parts_).first(gated_ ? 1 : parts_.size())) {
-    strips += strips_of(part, threads, tokens);
+void Product::divide(int threads, int tokens) {
+  const bool narrow = tokens == 1 && (gated_ || parts_.size() == 1);
+  tokens_ = tokens;
+  strips_ = 0;
+  for (Part& part : std::span(parts_).first(gated_ ? 1 : parts_.size())) {
+    const int tiles = part.matrix.tiles, strips = ceil_div(tiles, kStripTiles);
+    part.strips = narrow ? std::min(tiles, round_up(strips, threads)) : strips;
+    strips_ += part.strips;
   }
-  return strips;
 }
 
-Product::Strip Product::find_strip(int threads, int tokens, int index) const {
+Product::Strip Product::find_strip(int index) const {
   const Part* part = parts_.data();
-  int strips = strips_of(*part, threads, tokens);
-  for (; index >= strips; strips = strips_of(*++part, threads, tokens)) index -= strips;
+  for (; index >= part->strips; ++part) index -= part->strips;
   const int tiles = part->matrix.tiles;
   const auto edge = [&](int64_t at) {
-    return static_cast<int>(tokens == 1 ? at * tiles / strips : std::min<int64_t>(at * kStripTiles, tiles));
+    return static_cast<int>(tokens_ == 1 ? at * tiles / part->strips : std::min<int64_t>(at * kStripTiles, tiles));
   };
   return {part, edge(index), edge(index + 1) - edge(index)};
 }
 
-std::vector<Forecast> Product::forecast(const Pool& pool) const {
+std::vector<Forecast> Product::forecast(const Pool& pool) {
   std::vector<Forecast> forecasts;
-  const int strips = count_strips(pool.threads(), 1);
+  divide(pool.threads(), 1);
   for (int worker = 0; worker < pool.threads(); ++worker) {
-    const Strip strip = find_strip(pool.threads(), 1, std::min(pool.first_task(strips, worker), strips - 1));
+    const Strip strip = find_strip(std::min(pool.first_task(strips_, worker), strips_ - 1));
     const auto start = [&](const Matrix& m) { return reinterpret_cast<uintptr_t>(m.data + strip.tile * m.tile_bytes); };
     const Matrix& m = strip.part->matrix;
     const size_t bytes = std::min(kForecastBytes, (m.tiles - strip.tile) * m.tile_bytes) / 2;
@@ -117,9 +114,7 @@ size_t Product::plan(const Context& c, int tokens) {
   const int fit =
       std::clamp(static_cast<int>(kSlabBytes / inputs_[0].operands.token_bytes), kMinSlabTokens, kMaxSlabTokens);
   slab_ = round_up(ceil_div(tokens, ceil_div(tokens, fit)), band_);
-  threads_ = c.pool.threads();
-  tokens_ = tokens;
-  strips_ = count_strips(threads_, tokens);
+  divide(c.pool.threads(), tokens);
   require(int64_t{strips_} * ceil_div(tokens, slab_) <= INT32_MAX / 2, "sequences", "too many tokens for one step");
   return bytes;
 }
@@ -145,7 +140,7 @@ void Product::prepare(const Kernels& k, const float* row, int token, uint8_t* sc
 }
 
 void Product::compute(const Kernels& k, int task, float* out, const float* residual, uint8_t* scratch) const {
-  const Strip strip = find_strip(threads_, tokens_, task % strips_);
+  const Strip strip = find_strip(task % strips_);
   const Part& part = *strip.part;
   const int token = task / strips_ * slab_, tokens = std::min(slab_, tokens_ - token), row = strip.tile * kLanes;
   const auto sum = [&](const Part& p, float* sums) {

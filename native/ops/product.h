@@ -11,7 +11,7 @@ class Product {
   Product(const Args& args, int in_width);
 
   int width() const { return width_; }
-  std::vector<Forecast> forecast(const Pool& pool) const;
+  std::vector<Forecast> forecast(const Pool& pool);  // undoes `plan`
 
   size_t plan(const Context& c, int tokens);  // returns the bytes that its operands take, a multiple of 64
   void place(const Kernels& k, uint8_t* operands);
@@ -39,6 +39,7 @@ class Product {
     const float* bias;
     size_t input;
     int column;  // of its first output
+    int strips = 0;
   };
 
   struct Strip {
@@ -47,9 +48,8 @@ class Product {
   };
 
   void add_part(const Args& args, bool exact, int in_width);
-  int strips_of(const Part& part, int threads, int tokens) const;
-  int count_strips(int threads, int tokens) const;
-  Strip find_strip(int threads, int tokens, int index) const;
+  void divide(int threads, int tokens);  // into strips
+  Strip find_strip(int index) const;
 
   Activation activation_;
   bool gated_;  // activation(first matrix) * second matrix
@@ -58,7 +58,7 @@ class Product {
   size_t longest_order_ = 0;
   std::vector<Input> inputs_;
   std::vector<Part> parts_;
-  int threads_ = 1, tokens_ = 0, band_ = 1, slab_ = 1, strips_ = 0;
+  int tokens_ = 0, band_ = 1, slab_ = 1, strips_ = 0;
 };
 
 Activation parse_activation(const Args& args);
