@@ -7,6 +7,7 @@ import shlex
 import shutil
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
@@ -129,3 +130,14 @@ def test_two_replicas_behind_nginx(cluster):
     check_chats_stay(url)
     check_streaming_and_hanging_up(url, replicas)
     check_draining(url, replicas)
+
+
+def test_a_request_whose_replica_dies_is_answered_by_the_other(cluster):
+    url, replicas = cluster
+    with ThreadPoolExecutor() as pool:
+        asked = pool.submit(ask, url, seed=rigged_server.SLOW, max_tokens=30)
+        eventually(lambda: 1 in counts(replicas, "requests_open"))
+        dying, other = replicas if counts(replicas, "requests_open")[0] else replicas[::-1]
+        dying.process.kill()
+        assert asked.result()["usage"]["completion_tokens"] == 30
+    assert counts([other], "completion_tokens_total") == [30]

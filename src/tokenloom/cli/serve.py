@@ -17,7 +17,7 @@ SERVER_FLAGS = [
     flag("--host", str, "ADDRESS", "Where to listen: 127.0.0.1 unless set."),
     flag("--port", click.IntRange(0, 65535), "N", "The port: 8000 unless set. 0 picks a free one."),
     flag("--api-key", str, "KEY", "Clients must send it. Or set TOKENLOOM_API_KEY.", envvar="TOKENLOOM_API_KEY"),
-    flag("--served-name", str, "NAME", "The model's name. If it is set, requests for other names are refused."),
+    flag("--served-name", str, "NAME", "The model's name: MODEL's unless set. If set, other names are refused."),
     flag("--allow-origin", str, "ORIGIN", "A site whose pages may call the server, or *. Repeatable.", multiple=True),
     flag("--allow-host", str, "NAME", "Another name that clients reach it by, or *. Repeatable.", multiple=True),
     flag("--max-requests", click.IntRange(1), "N", "Requests running or waiting: 256 unless set. More get a 429."),
