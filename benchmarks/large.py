@@ -5,8 +5,6 @@ import json
 import math
 import statistics
 import struct
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,18 +14,18 @@ import numpy as np
 import tokenizers
 
 import tokenloom
+from benchmarks.processes import measure
 
 GROUP = 128
 _ITEM_BYTES = {"F16": 2, "I32": 4}
-# The peak is the process's own: the one that getrusage gives starts from its parent's.
 _LOAD = """
-import re, sys, time
+import sys, time
 start = time.perf_counter()
 import tokenloom
 model = tokenloom.load(sys.argv[1])
 seconds = time.perf_counter() - start
 model.generate([5, 6, 7], max_tokens=4, ignore_eos=True)
-print(seconds, 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
+print(seconds)
 """
 
 
@@ -104,8 +102,8 @@ def write_random_gptq(folder: Path, shape: Shape, act_order: bool = False) -> Pa
 
 def _loading(store: Path, rounds: int) -> None:
     size = write_random_gptq(store / "7B", SEVEN_B, act_order=True).stat().st_size
-    runs = [subprocess.check_output([sys.executable, "-c", _LOAD, store / "7B"]).split() for _ in range(rounds)]
-    seconds, peak = statistics.median(float(run[0]) for run in runs), max(int(run[1]) for run in runs)
+    runs = [measure("-c", _LOAD, store / "7B") for _ in range(rounds)]
+    seconds, peak = statistics.median(float(run.output) for run in runs), max(run.peak_bytes for run in runs)
     print(f"7B, a file of {size / 1e6:.0f} MB: loads in {seconds:.1f} s (target 15 s)")
     print(f"Peak memory {peak / 1e6:.0f} MB (target {1.1 * size / 1e6 + 300:.0f} MB)", flush=True)
 
