@@ -102,7 +102,8 @@ def test_fresh_processes_differ_without_a_seed_and_never_import_torch(toy):
     script = (
         "import sys, tokenloom;"
         "print(tokenloom.load(sys.argv[1]).generate('Hi', max_tokens=20, ignore_eos=True).token_ids);"
-        "assert not {'torch', 'numpy', 'transformers', 'huggingface_hub', 'jinja2', 'asyncio'} & sys.modules.keys()"
+        "assert not {'torch', 'numpy', 'transformers', 'huggingface_hub', 'jinja2', 'asyncio'} & sys.modules.keys();"
+        "assert not {'fastapi', 'ray', 'rich', 'click'} & sys.modules.keys()"
     )
     assert len({subprocess.check_output([sys.executable, "-c", script, toy("llama")]) for _ in range(2)}) == 2
 

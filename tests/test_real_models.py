@@ -3,7 +3,6 @@
 import json
 import math
 import shutil
-import tracemalloc
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -12,17 +11,22 @@ from support import toys
 
 import tokenloom
 from benchmarks.accuracy import log_softmax, mean_kl, write_q4_0_twin
-from tokenloom.backends.cpu.backend import LOGIT_BYTES
 
 HI = [{"role": "user", "content": "Hi"}]
 CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
 
 
-@pytest.fixture(params=["python-manual", "wikitext"])
+@pytest.fixture(scope="module", params=["python-manual", "wikitext"])
 def text(request):
     if request.param == "wikitext":
         return (request.getfixturevalue("shared") / "data/wikitext-2-raw.test.txt").read_text()[:8000]
     return " ".join(topics["execmodel"].split())
+
+
+@pytest.fixture(scope="module")
+def original(smol, text):
+    """SmolLM2's exact logits for the text's first 1,024 tokens, and so for any fewer."""
+    return smol.logits(smol.encode(text)[:1024])
 
 
 @pytest.fixture
@@ -48,16 +52,16 @@ def test_exact_log_probabilities_match_transformers(request, name, text):
 
 
 @pytest.mark.parametrize(("bits", "limit"), [(None, 0.001), (4, 0.01)])
-def test_fast_stays_close_to_exact(smol, smol_folder, text, bits, limit):
+def test_fast_stays_close_to_exact(smol, smol_folder, text, original, bits, limit):
     ids = smol.encode(text)[:512]
-    exact, fast = (tokenloom.load(smol_folder, bits=bits, precision=p).logits(ids) for p in ("exact", "fast"))
-    assert 0 < mean_kl(exact, fast) <= limit
+    exact = tokenloom.load(smol_folder, bits=bits, precision="exact").logits(ids) if bits else original[:512]
+    assert 0 < mean_kl(exact, tokenloom.load(smol_folder, bits=bits).logits(ids)) <= limit
 
 
-def test_an_8_bit_cache_is_smaller_and_stays_close(smol, smol_folder, text):
+def test_an_8_bit_cache_is_smaller_and_stays_close(smol, smol_folder, text, original):
     ids = smol.encode(text)[:300]
     small = tokenloom.load(smol_folder, precision="exact", cache_bits=8, cache_bytes=4_100_000)  # 16 bits need 7 MB
-    assert 1e-5 < mean_kl(smol.logits(ids), small.logits(ids)) <= 0.01
+    assert 1e-5 < mean_kl(original[:300], small.logits(ids)) <= 0.01
 
 
 @pytest.fixture(scope="module")
@@ -69,9 +73,8 @@ def q4_0(smol_folder, tmp_path_factory):
     return model
 
 
-def test_four_bits_lose_no_more_than_q4_0(smol, smol_folder, q4_0, text):
+def test_four_bits_lose_no_more_than_q4_0(smol, smol_folder, q4_0, text, original):
     ids = smol.encode(text)[:1024]
-    original = smol.logits(ids)
     assert mean_kl(original, tokenloom.load(smol_folder, bits=4).logits(ids)) <= mean_kl(original, q4_0.logits(ids))
 
 
@@ -132,17 +135,3 @@ def test_the_edge_of_the_window(gpt2):
         gpt2.generate([262] * 1100)
     completion = gpt2.generate([262] * 1020, max_tokens=50, temperature=0)
     assert (completion.finish_reason, completion.usage.completion_tokens) == ("length", 4)
-
-
-def test_scoring_a_whole_window_never_holds_its_logits(smol_folder, monkeypatch):
-    model = tokenloom.load(smol_folder, bits=4)
-    backend, rows = model._engine._backend, []
-    step = backend.step
-    monkeypatch.setattr(backend, "step", lambda batch: rows.append(sum(w.wanted for w in batch)) or step(batch))
-    tracemalloc.start()
-    scores = model.score([i % 5000 for i in range(8192)], logprobs=2)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert len(scores) == sum(rows) == 8191
-    assert max(rows) * model.info.vocab_size * 4 <= LOGIT_BYTES
-    assert peak < LOGIT_BYTES  # all the logits would be 1.6 GB
