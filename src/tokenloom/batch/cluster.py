@@ -54,6 +54,7 @@ def private_environment(folder: Path) -> dict[str, str]:
     return {
         "HOME": str(folder),
         "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_AUTH_TOKEN": os.urandom(32).hex(),  # or Ray keeps one in that folder, where the actors do not look
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
     }
@@ -75,9 +76,9 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 def connected(address: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         settings: dict[str, Any] = {}
-        environment: dict[str, str] = {}
+        environment = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}  # it prints a stack on SIGTERM
         if address == LOCAL:
-            environment = private_environment(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            environment |= private_environment(Path(stack.enter_context(tempfile.TemporaryDirectory())))
             home = {"env_vars": {"HOME": str(Path.home())}}
             settings = {"num_cpus": host.usable_cpus(), "include_dashboard": False, "runtime_env": home}
         with _environment(environment), warnings.catch_warnings(action="ignore"):

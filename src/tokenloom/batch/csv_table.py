@@ -48,9 +48,8 @@ def _find_header(lines: list[Line], reading: Reading) -> _Header:
         if reading.prompt_columns(header.names):
             wider = following and len(header.names) == 1 < len(following.names)
             return following if following and wider and reading.prompt_columns(following.names) else header
-    return next(
-        (split for split in splits if len(split.names) > 1), splits[0] if splits else _Header(0, [], ",", False)
-    )
+    likeliest = [split for split in splits if len(split.names) > 1] or splits  # for the error to list its names
+    return likeliest[0] if likeliest else _Header(0, [], ",", False)
 
 
 class Table:

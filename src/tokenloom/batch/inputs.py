@@ -34,8 +34,9 @@ class Input:
         self.columns: list[str] = []  # a table's
         self._path = Path(name)
         self._parts = parquet.files_in(self._path) if name != "-" and self._path.is_dir() else []
+        first = self._parts[0] if self._parts else name
         with contextlib.ExitStack() as self._stack:
-            self._file = self._open(self._parts[0] if self._parts else name, spool_folder)
+            self._file = self._stack.enter_context(_opened(first, self.subject, spool_folder))
             self._stamps = self._stamp()
             self.format = format or self._guess_format()
             self._check_format(chosen=format is not None)
@@ -64,21 +65,6 @@ class Input:
     def check_unchanged(self) -> None:
         if self._stamp() != self._stamps:
             raise ArgumentError(f"{self.subject} changed while the job was reading it. Put it back, and run again")
-
-    def _open(self, name: str | Path, spool_folder: Path) -> BinaryIO:
-        """What cannot be read twice is copied to a file with no name."""
-        try:
-            file = self._stack.enter_context(open(os.dup(0) if name == "-" else name, "rb", buffering=0))
-        except FileNotFoundError:
-            raise ArgumentError(f"{self.subject} does not exist. Check the path") from None
-        except OSError as error:
-            raise ArgumentError(f"{self.subject} cannot be read: {error.strerror}") from None
-        if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and not file.tell():
-            return file
-        copy = self._stack.enter_context(tempfile.TemporaryFile(dir=spool_folder))
-        shutil.copyfileobj(file, copy)
-        copy.flush()
-        return self._stack.enter_context(open(copy.fileno(), "rb", buffering=0, closefd=False))
 
     def _files(self) -> Iterator[BinaryIO]:
         yield self._file
@@ -138,6 +124,26 @@ class Input:
                 plain = text.removesuffix("\n")
                 entry = plain if self.format == "jsonl" else {"prompt": plain}
                 yield number, ArgumentError(problem) if problem else entry
+
+
+@contextlib.contextmanager
+def _opened(name: str | Path, subject: str, spool_folder: Path) -> Iterator[BinaryIO]:
+    """What cannot be read twice is copied to a file with no name."""
+    try:
+        descriptor = os.dup(0) if name == "-" else os.open(name, os.O_RDONLY)
+    except FileNotFoundError:
+        raise ArgumentError(f"{subject} does not exist. Check the path") from None
+    except OSError as error:
+        raise ArgumentError(f"{subject} cannot be read: {error.strerror}") from None
+    with open(descriptor, "rb", buffering=0) as file:
+        if stat.S_ISREG(os.fstat(descriptor).st_mode) and not file.tell():
+            yield file
+            return
+        with tempfile.TemporaryFile(dir=spool_folder) as copy:
+            shutil.copyfileobj(file, copy)
+            copy.flush()
+            with open(copy.fileno(), "rb", buffering=0, closefd=False) as unbuffered:
+                yield unbuffered
 
 
 def _parsed(text: str) -> object:

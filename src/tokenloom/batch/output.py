@@ -126,6 +126,8 @@ class Output:
 
     def finish(self) -> None:
         with self._explained():
+            if self._size() != self._kept:
+                self._file.truncate(self._kept)
             self._sync()
             if self.table:
                 parquet.write_results(self.path, self.table)
@@ -181,9 +183,7 @@ class Output:
             except (ValueError, RecursionError):
                 record = None
             if not row or not isinstance(record, dict) or record.get("id") != row.id:
-                raise self._refusal(
-                    f"{self.path} was edited: line {number} is not the result of the input's row {number}"
-                )
+                raise self._refusal(f"{self.path} was edited: line {number} is not the result of its row")
             self.tally.add(describe_failure(record.get("line"), record["error"]) if "error" in record else None)
             self._kept += len(line)
 
