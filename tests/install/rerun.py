@@ -19,4 +19,5 @@ if __name__ == "__main__":
         from tokenloom import _native
 
         assert _native.__file__ == options.extension
-    sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *arguments]))
+    plugins = ["--disable-plugin-autoload", "-p", "pytest_timeout"]  # an older library may lack the newer one's plugin
+    sys.exit(pytest.main(["-q", "--tb=short", *plugins, *arguments]))

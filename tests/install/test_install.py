@@ -199,6 +199,6 @@ def test_the_oldest_libraries_of_text_and_terminals(tmp_path):
 def test_the_oldest_transformers_and_triton(tmp_path):
     """Over the development environment's PyTorch, since another would bring gigabytes of CUDA."""
     wanted = [each for each in PROJECT["project"]["optional-dependencies"]["torch"] if not each.startswith("torch")]
-    overlay(tmp_path, *pinned(wanted))
+    overlay(tmp_path, *pinned(wanted), "numpy<2.4")  # Triton 3.6's interpreter fails on later ones
     kernels = [f"tests/torch_backend/test_triton_{name}.py" for name in ("kernels", "compiles")]
     rerun("tests/test_transformers_backend.py", *kernels, PYTHONPATH=str(tmp_path))
