@@ -24,6 +24,7 @@ COMPLETIONS = {
     "generate x --precision e": "generate x --precision exact",
     "quantize x --outp": "quantize x --output",
     "quantize x -o w": "quantize x -o warp",
+    "batch x wov": "batch x woven.gguf",
 }
 
 
@@ -45,7 +46,7 @@ def test_generate_imports_no_other_command_and_no_feature_that_it_does_not_use(t
     unused = [f"cli.{name}" for name in NAMES if name != "generate"]
     unused += ["batch", "evaluate", "quantizer", "server", "replies", "structure.compiler", "checkpoint.gguf"]
     assert not found & {f"tokenloom.{name}" for name in unused}
-    assert not found & {"asyncio", "importlib.metadata", "llguidance", "sentencepiece", "subprocess"}
+    assert not found & {"asyncio", "difflib", "importlib.metadata", "llguidance", "sentencepiece", "subprocess"}
 
 
 def test_help_and_tab_import_no_engine():

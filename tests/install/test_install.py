@@ -186,6 +186,11 @@ def test_the_oldest_and_the_newest_dependencies(with_extras, resolution, assert_
     rerun("--python", environment.python, *COMMAND_TESTS, "tests/server", "-k", f"not {NEEDS_TRANSFORMERS}")
 
 
+def test_the_oldest_dependencies_with_ray(with_extras):
+    python = with_extras("lowest-direct", "ray").python
+    rerun("--python", python, "--full", "tests/batch/test_ray.py", "-k", "local_ray or manuals_examples")
+
+
 def test_the_oldest_libraries_of_text_and_terminals(tmp_path):
     """For the tests that call them inside pytest, where transformers needs newer versions of the rest."""
     held = ("huggingface_hub", "numpy", "tokenizers")

@@ -1,6 +1,5 @@
 """What every command shares: help in sections, and errors that say what to type."""
 
-import difflib
 from typing import Any
 
 import click
@@ -72,6 +71,8 @@ class Command(click.Command):
         return f"It takes {' and '.join(arguments)}. Put quotes around anything with spaces."
 
     def _instead_of(self, given: str) -> str:
+        import difflib
+
         name = given.lstrip("-").replace("_", "-").lower()
         if name.upper() in self._arguments():
             return f" Give {name.upper()} with no flag before it."
