@@ -61,6 +61,7 @@ def run_shell(code):
             assert run_command(arguments, stdin=b"Hi\n") == 0, arguments
 
 
+@pytest.mark.filterwarnings("ignore:.*read this folder")  # a toy has odd widths
 @pytest.mark.usefixtures("smol_folder", "gpt2_folder")
 @pytest.mark.parametrize("page", [page for page in PAGES if manual.blocks(page)])
 def test_examples(page, props, tmp_path, monkeypatch, capfd):
