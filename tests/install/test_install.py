@@ -57,10 +57,11 @@ def overlay(folder, *arguments):
 class Environment:
     def __init__(self, folder):
         run(sys.executable, "-m", "venv", folder)
-        self.folder, self.python = folder, folder / "bin/python"
+        self.folder, self.python, self.log = folder, folder / "bin/python", folder.with_suffix(".log")
 
     def pip_install(self, *arguments, **variables):
-        run(self.python, "-m", "pip", "install", "--no-cache-dir", *arguments, cwd=self.folder, **variables)
+        pip = [self.python, "-m", "pip", "install", "--no-cache-dir", "--log", self.log]
+        run(*pip, *arguments, cwd=self.folder, **variables)
         return self
 
     def script(self, name, *arguments):
@@ -173,8 +174,8 @@ def test_the_base_install_is_small_and_has_no_pytorch(from_wheel):
     assert int(run("du", "-sk", from_wheel.folder).split()[0]) * 1024 <= 250e6
 
 
-def test_clangs_extension_passes_the_tests(from_wheel, from_sdist):
-    assert [b"clang version" in each.extension.read_bytes() for each in (from_wheel, from_sdist)] == [False, True]
+def test_clangs_extension_passes_the_tests(from_sdist):
+    assert "The CXX compiler identification is Clang" in from_sdist.log.read_text()
     rerun("--extension", from_sdist.extension, "tests/native", "tests/test_same_bits.py", "tests/test_generation.py")
 
 
