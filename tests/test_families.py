@@ -214,6 +214,12 @@ def test_older_configs_and_defaults(copy_of, name, changes):
     assert distance(logits(folder), toys.oracle_logits(folder, IDS)) < CLOSE
 
 
+def test_a_null_activation_is_the_familys_own(toy, copy_of):
+    path = copy_of("gemma2") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"hidden_activation": None}))
+    assert np.array_equal(logits(path.parent), logits(toy("gemma2")))
+
+
 @pytest.mark.parametrize("name", ["mixtral", "qwen3.5-moe"])
 def test_stacked_experts(toy, copy_of, name):
     folder = copy_of(name)

@@ -4,16 +4,19 @@ import csv
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
+from statistics import mode
 
 from tokenloom.batch.lines import MAX_ROW_CHARACTERS, Line
-from tokenloom.batch.rows import Reading
+from tokenloom.batch.rows import Reading, Unreadable
 from tokenloom.errors import ArgumentError
 
 HEADER_LINES = 50
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
+_STRAY_QUOTE = 'A quote opens a cell and does not close it. Put quotes around the whole cell, and double each " in it'
 
 
 @dataclass(frozen=True)
@@ -44,12 +47,18 @@ def _widest(line: Line, reading: Reading) -> _Header:
 def _find_header(lines: list[Line], reading: Reading) -> _Header:
     """The first line that names the prompts' column, unless it is a title that has only that word."""
     splits = [split for line in lines if (split := _widest(line, reading)).names]
+    if not splits:
+        raise ArgumentError(f"The table has no header in its first {HEADER_LINES} lines")
     for header, following in zip(splits, [*splits[1:], None], strict=False):
-        if reading.prompt_columns(header.names):
-            wider = following and len(header.names) == 1 < len(following.names)
-            return following if following and wider and reading.prompt_columns(following.names) else header
-    likeliest = [split for split in splits if len(split.names) > 1] or splits  # for the error to list its names
-    return likeliest[0] if likeliest else _Header(0, [], ",", False)
+        if not reading.prompt_columns(header.names):
+            continue
+        if not following or following.names == header.names or not reading.prompt_columns(following.names):
+            return header
+        if len(header.names) == 1:
+            return following
+        raise ArgumentError(f"Either line {header.line} or line {following.line} could be the header. Remove one")
+    usual = mode(len(split.names) for split in splits)  # the error lists the names of the likeliest header
+    return next(split for split in splits if len(split.names) >= usual)
 
 
 class Table:
@@ -65,25 +74,25 @@ class Table:
 
     def __iter__(self) -> Iterator[tuple[int, object]]:
         width = len(self.names)
-        for line, cells in _records(self._lines, self._header):
-            if isinstance(cells, str):
-                yield line, ArgumentError(cells)
-            elif any(cell.strip() for cell in cells[width:]):
-                yield (
-                    line,
-                    ArgumentError(
-                        f"The row has {len(cells)} cells and the header has {width}. "
-                        f"Put quotes around a cell that contains {self._header.delimiter!r}"
-                    ),
+        for line, cells, problem in _records(self._lines, self._header):
+            if not problem and any(cell.strip() for cell in cells[width:]):
+                problem = (
+                    f"The row has {len(cells)} cells and the header has {width}. "
+                    f"Put quotes around a cell that contains {self._header.delimiter!r}"
                 )
+            named = zip(self.names, cells, strict=False)
+            fields = {self._used[name]: cell for name, cell in named if name in self._used}
+            if problem:  # which may have shifted all but the first cell
+                trusted = len(cells) == width or self._used.get(self.names[0]) == "id"
+                yield line, Unreadable(problem, fields.get("id") if trusted else None)
             elif any(cell.strip() for cell in cells) and (width == 1 or cells != self.names):  # joined files repeat it
-                named = zip(self.names, cells, strict=False)
-                yield line, {self._used[name]: cell for name, cell in named if name in self._used}
+                yield line, fields
 
 
-def _records(lines: Iterable[Line], header: _Header) -> Iterator[tuple[int, list[str] | str]]:
-    """Cells, or a problem. After a stray quote it goes on from the next line, so that no other row is swallowed."""
+def _records(lines: Iterable[Line], header: _Header) -> Iterator[tuple[int, list[str], str | None]]:
+    """Cells, and any problem. After a stray quote it goes on from the next line, so that no other row is swallowed."""
     fresh, again, taken = iter(lines), deque[Line](), list[Line]()
+    reader = partial(csv.reader, delimiter=header.delimiter, skipinitialspace=header.spaced)
 
     def feed() -> Iterator[str]:
         while line := (again.popleft() if again else next(fresh, None)):
@@ -92,12 +101,11 @@ def _records(lines: Iterable[Line], header: _Header) -> Iterator[tuple[int, list
 
     while True:
         try:
-            for cells in csv.reader(feed(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True):
-                yield taken[0].number, next((line.problem for line in taken if line.problem), cells)
+            for cells in reader(feed(), strict=True):
+                yield taken[0].number, cells, next((line.problem for line in taken if line.problem), None)
                 taken.clear()
             return
         except csv.Error:
-            advice = 'Put quotes around the whole cell, and double each " in it'
-            yield taken[0].number, taken[0].problem or f"A quote opens a cell and does not close it. {advice}"
+            yield taken[0].number, next(reader([taken[0].text[:10_000]])), taken[0].problem or _STRAY_QUOTE
             again.extendleft(reversed(taken[1:]))
             taken.clear()

@@ -5,6 +5,7 @@ import json
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields
+from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from tokenloom.checkpoint import hub, lora
 from tokenloom.checkpoint.formats import find_files
 from tokenloom.checkpoint.layout import gguf_parts, local_files
-from tokenloom.errors import CheckpointError
+from tokenloom.errors import ArgumentError, CheckpointError
 from tokenloom.routing import read_for
 from tokenloom.sources import Source, locate, locate_adapter
 
@@ -73,7 +74,10 @@ def differing(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Identity:
+    """`started` is the time that chat templates are told, in ISO form, so that a date in a prompt never changes."""
+
     release: str
+    started: str
     rows: int
     input: str
     model: dict[str, str]
@@ -84,17 +88,21 @@ class Identity:
 
     @classmethod
     def decode(cls, data: bytes) -> "Identity":
-        """Raises ValueError with the reason, to follow a file's name."""
+        """An error's message is to follow a file's name."""
         try:
             stored = json.loads(data)
             if stored["format"] == FORMAT and stored["version"] > VERSION:
-                raise ValueError(f"is from the later release {stored['release']}. Upgrade Tokenloom")
+                raise ArgumentError(f"is from the later release {stored['release']}. Upgrade Tokenloom")
             identity = cls(*(stored[each.name] for each in fields(cls)))
-            if stored["format"] == FORMAT and isinstance(identity.model, dict) and isinstance(identity.options, dict):
+            texts = [identity.release, identity.input, *identity.model.values(), *identity.options.values()]
+            datetime.fromisoformat(identity.started)
+            if stored["format"] == FORMAT and type(identity.rows) is int and all(type(each) is str for each in texts):
                 return identity
-        except (json.JSONDecodeError, UnicodeDecodeError, RecursionError, LookupError, TypeError):
+        except ArgumentError:
+            raise
+        except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
             pass
-        raise ValueError("is damaged, or is not a batch job's")
+        raise ArgumentError("is damaged, or is not a batch job's")
 
     def change_from(self, earlier: "Identity") -> str | None:
         """What `earlier` was started with that is now different."""

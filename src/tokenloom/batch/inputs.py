@@ -14,7 +14,7 @@ from typing import BinaryIO
 from tokenloom.batch import parquet
 from tokenloom.batch.csv_table import Table
 from tokenloom.batch.lines import Line, read_lines
-from tokenloom.batch.rows import PROMPT_FIELDS, Reading, Row
+from tokenloom.batch.rows import PROMPT_FIELDS, Reading, Row, Unreadable
 from tokenloom.errors import ArgumentError
 from tokenloom.json_input import parse_json
 
@@ -23,6 +23,7 @@ _SUFFIXES = {
     **dict.fromkeys((".csv", ".tsv"), "csv"),
     ".parquet": "parquet",
 }
+_SAMPLE_ROWS = 1000
 
 
 class Input:
@@ -103,6 +104,8 @@ class Input:
                 f"{self.subject} is one JSON document. Put each row's object on a line of its own: `jq -c '.[]'` does "
                 "that for a list, and `jq -c .` for indented objects"
             )
+        if self.format == "jsonl":
+            self._check_for_prompts()
         if self.format == "lines" and not chosen and (other := _looks_like(start[0])):
             raise ArgumentError(
                 f"{self.subject} starts like {other.upper()}: {start[0]!r:.80}. Give --format {other}, or "
@@ -110,7 +113,7 @@ class Input:
             )
 
     def _entries(self) -> Iterator[tuple[int, object]]:
-        """Each row's line, with its fields, its JSON text or an error."""
+        """Each row's line, with its fields, its JSON text or what is wrong."""
         if self.format == "parquet":
             self.columns = parquet.column_names(self._file, self.subject)
             tables = (parquet.read_rows(file, self.subject, self.reading) for file in self._files())
@@ -122,8 +125,23 @@ class Input:
         else:
             for number, text, problem in self._lines():
                 plain = text.removesuffix("\n")
-                entry = plain if self.format == "jsonl" else {"prompt": plain}
-                yield number, ArgumentError(problem) if problem else entry
+                if problem:
+                    fields = _parsed(plain) if self.format == "jsonl" else None
+                    id = fields.get("id", fields.get("custom_id")) if isinstance(fields, dict) else None
+                    yield number, Unreadable(problem, id)
+                else:
+                    yield number, plain if self.format == "jsonl" else {"prompt": plain}
+
+    def _check_for_prompts(self) -> None:
+        """Objects that all lack the prompts' field are a mistake in the command, and not so many bad rows."""
+        names: dict[str, None] = {}
+        for line in islice(self._lines(), _SAMPLE_ROWS):
+            if isinstance(fields := _parsed(line.text), dict):
+                if self.reading.is_openai(fields) or self.reading.prompt_columns(fields):
+                    return
+                names |= dict.fromkeys(fields)
+        if names:
+            raise self.reading.no_prompts("field", names)
 
 
 @contextlib.contextmanager
@@ -150,12 +168,12 @@ def _parsed(text: str) -> object:
     try:
         return parse_json(text, "The row")
     except ArgumentError as error:
-        return error
+        return Unreadable(str(error))
 
 
 def _is_one_document(start: list[str]) -> bool:
     if start[0].startswith("["):
-        return len(start) == 1 or isinstance(_parsed(start[0]), ArgumentError)
+        return len(start) == 1 or isinstance(_parsed(start[0]), Unreadable)
     return start[0] == "{" and len(start) > 1 and start[1].startswith('"')
 
 
@@ -164,6 +182,7 @@ def _looks_like(first_line: str) -> str | None:
         return "jsonl"
     for delimiter in ",;\t":
         cells = [cell.strip('" ') for cell in first_line.split(delimiter)]
-        if Reading().prompt_columns(cells) and all(len(cell.split()) <= 2 for cell in cells):
+        named = Reading().prompt_columns(cells) or (len(cells) > 1 and cells[0].lower() == "id")
+        if named and all(len(cell.split()) <= 2 for cell in cells):
             return "csv"
     return None

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
+from datetime import datetime
 from itertools import chain
 from typing import Any
 
@@ -54,8 +55,7 @@ def run_job(job: Job, progress: Callable[[int, int], None], note: Callable[[str]
         stack.enter_context(output.claim())
         source = stack.enter_context(closing(Input(job.input, job.format, job.reading, output.path.parent)))
         rows = stack.enter_context(closing(source.rows()))
-        identity = _identify(job, source)
-        output.resume(identity, rows)
+        identity = output.resume(_identify(job, source), rows)
         resumed, tokens, seconds = output.tally.rows, 0, 0.0
         if resumed < source.total:
             for notice in _notices(source, resumed):
@@ -76,7 +76,8 @@ def run_job(job: Job, progress: Callable[[int, int], None], note: Callable[[str]
 def _identify(job: Job, source: Input) -> Identity:
     options = {"seed": 0, "format": source.format, **asdict(job.reading), **job.loading, **job.options}
     digests = model_digests(job.model, job.loading)
-    return Identity(release(), source.total, source.digest(), digests, spell_options(options))
+    now = datetime.now().astimezone().isoformat(timespec="seconds")
+    return Identity(release(), now, source.total, source.digest(), digests, spell_options(options))
 
 
 def _notices(source: Input, resumed: int) -> Iterator[str]:
@@ -95,7 +96,9 @@ def _results(
     first = next(rows)
     rows = chain([first], rows)
     doubtful = isinstance(first.prompt, str) and not job.raw
-    recipe = Recipe(job.model, job.loading, job.options, job.reading.chat, mention_template=doubtful)
+    recipe = Recipe(
+        job.model, job.loading, job.options, job.reading.chat, doubtful, datetime.fromisoformat(identity.started)
+    )
     if job.ray is not None:
         with (
             cluster.connected(job.ray),

@@ -10,7 +10,12 @@ from tokenloom.text_files import stream_encoding
 
 MAX_ROW_CHARACTERS = 16_000_000
 
-_UNDECODED = re.compile("[\udc80-\udcff\0]")
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_NOT_TEXT = {
+    b"\x1f\x8b\x08": "compressed. Unpack it, or pipe it in with zcat",
+    b"PK\x03": "a workbook or a zip file. Save it as CSV in UTF-8, or unpack it",
+    b"\xd0\xcf\x11": "a workbook. Save it as CSV in UTF-8",
+}
 
 
 class Line(NamedTuple):
@@ -23,6 +28,9 @@ def read_lines(file: BinaryIO, subject: str) -> Iterator[Line]:
     """From the start. A line that is too long or is not text has a problem, and does not affect the others."""
     with open(file.fileno(), "rb", closefd=False) as data:
         data.seek(0)
+        if advice := _NOT_TEXT.get(data.read(3)):
+            raise ArgumentError(f"{subject} is not text, but {advice}")
+        data.seek(0)
         encoding = stream_encoding(data, subject)
         text = io.TextIOWrapper(data, encoding, "surrogateescape")
         number = 0
@@ -33,6 +41,8 @@ def read_lines(file: BinaryIO, subject: str) -> Iterator[Line]:
                     while (rest := text.readline(2**20)) and not rest.endswith("\n"):
                         pass
                     yield Line(number, "?\n", f"The line is over the limit of {MAX_ROW_CHARACTERS:,} characters")
+                elif "\0" in line:
+                    yield Line(number, line, "The line has a zero byte. The file may be damaged")
                 elif _UNDECODED.search(line):
                     yield Line(number, line, f"The line is not {encoding} text. Save the file as UTF-8")
                 else:

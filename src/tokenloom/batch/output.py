@@ -5,11 +5,10 @@ import errno
 import fcntl
 import json
 import os
-import stat
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenloom.batch import parquet
@@ -65,9 +64,10 @@ class Output:
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
         with self._explained():
-            for path in filter(None, (self.path, self.table)):
-                if path.exists() and not stat.S_ISREG(path.stat().st_mode):
-                    raise ArgumentError(f"The output {self.name} must be a regular file, so that the job can resume")
+            if self.name.startswith("/dev/std") or any(
+                path.exists() and not path.is_file() for path in (Path(self.name), self.path)
+            ):
+                raise ArgumentError(f"The output {self.name} must be a regular file, so that the job can resume")
             self.path.parent.mkdir(parents=True, exist_ok=True)
             existed = self.path.exists()
             self._file = self.path.open("a+b", buffering=0)
@@ -80,8 +80,8 @@ class Output:
                 if not existed and not self._size():
                     self.path.unlink(missing_ok=True)
 
-    def resume(self, identity: Identity, rows: Iterator[Row]) -> None:
-        """Counts the results that are there, and takes their rows from `rows`."""
+    def resume(self, identity: Identity, rows: Iterator[Row]) -> Identity:
+        """Counts the results that are there, and takes their rows from `rows`. Returns the identity to go on with."""
         has_table = self.table is not None and self.table.exists()
         if (self._size() or has_table) and not self._job.exists():
             raise ArgumentError(
@@ -92,7 +92,7 @@ class Output:
             raise ArgumentError(f"{self.name} already exists. Name another output, or give --force to replace it")
         if self._force or not self._size():
             self._new = identity
-            return
+            return identity
         earlier = self._stored()
         if change := identity.change_from(earlier):
             raise self._refusal(f"{self.name} was started with {change}. Run the same job to resume it")
@@ -104,6 +104,7 @@ class Output:
                 "that release would have given them",
                 stacklevel=2,
             )
+        return replace(identity, started=earlier.started)
 
     def append(self, results: Sequence[Result]) -> None:
         with self._explained():
@@ -161,7 +162,7 @@ class Output:
             data = self._job.read_bytes()
         try:
             return Identity.decode(data)
-        except ValueError as error:
+        except ArgumentError as error:
             raise self._refusal(f"{self._job} {error}") from None
 
     def _refusal(self, problem: str) -> ArgumentError:

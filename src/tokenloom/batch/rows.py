@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenloom import checks
 from tokenloom.errors import ArgumentError, TokenloomError
@@ -16,10 +17,12 @@ from tokenloom.text.messages import is_chat
 
 PROMPT_FIELDS = ("prompt", "messages")
 _OTHER_FIELDS = frozenset(["id", "system", *Options.__annotations__])
+_USUAL_FIELDS = _OTHER_FIELDS.union(PROMPT_FIELDS)
 _ENDPOINTS = {"/v1/chat/completions": read_chat, "/v1/completions": read_completion, "/v1/responses": read_response}
-_PLAIN_CELLS = ("id", "system", "regex", "grammar")
+_PLAIN_CELLS = ("regex", "grammar")
 _PLAIN_OR_JSON_CELLS = {"stop": '["', "tool_choice": "{"}  # how their JSON starts
-_DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,\d\d?)")  # not 1,000, which is either
+# A comma is a decimal point, but not in 1,000, which is either.
+_NUMBER = re.compile(r"[-+]?(0,\d+|\d+,\d\d?|(\d{1,20}\.?|\d*\.\d+)([eE][-+]?\d+)?)", re.ASCII)
 
 
 @dataclass(slots=True)
@@ -32,6 +35,13 @@ class Row:
     prompt: object = None
     options: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
+
+
+class Unreadable(NamedTuple):
+    """In place of a row's fields. Its `id` may still be known."""
+
+    problem: str
+    id: object = None
 
 
 def column_name(title: str) -> str:
@@ -47,15 +57,21 @@ class Reading:
     chat: bool = False
     system: str | None = None
 
+    @property
+    def _prompt_fields(self) -> tuple[str, ...]:
+        return PROMPT_FIELDS if self.column is None else (column_name(self.column),)
+
     def row(self, index: int, line: int, fields: object, *, cells: bool = False) -> Row:
         """A failure is kept in the row. `cells` come from a table, and may spell a value as text."""
         row = Row(index, line, index)
         try:
-            if isinstance(fields, TokenloomError):
-                raise fields
+            if isinstance(fields, Unreadable):
+                with suppress(ArgumentError):
+                    row.id = _id(fields.id or index)
+                raise ArgumentError(fields.problem)
             if not isinstance(fields, dict):
                 checks.refuse("A row", fields, 'a JSON object, such as {"prompt": "Hi"}')
-            if self.column is None and ("body" in fields or "url" in fields):
+            if self.is_openai(fields):
                 _read_openai(row, fields)
             else:
                 self._read_own(row, fields, cells)
@@ -63,31 +79,40 @@ class Reading:
             row.error = str(error)
         return row
 
+    def is_openai(self, fields: Collection[str]) -> bool:
+        return self.column is None and ("body" in fields or "custom_id" in fields)
+
     def prompt_columns(self, names: Iterable[str]) -> list[str]:
-        wanted = PROMPT_FIELDS if self.column is None else (column_name(self.column),)
-        return [name for name in names if column_name(name) in wanted]
+        return [name for name in names if column_name(name) in self._prompt_fields]
 
     def used_columns(self, names: Iterable[str]) -> dict[str, str]:
         """The field that each of a table's columns gives. The rest are left alone."""
         names = list(names)
         used = {name: column_name(name) for name in names if column_name(name) in _OTHER_FIELDS}
         if not (prompts := self.prompt_columns(names)):
-            raise ArgumentError(
-                f"There is no column named {self.column or 'prompt'!r}, only {', '.join(map(repr, names)):.300}. "
-                "Name the one that has the prompts with --column"
-            )
-        used |= {name: self.column or column_name(name) for name in prompts}
+            raise self.no_prompts("column", names)
+        used |= {name: column_name(name) for name in prompts}
         fields = [used[name] for name in names if name in used]
         if twice := next((each for each in fields if fields.count(each) > 1), None):
             raise ArgumentError(f"Two columns are named {twice!r}. Rename one")
         return used
 
+    def no_prompts(self, kind: str, names: Iterable[str]) -> ArgumentError:
+        return ArgumentError(
+            f"There is no {kind} named {self.column or 'prompt'!r}, only {', '.join(map(repr, names)):.300}. "
+            "Name the one that has the prompts with --column. For one prompt a line, give --format lines"
+        )
+
     def _read_own(self, row: Row, fields: Mapping[str, Any], cells: bool) -> None:
-        given = {name: value for name, value in fields.items() if value is not None and not (cells and _blank(value))}
-        names = PROMPT_FIELDS if self.column is None else (self.column,)
+        given = {
+            name if name in _USUAL_FIELDS else column_name(name): value
+            for name, value in fields.items()
+            if value is not None and not (cells and _blank(value))
+        }
+        names = self._prompt_fields
         if "id" in given:
             row.id = _id(given["id"])
-        if self.column is None and (unknown := [name for name in given if name not in (*names, *_OTHER_FIELDS)]):
+        if self.column is None and (unknown := [name for name in given if name not in _USUAL_FIELDS]):
             _refuse_unknown(unknown[0])
         prompts = [name for name in names if name in given]
         if len(prompts) != 1:
@@ -98,8 +123,9 @@ class Reading:
             if not is_chat(prompt):
                 checks.refuse("messages", prompt, 'a list such as [{"role": "user", "content": "Hi"}]')
         row.prompt = self._prompt(_without_nulls(prompt) if cells else prompt, given.get("system"))
-        options = {name: value for name, value in given.items() if name in Options.__annotations__}
-        row.options = {name: _from_cell(name, value) for name, value in options.items()} if cells else options
+        for name in given:
+            if name in Options.__annotations__:
+                row.options[name] = _whole(_from_cell(name, given[name]) if cells else given[name])
 
     def _prompt(self, prompt: object, system: object) -> object:
         """A chat's own system message stands."""
@@ -150,21 +176,20 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _from_cell(name: str, value: object) -> object:
-    if isinstance(value, str):
-        text = value.strip()
-        if name in _PLAIN_CELLS or not text.startswith(_PLAIN_OR_JSON_CELLS.get(name, "")):
-            return value
-        if _DECIMAL_COMMA.fullmatch(text):
-            text = text.replace(",", ".")
-        text = re.sub(r"^(-?)\.(?=\d)", r"\g<1>0.", text.lower() if text.lower() in ("true", "false") else text)
-        try:
-            value = parse_json(text or "null", name)
-        except ArgumentError:
-            if text.startswith(("{", "[")):
-                raise
-    else:
-        value = _without_nulls(value)
-    # A column of integers that has gaps is saved as floats.
+    if not isinstance(value, str):
+        return _without_nulls(value)
+    text = value.strip()
+    if name in _PLAIN_CELLS or not text.startswith(_PLAIN_OR_JSON_CELLS.get(name, "")):
+        return value
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if _NUMBER.fullmatch(text):
+        return int(text) if text.lstrip("+-").isdecimal() else float(text.replace(",", "."))
+    return parse_json(text, name) if text.startswith(("{", "[")) else value if text else None
+
+
+def _whole(value: object) -> object:
+    """A column of integers that has gaps is saved as floats."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 

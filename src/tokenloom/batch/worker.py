@@ -4,12 +4,14 @@ import pickle
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from tokenloom.batch.identity import Identity, differing, model_digests, release
 from tokenloom.batch.runner import Runner
 from tokenloom.errors import ArgumentError, CheckpointError, TokenloomError
 from tokenloom.loading import load
+from tokenloom.model import codec_of, engine_of
 from tokenloom.sources import Source
 
 
@@ -20,11 +22,16 @@ class Recipe:
     options: Mapping[str, Any]
     chat: bool
     mention_template: bool = False
+    now: datetime | None = None
 
     def runner(self) -> Runner:
         model = load(self.model, **self.loading)
         if self.chat and not model.info.has_chat_template:
             raise ArgumentError("This model has no chat template, so prompts cannot be sent to it as a chat")
+        for with_tools in (False, True) if model.info.has_chat_template else ():
+            codec_of(model).chat_template(with_tools).now = self.now
+        # Most rows' prompts are never seen again, and keeping them would make memory grow with the job.
+        engine_of(model).scheduler.table.thrifty = self.loading.get("cache_bytes") is None
         runner = Runner(model, self.options)
         if self.mention_template and model.info.has_chat_template:
             warnings.warn(

@@ -100,12 +100,10 @@ def _is_set(name: str, value: Any) -> bool:
 
 
 def _describe(summary: "Summary", output: str) -> str:
-    text = f"{output} has all {summary.rows:,} rows." if summary.rows > 1 else f"{output} has the one row."
+    text = f"{output} is complete: {summary.rows - summary.failed:,} answered, {summary.failed:,} failed."
     if ran := summary.rows - summary.resumed:
         rates = [format_rate(count / summary.seconds) for count in (ran, summary.completion_tokens)]
-        text += f" {ran:,} took {format_duration(summary.seconds)}, at {rates[0]} rows/s and {rates[1]} new tokens/s."
+        text += f" This run took {format_duration(summary.seconds)}, at {rates[0]} rows/s and {rates[1]} new tokens/s."
     else:
         text += " There was nothing left to do."
-    if summary.failed:
-        text += f"\n{summary.failed:,} failed{', first' if summary.failed > 1 else ','} at {summary.first_failure}"
-    return text
+    return f"{text}\nThe first failure is at {summary.first_failure}" if summary.failed else text

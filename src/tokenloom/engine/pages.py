@@ -9,6 +9,7 @@ from itertools import takewhile
 from operator import attrgetter
 
 _TOKENS = attrgetter("tokens")
+_THRIFTY_IDLE_PAGES = 512
 
 
 @dataclass(eq=False, slots=True)
@@ -52,6 +53,7 @@ class PageTable:
         self.pages = pages
         self._page_tokens = page_tokens
         self._copy_page = copy_page
+        self.thrifty = False  # whether idle pages go before the cache grows, once they outnumber those in use
         self._root = _Node(-1, (), None)
         # Low pages go first and untouched ones last, so the cache takes no more memory than it has needed.
         self._returned: list[int] = []
@@ -69,7 +71,8 @@ class PageTable:
     def _take(self) -> int:
         if self._returned:
             return heapq.heappop(self._returned)
-        if self._untouched < self.pages:
+        enough = self.thrifty and len(self._idle) > max(self._untouched // 2, _THRIFTY_IDLE_PAGES)
+        if self._untouched < self.pages and not enough:
             self._untouched += 1
             return self._untouched - 1
         return self._evict(next(iter(self._idle)))

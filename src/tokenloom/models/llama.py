@@ -39,7 +39,9 @@ class Llama:
         self.head_dim = config.count("head_dim", default=self.width // self.heads)
         self.context_length = config.count("max_position_embeddings", "max_sequence_length", default=2048)
         self.epsilon = config.number("rms_norm_eps", default=1e-6)
-        self.activation = parts.activation(config, self.activation_field, "silu")
+        self.activation = parts.activation(
+            config, self.activation_field, self.defaults.get(self.activation_field, "silu")
+        )
         self.root = weights.prefix(*_ROOTS)
         weights.ignore(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 

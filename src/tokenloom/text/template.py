@@ -10,6 +10,8 @@ from tokenloom.errors import ArgumentError
 from tokenloom.text.messages import plain_data, plain_message
 
 if TYPE_CHECKING:
+    from datetime import datetime
+
     import jinja2
 
 MAX_SOURCE_CHARACTERS = 200_000
@@ -26,6 +28,7 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self._source = source
         self._special_tokens = special_tokens
+        self.now: datetime | None = None  # the time that it is told, if not the real one
 
     @cached_property
     def _compiled(self) -> "jinja2.Template":
@@ -78,9 +81,11 @@ class ChatTemplate:
         return before if after.startswith(" ") else before.rstrip()  # a template that trims would have trimmed it
 
     def _run(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
-        from tokenloom.text.template_sandbox import render
+        from tokenloom.text.template_sandbox import clock, render
 
         context = {**self._special_tokens, "tools": None, "documents": None, **variables, "messages": messages}
+        if self.now:
+            context.setdefault("strftime_now", clock(self.now))
         try:
             return render(self._compiled, context)
         except ArgumentError:

@@ -37,11 +37,16 @@ def _raise_exception(message: str) -> NoReturn:
     raise ArgumentError(f"The chat template rejected the messages: {message!s:.500}")
 
 
-def _strftime_now(format: str) -> str:
-    if len(format) > _MAX_DATE_FORMAT:
-        exceeded(f"its date format has more than {_MAX_DATE_FORMAT} characters")
-    _budget.get().spend(_MAX_DATE_FORMAT)
-    return datetime.now().strftime(format)
+def clock(fixed: datetime | None = None) -> Callable[[str], str]:
+    """A template's `strftime_now`."""
+
+    def strftime_now(format: str) -> str:
+        if len(format) > _MAX_DATE_FORMAT:
+            exceeded(f"its date format has more than {_MAX_DATE_FORMAT} characters")
+        _budget.get().spend(_MAX_DATE_FORMAT)
+        return (fixed or datetime.now()).strftime(format)
+
+    return strftime_now
 
 
 def _to_json(
@@ -195,7 +200,7 @@ class _Environment(sandbox.ImmutableSandboxedEnvironment):
         del self.globals["lipsum"], self.globals["cycler"]
         for name in costs.MISSING_FILTERS:
             del self.filters[name]
-        self.globals.update(namespace=_Namespace, raise_exception=_raise_exception, strftime_now=_strftime_now)
+        self.globals.update(namespace=_Namespace, raise_exception=_raise_exception, strftime_now=clock())
         self.filters["tojson"] = _to_json
         for name in self.filters.keys() - _FREE_FILTERS:
             self.filters[name] = _metered(self.filters[name], costs.FILTERS.get(name), fast=name in _FAST_FILTERS)
