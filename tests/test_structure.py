@@ -185,7 +185,7 @@ CYCLE["items"] = [CYCLE, CYCLE]
     [
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema cannot be used.*minimum"),
         ({"json_schema": {"type": "words"}}, "words"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, r'used: failed .*\["uniqueItems"\]$'),
         ({"json_schema": {"$ref": "other.json"}}, "json_schema cannot be used"),
         ({"json_schema": {"const": math.nan}}, "not JSON"),
         ({"json_schema": {"const": {1}}}, "not JSON"),
@@ -200,7 +200,8 @@ CYCLE["items"] = [CYCLE, CYCLE]
         ({"grammar": "start: " + "(" * 2000 + '"a"' + ")" * 2000}, "too deeply nested"),
         ({"json_schema": CYCLE}, "over the limit"),
         ({"json_schema": int}, "a Pydantic model's class"),
-        ({"regex": "(a"}, "regex cannot be used.*unclosed"),
+        ({"regex": "(a"}, "regex cannot be used: invalid regex.*unclosed group$"),
+        ({"regex": "(a 1 | b"}, "unclosed group$"),
         ({"regex": r"(a)\1"}, "backreferences"),
         ({"regex": "[^\\s\\S]"}, "regex cannot be used"),
         ({"regex": 5}, "regex must be a string"),

@@ -1,5 +1,6 @@
 """Compiles grammars against one model's vocabulary."""
 
+import re
 import threading
 from collections.abc import Collection, Set
 from functools import lru_cache, partial
@@ -14,6 +15,7 @@ from tokenloom.structure.trial import check_cost
 from tokenloom.text.codec import Codec
 
 _REMEMBERED = 16
+_PLACE_IN_LARK = re.compile(r"^at \d+\(\d+\): | \d+ \| start: .*")  # no help where the user wrote a schema or a pattern
 
 
 class _Vocabulary:
@@ -67,4 +69,5 @@ class Compiler:
                 return Constraint(matcher, end_ids, banned, Numbers(self._spellings) if grammar.is_json else None)
         except GenerationError:
             pass
-        raise ArgumentError(f"{grammar.option} cannot be used: {reason(matcher)}")
+        problem = reason(matcher) if grammar.option == "grammar" else _PLACE_IN_LARK.sub("", reason(matcher))
+        raise ArgumentError(f"{grammar.option} cannot be used: {problem}")
