@@ -1,10 +1,13 @@
 """Writing files so that a crash, or another process, never finds half of one."""
 
+import errno
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from tokenloom.errors import GenerationError
 
 UNFINISHED = ".unfinished"  # ends the name of what a killed writer leaves
 
@@ -37,3 +40,12 @@ def is_named(file: BinaryIO, path: Path) -> bool:
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
     except FileNotFoundError:
         return False
+
+
+def raise_if_full(error: OSError, output: str | Path) -> None:
+    """For work that resumes."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        raise GenerationError(
+            f"There is no room on the disk for {output} ({error.strerror}). Free some, and run the same command again "
+            "to resume"
+        ) from None

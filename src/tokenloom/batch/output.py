@@ -1,7 +1,6 @@
 """The file of results. It only grows, in input order, so its whole lines say how far a job has come."""
 
 import contextlib
-import errno
 import fcntl
 import json
 import os
@@ -15,8 +14,8 @@ from tokenloom.batch import parquet
 from tokenloom.batch.identity import Identity
 from tokenloom.batch.records import Result, describe_failure
 from tokenloom.batch.rows import Row
-from tokenloom.errors import ArgumentError, GenerationError
-from tokenloom.writing import is_named, write_whole
+from tokenloom.errors import ArgumentError
+from tokenloom.writing import is_named, raise_if_full, write_whole
 
 _SYNC_SECONDS = 5
 _OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".gz", ".zip")
@@ -193,9 +192,5 @@ class Output:
         try:
             yield
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise GenerationError(
-                    f"There is no room on the disk for {self.name} ({error.strerror}). Free some, and run the same "
-                    "command again to resume"
-                ) from None
+            raise_if_full(error, self.name)
             raise ArgumentError(f"Cannot write {error.filename or self.name}: {error.strerror or error}") from None

@@ -1,7 +1,6 @@
 """The folder in which a run keeps its work, so that it can resume, and so that its output appears whole."""
 
 import contextlib
-import errno
 import fcntl
 import os
 import shutil
@@ -12,10 +11,10 @@ from typing import Any
 
 from tokenloom import checks
 from tokenloom.checkpoint.folder import CONFIG
-from tokenloom.errors import ArgumentError, CheckpointError, TokenloomError
+from tokenloom.errors import ArgumentError, CheckpointError
 from tokenloom.sources import Source
 from tokenloom.units import format_bytes
-from tokenloom.writing import UNFINISHED, is_named, write_whole
+from tokenloom.writing import UNFINISHED, is_named, raise_if_full, write_whole
 
 SUFFIX = ".tokenloom-partial"
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth")
@@ -146,11 +145,7 @@ class Workspace:
         try:
             yield
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise TokenloomError(
-                    f"There is no room on the disk for {self.output} ({error.strerror}). Free some, and run the same "
-                    "command again to resume"
-                ) from None
+            raise_if_full(error, self.output)
             if error.filename is None:
                 raise
             raise ArgumentError(f"Cannot write {self.output}: {error.filename}: {error.strerror}") from None
