@@ -149,6 +149,8 @@ def test_another_job_is_refused_and_changes_nothing(short_job, toy, copy_of, tmp
         ((*short_job, "--bits", 8), "--bits was unset"),
         ((*short_job, "--chat"), "--chat was unset"),
         ((*short_job, "--force", "--top-p", 7), "--top-p must be"),
+        ((*short_job, "--force", "--regex", "("), "unclosed group"),
+        ((folder, source, f"{output}.d/"), "must be a file"),
     ]:
         assert batch(*arguments) == 2
         assert cause in capsys.readouterr().err
@@ -182,6 +184,15 @@ def test_edited_or_damaged_files_are_refused(short_job, capsys):
         job.write_text(text)
         assert batch(*short_job) == 2
         assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("prompt", ["Hi", ""])
+def test_a_lost_line_is_noticed_among_rows_with_one_id(toy, tmp_path, capsys, prompt):
+    source, output = write_rows(tmp_path / "in.jsonl", [{"id": "x", "prompt": prompt}] * 3), tmp_path / "out.jsonl"
+    batch(toy("llama"), source, output, "--max-tokens", 1)
+    output.write_bytes(output.read_bytes().split(b"\n", 1)[1])
+    assert batch(toy("llama"), source, output, "--max-tokens", 1) == 2
+    assert "was edited: line 1" in capsys.readouterr().err
 
 
 def test_an_input_that_changes_stops_the_job(toy, tmp_path, monkeypatch, capsys):

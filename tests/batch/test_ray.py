@@ -14,7 +14,7 @@ from support.jobs import batch, count_lines, numbered, read, record, start, wait
 
 import tokenloom
 from benchmarks.ray_nodes import one_core_nodes
-from tokenloom.batch.cluster import choose_shape
+from tokenloom.batch.cluster import choose_shape, wants_gpu
 from tokenloom.batch.identity import Identity, model_digests, release
 from tokenloom.batch.rows import Row
 from tokenloom.batch.worker import Recipe, Worker
@@ -37,6 +37,7 @@ HI = [{"role": "user", "content": "Hi"}]
         ([8, 32, 32], [0, 4, 2], None, None, (6, 8, 1)),
         ([2], None, 3, None, "room for 2 workers"),
         ([4, 4], None, None, 8, "room for 0 workers"),
+        ([2], None, None, 0, "threads must be"),
         ([4], [0], None, None, "no node with a GPU"),
     ],
 )
@@ -47,6 +48,12 @@ def test_workers_fit_the_cluster(cpus, gpus, workers, threads, shape):
             choose_shape(nodes, workers, threads, bool(gpus))
     else:
         assert choose_shape(nodes, workers, threads, bool(gpus)) == shape
+
+
+def test_a_gpu_is_reserved_only_if_it_will_be_used():
+    loadings = [{}, {"device_map": {"0-1": "disk"}}, {"device": "auto"}, {"device_map": {"0": "cuda:0"}}]
+    assert [wants_gpu(each, [{"CPU": 2}]) for each in loadings] == [False, False, False, True]
+    assert [wants_gpu(each, [{"CPU": 2, "GPU": 1}]) for each in loadings] == [False, False, True, True]
 
 
 def test_a_worker_with_other_files_or_another_release_runs_nothing(toy):
@@ -84,6 +91,25 @@ def test_the_callable_takes_every_batch_format_and_ignores_how_rows_are_split(to
         tokenloom.BatchGenerator(toy("llama"))({"question": ["Hi"]})
     with pytest.raises(tokenloom.ArgumentError, match="Did you mean 'max_tokens'"):
         tokenloom.BatchGenerator(toy("llama"), max_token=1)
+
+
+def test_the_callable_with_gaps_and_odd_columns(toy):
+    generate = tokenloom.BatchGenerator(toy("llama"), max_tokens=1)
+    table = pa.table({"id": [1, 2, None], "prompt": ["a", "b", "c"]})
+    seeds = generate(table)["seed"].to_pylist()
+    assert seeds[:2] == [1, 2]
+    assert generate(table.to_pandas())["seed"].to_pylist() == seeds
+    assert generate({name: table[name].to_numpy() for name in ("id", "prompt")})["seed"].to_pylist() == seeds
+    result = generate({"prompt": ["a", float("nan")], "seed": [7, 8]}).to_pydict()
+    assert (result["seed"], result["error"]) == ([7, 8], [None, "The row has no prompt"])
+    for columns, cause in [
+        ({"prompt": "hello"}, "a value for each row"),
+        ({"prompt": ["a", "b"], "id": ["a", 2]}, "cannot hold the column 'id'"),
+        ({"prompt": ["a", "b"], "id": [1]}, "different lengths"),
+        ({"question": ["a"]}, "with column=$"),
+    ]:
+        with pytest.raises(tokenloom.ArgumentError, match=cause):
+            generate(columns)
 
 
 def test_local_ray_resumes_a_job_from_one_machine(toy, tmp_path):

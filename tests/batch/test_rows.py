@@ -6,6 +6,7 @@ import io
 import json
 import os
 import threading
+import uuid
 
 import pytest
 from hypothesis import given
@@ -90,6 +91,11 @@ def test_files_as_people_save_them(run, clean, name):
         as_csv(TABLE, quoting=csv.QUOTE_ALL).replace('b","', 'b", "').replace('c","', 'c", "'),
         as_csv([row[1:] for row in TABLE]),
         "prompt\n" + CLEAN["in.txt"],
+        "Export, March\n" + as_csv(TABLE),
+        "Export,\nAuthor,Al\n\n" + as_csv(TABLE),
+        as_csv([["Topic\n(optional)", "prompt"], *TABLE[1:]]),
+        as_csv([["prompt", "Topic\n(optional)"], *(row[::-1] for row in TABLE[1:])], delimiter=";"),
+        as_csv([TABLE[0], ["prompt", PROMPTS[0]], *TABLE[2:]]),
     ],
     ids=lambda text: repr(text[:24]),
 )
@@ -108,6 +114,43 @@ def test_any_table_that_python_writes_is_read_back(tmp_path, prompts, delimiter,
     source = Input(str(tmp_path / "in.csv"), None, Reading(), tmp_path)
     assert [row.prompt for row in source.rows()] == prompts
     source.close()
+
+
+@pytest.mark.parametrize(
+    ("text", "column", "rows"),
+    [
+        ("word\nWord\nHello\n", "word", [("Word", {}), ("Hello", {})]),
+        ('prompt,"City, country"\n Hi,x\n', None, [(" Hi", {})]),
+        ('prompt,"Max\ntokens"\nHi,1\n', None, [("Hi", {"max_tokens": 1})]),
+        ("prompt,max_tokens\nHi, \n", None, [("Hi", {})]),
+        (
+            'prompt;stop\na;[ "x" ]\nb;[]\nc;[END]',
+            None,
+            [("a", {"stop": ["x"]}), ("b", {"stop": []}), ("c", {"stop": "[END]"})],
+        ),
+        (as_csv([["chat"], [json.dumps(HI)], ["[5, 6]"]]), "chat", [(HI, {}), ("[5, 6]", {})]),
+    ],
+)
+def test_cells_that_could_be_misread(tmp_path, text, column, rows):
+    (tmp_path / "in.csv").write_text(text)
+    source = Input(str(tmp_path / "in.csv"), None, Reading(column), tmp_path)
+    assert [(row.prompt, row.options) for row in source.rows()] == rows
+    source.close()
+
+
+def test_cells_that_cannot_be_trusted():
+    for cells, cause in [
+        ({"stop": "['x']"}, "stop is not valid JSON"),
+        ({"id": float(1234567890123456789)}, "every digit"),
+        ({"json_schema": {"const": None}}, "must be JSON text"),
+    ]:
+        assert cause in Reading().row(0, 1, {"prompt": "Hi", **cells}, cells=True).error
+    assert Reading().row(0, 1, {"prompt": "Hi", "id": uuid.UUID(int=1)}, cells=True).id == str(uuid.UUID(int=1))
+
+
+def test_skipping_a_title_is_mentioned(run):
+    assert "header is on line 3" in run("in.csv", "Title\n\nprompt\nHi")[2]
+    assert "header is on" not in run("in.csv", "\nprompt\nHi")[2]
 
 
 def test_rows_have_their_own_ids_options_and_seeds(run, model):
@@ -185,6 +228,8 @@ def test_openai_requests(run, model):
         ["url", "must"],
     ]
     assert (status, results[5]["id"]) == (1, "embeddings")
+    brief = model.generate([{"role": "system", "content": "Be brief"}, *HI], max_tokens=3, seed=0)
+    assert run("in.jsonl", rows[2:3], "--system", "Be brief")[1] == [record("responses", brief)]
 
 
 BAD_LINES = {
@@ -258,6 +303,15 @@ def test_a_stray_quote_or_delimiter_spoils_only_its_row(run):
         ("in.json", json.dumps({"prompt": "Hi"}, indent=1), [], "one JSON document"),
         ("in.csv", "A title\nid,question\n1,Hi\n", [], "only 'id', 'question'. Name the one"),
         ("in.csv", "Export, prompt, March\nid,prompt\n1,Hi\n", [], "could be the header"),
+        ("in.csv", "id,kind,text\n1,other,a\n2,prompt,b\n3,other,c\n", [], "line 1 or line 3 could be the header"),
+        ("in.txt", "Title\nid|prompt\n1|Hi\n", [], "--format csv"),
+        ("in.txt", '{"question": "Hi"}', [], "--format jsonl"),
+        ("in.txt", '[{"prompt": "Hi"}]', [], "--format jsonl"),
+        ("in.txt", '{"question": "Hi"}', ["--column", "text"], "no field named 'text', only 'question'"),
+        ("in.jsonl", [{"title": "A", "body": "Hi"}], [], "only 'title', 'body'"),
+        ("in.txt", "Hi", ["--regex", "("], "unclosed group"),
+        ("in.txt", "Hi", ["--json-schema", '{"type": "strng"}'], "strng"),
+        ("in.txt", "Hi", ["--template-args", '{"a": 1}'], "Give --chat"),
         ("in.csv", "Hi\nHello, you\nBye\n", [], "only 'Hi'"),
         ("in.txt", "id,question\n1,Hi\n", [], "--format csv"),
         ("in.jsonl", [{"id": 1, "text": "Hi"}], [], "no field named 'prompt', only 'id', 'text'"),
@@ -329,8 +383,15 @@ def test_parquet_in_and_out(run, toy, model, tmp_path):
     assert [{k: v for k, v in row.items() if v is not None and k != "tokens"} for row in rows] == expected
     first = model.generate(HI, max_tokens=2, seed=0, logprobs=1).tokens[0]
     assert rows[0]["tokens"][0]["top"][0]["logprob"] == first.top[0].logprob
+    (tmp_path / "out.parquet").write_text("Edited since")
+    assert batch(*arguments) == 1
+    assert (tmp_path / "out.parquet").read_text() == "Edited since"
+    (tmp_path / "out.parquet").unlink()
+    assert batch(*arguments) == 1
     (tmp_path / "out.parquet.jsonl").unlink()
     assert batch(*arguments) == 2
     assert batch(*arguments, "--force") == 1
     assert pq.read_table(tmp_path / "out.parquet").to_pylist() == rows
     assert batch(toy("llama"), tmp_path / "parts", tmp_path / "parts/out.parquet") == 2
+    (tmp_path / "parts/c.parquet").write_text("Damaged")
+    assert "c.parquet cannot be read as Parquet" in run("parts", None)[2]

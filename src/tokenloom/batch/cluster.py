@@ -100,6 +100,11 @@ def _configure(context: Any) -> None:
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
 
 
+def wants_gpu(loading: Mapping[str, Any], nodes: Sequence[Mapping[str, float]]) -> bool:
+    places = f"{loading.get('device')} {loading.get('device_map')}"
+    return "cuda" in places or ("auto" in places and any(node.get("GPU") for node in nodes))
+
+
 def choose_shape(nodes: Sequence[Mapping[str, float]], workers: int | None, threads: int | None, gpu: bool) -> Shape:
     """Unless set, a worker has the CPUs of the smallest node, or one GPU and its share of them."""
 
@@ -115,7 +120,7 @@ def choose_shape(nodes: Sequence[Mapping[str, float]], workers: int | None, thre
         if not (workers or gpu):
             most = int(min(node["CPU"] for node in nodes if node.get("CPU", 0) >= 1))
         threads = next((cpus for cpus in range(most, 0, -1) if fitting(cpus) >= wanted), 1)
-    if fitting(threads) < (workers or 1):
+    if fitting(checks.integer("threads", threads, 1)) < (workers or 1):
         raise ArgumentError(
             f"The cluster has room for {fitting(threads)} workers of {threads} CPUs, not {workers or 1}. "
             "Lower --workers or --threads"
@@ -149,7 +154,7 @@ def run(
     """
     import ray
 
-    gpu = recipe.loading.get("device", "cpu") != "cpu" or "device_map" in recipe.loading
+    gpu = wants_gpu(recipe.loading, _nodes())
     shape = choose_shape(_nodes(), workers, recipe.loading.get("threads"), gpu)
     note(f"Ray: {shape.workers} {'worker' if shape.workers == 1 else 'workers'}, each with threads={shape.threads}.")
     paths = {name: _absolute(recipe.loading[name]) for name in _PATHS if name in recipe.loading}

@@ -8,11 +8,15 @@ from typing import Any, Unpack
 
 from tokenloom import checks
 from tokenloom.batch import parquet
-from tokenloom.batch.rows import Reading, Row
+from tokenloom.batch.rows import Reading, Row, whole
 from tokenloom.batch.worker import Recipe
 from tokenloom.errors import ArgumentError
 from tokenloom.options import Options
 from tokenloom.sources import Source
+
+
+class _Reading(Reading):
+    advice = "column="
 
 
 class BatchGenerator:
@@ -31,7 +35,7 @@ class BatchGenerator:
     ) -> None:
         parquet.check_installed()
         self._prefix = checks.text("prefix", prefix)
-        self._reading = Reading(
+        self._reading = _Reading(
             None if column is None else checks.text("column", column),
             checks.boolean("chat", chat),
             None if system is None else checks.text("system", system),
@@ -51,6 +55,9 @@ class BatchGenerator:
         cells = table.select(list(used)).rename_columns(list(used.values())).to_pylist()
         rows = (self._row(fields) for fields in cells)
         records = [json.loads(result.data) for ready in self._runner.run(rows) for result in ready]
+        for record, fields in zip(records, cells, strict=True):
+            if type(own := whole(fields.get("seed"))) is int:  # a row that failed keeps it too
+                record.setdefault("seed", own % 2**64)
         table = table.drop_columns([name for name in names if name in table.column_names])
         for name, column in zip(names, pa.Table.from_pylist(records, schema).columns, strict=True):
             table = table.append_column(name, column)
@@ -58,7 +65,7 @@ class BatchGenerator:
 
     def _row(self, fields: dict[str, Any]) -> Row:
         """A batch does not know its place in the data, so a row's seed comes from the row alone."""
-        id = fields.pop("id", None)
+        id = whole(fields.pop("id", None))  # in pandas and NumPy, one gap turns a batch's integers into floats
         row = self._reading.row(0, 0, fields, cells=True)
         if type(id) is int:
             row.index = id
@@ -80,14 +87,22 @@ def _as_table(batch: Any) -> Any:
 
     if isinstance(batch, pa.Table):
         return batch
-    if isinstance(batch, Mapping):
-        return pa.table({name: _as_column(values) for name, values in batch.items()})
-    if hasattr(batch, "to_dict") and hasattr(batch, "columns"):
-        return pa.Table.from_pandas(batch, preserve_index=False).replace_schema_metadata()
-    checks.refuse("A batch", batch, "a dict of columns, a PyArrow table or a pandas frame")
+    if not isinstance(batch, Mapping) and not (hasattr(batch, "items") and hasattr(batch, "columns")):
+        checks.refuse("A batch", batch, "a dict of columns, a PyArrow table or a pandas frame")
+    named = [(str(name), _as_column(name, values)) for name, values in batch.items()]
+    if len({len(column) for _, column in named}) > 1:
+        raise ArgumentError("The batch's columns have different lengths")
+    return pa.table([column for _, column in named], [name for name, _ in named])
 
 
-def _as_column(values: Any) -> Any:
+def _as_column(name: object, values: Any) -> Any:
     import pyarrow as pa
 
-    return pa.array(values.tolist() if getattr(values, "ndim", 1) > 1 else values)
+    if isinstance(values, str | bytes | Mapping):
+        checks.refuse(f"The column {name!r}", values, "a list or an array, with a value for each row")
+    try:
+        return pa.array(values.tolist() if getattr(values, "ndim", 1) > 1 else values, from_pandas=True)
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise ArgumentError(
+            f"PyArrow cannot hold the column {name!r}: {error}. Give its values one type, or write them as JSON text"
+        ) from None

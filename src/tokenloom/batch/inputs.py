@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -12,11 +13,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tokenloom.batch import parquet
-from tokenloom.batch.csv_table import Table
+from tokenloom.batch.csv_table import DELIMITERS, Table
 from tokenloom.batch.lines import Line, read_lines
-from tokenloom.batch.rows import PROMPT_FIELDS, Reading, Row, Unreadable
+from tokenloom.batch.rows import Reading, Row, Unreadable
 from tokenloom.errors import ArgumentError
 from tokenloom.json_input import parse_json
+from tokenloom.writing import raise_if_full
 
 _SUFFIXES = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
@@ -33,6 +35,7 @@ class Input:
         self.reading = reading
         self.subject = "Standard input" if name == "-" else name
         self.columns: list[str] = []  # a table's
+        self.title_ends = 0
         self._path = Path(name)
         self._parts = parquet.files_in(self._path) if name != "-" and self._path.is_dir() else []
         first = self._parts[0] if self._parts else name
@@ -86,7 +89,8 @@ class Input:
             return "parquet" if self._parts else _SUFFIXES[suffix]
         if os.pread(self._file.fileno(), 5, 0) == b"PAR1\x15":
             return "parquet"
-        if any(line.text.lstrip().startswith("{") for line in islice(self._lines(), 1)) and suffix != ".txt":
+        braced = any(line.text.lstrip().startswith("{") for line in islice(self._lines(), 1))
+        if braced and (suffix != ".txt" or self.reading.column is not None):
             return "jsonl"
         return "lines" if self.reading.column is None else "csv"
 
@@ -96,7 +100,7 @@ class Input:
             raise ArgumentError(f"{self.subject} is a folder, which only Parquet can be. Name a file")
         if self.format == "lines" and self.reading.column is not None:
             raise ArgumentError("--column names a field, and plain lines have none. Leave it out, or set --format")
-        start = [] if self.format == "parquet" else [line.text.strip() for line in islice(self._lines(), 2)]
+        start = [] if self.format == "parquet" else [line.text.strip() for line in islice(self._lines(), 5)]
         if not start and self.format != "parquet":
             raise ArgumentError(f"{self.subject} has no rows")
         if self.format == "jsonl" and _is_one_document(start):
@@ -106,21 +110,23 @@ class Input:
             )
         if self.format == "jsonl":
             self._check_for_prompts()
-        if self.format == "lines" and not chosen and (other := _looks_like(start[0])):
-            raise ArgumentError(
-                f"{self.subject} starts like {other.upper()}: {start[0]!r:.80}. Give --format {other}, or "
-                "--format lines for one prompt a line"
-            )
+        for number, text in enumerate(start if self.format == "lines" and not chosen else []):
+            if other := _looks_like(text, first=not number):
+                raise ArgumentError(
+                    f"{self.subject} starts like {other.upper()}: {text!r:.80}. Give --format {other}, or "
+                    "--format lines for one prompt a line"
+                )
 
     def _entries(self) -> Iterator[tuple[int, object]]:
         """Each row's line, with its fields, its JSON text or what is wrong."""
         if self.format == "parquet":
-            self.columns = parquet.column_names(self._file, self.subject)
-            tables = (parquet.read_rows(file, self.subject, self.reading) for file in self._files())
+            names = [str(part) for part in self._parts] or [self.subject]
+            self.columns = parquet.column_names(self._file, names[0])
+            tables = (parquet.read_rows(*each, self.reading) for each in zip(self._files(), names, strict=True))
             yield from enumerate((fields for table in tables for fields in table), 1)
         elif self.format == "csv":
             table = Table(read_lines(self._file, self.subject), self.reading)
-            self.columns = table.names
+            self.columns, self.title_ends = table.names, table.title_ends
             yield from table
         else:
             for number, text, problem in self._lines():
@@ -157,11 +163,14 @@ def _opened(name: str | Path, subject: str, spool_folder: Path) -> Iterator[Bina
         if stat.S_ISREG(os.fstat(descriptor).st_mode) and not file.tell():
             yield file
             return
-        with tempfile.TemporaryFile(dir=spool_folder) as copy:
-            shutil.copyfileobj(file, copy)
-            copy.flush()
-            with open(copy.fileno(), "rb", buffering=0, closefd=False) as unbuffered:
-                yield unbuffered
+        with tempfile.TemporaryFile(dir=spool_folder, buffering=0) as copy:
+            try:
+                with open(copy.fileno(), "wb", closefd=False) as writer:
+                    shutil.copyfileobj(file, writer)
+            except OSError as error:
+                raise_if_full(error, f"a copy of the input in {spool_folder}")
+                raise
+            yield copy
 
 
 def _parsed(text: str) -> object:
@@ -177,12 +186,13 @@ def _is_one_document(start: list[str]) -> bool:
     return start[0] == "{" and len(start) > 1 and start[1].startswith('"')
 
 
-def _looks_like(first_line: str) -> str | None:
-    if isinstance(fields := _parsed(first_line), dict) and fields.keys() & {*PROMPT_FIELDS, "body"}:
+def _looks_like(text: str, first: bool) -> str | None:
+    """A header may stand under a title."""
+    if first and (text in ("[", "{") or re.match(r'(\[\s*)?\{\s*"[^"]*"\s*:', text)):
         return "jsonl"
-    for delimiter in ",;\t":
-        cells = [cell.strip('" ') for cell in first_line.split(delimiter)]
+    for delimiter in DELIMITERS:
+        cells = [cell.strip('" ') for cell in text.split(delimiter)]
         named = Reading().prompt_columns(cells) or (len(cells) > 1 and cells[0].lower() == "id")
-        if named and all(len(cell.split()) <= 2 for cell in cells):
+        if named and (first or len(cells) > 1) and all(len(cell.split()) <= 2 for cell in cells):
             return "csv"
     return None

@@ -15,6 +15,7 @@ from tokenloom.batch.output import Output
 from tokenloom.batch.records import Result
 from tokenloom.batch.rows import Reading, Row
 from tokenloom.batch.worker import Recipe
+from tokenloom.errors import ArgumentError
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,8 @@ def _identify(job: Job, source: Input) -> Identity:
 
 
 def _notices(source: Input, resumed: int) -> Iterator[str]:
+    if source.title_ends:
+        yield f"The header is on line {source.title_ends + 1}. What is above it is skipped."
     if source.columns:
         used = source.reading.used_columns(source.columns)
         others = [name for name in source.columns if name.strip() and name not in used]
@@ -95,7 +98,10 @@ def _results(
 ) -> Iterator[Iterator[list[Result]]]:
     first = next(rows)
     rows = chain([first], rows)
-    doubtful = isinstance(first.prompt, str) and not job.raw
+    plain = isinstance(first.prompt, str)
+    if plain and (name := next((name for name in ("tools", "template_args") if job.options.get(name)), None)):
+        raise ArgumentError(f"--{name.replace('_', '-')} is for chats, and the first row is plain text. Give --chat")
+    doubtful = plain and not job.raw
     recipe = Recipe(
         job.model, job.loading, job.options, job.reading.chat, doubtful, datetime.fromisoformat(identity.started)
     )

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tokenloom.batch import parquet
 from tokenloom.batch.identity import Identity
-from tokenloom.batch.records import Result, describe_failure
+from tokenloom.batch.records import Result, describe_failure, is_result_of
 from tokenloom.batch.rows import Row
 from tokenloom.errors import ArgumentError
 from tokenloom.writing import is_named, raise_if_full, write_whole
@@ -39,7 +39,7 @@ class Output:
     """Nothing that is there is changed until there are new results to write."""
 
     def __init__(self, name: str, force: bool) -> None:
-        if not name or name == "-" or name.lower().endswith(_OTHER_FORMATS):
+        if not name or name == "-" or name.lower().endswith(("/", *_OTHER_FORMATS)):
             raise ArgumentError(f"The output must be a file of JSON Lines, or end in .parquet, not {name!r}")
         self.name = name
         self.table = Path(os.path.realpath(name)) if name.lower().endswith(".parquet") else None
@@ -96,7 +96,7 @@ class Output:
         if change := identity.change_from(earlier):
             raise self._refusal(f"{self.name} was started with {change}. Run the same job to resume it")
         with self._explained():
-            self._count(rows)
+            self._count(rows, int(identity.options["seed"]))
         if earlier.release != identity.release and self.tally.rows < identity.rows:
             warnings.warn(
                 f"Tokenloom {earlier.release} started this job. The rows that are left may not have the same bits as "
@@ -129,7 +129,7 @@ class Output:
             if self._size() != self._kept:
                 self._file.truncate(self._kept)
             self._sync()
-            if self.table:
+            if self.table and not self.table.exists():  # or it may have been edited since
                 parquet.write_results(self.path, self.table)
 
     def _lock(self) -> bool:
@@ -175,14 +175,14 @@ class Output:
                     return
                 yield line
 
-    def _count(self, rows: Iterator[Row]) -> None:
+    def _count(self, rows: Iterator[Row], first_seed: int) -> None:
         for number, line in enumerate(self._whole_lines(), 1):
             row = next(rows, None)
             try:
                 record = json.loads(line)
             except (ValueError, RecursionError):
                 record = None
-            if not row or not isinstance(record, dict) or record.get("id") != row.id:
+            if not row or not isinstance(record, dict) or not is_result_of(row, record, first_seed):
                 raise self._refusal(f"{self.path} was edited: line {number} is not the result of its row")
             self.tally.add(describe_failure(record.get("line"), record["error"]) if "error" in record else None)
             self._kept += len(line)

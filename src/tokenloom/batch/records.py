@@ -49,3 +49,13 @@ def finished(row: Row, completion: Completion) -> Result:
     if completion.tokens is not None:
         record["tokens"] = own_entries(completion.tokens)
     return Result(_line(record), usage.completion_tokens, None)
+
+
+def is_result_of(row: Row, record: dict[str, Any], first_seed: int) -> bool:
+    """Ids need not be unique, so the line or the seed counts too."""
+    if record.get("id") != row.id:
+        return False
+    if "error" in record:
+        return record.get("line") == row.line
+    seed = row.seed(first_seed)
+    return row.error is not None or type(seed) is not int or record.get("seed") == seed % 2**64

@@ -5,7 +5,9 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from decimal import Decimal
+from typing import Any, ClassVar, NamedTuple
+from uuid import UUID
 
 from tokenloom import checks
 from tokenloom.errors import ArgumentError, TokenloomError
@@ -20,14 +22,16 @@ _OTHER_FIELDS = frozenset(["id", "system", *Options.__annotations__])
 _USUAL_FIELDS = _OTHER_FIELDS.union(PROMPT_FIELDS)
 _ENDPOINTS = {"/v1/chat/completions": read_chat, "/v1/completions": read_completion, "/v1/responses": read_response}
 _PLAIN_CELLS = ("regex", "grammar")
-_PLAIN_OR_JSON_CELLS = {"stop": '["', "tool_choice": "{"}  # how their JSON starts
+_PLAIN_OR_JSON_CELLS = {"stop": r"""\[\s*["'\]]""", "tool_choice": r"\{"}  # how their JSON, or Python's, starts
+_CHAT_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_SCHEMA_CELLS = ("json_schema", "tools")
 # A comma is a decimal point, but not in 1,000, which is either.
 _NUMBER = re.compile(r"[-+]?(0,\d+|\d+,\d\d?|(\d{1,20}\.?|\d*\.\d+)([eE][-+]?\d+)?)", re.ASCII)
 
 
 @dataclass(slots=True)
 class Row:
-    """`index` counts rows from 0, bad ones too. `line` is where it starts in its file."""
+    """`index` counts rows from 0, bad ones too. `line` is where it starts in its file. No option is None."""
 
     index: int
     line: int
@@ -35,6 +39,9 @@ class Row:
     prompt: object = None
     options: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
+
+    def seed(self, first: int) -> object:
+        return self.options.get("seed", (first + self.index) % 2**64)
 
 
 class Unreadable(NamedTuple):
@@ -56,6 +63,7 @@ class Reading:
     column: str | None = None
     chat: bool = False
     system: str | None = None
+    advice: ClassVar[str] = "--column. For one prompt a line, give --format lines"
 
     @property
     def _prompt_fields(self) -> tuple[str, ...]:
@@ -73,6 +81,7 @@ class Reading:
                 checks.refuse("A row", fields, 'a JSON object, such as {"prompt": "Hi"}')
             if self.is_openai(fields):
                 _read_openai(row, fields)
+                row.prompt = self._prompt(row.prompt, None)
             else:
                 self._read_own(row, fields, cells)
         except TokenloomError as error:
@@ -80,7 +89,8 @@ class Reading:
         return row
 
     def is_openai(self, fields: Collection[str]) -> bool:
-        return self.column is None and ("body" in fields or "custom_id" in fields)
+        marked = "custom_id" in fields or ("url" in fields and "body" in fields)
+        return self.column is None and marked and not self.prompt_columns(fields)
 
     def prompt_columns(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if column_name(name) in self._prompt_fields]
@@ -100,7 +110,7 @@ class Reading:
     def no_prompts(self, kind: str, names: Iterable[str]) -> ArgumentError:
         return ArgumentError(
             f"There is no {kind} named {self.column or 'prompt'!r}, only {', '.join(map(repr, names)):.300}. "
-            "Name the one that has the prompts with --column. For one prompt a line, give --format lines"
+            f"Name the one that has the prompts with {self.advice}"
         )
 
     def _read_own(self, row: Row, fields: Mapping[str, Any], cells: bool) -> None:
@@ -118,14 +128,14 @@ class Reading:
         if len(prompts) != 1:
             raise ArgumentError(f"The row has {'both prompt and messages. Give one' if prompts else f'no {names[0]}'}")
         prompt = given.pop(prompts[0])
-        if prompts[0] == "messages":
+        if prompts[0] == "messages" or (cells and self.column and isinstance(prompt, str) and _CHAT_CELL.match(prompt)):
             prompt = parse_json(prompt, "messages") if cells and isinstance(prompt, str) else prompt
             if not is_chat(prompt):
                 checks.refuse("messages", prompt, 'a list such as [{"role": "user", "content": "Hi"}]')
         row.prompt = self._prompt(_without_nulls(prompt) if cells else prompt, given.get("system"))
-        for name in given:
-            if name in Options.__annotations__:
-                row.options[name] = _whole(_from_cell(name, given[name]) if cells else given[name])
+        for name, value in given.items():
+            if name in Options.__annotations__ and (value := _from_cell(name, value) if cells else value) is not None:
+                row.options[name] = whole(value)
 
     def _prompt(self, prompt: object, system: object) -> object:
         """A chat's own system message stands."""
@@ -157,10 +167,12 @@ def _refuse_unknown(name: str) -> None:
 
 
 def _id(value: object) -> str | int:
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if type(value) is int:
+    if type(value := whole(value)) is int:
         return value
+    if isinstance(value, float) and value.is_integer():
+        raise ArgumentError(f"The id {value} is a float too large to hold every digit. Save ids as text or integers")
+    if isinstance(value, UUID | Decimal):
+        return str(value)
     return checks.text("id", value) if isinstance(value, str) else checks.refuse("id", value, "a string or an integer")
 
 
@@ -177,9 +189,13 @@ def _without_nulls(value: Any) -> Any:
 
 def _from_cell(name: str, value: object) -> object:
     if not isinstance(value, str):
+        if name in _SCHEMA_CELLS:
+            raise ArgumentError(
+                f"{name} must be JSON text: a column of structures mixes its rows' keys and their order"
+            )
         return _without_nulls(value)
     text = value.strip()
-    if name in _PLAIN_CELLS or not text.startswith(_PLAIN_OR_JSON_CELLS.get(name, "")):
+    if name in _PLAIN_CELLS or not re.match(_PLAIN_OR_JSON_CELLS.get(name, ""), text):
         return value
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
@@ -188,7 +204,7 @@ def _from_cell(name: str, value: object) -> object:
     return parse_json(text, name) if text.startswith(("{", "[")) else value if text else None
 
 
-def _whole(value: object) -> object:
+def whole(value: object) -> object:
     """A column of integers that has gaps is saved as floats."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
@@ -209,4 +225,4 @@ def _read_openai(row: Row, request: Mapping[str, Any]) -> None:
     body.unsupported("stream", False)
     body.unsupported("echo", False)
     fields.finish()
-    row.prompt, row.options = prompts[0], options
+    row.prompt, row.options = prompts[0], {name: value for name, value in options.items() if value is not None}

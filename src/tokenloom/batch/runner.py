@@ -15,6 +15,7 @@ from tokenloom.model import Model, checked_options, engine_of, generation_job, u
 _OPEN_ROWS = 768  # more than a step can take, so the engine always has some waiting
 _OPEN_TOKENS = 2**20  # of their prompts
 _HELD_BYTES = 32 * 2**20  # of results that wait for an earlier row
+_SHAPING = ("json_schema", "regex", "grammar", "tools", "tool_choice")
 
 
 @dataclass(slots=True)
@@ -29,6 +30,9 @@ class Runner:
         self.model = model
         self._options = checked_options(model, options)
         self._seed = self._options.get("seed", 0)
+        if shape := {name: self._options[name] for name in _SHAPING if self._options.get(name)}:
+            prompt = [{"role": "user", "content": "Hi"}] if "tools" in shape else [0]
+            generation_job(model, prompt, shape, streamed=False)  # what does not compile would fail every row
 
     def run(self, rows: Iterable[Row]) -> Generator[list[Result], None, None]:
         """Results as they become ready. Close it if it is not read to its end."""
@@ -43,8 +47,7 @@ class Runner:
     def prepare(self, row: Row) -> GenerationJob | Result:
         if row.error is not None:
             return records.failed(row, row.error)
-        own = {name: value for name, value in row.options.items() if value is not None}
-        options = self._options | {"seed": (self._seed + row.index) % 2**64} | own
+        options = self._options | row.options | {"seed": row.seed(self._seed)}
         try:
             return generation_job(self.model, row.prompt, options, streamed=False)
         except TokenloomError as error:

@@ -105,5 +105,5 @@ def _describe(summary: "Summary", output: str) -> str:
         rates = [format_rate(count / summary.seconds) for count in (ran, summary.completion_tokens)]
         text += f" This run took {format_duration(summary.seconds)}, at {rates[0]} rows/s and {rates[1]} new tokens/s."
     else:
-        text += " There was nothing left to do."
+        text += " There was nothing left to do" + (": failed rows are not tried again." if summary.failed else ".")
     return f"{text}\nThe first failure is at {summary.first_failure}" if summary.failed else text
