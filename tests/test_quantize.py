@@ -22,7 +22,9 @@ import tokenloom
 from tokenloom import ArgumentError, CheckpointError, TokenloomError
 from tokenloom.quantizer import own_text, sensitivity, shards
 from tokenloom.quantizer.calibration import read_windows
+from tokenloom.quantizer.grids import Grid
 from tokenloom.quantizer.original import read_original
+from tokenloom.quantizer.output import reader_notices
 from tokenloom.writing import UNFINISHED
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not read this folder")
@@ -163,6 +165,36 @@ def test_says_what_vllm_cannot_read(even, out, options, reason):
         tokenloom.quantize(even, out, **NEAREST, **options)
 
 
+@pytest.mark.parametrize(
+    ("name", "notice"),
+    [("gpt2", "Transformers .*GPT-2"), ("gpt-neox", "GPTQModel .*NeoX"), ("phi3", "GPTQModel .*Phi-3")],
+)
+def test_says_which_families_others_cannot_read(toy, name, notice):
+    original = read_original(toy(name), None)
+    assert re.search(notice, "\n".join(reader_notices(original, dict.fromkeys(original.matrices, Grid(4, 32, True)))))
+
+
+def test_the_sources_weights_file_is_not_named_in_the_output(copy_of, out):
+    source = copy_of("llama")
+    toys.edit_json(source / "config.json", transformers_weights="model.safetensors")
+    tokenloom.quantize(source, out, **NEAREST)
+    assert "transformers_weights" not in json.loads((out / "config.json").read_text())
+
+
+def test_the_callers_torch_settings_change_nothing(even, tmp_path):
+    (tmp_path / "text").write_text(" ".join(toys.CORPUS))
+    options = SMALL | {"calibration": tmp_path / "text", "samples": 2}
+    tokenloom.quantize(even, tmp_path / "plain", **options)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.autocast("cpu"):
+            tokenloom.quantize(even, tmp_path / "changed", **options)
+            assert torch.is_autocast_enabled("cpu")
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert contents(tmp_path / "changed") == contents(tmp_path / "plain")
+
+
 def test_mixed_widths_also_match_fused_names(even, out, mixed):
     with pytest.warns(UserWarning, match="Transformers will not"):
         tokenloom.quantize(even, out, **mixed)
@@ -232,6 +264,65 @@ def test_json_lines_and_a_short_file(even, tmp_path):
     assert re.search(r"brown fox</s><s> lazy dog</s><s> ?\[user\] loom", original.codec.decode(window.tolist(), False))
 
 
+def json_lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "records",
+    [
+        [{"text": f"{n} ", "unused": "x" * 500} for n in range(1000, 2000)],
+        [{"text": " ".join(map(str, range(1000, 2000)))}, *[{"text": "a"}] * 20],
+        [{"text": f"{n} " if n % 2 else ""} for n in range(1000, 2000)],
+        [{"messages": [{"role": "user", "content": f"{n} ", "unused": "x" * 2000}]} for n in range(1000, 2000, 5)],
+    ],
+    ids=["unused fields", "one long record", "empty records", "unused fields of messages"],
+)
+def test_records_with_enough_text_fill_the_windows(even, tmp_path, records):
+    original, path = read_original(even, None), tmp_path / "data.jsonl"
+    path.write_text(json_lines(records))
+    windows = read_windows(original, path, 4, 48, 0)
+    firsts = [int(re.search(r"1\d{3}", original.codec.decode(row.tolist(), True))[0]) for row in windows]
+    assert [first // 250 for first in firsts] == [4, 5, 6, 7]
+
+
+TURNS = [{"role": "user", "content": "fox"}, {"role": "assistant", "content": "dog"}]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (json.dumps([{"text": "fox\ndog"}] * 9, indent=1), "fox\ndog"),
+        (json_lines([{"content": "fox\ndog", "id": 1}] * 9), "fox\ndog"),
+        (json_lines([{"prompt": "fox\n", "completion": "dog"}] * 9), "fox\ndog"),
+        (json_lines([{"messages": TURNS}] * 9), "[user] fox\n[assistant] dog\n"),
+        (json_lines([{"messages": TURNS[:1]}] * 9), "[user] fox\n[assistant]"),
+        ('{"a": 1}\nfox\n' * 9, '{"a": 1}\nfox\n'),
+        ("[1] fox\n" * 9, "[1] fox\n"),
+    ],
+    ids=["array", "content", "completion", "finished chat", "open chat", "text with an object", "text with a bracket"],
+)
+def test_what_is_read_from_a_file(even, tmp_path, text, expected):
+    original, path = read_original(even, None), tmp_path / "data"
+    path.write_text(text)
+    (window,) = read_windows(original, path, 1, 50, 0)
+    assert original.codec.decode(window.tolist(), True).replace(" ", "") in expected.replace(" ", "") * 9
+
+
+def test_calibration_paths(even, out, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "cut.json").write_text('[{"text": "fox"},')
+    with pytest.raises(ArgumentError, match="not a valid JSON array"):
+        tokenloom.quantize(even, out, calibration="~/cut.json")
+    (shutil.copytree(even, out) / "README.md").write_text("fox")
+    with pytest.raises(ArgumentError, match="this run reads"):
+        tokenloom.quantize(even, out, calibration="~/made/out/README.md", force=True)
+    for text in ("fox " * 9000, "fox\ndog\n" * 20):
+        with pytest.raises(ArgumentError, match=r"^.{0,100}path, not its text"):
+            tokenloom.quantize(even, out, calibration=text, force=True)
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
@@ -240,6 +331,9 @@ def test_json_lines_and_a_short_file(even, tmp_path):
         (b"caf\xe9 au lait", "not UTF-8"),
         (b'{"text": "a"}\n{"body": "b"}', "line 2"),
         (b'{"text": "a"}\n\n{"messages": [1]}', "line 3"),
+        (b'{"body": "a"}\n{"body": "b"}', r"line 1: .* has \['body'\]"),
+        (b'[{"text": "a"}, {"instruction": "b"}]', "item 2"),
+        (b'{"prompt": "a", "completion": ["b"]}', "'completion' must be a string"),
     ],
 )
 def test_bad_calibration(even, out, tmp_path, data, message):
@@ -363,6 +457,27 @@ def test_what_force_replaces(even, out, tmp_path, monkeypatch):
         tokenloom.quantize(even, source, force=True, **NEAREST)
 
 
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"thesis.tex": ""}, "holds thesis.tex"),
+        ({"data.bin": ""}, "holds data.bin"),
+        ({"additional_chat_templates/train.py": ""}, "holds additional_chat_templates/train.py"),
+        ({"config.json": '{"rate": 1}'}, "model_type"),
+        ({"config.json": "{"}, "model_type"),
+        ({"model.safetensors": None}, "no weights"),
+    ],
+)
+def test_force_spares_what_is_not_just_a_model(even, out, changes, reason):
+    (shutil.copytree(even, out) / "additional_chat_templates").mkdir()
+    for name, text in changes.items():
+        (out / name).unlink() if text is None else (out / name).write_text(text)
+    before = sorted(out.rglob("*"))
+    with pytest.raises(ArgumentError, match=f"{reason}.*never replaced"):
+        tokenloom.quantize(even, out, force=True, **NEAREST)
+    assert sorted(out.rglob("*")) == before
+
+
 def test_two_runs_cannot_share_an_output(even, out):
     def intrude(*_):
         with pytest.raises(ArgumentError, match="Another run"):
@@ -394,14 +509,19 @@ def test_resumes_after_a_kill(even, out, tmp_path, options):
     assert not out.exists()
     torn = Path(f"{out}.tokenloom-partial/kept/.0{UNFINISHED}")  # as a kill in the middle of a file leaves
     torn.touch()
-    tasks = set()
+    steps = {}
 
     def note(task, done, total):
         assert not torn.exists()
-        tasks.add(task)
+        steps.setdefault(task, []).append((done, total))
 
     assert tokenloom.quantize(even, out, progress=note, **options).resumed == 9
-    assert tasks <= {"Rounding", "Quantising", "Writing"}
+    del steps["Writing"]  # a task's rate is reckoned from its first step, which must come after the finished work
+    rounding, gptq = (
+        [(done, 14) for done in range(9, 15)],
+        {"Resuming": [(0, 1), (1, 1)], "Quantising": [(1, 2), (2, 2)]},
+    )
+    assert steps == ({"Rounding": rounding} if options == NEAREST else gptq)
     tokenloom.quantize(even, tmp_path / "straight", **options)
     assert contents(out) == contents(tmp_path / "straight")
 

@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import reprlib
 from typing import BinaryIO
 
 from tokenloom import checks
@@ -20,6 +21,7 @@ _MARKS = (  # UTF-32's little-endian mark begins with UTF-16's
 )
 _SAMPLE_BYTES = 4096
 _BLOCK_BYTES = 1 << 20
+_LONGEST_SHOWN = 255
 _NEVER_IN_TEXT = re.compile(r"[\x00-\x08\x0e-\x1a]")
 
 
@@ -27,9 +29,12 @@ def read_user_text(path: str | os.PathLike[str], what: str) -> str:
     """The text of a file or pipe. `what` names it in errors, such as "calibration file"."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fsdecode(path):
         checks.refuse(f"The {what}", path, "a path")
-    subject = f"The {what} {os.fsdecode(path)}"
+    name = os.fsdecode(path)
+    subject, expanded = f"The {what} {name}", os.path.expanduser(name)
+    if ("\n" in name or len(name) > _LONGEST_SHOWN) and not os.path.lexists(expanded):
+        raise ArgumentError(f"The {what} {reprlib.repr(name)} does not exist. Give a file's path, not its text")
     try:
-        data = _read(path, subject)
+        data = _read(expanded, subject)
     except FileNotFoundError:
         raise ArgumentError(f"{subject} does not exist. Check the path") from None
     except IsADirectoryError:

@@ -1,8 +1,10 @@
 """Calibration windows from a user's file."""
 
-import json
 import os
 import warnings
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,32 +12,17 @@ import numpy.typing as npt
 
 from tokenloom.errors import ArgumentError, TokenloomError
 from tokenloom.quantizer.original import Original
+from tokenloom.quantizer.records import Record, read_records
 from tokenloom.sources import Source
 from tokenloom.text_files import read_user_text
 
 Windows: TypeAlias = npt.NDArray[np.int64]  # [samples, length]
 
-_FIELDS = {"text": str, "prompt": str, "messages": list}
 _CHARACTERS_PER_TOKEN = 16  # more than any ordinary text has
 
 
 def encode(original: Original, prompt: object, special_tokens: bool | None = None) -> list[int]:
     return original.codec.encode(prompt, special_tokens, None, original.model.vocab_size, None)
-
-
-def _record(line: str) -> Any:
-    """A line's text or messages, or None if it has neither."""
-    try:
-        fields = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    if not isinstance(fields, dict):
-        return None
-    return next((fields[name] for name, kind in _FIELDS.items() if isinstance(fields.get(name), kind)), None)
-
-
-def _is_json_lines(text: str, name: str) -> bool:
-    return name.lower().endswith((".jsonl", ".ndjson")) or _record(text.lstrip().partition("\n")[0]) is not None
 
 
 def _excerpts(text: str, count: int, characters: int) -> str:
@@ -45,30 +32,45 @@ def _excerpts(text: str, count: int, characters: int) -> str:
     return "\n".join(text[index * len(text) // count :][:characters] for index in range(count))
 
 
-def _record_ids(original: Original, text: str, subject: str, samples: int, length: int) -> list[int]:
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    for number, line in lines:
-        if _record(line) is None:
-            raise ArgumentError(
-                f"{subject}, line {number}: each line must be a JSON object with a string as 'text' or 'prompt', "
-                "or a list as 'messages'"
-            )
-    characters = length * _CHARACTERS_PER_TOKEN
-    chosen = lines[:: max(1, min(len(text) // (samples * characters), len(lines) // samples))]
+def _record_excerpts(records: list[Record], edges: list[int], count: int, characters: int) -> Iterator[Record]:
+    """Like `_excerpts`, with the records laid end to end at `edges`. A conversation is never cut."""
+    parts: dict[int, list[slice]] = {}
+    for start in (index * edges[-1] // count for index in range(count)):
+        for at in range(bisect_right(edges, start) - 1, bisect_left(edges, start + characters)):
+            parts.setdefault(at, []).append(slice(max(0, start - edges[at]), start + characters - edges[at]))
+    for at, spans in parts.items():
+        place, content = records[at]
+        yield Record(place, "\n".join(content[span] for span in spans) if isinstance(content, str) else content)
+
+
+def _chat_ids(original: Original, messages: list[Any]) -> list[int]:
+    if not all(isinstance(message, dict) for message in messages):
+        raise ArgumentError("each message must be an object with a role and content")
+    ending = {"add_generation_prompt": messages[-1].get("role") != "assistant"}
+    return original.codec.encode(messages, None, ending, original.model.vocab_size, None)
+
+
+def _joined_ids(original: Original, records: Iterable[Record], subject: str) -> list[int]:
     ids, end = [], sorted(id for id in original.codec.end_ids if id < original.model.vocab_size)[:1]
-    for number, line in chosen:
+    for place, content in records:
         try:
-            if isinstance(record := _record(line), str):
-                ids += (
-                    encode(original, _excerpts(record, -(-samples // len(chosen)), characters)) + end if record else []
-                )
-            elif all(isinstance(message, dict) for message in record):
-                ids += encode(original, record)
-            else:
-                raise ArgumentError("each message must be an object with a role and content")
+            ids += encode(original, content) + end if isinstance(content, str) else _chat_ids(original, content)
         except TokenloomError as error:
-            raise ArgumentError(f"{subject}, line {number}: {error}") from None
+            raise ArgumentError(f"{subject}, {place}: {error}") from None
     return ids
+
+
+def _record_ids(original: Original, records: list[Record], subject: str, samples: int, length: int) -> list[int]:
+    """A conversation's size is only a guess, so the excerpts grow until they fill the windows or take in everything."""
+    records = [record for record in records if record.content]
+    edges = [0, *accumulate(len(str(record.content)) for record in records)]
+    characters = length * _CHARACTERS_PER_TOKEN
+    while samples * characters < edges[-1]:
+        ids = _joined_ids(original, _record_excerpts(records, edges, samples, characters), subject)
+        if len(ids) >= samples * length:
+            return ids
+        characters *= 4
+    return _joined_ids(original, records, subject)
 
 
 def _opening_ids(original: Original) -> list[int]:
@@ -81,8 +83,8 @@ def read_windows(original: Original, path: Source, samples: int, length: int, se
     """One from each of `samples` equal stretches of the file. None overlap, and each starts as a text would."""
     text = read_user_text(path, "calibration file")
     subject = f"The calibration file {os.fspath(path)}"
-    if _is_json_lines(text, os.fsdecode(path)):
-        ids = _record_ids(original, text, subject, samples, length)
+    if (records := read_records(text, os.fsdecode(path), subject)) is not None:
+        ids = _record_ids(original, records, subject, samples, length)
     else:
         ids = encode(original, _excerpts(text, samples, length * _CHARACTERS_PER_TOKEN), False)
     count = min(samples, len(ids) // length)

@@ -21,16 +21,13 @@ from tokenloom.errors import CheckpointError
 from tokenloom.models.architecture import Architecture, Linear, Mixture
 from tokenloom.models.inventory import Inventory
 from tokenloom.models.support import NotNativeError
+from tokenloom.quantizer.model_folder import SMALL_FILES
 from tokenloom.sources import Source, Vetting, locate
 from tokenloom.text.codec import Codec
 from tokenloom.text.reader import read_codec
 
 _CHUNK_BYTES = 2**23
 _EXPONENTS = {"float32": 0x7F800000, "bfloat16": 0x7F80, "float16": 0x7C00}
-_SMALL_FILES = (
-    *(names.GENERATION_CONFIG, names.TOKENIZER, names.TOKENIZER_CONFIG, names.SPECIAL_TOKENS, *names.OTHER_TOKENIZERS),
-    *("chat_template.*", "additional_chat_templates/*.jinja", "*processor_config.json", "LICENSE*", "NOTICE*"),
-)
 
 
 def raw_chunks(tensor: Tensor) -> Iterator[npt.NDArray[Any]]:
@@ -82,7 +79,7 @@ class Original:
     @cached_property
     def small_files(self) -> list[Path]:
         """Those that are copied as they are."""
-        return sorted({path for pattern in _SMALL_FILES for path in self.folder.glob(pattern) if path.is_file()})
+        return sorted({path for pattern in SMALL_FILES for path in self.folder.glob(pattern) if path.is_file()})
 
     @cached_property
     def unchanged(self) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tokenloom import models
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.folder import CONFIG
 from tokenloom.checkpoint.matrix import WHOLE_ROW, Matrix
@@ -21,6 +22,11 @@ from tokenloom.quantizer.store import Store, stores_true_zeros
 from tokenloom.quantizer.workspace import write_file
 
 WRITER = f"tokenloom:{importlib.metadata.version('tokenloom')}"
+_FAMILY_NOTICES = {
+    "gpt2": "Transformers will not read this folder: for GPT-2 it tries to initialise a packed layer's float weights",
+    "gpt_neox": "GPTQModel will not read this folder correctly: it skips GPT-NeoX's embed_out, and gives wrong results",
+    "phi3": "GPTQModel will not read this folder: it wants Phi-3's gate_up_proj in two",
+}
 
 
 def _commonest(grids: Mapping[Matrix, Grid]) -> Grid:
@@ -111,6 +117,7 @@ def write_folder(
         write_file(folder / path.relative_to(original.folder), [path.read_bytes()])
     described = _quantization_config(original, grids, settings)
     config = {**Config.read(original.folder / CONFIG).values, "quantization_config": described}
+    config.pop("transformers_weights", None)  # it names a file of the source
     write_file(folder / SETTINGS_FILES[0], [json_bytes(described)])
     write_file(folder / CONFIG, [json_bytes(config)])
 
@@ -132,6 +139,8 @@ def reader_notices(original: Original, grids: Mapping[Matrix, Grid]) -> Iterator
         yield f"vLLM will not read this folder: it needs {', and '.join(obstacles)}"
     if len({grid.bits for grid in grids.values()}) > 1:
         yield "Transformers will not read this folder: it needs the same bits in every layer"
+    if notice := _FAMILY_NOTICES.get(models.family_of(original.checkpoint.config)):
+        yield notice
     if original.experts:
         yield "Other programs may not read this folder, or may misread it: they disagree on how experts are stored"
     if odd := [size for matrix in grids for size in matrix.shape if size % 32]:

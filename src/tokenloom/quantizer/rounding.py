@@ -42,7 +42,7 @@ def search(weights: Tensor, costs: Tensor, grid: Grid, tries: int = 24) -> tuple
         whole = torch.maximum(-low / zeros, high / (top - zeros))
     least, best = torch.full_like(low, torch.inf), whole
     reach = {2: 0.4, 3: 0.55, 4: 0.7, 8: 0.98}[grid.bits]
-    for share in torch.linspace(1.15 if grid.bits < 8 else 1.02, reach, tries).tolist():
+    for share in torch.linspace(1.15 if grid.bits < 8 else 1.02, reach, tries, dtype=torch.float32).tolist():
         scales = _storable(whole * share)
         errors = _levels(groups, scales, _bounds(zeros, grid)).mul_(scales).sub_(groups)
         cost = costs.mT @ errors.square_()

@@ -15,8 +15,10 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
+from tokenloom import checks
 from tokenloom.backends.cpu.runtime import Runtime, choose_isa
 from tokenloom.checkpoint.matrix import Matrix
+from tokenloom.models.inventory import Inventory
 from tokenloom.quantizer import output
 from tokenloom.quantizer.api import Progress, Quantized
 from tokenloom.quantizer.calibration import Windows, read_windows
@@ -46,7 +48,8 @@ class Run:
 
     def __call__(self, calibration: Source | None) -> Quantized:
         started, original, settings, workspace = time.monotonic(), self.original, self.settings, self.workspace
-        workspace.check_output([*self._sources, *([Path(calibration)] if isinstance(calibration, str | Path) else [])])
+        texts = [] if calibration is None else [checks.path("calibration", calibration)]
+        workspace.check_output([*self._sources, *texts])
         grid = settings.grid(matrix.shape[1] for matrix in original.matrices)
         grids, windows = dict.fromkeys(original.matrices, grid), None
         length = settings.length(original.model.context_length)
@@ -127,18 +130,37 @@ class Run:
     def _gptq(self, grids: dict[Matrix, Grid], windows: Windows, store: Store) -> None:
         from tokenloom.quantizer.gptq import quantise
 
-        model, act_order, progress = self.original.model, self.settings.act_order, partial(self.progress, "Quantising")
+        model, act_order, finished = self.original.model, self.settings.act_order, self._finished_layers(grids, store)
+
+        def progress(done: int, total: int) -> None:
+            """Finished layers are only run again. That is quick, so they must not count towards the rate."""
+            if finished and done <= finished:
+                self.progress("Resuming", done, finished)
+            if done >= finished:
+                self.progress("Quantising", done, total)
+
         self._in_torch(
             lambda runtime, device: quantise(model, grids, windows, runtime, device, act_order, store, progress)
         )
 
+    def _finished_layers(self, grids: Mapping[Matrix, Grid], store: Store) -> int:
+        model = self.original.model
+        for index in range(len(model.layers)):
+            matrices = Inventory(model, model.parts[index + 1 : index + 2]).matrices
+            if any(matrix in grids and matrix not in store for matrix in matrices):
+                return index
+        return len(model.layers)
+
     def _in_torch(self, call: "Callable[[Runtime, torch.device], T]") -> T:
+        import torch
+
         from tokenloom.backends.torch.guard import Guard
 
         guard, runtime = Guard(self.device, self.threads), Runtime(self.threads, choose_isa())
-        return guard.run(
-            lambda: call(runtime, guard.device), lambda: "while quantising", "Lower samples or sample_length"
-        )
+        with torch.autocast("cpu", enabled=False), torch.autocast(guard.device.type, enabled=False):
+            return guard.run(
+                lambda: call(runtime, guard.device), lambda: "while quantising", "Lower samples or sample_length"
+            )
 
     def _round_nearest(self, grids: Mapping[Matrix, Grid], store: Store) -> None:
         missing = [matrix for matrix in grids if matrix not in store]

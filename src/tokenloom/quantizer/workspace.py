@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom import checks
-from tokenloom.checkpoint.folder import CONFIG
 from tokenloom.errors import ArgumentError, CheckpointError
+from tokenloom.quantizer.model_folder import why_not_just_a_model
 from tokenloom.sources import Source
 from tokenloom.units import format_bytes
 from tokenloom.writing import UNFINISHED, is_named, raise_if_full, write_whole
 
 SUFFIX = ".tokenloom-partial"
-_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth")
 
 
 def write_file(path: Path, chunks: Iterable[Any]) -> None:
@@ -31,13 +30,6 @@ def folder_bytes(folder: Path) -> int:
 
 def _remove(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-
-
-def _is_model_folder(folder: Path) -> bool:
-    """With nothing else of worth in it, such as a repository or other models."""
-    if any(path.is_dir() and path.name != "additional_chat_templates" for path in folder.iterdir()):
-        return False
-    return (folder / CONFIG).is_file() and any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
 
 
 class Workspace:
@@ -61,8 +53,10 @@ class Workspace:
                     raise ArgumentError(f"{output} holds {path}, which this run reads. Name another output")
             if not output.exists() or (output.is_dir() and not any(output.iterdir())):
                 return
-            if not output.is_dir() or not _is_model_folder(output):
-                raise ArgumentError(f"{output} exists and is not just a model, so it is never replaced. Name another")
+            if reason := why_not_just_a_model(output):
+                raise ArgumentError(
+                    f"{output} exists and is not just a model ({reason}), so it is never replaced. Name another output"
+                )
             if not self._force:
                 raise ArgumentError(f"{output} already exists. Name another output, or set force to replace it")
 
