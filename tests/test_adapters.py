@@ -9,10 +9,11 @@ import peft
 import pytest
 import safetensors.torch
 import torch
-from support import format_cases, formats, gguf_files, toys
+from support import format_cases, formats, gguf_families, gguf_files, toys
 
 import tokenloom
 from tokenloom import ArgumentError, CheckpointError
+from tokenloom.checkpoint import lora_targets
 from tokenloom.checkpoint.lora import read_lora
 from tokenloom.models.adapters import adapt
 from tokenloom.routing import read_model
@@ -27,7 +28,7 @@ def logits_of(model):
         return model(torch.tensor([IDS])).logits[0].numpy()
 
 
-def write_adapter(base, folder, dtype=torch.float32, safe=True, seed=0, **settings):
+def write_adapter(base, folder, dtype=torch.float32, safe=True, seed=0, tables=False, **settings):
     """Returns PEFT's logits."""
     torch.manual_seed(seed)
     config = peft.LoraConfig(**{"r": 3, "lora_alpha": 5, "target_modules": "all-linear"} | settings)
@@ -37,7 +38,7 @@ def write_adapter(base, folder, dtype=torch.float32, safe=True, seed=0, **settin
             parameter.data = (0.1 * torch.randn_like(parameter)).to(dtype).float()
     expected = logits_of(model)
     assert np.abs(expected - logits_of(base)).max() > 0.05
-    model.to(dtype).save_pretrained(folder, safe_serialization=safe, save_embedding_layers=False)
+    model.to(dtype).save_pretrained(folder, safe_serialization=safe, save_embedding_layers=tables)
     return expected
 
 
@@ -58,6 +59,7 @@ def adapter(made, tmp_path):
 
 
 PATTERNS = {"rank_pattern": {"v_proj": 5, r"^model.layers.1.*up_proj": 1}, "alpha_pattern": {"0.self_attn.q_proj": 9}}
+INTRICATE = r"(?:.*?(?:language|text).*?(?:self_attn|mlp).*?(?:[qkvo]|up|gate|down)_proj.*?)|(?:\bnone\.[\d]{1,})"
 CASES = [
     ("llama", {"target_modules": ["q_proj", "v_proj", "up_proj"], "use_rslora": True, **PATTERNS}),
     ("llama3", {"target_modules": ["k_proj", "gate_proj", "lm_head"], "dtype": torch.bfloat16, "safe": False}),
@@ -65,6 +67,8 @@ CASES = [
     ("phi3", {}),
     ("gemma4", {}),
     ("qwen3.5", {}),
+    ("qwen3-moe", {"target_modules": ["q_proj", "gate"], "alpha_pattern": {"2.mlp.gate.weight": 20}}),
+    ("mixtral", {"target_modules": [], "target_parameters": ["gate.weight"]}),
 ]
 
 
@@ -88,6 +92,87 @@ def test_on_a_gguf_base(tmp_path):
     (path,) = gguf_files.write_gguf(folder, tmp_path / "model.gguf", ["F16"])
     expected = write_adapter(gguf_files.decoded(folder, [path])[0], tmp_path / "adapter")
     assert error(path, tmp_path / "adapter", expected) < 1e-3
+
+
+def edit_tensors(folder, change):
+    tensors = change(safetensors.torch.load((folder / WEIGHTS).read_bytes()))
+    safetensors.torch.save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / WEIGHTS)
+
+
+def loaded_by_peft(base, folder):
+    return logits_of(peft.PeftModel.from_pretrained(toys.oracle(base), folder).eval())
+
+
+def test_keys_and_values_of_a_layer_that_shares_a_cache_are_passed_over(toy, tmp_path):
+    write_adapter(toys.oracle(toy("gemma4")), tmp_path, target_modules=["k_proj", "v_proj"])
+    edit_tensors(tmp_path, lambda tensors: {k.replace("layers.0", "layers.3"): v for k, v in tensors.items()} | tensors)
+    assert error(toy("gemma4"), tmp_path, loaded_by_peft(toy("gemma4"), tmp_path)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "dtype"),
+    [
+        ("qwen2", "lm_head", torch.float32),  # wider than the model's
+        ("gpt2", "lm_head", torch.bfloat16),  # rounded, and tied
+        ("llama", "q_proj", torch.float16),
+        ("gemma4", "q_proj", torch.bfloat16),
+    ],
+)
+def test_a_saved_head_or_embedding_must_be_the_models(toy, tmp_path, name, target, dtype):
+    write_adapter(toys.oracle(toy(name)), tmp_path, dtype, tables=True, target_modules=[target])
+    assert error(toy(name), tmp_path, loaded_by_peft(toy(name), tmp_path)) < 1e-3
+
+    def retrained(tensors):
+        next(tensor for key, tensor in tensors.items() if "lm_head" in key and "lora" not in key)[-1, -1] += 0.02
+        return tensors
+
+    edit_tensors(tmp_path, retrained)
+    with pytest.raises(CheckpointError, match="its own weights for 'lm_head'"):
+        tokenloom.load(toy(name), adapter=tmp_path)
+
+
+def test_a_saved_head_cannot_be_compared_with_a_quantised_one(toy, tmp_path):
+    gguf_families.write(toy("gemma2"), tmp_path / "model.gguf", "Q8_0")
+    write_adapter(toys.oracle(toy("gemma2")), tmp_path / "adapter", tables=True, target_modules=["lm_head"])
+    with pytest.raises(CheckpointError, match=r"quantised in this model.*save_embedding_layers=False"):
+        tokenloom.load(tmp_path / "model.gguf", adapter=tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"target_modules": ["q_proj", "1.mlp.up_proj", "proj"]},
+        {"target_modules": r".*\.[qv]_proj|mlp"},
+        {"exclude_modules": ["v_proj"]},
+        {"exclude_modules": r".*\.1\..*"},
+        {"layers_to_transform": 0, "target_modules": ["q_proj", "model.layers.1.mlp.up_proj"]},
+        {"layers_to_transform": [1], "layers_pattern": ["h", "layers"], "target_modules": ["q_proj"]},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_tensors_that_peft_would_leave_out_are_refused(toy, adapter, change):
+    toys.edit_json(adapter / CONFIG, **change)
+    lora = read_lora(adapter)
+    applied = peft.PeftModel.from_pretrained(toys.oracle(toy("llama")), adapter).targeted_module_names
+    assert lora.updates.keys() - lora.left_out.keys() == set(applied)
+    assert next(iter(change)) in lora.left_out.values()
+    with pytest.raises(CheckpointError, match=f"which its {lora.left_out[min(lora.left_out)]} leaves out"):
+        tokenloom.load(toy("llama"), adapter=adapter)
+
+
+def test_a_pattern_that_would_run_for_ever_is_refused(adapter, monkeypatch):
+    monkeypatch.setattr(lora_targets, "_CPU_SECONDS", 0.05)
+    toys.edit_json(adapter / CONFIG, target_modules="((.*)*)*!")
+    with pytest.raises(CheckpointError, match=r"target_modules is .* matched in 0.05 seconds"):
+        read_lora(adapter)
+
+
+def test_an_adapter_given_as_the_model(toy, adapter):
+    toys.edit_json(adapter / CONFIG, base_model_name_or_path="owner/base")
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match=r"is an adapter.*'owner/base'.*the adapter option"):
+            tokenloom.load(adapter)
+        shutil.copy(toy("llama") / "config.json", adapter)
 
 
 def test_a_deltanet_in_ggufs_order_is_refused(toy, tmp_path):
@@ -130,6 +215,7 @@ def test_from_the_hubs_cache_with_a_multimodal_models_names(toy, made, tmp_path,
     renamed = {key.replace(".layers.", ".language_model.layers."): value for key, value in stored.items()}
     renamed |= {f"base_model.model.model.visual.fc.lora_{part}.weight": torch.ones(3, 3) for part in "AB"}
     safetensors.torch.save_file(renamed, folder / WEIGHTS)
+    toys.edit_json(folder / CONFIG, target_modules=INTRICATE)
     assert error(toy("llama"), "someone/adapter", made[1]) < 1e-3
 
 
@@ -155,6 +241,9 @@ def test_an_adapter_for_another_model(toy, made):
         {"lora_alpha": "many"},
         {"rank_pattern": {"(.*)*x": 2}},
         {"alpha_pattern": {"[": 2}},
+        {"exclude_modules": "["},
+        {"target_modules": [3]},
+        {"layers_to_transform": "first"},
     ],
     ids=lambda change: next(iter(change)),
 )

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -178,6 +179,7 @@ def older(**fields):
 
 
 FACTORS = {"short_factor": [1.0, 1.0, 1.5, 2.0, 2.0, 3.0], "long_factor": [2.0] * 6}
+STRAY = {"rope_theta": None, "rope_type": "default"}
 OTHER_CONFIGS = [
     ("qwen2", older(rope_theta=1e6, max_window_layers=0)),
     ("qwen2", older(use_sliding_window=False)),
@@ -201,6 +203,12 @@ OTHER_CONFIGS = [
     ("gpt-neox", older(rotary_pct=1.0, rotary_emb_base=200, use_parallel_residual=False)),
     ("gpt-neox", older()),
     ("mixtral", older(rms_norm_eps=None)),
+    ("mixtral", {"layer_types": ["sliding_attention", "full_attention"]}),
+    *(
+        (name, {"rope_parameters": toys.FAMILY_TOYS[name][1]["rope_parameters"] | STRAY})
+        for name in ("gemma3", "gemma4")
+    ),
+    ("phi3", {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM", "AutoTokenizer": "Xenova/gpt-4o"}}),
     ("qwen3-moe", older(num_local_experts=None, num_experts=6, norm_topk_prob=None)),
     ("gpt-oss", older(swiglu_limit=2.0, max_position_embeddings=None)),
     ("qwen3.5", older(full_attention_interval=2, partial_rotary_factor=None)),
@@ -291,6 +299,15 @@ def test_context_length_selects_longropes_factors(copy_of):
         logits(folder, context_length=2801)
 
 
+@pytest.mark.parametrize("backend", ["native", "transformers"])
+def test_yarn_stretches_the_window_that_the_config_states(copy_of, backend):
+    toys.edit_json((folder := copy_of("qwen3")) / "config.json", max_position_embeddings=175)
+    with warnings.catch_warnings(action="error"):
+        tokenloom.load(folder, backend=backend, context_length=700, threads=1).close()
+    with pytest.warns(UserWarning, match="window of 700"):
+        tokenloom.load(folder, backend=backend, context_length=701, threads=1).close()
+
+
 YARN = {"rope_type": "yarn", "rope_theta": 1.5e5, "factor": 32.0, "original_max_position_embeddings": 4096}
 
 
@@ -318,7 +335,7 @@ def test_frequencies_at_real_sizes(tmp_path, rope):
     [
         ("qwen2", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "type"),
         ("qwen2", {"layer_types": ["chunked_attention"] * 2}, "layer_types"),
-        ("qwen3", {"is_causal": False}, "is_causal"),
+        *((name, {"is_causal": False}, "is_causal") for name in ("qwen3", "gpt2", "bloom")),
         ("qwen3", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ("mistral", {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ("mistral", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -349,6 +366,7 @@ def test_it_then_runs_through_transformers(copy_of):
     ("name", "changes", "message"),
     [
         ("qwen2", {"layer_types": ["full_attention"]}, "layer_types .* a list of 2"),
+        ("qwen2", {"auto_map": {"AutoModelForCausalLM": "own.Qwen2Better"}}, r"its own code \(own.Qwen2Better\)"),
         ("mistral", {"sliding_window": -1}, "sliding_window is -1"),
         ("gemma4", {"num_kv_shared_layers": 3}, "num_kv_shared_layers is 3"),
         ("gemma4", {"num_kv_shared_layers": 9}, "num_kv_shared_layers is 9"),

@@ -106,7 +106,9 @@ def test_a_tied_tensor_kept_under_the_heads_name(toy, copy_of):
 def test_a_named_file(toy, copy_of, tmp_path):
     folder, expected = copy_of("gpt2"), tokenloom.load(toy("gpt2")).logits([5, 6])
     file = (folder / "model.safetensors").rename(folder / "other.bin")
-    with pytest.raises(CheckpointError, match=r"It has other\.bin: give that as weights_file"):
+    with pytest.raises(
+        CheckpointError, match=r"It has other\.bin: give that as weights_file, or name that file itself"
+    ):
         tokenloom.load(folder)
     for model in (tokenloom.load(file), tokenloom.load(folder, weights_file="other.bin")):
         np.testing.assert_array_equal(model.logits([5, 6]), expected)

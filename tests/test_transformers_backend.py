@@ -298,6 +298,21 @@ def test_the_text_part_of_a_multimodal_model(tmp_path):
         np.testing.assert_allclose(model.logits(PROMPTS[2]), whole(torch.tensor(PROMPTS[2:])).logits[0], atol=1e-3)
 
 
+@pytest.mark.parametrize(("family", "tied"), [("mistral3", True), ("mistral3", False), ("llava", False)])
+def test_a_multimodal_model_whose_text_part_alone_is_causal(tmp_path, family, tied):
+    vision = {"model_type": "pixtral", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    rope = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 8}
+    text = {"model_type": "ministral3", "head_dim": 8, "rope_parameters": rope | {"llama_4_scaling_beta": 0.5}}
+    parts = {"text_config": BASE | GROUPED | text, "vision_config": vision | {"num_attention_heads": 2}}
+    config = transformers.AutoConfig.for_model(family, tie_word_embeddings=tied, **parts)
+    whole = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    toys.edit_json(save(whole, tmp_path) / "config.json", tie_word_embeddings=None)  # as published configs have it
+    with pytest.warns(UserWarning, match="through transformers"):
+        model = load(tmp_path, backend=None)
+    with torch.no_grad():
+        np.testing.assert_allclose(model.logits(PROMPTS[2]), whole(torch.tensor(PROMPTS[2:])).logits[0], atol=1e-3)
+
+
 def test_a_bare_pickle_in_16_bits_that_is_then_overwritten(folder, copy, tmp_path):
     path, file = copy("opt"), tmp_path / "weights.pt"
     (path / "model.safetensors").unlink()
@@ -346,6 +361,7 @@ def test_code_and_kernels_that_a_known_family_names_are_not_used(folder, copy):
         ({"auto_map": {"AutoModelForCausalLM": "own.Better"}}, r"needs its own code \(own.Better\)"),
         ({"model_type": "loom"}, "'loom', which transformers .* does not have"),
         ({"model_type": "t5"}, "'t5', which transformers .* does not have as a causal"),
+        ({"model_type": "llava", "text_config": {"model_type": "cohere"}}, "text_config's model_type is 'cohere'"),
         ({"model_type": None}, "model_type is missing"),
         ({"is_encoder_decoder": True}, "an encoder with a decoder"),
         ({"quantization_config": {"quant_method": "fp8"}}, r"is quantised \(fp8\)"),

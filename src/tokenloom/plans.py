@@ -19,7 +19,7 @@ from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import ArgumentError
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.inventory import Inventory
-from tokenloom.models.long_context import for_length
+from tokenloom.models.long_context import for_length, reach
 
 if TYPE_CHECKING:
     from tokenloom.checkpoint.lora import Lora
@@ -58,7 +58,7 @@ def native(checkpoint: Checkpoint, model: Architecture, asked: Asked, context_le
     model = for_length(model, context_length)
     rounding = _rounding(model.typical_matrix, asked.bits, asked.group_size)
     held = rounding or model.typical_matrix
-    length = window(model.context_length, context_length, extends=not model.positions)
+    length = window(model.context_length, context_length, extends=not model.positions, longest=reach(model))
     cache_bits = asked.cache_bits or (32 if asked.exact else 16)
     setup = Setup(model, asked.runtime, asked.exact, rounding, length, asked.cache_bytes, cache_bits, settings)
     parameters, load = Inventory(model, model.parts).parameters, partial(assemble, setup, asked.where)
@@ -72,7 +72,7 @@ def through_transformers(
 
     refuse_native_options(asked)
     model = Unloaded(checkpoint, tensors, asked.where, asked.exact, context_length)
-    length = window(model.window, context_length, model.extends)
+    length = window(model.window, context_length, model.extends, model.reach)
     if asked.cache_bits not in (None, model.bits):
         raise ArgumentError(
             f"cache_bits is {asked.cache_bits}, but the transformers back end keeps its cache as it does the weights, "
@@ -113,13 +113,14 @@ def _rounding(stored: Matrix, bits: int | None, group_size: int | None) -> packi
     return packing.Rounding(bits, group_size)
 
 
-def window(own: int, asked: int | None, extends: bool = True) -> int:
+def window(own: int, asked: int | None, extends: bool = True, longest: int = 0) -> int:
+    """`longest` is a window beyond its `own` that the model is made for too."""
     if asked is None:
         return min(own, _native.MAX_SIZE)
     if asked > own and not extends:
         raise ArgumentError(f"context_length is {asked}, but this model has learned only {own} positions")
-    if asked > own:
+    if asked > (longest := max(own, longest)):
         warnings.warn(
-            f"context_length {asked} is past this model's window of {own}: expect worse text there", stacklevel=4
+            f"context_length {asked} is past this model's window of {longest}: expect worse text there", stacklevel=4
         )
     return asked

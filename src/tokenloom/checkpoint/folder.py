@@ -5,6 +5,7 @@ from collections.abc import Collection
 from tokenloom.errors import CheckpointError
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 PARAMS = "params.json"
 TOKENIZER = "tokenizer.json"

@@ -62,6 +62,7 @@ def _noted_listing(snapshot: Path) -> list[str] | None:
 
 def small_files(files: list[str]) -> list[str]:
     wanted = [*_SMALL_FILES, *(() if names.TOKENIZER in files else names.OTHER_TOKENIZERS)]
+    wanted += () if names.CONFIG in files else (names.ADAPTER_CONFIG,)  # to say which model it is for
     return [name for name in files if name in wanted or (name.endswith(".index.json") and "/" not in name)]
 
 

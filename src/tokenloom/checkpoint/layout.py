@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Literal
+from typing import Literal, NoReturn
 
 from tokenloom.checkpoint import folder as names
 from tokenloom.checkpoint.config import Config
@@ -91,7 +91,9 @@ def _transformers(folder: Path, files: Collection[str]) -> list[str]:
             found = sorted(n for n in files if n.endswith(endings) and n != "training_args.bin")
             found = [name for name in found if name.endswith(_INDEX)] or found
         if len(found) > 1:
-            raise CheckpointError(f"{folder} has several weights files. Name one as weights_file: {', '.join(found)}")
+            raise CheckpointError(
+                f"{folder} has several weights files. Name one as the model, or as weights_file: {', '.join(found)}"
+            )
         if found:
             return _shards(Config.read(folder / found[0])) if found[0].endswith(_INDEX) else found
     return []
@@ -102,6 +104,14 @@ def _meta(files: Collection[str]) -> list[str]:
     if "state_dict.pth" in files:
         return ["state_dict.pth"]
     return [f"consolidated.{number:02}.pth" for number in range(max(numbers, default=-1) + 1)]
+
+
+def _refuse_adapter(folder: Path, where: object) -> NoReturn:
+    base = Config.read(folder / names.ADAPTER_CONFIG, optional=True).get("base_model_name_or_path")
+    model = f"its base, {str(base)[:200]!r}," if base else "the one that it was trained on"
+    raise CheckpointError(
+        f"{where} is an adapter, not a model. Name {model} as the model, and give this as the adapter option"
+    )
 
 
 def find_layout(folder: Path, files: Collection[str], choice: str | None = None, where: object = None) -> Layout:
@@ -115,10 +125,13 @@ def find_layout(folder: Path, files: Collection[str], choice: str | None = None,
         return _gguf(where, files, choice)
     if names.PARAMS in files:
         raise CheckpointError(f"{where} has {names.PARAMS}, but neither consolidated.00.pth nor state_dict.pth")
+    if names.ADAPTER_CONFIG in files:
+        _refuse_adapter(folder, where)
     if names.CONFIG not in files:
         raise CheckpointError(
             f"{where} has no {names.CONFIG}, {names.PARAMS} or GGUF file. Name the model's own folder"
         )
     others = sorted(name for name in files if name.endswith((".safetensors", ".bin", ".pt", ".pth")))
-    hint = f". It has {others[0]}: give that as weights_file if it holds the weights" if others else ""
+    advice = "give that as weights_file, or name that file itself as the model, if it holds the weights"
+    hint = f". It has {others[0]}: {advice}" if others else ""
     raise CheckpointError(f"{where} has neither model.safetensors nor pytorch_model.bin, nor an index of shards{hint}")

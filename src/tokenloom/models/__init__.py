@@ -1,5 +1,6 @@
 """The model families. Each turns a config and its tensors into an Architecture."""
 
+import re
 from collections.abc import Callable
 from importlib import import_module
 from typing import TypeAlias
@@ -7,6 +8,7 @@ from typing import TypeAlias
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.models.architecture import Architecture
+from tokenloom.models.own_code import check_class
 from tokenloom.models.support import NotNativeError
 
 Describe: TypeAlias = Callable[[Config, Weights], Architecture]
@@ -66,12 +68,21 @@ def _text_part(config: Config) -> Config:
     return Config(config.path, text)
 
 
+def _is_stock(name: str) -> bool:
+    """Whether transformers gives this name, in lower case, to a native family's class."""
+    stem = re.sub(r"(forcausallm|forconditionalgeneration|(lmhead)?model)$", "", name.replace("_", ""))
+    return any(stem == family.replace("_", "") for family in (*FAMILIES, *MULTIMODAL))
+
+
 def family_of(config: Config) -> str:
     text = _text_part(config)
     if isinstance(name := text.get("model_type"), str) and name not in FAMILIES:
         field = "model_type" if text is config else "text_config's model_type"
         raise NotNativeError(f"{config.path}: {field} is {name[:80]!r}, which is not a native family")
-    return text.choice("model_type", among=FAMILIES)
+    family = text.choice("model_type", among=FAMILIES)
+    for part in (config, text):
+        check_class(part, _is_stock, f"remove auto_map if that class computes just what {family} does")
+    return family
 
 
 def describe(config: Config, weights: Weights) -> Architecture:

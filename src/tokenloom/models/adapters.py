@@ -3,20 +3,19 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
-from tokenloom.checkpoint.lora import MERGE, Lora, Update
+from tokenloom.checkpoint.lora import CONFIG, MERGE, Lora, Update
 from tokenloom.checkpoint.matrix import Encoding, Matrix, View
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.checkpoint.weights import HEADS, Weights
 from tokenloom.models import TOWERS
 from tokenloom.models import architecture as arch
 from tokenloom.models.architecture import Adapter, Architecture, DeltaNet, Experts, Linear
+from tokenloom.models.saved_tables import Floats, widened, with_saved_tables
 
-_Floats: TypeAlias = npt.NDArray[np.float32]
 _ROOT = re.compile(r"^((model|language_model|transformer|gpt_neox)\.)*")
 _HOLDERS = (arch.Layer, arch.Attention, DeltaNet, arch.Mlp, arch.Mixture, arch.LayerInput, arch.LayerEmbedding)
 _SHOWN = 3  # differences in a message
@@ -32,22 +31,25 @@ class _Block(NamedTuple):
 
 def _short(module: str) -> str:
     """The same for a model saved with its head or without, and alone or as the text part of another."""
-    name = _ROOT.sub("", module)
+    name = _ROOT.sub("", module).replace(".block_sparse_moe.", ".mlp.")  # Mixtral's files keep the older name
     return HEADS[0] if name in HEADS else name
 
 
-def _floats(tensor: Tensor) -> _Floats:
-    raw = tensor.raw()
-    if tensor.dtype == "bfloat16":
-        return (raw.astype(np.uint32) << 16).view(np.float32)
-    return raw.view(tensor.dtype).astype(np.float32)
+def _floats(tensor: Tensor) -> Floats:
+    return widened(tensor.raw(), tensor.dtype)
+
+
+def _never_run(model: Architecture) -> set[str]:
+    """A layer that shares a cache may have these stored all the same."""
+    shared = [i for i, layer in enumerate(model.layers) if getattr(layer.mixer, "source", None)]
+    return {f"layers.{i}.self_attn.{letter}_proj" for i in shared for letter in "kv"}
 
 
 def _joined(blocks: Sequence[_Block], outputs: int) -> Adapter:
     """The a's are stacked, and the b's lie along a diagonal. Both are built only while they are being packed."""
     first, rank = blocks[0].update.a, sum(block.update.a.shape[0] for block in blocks)
 
-    def build_b() -> _Floats:
+    def build_b() -> Floats:
         b, column = np.zeros((outputs, rank), np.float32), 0
         for update, rows, start in blocks:
             own = _floats(update.b.rows(rows)) * np.float32(update.scale)
@@ -55,7 +57,7 @@ def _joined(blocks: Sequence[_Block], outputs: int) -> Adapter:
             column += own.shape[1]
         return b
 
-    def linear(shape: tuple[int, int], build: Callable[[], _Floats]) -> Linear:
+    def linear(shape: tuple[int, int], build: Callable[[], Floats]) -> Linear:
         def read(row: int, count: int) -> dict[str, View]:
             return {"floats": View.of(np.ascontiguousarray(build()[row : row + count]))}
 
@@ -68,7 +70,9 @@ def _joined(blocks: Sequence[_Block], outputs: int) -> Adapter:
 class _Fitting:
     def __init__(self, model: Architecture, weights: Weights, lora: Lora) -> None:
         self._model, self._weights, self._lora = model, weights, lora
-        self._modules = {_short(module): module for module in lora.updates if not re.match(TOWERS, module)}
+        text = {_short(module): module for module in lora.updates if not re.match(TOWERS, module)}
+        idle = _never_run(model)
+        self._modules = {name: module for name, module in text.items() if name not in idle}
         self._used: set[str] = set()
         self._differences: dict[str, str] = {}
         self._done: dict[int, Any] = {}  # by identity: a layer that shares a cache names the layer that owns it
@@ -77,7 +81,13 @@ class _Fitting:
         old = self._model
         layers, own, head = map(self._visit, (old.layers, old.layer_embedding, old.head))
         self._check()
-        return replace(old, layers=layers, layer_embedding=own, head=head)
+        new = with_saved_tables(replace(old, layers=layers, layer_embedding=own, head=head), self._weights, self._lora)
+        if module := min(self._used & self._lora.left_out.keys(), default=None):
+            self._lora.refuse(
+                f"adapts {module!r}, which its {self._lora.left_out[module]} leaves out. Correct that field in {CONFIG}"
+                ", or load the adapter with PEFT and save it again, which drops what is left out"
+            )
+        return new
 
     def _visit(self, node: Any) -> Any:
         if isinstance(node, Linear):
@@ -120,8 +130,6 @@ class _Fitting:
         theirs, ours = list(self._lora.updates[module].shape), [rows, matrix.shape[1]]
         if theirs != ours:
             self._differences[module] = f"{module} is {theirs} in the adapter and {ours} in the model"
-        elif (copy := self._lora.copies.get(module)) and not Matrix.of(copy).equals(matrix):
-            self._lora.refuse(f"brings its own weights for {module!r}, which are not the model's. {MERGE}")
         return theirs == ours
 
     def _check(self) -> None:

@@ -6,9 +6,11 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.models import parts
 from tokenloom.models.architecture import Architecture, Attention, Layer, Mlp
+from tokenloom.models.support import check_fields
 
 
 def describe(config: Config, weights: Weights) -> Architecture:
+    check_fields(config, {"is_causal": (True,)})
     width, heads = config.count("n_embed", "hidden_size"), config.count("n_head", "num_attention_heads")
     head_dim = parts.divide(config, width, heads, "the heads must share the width evenly")
     epsilon = config.number("layer_norm_epsilon", default=1e-5)

@@ -10,6 +10,8 @@ from tokenloom.models.llama import FULL, SLIDING, Llama
 from tokenloom.models.positions import Rotary
 from tokenloom.models.rotary_settings import read_rotary
 
+_NEUTRAL = (("rope_theta", None), ("rope_type", "default"))  # some configs have them beside each kind's own
+
 
 class Gemma2(Llama):
     defaults = {
@@ -83,7 +85,8 @@ class Gemma3(Gemma2):
         """Older configs have `rope_theta` and `rope_scaling` for the full layers, and another base for the rest."""
         if (kind, head_dim) not in self._rotaries:
             config, kinds = self.config, self.config.section("rope_parameters")
-            if kinds.values.keys() - {FULL, SLIDING}:
+            others = [item for item in kinds.values.items() if item[0] not in (FULL, SLIDING)]
+            if others and not (kinds.get(FULL) and kinds.get(SLIDING) and all(item in _NEUTRAL for item in others)):
                 config.refuse("rope_parameters", f"an object with {FULL} and {SLIDING}")
             rope = kinds.section(kind)
             if kind == SLIDING:

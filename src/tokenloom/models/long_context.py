@@ -5,6 +5,12 @@ from dataclasses import replace
 from tokenloom.models.architecture import Architecture, Attention
 
 
+def reach(model: Architecture) -> int:
+    """The longest window that it is made for. A config that turns YaRN on often still states the original one."""
+    rotaries = [layer.mixer.rotary for layer in model.layers if isinstance(layer.mixer, Attention)]
+    return max([model.context_length, *(rotary.reach for rotary in rotaries if rotary)])
+
+
 def for_length(model: Architecture, asked: int | None) -> Architecture:
     """LongRoPE keeps to its original window, unless more is asked for. That selects its long factors."""
     changed: dict[object, Attention] = {}

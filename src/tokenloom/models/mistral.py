@@ -22,6 +22,9 @@ class Mixtral(Mistral):
         "num_experts_per_tok": 2,
     }
 
+    def window(self, index: int) -> int:
+        return self.config.count("sliding_window") if self.config.get("sliding_window") is not None else 0
+
     def mlp(self, name: str, index: int) -> Mixture:
         name += ".mlp" if self.weights.has_layer(f"{name}.mlp.gate") else ".block_sparse_moe"
         count, chosen = experts.counts(self.config)

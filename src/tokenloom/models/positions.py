@@ -42,6 +42,7 @@ class Rotary:
     turning: int | None = None  # the frequencies after this many are zero
     gain: float = 1.0  # multiplies the cosines and sines
     longer: Longer | None = None
+    reach: int = 0  # the window that YaRN stretches the original one to
 
     def divided_by(self, stored: Tensor) -> Self:
         divisors = tuple(stored.floats())

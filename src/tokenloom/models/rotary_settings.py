@@ -47,7 +47,8 @@ def _yarn(rope: Config, plain: Rotary, original: int, longest: int) -> Rotary:
     first, last = max(first, 0), min(last, plain.dim - 1)
     above, below = rope.number("mscale", default=0), rope.number("mscale_all_dim", default=0)
     stated = rope.number("attention_factor", default=gain(above) / gain(below) if above and below else gain(1))
-    return replace(plain, factor=factor, blended=(first, last + 0.001 * (first == last)), gain=stated)
+    blended = (first, last + 0.001 * (first == last))
+    return replace(plain, factor=factor, blended=blended, gain=stated, reach=round(factor * original))
 
 
 def _longrope(rope: Config, plain: Rotary, original: int, longest: int) -> Rotary:

@@ -15,7 +15,7 @@ from tokenloom.backends.torch.guard import Guard
 from tokenloom.backends.transformers import weights
 from tokenloom.backends.transformers.backend import TransformersBackend
 from tokenloom.backends.transformers.caller import Caller
-from tokenloom.backends.transformers.config import blaming, read_config, settle_window
+from tokenloom.backends.transformers.config import blaming, read_config, settle_window, unwrapped, yarn_reach
 from tokenloom.backends.transformers.probe import Traits, find_traits
 from tokenloom.backends.transformers.quiet import quietly
 from tokenloom.backends.transformers.states import Store
@@ -69,12 +69,13 @@ class Unloaded:
         context_length: int | None,
     ) -> None:
         self._origin: Path = checkpoint.weights.origin
-        self._tensors = tensors
         config = read_config(checkpoint.config)
         self._text_part = config.get_text_config(decoder=True) is not config
+        config, self._tensors = unwrapped(config, tensors)
         with quietly(), blaming(checkpoint.config.path, "build this model"):
             self._empty = weights.skeleton(config)
             self.window, self.extends = settle_window(self._empty, context_length)
+            self.reach = yarn_reach(self._empty)
             self.vocab_size = weights.vocab_size(self._empty)
         self.parameters = sum(each.numel() for each in self._empty.parameters())
         weights.check_size(self._origin, self.parameters, tensors)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,9 @@ from tokenloom.backends.transformers.quiet import quietly
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.folder import CONFIG
 from tokenloom.checkpoint.packings import read_settings
+from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import CheckpointError, TokenloomError
+from tokenloom.models.own_code import check_class, refuse_own_code
 
 # These name code, kernels or other files, or change what a forward call returns.
 _DROPPED = re.compile(
@@ -27,6 +29,10 @@ _LAYER_COUNT = re.compile(r"(\w+_)?layers?|num_blocks")
 _MAX_LAYERS = 4096
 _WINDOWS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "context_length")
 _UNSTATED_WINDOW = 2048
+# Transformers has no causal class for these wrappers, and one of these text parts alone gives the logits of the whole.
+# That is not so of all: a wrapper leaves out Gemma 2's cap and Cohere's scale.
+_WRAPPERS = ("llava", "llava_next", "llava_onevision", "mistral3")
+_WRAPPED = ("llama", "ministral", "ministral3", "mistral", "qwen2", "qwen3")
 NOT_CAUSAL = "lets a token see those after it, as an encoder does, so it cannot generate. Choose a causal model"
 
 
@@ -58,21 +64,19 @@ def _cleaned(config: Config) -> dict[str, Any]:
 
 
 def _check_family(config: Config) -> None:
-    family, own = config.get("model_type"), config.section("auto_map")
+    family, way_out = config.get("model_type"), "upgrade transformers"
     if not isinstance(family, str):
         config.refuse("model_type", "the name of a family")
-    code, known = own.get("AutoModelForCausalLM") or own.get("AutoModel"), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    # Many checkpoints still carry the code of a model that transformers has since taken in.
-    adopted = not code or str(code).rpartition(".")[2].lower() in map(str.lower, dir(transformers))
-    if own.values and not (family in known and adopted):
-        raise CheckpointError(
-            f"{config.path}: this {family!r} model needs its own code ({code or 'auto_map'}), and Tokenloom never "
-            "runs code from a checkpoint. Look for a copy in transformers' own format, or upgrade transformers"
-        )
-    if family not in known:
+    for part in (config, config.section("text_config").with_defaults({"model_type": family})):
+        check_class(part, lambda name: name in map(str.lower, dir(transformers)), way_out)
+    if family not in (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *_WRAPPERS):
+        if config.section("auto_map").values:
+            refuse_own_code(config, "auto_map", way_out)
+        known = family in transformers.CONFIG_MAPPING
+        advice = "Choose a causal one" if known else "If it is a new one, upgrade transformers"
         raise CheckpointError(
             f"{config.path}: model_type is {family!r}, which transformers {transformers.__version__} does not have as "
-            "a causal language model. If it is a new one, upgrade transformers"
+            f"a causal language model. {advice}"
         )
 
 
@@ -91,6 +95,11 @@ def read_config(config: Config) -> Any:
         own = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         if getattr(own.get_text_config(decoder=True), "attn_logit_softcapping", None):
             own._attn_implementation = "eager"  # the default leaves the cap out
+    if family in _WRAPPERS and (text := own.text_config.model_type) not in _WRAPPED:
+        raise CheckpointError(
+            f"{config.path}: text_config's model_type is {text!r}. Tokenloom runs a {family!r} model through "
+            f"transformers only if that is one of {', '.join(_WRAPPED)}"
+        )
     if own.is_encoder_decoder:
         raise CheckpointError(f"{config.path}: this {family!r} model is an encoder with a decoder. Choose a causal one")
     if family in MODEL_FOR_MASKED_LM_MAPPING_NAMES and getattr(own, "is_decoder", None) is False:
@@ -98,10 +107,26 @@ def read_config(config: Config) -> Any:
     return own
 
 
+def unwrapped(own: Any, tensors: Mapping[str, Tensor]) -> tuple[Any, Mapping[str, Tensor]]:
+    """The config and the names of the text part, if transformers has a causal class only for that."""
+    if own.model_type not in _WRAPPERS:
+        return own, tensors
+    renamed = {re.sub(r"^(model\.)(language_model\.)|^language_model\.", r"\1", n): t for n, t in tensors.items()}
+    own.text_config.tie_word_embeddings = own.tie_word_embeddings and "lm_head.weight" not in renamed
+    return own.text_config, renamed
+
+
 def _rotaries(text: Any) -> list[dict[str, Any]]:
     """There may be one for each kind of layer."""
     stated = getattr(text, "rope_parameters", None) or {}
     return [each for each in (stated, *stated.values()) if isinstance(each, dict) and "rope_type" in each]
+
+
+def yarn_reach(model: Any) -> int:
+    """The window that YaRN stretches the original one to, or 0."""
+    yarns = [each for each in _rotaries(model.config.get_text_config(decoder=True)) if each["rope_type"] == "yarn"]
+    windows = [(each.get("factor") or 0) * (each.get("original_max_position_embeddings") or 0) for each in yarns]
+    return int(max(windows, default=0))
 
 
 def settle_window(model: Any, asked: int | None) -> tuple[int, bool]:

@@ -1,0 +1,26 @@
+"""Checkpoints whose `auto_map` names a model class. Their code is never run."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+from tokenloom.checkpoint.config import Config
+from tokenloom.errors import CheckpointError
+
+_ROLES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
+
+
+def refuse_own_code(config: Config, code: object, way_out: str) -> NoReturn:
+    raise CheckpointError(
+        f"{config.path}: this {config.get('model_type')!r} model needs its own code ({str(code)[:200]}), and Tokenloom "
+        f"never runs code from a checkpoint. Look for a copy in transformers' own format, or {way_out}"
+    )
+
+
+def check_class(config: Config, is_known: Callable[[str], bool], way_out: str) -> None:
+    """Many checkpoints still carry the code of a model that transformers has since taken in.
+
+    `is_known` gets the class's name in lower case.
+    """
+    code = next(filter(None, map(config.section("auto_map").get, _ROLES)), None)
+    if code and not is_known(str(code).rpartition(".")[2].lower()):
+        refuse_own_code(config, code, way_out)
