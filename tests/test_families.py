@@ -208,7 +208,6 @@ OTHER_CONFIGS = [
         (name, {"rope_parameters": toys.FAMILY_TOYS[name][1]["rope_parameters"] | STRAY})
         for name in ("gemma3", "gemma4")
     ),
-    ("phi3", {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM", "AutoTokenizer": "Xenova/gpt-4o"}}),
     ("qwen3-moe", older(num_local_experts=None, num_experts=6, norm_topk_prob=None)),
     ("gpt-oss", older(swiglu_limit=2.0, max_position_embeddings=None)),
     ("qwen3.5", older(full_attention_interval=2, partial_rotary_factor=None)),
@@ -220,6 +219,13 @@ def test_older_configs_and_defaults(copy_of, name, changes):
     folder = copy_of(name)
     toys.edit_json(folder / "config.json", **changes)
     assert distance(logits(folder), toys.oracle_logits(folder, IDS)) < CLOSE
+
+
+@pytest.mark.parametrize(("code", "warned"), [("modeling_phi3.Phi3ForCausalLM", 0), ("own.Phi3Better", 1)])
+def test_a_class_of_a_checkpoints_own_gets_a_warning(toy, copy_of, recwarn, code, warned):
+    toys.edit_json((folder := copy_of("phi3")) / "config.json", auto_map={"AutoModelForCausalLM": code})
+    assert distance(logits(folder), logits(toy("phi3"))) == 0
+    assert sum(f"its own code ({code})" in str(each.message) for each in recwarn) == warned
 
 
 def test_a_null_activation_is_the_familys_own(toy, copy_of):
@@ -366,7 +372,6 @@ def test_it_then_runs_through_transformers(copy_of):
     ("name", "changes", "message"),
     [
         ("qwen2", {"layer_types": ["full_attention"]}, "layer_types .* a list of 2"),
-        ("qwen2", {"auto_map": {"AutoModelForCausalLM": "own.Qwen2Better"}}, r"its own code \(own.Qwen2Better\)"),
         ("mistral", {"sliding_window": -1}, "sliding_window is -1"),
         ("gemma4", {"num_kv_shared_layers": 3}, "num_kv_shared_layers is 3"),
         ("gemma4", {"num_kv_shared_layers": 9}, "num_kv_shared_layers is 9"),

@@ -1,6 +1,7 @@
 """The model families. Each turns a config and its tensors into an Architecture."""
 
 import re
+import warnings
 from collections.abc import Callable
 from importlib import import_module
 from typing import TypeAlias
@@ -8,7 +9,7 @@ from typing import TypeAlias
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.models.architecture import Architecture
-from tokenloom.models.own_code import check_class
+from tokenloom.models.own_code import own_class
 from tokenloom.models.support import NotNativeError
 
 Describe: TypeAlias = Callable[[Config, Weights], Architecture]
@@ -79,10 +80,7 @@ def family_of(config: Config) -> str:
     if isinstance(name := text.get("model_type"), str) and name not in FAMILIES:
         field = "model_type" if text is config else "text_config's model_type"
         raise NotNativeError(f"{config.path}: {field} is {name[:80]!r}, which is not a native family")
-    family = text.choice("model_type", among=FAMILIES)
-    for part in (config, text):
-        check_class(part, _is_stock, f"remove auto_map if that class computes just what {family} does")
-    return family
+    return text.choice("model_type", among=FAMILIES)
 
 
 def describe(config: Config, weights: Weights) -> Architecture:
@@ -90,4 +88,10 @@ def describe(config: Config, weights: Weights) -> Architecture:
         weights.ignore(TOWERS)
     architecture = FAMILIES[family_of(config)](text, weights)
     weights.finish()
+    if code := own_class(config, _is_stock) or own_class(text, _is_stock):
+        warnings.warn(
+            f"{config.path} names its own code ({code}), which Tokenloom never runs. The model runs as a plain "
+            f"{family_of(config)}, so its answers are wrong if that code computes anything else",
+            stacklevel=2,
+        )
     return architecture

@@ -16,11 +16,10 @@ def refuse_own_code(config: Config, code: object, way_out: str) -> NoReturn:
     )
 
 
-def check_class(config: Config, is_known: Callable[[str], bool], way_out: str) -> None:
+def own_class(config: Config, is_known: Callable[[str], bool]) -> str | None:
     """Many checkpoints still carry the code of a model that transformers has since taken in.
 
     `is_known` gets the class's name in lower case.
     """
     code = next(filter(None, map(config.section("auto_map").get, _ROLES)), None)
-    if code and not is_known(str(code).rpartition(".")[2].lower()):
-        refuse_own_code(config, code, way_out)
+    return str(code)[:200] if code and not is_known(str(code).rpartition(".")[2].lower()) else None

@@ -18,7 +18,7 @@ from tokenloom.checkpoint.folder import CONFIG
 from tokenloom.checkpoint.packings import read_settings
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import CheckpointError, TokenloomError
-from tokenloom.models.own_code import check_class, refuse_own_code
+from tokenloom.models.own_code import own_class, refuse_own_code
 
 # These name code, kernels or other files, or change what a forward call returns.
 _DROPPED = re.compile(
@@ -68,7 +68,8 @@ def _check_family(config: Config) -> None:
     if not isinstance(family, str):
         config.refuse("model_type", "the name of a family")
     for part in (config, config.section("text_config").with_defaults({"model_type": family})):
-        check_class(part, lambda name: name in map(str.lower, dir(transformers)), way_out)
+        if code := own_class(part, lambda name: name in map(str.lower, dir(transformers))):
+            refuse_own_code(part, code, way_out)
     if family not in (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *_WRAPPERS):
         if config.section("auto_map").values:
             refuse_own_code(config, "auto_map", way_out)
