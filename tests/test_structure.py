@@ -1,5 +1,6 @@
 """Structured output, checked by jsonschema, re and Pydantic."""
 
+import contextlib
 import dataclasses
 import datetime
 import enum
@@ -15,12 +16,14 @@ import numpy as np
 import pydantic
 import pytest
 from support import toys
+from support.grammars import allowed_by
 from support.steps import assert_idle, limit_steps, spy
 
 import tokenloom
 from benchmarks.accuracy import log_softmax
 from benchmarks.structured import SCHEMAS
 from tokenloom import ArgumentError, Request
+from tokenloom.structure.grammars import from_schema
 
 PROMPT = toys.random_ids(9)
 SENTENCE = "the quick brown fox jumps over the lazy dog"
@@ -63,6 +66,35 @@ def test_whitespace_is_bounded(model):
 def test_a_numbers_digits_end_but_not_a_strings(model, schema, pattern):
     sevens = {id: 50 for id in range(toys.VOCAB_SIZE) if model._codec.bytes[id] == b"7"}
     assert re.fullmatch(pattern, model.generate(PROMPT, json_schema=schema, logit_bias=sevens, temperature=0).text)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "texts"),
+    [
+        ({"exclusiveMinimum": 0, "maximum": 0.5}, ["0", "0.0", "0.001", "0.5", "0.6"]),
+        ({"exclusiveMinimum": 10, "exclusiveMaximum": 10.5}, ["10", "10.01", "10.5"]),
+        ({"minimum": -0.5, "exclusiveMaximum": 0}, ["-0", "0", "-0.01", "-0.5"]),
+        ({"exclusiveMinimum": 0, "maximum": 1e-10}, ["0", "0.00000000001"]),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, [-(2**63) - 1, -(2**62), 5, 2**63]),
+        ({"type": "integer", "minimum": 2**53 + 1}, [2**53, 2**53 + 2]),
+        ({"type": "integer", "exclusiveMaximum": 2**60}, [2**59, 2**60]),
+    ],
+)
+def test_a_number_keeps_within_its_bounds(bounds, texts):
+    schema, texts = {"type": "number", **bounds}, [*map(str, texts)]
+    valid = {text for text in texts if jsonschema.Draft202012Validator(schema).is_valid(json.loads(text))}
+    assert allowed_by(from_schema("schema", schema), texts) == valid
+
+
+def test_a_date_is_one_that_exists():
+    def exists(text):
+        with contextlib.suppress(ValueError):
+            return datetime.date.fromisoformat(json.loads(text)["const"])
+
+    days = ["01-31", "02-09", "02-28", "02-29", "02-30", "04-31", "12-31"]
+    texts = [f'{{"const": "{year:04}-{day}"}}' for year in (0, 4, 10, 1000, 1900, 2000, 2023, 2024) for day in days]
+    schema = {"properties": {"const": {"type": "string", "format": "date"}}}
+    assert allowed_by(from_schema("schema", schema), texts) == set(filter(exists, texts))
 
 
 class Colour(enum.Enum):
@@ -203,7 +235,11 @@ CYCLE["items"] = [CYCLE, CYCLE]
         ({"regex": "(a"}, "regex cannot be used: invalid regex.*unclosed group$"),
         ({"regex": "(a 1 | b"}, "unclosed group$"),
         ({"regex": r"(a)\1"}, "backreferences"),
-        ({"regex": "[^\\s\\S]"}, "regex cannot be used"),
+        ({"regex": "[^\\s\\S]"}, "regex cannot be used: no reply can fit it"),
+        ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "Use anyOf"),
+        ({"json_schema": {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}}, "with no end"),
+        ({"json_schema": {"enum": [[1234567890123456789]]}}, "would be rounded"),
+        ({"json_schema": {"minimum": 1e20}}, "a minimum past"),
         ({"regex": 5}, "regex must be a string"),
         ({"grammar": "root ::= missing"}, "missing"),
         ({"grammar": "start: missing"}, "missing"),

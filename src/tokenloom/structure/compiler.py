@@ -16,6 +16,11 @@ from tokenloom.text.codec import Codec
 
 _REMEMBERED = 16
 _PLACE_IN_LARK = re.compile(r"^at \d+\(\d+\): | \d+ \| start: .*")  # no help where the user wrote a schema or a pattern
+_PLAIN_REASONS = {
+    "NoExtensionBias": "no reply can fit it",
+    "; ff_tokens)": "it forces text with no end, or too much of it",
+    "coerce_one_of": "a oneOf whose choices may overlap cannot be enforced. Use anyOf",
+}
 
 
 class _Vocabulary:
@@ -50,6 +55,12 @@ def _compile(tokenizer: LLTokenizer, grammar: Grammar) -> LLMatcher:
     return LLMatcher(tokenizer, LLMatcher.grammar_from_lark(grammar.lark), log_level=0, limits=limits)
 
 
+def _explained(problem: str, grammar: Grammar) -> str:
+    if plain := next((plain for sign, plain in _PLAIN_REASONS.items() if sign in problem), None):
+        return plain
+    return problem if grammar.option == "grammar" else _PLACE_IN_LARK.sub("", problem)
+
+
 class Compiler:
     """Any thread may use it."""
 
@@ -69,5 +80,4 @@ class Compiler:
                 return Constraint(matcher, end_ids, banned, Numbers(self._spellings) if grammar.is_json else None)
         except GenerationError:
             pass
-        problem = reason(matcher) if grammar.option == "grammar" else _PLACE_IN_LARK.sub("", reason(matcher))
-        raise ArgumentError(f"{grammar.option} cannot be used: {problem}")
+        raise ArgumentError(f"{grammar.option} cannot be used: {_explained(reason(matcher), grammar)}")

@@ -1,12 +1,15 @@
 """From the options `json_schema`, `regex` and `grammar` to llguidance's Lark."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from tokenloom import checks
 from tokenloom.errors import ArgumentError
+from tokenloom.structure.tightening import tightened
 
 MAX_CHARACTERS = 200_000
 MAX_DEPTH = 64
@@ -47,11 +50,9 @@ def _is_nested(value: object) -> bool:
 
 
 def _narrowed(schema: dict[str, Any]) -> dict[str, Any]:
-    """Pydantic drops keys that it does not know, so they would only waste tokens. Python's dates have no year 0."""
+    """Pydantic drops keys that it does not know, so they would only waste tokens."""
     if schema.get("type") == "object" and "properties" in schema:
         schema.setdefault("additionalProperties", False)
-    if schema.get("type") == "string" and schema.get("format") in ("date", "date-time"):
-        schema.setdefault("pattern", "^0{0,3}[1-9]")
     return schema
 
 
@@ -65,6 +66,7 @@ def json_rule(name: str, schema: object) -> str:
     if not isinstance(schema, Mapping):
         checks.refuse(name, schema, "a JSON schema as a dict, or a Pydantic model's class")
     _check_shape(name, schema := dict(schema))
+    schema = tightened(name, schema)
     try:
         text = json.dumps({"x-guidance": _SPACING} | schema, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError) as error:
@@ -84,10 +86,16 @@ def from_regex(name: str, pattern: object) -> Grammar:
 
 
 def from_grammar(name: str, grammar: object) -> Grammar:
-    from llguidance.gbnf_to_lark import any_to_lark
-
     text = _within_limit(name, checks.text(name, grammar)).removeprefix("\ufeff").replace("\r\n", "\n")
     try:
-        return Grammar(name, any_to_lark(text))
-    except Exception as error:  # the converter raises plain Exceptions, and RecursionError
-        raise ArgumentError(f"{name} is neither Lark with a start rule, nor valid GBNF: {str(error)[:300]}") from None
+        return Grammar(name, _as_lark(text))
+    except ArgumentError as error:
+        raise ArgumentError(f"{name} is neither Lark with a start rule, nor valid GBNF: {error}") from None
+
+
+@lru_cache(16)
+def _as_lark(text: str) -> str:
+    from tokenloom.structure import gbnf, lexemes
+
+    is_lark = re.search(r"(?m)^[ \t]*(%llguidance\b|start[ \t]*:)", text) and not gbnf.is_gbnf(text)
+    return text if is_lark else lexemes.to_lark(gbnf.parse(text))
