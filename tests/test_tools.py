@@ -222,13 +222,14 @@ def test_odd_calls(hermes, inside, calls, text, reason):
     assert (calls_of(reply), reply.text, reply.finish_reason) == (calls, text, reason)
 
 
-def test_ids_follow_from_the_seed_and_the_turn(hermes):
+def test_ids_follow_from_the_seed_and_the_prompt(hermes):
     def ids(**options):
         return [call.id for call in hermes.say(spell("hermes", TWO), tools=TOOLS, **options).tool_calls]
 
     assert ids() == ids()
-    every = {*ids(), *ids(seed=2), *ids(prompt=ASK * 2)}
-    assert len(every) == 6
+    as_long = [[{"role": "user", "content": letter}] for letter in "XY"]
+    every = {*ids(), *ids(seed=2), *(id for prompt in (ASK * 2, *as_long) for id in ids(prompt=prompt))}
+    assert len(every) == 10
     assert all(re.fullmatch("[a-zA-Z0-9]{9}", id) for id in every)
 
 

@@ -27,6 +27,7 @@ SPECS = {
     RESPONSES: response_create_params.ResponseCreateParamsStreaming,
 }
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+TOOL = {"type": "function", "function": {"name": "f"}}
 IMPOSSIBLE = {"type": "integer", "minimum": 2, "maximum": 1}
 
 
@@ -95,6 +96,13 @@ def test_neutral_values_pass(toy_server, path, neutral):
         (TEXT, {"json_schema": IMPOSSIBLE, "stream": True}, "json_schema"),
         (TEXT, {"json_schema": {"const": "x" * 2_000_000}}, "json_schema"),
         (TEXT, {"regex": "("}, "regex"),
+        (TEXT, {"regex": "a ?", "stop_ids": [*range(397)], "min_tokens": 1}, "rule out every token"),
+        (CHAT, {"metadata": {"a": 1}}, "metadata.a must be"),
+        (
+            CHAT,
+            {"tool_choice": {"type": "function", "function": {"name": "f"}, "x": 1}, "tools": [TOOL]},
+            "tool_choice.x",
+        ),
         (CHAT, {"messages": []}, "messages is empty"),
         (CHAT, {"messages": IMAGE}, "'image_url' is not supported"),
         (CHAT, {"messages": [{"role": "wizard", "content": "Hi"}]}, "messages[0].role"),
@@ -119,6 +127,11 @@ def test_neutral_values_pass(toy_server, path, neutral):
 )
 def test_bad_fields(toy_server, path, fields, message):
     assert message in refusal(toy_server, path, GOOD[path] | fields)["message"]
+
+
+def test_an_error_names_its_field(toy_server):
+    for name in ("temperature", "seed", "n"):
+        assert refusal(toy_server, TEXT, GOOD[TEXT] | {name: "x"})["param"] == name
 
 
 @pytest.mark.parametrize(

@@ -134,6 +134,9 @@ def test_responses_equal_the_librarys(client, model):
         assert (response.usage.input_tokens, response.usage.output_tokens) == (expected.usage.prompt_tokens, 12)
         listed = [entry.logprob for entry in response.output[0].content[0].logprobs]
         assert listed == [token.logprob for token in expected.tokens]
+    stop = next(each.text for each in expected.tokens[3:] if each.text.isascii() and each.text)
+    cut = client.responses.create(**request, extra_body={"stop": stop})
+    assert len(cut.output[0].content[0].logprobs) == cut.usage.output_tokens < 12
 
 
 def test_thinking_and_calls_in_a_response(client):

@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 from tokenloom import checks
 from tokenloom.openai_api.fields import Fields, a_list
-from tokenloom.openai_api.messages import read_chat_tools, read_messages, tool_options
+from tokenloom.openai_api.messages import read_chat_choice, read_chat_tools, read_messages, tool_options
 from tokenloom.openai_api.options import (
     STATELESS,
     read_effort,
@@ -30,7 +30,7 @@ def read_chat(fields: Fields) -> Body:
         **read_max_tokens(fields, "max_completion_tokens", "max_tokens"),
         **read_template_args(fields, read_effort(fields, "reasoning_effort")),
         **read_format(fields.inner("response_format"), options, nested=True),
-        **tool_options(fields, read_chat_tools(fields), fields.get("tool_choice")),
+        **tool_options(fields, read_chat_tools(fields), read_chat_choice(fields)),
     }
     read_hosting_fields(fields)
     fields.unsupported("modalities", ["text"], why="replies are text")

@@ -5,7 +5,10 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from tokenloom.errors import ArgumentError, TokenloomError
+from tokenloom.backends import all_banned
+from tokenloom.errors import ArgumentError, GenerationError, TokenloomError
+
+_SAMPLING_FIELDS = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop")
 
 
 class ApiError(TokenloomError):
@@ -34,7 +37,11 @@ def as_api_error(error: BaseException) -> ApiError:
         return error
     if isinstance(error, ArgumentError):
         too_long = str(error).startswith("The prompt has ")
-        return ApiError(400, str(error), code="context_length_exceeded" if too_long else None)
+        subject = str(error).partition(" ")[0]
+        param = subject if subject in _SAMPLING_FIELDS else None
+        return ApiError(400, str(error), param=param, code="context_length_exceeded" if too_long else None)
+    if isinstance(error, GenerationError) and error.args == all_banned().args:  # a client would retry a 500
+        return ApiError(400, str(error))
     if isinstance(error, TokenloomError):
         return ApiError(500, str(error))
     if isinstance(error, MemoryError):

@@ -81,6 +81,13 @@ def read_chat_tools(fields: Fields) -> list[dict[str, Any]]:
     return [read_function(tool.inner("function")) for tool in fields.each("tools") if tool.kind(("function",))]
 
 
+def read_chat_choice(fields: Fields) -> object:
+    if isinstance(fields.get("tool_choice"), dict):
+        (choice := fields.inner("tool_choice")).kind(("function",))
+        choice.inner("function").need("name", checks.text)
+    return fields.get("tool_choice")
+
+
 def tool_options(fields: Fields, tools: list[dict[str, Any]], choice: object) -> dict[str, Any]:
     parallel = fields.get("parallel_tool_calls", checks.boolean)
     if tools:

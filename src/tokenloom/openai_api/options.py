@@ -55,7 +55,7 @@ def read_format(format: Fields, options: dict[str, Any], nested: bool) -> dict[s
 def read_hosting_fields(fields: Fields) -> None:
     """Those that chats and responses have for OpenAI's own service."""
     fields.labels("safety_identifier", "prompt_cache_key")
-    fields.get("metadata", an_object)
+    fields.inner("metadata").labels(*fields.get("metadata") or ())
     fields.unsupported("store", False, why=STATELESS)
     fields.unsupported("service_tier", "auto", "default")
     fields.unsupported("prompt_cache_retention", "in_memory")

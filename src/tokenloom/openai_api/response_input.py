@@ -60,6 +60,7 @@ def read_tools(fields: Fields) -> list[dict[str, Any]]:
     for tool in fields.each("tools"):
         tool.kind(("function",))
         tool.unsupported("allowed_callers", ["direct"])
+        tool.unsupported("async", False)
         tool.unsupported("defer_loading", False)
         tool.unsupported("output_schema")
         tools.append(read_function(tool))

@@ -85,6 +85,6 @@ def plan_reply(
         thinking = find_thinking(codec, bool(tools), ids, new_turn)
         if not thinking.expected and (settings.structure or _constrains_calls(settings, tools)):
             thinking = None
-    # The prompt's length keeps ids apart over a conversation whose turns share a seed.
-    reader = ReplyReader(thinking, convention, tools, settings.stop, (settings.seed, len(ids)))
+    # The prompt keeps calls' ids apart among requests that share a seed.
+    reader = ReplyReader(thinking, convention, tools, settings.stop, (settings.seed, tuple(ids) if tools else ()))
     return reader, _grammar(codec, settings, tools, convention, thinking)

@@ -91,6 +91,8 @@ class ResponseReply(Reply):
             self._thinking_tokens, self._unlisted = self._tokens, []
         if piece.text or (piece.completion and not (self._items or piece.tool_calls)):
             yield from self._say(piece.text)
+        elif piece.completion and self._in(Message) and not piece.tool_calls:  # the tokens of a stop string
+            yield from self._say("")
         for call in piece.tool_calls:
             if call.index not in self._calls:
                 self._calls[call.index] = Call(len(self._items), call.id or "", call.name or "")
