@@ -39,7 +39,8 @@ def ways(tokens: int, weight: Packed, wide: bool) -> list[Way]:
         found = [Way("one_token", 1, rows, n, splits, warps) for rows, n, warps in shapes for splits in (8, 1, 4, 16)]
     elif tokens <= _FEW_TOKENS:
         block = 16 if tokens <= 16 or wide else _FEW_TOKENS
-        shapes = [(64, 2, 4)] if wide else [(64, 4, 4), (128, 4, 4), (32, 8, 4)]
+        many = 4 if block == 16 else 8  # warps. With fewer, a large gated tile's sums spill out of the registers
+        shapes = [(64, 2, 4)] if wide else [(64, 4, 4), (128, 4, many), (32, 8, 4)]
         found = [Way("tiled", block, rows, n, splits, warps, 3) for rows, n, warps in shapes for splits in (4, 1, 8)]
     else:
         shapes = [(32, 64, 4)] if wide else [(128, 64, 8), (64, 64, 4)]
