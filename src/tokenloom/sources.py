@@ -28,6 +28,12 @@ class Location:
     choice: str | None = None  # picks among the folder's GGUF files
 
 
+def is_local(name: str) -> bool:
+    """Whether it names a file or a folder here, perhaps with a choice after a colon."""
+    path = os.path.expanduser(name)
+    return os.path.exists(path) or os.path.isdir(path.rpartition(":")[0])
+
+
 def _path(name: str, value: object) -> Path:
     return checks.path(name, value, "a path or a hub id")
 

@@ -1,6 +1,7 @@
 """Writing files so that a crash, or another process, never finds half of one."""
 
 import errno
+import fcntl
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -40,6 +41,15 @@ def is_named(file: BinaryIO, path: Path) -> bool:
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
     except FileNotFoundError:
         return False
+
+
+def try_lock(file: BinaryIO, path: Path) -> bool:
+    """Whether this process now holds it, until the file is closed. It does not wait."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return is_named(file, path)
 
 
 def raise_if_full(error: OSError, output: str | Path) -> None:

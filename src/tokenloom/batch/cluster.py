@@ -21,6 +21,7 @@ from tokenloom.batch.records import Result
 from tokenloom.batch.rows import Row
 from tokenloom.batch.worker import Recipe, Worker
 from tokenloom.errors import ArgumentError, GenerationError, TokenloomError
+from tokenloom.sources import is_local
 
 LOCAL = "local"
 
@@ -136,8 +137,7 @@ def _nodes() -> list[Mapping[str, float]]:
 
 def _absolute(name: Any) -> Any:
     """An actor has another current folder. A hub id is left as it is."""
-    path = os.path.expanduser(name)
-    return os.path.abspath(path) if os.path.exists(path) or os.path.isdir(path.rpartition(":")[0]) else name
+    return os.path.abspath(os.path.expanduser(name)) if is_local(name) else name
 
 
 def run(
@@ -154,8 +154,9 @@ def run(
     """
     import ray
 
-    gpu = wants_gpu(recipe.loading, _nodes())
-    shape = choose_shape(_nodes(), workers, recipe.loading.get("threads"), gpu)
+    nodes = _nodes()
+    gpu = wants_gpu(recipe.loading, nodes)
+    shape = choose_shape(nodes, workers, recipe.loading.get("threads"), gpu)
     note(f"Ray: {shape.workers} {'worker' if shape.workers == 1 else 'workers'}, each with threads={shape.threads}.")
     paths = {name: _absolute(recipe.loading[name]) for name in _PATHS if name in recipe.loading}
     recipe = replace(

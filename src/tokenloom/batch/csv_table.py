@@ -108,7 +108,7 @@ class Table:
         header = _find_header(splits, reading)
         self._layout, self._lines = header.layout, chain(start[header.last_line :], lines)
         self.names = header.names
-        self.title_ends = header.line - 1 if header is not splits[0] else 0  # the last line that is skipped
+        self.header_under_title = None if header is splits[0] else header.line
         self._used = reading.used_columns(self.names)
 
     def __iter__(self) -> Iterator[tuple[int, object]]:

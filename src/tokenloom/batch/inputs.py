@@ -35,7 +35,7 @@ class Input:
         self.reading = reading
         self.subject = "Standard input" if name == "-" else name
         self.columns: list[str] = []  # a table's
-        self.title_ends = 0
+        self.header_under_title: int | None = None  # its line
         self._path = Path(name)
         self._parts = parquet.files_in(self._path) if name != "-" and self._path.is_dir() else []
         first = self._parts[0] if self._parts else name
@@ -126,7 +126,7 @@ class Input:
             yield from enumerate((fields for table in tables for fields in table), 1)
         elif self.format == "csv":
             table = Table(read_lines(self._file, self.subject), self.reading)
-            self.columns, self.title_ends = table.names, table.title_ends
+            self.columns, self.header_under_title = table.names, table.header_under_title
             yield from table
         else:
             for number, text, problem in self._lines():

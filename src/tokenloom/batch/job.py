@@ -82,8 +82,8 @@ def _identify(job: Job, source: Input) -> Identity:
 
 
 def _notices(source: Input, resumed: int) -> Iterator[str]:
-    if source.title_ends:
-        yield f"The header is on line {source.title_ends + 1}. What is above it is skipped."
+    if source.header_under_title:
+        yield f"The header is on line {source.header_under_title}. What is above it is skipped."
     if source.columns:
         used = source.reading.used_columns(source.columns)
         others = [name for name in source.columns if name.strip() and name not in used]

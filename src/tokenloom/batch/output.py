@@ -1,7 +1,6 @@
 """The file of results. It only grows, in input order, so its whole lines say how far a job has come."""
 
 import contextlib
-import fcntl
 import json
 import os
 import time
@@ -15,7 +14,7 @@ from tokenloom.batch.identity import Identity
 from tokenloom.batch.records import Result, describe_failure, is_result_of
 from tokenloom.batch.rows import Row
 from tokenloom.errors import ArgumentError
-from tokenloom.writing import is_named, raise_if_full, write_whole
+from tokenloom.writing import raise_if_full, try_lock, write_whole
 
 _SYNC_SECONDS = 5
 _OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".gz", ".zip")
@@ -134,11 +133,7 @@ class Output:
 
     def _lock(self) -> bool:
         with self._explained():
-            try:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return False
-        return is_named(self._file, self.path)
+            return try_lock(self._file, self.path)
 
     def _size(self) -> int:
         return os.fstat(self._file.fileno()).st_size

@@ -1,6 +1,5 @@
 """`tokenloom generate`."""
 
-import os
 import sys
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -31,11 +30,6 @@ def _read_prompt() -> str:
     if len(data) > MAX_STDIN_BYTES:
         raise ArgumentError(f"The prompt on standard input is over the limit of {format_bytes(MAX_STDIN_BYTES)}")
     return decode_user_text(data, "The prompt on standard input").removesuffix("\n")
-
-
-def _is_prose(source: str) -> bool:
-    path = os.path.expanduser(source)
-    return " " in source and not os.path.exists(path) and not os.path.isdir(path.rpartition(":")[0])
 
 
 def _show(stream: Iterable[Piece], view: View) -> Completion:
@@ -81,9 +75,10 @@ def generate(
     """
     from tokenloom.model import interactive_defaults
     from tokenloom.options import Prompt
+    from tokenloom.sources import is_local
 
     options = given(GENERATION_FLAGS, values)
-    if prompt is None and _is_prose(source := values["source"]):
+    if prompt is None and " " in (source := values["source"]) and not is_local(source):
         raise ArgumentError(f"There is no model {source!r:.80}. Name the model first, and then the prompt")
     text = _read_prompt() if prompt is None else prompt
     if not text:

@@ -12,8 +12,8 @@ import click
 
 from tokenloom.cli.completion import complete_values
 from tokenloom.cli.spelling import with_flags
-from tokenloom.errors import GenerationError, TokenloomError
-from tokenloom.terminal import note
+from tokenloom.errors import TokenloomError
+from tokenloom.terminal import note, report
 
 # Each is in the module of its name. Tab and --help import those, so they put off their own slow imports.
 NAMES = ("batch", "bench", "cache", "chat", "generate", "info", "perplexity", "quantize", "serve")
@@ -84,8 +84,7 @@ def _dispatch() -> int:
     except click.Abort:
         return 130
     except TokenloomError as error:
-        note(f"Error: {error}")
-        return 1 if isinstance(error, GenerationError) else 2
+        return report(error)
     except MemoryError:
         note("Error: out of memory. Try --bits 4, a smaller --cache-bytes or a smaller model")
         return 1

@@ -1,19 +1,10 @@
 """Checkpoints whose `auto_map` names a model class. Their code is never run."""
 
 from collections.abc import Callable
-from typing import NoReturn
 
 from tokenloom.checkpoint.config import Config
-from tokenloom.errors import CheckpointError
 
 _ROLES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
-
-
-def refuse_own_code(config: Config, code: object, way_out: str) -> NoReturn:
-    raise CheckpointError(
-        f"{config.path}: this {config.get('model_type')!r} model needs its own code ({str(code)[:200]}), and Tokenloom "
-        f"never runs code from a checkpoint. Look for a copy in transformers' own format, or {way_out}"
-    )
 
 
 def own_class(config: Config, is_known: Callable[[str], bool]) -> str | None:

@@ -1,7 +1,6 @@
 """The folder in which a run keeps its work, so that it can resume, and so that its output appears whole."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 import warnings
@@ -14,7 +13,7 @@ from tokenloom.errors import ArgumentError, CheckpointError
 from tokenloom.quantizer.model_folder import why_not_just_a_model
 from tokenloom.sources import Source
 from tokenloom.units import format_bytes
-from tokenloom.writing import UNFINISHED, is_named, raise_if_full, write_whole
+from tokenloom.writing import UNFINISHED, raise_if_full, try_lock, write_whole
 
 SUFFIX = ".tokenloom-partial"
 
@@ -125,12 +124,7 @@ class Workspace:
         path = self._root / "lock"
         self._root.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                held = is_named(file, path)
-            except BlockingIOError:
-                held = False
-            if not held:
+            if not try_lock(file, path):
                 raise ArgumentError(f"Another run is writing {self.output}. Wait for it, or name another output")
             yield
 

@@ -6,7 +6,7 @@ import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
@@ -18,7 +18,7 @@ from tokenloom.checkpoint.folder import CONFIG
 from tokenloom.checkpoint.packings import read_settings
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import CheckpointError, TokenloomError
-from tokenloom.models.own_code import own_class, refuse_own_code
+from tokenloom.models.own_code import own_class
 
 # These name code, kernels or other files, or change what a forward call returns.
 _DROPPED = re.compile(
@@ -63,16 +63,23 @@ def _cleaned(config: Config) -> dict[str, Any]:
     return kept
 
 
+def _refuse_own_code(config: Config, code: str) -> NoReturn:
+    raise CheckpointError(
+        f"{config.path}: this {config.get('model_type')!r} model needs its own code ({code}), and Tokenloom never "
+        "runs code from a checkpoint. Look for a copy in transformers' own format, or upgrade transformers"
+    )
+
+
 def _check_family(config: Config) -> None:
-    family, way_out = config.get("model_type"), "upgrade transformers"
+    family = config.get("model_type")
     if not isinstance(family, str):
         config.refuse("model_type", "the name of a family")
     for part in (config, config.section("text_config").with_defaults({"model_type": family})):
         if code := own_class(part, lambda name: name in map(str.lower, dir(transformers))):
-            refuse_own_code(part, code, way_out)
+            _refuse_own_code(part, code)
     if family not in (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *_WRAPPERS):
         if config.section("auto_map").values:
-            refuse_own_code(config, "auto_map", way_out)
+            _refuse_own_code(config, "auto_map")
         known = family in transformers.CONFIG_MAPPING
         advice = "Choose a causal one" if known else "If it is a new one, upgrade transformers"
         raise CheckpointError(
