@@ -106,6 +106,7 @@ def load(
         parameters=plan.parameters,
         vocab_size=plan.vocab_size,
         context_length=plan.context_length,
+        usable_context_length=min(plan.context_length, running.backend.limits.longest_text),
         has_chat_template=codec.template is not None,
         bits=plan.bits,
         group_size=plan.group_size,

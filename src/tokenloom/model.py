@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, Unpack, overload
 from tokenloom import checks, host
 from tokenloom.engine.draft_model import DraftModel, check_vocabulary
 from tokenloom.engine.engine import Engine
-from tokenloom.engine.generation import Extras, GenerationJob
+from tokenloom.engine.generation import Extras, GenerationJob, Window
 from tokenloom.engine.job import Job
 from tokenloom.engine.scoring import LogitsJob, RowsJob, ScoreJob
 from tokenloom.errors import ArgumentError, OutOfMemoryError, TokenloomError
@@ -46,7 +46,7 @@ class Model(Tokenizer):
         self._end_ids = end_ids
         self._info = info
         self._cache_tokens = cache_tokens
-        self._window = min(info.context_length, cache_tokens)
+        self._window = info.usable_context_length
 
     @property
     def info(self) -> ModelInfo:
@@ -200,7 +200,8 @@ class Model(Tokenizer):
             end_ids = end_ids | {id for id in ends if id is not None and id < self._info.vocab_size}
         constrain = partial(self._compiler.start, grammar) if grammar else None
         extras = extras or Extras()
-        job = GenerationJob(ids, settings, self._codec, end_ids, self._window, streamed, extras, constrain, reader)
+        window = Window(self._window, "cache_bytes" if self._window < self._info.context_length else "context_length")
+        job = GenerationJob(ids, settings, self._codec, end_ids, window, streamed, extras, constrain, reader)
         if self._engine.takes_snapshots and is_chat(prompt):
             with suppress(TokenloomError):  # a template may insist on its generation prompt
                 job.stable = self._before_generation_prompt(prompt, settings, ids)

@@ -46,6 +46,7 @@ class Options(TypedDict, total=False):
     stop_ids: Sequence[int] | None
     ignore_eos: bool | None
     add_special_tokens: bool | None
+    parse_special_tokens: bool | None
     skip_special_tokens: bool | None
     template_args: Mapping[str, Any] | None
     logprobs: int | None
@@ -92,6 +93,7 @@ class Settings:
     stop_ids: Sequence[int] = ()
     ignore_eos: bool = False
     add_special_tokens: bool | None = None
+    parse_special_tokens: bool | None = None
     skip_special_tokens: bool = True
     template_args: Mapping[str, Any] | None = None
     logprobs: int | None = None
@@ -161,6 +163,7 @@ class OptionReader:
             ),
             "ignore_eos": checks.boolean,
             "add_special_tokens": checks.boolean,
+            "parse_special_tokens": checks.boolean,
             "skip_special_tokens": checks.boolean,
             "template_args": checks.variables,
             "logprobs": partial(checks.integer, low=0, high=vocab_size),

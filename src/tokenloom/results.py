@@ -69,7 +69,8 @@ class Completion:
 
     `text` leaves out the end token or stop string; `token_ids` has every new token. `stopped_by` is the stop string or
     token id that ended it. `seed` repeats this completion. `tokens` is set when `logprobs` was given. What goes into
-    `reasoning` and `tool_calls` is left out of `text`.
+    `reasoning` and `tool_calls` is left out of `text`. `cut_by` names the limit that ended it, if one did:
+    "max_tokens", "context_length" or "cache_bytes".
     """
 
     text: str
@@ -82,6 +83,7 @@ class Completion:
     tokens: list[Token] | None
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    cut_by: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,14 +103,16 @@ class ModelInfo:
     """What was loaded and how it runs.
 
     `bits` is the width of the layers' weights, float or quantised. `decode_bytes` are the weights that each step reads.
-    `cache_bytes` is the most that the cache may grow to. A split model joins the names in `backend`, `device` and
-    `kernels` with "+". `device_map` says where each part went, in the form that `load` takes.
+    `cache_bytes` is the most that the cache may grow to, and `usable_context_length` is as much of the context window
+    as that holds. A split model joins the names in `backend`, `device` and `kernels` with "+". `device_map` says where
+    each part went, in the form that `load` takes.
     """
 
     family: str
     parameters: int
     vocab_size: int
     context_length: int
+    usable_context_length: int
     has_chat_template: bool
     bits: int
     group_size: int | None

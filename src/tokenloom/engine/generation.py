@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tokenloom.backends import Choice, Outcome, Sampling, Work
 from tokenloom.engine.job import Job
@@ -24,6 +24,13 @@ _UNSTABLE_TOKENS = 8  # a prompt's last, which the next may lack: a generation p
 
 
 Constrain: TypeAlias = Callable[[Set[int], Set[int]], Constraint]  # from the end tokens and the banned ones
+
+
+class Window(NamedTuple):
+    """The most tokens in a prompt and its reply, and the load option that sets that limit."""
+
+    tokens: int
+    option: str
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,7 @@ class GenerationJob(Job):
         settings: Settings,
         codec: Codec,
         end_ids: Set[int],
-        window: int,
+        window: Window,
         streamed: bool,
         extras: Extras,
         constrain: Constrain | None = None,
@@ -57,7 +64,9 @@ class GenerationJob(Job):
         self._codec = codec
         self._prompt_tokens = len(prompt)
         self.stable = max(len(prompt) - _UNSTABLE_TOKENS, 0)
-        self._limit = min(window - len(prompt), window if s.max_tokens is None else s.max_tokens)
+        self._limit, self._limited_by = window.tokens - len(prompt), window.option
+        if s.max_tokens is not None and s.max_tokens <= self._limit:
+            self._limit, self._limited_by = s.max_tokens, "max_tokens"
         self._end_ids = {*s.stop_ids, *(() if s.ignore_eos else end_ids)}
         self._sampling = Sampling(
             seed=s.seed,
@@ -206,4 +215,5 @@ class GenerationJob(Job):
                 decode_rate=(self._generated - 1) / self._decode_seconds if self._decode_seconds else 0.0,
             ),
             tokens=self._details,
+            cut_by=self._limited_by if finish_reason == "length" else None,
         )
