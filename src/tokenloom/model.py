@@ -195,7 +195,8 @@ class Model(Tokenizer):
         if settings.shown_tools or settings.split_reasoning:
             from tokenloom.replies.plan import plan_reply
 
-            reader, grammar = plan_reply(self._codec, settings, prompt, ids)
+            new_turn = is_chat(prompt) and not (settings.template_args or {}).get("continue_final_message")
+            reader, grammar = plan_reply(self._codec, settings, new_turn, ids)
             ends = map(self._codec.token_to_id, reader.ends)
             end_ids = end_ids | {id for id in ends if id is not None and id < self._info.vocab_size}
         constrain = partial(self._compiler.start, grammar) if grammar else None

@@ -12,7 +12,6 @@ from tokenloom.replies.reader import ReplyReader
 from tokenloom.replies.thinking import Thinking, find_thinking
 from tokenloom.structure.grammars import Grammar
 from tokenloom.text.codec import Codec
-from tokenloom.text.messages import is_chat
 from tokenloom.tools import Tool, callable_tools
 
 
@@ -73,15 +72,15 @@ def _grammar(
 
 
 def plan_reply(
-    codec: Codec, settings: Settings, prompt: object, ids: Sequence[int]
+    codec: Codec, settings: Settings, new_turn: bool, ids: Sequence[int]
 ) -> tuple[ReplyReader, Grammar | None]:
+    """`new_turn` says that the prompt `ids` end by opening an assistant's turn, not in a string or a continued turn."""
     tools = callable_tools(settings.tools, settings.tool_choice)
     convention = _convention(codec) if tools else None
     thinking = None
     if isinstance(convention, Harmony) or (not tools and codec.template and codec.template.mentions(CHANNEL)):
         convention = Harmony.after(codec, ids, settings.split_reasoning)
     elif settings.split_reasoning:
-        new_turn = is_chat(prompt) and not (settings.template_args or {}).get("continue_final_message")
         thinking = find_thinking(codec, bool(tools), ids, new_turn)
         if not thinking.expected and (settings.structure or _constrains_calls(settings, tools)):
             thinking = None
