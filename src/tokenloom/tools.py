@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenloom import checks
 from tokenloom.errors import ArgumentError
+from tokenloom.structure.inlining import inlined
 from tokenloom.text.messages import plain_data
 
 MAX_TOOLS = 512
@@ -23,6 +24,12 @@ class Tool:
     name: str
     function: Mapping[str, Any]  # as the model is shown it
     strict: bool
+
+    @property
+    def inlined(self) -> dict[str, Any]:
+        """The function with its local `$ref`s written inline, for templates that do not follow them."""
+        schemas = {key: self.function.get(key) for key in ("parameters", "return")}
+        return {**self.function, **{key: inlined(part) for key, part in schemas.items() if isinstance(part, dict)}}
 
     @property
     def schema(self) -> dict[str, Any]:
