@@ -16,8 +16,6 @@ from support import toys
 from support.format_cases import case, source
 from support.gguf_files import write_gguf
 
-COMMIT = "c" * 40
-
 
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
@@ -30,12 +28,14 @@ class Hub(BaseHTTPRequestHandler):
             body = json.dumps(entries).encode()
         elif path.startswith("/api/models/owner/toy"):
             body = json.dumps(
-                {"id": "owner/toy", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
+                {"id": "owner/toy", "sha": self.server.commit, "siblings": [{"rfilename": n} for n in files]}
             ).encode()
         else:
             body = files.get(unquote(path).split("/", 5)[5]) if path.startswith("/owner/toy/resolve/") else None
-        self.send_response(404 if body is None else 200)
-        self.send_header("X-Repo-Commit", COMMIT)
+        if path.endswith(self.server.withheld):
+            body = None
+        self.send_response(200 if body is not None else 403 if path.endswith(self.server.withheld) else 404)
+        self.send_header("X-Repo-Commit", self.server.commit)
         self.send_header("ETag", hashlib.sha1(body or b"").hexdigest())
         self.send_header("Content-Length", str(len(body or b"")))
         self.end_headers()
@@ -52,7 +52,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(copy_of, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder = copy_of("llama3")
-        server.requests = []
+        server.requests, server.commit, server.withheld = [], "c" * 40, ()
         server.unwanted = {"pytorch_model.bin": b"large"}
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
@@ -86,6 +86,43 @@ def test_only_the_files_needed_are_fetched_and_only_once(hub):
     assert hub.run("tokenloom.load('owner/toy', revision='main')").returncode == 0
     assert (bool(hub.requests), hub.downloads()) == (True, set())
     assert hub.run("tokenloom.load('owner/toy', revision='main')", HF_HUB_OFFLINE="1").returncode == 0
+
+
+WINDOW = "print(tokenloom.load('owner/toy', revision={!r}).info.context_length)".format
+
+
+def publish(hub, **config):
+    """Moves the repository's branches to a new commit."""
+    toys.edit_json(hub.folder / "config.json", **config)
+    hub.commit = hashlib.sha1(hub.commit.encode()).hexdigest()
+
+
+def test_an_update_that_fails_leaves_the_old_copy_in_use(hub):
+    assert hub.run(WINDOW(None)).stdout == "700\n"
+    publish(hub, max_position_embeddings=600)
+    hub.withheld = (max(hub.folder.glob("*.safetensors")).name,)
+    assert "could not be fetched" in hub.run(WINDOW("main")).stderr
+    assert (hub.run(WINDOW(None)).stdout, hub.requests) == ("700\n", [])
+    others_see = "import huggingface_hub as h; print(h.try_to_load_from_cache('owner/toy', 'config.json'))"
+    assert "c" * 40 in hub.run(others_see).stdout
+
+    hub.withheld = ()
+    assert hub.run(f"{WINDOW('main')}; {WINDOW(None)}").stdout == "600\n600\n"
+    publish(hub, auto_map={"AutoModelForCausalLM": "modeling_llama.LlamaForCausalLM"})
+    hub.unwanted["modeling_llama.py"] = b"raise SystemExit"
+    assert "its own code" in hub.run(WINDOW("main")).stderr
+    assert hub.downloads() == {"config.json"}
+    assert (hub.run(WINDOW(None)).stdout, hub.requests) == ("600\n", [])
+
+
+def test_an_update_of_other_files_leaves_the_old_copy_in_use_for_its_own_branch_only(hub):
+    assert hub.run(WINDOW(None)).stdout == "700\n"
+    publish(hub, max_position_embeddings=600)
+    assert hub.run(WINDOW("other")).stdout == "600\n"
+    publish(hub, max_position_embeddings=500)
+    assert hub.run("tokenloom.load_tokenizer('owner/toy', revision='main')").returncode == 0
+    scan = "import huggingface_hub as h; print(h.scan_cache_dir().warnings)"
+    assert (hub.run(f"{WINDOW(None)}; {scan}").stdout, hub.requests) == ("700\n[]\n", [])
 
 
 def test_a_terminal_is_shown_the_progress_of_a_download(hub):

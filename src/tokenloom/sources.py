@@ -82,4 +82,4 @@ def locate_adapter(adapter: Source, config: str, weights: Sequence[str]) -> Path
         return path
     if not isinstance(adapter, str) or not hub.is_repository_id(adapter):
         raise CheckpointError(f"The adapter {adapter} does not exist. Give its folder, or a hub id such as owner/name")
-    return hub.fetch_pair(adapter, config, weights)
+    return hub.fetch_adapter(adapter, config, weights)

@@ -2,13 +2,15 @@
 
 import contextlib
 import glob
-import json
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 from tokenloom.checkpoint import folder as names
+from tokenloom.checkpoint import hub_cache
 from tokenloom.checkpoint.layout import find_layout, has_gguf, local_files
 from tokenloom.checkpoint.packings import SETTINGS_FILES
 from tokenloom.errors import CheckpointError
@@ -25,39 +27,17 @@ _SMALL_FILES = [
     names.PROCESSOR_TEMPLATE,
     *SETTINGS_FILES,
 ]
-_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+# From a commit's folder, which has its small files, and the names of all its files: the others to download.
+_Choose: TypeAlias = Callable[[Path, list[str]], list[str]]
+
+
+class _HubError(Exception):
+    """The hub did not answer, or a download failed."""
 
 
 def is_repository_id(source: str) -> bool:
     return re.fullmatch(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", source, re.ASCII) is not None
-
-
-def _cache() -> Path:
-    home = os.environ.get("HF_HOME") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    hub = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub")
-    return Path(os.path.expandvars(os.path.expanduser(hub)))
-
-
-def _snapshot(repository: str, revision: str) -> Path | None:
-    """Asking huggingface_hub for this would add 0.3 seconds to start-up."""
-    root = _cache() / f"models--{repository.replace('/', '--')}"
-    try:
-        commit = revision if _COMMIT.fullmatch(revision) else (root / "refs" / revision).read_text().strip()
-    except (OSError, ValueError):
-        return None
-    return root / "snapshots" / commit
-
-
-def _listing_path(snapshot: Path) -> Path:
-    """The commit's file names are noted beside the cache's own notes of absent files, and deleted with them."""
-    return snapshot.parents[1] / ".no_exist" / snapshot.name / "tokenloom-files.json"
-
-
-def _noted_listing(snapshot: Path) -> list[str] | None:
-    try:
-        return [str(name) for name in json.loads(_listing_path(snapshot).read_bytes())]
-    except (OSError, ValueError, TypeError):
-        return None
 
 
 def small_files(files: list[str]) -> list[str]:
@@ -90,13 +70,13 @@ def _asking(repository: str) -> Iterator[None]:
         yield
     except Exception as error:  # the client's failures share no base class
         reason = " ".join(str(error).split())
-        raise CheckpointError(
+        raise _HubError(
             f"{repository!r} is not a file or folder, and could not be fetched from the Hugging Face hub. Check the "
             f"name and your connection, and log in if the model is gated. The hub's client said: {reason}"
         ) from error
 
 
-def _download(repository: str, revision: str, files: list[str]) -> Path:
+def _download(repository: str, commit: str, files: list[str]) -> Path:
     """For small files, so with no progress bars."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
@@ -107,23 +87,74 @@ def _download(repository: str, revision: str, files: list[str]) -> Path:
 
     with _asking(repository):
         patterns = [glob.escape(name) for name in files] or [names.CONFIG]  # none could be read as "all"
+        cache = hub_cache.cache_folder()
         return Path(
-            snapshot_download(
-                repository, revision=revision, allow_patterns=patterns, cache_dir=_cache(), tqdm_class=Silent
-            )
+            snapshot_download(repository, revision=commit, allow_patterns=patterns, cache_dir=cache, tqdm_class=Silent)
         )
 
 
-def fetch_pair(repository: str, config: str, weights: Sequence[str]) -> Path:
-    """The folder of a repository's `config` and the first of `weights` that it has. A cached copy is used as it is."""
-    cached = _snapshot(repository, "main")
-    if cached and (cached / config).exists() and any((cached / name).exists() for name in weights):
-        return cached
-    for name in weights:
-        snapshot = _download(repository, "main", [config, name])
-        if (snapshot / name).exists():
-            break
+def _latest(repository: str, revision: str) -> tuple[str, list[str]]:
+    """The commit that the revision stands for on the hub, and its files."""
+    from huggingface_hub import model_info
+
+    with _asking(repository):
+        info = model_info(repository, revision=revision)
+    return str(info.sha), [each.rfilename for each in info.siblings or ()]
+
+
+def _update(repository: str, revision: str, commit: str, files: list[str], choose: _Choose) -> Path:
+    """Downloads the commit's small files, and then those that `choose` picks.
+
+    They are asked for by commit, so that the cache's branch stays with the copy that it has until this one is whole.
+    """
+    from huggingface_hub import hf_hub_download
+
+    snapshot = _download(repository, commit, small_files(files))
+    hub_cache.note_listing(snapshot, files)
+    for name in choose(snapshot, files):
+        with _asking(repository):  # on this thread: snapshot_download makes Ctrl-C wait for the end of the file
+            hf_hub_download(repository, name, revision=commit, cache_dir=hub_cache.cache_folder())
+    hub_cache.move_ref(snapshot, revision)
     return snapshot
+
+
+def _cached_or_fetched(
+    repository: str,
+    revision: str | None,
+    is_complete: Callable[[Path, list[str] | None], bool],
+    choose: _Choose,
+) -> Path:
+    """A cached copy is used as it is, unless a branch or tag is named, which asks the hub whether it has moved.
+
+    The hub is also asked once about a copy that another program made, which serves if the hub fails.
+    """
+    copies = ((each, hub_cache.noted_listing(each)) for each in hub_cache.snapshots(repository, revision or "main"))
+    cached, noted = next((copy for copy in copies if is_complete(*copy)), (None, None))
+    wants_latest = revision is not None and not hub_cache.COMMIT.fullmatch(revision)
+    offline = os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+    if cached and (offline or (noted is not None and not wants_latest)):
+        return cached
+    latest = None
+    try:
+        latest = _latest(repository, revision or "main")
+        return _update(repository, revision or "main", *latest, choose)
+    except _HubError as error:
+        if cached and not (wants_latest and latest):  # an update that was asked for must not fail unseen
+            return cached
+        raise CheckpointError(str(error)) from error.__cause__
+
+
+def fetch_adapter(repository: str, config: str, weights: Sequence[str]) -> Path:
+    """The folder of a repository's small files, with `config` and the first of `weights` that it has."""
+
+    def choose(snapshot: Path, files: list[str]) -> list[str]:
+        return [name for name in files if name == config] + [n for n in weights if n in files][:1]
+
+    def is_complete(snapshot: Path, files: list[str] | None) -> bool:
+        needed = [config, *small_files(files or [])]
+        return all((snapshot / n).exists() for n in needed) and any((snapshot / n).exists() for n in weights)
+
+    return _cached_or_fetched(repository, None, is_complete, choose)
 
 
 def fetch(
@@ -135,39 +166,16 @@ def fetch(
     vet: Callable[[Path], object] = lambda folder: None,
     vet_format: Callable[[str], object] = lambda kind: None,
 ) -> Path:
-    """The folder of a repository's files. `vet_format`, then `vet` if it is Transformers, may raise to save a download.
+    """The folder of a model's files. `vet_format`, then `vet` if it is Transformers, may raise to save a download."""
 
-    A cached copy is used as it is, unless a branch or tag is named, which asks the hub whether it has moved. The hub
-    is also asked once about a copy that another program made, which serves if the hub does not answer.
-    """
-    snapshot = _snapshot(repository, revision or "main")
-    noted = _noted_listing(snapshot) if snapshot else None
-    cached = snapshot if snapshot and _is_complete(snapshot, noted, choice, weights) else None
-    settled = noted is not None and (revision is None or _COMMIT.fullmatch(revision))
-    if cached and (settled or os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")):
-        return cached
+    def choose(snapshot: Path, files: list[str]) -> list[str]:
+        if not _needs_weights(files, choice, weights):
+            return []
+        layout = find_layout(snapshot, files, choice, where=repository)
+        vet_format(layout.kind)
+        if layout.kind == "transformers":
+            vet(snapshot)
+            names.check_not_only_tekken(repository, files)
+        return layout.files
 
-    from huggingface_hub import hf_hub_download, list_repo_files
-
-    try:
-        with _asking(repository):
-            files = list_repo_files(repository, revision=revision)
-    except CheckpointError:
-        if cached:
-            return cached
-        raise
-    snapshot = _download(repository, revision or "main", small_files(files))
-    with contextlib.suppress(OSError):
-        _listing_path(snapshot).parent.mkdir(parents=True, exist_ok=True)
-        _listing_path(snapshot).write_text(json.dumps(files))
-    if not _needs_weights(files, choice, weights):
-        return snapshot
-    layout = find_layout(snapshot, files, choice, where=repository)
-    vet_format(layout.kind)
-    if layout.kind == "transformers":
-        vet(snapshot)
-        names.check_not_only_tekken(repository, files)
-    with _asking(repository):  # on this thread: snapshot_download makes Ctrl-C wait for the end of the file
-        for name in layout.files:
-            hf_hub_download(repository, name, revision=snapshot.name, cache_dir=_cache())
-    return snapshot
+    return _cached_or_fetched(repository, revision, partial(_is_complete, choice=choice, weights=weights), choose)
