@@ -221,13 +221,6 @@ def test_older_configs_and_defaults(copy_of, name, changes):
     assert distance(logits(folder), toys.oracle_logits(folder, IDS)) < CLOSE
 
 
-@pytest.mark.parametrize(("code", "warned"), [("modeling_phi3.Phi3ForCausalLM", 0), ("own.Phi3Better", 1)])
-def test_a_class_of_a_checkpoints_own_gets_a_warning(toy, copy_of, recwarn, code, warned):
-    toys.edit_json((folder := copy_of("phi3")) / "config.json", auto_map={"AutoModelForCausalLM": code})
-    assert distance(logits(folder), logits(toy("phi3"))) == 0
-    assert sum(f"its own code ({code})" in str(each.message) for each in recwarn) == warned
-
-
 def test_a_null_activation_is_the_familys_own(toy, copy_of):
     path = copy_of("gemma2") / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"hidden_activation": None}))

@@ -56,6 +56,7 @@ def load(
     chat_template: str | None = None,
     speculate: bool = True,
     draft_model: Source | Model | None = None,
+    ignore_own_code: bool = False,
     **unknown: NoReturn,
 ) -> Model:
     """Loads a hub id, a folder or a file. docs/python.md describes the options."""
@@ -77,6 +78,7 @@ def load(
     if chat_template is not None and "{" not in checks.text("chat_template", chat_template):
         checks.refuse("chat_template", chat_template, "the text of a Jinja template")
     checks.boolean("speculate", speculate)
+    checks.boolean("ignore_own_code", ignore_own_code)
     if not isinstance(draft_model, str | os.PathLike | Model | None):
         checks.refuse("draft_model", draft_model, "a path, a hub id or a Model")
     lora = None if adapter is None else _read_adapter(adapter)
@@ -84,7 +86,7 @@ def load(
     if where.backend == TRANSFORMERS:
         plans.refuse_native_options(asked)
 
-    checkpoint, described = read_for(where.backend, source, revision, weights_file)
+    checkpoint, described = read_for(where.backend, source, revision, weights_file, ignore_own_code)
     codec = _codec(checkpoint.tokenizer, chat_template)
     if isinstance(described, Architecture):
         plan = plans.native(checkpoint, described, asked, context_length)
@@ -147,7 +149,7 @@ def _read_draft(
         return None
     if isinstance(given, Model):
         return as_draft_model(given, codec, vocab_size)
-    checkpoint, draft = read_model(given)
+    checkpoint, draft = read_model(given, ignore_own_code=True)  # a wrong guess changes no reply
     check_vocabulary(_codec(checkpoint.tokenizer, None), draft.vocab_size, codec, vocab_size)
     rounding = None if draft.typical_matrix.encoding.bits else packing.Rounding(4 if bits <= 4 else 8)
     return Setup(

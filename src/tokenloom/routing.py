@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from tokenloom.checkpoint.packings import packing_for, read_settings
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import ArgumentError, CheckpointError
 from tokenloom.models.architecture import Architecture
+from tokenloom.models.own_code import without_own_code
 from tokenloom.models.support import NotNativeError
 from tokenloom.sources import Source, Vetting, locate
 
@@ -44,9 +46,11 @@ def _check_kind(backend: str | None, kind: str) -> None:
         raise ArgumentError(f"backend='transformers' does not read {name} files. Leave backend unset")
 
 
-def _vet(backend: str | None, folder: Path) -> None:
+def _vet(backend: str | None, ignore_own_code: bool, folder: Path) -> None:
     """Refuses what it can before any weights are downloaded."""
     config = Config.read(folder / CONFIG)
+    config = without_own_code(config) if ignore_own_code else config
+    models.check_own_code(config)
     if backend != TRANSFORMERS:
         try:
             models.family_of(config)
@@ -62,33 +66,44 @@ def _vet(backend: str | None, folder: Path) -> None:
 
 
 def read_for(
-    backend: str | None, source: Source, revision: str | None = None, weights_file: Source | None = None
+    backend: str | None,
+    source: Source,
+    revision: str | None = None,
+    weights_file: Source | None = None,
+    ignore_own_code: bool = False,
 ) -> tuple[Checkpoint, Architecture | Mapping[str, Tensor]]:
     """A native description, or else the tensors for transformers. Either way, the weights stay in their files."""
     if backend == TRANSFORMERS and not _has_transformers():
         raise ArgumentError(f"backend='transformers' needs the transformers package. {INSTALL_TORCH}")
-    place = locate(source, revision, weights_file, vet=Vetting(partial(_check_kind, backend), partial(_vet, backend)))
+    vetting = Vetting(partial(_check_kind, backend), partial(_vet, backend, ignore_own_code))
+    place = locate(source, revision, weights_file, vet=vetting)
     kind, paths = find_files(place.folder, place.file, place.choice)
     _check_kind(backend, kind)
-    if backend == TRANSFORMERS:
-        return read_unpacked(place.folder, paths)
-    try:
-        if kind == TRANSFORMERS:  # before the quantisation settings, which another family may have in any form
-            models.family_of(Config.read(place.folder / CONFIG))
-        checkpoint = read_checkpoint(place.folder, place.file, place.choice)
-        return checkpoint, models.describe(checkpoint.config, checkpoint.weights)
-    except NotNativeError as reason:
-        _check_fallback(reason, backend, kind)
-        notice = f"{reason}. It runs through transformers instead, which is slower"
-    _vet(TRANSFORMERS, place.folder)
-    warnings.warn(notice, stacklevel=3)
-    return read_unpacked(place.folder, paths)
+
+    def as_asked(checkpoint: Checkpoint) -> Checkpoint:
+        return replace(checkpoint, config=without_own_code(checkpoint.config)) if ignore_own_code else checkpoint
+
+    notice = None
+    if backend != TRANSFORMERS:
+        try:
+            if kind == TRANSFORMERS:  # before the quantisation settings, which another family may have in any form
+                models.family_of(Config.read(place.folder / CONFIG))
+            checkpoint = as_asked(read_checkpoint(place.folder, place.file, place.choice))
+            return checkpoint, models.describe(checkpoint.config, checkpoint.weights)
+        except NotNativeError as reason:
+            _check_fallback(reason, backend, kind)
+            notice = f"{reason}. It runs through transformers instead, which is slower"
+    _vet(TRANSFORMERS, ignore_own_code, place.folder)
+    if notice:
+        warnings.warn(notice, stacklevel=3)
+    checkpoint, tensors = read_unpacked(place.folder, paths)
+    return as_asked(checkpoint), tensors
 
 
 def read_model(
-    source: Source, revision: str | None = None, weights_file: Source | None = None
+    source: Source, revision: str | None = None, weights_file: Source | None = None, ignore_own_code: bool = False
 ) -> tuple[Checkpoint, Architecture]:
     """A native family's description."""
-    checkpoint, architecture = read_for("native", source, revision, weights_file)
+    checkpoint, architecture = read_for("native", source, revision, weights_file, ignore_own_code)
     assert isinstance(architecture, Architecture)
     return checkpoint, architecture

@@ -1,15 +1,14 @@
 """The model families. Each turns a config and its tensors into an Architecture."""
 
-import re
-import warnings
 from collections.abc import Callable
 from importlib import import_module
 from typing import TypeAlias
 
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.weights import Weights
+from tokenloom.errors import CheckpointError
 from tokenloom.models.architecture import Architecture
-from tokenloom.models.own_code import own_class
+from tokenloom.models.own_code import is_stock, named_class
 from tokenloom.models.support import NotNativeError
 
 Describe: TypeAlias = Callable[[Config, Weights], Architecture]
@@ -69,10 +68,19 @@ def _text_part(config: Config) -> Config:
     return Config(config.path, text)
 
 
-def _is_stock(name: str) -> bool:
-    """Whether transformers gives this name, in lower case, to a native family's class."""
-    stem = re.sub(r"(forcausallm|forconditionalgeneration|(lmhead)?model)$", "", name.replace("_", ""))
-    return any(stem == family.replace("_", "") for family in (*FAMILIES, *MULTIMODAL))
+def check_own_code(config: Config) -> None:
+    """Refuses a model of a native family that names a class of its own, which may compute anything."""
+    text = _text_part(config)
+    if not isinstance(family := text.get("model_type"), str) or family not in FAMILIES:
+        return
+    names = {family, family.removesuffix("_text"), config.get("model_type")}
+    for code in filter(None, map(named_class, (config, text))):
+        if not is_stock(config, code, names):
+            raise CheckpointError(
+                f"{config.path}: this {family!r} model needs its own code ({code}), and Tokenloom never runs code from "
+                "a checkpoint. If that code computes just what the stock class does, set ignore_own_code, or remove "
+                "auto_map from this file"
+            )
 
 
 def family_of(config: Config) -> str:
@@ -84,14 +92,9 @@ def family_of(config: Config) -> str:
 
 
 def describe(config: Config, weights: Weights) -> Architecture:
+    check_own_code(config)
     if (text := _text_part(config)) is not config:
         weights.ignore(TOWERS)
     architecture = FAMILIES[family_of(config)](text, weights)
     weights.finish()
-    if code := own_class(config, _is_stock) or own_class(text, _is_stock):
-        warnings.warn(
-            f"{config.path} names its own code ({code}), which Tokenloom never runs. The model runs as a plain "
-            f"{family_of(config)}, so its answers are wrong if that code computes anything else",
-            stacklevel=2,
-        )
     return architecture

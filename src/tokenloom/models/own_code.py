@@ -1,10 +1,22 @@
 """Checkpoints whose `auto_map` names a model class. Their code is never run."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 
 from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.hub_cache import noted_listing
 
 _ROLES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
+_CLASS_ENDING = re.compile(r"(forcausallm|forconditionalgeneration|(lmhead)?model)$")
+# Published modules whose class of the family's name computes what the stock one does: Microsoft's, which
+# transformers took in, and Together's, which only calls FlashAttention.
+_PUBLISHED = {"phi3": ("modeling_phi3",), "llama": ("modeling_flash_llama",)}
+
+
+def named_class(config: Config) -> str | None:
+    """Such as `modeling_x.XForCausalLM`, with `owner/name--` before it if the code is in another repository."""
+    code = next(filter(None, map(config.section("auto_map").get, _ROLES)), None)
+    return str(code)[:200] if code else None
 
 
 def own_class(config: Config, is_known: Callable[[str], bool]) -> str | None:
@@ -12,5 +24,31 @@ def own_class(config: Config, is_known: Callable[[str], bool]) -> str | None:
 
     `is_known` gets the class's name in lower case.
     """
-    code = next(filter(None, map(config.section("auto_map").get, _ROLES)), None)
-    return str(code)[:200] if code and not is_known(str(code).rpartition(".")[2].lower()) else None
+    code = named_class(config)
+    return code if code and not is_known(code.rpartition(".")[2].lower()) else None
+
+
+def is_stock(config: Config, code: str, families: Collection[str]) -> bool:
+    """Whether `code` is known to be the stock class of one of these families.
+
+    The class's name alone proves nothing, since an edited copy of transformers' file keeps it. So the module must be a
+    published one, or else have transformers' name for it and not come with the checkpoint.
+    """
+    repository, _, local = code.rpartition("--")
+    module, _, name = local.rpartition(".")
+    stem = _CLASS_ENDING.sub("", name.lower().replace("_", ""))
+    for family in (each for each in families if each.replace("_", "") == stem):
+        if module in _PUBLISHED.get(family, ()):
+            return True
+        if module == f"modeling_{family}" and not repository:
+            file = config.path.with_name(f"{module}.py")
+            return not file.exists() and file.name not in (noted_listing(file.parent) or ())
+    return False
+
+
+def without_own_code(config: Config) -> Config:
+    """The config as it would be for the stock class."""
+    values = {name: value for name, value in config.values.items() if name != "auto_map"}
+    if isinstance(values.get("text_config"), dict):
+        values["text_config"] = without_own_code(config.section("text_config")).values
+    return Config(config.path, values)
