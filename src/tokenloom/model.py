@@ -202,7 +202,9 @@ class Model(Tokenizer):
         constrain = partial(self._compiler.start, grammar) if grammar else None
         extras = extras or Extras()
         window = Window(self._window, "cache_bytes" if self._window < self._info.context_length else "context_length")
-        job = GenerationJob(ids, settings, self._codec, end_ids, window, streamed, extras, constrain, reader)
+        job = GenerationJob(
+            ids, settings, self._codec, self._vocab_size, end_ids, window, streamed, extras, constrain, reader
+        )
         if self._engine.takes_snapshots and is_chat(prompt):
             with suppress(TokenloomError):  # a template may insist on its generation prompt
                 job.stable = self._before_generation_prompt(prompt, settings, ids)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Protocol, TypeAlias, TypedDict, Unpack
 
 from tokenloom import checks
+from tokenloom.checkpoint import generation_config
 from tokenloom.checkpoint.config import Config
 from tokenloom.errors import ArgumentError, CheckpointError
 from tokenloom.structure import grammars
@@ -25,6 +26,7 @@ Prompt: TypeAlias = str | Sequence[int] | Array | Sequence[Mapping[str, Any]]
 
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
+MAX_NGRAM_SIZE = 1024
 _LARGE = 1e30
 
 
@@ -41,6 +43,8 @@ class Options(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     logit_bias: Mapping[int, float] | None
+    no_repeat_ngram_size: int | None
+    bad_words_ids: Sequence[Sequence[int]] | None
     seed: int | None
     stop: str | Sequence[str] | None
     stop_ids: Sequence[int] | None
@@ -58,6 +62,17 @@ class Options(TypedDict, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     split_reasoning: bool | None
+
+
+# For callers that want the model's plain distribution: lifts a checkpoint's own rules, but for its `max_new_tokens`.
+NO_CHECKPOINT_RULES: Options = {
+    "min_tokens": 0,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "no_repeat_ngram_size": 0,
+    "bad_words_ids": (),
+    "stop": (),
+}
 
 
 class Request:
@@ -88,6 +103,8 @@ class Settings:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    no_repeat_ngram_size: int = 0
+    bad_words_ids: Sequence[Sequence[int]] = ()
     seed: int = field(default_factory=lambda: int.from_bytes(os.urandom(6)))  # exact as a JSON number
     stop: tuple[str, ...] = ()
     stop_ids: Sequence[int] = ()
@@ -135,6 +152,15 @@ def _bias(name: str, value: object, vocab_size: int) -> dict[int, float]:
     }
 
 
+def _words(name: str, value: object, vocab_size: int) -> list[list[int]]:
+    if not isinstance(value, list | tuple):
+        checks.refuse(name, value, "a list of words, each a list of token ids")
+    words = [checks.token_ids(f"a word in {name}", word, vocab_size) for word in value]
+    if not all(words):
+        checks.refuse(f"a word in {name}", [], "one or more token ids")
+    return words
+
+
 def _once(read: Callable[[str, object], Grammar]) -> Callable[[str, object], Grammar]:
     """A batch's shared options are checked again with each item's own."""
     return lambda name, value: value if isinstance(value, Grammar) else read(name, value)
@@ -156,6 +182,8 @@ class OptionReader:
             "presence_penalty": partial(checks.number, low=-_LARGE, high=_LARGE),
             "frequency_penalty": partial(checks.number, low=-_LARGE, high=_LARGE),
             "logit_bias": partial(_bias, vocab_size=vocab_size),
+            "no_repeat_ngram_size": partial(checks.integer, low=0, high=MAX_NGRAM_SIZE),
+            "bad_words_ids": partial(_words, vocab_size=vocab_size),
             "seed": partial(checks.integer, low=-(2**63), high=2**64 - 1),
             "stop": _stops,
             "stop_ids": lambda name, ids: checks.token_ids(
@@ -176,17 +204,10 @@ class OptionReader:
             "parallel_tool_calls": checks.boolean,
             "split_reasoning": checks.boolean,
         }
-        stated = {
-            name: generation.get(name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-        }
-        if generation.get("do_sample") is False:
-            stated["temperature"] = 0
-        if stated["top_k"] == -1:
-            stated["top_k"] = 0
         try:
-            self.defaults = self.check(stated)
-            suppressed = generation.token_ids("suppress_tokens")
-            self._suppressed = dict.fromkeys((id for id in suppressed if 0 <= id < vocab_size), -math.inf)
+            self.defaults = self.check(generation_config.sampling_defaults(generation))
+            self._rules = self.check(generation_config.rule_defaults(generation, vocab_size))
+            self._biases = _bias("sequence_bias", generation_config.token_biases(generation, vocab_size), vocab_size)
         except ArgumentError as error:
             raise CheckpointError(f"{generation.path}: {error}") from None
 
@@ -195,12 +216,21 @@ class OptionReader:
         checks.known_names(options, self._checks)
         return {name: self._checks[name](name, value) for name, value in options.items() if value is not None}
 
+    def _rules_beside(self, checked: Mapping[str, Any]) -> dict[str, Any]:
+        """The checkpoint's rules, with its two lengths giving way to the request's."""
+        rules = dict(self._rules)
+        if "max_tokens" in rules:
+            rules["max_tokens"] = max(rules["max_tokens"], checked.get("min_tokens", 0))
+        if "min_tokens" in rules:
+            rules["min_tokens"] = min(rules["min_tokens"], (rules | dict(checked)).get("max_tokens", math.inf))
+        return rules
+
     def settings(self, options: Mapping[str, Any]) -> Settings:
         checked = self.check(options)
         implied: dict[str, Any] = {"split_reasoning": bool(checked.get("tools"))}
-        if self._suppressed:
-            checked["logit_bias"] = self._suppressed | checked.get("logit_bias", {})
-        settings = Settings(**self._speculate | self.defaults | implied | checked)
+        if self._biases:
+            checked["logit_bias"] = self._biases | checked.get("logit_bias", {})
+        settings = Settings(**self._speculate | self.defaults | self._rules_beside(checked) | implied | checked)
         callable_tools(settings.tools, settings.tool_choice)
         if settings.max_tokens is not None and settings.min_tokens > settings.max_tokens:
             raise ArgumentError(f"min_tokens ({settings.min_tokens}) is more than max_tokens ({settings.max_tokens})")

@@ -11,7 +11,7 @@ from tokenloom.backends.cpu.runtime import Runtime, choose_isa
 from tokenloom.backends.devices import is_card
 from tokenloom.errors import ArgumentError
 from tokenloom.model import Model
-from tokenloom.options import Options
+from tokenloom.options import NO_CHECKPOINT_RULES, Options
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Stopwatch:
     def _seconds(self, batch: int, prompt_tokens: int, new_tokens: int) -> float:
         prompts = [[next(self._firsts), *self._random.choices(self._ids, k=prompt_tokens - 1)] for _ in range(batch)]
         options: Options = {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True, "speculate": False}
+        options = NO_CHECKPOINT_RULES | options
         model, start = self._model, time.perf_counter()
         replies = model.generate_many(prompts, **options) if batch > 1 else [model.generate(prompts[0], **options)]
         seconds = time.perf_counter() - start

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tokenloom.backends import Choice, Outcome, Sampling, Work
+from tokenloom.engine.bans import Bans
 from tokenloom.engine.job import Job
 from tokenloom.engine.tokens import to_token
 from tokenloom.options import Settings
@@ -23,7 +24,7 @@ MAX_UNREAD = 32  # a stream this far ahead of its reader sits out steps. It also
 _UNSTABLE_TOKENS = 8  # a prompt's last, which the next may lack: a generation prompt, or a word cut short
 
 
-Constrain: TypeAlias = Callable[[Set[int], Set[int]], Constraint]  # from the end tokens and the banned ones
+Constrain: TypeAlias = Callable[[Set[int], Set[int]], Constraint]  # from the end tokens, and those never to force
 
 
 class Window(NamedTuple):
@@ -51,6 +52,7 @@ class GenerationJob(Job):
         prompt: Sequence[int],
         settings: Settings,
         codec: Codec,
+        vocab_size: int,
         end_ids: Set[int],
         window: Window,
         streamed: bool,
@@ -68,6 +70,11 @@ class GenerationJob(Job):
         if s.max_tokens is not None and s.max_tokens <= self._limit:
             self._limit, self._limited_by = s.max_tokens, "max_tokens"
         self._end_ids = {*s.stop_ids, *(() if s.ignore_eos else end_ids)}
+        # As in Transformers, a lone end token is no bad word. Other lone tokens are biases, which drafts see too.
+        lone = {word[0] for word in s.bad_words_ids if len(word) == 1} - self._end_ids
+        bias = {**s.logit_bias, **dict.fromkeys(lone, -math.inf)}
+        words = [word for word in s.bad_words_ids if len(word) > 1]
+        self._bans = Bans(s.no_repeat_ngram_size, words, vocab_size) if words or s.no_repeat_ngram_size else None
         self._sampling = Sampling(
             seed=s.seed,
             prompt_tokens=len(prompt),
@@ -78,13 +85,13 @@ class GenerationJob(Job):
             repetition_penalty=s.repetition_penalty,
             presence_penalty=s.presence_penalty,
             frequency_penalty=s.frequency_penalty,
-            bias=s.logit_bias,
+            bias=bias,
             top_p_first=extras.top_p_first,
             runners_up=extras.runners_up,
         )
         self.sampling = self._sampling
         if s.min_tokens:
-            self.sampling = replace(self._sampling, bias={**s.logit_bias, **dict.fromkeys(self._end_ids, -math.inf)})
+            self.sampling = replace(self._sampling, bias={**bias, **dict.fromkeys(self._end_ids, -math.inf)})
         self._top = s.logprobs if extras.top is None else extras.top
         self._generated = 0
         # A step's rows share one sampling, so drafts stop where that changes.
@@ -101,7 +108,7 @@ class GenerationJob(Job):
         self._first_token_seconds = self._prefill_seconds = self._decode_seconds = 0.0
         self.pieces: deque[Piece] = deque()  # unread
         self.completion: Completion | None = None
-        banned = {id for id, bias in s.logit_bias.items() if bias == -math.inf}
+        banned = {id for id, value in bias.items() if value == -math.inf} | {word[-1] for word in words}
         self._constraint = constrain(self._end_ids, banned) if constrain else None
         if not self._limit:
             self._emit("", [], "length", None)
@@ -136,7 +143,13 @@ class GenerationJob(Job):
     def describe(self, work: Work) -> None:
         work.sampling = self.sampling
         work.top = self._top
-        if self._constraint:
+        if self._bans:
+            first, grammar = work.start + work.count - work.wanted + 1, self._constraint
+            work.allowed = b"".join(
+                self._bans.mask(work.tokens, first + row, grammar.mask(row) if grammar else None)
+                for row in range(work.wanted)
+            )
+        elif self._constraint:
             work.allowed = b"".join(map(self._constraint.mask, range(work.wanted)))
 
     def accept(self, outcome: Outcome, seconds: float) -> None:

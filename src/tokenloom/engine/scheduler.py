@@ -145,6 +145,7 @@ class Scheduler:
             work.drafted = len(draft)
             work.count += len(draft)
             work.wanted += len(draft)
+            job.describe(work)
 
     def advance(self, job: Job, count: int) -> None:
         """Records that the back end has computed `count` more of the job's tokens."""
