@@ -527,7 +527,7 @@ def test_resumes_after_a_kill(even, out, tmp_path, options):
 
 
 @pytest.mark.parametrize("change", ["options", "weights"])
-def test_other_work_is_not_resumed(copy_of, out, change):
+def test_other_work_is_neither_resumed_nor_dropped_unasked(copy_of, out, change):
     def interrupt(task, done, total):
         if done == 5:
             raise KeyboardInterrupt
@@ -538,8 +538,13 @@ def test_other_work_is_not_resumed(copy_of, out, change):
     if change == "weights":
         path = source / "model.safetensors"
         save_file({name: -value for name, value in load_file(path).items()}, path)
-    with pytest.warns(UserWarning, match="Starting again"):
-        assert tokenloom.quantize(source, out, symmetric=change != "options", **NEAREST).resumed == 0
+    kept, options = Path(f"{out}.tokenloom-partial/kept"), NEAREST | {"symmetric": change != "options"}
+    work = contents(kept)
+    with pytest.raises(ArgumentError, match=r"work of a stopped run.*set force"):
+        tokenloom.quantize(source, out, **options)
+    assert contents(kept) == work
+    assert len(work) == 6
+    assert tokenloom.quantize(source, out, force=True, **options).resumed == 0
     check_folder(source, out, 0.11)
 
 

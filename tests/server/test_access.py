@@ -92,19 +92,24 @@ def test_beyond_loopback_any_host_passes_unless_some_are_named(allowed, passes):
     assert reached[0] == passes
 
 
-def test_a_wider_host_without_a_key_is_warned_of(monkeypatch, capsys):
+def test_a_wider_host_without_a_key_is_refused_unless_that_is_meant(monkeypatch):
     from tokenloom.cli.serve import serve
+    from tokenloom.errors import ArgumentError
 
     def stop(config):
         raise InterruptedError
 
     monkeypatch.setattr("tokenloom.server.listener.listen", stop)
     monkeypatch.delenv("TOKENLOOM_API_KEY", raising=False)
-    cases = {"--host=0.0.0.0": True, "--host=": True, "--host=:: --api-key=k": False, "--host=::1": False, "": False}
-    for flags, warned in cases.items():
+    for flags in ("--host=:: --api-key=k", "--host=0.0.0.0 --no-api-key", "--host=::1", "--no-api-key", ""):
         with pytest.raises(InterruptedError):
             serve.main(["model", *flags.split()], standalone_mode=False)
-        assert ("Set --api-key" in capsys.readouterr().err) == warned
+    monkeypatch.setenv("TOKENLOOM_API_KEY", "")  # as a variable that a script forgot to set leaves it
+    for host in ("0.0.0.0", "", "::", "0", "llm.example.com"):
+        with pytest.raises(ArgumentError, match=r"Set --api-key.*--no-api-key"):
+            serve.main(["model", f"--host={host}"], standalone_mode=False)
+    with pytest.raises(ArgumentError, match="contradicts the key"):
+        serve.main(["model", "--api-key=k", "--no-api-key"], standalone_mode=False)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from tokenloom.cli.command import Command
-from tokenloom.cli.flags import LOAD_FLAGS, MODEL, flag, given, load_from
+from tokenloom.cli.flags import LOAD_FLAGS, MODEL, flag, given, load_from, switch
 from tokenloom.errors import TokenloomError
 from tokenloom.terminal import DIM, note, write
 
@@ -17,6 +17,7 @@ SERVER_FLAGS = [
     flag("--host", str, "ADDRESS", "Where to listen: 127.0.0.1 unless set."),
     flag("--port", click.IntRange(0, 65535), "N", "The port: 8000 unless set. 0 picks a free one."),
     flag("--api-key", str, "KEY", "Clients must send it. Or set TOKENLOOM_API_KEY.", envvar="TOKENLOOM_API_KEY"),
+    switch("--no-api-key", "Let anyone who can reach --host use the model. Beyond loopback, it needs this or a key."),
     flag("--served-name", str, "NAME", "The model's name: MODEL's unless set. If set, other names are refused."),
     flag("--allow-origin", str, "ORIGIN", "A site whose pages may call the server, or *. Repeatable.", multiple=True),
     flag("--allow-host", str, "NAME", "Another name that clients reach it by, or *. Repeatable.", multiple=True),
@@ -45,8 +46,7 @@ def serve(**values: Any) -> None:
     config = ServerConfig(**given(SERVER_FLAGS, values))
     source = values["source"]
     name = config.served_name or (os.path.basename(os.path.abspath(source)) if os.path.exists(source) else source)
-    if warning := config.warning():
-        note(f"Warning: {warning}")
+    config.check_exposure()
     with listen(config) as socket, load_from(values) as model:
         run(model, name, config, socket, lambda: _announce(name, url_of(socket)))
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -61,7 +60,7 @@ class Workspace:
 
     @contextlib.contextmanager
     def claim(self, job: str) -> Iterator[None]:
-        """Work that was kept for another `job` is dropped. It outlives a failure only if trying again could help."""
+        """Work outlives a failure unless the model cannot be quantised at all. Only `force` drops another job's."""
         with self._explained(), self._lock():
             resumable = True
             try:
@@ -103,8 +102,11 @@ class Workspace:
         label = self.kept / "job"
         if label.is_file() and label.read_bytes() == job.encode():
             return
-        if self._has_work():
-            warnings.warn(f"{self._root} was left by a run with other options or files. Starting again", stacklevel=5)
+        if self._has_work() and not self._force:
+            raise ArgumentError(
+                f"{self._root} holds the work of a stopped run with other options, other files or another release. "
+                "Repeat that run to resume it, name another output, or set force to drop its work"
+            )
         label.unlink(missing_ok=True)
         if self.kept.exists():
             shutil.rmtree(self.kept)

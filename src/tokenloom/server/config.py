@@ -24,6 +24,7 @@ class ServerConfig:
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = field(default=None, repr=False)
+    no_api_key: bool = False
     served_name: str | None = None
     allow_origin: tuple[str, ...] = ()
     allow_host: tuple[str, ...] = ()
@@ -42,7 +43,12 @@ class ServerConfig:
             if not re.fullmatch(r"\*|[\w.-]+|\[[\da-fA-F:.]+\]", host):
                 checks.refuse("--allow-host", host, "* or a host's name with no port, such as example.com")
 
-    def warning(self) -> str | None:
-        if self.api_key or is_loopback(self.host):
-            return None
-        return f"anyone who can reach this machine at {self.host!r} can use the model. Set --api-key"
+    def check_exposure(self) -> None:
+        """Refuses to open the model to other machines by an oversight."""
+        if self.api_key and self.no_api_key:
+            raise ArgumentError("--no-api-key contradicts the key in --api-key or TOKENLOOM_API_KEY. Leave one out")
+        if not (self.api_key or self.no_api_key or is_loopback(self.host)):
+            raise ArgumentError(
+                f"Anyone who can reach this machine at {self.host!r} could use the model. Set --api-key or "
+                "TOKENLOOM_API_KEY, or give --no-api-key if that is meant"
+            )
