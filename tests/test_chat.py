@@ -104,7 +104,6 @@ def test_options_are_set_and_unset(chat, model):
         (b"/save! .", "not a regular file"),
         (b"/load chat.json", "Cannot read chat.json"),
         (b"/load " + b"x" * 5000, "too long"),
-        (b"caf\xe9", "not UTF-8"),
         (b"/system " + b"#" * 800, "context window is 700"),
         (b"#" * 800, "context window is 700"),
         (b"#" * 10**6, "far more than the context window"),

@@ -1,31 +1,79 @@
-"""Text that a user hands over in a file or a pipe."""
+"""Text that a user hands over in a file or a pipe. This is the one place where its bytes become text."""
 
-import codecs
+import io
+import json
 import os
 import re
 import reprlib
-from typing import BinaryIO
+from collections.abc import Iterator
 
 from tokenloom import checks
 from tokenloom.errors import ArgumentError
 from tokenloom.units import format_bytes
 
 MAX_TEXT_BYTES = 1_000_000_000
+NAME_THE_ENCODING = "Name its encoding, such as encoding='windows-1252', or save it as UTF-8"
+SAVE_AS_UTF8 = "Save it as UTF-8"
 
-_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's
-    (codecs.BOM_UTF32_LE, "UTF-32-LE"),
-    (codecs.BOM_UTF32_BE, "UTF-32-BE"),
-    (codecs.BOM_UTF16_LE, "UTF-16-LE"),
-    (codecs.BOM_UTF16_BE, "UTF-16-BE"),
-    (codecs.BOM_UTF8, "UTF-8"),
-)
-_SAMPLE_BYTES = 4096
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # Python's codecs that read a byte-order mark
 _BLOCK_BYTES = 1 << 20
 _LONGEST_SHOWN = 255
-_NEVER_IN_TEXT = re.compile(r"[\x00-\x08\x0e-\x1a]")
 
 
-def read_user_text(path: str | os.PathLike[str], what: str) -> str:
+def check_encoding(name: str | None) -> str | None:
+    """Refuses a name that is not one of Python's text encodings. None stands for Unicode."""
+    if name is not None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), checks.text("encoding", name))
+        except (LookupError, ValueError):
+            checks.refuse("encoding", name, "the name of a text encoding, such as windows-1252, gbk or utf-16-le")
+    return name
+
+
+def decode_lines(
+    data: io.BufferedReader,
+    subject: str,
+    encoding: str | None = None,
+    *,
+    limit: int = -1,
+    newline: str | None = None,
+    errors: str = "strict",
+    advice: str = NAME_THE_ENCODING,
+) -> Iterator[str]:
+    """Lines, in pieces of at most `limit` characters. `newline` and `errors` are as in `open`. It closes `data`.
+
+    The text is Unicode unless `encoding` is set, and a byte-order mark overrules that. Older code pages cannot be told
+    apart, so none is ever guessed. `subject` begins the message of an error, and `advice` ends it.
+    """
+    unicode = json.detect_encoding(data.peek(4)[:4])
+    encoding = encoding if encoding and unicode not in _MARKED else unicode
+    number = 1
+    with io.TextIOWrapper(data, encoding, errors, newline) as text:
+        try:
+            while line := text.readline(limit):
+                if number == 1 and "\0" in line:
+                    raise _not_text(subject, advice)
+                number += line.endswith("\n")
+                yield line
+        except UnicodeError as error:
+            if isinstance(error, UnicodeDecodeError):  # it holds the block that was being read ahead
+                number += len(re.findall(r"\r\n?|\n", error.object[: error.start].decode(error.encoding, "ignore")))
+            name = encoding.upper().removesuffix("-SIG")
+            advice = "It may be damaged or cut off" if unicode in _MARKED else advice
+            raise ArgumentError(f"{subject} is not {name} at line {number}. {advice}") from None
+
+
+def decode_user_text(data: bytes, subject: str, encoding: str | None = None, advice: str = NAME_THE_ENCODING) -> str:
+    """A whole text, without a byte-order mark and with CRLF as LF."""
+    lines = decode_lines(io.BufferedReader(io.BytesIO(data)), subject, encoding, newline="\n", advice=advice)
+    if "\0" in (text := "".join(lines)):
+        raise _not_text(subject, advice)
+    return text.replace("\r\n", "\n")
+
+
+def read_user_text(
+    path: str | os.PathLike[str], what: str, encoding: str | None = None, advice: str = NAME_THE_ENCODING
+) -> str:
     """The text of a file or pipe. `what` names it in errors, such as "calibration file"."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fsdecode(path):
         checks.refuse(f"The {what}", path, "a path")
@@ -41,66 +89,24 @@ def read_user_text(path: str | os.PathLike[str], what: str) -> str:
         raise ArgumentError(f"{subject} is a folder. Name a text file") from None
     except OSError as error:
         raise ArgumentError(f"{subject} cannot be read: {error.strerror}") from None
-    text = decode_user_text(data, subject)
+    text = decode_user_text(data, subject, encoding, advice)
     if not text or text.isspace():
         raise ArgumentError(f"{subject} is empty. Name a file with some text")
     return text
 
 
-def decode_user_text(data: bytes | bytearray, subject: str) -> str:
-    """Without a byte-order mark, and with CRLF as LF. `subject` begins the message of an error."""
-    mark, encoding = _mark_and_encoding(data)
-    binary = _not_text(subject)
-    try:
-        text = str(memoryview(data)[len(mark) :], encoding)
-    except UnicodeDecodeError as error:
-        if encoding == "UTF-8" and 0 in data:
-            raise binary from None
-        raise ArgumentError(
-            f"{subject} is not {encoding} (byte {len(mark) + error.start}). Convert it to UTF-8"
-        ) from None
-    if "\0" in text:
-        raise binary
-    return text.replace("\r\n", "\n")
-
-
-def stream_encoding(file: BinaryIO, subject: str) -> str:
-    """Judged by the file's start. It is left just after any byte-order mark."""
-    sample = file.read(_SAMPLE_BYTES)
-    mark, encoding = _mark_and_encoding(sample)
-    if encoding == "UTF-8" and 0 in sample.partition(b"\n")[0] + sample[:16]:
-        raise _not_text(subject)
-    file.seek(len(mark))
-    return encoding
-
-
-def _mark_and_encoding(data: bytes | bytearray) -> tuple[bytes, str]:
-    return next((pair for pair in _MARKS if data.startswith(pair[0])), (b"", _unmarked_encoding(data)))
-
-
-def _not_text(subject: str) -> ArgumentError:
+def _not_text(subject: str, advice: str) -> ArgumentError:
     return ArgumentError(
         f"{subject} is not text: it has zero bytes, so it is binary, or UTF-16 or UTF-32 without a byte-order mark. "
-        "Convert it to UTF-8"
+        f"{advice.replace('windows-1252', 'utf-16-le')}"
     )
 
 
-def _read(path: str | os.PathLike[str], subject: str) -> bytearray:
-    data = bytearray()
+def _read(path: str | os.PathLike[str], subject: str) -> bytes:
+    data = io.BytesIO()
     with open(path, "rb") as file:
         stated = os.fstat(file.fileno()).st_size  # 0 for a pipe
-        while max(stated, len(data)) <= MAX_TEXT_BYTES:
-            if not (block := file.read(_BLOCK_BYTES)):
-                return data
-            data += block
+        while max(stated, data.tell()) <= MAX_TEXT_BYTES:
+            if not data.write(file.read(_BLOCK_BYTES)):
+                return data.getvalue()
     raise ArgumentError(f"{subject} is over the limit of {format_bytes(MAX_TEXT_BYTES)}. Use a part of it")
-
-
-def _unmarked_encoding(data: bytes | bytearray) -> str:
-    """UTF-16 shows itself by its spaces and Latin letters, whose zero bytes all fall on one side."""
-    sample = data[:_SAMPLE_BYTES]
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if len(data) % 2 or max(even, odd) <= max(8 * min(even, odd), len(sample) // 32):
-        return "UTF-8"
-    encoding = "UTF-16-LE" if odd > even else "UTF-16-BE"
-    return "UTF-8" if _NEVER_IN_TEXT.search(sample.decode(encoding, "ignore")) else encoding

@@ -81,7 +81,7 @@ class Input:
         return [(status.st_size, status.st_mtime_ns) for status in statuses]
 
     def _lines(self) -> Iterator[Line]:
-        return (line for line in read_lines(self._file, self.subject) if line.text.strip())
+        return (line for line in read_lines(self._file, self.subject, None, False) if line.text.strip())
 
     def _guess_format(self) -> str:
         suffix = self._path.suffix.lower()
@@ -125,7 +125,7 @@ class Input:
             tables = (parquet.read_rows(*each, self.reading) for each in zip(self._files(), names, strict=True))
             yield from enumerate((fields for table in tables for fields in table), 1)
         elif self.format == "csv":
-            table = Table(read_lines(self._file, self.subject), self.reading)
+            table = Table(read_lines(self._file, self.subject, None, False), self.reading)
             self.columns, self.header_under_title = table.names, table.header_under_title
             yield from table
         else:

@@ -1,12 +1,11 @@
-"""The lines of a text file, in whatever encoding and with whatever line ends it was saved."""
+"""The lines of a text file, with whatever line ends it was saved."""
 
-import io
 import re
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from tokenloom.errors import ArgumentError
-from tokenloom.text_files import stream_encoding
+from tokenloom.text_files import decode_lines
 
 MAX_ROW_CHARACTERS = 16_000_000
 
@@ -24,28 +23,25 @@ class Line(NamedTuple):
     problem: str | None
 
 
-def read_lines(file: BinaryIO, subject: str) -> Iterator[Line]:
-    """From the start. A line that is too long or is not text has a problem, and does not affect the others."""
+def read_lines(file: BinaryIO, subject: str, encoding: str | None, strict: bool) -> Iterator[Line]:
+    """From the start. A line that is too long or has a zero byte has a problem, and does not affect the others.
+
+    Bytes that are not in the encoding are an error. Unless `strict`, they too are only their line's problem.
+    """
     with open(file.fileno(), "rb", closefd=False) as data:
         data.seek(0)
         if advice := _NOT_TEXT.get(data.read(3)):
             raise ArgumentError(f"{subject} is not text, but {advice}")
         data.seek(0)
-        encoding = stream_encoding(data, subject)
-        text = io.TextIOWrapper(data, encoding, "surrogateescape")
-        number = 0
-        try:
-            while line := text.readline(MAX_ROW_CHARACTERS + 1):
-                number += 1
-                if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
-                    while (rest := text.readline(2**20)) and not rest.endswith("\n"):
-                        pass
-                    yield Line(number, "?\n", f"The line is over the limit of {MAX_ROW_CHARACTERS:,} characters")
-                elif "\0" in line:
-                    yield Line(number, line, "The line has a zero byte. The file may be damaged")
-                elif _UNDECODED.search(line):
-                    yield Line(number, line, f"The line is not {encoding} text. Save the file as UTF-8")
-                else:
-                    yield Line(number, line.removeprefix("\ufeff"), None)  # files that were joined have several
-        except UnicodeDecodeError:
-            raise ArgumentError(f"{subject} is not all {encoding}. It may be cut off. Save it as UTF-8") from None
+        errors = "strict" if strict else "surrogateescape"
+        pieces = decode_lines(data, subject, encoding, limit=MAX_ROW_CHARACTERS + 1, errors=errors)
+        for number, line in enumerate(pieces, 1):
+            if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
+                next((rest for rest in pieces if rest.endswith("\n")), None)
+                yield Line(number, "?\n", f"The line is over the limit of {MAX_ROW_CHARACTERS:,} characters")
+            elif "\0" in line:
+                yield Line(number, line, "The line has a zero byte. The file may be damaged")
+            elif _UNDECODED.search(line):
+                yield Line(number, line, "The line is not UTF-8 text. Save the file as UTF-8")
+            else:
+                yield Line(number, line.removeprefix("\ufeff"), None)  # files that were joined have several

@@ -41,7 +41,7 @@ def bench(prompt_tokens: int | None, new_tokens: int | None, repeats: int, as_js
         raise ArgumentError("bench measures without speculation. Leave out --draft-model")
     with load_from(values) as model:
         info = model.info
-        room = max(1, info.context_length - 1)
+        room = max(1, info.usable_context_length - 1)
         note("Measuring...")
         speed = measure(model, prompt_tokens or min(512, room), new_tokens or min(128, room), repeats)
     if as_json:

@@ -1,5 +1,6 @@
 """What every command shares: help in sections, and errors that say what to type."""
 
+import copy
 from typing import Any
 
 import click
@@ -44,6 +45,8 @@ class Command(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
+            if not ctx.resilient_parsing:
+                self._refuse_repeats(ctx, args)
             extra = super().parse_args(ctx, args)
         except click.NoSuchOption as error:
             ctx.fail(f"No such option {error.option_name}.{self._instead_of(error.option_name)}")
@@ -58,6 +61,19 @@ class Command(click.Command):
         except TokenloomError as error:
             error.args = (with_flags(error),)
             raise
+
+    def _refuse_repeats(self, ctx: click.Context, args: list[str]) -> None:
+        """Click would keep the last of a flag's values, and drop the others without a word."""
+        options = {each: copy.copy(each) for each in self.get_params(ctx) if isinstance(each, click.Option)}
+        for each in options.values():
+            each.multiple = True
+        parser = click.Command(None, params=[*options.values()], add_help_option=False).make_parser(ctx)
+        values = parser.parse_args(list(args))[0]
+        for option in options:
+            if not option.multiple and isinstance(given := values.get(option.name or ""), list) and len(set(given)) > 1:
+                if option.secondary_opts:
+                    ctx.fail(f"{option.opts[-1]} and {option.secondary_opts[-1]} contradict each other. Give one.")
+                ctx.fail(f"{option.opts[-1]} is given more than once, and takes one value. Give one.")
 
     def _flags(self) -> list[str]:
         return [flag for each in self.sections().values() for one in each for flag in one.opts + one.secondary_opts]

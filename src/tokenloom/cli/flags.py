@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tokenloom.text_files import read_user_text
+from tokenloom.text_files import SAVE_AS_UTF8, check_encoding, read_user_text
 from tokenloom.units import parse_bytes
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def _pairs(text: str) -> dict[str, str]:
 
 def file_or_text(text: str) -> str:
     if os.path.exists(text):
-        return read_user_text(text, "file")
+        return read_user_text(text, "file", advice=SAVE_AS_UTF8)
     if not {"{", ":"} & set(text):
         raise click.BadParameter(f"there is no file {text!r}")
     return text
@@ -48,6 +48,13 @@ def _template(text: str) -> str:
     if "{" not in text and not os.path.exists(text):
         raise click.BadParameter(f"{text!r} is neither a file nor a Jinja template")
     return file_or_text(text)
+
+
+def encoding_flag(of: str) -> click.Option:
+    """`of` names the text that the command reads."""
+    return flag(
+        "--encoding", check_encoding, "NAME", f"The encoding of {of}, such as windows-1252. Unicode unless set."
+    )
 
 
 MODEL = click.Argument(["source"], metavar="MODEL")
@@ -71,12 +78,14 @@ LOAD_FLAGS = [
         "--device-map", _pairs, "LAYERS=DEVICE,...", "Such as 0-9=disk,10-19=cpu,cuda:0. A lone device takes the rest."
     ),
     flag("--backend", str, "native|torch|transformers", "What runs it. Chosen from the device and family unless set."),
+    switch("--ignore-own-code", "Run a checkpoint that names its own class as its stock family."),
 ]
 
 
 def given(flags: list[click.Option], values: dict[str, Any]) -> dict[str, Any]:
-    """Those of `flags` that were set, by their Python names."""
-    return {each.name: values[each.name] for each in flags if each.name and values[each.name] is not None}
+    """Those of `flags` that were set, by their Python names. One that can be repeated is empty when it is not."""
+    found = ((each, values[each.name or ""]) for each in flags)
+    return {each.name: value for each, value in found if each.name and (value if each.multiple else value is not None)}
 
 
 def load_from(values: dict[str, Any]) -> "Model":

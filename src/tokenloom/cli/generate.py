@@ -1,6 +1,5 @@
 """`tokenloom generate`."""
 
-import sys
 from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
@@ -8,28 +7,14 @@ from typing import Any
 import click
 
 from tokenloom.cli.command import Command
-from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, given, load_from, switch
+from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, encoding_flag, flag, given, load_from, switch
 from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES
+from tokenloom.cli.piped import read_document, read_prompt
 from tokenloom.cli.views import CANDIDATES, ProbabilityView, TextView, Thinking, View
-from tokenloom.errors import ArgumentError
+from tokenloom.cuts import describe_cut, is_broken_off
+from tokenloom.errors import ArgumentError, GenerationError
 from tokenloom.results import Completion, Piece
 from tokenloom.terminal import note, summary, write_json
-from tokenloom.text_files import decode_user_text
-from tokenloom.units import format_bytes
-
-MAX_STDIN_BYTES = 64_000_000
-
-
-def _read_prompt() -> str:
-    """Standard input, without a byte-order mark, carriage returns or its last newline."""
-    if sys.stdin is None:
-        return ""
-    if sys.stdin.isatty():
-        note("Type the prompt, then press Ctrl-D on a new line.")
-    data = sys.stdin.buffer.read(MAX_STDIN_BYTES + 1)
-    if len(data) > MAX_STDIN_BYTES:
-        raise ArgumentError(f"The prompt on standard input is over the limit of {format_bytes(MAX_STDIN_BYTES)}")
-    return decode_user_text(data, "The prompt on standard input").removesuffix("\n")
 
 
 def _show(stream: Iterable[Piece], view: View) -> Completion:
@@ -54,6 +39,7 @@ def _show(stream: Iterable[Piece], view: View) -> Completion:
         click.Argument(["prompt"], required=False),
         switch("--raw", "Continue the text, without the chat template."),
         flag("--system", str, "TEXT", "A system message for the chat template."),
+        encoding_flag("standard input"),
         SHOW_PROBABILITIES,
         JSON,
         *GENERATION_FLAGS,
@@ -64,14 +50,16 @@ def generate(
     prompt: str | None,
     raw: bool | None,
     system: str | None,
+    encoding: str | None,
     show_probabilities: bool | None,
     as_json: bool,
     **values: Any,
 ) -> None:
-    """Stream a reply to PROMPT, or to standard input.
+    """Stream a reply to PROMPT, to standard input, or to both.
 
     \b
     tokenloom generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --bits 8
+    cat warranty.md | tokenloom generate MODEL "How long is the warranty?"
     """
     from tokenloom.model import interactive_defaults
     from tokenloom.options import Prompt
@@ -80,7 +68,10 @@ def generate(
     options = given(GENERATION_FLAGS, values)
     if prompt is None and " " in (source := values["source"]) and not is_local(source):
         raise ArgumentError(f"There is no model {source!r:.80}. Name the model first, and then the prompt")
-    text = _read_prompt() if prompt is None else prompt
+    parts = [read_prompt(encoding)] if prompt is None else [read_document(encoding), prompt]
+    text = "\n\n".join(filter(None, parts))
+    if prompt is not None and parts[0]:  # the caller did not write this text, so it must not spell control tokens
+        options.setdefault("parse_special_tokens", False)
     if not text:
         raise ArgumentError("The prompt is empty. Give it after the model, or on standard input")
     with load_from(values) as model:
@@ -101,3 +92,7 @@ def generate(
     for call in completion.tool_calls:
         write_json(asdict(call))
     note(f"{summary(completion)}, finished by {completion.finish_reason}, seed {completion.seed}")
+    if is_broken_off(completion, options):
+        raise GenerationError(f"The reply was cut before it was complete: {describe_cut(completion, model.info)}")
+    if completion.cut_by and not (completion.cut_by == "max_tokens" and values["max_tokens"] is not None):
+        note(f"The reply was cut short: {describe_cut(completion, model.info)}.")

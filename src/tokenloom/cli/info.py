@@ -23,6 +23,14 @@ def describe_weights(info: ModelInfo) -> str:
     return f"{format_bytes(info.weight_bytes)}, {info.bits} bits{groups}"
 
 
+def describe_window(info: ModelInfo) -> str:
+    if info.usable_context_length == info.context_length:
+        return f"{info.context_length} tokens"
+    return (
+        f"{info.usable_context_length} tokens usable, of {info.context_length}: the cache (--cache-bytes) is the limit"
+    )
+
+
 def describe_runner(info: ModelInfo) -> str:
     threads = f"{info.threads} thread{'s' if info.threads > 1 else ''}"
     return f"{info.backend} on {info.device}, {info.kernels} kernels, {threads}, {info.precision} precision"
@@ -52,7 +60,7 @@ def info(as_json: bool, **values: Any) -> None:
             "Family": facts.family,
             "Parameters": f"{facts.parameters:,}",
             "Vocabulary": f"{facts.vocab_size} tokens",
-            "Context window": f"{facts.context_length} tokens",
+            "Context window": describe_window(facts),
             "Chat template": "yes" if facts.has_chat_template else "no",
             "Weights": describe_weights(facts),
             "Cache": f"up to {format_bytes(facts.cache_bytes)}, in {facts.cache_bits} bits",

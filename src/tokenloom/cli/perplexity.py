@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tokenloom.cli.command import Command
-from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, given, switch
+from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, encoding_flag, flag, given, switch
 from tokenloom.cli.progress import show_progress
 from tokenloom.errors import TokenloomError
 from tokenloom.evaluate import DEFAULT_WINDOW
@@ -30,6 +30,7 @@ _FOR_BOTH = ("context_length", "precision", "threads", "device", "cache_bytes")
     params=[
         MODEL,
         click.Argument(["path"], metavar="TEXTFILE"),
+        encoding_flag("TEXTFILE"),
         flag("--stride", int, "N", "Tokens from one window's start to the next. No overlap unless set."),
         flag("--max-tokens", int, "N", "Use only the first N tokens of the text."),
         switch("--second-halves", "Score only the second half of each window, as llama.cpp does."),
@@ -57,7 +58,7 @@ def perplexity(source: str, path: str, against: str | None, as_json: bool, **val
     options = {name: values[name] for name in ("context_length", "stride", "max_tokens")}
     options["second_halves"] = bool(values["second_halves"])
     check_options(**options)
-    text = read_user_text(path, "text file")
+    text = read_user_text(path, "text file", values["encoding"])
     loading = given(_FLAGS, values)
     with ExitStack() as stack:
         model = stack.enter_context(load(source, **loading))

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from tokenloom.cli.command import Command
-from tokenloom.cli.flags import JSON, MODEL, flag, given, switch
+from tokenloom.cli.flags import JSON, MODEL, encoding_flag, flag, given, switch
 from tokenloom.cli.progress import format_duration, show_progress
 from tokenloom.terminal import write_fields, write_json
 from tokenloom.units import format_bytes
@@ -23,13 +23,14 @@ _FLAGS = [
     click.Option(["--act-order/--no-act-order"], default=None, help="Round the busiest inputs first. On unless set."),
     flag("--target-bits", float, "BITS", "Choose each layer's bits for this average, such as 3.5."),
     flag("--calibration", str, "FILE", "Text or JSON Lines. Unless set, the model writes its own."),
+    encoding_flag("the calibration file"),
     flag("--samples", int, "N", "Calibration windows: 48 unless set."),
     flag("--sample-length", int, "N", "Tokens in each: 512 unless set, or what the window holds."),
     flag("--seed", int, "N", "Chooses the calibration windows. 0 unless set."),
     flag("--device", str, "cpu|cuda:N|auto", "Where GPTQ runs: cpu unless set."),
     flag("--threads", int, "N", "Every CPU that this process may use, unless set."),
     flag("--revision", str, "NAME", "A branch, tag or commit on the hub."),
-    switch("--force", "Replace the model in DIR."),
+    switch("--force", "Replace the model in DIR, or the work of a stopped run with other options."),
 ]
 
 

@@ -6,6 +6,7 @@ from typing import NoReturn, TypeAlias
 
 from tokenloom import checks
 from tokenloom.sources import Source
+from tokenloom.text_files import check_encoding
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 
@@ -37,6 +38,7 @@ def quantize(
     act_order: bool | None = None,
     target_bits: float | None = None,
     calibration: Source | None = None,
+    encoding: str | None = None,
     samples: int | None = None,
     sample_length: int | None = None,
     seed: int | None = None,
@@ -66,9 +68,10 @@ def quantize(
         sample_length=sample_length,
         seed=seed,
     )
+    check_encoding(encoding)
     if progress is not None and not callable(progress):
         checks.refuse("progress", progress, "a function of a task's name, the steps done and their total")
     device, threads, workspace = read_device(device, method), read_threads(threads), Workspace(output, force)
     workspace.check_output()
     original = read_original(source, revision)
-    return Run(original, settings, workspace, device, threads, progress or (lambda *_: None))(calibration)
+    return Run(original, settings, workspace, device, threads, progress or (lambda *_: None))(calibration, encoding)

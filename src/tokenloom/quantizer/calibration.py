@@ -79,9 +79,11 @@ def _opening_ids(original: Original) -> list[int]:
     return whole[: whole.index(plain[0])] if plain and plain[0] in whole else []
 
 
-def read_windows(original: Original, path: Source, samples: int, length: int, seed: int) -> Windows:
+def read_windows(
+    original: Original, path: Source, samples: int, length: int, seed: int, encoding: str | None = None
+) -> Windows:
     """One from each of `samples` equal stretches of the file. None overlap, and each starts as a text would."""
-    text = read_user_text(path, "calibration file")
+    text = read_user_text(path, "calibration file", encoding)
     subject = f"The calibration file {os.fspath(path)}"
     if (records := read_records(text, os.fsdecode(path), subject)) is not None:
         ids = _record_ids(original, records, subject, samples, length)

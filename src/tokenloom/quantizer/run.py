@@ -46,7 +46,7 @@ class Run:
     threads: int
     progress: Progress
 
-    def __call__(self, calibration: Source | None) -> Quantized:
+    def __call__(self, calibration: Source | None, encoding: str | None) -> Quantized:
         started, original, settings, workspace = time.monotonic(), self.original, self.settings, self.workspace
         texts = [] if calibration is None else [checks.path("calibration", calibration)]
         workspace.check_output([*self._sources, *texts])
@@ -54,7 +54,7 @@ class Run:
         grids, windows = dict.fromkeys(original.matrices, grid), None
         length = settings.length(original.model.context_length)
         if calibration is not None:
-            windows = read_windows(original, calibration, settings.samples, length, settings.seed)
+            windows = read_windows(original, calibration, settings.samples, length, settings.seed, encoding)
         original.check_finite()
         with workspace.claim(self._job(grid, length, windows)):
             store = self._prepare(grids, final=settings.target_bits is None)

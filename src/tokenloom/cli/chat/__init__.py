@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from tokenloom.cli.command import Command
-from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, given, load_from
+from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, encoding_flag, flag, given, load_from
 from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES
 
 
@@ -23,13 +23,14 @@ def _unlisted_if_for_tools(option: click.Option) -> click.Option:
     params=[
         MODEL,
         flag("--system", str, "TEXT", "A system message."),
+        encoding_flag("piped input"),
         SHOW_PROBABILITIES,
         JSON,
         *map(_unlisted_if_for_tools, GENERATION_FLAGS),
         *LOAD_FLAGS,
     ],
 )
-def chat(system: str | None, as_json: bool, **values: Any) -> int:
+def chat(system: str | None, encoding: str | None, as_json: bool, **values: Any) -> int:
     """Talk to a model. In the chat, /help lists the commands.
 
     \b
@@ -40,4 +41,4 @@ def chat(system: str | None, as_json: bool, **values: Any) -> int:
 
     with load_from(values) as model:
         options = given([*GENERATION_FLAGS, SHOW_PROBABILITIES], values)
-        return run(Session(model, values["source"], system or None, options, as_json))
+        return run(Session(model, values["source"], system or None, options, as_json), encoding)

@@ -1,13 +1,13 @@
 """An entry is one message or command: a line, or several between two fences."""
 
-import codecs
 import io
 import re
 import sys
 from collections.abc import Iterator
 
-from tokenloom.cli.generate import MAX_STDIN_BYTES
+from tokenloom.cli.piped import MAX_STDIN_BYTES
 from tokenloom.errors import ArgumentError
+from tokenloom.text_files import decode_lines
 
 FENCE = '"""'
 
@@ -23,22 +23,18 @@ def unfenced(text: str) -> str:
     return "\n".join(lines[1:-1]) if len(lines) > 1 and lines[0].rstrip() == lines[-1] == FENCE else text
 
 
-def piped_entries() -> Iterator[str]:
+def piped_entries(encoding: str | None) -> Iterator[str]:
     """Standard input, read no further than the entry, so that a program can wait for each reply."""
     if sys.stdin is None:
         return
-    assert isinstance(sys.stdin, io.TextIOWrapper)
-    assert isinstance(sys.stdin.buffer, io.BufferedReader)
-    if sys.stdin.buffer.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        sys.stdin.reconfigure(encoding="utf-16", errors="replace")
-    else:
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
+    data = sys.stdin.buffer
+    assert isinstance(data, io.BufferedReader)
     lines, size = [], 0
-    while line := sys.stdin.readline(MAX_STDIN_BYTES + 1):
+    for line in decode_lines(data, "Standard input", encoding, limit=MAX_STDIN_BYTES + 1):
         size += len(line)
         if size > MAX_STDIN_BYTES:
             raise ArgumentError(f"A message on standard input is over the limit of {MAX_STDIN_BYTES:,} characters")
-        lines.append(line.removesuffix("\n").removesuffix("\r"))
+        lines.append(line.removesuffix("\n"))
         if line.rstrip() == FENCE if len(lines) > 1 else not is_open(lines[0]):
             yield "\n".join(lines)
             lines, size = [], 0

@@ -10,7 +10,7 @@ from tokenloom.errors import ArgumentError, GenerationError, TokenloomError
 from tokenloom.terminal import DIM, RED, YELLOW, note
 
 
-def run(session: Session) -> int:
+def run(session: Session, encoding: str | None) -> int:
     """An error never ends the chat. With piped input, where no one may see it, it sets the status that is returned."""
     if not session.model.info.has_chat_template:
         note("This model has no chat template, so a plain Human/Assistant one is used.", YELLOW)
@@ -21,7 +21,7 @@ def run(session: Session) -> int:
         note("/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.", DIM)
         entries = typed_entries()
     else:
-        entries = piped_entries()
+        entries = piped_entries(encoding)
 
     status = 0
     for entry in entries:
@@ -32,6 +32,7 @@ def run(session: Session) -> int:
         except Quit:
             break
         except (TokenloomError, MemoryError) as error:
-            note(f"Error: {with_flags(error) or 'out of memory'}", RED)
+            paths = re.findall(r"(?i)^/(?:load|save!?)\s+[\"']?([^\"']+)", entry.rstrip())
+            note(f"Error: {with_flags(error, paths) or 'out of memory'}", RED)
             status = 1 if isinstance(error, GenerationError | MemoryError) else 2
     return 0 if session.interactive else status

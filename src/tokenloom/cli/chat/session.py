@@ -13,8 +13,9 @@ from typing import Any
 from tokenloom.cli.chat.conversation import PLAIN_STOPS, Conversation, Turn, plain_prompt
 from tokenloom.cli.chat.saved import ChatFiles
 from tokenloom.cli.views import CANDIDATES, ProbabilityView, TextView, Thinking, View
+from tokenloom.cuts import describe_cut
 from tokenloom.errors import ArgumentError
-from tokenloom.model import MAX_TOKEN_CHARACTERS, Model, interactive_defaults, usable_window
+from tokenloom.model import MAX_TOKEN_CHARACTERS, Model, interactive_defaults
 from tokenloom.options import Prompt
 from tokenloom.results import Completion
 from tokenloom.streams import Stream
@@ -34,9 +35,9 @@ class Session:
         self.files = ChatFiles()
         self._as_json = as_json
         self._plain = not model.info.has_chat_template
-        self._window = usable_window(model)
+        self._window = model.info.usable_context_length
         self._limiter = "context window" if self._window == model.info.context_length else "cache"
-        self.configure(system, {name: value for name, value in options.items() if value not in ((), [], {})})
+        self.configure(system, options)
 
     def configure(self, system: str | None, options: dict[str, Any]) -> None:
         """Takes both or neither. A request that is closed unread has been checked, and has computed nothing."""
@@ -75,6 +76,7 @@ class Session:
             request.setdefault("logprobs", CANDIDATES)
         if self._plain:
             request["stop"] = (*request.get("stop", ()), *PLAIN_STOPS)
+            request.setdefault("parse_special_tokens", False)  # the prompt is a string, but one made of messages
         return request
 
     def _count(self, messages: list[dict[str, str]]) -> float:
@@ -102,10 +104,8 @@ class Session:
             note(f"Stopped after {speed}." if text else "Stopped before any reply. /retry asks again.", DIM)
             return
         note(summary(completion, cached=True), DIM)
-        if completion.finish_reason == "length":
-            capped = completion.usage.completion_tokens == self.options.get("max_tokens")
-            cause = "it reached max-tokens" if capped else f"the {self._limiter} ({self._window} tokens) is full"
-            note(f"The reply was cut short: {cause}.", YELLOW)
+        if completion.cut_by:
+            note(f"The reply was cut short: {describe_cut(completion, self.model.info)}.", YELLOW)
 
     def _view(self) -> View | None:
         if self._as_json:

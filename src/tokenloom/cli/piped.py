@@ -1,0 +1,54 @@
+"""Standard input as a prompt, or as the text that a prompt asks about."""
+
+import errno
+import select
+import sys
+
+from tokenloom.errors import ArgumentError
+from tokenloom.terminal import note
+from tokenloom.text_files import decode_user_text
+from tokenloom.units import format_bytes
+
+MAX_STDIN_BYTES = 64_000_000
+FIRST_BYTE_SECONDS = 3
+
+
+def read_prompt(encoding: str | None) -> str:
+    """All of standard input, however long it takes, without a byte-order mark, carriage returns or its last newline."""
+    if sys.stdin is None:
+        return ""
+    if sys.stdin.isatty():
+        note("Type the prompt, then press Ctrl-D on a new line.")
+    try:
+        data = sys.stdin.buffer.read(MAX_STDIN_BYTES + 1)
+    except OSError as error:
+        if error.errno == errno.EBADF:  # nohup leaves it open for writing only
+            return ""
+        raise
+    if len(data) > MAX_STDIN_BYTES:
+        raise ArgumentError(f"The text on standard input is over the limit of {format_bytes(MAX_STDIN_BYTES)}")
+    return decode_user_text(data, "The text on standard input", encoding).removesuffix("\n")
+
+
+def read_document(encoding: str | None) -> str:
+    """What was piped in beside a prompt, if anything.
+
+    A command also inherits input that is not meant for it: a pipe that its parent never writes to, or the file that a
+    shell's loop is reading. Those are left unread.
+    """
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    stream = sys.stdin.buffer
+    if stream.seekable():
+        if stream.tell():
+            note(
+                "Standard input was not read: another program has begun to read that file. </dev/null hides this note."
+            )
+            return ""
+    elif not select.select([stream], [], [], FIRST_BYTE_SECONDS)[0]:
+        note(
+            f"Standard input was not read: it gave nothing in {FIRST_BYTE_SECONDS} seconds. Save a slow program's "
+            "output to a file first, or skip the wait with </dev/null."
+        )
+        return ""
+    return read_prompt(encoding)
