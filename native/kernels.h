@@ -17,6 +17,7 @@ constexpr int kPageTokens = 16;    // positions in a cache page
 constexpr int kSpan = 256;         // keys in one softmax span. Changing it changes the bits.
 constexpr int kDeltaColumns = 32;  // of a recurrent state, stored together
 constexpr int kMaxTaps = 16;
+constexpr int kOutlierChunk = 4 * kLanes;  // columns that are searched for outliers together
 constexpr size_t kPanelBytes = 96 * 1024;  // scratch that `multiply` needs
 
 // The values that weights rounded to 4 bits take. They crowd near zero, as weights do, and they fit in 6 bits.
@@ -64,6 +65,19 @@ struct Operands {
   size_t token_bytes;
 };
 
+// An activation that is multiplied in float32, apart from the rounded ones. `group` is its column's, in the matrix.
+struct Outlier {
+  int32_t column, group;
+  float value;
+};
+
+// Those of some tokens. Token t's outlier i is ranks[i * stride + t], as most tokens have only a few.
+struct Outliers {
+  int32_t* counts;
+  Outlier* ranks;
+  size_t stride;
+};
+
 // element[word] |= (the 32 bits from `bit` of a block & mask) ^ flip. The bit may be as low as -31.
 struct Move {
   int32_t word, bit;
@@ -77,6 +91,13 @@ struct Source {
   size_t row_stride, column_stride;
   const Move* moves;
   int move_count, per_block;
+};
+
+// Float weights as a checkpoint holds them, one row per output.
+struct FloatSource {
+  Source values;
+  Number number;
+  const int32_t* order;  // packed column i takes column order[i], or is zero if that is negative; may be null
 };
 
 // Quantised weights as a checkpoint holds them, one row per output.
@@ -149,11 +170,19 @@ struct FloatKernels {
   Multiplier floats;
 
   // Each packs one tile. `lanes` is scratch for kLanes words per column of every source, with columns rounded up,
-  // and for the rows of any blocks with three words more.
-  void (*pack_floats)(const Source& from, const Matrix& to, int tile, uint32_t* lanes);
-  void (*pack_rounded)(const Source& from, Number number, const Matrix& to, int tile, uint32_t* lanes);
+  // and for the rows of any blocks with three words more. Floats need a step more.
+  void (*pack_floats)(const FloatSource& from, const Matrix& to, int tile, uint32_t* lanes);
+  void (*pack_rounded)(const FloatSource& from, const Matrix& to, int tile, uint32_t* lanes);
   void (*pack_codes)(const CodeSources& from, const Matrix& to, int tile, uint32_t* lanes);
   void (*read_row)(const Matrix& matrix, int row, float* out, bool add);
+
+  float (*sum_magnitudes)(const float* row, int count);
+  // Moves the values beyond ±limit to `found`, and returns how many. `rest`, which may be the row, gets the others in
+  // whole chunks, and `energy` the sum of their squares. All must be finite.
+  int (*set_aside)(const float* row, int count, float limit, float* rest, Outlier* found, float* energy);
+  // Adds their products to the sums of `multiply`. The matrix is quantised or bfloat16.
+  void (*add_outliers)(const Matrix& matrix, int tile, int tiles, const Outliers& outliers, int tokens, float* sums,
+                       uint8_t* panel);
 
   void (*finish)(const Epilogue& epilogue);
   void (*normalise)(const float* in, float* out, int width, const float* weight, const float* bias, float epsilon,

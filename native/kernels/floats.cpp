@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "delta.h"
 #include "multiply_float.h"
+#include "outliers.h"
 #include "peaks.h"
 #include "round.h"
 #include "rows.h"
@@ -20,6 +21,9 @@ const FloatKernels TOKENLOOM_TABLE = {
     .pack_rounded = pack_rounded,
     .pack_codes = pack_codes,
     .read_row = read_row,
+    .sum_magnitudes = sum_magnitudes,
+    .set_aside = set_aside,
+    .add_outliers = add_outliers,
     .finish = finish,
     .normalise = normalise,
     .combine = combine,

@@ -112,12 +112,44 @@ INLINE void store_step(const Matrix& m, uint8_t* step, Code code) {
   store_quads(m, step, quads);
 }
 
-void pack_floats(const Source& from, const Matrix& m, int tile, uint32_t* lanes) {
+// As `read_lanes`, for the matrix's columns in their order, and converted to float32 if `widened`.
+uint32_t* read_floats(const FloatSource& from, const Matrix& m, int tile, bool widened, uint32_t* lanes) {
+  uint32_t* const end = lanes + whole_steps(m.columns) * kLanes;
+  if (!from.order) read_lanes(from.values, tile, lanes);
+  for (int column = 0; from.order && column < whole_steps(m.columns);) {
+    const int first = column < m.columns ? from.order[column] : -1;
+    if (first < 0) {
+      store(lanes + column++ * kLanes, U{});
+      continue;
+    }
+    Source run = from.values;
+    run.data += first * run.column_stride;
+    run.columns = 1;
+    while (column + run.columns < m.columns && from.order[column + run.columns] == first + run.columns) ++run.columns;
+    read_lanes(run, tile, lanes + column * kLanes);
+    column += run.columns;
+  }
+  for (uint32_t* column = lanes; widened && column < end && from.number == Number::bf16; column += kLanes)
+    store(column, load_words(column) << 16);
+  for (uint32_t* column = lanes; widened && column < end && from.number == Number::f16; column += kLanes) {
+    uint8_t halves[2 * kLanes];
+    store_raw(halves, column, from.number);
+    store(column, load_halves(halves));
+  }
+  return end;
+}
+
+// The matrix has the source's type, or float16.
+void pack_floats(const FloatSource& from, const Matrix& m, int tile, uint32_t* lanes) {
   uint8_t* to = m.data + tile * m.tile_bytes;
-  const uint32_t* end = read_lanes(from, tile, lanes);
+  const bool converted = m.number != from.number;
+  const uint32_t* end = read_floats(from, m, tile, converted, lanes);
   const int column_bytes = m.step_bytes / kLanes;
   for (; lanes < end; lanes += 2 * kLanes, to += 2 * column_bytes) {
-    if (m.number == Number::bf16) {
+    if (converted) {
+      store_halves(to, as_float(load_words(lanes)));
+      store_halves(to + column_bytes, as_float(load_words(lanes + kLanes)));
+    } else if (m.number == Number::bf16) {
       store(to, load_words(lanes) | load_words(lanes + kLanes) << 16);
     } else {
       store_raw(to, lanes, m.number);

@@ -104,15 +104,8 @@ void round_tile(const Matrix& m, Levels levels, const float* weights, uint8_t* t
   }
 }
 
-void pack_rounded(const Source& from, Number number, const Matrix& m, int tile, uint32_t* lanes) {
-  const uint32_t* end = read_lanes(from, tile, lanes);
-  for (uint32_t* column = lanes; column < end && number == Number::bf16; column += kLanes)
-    store(column, load_words(column) << 16);
-  for (uint32_t* column = lanes; column < end && number == Number::f16; column += kLanes) {
-    uint8_t halves[2 * kLanes];
-    store_raw(halves, column, number);
-    store(column, load_halves(halves));
-  }
+void pack_rounded(const FloatSource& from, const Matrix& m, int tile, uint32_t* lanes) {
+  read_floats(from, m, tile, true, lanes);
   const auto* weights = reinterpret_cast<const float*>(lanes);
   uint8_t* to = m.data + tile * m.tile_bytes;
   if (m.has_table) return round_tile(m, TableLevels{}, weights, to);

@@ -19,35 +19,43 @@ Source parse_source(const Args& args, std::string_view name, int rows, int colum
 
 size_t lane_bytes(int columns) { return sizeof(uint32_t) * kLanes * round_up(columns, kLanes); }
 
-// Copies float weights into a float matrix of the same type, or rounds them into a quantised one.
+// Copies any "order" of the packed columns. Returns how many columns the source must have.
+int parse_order(const Args& args, int columns, std::vector<int32_t>& order) {
+  if (!args.has("order")) return columns;
+  const auto given = args.array<const int32_t>("order", columns).first(columns);
+  order.assign(given.begin(), given.end());
+  const int last = *std::max_element(order.begin(), order.end());
+  require(last >= 0 && last < kMaxSize, "order", "out of range");
+  return last + 1;
+}
+
+// Copies float weights into a float matrix of the same type, or rounds them into a float16 or a quantised one.
 class PackFloats final : public Op {
  public:
-  explicit PackFloats(const Args& args)
-      : to_(parse_matrix(args.record("to"), true)),
-        number_(parse_number(args, "number")),
-        from_(parse_source(args, "from", to_.rows, to_.columns, bytes_of(number_))) {
+  explicit PackFloats(const Args& args) : to_(parse_matrix(args.record("to"), true)) {
+    const int columns = parse_order(args, to_.columns, order_);
+    from_.number = parse_number(args, "number");
+    from_.values = parse_source(args, "from", to_.rows, columns, bytes_of(from_.number));
+    from_.order = order_.empty() ? nullptr : order_.data();
     const auto is_entry = [&](int value, int entry) { return value + to_.centre == entry; };
     const bool roundable = to_.number == Number::f16 && to_.offset != Offset::minimum && !to_.has_sub_scales &&
                            (!to_.has_table || std::equal(kRoundingTable, kRoundingTable + 16, to_.table, is_entry)) &&
                            (to_.offset == Offset::centre || to_.small_bits >= to_.bits);
-    require(to_.bits ? roundable : to_.number == number_, "to", "floats cannot be packed into this format");
+    require(to_.bits ? roundable : to_.number == from_.number || to_.number == Number::f16, "to",
+            "floats cannot be packed into this format");
   }
 
   void run(const Context& c) override {
-    const WorkerScratch lanes = c.per_worker(lane_bytes(to_.columns));
+    const WorkerScratch lanes = c.per_worker(lane_bytes(to_.columns + kLanes));
     c.pool.run(to_.tiles, [&](int tile, int worker) {
-      if (to_.bits) {
-        c.kernels.pack_rounded(from_, number_, to_, tile, lanes.of<uint32_t>(worker));
-      } else {
-        c.kernels.pack_floats(from_, to_, tile, lanes.of<uint32_t>(worker));
-      }
+      (to_.bits ? c.kernels.pack_rounded : c.kernels.pack_floats)(from_, to_, tile, lanes.of<uint32_t>(worker));
     });
   }
 
  private:
   Matrix to_;
-  Number number_;
-  Source from_;
+  FloatSource from_{};
+  std::vector<int32_t> order_;
 };
 
 // Rearranges codes and their scales, unchanged.
@@ -65,15 +73,8 @@ class PackCodes final : public Op {
       require(from_.blocks.column_stride == 1, "blocks", "must be contiguous");
     }
     from_.code_bits = args.integer("code_bits", to_.bits, 8);
-    int codes = to_.columns;
-    if (args.has("order")) {
-      const auto order = args.array<const int32_t>("order", to_.columns).first(to_.columns);
-      order_.assign(order.begin(), order.end());
-      from_.order = order_.data();
-      const int last = *std::max_element(order_.begin(), order_.end());
-      require(last >= 0 && last < kMaxSize, "order", "out of range");
-      codes = last + 1;
-    }
+    const int codes = parse_order(args, to_.columns, order_);
+    from_.order = order_.empty() ? nullptr : order_.data();
     from_.words = parse_field(args, "words", ceil_div(codes * from_.code_bits, 32), 4);
 
     const int groups = ceil_div(to_.columns, to_.group), blocks = ceil_div(to_.columns, to_.block);

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "outliers.h"
+
 namespace tokenloom {
 namespace {
 
@@ -41,6 +43,7 @@ void Product::add_part(const Args& args, bool exact, int in_width) {
     o.block = m.block;
     o.centre = m.centre;
     o.code_bits = m.value_bits;
+    input.group = m.group;
   } else if (!exact && m.number == Number::bf16) {
     o.kind = Operand::bf16;
   }
@@ -49,14 +52,14 @@ void Product::add_part(const Args& args, bool exact, int in_width) {
       require(index < in_width, "order", "out of range");
       input.order.push_back(index);
     }
-    longest_order_ = std::max(longest_order_, input.order.size());
   } else {
     require(m.columns == in_width, "matrix", "not as wide as the input");
   }
+  widest_input_ = std::max(widest_input_, m.columns);
   const auto same = std::find_if(inputs_.begin(), inputs_.end(), [&](const Input& other) {
     const Operands& p = other.operands;
     return p.kind == o.kind && p.block == o.block && p.centre == o.centre && p.code_bits == o.code_bits &&
-           other.order == input.order;
+           other.group == input.group && other.order == input.order;
   });
   const size_t index = same - inputs_.begin();
   if (same == inputs_.end()) inputs_.push_back(std::move(input));
@@ -98,8 +101,13 @@ std::vector<Forecast> Product::forecast(const Pool& pool) {
   return forecasts;
 }
 
-size_t Product::Input::bytes(const Kernels& k) const {
+size_t Product::Input::operand_bytes(const Kernels& k) const {
   return (round_up(operands.tokens, multiplier(k).band(operands)) * operands.token_bytes + 63) / 64 * 64;
+}
+
+size_t Product::Input::bytes(const Kernels& k) const {
+  const size_t each = rounded() ? sizeof(int32_t) + sizeof(Outlier) * most_outliers(operands.columns) : 0;
+  return operand_bytes(k) + (each * operands.tokens + 63) / 64 * 64;
 }
 
 size_t Product::plan(const Context& c, int tokens) {
@@ -122,20 +130,36 @@ size_t Product::plan(const Context& c, int tokens) {
 void Product::place(const Kernels& k, uint8_t* operands) {
   for (Input& input : inputs_) {
     input.operands.data = operands;
+    if (input.rounded()) {
+      int32_t* const counts = reinterpret_cast<int32_t*>(operands + input.operand_bytes(k));
+      input.outliers = {counts, reinterpret_cast<Outlier*>(counts + tokens_), static_cast<size_t>(tokens_)};
+    }
     operands += input.bytes(k);
   }
 }
 
 size_t Product::scratch_bytes() const {
-  return std::max(kPanelBytes + 2 * sizeof(float) * slab_ * kStripRows, longest_order_ * sizeof(float));
+  return std::max(kPanelBytes + 2 * sizeof(float) * slab_ * kStripRows,
+                  sizeof(float) * round_up(widest_input_, kLanes) + split_scratch_bytes(widest_input_));
 }
 
 void Product::prepare(const Kernels& k, const float* row, int token, uint8_t* scratch) const {
   float* const reordered = reinterpret_cast<float*>(scratch);
+  scratch += sizeof(float) * round_up(widest_input_, kLanes);
   for (const Input& input : inputs_) {
     float* out = reordered;
     for (int32_t index : input.order) *out++ = index < 0 ? 0 : row[index];
-    input.multiplier(k).prepare(input.order.empty() ? row : reordered, input.operands, token);
+    const float* values = input.order.empty() ? row : reordered;
+    if (input.rounded()) {
+      const SplitRow split = split_outliers(k, values, input.operands.columns, scratch);
+      values = split.rest;
+      input.outliers.counts[token] = split.count;
+      for (int i = 0; i < split.count; ++i) {
+        Outlier& each = input.outliers.ranks[i * input.outliers.stride + token] = split.outliers[i];
+        if (input.group) each.group = each.column / input.group;
+      }
+    }
+    input.multiplier(k).prepare(values, input.operands, token);
   }
 }
 
@@ -146,6 +170,10 @@ void Product::compute(const Kernels& k, int task, float* out, const float* resid
   const auto sum = [&](const Part& p, float* sums) {
     const Input& input = inputs_[p.input];
     input.multiplier(k).multiply(p.matrix, strip.tile, strip.tiles, input.operands, token, tokens, sums, scratch);
+    if (const Outliers& o = input.outliers; input.rounded() && (tokens > 1 || o.counts[token])) {
+      const Outliers own{o.counts + token, o.ranks + token, o.stride};
+      k.add_outliers(p.matrix, strip.tile, strip.tiles, own, tokens, sums, scratch);
+    }
     return sums;
   };
   const auto bias = [&](const Part& p) { return p.bias ? p.bias + row : nullptr; };

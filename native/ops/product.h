@@ -27,11 +27,15 @@ class Product {
   struct Input {
     Operands operands;
     std::vector<int32_t> order;  // packed column i reads input order[i], or zero if that is negative
+    int group;                   // of its matrices, or 0
+    Outliers outliers;           // if it is rounded
 
     const Multiplier& multiplier(const Kernels& k) const {
       return operands.kind == Operand::int8 ? k.integers : k.floats;
     }
-    size_t bytes(const Kernels& k) const;
+    bool rounded() const { return operands.kind != Operand::f32; }
+    size_t operand_bytes(const Kernels& k) const;
+    size_t bytes(const Kernels& k) const;  // with the outliers, which follow
   };
 
   struct Part {
@@ -55,7 +59,7 @@ class Product {
   bool gated_;  // activation(first matrix) * second matrix
   float limit_;
   int width_ = 0;
-  size_t longest_order_ = 0;
+  int widest_input_ = 0;
   std::vector<Input> inputs_;
   std::vector<Part> parts_;
   int tokens_ = 0, band_ = 1, slab_ = 1, strips_ = 0;

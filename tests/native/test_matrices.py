@@ -20,8 +20,17 @@ def activations(rng, tokens, columns):
     return rng.standard_normal((tokens, columns)).astype(np.float32)
 
 
+def with_outliers(rng, tokens, columns):
+    """The first and the last column are always large, and every other token has a few more of its own."""
+    x = activations(rng, tokens, columns)
+    planted = np.zeros(x.shape, bool)
+    planted[:, [0, -1]] = True
+    planted[::2] |= rng.random(x[::2].shape) < 0.01
+    return np.where(planted, np.sign(x) * 10 ** rng.uniform(2, 5, x.shape), x).astype(np.float32), planted
+
+
 def as_the_kernel_sees(x, format):
-    """The activations after `fast` precision's rounding."""
+    """Activations without outliers, after `fast` precision's rounding."""
     if not format["bits"]:
         return native.stored_as(x, "bfloat16" if format["number"] == "bfloat16" else "float32")[1]
     block = format.get("sub_block") or (128 if format["group"] >= x.shape[1] else math.gcd(format["group"], 128))
@@ -83,12 +92,36 @@ def test_portable_products_agree_with_float64(rng, name, exact):
     assert (error <= 1e-6 * (np.abs(seen) @ np.abs(weights).T)).all()  # a few float32 roundings of the terms
 
 
+@pytest.mark.parametrize("name", [*CODE_FORMATS, "bfloat16"])
+@pytest.mark.parametrize("columns", [72, 1024, 1100])
+def test_outliers_are_not_rounded_and_leave_their_neighbours_alone(rng, name, columns):
+    matrix, weights = random_matrix(PORTABLE, rng, FORMATS[name], 70, columns)
+    x, planted = with_outliers(rng, 6, columns)
+    seen = np.where(planted, x, as_the_kernel_sees(np.where(planted, 0, x), FORMATS[name]))
+    error = np.abs(linear(PORTABLE, x, [matrix]) - seen @ weights.T)
+    assert (error <= 1e-6 * (np.abs(seen) @ np.abs(weights).T)).all()
+
+
+def test_only_so_many_outliers_are_kept_and_they_are_the_largest(runtime, rng):
+    """Each is far beyond all that are smaller. A row of 1,024 columns has room for 48."""
+    matrix, weights = random_matrix(PORTABLE, rng, FORMATS["8-bit"], 20, 1024)
+    x, columns = np.zeros((1, 1024), np.float32), rng.permutation(1024)[:80]
+    x[0, columns] = 1.2 ** -np.arange(80)
+    kept = np.isin(np.arange(1024), columns[:48])
+    with np.errstate(all="ignore"):  # some blocks are all zero
+        seen = np.where(kept, x, np.nan_to_num(as_the_kernel_sees(np.where(kept, 0, x), FORMATS["8-bit"])))
+    out = linear(runtime, x, [matrix])
+    assert (np.abs(out - seen @ weights.T) <= 1e-6 * (np.abs(seen) @ np.abs(weights).T)).all()
+    assert_same_bits(out, linear(PORTABLE, x, [matrix]))
+
+
 @pytest.mark.parametrize(("exact", "columns"), [(False, 583), (False, 608), (True, 583)])
 @pytest.mark.parametrize("name", FORMATS)
 def test_products_do_not_depend_on_the_kernels_or_the_batch(runtime, rng, name, exact, columns):
     """The common formats have kernels of their own, for rows of whole blocks."""
     matrix, _ = random_matrix(PORTABLE, rng, FORMATS[name], 83, columns)
-    x = activations(rng, 17, columns)
+    x = np.vstack([with_outliers(rng, 14, columns)[0], activations(rng, 3, columns)])[rng.permutation(17)]
+    x[-1, rng.permutation(columns)[:24]] *= 300
     expected = linear(PORTABLE, x, [matrix], exact)
     for tokens in (1, 2, 3, 4, 5, 6, 7, 17):
         assert_same_bits(linear(runtime, x[-tokens:], [matrix], exact), expected[-tokens:])
@@ -98,7 +131,7 @@ def test_products_do_not_depend_on_the_kernels_or_the_batch(runtime, rng, name, 
 @pytest.mark.parametrize("tokens", [265, 530])
 def test_several_slabs_of_tokens(runtime, rng, name, tokens):
     matrix, _ = random_matrix(PORTABLE, rng, FORMATS[name], 70, 60)
-    x = activations(rng, tokens, 60)
+    x = with_outliers(rng, tokens, 60)[0]
     alone = np.vstack([linear(PORTABLE, row[None], [matrix]) for row in x])
     assert_same_bits(linear(runtime, x, [matrix]), alone)
 
@@ -169,7 +202,7 @@ def test_gating_with_biases_and_a_residual(runtime, rng, tokens):
 
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_fused_matrices_may_differ_in_format_and_column_order(runtime, rng, tokens):
-    x = activations(rng, tokens, 70)
+    x = with_outliers(rng, tokens, 70)[0]
     order = np.int32([*rng.permutation(70), -1, -1])
     a, b = (random_matrix(PORTABLE, rng, FORMATS[name], 21, 70)[0] for name in ("4-bit", "bfloat16"))
     c = random_matrix(PORTABLE, rng, FORMATS["4-bit"], 66, 72)[0]
@@ -187,6 +220,18 @@ def test_codes_can_be_reordered_while_packing(runtime, rng):
         "pack_codes", {"to": matrix, "words": native.view(words), "code_bits": 3, "order": order, "scales": scales}
     )
     np.testing.assert_array_equal(native.read_back(runtime, matrix)[:, :40], codes[:, order[:40]] - 4)
+
+
+@pytest.mark.parametrize("number", native.FLOAT_FORMATS)
+@pytest.mark.parametrize("to", [FORMATS["float16"], Rounding(8).format(43)], ids=["float16", "8-bit"])
+def test_floats_can_be_reordered_while_packing(runtime, rng, number, to):
+    raw, weights = native.stored_as(rng.standard_normal((37, 60)), number)
+    order = np.int32([-1, *range(20, 57), -1, 3, 59, 1, 2])
+    matrix, plain = (native.empty_matrix(to, 37, 43) for _ in range(2))
+    runtime.run("pack_floats", {"from": native.view(raw), "number": number, "order": order, "to": matrix})
+    gathered = np.where(order < 0, 0, weights[:, order]).astype(np.float32 if to["bits"] else np.float16)
+    PORTABLE.run("pack_floats", {"from": native.view(gathered), "number": gathered.dtype.name, "to": plain})
+    assert_same_bits(matrix["data"], plain["data"])
 
 
 def rounded(runtime, weights, rounding):
