@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from tokenloom.backends import Limits, Running, memory, placement
 from tokenloom.backends.cpu.backend import CpuStage
 from tokenloom.backends.devices import AUTO, CPU, DISK, Where, is_card
+from tokenloom.backends.head_outliers import with_head_outliers
 from tokenloom.backends.placement import Span
 from tokenloom.backends.setup import Setup
 from tokenloom.backends.stages import Chain, Stage
@@ -72,6 +73,7 @@ def _joined(names: Iterable[str]) -> str:
 
 
 def assemble(setup: Setup, where: Where) -> Running:
+    setup = with_head_outliers(setup)
     spans = _place(setup, where)
     stages = [
         _torch_stage(setup, span)

@@ -8,6 +8,7 @@ from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.models.architecture import Architecture, Attention
 
 HEAD_ROUNDING = Rounding(8)
+HEAD_OUTLIER_ROUNDING = Rounding(16)
 
 
 @dataclass(frozen=True)
@@ -36,4 +37,6 @@ class Setup:
         own = self.model.layer_embedding  # its table can outweigh all the layers
         if matrix is self.model.head.weight or (own and matrix is own.table):
             return HEAD_ROUNDING if self.quantised and not self.exact else None
+        if self.model.head_outliers and matrix is self.model.head_outliers.columns.weight:
+            return HEAD_OUTLIER_ROUNDING
         return None if matrix.delicate or matrix in self.model.tables else self.rounding

@@ -88,6 +88,10 @@ class Matrix:
         return self.shape[0] * self.shape[1]
 
     @property
+    def packed_columns(self) -> int:
+        return self.shape[1] if self.order is None else len(self.order)
+
+    @property
     def bits(self) -> int:
         return self.encoding.bits or (32 if self.encoding.number == "float32" else 16)
 

@@ -191,6 +191,14 @@ class LayerEmbedding:
 
 
 @dataclass(frozen=True)
+class HeadOutliers:
+    """Columns that the head's matrix leaves out. For a tied embedding, `placement` puts their values back in a row."""
+
+    columns: Linear
+    placement: Linear | None
+
+
+@dataclass(frozen=True)
 class Architecture:
     """A tied `head` has the very same matrix as `embedding`."""
 
@@ -204,6 +212,7 @@ class Architecture:
     embedding_scale: float = 1.0
     layer_embedding: LayerEmbedding | None = None
     soft_cap: float = 0.0  # of the logits
+    head_outliers: HeadOutliers | None = None
 
     @property
     def vocab_size(self) -> int:

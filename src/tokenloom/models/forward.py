@@ -62,6 +62,8 @@ def _gated(ops: Ops[X], x: X, gate: Linear, up: Linear, activation: str) -> X:
 
 def embed(ops: Ops[X], model: Architecture) -> X:
     x = ops.embed(model.embedding, model.positions)
+    if (outliers := model.head_outliers) and outliers.placement:
+        x = ops.linear(ops.embed(outliers.columns.weight, None), [outliers.placement], residual=x)
     x = x if model.embedding_scale == 1 else ops.combine(x, scale=model.embedding_scale)
     return ops.norm(x, model.embedding_norm) if model.embedding_norm else x
 
@@ -128,7 +130,10 @@ def run_layer(ops: Ops[X], layer: Layer, x: X, wanted_only: bool = False, inputs
 
 
 def head(ops: Ops[X], model: Architecture, x: X) -> X:
-    logits = _linear(ops, ops.norm(x, model.final_norm), [model.head])
+    x = ops.norm(x, model.final_norm)
+    logits = _linear(ops, x, [model.head])
+    if model.head_outliers:
+        logits = ops.linear(x, [model.head_outliers.columns], residual=logits)
     if not model.soft_cap:
         return logits
     return ops.combine(ops.combine(logits, scale=1 / model.soft_cap), "tanh", scale=model.soft_cap)

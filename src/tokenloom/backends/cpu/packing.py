@@ -24,12 +24,14 @@ HUGE_PAGES_FIRST = 512 * 2**20
 
 @dataclass(frozen=True)
 class Rounding:
-    """Quantisation while loading."""
+    """Quantisation while loading. Sixteen bits are float16."""
 
     bits: int
     group_size: int = DEFAULT_GROUP
 
     def format(self, columns: int) -> dict[str, Any]:
+        if self.bits == 16:
+            return {"bits": 0, "number": "float16"}
         row = -(-columns // GROUP_MULTIPLE) * GROUP_MULTIPLE
         group = row if self.group_size == WHOLE_ROW else min(self.group_size, row)
         return {"bits": self.bits, "number": "float16", "group": group, **GRIDS[self.bits]}
@@ -40,9 +42,9 @@ class PackedMatrix:
 
     def __init__(self, source: Matrix, rounding: Rounding | None) -> None:
         self.source = source
-        rows, columns = source.shape
+        rows, columns = source.shape[0], source.packed_columns
         format = rounding.format(columns) if rounding and not source.encoding.bits else asdict(source.encoding)
-        self.args: dict[str, Any] = {"rows": rows, "columns": len(source.order or range(columns)), **format}
+        self.args: dict[str, Any] = {"rows": rows, "columns": columns, **format}
         try:
             self._tile_bytes = _native.tile_bytes(self.args)
         except ValueError as error:
@@ -67,12 +69,12 @@ class PackedMatrix:
     def _pack_rows(self, runtime: Runtime, rows: int, views: Mapping[str, View], memory: memoryview) -> None:
         source = self.source
         args: dict[str, Any] = {name: view._asdict() for name, view in views.items()}
-        args["to"] = self.args | {"rows": rows, "data": memory}
+        args |= {"to": self.args | {"rows": rows, "data": memory}, "order": source.order}
         if blocks := source.blocks:
             args |= {name: gather._asdict() for name, gather in blocks.gathers.items()}
             args |= {"block_columns": blocks.columns, "block_bytes": blocks.bytes}
         if source.encoding.bits:
-            runtime.run("pack_codes", args | {"code_bits": source.code_bits, "order": source.order})
+            runtime.run("pack_codes", args | {"code_bits": source.code_bits})
         else:
             runtime.run("pack_floats", args | {"from": args["floats"], "number": source.encoding.number})
 

@@ -94,7 +94,7 @@ class Recorder:
         return self._angles[rotary]
 
     def embed(self, table: Matrix, positions: Matrix | None) -> Rows:
-        out = self._record("embed", Rows(table.shape[1], False), {"table": self._matrix(table)})
+        out = self._record("embed", Rows(table.packed_columns, False), {"table": self._matrix(table)})
         if positions:
             self._record("embed", out, {"table": self._matrix(positions), "by_position": True, "add": True})
         return out

@@ -113,7 +113,8 @@ def pack_in_file(matrices: list[PackedMatrix], runtime: Runtime, parts: range, s
     sources = list(dict.fromkeys(file for matrix in matrices for file in matrix.source.files))
     size, build = sum(matrix.bytes for matrix in matrices), os.stat(_native.__file__)
     key = _digest(([os.path.realpath(file.path) for file in sources], parts, [matrix.args for matrix in matrices]))
-    stamp = _digest(([file.stamp for file in sources], settings, build.st_size, build.st_mtime_ns))
+    orders = [order.tobytes() for matrix in matrices if (order := matrix.source.order) and not matrix.source.code_bits]
+    stamp = _digest(([file.stamp for file in sources], orders, settings, build.st_size, build.st_mtime_ns))
     path, partial = cache_folder() / f"{key}{_FINISHED}", cache_folder() / f"{key}{_PARTIAL}"
     try:
         if not (memory := _open(path, stamp, size)):

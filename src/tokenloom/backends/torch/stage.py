@@ -117,7 +117,8 @@ class TorchStage:
     def _working_bytes(self, decoded_weights: int) -> int:
         """An estimate: activations, a decoded matrix, logits with the graphs' own, sampling, and the spare pages."""
         model = self._setup.model
-        layers = [parts for parts in self._inventory.products if parts[0] is not model.head]
+        heads = model.head, model.head_outliers and model.head_outliers.columns
+        layers = [parts for parts in self._inventory.products if parts[0] not in heads]
         widest = max([model.width, *(sum(part.weight.shape[0] for part in parts) for parts in layers)])
         largest = max([0, *(sum(part.weight.size for part in parts) for parts in layers)])
         decoding = max(2 * largest, 12 * min(decoded_weights, largest)) if self._setup.quantised else 0

@@ -61,7 +61,7 @@ def matrix_bytes(setup: Setup, matrix: Matrix, dtype: torch.dtype | None) -> int
     layout = PackedMatrix(matrix, setup.rounding_of(matrix)).args
     if layout["bits"]:
         return tiles.packed_bytes(layout)
-    return matrix.size * (dtype.itemsize if dtype else matrix.bits // 8)
+    return matrix.shape[0] * matrix.packed_columns * (dtype.itemsize if dtype else matrix.bits // 8)
 
 
 class Weights:

@@ -1,0 +1,81 @@
+"""Keeps in float16 the columns of an output head that rounding to 8 bits would spoil."""
+
+import math
+from array import array
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tokenloom.backends.setup import Setup
+from tokenloom.checkpoint.matrix import GROUP_MULTIPLE, Encoding, Matrix, View
+from tokenloom.checkpoint.tensor import Tensor
+from tokenloom.models.architecture import HeadOutliers, Linear, Norm
+
+_SAMPLED_ROWS = 32
+_LARGEST_SHARE = 8  # one column in so many, beyond the first 16
+
+
+def _input_sizes(norm: Norm, width: int) -> Sequence[float]:
+    """A norm's output has a fixed length before its weights and bias, so only they can make a channel large."""
+    gains = norm.factors() or [1.0] * width
+    biases = norm.bias.floats() if norm.bias else [0.0] * width
+    return [abs(gain) + abs(bias) for gain, bias in zip(gains, biases, strict=True)]
+
+
+def _weight_sizes(matrix: Matrix) -> Sequence[float]:
+    """The length of each column, over rows spread through the matrix."""
+    (rows, columns), number = matrix.shape, matrix.encoding.number
+    views = (matrix.read(row, 1)["floats"] for row in range(0, rows, -(-rows // _SAMPLED_ROWS)))
+    sample = (
+        Tensor("", matrix.files[0], view.data, number, matrix.bits // 8, (columns,), (view.column_stride,)).floats()
+        for view in views
+    )
+    return [math.hypot(*column) for column in zip(*sample, strict=True)]
+
+
+def _over_median(sizes: Sequence[float]) -> list[float]:
+    median = sorted(sizes)[len(sizes) // 2]
+    return [size / median if median else 1.0 for size in sizes]
+
+
+def _outlier_columns(head: Matrix, norm: Norm) -> list[int]:
+    """A large input magnifies its weights' rounding errors, and a large weight coarsens its whole group.
+
+    Floats are packed 16 columns at a time, so the next largest fill any room that is left.
+    """
+    width = head.shape[1]
+    ratios = list(map(max, _over_median(_input_sizes(norm, width)), _over_median(_weight_sizes(head))))
+    limit = min(max(math.sqrt(width) / 2, 4), 8)
+    found = min(sum(ratio > limit for ratio in ratios), max(width // _LARGEST_SHARE, GROUP_MULTIPLE))
+    count = min(-(-found // GROUP_MULTIPLE) * GROUP_MULTIPLE, width // 2)
+    return sorted(sorted(range(width), key=lambda column: -ratios[column])[:count])
+
+
+def _placement(columns: Sequence[int], width: int, like: Matrix) -> Matrix:
+    """[width, len(columns)], with a one that takes each value to its column."""
+    ones = array("f", [0]) * (width * len(columns))
+    for index, column in enumerate(columns):
+        ones[column * len(columns) + index] = 1
+
+    def read(first: int, count: int) -> dict[str, View]:
+        return {"floats": View(memoryview(ones)[first * len(columns) :].cast("B"), len(columns), 1)}
+
+    return Matrix((width, len(columns)), Encoding("float32"), read, like.files, delicate=True)
+
+
+def with_head_outliers(setup: Setup) -> Setup:
+    """Splits the head's outlier columns from the rest, if it is rounded while loading and has any."""
+    model, whole = setup.model, setup.model.head.weight
+    if whole.encoding.bits or not setup.rounding_of(whole):
+        return setup
+    if not (columns := _outlier_columns(whole, model.final_norm)):
+        return setup
+    others, tied = array("i", range(model.width)), model.embedding is whole
+    for column in columns:
+        others[column] = -1
+    rest = replace(whole, order=memoryview(others))
+    outliers = HeadOutliers(
+        Linear(replace(whole, order=memoryview(array("i", columns)))),
+        Linear(_placement(columns, model.width, whole)) if tied else None,
+    )
+    head, embedding = replace(model.head, weight=rest), rest if tied else model.embedding
+    return replace(setup, model=replace(model, head=head, embedding=embedding, head_outliers=outliers))
