@@ -111,6 +111,38 @@ def test_an_ambiguous_choice_lists_what_it_matches(tmp_path):
         tokenloom.load(f"{tmp_path}:Q4_K_M")
 
 
+SIDECARS = [f"{kind}-m-Q8_0.gguf" for kind in ("mtp", "eagle3", "dflash", "dspark", "mmproj")]
+DOUBTFUL = ["MTP/m-Q8_0.gguf", "m-eagle3-Q8_0.gguf", "m-LoRA-Q8_0.gguf"]
+
+
+@pytest.mark.parametrize("choice", [None, "Q8_0"])
+@pytest.mark.parametrize("model", ["m-Q8_0.gguf", "Q8_0/m.gguf", "mtp-files/m.Q8_0.gguf"])
+def test_the_names_in_a_repository_tell_models_from_what_lies_beside_them(tmp_path, model, choice):
+    others = [*SIDECARS, "._m-Q8_0.gguf", *([] if "mtp" in model else DOUBTFUL)]
+    assert find_layout(tmp_path, [*others, model], choice).files == [model]
+
+
+def test_a_drafting_head_is_never_chosen_and_a_model_that_keeps_its_own_is(tmp_path):
+    files = [*SIDECARS, "m-MTP-Q4_K_M.gguf"]
+    assert find_layout(tmp_path, files).files == files[-1:]
+    with pytest.raises(CheckpointError, match=r"no GGUF file for 'Q8_0'.* choices are m-MTP-Q4_K_M\.gguf$"):
+        find_layout(tmp_path, files, "Q8_0")
+
+
+def test_headers_tell_models_from_what_lies_beside_them_whatever_their_names(tmp_path):
+    def without_the_first_layer(writer):
+        writer.tensors[0] = {name: each for name, each in writer.tensors[0].items() if not name.startswith("blk.0.")}
+
+    edits = [setting("general.type", "adapter"), setting("general.architecture", "eagle3"), without_the_first_layer]
+    for index, edit in enumerate(edits):
+        write_gguf(source("bloom"), tmp_path / f"{index}-Q8_0.gguf", edit=edit)
+    write_gguf(source("wide"), tmp_path / "m-MTP-Q8_0.gguf", ["Q8_0"])
+    assert [tokenloom.load(name).info.family for name in (tmp_path, f"{tmp_path}:Q8_0")] == ["llama", "llama"]
+    write_gguf(source("bloom"), tmp_path / "other.gguf")
+    with pytest.raises(CheckpointError, match=r"several GGUF.* choices are m-MTP-Q8_0\.gguf, other\.gguf$"):
+        tokenloom.load(tmp_path)
+
+
 def drop(name):
     return lambda writer: writer.tensors[0].pop(name)
 

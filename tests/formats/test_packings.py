@@ -1,15 +1,17 @@
 """GPTQ, AWQ and compressed-tensors: layers worked by hand, and files that are refused."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import toys
-from support.format_cases import assert_matches, case, weights_of
+from support import formats, toys
+from support.format_cases import assert_matches, case, logits_of, weights_of
 from support.formats import pack
 
+import tokenloom
 from tokenloom import CheckpointError
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.containers import read_tensors
@@ -17,6 +19,7 @@ from tokenloom.checkpoint.packings import packing_for
 from tokenloom.checkpoint.weights import Weights
 
 LAYER = "model.layers.1.mlp.down_proj"
+IDS = toys.random_ids(12)
 
 
 def gptq_layer(folder, settings, codes, zeros, scales, g_idx=None):
@@ -58,6 +61,50 @@ def test_groups_of_uneven_size(tmp_path):
     g_idx = [2] * 40 + [0] * 7 + [2]
     weights = gptq_layer(tmp_path, {"bits": 4}, [9] * 48, [7, 7, 6], [1, 10, 100], g_idx)
     assert weights.tolist() == [[200] * 40 + [1] * 7 + [200]] * 8
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize(("style", "bits"), [("v2", 4), ("v2", 2), ("gptqmodel", 4), ("gptqmodel-legacy", 3)])
+def test_weights_given_as_a_file_are_read_as_they_were_written(toy, tmp_path, style, bits, symmetric):
+    """With their config beside them, with it beside what they link to, and alone."""
+    model = formats.write_gptq(toy("qwen3"), tmp_path / "made", bits, style=style, sym=symmetric)
+    file, expected = tmp_path / "made/model.safetensors", logits_of(model, IDS)
+    (tmp_path / "link.safetensors").symlink_to(file)
+    for path in (file, tmp_path / "link.safetensors", shutil.copy(file, tmp_path / "alone.safetensors")):
+        with tokenloom.load(toy("qwen3"), weights_file=path, precision="exact") as loaded:
+            np.testing.assert_allclose(loaded.logits(IDS), expected, atol=1e-3)
+
+
+def test_the_settings_beside_a_file_tell_its_packing(toy, tmp_path):
+    expected = logits_of(formats.write_awq(toy("qwen3"), tmp_path), IDS)
+    with tokenloom.load(toy("qwen3"), weights_file=tmp_path / "model.safetensors", precision="exact") as loaded:
+        np.testing.assert_allclose(loaded.logits(IDS), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("alone", [False, True])
+@pytest.mark.parametrize("name", ["v2-4bit", "v2-dynamic-lmhead", "v1-3bit-legacy", "v1-4bit-zero-wrap"])
+def test_gptqmodels_own_weights_given_as_a_file(shared, tmp_path, name, alone):
+    made = shared / f"checkpoints/gptqmodel-{name}"
+    expected, file = load_file(shared / f"checkpoints/expected/{made.name}.safetensors"), made / "model.safetensors"
+    base = shutil.copytree(made, tmp_path / "base", ignore=shutil.ignore_patterns("model*", "quant*"))
+    toys.edit_json(base / "config.json", quantization_config=None)
+    with tokenloom.load(base, weights_file=shutil.copy(file, tmp_path) if alone else file, precision="exact") as model:
+        np.testing.assert_allclose(model.logits(expected["input_ids"].flatten()), expected["logits"], atol=1e-3)
+
+
+@pytest.mark.parametrize(("style", "label"), [("v2", "gptq"), ("gptqmodel", "gptq_v2")])
+def test_asymmetric_weights_that_contradict_their_label(toy, tmp_path, style, label):
+    formats.write_gptq(toy("qwen3"), tmp_path, style=style)
+    edit_settings(tmp_path, checkpoint_format=label)
+    with pytest.raises(CheckpointError, match=f"checkpoint_format is '{label}', .* contradicts the config"):
+        tokenloom.load(tmp_path)
+
+
+def test_what_lies_beside_quantised_weights_is_not_taken_for_them(tmp_path):
+    copy = case("autogptq-3").copy(tmp_path)
+    for name in ("mtp", "model_mtp", "adapter_model", "._gptq_model"):
+        (copy.folder / f"{name}.safetensors").write_bytes(b"x")
+    assert_matches(copy.load, copy.expected)
 
 
 def edit_settings(folder, **changes):

@@ -1,5 +1,6 @@
 """Recognises a checkpoint from its files alone, and reads it."""
 
+import os
 import re
 from pathlib import Path
 
@@ -7,8 +8,9 @@ from tokenloom.checkpoint import folder as names
 from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.containers import read_shards
-from tokenloom.checkpoint.gguf_file import is_gguf, read_gguf_file
-from tokenloom.checkpoint.layout import Layout, find_layout, gguf_parts, has_gguf, local_files
+from tokenloom.checkpoint.gguf_choice import has_gguf
+from tokenloom.checkpoint.gguf_file import gguf_parts, is_gguf, read_gguf_file
+from tokenloom.checkpoint.layout import Layout, find_layout, local_files
 from tokenloom.checkpoint.packings import packing_for, read_settings
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.checkpoint.weights import Weights
@@ -27,9 +29,19 @@ def read_unpacked(folder: Path, paths: list[Path]) -> tuple[Checkpoint, dict[str
     return Checkpoint(config, _generation(folder, config), weights, folder), tensors
 
 
-def _read_transformers(folder: Path, paths: list[Path]) -> Checkpoint:
+def _settings_in(folder: Path) -> Config:
+    return read_settings(Config.read(folder / names.CONFIG, optional=True), folder)
+
+
+def settings_folder(folder: Path, file: Path | None) -> Path:
+    """Where the quantisation settings are: beside a file that was named, or what it links to, or else in `folder`."""
+    places = [file.parent, Path(os.path.realpath(file)).parent] if file else []
+    return next((place for place in places if _settings_in(place).values), folder)
+
+
+def _read_transformers(folder: Path, file: Path | None, paths: list[Path]) -> Checkpoint:
     config = Config.read(folder / names.CONFIG)
-    settings = read_settings(config, folder)
+    settings = _settings_in(settings_folder(folder, file))
     config = Config(config.path, {**config.values, "quantization_config": settings.values})
     generation = _generation(folder, config)
     tensors = read_shards(paths)
@@ -60,7 +72,7 @@ def read_checkpoint(folder: Path, file: Path | None = None, choice: str | None =
     """The folder's model, or else the one in `file`, with the folder's config and tokenizer if it needs them."""
     kind, paths = find_files(folder, file, choice)
     if kind == "transformers":
-        return _read_transformers(folder, paths)
+        return _read_transformers(folder, file, paths)
     if kind == "meta":
         from tokenloom.checkpoint.meta import read_meta
 

@@ -10,9 +10,8 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_families import ARCHITECTURES, family_of
 from tokenloom.checkpoint.gguf_families.family import Family
 from tokenloom.checkpoint.gguf_families.metadata import Metadata
-from tokenloom.checkpoint.gguf_file import GgufFile, GgufTensor, read_gguf_file
+from tokenloom.checkpoint.gguf_file import GgufFile, GgufTensor, gguf_parts, read_gguf_file
 from tokenloom.checkpoint.gguf_weights import data_of, rows_of, unstacked, weight_of
-from tokenloom.checkpoint.layout import gguf_parts
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor, check_apart
 from tokenloom.checkpoint.weights import Weights

@@ -3,6 +3,7 @@
 It is parsed here because the gguf package takes seconds over a large vocabulary.
 """
 
+import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ MAX_NESTING = 4
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
+_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf$", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,18 @@ class _Reader:
         if depth == MAX_NESTING:
             self.fail(f"its arrays nest more than {MAX_NESTING} deep")
         return [self.values(self.numbers("I")[0], self.count("items", MAX_ARRAY), depth + 1) for _ in range(count)]
+
+
+def first_part(name: str) -> str:
+    return _SPLIT.sub(r"\1-00001-of-\2.gguf", name)
+
+
+def gguf_parts(name: str) -> list[str]:
+    """All the parts of the model that this file belongs to."""
+    match = _SPLIT.fullmatch(name)
+    if not match or not int(match[2]):
+        return [name]
+    return [f"{match[1]}-{part:05}-of-{match[2]}.gguf" for part in range(1, int(match[2]) + 1)]
 
 
 def is_gguf(path: Path) -> bool:

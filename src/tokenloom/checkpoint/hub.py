@@ -11,7 +11,8 @@ from typing import TypeAlias
 
 from tokenloom.checkpoint import folder as names
 from tokenloom.checkpoint import hub_cache
-from tokenloom.checkpoint.layout import find_layout, has_gguf, local_files
+from tokenloom.checkpoint.gguf_choice import has_gguf
+from tokenloom.checkpoint.layout import find_layout, local_files
 from tokenloom.checkpoint.packings import SETTINGS_FILES
 from tokenloom.errors import CheckpointError
 

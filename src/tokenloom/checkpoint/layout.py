@@ -8,11 +8,16 @@ from typing import Literal, NoReturn
 
 from tokenloom.checkpoint import folder as names
 from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.gguf_choice import choose_gguf, has_gguf
 from tokenloom.checkpoint.packings import read_settings
 from tokenloom.errors import CheckpointError
 
-_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf$", re.DOTALL)
 _INDEX = ".index.json"
+# What trainers and other programs leave beside a model's weights.
+_NOT_WEIGHTS = re.compile(
+    r"^(\.|(training_args|optimizer|scheduler|scaler|rng_state|adapter_model)[._])"
+    r"|(^|[-._])(mtp|eagle3|dflash|dspark|mmproj)[-._]"
+)
 
 
 @dataclass(frozen=True)
@@ -27,47 +32,6 @@ def local_files(folder: Path) -> list[str]:
         return [path.relative_to(folder).as_posix() for path in (*folder.iterdir(), *folder.glob("*/*.gguf"))]
     except OSError as error:
         raise CheckpointError(f"Cannot list {folder}: {error.strerror}") from None
-
-
-def gguf_parts(name: str) -> list[str]:
-    """All the parts of the model that this file belongs to."""
-    match = _SPLIT.fullmatch(name)
-    if not match or not int(match[2]):
-        return [name]
-    return [f"{match[1]}-{part:05}-of-{match[2]}.gguf" for part in range(1, int(match[2]) + 1)]
-
-
-def has_gguf(files: Collection[str]) -> bool:
-    return bool(_gguf_models(files))
-
-
-def _gguf_models(files: Collection[str]) -> list[str]:
-    """Each model's first part. Repositories also hold image projectors and importance matrices."""
-
-    def is_model(name: str) -> bool:
-        beside = "mmproj" in name or ("imatrix" in name and not re.search(r"q\d_|f16|f32", name))
-        return name.endswith(".gguf") and name.count("/") < 2 and not beside
-
-    firsts = (_SPLIT.sub(r"\1-00001-of-\2.gguf", name) for name in files if is_model(name.lower()))
-    return sorted(set(firsts))
-
-
-def _gguf(where: object, files: Collection[str], choice: str | None) -> Layout:
-    matches = models = _gguf_models(files)
-    if choice is not None:
-        word, end = re.escape(choice), r"((-\d{5}-of-\d{5})?\.gguf)?$"
-        for pattern in (f"^{word}{end}", f"(^|[-._/]){word}{end}", f"(^|[-._/]){word}[-./]"):  # the closest match wins
-            if matches := [name for name in models if re.search(pattern, name, re.IGNORECASE)]:
-                break
-    if len(matches) == 1:
-        return Layout("gguf", gguf_parts(matches[0]))
-    if not models:
-        raise CheckpointError(f"{where} has no GGUF files to choose {choice!r} from")
-    problem = f"has no GGUF file for {choice!r}" if not matches else "has several GGUF files"
-    raise CheckpointError(
-        f"{where} {problem}. Add a colon and a type or a file's name, as in :Q4_K_M. "
-        f"The choices are {', '.join(matches or models)}"
-    )
 
 
 def _shards(index: Config) -> list[str]:
@@ -88,7 +52,7 @@ def _transformers(folder: Path, files: Collection[str]) -> list[str]:
         endings = tuple(suffix + index for suffix in suffixes for index in ("", _INDEX))
         found = [name for base in (stem, usual, "model") for end in endings if (name := f"{base}{end}") in files][:1]
         if not found and settings.values:
-            found = sorted(n for n in files if n.endswith(endings) and n != "training_args.bin")
+            found = sorted(n for n in files if n.endswith(endings) and not _NOT_WEIGHTS.search(n))
             found = [name for name in found if name.endswith(_INDEX)] or found
         if len(found) > 1:
             raise CheckpointError(
@@ -122,7 +86,7 @@ def find_layout(folder: Path, files: Collection[str], choice: str | None = None,
     if choice is None and names.PARAMS in files and (weights := _meta(files)):
         return Layout("meta", weights)
     if choice is not None or has_gguf(files):
-        return _gguf(where, files, choice)
+        return Layout("gguf", choose_gguf(folder, files, choice, where))
     if names.PARAMS in files:
         raise CheckpointError(f"{where} has {names.PARAMS}, but neither consolidated.00.pth nor state_dict.pth")
     if names.ADAPTER_CONFIG in files:

@@ -1,9 +1,10 @@
 """The ways in which Transformers-style checkpoints quantise a layer."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from pathlib import Path
 
 from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.checkpoint.weights import Packing
 
 SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
@@ -20,9 +21,10 @@ def read_settings(config: Config, folder: Path) -> Config:
     )
 
 
-def packing_for(settings: Config, names: Collection[str] = ()) -> Packing | None:
+def packing_for(settings: Config, tensors: Mapping[str, Tensor] | None = None) -> Packing | None:
     """Refuses what it cannot read. A bare file has no settings, and is known by its tensors' names."""
-    if not settings.values and not any(name.endswith(".qweight") for name in names):
+    tensors = tensors or {}
+    if not settings.values and not any(name.endswith(".qweight") for name in tensors):
         return None
     if settings.get("quant_method") == "mxfp4":  # only stacked experts, which are known by their names
         return None
@@ -34,5 +36,5 @@ def packing_for(settings: Config, names: Collection[str] = ()) -> Packing | None
     unnamed = "awq" if settings.get("w_bit") else "gptq"
     method = settings.choice("quant_method", "method", among=_METHODS, default=unnamed)
     if method == "gptq":
-        return gptq.Gptq(settings, indexed=any(name.endswith(".g_idx") for name in names))
+        return gptq.Gptq(settings, tensors)
     return awq.packing(settings) if method == "awq" else compressed.packing(settings)

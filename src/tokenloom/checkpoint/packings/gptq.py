@@ -1,6 +1,7 @@
 """GPTQ, as AutoGPTQ, GPTQModel, GPTQ-triton, BELLE and GPTQ-for-LLaMa write it. Shapes give each layer's format."""
 
 import re
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
@@ -8,26 +9,38 @@ import numpy as np
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.matrix import GROUP_MULTIPLE, WHOLE_ROW, Encoding, Matrix, View
 from tokenloom.checkpoint.packings import groups
-from tokenloom.checkpoint.packings.groups import WORDS, Values, unpack, words_for
+from tokenloom.checkpoint.packings.gptq_zeros import BITS, Reading, shown_reading, unnamed_writer
+from tokenloom.checkpoint.packings.groups import WORDS, Values, words_for
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.checkpoint.weights import HEADS, Weights
+from tokenloom.errors import CheckpointError
 
-BITS = (2, 3, 4, 8)
-# What GPTQModel subtracts from whole words of zeros. At 3 bits it is not one from each field.
-_WORD_OFFSETS = {2: [0x55555555], 3: [0x24924924, 0x92492492, 0x49249249], 4: [0x11111111], 8: [0x01010101]}
+_LABELS = ("checkpoint_format", "format")
 
 
-def _pack(fields: Values, bits: int) -> Values:
-    stream = (fields[..., None] >> np.arange(bits, dtype=np.uint8) & 1).reshape(len(fields), -1)
-    return np.packbits(np.pad(stream, ((0, 0), (0, -stream.shape[1] % 32))), axis=1, bitorder="little").view(np.uint32)
+def _reading(settings: Config, bits: int | None, tensors: Mapping[str, Tensor]) -> Reading:
+    """The tensors tell the version where the settings do not, and must not contradict them where they do."""
+    label = settings.choice(*_LABELS, among=("gptq", "gptq_v2"), default="gptq")
+    writer = re.search(
+        r"gptqmodel:v?(\d{1,9})\.(\d{1,9})(?:\.(\d{1,9}))?", str(settings.section("meta").get("quantizer")), re.I
+    )
+    release = tuple(int(part or 0) for part in writer.groups()) if writer else None
+    v1 = Reading(gptqmodel=release, bits=bits) if settings.values else unnamed_writer(tensors)
+    stated, is_labelled = Reading(v2=True) if label == "gptq_v2" else v1, any(map(settings.get, _LABELS))
+    shown = shown_reading(tensors, v1, tolerance=0.15 if is_labelled else 0.45)  # doubting a label takes more
+    if shown and is_labelled and shown.v2 != stated.v2:
+        raise CheckpointError(
+            f"{settings.path}: checkpoint_format is {label!r}, but the way that the weights store their zeros "
+            f"contradicts the config. If these files belong together, set it to {'gptq_v2' if shown.v2 else 'gptq'}"
+        )
+    return shown or stated
 
 
 class Gptq:
-    """A Packing. `indexed` says that the file stores g_idx, which packers do for every layer or for none."""
+    """A Packing, for a file that holds these tensors."""
 
-    def __init__(self, settings: Config, indexed: bool) -> None:
-        self.indexed = indexed
-        self.v2 = settings.choice("checkpoint_format", "format", among=("gptq", "gptq_v2"), default="gptq") == "gptq_v2"
+    def __init__(self, settings: Config, tensors: Mapping[str, Tensor]) -> None:
+        self.indexed = any(name.endswith(".g_idx") for name in tensors)  # packers store it for every layer or for none
         settings.choice("pack_dtype", among=("int32",), default="int32")
         if settings.flag("is_marlin_format", default=False):
             settings.refuse("is_marlin_format", "false")
@@ -40,23 +53,10 @@ class Gptq:
         overrides = [value for value in settings.section("dynamic").values.values() if isinstance(value, dict)]
         self.mixed = any("bits" in override for override in overrides)
         self.symmetric = settings.flag("sym", default=False) and all(o.get("sym", True) for o in overrides)
-        writer = re.search(
-            r"gptqmodel:v?(\d{1,9})\.(\d{1,9})(?:\.(\d{1,9}))?", str(settings.section("meta").get("quantizer")), re.I
-        )
-        self.gptqmodel = tuple(int(part or 0) for part in writer.groups()) if writer else None
+        self.reading = _reading(settings, self.bits, tensors)
 
     def zeros(self, stored: Tensor, bits: int, outputs: int) -> Values:
-        """[outputs, groups]. Version 1 stores them less one, in a way that depends on who wrote the file."""
-        words = stored.raw()
-        if self.v2:
-            return unpack(words, bits, outputs).T
-        rule = self.bits if self.gptqmodel and self.gptqmodel < (7, 3, 2) and self.bits else bits
-        if self.gptqmodel and (rule != 3 or self.gptqmodel < (7, 0, 0)):
-            return unpack(words + np.resize(np.array(_WORD_OFFSETS[rule], np.uint32), words.shape[1]), bits, outputs).T
-        if rule == bits:
-            return np.asarray(unpack(words, bits, outputs) + np.uint8(1) & 2**bits - 1).T
-        fields = unpack(words, rule, words.shape[1] * 32 // rule)
-        return unpack(_pack(fields + np.uint8(1), rule), bits, outputs).T
+        return self.reading.zeros(stored.raw(), bits, outputs)
 
     def __call__(self, weights: Weights, layer: str, outputs: int, inputs: int) -> Matrix | None:
         if f"{layer}.qweight" not in weights:
@@ -79,7 +79,7 @@ class Gptq:
         if self.symmetric and not centred:
             weights.refuse(
                 stored.name,
-                f"contradicts the config: it says sym and {'gptq_v2' if self.v2 else 'gptq'}, but read that way the "
+                f"contradicts the config: it says sym, but read as {'gptq_v2' if self.reading.v2 else 'gptq'} the "
                 f"zeros are not all {2 ** (bits - 1)}. Correct its checkpoint_format, or its sym if the zeros vary",
             )
         return groups.grouped_matrix(

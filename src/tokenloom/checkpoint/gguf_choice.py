@@ -1,0 +1,78 @@
+"""Which of a folder's or a repository's GGUF files are models, and which of those a choice means."""
+
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path, PurePosixPath
+
+from tokenloom.checkpoint.gguf_file import first_part, gguf_parts, read_gguf_file
+from tokenloom.errors import CheckpointError
+
+_DRAFTERS = "mtp|eagle3|dflash|dspark"
+# llama.cpp's names for image projectors and drafting heads.
+_SIDECAR = re.compile(rf"mmproj|^({_DRAFTERS})-")
+# A model may have one of these words in its name too, as one that keeps its drafting head often does.
+_DOUBTFUL = re.compile(rf"(^|[-._/])({_DRAFTERS}|draft|assistant|lora|adapter|vocab)[-._/]")
+_OTHER_TYPES = ("adapter", "imatrix", "mmproj")
+_OTHER_ARCHITECTURES = ("clip", "eagle3", "dflash", "gemma4-assistant")
+
+
+def _may_be_model(name: str) -> bool:
+    path = PurePosixPath(name.lower())
+    is_matrix = "imatrix" in path.name and not re.search(r"q\d_|f16|f32", path.name)
+    is_hidden = any(part.startswith(".") for part in path.parts)  # such as the ._ files of macOS
+    return path.suffix == ".gguf" and len(path.parts) < 3 and not (is_matrix or is_hidden or _SIDECAR.search(path.name))
+
+
+def _candidates(files: Collection[str]) -> list[str]:
+    """The first part of each."""
+    return sorted({first_part(name) for name in files if _may_be_model(name)})
+
+
+def has_gguf(files: Collection[str]) -> bool:
+    return bool(_candidates(files))
+
+
+def _holds_model(path: Path) -> bool | None:
+    """What its header says. None if it has not been downloaded, or is damaged."""
+    try:
+        file = read_gguf_file(path)
+    except CheckpointError:
+        return None
+    kind, architecture = map(file.metadata.get, ("general.type", "general.architecture"))
+    if kind in _OTHER_TYPES or architecture in _OTHER_ARCHITECTURES:
+        return False
+    # A vocabulary has no layers, and a drafting head has only one that follows the model's.
+    return len(gguf_parts(path.name)) > 1 or any(name.startswith("blk.0.") for name in file.tensors)
+
+
+def _models_among(folder: Path, names: Sequence[str]) -> list[str]:
+    """A header decides where there is one. Without, a doubtful name counts only if nothing else does."""
+    if len(names) < 2:
+        return list(names)
+    verdicts = {name: _holds_model(folder / name) for name in names}
+    possible = [name for name in names if verdicts[name] is not False]
+    return [name for name in possible if verdicts[name] or not _DOUBTFUL.search(name.lower())] or possible
+
+
+def choose_gguf(folder: Path, files: Collection[str], choice: str | None, where: object) -> list[str]:
+    """The parts of the one model that `choice`, a type or a name, means. `where` names the folder in errors."""
+    candidates = _candidates(files)
+    if choice is not None:
+        word, end = re.escape(choice), r"((-\d{5}-of-\d{5})?\.gguf)?$"
+        whole, last, inner = (
+            [name for name in candidates if re.search(pattern, name, re.IGNORECASE)]
+            for pattern in (f"^{word}{end}", f"(^|[-._/]){word}{end}", f"(^|[-._/]){word}[-./]")
+        )
+        models = _models_among(folder, whole or sorted({*last, *inner}))
+        matches = [name for name in models if name in last] or models  # the closest match wins
+    else:
+        matches = _models_among(folder, candidates)
+    if len(matches) == 1:
+        return gguf_parts(matches[0])
+    if not (listed := matches or _models_among(folder, candidates)):
+        raise CheckpointError(f"{where} has no GGUF files of a model" + (f" to choose {choice!r} from" * bool(choice)))
+    problem = f"has no GGUF file for {choice!r}" if not matches else "has several GGUF files"
+    raise CheckpointError(
+        f"{where} {problem}. Add a colon and a type or a file's name, as in :Q4_K_M. "
+        f"The choices are {', '.join(listed)}"
+    )
