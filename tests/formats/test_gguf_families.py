@@ -17,6 +17,12 @@ from support.format_cases import logits_of
 
 import tokenloom
 from tokenloom import CheckpointError
+from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.gguf_families import family_of
+from tokenloom.checkpoint.gguf_families.metadata import Metadata
+from tokenloom.checkpoint.gguf_file import GgufFile
+from tokenloom.checkpoint.layout import find_layout
+from tokenloom.routing import read_model
 
 LLAMA_CPP = os.environ.get("LLAMA_CPP")
 needs_llama_cpp = pytest.mark.skipif(not LLAMA_CPP, reason="LLAMA_CPP does not name llama.cpp's source folder")
@@ -98,6 +104,33 @@ def tensor(name, *shape):
     return edit
 
 
+# A field of a YaRN config, and a value. The first is DeepSeek-R1-0528-Qwen3-8B's, which transformers ignores.
+YARN_FACTORS = [("attn_factor", 0.8782488562869419), ("attn_factor", 1.0), ("attention_factor", 1.25)]
+
+
+def with_yarn_factor(source, folder, field, value):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    rope = json.loads((folder / "config.json").read_text())["rope_parameters"]
+    toys.edit_json(folder / "config.json", rope_parameters=rope | {field: value})
+    return folder
+
+
+@pytest.mark.parametrize(("field", "value"), YARN_FACTORS)
+def test_yarns_gain_is_the_folders(folder_of, tmp_path, field, value):
+    folder, path = with_yarn_factor(folder_of("qwen3"), tmp_path, field, value), tmp_path / "toy.gguf"
+    reference = gguf_families.write(folder, path, edit=setting("qwen3.rope.scaling.yarn_attn_factor", value))
+    assert read_model(path)[1].layers[0].mixer.rotary.gain == pytest.approx(1.25 if value > 1 else 1.1386, abs=1e-4)
+    assert_matches(path, logits_of(reference, IDS))
+
+
+@pytest.mark.parametrize(("base", "window"), [(1e4, 4096), (1e6, None)])
+def test_only_the_first_mistral_has_a_window(tmp_path, base, window):
+    sizes = {"embedding_length": 4096, "feed_forward_length": 14336, "block_count": 32, "context_length": 32768}
+    sizes |= {"attention.head_count": 32, "attention.layer_norm_rms_epsilon": 1e-5, "rope.freq_base": base}
+    file = GgufFile(Config(tmp_path, {f"llama.{key}": value for key, value in sizes.items()}), {})
+    assert family_of("llama").config(Metadata(file, "llama"))["sliding_window"] == window
+
+
 def test_layers_that_predict_further_tokens_are_left_out(folder_of, tmp_path):
     def edit(writer):
         setting("qwen35.block_count", 5)(writer)
@@ -123,6 +156,7 @@ def test_layers_that_predict_further_tokens_are_left_out(folder_of, tmp_path):
         ("mixtral", tensor("blk.0.ffn_up_exps.weight", 5000, 1, 1), "no stack of up to"),
         ("gemma4", setting("gemma4.attention.head_count_kv", [2, 1, 2, 2, 2]), "the same in layers of the same kind"),
         ("gemma4", setting("gemma4.feed_forward_length", [96]), "one for each layer"),
+        ("gemma3", lambda writer: writer.kv_data[0].pop("gemma3.rope.freq_base"), "freq_base is missing"),
         ("gemma4", setting("gemma4.block_count", 2**30), "block_count is"),
         ("gemma4", tensor("rope_freqs.weight", 32), "must be ones and then"),
         ("phi3", lambda writer: writer.tensors[0].pop("rope_factors_short.weight"), "no vector 'rope_factors_short"),
@@ -184,6 +218,14 @@ def converted(folder_of, tmp_path_factory):
         commands.append([*command, "--outfile", f"{root}/{name}.gguf"])
         fusions = ["--fuse-qkv", *["--fuse-gate-up-exps"] * (name == "qwen3.5-moe")]
         commands.append([*command, "--outfile", f"{root}/{name}-fused.gguf", *fusions])
+    for index, factor in enumerate(YARN_FACTORS):
+        folder = with_yarn_factor(folder_of("qwen3"), root / f"yarn{index}", *factor)
+        commands.append([*_convertible("qwen3", folder, root / f"copy{index}"), "--outfile", f"{folder}.gguf"])
+    head = _convertible("qwen3", folder_of("qwen3"), root / "beside")
+    commands += [
+        [*head, "--outfile", f"{root}/beside/a.gguf", "--vocab-only"],
+        [*head, "--outfile", f"{root}/beside/b.gguf"],
+    ]
     command = [sys.executable, "-B", llama_cpp_converter.__file__, LLAMA_CPP, json.dumps(commands)]
     result = subprocess.run(command, capture_output=True, text=True)
     assert not result.returncode, result.stderr
@@ -198,3 +240,15 @@ def test_the_same_model_through_llama_cpps_converter(folder_of, converted, name)
     for path in (root / f"{name}.gguf", root / f"{name}-fused.gguf"):
         assert path.exists(), failures
         assert_matches(path, expected)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("index", range(len(YARN_FACTORS)))
+def test_yarns_gain_through_llama_cpps_converter(converted, index):
+    folder = converted[0] / f"yarn{index}"
+    assert_matches(folder.with_suffix(".gguf"), toys.oracle_logits(folder, IDS))
+
+
+@needs_llama_cpp
+def test_a_vocabulary_from_llama_cpps_converter_is_no_model(converted):
+    assert find_layout(converted[0] / "beside", ["a.gguf", "b.gguf"]).files == ["b.gguf"]

@@ -38,8 +38,13 @@ FUSED = {"attn_qkv": unfuse_qkv, "ffn_gate_up_exps": halves("ffn_gate_exps", "ff
 
 
 def _yarn(metadata: Metadata, factor: float, truncate: bool) -> Settings:
-    usual = 1 + 0.1 * math.log(max(factor, 1))
-    magnitude = metadata.number("rope.scaling.yarn_attn_factor", default=usual)
+    """The converter writes two fields of a config under one key, which llama.cpp never reads.
+
+    Transformers takes `attention_factor` as the gain, which YaRN makes more than 1. It ignores `attn_factor`, which
+    other engines multiply the gain by, to lessen it.
+    """
+    stored = metadata.number("rope.scaling.yarn_attn_factor", default=1)
+    magnitude = stored if stored > 1 else 1 + 0.1 * math.log(max(factor, 1))
     return {
         "original_max_position_embeddings": metadata.count("rope.scaling.original_context_length", "context_length"),
         "attention_factor": magnitude * metadata.number("rope.scaling.attn_factor", default=1),

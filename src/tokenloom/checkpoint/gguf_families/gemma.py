@@ -36,7 +36,8 @@ def _gemma2(metadata: Metadata) -> Settings:
 
 def _gemma3(metadata: Metadata) -> Settings:
     config = _with_ones_added(metadata, "gemma3_text", 62) | decoder.windows(metadata, period=6)
-    ropes = {FULL: config["rope_parameters"], SLIDING: _local_rope(metadata)}
+    base = metadata.number("rope.freq_base", low=1)  # no default: a file that lacks it lacks its scaling too
+    ropes = {FULL: config["rope_parameters"] | {"rope_theta": base}, SLIDING: _local_rope(metadata)}
     return config | {"rope_parameters": ropes} | _cap(metadata, "final_logit_softcapping")
 
 

@@ -8,6 +8,14 @@ from tokenloom.checkpoint.gguf_families.family import Family, Settings
 from tokenloom.checkpoint.gguf_families.metadata import Metadata
 
 _NO_ROPE_PERIOD = 4
+# Mistral 7B v0.1 is the one published model of this architecture with a window, which the converter does not store.
+_FIRST_MISTRAL = {
+    "embedding_length": 4096,
+    "feed_forward_length": 14336,
+    "context_length": 32768,
+    "rope.freq_base": 1e4,
+}
+_FIRST_MISTRAL_WINDOW = 4096
 
 
 def _window(metadata: Metadata) -> Settings:
@@ -22,6 +30,8 @@ def _llama(metadata: Metadata) -> Settings:
     window = _window(metadata)
     if metadata.size("expert_count"):
         return decoder(metadata, "mixtral") | experts(metadata) | window
+    if _FIRST_MISTRAL.items() <= metadata.values.items() and metadata.get("attention.sliding_window") is None:
+        window = {"sliding_window": _FIRST_MISTRAL_WINDOW}
     return _biased(metadata, "mistral" if window["sliding_window"] else "llama") | window
 
 
