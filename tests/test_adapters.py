@@ -1,6 +1,7 @@
 """LoRA adapters, made and run by PEFT."""
 
 import copy
+import json
 import shutil
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import peft
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from support import format_cases, formats, gguf_families, gguf_files, toys
 
 import tokenloom
@@ -211,12 +213,78 @@ def test_from_the_hubs_cache_with_a_multimodal_models_names(toy, made, tmp_path,
     (root / "refs").mkdir()
     (root / "refs/main").write_text("a" * 40)
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     stored = safetensors.torch.load_file(made[0] / WEIGHTS)
     renamed = {key.replace(".layers.", ".language_model.layers."): value for key, value in stored.items()}
     renamed |= {f"base_model.model.model.visual.fc.lora_{part}.weight": torch.ones(3, 3) for part in "AB"}
     safetensors.torch.save_file(renamed, folder / WEIGHTS)
     toys.edit_json(folder / CONFIG, target_modules=INTRICATE)
     assert error(toy("llama"), "someone/adapter", made[1]) < 1e-3
+
+
+CHAT = [{"role": "user", "content": "Hello"}]
+OWN_TEMPLATE = "Q: {{ messages[0].content }}{{ eos_token }}"
+
+
+def write_json(path, **values):
+    path.write_text(json.dumps(values))
+
+
+@pytest.mark.parametrize("file", ["chat_template.jinja", "tokenizer_config.json"])
+@pytest.mark.parametrize("in_gguf", [False, True])
+def test_an_adapters_own_template(tmp_path, file, in_gguf):
+    folder, adapter = format_cases.source("nine-heads"), tmp_path / "adapter"
+    write_adapter(toys.oracle(folder), adapter)
+    base = gguf_files.write_gguf(folder, tmp_path / "base.gguf")[0] if in_gguf else folder
+    (adapter / file).write_text(OWN_TEMPLATE if file.endswith("jinja") else json.dumps({"chat_template": OWN_TEMPLATE}))
+    for template, text in ((None, "Q: Hello</s>"), ("A: {{ messages[0].content }}", "A: Hello")):
+        model = tokenloom.load(base, adapter=adapter, chat_template=template)
+        assert model.encode(CHAT) == model.encode(text, add_special_tokens=False)
+
+
+def test_a_tokenizer_that_transformers_saved_with_an_adapter(toy, adapter):
+    """Its end token is one that it has renamed, as is done with a model's reserved tokens."""
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (adapter / name).write_text((toy("llama") / name).read_text().replace("<unk>", "<|end|>"))
+    reference = transformers.PreTrainedTokenizerFast.from_pretrained(adapter, eos_token="<|end|>")
+    reference.chat_template = OWN_TEMPLATE
+    reference.save_pretrained(adapter)
+    model = tokenloom.load(toy("llama"), adapter=adapter)
+    assert model.encode(CHAT) == reference.apply_chat_template(CHAT)["input_ids"]
+    assert model.encode(CHAT)[-1] == 0
+    for end in (0, 2):
+        assert model.generate(CHAT, logit_bias={end: 100}, max_tokens=3).finish_reason == "stop"
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "tokenizer_config.json", "special_tokens_map.json"])
+def test_an_adapters_own_end_token(toy, adapter, file):
+    def reply(token):
+        return tokenloom.load(toy("llama"), adapter=adapter).generate(CHAT, logit_bias={token: 100}, max_tokens=3)
+
+    assert reply(1).finish_reason == "length"
+    write_json(adapter / file, **{"eos_token_id": 1} if file.startswith("generation") else {"eos_token": "<s>"})
+    assert (reply(1).finish_reason, reply(2).finish_reason) == ("stop", "stop")
+    assert tokenloom.load(toy("llama"), adapter=adapter).encode(CHAT) == tokenloom.load(toy("llama")).encode(CHAT)
+
+
+def test_an_adapters_generation_settings_are_laid_over_the_models(copy_of, adapter):
+    toys.edit_json((base := copy_of("llama")) / "generation_config.json", do_sample=False, max_new_tokens=9)
+    expected = tokenloom.load(base, adapter=adapter).generate(CHAT, temperature=0, max_tokens=4).text
+    write_json(adapter / "generation_config.json", max_new_tokens=4)
+    assert tokenloom.load(base, adapter=adapter).generate(CHAT).text == expected
+
+
+def test_tokenizer_files_that_do_not_fit_the_model(toy, adapter):
+    def refuses(message):
+        with pytest.raises(CheckpointError, match=message):
+            tokenloom.load(toy("llama"), adapter=adapter)
+
+    write_json(adapter / "tokenizer_config.json", eos_token="<|end|>")
+    refuses("which is not one of this model's tokens")
+    write_json(adapter / "tokenizer_config.json", added_tokens_decoder={0: {"content": "<|end|>"}})
+    refuses("the id 0, unlike this model")
+    toys.write_tokenizer(adapter, sentencepiece_style=False)
+    refuses("has the tokenizer of another model")
 
 
 def test_an_adapter_for_another_model(toy, made):

@@ -11,6 +11,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import peft
 import pytest
 from support import toys
 from support.format_cases import case, source
@@ -162,7 +163,10 @@ def test_other_formats(hub, tmp_path, name, bits):
 
 
 def test_choosing_a_gguf_file(hub, tmp_path):
-    hub.folder, hub.unwanted = tmp_path / "gguf", {"mmproj-F16.gguf": b"x", "toy-imatrix.gguf": b"x"}
+    hub.folder, hub.unwanted = (
+        tmp_path / "gguf",
+        dict.fromkeys(("mmproj-F16.gguf", "toy-imatrix.gguf", "mtp-toy-Q8_0.gguf"), b"x"),
+    )
     write_gguf(source("wide"), hub.folder / "toy.Q4_K_M.gguf", ["Q4_K"])
     parts = write_gguf(source("wide"), hub.folder / "Q8_0/toy-Q8_0.gguf", ["Q8_0"], tensors_per_part=12)
     bits = "print(tokenloom.load('owner/toy{}').info.bits)".format
@@ -175,6 +179,17 @@ def test_choosing_a_gguf_file(hub, tmp_path):
         assert not hub.downloads()
     assert (hub.run(bits(":Q8_0")).stdout, hub.downloads()) == ("8\n", {part.name for part in parts})
     assert (hub.run(f"{bits(':Q8_0')}; {bits(':toy.Q4_K_M.gguf')}").stdout, hub.requests) == ("8\n4\n", [])
+
+
+def test_an_adapter_comes_with_its_own_template(hub, toy, tmp_path):
+    hub.folder, hub.unwanted = tmp_path / "adapter", {"optimizer.pt": b"x", "adapter_model.bin": b"x"}
+    peft.get_peft_model(toys.oracle(toy("llama")), peft.LoraConfig()).save_pretrained(hub.folder)
+    (hub.folder / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
+    script = f"m = tokenloom.load('{toy('llama')}', adapter='owner/toy')"
+    script += "; print(m.decode(m.encode([{'role': 'user', 'content': 'Hi'}])))"
+    assert hub.run(script).stdout == "Q: Hi\n"
+    assert hub.downloads() == {"adapter_config.json", "adapter_model.safetensors", "chat_template.jinja"}
+    assert (hub.run(script).stdout, hub.requests) == ("Q: Hi\n", [])
 
 
 def test_a_lone_gguf_file_needs_no_choice(hub, tmp_path):

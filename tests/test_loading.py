@@ -86,13 +86,31 @@ def test_shards(copy_of):
             tokenloom.load(folder)
 
 
-def test_a_tokenizer_of_another_model(copy_of, smol_folder):
+def test_a_tokenizer_of_another_model(copy_of, smol_folder, gpt2_folder, tmp_path):
     folder = copy_of("llama")
     (folder / "tokenizer.json").write_bytes((smol_folder / "tokenizer.json").read_bytes())
-    with pytest.warns(UserWarning, match="may belong to different models"):
-        model = tokenloom.load(folder)
+    with pytest.raises(CheckpointError, match=r"has 49154 tokens, and the model only 397\. .* different models"):
+        tokenloom.load(folder)
+
+    for path in (*gpt2_folder.glob("*config.json"), gpt2_folder / "model.safetensors", smol_folder / "tokenizer.json"):
+        (tmp_path / path.name).symlink_to(path)
+    with pytest.raises(CheckpointError, match="has only 49152 tokens, and the model's eos_token_id is 50256"):
+        tokenloom.load(tmp_path)
+
+
+@pytest.mark.filterwarnings("error")
+def test_tokens_that_the_model_lacks_matter_only_where_they_are_used(toy, copy_of):
+    folder, extra = copy_of("llama"), [f"<extra{i}>" for i in range(100)]
+    toys.edit_json(folder / "tokenizer_config.json", additional_special_tokens=extra)
+    toys.edit_json(folder / "config.json", eos_token_id=50256)
+    model, options = tokenloom.load(folder), {"max_tokens": 4, "temperature": 0}
+    assert model.generate("Hello", **options).text == tokenloom.load(toy("llama")).generate("Hello", **options).text
     with pytest.raises(ArgumentError, match="may belong to another model"):
-        model.generate("Hello")
+        model.generate(extra[-1])
+    listed = {400 + i: {"content": token} for i, token in enumerate(extra)}
+    toys.edit_json(folder / "tokenizer_config.json", eos_token=extra[-1], added_tokens_decoder=listed)
+    with pytest.raises(CheckpointError, match="ends a text with '<extra99>'"):
+        tokenloom.load(folder)
 
 
 def test_a_tied_tensor_kept_under_the_heads_name(toy, copy_of):

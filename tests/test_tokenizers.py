@@ -212,10 +212,10 @@ def test_the_reference_checkpoints_give_the_stored_ids(shared):
         assert tokenizer.decode(ids, skip_special_tokens=True) == text, case["name"]
 
 
-def test_an_unknown_pre_tokenizer_is_refused_and_a_missing_one_warns(from_metadata):
+def test_an_unknown_or_missing_pre_tokenizer_is_refused(from_metadata):
     with pytest.raises(CheckpointError, match=r"tokenizer\.ggml\.pre is 'novel'.*smollm"):
         from_metadata("gguf-bytes", pre="novel")
-    with pytest.warns(UserWarning, match="does not name its pre-tokenizer"):
+    with pytest.raises(CheckpointError, match="does not name its pre-tokenizer"):
         from_metadata("gguf-bytes", pre=None)
 
 

@@ -1,7 +1,6 @@
 """From a source and load options to a Model."""
 
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +12,6 @@ from tokenloom.backends.cpu import packing
 from tokenloom.backends.cpu.runtime import Runtime, choose_isa
 from tokenloom.backends.devices import Where, is_card, read_where
 from tokenloom.backends.setup import Setup
-from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.formats import find_tokenizer, read_config
 from tokenloom.checkpoint.matrix import WHOLE_ROW
@@ -26,14 +24,14 @@ from tokenloom.options import OptionReader
 from tokenloom.results import ModelInfo
 from tokenloom.routing import TRANSFORMERS, read_for, read_model
 from tokenloom.sources import Source, locate, locate_adapter
+from tokenloom.text.adapted import with_adapter
+from tokenloom.text.belonging import check_belongs
 from tokenloom.text.codec import Codec
-from tokenloom.text.reader import read_codec
+from tokenloom.text.reader import read_parts
 from tokenloom.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tokenloom.checkpoint.lora import Lora
-
-_SPARE_TOKENS = 8  # a tokenizer often has a padding token or two that its model never learned
 
 
 def load(
@@ -87,13 +85,16 @@ def load(
         plans.refuse_native_options(asked)
 
     checkpoint, described = read_for(where.backend, source, revision, weights_file, ignore_own_code)
-    codec = _codec(checkpoint.tokenizer, chat_template)
+    adapter_folder = lora.config.path.parent if lora else None
+    checkpoint = checkpoint.with_generation_of(adapter_folder) if adapter_folder else checkpoint
+    codec = _codec(checkpoint.tokenizer, chat_template, adapter_folder)
     if isinstance(described, Architecture):
         plan = plans.native(checkpoint, described, asked, context_length)
     else:
         plan = plans.through_transformers(checkpoint, described, asked, context_length)
     options = OptionReader(plan.vocab_size, checkpoint.generation, speculate)
-    end_ids = _end_ids(checkpoint, codec, plan.vocab_size)
+    check_belongs(checkpoint, codec, plan.vocab_size)
+    end_ids = {id for id in checkpoint.end_ids | codec.end_ids if 0 <= id < plan.vocab_size}
     with _about_the_draft_model():
         draft = _read_draft(draft_model, asked.runtime, codec, plan.vocab_size, plan.bits, cache_bytes)
 
@@ -177,27 +178,26 @@ def load_tokenizer(source: Source, *, revision: str | None = None) -> Tokenizer:
     return Tokenizer(codec, codec.size)
 
 
+def has_chat_template(
+    source: Source, revision: str | None, weights_file: Source | None, adapter: Source | None
+) -> bool:
+    """Whether `load` would find one, without loading the weights."""
+    place = locate(source, revision, weights_file, weights=False)
+    folder = None if adapter is None else _read_adapter(adapter).config.path.parent
+    return _codec(find_tokenizer(place.folder, place.file, place.choice), None, folder).template is not None
+
+
 def read_source_config(source: Source) -> Config:
     """A model's config as Transformers would have it, without loading the model."""
     place = locate(source, weights=False)
     return read_config(place.folder, place.file, place.choice)
 
 
-def _codec(tokenizer: Path | Config, template: str | None) -> Codec:
+def _codec(tokenizer: Path | Config, template: str | None, adapter: Path | None = None) -> Codec:
     if isinstance(tokenizer, Path):
-        return read_codec(tokenizer, template)
+        parts = read_parts(tokenizer)
+    else:
+        from tokenloom.text.gguf import parts_from_gguf
 
-    from tokenloom.text.gguf import codec_from_gguf
-
-    return codec_from_gguf(tokenizer, template)
-
-
-def _end_ids(checkpoint: Checkpoint, codec: Codec, vocab_size: int) -> set[int]:
-    stated = checkpoint.end_ids | codec.end_ids
-    if codec.size > vocab_size + _SPARE_TOKENS or any(id >= vocab_size for id in stated):
-        warnings.warn(
-            f"The model has {vocab_size} tokens, but its tokenizer has {codec.size} and its end tokens are "
-            f"{sorted(stated)}. These files may belong to different models",
-            stacklevel=3,
-        )
-    return {id for id in stated if 0 <= id < vocab_size}
+        parts = parts_from_gguf(tokenizer)
+    return (with_adapter(parts, adapter) if adapter else parts).codec(template)

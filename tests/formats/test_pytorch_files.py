@@ -10,9 +10,10 @@ import zipfile
 
 import pytest
 import torch
-from support import formats, toys
+from support import formats, toys, vocabularies
 from support.format_cases import assert_matches, case
 
+import tokenloom
 from tokenloom import CheckpointError
 from tokenloom.checkpoint.containers import read_tensors
 from tokenloom.checkpoint.formats import read_config
@@ -172,3 +173,13 @@ def test_what_metas_parameters_leave_out(tmp_path, params, inner, window, factor
     assert (config.get("intermediate_size"), config.get("max_position_embeddings")) == (inner, window)
     rotary = read_rotary(config, 64, window)
     assert (rotary.factor, rotary.ramp) == (factor, (8192, 1, 4) if factor > 1 else None)
+
+
+def test_a_tiktoken_file_that_is_cut_between_lines(tmp_path):
+    toys.write_toy("llama", tmp_path / "toy", vocab_size=600, intermediate_size=192)
+    formats.write_meta(tmp_path / "toy", folder := tmp_path / "meta", 1, llama3=True)
+    vocabularies.write_tiktoken(path := folder / "tokenizer.model", 600)
+    assert tokenloom.load(folder).encode("") == [600 - 256]
+    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:-1]))
+    with pytest.raises(CheckpointError, match="tokenizer may be cut off"):
+        tokenloom.load(folder)

@@ -2,16 +2,17 @@
 
 import re
 import reprlib
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from tokenloom.checkpoint.config import Config
+from tokenloom.errors import CheckpointError
 from tokenloom.text import byte_level, merged_pieces
 from tokenloom.text.codec import Codec
 from tokenloom.text.damage import damaged
+from tokenloom.text.parts import TokenizerParts
 from tokenloom.text.sentence_pieces import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, scored_segmenter
-from tokenloom.text.splits import SPLITS, Split
+from tokenloom.text.splits import SPLITS, Split, published_split
 from tokenloom.text.vocabulary import NOT_UNICODE, AddedToken, ListedVocabulary
 
 _KEY = "tokenizer.ggml."
@@ -58,15 +59,17 @@ def _around(metadata: Config, name: str, id: int | None, default: bool, always: 
     return [id]
 
 
-def _split(metadata: Config) -> Split:
-    if metadata.get(_KEY + "pre") in (None, ""):
-        warnings.warn(
-            f"{metadata.path} does not name its pre-tokenizer, so text may be split unlike in training. "
-            "Convert the model again with a newer llama.cpp",
-            stacklevel=2,
+def _split(metadata: Config, tokens: list[str]) -> Split:
+    """Old files name none. "default" is what some converters write for a tokenizer that they do not recognise."""
+    key = _KEY + "pre"
+    if metadata.get(key) in (None, "", "default") and (published := published_split(tokens)):
+        return published
+    if metadata.get(key) in (None, ""):
+        raise CheckpointError(
+            f"{metadata.path} does not name its pre-tokenizer ({key}), and its vocabulary is not one that Tokenloom "
+            "knows, so text would be split unlike in training. Convert the model again with a newer llama.cpp"
         )
-        return SPLITS["default"]
-    return SPLITS[metadata.choice(_KEY + "pre", among=SPLITS)]
+    return SPLITS[metadata.choice(key, among=SPLITS)]
 
 
 def _ranks(metadata: Config, ids: Mapping[str, int]) -> byte_level.Rank:
@@ -105,7 +108,7 @@ def _template(metadata: Config, key: str) -> str | None:
     return stored
 
 
-def codec_from_gguf(metadata: Config, template: str | None = None) -> Codec:
+def parts_from_gguf(metadata: Config) -> TokenizerParts:
     model = metadata.choice(_KEY + "model", among=("llama", "gpt2", "gemma4"))
     is_llama = model == "llama"
     tokens = _array(metadata, "tokens", {str}, "a list of strings")
@@ -136,7 +139,7 @@ def codec_from_gguf(metadata: Config, template: str | None = None) -> Codec:
     elif model == "gemma4":
         segmenter, add_bos = merged_pieces.segmenter(ids, _ranks(metadata, ids)), True
     else:
-        split, rank = _split(metadata), _ranks(metadata, ids)
+        split, rank = _split(metadata, tokens), _ranks(metadata, ids)
         nfc, add_bos = metadata.flag(_KEY + "normalizer.nfc", default=False), split.add_bos
         segmenter = byte_level.segmenter(ids, rank, split, nfc=nfc)
 
@@ -150,5 +153,9 @@ def codec_from_gguf(metadata: Config, template: str | None = None) -> Codec:
     )
     special_tokens = {f"{name}_token": tokens[id] for name, key in _NAMED.items() if (id := named[key]) is not None}
     end_ids = ends_by_text | {id for name in _END_KEYS if (id := named[name]) is not None}
-    for_tools = None if template else _template(metadata, f"{_TEMPLATE}.tool_use")
-    return Codec(vocabulary, special_tokens, template or _template(metadata, _TEMPLATE), end_ids, for_tools)
+    templates = _template(metadata, _TEMPLATE), _template(metadata, f"{_TEMPLATE}.tool_use")
+    return TokenizerParts(vocabulary, special_tokens, frozenset(end_ids), templates)
+
+
+def codec_from_gguf(metadata: Config, template: str | None = None) -> Codec:
+    return parts_from_gguf(metadata).codec(template)

@@ -13,6 +13,7 @@ from tokenloom.errors import CheckpointError
 from tokenloom.text import byte_level, tiktoken_file
 from tokenloom.text.codec import Codec
 from tokenloom.text.damage import damaged
+from tokenloom.text.parts import TokenizerParts
 from tokenloom.text.sentence_pieces import SentencePieceFile
 from tokenloom.text.settings import Settings, read_ids
 from tokenloom.text.splits import SPLITS
@@ -53,6 +54,11 @@ def _from_model_file(path: Path, settings: Settings) -> _Found:
 
 
 def _from_merges(folder: Path, settings: Settings) -> _Found:
+    if (code := settings.config.get("auto_map")) and not settings.is_class(("GPT2", "Qwen2")):
+        raise CheckpointError(
+            f"{settings.config.path}: how this tokenizer splits words is in its own code ({reprlib.repr(code)}), which "
+            f"Tokenloom never runs. Use a copy with {names.TOKENIZER}, or remove auto_map if it splits as GPT-2 does"
+        )
     ids = read_ids(Config.read(folder / names.VOCAB))
     tokens = {id: token for token, id in ids.items()}
     if not ids or len(tokens) < len(ids):
@@ -111,9 +117,13 @@ def _find(folder: Path, settings: Settings) -> _Found:
     return _from_model_file(above, settings)
 
 
-def read_codec(folder: Path, template: str | None = None) -> Codec:
+def read_parts(folder: Path) -> TokenizerParts:
     settings = Settings(folder)
     vocabulary, named, ends = _find(folder, settings)
-    end_ids = [id for token in (*ends, *settings.end_tokens) if (id := vocabulary.token_to_id(token)) is not None]
-    default, for_tools = (template, None) if template else settings.templates()
-    return Codec(vocabulary, named, default, end_ids, for_tools)
+    tokens = (*ends, *settings.end_tokens, named.get("eos_token", ""))
+    end_ids = frozenset(id for token in tokens if token and (id := vocabulary.token_to_id(token)) is not None)
+    return TokenizerParts(vocabulary, named, end_ids, settings.templates())
+
+
+def read_codec(folder: Path, template: str | None = None) -> Codec:
+    return read_parts(folder).codec(template)

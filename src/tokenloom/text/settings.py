@@ -79,8 +79,11 @@ class Settings:
             listed[int(key)] = token
         return listed or {id: AddedToken(text) for text, id in older.items()}
 
-    def is_class(self, prefix: str) -> bool:
+    def is_class(self, prefix: str | tuple[str, ...]) -> bool:
         return str(self.config.get("tokenizer_class")).startswith(prefix)
+
+    def model_type(self) -> object:
+        return Config.read(self._folder / names.CONFIG, optional=True).get("model_type")
 
     def special_tokens(self, defaults: Mapping[str, str]) -> dict[str, str]:
         stated = {name: token.content for name, token in self._named.items() if token}

@@ -1,5 +1,7 @@
 """How each byte-level vocabulary splits a text into words, under the names that GGUF gives them."""
 
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -77,3 +79,25 @@ _GROUPS = {
     ),
 }
 SPLITS = {name: split for names, split in _GROUPS.items() for name in names.split()}
+
+# Published vocabularies, each known by the CRC-32 of the thousand tokens before an id near its end.
+_PUBLISHED = (
+    (127_000, 0xA7113464, "llama-bpe"),
+    (151_000, 0xF7D0DF8F, "qwen2"),
+    (50_000, 0x13EA9D66, "gpt-2"),
+    (50_000, 0x72F3362B, "gpt-2"),  # GPT-NeoX
+    (49_000, 0xED9E605A, "smollm"),
+    (49_000, 0xC656C250, "starcoder"),
+    (49_000, 0x68CC5958, "refact"),
+    (65_000, 0x72DA0E49, "falcon"),
+    (31_000, 0x7F80BA88, "deepseek-coder"),
+    (99_000, 0xC0574450, "deepseek-llm"),
+)
+
+
+def published_split(tokens: Sequence[str]) -> Split | None:
+    """The split that this vocabulary was trained with, if it is a well-known one."""
+    for end, checksum, name in _PUBLISHED:
+        if zlib.crc32(" ".join(tokens[end - 1000 : end]).encode(errors="replace")) == checksum:
+            return SPLITS[name]
+    return None

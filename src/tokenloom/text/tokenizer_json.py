@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 from tokenloom.checkpoint.files import read_text
-from tokenloom.text import byte_level
+from tokenloom.text import byte_level, tekken
 from tokenloom.text.damage import refusing_damage
 from tokenloom.text.sentence_pieces import BYTE_PIECE, SPACE
 from tokenloom.text.settings import Settings
@@ -67,6 +67,7 @@ class JsonVocabulary:
                 inner.model.dropout = None
             _add_tokens(inner, settings)
             _apply_prefix_space(inner, settings)
+            tekken.repair_split(inner, settings)
             self._added = inner.get_added_tokens_decoder()
             self._stages = _stages(inner.decoder)
         self.size: int = max(inner.get_vocab_size(False), max(self._added, default=-1) + 1)

@@ -1,0 +1,38 @@
+"""Refuses a tokenizer that plainly belongs to another model."""
+
+from tokenloom.checkpoint import folder as names
+from tokenloom.checkpoint.checkpoint import Checkpoint
+from tokenloom.errors import CheckpointError
+from tokenloom.text import tiktoken_file
+from tokenloom.text.codec import Codec
+
+_SPARE_TOKENS = 8  # a tokenizer often has a padding token or two that its model never learned
+
+
+def _misfit(checkpoint: Checkpoint, codec: Codec, vocab_size: int) -> str | None:
+    """A smaller tokenizer is no sign by itself, since embeddings are padded.
+
+    Nor are special tokens that the model lacks, since a prompt with one is refused, or an end id that neither has,
+    which is a default left in the config.
+    """
+    beyond = codec.size - vocab_size - sum(id >= vocab_size for id in codec.special_ids)
+    if beyond > _SPARE_TOKENS:
+        return f"has {codec.size} tokens, and the model only {vocab_size}"
+    end = codec.special_tokens.get("eos_token")
+    if end is not None and (id := codec.token_to_id(end)) is not None and id >= vocab_size:
+        return f"ends a text with {end[:80]!r}, the id {id}, and the model has only {vocab_size} tokens"
+    first_end = min((id for id in checkpoint.end_ids if 0 <= id < vocab_size), default=-1)
+    if first_end >= codec.size and vocab_size > codec.size + _SPARE_TOKENS:
+        return f"has only {codec.size} tokens, and the model's eos_token_id is {first_end}"
+    is_llama3 = codec.special_tokens.get("bos_token") == tiktoken_file.BOS
+    if is_llama3 and checkpoint.config.path.name == names.PARAMS and codec.size < vocab_size:
+        return f"has {codec.size} tokens, and the model {vocab_size}"  # its special ids follow its last line
+    return None
+
+
+def check_belongs(checkpoint: Checkpoint, codec: Codec, vocab_size: int) -> None:
+    if problem := _misfit(checkpoint, codec, vocab_size):
+        raise CheckpointError(
+            f"The tokenizer for {checkpoint.config.path} {problem}. They may belong to different models, or the "
+            "tokenizer may be cut off. Copy in the tokenizer that the model was trained with"
+        )
