@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable
 
+from tokenloom.structure.definitions import Definitions
 from tokenloom.text.codec import Codec
 
 ANY = "/(?s:.*)/"
@@ -18,26 +18,12 @@ def escape(text: str) -> str:
     return re.sub(r"\W", lambda match: f"\\x{{{ord(match[0]):x}}}", text)
 
 
-class Lark:
+class Lark(Definitions):
     """Collects the definitions that the expressions from its methods refer to."""
 
     def __init__(self, codec: Codec) -> None:
+        super().__init__()
         self._codec = codec
-        self.lines: list[str] = []
-
-    def terminal(self, expression: str) -> str:
-        name = f"T{len(self.lines)}"
-        self.lines.append(f"{name}: {expression}")
-        return name
-
-    def rule(self, expression: str, attributes: str = "") -> str:
-        name = f"r{len(self.lines)}"
-        self.lines.append(f"{name}{attributes}: {expression}")
-        return name
-
-    def recursive(self, expression: Callable[[str], str]) -> str:
-        """A rule whose expression is made from its own name, and defines nothing more."""
-        return self.rule(expression(f"r{len(self.lines)}"))
 
     def _special(self, marker: str) -> str | None:
         id = self._codec.token_to_id(marker)

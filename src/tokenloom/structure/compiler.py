@@ -10,7 +10,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from tokenloom.errors import ArgumentError, GenerationError, TokenloomError
 from tokenloom.structure.constraint import Constraint, reason
 from tokenloom.structure.grammars import Grammar
-from tokenloom.structure.numbers import Numbers, Spellings
+from tokenloom.structure.json_grammar import DISTINCT
+from tokenloom.structure.repeats import Repeats, TokenIndex
 from tokenloom.structure.trial import check_cost
 from tokenloom.text.codec import Codec
 
@@ -19,7 +20,6 @@ _PLACE_IN_LARK = re.compile(r"^at \d+\(\d+\): | \d+ \| start: .*")  # no help wh
 _PLAIN_REASONS = {
     "NoExtensionBias": "no reply can fit it",
     "; ff_tokens)": "it forces text with no end, or too much of it",
-    "coerce_one_of": "a oneOf whose choices may overlap cannot be enforced. Use anyOf",
 }
 
 
@@ -67,7 +67,7 @@ class Compiler:
     def __init__(self, codec: Codec, vocab_size: int, end_ids: Set[int]) -> None:
         vocabulary = _Vocabulary(codec, vocab_size, end_ids)
         tokenizer = LLTokenizer(TokenizerWrapper(vocabulary))
-        self._spellings = Spellings(vocabulary.tokens)
+        self._index = TokenIndex(vocabulary.tokens)
         self._compiled = lru_cache(_REMEMBERED)(partial(_compile, tokenizer))
         self._copying = threading.Lock()
 
@@ -77,7 +77,8 @@ class Compiler:
             matcher = compiled.deep_copy()
         try:
             if not matcher.is_error():
-                return Constraint(matcher, end_ids, banned, Numbers(self._spellings) if grammar.is_json else None)
+                repeats = Repeats(matcher, self._index) if DISTINCT in grammar.lark else None
+                return Constraint(matcher, end_ids, banned, repeats)
         except GenerationError:
             pass
         raise ArgumentError(f"{grammar.option} cannot be used: {_explained(reason(matcher), grammar)}")

@@ -5,10 +5,11 @@ from collections.abc import Collection, Set
 from typing import TYPE_CHECKING
 
 from tokenloom.errors import GenerationError
-from tokenloom.structure.numbers import Numbers
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+    from tokenloom.structure.repeats import Repeats
 
 
 def reason(matcher: "LLMatcher") -> str:
@@ -26,12 +27,12 @@ class Constraint:
     """`forced` are the tokens that must come next, and the matcher is already past them. A mask has a bit a token."""
 
     def __init__(
-        self, matcher: "LLMatcher", end_ids: Collection[int], banned: Set[int], numbers: Numbers | None
+        self, matcher: "LLMatcher", end_ids: Collection[int], banned: Set[int], repeats: "Repeats | None"
     ) -> None:
         self._matcher = matcher
         self._end_ids = end_ids
         self._banned = banned
-        self._numbers = numbers
+        self._repeats = repeats
         self.forced: deque[int] = deque()
         self._look_ahead()
 
@@ -62,7 +63,5 @@ class Constraint:
             raise GenerationError(f"The grammar cannot go on: {reason(matcher)}")
         if matcher.is_accepting():
             self._free = _with_bits(self._free, self._end_ids)
-        if self._numbers:
-            for token in (*taken, *self.forced):
-                self._numbers.take(token)
-            self._free = self._numbers.narrowed(self._free)
+        if self._repeats:
+            self._free = self._repeats.narrowed([*taken, *self.forced], self._free)

@@ -1,11 +1,12 @@
 """Reads GBNF, llama.cpp's notation for grammars."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NoReturn, TypeAlias
 
 from tokenloom.errors import ArgumentError
+from tokenloom.structure.ranges import LAST, Range, characters, outside
 
 MAX_DEPTH = 64
 
@@ -18,9 +19,6 @@ _TOKEN = re.compile(
 _CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|."
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
-_SURROGATES, _LAST = (0xD800, 0xDFFF), 0x10FFFF
-
-Range: TypeAlias = tuple[int, int]  # of code points, with both ends
 
 
 @dataclass(frozen=True)
@@ -72,15 +70,6 @@ def parse(text: str) -> dict[str, Node]:
         if name not in rules:
             raise ArgumentError(f"there is no rule named {name!r:.80}")
     return rules
-
-
-def _outside(ranges: Iterable[Range]) -> list[Range]:
-    gaps, start = [], 0
-    for low, high in [*sorted(ranges), (_LAST + 1, _LAST + 1)]:
-        if start < low:
-            gaps.append((start, low - 1))
-        start = max(start, high + 1)
-    return gaps
 
 
 class _Parser:
@@ -140,9 +129,9 @@ class _Parser:
             ranges = [(self._code(low), self._code(high or low)) for low, high in pairs]
             if any(high < low for low, high in ranges):
                 self._fail("a range runs backwards")
-            return self._one_of(_outside(ranges) if text.startswith("^") else ranges)
+            return self._one_of(outside(ranges) if text.startswith("^") else ranges)
         if self._take("mark", "."):
-            return self._one_of([(0, _LAST)])
+            return self._one_of([(0, LAST)])
         if not self._take("mark", "("):
             return None
         if depth == MAX_DEPTH:
@@ -151,10 +140,10 @@ class _Parser:
         return inner if self._take("mark", ")") else self._fail("expected )")
 
     def _one_of(self, ranges: list[Range]) -> OneOf:
-        return OneOf(tuple(_outside([*_outside(ranges), _SURROGATES])) or self._fail("no character can match"))
+        return OneOf(characters(ranges) or self._fail("no character can match"))
 
     def _code(self, spelling: str) -> int:
-        if len(spelling) > 2 and (code := int(spelling[2:], 16)) <= _LAST:
+        if len(spelling) > 2 and (code := int(spelling[2:], 16)) <= LAST:
             return code
         if len(spelling) > 1 and spelling[1].isalnum():
             return ord(_ESCAPES.get(spelling[1]) or self._fail(f"{spelling} is not an escape"))

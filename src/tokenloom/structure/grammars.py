@@ -9,13 +9,9 @@ from typing import Any
 
 from tokenloom import checks
 from tokenloom.errors import ArgumentError
-from tokenloom.structure.tightening import tightened
 
 MAX_CHARACTERS = 200_000
 MAX_DEPTH = 64
-# One way to space JSON: a model cannot get lost in whitespace, and more tokens are forced. With optional spaces or
-# indentation, fewer of SmolLM2-135M's replies finished.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 @dataclass(frozen=True)
@@ -24,7 +20,6 @@ class Grammar:
 
     option: str
     lark: str
-    is_json: bool = False  # from its first character
 
 
 def _within_limit(name: str, text: str) -> str:
@@ -49,33 +44,42 @@ def _is_nested(value: object) -> bool:
     return isinstance(value, dict | list | tuple)
 
 
-def _narrowed(schema: dict[str, Any]) -> dict[str, Any]:
-    """Pydantic drops keys that it does not know, so they would only waste tokens."""
-    if schema.get("type") == "object" and "properties" in schema:
-        schema.setdefault("additionalProperties", False)
-    return schema
-
-
-def json_rule(name: str, schema: object) -> str:
-    """The right-hand side of a Lark rule that matches the schema's values."""
+def schema_text(name: str, schema: object) -> str:
+    """Checks that a schema is JSON within the limits on its size, and gives it as JSON."""
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        from tokenloom.structure.pydantic_models import schema_of
+
         try:
-            schema = json.loads(json.dumps(schema.model_json_schema()), object_hook=_narrowed)
+            schema = schema_of(schema)
         except Exception as error:
             raise ArgumentError(f"{name} is a model that has no JSON schema: {error}") from None
     if not isinstance(schema, Mapping):
         checks.refuse(name, schema, "a JSON schema as a dict, or a Pydantic model's class")
     _check_shape(name, schema := dict(schema))
-    schema = tightened(name, schema)
     try:
-        text = json.dumps({"x-guidance": _SPACING} | schema, ensure_ascii=False, allow_nan=False)
+        text = json.dumps(schema, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"{name} is not JSON: {error}") from None
-    return f"%json {_within_limit(name, text)}"
+    return _within_limit(name, text)
+
+
+@lru_cache(64)
+def _json_lark(name: str, text: str, with_margins: bool) -> str:
+    from tokenloom.structure.definitions import Definitions
+    from tokenloom.structure.json_grammar import LEADING, TRAILING, JsonWriter
+
+    lark, schema = Definitions(), json.loads(text)
+    value = JsonWriter(lark, name, schema).value(schema)
+    return lark.grammar(f"{lark.terminal(LEADING)}? {value} {TRAILING}?" if with_margins else value)
+
+
+def json_rule(name: str, schema: object) -> str:
+    """The right-hand side of a Lark rule that matches the schema's values, with no whitespace around them."""
+    return f"%lark {{\n{_json_lark(name, schema_text(name, schema), False)}\n}}"
 
 
 def from_schema(name: str, schema: object) -> Grammar:
-    return Grammar(name, f"start: {json_rule(name, schema)}", is_json=True)
+    return Grammar(name, _json_lark(name, schema_text(name, schema), True))
 
 
 def from_regex(name: str, pattern: object) -> Grammar:

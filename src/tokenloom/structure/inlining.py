@@ -91,8 +91,8 @@ class _Inliner:
         own = {key: value for key, value in part.items() if key not in DEFINITIONS or part is not self._root}
         schema = map_subschemas(own, lambda inner, _: self._part(inner, inside, depth + 1))
         match part.get("allOf"), schema.get("allOf"):
-            case [{"$ref": _}], [dict() as target] if "$ref" not in part:
-                return _merged(schema, "allOf", target)
+            case [{"$ref": _}], [dict() as only] if "$ref" not in part:
+                return _merged(schema, "allOf", only)
         target = resolve(self._root, part["$ref"]) if "$ref" in part else None
         if not isinstance(target, Mapping) or len(inside) > self._levels or any(target is each for each in inside):
             return schema

@@ -1,8 +1,9 @@
 """Finds the schemas inside a JSON schema, and what its local references point to."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, TypeAlias
-from urllib.parse import unquote
+from urllib.parse import unquote, urljoin
 
 Path: TypeAlias = tuple[str | int, ...]  # the keys that lead from a schema to a part of it
 
@@ -44,12 +45,23 @@ def pointer(reference: object) -> tuple[str, ...] | None:
 
 
 def resolve(root: object, reference: object) -> Mapping[str, Any] | bool | None:
-    """The schema that a local reference points to, or None if there is none."""
-    if (steps := pointer(reference)) is None:
-        return None
-    found = root
+    """The part of `root` that a reference points to, by its place, `$id` or `$anchor`. None if there is none."""
+    document, _, fragment = str(reference).partition("#")
+    found = _named(root, document) if document else root
+    if (steps := pointer(f"#{fragment}")) is None:
+        return _named(found, f"#{fragment}")
     for step in steps:
         if isinstance(found, list | tuple):
             found = {str(index): item for index, item in enumerate(found)}
         found = found.get(step) if isinstance(found, Mapping) else None
     return found if isinstance(found, Mapping | bool) else None
+
+
+def _named(root: object, name: str) -> Mapping[str, Any] | None:
+    base = str(root.get("$id", "")) if isinstance(root, Mapping) else ""
+    for part in walk(root):
+        names = [part.get("$id"), part.get("id"), "$anchor" in part and f"#{part['$anchor']}"]
+        with suppress(ValueError):
+            if any(isinstance(own, str) and urljoin(base, own.rstrip("#")) == urljoin(base, name) for own in names):
+                return part
+    return None

@@ -8,10 +8,12 @@ from tokenloom.replies.conventions.base import Convention
 from tokenloom.replies.json_calls import as_json
 from tokenloom.replies.lark import Lark, literal
 from tokenloom.replies.scanner import Reading, Scanner
-from tokenloom.replies.schemas import WORDS, Case, Schema
+from tokenloom.replies.schemas import BareWriter
+from tokenloom.structure import strings
+from tokenloom.structure.combining import Case
 
 OPEN, CLOSE, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
-_CALL, _ANY_KEY = "call:", r"/[\w-]+:/"
+_CALL, _ANY_KEY = "call:", r'/[^\s<":,{}\[\]]([^\n<:,{}\[\]]*[^\s<:,{}\[\]])?/'  # what the reader takes as one
 _SPACED = {",": ", ", ":": ": "}
 
 
@@ -39,65 +41,22 @@ def _read_arguments(scan: Scanner) -> Reading[None]:
         yield from scan.skip_spaces()
 
 
-class _Rules:
-    """Keys come in the order that the template sorts them into."""
+class _Rules(BareWriter):
+    quote = QUOTE
 
-    def __init__(self, lark: Lark, schema: Schema) -> None:
-        self._lark, self._schema = lark, schema
-        self._anything: str | None = None
+    def compound(self, case: Case, path: str) -> str:
+        if case["type"] != "string":
+            return super().compound(case, path)
+        may_be_empty = case.get("const", "") == "" and strings.allows(case, "")
+        return f"{self.lark.marker(QUOTE)} {self.lark.through(self.text(case, QUOTE), QUOTE, may_be_empty)}"
 
-    def value(self, part: object, depth: int = 0) -> str:
-        if part in (True, {}):
-            return self._any_value()
-        return self._schema.either(self._lark, [self._case(case, depth) for case in self._schema.cases(part, depth)])
+    def key(self, case: Case) -> str:
+        content = f"({self.strings.content(case)}){'' if 'const' in case else f' & {_ANY_KEY}'}"
+        return self.lark.terminal(f"({content}) {self.mark(':', False, True)}")
 
-    def _any_value(self) -> str:
-        if not self._anything:
-            scalars = " | ".join(
-                [self._case({"type": "string"}, 0), self._case({"type": "number"}, 0), *WORDS.values()]
-            )
-            self._anything = self._lark.recursive(
-                lambda own: f'{scalars} | "[" ({own} ("," {own})*)? "]" | {_open_object(own)}'
-            )
-        return self._anything
-
-    def _case(self, case: Case, depth: int) -> str:
-        lark, schema, kind = self._lark, self._schema, case["type"]
-        if kind == "string":
-            quote = lark.marker(QUOTE)
-            if "const" in case:
-                return f"{quote} {literal(case['const'])} {quote}"
-            return f"{quote} {schema.string_rule(lark, case, QUOTE, QUOTE)}"
-        if kind not in ("array", "object"):
-            return schema.json_rule(lark, case)
-        if "const" in case:
-            schema.refuse("a list or an object in 'const' or 'enum'")
-        return self._array(case, depth + 1) if kind == "array" else self._object(case, depth + 1)
-
-    def _array(self, case: Case, depth: int) -> str:
-        low, high = self._schema.bounds(case, "Items")
-        if high == 0:
-            return '"[" "]"'
-        item = self.value(case.get("items", True), depth)
-        more = "" if high == 1 else f'("," {item}){{{max(low - 1, 0)},{"" if high is None else high - 1}}}'
-        return f'"[" ({item} {more}){"" if low else "?"} "]"'
-
-    def _object(self, case: Case, depth: int) -> str:
-        if (others := self._schema.others(case)) is not None:
-            return _open_object(self.value(others, depth))
-        first = later = ""  # the members from here on, without a comma before them and with one
-        for key, part, required in sorted(self._schema.members(case), key=lambda each: each[0].lower(), reverse=True):
-            member = f"{literal(f'{key}:')} {self.value(part, depth)}"
-            if required:
-                first = f"{member} {later}"
-            else:
-                first = self._lark.rule(f"{member} {later} | {first}" if first else f"({member})?")
-            later = self._lark.rule(f'("," {member}){"" if required else "?"} {later}')
-        return f'"{{" {first} "}}"'
-
-
-def _open_object(value: str) -> str:
-    return f'"{{" ({_ANY_KEY} {value} ("," {_ANY_KEY} {value})*)? "}}"'
+    def declared(self, case: Case) -> list[str]:
+        """In the order that the template sorts them into."""
+        return sorted(case["properties"], key=str.lower)
 
 
 class Gemma4(Convention):
@@ -117,7 +76,7 @@ class Gemma4(Convention):
         return True
 
     def arguments_rule(self, lark: Lark, tool: str, parameters: Mapping[str, Any]) -> str:
-        return _Rules(lark, Schema(tool, parameters)).value(parameters)
+        return _Rules(lark, tool, parameters).arguments()
 
     def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
         functions = " | ".join(f"{literal(_CALL + name)} {rule}" for name, rule in arguments.items())

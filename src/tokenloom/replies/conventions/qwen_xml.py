@@ -6,27 +6,19 @@ A string is written bare, so only the tool's schema tells the number 7 from the 
 from collections.abc import Mapping
 from typing import Any
 
-from tokenloom.errors import ArgumentError
 from tokenloom.replies.bare_values import copy_string, json_in
 from tokenloom.replies.conventions.base import Convention
 from tokenloom.replies.conventions.hermes import CLOSE, OPEN
 from tokenloom.replies.json_calls import as_json, parse_json
 from tokenloom.replies.lark import Lark, literal
 from tokenloom.replies.scanner import Reading, Scanner
-from tokenloom.replies.schemas import Case, Schema, type_of
+from tokenloom.replies.schemas import BareWriter
+from tokenloom.replies.value_types import Expected
+from tokenloom.structure.combining import Case, type_of
+from tokenloom.structure.json_grammar import JsonWriter
 
 _FUNCTION, _FUNCTION_END, _PARAMETER, _PARAMETER_END = "<function=", "</function>", "<parameter=", "</parameter>"
 _VALUE_ENDS = (f"\n{_PARAMETER_END}", _PARAMETER_END)
-
-
-def _types(schema: Schema, key: str) -> set[str]:
-    """Empty if the schema does not say, or cannot be followed."""
-    try:
-        parts = [case.get("properties") for case in schema.cases(schema.root)]
-        parts = [listed[key] for listed in parts if isinstance(listed, dict) and key in listed]
-        return {str(case["type"]) for part in parts for case in schema.cases(part)}
-    except ArgumentError:
-        return set()
 
 
 def _typed(text: str, types: set[str]) -> str:
@@ -54,28 +46,30 @@ def _read_value(scan: Scanner, types: set[str]) -> Reading[bool]:
     return bool(end)
 
 
-def _value_rule(lark: Lark, schema: Schema, part: object) -> str:
-    """Up to the end of its tag."""
-    end = _VALUE_ENDS[0]
+class _Rules(BareWriter):
+    """The arguments are an object whose only punctuation is its end. A list or an object among them is JSON."""
 
-    def rule(case: Case) -> str:
-        if case["type"] != "string":
-            return f"{schema.json_rule(lark, case)} {literal(end)}"
-        return literal(case["const"] + end) if "const" in case else schema.string_rule(lark, case, end, _PARAMETER_END)
+    def __init__(self, lark: Lark, tool: str, parameters: Mapping[str, Any]) -> None:
+        super().__init__(lark, tool, parameters)
+        self._json = JsonWriter(lark, self.name, self.root)
 
-    return schema.either(lark, [rule(case) for case in schema.cases(part)])
+    def scalar(self, case: Case) -> str | None:
+        text = self.text(case, _PARAMETER_END) if case["type"] == "string" else super().scalar(case)
+        return text and f"({text}) {literal(_VALUE_ENDS[0])}"
 
+    def compound(self, case: Case, path: str) -> str:
+        if not path:
+            return super().compound(case, path)
+        return f"({self._json.compound(case, path)}) {literal(_VALUE_ENDS[0])}"
 
-def _parameters_rule(lark: Lark, schema: Schema, case: Case) -> str:
-    if "const" in case:
-        schema.refuse("'const' or 'enum' for all the arguments")
-    rules = []
-    for key, part, required in schema.members(case):
-        opener = literal(f"\n{_PARAMETER}{key}>\n")
-        rules.append(f"({opener} {_value_rule(lark, schema, part)}){'' if required else '?'}")
-    if (others := schema.others(case)) is not None:
-        rules.append(rf"(/\n{_PARAMETER}[^>\n]+>\n/ {_value_rule(lark, schema, others)})*")
-    return " ".join([*rules, literal(f"\n{_FUNCTION_END}")])
+    def key(self, case: Case) -> str:
+        return self.lark.terminal(rf'"\n{_PARAMETER}" (({self.strings.content(case)}) & /[^>\n]+/) ">\n"')
+
+    def mark(self, mark: str, gap_before: bool, gap_after: bool) -> str:
+        return literal(f"\n{_FUNCTION_END}") if mark == "}" else '""'
+
+    def distinct_comma(self) -> str:
+        return '""'
 
 
 class QwenXml(Convention):
@@ -90,7 +84,7 @@ class QwenXml(Convention):
         start, separator = scan.at, ""
         while key := (yield from _read_name(scan, _PARAMETER)):
             scan.emit("arguments", f"{separator}{as_json(key)}: ")
-            if not (yield from _read_value(scan, _types(Schema(name, scan.names[name]), key))):
+            if not (yield from _read_value(scan, Expected.of(scan.names[name]).member(key).types)):
                 return True
             start, separator = scan.at, ", "
         scan.at = start
@@ -100,8 +94,7 @@ class QwenXml(Convention):
         return True
 
     def arguments_rule(self, lark: Lark, tool: str, parameters: Mapping[str, Any]) -> str:
-        schema = Schema(tool, parameters)
-        return schema.either(lark, [_parameters_rule(lark, schema, case) for case in schema.cases(parameters)])
+        return _Rules(lark, tool, parameters).arguments()
 
     def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
         heads = {name: literal(f"\n{_FUNCTION}{name}>") for name in arguments}
