@@ -35,6 +35,8 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 
         ("config.json", lambda data: b'{"a": "\xff"}', "not UTF-8"),
         ("generation_config.json", lambda data: b'{"top_p": 7}', "top_p must be"),
         ("generation_config.json", lambda data: b'{"eos_token_id": "x"}', "eos_token_id"),
+        ("generation_config.json", lambda data: b'{"begin_suppress_tokens": [5]}', "does not apply it"),
+        ("generation_config.json", lambda data: b'{"sequence_bias": [[[5, 6], -9.0]]}', "single tokens only"),
         ("tokenizer.json", None, "has no"),
         ("tokenizer.json", lambda data: data[:999], "cut off or damaged"),
         ("tokenizer.json", lambda data: LFS_POINTER, "Git LFS pointer"),

@@ -87,6 +87,7 @@ def load(
     checkpoint, described = read_for(where.backend, source, revision, weights_file, ignore_own_code)
     adapter_folder = lora.config.path.parent if lora else None
     checkpoint = checkpoint.with_generation_of(adapter_folder) if adapter_folder else checkpoint
+    checkpoint.check_generation()
     codec = _codec(checkpoint.tokenizer, chat_template, adapter_folder)
     if isinstance(described, Architecture):
         plan = plans.native(checkpoint, described, asked, context_length)

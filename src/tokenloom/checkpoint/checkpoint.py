@@ -8,6 +8,13 @@ from tokenloom.checkpoint.folder import GENERATION_CONFIG
 from tokenloom.checkpoint.weights import Weights
 
 
+def _is_for_one_token(bias: object) -> bool:
+    match bias:
+        case [[int()], int() | float()]:
+            return True
+    return False
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """`config` and the weights' names are as Transformers would have them, whatever the format."""
@@ -21,6 +28,17 @@ class Checkpoint:
     def end_ids(self) -> set[int]:
         sources = self.config, self.config.section("text_config"), self.generation
         return {id for source in sources for id in source.token_ids("eos_token_id")}
+
+    def check_generation(self) -> None:
+        """Refuses the rules about a reply's tokens that Tokenloom has no option for, and so could not keep."""
+        for name in ("begin_suppress_tokens", "force_words_ids", "forced_decoder_ids"):
+            if self.generation.get(name):
+                self.generation.refuse(name, "absent: Tokenloom does not apply it. Remove it to generate without it")
+        biases = self.generation.get("sequence_bias") or []
+        if not isinstance(biases, list) or not all(map(_is_for_one_token, biases)):
+            self.generation.refuse(
+                "sequence_bias", "for single tokens only. Remove the others to generate without them"
+            )
 
     def with_generation_of(self, adapter: Path) -> "Checkpoint":
         """The settings in an adapter's folder win over the model's, whose end tokens still count."""

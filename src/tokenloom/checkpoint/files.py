@@ -39,7 +39,7 @@ def read_bytes(path: Path) -> bytes:
 def read_text(path: Path) -> str:
     data = read_bytes(path)
     try:
-        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise CheckpointError(f"{path} is not UTF-8 text (byte {error.start}). {FETCH_AGAIN}") from None
 
