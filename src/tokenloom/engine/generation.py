@@ -187,19 +187,18 @@ class GenerationJob(Job):
             return self._emit(self._detokenizer.flush(), [choice.id], "stop", choice.id)
         if self._constraint:
             self._constraint.take(choice.id)
-        data = self._codec.bytes[choice.id]
-        # A special token can be a stop string even when it is not shown.
-        if choice.id in self._hidden:
-            name, data = data.decode(errors="replace"), b""
-            if name in self._settings.stop and self._generated >= self._settings.min_tokens:
-                return self._emit(self._detokenizer.flush(), [choice.id], "stop", name)
-        text, stop = self._detokenizer.feed(data, may_stop=self._generated >= self._settings.min_tokens)
+        text, stop = self._detokenizer.feed(
+            self._codec.bytes[choice.id],
+            may_stop=self._generated >= self._settings.min_tokens,
+            hidden=choice.id in self._hidden,
+        )
         if stop is not None:
             return self._emit(text, [choice.id], "stop", stop)
         if self._constraint and self._is_complete():
             return self._emit(text + self._detokenizer.flush(), [choice.id], "stop", None)
         if self._generated == self._limit:
-            return self._emit(text + self._detokenizer.flush(), [choice.id], "length", None)
+            rest = self._reader.flush(cut=True) if self._reader else self._detokenizer.flush()
+            return self._emit(text + rest, [choice.id], "length", None)
         return self._emit(text, [choice.id], None, None)
 
     def _emit(self, text: str, ids: list[int], finish_reason: str | None, stopped_by: str | int | None) -> None:

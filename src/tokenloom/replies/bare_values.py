@@ -1,17 +1,20 @@
-"""Reads arguments that are not written in JSON, and reports them as JSON."""
+"""Reads arguments whose strings have no JSON quotes, and reports them as JSON."""
 
 from collections.abc import Sequence
 
-from tokenloom.replies.json_calls import as_json, parse_json
+from tokenloom.replies.json_values import as_json, json_in, parse_json, unwrapped
 from tokenloom.replies.scanner import Reading, Scanner
+from tokenloom.replies.value_types import Expected
 
-_PYTHON = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
 
-
-def json_in(text: str) -> str | None:
-    """The text as JSON, if it is a value in JSON or one of Python's words."""
-    text = _PYTHON.get(text.strip(), text.strip())
-    return text if text == "null" or parse_json(text) is not None else None
+def typed_text(text: str, expected: Expected) -> str:
+    """JSON for text that may be a string or another value. Where both are allowed, it is a string unless it is JSON."""
+    value = json_in(text)
+    if "string" not in expected.types:
+        return (expected.types and unwrapped(text, expected)) or value or as_json(text)
+    if value and not value.startswith('"') and expected.fits(parse_json(value)):
+        return unwrapped(value, expected) or value
+    return as_json(text)
 
 
 def copy_string(scan: Scanner, ends: Sequence[str]) -> Reading[bool]:
@@ -24,3 +27,11 @@ def copy_string(scan: Scanner, ends: Sequence[str]) -> Reading[bool]:
     scan.at += len(end)
     scan.emit("arguments", '"')
     return True
+
+
+def copy_typed(scan: Scanner, ends: Sequence[str], expected: Expected) -> Reading[bool]:
+    """As `copy_string`, for a value that may be of another type. It is held back until it is whole."""
+    text = yield from scan.take_until(ends)
+    scan.at += len(end := (yield from scan.sees(*ends)))
+    scan.emit("arguments", typed_text(text, expected) if end else text)
+    return bool(end)

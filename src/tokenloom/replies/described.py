@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from tokenloom.replies.conventions.hermes import CLOSE, OPEN
-from tokenloom.replies.json_calls import as_json
+from tokenloom.replies.json_values import as_json
 from tokenloom.tools import Tool
 
 Message: TypeAlias = dict[str, Any]

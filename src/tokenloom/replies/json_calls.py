@@ -1,47 +1,20 @@
 """Calls that are written in JSON: reading them as they arrive, and their grammar."""
 
-import json
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
 
+from tokenloom.replies.json_values import as_json, copy_value, parse_json, skip_value, unwrapped
 from tokenloom.replies.lark import literal
 from tokenloom.replies.scanner import Reading, Scanner
+from tokenloom.replies.value_types import Expected
 from tokenloom.text.vocabulary import NOT_UNICODE
 
 _ARGUMENTS = ("arguments", "parameters")
 
 
-def as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _not_json(constant: str) -> NoReturn:
-    raise ValueError(constant)
-
-
-def parse_json(text: str) -> object:
-    """None if it is not JSON."""
-    try:
-        return json.loads(text, parse_constant=_not_json)
-    except (ValueError, RecursionError):
-        return None
-
-
-def read_value(scan: Scanner, markers: Sequence[str], *, emit: bool = False) -> Reading[str]:
-    """A string, object or list, to where its brackets balance. A marker outside a string ends it early."""
-    start, depth, quoted, escaped = scan.at, 0, False, False
-    while (quoted or not (yield from scan.sees(*markers))) and (character := (yield from scan.take())):
-        if emit:
-            scan.emit("arguments", character)
-        if escaped or (quoted and character == "\\"):
-            escaped = not escaped
-        elif character == '"':
-            quoted = not quoted
-        elif not quoted:
-            depth += (character in "{[") - (character in "}]")
-        if depth <= 0 and not quoted:
-            break
-    return scan.since(start)
+def copy_call(scan: Scanner, name: str, markers: Sequence[str]) -> Reading[None]:
+    """Emits a call, from the brace that opens its arguments."""
+    scan.emit("call", name)
+    yield from copy_value(scan, markers, Expected.of(scan.names[name]))
 
 
 def _read_key(scan: Scanner) -> Reading[str | None]:
@@ -49,7 +22,7 @@ def _read_key(scan: Scanner) -> Reading[str | None]:
     yield from scan.skip_spaces()
     if not (yield from scan.sees('"')):
         return None
-    key = parse_json((yield from read_value(scan, ())))
+    key = parse_json((yield from skip_value(scan, ())))
     if not isinstance(key, str) or not (yield from scan.accept(":")):
         return None
     yield from scan.skip_spaces()
@@ -58,13 +31,13 @@ def _read_key(scan: Scanner) -> Reading[str | None]:
 
 def _read_end(scan: Scanner, markers: Sequence[str]) -> Reading[None]:
     """What follows the arguments: perhaps an id of the model's own, and the brace. Anything else is left as text."""
-    start = scan.at
+    start, scan.starved = scan.at, False
     if (yield from scan.accept(",")) and (yield from _read_key(scan)) in ("id", "type"):
-        yield from read_value(scan, markers)
+        yield from skip_value(scan, markers)
     else:
-        scan.at = start
+        scan.go_back(start)
     if not (yield from scan.accept("}")):
-        scan.at = start
+        scan.go_back(start)
 
 
 def _emit_whole(scan: Scanner, fields: dict[str, str]) -> bool:
@@ -75,7 +48,7 @@ def _emit_whole(scan: Scanner, fields: dict[str, str]) -> bool:
     if not (isinstance(name, str) and name in scan.names and isinstance(parse_json(arguments), dict)):
         return False
     scan.emit("call", name)
-    scan.emit("arguments", arguments)
+    scan.emit("arguments", unwrapped(arguments, Expected.of(scan.names[name])) or arguments)
     return True
 
 
@@ -88,11 +61,10 @@ def read_call(scan: Scanner, markers: Sequence[str]) -> Reading[bool]:
         if key is None or key in fields or key not in ("name", "arguments", "id", "type"):
             return False
         if key == "arguments" and "name" in fields and (yield from scan.sees("{")):
-            scan.emit("call", json.loads(fields["name"]))
-            yield from read_value(scan, markers, emit=True)
+            yield from copy_call(scan, str(parse_json(fields["name"])), markers)
             yield from _read_end(scan, markers)
             return True
-        fields[key] = yield from read_value(scan, markers)
+        fields[key] = yield from skip_value(scan, markers)
         if key == "name" and not (isinstance(name := parse_json(fields[key]), str) and name in scan.names):
             return False
     return bool(fields) and (yield from scan.accept("}")) and _emit_whole(scan, fields)
@@ -100,5 +72,5 @@ def read_call(scan: Scanner, markers: Sequence[str]) -> Reading[bool]:
 
 def call_rule(arguments: Mapping[str, str], key: str) -> str:
     """Lark for a call of any of these tools, up to the end of its arguments."""
-    heads = {name: literal(f'{{"name": "{name}", "{key}": ') for name in arguments}
+    heads = {name: literal(f'{{"name": {as_json(name)}, "{key}": ') for name in arguments}
     return f"({' | '.join(f'{heads[name]} {rule}' for name, rule in arguments.items())})"

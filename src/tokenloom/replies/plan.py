@@ -1,6 +1,7 @@
 """What a request's tools and thinking come to: a reader for its reply, and a grammar."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tokenloom.errors import ArgumentError
 from tokenloom.options import Settings
@@ -8,8 +9,10 @@ from tokenloom.replies.conventions.base import Convention
 from tokenloom.replies.conventions.harmony import CHANNEL, Harmony
 from tokenloom.replies.dialect import dialect_of
 from tokenloom.replies.lark import Lark
-from tokenloom.replies.reader import ReplyReader
-from tokenloom.replies.thinking import Thinking, find_thinking
+from tokenloom.replies.reader import ReplyReader, Start, Stops
+from tokenloom.replies.scanner import Feed, Scanner
+from tokenloom.replies.stray_calls import StrayCalls
+from tokenloom.replies.thinking import MARKERS, Thinking, find_thinking
 from tokenloom.structure.grammars import Grammar
 from tokenloom.text.codec import Codec
 from tokenloom.tools import Tool, callable_tools
@@ -67,23 +70,73 @@ def _grammar(
         option, answer = structure.option, _nested(lark, structure)
     else:
         return structure
-    lead = thinking.rule(lark) if thinking else convention.lead_rule(lark) if convention else ""
-    return Grammar(option, "\n".join([f"start: {lead} ({answer})", *lark.lines]))
+    mentions = convention.markers if convention else ()
+    lead = thinking.rule(lark, mentions) if thinking else convention.lead_rule(lark) if convention else ""
+    # Such a reply may end with a call, which the reader then checks.
+    unclosed = f" | {thinking.unclosed_rule(lark, mentions)}" if thinking and _is_free(settings) else ""
+    return Grammar(option, lark.grammar(f"{lead} ({answer}){unclosed}"))
+
+
+def _is_free(settings: Settings) -> bool:
+    """Whether the reply may be any text."""
+    return settings.tool_choice.mode != "required" and settings.structure is None
+
+
+def _strays(settings: Settings, tools: Sequence[Tool], convention: Convention | None) -> StrayCalls | None:
+    if not (tools and convention and _is_free(settings)):
+        return None
+    openings = convention.openings([tool.name for tool in tools])
+    strict = {tool.name: tool.schema for tool in tools if tool.strict}
+    return StrayCalls(convention, openings, strict, settings.parallel_tool_calls)
+
+
+def _start(begun: str, tools: Sequence[Tool], convention: Convention | None) -> Start:
+    """Takes a continued message's content apart, once its thinking is over."""
+    for _, closer in MARKERS:
+        begun = begun.split(closer, 1)[1].lstrip() if closer in begun else begun
+    if convention is None or not tools or not begun.strip():
+        return Start(begun)
+    text, marker, call = begun.rpartition(convention.markers[0])
+    scan = Scanner({tool.name: tool.schema for tool in tools}, Feed(call))
+    waits = any(True for _ in convention.read_calls(scan))
+    return Start(text, marker + call) if waits and (marker or not convention.always_marked) else Start(begun)
+
+
+def _stops(codec: Codec, stops: Sequence[str], markers: Sequence[str]) -> Stops:
+    """One that holds a special token counts anywhere, unless it is only a marker that parts a reply."""
+    joined = "".join(stops).encode()
+    special = [data for id in (codec.special_ids if stops else ()) if (data := codec.bytes[id]) and data in joined]
+    anywhere = [s for s in stops if s.strip() not in markers and any(data in s.encode() for data in special)]
+    return Stops([stop for stop in stops if stop not in anywhere], anywhere)
 
 
 def plan_reply(
-    codec: Codec, settings: Settings, new_turn: bool, ids: Sequence[int]
+    codec: Codec, settings: Settings, new_turn: bool, ids: Sequence[int], begun: str = ""
 ) -> tuple[ReplyReader, Grammar | None]:
-    """`new_turn` says that the prompt `ids` end by opening an assistant's turn, not in a string or a continued turn."""
+    """`new_turn` says that the prompt `ids` end by opening an assistant's turn, not in a string or a continued turn.
+
+    `begun` is the content of a continued turn. A constraint goes on from it, if it fits.
+    """
     tools = callable_tools(settings.tools, settings.tool_choice)
     convention = _convention(codec) if tools else None
-    thinking = None
-    if isinstance(convention, Harmony) or (not tools and codec.template and codec.template.mentions(CHANNEL)):
+    thinking, is_held = None, settings.structure or _constrains_calls(settings, tools)
+    if isinstance(convention, Harmony) or (
+        settings.split_reasoning and not tools and codec.template and codec.template.mentions(CHANNEL)
+    ):
         convention = Harmony.after(codec, ids, settings.split_reasoning)
     elif settings.split_reasoning:
-        thinking = find_thinking(codec, bool(tools), ids, new_turn)
-        if not thinking.expected and (settings.structure or _constrains_calls(settings, tools)):
+        thinking = find_thinking(codec, bool(tools), ids, new_turn, begun)
+        if thinking and not thinking.expected and is_held:
             thinking = None
-    # The prompt keeps calls' ids apart among requests that share a seed.
-    reader = ReplyReader(thinking, convention, tools, settings.stop, (settings.seed, tuple(ids) if tools else ()))
-    return reader, _grammar(codec, settings, tools, convention, thinking)
+    start = Start() if thinking else _start(begun, tools, convention)
+    if start.call and is_held:
+        raise ArgumentError(
+            "The last message ends inside a call, whose rest cannot be held to a schema. End it before the call, or "
+            "leave out strict, tool_choice, parallel_tool_calls and json_schema"
+        )
+    markers = [*(convention.markers if convention else ()), *((thinking.opener, thinking.closer) if thinking else ())]
+    strays, stops = _strays(settings, tools, convention), _stops(codec, settings.stop, markers)
+    origin = settings.seed, tuple(ids) if tools else ()  # the prompt keeps ids apart among requests that share a seed
+    reader = ReplyReader(thinking, convention, tools, strays, start, stops, origin)
+    grammar = _grammar(codec, settings, tools, convention, thinking)
+    return reader, replace(grammar, written=start.text) if grammar and settings.structure else grammar

@@ -8,7 +8,7 @@ from tokenloom.errors import ArgumentError
 from tokenloom.replies.described import Message, with_calls_as_text, with_offer
 from tokenloom.replies.dialect import CallForm, dialect_of
 from tokenloom.replies.ids import short_id
-from tokenloom.replies.json_calls import as_json, parse_json
+from tokenloom.replies.json_values import as_json, parse_json
 from tokenloom.text.codec import Codec
 from tokenloom.text.messages import is_chat, plain_message
 from tokenloom.tools import NO_PARAMETERS, Tool

@@ -2,15 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tokenloom.replies.conventions.base import Convention
 from tokenloom.replies.ids import call_id
-from tokenloom.replies.json_calls import parse_json
-from tokenloom.replies.scanner import Kind, Reading, Scanner
+from tokenloom.replies.json_values import parse_json
+from tokenloom.replies.scanner import Feed, Kind, Reading, Scanner
+from tokenloom.replies.stray_calls import StrayCalls
 from tokenloom.replies.thinking import Thinking
 from tokenloom.results import Completion, Piece, ToolCall, ToolCallDelta
 from tokenloom.text.detokenizer import Detokenizer
 from tokenloom.tools import Tool
+
+
+class Stops(NamedTuple):
+    """Stop strings that count only in the answer's text, and those that count wherever the model writes them."""
+
+    in_text: Sequence[str]
+    anywhere: Sequence[str]
+
+
+class Start(NamedTuple):
+    """What a continued message holds: the text of its answer, and after that the start of a call."""
+
+    text: str = ""
+    call: str = ""
 
 
 class ReplyReader:
@@ -21,7 +37,9 @@ class ReplyReader:
         thinking: Thinking | None,
         convention: Convention | None,
         tools: Sequence[Tool],
-        stops: tuple[str, ...],
+        strays: StrayCalls | None,
+        start: Start,
+        stops: Stops,
         origin: object,
     ) -> None:
         self.markers = (
@@ -29,24 +47,34 @@ class ReplyReader:
             *(convention.markers if convention else ()),
         )
         self.ends = convention.ends if convention else ()
-        self._scan = Scanner({tool.name: tool.schema for tool in tools})
-        self._parser = _read(self._scan, thinking, convention)
-        self._characters, self._answer = Detokenizer(()), Detokenizer(stops)
-        self._stops, self._origin = stops, origin
+        self._feed = Feed(start.call)
+        self._scan = Scanner({tool.name: tool.schema for tool in tools}, self._feed)
+        self._scan.said, self._scan.given = start.text, len(start.call)
+        self._parser = _read(self._scan, thinking, convention, strays)
+        self._characters, self._answer = Detokenizer(stops.anywhere), Detokenizer(stops.in_text)
+        self._stops, self._origin = stops.in_text, origin
         self._may_stop = True
         self._thoughts: list[str] = []
         self._thoughts_taken = 0
         self._calls: list[tuple[str, str, list[str]]] = []
         self._deltas: list[ToolCallDelta] = []
 
-    def feed(self, data: bytes, *, may_stop: bool = True) -> tuple[str, str | None]:
+    def feed(self, data: bytes, *, may_stop: bool = True, hidden: bool = False) -> tuple[str, str | None]:
         self._may_stop = may_stop
-        return self._advance(self._characters.feed(data)[0])
+        characters, stop = self._characters.feed(data, may_stop=may_stop, hidden=hidden)
+        if stop is None:
+            return self._advance(characters)
+        text, earlier = self._finish(characters, cut=False)
+        return text, earlier or stop
 
-    def flush(self) -> str:
-        self._scan.ended = True
-        text, stop = self._advance(self._characters.flush())
-        return text if stop else text + self._answer.flush()
+    def flush(self, *, cut: bool = False) -> str:
+        """`cut` says that a limit ended the reply, and not the model."""
+        return self._finish(self._characters.flush(), cut)[0]
+
+    def _finish(self, characters: str, cut: bool) -> tuple[str, str | None]:
+        self._feed.ended, self._feed.cut = True, cut
+        text, stop = self._advance(characters)
+        return text if stop else text + self._answer.flush(), stop
 
     def add_news(self, piece: Piece) -> Piece:
         """With the thinking and the calls since the last piece."""
@@ -63,7 +91,7 @@ class ReplyReader:
         return replace(completion, finish_reason=reason, reasoning="".join(self._thoughts), tool_calls=calls)
 
     def _advance(self, characters: str) -> tuple[str, str | None]:
-        self._scan.text += characters
+        self._feed.text += characters
         next(self._parser, None)
         found, self._scan.found = self._scan.found, []
         shown = ""
@@ -96,7 +124,9 @@ class ReplyReader:
         self._deltas.append(ToolCallDelta(last.index, last.id, last.name, last.arguments + text))
 
 
-def _read(scan: Scanner, thinking: Thinking | None, convention: Convention | None) -> Reading[None]:
+def _read(
+    scan: Scanner, thinking: Thinking | None, convention: Convention | None, strays: StrayCalls | None
+) -> Reading[None]:
     if thinking:
-        yield from thinking.read(scan)
-    yield from convention.read_answer(scan) if convention else scan.copy_rest()
+        yield from thinking.read(scan, strays)
+    yield from convention.read_answer(scan, strays) if convention else scan.copy_rest()

@@ -1,30 +1,71 @@
 """Reads text that is still arriving.
 
-A parser is a generator that yields when it needs more. It never learns where the text was cut, so the cuts cannot
+A parser is a generator that yields when it needs more. It never learns where the text was split, so the splits cannot
 change what it finds.
 """
 
+import re
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Any, Literal, TypeAlias, TypeVar
+from copy import copy
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypeAlias, TypeVar
 
+_WORD = re.compile(r"\w\w", re.ASCII)
 _T = TypeVar("_T")
 Reading: TypeAlias = Generator[None, None, _T]
 Kind: TypeAlias = Literal["text", "reasoning", "call", "arguments"]  # a "call" is its name, and starts it
 
 
-class Scanner:
-    """A parser goes back by setting `at`, and reports with `emit`. `names` has each callable tool's schema."""
+@dataclass(slots=True)
+class Feed:
+    """The reply so far. `cut` says that a limit ended it, so that its end may fall anywhere."""
 
-    def __init__(self, names: Mapping[str, Mapping[str, Any]]) -> None:
+    text: str = ""
+    ended: bool = False
+    cut: bool = False
+
+
+class Scanner:
+    """A parser goes back by setting `at`, and reports with `emit`. `names` has each callable tool's schema.
+
+    If the reply is cut, or ends within a call, and a marker is half written, the scanner takes it to end before that.
+    """
+
+    def __init__(self, names: Mapping[str, Mapping[str, Any]], feed: Feed) -> None:
         self.names = names
-        self.text = ""
         self.at = 0
-        self.ended = False
         self.calls = 0
         self.found: list[tuple[Kind, str]] = []
+        self.starved = False  # set when a parser wants more than the whole reply holds
+        self.said = ""  # the answer's text since its start, or since the last call
+        self.given = 0  # characters at the start that came from the prompt, and are not emitted as text
+        self._feed = feed
+        self._end: int | None = None
+
+    @property
+    def text(self) -> str:
+        return self._feed.text if self._end is None else self._feed.text[: self._end]
+
+    @property
+    def cut(self) -> bool:
+        return self._feed.cut
+
+    @property
+    def _drops_halves(self) -> bool:
+        return self.cut or (self.calls > 0 and not self.said)
+
+    def fork(self) -> Self:
+        """A scanner at the same place, whose reading and findings leave this one as it is."""
+        other = copy(self)
+        other.found = []
+        return other
 
     def emit(self, kind: Kind, text: str) -> None:
-        self.calls += kind == "call"
+        if kind == "call":
+            self.calls, self.said, self.given = self.calls + 1, "", 0
+        elif kind == "text":
+            text, self.given = text[self.given :], max(0, self.given - len(text))
+            self.said += text
         if text:
             self.found.append((kind, text))
 
@@ -33,7 +74,10 @@ class Scanner:
 
     def peek(self) -> Reading[str]:
         """The next character, or "" at the end."""
-        while self.at == len(self.text) and not self.ended:
+        while self.at == len(self.text):
+            if self._feed.ended:
+                self.starved = True
+                break
             yield
         return self.text[self.at : self.at + 1]
 
@@ -42,16 +86,35 @@ class Scanner:
         self.at += len(character)
         return character
 
-    def sees(self, *markers: str) -> Reading[str]:
-        """The marker that comes next, or ""."""
+    def _compare(self, markers: Sequence[str]) -> Reading[tuple[str, str]]:
+        """The marker that comes next, or else the start of one that the reply ends with."""
+        first, half = (yield from self.peek()), ""
         for marker in markers:
-            while marker.startswith(ahead := self.text[self.at : self.at + len(marker)]):
+            while marker[:1] == first and marker.startswith(ahead := self.text[self.at : self.at + len(marker)]):
                 if ahead == marker:
-                    return marker
-                if self.ended:
+                    return marker, ""
+                if self._feed.ended:
+                    self.starved, half = True, ahead
                     break
                 yield
-        return ""
+        return "", half
+
+    def sees(self, *markers: str) -> Reading[str]:
+        """The marker that comes next, or ""."""
+        marker, half = yield from self._compare(markers)
+        if half and self._drops_halves:
+            self._end = self.at
+        return marker
+
+    def sees_opening(self, openings: Sequence[str]) -> Reading[bool]:
+        """As `sees`, for what may be ordinary words: one inside a word does not count, and cut letters are kept."""
+        yield from self.peek()
+        if not openings or (self.at and _WORD.fullmatch(self.text, self.at - 1, self.at + 1)):
+            return False
+        opening, half = yield from self._compare(openings)
+        if self.cut and ("<" in half or "[" in half):
+            self._end = self.at
+        return bool(opening)
 
     def take_while(self, wanted: Callable[[str], bool]) -> Reading[str]:
         start = self.at
@@ -68,6 +131,16 @@ class Scanner:
     def skip_spaces(self) -> Reading[str]:
         return self.take_while(str.isspace)
 
+    def back_over_spaces(self) -> None:
+        while self.text[self.at - 1 : self.at].isspace():
+            self.at -= 1
+
+    def is_at_end(self) -> Reading[bool]:
+        """Whether only whitespace is left."""
+        ahead = self.fork()
+        yield from ahead.skip_spaces()
+        return not (yield from ahead.peek())
+
     def accept(self, marker: str) -> Reading[bool]:
         """Passes whitespace and the marker, or nothing."""
         start = self.at
@@ -76,12 +149,19 @@ class Scanner:
         self.at = self.at + len(marker) if found else start
         return bool(found)
 
-    def copy_until(self, kind: Kind, markers: Sequence[str]) -> Reading[None]:
-        """Stops before the whitespace that comes before a marker or the end."""
+    def go_back(self, start: int) -> None:
+        """Leaves what was read since `start` to be read as text, unless it is markup that the end broke off."""
+        if self.starved and self._drops_halves:
+            self._end = start
+        self.at = start
+
+    def copy_until(self, kind: Kind, markers: Sequence[str], openings: Sequence[str] = ()) -> Reading[None]:
+        """Stops before the whitespace that comes before a marker, an opening or the end."""
         while True:
             start = self.at
             yield from self.skip_spaces()
-            if (yield from self.sees(*markers)) or not (yield from self.take()):
+            is_there = (yield from self.sees(*markers)) or (yield from self.sees_opening(openings))
+            if is_there or not (yield from self.take()):
                 self.at = start
                 return
             self.emit(kind, self.since(start))
@@ -89,4 +169,8 @@ class Scanner:
     def copy_rest(self) -> Reading[None]:
         while (yield from self.peek()):
             self.emit("text", self.text[self.at :])
+            self.at = len(self.text)
+
+    def skip_rest(self) -> Reading[None]:
+        while (yield from self.peek()):
             self.at = len(self.text)

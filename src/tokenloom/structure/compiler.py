@@ -65,7 +65,7 @@ class Compiler:
     """Any thread may use it."""
 
     def __init__(self, codec: Codec, vocab_size: int, end_ids: Set[int]) -> None:
-        vocabulary = _Vocabulary(codec, vocab_size, end_ids)
+        self._vocabulary = vocabulary = _Vocabulary(codec, vocab_size, end_ids)
         tokenizer = LLTokenizer(TokenizerWrapper(vocabulary))
         self._index = TokenIndex(vocabulary.tokens)
         self._compiled = lru_cache(_REMEMBERED)(partial(_compile, tokenizer))
@@ -78,7 +78,9 @@ class Compiler:
         try:
             if not matcher.is_error():
                 repeats = Repeats(matcher, self._index) if DISTINCT in grammar.lark else None
-                return Constraint(matcher, end_ids, banned, repeats)
+                written = self._vocabulary(grammar.written.encode()) if grammar.written else []
+                fits = matcher.validate_tokens(written) == len(written) and matcher.consume_tokens(written)
+                return Constraint(matcher, end_ids, banned, repeats, written if fits else ())
         except GenerationError:
             pass
         raise ArgumentError(f"{grammar.option} cannot be used: {_explained(reason(matcher), grammar)}")

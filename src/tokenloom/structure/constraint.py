@@ -1,7 +1,7 @@
 """Follows one reply through its grammar."""
 
 from collections import deque
-from collections.abc import Collection, Set
+from collections.abc import Collection, Sequence, Set
 from typing import TYPE_CHECKING
 
 from tokenloom.errors import GenerationError
@@ -27,14 +27,19 @@ class Constraint:
     """`forced` are the tokens that must come next, and the matcher is already past them. A mask has a bit a token."""
 
     def __init__(
-        self, matcher: "LLMatcher", end_ids: Collection[int], banned: Set[int], repeats: "Repeats | None"
+        self,
+        matcher: "LLMatcher",
+        end_ids: Collection[int],
+        banned: Set[int],
+        repeats: "Repeats | None",
+        taken: Sequence[int],
     ) -> None:
         self._matcher = matcher
         self._end_ids = end_ids
         self._banned = banned
         self._repeats = repeats
         self.forced: deque[int] = deque()
-        self._look_ahead()
+        self._look_ahead(*taken)
 
     @property
     def closed(self) -> bool:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -16,10 +16,11 @@ MAX_DEPTH = 64
 
 @dataclass(frozen=True)
 class Grammar:
-    """`option` names it in errors."""
+    """`option` names it in errors. The reply goes on from the text `written`, if that is a start that it allows."""
 
     option: str
     lark: str
+    written: str = field(default="", compare=False)
 
 
 def _within_limit(name: str, text: str) -> str:

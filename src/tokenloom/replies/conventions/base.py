@@ -1,11 +1,12 @@
 """What a convention provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tokenloom.replies.lark import Lark
 from tokenloom.replies.scanner import Reading, Scanner
+from tokenloom.replies.stray_calls import StrayCalls
 from tokenloom.structure.grammars import json_rule
 
 
@@ -16,12 +17,24 @@ class Convention(ABC):
     markers: tuple[str, ...]
     # Whether a call can be told from JSON that is an answer.
     always_marked = True
+    # The marker that ends a call, if there is one.
+    closer: str | None = None
+    # Whether a call that lacks its first marker still looks like nothing else. JSON may be an answer.
+    unmistakable = True
     # Tokens that end a reply, whether or not the checkpoint lists them.
     ends: tuple[str, ...] = ()
 
     @abstractmethod
     def read_calls(self, scan: Scanner) -> Reading[bool]:
         """Reads what follows the first marker. False if it is no call, and then nothing was emitted."""
+
+    @abstractmethod
+    def openings(self, names: Collection[str]) -> Sequence[str]:
+        """What the text after the first marker starts with, by which a call that lacks the marker is found."""
+
+    def barriers(self, ends: Sequence[str]) -> Sequence[str]:
+        """What such a call, or one in thinking, cannot hold, given the markers that end the text around it."""
+        return [*ends, self.markers[0]]
 
     @abstractmethod
     def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
@@ -51,14 +64,19 @@ class Convention(ABC):
         text = lark.text_without(self.markers[0], *not_opening)
         return f"{text}? | {lark.through(text, self.markers[0])} {self.rule(lark, arguments, parallel)}"
 
-    def read_answer(self, scan: Scanner) -> Reading[None]:
+    def read_answer(self, scan: Scanner, strays: StrayCalls | None) -> Reading[None]:
         while True:
-            yield from scan.copy_until("text", self.markers[:1])
+            yield from strays.copy_text(scan, self.markers[:1]) if strays else scan.copy_until("text", self.markers[:1])
             start = scan.at
             if not (yield from scan.accept(self.markers[0])):
                 break
-            after = scan.at
-            if not (yield from self.read_calls(scan)):
+            after, scan.starved = scan.at, False
+            if (yield from self.read_calls(scan)):
+                while self.closer and (yield from scan.accept(self.closer)):
+                    pass
+                continue
+            scan.go_back(start)
+            if (yield from scan.peek()):
                 scan.at = after
                 scan.emit("text", scan.since(start))
         if not scan.calls:

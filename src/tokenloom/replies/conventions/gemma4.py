@@ -1,14 +1,15 @@
 """Gemma 4: `<|tool_call>call:name{key:<|"|>text<|"|>,other:[1,2]}<tool_call|>`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from tokenloom.replies.bare_values import copy_string, json_in
+from tokenloom.replies.bare_values import copy_string, copy_typed
 from tokenloom.replies.conventions.base import Convention
-from tokenloom.replies.json_calls import as_json
+from tokenloom.replies.json_values import as_json, copy_value, parse_json, typed_word
 from tokenloom.replies.lark import Lark, literal
 from tokenloom.replies.scanner import Reading, Scanner
 from tokenloom.replies.schemas import BareWriter
+from tokenloom.replies.value_types import Cursor, Expected
 from tokenloom.structure import strings
 from tokenloom.structure.combining import Case
 
@@ -17,26 +18,34 @@ _CALL, _ANY_KEY = "call:", r'/[^\s<":,{}\[\]]([^\n<:,{}\[\]]*[^\s<:,{}\[\]])?/' 
 _SPACED = {",": ", ", ":": ": "}
 
 
-def _read_arguments(scan: Scanner) -> Reading[None]:
+def _read_key(scan: Scanner) -> Reading[str]:
+    word = (yield from scan.take_until([OPEN, CLOSE, *":}"])).strip().removeprefix(QUOTE).removesuffix(QUOTE)
+    return key if isinstance(key := parse_json(word), str) else word
+
+
+def _read_scalar(scan: Scanner, expected: Expected) -> Reading[None]:
+    if (yield from scan.accept(QUOTE)):
+        yield from copy_string(scan, [QUOTE]) if expected.allows("string") else copy_typed(scan, [QUOTE], expected)
+    elif (yield from scan.sees('"', "'")):
+        yield from copy_value(scan, (OPEN, CLOSE), expected)
+    else:
+        word = (yield from scan.take_until([OPEN, CLOSE, *",]}"])).strip()
+        scan.emit("arguments", (typed_word(word, expected) or as_json(word)) if (yield from scan.peek()) else word)
+
+
+def _read_arguments(scan: Scanner, expected: Expected) -> Reading[None]:
     """From the first brace to where the brackets balance."""
-    brackets: list[str] = []
-    last = ""
+    cursor = Cursor(expected)
     while not (yield from scan.sees(OPEN, CLOSE)) and (character := (yield from scan.peek())):
-        if (yield from scan.accept(QUOTE)):
-            yield from copy_string(scan, [QUOTE])
-        elif character in "{}[],:":
-            last = yield from scan.take()
-            scan.emit("arguments", _SPACED.get(last, last))
-            if last in "{[":
-                brackets.append(last)
-            elif last in "}]":
-                brackets.pop()
+        if character in "{}[],:":
+            cursor.take((yield from scan.take()))
+            scan.emit("arguments", _SPACED.get(character, character))
+        elif cursor.at_key:
+            cursor.word = yield from _read_key(scan)
+            scan.emit("arguments", as_json(cursor.word))
         else:
-            is_key = brackets[-1] == "{" and last != ":"
-            word = (yield from scan.take_until([OPEN, CLOSE, *(":}" if is_key else ",]}")])).strip()
-            value = json_in(word)
-            scan.emit("arguments", value if value and (value[0] == '"' or not is_key) else as_json(word))
-        if not brackets:
+            yield from _read_scalar(scan, cursor.expected)
+        if not cursor.depth:
             return
         yield from scan.skip_spaces()
 
@@ -62,7 +71,11 @@ class _Rules(BareWriter):
 class Gemma4(Convention):
     sample = f"{OPEN}{_CALL}NAME{{KEY:{QUOTE}VALUE{QUOTE}}}{CLOSE}"
     markers = (OPEN, CLOSE, QUOTE)
+    closer = CLOSE
     ends = ("<|tool_response>",)
+
+    def openings(self, names: Collection[str]) -> Sequence[str]:
+        return [_CALL]
 
     def read_calls(self, scan: Scanner) -> Reading[bool]:
         if not (yield from scan.accept(_CALL)):
@@ -71,7 +84,7 @@ class Gemma4(Convention):
         if name not in scan.names or not (yield from scan.sees("{")):
             return False
         scan.emit("call", name)
-        yield from _read_arguments(scan)
+        yield from _read_arguments(scan, Expected.of(scan.names[name]))
         yield from scan.accept(CLOSE)
         return True
 

@@ -4,21 +4,23 @@ Analysis is thinking, a message to `functions.name` is a call, and the rest is t
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 from tokenloom.errors import ArgumentError
 from tokenloom.replies.conventions.base import Convention
-from tokenloom.replies.json_calls import read_value
+from tokenloom.replies.json_calls import copy_call
 from tokenloom.replies.lark import Lark, escape, literal
 from tokenloom.replies.scanner import Kind, Reading, Scanner
+from tokenloom.replies.stray_calls import StrayCalls
 from tokenloom.text.codec import Codec
 
 START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 _TO = " to=functions."
 _RECIPIENT = re.compile(r"to=([^\s<]+)")
-_ANALYSIS = re.compile(rf"{re.escape(CHANNEL)}\s*analysis")
+_ANALYSIS = re.compile(rf"(^|{re.escape(CHANNEL)}\s*)analysis")
 _BREAKS = (END, START, CHANNEL)
+_HEADERS = (CHANNEL, START, " to=", *(channel + MESSAGE for channel in ("analysis", "commentary", "final")))
 
 
 class Harmony(Convention):
@@ -49,43 +51,55 @@ class Harmony(Convention):
             return message | {"content": "", "thinking": said, "reasoning_content": said}
         return message
 
-    def read_answer(self, scan: Scanner) -> Reading[None]:
+    def openings(self, names: Collection[str]) -> Sequence[str]:
+        return [lead + _TO.lstrip() for lead in ("", "commentary ", "assistant ")]
+
+    def barriers(self, ends: Sequence[str]) -> Sequence[str]:
+        return [START, END]
+
+    def read_answer(self, scan: Scanner, strays: StrayCalls | None) -> Reading[None]:
         said: set[Kind] = set()
-        if self._opened or not (yield from scan.sees(CHANNEL, START, " to=")):
-            yield from self._read_body(scan, self._opened, said)
+        if self._opened or not (yield from scan.sees(*_HEADERS)):
+            yield from self._read_body(scan, self._opened, said, strays)
         while (yield from scan.peek()):
-            start = scan.at
+            start, scan.starved = scan.at, False
             if (yield from self.read_calls(scan)):
+                yield from scan.skip_spaces()
+                yield from self._read_body(scan, "", set(), strays)
                 continue
-            scan.at = start
+            scan.go_back(start)
             header = yield from _read_header(scan)
             if _RECIPIENT.search(header) and not _ANALYSIS.search(header):
                 scan.emit("text", scan.since(start))
-            yield from self._read_body(scan, header, said)
+            yield from self._read_body(scan, header, said, strays)
 
     def read_calls(self, scan: Scanner) -> Reading[bool]:
         """From the start of a message."""
         recipient = _RECIPIENT.search((yield from _read_header(scan)))
-        name = recipient[1].removeprefix("functions.") if recipient else ""
-        yield from scan.skip_spaces()
-        if name not in scan.names or not (yield from scan.sees("{")):
+        if (name := recipient[1].removeprefix("functions.") if recipient else "") not in scan.names:
             return False
-        scan.emit("call", name)
-        yield from read_value(scan, _BREAKS, emit=True)
         yield from scan.skip_spaces()
-        if not (yield from scan.sees(START, CHANNEL)):
-            yield from self._read_body(scan, "", set())
+        if not (yield from scan.sees("{")):
+            return False
+        yield from copy_call(scan, name, _BREAKS)
         return True
 
-    def _read_body(self, scan: Scanner, header: str, said: set[Kind]) -> Reading[None]:
+    def _read_body(self, scan: Scanner, header: str, said: set[Kind], strays: StrayCalls | None) -> Reading[None]:
         """An empty line parts it from an earlier message of its kind."""
         kind: Kind = "reasoning" if self._splits and _ANALYSIS.search(header) else "text"
         if not (yield from scan.sees(*_BREAKS)) and (yield from scan.peek()):
             scan.emit(kind, "\n\n" if kind in said else "")
             said.add(kind)
-            yield from scan.copy_until(kind, _BREAKS)
+            if strays is None:
+                yield from scan.copy_until(kind, _BREAKS)
+            else:
+                yield from (strays.copy_thinking if kind == "reasoning" else strays.copy_text)(scan, _BREAKS)
             scan.emit(kind, (yield from scan.skip_spaces()))
         yield from scan.accept(END)
+
+    @property
+    def _in_answer(self) -> bool:
+        return bool(self._opened) and not _ANALYSIS.search(self._opened)
 
     def lead_rule(self, lark: Lark) -> str:
         if _ANALYSIS.search(self._opened):
@@ -93,7 +107,7 @@ class Harmony(Convention):
         return f"({_header(lark, 'analysis')} {_to_next_message(lark)})?" if self._splits and not self._opened else ""
 
     def answer_rule(self, lark: Lark, answer: str) -> str:
-        if self._opened and not _ANALYSIS.search(self._opened):
+        if self._in_answer:
             return answer
         return f'{lark.marker(CHANNEL)} "final" (" " {_json(lark)})? {lark.marker(MESSAGE)} {answer}'
 
@@ -105,12 +119,13 @@ class Harmony(Convention):
         return lark.rule(" | ".join(calls))
 
     def calls_rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
-        """Never several: a call ends the reply."""
-        if self._opened and not _ANALYSIS.search(self._opened):
-            raise ArgumentError("The prompt has begun this model's answer, so no call can follow. Leave out tools")
-        return self.rule(lark, arguments, parallel)
+        """Never several: a call ends the reply. An answer that the prompt has begun must end first."""
+        call = self.rule(lark, arguments, parallel)
+        return f'{lark.marker(END)} {lark.marker(START)} "assistant" {call}' if self._in_answer else call
 
     def free_rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool, *not_opening: str) -> str:
+        if self._in_answer:
+            return f"{_body(lark)}? | {_to_next_message(lark)} {self.rule(lark, arguments, parallel)}"
         preamble = f"({_header(lark, 'commentary')} {_to_next_message(lark)})?"
         answer = self.answer_rule(lark, f"{_body(lark)}?")
         return f"{preamble} ({answer} | {self.calls_rule(lark, arguments, parallel)})"

@@ -1,6 +1,6 @@
 """Hermes, Qwen 2.5 and Qwen3: `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from tokenloom.replies.conventions.base import Convention
 from tokenloom.replies.json_calls import call_rule, read_call
@@ -13,11 +13,19 @@ OPEN, CLOSE = "<tool_call>", "</tool_call>"
 class Hermes(Convention):
     sample = OPEN + '{"name":"NAME","arguments":{"KEY":"VALUE"}}' + CLOSE
     markers = (OPEN, CLOSE)
+    closer = CLOSE
+    unmistakable = False
+
+    def openings(self, names: Collection[str]) -> Sequence[str]:
+        return ["{"]
 
     def read_calls(self, scan: Scanner) -> Reading[bool]:
         if not (yield from read_call(scan, self.markers)):
             return False
-        yield from scan.accept(CLOSE)
+        start, scan.starved = scan.at, False
+        yield from scan.take_while(lambda character: character == "}" or character.isspace())  # a brace too many
+        if not (yield from scan.accept(CLOSE)):
+            scan.go_back(start)
         return True
 
     def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:

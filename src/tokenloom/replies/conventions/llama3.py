@@ -1,11 +1,12 @@
 """Llama 3.1 to 3.3: the reply is `{"name": ..., "parameters": {...}}`, perhaps after `<|python_tag|>`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from tokenloom.replies.conventions.base import Convention
 from tokenloom.replies.json_calls import call_rule, read_call
 from tokenloom.replies.lark import Lark, escape
 from tokenloom.replies.scanner import Reading, Scanner
+from tokenloom.replies.stray_calls import StrayCalls
 
 TAG = "<|python_tag|>"
 
@@ -14,12 +15,16 @@ class Llama3(Convention):
     sample = '{"name":"NAME","parameters":{"KEY":"VALUE"}}'
     markers = (TAG,)
     always_marked = False
+    unmistakable = False
 
-    def read_answer(self, scan: Scanner) -> Reading[None]:
+    def openings(self, names: Collection[str]) -> Sequence[str]:
+        return ["{"]
+
+    def read_answer(self, scan: Scanner, strays: StrayCalls | None) -> Reading[None]:
         start = scan.at
-        if not (yield from self.read_calls(scan)):
+        if not scan.said and not (yield from self.read_calls(scan)):
             scan.at = start
-        yield from super().read_answer(scan)
+        yield from super().read_answer(scan, strays)
 
     def read_calls(self, scan: Scanner) -> Reading[bool]:
         end = None
@@ -27,7 +32,7 @@ class Llama3(Convention):
             end = scan.at
             yield from scan.accept(";")
         if end is not None:
-            scan.at = end
+            scan.go_back(end)
         return end is not None
 
     def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:

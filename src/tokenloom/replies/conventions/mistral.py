@@ -1,9 +1,9 @@
 """Mistral: `[TOOL_CALLS]` and a JSON list, or in later models `[TOOL_CALLS]name[ARGS]{...}` for each call."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from tokenloom.replies.conventions.base import Convention
-from tokenloom.replies.json_calls import call_rule, read_call, read_value
+from tokenloom.replies.json_calls import call_rule, copy_call, read_call
 from tokenloom.replies.lark import Lark, literal
 from tokenloom.replies.scanner import Reading, Scanner
 
@@ -14,13 +14,17 @@ _AN_ID = "[a-zA-Z0-9]{9}"
 class MistralList(Convention):
     sample = CALLS + '[{"name":"NAME","arguments":{"KEY":"VALUE"}'
     markers = (CALLS,)
+    unmistakable = False
+
+    def openings(self, names: Collection[str]) -> Sequence[str]:
+        return ["[{", "[ {", "[\n"]
 
     def read_calls(self, scan: Scanner) -> Reading[bool]:
         end = None
         while (yield from scan.accept("[" if end is None else ",")) and (yield from read_call(scan, self.markers)):
             end = scan.at
         if end is not None:
-            scan.at = end
+            scan.go_back(end)
             yield from scan.accept("]")
         return end is not None
 
@@ -33,6 +37,9 @@ class MistralArgs(Convention):
     sample = CALLS + "NAME" + ARGS + '{"KEY":"VALUE"}'
     markers = (CALLS, ID, ARGS)
 
+    def openings(self, names: Collection[str]) -> Sequence[str]:
+        return [name + marker for name in names for marker in (ID, ARGS)]
+
     def read_calls(self, scan: Scanner) -> Reading[bool]:
         yield from scan.skip_spaces()
         name = yield from scan.take_while(lambda character: character != "[" and not character.isspace())
@@ -43,8 +50,7 @@ class MistralArgs(Convention):
         yield from scan.skip_spaces()
         if not (yield from scan.sees("{")):
             return False
-        scan.emit("call", name)
-        yield from read_value(scan, self.markers, emit=True)
+        yield from copy_call(scan, name, self.markers)
         return True
 
     def _after_name(self, lark: Lark) -> str:

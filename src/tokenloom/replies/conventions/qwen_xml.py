@@ -3,30 +3,22 @@
 A string is written bare, so only the tool's schema tells the number 7 from the string "7".
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from tokenloom.replies.bare_values import copy_string, json_in
+from tokenloom.replies.bare_values import copy_string, copy_typed
 from tokenloom.replies.conventions.base import Convention
 from tokenloom.replies.conventions.hermes import CLOSE, OPEN
-from tokenloom.replies.json_calls import as_json, parse_json
+from tokenloom.replies.json_values import as_json
 from tokenloom.replies.lark import Lark, literal
 from tokenloom.replies.scanner import Reading, Scanner
 from tokenloom.replies.schemas import BareWriter
 from tokenloom.replies.value_types import Expected
-from tokenloom.structure.combining import Case, type_of
+from tokenloom.structure.combining import Case
 from tokenloom.structure.json_grammar import JsonWriter
 
 _FUNCTION, _FUNCTION_END, _PARAMETER, _PARAMETER_END = "<function=", "</function>", "<parameter=", "</parameter>"
 _VALUE_ENDS = (f"\n{_PARAMETER_END}", _PARAMETER_END)
-
-
-def _typed(text: str, types: set[str]) -> str:
-    if (value := json_in(text)) is None:
-        return as_json(text)
-    kind = type_of(parse_json(value))
-    fits = kind != "string" and (kind in types or (kind == "integer" and "number" in types))
-    return value if fits or "string" not in types else as_json(text)
 
 
 def _read_name(scan: Scanner, opener: str) -> Reading[str]:
@@ -36,14 +28,11 @@ def _read_name(scan: Scanner, opener: str) -> Reading[str]:
     return name if (yield from scan.accept(">")) else ""
 
 
-def _read_value(scan: Scanner, types: set[str]) -> Reading[bool]:
+def _read_value(scan: Scanner, expected: Expected) -> Reading[bool]:
     scan.at += len((yield from scan.sees("\n")))
-    if types == {"string"}:
+    if expected.types == {"string"}:
         return (yield from copy_string(scan, _VALUE_ENDS))
-    text = yield from scan.take_until(_VALUE_ENDS)
-    scan.at += len(end := (yield from scan.sees(*_VALUE_ENDS)))
-    scan.emit("arguments", _typed(text, types) if end else text)
-    return bool(end)
+    return (yield from copy_typed(scan, _VALUE_ENDS, expected))
 
 
 class _Rules(BareWriter):
@@ -75,19 +64,26 @@ class _Rules(BareWriter):
 class QwenXml(Convention):
     sample = f"{OPEN}{_FUNCTION}NAME>{_PARAMETER}KEY>VALUE{_PARAMETER_END}{_FUNCTION_END}{CLOSE}"
     markers = (OPEN, CLOSE)
+    closer = CLOSE
+
+    def openings(self, names: Collection[str]) -> Sequence[str]:
+        return [_FUNCTION]
+
+    def barriers(self, ends: Sequence[str]) -> Sequence[str]:
+        return [*ends, OPEN, _FUNCTION]
 
     def read_calls(self, scan: Scanner) -> Reading[bool]:
         if (name := (yield from _read_name(scan, _FUNCTION))) not in scan.names:
             return False
         scan.emit("call", name)
         scan.emit("arguments", "{")
-        start, separator = scan.at, ""
+        start, separator, arguments = scan.at, "", Expected.of(scan.names[name])
         while key := (yield from _read_name(scan, _PARAMETER)):
             scan.emit("arguments", f"{separator}{as_json(key)}: ")
-            if not (yield from _read_value(scan, Expected.of(scan.names[name]).member(key).types)):
+            if not (yield from _read_value(scan, arguments.member(key))):
                 return True
             start, separator = scan.at, ", "
-        scan.at = start
+        scan.go_back(start)
         closed = yield from scan.accept(_FUNCTION_END)
         if (yield from scan.accept(CLOSE)) or closed:
             scan.emit("arguments", "}")
