@@ -75,6 +75,14 @@ def test_weights_given_as_a_file_are_read_as_they_were_written(toy, tmp_path, st
             np.testing.assert_allclose(loaded.logits(IDS), expected, atol=1e-3)
 
 
+def test_the_label_of_the_sources_own_weights_does_not_describe_another_file(toy, tmp_path):
+    formats.write_gptq(toy("qwen3"), tmp_path / "source", style="gptqmodel")
+    expected = logits_of(formats.write_gptq(toy("qwen3"), tmp_path / "made", style="v2"), IDS)
+    file = shutil.copy(tmp_path / "made/model.safetensors", tmp_path)
+    with tokenloom.load(tmp_path / "source", weights_file=file, precision="exact") as loaded:
+        np.testing.assert_allclose(loaded.logits(IDS), expected, atol=1e-3)
+
+
 def test_the_settings_beside_a_file_tell_its_packing(toy, tmp_path):
     expected = logits_of(formats.write_awq(toy("qwen3"), tmp_path), IDS)
     with tokenloom.load(toy("qwen3"), weights_file=tmp_path / "model.safetensors", precision="exact") as loaded:
@@ -93,9 +101,9 @@ def test_gptqmodels_own_weights_given_as_a_file(shared, tmp_path, name, alone):
 
 
 @pytest.mark.parametrize(("style", "label"), [("v2", "gptq"), ("gptqmodel", "gptq_v2")])
-def test_asymmetric_weights_that_contradict_their_label(toy, tmp_path, style, label):
-    formats.write_gptq(toy("qwen3"), tmp_path, style=style)
-    edit_settings(tmp_path, checkpoint_format=label)
+def test_symmetric_weights_that_contradict_their_label_but_do_not_say_sym(toy, tmp_path, style, label):
+    formats.write_gptq(toy("qwen3"), tmp_path, style=style, sym=True)
+    edit_settings(tmp_path, checkpoint_format=label, sym=False)
     with pytest.raises(CheckpointError, match=f"checkpoint_format is '{label}', .* contradicts the config"):
         tokenloom.load(tmp_path)
 

@@ -41,11 +41,12 @@ def settings_folder(folder: Path, file: Path | None) -> Path:
 
 def _read_transformers(folder: Path, file: Path | None, paths: list[Path]) -> Checkpoint:
     config = Config.read(folder / names.CONFIG)
-    settings = _settings_in(settings_folder(folder, file))
+    settings = _settings_in(place := settings_folder(folder, file))
     config = Config(config.path, {**config.values, "quantization_config": settings.values})
     generation = _generation(folder, config)
     tensors = read_shards(paths)
-    weights = Weights(paths[0] if len(paths) == 1 else folder, tensors, packing_for(settings, tensors))
+    own_settings = file is None or place != folder or os.path.samefile(file.parent, folder)
+    weights = Weights(paths[0] if len(paths) == 1 else folder, tensors, packing_for(settings, tensors, own_settings))
     return Checkpoint(config, generation, weights, folder)
 
 

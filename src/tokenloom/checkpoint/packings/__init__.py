@@ -21,8 +21,13 @@ def read_settings(config: Config, folder: Path) -> Config:
     )
 
 
-def packing_for(settings: Config, tensors: Mapping[str, Tensor] | None = None) -> Packing | None:
-    """Refuses what it cannot read. A bare file has no settings, and is known by its tensors' names."""
+def packing_for(
+    settings: Config, tensors: Mapping[str, Tensor] | None = None, own_settings: bool = True
+) -> Packing | None:
+    """Refuses what it cannot read. A bare file has no settings, and is known by its tensors' names.
+
+    Without `own_settings`, the settings are from another folder than the tensors, and may be those of other weights.
+    """
     tensors = tensors or {}
     if not settings.values and not any(name.endswith(".qweight") for name in tensors):
         return None
@@ -36,5 +41,5 @@ def packing_for(settings: Config, tensors: Mapping[str, Tensor] | None = None) -
     unnamed = "awq" if settings.get("w_bit") else "gptq"
     method = settings.choice("quant_method", "method", among=_METHODS, default=unnamed)
     if method == "gptq":
-        return gptq.Gptq(settings, tensors)
+        return gptq.Gptq(settings, tensors, own_settings)
     return awq.packing(settings) if method == "awq" else compressed.packing(settings)

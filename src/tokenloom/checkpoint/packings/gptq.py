@@ -18,16 +18,16 @@ from tokenloom.errors import CheckpointError
 _LABELS = ("checkpoint_format", "format")
 
 
-def _reading(settings: Config, bits: int | None, tensors: Mapping[str, Tensor]) -> Reading:
+def _reading(settings: Config, bits: int | None, tensors: Mapping[str, Tensor], own: bool) -> Reading:
     """The tensors tell the version where the settings do not, and must not contradict them where they do."""
     label = settings.choice(*_LABELS, among=("gptq", "gptq_v2"), default="gptq")
     writer = re.search(
         r"gptqmodel:v?(\d{1,9})\.(\d{1,9})(?:\.(\d{1,9}))?", str(settings.section("meta").get("quantizer")), re.I
     )
     release = tuple(int(part or 0) for part in writer.groups()) if writer else None
-    v1 = Reading(gptqmodel=release, bits=bits) if settings.values else unnamed_writer(tensors)
-    stated, is_labelled = Reading(v2=True) if label == "gptq_v2" else v1, any(map(settings.get, _LABELS))
-    shown = shown_reading(tensors, v1, tolerance=0.15 if is_labelled else 0.45)  # doubting a label takes more
+    v1 = Reading(gptqmodel=release, bits=bits) if own and settings.values else unnamed_writer(tensors)
+    stated, is_labelled = Reading(v2=True) if label == "gptq_v2" else v1, own and any(map(settings.get, _LABELS))
+    shown = shown_reading(tensors, v1, symmetric_only=is_labelled)  # a mean is too weak to overrule the writer
     if shown and is_labelled and shown.v2 != stated.v2:
         raise CheckpointError(
             f"{settings.path}: checkpoint_format is {label!r}, but the way that the weights store their zeros "
@@ -37,9 +37,9 @@ def _reading(settings: Config, bits: int | None, tensors: Mapping[str, Tensor]) 
 
 
 class Gptq:
-    """A Packing, for a file that holds these tensors."""
+    """A Packing, for a file that holds these tensors. `own_settings` says that the settings came with it."""
 
-    def __init__(self, settings: Config, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, settings: Config, tensors: Mapping[str, Tensor], own_settings: bool) -> None:
         self.indexed = any(name.endswith(".g_idx") for name in tensors)  # packers store it for every layer or for none
         settings.choice("pack_dtype", among=("int32",), default="int32")
         if settings.flag("is_marlin_format", default=False):
@@ -53,7 +53,7 @@ class Gptq:
         overrides = [value for value in settings.section("dynamic").values.values() if isinstance(value, dict)]
         self.mixed = any("bits" in override for override in overrides)
         self.symmetric = settings.flag("sym", default=False) and all(o.get("sym", True) for o in overrides)
-        self.reading = _reading(settings, self.bits, tensors)
+        self.reading = _reading(settings, self.bits, tensors, own_settings)
 
     def zeros(self, stored: Tensor, bits: int, outputs: int) -> Values:
         return self.reading.zeros(stored.raw(), bits, outputs)

@@ -85,12 +85,12 @@ def _shows_borrowing(layer: Layer) -> bool:
     return bool((full[:, :-1] & ~full[:, 1:]).any())
 
 
-def shown_reading(tensors: Mapping[str, Tensor], v1: Reading, tolerance: float) -> Reading | None:
-    """The reading that the tensors prove, if they prove one. `v1` is version 1 as the file's writer stores it.
+def shown_reading(tensors: Mapping[str, Tensor], v1: Reading, *, symmetric_only: bool) -> Reading | None:
+    """The reading that the tensors show, if they show one. `v1` is version 1 as the file's writer stores it.
 
     In a symmetric file every zero is the middle code. In another, a layer's weights average close to nothing, and
-    reading the wrong version moves every one of them by a whole step. `tolerance` is how far from nothing, in steps,
-    that mean may be. At 8 bits a step is too small to tell: the means of gpt2's layers reach a whole one.
+    reading the wrong version moves every one of them by a whole step. At 8 bits a step is too small to tell: the
+    means of gpt2's layers reach a whole one.
     """
     layers = list(_layers(tensors, _SAMPLED_LAYERS, _SAMPLED_OUTPUTS))
     readings = v1, Reading(v2=True), Reading(gptqmodel=FIRST_GPTQMODEL)
@@ -99,9 +99,9 @@ def shown_reading(tensors: Mapping[str, Tensor], v1: Reading, tolerance: float) 
     for reading in readings:
         if all((layer.read_zeros(reading) == 2 ** (layer.bits - 1)).all() for layer in layers):
             return reading
-    for reading in readings:
+    for reading in () if symmetric_only else readings:
         offsets = (_mean_offset(layer, reading) for layer in layers if layer.bits < 8)
-        if sum(offset is not None and abs(offset) < tolerance for offset in offsets) > 0.7 * len(layers):
+        if sum(offset is not None and abs(offset) < 0.45 for offset in offsets) > 0.7 * len(layers):
             return reading
     return None
 
