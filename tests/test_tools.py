@@ -362,7 +362,7 @@ def test_the_tool_use_template(copy_of, in_files):
         ({"tools": [WEIGH, WEIGH]}, "Two tools are named"),
         ({"tools": [{"name": "a", "input_schema": {}}]}, "goes in 'parameters'"),
         ({"tools": [{"name": "a", "parameters": {"type": "string"}}]}, "of type 'object'"),
-        ({"tools": [{"name": "a", "strict": True, "parameters": {"$ref": "#/no"}}]}, "tools cannot be used"),
+        ({"tools": [{"name": "a", "strict": True, "parameters": {"$ref": "#/no"}}]}, "parameters of a cannot be used"),
         ({"tools": [], "tool_choice": "required"}, "no tools"),
         ({"tool_choice": "weigh"}, "'auto', 'none'"),
         ({"tool_choice": {"name": "other"}}, "'weigh' or 'wait'"),

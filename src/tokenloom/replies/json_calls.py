@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from tokenloom.replies.json_values import as_json, copy_value, parse_json, skip_value, unwrapped
-from tokenloom.replies.lark import literal
+from tokenloom.replies.lark import Lark, literal
 from tokenloom.replies.scanner import Reading, Scanner
 from tokenloom.replies.value_types import Expected
+from tokenloom.structure.json_grammar import GAP
 from tokenloom.text.vocabulary import NOT_UNICODE
 
 _ARGUMENTS = ("arguments", "parameters")
@@ -70,7 +71,17 @@ def read_call(scan: Scanner, markers: Sequence[str]) -> Reading[bool]:
     return bool(fields) and (yield from scan.accept("}")) and _emit_whole(scan, fields)
 
 
-def call_rule(arguments: Mapping[str, str], key: str) -> str:
-    """Lark for a call of any of these tools, up to the end of its arguments."""
-    heads = {name: literal(f'{{"name": {as_json(name)}, "{key}": ') for name in arguments}
-    return f"({' | '.join(f'{heads[name]} {rule}' for name, rule in arguments.items())})"
+def spaced(lark: Lark, *parts: str) -> str:
+    """A terminal for these expressions, with room for whitespace before each."""
+    return lark.terminal(" ".join(f"{lark.terminal(GAP)}? {part}" for part in parts))
+
+
+def call_rule(lark: Lark, arguments: Mapping[str, str]) -> str:
+    """Lark for a call of any of these tools in any layout, from the whitespace before it to its last brace."""
+    kind = spaced(lark, literal('"type"'), '":"', literal('"function"'), '","')
+    start = spaced(lark, '"{"') + f" {kind}? " + spaced(lark, literal('"name"'), '":"')
+    key = spaced(lark, '","', f"({' | '.join(literal(as_json(key)) for key in _ARGUMENTS)})", '":"')
+    heads = {name: f"{start} {spaced(lark, literal(as_json(name)))} {key} {lark.terminal(GAP)}?" for name in arguments}
+    own_id = spaced(lark, '","', literal('"id"'), '":"', r'/"[a-zA-Z0-9_-]{1,64}"/')
+    end = lark.terminal(f"{own_id}? " + spaced(lark, '"}"'))
+    return f"({' | '.join(f'{lark.terminal(heads[name])} {rule}' for name, rule in arguments.items())}) {end}"

@@ -4,10 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from tokenloom.replies.any_order import json_arguments_rule
 from tokenloom.replies.lark import Lark
 from tokenloom.replies.scanner import Reading, Scanner
 from tokenloom.replies.stray_calls import StrayCalls
-from tokenloom.structure.grammars import json_rule
+from tokenloom.structure.grammars import schema_text
+from tokenloom.structure.json_grammar import GAP
+
+
+def gap(lark: Lark) -> str:
+    """Lark for whitespace that may be left out."""
+    return f"{lark.terminal(GAP)}?"
 
 
 class Convention(ABC):
@@ -45,7 +52,12 @@ class Convention(ABC):
         return message
 
     def arguments_rule(self, lark: Lark, tool: str, parameters: Mapping[str, Any]) -> str:
-        return lark.rule(json_rule(f"the parameters of {tool}", parameters))
+        name = f"the parameters of {tool}"
+        return lark.rule(json_arguments_rule(name, schema_text(name, parameters)))
+
+    def repeated(self, lark: Lark, call: str, parallel: bool) -> str:
+        """Lark for a call that follows its marker and, if `parallel`, for more of them, each with a marker."""
+        return f"{call} ({gap(lark)} {lark.marker(self.markers[0])} {call})* {gap(lark)}" if parallel else call
 
     def lead_rule(self, lark: Lark) -> str:
         """What may come before the answer or the calls, if the convention has thinking of its own."""
@@ -57,7 +69,7 @@ class Convention(ABC):
 
     def calls_rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
         """A reply that is all calls."""
-        return f"{lark.marker(self.markers[0])} {self.rule(lark, arguments, parallel)}"
+        return f"{gap(lark)} {lark.marker(self.markers[0])} {self.rule(lark, arguments, parallel)}"
 
     def free_rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool, *not_opening: str) -> str:
         """Any text, and then perhaps calls."""

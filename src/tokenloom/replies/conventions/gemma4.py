@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from tokenloom.replies.any_order import AnyOrderWriter
 from tokenloom.replies.bare_values import copy_string, copy_typed
 from tokenloom.replies.conventions.base import Convention
 from tokenloom.replies.json_values import as_json, copy_value, parse_json, typed_word
@@ -50,7 +51,7 @@ def _read_arguments(scan: Scanner, expected: Expected) -> Reading[None]:
         yield from scan.skip_spaces()
 
 
-class _Rules(BareWriter):
+class _Rules(AnyOrderWriter, BareWriter):
     quote = QUOTE
 
     def compound(self, case: Case, path: str) -> str:
@@ -94,4 +95,4 @@ class Gemma4(Convention):
     def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
         functions = " | ".join(f"{literal(_CALL + name)} {rule}" for name, rule in arguments.items())
         call = lark.rule(f"({functions}) {lark.marker(CLOSE)}")
-        return f"{call} ({lark.marker(OPEN)} {call})*" if parallel else call
+        return self.repeated(lark, call, parallel)

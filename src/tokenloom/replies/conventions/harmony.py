@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 from tokenloom.errors import ArgumentError
-from tokenloom.replies.conventions.base import Convention
+from tokenloom.replies.conventions.base import Convention, gap
 from tokenloom.replies.json_calls import copy_call
 from tokenloom.replies.lark import Lark, escape, literal
 from tokenloom.replies.scanner import Kind, Reading, Scanner
@@ -114,6 +114,7 @@ class Harmony(Convention):
     def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
         """A whole message. The model names the function after the channel, and the template before it."""
         channel, message = f'{lark.marker(CHANNEL)} "commentary"', f'(" " {_json(lark)})? {lark.marker(MESSAGE)}'
+        message += f" {gap(lark)}"
         to = {name: literal(_TO + name) for name in arguments}
         calls = [f"({channel} {to[name]} | {to[name]} {channel}) {message} {rule}" for name, rule in arguments.items()]
         return lark.rule(" | ".join(calls))

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from tokenloom.replies.conventions.base import Convention
+from tokenloom.replies.conventions.base import Convention, gap
 from tokenloom.replies.json_calls import call_rule, read_call
 from tokenloom.replies.lark import Lark
 from tokenloom.replies.scanner import Reading, Scanner
@@ -29,5 +29,6 @@ class Hermes(Convention):
         return True
 
     def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
-        call = lark.rule(f'"\\n" {call_rule(arguments, "arguments")} "}}\\n" {lark.marker(CLOSE)}')
-        return f'{call} ("\\n" {lark.marker(OPEN)} {call})*' if parallel else call
+        return self.repeated(
+            lark, lark.rule(f"{call_rule(lark, arguments)} {gap(lark)} {lark.marker(CLOSE)}"), parallel
+        )

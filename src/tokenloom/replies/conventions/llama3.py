@@ -37,7 +37,7 @@ class Llama3(Convention):
 
     def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
         """Never several: the template would refuse them in the next turn."""
-        return f'{call_rule(arguments, "parameters")} "}}"'
+        return lark.rule(call_rule(lark, arguments))
 
     def calls_rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
         return f"{lark.marker(TAG)}? {self.rule(lark, arguments, parallel)}"
@@ -46,7 +46,5 @@ class Llama3(Convention):
         """Text may be JSON, but none that would be read as a call."""
         named = rf'"name"\s*:\s*"({"|".join(map(escape, arguments))})"'
         call = rf'\s*\{{\s*("(type|id)"\s*:\s*"[^"]*"\s*,\s*)*({named}|"parameters"|"arguments")'
-        # Once text is ruled out there is no way back, so a call may be spelt in any of the model's usual ways.
-        head = r'/\s{{0,4}}\{{ ?("type": ?"function", ?)?"name": ?"{}", ?"parameters": ?/'
-        bare = [f'{head.format(escape(name))} {rule} "}}"' for name, rule in arguments.items()]
-        return " | ".join([super().free_rule(lark, arguments, parallel, call, *not_opening), *bare])
+        text = super().free_rule(lark, arguments, parallel, call, *not_opening)
+        return f"{text} | {self.rule(lark, arguments, parallel)}"

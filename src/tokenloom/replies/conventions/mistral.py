@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from tokenloom.replies.conventions.base import Convention
-from tokenloom.replies.json_calls import call_rule, copy_call, read_call
+from tokenloom.replies.conventions.base import Convention, gap
+from tokenloom.replies.json_calls import call_rule, copy_call, read_call, spaced
 from tokenloom.replies.lark import Lark, literal
 from tokenloom.replies.scanner import Reading, Scanner
 
@@ -29,8 +29,9 @@ class MistralList(Convention):
         return end is not None
 
     def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
-        call = lark.rule(f'{call_rule(arguments, "arguments")} /(, "id": "{_AN_ID}")?\\}}/')
-        return f'/ ?\\[/ {call} (", " {call})* "]"' if parallel else f'/ ?\\[/ {call} "]"'
+        call = lark.rule(call_rule(lark, arguments))
+        opener, comma, closer = (spaced(lark, literal(mark)) for mark in "[,]")
+        return f"{opener} {call} ({comma} {call})* {closer}" if parallel else f"{opener} {call} {closer}"
 
 
 class MistralArgs(Convention):
@@ -57,9 +58,9 @@ class MistralArgs(Convention):
         return lark.marker(ARGS)
 
     def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
-        between = self._after_name(lark)
+        between = f"{self._after_name(lark)} {gap(lark)}"
         call = lark.rule(" | ".join(f"{literal(name)} {between} {rule}" for name, rule in arguments.items()))
-        return f"{call} ({lark.marker(CALLS)} {call})*" if parallel else call
+        return self.repeated(lark, call, parallel)
 
 
 class MistralArgsWithId(MistralArgs):

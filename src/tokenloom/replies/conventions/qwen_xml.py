@@ -6,6 +6,7 @@ A string is written bare, so only the tool's schema tells the number 7 from the 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from tokenloom.replies.any_order import AnyOrderWriter
 from tokenloom.replies.bare_values import copy_string, copy_typed
 from tokenloom.replies.conventions.base import Convention
 from tokenloom.replies.conventions.hermes import CLOSE, OPEN
@@ -15,7 +16,6 @@ from tokenloom.replies.scanner import Reading, Scanner
 from tokenloom.replies.schemas import BareWriter
 from tokenloom.replies.value_types import Expected
 from tokenloom.structure.combining import Case
-from tokenloom.structure.json_grammar import JsonWriter
 
 _FUNCTION, _FUNCTION_END, _PARAMETER, _PARAMETER_END = "<function=", "</function>", "<parameter=", "</parameter>"
 _VALUE_ENDS = (f"\n{_PARAMETER_END}", _PARAMETER_END)
@@ -35,12 +35,12 @@ def _read_value(scan: Scanner, expected: Expected) -> Reading[bool]:
     return (yield from copy_typed(scan, _VALUE_ENDS, expected))
 
 
-class _Rules(BareWriter):
+class _Rules(AnyOrderWriter, BareWriter):
     """The arguments are an object whose only punctuation is its end. A list or an object among them is JSON."""
 
     def __init__(self, lark: Lark, tool: str, parameters: Mapping[str, Any]) -> None:
         super().__init__(lark, tool, parameters)
-        self._json = JsonWriter(lark, self.name, self.root)
+        self._json = AnyOrderWriter(lark, self.name, self.root)
 
     def scalar(self, case: Case) -> str | None:
         text = self.text(case, _PARAMETER_END) if case["type"] == "string" else super().scalar(case)
@@ -96,4 +96,4 @@ class QwenXml(Convention):
         heads = {name: literal(f"\n{_FUNCTION}{name}>") for name in arguments}
         functions = " | ".join(f"{heads[name]} {rule}" for name, rule in arguments.items())
         call = lark.rule(f'({functions}) "\\n" {lark.marker(CLOSE)}')
-        return f'{call} ("\\n" {lark.marker(OPEN)} {call})*' if parallel else call
+        return self.repeated(lark, call, parallel)
