@@ -170,7 +170,7 @@ FAMILY_TOYS = {
     "qwen3.5": ("qwen3_5_text", _QWEN35, "float32"),
     "qwen3.5-moe": ("qwen3_5_moe_text", _QWEN35 | _EXPERTS | {"shared_expert_intermediate_size": 64}, "float32"),
 }
-_ZERO_CENTRED = ("Gemma2RMSNorm", "Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")
+ZERO_CENTRED = ("Gemma2RMSNorm", "Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")
 
 
 def write_tokenizer(folder, sentencepiece_style):
@@ -215,7 +215,7 @@ def _spread(model, key, parameter):
     if owner.endswith(("q_norm", "k_norm")) and model.config.model_type == "gemma4_text":
         return 0.5, 0.1  # its scores are not scaled
     is_gain = parameter.ndim == 1 and leaf.endswith(("weight", "scale", "scalar"))
-    return float(is_gain and type(model.get_submodule(owner)).__name__ not in _ZERO_CENTRED), 0.15
+    return float(is_gain and type(model.get_submodule(owner)).__name__ not in ZERO_CENTRED), 0.15
 
 
 def write_toy(name, folder, **changes):

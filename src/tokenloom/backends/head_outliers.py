@@ -1,4 +1,4 @@
-"""Keeps in float16 the columns of an output head that rounding to 8 bits would spoil."""
+"""Keeps as floats the columns of an output head that rounding to 8 bits would spoil."""
 
 import math
 from array import array
@@ -37,17 +37,20 @@ def _over_median(sizes: Sequence[float]) -> list[float]:
     return [size / median if median else 1.0 for size in sizes]
 
 
-def _outlier_columns(head: Matrix, norm: Norm) -> list[int]:
+def _outlier_columns(head: Matrix, norm: Norm) -> Matrix | None:
     """A large input magnifies its weights' rounding errors, and a large weight coarsens its whole group.
 
     Floats are packed 16 columns at a time, so the next largest fill any room that is left.
     """
     width = head.shape[1]
-    ratios = list(map(max, _over_median(_input_sizes(norm, width)), _over_median(_weight_sizes(head))))
+    weights = _over_median(_weight_sizes(head))
+    ratios = list(map(max, weights, _over_median(_input_sizes(norm, width))))
     limit = min(max(math.sqrt(width) / 2, 4), 8)
     found = min(sum(ratio > limit for ratio in ratios), max(width // _LARGEST_SHARE, GROUP_MULTIPLE))
     count = min(-(-found // GROUP_MULTIPLE) * GROUP_MULTIPLE, width // 2)
-    return sorted(sorted(range(width), key=lambda column: -ratios[column])[:count])
+    columns = array("i", sorted(sorted(range(width), key=lambda column: -ratios[column])[:count]))
+    delicate = head.bits == 32 and max(weights) > limit  # float16's steps would be too coarse at that size
+    return replace(head, order=memoryview(columns), delicate=delicate) if columns else None
 
 
 def _placement(columns: Sequence[int], width: int, like: Matrix) -> Matrix:
@@ -67,15 +70,13 @@ def with_head_outliers(setup: Setup) -> Setup:
     model, whole = setup.model, setup.model.head.weight
     if whole.encoding.bits or not setup.rounding_of(whole):
         return setup
-    if not (columns := _outlier_columns(whole, model.final_norm)):
+    if not (outlying := _outlier_columns(whole, model.final_norm)):
         return setup
+    assert outlying.order is not None
     others, tied = array("i", range(model.width)), model.embedding is whole
-    for column in columns:
+    for column in outlying.order:
         others[column] = -1
     rest = replace(whole, order=memoryview(others))
-    outliers = HeadOutliers(
-        Linear(replace(whole, order=memoryview(array("i", columns)))),
-        Linear(_placement(columns, model.width, whole)) if tied else None,
-    )
+    outliers = HeadOutliers(Linear(outlying), Linear(_placement(outlying.order, model.width, whole)) if tied else None)
     head, embedding = replace(model.head, weight=rest), rest if tied else model.embedding
     return replace(setup, model=replace(model, head=head, embedding=embedding, head_outliers=outliers))
