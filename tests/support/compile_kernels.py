@@ -58,8 +58,9 @@ def products(format, dtype, every_way, gated=False, activation="none"):
     for tokens in (1, 2, 17, 65) if every_way else (1, 2, 65):
         found = ways(tokens, weight, dtype == torch.float32)
         for way in found if every_way else found[:1] + found[-1:] * (tokens > 64):
-            out, extra = torch.empty(tokens, 64 // (1 + gated), dtype=dtype), activation != "none" and not gated
-            to = Target(out, torch.empty(64), out.float()) if extra else Target(out, None, None)
+            out, extra = torch.empty(tokens, 64 // (1 + gated)), activation != "none" and not gated
+            scales = torch.empty(tokens, 1) if gated or extra else None
+            to = Target(out, torch.empty(64), out, scales) if extra else Target(out.to(dtype), None, None, scales)
             launch(way, torch.zeros(tokens, 4096, dtype=dtype), weight, to, activation, gated)
 
 
@@ -73,8 +74,8 @@ def layer(dtype, cache_type, heads, key_heads, dim, alibi=False, extras=False):
         attention = replace(attention, soft_cap=50.0, gated=True, query_norm=norm, key_norm=norm, value_norm=norm)
         own = Heads(sinks=gain, gains=(gain,) * 3, window=512)
     mixer = Mixer(torch.empty(2, 2, 16, key_heads, dim, dtype=cache_type), own)
-    qkv = torch.empty(21, (heads * (1 + extras) + 2 * key_heads) * dim, dtype=dtype)
-    ops._attend(qkv, attention, mixer, None if alibi else torch.empty(21, dim // (1 + extras)))
+    qkv = torch.empty(21, (heads * (1 + extras) + 2 * key_heads) * dim, dtype=torch.float32 if extras else dtype)
+    ops._attend(qkv, attention, mixer, None if alibi else torch.empty(21, dim // (1 + extras)), dtype)
     x = torch.empty(21, heads * dim)
     ops._normalise(x, norm, gain, gain if alibi else None, x if extras else None, dtype)
 

@@ -70,10 +70,11 @@ def test_every_way_that_tuning_may_choose(tokens, dtype):
     rows, columns = (2 * 135, 1104) if ON_GPU else (2 * 35, 144)
     weight, values = random_packed(rng, native.CODE_FORMATS["4-bit-zero-points"], rows, columns)
     x, bias = normal(rng, dtype, tokens, columns, scale=0.02), normal(rng, torch.float32, rows)
-    gate, up = np.split(as_float64(x) @ values.T + as_float64(bias), 2, axis=1)
+    scales = normal(rng, torch.float32, tokens, 1)
+    gate, up = np.split(as_float64(x) @ values.T * as_float64(scales) + as_float64(bias), 2, axis=1)
     for way in ways(tokens, weight, dtype == torch.float32):
-        found = launch(way, x, weight, Target(poisoned(tokens, rows // 2, dtype), bias, None), "silu", True)
-        assert_close(found, ACTIVATIONS["silu"](gate) * up, dtype)
+        to = Target(poisoned(tokens, rows // 2, torch.float32), bias, None, scales)
+        assert_close(launch(way, x, weight, to, "silu", True), ACTIVATIONS["silu"](gate) * up, dtype)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -159,7 +160,7 @@ def test_paged_attention(ops, heads, key_heads, dim, alibi, programs, dtype, mon
         turned = np.outer(batch.positions.tolist(), frequencies)
         turns = None if alibi else torch.tensor(np.hstack([np.cos(turned), np.sin(turned)])).float().to(DEVICE)
         qkv = torch.cat([x[start:][:count] for x, (start, count) in zip(inputs, spans, strict=True)])
-        found = ops(None, batch)._attend(qkv, a, mixer, turns)
+        found = ops(None, batch)._attend(qkv, a, mixer, turns, qkv.dtype)
         assert_close(found, np.vstack([y[start:][:n] for y, (start, n) in zip(expected, spans, strict=True)]), dtype)
 
 
@@ -216,7 +217,9 @@ def test_attention_features(ops, features, dim, turned, programs, dtype, monkeyp
         angles, batch = np.outer(range(start, start + count), frequencies), ragged([work], torch.device(DEVICE))
         turns = torch.tensor(np.hstack([np.cos(angles), np.sin(angles)])).float().to(DEVICE)
         for layer, x, y in zip((first, second), inputs, results, strict=True):
-            assert_close(ops(None, batch)._attend(x[start:][:count], layer, mixer, turns), y[start:][:count], dtype)
+            assert_close(
+                ops(None, batch)._attend(x[start:][:count], layer, mixer, turns, x.dtype), y[start:][:count], dtype
+            )
 
 
 @pytest.mark.parametrize("ops", [TorchOps, TritonOps])
@@ -224,7 +227,7 @@ def test_values_past_float16_are_clamped_in_the_cache(ops):
     a, cache = Attention((), None, 1, 1, 2, 1.0), torch.zeros(2, 1, 16, 1, 2, dtype=torch.float16, device=DEVICE)
     batch = ragged([Work(array("i", [0]), array("i", [0]), 0, 1, 1)], torch.device(DEVICE))
     qkv = torch.tensor([[1, 1, 1e6, 1, 1e6, -1e6]], device=DEVICE)
-    assert ops(None, batch)._attend(qkv, a, Mixer(cache, Heads()), None).tolist() == [[65504, -65504]]
+    assert ops(None, batch)._attend(qkv, a, Mixer(cache, Heads()), None, qkv.dtype).tolist() == [[65504, -65504]]
 
 
 def test_tuning_keeps_the_fastest_way_on_disk(monkeypatch, tmp_path):

@@ -1,6 +1,6 @@
 """The forward pass's operations in plain PyTorch."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,9 +12,10 @@ from tokenloom.backends.torch.batch import Batch, Run
 from tokenloom.backends.torch.constants import Heads, Recurrence
 from tokenloom.backends.torch.delta import State, recur
 from tokenloom.backends.torch.packed import Packed
+from tokenloom.backends.torch.ranges import narrowed
 from tokenloom.backends.torch.weights import Product, Weight, Weights
 from tokenloom.checkpoint.matrix import Matrix
-from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Experts, Linear, Mixture, Mlp, Norm
+from tokenloom.models.architecture import Attention, DeltaNet, Experts, Linear, Mlp, Norm
 from tokenloom.models.positions import Rotary
 
 DECODED_WEIGHTS = {"cpu": 2**20, "cuda": 2**25}  # at a time: within a CPU's cache, or enough to keep a GPU busy
@@ -32,25 +33,13 @@ class Mixer:
 
 @dataclass(frozen=True)
 class Loaded:
-    """`wide` holds the identities of the Linears and Norms whose results stay in float32."""
+    """`wide` holds the identities of the Linears, Norms and DeltaNets whose results stay in float32."""
 
     weights: Weights
     mixers: dict[Attention, Mixer]
     dtype: torch.dtype
     wide: Collection[int] = ()
     deltas: dict[DeltaNet, tuple[Recurrence, State]] = field(default_factory=dict)
-
-
-def wide_results(model: Architecture) -> Iterator[Linear | Norm | None]:
-    """What may pass float16's range before a norm, and the scores and decays that 16 bits would blur."""
-    yield from (model.head, model.layer_embedding.projection if model.layer_embedding else None)
-    for layer in model.layers:
-        mixer, mlp = layer.mixer, layer.mlp
-        yield from (mixer.output, *(mixer.inputs if isinstance(mixer, DeltaNet) else ()))
-        if isinstance(mlp, Mixture):
-            yield from (mlp.experts.router, mlp.shared_gate, mlp.after_shared, mlp.shared.down if mlp.shared else None)
-        else:
-            yield mlp.down
 
 
 class TorchOps:
@@ -77,13 +66,14 @@ class TorchOps:
         return self._products(x, tuple(parts), activation, False, residual, torch.float32 if wide else x.dtype)
 
     def gated(self, x: Tensor, gate: Linear, up: Linear, activation: str) -> Tensor:
-        return self._products(x, (gate, up), activation, True, None, x.dtype)
+        dtype = torch.float32 if id(gate) in self._loaded.wide else x.dtype
+        return self._products(x, (gate, up), activation, True, None, dtype)
 
     def attention(self, qkv: Tensor, attention: Attention, wanted_only: bool) -> Tensor:
         mixer = self._loaded.mixers[attention]
         if attention.rotary not in self._turns:
             self._turns[attention.rotary] = functions.angles(self._batch.positions, mixer.heads)
-        out = self._attend(qkv, attention, mixer, self._turns[attention.rotary])
+        out = self._attend(qkv, attention, mixer, self._turns[attention.rotary], self._loaded.dtype)
         return self.wanted(out) if wanted_only else out
 
     def delta(self, inputs: Tensor, delta: DeltaNet) -> Tensor:
@@ -94,7 +84,8 @@ class TorchOps:
         outputs: dict[int, Tensor] = {}
         for runs in (every[at : at + STATES] for every in alike.values() for at in range(0, len(every), STATES)):
             outputs.update(zip((run.row for run in runs), self._recur(inputs, delta, runs), strict=True))
-        return torch.cat([outputs[run.row] for run in self._batch.runs]).to(self._loaded.dtype)
+        out = torch.cat([outputs[run.row] for run in self._batch.runs])
+        return out if id(delta) in self._loaded.wide else out.to(self._loaded.dtype)
 
     def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
         scales = self._loaded.weights.vectors[experts.scales] if experts.scales else None
@@ -169,13 +160,14 @@ class TorchOps:
     def _multiply(
         self, x: Tensor, product: Product, activation: str, gated: bool, residual: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        weight = product.weight
+        weight, (x, scales) = product.weight, narrowed(x, self._loaded.dtype)
         if isinstance(weight, Packed):
             run = max(16, DECODED_WEIGHTS.get(x.device.type, 2**20) // weight.columns)
             runs = (weight[first : first + run].decode().to(x.dtype) for first in range(0, weight.rows, run))
             sums = torch.cat([matmul(x, decoded, dtype) for decoded in runs], 1)
         else:
             sums = matmul(x, weight.T.to(x.dtype), dtype)
+        sums = sums if scales is None else sums.mul_(scales)
         return self._finish(sums, product.bias, activation, gated, residual, dtype)
 
     def _finish(
@@ -194,13 +186,15 @@ class TorchOps:
         y = functions.ACTIVATIONS[activation](y)
         return (y if residual is None else y + residual).to(dtype)
 
-    def _attend(self, qkv: Tensor, attention: Attention, mixer: Mixer, turns: Tensor | None) -> Tensor:
+    def _attend(
+        self, qkv: Tensor, attention: Attention, mixer: Mixer, turns: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
         cache, heads, paging = mixer.cache, mixer.heads, self._batch.pagings[bool(mixer.heads.window)]
         split, largest = functions.split_heads(qkv, attention, heads, turns), torch.finfo(cache.dtype).max
         if not attention.source:
             fresh = torch.stack([split.keys, split.values]).clamp(-largest, largest)
             cache.flatten(1, 2)[:, paging.slots] = fresh.to(cache.dtype)
-        inner = torch.float32 if qkv.dtype == torch.float32 or heads.slopes is not None else cache.dtype
+        inner = torch.float32 if dtype == torch.float32 or heads.slopes is not None else cache.dtype
         outputs = []
         for run in self._batch.runs:
             end = run.start + run.count
@@ -212,7 +206,7 @@ class TorchOps:
             for own in split.queries[None, run.row : run.row + run.count].to(inner).split(block, 1):
                 seen += own.shape[1]
                 outputs.append(functions.attend(own, keys[:, :seen], values[:, :seen], heads, attention.soft_cap)[0])
-        return split.gated(torch.cat(outputs)).to(qkv.dtype)
+        return split.gated(torch.cat(outputs)).to(dtype)
 
 
 def matmul(x: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:

@@ -20,7 +20,8 @@ from tokenloom.backends.torch.batch import Batch, ragged
 from tokenloom.backends.torch.constants import Heads, Recurrence
 from tokenloom.backends.torch.delta import State, state_bytes
 from tokenloom.backends.torch.guard import Guard
-from tokenloom.backends.torch.ops import DECODED_WEIGHTS, STATES, Loaded, Mixer, TorchOps, wide_results
+from tokenloom.backends.torch.ops import DECODED_WEIGHTS, STATES, Loaded, Mixer, TorchOps
+from tokenloom.backends.torch.ranges import wide_results
 from tokenloom.backends.torch.transfer import from_bytes, to_bytes
 from tokenloom.backends.torch.weights import Weights, matrix_bytes
 from tokenloom.errors import ArgumentError, TokenloomError
@@ -149,7 +150,7 @@ class TorchStage:
             )
             mixers[each] = Mixer(cache, Heads.of(each, window, setup.runtime.powers, device))
         deltas = {each: (Recurrence.of(each, device), State.zeros(each, limits.states, device)) for each in held.deltas}
-        wide = {id(each) for each in wide_results(setup.model) if each}
+        wide = wide_results(setup.model, held, self._dtype)
         self._loaded = Loaded(weights, mixers, self._dtype, wide, deltas)
 
     def _start_triton(self) -> None:

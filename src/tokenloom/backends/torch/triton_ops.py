@@ -9,6 +9,7 @@ from tokenloom.backends.torch.kernels.attention import attend
 from tokenloom.backends.torch.kernels.multiply import Target, finish, multiply
 from tokenloom.backends.torch.ops import Mixer, TorchOps
 from tokenloom.backends.torch.packed import Packed
+from tokenloom.backends.torch.ranges import narrowed
 from tokenloom.backends.torch.weights import Product
 from tokenloom.models.architecture import Attention, Norm
 
@@ -35,9 +36,10 @@ class TritonOps(TorchOps):
     def _multiply(
         self, x: Tensor, product: Product, activation: str, gated: bool, residual: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        if isinstance(product.weight, Packed):
-            return multiply(x, product.weight, product.bias, activation, gated, residual, dtype=dtype)
-        return super()._multiply(x, product, activation, gated, residual, dtype)
+        if not isinstance(product.weight, Packed):
+            return super()._multiply(x, product, activation, gated, residual, dtype)
+        x, scales = narrowed(x, self._loaded.dtype) if len(x) > 1 else (x, None)  # one token is multiplied in float32
+        return multiply(x, product.weight, product.bias, activation, gated, residual, scales, dtype=dtype)
 
     def _finish(
         self,
@@ -53,5 +55,7 @@ class TritonOps(TorchOps):
         out = sums.new_empty(len(sums), sums.shape[1] // (1 + gated), dtype=dtype)
         return finish(sums[None], Target(out, bias, residual), activation, gated)
 
-    def _attend(self, qkv: Tensor, attention: Attention, mixer: Mixer, turns: Tensor | None) -> Tensor:
-        return attend(qkv, attention, mixer, turns, self._batch)
+    def _attend(
+        self, qkv: Tensor, attention: Attention, mixer: Mixer, turns: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        return attend(qkv, attention, mixer, turns, self._batch, dtype)

@@ -39,11 +39,11 @@ def _row(width: int, attention: Attention) -> Row:
 
 
 def _take_in(
-    qkv: Tensor, attention: Attention, mixer: Mixer, turns: Tensor | None, slots: Tensor, block: int
+    qkv: Tensor, attention: Attention, mixer: Mixer, turns: Tensor | None, slots: Tensor, block: int, dtype: torch.dtype
 ) -> Tensor:
     """Gives the queries."""
     tokens, heads, dim = len(qkv), attention.heads, attention.head_dim
-    queries = qkv.new_empty(tokens, heads, dim, dtype=qkv.dtype if qkv.dtype == torch.float32 else mixer.cache.dtype)
+    queries = qkv.new_empty(tokens, heads, dim, dtype=dtype if dtype == torch.float32 else mixer.cache.dtype)
     norms = attention.query_norm, attention.key_norm, attention.value_norm
     start(
         paged.take_in,
@@ -65,13 +65,15 @@ def _blocks(batch: Batch, size: int) -> tuple[Tensor, Tensor]:
     return (rows + offsets).flatten(), (counts - offsets).clamp(max=size).flatten()
 
 
-def attend(qkv: Tensor, attention: Attention, mixer: Mixer, turns: Tensor | None, batch: Batch) -> Tensor:
-    """Products are in the cache's type, unless the model works in float32."""
+def attend(
+    qkv: Tensor, attention: Attention, mixer: Mixer, turns: Tensor | None, batch: Batch, dtype: torch.dtype
+) -> Tensor:
+    """`dtype` is the one that the model works in. Unless it is float32, products are in the cache's type."""
     heads, key_heads, dim, own = attention.heads, attention.key_heads, attention.head_dim, mixer.heads
     block_d, paging = max(_LEAST_DOT, next_power_of_2(dim)), batch.pagings[bool(own.window)]
-    queries = _take_in(qkv, attention, mixer, turns, paging.slots, block_d)
+    queries = _take_in(qkv, attention, mixer, turns, paging.slots, block_d, dtype)
     out, gated, row = (
-        qkv.new_empty(len(qkv), heads * dim),
+        qkv.new_empty(len(qkv), heads * dim, dtype=dtype),
         qkv if attention.gated else None,
         _row(qkv.shape[1], attention),
     )

@@ -29,6 +29,7 @@ class Target(NamedTuple):
     out: Tensor
     bias: Tensor | None
     residual: Tensor | None
+    scales: Tensor | None = None  # of each token's sums
 
 
 def ways(tokens: int, weight: Packed, wide: bool) -> list[Way]:
@@ -67,7 +68,7 @@ def launch(way: Way, x: Tensor, weight: Packed, to: Target, activation: str, gat
         grid = -(-weight.rows // way.rows), blocks
         start(products.decode, grid, weight.planes, decoded, columns, weight.rows, weight.format, way.rows, way.steps)
         sums = matmul(x, decoded, to.out.dtype)
-        if to.bias is None and to.residual is None and activation == "none" and not gated:
+        if all(part is None for part in to[1:]) and activation == "none" and not gated:
             return sums
         return finish(sums[None], to, activation, gated)
     partials = x.new_empty(way.splits, tokens, weight.rows, dtype=torch.float32) if way.splits > 1 else None
@@ -89,11 +90,12 @@ def multiply(
     activation: str = "none",
     gated: bool = False,
     residual: Tensor | None = None,
+    scales: Tensor | None = None,
     *,
     dtype: torch.dtype,
 ) -> Tensor:
-    """activation(x @ weight + bias) + residual. If `gated`, the second half of the rows multiplies the first."""
-    to = Target(x.new_empty(len(x), weight.rows // (1 + gated), dtype=dtype), bias, residual)
+    """activation(x @ weight * scales + bias) + residual. If `gated`, the rows' second half multiplies the first."""
+    to = Target(x.new_empty(len(x), weight.rows // (1 + gated), dtype=dtype), bias, residual, scales)
     if not len(x):
         return to.out
     if weight.columns % STEP:

@@ -78,6 +78,10 @@ def _activate(x, ACTIVATION: tl.constexpr):
 @triton.jit
 def _conclude(y, up, to, token, row, mask, outputs, ACTIVATION: tl.constexpr, GATED: tl.constexpr):
     """Stores activation(y + bias) * (up + its bias) + residual, without the parts that are absent."""
+    if to.scales is not None:
+        scale = tl.load(to.scales + token + tl.zeros_like(row), mask, 0)
+        y *= scale
+        up *= scale
     if to.bias is not None:
         y += tl.load(to.bias + row, row < outputs, 0)
         if GATED:

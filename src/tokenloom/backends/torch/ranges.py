@@ -1,0 +1,54 @@
+"""Keeps a model that works in 16 bits from overflowing or blurring what needs more."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from tokenloom.models.architecture import Architecture, DeltaNet, Mixture, Mlp, Norm
+from tokenloom.models.inventory import Inventory
+
+_LARGEST = 2.0**15  # that a value is given in float16, whose range ends just short of twice this
+
+
+def _never_sixteen_bits(model: Architecture) -> Iterator[object]:
+    """What goes to the residual stream or the logits, and the scores and decays that 16 bits would blur."""
+    yield from (model.head, model.layer_embedding.projection if model.layer_embedding else None)
+    for layer in model.layers:
+        mixer, mlp = layer.mixer, layer.mlp
+        yield from (mixer.output, *(mixer.inputs if isinstance(mixer, DeltaNet) else ()))
+        if isinstance(mlp, Mixture):
+            yield from (mlp.experts.router, mlp.shared_gate, mlp.after_shared, mlp.shared.down if mlp.shared else None)
+        else:
+            yield mlp.down
+
+
+def _largest_output(norm: Norm, width: int) -> float:
+    gain, bias = (max(map(abs, each)) for each in (norm.factors() or [1.0], norm.bias.floats() if norm.bias else [0.0]))
+    return gain * math.sqrt(width) + bias
+
+
+def _beyond_float16(model: Architecture, held: Inventory) -> Iterator[object]:
+    """What nothing keeps within float16's range. Queries, keys and values are free to be large before a norm."""
+    for mlp in (layer.mlp for layer in model.layers):
+        for each in [mlp] if isinstance(mlp, Mlp) else filter(None, [*mlp.experts.mlps, mlp.shared]):
+            yield from (each.gate, each.up)
+    yield from held.deltas
+    yield from (each.qkv[0] for each in held.attentions if each.query_norm or each.key_norm or each.value_norm)
+    yield from (parts[0].adapter.a for parts in held.products if parts[0].adapter)
+    yield from (norm for norm in held.norms if _largest_output(norm, model.width) > _LARGEST)
+
+
+def wide_results(model: Architecture, held: Inventory, dtype: torch.dtype) -> set[int]:
+    """The identities of the Linears, Norms and DeltaNets whose results stay in float32 when a model works in `dtype`."""
+    parts = [*_never_sixteen_bits(model), *(_beyond_float16(model, held) if dtype == torch.float16 else ())]
+    return {id(part) for part in parts if part}
+
+
+def narrowed(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """Float32 rows in float16, if that is `dtype`, and the [rows, 1] scales that they were divided by to fit."""
+    if (x.dtype, dtype) != (torch.float32, torch.float16):
+        return x, None
+    scales = torch.linalg.vector_norm(x, math.inf, 1, keepdim=True).div_(_LARGEST).clamp_(min=1)
+    return torch.div(x, scales, out=x.new_empty(x.shape, dtype=dtype)), scales
