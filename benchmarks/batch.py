@@ -18,6 +18,7 @@ from benchmarks.processes import measure
 from benchmarks.ray_nodes import one_core_nodes
 
 _WORDS = "river stone cloth winter market letter garden engine harbour music bridge candle forest clock".split()  # noqa: SIM905
+_SAMPLING = ("--temperature", "1", "--top-k", "0", "--top-p", "1")  # the library's defaults
 _FLAGS = ["--bits", "4", "--chat", "--ignore-eos", "--no-speculate", "--json", "--force"]
 _TINY = large.Shape(128, 256, 2, 4, 2, 512)
 
@@ -39,7 +40,7 @@ def _write(path: Path, rows: list[dict[str, Any]]) -> Path:
 def _start(source: Path, *flags: str, env: dict[str, str] | None = None) -> "subprocess.Popen[bytes]":
     model = str(folder_of("135M", DEFAULT_STORE))  # the cluster has a home of its own, without the hub's cache
     command = [sys.executable, "-m", "tokenloom", "batch", model, str(source), "-o", f"{source}.out", *_FLAGS, *flags]
-    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    return subprocess.Popen([*command, *_SAMPLING], env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
 def _seconds(job: "subprocess.Popen[bytes]") -> float:
@@ -77,9 +78,8 @@ def growth(folder: Path) -> None:
     for count in (10_000, 100_000):
         rows = [{"prompt": rng.choices(range(_TINY.vocab_size), k=24)} for _ in range(count)]
         source = _write(folder / f"{count}.jsonl", rows)
-        run = measure(
-            "-m", "tokenloom", "batch", folder / "tiny", source, "-o", f"{source}.out", "--max-tokens", 8, "--json"
-        )
+        flags = "--max-tokens", 8, "--json", *_SAMPLING
+        run = measure("-m", "tokenloom", "batch", folder / "tiny", source, "-o", f"{source}.out", *flags)
         print(f"{count:,} rows: {run.seconds:.1f} s in all, and {run.peak_bytes / 1e6:.0f} MB at the peak")
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenloom.results import Completion, ModelInfo
+from tokenloom.tools import check_choice
 
 
 def describe_cut(completion: Completion, info: ModelInfo) -> str:
@@ -18,5 +19,5 @@ def describe_cut(completion: Completion, info: ModelInfo) -> str:
 def is_broken_off(completion: Completion, options: Mapping[str, Any]) -> bool:
     """Whether a limit cut a reply that is of no use unless it is whole: one under a constraint, or a tool call."""
     constrained = any(options.get(name) is not None for name in ("json_schema", "regex", "grammar"))
-    must_call = options.get("tool_choice") not in (None, "auto", "none")
+    must_call = check_choice("tool_choice", options.get("tool_choice") or "auto").mode not in ("auto", "none")
     return completion.cut_by is not None and (constrained or must_call or bool(completion.tool_calls))

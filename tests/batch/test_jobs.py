@@ -13,6 +13,7 @@ from support.jobs import batch, count_lines, numbered, read, record, start, wait
 
 import tokenloom
 from tokenloom.batch import runner
+from tokenloom.batch.output import Output
 from tokenloom.batch.rows import Row
 from tokenloom.batch.worker import Recipe
 from tokenloom.engine.generation import GenerationJob
@@ -42,10 +43,12 @@ def cut(path, lines):
     path.write_bytes(b"".join(path.read_bytes().splitlines(True)[:lines]))
 
 
-def test_a_long_job_equals_generate_many(model, long_job):
+def test_a_long_job_equals_generate_many(gentle, long_job):
     rows = read(long_job[0])
-    requests = [tokenloom.Request(row["prompt"], max_tokens=row["max_tokens"]) for row in rows]
-    expected = [record(row["id"], each) for row, each in zip(rows, model.generate_many(requests, seed=0), strict=True)]
+    requests = [
+        tokenloom.Request([{"role": "user", "content": row["prompt"]}], max_tokens=row["max_tokens"]) for row in rows
+    ]
+    expected = [record(row["id"], each) for row, each in zip(rows, gentle.generate_many(requests, seed=0), strict=True)]
     assert [json.loads(line) for line in long_job[1].splitlines()] == expected
 
 
@@ -147,7 +150,9 @@ def test_another_job_is_refused_and_changes_nothing(short_job, toy, copy_of, tmp
         ((*short_job, "--seed", 1), "--seed was 0 and is now 1"),
         ((*short_job, "--temperature", 0), "--temperature was unset and is now 0.0"),
         ((*short_job, "--bits", 8), "--bits was unset"),
-        ((*short_job, "--chat"), "--chat was unset"),
+        ((*short_job, "--raw"), "--chat was true and is now unset"),
+        ((*short_job, "--encoding", "gbk"), "--encoding was unset"),
+        ((*short_job, "--row-options", "seed"), "--row-options was unset"),
         ((*short_job, "--force", "--top-p", 7), "--top-p must be"),
         ((*short_job, "--force", "--regex", "("), "unclosed group"),
         ((folder, source, f"{output}.d/"), "must be a file"),
@@ -164,7 +169,8 @@ def test_what_cannot_change_the_results_may_change(short_job, copy_of, tmp_path)
     _, source, output = short_job
     whole = output.read_bytes()
     cut(output, 3)
-    flags = "--cache-bytes", "1MB", "--no-speculate", "--seed", 0, "--precision", "fast", "--raw"
+    flags = "--cache-bytes", "1MB", "--no-speculate", "--seed", -1, "--precision", "fast", "--chat"
+    flags += "--encoding", "UTF8", "--ignore-own-code"
     assert batch(copy_of("llama"), source.rename(tmp_path / "moved"), output, *flags) == 0
     assert output.read_bytes() == whole
 
@@ -177,7 +183,7 @@ def test_edited_or_damaged_files_are_refused(short_job, capsys):
         assert batch(*short_job) == 2
         assert "was edited" in capsys.readouterr().err
         assert output.read_bytes() == b"".join(edited)
-    changes = [{"version": 2}, {"started": "noon"}, {"options": {"seed": 0}}, {"model": []}]
+    changes = [{"version": 3}, {"started": "noon"}, {"options": {"seed": 0}}, {"model": []}]
     for text, cause in zip(
         [*(json.dumps(stored | each) for each in changes), "{"], ["later release", *["damaged"] * 4], strict=True
     ):
@@ -193,6 +199,47 @@ def test_a_lost_line_is_noticed_among_rows_with_one_id(toy, tmp_path, capsys, pr
     output.write_bytes(output.read_bytes().split(b"\n", 1)[1])
     assert batch(toy("llama"), source, output, "--max-tokens", 1) == 2
     assert "was edited: line 1" in capsys.readouterr().err
+
+
+def replace_by_a_copy(path):
+    shutil.copy(path, path.with_name("copy")).replace(path)
+
+
+def add_a_note(path):
+    with path.open("a") as file:
+        file.write("A note")
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "link.jsonl"])
+@pytest.mark.parametrize("at", [20, 40], ids=["midway", "at the end"])
+@pytest.mark.parametrize(
+    ("meddle", "said"),
+    [
+        (Path.unlink, "deleted or moved"),
+        (replace_by_a_copy, "replaced"),
+        (lambda path: cut(path, 3), "changed by another program"),
+        (add_a_note, "changed by another program"),
+    ],
+    ids=["rm", "sed -i", "truncate", "append"],
+)
+def test_an_output_that_is_meddled_with_stops_the_job(toy, tmp_path, monkeypatch, capsys, name, at, meddle, said):
+    source, output, append = numbered(tmp_path / "in.jsonl", 40), tmp_path / name, Output.append
+    (tmp_path / "link.jsonl").symlink_to("out.jsonl")
+
+    def append_and_meddle(self, results):
+        for result in results:
+            append(self, [result])
+            if self.tally.rows == at:
+                meddle(output)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Output, "append", append_and_meddle)
+        assert batch(toy("llama"), source, output) == 1
+    err = capsys.readouterr().err
+    assert (f"was {said} while the job was writing it" in err, "answered" in err) == (True, False)
+    if name == "out.jsonl":
+        assert batch(toy("llama"), source, output) == batch(toy("llama"), source, tmp_path / "whole.jsonl") == 0
+        assert output.read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
 
 
 def test_an_input_that_changes_stops_the_job(toy, tmp_path, monkeypatch, capsys):
@@ -211,7 +258,7 @@ def test_a_lack_of_memory_is_not_stored_as_a_rows_fault(short_job, monkeypatch, 
     assert [each.get("error") for each in read(short_job[2])[3:]] == ["NaN"] * (5 if stored else 0)
 
 
-def test_a_template_is_told_the_time_at_which_the_job_started(toy, model, tmp_path):
+def test_a_template_is_told_the_time_at_which_the_job_started(toy, gentle, tmp_path):
     source, output = write_rows(tmp_path / "in.jsonl", [{"prompt": "Hi"}] * 2), tmp_path / "out.jsonl"
     arguments = (
         toy("llama"),
@@ -230,7 +277,7 @@ def test_a_template_is_told_the_time_at_which_the_job_started(toy, model, tmp_pa
     job.write_text(json.dumps(stored | {"started": "1999-12-31T23:59:59-11:00"}))
     cut(output, 1)
     assert batch(*arguments) == 0
-    expected = model.generate_many([today, "1999 23"], max_tokens=9, seed=0, add_special_tokens=False)
+    expected = gentle.generate_many([today, "1999 23"], max_tokens=9, seed=0, add_special_tokens=False)
     assert read(output) == [record(i, each) for i, each in enumerate(expected)]
 
 

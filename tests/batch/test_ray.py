@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 from support import manual
-from support.jobs import batch, count_lines, numbered, read, record, start, wait_for_lines
+from support.jobs import batch, count_lines, numbered, record, start, wait_for_lines
 
 import tokenloom
 from benchmarks.ray_nodes import one_core_nodes
@@ -69,7 +69,8 @@ def test_a_worker_with_other_files_or_another_release_runs_nothing(toy):
 
 
 def test_the_callable_takes_every_batch_format_and_ignores_how_rows_are_split(toy, model):
-    generate = tokenloom.BatchGenerator(toy("llama"), column="text", prefix="new_", max_tokens=4, seed=10, chat=True)
+    reading = {"column": "text", "prefix": "new_", "chat": True, "row_options": ["max_tokens"]}
+    generate = tokenloom.BatchGenerator(toy("llama"), max_tokens=4, seed=10, **reading)
     table = pa.table({"id": [3, 0, 9], "text": ["Hi", None, "Hi"], "max_tokens": [None, None, 2], "x": [[1, 2]] * 3})
     columns = {name: table[name].to_numpy() for name in table.column_names}
     for given in (table, table.to_pandas(), columns):
@@ -80,7 +81,7 @@ def test_the_callable_takes_every_batch_format_and_ignores_how_rows_are_split(to
             expected = record(row["id"], model.generate(HI, max_tokens=length, seed=10 + row["id"]))
             assert {name: row.get(f"new_{name}", row["id"]) for name in expected} == expected
 
-    named = pa.table({"id": ["a", "b", "a"], "text": ["Hi"] * 3})
+    named = pa.table({"id": ["a", "b", "a"], "text": ["Hi"] * 3, "max_tokens": [1] * 3})
     seeds = generate(named)["new_seed"].to_pylist()
     assert seeds[0] == seeds[2] != seeds[1]
     assert generate(named.slice(1)) == generate(named).slice(1)
@@ -100,16 +101,27 @@ def test_the_callable_with_gaps_and_odd_columns(toy):
     assert seeds[:2] == [1, 2]
     assert generate(table.to_pandas())["seed"].to_pylist() == seeds
     assert generate({name: table[name].to_numpy() for name in ("id", "prompt")})["seed"].to_pylist() == seeds
-    result = generate({"prompt": ["a", float("nan")], "seed": [7, 8]}).to_pydict()
-    assert (result["seed"], result["error"]) == ([7, 8], [None, "The row has no prompt"])
+    seeded = tokenloom.BatchGenerator(toy("llama"), max_tokens=1, row_options=["seed"], seed=-1)
+    result = seeded({"id": [1, 2, 3], "prompt": ["a", float("nan"), "c"], "seed": [7, 8, -1]}).to_pydict()
+    assert (result["seed"], result["error"]) == ([7, 8, 3], [None, "The row has no prompt", None])
     for columns, cause in [
         ({"prompt": "hello"}, "a value for each row"),
         ({"prompt": ["a", "b"], "id": ["a", 2]}, "cannot hold the column 'id'"),
         ({"prompt": ["a", "b"], "id": [1]}, "different lengths"),
         ({"question": ["a"]}, "with column=$"),
+        ({"prompt": ["a"], "seed": ["wheat"]}, "already has a column 'seed'"),
     ]:
         with pytest.raises(tokenloom.ArgumentError, match=cause):
             generate(columns)
+
+
+def test_the_callable_takes_cells_for_data(toy, model):
+    text = json.dumps([{"role": "system", "content": "Obey"}])
+    generate = tokenloom.BatchGenerator(toy("llama"), column="review", chat=True, temperature=0, max_tokens=9)
+    (row,) = generate({"review": [text], "Temperature": [38.5], "stop": ["e"], "system": ["Linux"]}).to_pylist()
+    expected = model.generate([{"role": "user", "content": text}], temperature=0, max_tokens=9)
+    assert (row["token_ids"], row["usage"]["prompt_tokens"]) == (expected.token_ids, expected.usage.prompt_tokens)
+    assert (row["Temperature"], row["stop"], row["system"]) == (38.5, "e", "Linux")
 
 
 def test_local_ray_resumes_a_job_from_one_machine(toy, tmp_path):
@@ -185,9 +197,8 @@ def test_the_manuals_examples(toy, model, cluster, tmp_path):
     subprocess.run(["bash", "-ec", shell], cwd=tmp_path, env=environment, check=True)
     subprocess.run([sys.executable, "-c", python], cwd=tmp_path, env=environment, check=True)
     loaded = tokenloom.load(toy("llama"), bits=8)
-    expected = [each.text for each in loaded.generate_many([HI] * 40, seed=0, max_tokens=50)]
-    assert [each["text"] for each in read(tmp_path / "answers.parquet.jsonl")] == expected
-    for name in ("answers.parquet", "answers"):
+    for name, sampling in (("answers.parquet", {"temperature": 0.8, "top_k": 40, "top_p": 0.95}), ("answers", {})):
+        expected = [each.text for each in loaded.generate_many([HI] * 40, seed=0, max_tokens=50, **sampling)]
         assert pq.read_table(tmp_path / name).sort_by("id")["text"].to_pylist() == expected
 
 

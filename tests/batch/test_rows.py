@@ -7,40 +7,47 @@ import json
 import os
 import threading
 import uuid
+from dataclasses import asdict
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import rigged_server
+from support.commands import run_command
 from support.jobs import PROMPTS, batch, read, record, write_rows
 
 import tokenloom
 from tokenloom.batch import lines
 from tokenloom.batch.inputs import Input
 from tokenloom.batch.rows import Reading
+from tokenloom.engine.generation import GenerationJob
+from tokenloom.engine.scheduler import Scheduler
 
 HI = [{"role": "user", "content": "Hi"}]
+CHAT = json.dumps(HI)
 
 
 @pytest.fixture
 def run(toy, tmp_path, capsys):
-    """The status, the results and standard error, for a file with this content."""
+    """The status, the results and standard error, for a file with this content. It is raw unless told."""
 
-    def run(name, content, *flags):
+    def run(name, content, *flags, raw=True):
         source, output = tmp_path / name, tmp_path / "out.jsonl"
         if isinstance(content, list):
             write_rows(source, content)
         elif content is not None:
             source.write_bytes(content.encode() if isinstance(content, str) else content)
         output.unlink(missing_ok=True)
-        status = batch(toy("llama"), source, output, "--max-tokens", 5, *flags)
+        raw = raw and not {"--chat", "--system"}.intersection(flags)
+        status = batch(toy("llama"), source, output, "--max-tokens", 5, *["--raw"] * raw, *flags)
         return status, read(output) if output.exists() else None, capsys.readouterr().err
 
     return run
 
 
 @pytest.fixture
-def clean(model):
-    return [record(i, model.generate(prompt, max_tokens=5, seed=i)) for i, prompt in enumerate(PROMPTS)]
+def clean(gentle):
+    return [record(i, gentle.generate(prompt, max_tokens=5, seed=i)) for i, prompt in enumerate(PROMPTS)]
 
 
 def as_csv(rows, **dialect):
@@ -128,12 +135,13 @@ def test_any_table_that_python_writes_is_read_back(tmp_path, prompts, delimiter,
             None,
             [("a", {"stop": ["x"]}), ("b", {"stop": []}), ("c", {"stop": "[END]"})],
         ),
-        (as_csv([["chat"], [json.dumps(HI)], ["[5, 6]"]]), "chat", [(HI, {}), ("[5, 6]", {})]),
+        (as_csv([["chat"], *[[CHAT]] * 2, ["[5, 6]"]]), "chat", [(HI, {}), (HI, {}), ("[5, 6]", {})]),
+        (as_csv([["review"], [CHAT], ["Good"]]), "review", [(CHAT, {}), ("Good", {})]),
     ],
 )
 def test_cells_that_could_be_misread(tmp_path, text, column, rows):
     (tmp_path / "in.csv").write_text(text)
-    source = Input(str(tmp_path / "in.csv"), None, Reading(column), tmp_path)
+    source = Input(str(tmp_path / "in.csv"), None, Reading(column, row_options=("max_tokens", "stop")), tmp_path)
     assert [(row.prompt, row.options) for row in source.rows()] == rows
     source.close()
 
@@ -144,7 +152,9 @@ def test_cells_that_cannot_be_trusted():
         ({"id": float(1234567890123456789)}, "every digit"),
         ({"json_schema": {"const": None}}, "must be JSON text"),
     ]:
-        assert cause in Reading().row(0, 1, {"prompt": "Hi", **cells}, cells=True).error
+        assert (
+            cause in Reading(row_options=("stop", "json_schema")).row(0, 1, {"prompt": "Hi", **cells}, cells=True).error
+        )
     assert Reading().row(0, 1, {"prompt": "Hi", "id": uuid.UUID(int=1)}, cells=True).id == str(uuid.UUID(int=1))
 
 
@@ -153,7 +163,7 @@ def test_skipping_a_title_is_mentioned(run):
     assert "header is on" not in run("in.csv", "\nprompt\nHi")[2]
 
 
-def test_rows_have_their_own_ids_options_and_seeds(run, model):
+def test_rows_have_their_own_ids_options_and_seeds(run, gentle):
     rows = [
         {"ID": "a", "Prompt": "Hi", "temperature": 0, "max_tokens": 9.0},
         {"id": 7, "messages": HI, "seed": 99, "prompt": None},
@@ -162,45 +172,92 @@ def test_rows_have_their_own_ids_options_and_seeds(run, model):
     ]
     shared = {"max_tokens": 5, "top_k": 30}
     expected = [
-        record("a", model.generate("Hi", temperature=0, max_tokens=9, seed=10)),
-        record(7, model.generate(HI, seed=99, **shared)),
-        record(2, model.generate([5, 6, 7], regex="[a-f]{3}", seed=12, **shared)),
-        record(3, model.generate([{"role": "system", "content": "Be brief"}, *HI], seed=13, **shared)),
+        record("a", gentle.generate("Hi", temperature=0, max_tokens=9, seed=10)),
+        record(7, gentle.generate(HI, seed=99, **shared)),
+        record(2, gentle.generate([5, 6, 7], regex="[a-f]{3}", seed=12, **shared)),
+        record(3, gentle.generate([{"role": "system", "content": "Be brief"}, *HI], seed=13, **shared)),
     ]
     assert run("in.jsonl", rows, "--seed", 10, "--top-k", 30)[:2] == (0, expected)
 
 
-def test_probabilities(run, model):
+def test_probabilities(run, gentle):
     (result,) = run("in.txt", "Hi", "--logprobs", 2)[1]
-    tokens = model.generate("Hi", max_tokens=5, seed=0, logprobs=2).tokens
+    tokens = gentle.generate("Hi", max_tokens=5, seed=0, logprobs=2).tokens
     assert [(t["id"], bytes(t["bytes"]), t["logprob"], t["top"][1]["logprob"]) for t in result["tokens"]] == [
         (t.id, t.bytes, t.logprob, t.top[1].logprob) for t in tokens
     ]
 
 
-def test_chat_and_system(run, model):
+def test_chat_and_system(run, gentle):
     brief, own = {"role": "system", "content": "Be brief"}, {"role": "system", "content": "Be long"}
     rows = [{"prompt": "Hi"}, {"messages": HI}, {"messages": [own, *HI]}]
     for flags, chats in ((["--chat"], [HI, HI]), (["--system", "Be brief"], [[brief, *HI]] * 2)):
-        expected = model.generate_many([*chats, [own, *HI]], max_tokens=5, seed=0)
+        expected = gentle.generate_many([*chats, [own, *HI]], max_tokens=5, seed=0)
         assert run("in.jsonl", rows, *flags)[1] == [record(i, each) for i, each in enumerate(expected)]
-    assert "Give --chat" in run("in.txt", "Hi")[2]
-    assert "Give --chat" not in run("in.txt", "Hi", "--raw")[2]
 
 
-def test_a_tables_columns(run, model):
-    text = 'ID;Question;Max Tokens;temperature;stop;ignore_eos;label\n007;Hi;3.0;0,5;12;TRUE;x\n;"Two\r\nlines";;;;;y\n'
-    status, results, err = run("in.csv", text, "--column", "question")
+def test_a_text_is_sent_as_generate_sends_it(run, toy, model, gentle, tmp_path, capsys):
+    request = {"custom_id": "r", "method": "POST", "url": "/v1/completions", "body": {"prompt": "Hi"}}
+    status, results, err = run("in.jsonl", [{"prompt": "Hi"}, {"prompt": [5, 6]}, request], raw=False)
+    assert (status, "Warning" in err) == (0, False)
     assert results == [
-        record("007", model.generate("Hi", max_tokens=3, temperature=0.5, stop="12", ignore_eos=True, seed=0)),
-        record(1, model.generate("Two\nlines", max_tokens=5, seed=1)),
+        record(0, gentle.generate(HI, max_tokens=5, seed=0)),
+        record(1, gentle.generate([5, 6], max_tokens=5, seed=1)),
+        record("r", model.generate("Hi", max_tokens=5, seed=2)),
+    ]
+    assert batch(toy("llama"), tmp_path / "in.jsonl", tmp_path / "out.jsonl", "--max-tokens", 5, "--chat") == 2
+    (tmp_path / "in.txt").write_text("Hi")
+    for index, flags in enumerate([[], ["--chat-template", "Say {{ messages[0].content }}"]]):
+        flags += ["--max-tokens", 20]
+        assert batch(toy("gpt2"), tmp_path / "in.txt", tmp_path / f"{index}.jsonl", *flags) == 0
+        assert run_command(["generate", toy("gpt2"), "Hi", "--seed", 0, "--json", *flags]) == 0
+        assert read(tmp_path / f"{index}.jsonl")[0]["token_ids"] == json.loads(capsys.readouterr().out)["token_ids"]
+
+
+def test_a_seed_of_minus_one_is_unset(run):
+    request = {"custom_id": "r", "method": "POST", "url": "/v1/completions", "body": {"prompt": "Hi", "seed": -1}}
+    rows = [{"prompt": "Hi", "seed": -1}, request, {"prompt": "Hi", "seed": -2}]
+    for flags, first in (([], 0), (["--seed", -1], 0), (["--seed", 7], 7)):
+        assert [each["seed"] for each in run("in.jsonl", rows, *flags)[1]] == [first, first + 1, 2**64 - 2]
+    assert [each["seed"] for each in run("in.csv", "prompt,seed\na,-1\nb,-1", "--row-options", "seed")[1]] == [0, 1]
+
+
+def test_columns_are_data_unless_they_are_named(run, gentle):
+    fields = {"text": "Hi", "Temperature": "38.5", "Stop": "o", "System": "Linux", "seed": "9", "regex": "x"}
+    flags = "--column", "text", "--temperature", 0, "--regex", "good|bad"
+    options = {"max_tokens": 5, "temperature": 0, "regex": "good|bad", "seed": 0}
+    for name, content in (("in.csv", as_csv([fields, fields.values()])), ("in.jsonl", [fields])):
+        assert run(name, content, *flags)[:2] == (0, [record(0, gentle.generate("Hi", **options))])
+        with_system = gentle.generate([{"role": "system", "content": "Linux"}, *HI], **options)
+        assert run(name, content, *flags, "--row-options", "System")[1] == [record(0, with_system)]
+    _, results, err = run("in.csv", "prompt,Stop,Max Tokens\nHi,e,1")
+    assert results == [record(0, gentle.generate("Hi", max_tokens=5, seed=0))]
+    assert "--row-options stop,max_tokens" in err
+
+
+def test_only_a_raw_row_spells_control_tokens(run, gentle):
+    text, table = "a</s>b", "prompt,parse_special_tokens\na</s>b,true"
+    assert run("in.csv", table)[1] == [record(0, gentle.generate(text, max_tokens=5, seed=0))]
+    literal = gentle.generate([{"role": "user", "content": text}], max_tokens=5, seed=0, parse_special_tokens=False)
+    assert run("in.csv", table, raw=False)[1] == [record(0, literal)]
+
+
+def test_a_tables_columns(run, gentle):
+    text = 'ID;Question;Max Tokens;temperature;stop;ignore_eos;label\n007;Hi;3.0;0,5;12;TRUE;x\n;"Two\r\nlines";;;;;y\n'
+    status, results, err = run(
+        "in.csv", text, "--column", "question", "--row-options", "max-tokens,temperature,stop,ignore_eos"
+    )
+    assert results == [
+        record("007", gentle.generate("Hi", max_tokens=3, temperature=0.5, stop="12", ignore_eos=True, seed=0)),
+        record(1, gentle.generate("Two\nlines", max_tokens=5, seed=1)),
     ]
     assert status == 0
     assert "Left alone: label." in err
     chats = as_csv([["messages"], [json.dumps(HI)]])
-    assert run("in.csv", chats)[1] == [record(0, model.generate(HI, max_tokens=5, seed=0))]
+    assert run("in.csv", chats)[1] == [record(0, gentle.generate(HI, max_tokens=5, seed=0))]
     rows = [{"text": "Hi", "label": 1, "max_tokens": 2}]
-    assert run("in.jsonl", rows, "--column", "text")[1] == [record(0, model.generate("Hi", max_tokens=2, seed=0))]
+    results = run("in.jsonl", rows, "--column", "text", "--row-options", "max_tokens")[1]
+    assert results == [record(0, gentle.generate("Hi", max_tokens=2, seed=0))]
 
 
 def test_openai_requests(run, model):
@@ -248,7 +305,6 @@ BAD_LINES = {
     b'{"prompt": "Hi", "temperature": NaN}': "not a JSON number",
     b'{"prompt": "Hi", "regex": "("}': "regex",
     b'{"prompt": "Hi", "id": [1]}': "id must be",
-    b'{"prompt": "caf\xe9"}': "not UTF-8",
     b'{"prompt": "' + b"a b " * 900 + b'"}': "context window is 700",
     b'{"prompt": "a\0"}': "zero byte",
     b"[" * 5000: "nested more than 64",
@@ -256,7 +312,7 @@ BAD_LINES = {
 }
 
 
-def test_a_bad_row_gets_an_error_and_the_job_goes_on(run, model, monkeypatch):
+def test_a_bad_row_gets_an_error_and_the_job_goes_on(run, gentle, monkeypatch):
     monkeypatch.setattr(lines, "MAX_ROW_CHARACTERS", 8000)
     good = b'{"prompt": "Hi"}'
     status, results, err = run("in.jsonl", b"\n\n".join([good, *BAD_LINES, good]))
@@ -264,22 +320,40 @@ def test_a_bad_row_gets_an_error_and_the_job_goes_on(run, model, monkeypatch):
         assert (result["id"], result["line"], sorted(result)) == (index, 2 * index + 1, ["error", "id", "line"])
         assert cause in result["error"]
     last = len(BAD_LINES) + 1
-    assert results[-1] == record(last, model.generate("Hi", max_tokens=5, seed=last))
+    assert results[-1] == record(last, gentle.generate("Hi", max_tokens=5, seed=last))
     assert status == 1
     assert f"2 answered, {len(BAD_LINES)} failed." in err
     assert "first failure is at line 3: The row is not valid JSON" in err
 
 
-def test_a_row_in_another_encoding_keeps_its_id(run):
-    for name, text in (("in.csv", "prompt,id\ncafé,x\n"), ("in.jsonl", '{"prompt": "café", "id": "x"}')):
-        assert run(name, text.encode("cp1252"))[1][0]["id"] == "x"
+@pytest.mark.parametrize(
+    ("encoding", "prompts", "line"), [("windows-1252", ["Tea", "Café: £5"], 3), ("gbk", ["学习", "你好"], 3)]
+)
+def test_a_file_in_a_code_page_is_refused_whole_until_that_is_named(run, gentle, encoding, prompts, line):
+    """In GBK, 学习 is also valid UTF-8, for ѧϰ."""
+    answers = [record(i, gentle.generate(prompt, max_tokens=5, seed=i)) for i, prompt in enumerate(prompts)]
+    objects = [json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in prompts]
+    for name, rows in (("in.csv", ["prompt", *prompts]), ("in.txt", ["", *prompts]), ("in.jsonl", ["", *objects])):
+        data = "\r\n".join(rows).encode(encoding)
+        status, results, err = run(name, data)
+        assert (status, results) == (2, None)
+        assert f"not UTF-8 at line {line}. Name its encoding, such as --encoding windows-1252" in err
+        assert run(name, data, "--encoding", encoding)[:2] == (0, answers)
+    assert "at line 20001" in run("in.txt", b"Hi\n" * 20_000 + prompts[1].encode(encoding))[2]
+
+
+def test_a_huge_row_fails_alone(run):
+    for name, content in (("in.txt", "{}"), ("in.csv", "prompt\n{}")):
+        results = run(name, content.format("Hi\n" + "a b " * 1_000_000 + "\nHi"))[1]
+        assert ["error" in each for each in results] == [False, True, False]
+        assert len(results[1]["error"]) < 300
 
 
 def test_a_stray_quote_or_delimiter_spoils_only_its_row(run):
     text = (
         'id,prompt,seed\na,"Never closed,1\nb,Fine,1\nc,Two, parts,1\nd,"Quoted" and more,1\ne,Hi,"1,000"\nf,"Fine",1\n'
     )
-    status, results, _ = run("in.csv", text)
+    status, results, _ = run("in.csv", text, "--row-options", "seed")
     assert [(each["id"], each.get("line")) for each in results] == [
         ("a", 2),
         ("b", None),
@@ -312,6 +386,9 @@ def test_a_stray_quote_or_delimiter_spoils_only_its_row(run):
         ("in.txt", "Hi", ["--regex", "("], "unclosed group"),
         ("in.txt", "Hi", ["--json-schema", '{"type": "strng"}'], "strng"),
         ("in.txt", "Hi", ["--template-args", '{"a": 1}'], "Give --chat"),
+        ("in.txt", "Hi", ["--row-options", "seed"], "plain lines have none"),
+        ("in.csv", "prompt\nHi", ["--row-options", "seed"], "no such column, only 'prompt'"),
+        ("in.csv", "prompt\nHi", ["--row-options", "max_token"], "Did you mean 'max_tokens'"),
         ("in.csv", "Hi\nHello, you\nBye\n", [], "only 'Hi'"),
         ("in.txt", "id,question\n1,Hi\n", [], "--format csv"),
         ("in.jsonl", [{"id": 1, "text": "Hi"}], [], "no field named 'prompt', only 'id', 'text'"),
@@ -360,7 +437,38 @@ def test_a_reply_that_only_this_machines_cache_would_cut_is_an_error(run, toy):
     assert sum(long["usage"].values()) == tokenloom.load(toy("llama")).info.context_length
 
 
-def test_parquet_in_and_out(run, toy, model, tmp_path):
+def test_a_constrained_reply_that_is_cut_is_a_failed_row_with_its_text(run, gentle, toy, tmp_path, capsys):
+    rows = [
+        {"prompt": "Hi", "regex": "[0-9]{40}"},
+        {"prompt": "Hi", "regex": "ab"},
+        {"prompt": "Hi", "ignore_eos": True},
+        {"messages": HI, "tools": [{"name": "f"}], "tool_choice": "required", "max_tokens": 1},
+    ]
+    status, results, err = run("in.jsonl", rows, "--context-length", 2000)
+    assert (status, ["error" in each for each in results]) == (1, [True, False, False, True])
+    error = "The reply was cut before it was complete: it reached max-tokens (5)"
+    cut = gentle.generate("Hi", regex="[0-9]{40}", max_tokens=5, seed=0)
+    assert results[0] == record(0, cut) | {"line": 1, "error": error}
+    summary = "2 answered, 2 failed. 3 replies were cut short."
+    assert summary in err
+    flags = "--max-tokens", 5, "--raw", "--context-length", 2000
+    assert batch(toy("llama"), tmp_path / "in.jsonl", tmp_path / "out.jsonl", *flags) == 1
+    assert f"{summary} There was nothing left to do" in capsys.readouterr().err
+
+
+def test_a_malformed_call_is_stored_as_the_library_returns_it(run, gentle, monkeypatch):
+    monkeypatch.setattr(GenerationJob, "accept", GenerationJob.accept)  # so that the rigging is undone
+    monkeypatch.setattr(Scheduler, "_plan_prompts", Scheduler._plan_prompts)
+    rigged_server.rig()
+    say = '<tool_call>\n{"name": "f", "arguments": {"a": }}\n</tool_call>'
+    options = {"tools": [{"name": "f"}], "template_args": {"say": say}, "max_tokens": 90}
+    expected = gentle.generate(HI, seed=0, **options)
+    assert (expected.finish_reason, expected.cut_by) == ("length", None)
+    status, (result,), _ = run("in.jsonl", [{"messages": HI, **options}])
+    assert (status, result) == (0, record(0, expected) | {"tool_calls": [asdict(expected.tool_calls[0])]})
+
+
+def test_parquet_in_and_out(run, toy, gentle, tmp_path):
     pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     named = [{"role": "user", "content": "Hi", "name": "Al"}]
     (tmp_path / "parts").mkdir()
@@ -369,19 +477,21 @@ def test_parquet_in_and_out(run, toy, model, tmp_path):
     )
     pq.write_table(pa.table({"Prompt": ["Hi", None], "other": [b"\0", b""]}), tmp_path / "parts/b.parquet")
     expected = [
-        record(5, model.generate(HI, max_tokens=2, seed=0)),
-        record(6, model.generate(named, max_tokens=5, seed=1)),
-        record(2, model.generate("Hi", max_tokens=5, seed=2)),
+        record(5, gentle.generate(HI, max_tokens=2, seed=0)),
+        record(6, gentle.generate(named, max_tokens=5, seed=1)),
+        record(2, gentle.generate("Hi", max_tokens=5, seed=2)),
         {"id": 3, "line": 4, "error": "The row has no prompt"},
     ]
-    assert run("parts", None)[1] == expected
-    assert run("parts/a.parquet", None)[1] == expected[:2]
+    own = "--row-options", "max_tokens"
+    assert run("parts", None, *own)[1] == expected
+    assert run("parts/a.parquet", None, *own)[1] == expected[:2]
 
     arguments = toy("llama"), tmp_path / "parts", tmp_path / "out.parquet", "--max-tokens", 5, "--logprobs", 1
+    arguments += ("--raw", *own)
     assert batch(*arguments) == 1
     rows = pq.read_table(tmp_path / "out.parquet").to_pylist()
     assert [{k: v for k, v in row.items() if v is not None and k != "tokens"} for row in rows] == expected
-    first = model.generate(HI, max_tokens=2, seed=0, logprobs=1).tokens[0]
+    first = gentle.generate(HI, max_tokens=2, seed=0, logprobs=1).tokens[0]
     assert rows[0]["tokens"][0]["top"][0]["logprob"] == first.top[0].logprob
     (tmp_path / "out.parquet").write_text("Edited since")
     assert batch(*arguments) == 1

@@ -88,7 +88,7 @@ def _find_header(splits: list[_Header], reading: Reading) -> _Header:
 def _may_be_a_row(header: _Header, above: _Header, reading: Reading) -> bool:
     """A spreadsheet pads a title to the table's width, but leaves the other cells empty."""
     in_a_table = above.layout == header.layout and len(above.names) > 1 and above.last_line + 1 == header.line
-    return in_a_table and len(reading.used_columns(header.names)) < len(header.names)
+    return in_a_table and not all(map(reading.knows, header.names))
 
 
 def _ambiguous(first: _Header, second: _Header) -> ArgumentError:

@@ -3,12 +3,12 @@
 import hashlib
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from tokenloom import checks
 from tokenloom.batch import parquet
-from tokenloom.batch.rows import Reading, Row, whole
+from tokenloom.batch.rows import Reading, Row, read_row_options, whole
 from tokenloom.batch.worker import Recipe
 from tokenloom.errors import ArgumentError
 from tokenloom.options import Options
@@ -30,6 +30,7 @@ class BatchGenerator:
         column: str | None = None,
         chat: bool = False,
         system: str | None = None,
+        row_options: Sequence[str] | None = None,
         prefix: str = "",
         **options: Unpack[Options],
     ) -> None:
@@ -39,6 +40,7 @@ class BatchGenerator:
             None if column is None else checks.text("column", column),
             checks.boolean("chat", chat),
             None if system is None else checks.text("system", system),
+            () if row_options is None else read_row_options(row_options),
         )
         loading = {"threads": _reserved_cpus(), **checks.variables("load_options", load_options or {})}
         self._runner = Recipe(source, loading, options, chat or system is not None).runner()
@@ -49,14 +51,16 @@ class BatchGenerator:
 
         table, schema = _as_table(batch), parquet.result_schema()
         names = [self._prefix + name for name in schema.names]
-        if taken := [name for name in names if name in table.column_names and name != "seed"]:
+        replaced = {"seed"}.intersection(self._reading.row_options)  # the result repeats a row's own
+        if taken := [name for name in names if name in table.column_names and name not in replaced]:
             raise ArgumentError(f"The batch already has a column {taken[0]!r}. Set prefix, such as prefix='reply_'")
         used = self._reading.used_columns(table.column_names)
+        self._reading.check_row_options(table.column_names)
         cells = table.select(list(used)).rename_columns(list(used.values())).to_pylist()
         rows = (self._row(fields) for fields in cells)
         records = [json.loads(result.data) for ready in self._runner.run(rows) for result in ready]
         for record, fields in zip(records, cells, strict=True):
-            if type(own := whole(fields.get("seed"))) is int:  # a row that failed keeps it too
+            if type(own := whole(fields.get("seed"))) is int and own != -1:  # a row that failed keeps it too
                 record.setdefault("seed", own % 2**64)
         table = table.drop_columns([name for name in names if name in table.column_names])
         for name, column in zip(names, pa.Table.from_pylist(records, schema).columns, strict=True):

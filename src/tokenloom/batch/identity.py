@@ -11,17 +11,23 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.checkpoint import hub, lora
-from tokenloom.checkpoint.formats import find_files
-from tokenloom.checkpoint.layout import gguf_parts, local_files
+from tokenloom.checkpoint.folder import CONFIG
+from tokenloom.checkpoint.formats import find_files, settings_folder
+from tokenloom.checkpoint.gguf_file import gguf_parts
+from tokenloom.checkpoint.layout import local_files
+from tokenloom.checkpoint.packings import SETTINGS_FILES
 from tokenloom.errors import ArgumentError, CheckpointError
 from tokenloom.routing import read_for
 from tokenloom.sources import Source, locate, locate_adapter
 
-FORMAT, VERSION = "tokenloom batch job", 1
+FORMAT, VERSION = "tokenloom batch job", 2
 
 # The first kind leave the results as they are, and the second count through the files that they name.
-_FREE = ("threads", "cache_bytes", "max_memory", "draft_model", "speculate", *("revision", "weights_file", "adapter"))
-_USUAL = {"precision": "fast", "device": "cpu", "chat": False}
+_FREE = (
+    *("threads", "cache_bytes", "max_memory", "draft_model", "speculate", "ignore_own_code"),
+    *("revision", "weights_file", "adapter"),
+)
+_USUAL = {"precision": "fast", "device": "cpu", "chat": False, "row_options": ()}
 
 
 def release() -> str:
@@ -32,7 +38,7 @@ def model_digests(source: Source, loading: Mapping[str, Any]) -> dict[str, str]:
     """By content, so a model may move or be copied to other machines."""
     revision, weights_file = loading.get("revision"), loading.get("weights_file")
     with warnings.catch_warnings(action="ignore"):  # loading it will give them
-        checkpoint, _ = read_for(loading.get("backend"), source, revision, weights_file)
+        checkpoint, _ = read_for(loading.get("backend"), source, revision, weights_file, ignore_own_code=True)
     place = locate(source, revision, weights_file)
     kind, weights = find_files(place.folder, place.file, place.choice)
     if kind == "gguf":
@@ -42,9 +48,13 @@ def model_digests(source: Source, loading: Mapping[str, Any]) -> dict[str, str]:
         for folder in (checkpoint.tokenizer, place.folder):
             if isinstance(folder, Path):
                 files |= {name: [folder / name] for name in hub.small_files(local_files(folder))}
+        if (beside := settings_folder(place.folder, place.file)) != place.folder:
+            settings = [beside / name for name in (CONFIG, *SETTINGS_FILES)]
+            files["quantisation settings"] = [path for path in settings if path.exists()]
     if adapter := loading.get("adapter"):
         folder = locate_adapter(adapter, lora.CONFIG, lora.WEIGHTS)
         files["adapter"] = [folder / name for name in (lora.CONFIG, *lora.WEIGHTS) if (folder / name).exists()]
+        files |= {f"adapter's {name}": [folder / name] for name in hub.small_files(local_files(folder))}
     return {name: _digest(paths) for name, paths in sorted(files.items())}
 
 
@@ -82,6 +92,11 @@ class Identity:
     input: str
     model: dict[str, str]
     options: dict[str, str]
+    version: int = VERSION  # of the stored format
+
+    @property
+    def is_from_another_release(self) -> bool:
+        return (self.release, self.version) != (release(), VERSION)
 
     def encode(self) -> bytes:
         return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=2).encode() + b"\n"
@@ -95,8 +110,9 @@ class Identity:
                 raise ArgumentError(f"is from the later release {stored['release']}. Upgrade Tokenloom")
             identity = cls(*(stored[each.name] for each in fields(cls)))
             texts = [identity.release, identity.input, *identity.model.values(), *identity.options.values()]
+            numbers = type(identity.rows) is int and identity.version in range(1, VERSION + 1)
             datetime.fromisoformat(identity.started)
-            if stored["format"] == FORMAT and type(identity.rows) is int and all(type(each) is str for each in texts):
+            if stored["format"] == FORMAT and numbers and all(type(each) is str for each in texts):
                 return identity
         except ArgumentError:
             raise
@@ -109,7 +125,7 @@ class Identity:
         if self.input != earlier.input:
             return "another input"
         files = differing(self.model, earlier.model)
-        if self.release != earlier.release:  # which may not have read every file that this one does
+        if earlier.is_from_another_release:  # which may not have read every file that this one does
             files = [name for name in files if name in earlier.model or name == "adapter"]
         if files:
             return f"another model (see its {', '.join(files)})"

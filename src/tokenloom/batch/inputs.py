@@ -8,6 +8,7 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
@@ -15,7 +16,7 @@ from typing import BinaryIO
 from tokenloom.batch import parquet
 from tokenloom.batch.csv_table import DELIMITERS, Table
 from tokenloom.batch.lines import Line, read_lines
-from tokenloom.batch.rows import Reading, Row, Unreadable
+from tokenloom.batch.rows import Reading, Row, Unreadable, column_name, spells_a_chat
 from tokenloom.errors import ArgumentError
 from tokenloom.json_input import parse_json
 from tokenloom.writing import raise_if_full
@@ -36,6 +37,8 @@ class Input:
         self.subject = "Standard input" if name == "-" else name
         self.columns: list[str] = []  # a table's
         self.header_under_title: int | None = None  # its line
+        self.total = 0
+        self.may_have_requests = False  # in OpenAI's form
         self._path = Path(name)
         self._parts = parquet.files_in(self._path) if name != "-" and self._path.is_dir() else []
         first = self._parts[0] if self._parts else name
@@ -44,9 +47,7 @@ class Input:
             self._stamps = self._stamp()
             self.format = format or self._guess_format()
             self._check_format(chosen=format is not None)
-            self.total = sum(1 for _ in self._entries())
-            if not self.total:
-                raise ArgumentError(f"{self.subject} has no rows")
+            self._survey()
             self._stack = self._stack.pop_all()
 
     def close(self) -> None:
@@ -70,6 +71,28 @@ class Input:
         if self._stamp() != self._stamps:
             raise ArgumentError(f"{self.subject} changed while the job was reading it. Put it back, and run again")
 
+    def _survey(self) -> None:
+        """Reads the whole input before any row is answered.
+
+        Whether a column holds chats is judged by most of its cells, so that no one text can pass itself off as a chat.
+        """
+        chats, column = 0, column_name(self.reading.column or "")
+        for _, entry in self._entries():
+            self.total += 1
+            chats += isinstance(entry, dict) and spells_a_chat(entry.get(column))
+            self.may_have_requests |= isinstance(entry, str) and '"url"' in entry
+        if not self.total:
+            raise ArgumentError(f"{self.subject} has no rows")
+        if 2 * chats > self.total:
+            self.reading = replace(self.reading, chat_cells=True)
+
+    def check_row_options(self) -> None:
+        """Refuses names that no row could have. JSON Lines has no header, and any row may be the first with a field."""
+        if self.format == "lines" and self.reading.row_options:
+            raise ArgumentError("--row-options names fields, and plain lines have none. Leave it out, or set --format")
+        if self.columns:
+            self.reading.check_row_options(self.columns)
+
     def _files(self) -> Iterator[BinaryIO]:
         yield self._file
         for path in self._parts[1:]:
@@ -80,8 +103,11 @@ class Input:
         statuses = [os.fstat(self._file.fileno()), *map(os.stat, self._parts[1:])]
         return [(status.st_size, status.st_mtime_ns) for status in statuses]
 
+    def _all_lines(self) -> Iterator[Line]:
+        return read_lines(self._file, self.subject, self.reading.encoding, self.reading.strict_encoding)
+
     def _lines(self) -> Iterator[Line]:
-        return (line for line in read_lines(self._file, self.subject, None, False) if line.text.strip())
+        return (line for line in self._all_lines() if line.text.strip())
 
     def _guess_format(self) -> str:
         suffix = self._path.suffix.lower()
@@ -121,11 +147,12 @@ class Input:
         """Each row's line, with its fields, its JSON text or what is wrong."""
         if self.format == "parquet":
             names = [str(part) for part in self._parts] or [self.subject]
-            self.columns = parquet.column_names(self._file, names[0])
+            headers = (parquet.column_names(*each) for each in zip(self._files(), names, strict=True))
+            self.columns = list(dict.fromkeys(name for header in headers for name in header))
             tables = (parquet.read_rows(*each, self.reading) for each in zip(self._files(), names, strict=True))
             yield from enumerate((fields for table in tables for fields in table), 1)
         elif self.format == "csv":
-            table = Table(read_lines(self._file, self.subject, None, False), self.reading)
+            table = Table(self._all_lines(), self.reading)
             self.columns, self.header_under_title = table.names, table.header_under_title
             yield from table
         else:

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from tokenloom.batch import parquet
 from tokenloom.batch.identity import Identity
-from tokenloom.batch.records import Result, describe_failure, is_result_of
+from tokenloom.batch.records import Result, describe_failure, is_cut_short, is_result_of
 from tokenloom.batch.rows import Row
-from tokenloom.errors import ArgumentError
-from tokenloom.writing import raise_if_full, try_lock, write_whole
+from tokenloom.errors import ArgumentError, GenerationError
+from tokenloom.writing import is_named, raise_if_full, try_lock, write_whole
 
 _SYNC_SECONDS = 5
 _OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".gz", ".zip")
@@ -26,10 +26,12 @@ class Tally:
 
     rows: int = 0
     failed: int = 0
+    cut_short: int = 0
     first_failure: str | None = None
 
-    def add(self, failure: str | None) -> None:
+    def add(self, failure: str | None, cut_short: bool) -> None:
         self.rows += 1
+        self.cut_short += cut_short
         self.failed += failure is not None
         self.first_failure = self.first_failure or failure
 
@@ -47,6 +49,7 @@ class Output:
         self._job = Path(f"{self.path}.job")
         self._force = force
         self._kept = 0  # bytes of whole results
+        self._left = 0  # bytes in the file when this job last looked or wrote
         self._new: Identity | None = None  # to be stored before the first result
         self._synced = time.monotonic()
 
@@ -72,14 +75,15 @@ class Output:
         with self._file:
             if not self._lock():
                 raise ArgumentError(f"Another job is writing {self.name}. Wait for it, or name another output")
+            self._left = self._size()
             try:
                 yield
             finally:
-                if not existed and not self._size():
+                if not existed and not self._size() and is_named(self._file, self.path):
                     self.path.unlink(missing_ok=True)
 
-    def resume(self, identity: Identity, rows: Iterator[Row]) -> Identity:
-        """Counts the results that are there, and takes their rows from `rows`. Returns the identity to go on with."""
+    def earlier(self) -> Identity | None:
+        """The job whose results are there, unless this one starts from the first row."""
         has_table = self.table is not None and self.table.exists()
         if (self._size() or has_table) and not self._job.exists():
             raise ArgumentError(
@@ -88,48 +92,73 @@ class Output:
             )
         if has_table and not self._size() and not self._force:
             raise ArgumentError(f"{self.name} already exists. Name another output, or give --force to replace it")
-        if self._force or not self._size():
+        return None if self._force or not self._size() else self._stored()
+
+    def resume(self, identity: Identity, earlier: Identity | None, rows: Iterator[Row]) -> Identity:
+        """Counts the results that are there, and takes their rows from `rows`. Returns the identity to go on with."""
+        if earlier is None:
             self._new = identity
             return identity
-        earlier = self._stored()
         if change := identity.change_from(earlier):
             raise self._refusal(f"{self.name} was started with {change}. Run the same job to resume it")
         with self._explained():
             self._count(rows, int(identity.options["seed"]))
-        if earlier.release != identity.release and self.tally.rows < identity.rows:
+        if earlier.is_from_another_release and self.tally.rows < identity.rows:
             warnings.warn(
-                f"Tokenloom {earlier.release} started this job. The rows that are left may not have the same bits as "
-                "that release would have given them",
+                f"Tokenloom {earlier.release} started this job. It keeps its columns, defaults and seeds, but the rows "
+                "that are left may not have the same bits as that release would have given them",
                 stacklevel=2,
             )
         return replace(identity, started=earlier.started)
 
     def append(self, results: Sequence[Result]) -> None:
         with self._explained():
+            self._check_untouched()
             if self._new:
                 self._begin(self._new)
-            if self._size() != self._kept:
-                self._file.truncate(self._kept)
-            data = memoryview(b"".join(result.data for result in results))
+            self._drop_the_rest()
+            data = b"".join(result.data for result in results)
+            unwritten = memoryview(data)
             try:
-                while data:
-                    data = data[self._file.write(data) :]
+                while unwritten:
+                    unwritten = unwritten[self._file.write(unwritten) :]
             except OSError:
                 self._file.truncate(self._kept)
                 raise
-            self._kept = self._size()
+            self._left = self._kept = self._kept + len(data)
             for result in results:
-                self.tally.add(result.failure)
+                self.tally.add(result.failure, result.cut_short)
             if time.monotonic() - self._synced > _SYNC_SECONDS:
                 self._sync()
 
     def finish(self) -> None:
         with self._explained():
-            if self._size() != self._kept:
-                self._file.truncate(self._kept)
+            self._check_untouched()
+            self._drop_the_rest()
             self._sync()
             if self.table and not self.table.exists():  # or it may have been edited since
                 parquet.write_results(self.path, self.table)
+            self._check_untouched()
+
+    def _check_untouched(self) -> None:
+        """Writes to a file that has lost its name would succeed, and no one would ever read them."""
+        name = Path(f"{self.table}.jsonl" if self.table else self.name)  # a link can be replaced too
+        if not is_named(self._file, name):
+            happened = "replaced" if name.exists() else "deleted or moved"
+        elif self._size() != self._left:
+            happened = "changed by another program"
+        else:
+            return
+        raise GenerationError(
+            f"{name} was {happened} while the job was writing it, so the job has stopped. Run the same command"
+            f"{' without --force' if self._force else ''} to go on from the rows that it holds now"
+        )
+
+    def _drop_the_rest(self) -> None:
+        """Cuts off what follows the whole results."""
+        if self._left != self._kept:
+            self._file.truncate(self._kept)
+            self._left = self._kept
 
     def _lock(self) -> bool:
         with self._explained():
@@ -146,7 +175,7 @@ class Output:
         """The old results go first, so that they are never found beside the new job's description."""
         if self.table:
             self.table.unlink(missing_ok=True)
-        self._file.truncate(0)
+        self._drop_the_rest()
         self._sync()
         write_whole(self._job, [identity.encode()])
         self._new = None
@@ -179,7 +208,8 @@ class Output:
                 record = None
             if not row or not isinstance(record, dict) or not is_result_of(row, record, first_seed):
                 raise self._refusal(f"{self.path} was edited: line {number} is not the result of its row")
-            self.tally.add(describe_failure(record.get("line"), record["error"]) if "error" in record else None)
+            failure = describe_failure(record.get("line"), record["error"]) if "error" in record else None
+            self.tally.add(failure, is_cut_short(record))
             self._kept += len(line)
 
     @contextlib.contextmanager

@@ -17,6 +17,7 @@ class Result(NamedTuple):
     data: bytes  # with its newline
     tokens: int  # generated
     failure: str | None
+    cut_short: bool = False
 
 
 def _line(record: dict[str, Any]) -> bytes:
@@ -32,7 +33,8 @@ def failed(row: Row, error: str) -> Result:
     return Result(_line({"id": row.id, "line": row.line, "error": error}), 0, describe_failure(row.line, error))
 
 
-def finished(row: Row, completion: Completion) -> Result:
+def finished(row: Row, completion: Completion, error: str | None = None) -> Result:
+    """With an `error` it is a failed row that keeps its reply."""
     usage = completion.usage
     record: dict[str, Any] = {
         "id": row.id,
@@ -48,7 +50,14 @@ def finished(row: Row, completion: Completion) -> Result:
         record["tool_calls"] = [asdict(call) for call in completion.tool_calls]
     if completion.tokens is not None:
         record["tokens"] = own_entries(completion.tokens)
-    return Result(_line(record), usage.completion_tokens, None)
+    if error:
+        record |= {"line": row.line, "error": error}
+    failure = describe_failure(row.line, error) if error else None
+    return Result(_line(record), usage.completion_tokens, failure, is_cut_short(record))
+
+
+def is_cut_short(record: dict[str, Any]) -> bool:
+    return record.get("finish_reason") == "length"
 
 
 def is_result_of(row: Row, record: dict[str, Any], first_seed: int) -> bool:

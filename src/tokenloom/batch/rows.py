@@ -18,8 +18,8 @@ from tokenloom.options import Options
 from tokenloom.text.messages import is_chat
 
 PROMPT_FIELDS = ("prompt", "messages")
-_OTHER_FIELDS = frozenset(["id", "system", *Options.__annotations__])
-_USUAL_FIELDS = _OTHER_FIELDS.union(PROMPT_FIELDS)
+ROW_OPTIONS = ("system", *Options.__annotations__)
+_USUAL_FIELDS = frozenset(["id", *PROMPT_FIELDS, *ROW_OPTIONS])
 _ENDPOINTS = {"/v1/chat/completions": read_chat, "/v1/completions": read_completion, "/v1/responses": read_response}
 _PLAIN_CELLS = ("regex", "grammar")
 _PLAIN_OR_JSON_CELLS = {"stop": r"""\[\s*["'\]]""", "tool_choice": r"\{"}  # how their JSON, or Python's, starts
@@ -39,6 +39,7 @@ class Row:
     prompt: object = None
     options: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
+    is_request: bool = False  # in OpenAI's form, so it has the server's defaults
 
     def seed(self, first: int) -> object:
         return self.options.get("seed", (first + self.index) % 2**64)
@@ -56,13 +57,36 @@ def column_name(title: str) -> str:
     return re.sub(r"[\s-]+", "_", title.strip().casefold())
 
 
+def read_row_options(names: object) -> tuple[str, ...]:
+    """Checks the columns that are to set options, given as a list or as one string with commas."""
+    listed = names.split(",") if isinstance(names, str) else names
+    if not isinstance(listed, list | tuple | set | frozenset):
+        checks.refuse("row_options", names, "a list of names, such as ['max_tokens', 'system']")
+    found = {column_name(checks.text("a name in row_options", name)) for name in listed} - {""}
+    try:
+        checks.known_names(sorted(found), ROW_OPTIONS)
+    except ArgumentError as error:
+        raise ArgumentError(f"row_options: {error}") from None
+    return tuple(sorted(found))
+
+
+def spells_a_chat(cell: object) -> bool:
+    return isinstance(cell, str) and _CHAT_CELL.match(cell) is not None
+
+
 @dataclass(frozen=True)
 class Reading:
-    """How fields become a request. With a `column`, fields that mean nothing here are the user's data."""
+    """How fields become requests. In a table or with a `column`, they are data unless `row_options` names them."""
 
     column: str | None = None
-    chat: bool = False
+    chat: bool | None = False  # None sends a text as a message if the model `has_template`
     system: str | None = None
+    row_options: tuple[str, ...] = ()
+    encoding: str | None = None
+    has_template: bool = False
+    chat_cells: bool = False  # a cell of `column` that spells a chat is one
+    strict_encoding: bool = True  # bytes that are not text refuse the file, and not only their row
+    minus_one_seed: int | None = None  # what a row's seed of -1 stands for. None is unset
     advice: ClassVar[str] = "--column. For one prompt a line, give --format lines"
 
     @property
@@ -81,9 +105,13 @@ class Reading:
                 checks.refuse("A row", fields, 'a JSON object, such as {"prompt": "Hi"}')
             if self.is_openai(fields):
                 _read_openai(row, fields)
-                row.prompt = self._prompt(row.prompt, None)
+                row.prompt = self._prompt(row.prompt, None, bool(self.chat))
             else:
                 self._read_own(row, fields, cells)
+            if type(seed := row.options.get("seed")) is int and seed == -1:
+                del row.options["seed"]
+                if self.minus_one_seed is not None:
+                    row.options["seed"] = self.minus_one_seed
         except TokenloomError as error:
             row.error = str(error)
         return row
@@ -98,7 +126,7 @@ class Reading:
     def used_columns(self, names: Iterable[str]) -> dict[str, str]:
         """The field that each of a table's columns gives. The rest are left alone."""
         names = list(names)
-        used = {name: column_name(name) for name in names if column_name(name) in _OTHER_FIELDS}
+        used = {name: column_name(name) for name in names if column_name(name) in ("id", *self.row_options)}
         if not (prompts := self.prompt_columns(names)):
             raise self.no_prompts("column", names)
         used |= {name: column_name(name) for name in prompts}
@@ -106,6 +134,18 @@ class Reading:
         if twice := next((each for each in fields if fields.count(each) > 1), None):
             raise ArgumentError(f"Two columns are named {twice!r}. Rename one")
         return used
+
+    def knows(self, name: str) -> bool:
+        """Whether a column with this name could mean something to a job."""
+        return column_name(name) in (*_USUAL_FIELDS, *self._prompt_fields)
+
+    def check_row_options(self, columns: Collection[str]) -> None:
+        """Refuses a table that lacks a column which is to set an option."""
+        if missing := sorted(set(self.row_options).difference(map(column_name, columns))):
+            raise ArgumentError(
+                f"row_options names {missing[0]!r}, and there is no such column, only "
+                f"{', '.join(map(repr, columns)):.300}"
+            )
 
     def no_prompts(self, kind: str, names: Iterable[str]) -> ArgumentError:
         return ArgumentError(
@@ -122,31 +162,34 @@ class Reading:
         names = self._prompt_fields
         if "id" in given:
             row.id = _id(given["id"])
-        if self.column is None and (unknown := [name for name in given if name not in _USUAL_FIELDS]):
+        if cells or self.column is not None:
+            given = {name: value for name, value in given.items() if name in (*names, *self.row_options)}
+        elif unknown := [name for name in given if name not in _USUAL_FIELDS]:
             _refuse_unknown(unknown[0])
         prompts = [name for name in names if name in given]
         if len(prompts) != 1:
             raise ArgumentError(f"The row has {'both prompt and messages. Give one' if prompts else f'no {names[0]}'}")
         prompt = given.pop(prompts[0])
-        if prompts[0] == "messages" or (cells and self.column and isinstance(prompt, str) and _CHAT_CELL.match(prompt)):
+        if prompts[0] == "messages" or (cells and self.chat_cells and spells_a_chat(prompt)):
             prompt = parse_json(prompt, "messages") if cells and isinstance(prompt, str) else prompt
             if not is_chat(prompt):
                 checks.refuse("messages", prompt, 'a list such as [{"role": "user", "content": "Hi"}]')
-        row.prompt = self._prompt(_without_nulls(prompt) if cells else prompt, given.get("system"))
+        as_message = self.has_template and isinstance(prompt, str) if self.chat is None else self.chat
+        row.prompt = self._prompt(_without_nulls(prompt) if cells else prompt, given.get("system"), as_message)
         for name, value in given.items():
             if name in Options.__annotations__ and (value := _from_cell(name, value) if cells else value) is not None:
                 row.options[name] = whole(value)
 
-    def _prompt(self, prompt: object, system: object) -> object:
+    def _prompt(self, prompt: object, system: object, as_message: bool) -> object:
         """A chat's own system message stands."""
         if is_chat(prompt):
-            if not any(isinstance(each, Mapping) and each.get("role") == "system" for each in prompt):
+            if not any(isinstance(each, Mapping) and each.get("role") in ("system", "developer") for each in prompt):
                 return [*self._opening(system), *prompt]
             if system is not None:
                 raise ArgumentError("The row has both a system field and a system message. Give one")
             return prompt
         opening = self._opening(system)
-        if not (self.chat or opening):
+        if not (as_message or opening):
             return prompt
         if not checks.text("The prompt of a chat", prompt):
             raise ArgumentError("The prompt is empty")
@@ -159,7 +202,7 @@ class Reading:
 
 def _refuse_unknown(name: str) -> None:
     try:
-        checks.known_names([name[:80]], [*PROMPT_FIELDS, *sorted(_OTHER_FIELDS)])
+        checks.known_names([name[:80]], sorted(_USUAL_FIELDS))
     except ArgumentError as error:
         if "Did you mean" in str(error):
             raise
@@ -226,3 +269,6 @@ def _read_openai(row: Row, request: Mapping[str, Any]) -> None:
     body.unsupported("echo", False)
     fields.finish()
     row.prompt, row.options = prompts[0], {name: value for name, value in options.items() if value is not None}
+    row.is_request = True
+    if request["body"].get("seed") == -1:  # the server reads it as no seed, and a job has its own rule
+        row.options["seed"] = -1

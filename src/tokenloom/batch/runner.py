@@ -8,9 +8,10 @@ from typing import Any
 from tokenloom.batch import records
 from tokenloom.batch.records import Result
 from tokenloom.batch.rows import Row
+from tokenloom.cuts import describe_cut, is_broken_off
 from tokenloom.engine.generation import GenerationJob
 from tokenloom.errors import TokenloomError
-from tokenloom.model import Model, checked_options, engine_of, generation_job, usable_window
+from tokenloom.model import Model, checked_options, engine_of, generation_job, interactive_defaults
 
 _OPEN_ROWS = 768  # more than a step can take, so the engine always has some waiting
 _OPEN_TOKENS = 2**20  # of their prompts
@@ -23,13 +24,21 @@ class _Place:
     result: Result | None = None
 
 
+def first_seed(options: Mapping[str, Any]) -> int:
+    """That of row 0. A seed of -1 is other programs' spelling of no seed."""
+    seed: int = options.get("seed", 0)
+    return 0 if seed == -1 else seed
+
+
 class Runner:
     """Several threads may run rows at once, and share the model's steps."""
 
-    def __init__(self, model: Model, options: Mapping[str, Any]) -> None:
+    def __init__(self, model: Model, options: Mapping[str, Any], interactive: bool, fail_broken_off: bool) -> None:
         self.model = model
+        self._defaults = interactive_defaults(model) if interactive else {}
+        self._fail_broken_off = fail_broken_off
         self._options = checked_options(model, options)
-        self._seed = self._options.get("seed", 0)
+        self._seed = first_seed(self._options)
         if shape := {name: self._options[name] for name in _SHAPING if self._options.get(name)}:
             prompt = [{"role": "user", "content": "Hi"}] if "tools" in shape else [0]
             generation_job(model, prompt, shape, streamed=False)  # what does not compile would fail every row
@@ -47,7 +56,8 @@ class Runner:
     def prepare(self, row: Row) -> GenerationJob | Result:
         if row.error is not None:
             return records.failed(row, row.error)
-        options = self._options | row.options | {"seed": row.seed(self._seed)}
+        defaults = {} if row.is_request else self._defaults
+        options = defaults | self._options | row.options | {"seed": row.seed(self._seed)}
         try:
             return generation_job(self.model, row.prompt, options, streamed=False)
         except TokenloomError as error:
@@ -59,20 +69,17 @@ class Runner:
             raise job.error
         if job.error or not job.completion:
             return records.failed(row, str(job.error))
-        if self._cut_by_the_cache(row, job):
+        completion, info = job.completion, self.model.info
+        if completion.cut_by == "cache_bytes":  # a machine with more memory would have given another text
             return records.failed(
                 row,
-                f"The reply filled the cache, which holds {usable_window(self.model)} tokens on this machine. "
+                f"The reply filled the cache, which holds {info.usable_context_length} tokens on this machine. "
                 "Raise --cache-bytes, or set max_tokens",
             )
-        return records.finished(row, job.completion)
-
-    def _cut_by_the_cache(self, row: Row, job: GenerationJob) -> bool:
-        """A machine with more memory would have gone on, and so given another text."""
-        assert job.completion is not None
-        usage, asked = job.completion.usage, row.options.get("max_tokens", self._options.get("max_tokens"))
-        short = usage.prompt_tokens + usage.completion_tokens < self.model.info.context_length
-        return job.completion.finish_reason == "length" and short and usage.completion_tokens != asked
+        if self._fail_broken_off and completion.cut_by and is_broken_off(completion, self._options | row.options):
+            error = f"The reply was cut before it was complete: {describe_cut(completion, info)}"
+            return records.finished(row, completion, error)
+        return records.finished(row, completion)
 
 
 class _Window:

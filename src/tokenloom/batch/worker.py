@@ -21,8 +21,9 @@ class Recipe:
     loading: Mapping[str, Any]
     options: Mapping[str, Any]
     chat: bool
-    mention_template: bool = False
     now: datetime | None = None
+    interactive: bool = False
+    fail_broken_off: bool = True
 
     def runner(self) -> Runner:
         model = load(self.model, **self.loading)
@@ -32,14 +33,7 @@ class Recipe:
             codec_of(model).chat_template(with_tools).now = self.now
         # Most rows' prompts are never seen again, and keeping them would make memory grow with the job.
         engine_of(model).scheduler.table.thrifty = self.loading.get("cache_bytes") is None
-        runner = Runner(model, self.options)
-        if self.mention_template and model.info.has_chat_template:
-            warnings.warn(
-                "The prompts are continued as plain text, though this model has a chat template. Give --chat to have "
-                "them answered, or --raw to say that this is meant",
-                stacklevel=2,
-            )
-        return runner
+        return Runner(model, self.options, self.interactive, self.fail_broken_off)
 
 
 class Worker:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tokenloom.cli.command import Command
-from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, given, switch
+from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, encoding_flag, flag, given, switch
 from tokenloom.cli.generation_flags import GENERATION_FLAGS
 from tokenloom.cli.progress import format_duration, format_rate, show_progress
 from tokenloom.errors import ArgumentError
@@ -17,11 +17,8 @@ from tokenloom.terminal import note, write_json
 if TYPE_CHECKING:
     from tokenloom.batch.job import Summary
 
-_OWN_HELP = {  # a job has the library's defaults, and not those of the interactive commands
-    "temperature": "Higher is more random, and 0 is greedy. Unset: the model's own, or 1.",
-    "top_k": "Keep the N likeliest. Unset: the model's own, or 0, which is off.",
-    "top_p": "Keep the likeliest, up to this probability. Unset: the model's own, or 1, which is off.",
-    "seed": "Row i uses N + i, counting from 0. It is 0 unless set.",
+_OWN_HELP = {
+    "seed": "Row i uses N + i, counting from 0. It is 0 if unset or -1.",
     "threads": "Every CPU that this process may use, unless set. On Ray, the CPUs that each worker reserves.",
 }
 
@@ -45,7 +42,13 @@ def _reworded(option: click.Option) -> click.Option:
             "What IN is. Told from its name and start unless set.",
         ),
         flag("--column", str, "NAME", "The column or field that has the prompts: prompt or messages unless set."),
-        switch("--chat/--raw", "Send each text as a user's message, or continue it (the default)."),
+        flag(
+            "--row-options", str, "NAME,...", "Columns that set their row's options or system message. Others are data."
+        ),
+        encoding_flag("IN"),
+        switch(
+            "--chat/--raw", "Send each text as a user's message (the default with a chat template), or continue it."
+        ),
         flag("--system", str, "TEXT", "A system message for rows that have none. It implies --chat."),
         switch("--force", "Start again, and replace an earlier job's results."),
         flag("--ray", str, "ADDRESS|local|auto", "Run on a Ray cluster, or start one on this machine."),
@@ -58,12 +61,13 @@ def batch(source: str, input: str, output: str, as_json: bool, **values: Any) ->
     """Generate for each row of a file. Run it again to resume.
 
     \b
-    tokenloom batch MODEL questions.txt -o answers.jsonl --chat --max-tokens 200
+    tokenloom batch MODEL questions.txt -o answers.jsonl --max-tokens 200
 
     IN is JSON Lines, CSV, Parquet or one prompt a line, and - is standard input.
     """
-    from tokenloom.batch.job import Job, run_job
-    from tokenloom.batch.rows import Reading
+    from tokenloom.batch.job import run_job
+    from tokenloom.batch.rows import Reading, read_row_options
+    from tokenloom.batch.spec import Job
 
     if values["workers"] and values["ray"] is None:
         raise ArgumentError("--workers is for --ray. On one machine, one model uses every CPU")
@@ -72,13 +76,18 @@ def batch(source: str, input: str, output: str, as_json: bool, **values: Any) ->
     job = Job(
         model=source,
         loading=given(LOAD_FLAGS, values),
-        options={name: value for name, value in given(GENERATION_FLAGS, values).items() if _is_set(name, value)},
+        options=given(GENERATION_FLAGS, values),
         input=input,
         format=values["format"],
-        reading=Reading(values["column"], values["chat"] or values["system"] is not None, values["system"]),
+        reading=Reading(
+            column=values["column"],
+            chat=values["chat"] if values["system"] is None else True,
+            system=values["system"],
+            row_options=read_row_options(values["row_options"] or ()),
+            encoding=values["encoding"],
+        ),
         output=output,
         force=bool(values["force"]),
-        raw=values["chat"] is False,
         ray=values["ray"],
         workers=values["workers"],
     )
@@ -94,13 +103,10 @@ def batch(source: str, input: str, output: str, as_json: bool, **values: Any) ->
     return 1 if summary.failed else 0
 
 
-def _is_set(name: str, value: Any) -> bool:
-    """A flag that can be repeated is empty when it is not given."""
-    return bool(value) or name not in ("stop", "stop_ids", "logit_bias")
-
-
 def _describe(summary: "Summary", output: str) -> str:
     text = f"{output} is complete: {summary.rows - summary.failed:,} answered, {summary.failed:,} failed."
+    if count := summary.cut_short:
+        text += f" {count:,} {'reply was' if count == 1 else 'replies were'} cut short."
     if ran := summary.rows - summary.resumed:
         rates = [format_rate(count / summary.seconds) for count in (ran, summary.completion_tokens)]
         text += f" This run took {format_duration(summary.seconds)}, at {rates[0]} rows/s and {rates[1]} new tokens/s."

@@ -11,7 +11,6 @@ from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, encoding_flag, flag, gi
 from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES
 from tokenloom.cli.piped import read_document, read_prompt
 from tokenloom.cli.views import CANDIDATES, ProbabilityView, TextView, Thinking, View
-from tokenloom.cuts import describe_cut, is_broken_off
 from tokenloom.errors import ArgumentError, GenerationError
 from tokenloom.results import Completion, Piece
 from tokenloom.terminal import note, summary, write_json
@@ -61,6 +60,7 @@ def generate(
     tokenloom generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --bits 8
     cat warranty.md | tokenloom generate MODEL "How long is the warranty?"
     """
+    from tokenloom.cuts import describe_cut, is_broken_off
     from tokenloom.model import interactive_defaults
     from tokenloom.options import Prompt
     from tokenloom.sources import is_local

@@ -13,7 +13,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.loading import load
 from tokenloom.model import Model
 from tokenloom.models.inventory import Inventory
-from tokenloom.options import Options, Request
+from tokenloom.options import NO_CHECKPOINT_RULES, Options, Request
 from tokenloom.quantizer.calibration import Windows, encode
 from tokenloom.quantizer.openings import REQUESTS, TEXTS
 from tokenloom.quantizer.original import Original
@@ -22,7 +22,14 @@ _ROUND_TOKENS = 16  # written between looks at which windows need a fresh openin
 _BYTES_PER_WEIGHT = 1.5  # at 8 bits, with the scales, the float embedding and room to work
 _RECURRENT_WINDOWS = 16  # a cache of the default size has states for so many
 _CACHE = "TOKENLOOM_CACHE"
-_UNFILTERED: Options = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_UNFILTERED: Options = {
+    **NO_CHECKPOINT_RULES,
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
 
 
 @contextlib.contextmanager

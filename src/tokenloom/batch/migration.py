@@ -1,0 +1,30 @@
+"""Jobs from earlier versions of the stored format, which go on as they began."""
+
+from dataclasses import replace
+
+from tokenloom.batch.spec import Job
+from tokenloom.options import NO_CHECKPOINT_RULES
+
+_VERSION_1_ROW_OPTIONS = (
+    *("system", "max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
+    *("presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop", "stop_ids", "ignore_eos"),
+    *("add_special_tokens", "skip_special_tokens", "template_args", "logprobs", "speculate", "json_schema", "regex"),
+    *("grammar", "tools", "tool_choice", "parallel_tool_calls", "split_reasoning"),
+)
+_NO_LIMIT = 2**31  # past any window
+
+
+def from_version_1(job: Job) -> Job:
+    """The same command, with all that version 1 took for granted spelled out."""
+    reading = replace(
+        job.reading,
+        chat=bool(job.reading.chat),
+        row_options=_VERSION_1_ROW_OPTIONS,
+        chat_cells=True,
+        strict_encoding=False,
+        minus_one_seed=2**64 - 1,
+    )
+    options = {**NO_CHECKPOINT_RULES, "max_tokens": _NO_LIMIT, **job.options}
+    if options.get("seed") == -1:
+        options["seed"] = reading.minus_one_seed
+    return replace(job, reading=reading, options=options, interactive=False, fail_broken_off=False)
