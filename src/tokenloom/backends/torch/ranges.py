@@ -41,7 +41,7 @@ def _beyond_float16(model: Architecture, held: Inventory) -> Iterator[object]:
 
 
 def wide_results(model: Architecture, held: Inventory, dtype: torch.dtype) -> set[int]:
-    """The identities of the Linears, Norms and DeltaNets whose results stay in float32 when a model works in `dtype`."""
+    """The identities of the Linears, Norms and DeltaNets whose results stay in float32 while the rest is `dtype`."""
     parts = [*_never_sixteen_bits(model), *(_beyond_float16(model, held) if dtype == torch.float16 else ())]
     return {id(part) for part in parts if part}
 
