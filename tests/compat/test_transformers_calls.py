@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -74,6 +75,10 @@ def keyword_cases(reply):
         {"eos_token_id": reply[3], "min_length": len(IDS) + 4},
         {"suppress_tokens": reply[:2]},
         {"bad_words_ids": [[reply[1]]]},
+        {"bad_words_ids": [reply[2:5], [IDS[-1], reply[0]]]},
+        {"bad_words_ids": [reply[2:5]]},
+        {"sequence_bias": [[[70], 30.0]], "no_repeat_ngram_size": 2},
+        {"sequence_bias": {(reply[0],): -30.0}},
         {"do_sample": True, "top_k": 1},
         {"do_sample": True, "top_p": 0.0, "top_k": 0},
         {"do_sample": True, "min_p": 1.0},
@@ -126,6 +131,22 @@ def test_the_generation_config_gives_defaults(copy_of, reply):
         model.generate([IDS])
 
 
+@pytest.mark.filterwarnings("ignore:Using the model-agnostic")
+def test_the_generation_configs_rules_are_kept_or_refused(copy_of, reply):
+    folder, rules = copy_of("llama"), {"no_repeat_ngram_size": 2, "bad_words_ids": [[70, 70]]}
+    toys.edit_json(folder / "generation_config.json", sequence_bias=[[[70], 30.0]], presence_penalty=99.0, **rules)
+    model, oracle = get_llama(folder), toys.oracle(folder)
+    assert model.generate([IDS]).tolist() == oracle.generate(torch.tensor([IDS])).tolist()
+    lifted = dict.fromkeys(rules)
+    assert model.generate([IDS], max_new_tokens=5, **lifted).tolist() == [IDS + [70] * 5]
+    model.generation_config.update(length_penalty=2.0, typical_p=0.5)  # neither bears on greedy text
+    with warnings.catch_warnings(action="error"):
+        assert model.generate([IDS], max_new_tokens=5, sequence_bias=None, **lifted).tolist() == [IDS + reply[:5]]
+    model.generation_config.forced_eos_token_id = EOS
+    with pytest.raises(ArgumentError, match="forced_eos_token_id"):
+        model.generate([IDS])
+
+
 def test_the_end_token_ends_a_reply_unless_another_is_named(parrot):
     model = get_llama(parrot("ab"))
     assert model.generate([[5]])[0, 3:].tolist() == [EOS]
@@ -156,7 +177,8 @@ def test_sampling_follows_the_seed_of_torch(ours):
     "keywords",
     [
         {"num_beams": 4},
-        {"no_repeat_ngram_size": 2},
+        {"no_repeat_ngram_size": -2},
+        {"sequence_bias": [[[4, 5], 1.0]]},
         {"typical_p": 0.5},
         {"return_dict_in_generate": True},
         {"logits_processor": [transformers.TopKLogitsWarper(1)]},
@@ -173,7 +195,7 @@ def test_sampling_follows_the_seed_of_torch(ours):
         {"repetition_penalty": 0},
         {"num_return_sequences": 2},
         {"num_return_sequences": 10**9, "do_sample": True},
-        {"bad_words_ids": [[4, 5]]},
+        {"bad_words_ids": [4, 5]},
         {"suppress_tokens": [10**6]},
         {"eos_token_id": "</s>"},
         {"pad_token_id": "<pad>"},

@@ -1,6 +1,7 @@
 """A model with Transformers' calls."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -88,7 +89,7 @@ class CausalLM(PlacedModel):
         self.generation_config = AttrDict(_keywords.HONOURED | ids | _keywords.settings_in(stored.values))
         self.seqlen = SEQLEN
         self._stored_end = plain(self.generation_config.eos_token_id)
-        self._stored_suppressed = list(stored.token_ids("suppress_tokens"))
+        self._stored = Config(stored.path, deepcopy(stored.values))  # callers change `generation_config` in place
 
     def __call__(
         self, input_ids: Any, *, past_key_values: Past | None = None, use_cache: bool = True, **unknown: NoReturn
@@ -143,7 +144,7 @@ class CausalLM(PlacedModel):
         ends = [] if end is None else [end] if isinstance(end, int) else end
         options = {
             **_keywords.lengths(settings, len(rows[0])),
-            **_keywords.sampling(settings, vocab_size, self._stored_suppressed),
+            **_keywords.sampling(settings, vocab_size, self._stored),
             "ignore_eos": own_ends,
             "stop_ids": checks.token_ids("eos_token_id", ends, vocab_size) if own_ends else None,
         }

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenloom import checks
+from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.generation_config import token_biases
 from tokenloom.compat._arrays import plain
 from tokenloom.errors import ArgumentError
 
@@ -30,7 +32,9 @@ HONOURED: dict[str, Any] = {
     "pad_token_id": None,
     "bos_token_id": None,
     "suppress_tokens": None,
+    "sequence_bias": None,
     "bad_words_ids": None,
+    "no_repeat_ngram_size": 0,
     "stop_strings": None,
     "num_return_sequences": 1,
     "use_cache": True,  # the results are the same either way
@@ -48,10 +52,8 @@ _ONLY_OFF: dict[str, Any] = {
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
     "top_h": None,
-    "no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1,
     "guidance_scale": 1,
-    "sequence_bias": None,
     "begin_suppress_tokens": [],
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
@@ -72,6 +74,11 @@ _ONLY_OFF: dict[str, Any] = {
     "synced_gpus": False,
 }
 
+# Those of them that say what a reply must hold. The others choose among the replies that the model may give.
+_RULES = ("begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id")
+_FOR_BEAMS = ("num_beam_groups", "early_stopping", "length_penalty", "diversity_penalty")
+_FOR_SAMPLING = ("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h")
+
 
 def _turned_on(values: Mapping[str, Any]) -> list[str]:
     return [name for name, off in _ONLY_OFF.items() if plain(values.get(name)) not in (None, off)]
@@ -87,10 +94,14 @@ def merge(stored: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, A
     if refused := [f"{name}={reprlib.repr(keywords[name])}" for name in _turned_on(keywords)]:
         raise ArgumentError(f"generate does not support {' or '.join(refused)}")
     checks.known_names([name for name in keywords if name not in _ONLY_OFF], HONOURED)
+    settings = {name: plain(keywords.get(name, stored.get(name))) for name in HONOURED}
+    idle = (*keywords, *_FOR_BEAMS, *(() if settings["do_sample"] else _FOR_SAMPLING))
     for name in _turned_on(stored):
-        if name not in keywords:
+        if name in _RULES and name not in keywords:
+            raise ArgumentError(f"The generation config sets {name}, which is not supported. Set it to None")
+        if name not in idle:
             warnings.warn(f"The generation config sets {name}, which is not supported and is left off", stacklevel=4)
-    return {name: plain(keywords.get(name, stored.get(name))) for name in HONOURED}
+    return settings
 
 
 def lengths(settings: Mapping[str, Any], width: int) -> dict[str, int]:
@@ -110,29 +121,40 @@ def lengths(settings: Mapping[str, Any], width: int) -> dict[str, int]:
     return {"max_tokens": most, "min_tokens": min(max(least, 0), most)}
 
 
-def sampling(settings: Mapping[str, Any], vocab_size: int, stored_suppressed: list[int]) -> dict[str, Any]:
+def _sequence_bias(given: Any) -> dict[int, float]:
+    biases = {}
+    for entry in given.items() if isinstance(given, Mapping) else given if isinstance(given, list) else [given]:
+        match entry:
+            case [[int(id)], int(bias) | float(bias)]:
+                biases[id] = bias
+            case _:
+                checks.refuse("sequence_bias", given, "a list such as [[[42], -1.5]], with one token in each entry")
+    return biases
+
+
+def sampling(settings: Mapping[str, Any], vocab_size: int, stored: Config) -> dict[str, Any]:
     """Every option that the checkpoint has a default for is set, so that none comes in a second way."""
     options = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+    options |= {"presence_penalty": 0, "frequency_penalty": 0}
     names = ["repetition_penalty"]
     if settings["do_sample"] is not None and checks.boolean("do_sample", settings["do_sample"]):
         options |= {"temperature": 1, "seed": ambient_seed()}
         names += ["temperature", "top_k", "top_p", "min_p"]
-    own = [id for id in stored_suppressed if 0 <= id < vocab_size]
-    suppressed = own if settings["suppress_tokens"] == stored_suppressed else settings["suppress_tokens"]
-    banned = checks.token_ids("suppress_tokens", suppressed or [], vocab_size)
-    words = settings["bad_words_ids"] or []
-    if not isinstance(words, list) or not all(isinstance(word, list) and len(word) == 1 for word in words):
-        checks.refuse("bad_words_ids", words, "a list of words of one token each")
-    ends = settings["eos_token_id"] if isinstance(settings["eos_token_id"], list) else [settings["eos_token_id"]]
-    banned += checks.token_ids("bad_words_ids", [id for (id,) in words if id not in ends], vocab_size)
+    suppressed = settings["suppress_tokens"] or []
+    if suppressed == stored.token_ids("suppress_tokens"):
+        suppressed = [id for id in suppressed if 0 <= id < vocab_size]
+    biases = dict.fromkeys(token_biases(stored, vocab_size), 0.0) | _sequence_bias(settings["sequence_bias"] or [])
+    biases |= dict.fromkeys(checks.token_ids("suppress_tokens", suppressed, vocab_size), -math.inf)
     stops = settings["stop_strings"]
     if stops is not None and not isinstance(stops, str | list):
         checks.refuse("stop_strings", stops, "a string or a list of strings")
     return {
         **options,
         **{name: settings[name] for name in names if settings[name] is not None},
-        "logit_bias": dict.fromkeys(own, 0.0) | dict.fromkeys(banned, -math.inf),
-        "stop": stops,
+        "logit_bias": biases,
+        "no_repeat_ngram_size": settings["no_repeat_ngram_size"] or 0,
+        "bad_words_ids": settings["bad_words_ids"] or [],
+        "stop": [] if stops is None else stops,
     }
 
 

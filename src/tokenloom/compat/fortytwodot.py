@@ -15,6 +15,7 @@ from tokenloom.compat._tokenizer import AutoTokenizer
 from tokenloom.engine.generation import Extras
 from tokenloom.errors import ArgumentError
 from tokenloom.model import stream_with
+from tokenloom.options import NO_CHECKPOINT_RULES
 from tokenloom.sources import Source
 from tokenloom.text.codec import Codec
 from tokenloom.text.detokenizer import Detokenizer
@@ -103,6 +104,7 @@ def generate_stream(
     if options["repetition_penalty"] == 1:
         options["repetition_penalty"] = penalty
     options |= {
+        **NO_CHECKPOINT_RULES,
         "min_p": 0,
         "max_tokens": checks.integer("max_new_tokens", max_new_tokens, 0),
         "stop_ids": [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id],

@@ -169,6 +169,8 @@ class TokenloomLM(TemplateLM):  # type: ignore[misc]
             options["temperature"] = 0
         options["stop"] = [stop for stop in options.pop("until") if stop]
         options |= {"max_tokens": most, "skip_special_tokens": False}  # a stop string may be a special token
+        for penalty in ("presence_penalty", "frequency_penalty"):  # Transformers does not read a checkpoint's
+            options.setdefault(penalty, 0)
         return Request(ids, **options)
 
 
