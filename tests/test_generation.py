@@ -260,6 +260,18 @@ def test_bad_requests_are_refused_at_once(model, prompt, options, message):
         assert isinstance(caught.value, ValueError)
 
 
+def test_the_limit_that_cut_a_reply_is_named(toy):
+    short = tokenloom.load(toy("llama"), context_length=24)
+    small = tokenloom.load(toy("llama"), cache_bytes=16_000, cache_bits=32)
+    assert (short.info.context_length, short.info.usable_context_length) == (24, 24)
+    assert (small.info.context_length, small.info.usable_context_length) == (700, 32)
+    for model, room, limit in ((short, 4, "context_length"), (small, 12, "cache_bytes")):
+        for asked, cause in ((None, limit), (room + 1, limit), (room, "max_tokens"), (0, "max_tokens")):
+            *_, piece = model.stream(PROMPT, ignore_eos=True, max_tokens=asked)
+            assert (piece.completion.finish_reason, piece.completion.cut_by) == ("length", cause)
+        assert model.generate(PROMPT, min_tokens=room - 1, logit_bias={2: 100}).cut_by is None
+
+
 def test_messages_need_a_template(toy):
     with pytest.raises(ArgumentError, match="no chat template"):
         tokenloom.load(toy("gpt2")).generate([{"role": "user", "content": "Hi"}])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+from tokenloom.replies.conventions.base import mentions_rule
 from tokenloom.replies.lark import Lark, escape, literal
 from tokenloom.replies.scanner import Reading, Scanner
 from tokenloom.replies.stray_calls import StrayCalls
@@ -42,7 +43,7 @@ class Thinking:
     def rule(self, lark: Lark, mentions: Sequence[str]) -> str:
         """Thinking with its end. It may hold the markers in `mentions`, even those that are special tokens."""
         text, gap = lark.text_without(self.closer), f"/\\n{{1,{_GAP}}}/?"
-        if before := _mentions_rule(lark, text, mentions):
+        if before := mentions_rule(lark, text, mentions):
             thinking = f"{before} {lark.through(text, self.closer)} {gap}"
             return thinking if self.opened else f"({lark.marker(self.opener)} {thinking})?"
         if self.opened:
@@ -52,15 +53,9 @@ class Thinking:
     def unclosed_rule(self, lark: Lark, mentions: Sequence[str]) -> str:
         """A reply that is all thinking."""
         text, opener = lark.text_without(self.closer), "" if self.opened else lark.marker(self.opener)
-        if (before := _mentions_rule(lark, text, mentions)) or opener != literal(self.opener):
+        if (before := mentions_rule(lark, text, mentions)) or opener != literal(self.opener):
             return f"{opener} {before} {text}?"
         return lark.terminal(f"{opener} {text}")
-
-
-def _mentions_rule(lark: Lark, text: str, markers: Sequence[str]) -> str:
-    """Empty if text can spell all the markers."""
-    special = [rule for marker in markers if (rule := lark.marker(marker)) != literal(marker)]
-    return f"({text}? ({' | '.join(special)}))*" if special else ""
 
 
 def find_thinking(codec: Codec, with_tools: bool, prompt: Sequence[int], new_turn: bool, begun: str) -> Thinking | None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tokenloom.replies.any_order import json_arguments_rule
-from tokenloom.replies.lark import Lark
+from tokenloom.replies.lark import Lark, literal
 from tokenloom.replies.scanner import Reading, Scanner
 from tokenloom.replies.stray_calls import StrayCalls
 from tokenloom.structure.grammars import schema_text
@@ -15,6 +15,12 @@ from tokenloom.structure.json_grammar import GAP
 def gap(lark: Lark) -> str:
     """Lark for whitespace that may be left out."""
     return f"{lark.terminal(GAP)}?"
+
+
+def mentions_rule(lark: Lark, text: str, markers: Sequence[str]) -> str:
+    """Lark for runs of text that each end in a marker that is a special token. Empty if text can spell them all."""
+    special = [rule for marker in markers if (rule := lark.marker(marker)) != literal(marker)]
+    return f"({text}? ({' | '.join(special)}))*" if special else ""
 
 
 class Convention(ABC):
@@ -72,9 +78,10 @@ class Convention(ABC):
         return f"{gap(lark)} {lark.marker(self.markers[0])} {self.rule(lark, arguments, parallel)}"
 
     def free_rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool, *not_opening: str) -> str:
-        """Any text, and then perhaps calls."""
+        """Any text, which may hold a call that lacks its first marker, and then perhaps calls."""
         text = lark.text_without(self.markers[0], *not_opening)
-        return f"{text}? | {lark.through(text, self.markers[0])} {self.rule(lark, arguments, parallel)}"
+        calls = f"{lark.through(text, self.markers[0])} {self.rule(lark, arguments, parallel)}"
+        return f"{mentions_rule(lark, text, self.markers[1:])} ({text}? | {calls})"
 
     def read_answer(self, scan: Scanner, strays: StrayCalls | None) -> Reading[None]:
         while True:
