@@ -9,7 +9,7 @@ import transformers
 
 import tokenloom
 from tokenloom import ArgumentError
-from tokenloom.text.template import MAX_SOURCE_CHARACTERS, ChatTemplate
+from tokenloom.chat.template import MAX_SOURCE_CHARACTERS, ChatTemplate
 
 HI = [{"role": "user", "content": "Hi"}]
 CALL = {"id": "1", "function": {"name": "weigh", "arguments": {"what": "wöol", "kilos": [1, 2.5]}}}

@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 
 from tokenloom.errors import ArgumentError
 
+MAX_NESTING = 32
+
 
 def refuse(name: str, value: object, wanted: str) -> NoReturn:
     try:
@@ -87,6 +89,24 @@ def variables(name: str, value: object) -> Mapping[str, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         refuse(name, value, "a mapping from names to values")
     return value
+
+
+def plain_data(name: str, value: object, depth: int = 0) -> Any:
+    """A copy in JSON's types. A template could call the methods of any other object."""
+    if value is None or type(value) in (str, bool, int, float):
+        return value
+    if depth == MAX_NESTING:
+        raise ArgumentError(f"{name} is nested more than {MAX_NESTING} deep")
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, Mapping):
+        return {plain_data(name, key, depth + 1): plain_data(name, item, depth + 1) for key, item in value.items()}
+    if not isinstance(value, list | tuple):
+        refuse(f"each value in {name}", value, "text, a number, a boolean, None, a list or a dict")
+    items = [plain_data(name, item, depth + 1) for item in value]
+    return items if isinstance(value, list) else tuple(items)
 
 
 def known_names(given: Collection[str], known: Collection[str]) -> None:

@@ -1,8 +1,9 @@
 """A loaded model: the calls that users make."""
 
 from collections import deque
-from collections.abc import Generator, Iterable, Mapping, Sequence, Set
-from contextlib import suppress
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import takewhile
 from operator import eq
@@ -10,6 +11,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, Unpack, overload
 
 from tokenloom import checks, host
+from tokenloom.chat.conversation import Conversation, Ending, is_chat
 from tokenloom.engine.draft_model import DraftModel, check_vocabulary
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.generation import Extras, GenerationJob, Window
@@ -20,9 +22,9 @@ from tokenloom.options import Array, OptionReader, Options, Prompt, Request, Set
 from tokenloom.results import Completion, ModelInfo, Token
 from tokenloom.streams import AsyncStream, Stream
 from tokenloom.text.codec import Codec
-from tokenloom.text.messages import is_chat
-from tokenloom.tokenizer import Tokenizer
-from tokenloom.tools import Tool
+from tokenloom.text.control_tokens import has_channels
+from tokenloom.text.long_text import TooManyTokensError
+from tokenloom.tokenizer import ReadPrompt, Tokenizer
 from tokenloom.units import format_bytes
 
 if TYPE_CHECKING:
@@ -30,8 +32,6 @@ if TYPE_CHECKING:
     import numpy.typing as npt
 
     from tokenloom.structure.compiler import Compiler
-
-MAX_TOKEN_CHARACTERS = 256  # text longer than this for each place in the window is refused without tokenising it
 
 
 class Model(Tokenizer):
@@ -115,10 +115,12 @@ class Model(Tokenizer):
         """
         checks.known_names(unknown, ["logprobs"])
         top = checks.integer("logprobs", logprobs, 0, self._vocab_size)
-        ids = self._prompt_ids(prompt)
+        ids = self._prompt_ids(self._read(prompt, (), None))
         first = 1 if continuation is None else len(ids)
         if isinstance(continuation, str):
-            ids += self._codec.encode_continuation(checks.text("continuation", continuation), self._vocab_size)
+            text = checks.text("continuation", continuation)
+            with self._refusing_long_text():
+                ids += self._codec.encode_continuation(text, self._vocab_size, self._info.context_length)
         elif continuation is not None:
             ids += checks.token_ids("continuation", continuation, self._vocab_size)
         self._check_length(len(ids), 0)
@@ -156,17 +158,23 @@ class Model(Tokenizer):
         return f"<tokenloom.Model {self._info.family}, {self._info.parameters:,} parameters, {self._info.bits} bits>"
 
     def _prompt_ids(
-        self,
-        prompt: object,
-        add_special_tokens: bool | None = None,
-        template_args: Mapping[str, Any] | None = None,
-        tools: Sequence[Tool] = (),
+        self, prompt: ReadPrompt, add_special_tokens: bool | None = None, parse_special_tokens: bool | None = None
     ) -> list[int]:
-        longest = MAX_TOKEN_CHARACTERS * self._info.context_length
-        ids = self._encode(prompt, add_special_tokens, template_args, tools, longest)
-        if not ids or (isinstance(prompt, str) and not prompt):
+        with self._refusing_long_text():
+            ids = self._encode(prompt, add_special_tokens, parse_special_tokens, self._info.context_length)
+        if not ids or prompt == "":
             raise ArgumentError("The prompt is empty. Give some text, token ids or messages")
         return ids
+
+    @contextmanager
+    def _refusing_long_text(self) -> Iterator[None]:
+        try:
+            yield
+        except TooManyTokensError as error:
+            raise ArgumentError(
+                f"The prompt has at least {error.at_least} tokens and the context window is "
+                f"{self._info.context_length}. Shorten it, or raise context_length if the model allows"
+            ) from None
 
     def _check_length(self, tokens: int, room: int) -> None:
         if tokens + room <= self._window:
@@ -185,18 +193,19 @@ class Model(Tokenizer):
     def _generation(
         self, prompt: object, options: Mapping[str, Any], streamed: bool, extras: Extras | None = None
     ) -> GenerationJob:
-        template = self._codec.template
-        if template and template.has_channels and is_chat(prompt) and options.get("split_reasoning") is None:
+        if is_chat(prompt) and options.get("split_reasoning") is None and has_channels(self._codec.template):
             options = {**options, "split_reasoning": True}
         settings = self._options.settings(options)
-        ids = self._prompt_ids(prompt, settings.add_special_tokens, settings.template_args, settings.shown_tools)
+        read = self._read(prompt, settings.shown_tools, settings.template_args)
+        ids = self._prompt_ids(read, settings.add_special_tokens, settings.parse_special_tokens)
         self._check_length(len(ids), 0 if settings.max_tokens == 0 else 1)
+        chat = read if isinstance(read, Conversation) else None
+        begun = chat.messages[-1].content if chat and chat.is_open else ""
         reader, grammar, end_ids = None, settings.structure, self._end_ids
-        if settings.shown_tools or settings.split_reasoning:
+        if settings.shown_tools or settings.split_reasoning or (begun and settings.structure):
             from tokenloom.replies.plan import plan_reply
 
-            new_turn = is_chat(prompt) and not (settings.template_args or {}).get("continue_final_message")
-            reader, grammar = plan_reply(self._codec, settings, new_turn, ids)
+            reader, grammar = plan_reply(self._codec, settings, bool(chat and not chat.is_open), ids, begun)
             ends = map(self._codec.token_to_id, reader.ends)
             end_ids = end_ids | {id for id in ends if id is not None and id < self._info.vocab_size}
         constrain = partial(self._compiler.start, grammar) if grammar else None
@@ -205,15 +214,15 @@ class Model(Tokenizer):
         job = GenerationJob(
             ids, settings, self._codec, self._vocab_size, end_ids, window, streamed, extras, constrain, reader
         )
-        if self._engine.takes_snapshots and is_chat(prompt):
+        if self._engine.takes_snapshots and chat:
             with suppress(TokenloomError):  # a template may insist on its generation prompt
-                job.stable = self._before_generation_prompt(prompt, settings, ids)
+                job.stable = self._before_generation_prompt(chat, settings, ids)
         return job
 
-    def _before_generation_prompt(self, messages: object, settings: Settings, ids: Sequence[int]) -> int:
+    def _before_generation_prompt(self, chat: Conversation, settings: Settings, ids: Sequence[int]) -> int:
         """How many of `ids` the next turn is sure to start with. Its template may drop the rest, such as `<think>`."""
-        variables = {**(settings.template_args or {}), "add_generation_prompt": False}
-        bare = self._prompt_ids(messages, settings.add_special_tokens, variables, settings.shown_tools)
+        closed = replace(chat, ending=Ending.CLOSED)
+        bare = self._prompt_ids(closed, settings.add_special_tokens, settings.parse_special_tokens)
         return sum(1 for _ in takewhile(bool, map(eq, bare, ids[:-1])))
 
     @cached_property

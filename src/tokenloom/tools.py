@@ -9,7 +9,6 @@ from typing import Any
 from tokenloom import checks
 from tokenloom.errors import ArgumentError
 from tokenloom.structure.inlining import inlined
-from tokenloom.text.messages import plain_data
 
 MAX_TOOLS = 512
 NO_PARAMETERS = {"type": "object", "properties": {}}
@@ -63,7 +62,7 @@ def _function(name: str, given: object) -> Mapping[str, Any]:
 
 
 def _tool(label: str, given: object) -> Tool:
-    function = plain_data(label, _function(label, given))
+    function = checks.plain_data(label, _function(label, given))
     if unknown := [key for key in function if key not in _FIELDS]:
         raise ArgumentError(f"{label} has the unknown field {unknown[0]!r}. Its JSON schema goes in 'parameters'")
     checks.text(f"the description of {label}", function.get("description", ""))

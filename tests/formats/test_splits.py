@@ -71,7 +71,7 @@ def test_a_published_vocabulary_tells_its_split(smol_folder, gpt2_folder, pre):
         values["merges"] = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
         parts = parts_from_gguf(Config(folder, {f"tokenizer.ggml.{key}": value for key, value in values.items()}))
         expected = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
-        assert parts.vocabulary.encode(TEXT, False) == expected
+        assert parts.vocabulary.encode(TEXT) == expected
 
 
 @pytest.mark.skipif(not LLAMA_CPP, reason="LLAMA_CPP does not name llama.cpp's source folder")
@@ -83,7 +83,7 @@ def test_llama_cpps_vocabularies_without_the_name_of_their_split(name):
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(between).split(between)
     stored = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
     parts = parts_from_gguf(Config(path, {**read_gguf_file(path).metadata.values, "tokenizer.ggml.pre": None}))
-    assert [parts.vocabulary.encode(text, False) for text in texts] == stored
+    assert [parts.vocabulary.encode(text) for text in texts] == stored
 
 
 def test_a_split_that_is_in_a_tokenizers_own_code_is_refused(toy, tmp_path):

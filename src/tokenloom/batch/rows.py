@@ -10,12 +10,12 @@ from typing import Any, ClassVar, NamedTuple
 from uuid import UUID
 
 from tokenloom import checks
+from tokenloom.chat.conversation import is_chat
 from tokenloom.errors import ArgumentError, TokenloomError
 from tokenloom.json_input import parse_json
 from tokenloom.openai_api.bodies import read_chat, read_completion, read_response
 from tokenloom.openai_api.fields import Fields
 from tokenloom.options import Options
-from tokenloom.text.messages import is_chat
 
 PROMPT_FIELDS = ("prompt", "messages")
 ROW_OPTIONS = ("system", *Options.__annotations__)

@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenloom.batch.identity import Identity, differing, model_digests, release
 from tokenloom.batch.runner import Runner
+from tokenloom.chat.format import chat_format
 from tokenloom.errors import ArgumentError, CheckpointError, TokenloomError
 from tokenloom.loading import load
 from tokenloom.model import codec_of, engine_of
@@ -30,7 +31,7 @@ class Recipe:
         if self.chat and not model.info.has_chat_template:
             raise ArgumentError("This model has no chat template, so prompts cannot be sent to it as a chat")
         for with_tools in (False, True) if model.info.has_chat_template else ():
-            codec_of(model).chat_template(with_tools).now = self.now
+            chat_format(codec_of(model), with_tools).template.now = self.now
         # Most rows' prompts are never seen again, and keeping them would make memory grow with the job.
         engine_of(model).scheduler.table.thrifty = self.loading.get("cache_bytes") is None
         return Runner(model, self.options, self.interactive, self.fail_broken_off)

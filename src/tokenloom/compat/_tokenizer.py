@@ -60,7 +60,8 @@ class AutoTokenizer:
         checks.known_names(unknown, ("add_special_tokens", "return_tensors"))
         checks.boolean("add_special_tokens", add_special_tokens)
         specials = add_special_tokens and self._add_bos_token is not False
-        ids = self._codec.encode(checks.text("text", text), specials, None, _ID_LIMIT, None)
+        ids = self._codec.encode(checks.text("text", text), _ID_LIMIT, add_bos=specials)
+        ids += self._codec.closing_ids if specials else []
         if specials and self._add_bos_token and self.bos_token_id is not None and ids[:1] != [self.bos_token_id]:
             ids.insert(0, self.bos_token_id)
         return as_asked(ids, return_tensors)

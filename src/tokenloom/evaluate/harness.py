@@ -15,13 +15,14 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
 from tokenloom import checks
+from tokenloom.chat.conversation import read_conversation
+from tokenloom.chat.format import ChatFormat, chat_format
 from tokenloom.errors import ArgumentError
 from tokenloom.evaluate.likelihoods import Pair, likelihoods
 from tokenloom.loading import load
 from tokenloom.model import Model, codec_of, usable_window
 from tokenloom.options import Request
 from tokenloom.sources import Source
-from tokenloom.text.template import ChatTemplate
 
 _GENERATIONS_AT_ONCE = 64
 _HARNESS_DEVICE = "cuda:0"  # what its command passes when no device is named
@@ -74,16 +75,16 @@ class TokenloomLM(TemplateLM):  # type: ignore[misc]
         if add_special_tokens is None:
             start = self._codec.special_tokens.get("bos_token")
             add_special_tokens = self._add_special and not (start and string.startswith(start))
-        return self._model.encode(string, add_special_tokens=add_special_tokens)
+        return self._model.encode(string, add_special_tokens=None if add_special_tokens else False)  # BOS, and no EOS
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         if isinstance(chat_template, str):
             raise ArgumentError("A chat template cannot be chosen by name. Give its text as the model's chat_template")
-        return self._template()._source if chat_template else None
+        return self._chat_format().template.source if chat_template else None
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         ending = {"continue_final_message": not add_generation_prompt}
-        return self._template().render(chat_history, self._template_args | ending)
+        return self._chat_format().text(read_conversation(chat_history, (), self._template_args | ending))[0]
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[tuple[str, str], list[int], list[int]]], disable_tqdm: bool = False
@@ -127,10 +128,10 @@ class TokenloomLM(TemplateLM):  # type: ignore[misc]
         text = self._codec.special_tokens.get(name)
         return None if text is None else self._codec.token_to_id(text)
 
-    def _template(self) -> ChatTemplate:
+    def _chat_format(self) -> ChatFormat:
         if self._codec.template is None:
             raise ArgumentError("This model has no chat template. Leave out --apply_chat_template, or give it one")
-        return self._codec.template
+        return chat_format(self._codec)
 
     def _score(self, pairs: Sequence[Pair], quiet: bool) -> Iterator[tuple[int, tuple[float, bool]]]:
         yield from tqdm(likelihoods(self._model, pairs), total=len(pairs), desc="Scoring", disable=quiet)

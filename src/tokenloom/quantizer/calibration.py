@@ -11,18 +11,20 @@ import numpy as np
 import numpy.typing as npt
 
 from tokenloom.errors import ArgumentError, TokenloomError
+from tokenloom.options import Prompt
 from tokenloom.quantizer.original import Original
 from tokenloom.quantizer.records import Record, read_records
 from tokenloom.sources import Source
 from tokenloom.text_files import read_user_text
+from tokenloom.tokenizer import Tokenizer
 
 Windows: TypeAlias = npt.NDArray[np.int64]  # [samples, length]
 
 _CHARACTERS_PER_TOKEN = 16  # more than any ordinary text has
 
 
-def encode(original: Original, prompt: object, special_tokens: bool | None = None) -> list[int]:
-    return original.codec.encode(prompt, special_tokens, None, original.model.vocab_size, None)
+def encode(original: Original, prompt: Prompt, special_tokens: bool | None = None) -> list[int]:
+    return Tokenizer(original.codec, original.model.vocab_size).encode(prompt, add_special_tokens=special_tokens)
 
 
 def _excerpts(text: str, count: int, characters: int) -> str:
@@ -47,7 +49,7 @@ def _chat_ids(original: Original, messages: list[Any]) -> list[int]:
     if not all(isinstance(message, dict) for message in messages):
         raise ArgumentError("each message must be an object with a role and content")
     ending = {"add_generation_prompt": messages[-1].get("role") != "assistant"}
-    return original.codec.encode(messages, None, ending, original.model.vocab_size, None)
+    return Tokenizer(original.codec, original.model.vocab_size).encode(messages, template_args=ending)
 
 
 def _joined_ids(original: Original, records: Iterable[Record], subject: str) -> list[int]:

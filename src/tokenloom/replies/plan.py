@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tokenloom.chat.format import chat_format
 from tokenloom.errors import ArgumentError
 from tokenloom.options import Settings
 from tokenloom.replies.conventions.base import Convention
+from tokenloom.replies.conventions.detection import convention_of
 from tokenloom.replies.conventions.harmony import CHANNEL, Harmony
-from tokenloom.replies.dialect import dialect_of
 from tokenloom.replies.lark import Lark
 from tokenloom.replies.reader import ReplyReader, Start, Stops
 from tokenloom.replies.scanner import Feed, Scanner
@@ -19,7 +20,7 @@ from tokenloom.tools import Tool, callable_tools
 
 
 def _convention(codec: Codec) -> Convention:
-    if (convention := dialect_of(codec.chat_template(True)).convention) is None:
+    if (convention := convention_of(chat_format(codec, with_tools=True).dialect)) is None:
         raise ArgumentError(
             "This model's chat template writes calls in a way that tools cannot read: it knows Hermes's, Qwen's, "
             "Gemma 4's, gpt-oss's, Llama 3's and Mistral's. Give the tools in template_args and read the calls from "
@@ -121,7 +122,7 @@ def plan_reply(
     convention = _convention(codec) if tools else None
     thinking, is_held = None, settings.structure or _constrains_calls(settings, tools)
     if isinstance(convention, Harmony) or (
-        settings.split_reasoning and not tools and codec.template and codec.template.mentions(CHANNEL)
+        settings.split_reasoning and not tools and codec.template and CHANNEL in codec.template
     ):
         convention = Harmony.after(codec, ids, settings.split_reasoning)
     elif settings.split_reasoning:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tokenloom.chat.ids import call_id
 from tokenloom.replies.conventions.base import Convention
-from tokenloom.replies.ids import call_id
 from tokenloom.replies.json_values import parse_json
 from tokenloom.replies.scanner import Feed, Kind, Reading, Scanner
 from tokenloom.replies.stray_calls import StrayCalls

@@ -63,8 +63,8 @@ def find_thinking(codec: Codec, with_tools: bool, prompt: Sequence[int], new_tur
 
     In a `new_turn` only the template can have opened it: a marker further back is one that a message mentions.
     """
-    template = codec.chat_template(with_tools) if with_tools or codec.template else None
-    known = [pair for pair in MARKERS if template and any(map(template.mentions, pair))]
+    template = (codec.tool_template if with_tools else codec.template) or ""
+    known = [pair for pair in MARKERS if any(marker in template for marker in pair)]
     known += [pair for pair in MARKERS if codec.token_to_id(pair[1]) is not None]
     opener, closer = (known or MARKERS)[0]
     opening, begun = opener + _LABELS.get(opener, ""), begun.strip()

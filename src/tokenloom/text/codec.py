@@ -1,14 +1,17 @@
-"""Prompts to token ids and back."""
+"""Text to token ids and back."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+import unicodedata
+from collections.abc import Container, Iterable, Mapping
+from functools import cached_property, partial
 
 from tokenloom import checks
 from tokenloom.errors import ArgumentError
-from tokenloom.text import messages
+from tokenloom.text.control_tokens import marker_ids
 from tokenloom.text.damage import is_failure
-from tokenloom.text.template import ChatTemplate
+from tokenloom.text.long_text import encode_in_pieces
 from tokenloom.text.vocabulary import Vocabulary
+
+MAX_TOKEN_CHARACTERS = 256  # text longer than this for each token of a limit is refused without tokenising it
 
 
 class TokenBytes(dict[int, bytes]):
@@ -23,7 +26,7 @@ class TokenBytes(dict[int, bytes]):
 
 
 class Codec:
-    """A tokenizer with its special tokens and chat template."""
+    """A tokenizer with its special tokens and the sources of its chat templates."""
 
     def __init__(
         self,
@@ -36,17 +39,24 @@ class Codec:
         self._inner = inner
         self.special_tokens = dict(special_tokens)
         self.bytes = TokenBytes(inner)
-        self.template = ChatTemplate(template, special_tokens) if template else None
-        self._tool_template = ChatTemplate(tool_template, special_tokens) if tool_template else self.template
+        self.template = template or None
+        self.tool_template = tool_template or self.template
         named = {name: id for name, text in special_tokens.items() if (id := inner.token_to_id(text)) is not None}
         self.special_ids = inner.special_ids.union(named.values())
         self.end_ids = frozenset(end_ids).union(id for name, id in named.items() if name == "eos_token")
         self.size = inner.size
 
-    def chat_template(self, with_tools: bool) -> ChatTemplate:
-        if (template := self._tool_template if with_tools else self.template) is None:
-            raise ArgumentError("This model has no chat template. Send a string, or load it with chat_template")
-        return template
+    @cached_property
+    def control_tokens(self) -> dict[int, str]:
+        """The special tokens, and the other added tokens that a template uses as markers, by id."""
+        added = self._inner.added
+        ids = self.special_ids | marker_ids(added, filter(None, (self.template, self.tool_template)))
+        return {id: token.content for id, token in added.tokens.items() if id in ids}
+
+    @property
+    def closing_ids(self) -> list[int]:
+        """What the tokenizer would put after a whole text, such as EOS. A prompt is not whole, and never gets it."""
+        return list(self._inner.around[1])
 
     def token_to_id(self, text: str) -> int | None:
         """The id of a token, given as the vocabulary spells it."""
@@ -62,44 +72,24 @@ class Codec:
 
     def encode(
         self,
-        prompt: object,
-        add_special_tokens: bool | None,
-        template_args: Mapping[str, Any] | None,
+        text: str,
         vocab_size: int,
-        max_characters: int | None,
+        *,
+        add_bos: bool,
+        quoted: Container[int] | None = None,
+        limit: int | None = None,
     ) -> list[int]:
-        is_chat = messages.is_chat(prompt)
-        if template_args and not is_chat:
-            raise ArgumentError("template_args needs a list of messages as the prompt")
-        if is_chat:
-            assert isinstance(prompt, Sequence)
-            variables = template_args or {}
-            prompt = self.chat_template(bool(variables.get("tools"))).render(prompt, variables)
-        elif not isinstance(prompt, str):
-            if not isinstance(prompt, list | tuple | range) and not hasattr(prompt, "tolist"):
-                checks.refuse("the prompt", prompt, "a string, a list of token ids or a list of messages")
-            if add_special_tokens:
-                raise ArgumentError("add_special_tokens needs a text prompt: token ids are used as they are")
-            return checks.token_ids("the prompt", prompt, vocab_size)
+        """The ids of a prompt. One that starts with BOS gets no second one.
 
-        if max_characters is not None and len(prompt) > max_characters:
+        No control token starts at the positions in `quoted`. Far past `limit` tokens, it raises TooManyTokensError.
+        """
+        if limit is not None and len(text) > MAX_TOKEN_CHARACTERS * limit:
             raise ArgumentError(
-                f"The prompt has {len(prompt)} characters, far more than the context window holds. Shorten it"
+                f"The prompt has {len(text)} characters, far more than the context window holds. Shorten it"
             )
-        ids = self._tokenize(
-            checks.text("the prompt", prompt), not is_chat if add_special_tokens is None else add_special_tokens
-        )
-        return self._within(ids, vocab_size)
-
-    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            return self._inner.encode(text, add_special_tokens)
-        except BaseException as error:
-            if not is_failure(error):
-                raise
-            raise ArgumentError(f"The tokenizer cannot encode this text: {error}") from None
-
-    def _within(self, ids: list[int], vocab_size: int) -> list[int]:
+        ids = encode_in_pieces(partial(self._tokenize, text, quoted), text, limit)
+        if add_bos and ids[: len(before := self._inner.around[0])] != before:
+            ids = before + ids
         if ids and max(ids) >= vocab_size:
             raise ArgumentError(
                 f"The tokenizer gave the id {max(ids)} ({self._inner.id_to_token(max(ids))!r}), but the model's "
@@ -107,11 +97,44 @@ class Codec:
             )
         return ids
 
-    def encode_continuation(self, text: str, vocab_size: int) -> list[int]:
+    def encode_continuation(self, text: str, vocab_size: int, limit: int | None = None) -> list[int]:
         """Ids for text that follows other text, so without the space that SentencePiece puts before a first word."""
-        ids = self._tokenize(text, False)
+        encode = partial(self.encode, vocab_size=vocab_size, add_bos=False, limit=limit)
+        ids = encode(text)
         if b"".join(self.bytes[id] for id in ids) != text.encode():
-            anchor, joined = self._tokenize("\n", False), self._tokenize("\n" + text, False)
+            anchor, joined = encode("\n"), encode("\n" + text)
             if joined[: len(anchor)] == anchor:
-                ids = joined[len(anchor) :]
-        return self._within(ids, vocab_size)
+                return joined[len(anchor) :]
+        return ids
+
+    def _tokenize(self, whole: str, quoted: Container[int] | None, start: int, end: int) -> list[int]:
+        text = whole[start:end]
+        try:
+            if quoted is None:
+                return self._inner.encode(text)
+            added, control = self._inner.added, self.control_tokens
+            found = list(added.find(text))
+            meant = [(at, id) for at, id in found if id not in control or start + at not in quoted]
+            if len(meant) == len(found):
+                ids = self._inner.encode(text)
+                # A normaliser can make more of them, out of look-alike characters.
+                if sum(id in control for id in ids) <= sum(id in control for _, id in meant):
+                    return ids
+            return added.encode(text, meant, self._without_control_tokens)
+        except BaseException as error:
+            if not is_failure(error):
+                raise
+            raise ArgumentError(f"The tokenizer cannot encode this text: {error}") from None
+
+    def _without_control_tokens(self, text: str, first: bool) -> list[int]:
+        """Some vocabularies reach a control token as an ordinary piece. It is then spelled a character at a time."""
+        ids, control = self._inner.encode_plain(text, first), self.control_tokens
+        if not (reached := control.keys() & ids):
+            return ids
+        text, skip = unicodedata.normalize("NFKC", text).lower(), len(self._inner.encode_plain("\n", True))
+        spelled = {
+            id: [part for character in control[id] for part in self._inner.encode_plain(f"\n{character}", True)[skip:]]
+            for id in reached
+            if unicodedata.normalize("NFKC", control[id]).lower() in text  # and not <unk> for an unknown character
+        }
+        return [part for id in ids for part in spelled.get(id, [id])]

@@ -1,7 +1,9 @@
 """tokenizer.json, which the tokenizers library runs whole."""
 
 import json
+import os
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,10 @@ from tokenloom.text import byte_level, tekken
 from tokenloom.text.damage import refusing_damage
 from tokenloom.text.sentence_pieces import BYTE_PIECE, SPACE
 from tokenloom.text.settings import Settings
+from tokenloom.text.vocabulary import AddedToken, AddedTokens
 
 _LONG_TEXT = 50_000  # characters. Only a batch lets other threads run meanwhile, but it starts threads of its own
+_NO_TOKEN = 2**32 - 1
 
 
 def _stages(component: Any) -> set[str]:
@@ -54,6 +58,12 @@ def _apply_prefix_space(inner: tokenizers.Tokenizer, settings: Settings) -> None
         inner.decoder = decoders.Sequence(
             [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), strip]
         )
+
+
+def _ids(inner: tokenizers.Tokenizer, text: str) -> list[int]:
+    if len(text) > _LONG_TEXT:
+        return list(inner.encode_batch([text], add_special_tokens=False)[0].ids)
+    return list(inner.encode(text, add_special_tokens=False).ids)
 
 
 class JsonVocabulary:
@@ -97,14 +107,35 @@ class JsonVocabulary:
             text: str = decoder.decode(["a", token]) if decoder else f"a {token}"
         return text[1:].encode()
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > _LONG_TEXT:
-            (encoding,) = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)
-        else:
-            encoding = self._inner.encode(text, add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        doubled = len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[:2] == [1, 0]
-        return ids[1:] if doubled else ids
+    @cached_property
+    def added(self) -> AddedTokens:
+        return AddedTokens(
+            {id: AddedToken(t.content, t.special, t.lstrip, t.rstrip, t.single_word) for id, t in self._added.items()}
+        )
+
+    @cached_property
+    def around(self) -> tuple[list[int], list[int]]:
+        """Found by giving the post-processor a text of one made-up token."""
+        with refusing_damage(self._path):
+            text = self._inner.encode("", add_special_tokens=False)
+            text.pad(1, pad_id=_NO_TOKEN)
+            ids = self._inner.post_process(text).ids
+            return ids[: ids.index(_NO_TOKEN)], ids[ids.index(_NO_TOKEN) + 1 :]
+
+    @cached_property
+    def _plain(self) -> tuple[tokenizers.Tokenizer, str]:
+        """The same model with none of its added tokens, and a made-up one that stands for whatever came before."""
+        plain, earlier = tokenizers.Tokenizer(self._inner.model), f"<{os.urandom(16).hex()}>"
+        plain.normalizer, plain.pre_tokenizer = self._inner.normalizer, self._inner.pre_tokenizer
+        plain.add_special_tokens([earlier])
+        return plain, earlier
+
+    def encode(self, text: str) -> list[int]:
+        return _ids(self._inner, text)
+
+    def encode_plain(self, text: str, first: bool) -> list[int]:
+        plain, earlier = self._plain
+        return _ids(plain, text) if first else _ids(plain, earlier + text)[1:]
 
     def decode(self, ids: list[int]) -> str:
         with refusing_damage(self._path):

@@ -53,10 +53,6 @@ class Convention(ABC):
     def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
         """Lark for what follows the first marker, given each tool's name and the Lark for its arguments."""
 
-    def fit(self, name: str, message: dict[str, Any]) -> dict[str, Any]:
-        """An earlier message with calls, as the template can take it."""
-        return message
-
     def arguments_rule(self, lark: Lark, tool: str, parameters: Mapping[str, Any]) -> str:
         name = f"the parameters of {tool}"
         return lark.rule(json_arguments_rule(name, schema_text(name, parameters)))

@@ -5,9 +5,8 @@ Analysis is thinking, a message to `functions.name` is a call, and the rest is t
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
-from tokenloom.errors import ArgumentError
 from tokenloom.replies.conventions.base import Convention, gap
 from tokenloom.replies.json_calls import copy_call
 from tokenloom.replies.lark import Lark, escape, literal
@@ -38,18 +37,6 @@ class Harmony(Convention):
         text = b"".join(codec.bytes[id] for id in prompt).decode(errors="replace")
         header, marker, body = text.rpartition(START)[2].partition(MESSAGE)
         return cls(splits, header if marker and END not in body else "")
-
-    def fit(self, name: str, message: dict[str, Any]) -> dict[str, Any]:
-        """The template would drop a second call, and has one place for all that is said before the first."""
-        if len(message["tool_calls"]) > 1:
-            raise ArgumentError(
-                f"This model's template takes one call in a message, and {name} has more. Give each call a message of "
-                "its own, followed by its result"
-            )
-        if message.get("content") and message.get("thinking"):
-            said = f"{message['thinking']}\n\n{message['content']}"
-            return message | {"content": "", "thinking": said, "reasoning_content": said}
-        return message
 
     def openings(self, names: Collection[str]) -> Sequence[str]:
         return [lead + _TO.lstrip() for lead in ("", "commentary ", "assistant ")]

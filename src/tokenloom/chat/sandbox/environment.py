@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2 import ext, nodes, parser, runtime, sandbox, utils, visitor
 
+from tokenloom.chat.sandbox import costs
+from tokenloom.chat.sandbox.budget import CHARACTERS_PER_STEP, ITEM, MAX_BITS, MAX_DEPTH, Budget, exceeded
 from tokenloom.errors import ArgumentError
-from tokenloom.text import template_costs as costs
-from tokenloom.text.template_budget import CHARACTERS_PER_STEP, ITEM, MAX_BITS, MAX_DEPTH, Budget, exceeded
 
 _budget: ContextVar[Budget] = ContextVar("budget")
 

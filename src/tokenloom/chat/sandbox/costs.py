@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Sized
 from typing import Any
 
-from tokenloom.text.template_budget import CHARACTERS_PER_STEP, ITEM, MAX_BITS, Budget, exceeded
+from tokenloom.chat.sandbox.budget import CHARACTERS_PER_STEP, ITEM, MAX_BITS, Budget, exceeded
 
 Cost = Callable[..., None]
 

@@ -20,8 +20,12 @@ _MOST_KNOWN = 2**16
 T = TypeVar("T")
 
 
+class UnusableTemplateError(ArgumentError):
+    """The fault is the template's own, so no change to the messages is worth trying."""
+
+
 def exceeded(what: str) -> NoReturn:
-    raise ArgumentError(
+    raise UnusableTemplateError(
         f"The chat template was stopped: {what}. Load the model with another chat_template, or send a plain prompt"
     )
 

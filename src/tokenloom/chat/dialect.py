@@ -1,0 +1,173 @@
+"""The form in which a chat template wants its data, found by rendering small conversations with it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from tokenloom.chat.conversation import NEW_TURN, Call, Conversation, Ending, Message
+from tokenloom.chat.ids import short_id
+from tokenloom.chat.quoting import ESCAPE
+from tokenloom.chat.sandbox.budget import UnusableTemplateError
+from tokenloom.chat.template import ChatTemplate
+from tokenloom.errors import ArgumentError
+from tokenloom.tools import NO_PARAMETERS
+
+Fields: TypeAlias = dict[str, Any]
+
+NAME, KEY, VALUE, ID = "probe_name", "probe_key", "probe_value", "probe1234"
+_PARAMETERS = {"type": "object", "properties": {KEY: {"type": "string", "description": "A key"}}, "required": [KEY]}
+FUNCTION = {"name": NAME, "description": "A probe", "parameters": _PARAMETERS}
+
+_TEXT = "8642097531"  # a template may change the case of letters
+_USER = {"role": "user", "content": "Hi"}
+_SPLICE = re.compile(rf"{ESCAPE}(\d+){ESCAPE}")
+
+
+@dataclass(frozen=True, slots=True)
+class CallForm:
+    """How a template wants a message with calls."""
+
+    text_arguments: bool = False
+    no_content: Fields | None = None  # what stands for no content, if not ""
+    short_ids: bool = False
+
+    def id(self, id: str | None) -> str | None:
+        return short_id(id) if id is not None and self.short_ids else id
+
+    def call(self, call: Call) -> Fields:
+        as_text = self.text_arguments or call.arguments is None
+        function = {"name": call.name, "arguments": call.text if as_text else call.arguments}
+        unwrapped = function if "name" in call.fields else {}
+        kind = call.fields.get("type") or "function"
+        return _given({**call.fields, **unwrapped, "id": self.id(call.id), "type": kind, "function": function})
+
+
+def _given(fields: Mapping[str, Any]) -> Fields:
+    """Most templates ask whether a field is there, and not whether it is None."""
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _as_parts(text: str, fields: Mapping[str, Any] | None = None) -> list[Fields]:
+    return [{"type": "text", "text": text, **(fields or {})}]
+
+
+class Dialect:
+    """Renders conversations in the form that one template takes. Each probe runs once, when it is first needed."""
+
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template = template
+
+    def render(self, conversation: Conversation) -> str:
+        """The template's text for these very messages, with the last one closed."""
+        variables = {**conversation.variables, NEW_TURN: conversation.ending is Ending.NEW_TURN}
+        if conversation.tools:
+            variables["tools"] = [self._tool(function) for function in conversation.tools]
+        messages = conversation.messages
+        text = self.template.render([self._message(at, message) for at, message in enumerate(messages)], variables)
+        if self._splices(messages):
+            before_call = re.compile(f"({re.escape(self._call_opening)}){_SPLICE.pattern}")
+            text = _SPLICE.sub("", before_call.sub(lambda at: f"{messages[int(at[2])].content}\n{at[1]}", text))
+        return text
+
+    def _splices(self, messages: Sequence[Message]) -> bool:
+        return any(message.spliced for message in messages) and bool(self._call_opening)
+
+    def _tool(self, given: Mapping[str, Any]) -> Fields:
+        function = dict(given)
+        if self._needs_every_field:
+            function.setdefault("description", "")
+            function["parameters"] = NO_PARAMETERS | function.get("parameters", {})
+        return {"type": "function", "function": function}
+
+    def _message(self, index: int, message: Message) -> Fields:
+        form = self._call_form[0] if message.calls or message.call_id else CallForm()
+        calls = [form.call(call) for call in message.calls]
+        content: object = message.content
+        if self._splices([message]):
+            content, calls[0]["function"]["name"] = "", f"{ESCAPE}{index}{ESCAPE}{message.calls[0].name}"
+        elif not self.shows_strings or any(map(self.template.mentions, map(str, message.part_fields))):
+            content = _as_parts(message.content, message.part_fields) if self._takes_parts(message) else content
+        typed = {"role": message.role, "content": content, "name": message.name, "tool_calls": calls or None}
+        typed["tool_call_id"] = form.id(message.call_id)
+        thinking = dict.fromkeys({"reasoning"} & message.fields.keys(), message.reasoning)
+        thinking |= {"thinking": message.reasoning, "reasoning_content": message.reasoning}
+        if calls and not content and form.no_content is not None:
+            return _given({**message.fields, **typed, **thinking, "content": None}) | form.no_content
+        return _given({**message.fields, **typed, **thinking})
+
+    def _probe(self, messages: Sequence[Fields], function: Mapping[str, Any] | None = None) -> str:
+        """Empty if the template refuses."""
+        variables = {"tools": [{"type": "function", "function": function}]} if function else {}
+        try:
+            return self.template.render(messages, {NEW_TURN: True, **variables})
+        except UnusableTemplateError:
+            raise
+        except ArgumentError:
+            return ""
+
+    @cached_property
+    def shows_strings(self) -> bool:
+        """Whether it shows a user's content that is a string. Those for pictures may show only lists of parts."""
+        return _TEXT in self._probe([{"role": "user", "content": _TEXT}])
+
+    @cached_property
+    def shows_parts(self) -> bool:
+        text = self._probe([{"role": "user", "content": _as_parts(_TEXT)}])
+        return _TEXT in text and "'type'" not in text
+
+    def _takes_parts(self, message: Message) -> bool:
+        return self.shows_parts or (bool(message.part_fields) and not self.shows_strings)
+
+    @cached_property
+    def turns(self) -> str:
+        """A plain chat, which shows the markers between turns."""
+        chat = [_USER, {"role": "assistant", "content": "Hi"}, _USER]
+        return self._probe([{"role": "system", "content": "Hi"}, *chat]) or self._probe(chat)
+
+    @cached_property
+    def offer(self) -> str:
+        """A chat in which FUNCTION is offered."""
+        return self._probe([_USER], FUNCTION)
+
+    @property
+    def shows_tools(self) -> bool:
+        return NAME in self.offer
+
+    @cached_property
+    def _needs_every_field(self) -> bool:
+        return not self._probe([_USER], {"name": NAME})
+
+    @property
+    def sample_call(self) -> str:
+        """A chat in which FUNCTION is called, or nothing if the template leaves out calls or their results."""
+        return self._call_form[1]
+
+    @cached_property
+    def _call_form(self) -> tuple[CallForm, str]:
+        """A dict that is printed as Python's, or text that is quoted again, shows that the other form is wanted."""
+        for text_arguments in (False, True):
+            for no_content, short_ids in ((None, False), (None, True), ({}, False), ({"content": None}, False)):
+                form, id = CallForm(text_arguments, no_content, short_ids), ID if short_ids else f"call_{ID}"
+                call = form.call(Call.from_text(NAME, f'{{"{KEY}": "{VALUE}"}}', id))
+                asking = {
+                    "role": "assistant",
+                    "tool_calls": [call],
+                    **({"content": ""} if no_content is None else no_content),
+                }
+                result = {"role": "tool", "tool_call_id": id, "name": NAME, "content": _TEXT}
+                text = self._probe([_USER, asking, result], FUNCTION)
+                if VALUE in text and _TEXT in text and f"{{'{KEY}': '" not in text and f'\\"{VALUE}' not in text:
+                    return form, text
+        return CallForm(), ""
+
+    @cached_property
+    def _call_opening(self) -> str:
+        """What a call has before its name, if it starts just where an assistant's text would. Otherwise nothing."""
+        answer = self._probe([_USER, {"role": "assistant", "content": _TEXT}], FUNCTION)
+        before, found, _ = answer.partition(_TEXT)
+        turn = before.rpartition(_USER["content"])[2]  # from the end of the user's text
+        call = self.sample_call.partition(VALUE)[0].rpartition(NAME)[0]
+        _, same, opening = call.rpartition(_USER["content"] + turn)
+        return opening if found and same else ""

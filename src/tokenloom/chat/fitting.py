@@ -1,0 +1,128 @@
+"""Fits a conversation to a chat template, with as few repairs as it takes for all of its text to reach the model.
+
+The template is tried on an outline: the same messages with a number in place of each text. A conversation whose
+outline comes through whole is left as it is, and so gets the ids that transformers would give it.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tokenloom.chat import repairs
+from tokenloom.chat.conversation import ROLES, Call, Conversation, Message
+from tokenloom.chat.described import with_tools_described
+from tokenloom.chat.dialect import FUNCTION, KEY, NAME, Dialect
+from tokenloom.chat.repairs import Repair, repaired
+from tokenloom.chat.sandbox.budget import UnusableTemplateError
+from tokenloom.errors import ArgumentError
+
+_NUMBER = re.compile(r"97531\d{8}")
+_NAMES_DEVELOPER = re.compile("[\"']developer[\"']")
+_MOST_REMEMBERED, _LONGEST_REMEMBERED = 256, 20_000  # outlines, and characters of one
+
+
+class _Outline:
+    def __init__(self, conversation: Conversation) -> None:
+        self._owners: dict[str, int] = {}  # for each number, the index of its message
+        messages = tuple(self._message(index, message) for index, message in enumerate(conversation.messages))
+        self.conversation = replace(conversation, messages=messages, tools=(FUNCTION,) if conversation.tools else ())
+
+    def _number(self, index: int) -> str:
+        number = f"97531{len(self._owners):08}"
+        self._owners[number] = index
+        return number
+
+    def _call(self, index: int, call: Call) -> Call:
+        name, text = self._number(index), "{}"
+        if call.arguments is None:
+            text = f'{{"{KEY}": "{self._number(index)}'
+        elif call.arguments:
+            text = f'{{"{KEY}": "{self._number(index)}"}}'
+        return Call.from_text(name, text, call.id, call.fields)
+
+    def _message(self, index: int, message: Message) -> Message:
+        return replace(
+            message,
+            content=self._number(index) if message.content.strip() else message.content[:1],
+            calls=tuple(self._call(index, call) for call in message.calls),
+            reasoning=message.reasoning and "Hm",
+        )
+
+    def lost(self, dialect: Dialect, messages: tuple[Message, ...]) -> list[int] | None:
+        """The messages with text that the template drops, with -1 for the tools. None if it refuses them."""
+        try:
+            text = dialect.render(replace(self.conversation, messages=messages))
+        except UnusableTemplateError:
+            raise
+        except ArgumentError:
+            return None
+        shown = set(_NUMBER.findall(text))
+        tools = [-1] if self.conversation.tools and NAME not in text else []
+        return [index for number, index in self._owners.items() if number not in shown] + tools
+
+
+def _repaired(conversation: Conversation, chosen: Sequence[Repair]) -> tuple[Message, ...]:
+    messages = conversation.messages
+    if conversation.is_open and repairs.as_one_message in chosen and len(messages) > 1:
+        return (*repaired(messages[:-1], chosen), messages[-1])  # the reply goes on in its own turn
+    return repaired(messages, chosen)
+
+
+class Fitter:
+    """Fits conversations to one template, and remembers the repairs that recent outlines needed."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self._knows_developer = _NAMES_DEVELOPER.search(dialect.template.source) is not None
+        self._remembered: dict[str, Sequence[Repair]] = {}
+
+    def fit(self, given: Conversation) -> Conversation:
+        conversation = given
+        if not self._knows_developer:
+            messages = (replace(each, role="system") if each.role == "developer" else each for each in given.messages)
+            conversation = replace(conversation, messages=tuple(messages))
+        if conversation.tools and not self._dialect.shows_tools:
+            conversation = with_tools_described(conversation)
+            conversation = replace(conversation, messages=tuple(repairs.calls_as_text(conversation.messages)))
+        outline = _Outline(conversation)
+        key = repr(outline.conversation) if len(conversation.messages) < _MOST_REMEMBERED else None
+        if (chosen := self._remembered.get(key or "")) is None:
+            chosen = self._choose(outline)
+            if len(self._remembered) >= _MOST_REMEMBERED:
+                self._remembered.clear()
+            if key and len(key) <= _LONGEST_REMEMBERED:
+                self._remembered[key] = chosen
+        return replace(conversation, messages=_repaired(conversation, chosen)) if chosen else conversation
+
+    def _choose(self, outline: _Outline) -> Sequence[Repair]:
+        """Adds repairs until nothing is lost, and then takes back each that was not needed."""
+        given = outline.conversation.messages
+        tried = {(): (given, outline.lost(self._dialect, given))}
+        if tried[()][1] == []:
+            return ()
+
+        def is_whole(chosen: Sequence[Repair]) -> bool:
+            messages = _repaired(outline.conversation, chosen)
+            same = [lost for other, lost in tried.values() if other == messages]
+            tried[tuple(chosen)] = messages, same[0] if same else outline.lost(self._dialect, messages)
+            return tried[tuple(chosen)][1] == []
+
+        # A transcript would hide a misspelt role.
+        known = all(message.role in ROLES for message in given)
+        available = [repair for repair in repairs.BY_PREFERENCE if known or repair is not repairs.as_one_message]
+        for count in range(1, len(available) + 1):
+            if is_whole(chosen := available[:count]):
+                for repair in chosen[-2::-1]:
+                    if is_whole(fewer := [each for each in chosen if each is not repair]):
+                        chosen = fewer
+                return chosen
+        # A template that refuses says why itself. One that shows no text at all was written for something else.
+        lost = tried[tuple(available)][1] or tried[()][1]
+        if tried[()][1] is None or not lost or not (self._dialect.shows_strings or self._dialect.shows_parts):
+            return ()
+        what = "the tools" if lost[0] < 0 else f"a message whose role is {given[lost[0]].role!r:.80}"
+        hint = "" if known else f"The usual roles are {', '.join(ROLES)}. "
+        raise ArgumentError(
+            f"The chat template would leave out {what}. {hint}Change the messages, or load the model with another "
+            "chat_template"
+        )

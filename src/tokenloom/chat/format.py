@@ -1,0 +1,110 @@
+"""How a model's conversations become prompts: the one way from messages to text and token ids."""
+
+import re
+from dataclasses import replace
+from functools import cached_property
+from weakref import WeakKeyDictionary, proxy
+
+from tokenloom import checks
+from tokenloom.chat.conversation import CONTINUE, Conversation, Ending
+from tokenloom.chat.dialect import Dialect
+from tokenloom.chat.fitting import Fitter
+from tokenloom.chat.quoting import ESCAPE, Quoter, unquote
+from tokenloom.chat.template import ChatTemplate
+from tokenloom.errors import ArgumentError
+from tokenloom.text.codec import Codec
+from tokenloom.text.control_tokens import COMMON_MARKERS, THINKING_MARKERS, looks_special
+from tokenloom.text.long_text import TooManyTokensError
+
+_CUT_HERE = f"{ESCAPE}the message goes on here{ESCAPE}"
+_TAG = re.compile(r"<[^\s<>'\"]{1,60}>|\[/?[A-Z_ ]{1,60}\]")
+# Transformers takes these beside the variables, for itself.
+_NOT_VARIABLES = ("chat_template", "max_length", "padding", "return_dict", "return_tensors", "tokenize", "truncation")
+_INSTEAD = {"tools": "Give them as the option tools", "documents": "Put them in a message"}
+_MANY_MESSAGES = 1024
+_MESSAGE_TOKENS = 32  # more than any template spends on a message
+
+
+class ChatFormat:
+    """One of a model's chat templates, with all that has been learnt about it."""
+
+    def __init__(self, source: str, codec: Codec) -> None:
+        self._codec: Codec = proxy(codec)  # or the table of formats would keep it alive
+        self.template = ChatTemplate(source, codec.special_tokens)
+        self.dialect = Dialect(self.template)
+        self._fitter = Fitter(self.dialect)
+
+    @cached_property
+    def _quoter(self) -> Quoter:
+        """System and assistant messages may use the markers of thinking and calls, but start no turn."""
+        codec, turns = self._codec, self.dialect.turns
+        barred = {
+            token
+            for id, token in codec.control_tokens.items()
+            if id in codec.special_ids or looks_special(token) or (token in turns and token not in THINKING_MARKERS)
+        }
+        markers = {*COMMON_MARKERS, *_TAG.findall(self.template.source), *codec.control_tokens.values()} - barred
+        allowed = [marker for marker in markers if not any(token.startswith(marker) for token in barred)]
+        return Quoter(codec.control_tokens.values(), sorted(allowed))
+
+    def text(self, conversation: Conversation, parse_special_tokens: bool = False) -> tuple[str, set[int]]:
+        """The prompt, and the positions in it at which the conversation's own text could start a control token."""
+        for name, value in conversation.variables.items():
+            if name in _NOT_VARIABLES and not self.template.mentions(name):
+                raise ArgumentError(f"template_args holds the template's variables, and {name!r} is not one of them")
+            if name in _INSTEAD and value and not self.template.mentions(name):
+                raise ArgumentError(f"The chat template would leave out the {name} in template_args. {_INSTEAD[name]}")
+        quoter = Quoter(None) if parse_special_tokens else self._quoter
+        text, quoted = unquote(self._render(quoter.quote(conversation, self._codec.special_tokens)))
+        return checks.text("the prompt", text), quoted
+
+    def encode(
+        self, conversation: Conversation, vocab_size: int, add_bos: bool, parse_special_tokens: bool, limit: int | None
+    ) -> list[int]:
+        """Far past `limit` tokens, it raises TooManyTokensError."""
+        count = len(conversation.messages)
+        if limit is not None and count > max(_MANY_MESSAGES, limit // _MESSAGE_TOKENS):
+            # Some templates take time that grows with the square of the messages, so half of them are tried first.
+            half = tuple(replace(message, reasoning=None) for message in conversation.messages[: count // 2])
+            start = replace(conversation, messages=half, ending=Ending.NEW_TURN)
+            if (tokens := len(self.encode(start, vocab_size, add_bos, parse_special_tokens, limit))) > limit:
+                raise TooManyTokensError(tokens)
+        text, quoted = self.text(conversation, parse_special_tokens)
+        return self._codec.encode(
+            text, vocab_size, add_bos=add_bos, quoted=None if parse_special_tokens else quoted, limit=limit
+        )
+
+    def _render(self, conversation: Conversation) -> str:
+        if not conversation.is_open:
+            return self.dialect.render(self._fitter.fit(conversation))
+        *earlier, last = conversation.messages
+        start = last.content.lstrip()
+        thinks = start.startswith("<think>") and "</think>" not in start  # a template would close its own before it
+        if conversation.ending is Ending.CONTINUE or not earlier or not thinks:
+            if (text := self._left_open(conversation)) is not None:
+                return text
+            if conversation.ending is Ending.CONTINUE or not earlier:
+                raise ArgumentError(f"The chat template drops or rewrites the last message, which {CONTINUE} extends")
+        opened = self._render(replace(conversation, messages=tuple(earlier), ending=Ending.NEW_TURN))
+        if start.startswith("<think>") and opened.rstrip().endswith("<think>"):
+            opened = opened.rstrip().removesuffix("<think>")
+        return opened + last.content
+
+    def _left_open(self, conversation: Conversation) -> str | None:
+        """The prompt up to the end of the last message's text. None if the template does not keep that text whole."""
+        *earlier, last = conversation.messages
+        marked = replace(conversation, messages=(*earlier, replace(last, content=f"{last.content}{_CUT_HERE} ")))
+        before, found, after = self.dialect.render(self._fitter.fit(marked)).rpartition(_CUT_HERE)
+        if not found or last.content.strip() not in before:
+            return None
+        return before if after.startswith(" ") else before.rstrip()  # a template that trims would have trimmed it
+
+
+_formats: WeakKeyDictionary[Codec, dict[str, ChatFormat]] = WeakKeyDictionary()
+
+
+def chat_format(codec: Codec, with_tools: bool = False) -> ChatFormat:
+    if (source := codec.tool_template if with_tools else codec.template) is None:
+        raise ArgumentError("This model has no chat template. Send a string, or load it with chat_template")
+    formats = _formats.setdefault(codec, {})
+    return formats.get(source) or formats.setdefault(source, ChatFormat(source, codec))

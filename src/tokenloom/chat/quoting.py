@@ -1,0 +1,86 @@
+"""Keeps a conversation's text from becoming control tokens.
+
+Before the template runs, a mark is put after each character that could start one. The template then sees no marker in
+the text, and the marks say where the text lies in the prompt, however the template has cut, joined or escaped it.
+The marks are Yi syllables: they have no case, and Python prints them as they are.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+from typing import Any
+
+from tokenloom.chat.conversation import Call, Conversation, Message
+
+_MARK, ESCAPE = "\ua48b", "\ua48c"
+_ESCAPED = {_MARK: f"{ESCAPE}m", ESCAPE: f"{ESCAPE}e"}  # where the text has these itself
+_IN_ASCII = r"\\(?=ua48[bc])"  # tojson may write them so, and the text's own such escapes are split by a mark
+_MARKS = re.compile(rf"{_MARK}|\\ua48b|({ESCAPE}|\\ua48c)([me])")
+_AUTHORS = ("system", "developer", "assistant")
+
+
+def _quoter(patterns: Iterable[str]) -> Callable[[str], str]:
+    pattern = re.compile("|".join([_MARK, ESCAPE, _IN_ASCII, *patterns]))
+    return lambda text: pattern.sub(lambda match: _ESCAPED.get(match[0]) or match[0] + _MARK, text)
+
+
+class Quoter:
+    """Marks the starts of `tokens`. A system or assistant message may still spell the markers that are `allowed`."""
+
+    def __init__(self, tokens: Collection[str] | None, allowed: Collection[str] = ()) -> None:
+        """With no `tokens`, a conversation may spell any."""
+        # Every bracket is marked, since a template that deletes a word or joins two texts can complete a token.
+        others = [f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in tokens or () if token[0] not in "<["]
+        starts = [] if tokens is None else [r"[<\[]", *others]
+        unless = f"(?!{'|'.join(map(re.escape, allowed))})" if allowed else ""
+        self._data = _quoter(starts)
+        self._authored = _quoter(unless + start for start in starts)
+
+    def quote(self, conversation: Conversation, token_names: Collection[str]) -> Conversation:
+        """The variables in `token_names`, such as `bos_token`, are meant as tokens."""
+        variables = conversation.variables.items()
+        return replace(
+            conversation,
+            messages=tuple(map(self._message, conversation.messages)),
+            tools=self._value(conversation.tools),
+            variables={name: value if name in token_names else self._value(value) for name, value in variables},
+        )
+
+    def _value(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._data(value)
+        if isinstance(value, dict):
+            return {self._value(key): self._value(item) for key, item in value.items()}
+        return type(value)(map(self._value, value)) if isinstance(value, list | tuple) else value
+
+    def _call(self, call: Call) -> Call:
+        return Call(*self._value((call.name, call.text, call.arguments, call.id, call.fields)))
+
+    def _message(self, message: Message) -> Message:
+        text = self._authored if message.role in _AUTHORS else self._data
+        return Message(
+            self._data(message.role),
+            text(message.content),
+            tuple(map(self._call, message.calls)),
+            self._value(message.call_id),
+            self._value(message.name),
+            message.reasoning and self._authored(message.reasoning),
+            self._value(message.fields),
+            self._value(message.part_fields),
+        )
+
+
+def unquote(rendered: str) -> tuple[str, set[int]]:
+    """The prompt without its marks, and the positions of the characters that had one."""
+    parts, marked = [], set()
+    done = length = 0
+    for match in _MARKS.finditer(rendered):
+        parts.append(rendered[done : match.start()])
+        length += len(parts[-1])
+        if escape := match[1]:
+            parts.append(escape if match[2] == "e" else _MARK if escape == ESCAPE else r"\ua48b")
+            length += len(escape)
+        else:
+            marked.add(length - 1)
+        done = match.end()
+    return "".join([*parts, rendered[done:]]), marked

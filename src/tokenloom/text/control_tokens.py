@@ -1,0 +1,32 @@
+"""Which added tokens structure a prompt, and so must never come from the text that it quotes."""
+
+import re
+from collections.abc import Iterable
+
+from tokenloom.text.vocabulary import AddedTokens
+
+THINKING_MARKERS = ("<think>", "</think>", "[THINK]", "[/THINK]")
+# Models know these even where their template does not write them.
+COMMON_MARKERS = (*THINKING_MARKERS, "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
+# Many a tokenizer.json forgets to call these special, as DeepSeek's does its roles. llama.cpp's converter mends that.
+_LOOKS_SPECIAL = re.compile("<[|\uff5c].+[|\uff5c]>")
+_LOOKS_LIKE_A_TAG = re.compile(r"[^\w\s].*\w.*[^\w\s]")
+
+
+def looks_special(token: str) -> bool:
+    return _LOOKS_SPECIAL.fullmatch(token) is not None
+
+
+def has_channels(template: str | None) -> bool:
+    """As gpt-oss's and Gemma 4's do. Their markers are hidden, so a reply that was not split could not be read."""
+    return template is not None and ("<|channel|>" in template or "<|channel>" in template)
+
+
+def marker_ids(added: AddedTokens, templates: Iterable[str]) -> set[int]:
+    """The markers among the added tokens. The others, such as Gemma's `<table>` and runs of spaces, are just text."""
+    source = "\n".join(templates)
+    return {
+        id
+        for token, id in added.ids.items()
+        if token in COMMON_MARKERS or looks_special(token) or (_LOOKS_LIKE_A_TAG.fullmatch(token) and token in source)
+    }

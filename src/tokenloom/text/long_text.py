@@ -1,0 +1,50 @@
+"""Tokenises a long text a piece at a time. Whole, the tokenizers library takes 150 bytes for each character."""
+
+import re
+from collections.abc import Callable
+from typing import TypeAlias
+
+from tokenloom.errors import ArgumentError
+
+Encode: TypeAlias = Callable[[int, int], list[int]]  # the ids of text[start:end]
+
+PIECE = 2**16  # characters
+_CONTEXT = 256  # characters on each side of a cut
+_CUT_TOKENS = 32  # more than a cut inside a word adds
+_WORD_END = re.compile(r"(?<=[^\W\d_]) ")
+
+
+class TooManyTokensError(ArgumentError):
+    """A text passed its limit before all of it was read."""
+
+    def __init__(self, at_least: int) -> None:
+        super().__init__(at_least)
+        self.at_least = at_least
+
+
+def _next_cut(encode: Encode, text: str, start: int) -> int:
+    """The end of a word, where the tokenizer itself is seen to end a token."""
+    while match := _WORD_END.search(text, start + PIECE):
+        start = match.start()
+        before = encode(start - _CONTEXT, start)
+        if encode(start - _CONTEXT, start + _CONTEXT)[: len(before)] == before:
+            return start
+    return len(text)
+
+
+def encode_in_pieces(encode: Encode, text: str, limit: int | None) -> list[int]:
+    """The ids that the whole text would get. Raises TooManyTokensError rather than read far past `limit` tokens."""
+    ids: list[int] = []
+    start = 0
+    while start < len(text):
+        if limit is not None and len(ids) > limit:
+            raise TooManyTokensError(len(ids))
+        end = _next_cut(encode, text, start)
+        if limit is not None and end - start > 2 * PIECE:  # no word ends here, so count it roughly first
+            count = len(ids)
+            for at in range(start, end, PIECE):
+                if (count := count + len(encode(at, min(at + PIECE, end))) - _CUT_TOKENS) > limit:
+                    raise TooManyTokensError(count)
+        ids += encode(start - _CONTEXT, end)[len(encode(start - _CONTEXT, start)) :] if start else encode(0, end)
+        start = end
+    return ids
