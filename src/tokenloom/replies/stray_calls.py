@@ -31,22 +31,25 @@ class StrayCalls:
     def copy_text(self, scan: Scanner, ends: Sequence[str]) -> Reading[None]:
         """Copies an answer up to one of `ends`, and reports the unmarked calls in it."""
         while (yield from self._reach(scan, "text", ends, self.openings)):
+            tried: list[Scanner] = []
             is_code = scan.said.count(_FENCE) % 2
-            if not is_code and (calls := (yield from self._in_answer(scan))):
+            if not is_code and (calls := (yield from self._in_answer(scan, tried))):
                 yield from self._adopt(scan, calls)
             else:
-                yield from _pass_on(scan, "text")
+                yield from _pass_on(scan, "text", tried)
 
     def copy_thinking(self, scan: Scanner, ends: Sequence[str]) -> Reading[None]:
         """Copies thinking up to one of `ends`. If the model ends the reply with whole calls instead, they count."""
-        while (yield from self._reach(scan, "reasoning", ends, (self.convention.markers[0], *self.openings))):
+        while (yield from self._reach(scan, "reasoning", ends, (self._marker, *self.openings))):
             calls: list[Scanner] = []
-            while (call := (yield from self._attempt(calls[-1] if calls else scan, ends))) and self._is_whole(call):
+            while call := (yield from self._attempt(calls[-1] if calls else scan, ends)):
                 calls.append(call)
-            if calls and (yield from calls[-1].is_at_end()) and not scan.cut:
+                if not self._is_whole(call):
+                    break
+            if calls and self._is_whole(calls[-1]) and (yield from calls[-1].is_at_end()) and not scan.cut:
                 yield from self._adopt(scan, calls)
             else:
-                yield from _pass_on(scan, "reasoning", calls[-1].at if calls else 0)
+                yield from _pass_on(scan, "reasoning", calls)
 
     def _reach(self, scan: Scanner, kind: Kind, ends: Sequence[str], openings: Sequence[str]) -> Reading[bool]:
         """Copies text, and says whether it stopped at an opening."""
@@ -57,16 +60,19 @@ class StrayCalls:
         scan.at = start
         return bool(found)
 
-    def _in_answer(self, scan: Scanner) -> Reading[list[Scanner]]:
-        """A run of calls counts if a closing marker ends it, or the reply does, or it has lines of its own."""
-        convention, calls = self.convention, list[Scanner]()
+    def _in_answer(self, scan: Scanner, calls: list[Scanner]) -> Reading[list[Scanner]]:
+        """Reads a run of calls into `calls`, and returns those that count.
+
+        They count if a closing marker ends them, or the reply does, or they have lines of their own.
+        """
+        convention = self.convention
         starts_line = yield from _starts_line(scan)
         stands_out = convention.unmistakable and starts_line
         while call := (yield from self._attempt(calls[-1] if calls else scan, (), marked=False)):
-            if not self._is_whole(call):
-                is_cut_off = call.cut and call.starved and stands_out
-                return [*calls, call] if is_cut_off else calls * stands_out
             calls.append(call)
+            if not self._is_whole(call):
+                is_cut_off = call.cut and call.starved
+                return [] if not stands_out else calls if is_cut_off else calls[:-1]
             if self._is_closed(call):
                 return calls
             if stands_out and (yield from call.fork().sees("\n")):
@@ -137,10 +143,11 @@ def _starts_line(scan: Scanner) -> Reading[bool]:
     return "\n" in gap or not scan.said or scan.said.endswith("\n") or (not gap and scan.said[-1] in ".!?")
 
 
-def _pass_on(scan: Scanner, kind: Kind, end: int = 0) -> Reading[None]:
-    """Emits whitespace and the next character, or everything up to `end`."""
+def _pass_on(scan: Scanner, kind: Kind, tried: Sequence[Scanner]) -> Reading[None]:
+    """Emits whitespace and the next character, and all that was read as calls in vain, so that it is read only once."""
     start = scan.at
     yield from scan.skip_spaces()
     yield from scan.take()
-    scan.at = max(scan.at, end)
+    scan.at = max([scan.at, *(call.at for call in tried if call.found)])
+    scan.back_over_spaces()
     scan.emit(kind, scan.since(start))
