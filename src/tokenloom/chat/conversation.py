@@ -43,9 +43,7 @@ class Message:
     reasoning: str | None = None
     # The caller's other fields, for the template. Those above are None here, and only keep their place in the order.
     fields: Mapping[str, Any] = field(default_factory=dict)
-    part_fields: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # of its parts, such as TranslateGemma's languages
+    part_fields: Mapping[str, Any] = field(default_factory=dict)  # of its parts, such as TranslateGemma's languages
     spliced: bool = False  # the content is put before the calls after rendering, since the template has no place for it
 
 

@@ -42,10 +42,10 @@ def as_api_error(error: BaseException) -> ApiError:
         return ApiError(400, str(error), param=param, code="context_length_exceeded" if too_long else None)
     if isinstance(error, GenerationError) and error.args == all_banned().args:  # a client would retry a 500
         return ApiError(400, str(error))
+    if isinstance(error, MemoryError):
+        return ApiError(503, str(error) if isinstance(error, TokenloomError) else "The server is out of memory")
     if isinstance(error, TokenloomError):
         return ApiError(500, str(error))
-    if isinstance(error, MemoryError):
-        return ApiError(503, "The server is out of memory")
     # The exception's own message is left out, since it may quote a prompt.
     where = "".join(traceback.format_tb(error.__traceback__))
     logging.getLogger("tokenloom.server").error("A request failed with %s:\n%s", type(error).__name__, where)

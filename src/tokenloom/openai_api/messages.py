@@ -1,16 +1,10 @@
-"""Chat messages and tools, checked and put in the library's form."""
+"""Chat messages and tools, checked and made into the library's conversation."""
 
 from typing import Any
 
 from tokenloom import checks
+from tokenloom.chat.conversation import ROLES, Call, Message
 from tokenloom.openai_api.fields import Fields, an_object
-
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-
-
-def read_role(message: Fields, roles: tuple[str, ...] = _ROLES) -> str:
-    role = message.need("role", checks.one_of, roles)
-    return "system" if role == "developer" else role
 
 
 def read_text(holder: Fields, name: str, kinds: tuple[str, ...] = ("text",)) -> str:
@@ -26,44 +20,40 @@ def read_text(holder: Fields, name: str, kinds: tuple[str, ...] = ("text",)) -> 
     return "".join(texts)
 
 
-def tool_call(id: str, name: str, arguments: str) -> dict[str, Any]:
-    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def _read_call(call: Fields) -> dict[str, Any]:
+def _read_call(call: Fields) -> Call:
     call.kind(("function",), "function")
     call.get("index")
     function = call.inner("function")
     function.get("parsed_arguments")
-    return tool_call(
-        call.need("id", checks.text), function.need("name", checks.text), function.need("arguments", checks.text)
-    )
+    id = call.need("id", checks.text)
+    return Call.from_text(function.need("name", checks.text), function.need("arguments", checks.text), id)
 
 
-def _read_assistant(message: Fields) -> dict[str, Any]:
+def _read_assistant(message: Fields) -> Message:
     message.unsupported("audio")
     message.unsupported("function_call", why="use tool_calls")
     message.get("annotations")
     message.get("parsed")
     said = read_text(message, "content", ("text", "refusal")) if message.get("content") is not None else ""
-    more = {
-        "tool_calls": [_read_call(call) for call in message.each("tool_calls")],
-        "reasoning_content": message.get("reasoning_content", checks.text) or message.get("reasoning", checks.text),
-    }
-    return {"content": said + (message.get("refusal", checks.text) or ""), **{k: v for k, v in more.items() if v}}
+    thoughts = [message.get(name, checks.text) for name in ("reasoning_content", "reasoning")]
+    return Message(
+        "assistant",
+        said + (message.get("refusal", checks.text) or ""),
+        tuple(_read_call(call) for call in message.each("tool_calls")),
+        name=message.get("name", checks.text) or None,
+        reasoning=next(filter(None, thoughts), None),
+    )
 
 
-def _read_message(message: Fields) -> dict[str, Any]:
-    role = read_role(message)
-    plain = _read_assistant(message) if role == "assistant" else {"content": read_text(message, "content")}
-    if role == "tool":
-        plain["tool_call_id"] = message.need("tool_call_id", checks.text)
-    if name := message.get("name", checks.text):
-        plain["name"] = name
-    return {"role": role, **plain}
+def _read_message(message: Fields) -> Message:
+    if (role := message.need("role", checks.one_of, ROLES)) == "assistant":
+        return _read_assistant(message)
+    content = read_text(message, "content")
+    call_id = message.need("tool_call_id", checks.text) if role == "tool" else None
+    return Message(role, content, call_id=call_id, name=message.get("name", checks.text) or None)
 
 
-def read_messages(fields: Fields) -> list[dict[str, Any]]:
+def read_messages(fields: Fields) -> list[Message]:
     return [_read_message(each) for each in fields.each("messages")] or fields.refuse("messages", "is empty or missing")
 
 

@@ -7,15 +7,26 @@ from tokenloom.openai_api.fields import Fields, an_object
 
 _SAME_NAME = (
     *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *("logit_bias", "seed", "min_tokens", "stop", "stop_ids", "ignore_eos", "speculate"),
-    *("add_special_tokens", "skip_special_tokens", "json_schema", "regex", "grammar"),
+    *("logit_bias", "no_repeat_ngram_size", "bad_words_ids", "seed", "min_tokens", "stop", "stop_ids", "ignore_eos"),
+    *(
+        "speculate",
+        "add_special_tokens",
+        "parse_special_tokens",
+        "skip_special_tokens",
+        "json_schema",
+        "regex",
+        "grammar",
+    ),
 )
 STATELESS = "the server keeps nothing between requests"
 
 
 def read_options(fields: Fields) -> dict[str, Any]:
     fields.labels("user")
-    return {name: value for name in _SAME_NAME if (value := fields.get(name)) is not None}
+    options = {name: value for name in _SAME_NAME if (value := fields.get(name)) is not None}
+    if options.get("seed") == -1:  # other servers' spelling of a random seed
+        del options["seed"]
+    return options
 
 
 def read_max_tokens(fields: Fields, *names: str) -> dict[str, Any]:

@@ -5,8 +5,7 @@ from typing import Any
 from tokenloom.openai_api.bodies import read_chat
 from tokenloom.openai_api.fields import Fields
 from tokenloom.openai_api.logprobs import chat_entries
-from tokenloom.openai_api.messages import tool_call
-from tokenloom.results import Completion, Piece, Token, ToolCallDelta
+from tokenloom.results import Completion, Piece, Token, ToolCall, ToolCallDelta
 from tokenloom.server.reply import ChoicesReply
 from tokenloom.server.service import Service
 
@@ -41,12 +40,16 @@ class ChatReply(ChoicesReply):
             message["reasoning_content"] = completion.reasoning
         if completion.tool_calls:
             message["content"] = completion.text or None
-            message["tool_calls"] = [tool_call(call.id, call.name, call.arguments) for call in completion.tool_calls]
+            message["tool_calls"] = [_call(call) for call in completion.tool_calls]
         return {"message": message, **_listed(completion.tokens)}
 
 
 def _listed(tokens: list[Token] | None) -> dict[str, Any]:
     return {} if tokens is None else {"logprobs": {"content": chat_entries(tokens), "refusal": None}}
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _call_delta(call: ToolCallDelta) -> dict[str, Any]:

@@ -148,4 +148,9 @@ class ChoicesReply(Reply):
 
 def _choice(index: int, content: dict[str, Any], completion: Completion | None) -> dict[str, Any]:
     ending = {"finish_reason": completion.finish_reason, "seed": completion.seed} if completion else {}
-    return {"index": index, "logprobs": None, "finish_reason": None, **content, **ending}
+    return {"index": index, "logprobs": None, "finish_reason": None, **content, **ending, **cut_by(completion)}
+
+
+def cut_by(completion: Completion | None) -> dict[str, str]:
+    """The limit that cut a reply short. OpenAI's own fields call them all the same."""
+    return {"cut_by": completion.cut_by} if completion and completion.cut_by else {}

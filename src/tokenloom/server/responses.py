@@ -8,7 +8,7 @@ from tokenloom.openai_api.errors import ApiError
 from tokenloom.openai_api.fields import Fields
 from tokenloom.openai_api.logprobs import chat_entries
 from tokenloom.results import Piece, Token
-from tokenloom.server.reply import Reply
+from tokenloom.server.reply import Reply, cut_by
 from tokenloom.server.response_items import Call, Event, Item, Message, Thinking
 from tokenloom.server.service import Service
 from tokenloom.server.wire import event
@@ -60,7 +60,8 @@ class ResponseReply(Reply):
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
         details = {"reason": "max_output_tokens"} if status == "incomplete" else None
-        return self._response(status) | {"incomplete_details": details, "usage": counts, "timings": self.timings()}
+        ending = {"incomplete_details": details, **cut_by(self.completions()[0])}
+        return self._response(status) | ending | {"usage": counts, "timings": self.timings()}
 
     def _status(self) -> str:
         return "incomplete" if self.completions()[0].finish_reason == "length" else "completed"

@@ -13,9 +13,10 @@ def tokenize(service: Service, fields: Fields) -> dict[str, Any]:
     text = fields.get("prompt", checks.text)
     if (text is None) == (fields.get("messages") is None):
         fields.refuse("prompt", "or messages is required, but not both")
-    prompt = read_messages(fields) if text is None else text
+    prompt: Any = read_messages(fields) if text is None else text
     options: dict[str, Any] = read_template_args(fields) | {
         "add_special_tokens": fields.get("add_special_tokens", checks.boolean),
+        "parse_special_tokens": fields.get("parse_special_tokens", checks.boolean),
         "tools": read_chat_tools(fields) or None,
     }
     fields.finish()

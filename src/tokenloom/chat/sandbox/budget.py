@@ -14,6 +14,8 @@ MAX_BITS = 64
 
 # Both allowances grow with the size of the messages and variables.
 _STEPS, _STEPS_PER_CHARACTER, _MOST_STEPS = 1_000_000, 100, 20_000_000
+# For each message, real templates look through all the others, or copy all that they have written so far.
+_STEPS_PER_PAIR, _CHARACTERS_PER_COPY_STEP = 32, 16
 _SIZE, _SIZE_PER_CHARACTER = 2_000_000, 8
 _MOST_KNOWN = 2**16
 
@@ -31,12 +33,13 @@ def exceeded(what: str) -> NoReturn:
 
 
 class Budget:
-    def __init__(self, inputs: Iterable[object]) -> None:
+    def __init__(self, inputs: Iterable[object], messages: int) -> None:
         # Templates cannot change a list or dict, so its size is remembered. The entry keeps the id from being reused.
         self._known: dict[int, tuple[int, int, object]] = {}
         self._spent, self._most_steps = 0, _MOST_STEPS
         given = sum(map(self.size, inputs))
         self._spent, self._most_steps = 0, min(_STEPS + _STEPS_PER_CHARACTER * given, _MOST_STEPS)
+        self._most_steps += messages * (messages * _STEPS_PER_PAIR + given // _CHARACTERS_PER_COPY_STEP)
         self._most_size = _SIZE + _SIZE_PER_CHARACTER * given
         self.depth = 0
 

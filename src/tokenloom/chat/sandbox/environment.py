@@ -14,6 +14,7 @@ from jinja2 import ext, nodes, parser, runtime, sandbox, utils, visitor
 
 from tokenloom.chat.sandbox import costs
 from tokenloom.chat.sandbox.budget import CHARACTERS_PER_STEP, ITEM, MAX_BITS, MAX_DEPTH, Budget, exceeded
+from tokenloom.chat.sandbox.idle_loops import end_idle_loops
 from tokenloom.errors import ArgumentError
 
 _budget: ContextVar[Budget] = ContextVar("budget")
@@ -22,6 +23,7 @@ _MAX_DATE_FORMAT = 64
 _CALL_STEPS = 4
 _OTHER_FILES = (nodes.Block, nodes.Extends, nodes.Include, nodes.Import, nodes.FromImport)
 _BODIES = ("body", "else_")
+_DICT_ATTRIBUTES = set(dir(dict))
 _STRING_ATTRIBUTES = set(dir(str)) - costs.MISSING_METHODS
 # Filters and tests that do not look inside their arguments, and filters that go through a text at the speed of C.
 # Any other filter pays a step for each character or item that it is given.
@@ -30,7 +32,7 @@ _FREE_TESTS = {"boolean", "callable", "defined", "escaped", "false", "float", "i
 _FREE_TESTS |= {"number", "sameas", "sequence", "string", "true", "undefined"}
 _FAST_FILTERS = {"capitalize", "e", "escape", "lower", "replace", "safe", "string", "tojson", "trim", "upper"}
 # No template can spell these names.
-_SPEND, _USE = "spend steps", "use value"
+_SPEND, _USE, _SEARCH, _SLICE = "spend steps", "use value", "search value", "use slice"
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -90,6 +92,10 @@ def _steps(node: nodes.Node) -> int:
     return 1 + sum(map(_steps, node.iter_child_nodes(exclude=_BODIES)))
 
 
+def _is_short(*sides: nodes.Expr) -> bool:
+    return any(isinstance(side, nodes.Const) and len(str(side.value)) <= CHARACTERS_PER_STEP for side in sides)
+
+
 class _Metering(visitor.NodeTransformer):
     """Adds payments where Jinja would run plain Python without asking the sandbox."""
 
@@ -105,15 +111,22 @@ class _Metering(visitor.NodeTransformer):
                 node.test = _apply(_SPEND, test, _steps(test))
             case nodes.Output():
                 node.nodes = [n if isinstance(n, nodes.TemplateData) else _apply(_USE, n) for n in node.nodes]
-            case nodes.Compare() | nodes.Operand():
-                node.expr = _apply(_USE, node.expr)
+            case nodes.Compare(ops=[nodes.Operand(op="eq" | "ne") as right]) if _is_short(node.expr, right.expr):
+                pass  # it reads no more than the constant
+            case nodes.Compare(ops=[nodes.Operand(op="in" | "notin") as right]) if _is_short(node.expr):
+                right.expr = _apply(_SEARCH, right.expr)
+            case nodes.Compare():
+                for side in (node, *node.ops):
+                    side.expr = _apply(_USE, side.expr)
             case nodes.Pair():
                 node.key = _apply(_USE, node.key)
             case nodes.Concat():
                 node.nodes = [_apply(_USE, part) for part in node.nodes]
                 return _apply(_USE, node)
-            case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load") | nodes.Getitem(arg=nodes.Slice()):
+            case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load"):
                 return _apply(_USE, node)
+            case nodes.Getitem(arg=nodes.Slice()):
+                return _apply(_SLICE, node)
         if getattr(node, "dyn_args", None):
             node.dyn_args = _apply(_USE, node.dyn_args, True)  # type: ignore[attr-defined]
         if getattr(node, "dyn_kwargs", None):
@@ -137,6 +150,21 @@ def _use(context: runtime.Context, value: Any, unpacked: bool = False) -> object
         value = _drained(budget, value)
         budget.spend(len(value))
     return budget.use(value)
+
+
+@jinja2.pass_context
+def _search(context: runtime.Context, value: object) -> object:
+    """A dict finds a short key at once, however much it holds."""
+    return value if type(value) is dict else _use(context, value)
+
+
+@jinja2.pass_context
+def _slice(context: runtime.Context, value: object) -> object:
+    """A slice of a list copies no item, and is no larger than the list."""
+    if not isinstance(value, list | tuple):
+        return _use(context, value)
+    _budget.get().spend(1 + len(value))
+    return value
 
 
 def _small(value: Any) -> Any:
@@ -207,13 +235,19 @@ class _Environment(sandbox.ImmutableSandboxedEnvironment):
         for name in self.tests.keys() - _FREE_TESTS:
             test: Any = self.tests[name]
             self.tests[name] = _metered(test, costs.TESTS.get(name), fast=True)
-        self.filters.update({_SPEND: _spend, _USE: _use})
+        self.filters.update({_SPEND: _spend, _USE: _use, _SEARCH: _search, _SLICE: _slice})
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """A class would lend out the methods that its instances may not use, as in `dict.clear(message)`."""
         if isinstance(obj, type | int | float) or (isinstance(obj, str) and attr not in _STRING_ATTRIBUTES):
             return False
         return super().is_safe_attribute(obj, attr, value)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja finds a message's field only after its attribute has raised an exception, which is slow."""
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
         return super().getitem(obj, _budget.get().use(argument))
@@ -282,11 +316,11 @@ def compile_template(source: str) -> jinja2.Template:
         raise ValueError("it uses blocks or other files")
     for constant in tree.find_all(nodes.Const):
         _small(constant.value)
-    return environment.from_string(_Metering().visit(tree).set_environment(environment))
+    return environment.from_string(_Metering().visit(end_idle_loops(tree)).set_environment(environment))
 
 
 def render(template: jinja2.Template, variables: Mapping[str, Any]) -> str:
-    token = _budget.set(Budget(variables.values()))
+    token = _budget.set(Budget(variables.values(), len(variables["messages"])))
     try:
         return template.render(variables)
     finally:

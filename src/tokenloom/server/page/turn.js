@@ -4,9 +4,11 @@ import { byId } from "./dom.js";
 import { Reply } from "./reply.js";
 
 const ENDINGS = { length: "reached the limit", stopped: "stopped", failed: "interrupted" };
+const LIMITS = { context_length: "filled the context window", cache_bytes: "filled the server's cache" };
 
 export class Turn {
   ending = null; // the server's finish_reason, or "stopped" or "failed"
+  #cutBy = null;
   received = 0;
   #firstArrival = 0;
   #rate = 0;
@@ -42,6 +44,7 @@ export class Turn {
       this.received += 1;
     }
     this.ending = choice?.finish_reason ?? this.ending;
+    this.#cutBy = choice?.cut_by ?? this.#cutBy;
     this.#timings = timings ?? this.#timings;
     this.#showSpeed();
   }
@@ -62,7 +65,7 @@ export class Turn {
       `${count} token${count === 1 ? "" : "s"}`,
       rate && `${rate.toFixed(rate < 10 ? 1 : 0)} tokens/s`,
       this.#timings && `first in ${this.#timings.first_token_seconds.toFixed(2)} s`,
-      ENDINGS[this.ending],
+      LIMITS[this.#cutBy] ?? ENDINGS[this.ending],
     ].filter(Boolean).join(" · ");
   }
 
