@@ -15,11 +15,12 @@ from tokenloom.cli.chat.saved import ChatFiles
 from tokenloom.cli.views import CANDIDATES, ProbabilityView, TextView, Thinking, View
 from tokenloom.cuts import describe_cut
 from tokenloom.errors import ArgumentError
-from tokenloom.model import MAX_TOKEN_CHARACTERS, Model, interactive_defaults
+from tokenloom.model import Model, interactive_defaults
 from tokenloom.options import Prompt
 from tokenloom.results import Completion
 from tokenloom.streams import Stream
 from tokenloom.terminal import DIM, YELLOW, note, summary, takes_escapes, write_json
+from tokenloom.text.codec import MAX_TOKEN_CHARACTERS
 
 REPLY_ROOM = 1024  # the most tokens kept free for a reply that has no `max_tokens`
 
@@ -82,8 +83,9 @@ class Session:
     def _count(self, messages: list[dict[str, str]]) -> float:
         if sum(len(message["content"]) for message in messages) > MAX_TOKEN_CHARACTERS * self._window:
             return math.inf
-        special, variables = self.options.get("add_special_tokens"), self.options.get("template_args")
-        return len(self.model.encode(self._prompt(messages), add_special_tokens=special, template_args=variables))
+        request = self._request(self.options)
+        shaping = {name: request.get(name) for name in ("add_special_tokens", "parse_special_tokens", "template_args")}
+        return len(self.model.encode(self._prompt(messages), **shaping))
 
     def _answer(self, asked: Conversation) -> None:
         assert asked.unanswered is not None
