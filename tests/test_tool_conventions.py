@@ -36,6 +36,13 @@ SCHEMA = {
     "$defs": {"Size": SIZE | {"additionalProperties": False}},
 }
 TOOLS = [{"name": "cut", "description": "Cuts", "parameters": SCHEMA}, {"name": "wait"}]
+INLINED = TOOLS[0] | {  # as templates are shown it
+    "parameters": {
+        "type": "object",
+        "properties": PROPERTIES | {"size": SCHEMA["$defs"]["Size"]},
+        "required": ["code", "count"],
+    }
+}
 STRICT = [TOOLS[0] | {"strict": True}, TOOLS[1]]
 FULL = {
     "code": "007",
@@ -118,7 +125,7 @@ class Speaker(Actor):
         self._theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
 
     def render(self, messages, prompt=False):
-        tools = [{"type": "function", "function": TOOLS[0]}]
+        tools = [{"type": "function", "function": INLINED}]
         options = {"chat_template": self._text, "tokenize": False, "add_generation_prompt": prompt}
         return self._theirs.apply_chat_template(messages, tools=tools, enable_thinking=True, **options)
 
@@ -215,22 +222,25 @@ def test_channels(folder):
         assert (reply.reasoning, reply.text, calls_of(reply)) == ("Hm.", "Wait.", [("wait", "{}")])
     reply = oss.say(f" So.{following}final<|message|>4", prompt=thought, split_reasoning=True, regex="[0-9]")
     assert (reply.reasoning, reply.text) == (" So.", "4")
-    assert "Hm, so.\n\nWait.<|end|>" in shown(oss.model, [*ASK, turn(("wait", {}), content="Wait.")], tools=TOOLS)
-    with pytest.raises(ArgumentError, match="one call in a message, and message 1"):
-        oss.model.encode([*ASK, turn(("wait", {}), ("wait", {}))], tools=TOOLS)
+    prompt = shown(oss.model, [*ASK, turn(("wait", {}), ("cut", SPARSE), content="Wait.")], tools=TOOLS)
+    assert all(part in prompt for part in ("Hm, so.", "Wait.", "to=functions.wait", "to=functions.cut"))
     reply = Actor(folder, OWN["gemma"]).say("<|channel>thought\nHm.\n<channel|>Yes.")
     assert (reply.reasoning, reply.text) == ("Hm.", "Yes.")
 
 
 @pytest.mark.parametrize("family", ["qwen", "gemma"])
-@pytest.mark.parametrize(
-    ("part", "message"),
-    [
-        ({"type": "string", "pattern": "a"}, "'pattern'"),
-        ({"$ref": "#/properties/x"}, "lead back"),
-        ({"enum": 3}, "list"),
-    ],
-)
+def test_a_pattern_holds_a_bare_string(folder, family):
+    speaker, part = Speaker(folder, family, OWN[family]), {"type": "string", "pattern": "^a+$"}
+    tools = [{"name": "cut", "parameters": {"type": "object", "properties": {"x": part}}}]
+    said = [
+        speaker.can_say(speaker.written(("cut", {"x": x})), tools=tools, tool_choice="required", **THINK)
+        for x in ("aa", "ab")
+    ]
+    assert said == [True, False]
+
+
+@pytest.mark.parametrize("family", ["qwen", "gemma"])
+@pytest.mark.parametrize(("part", "message"), [({"$ref": "#/no"}, "leads nowhere"), ({"enum": 3}, "list")])
 def test_what_no_grammar_here_holds_to_is_refused(folder, family, part, message):
     speaker = Speaker(folder, family, OWN[family])
     tools = [{"name": "cut", "parameters": {"type": "object", "properties": {"x": part}}}]
@@ -247,4 +257,4 @@ def test_real_templates_that_ignore_tools(folder, name):
     reply = actor.say(f"<think>\nHm.\n</think>\n{said}", tools=TOOLS)
     assert (reply.reasoning, calls_of(reply)) == ("Hm.", [("wait", "{}")])
     prompt = shown(actor.model, [*ASK, turn(("wait", {})), {"role": "tool", "content": "3.5"}], tools=TOOLS)
-    assert all(part in prompt for part in (json.dumps(TOOLS[0]), said, "<tool_response>\n3.5"))
+    assert all(part in prompt for part in (json.dumps(INLINED), said, "<tool_response>\n3.5"))

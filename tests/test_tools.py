@@ -85,7 +85,9 @@ class Actor:
         self.model._engine._backend.step = lambda batch: [self._step(work) for work in batch]
         codec = codec_of(self.model)
         self._end = codec.token_to_id("</s>")
-        self._spelt = sorted(((codec.bytes[id], id) for id in range(codec.size)), key=lambda pair: -len(pair[0]))
+        self._spelt = {}  # by first byte, longest first
+        for id in sorted(range(codec.size), key=lambda id: -len(codec.bytes[id])):
+            self._spelt.setdefault(codec.bytes[id][:1], []).append((codec.bytes[id], id))
 
     def _step(self, work):
         width = len(work.allowed or b"") // (work.wanted or 1)
@@ -96,7 +98,9 @@ class Actor:
             return Outcome(error=error)
 
     def _choose(self, mask):
-        fitting = [(data, id) for data, id in self._spelt if data and self._left.startswith(data)]
+        fitting = [
+            (data, id) for data, id in self._spelt.get(self._left[:1], ()) if data and self._left.startswith(data)
+        ]
         fitting = [(data, id) for data, id in fitting or [(b"", self._end)] if not mask or mask[id // 8] >> id % 8 & 1]
         if not fitting:
             raise RefusedError(self._left)

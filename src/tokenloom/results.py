@@ -46,7 +46,7 @@ class Timings:
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """A call that the model asks for. `arguments` is the JSON text that it wrote."""
+    """A call that the model asks for. `arguments` is JSON text, with values in the types of the tool's schema."""
 
     id: str
     name: str

@@ -105,12 +105,12 @@ def _wants_text(expected: Expected, kind: str) -> bool:
 
 
 def typed_word(word: str, expected: Expected) -> str | None:
-    """JSON for a value that has no quotes or brackets. None if it is neither JSON nor anything that is expected."""
+    """JSON for a value that has no quotes or brackets. None if it is only a bare word."""
     value = json_in(word)
     if value and expected.fits(parse_json(value)):
         return value
-    if "string" in expected.types and value not in (None, "null"):
-        return as_json(word)
+    if "string" in expected.types and value != "null":
+        return value and as_json(word)
     return expected.respelt(word) or value
 
 

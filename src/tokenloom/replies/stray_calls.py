@@ -36,7 +36,7 @@ class StrayCalls:
             if not is_code and (calls := (yield from self._in_answer(scan, tried))):
                 yield from self._adopt(scan, calls)
             else:
-                yield from _pass_on(scan, "text", tried)
+                yield from _pass_on(scan, "text", tried, ends)
 
     def copy_thinking(self, scan: Scanner, ends: Sequence[str]) -> Reading[None]:
         """Copies thinking up to one of `ends`. If the model ends the reply with whole calls instead, they count."""
@@ -49,7 +49,7 @@ class StrayCalls:
             if calls and self._is_whole(calls[-1]) and (yield from calls[-1].is_at_end()) and not scan.cut:
                 yield from self._adopt(scan, calls)
             else:
-                yield from _pass_on(scan, "reasoning", calls)
+                yield from _pass_on(scan, "reasoning", calls, ends)
 
     def _reach(self, scan: Scanner, kind: Kind, ends: Sequence[str], openings: Sequence[str]) -> Reading[bool]:
         """Copies text, and says whether it stopped at an opening."""
@@ -143,11 +143,12 @@ def _starts_line(scan: Scanner) -> Reading[bool]:
     return "\n" in gap or not scan.said or scan.said.endswith("\n") or (not gap and scan.said[-1] in ".!?")
 
 
-def _pass_on(scan: Scanner, kind: Kind, tried: Sequence[Scanner]) -> Reading[None]:
+def _pass_on(scan: Scanner, kind: Kind, tried: Sequence[Scanner], ends: Sequence[str]) -> Reading[None]:
     """Emits whitespace and the next character, and all that was read as calls in vain, so that it is read only once."""
     start = scan.at
     yield from scan.skip_spaces()
     yield from scan.take()
-    scan.at = max([scan.at, *(call.at for call in tried if call.found)])
+    reach = max([scan.at, *(call.at for call in tried if call.found)])
+    scan.at = min([reach, *(at for end in ends if (at := scan.text.find(end, scan.at, reach)) >= 0)])
     scan.back_over_spaces()
     scan.emit(kind, scan.since(start))

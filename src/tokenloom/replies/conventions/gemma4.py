@@ -13,6 +13,7 @@ from tokenloom.replies.schemas import BareWriter
 from tokenloom.replies.value_types import Cursor, Expected
 from tokenloom.structure import strings
 from tokenloom.structure.combining import Case
+from tokenloom.text.vocabulary import NOT_UNICODE
 
 OPEN, CLOSE, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _CALL, _ANY_KEY = "call:", r'/[^\s<":,{}\[\]]([^\n<:,{}\[\]]*[^\s<:,{}\[\]])?/'  # what the reader takes as one
@@ -21,7 +22,7 @@ _SPACED = {",": ", ", ":": ": "}
 
 def _read_key(scan: Scanner) -> Reading[str]:
     word = (yield from scan.take_until([OPEN, CLOSE, *":}"])).strip().removeprefix(QUOTE).removesuffix(QUOTE)
-    return key if isinstance(key := parse_json(word), str) else word
+    return key if isinstance(key := parse_json(word), str) and not NOT_UNICODE.search(key) else word
 
 
 def _read_scalar(scan: Scanner, expected: Expected) -> Reading[None]:

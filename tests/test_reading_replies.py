@@ -1,0 +1,353 @@
+"""What comes back is what the model meant, in every convention. The replies are scripted."""
+
+import json
+import random
+
+import pytest
+import tokenizers
+import transformers
+from support import toys
+from test_tool_conventions import ENDS, MARKERS, OWN, SCHEMA, parsed, real_template
+from test_tools import ASK, PLAIN, TEMPLATES, Actor
+
+from tokenloom import ArgumentError
+
+EVERY_MARKER = [*MARKERS, "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"]
+TOOLS = [{"name": "cut", "parameters": SCHEMA}, {"name": "wait"}]
+STRICT = [TOOLS[0] | {"strict": True}, TOOLS[1]]
+GOOD = {"code": "xy", "count": 7}
+NEXT = "<|end|><|start|>assistant"
+
+
+def in_xml(name, arguments):
+    values = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
+    inside = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"\n<function={name}>\n{inside}</function>\n</tool_call>"
+
+
+def in_gemma(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{in_gemma(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(in_gemma, value)) + "]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
+
+
+def in_json(form):
+    return lambda name, arguments: form % (name, json.dumps(arguments))
+
+
+FORMS = {  # the opening marker, and the rest of a call
+    "hermes": ("<tool_call>", in_json('\n{"name": "%s", "arguments": %s}\n</tool_call>')),
+    "llama": ("<|python_tag|>", in_json('{"name": "%s", "parameters": %s}')),
+    "list": ("[TOOL_CALLS]", in_json('[{"name": "%s", "arguments": %s, "id": "abcDEF123"}]')),
+    "args": ("[TOOL_CALLS]", in_json("%s[ARGS]%s")),
+    "ids": ("[TOOL_CALLS]", in_json("%s[CALL_ID]abcDEF123[ARGS]%s")),
+    "qwen": ("<tool_call>", in_xml),
+    "gemma": ("<|tool_call>", lambda name, arguments: f"call:{name}{in_gemma(arguments)}<tool_call|>"),
+    "oss": ("<|channel|>", in_json("commentary to=functions.%s <|constrain|>json<|message|>%s")),
+}
+THINKING = {"gemma": ("<|channel>thought\n", "<channel|>"), "oss": ("<|channel|>analysis<|message|>", NEXT)}
+
+
+@pytest.fixture(scope="module", params=["ordinary", "special"])
+def folder(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp(request.param)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=toys.VOCAB_SIZE + 30, max_position_embeddings=4096, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(path)
+    toys.write_tokenizer(path, sentencepiece_style=False)
+    first = tokenizers.Tokenizer.from_file(str(path / "tokenizer.json")).get_vocab_size()
+    special = [*ENDS, "<|im_start|>", *EVERY_MARKER * (request.param == "special")]
+    added = {first + i: {"content": marker, "special": True} for i, marker in enumerate(special)}
+    toys.edit_json(path / "tokenizer_config.json", added_tokens_decoder=added)
+    return path
+
+
+class Writer(Actor):
+    """Knows how its convention writes calls, thinking and answers."""
+
+    def __init__(self, folder, family):
+        super().__init__(folder, (TEMPLATES | OWN)[family].replace("assistant<think>\n", "assistant"))
+        self.family, (self.marker, self._spell) = family, FORMS[family]
+        self.think, self.thought = THINKING.get(family, ("<think>\n", "\n</think>\n\n"))
+        self.answer, self.answered = ("<|channel|>final<|message|>", NEXT) if family == "oss" else ("", "")
+
+    def bare(self, arguments=GOOD, name="cut"):
+        return self._spell(name, arguments).lstrip()
+
+    def call(self, arguments=GOOD, name="cut"):
+        return self.marker + self._spell(name, arguments)
+
+    def read(self, text, **options):
+        """The thinking, the text and the calls, which do not depend on how the reply is split into tokens."""
+        replies = [self.say(text, cuts, **{"tools": TOOLS} | options) for cuts in (None, random.Random(text))]
+        first, second = ((reply.reasoning, reply.text, parsed(reply)) for reply in replies)
+        assert replies[0].finish_reason == ("tool_calls" if first[2] else "stop")
+        assert first == second
+        return first
+
+
+@pytest.fixture(scope="module", params=FORMS)
+def writer(request, folder):
+    return Writer(folder, request.param)
+
+
+CUT = [("cut", GOOD)]
+
+
+def test_a_whole_call_needs_no_opening_marker(writer):
+    bare, lead = writer.bare(), writer.answer + "Let me see.\n\n"
+    assert writer.read(bare) == ("", "", CUT)
+    assert writer.read(f"{lead}{bare}\n")[::2] == ("", CUT)
+    assert writer.read(lead + bare) == ("", "Let me see.", CUT)
+    assert writer.read(f"{writer.think}Hm.{writer.thought}{bare}") == ("Hm.", "", CUT)
+    if writer.family != "oss":
+        assert writer.read(f"{lead}{bare}\n{writer.bare({}, 'wait')}") == ("", "Let me see.", [*CUT, ("wait", {})])
+        assert writer.read(f"{lead}{bare}\n{writer.call({}, 'wait')}") == ("", "Let me see.", [*CUT, ("wait", {})])
+
+
+def test_text_that_only_resembles_a_call_stays_text(writer):
+    bare = writer.bare().removesuffix("\n</tool_call>").removesuffix("<tool_call|>")
+    texts = [f"Write `{bare}` to cut.", f"Like so:\n```\n{bare}\n```", f"So:\n{writer.bare(name='rip')}"]
+    for text in (*texts, f"So:\n{bare[: bare.index('7')]}", 'He is\n{"name": "wait"}', "I recall: a <"):
+        assert writer.read(writer.answer + text) == ("", text, [])
+
+
+def test_a_whole_call_may_end_unclosed_thinking(writer):
+    for call in (writer.call(), writer.bare()):
+        assert writer.read(f"{writer.think}Hm.\n{call}")[1:] == ("", CUT)
+        assert writer.read(f"{writer.think}Hm.\n{call}\n")[0].rstrip() == "Hm."
+    if writer.family != "oss":
+        two = f"{writer.call()}\n{writer.call({}, 'wait')}"
+        assert writer.read(f"{writer.think}Hm.\n{two}") == ("Hm.", "", [*CUT, ("wait", {})])
+
+
+def test_a_mention_in_thinking_stays_thinking(writer):
+    call = writer.bare() if writer.family == "oss" else writer.call()
+    half, closing = call[: call.index("xy") + 1], writer.answer if writer.family == "oss" else ""
+    for thought in (f"Maybe\n{call}\nor not.", f"Maybe\n{half} or not.", f"Maybe\n{call}"):
+        assert writer.read(f"{writer.think}{thought}{writer.thought}{closing}No.") == (thought, "No.", [])
+        assert writer.read(f"{writer.think}{thought}{writer.thought}{writer.call()}") == (thought, "", CUT)
+    for thought in (f"Maybe\n{call}\nor not.", f"Maybe\n{half}"):
+        assert writer.read(writer.think + thought) == (thought, "", [])
+    assert writer.read(f"{writer.think}Maybe\n{half} no:\n{writer.call()}")[2] == CUT
+    whole = f"{writer.think}Maybe\n{call}"
+    cut_off = writer.say(whole + " or", tools=TOOLS, max_tokens=len(writer.say(whole, tools=TOOLS).token_ids) - 1)
+    assert (cut_off.reasoning, cut_off.tool_calls) == (f"Maybe\n{call}", [])
+
+
+def test_such_calls_keep_the_requests_promises(writer):
+    def calls(text, **options):
+        return parsed(writer.say(text, **{"tools": STRICT} | options))
+
+    if writer.family == "oss":
+        pytest.skip("its grammar knows only messages with whole headers")
+    for lead in ("So.\n", writer.think + "So.\n"):
+        assert calls(lead + writer.bare()) == CUT
+        assert calls(lead + writer.bare(GOOD | {"count": 100})) == []
+        assert calls(f"{lead}{writer.bare()}\n{writer.bare({}, 'wait')}", parallel_tool_calls=False) == CUT
+    assert calls(f"{writer.think}So.\n{writer.call()}") == CUT
+    assert calls(f"{writer.think}So.\n{writer.call({'code': 'a'})}") == []
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ({"code": 7, "count": "7", "fine": "True"}, {"code": "7", "count": 7, "fine": True}),
+        ({"code": True, "count": 7.0, "fine": "FALSE"}, {"code": "true", "count": 7, "fine": False}),
+        ({"code": "007", "count": " +07 ", "fine": 1}, {"code": "007", "count": 7, "fine": True}),
+        ({"count": '"7"', "note": 1.5}, {"count": 7, "note": "1.5"}),
+        ({"size": {"h": "-.5", "w": "2"}}, {"size": {"h": -0.5, "w": 2}}),
+        ({"size": '{"w": 2}', "tags": '["a"]'}, {"size": {"w": 2}, "tags": ["a"]}),
+        ({"size": "{'w': '2'}", "tags": "['a', 'it\\'s \"b\"']"}, {"size": {"w": 2}, "tags": ["a", 'it\'s "b"']}),
+        ({"count": "seven", "fine": "maybe", "size": "{w"}, {"count": "seven", "fine": "maybe", "size": "{w"}),
+        ({"count": 7.5, "note": None, "other": [1, "2"]}, {"count": 7.5, "note": None, "other": [1, "2"]}),
+    ],
+)
+def test_values_get_the_schemas_types(writer, written, meant):
+    ((_, arguments),) = writer.read(writer.call(written))[2]
+    assert json.dumps(arguments) == json.dumps(meant)
+
+
+def test_nearly_json(folder):
+    hermes = Writer(folder, "hermes")
+    written = """{'code': 'a\nb', "fine": True, "note": None, "count": 007 }"""
+    meant = {"code": "a\nb", "fine": True, "note": None, "count": 7}
+    assert hermes.read(hermes.call().replace(json.dumps(GOOD), written)) == ("", "", [("cut", meant)])
+    assert hermes.read(hermes.call({"code": {"a": [1]}}))[2] == [("cut", {"code": '{"a": [1]}'})]
+    assert hermes.read('<tool_call>{"arguments": {"count": "7"}, "name": "cut"}</tool_call>')[2] == [
+        ("cut", {"count": 7})
+    ]
+    assert hermes.read(hermes.call().replace("}}", "}}}") + "</tool_call>") == ("", "", CUT)
+
+
+def test_required_calls_take_arguments_in_any_order(writer):
+    every, rng = {"fine": True, "note": "n", "size": {"w": 2, "h": 1}, "tags": ["a"]}, random.Random(0)
+    for count in (0, 2, 4):
+        items = [*GOOD.items(), *rng.sample(list(every.items()), count)]
+        arguments = dict(rng.sample(items, len(items)) if count else reversed(items))
+        assert parsed(writer.say(writer.call(arguments), tools=TOOLS, tool_choice="required")) == [("cut", arguments)]
+    twice = writer.call({"fine": True, **GOOD, "FINE": True}).replace("FINE", "fine")
+    for text in (twice, writer.call({"fine": True, "count": 7})):
+        assert not writer.can_say(text, tools=TOOLS, tool_choice="required")
+
+
+def test_a_tool_with_very_many_arguments(folder):
+    qwen, properties = Writer(folder, "qwen"), {f"k{i}": {"type": "integer"} for i in range(70)}
+    tools = [{"name": "cut", "parameters": {"type": "object", "properties": properties, "required": ["k66"]}}]
+    arguments = {"k69": 1, "k3": 2, "k66": 3, "k1": 4}
+    assert parsed(qwen.say(qwen.call(arguments), tools=tools, tool_choice="required")) == [("cut", arguments)]
+    assert not qwen.can_say(qwen.call({"k69": 1}), tools=tools, tool_choice="required")
+
+
+@pytest.mark.parametrize("family", ["hermes", "llama", "list"])
+def test_a_json_call_may_have_any_layout(folder, family):
+    writer, call = Writer(folder, family), {"name": "cut", "parameters" if family == "llama" else "arguments": GOOD}
+    for layout in ({"indent": 2}, {"separators": (",", ":")}):
+        text = json.dumps([call] if family == "list" else call, **layout) + "</tool_call>" * (family == "hermes")
+        for options in ({"tools": TOOLS, "tool_choice": "required"}, {"tools": STRICT}):
+            assert parsed(writer.say(writer.marker * (family != "llama") + text, **options)) == CUT
+
+
+def test_no_marker_leaks_wherever_a_limit_cuts(writer):
+    second = "" if writer.family == "oss" else "\n" + writer.call({}, "wait")
+    whole = f"{writer.think}Hm.{writer.thought}{writer.answer}So.{writer.answered}{writer.call()}{second}"
+    if writer.family == "list":
+        whole = whole.replace("]\n[TOOL_CALLS][", ", ")
+    full = writer.say(whole, tools=TOOLS)
+    for limit in range(1, len(full.token_ids)):
+        reply = writer.say(whole, tools=TOOLS, max_tokens=limit)
+        assert (reply.finish_reason, reply.cut_by) == ("length", "max_tokens")
+        assert "Hm.".startswith(reply.reasoning), limit
+        assert "So.".startswith(reply.text), limit
+        assert not any("<" in call.arguments for call in reply.tool_calls), limit
+
+
+def test_no_marker_leaks_when_the_model_ends_inside_a_call(writer):
+    call = writer.call()
+    for end in range(call.index("xy"), len(call)):
+        reply = writer.say(call[:end], tools=TOOLS, skip_special_tokens=False)
+        assert (reply.text, [each.name for each in reply.tool_calls], reply.cut_by) == ("", ["cut"], None), call[:end]
+        assert "<" not in reply.tool_calls[0].arguments
+
+
+@pytest.mark.parametrize("family", ["qwen", "gemma"])
+def test_an_unmarked_call_that_a_limit_cuts_is_a_call(folder, family):
+    writer = Writer(folder, family)
+    count = len(writer.say(writer.bare(), tools=TOOLS).token_ids)
+    for limit in range(5, count):
+        reply = writer.say(writer.bare(), tools=TOOLS, max_tokens=limit)
+        assert (reply.text, reply.finish_reason) == ("", "length"), limit
+    assert parsed(reply) == CUT
+
+
+@pytest.mark.parametrize("options", [{}, {"skip_special_tokens": False}, {"tools": TOOLS}, {"split_reasoning": True}])
+def test_stop_strings_that_hold_special_tokens(folder, options):
+    actor = Actor(folder, TEMPLATES["hermes"])
+    for stop, said, text in [
+        ("<|im_start|>user", "Done<|im_start|>user and on", "Done"),
+        ("\n<|im_start|>", "Done\n<|im_start|>user", "Done"),
+        ("e<|im_end|>\n<|im_start|>u", "Done<|im_end|>\n<|im_start|>user", "Don"),
+        ("<|im_start|>", "é<|im_start|>", "é"),
+    ]:
+        reply = actor.say(said, stop=["never", stop], **options)
+        assert (reply.text, reply.stopped_by) == (text, stop)
+        assert actor.model.decode(reply.token_ids).startswith(text + stop)
+        assert stop not in actor.model.decode(reply.token_ids[:-1])
+    reply = actor.say("a<|im_start|>us and user", stop="<|im_start|>user", **options)
+    assert (reply.text.replace("<|im_start|>", ""), reply.stopped_by) == ("aus and user", 2)
+
+
+def test_hidden_tokens_and_stop_strings(folder):
+    actor = Actor(folder, TEMPLATES["hermes"])
+    assert actor.say("a<|im_start|>b c", stop=["start", "|"]).text == "ab c"
+    assert actor.say("xa<|im_start|>b c", stop="ab").text == "x"
+    assert actor.say("a<|im_start|>b", stop="<|im_").text == "a"
+    reply = actor.say("<think>Hm<|im_start|>user: Hi", stop="<|im_start|>user", split_reasoning=True)
+    assert (reply.reasoning, reply.text, reply.stopped_by) == ("Hm", "", "<|im_start|>user")
+    oss = Actor(folder, OWN["oss"])
+    assert oss.say(f"<|channel|>analysis<|message|>Hm{NEXT}<|channel|>final<|message|>Hi", stop="<|end|>").text == "Hi"
+
+
+def begun(content):
+    return {"prompt": [*ASK, {"role": "assistant", "content": content}]}
+
+
+def test_a_continued_answer(writer):
+    for options in ({"split_reasoning": True}, {"tools": TOOLS}, {"tools": STRICT}, {"regex": " Rome\\."}):
+        reply = writer.say(" Rome.", **begun("The capital is"), **options)
+        assert (reply.reasoning, reply.text, reply.finish_reason) == ("", " Rome.", "stop"), options
+    for options in ({"tools": TOOLS}, {"tools": STRICT}, {"tools": TOOLS, "tool_choice": "required"}):
+        reply = writer.say(writer.answered + writer.call(), **begun("Let me see."), **options)
+        assert (reply.text, parsed(reply)) == ("", CUT), options
+    if writer.family != "oss":
+        assert not writer.can_say(f"{writer.think}a{writer.thought}4", **begun("So"), split_reasoning=True, regex="4")
+
+
+def test_a_constraint_goes_on_from_a_continued_answer(writer):
+    schema = {"type": "object", "properties": {"city": {"enum": ["Rome"]}}, "required": ["city"]}
+    with_tools = [] if writer.family == "llama" else [{"tools": TOOLS}]
+    for more in ({}, {"split_reasoning": True}, *with_tools):
+        options = {"json_schema": schema, **more}
+        assert writer.say(' "Rome"}', **begun('{"city":'), **options).text == ' "Rome"}'
+        assert not writer.can_say('{"city": "Rome"}', **begun('{"city":'), **options)
+        assert writer.say(' {"city": "Rome"}', **begun("Here it is:"), **options).text == ' {"city": "Rome"}'
+
+
+@pytest.mark.parametrize("opened_by", ["the message", "the template"])
+def test_continued_thinking(folder, opened_by):
+    opening = "{{ '<think>\\n' if m.role == 'assistant' }}" * (opened_by == "the template")
+    actor = Actor(folder, PLAIN.replace("{{ m.content }}", opening + "{{ m.content }}") + "{# </think> #}")
+    start = begun("<think>\nFirst," if opened_by == "the message" else "First,")
+    for options in ({}, {"regex": "4"}, {"tools": STRICT}):
+        reply = actor.say(" add.\n</think>\n\n4", **start, split_reasoning=True, **options)
+        assert (reply.reasoning, reply.text) == (" add.", "4")
+    mention = [{"role": "user", "content": "What is <think>?"}, {"role": "assistant", "content": "It is"}]
+    plain = Actor(folder, PLAIN.replace("</s>", "\n"))
+    assert plain.say(" a tag.", prompt=mention, split_reasoning=True).text == " a tag."
+
+
+def test_a_message_that_ends_inside_a_call(writer):
+    if writer.family == "oss":
+        pytest.skip("a message's content is the final channel")
+    call = writer.call()
+    for at in (len(writer.marker), call.index("xy") + 1):
+        assert writer.read(call[at:], **begun("So.\n" + call[:at])) == ("", "", CUT)
+    with pytest.raises(ArgumentError, match="ends inside a call"):
+        writer.say("", **begun(writer.marker), tools=STRICT)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("Qwen3.5-4B", "Qwen-Qwen3-0.6B", "google-gemma-4-31B-it", "openai-gpt-oss-120b"),
+        *("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "mistralai-Ministral-3-14B-Reasoning-2512"),
+    ],
+)
+def test_continued_messages_with_real_templates(folder, name):
+    actor, options = Actor(folder, real_template(name)), {"split_reasoning": True}
+    for more in ({}, {"regex": " Rome"}, {"template_args": {"enable_thinking": True}}):
+        reply = actor.say(" Rome", **begun("The capital is"), **options, **more)
+        assert (reply.reasoning, reply.text) == ("", " Rome")
+    if "Qwen" in name:
+        reply = actor.say(" add.\n</think>\n\n4", **begun("<think>\nFirst,"), **options, regex="4")
+        assert (reply.reasoning, reply.text) == (" add.", "4")
+
+
+@pytest.mark.parametrize("name", ["Qwen3-Coder", "Qwen3.5-4B"])
+def test_stray_calls_with_real_templates(folder, name):
+    actor, call = Actor(folder, real_template(name)), in_xml("cut", {"count": '"7"', "code": "xy"})
+    reply = actor.say("Hm.\n" + "<tool_call>" * (name != "Qwen3-Coder") + call, tools=TOOLS)
+    assert (reply.reasoning + reply.text, parsed(reply), reply.finish_reason) == ("Hm.", CUT, "tool_calls")
+
+
+def test_smol_continues_its_own_message(smol):
+    def reply(question, start, **options):
+        messages = [{"role": "user", "content": question}, {"role": "assistant", "content": start}]
+        return smol.generate(messages, temperature=0, max_tokens=30, **options).text
+
+    assert reply("What is the capital of Italy?", "The capital of Italy is", split_reasoning=True).startswith(" Rome")
+    city = {"properties": {"capital": {"type": "string"}}, "required": ["capital"], "additionalProperties": False}
+    rest = reply("What is the capital of Italy?", '{"capital": "', json_schema=city)
+    assert json.loads('{"capital": "' + rest) == {"capital": "Rome"}
