@@ -315,3 +315,12 @@ def test_bad_files(tmp_path, monkeypatch, data, cause):
         (tmp_path / "x").mkdir()
     with pytest.raises(ArgumentError, match=f"^The text file {re.escape(str(tmp_path))}/x {cause}"):
         read_user_text(tmp_path / "x", "text file")
+
+
+def test_a_special_tokens_spelling_is_scored_as_text(model):
+    text = "Hello</s> world <unk>"
+    plain, parsed = model.encode(text, parse_special_tokens=False), model.encode(text)
+    assert not {0, 2} & set(plain)
+    assert (
+        tokenloom.perplexity(model, text) == tokenloom.perplexity(model, plain) != tokenloom.perplexity(model, parsed)
+    )

@@ -24,14 +24,14 @@ class Windows:
 
 
 def first_tokens(model: Model, text: object, most: int | None) -> list[int]:
-    """Tokenises no more of a long text than `most` tokens need."""
+    """Tokenises no more of a long text than `most` tokens need. A special token's spelling in it stays text."""
     if not isinstance(text, str):
         if not isinstance(text, list | tuple | range) and not hasattr(text, "tolist"):
             checks.refuse("text", text, "a string (the text itself) or a list of token ids")
         return checks.token_ids("text", text, model.info.vocab_size)[:most]
     length = len(text) if most is None else (most + _SETTLED_TOKENS) * _CHARACTERS_PER_TOKEN
     while True:
-        ids = model.encode(checks.text("text", text[:length]))
+        ids = model.encode(checks.text("text", text[:length]), parse_special_tokens=False)
         if most is None or length >= len(text) or len(ids) >= most + _SETTLED_TOKENS:
             return ids[:most]
         length *= 2
