@@ -35,12 +35,16 @@ def untimed(completion):
     return dataclasses.replace(completion, timings=None, usage=None)
 
 
+def no_blanks(model):
+    return {id: -50 for id in range(toys.VOCAB_SIZE) if model._codec.bytes[id].isspace()}
+
+
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_a_random_model_writes_only_what_the_schemas_allow(toy, name):
     requests = [Request(PROMPT, json_schema=schema) for schema in SCHEMAS.values()] * 3
     model = tokenloom.load(toy(name))
     quote = {id: 3 for id in range(toys.VOCAB_SIZE) if model.decode([id]) in '"]}'}
-    replies = model.generate_many(requests, max_tokens=300, seed=0, logit_bias=quote)
+    replies = model.generate_many(requests, max_tokens=300, seed=0, logit_bias=quote | no_blanks(model))
     finished = [(r.text, each) for r, each in zip(replies, requests, strict=True) if r.finish_reason == "stop"]
     assert len(finished) > 0.8 * len(requests)
     for text, request in finished:
@@ -49,7 +53,9 @@ def test_a_random_model_writes_only_what_the_schemas_allow(toy, name):
 
 def test_whitespace_is_bounded(model):
     blanks = {id: 50 for id in range(toys.VOCAB_SIZE) if model._codec.bytes[id].isspace()}
-    assert model.generate(PROMPT, json_schema={"const": [1, 2]}, logit_bias=blanks).text == "[1, 2]"
+    reply = model.generate(PROMPT, json_schema={"const": [1]}, logit_bias=blanks, seed=0)
+    assert re.fullmatch(r"\s{1,16}\[\s{1,64}1\s{1,64}\]\s{1,4}", reply.text)
+    assert max(run.count("\n") for run in re.findall(r"\s+", reply.text)) <= 4
 
 
 @pytest.mark.parametrize(
@@ -58,14 +64,15 @@ def test_whitespace_is_bounded(model):
         ({"type": "integer"}, "7{24}"),
         (
             {"type": "array", "prefixItems": [{"const": 'a"\\'}, {"type": "integer"}], "items": False, "minItems": 2},
-            r".* 7{24}\]",
+            r".*,7{24}\]",
         ),
         ({"type": "string", "maxLength": 40}, '"7{40}"'),
     ],
 )
 def test_a_numbers_digits_end_but_not_a_strings(model, schema, pattern):
     sevens = {id: 50 for id in range(toys.VOCAB_SIZE) if model._codec.bytes[id] == b"7"}
-    assert re.fullmatch(pattern, model.generate(PROMPT, json_schema=schema, logit_bias=sevens, temperature=0).text)
+    reply = model.generate(PROMPT, json_schema=schema, logit_bias=sevens | no_blanks(model), temperature=0)
+    assert re.fullmatch(pattern, reply.text)
 
 
 @pytest.mark.parametrize(
@@ -78,6 +85,8 @@ def test_a_numbers_digits_end_but_not_a_strings(model, schema, pattern):
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, [-(2**63) - 1, -(2**62), 5, 2**63]),
         ({"type": "integer", "minimum": 2**53 + 1}, [2**53, 2**53 + 2]),
         ({"type": "integer", "exclusiveMaximum": 2**60}, [2**59, 2**60]),
+        ({"type": "integer", "minimum": 10**30}, [10**30 - 1, 10**30]),
+        ({"enum": [1234567890123456789]}, [1234567890123456789, 1234567890123456768]),
     ],
 )
 def test_a_number_keeps_within_its_bounds(bounds, texts):
@@ -118,7 +127,9 @@ class Owner(pydantic.BaseModel):
 
 
 def test_a_pydantic_model(model):
-    for reply in model.generate_many([PROMPT] * 8, json_schema=Owner, seed=0, logit_bias={3 + ord("0"): 9}):
+    for reply in model.generate_many(
+        [PROMPT] * 8, json_schema=Owner, seed=0, logit_bias={3 + ord("0"): 9} | no_blanks(model)
+    ):
         assert Owner.model_validate_json(reply.text).model_dump(mode="json") == json.loads(reply.text)
 
 
@@ -217,7 +228,7 @@ CYCLE["items"] = [CYCLE, CYCLE]
     [
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema cannot be used.*minimum"),
         ({"json_schema": {"type": "words"}}, "words"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, r'used: failed .*\["uniqueItems"\]$'),
+        ({"json_schema": {"type": "array", "contains": {}}}, "'contains' cannot be enforced"),
         ({"json_schema": {"$ref": "other.json"}}, "json_schema cannot be used"),
         ({"json_schema": {"const": math.nan}}, "not JSON"),
         ({"json_schema": {"const": {1}}}, "not JSON"),
@@ -238,8 +249,7 @@ CYCLE["items"] = [CYCLE, CYCLE]
         ({"regex": "[^\\s\\S]"}, "regex cannot be used: no reply can fit it"),
         ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "Use anyOf"),
         ({"json_schema": {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}}, "with no end"),
-        ({"json_schema": {"enum": [[1234567890123456789]]}}, "would be rounded"),
-        ({"json_schema": {"minimum": 1e20}}, "a minimum past"),
+        ({"json_schema": {"allOf": [{"anyOf": [{"minimum": n} for n in range(9)]}] * 9}}, "are too many"),
         ({"regex": 5}, "regex must be a string"),
         ({"grammar": "root ::= missing"}, "missing"),
         ({"grammar": "start: missing"}, "missing"),
@@ -256,7 +266,7 @@ def test_what_cannot_be_followed_is_refused_at_once(model, options, message):
 def test_long_and_deep_ones_within_the_limits_work(model):
     names = [f"name {i}" for i in range(2000)]
     assert json.loads(model.generate(PROMPT, json_schema={"enum": names}).text) in names
-    assert model.generate(PROMPT, json_schema=chain(150)).text == "null"
+    assert model.generate(PROMPT, json_schema=chain(150)).text.strip() == "null"
     assert model.generate(PROMPT, grammar=rules("r", 400)).text == "a" + "b" * 400
 
 
@@ -265,8 +275,8 @@ def test_the_flags(toy, tmp_path):
         command = [sys.executable, "-m", "tokenloom", "generate", toy("llama"), "Hi", *flags]
         return subprocess.run(command, capture_output=True, text=True)
 
-    (tmp_path / "schema.json").write_text('{\r\n"const": {"a": 1}}', "utf-16")
-    assert json.loads(run("--json-schema", tmp_path / "schema.json").stdout) == {"a": 1}
+    (tmp_path / "schema.json").write_text('{\r\n"const": "é"}', "utf-16")
+    assert json.loads(run("--json-schema", tmp_path / "schema.json").stdout) == "é"
     assert run("--grammar", 'root ::= "yes"').stdout.strip() == run("--regex", "yes").stdout.strip() == "yes"
     missing = run("--grammar", "absent.gbnf")
     assert (missing.returncode, "there is no file 'absent.gbnf'" in missing.stderr) == (2, True)

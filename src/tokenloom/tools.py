@@ -34,6 +34,7 @@ class Tool:
     def schema(self) -> dict[str, Any]:
         """A function takes only the arguments that it lists, unless its schema speaks of others."""
         schema = {"type": "object", **(self.function.get("parameters") or NO_PARAMETERS)}
+        schema = inlined(schema) if "$ref" in schema else schema
         listed, required = schema.get("properties"), schema.get("required", [])
         if schema.keys() <= _PLAIN and isinstance(listed, dict) and isinstance(required, list):
             return schema | {"additionalProperties": any(str(name) not in listed for name in required)}

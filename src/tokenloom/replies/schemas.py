@@ -8,14 +8,14 @@ from tokenloom.replies.lark import Lark
 from tokenloom.structure.combining import Case
 from tokenloom.structure.grammars import schema_text
 from tokenloom.structure.json_grammar import JsonWriter
-from tokenloom.structure.ranges import class_regex
+from tokenloom.structure.strings import bare
 
 
 class BareWriter(JsonWriter):
     """Strings have no escapes, and Python's words for true, false and null will do, as Jinja prints them."""
 
     lark: Lark
-    spelling = staticmethod(class_regex)
+    spelling = staticmethod(bare)
 
     def __init__(self, lark: Lark, tool: str, parameters: Mapping[str, Any]) -> None:
         self.name = f"the parameters of {tool}"
@@ -23,7 +23,7 @@ class BareWriter(JsonWriter):
         super().__init__(lark, self.name, self.root)
 
     def arguments(self) -> str:
-        return self.value(self.root)
+        return self.whole()
 
     def scalar(self, case: Case) -> str | None:
         if case["type"] in ("boolean", "null"):

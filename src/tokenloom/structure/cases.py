@@ -34,7 +34,7 @@ from tokenloom.structure.combining import (
 from tokenloom.structure.definitions import UnenforceableError
 from tokenloom.structure.keywords import MalformedError, checked
 from tokenloom.structure.negation import EXCLUDED, REFUSED, TYPES, conditions, violations
-from tokenloom.structure.subschemas import resolve
+from tokenloom.structure.subschemas import resolve, with_pointers
 
 MAX_STEPS = 200_000
 
@@ -58,10 +58,12 @@ def _spelt_out(value: Any) -> dict[str, Any]:
 
 
 class Normaliser:
-    """Its methods take any part of the schema `root`. `why_empty` says why a case was last found to have no value."""
+    """Its methods take any part of `root`, which is the given schema with plain references.
+
+    `why_empty` says why a case was last found to have no value."""
 
     def __init__(self, root: Mapping[str, Any]) -> None:
-        self._root, self._steps = root, 0
+        self.root, self._steps = with_pointers(root), 0
         self._cases: dict[str, list[Case]] = {}
         self._with_values: set[str] = set()
         self._open: set[int] = set()  # the targets of references that are being followed
@@ -107,7 +109,7 @@ class Normaliser:
             raise TooComplexError
 
     def _target(self, reference: str) -> object:
-        if (target := resolve(self._root, reference)) is None:
+        if (target := resolve(self.root, reference)) is None:
             raise MalformedError(f"the reference {reference!r:.80} leads nowhere in this schema")
         return target
 

@@ -69,8 +69,7 @@ def _json_lark(name: str, text: str, with_margins: bool) -> str:
     from tokenloom.structure.definitions import Definitions
     from tokenloom.structure.json_grammar import LEADING, TRAILING, JsonWriter
 
-    lark, schema = Definitions(), json.loads(text)
-    value = JsonWriter(lark, name, schema).value(schema)
+    value = JsonWriter(lark := Definitions(), name, json.loads(text)).whole()
     return lark.grammar(f"{lark.terminal(LEADING)}? {value} {TRAILING}?" if with_margins else value)
 
 

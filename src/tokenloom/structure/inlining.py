@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from tokenloom.structure.subschemas import DEFINITIONS, map_subschemas, pointer, resolve, walk
+from tokenloom.structure.subschemas import DEFINITIONS, map_subschemas, pointer, resolve, walk, with_pointers
 
 MAX_ADDED_CHARACTERS = 200_000
 MAX_DEPTH = 64
@@ -23,6 +23,7 @@ def inlined(schema: Mapping[str, Any]) -> dict[str, Any]:
     """
     if not any("$ref" in part for part in walk(schema)):
         return dict(schema)
+    schema = with_pointers(schema)
     for levels in (MAX_DEPTH, 16, 8, 4, 2, 1):
         try:
             return _Inliner(schema, levels).whole()

@@ -61,7 +61,8 @@ def number_terminal(lark: Definitions, case: Mapping[str, Any]) -> str:
     low, high = (exact(case["const"]),) * 2 if "const" in case else limits(case)
     whole = case["type"] == "integer"
     if low is not None and low == high:
-        return f"/{'-' if low < 0 else '' if low else '-?'}/ {_equal(abs(low), whole)}"
+        sign = '"-" ' if low < 0 else "" if low else '"-"? '
+        return sign + _equal(abs(low), whole)
     ways = []
     if high is None or high >= 0:
         ways.append(_between(lark, max(low or Fraction(0), Fraction(0)), high, whole))

@@ -18,13 +18,14 @@ _TOKEN = re.compile(
 )
 _CHARACTER = re.compile(
     r"""\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2} | \\u[0-9a-fA-F]{4} | \\U[0-9a-fA-F]{8}
-    | \\x[0-9a-fA-F]{2} | \\[ux]\{[0-9a-fA-F]{1,6}\} | \\[pP](?:\{[\w =]+\} | [A-Z]) | \[:[a-z]+:\] | \\. | .""",
+    | \\x[0-9a-fA-F]{2} | \\[ux]\{[0-9a-fA-F]{1,6}\} | \\[pP](?:\{[\w =]+\} | [A-Z]) | \[:[a-z]+:\]
+    | \\c[a-zA-Z] | \\. | .""",
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
 _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _CONTROLS = {"n": 10, "r": 13, "t": 9, "f": 12, "v": 11, "0": 0, "b": 8}
 _LINE_ENDS = [(10, 10), (13, 13), (0x2028, 0x2029)]
-_SPACES = [(9, 13), (0x2000, 0x200A), *((ord(each),) * 2 for each in " \xa0\u1680\u2028\u2029\u202f\u205f\u3000")]
+_SPACES = [(9, 13), (0x2000, 0x200A), *((ord(each),) * 2 for each in " \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff")]
 _CLASSES = {"d": [(48, 57)], "w": [(48, 57), (65, 90), (95, 95), (97, 122)], "s": _SPACES}
 
 
@@ -182,6 +183,8 @@ class _Parser:
             return _CLASSES[kind] if kind.islower() else outside(_CLASSES[kind.lower()])
         if token.count("\\u") == 2:
             code = ord(bytes.fromhex(token.replace("\\u", "")).decode("utf-16-be"))
+        elif kind == "c" and token[2:]:
+            code = ord(token[2]) % 32
         elif token[2:]:
             code = min(int(token[2:].strip("{}"), 16), LAST)
         elif kind in _CONTROLS:

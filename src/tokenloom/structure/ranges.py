@@ -36,11 +36,15 @@ def either(regexes: Iterable[str]) -> str:
 
 
 def literal_regex(text: str) -> str:
-    return "".join(each if each.isascii() and each.isalnum() else rf"\x{{{ord(each):x}}}" for each in text)
+    return "".join(
+        each if (each.isascii() and each.isalnum()) or each == "_" else rf"\x{{{ord(each):x}}}" for each in text
+    )
 
 
 def class_regex(ranges: Ranges) -> str:
     """Matches one of the characters."""
+    if len(ranges) == 1 and ranges[0][0] == ranges[0][1]:
+        return literal_regex(chr(ranges[0][0]))
     return f"[{''.join('-'.join(literal_regex(chr(end)) for end in sorted(set(each))) for each in ranges)}]"
 
 

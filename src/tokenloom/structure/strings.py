@@ -2,27 +2,33 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
+from string import ascii_letters, digits
 from typing import Any, TypeAlias
 
 from tokenloom.structure.definitions import Definitions, UnenforceableError, byte_matcher, counted
 from tokenloom.structure.patterns import ANYTHING, Anchor, Choice, LookAhead, Node, OneOf, Repeat, parse
 from tokenloom.structure.ranges import Ranges, characters, class_regex, clipped, digits_regex, either, literal_regex
 
-Spelling: TypeAlias = Callable[[Ranges], str]  # gives the regex for one of these characters
+# Gives the regex for one of some characters. Its second argument says that the schema chose them, and not the model.
+Spelling: TypeAlias = Callable[[Ranges, bool], str]
 
 _SHORT_ESCAPES = {'"': '"', "\\": "\\", "/": "/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
 _ALWAYS_ESCAPED = [(0, 0x1F), (ord('"'),) * 2, (ord("\\"),) * 2]
 _PLANE, _HALF = 0x10000, 0x400  # a pair of surrogates holds ten bits in each
+# No JSON writer escapes these. Where a schema dictates them, a model that wanted another word would take the backslash
+# and lose its way: with keys that the prompt did not name, SmolLM2-360M got 49 of 76 fields right instead of 68.
+_NEVER_ESCAPED = characters((ord(each),) * 2 for each in f"{ascii_letters}{digits} _-.")
 _NOTHING = '("a" & "b")'
+_EVERYTHING = f"(~{_NOTHING})"  # any bytes: llguidance sees at once that nothing is left without them
 
 
 @lru_cache(4096)
-def in_json(ranges: Ranges) -> str:
-    """Every way to write one of the characters inside a JSON string."""
+def in_json(ranges: Ranges, dictated: bool) -> str:
+    """The ways to write one of the characters inside a JSON string."""
     ways = [class_regex(plain)] if (plain := characters(ranges, _ALWAYS_ESCAPED)) else []
     if short := "".join(letter for each, letter in _SHORT_ESCAPES.items() if clipped(ranges, ord(each), 1)):
         ways.append(rf"\\[{literal_regex(short)}]")
-    if basic := clipped(ranges, 0, _PLANE):
+    if basic := clipped(characters(ranges, _NEVER_ESCAPED * dictated), 0, _PLANE):
         ways.append(rf"\\u{digits_regex(basic, 4, 16)}")
     highs: dict[Ranges, list[tuple[int, int]]] = {}
     rest = clipped(ranges, _PLANE, _HALF**2)
@@ -32,6 +38,11 @@ def in_json(ranges: Ranges) -> str:
         runs.append((runs.pop()[0] if runs and runs[-1][1] == 0xD7FF + high else 0xD800 + high, 0xD800 + high))
     ways += [rf"\\u{digits_regex(tuple(runs), 4, 16)}\\u{digits_regex(lows, 4, 16)}" for lows, runs in highs.items()]
     return either(ways)
+
+
+def bare(ranges: Ranges, dictated: bool) -> str:
+    """For notations that have no escapes."""
+    return class_regex(ranges)
 
 
 def _assertions(node: Node) -> Iterator[Anchor | LookAhead]:
@@ -58,19 +69,22 @@ class Strings:
     def content(self, case: Mapping[str, Any]) -> str:
         """For a case of a schema whose type is string."""
         if "const" in case:
-            return self.literal(case["const"])
+            return self._literal(case["const"], True)
+        dictated = bool(case.get("patterns") or case.get("excludedPatterns"))
         parts = [self._search(pattern) for pattern in case.get("patterns", ())]
-        unwanted = [*map(self._search, case.get("excludedPatterns", ())), *map(self.literal, case.get("excluded", ()))]
+        unwanted = [self._search(pattern) for pattern in case.get("excludedPatterns", ())]
+        unwanted += [self._literal(text, dictated) for text in case.get("excluded", ())]
         least, most = case.get("minLength", 0), case.get("maxLength")
         if not parts or least or most is not None:
-            parts.insert(0, counted(self._one_of(ANYTHING), least, most))
+            parts.insert(0, counted(self._one_of(ANYTHING, dictated), least, most))
         return self._lark.terminal(" & ".join([*parts, f"~({' | '.join(unwanted)})"] if unwanted else parts))
 
-    def literal(self, text: str) -> str:
-        return " ".join(self._one_of(((ord(each),) * 2,)) for each in text) or '""'
+    def _literal(self, text: str, dictated: bool) -> str:
+        regex = "".join(self._spelling(((ord(each),) * 2,), dictated) for each in text)
+        return f"/{regex}/" if text else '""'
 
-    def _one_of(self, ranges: Ranges) -> str:
-        return self._lark.terminal(f"/{self._spelling(ranges)}/") if ranges else _NOTHING
+    def _one_of(self, ranges: Ranges, dictated: bool = True) -> str:
+        return self._lark.terminal(f"/{self._spelling(ranges, dictated)}/") if ranges else _NOTHING
 
     def _any(self) -> str:
         return self._lark.terminal(f"{self._one_of(ANYTHING)}*")
@@ -104,7 +118,7 @@ class Strings:
             case Anchor():
                 return '""' if rest == self._lark.terminal(self._any()) else f'("" & {rest})'
             case LookAhead(item, wanted):
-                return f"({rest} & {'' if wanted else '~'}({self._before(item, self._any(), at_start)}))"
+                return f"({rest} & {'' if wanted else '~'}({self._before(item, _EVERYTHING, at_start)}))"
             case Repeat(item, least, 1):
                 return f"({self._before(item, rest, at_start)}{'' if least else f' | {rest}'})"
             case Choice(sequences):
@@ -137,7 +151,7 @@ def allows(case: Mapping[str, Any], text: str | None = None) -> bool:
         length = least if text is None else len(text)
         return least <= length and (most is None or length <= most) and text not in case.get("excluded", ())
     lark = Definitions()
-    content = Strings(lark, class_regex).content(case)
+    content = Strings(lark, in_json if text is None else bare).content(case)
     only = "" if text is None else f" & /{literal_regex(f'<{text}>')}/"
     matcher = byte_matcher(lark.grammar(lark.terminal(f'("<" {content} ">"){only}')))
     if matcher.is_error():

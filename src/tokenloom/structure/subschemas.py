@@ -45,11 +45,10 @@ def pointer(reference: object) -> tuple[str, ...] | None:
 
 
 def resolve(root: object, reference: object) -> Mapping[str, Any] | bool | None:
-    """The part of `root` that a reference points to, by its place, `$id` or `$anchor`. None if there is none."""
-    document, _, fragment = str(reference).partition("#")
-    found = _named(root, document) if document else root
-    if (steps := pointer(f"#{fragment}")) is None:
-        return _named(found, f"#{fragment}")
+    """The schema that a reference such as `#/$defs/Name` points to, or None if there is none."""
+    if (steps := pointer(reference)) is None:
+        return None
+    found = root
     for step in steps:
         if isinstance(found, list | tuple):
             found = {str(index): item for index, item in enumerate(found)}
@@ -57,11 +56,41 @@ def resolve(root: object, reference: object) -> Mapping[str, Any] | bool | None:
     return found if isinstance(found, Mapping | bool) else None
 
 
-def _named(root: object, name: str) -> Mapping[str, Any] | None:
-    base = str(root.get("$id", "")) if isinstance(root, Mapping) else ""
-    for part in walk(root):
-        names = [part.get("$id"), part.get("id"), "$anchor" in part and f"#{part['$anchor']}"]
-        with suppress(ValueError):
-            if any(isinstance(own, str) and urljoin(base, own.rstrip("#")) == urljoin(base, name) for own in names):
-                return part
-    return None
+def with_pointers(root: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The schema with each reference that relies on an `$id` or an `$anchor` rewritten as a pointer from the root."""
+    if not any({"$id", "id", "$anchor"} & part.keys() for part in walk(root)):
+        return root
+    places: dict[tuple[str, str], str] = {("", ""): "#"}  # by document and anchor
+    referring: list[tuple[dict[str, Any], str]] = []
+
+    def copy(part: Any, base: str, place: str) -> Any:
+        if not isinstance(part, Mapping):
+            return part
+        if isinstance(own := part.get("$id", part.get("id")), str):
+            places.setdefault(found := _joined(base, own), place)
+            base = found[0]
+        if isinstance(anchor := part.get("$anchor"), str):
+            places[base, anchor] = place
+        schema = map_subschemas(part, lambda inner, path: copy(inner, base, place + "".join(map(_step, path))))
+        if isinstance(schema.get("$ref"), str):
+            referring.append((schema, base))
+        return schema
+
+    whole: dict[str, Any] = copy(root, "", "#")
+    for schema, base in referring:
+        document, fragment = _joined(base, schema["$ref"])
+        inside = places.get((document, ""), "") + fragment if fragment.startswith("/") else None
+        if resolve(whole, place := inside or places.get((document, fragment))) is not None:
+            schema["$ref"] = place
+    return whole
+
+
+def _joined(base: str, reference: str) -> tuple[str, str]:
+    document, _, fragment = reference.partition("#")
+    with suppress(ValueError):
+        document = urljoin(base, document)
+    return document, fragment
+
+
+def _step(key: str | int) -> str:
+    return "/" + str(key).replace("~", "~0").replace("/", "~1").replace("%", "%25")
