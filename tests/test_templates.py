@@ -6,17 +6,20 @@ import tracemalloc
 
 import pytest
 import transformers
+from support.chat_templates import tokenizer_with
 
 import tokenloom
 from tokenloom import ArgumentError
+from tokenloom.chat.conversation import read_conversation
+from tokenloom.chat.dialect import Dialect
 from tokenloom.chat.template import MAX_SOURCE_CHARACTERS, ChatTemplate
 
 HI = [{"role": "user", "content": "Hi"}]
-CALL = {"id": "1", "function": {"name": "weigh", "arguments": {"what": "wöol", "kilos": [1, 2.5]}}}
+CALL = {"id": "1", "type": "function", "function": {"name": "weigh", "arguments": {"what": "wöol", "kilos": [1, 2.5]}}}
 CHAT = [
     {"role": "system", "content": " Be <brief> & é\n"},
     {"role": "user", "content": "{{ 7 * 7 }} %s", "name": None},
-    {"role": "assistant", "content": None, "tool_calls": [CALL], "reasoning": "Hm"},
+    {"role": "assistant", "content": "", "tool_calls": [CALL], "reasoning": "Hm"},
     {"role": "tool", "content": "3.5"},
     {"role": "assistant", "content": "<think>a</think>\n\nIt is "},
 ]
@@ -25,7 +28,9 @@ TURNS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</>{% endfor %}{{ '
 
 
 def render(template, messages=HI, **variables):
-    return ChatTemplate(template, {"bos_token": "<s>", "eos_token": "</s>"}).render(messages, variables)
+    """With no fitting, which would change what these templates are given."""
+    dialect = Dialect(ChatTemplate(template, {"bos_token": "<s>", "eos_token": "</s>"}))
+    return dialect.render(read_conversation(messages, (), {"add_generation_prompt": True} | variables))
 
 
 @pytest.fixture(scope="module")
@@ -36,10 +41,24 @@ def theirs(toy):
     )
 
 
+@pytest.fixture(scope="module")
+def shown(toy):
+    def prompt(template, messages, **variables):
+        tokenizer = tokenizer_with(toy("gpt2"), template)
+        return tokenizer.decode(tokenizer.encode(messages, template_args=variables))
+
+    return prompt
+
+
 @pytest.mark.parametrize(
     "template",
     [
         TURNS,
+        "{% for m in messages %}{% set ns = namespace(found=false) %}{% for n in messages[loop.index:] %}"
+        "{% if not ns.found %}{{ n.role }}{% set ns.found = n.role == 'tool' %}{% endif %}{% endfor %}"
+        "{% for n in messages %}{% if ns.found %}{% else %}{{ n.role }}{% endif %}{% endfor %}"
+        "{% for n in messages %}{% if n.tool_calls %}{{ loop.index }}{% endif %}{% endfor %}"
+        "{% for n in messages %}{% if loop.last %}{{ n.role }}{% endif %}{% endfor %}{% endfor %}",
         "{% for m in messages %}\n  {% generation %}{{ m.content }}{% endgeneration %}\n{% endfor %}{{ eos_token }}",
         "{% for m in messages %}{% if loop.first %}{% continue %}{% elif loop.index > 3 %}{% break %}{% endif %}"
         "{{ m.role }}{{ loop.previtem.role }}{{ loop.cycle('a', 'b') }}{% else %}none{% endfor %}",
@@ -81,10 +100,10 @@ def test_smols_template(smol_folder, messages, variables):
 
 @pytest.mark.parametrize("template", [TURNS, TURNS.replace("m.content", "m.content | trim")])
 @pytest.mark.parametrize("content", ["It is", "It is \n", ""])
-def test_continuing_the_final_message(theirs, template, content):
+def test_continuing_the_final_message(theirs, shown, template, content):
     messages = [*HI, {"role": "assistant", "content": content}]
     expected = theirs(template, messages, continue_final_message=True, add_generation_prompt=False)
-    assert render(template, messages, continue_final_message=True) == expected
+    assert shown(template, messages, continue_final_message=True) == expected
     assert messages[-1]["content"] == content
 
 
@@ -96,11 +115,13 @@ def test_continuing_the_final_message(theirs, template, content):
         ("{{ messages[0].role }}", {"continue_final_message": True}, "drops or rewrites the last message"),
         (TURNS, {"tokenize": False}, "'tokenize' is not one of them"),
         (TURNS, {"messages": []}, "they are the prompt"),
+        (TURNS, {"documents": [{"text": "Two years"}]}, "would leave out the documents"),
+        (TURNS, {"tools": TOOLS}, "would leave out the tools"),
     ],
 )
-def test_arguments_that_cannot_be_honoured(template, variables, message):
+def test_arguments_that_cannot_be_honoured(shown, template, variables, message):
     with pytest.raises(ArgumentError, match=message):
-        ChatTemplate(template, {}).render(HI, variables)
+        shown(template, HI, **variables)
 
 
 @pytest.mark.parametrize(
@@ -184,6 +205,8 @@ def repeated(body, start="'ab'"):
         repeated("{% set ns.x = namespace(rest=ns.x, text='a' * 999999) %}"),
         repeated("{% if 'b' in ns.x %}{% endif %}", "'a' * 999999"),
         repeated("{% set y = ns.x[1:] %}", "'a' * 999999"),
+        repeated("{% set y = ns.x[1:] %}", "[0] * 99999"),
+        repeated("{% if 1 in ns.x %}{% endif %}", "[0] * 99999"),
         "{% macro f(n) %}{{ f(n) }}{% endmacro %}{{ f(0) }}",
         "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(50) }}",
         "{% for x in [1] recursive %}{{ loop([1]) }}{% endfor %}",

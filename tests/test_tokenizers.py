@@ -229,7 +229,8 @@ def test_no_pre_tokenizer_loses_text(from_metadata):
 def test_gguf_flags_and_end_tokens(files, from_metadata):
     usual = load_tokenizer(files / "gguf-pieces")
     hello = plain(usual, "Hello")
-    assert from_metadata("gguf-pieces", add_bos_token=False, add_eos_token=True).encode("Hello") == [*hello, 2]
+    assert from_metadata("gguf-pieces", add_bos_token=False, add_eos_token=True).encode("Hello") == hello
+    assert from_metadata("gguf-pieces", add_eos_token=True).encode("Hello", add_special_tokens=True) == [1, *hello, 2]
     assert plain(from_metadata("gguf-pieces", add_space_prefix=False), " Hello") == hello
     tokens = [*map(usual._codec.id_to_token, range(599)), "<|im_end|>"]
     assert from_metadata("gguf-pieces", tokens=tokens, eot_token_id=7)._codec.end_ids == {2, 7, 599}
@@ -531,3 +532,19 @@ def test_wrong_values_in_gguf_metadata_raise_only_our_errors(files, from_metadat
         use(lambda: from_metadata(name, **{key: value}))
 
     check()
+
+
+def test_a_prompt_gets_no_end_token(copy_of):
+    folder = copy_of("llama")
+    expected = tokenloom.load(folder).generate("Hello", max_tokens=5, temperature=0)
+    inner = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    named = [(token, inner.token_to_id(token)) for token in ("<s>", "</s>")]
+    inner.post_processor = tokenizers.processors.TemplateProcessing("<s> $A </s>", special_tokens=named)
+    inner.save(str(folder / "tokenizer.json"))
+    model = tokenloom.load(folder)
+    assert model.encode("Hello", add_special_tokens=True) == inner.encode("Hello").ids
+    assert model.encode("Hello") == inner.encode("Hello").ids[:-1]
+    for add in (None, True):
+        assert (
+            model.generate("Hello", max_tokens=5, temperature=0, add_special_tokens=add).token_ids == expected.token_ids
+        )

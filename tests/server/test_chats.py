@@ -9,7 +9,8 @@ import openai
 import pydantic
 import pytest
 from support import manual
-from support.rigged_server import FAILING
+from support.chat_templates import OWN
+from support.rigged_server import FAILING, STARVED
 from support.server import send, serving
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello world"}]
@@ -199,3 +200,34 @@ def test_template_arguments_and_turning_thinking_off(start_rigged, model):
         ]:
             usage = send(url, "/v1/chat/completions", {"messages": CHAT, "max_tokens": 0} | fields)[2]["usage"]
             assert usage["prompt_tokens"] == len(model.encode(prompt, add_special_tokens=False))
+
+
+def test_a_seed_of_minus_one_is_random(toy_server):
+    request = {"messages": CHAT, "max_tokens": 1, "seed": -1}
+    assert len({send(toy_server, "/v1/chat/completions", request)[2]["choices"][0]["seed"] for _ in range(3)}) == 3
+
+
+def test_a_shortage_of_memory_is_a_503(toy_server):
+    status, _, body = send(toy_server, "/v1/chat/completions", {"messages": CHAT, "seed": STARVED})
+    assert (status, body["error"]["message"]) == (503, "The rigged shortage")
+
+
+def test_a_reply_names_the_cache_that_cut_it(toy):
+    with serving(toy("llama"), "--cache-bytes", "40000") as url:
+        window = send(url, "/v1/models")[2]["data"][0]["context_length"]
+        chat = send(url, "/v1/chat/completions", {"messages": CHAT[1:], "ignore_eos": True})[2]
+        response = send(url, "/v1/responses", {"input": "Hi", "ignore_eos": True})[2]
+    assert (chat["choices"][0]["cut_by"], chat["usage"]["total_tokens"]) == ("cache_bytes", window)
+    assert (response["status"], response["cut_by"]) == ("incomplete", "cache_bytes")
+
+
+def test_instructions_and_a_developers_item_both_reach_a_template_that_takes_one(toy, tmp_path):
+    (template := tmp_path / "template.jinja").write_text(OWN["first-system-only"])
+    items = [{"role": "developer", "content": "Be kind."}, {"role": "user", "content": "Hi</s>"}]
+    with serving(toy("llama"), "--chat-template", template) as url:
+        request = {"instructions": "Be brief.", "input": items, "max_output_tokens": 1}
+        count = send(url, "/v1/responses", request)[2]["usage"]["input_tokens"]
+        tokens = send(url, "/tokenize", {"messages": [CHAT[0], *items]})[2]["tokens"]
+        text = send(url, "/detokenize", {"tokens": tokens, "skip_special_tokens": True})[2]["prompt"]
+    assert count == len(tokens)
+    assert "Be brief.\n\nBe kind.<|done|><|turn|>user\nHi</s>" in text

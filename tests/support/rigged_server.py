@@ -10,9 +10,10 @@ from tokenloom.backends.cpu.backend import STEP_TOKENS
 from tokenloom.cli import main
 from tokenloom.engine.generation import GenerationJob
 from tokenloom.engine.scheduler import Scheduler
-from tokenloom.errors import GenerationError
+from tokenloom.errors import GenerationError, OutOfMemoryError
 
 FAILING, SLOW = 666, 777  # fails at its fourth token; takes a tenth of a second over each
+STARVED = 888  # runs out of memory
 CRAWLING = 7  # a prompt that starts with this id is read one token in a step, and each step takes half a second
 
 
@@ -22,6 +23,8 @@ def rig():
     def rigged_accept(job, outcome, seconds):
         if job.sampling.seed == FAILING and len(job.tokens) >= job.sampling.prompt_tokens + 3:
             raise GenerationError("The rigged failure")
+        if job.sampling.seed == STARVED:
+            raise OutOfMemoryError("The rigged shortage")
         if job.sampling.seed == SLOW:
             time.sleep(0.1)
         if (script := (job._settings.template_args or {}).get("say")) and outcome.choices:

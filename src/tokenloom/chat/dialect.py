@@ -3,14 +3,15 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from tokenloom.chat.conversation import NEW_TURN, Call, Conversation, Ending, Message
+from tokenloom.chat.conversation import NEW_TURN, Call, Conversation, Ending, Message, as_json
 from tokenloom.chat.ids import short_id
 from tokenloom.chat.quoting import ESCAPE
 from tokenloom.chat.sandbox.budget import UnusableTemplateError
-from tokenloom.chat.template import ChatTemplate
+from tokenloom.chat.template import ChatTemplate, FailedTemplateError
 from tokenloom.errors import ArgumentError
 from tokenloom.tools import NO_PARAMETERS
 
@@ -65,7 +66,7 @@ class Dialect:
         if conversation.tools:
             variables["tools"] = [self._tool(function) for function in conversation.tools]
         messages = conversation.messages
-        text = self.template.render([self._message(at, message) for at, message in enumerate(messages)], variables)
+        text = self._run([self._message(at, message) for at, message in enumerate(messages)], variables)
         if self._splices(messages):
             before_call = re.compile(f"({re.escape(self._call_opening)}){_SPLICE.pattern}")
             text = _SPLICE.sub("", before_call.sub(lambda at: f"{messages[int(at[2])].content}\n{at[1]}", text))
@@ -93,15 +94,28 @@ class Dialect:
         typed["tool_call_id"] = form.id(message.call_id)
         thinking = dict.fromkeys({"reasoning"} & message.fields.keys(), message.reasoning)
         thinking |= {"thinking": message.reasoning, "reasoning_content": message.reasoning}
+        fields = {"thinking": None, **message.fields, **typed, **thinking}  # in transformers' order
         if calls and not content and form.no_content is not None:
-            return _given({**message.fields, **typed, **thinking, "content": None}) | form.no_content
-        return _given({**message.fields, **typed, **thinking})
+            return _given({**fields, "content": None}) | form.no_content
+        return _given(fields)
+
+    def _run(self, messages: Sequence[Fields], variables: Mapping[str, Any]) -> str:
+        """A template that fails without them gets the variables that llama.cpp would add.
+
+        Hermes's go through `tools` unasked, and FireFunction's wants them as text, with the date.
+        """
+        try:
+            return self.template.render(messages, variables)
+        except FailedTemplateError:
+            tools, now = variables.get("tools") or [], self.template.now or datetime.now()
+            added = {"functions": as_json(tools), "datetime": f"{now:%b %d %Y}", **variables, "tools": tools}
+            return self.template.render(messages, added)
 
     def _probe(self, messages: Sequence[Fields], function: Mapping[str, Any] | None = None) -> str:
         """Empty if the template refuses."""
         variables = {"tools": [{"type": "function", "function": function}]} if function else {}
         try:
-            return self.template.render(messages, {NEW_TURN: True, **variables})
+            return self._run(messages, {NEW_TURN: True, **variables})
         except UnusableTemplateError:
             raise
         except ArgumentError:
@@ -130,6 +144,13 @@ class Dialect:
     def offer(self) -> str:
         """A chat in which FUNCTION is offered."""
         return self._probe([_USER], FUNCTION)
+
+    def offering(self, function: Mapping[str, Any]) -> str:
+        """A chat in which another function is offered. Empty if the template fails on it in any way."""
+        try:
+            return self._probe([_USER], self._tool(function)["function"])
+        except UnusableTemplateError:  # Hermes's recurses without end on a list of types
+            return ""
 
     @property
     def shows_tools(self) -> bool:

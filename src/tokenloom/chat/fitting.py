@@ -5,8 +5,9 @@ outline comes through whole is left as it is, and so gets the ids that transform
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from tokenloom.chat import repairs
 from tokenloom.chat.conversation import ROLES, Call, Conversation, Message
@@ -14,11 +15,14 @@ from tokenloom.chat.described import with_tools_described
 from tokenloom.chat.dialect import FUNCTION, KEY, NAME, Dialect
 from tokenloom.chat.repairs import Repair, repaired
 from tokenloom.chat.sandbox.budget import UnusableTemplateError
+from tokenloom.chat.tool_fitting import fit_tool
 from tokenloom.errors import ArgumentError
 
 _NUMBER = re.compile(r"97531\d{8}")
 _NAMES_DEVELOPER = re.compile("[\"']developer[\"']")
-_MOST_REMEMBERED, _LONGEST_REMEMBERED = 256, 20_000  # outlines, and characters of one
+_MOST_REMEMBERED, _LONGEST_REMEMBERED = 1024, 20_000  # outlines or tools, and characters of one
+
+T = TypeVar("T")
 
 
 class _Outline:
@@ -61,20 +65,24 @@ class _Outline:
         return [index for number, index in self._owners.items() if number not in shown] + tools
 
 
-def _repaired(conversation: Conversation, chosen: Sequence[Repair]) -> tuple[Message, ...]:
-    messages = conversation.messages
-    if conversation.is_open and repairs.as_one_message in chosen and len(messages) > 1:
-        return (*repaired(messages[:-1], chosen), messages[-1])  # the reply goes on in its own turn
-    return repaired(messages, chosen)
+def _remembered(known: dict[str, T], subject: object, work_out: Callable[[], T]) -> T:
+    if (found := known.get(key := repr(subject))) is None:
+        found = work_out()
+        if len(known) >= _MOST_REMEMBERED:
+            known.clear()
+        if len(key) <= _LONGEST_REMEMBERED:
+            known[key] = found
+    return found
 
 
 class Fitter:
-    """Fits conversations to one template, and remembers the repairs that recent outlines needed."""
+    """Fits conversations to one template, and remembers what recent outlines and tools needed."""
 
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
         self._knows_developer = _NAMES_DEVELOPER.search(dialect.template.source) is not None
-        self._remembered: dict[str, Sequence[Repair]] = {}
+        self._repairs: dict[str, Sequence[Repair]] = {}
+        self._tools: dict[str, Mapping[str, Any]] = {}
 
     def fit(self, given: Conversation) -> Conversation:
         conversation = given
@@ -84,15 +92,13 @@ class Fitter:
         if conversation.tools and not self._dialect.shows_tools:
             conversation = with_tools_described(conversation)
             conversation = replace(conversation, messages=tuple(repairs.calls_as_text(conversation.messages)))
+        conversation = replace(conversation, tools=tuple(map(self._fit_tool, conversation.tools)))
         outline = _Outline(conversation)
-        key = repr(outline.conversation) if len(conversation.messages) < _MOST_REMEMBERED else None
-        if (chosen := self._remembered.get(key or "")) is None:
-            chosen = self._choose(outline)
-            if len(self._remembered) >= _MOST_REMEMBERED:
-                self._remembered.clear()
-            if key and len(key) <= _LONGEST_REMEMBERED:
-                self._remembered[key] = chosen
-        return replace(conversation, messages=_repaired(conversation, chosen)) if chosen else conversation
+        chosen = _remembered(self._repairs, outline.conversation, lambda: self._choose(outline))
+        return replace(conversation, messages=repaired(conversation.messages, chosen)) if chosen else conversation
+
+    def _fit_tool(self, function: Mapping[str, Any]) -> Mapping[str, Any]:
+        return _remembered(self._tools, function, lambda: fit_tool(self._dialect, function))
 
     def _choose(self, outline: _Outline) -> Sequence[Repair]:
         """Adds repairs until nothing is lost, and then takes back each that was not needed."""
@@ -102,7 +108,7 @@ class Fitter:
             return ()
 
         def is_whole(chosen: Sequence[Repair]) -> bool:
-            messages = _repaired(outline.conversation, chosen)
+            messages = repaired(given, chosen)
             same = [lost for other, lost in tried.values() if other == messages]
             tried[tuple(chosen)] = messages, same[0] if same else outline.lost(self._dialect, messages)
             return tried[tuple(chosen)][1] == []

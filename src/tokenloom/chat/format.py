@@ -6,7 +6,7 @@ from functools import cached_property
 from weakref import WeakKeyDictionary, proxy
 
 from tokenloom import checks
-from tokenloom.chat.conversation import CONTINUE, Conversation, Ending
+from tokenloom.chat.conversation import CONTINUE, Conversation, Ending, Message
 from tokenloom.chat.dialect import Dialect
 from tokenloom.chat.fitting import Fitter
 from tokenloom.chat.quoting import ESCAPE, Quoter, unquote
@@ -80,12 +80,14 @@ class ChatFormat:
         *earlier, last = conversation.messages
         start = last.content.lstrip()
         thinks = start.startswith("<think>") and "</think>" not in start  # a template would close its own before it
-        if conversation.ending is Ending.CONTINUE or not earlier or not thinks:
+        if conversation.ending is Ending.CONTINUE or not thinks:
             if (text := self._left_open(conversation)) is not None:
                 return text
-            if conversation.ending is Ending.CONTINUE or not earlier:
+            if conversation.ending is Ending.CONTINUE:
                 raise ArgumentError(f"The chat template drops or rewrites the last message, which {CONTINUE} extends")
-        opened = self._render(replace(conversation, messages=tuple(earlier), ending=Ending.NEW_TURN))
+        opened = self._render(
+            replace(conversation, messages=tuple(earlier or [Message("user")]), ending=Ending.NEW_TURN)
+        )
         if start.startswith("<think>") and opened.rstrip().endswith("<think>"):
             opened = opened.rstrip().removesuffix("<think>")
         return opened + last.content

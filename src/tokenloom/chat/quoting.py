@@ -33,7 +33,7 @@ class Quoter:
         others = [f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in tokens or () if token[0] not in "<["]
         starts = [] if tokens is None else [r"[<\[]", *others]
         unless = f"(?!{'|'.join(map(re.escape, allowed))})" if allowed else ""
-        self._data = _quoter(starts)
+        self._data = _quoter(starts and [*starts, "(?<=<)/"])  # or `</think>` would hold the switch `/think`
         self._authored = _quoter(unless + start for start in starts)
 
     def quote(self, conversation: Conversation, token_names: Collection[str]) -> Conversation:

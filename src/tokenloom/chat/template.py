@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 MAX_SOURCE_CHARACTERS = 200_000
 
 
+class FailedTemplateError(ArgumentError):
+    """A template met data that it was not written for, and did not say so itself."""
+
+
 class ChatTemplate:
     """Compiles at first use, so that a broken template spoils nothing but chat."""
 
@@ -55,6 +59,6 @@ class ChatTemplate:
         except ArgumentError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
-            raise ArgumentError(
+            raise FailedTemplateError(
                 f"The chat template failed on these messages: {type(error).__name__}: {error!s:.500}"
             ) from None
