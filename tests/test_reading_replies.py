@@ -151,6 +151,12 @@ def test_such_calls_keep_the_requests_promises(writer):
     assert calls(f"{writer.think}So.\n{writer.call({'code': 'a'})}") == []
 
 
+def test_an_unmarked_call_may_not_repeat_a_strict_sets_items(folder):
+    qwen, tags = Writer(folder, "qwen"), {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+    tools = [{"name": "cut", "strict": True, "parameters": {"type": "object", "properties": {"tags": tags}}}]
+    assert [len(qwen.say(qwen.bare({"tags": [*each]}), tools=tools).tool_calls) for each in ("ab", "aa")] == [1, 0]
+
+
 @pytest.mark.parametrize(
     ("written", "meant"),
     [

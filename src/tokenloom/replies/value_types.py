@@ -1,5 +1,6 @@
 """Gives a call's values the types that the tool's schema asks for, however the model spelt them."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -58,6 +59,17 @@ class Expected:
         lists = [[*case["prefixItems"], case["items"]] for case in self._cases if case["type"] == "array"]
         return self._inner([parts[min(index, len(parts) - 1)] for parts in lists])
 
+    def has_repeats(self, value: object) -> bool:
+        """Whether a list in the value has an item twice, against `uniqueItems`."""
+        if isinstance(value, dict):
+            return any(self.member(key).has_repeats(each) for key, each in value.items())
+        if not isinstance(value, list):
+            return False
+        is_set = {case["uniqueItems"] for case in self._cases if case["type"] == "array"} == {True}
+        if is_set and len({json.dumps(each, sort_keys=True) for each in value}) < len(value):
+            return True
+        return any(self.item(index).has_repeats(each) for index, each in enumerate(value))
+
     def _inner(self, parts: Sequence[object]) -> "Expected":
         return Expected(self._normaliser, [*{id(part): part for part in parts}.values()])
 
@@ -77,7 +89,8 @@ class Expected:
 def is_valid(value: object, schema: Mapping[str, Any]) -> bool:
     """Whether a value fits a schema. False if that cannot be worked out."""
     with suppress(*_UNREADABLE):
-        return Normaliser(schema).has_values(all_of([dict(schema), {"const": value}]))
+        fits = Normaliser(schema).has_values(all_of([dict(schema), {"const": value}]))
+        return fits and not Expected.of(schema).has_repeats(value)
     return False
 
 
