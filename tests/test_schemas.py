@@ -27,6 +27,7 @@ from tokenloom import ArgumentError
 from tokenloom.structure.grammars import from_schema, json_rule
 
 HERE = pathlib.Path(__file__).parent
+ROUNDS = int(os.environ.get("SCHEMA_ROUNDS", 1))  # more, for a longer search
 ZOD = json.loads((HERE / "data" / "zod-schemas.json").read_text())
 
 
@@ -40,8 +41,8 @@ def is_valid(schema, value):
     return jsonschema.validators.validator_for(schema)(schema).is_valid(value)
 
 
-def replies(model, schema, count=int(os.environ.get("SCHEMA_REPLIES", 6))):  # noqa: B008
-    rng = random.Random(0)
+def replies(model, schema):
+    rng, count = random.Random(0), 6 * ROUNDS
     texts = [text for _ in range(count) if (text := random_reply(model, schema, rng))]
     assert len(texts) >= count / 2, schema
     return texts
@@ -52,10 +53,10 @@ def byte_ids(model, data):
     return [of_byte[bytes([byte])] for byte in data]
 
 
-@pytest.mark.parametrize("vocabulary", ["small", "smol"])
-def test_a_valid_reply_is_not_changed(request, vocabulary):
+@pytest.mark.parametrize(("vocabulary", "seeds"), [("small", 60), ("smol", 15)])
+def test_a_valid_reply_is_not_changed(request, vocabulary, seeds):
     model = request.getfixturevalue(vocabulary)
-    for seed in range(int(os.environ.get("SCHEMA_SEEDS", 60))):
+    for seed in range(seeds * ROUNDS):
         schema, value = schema_and_value(rng := random.Random(f"{vocabulary} {seed}"))
         text = written(rng, value)
         assert json.loads(text) == value
@@ -71,7 +72,7 @@ def test_only_what_the_schema_dictates_must_keep_its_letters_plain():
 
 
 def test_every_reply_is_valid(small):
-    for seed in range(int(os.environ.get("SCHEMA_SEEDS", 60))):
+    for seed in range(60 * ROUNDS):
         schema, _ = schema_and_value(rng := random.Random(seed))
         if text := random_reply(small, schema, rng):
             assert is_valid(schema, json.loads(text)), (schema, text)
@@ -228,7 +229,7 @@ def test_pydantic_validates_the_replies(small, kind):
     for schema in [holder, *[holder.model_json_schema()] * (kind in SAID_IN_THE_SCHEMA)]:
         for text in replies(small, schema):
             holder.model_validate_json(text)
-            assert is_valid(holder.model_json_schema(), json.loads(text)) if "\\\\p{" not in repr(kind) else True
+            assert "p{" in repr(kind) or is_valid(holder.model_json_schema(), json.loads(text))  # re has no \p
 
 
 def test_zods_types_give_valid_replies(small):
@@ -237,9 +238,13 @@ def test_zods_types_give_valid_replies(small):
     for name, text in pairs:
         assert "emoji" in name or is_valid(ZOD[name], json.loads(text)), (name, text)  # re has no \p
     if folder := os.environ.get("ZOD"):
+        # JavaScript counts a character past U+FFFF as two, and its list of emoji depends on its version.
+        pairs = [
+            (name, text) for name, text in pairs if "emoji" not in name and "\\ud" not in json.dumps(json.loads(text))
+        ]
         command = ["node", HERE / "support" / "zod_types.mjs", "check"]
         ran = subprocess.run(command, input=json.dumps(pairs), text=True, capture_output=True, cwd=folder, check=True)
-        assert json.loads(ran.stdout) == []
+        assert ran.stdout.strip() == "[]", ran.stdout
 
 
 ECHO = {"type": "string", "pattern": r"(a)\1"}

@@ -152,7 +152,9 @@ class Normaliser:
     def _choices(self, key: str, schema: dict[str, Any]) -> list[Any]:
         """The parts of an `anyOf`, or those of a `oneOf` changed so that no value fits two."""
         parts = schema[key]
-        if self._peeking or (key == "anyOf" and "discriminator" not in schema):
+        if self._peeking or (
+            key == "anyOf" and "discriminator" not in schema and not all(map(_has_default_tag, parts))
+        ):
             return list(parts)
         shared = {name: schema[name] for name in ("type", "required") if name in schema}
         cases = [self.uncached(all_of([part, shared])) for part in parts]
@@ -248,6 +250,13 @@ class Normaliser:
             fits = keys is None or any(each.get("const", name) == name and strings.allows(each, name) for each in keys)
             properties[name] = fits and value_schema(scopes, name, matched)
         return case | {"properties": properties}
+
+
+def _has_default_tag(part: Any) -> bool:
+    """Whether it looks like a member of zod 3's discriminated union, which is written as a plain `anyOf`."""
+    members = part.get("properties") if isinstance(part, dict) and part.get("additionalProperties") is False else None
+    fields = members.values() if isinstance(members, dict) else ()
+    return any(isinstance(field, dict) and {"const", "default"} <= field.keys() for field in fields)
 
 
 def _are_distinct_constants(groups: list[list[Case]]) -> bool:

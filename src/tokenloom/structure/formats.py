@@ -24,9 +24,9 @@ def _groups(most: int) -> str:
 _IPV6 = "({})".format(
     "|".join(
         [
-            f"({_GROUP}:){{6}}({_GROUP}:{_GROUP}|{_IPV4})",
+            f"({_GROUP}:){{7}}{_GROUP}",
             *(f"{_groups(before)}::{_groups(7 - before)}" for before in range(8)),
-            *(f"{_groups(before)}::({_GROUP}:){{0,{5 - before}}}{_IPV4}" for before in range(6)),
+            f"(::ffff:|{_groups(4)}::){_IPV4}",
         ]
     )
 )

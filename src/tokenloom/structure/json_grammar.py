@@ -256,10 +256,13 @@ class JsonWriter:
         if least <= max(required, 1) and (most is None or (not other and most >= len(members))):
             others = f"({comma} {other})*" if other else ""
             first = later = ""
+            leading = next((index for index, member in enumerate(members) if member.required), len(members))
             for index, (rule, is_required) in reversed(list(enumerate(members))):
                 rule = self.lark.rule(f"{rule} {others if index >= free_from else ''}")
                 first = f"{rule} {later}" if is_required or not first else self.lark.rule(f"{rule} {later} | {first}")
-                later = self.lark.rule(f"({comma} {rule}){'' if is_required else '?'} {later}")
+                later = f"({comma} {rule}){'' if is_required else '?'} {later}"
+                if index <= leading or len(later) > 500:  # llguidance follows a chain of rules on its stack
+                    later = self.lark.rule(later)
             if other and not required:
                 first = self.lark.rule(" | ".join(filter(None, [first, f"{other} {others} {later}"])))
             return first

@@ -9,10 +9,10 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 _ESCAPE = rb"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[0-9a-fA-F]{4}|\\u(?![dD][89abAB])[0-9a-fA-F]{4}|\\[\"\\/bfnrt]"
 _OPEN, _CLOSE = b"\xfe", b"\xff"  # stand for a string's quotes: UTF-8 has neither
+
+
+_State: TypeAlias = tuple[bytes, bytes]  # a normalised text
 
 
 class _Verdict(Enum):
@@ -79,7 +82,7 @@ class _Notation:
         others = rb"|(-?[0-9][0-9.eE+-]*|-|(?=.)(?:%s)\Z)|\S" % starts
         self._piece = re.compile((string if self._is_json else bare) + others, re.DOTALL)
 
-    def normalised(self, text: bytes) -> tuple[bytes, bytes]:
+    def normalised(self, text: bytes) -> _State:
         """The start of a text in one spelling, and then an escape, a quote or a number that is not finished."""
         done = b""
         for piece in self._piece.finditer(text):
@@ -116,6 +119,13 @@ class _Item:
     notation: _Notation
     start: int
     earlier: list[bytes]
+    _steps: dict[tuple[_State, int], tuple[_State, _Verdict]] = field(default_factory=dict)
+
+    def step(self, state: _State, text: bytes) -> tuple[_State, _Verdict]:
+        """`state` is that of the text without its last byte. Thousands of tokens of whitespace share a few states."""
+        if (state, text[-1]) not in self._steps:
+            self._steps[state, text[-1]] = self.notation.normalised(text), self.verdict(text)
+        return self._steps[state, text[-1]]
 
     def verdict(self, text: bytes) -> _Verdict:
         done, rest = self.notation.normalised(text)
@@ -160,25 +170,25 @@ class Repeats:
         if self._items:
             allowed = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
             for item in self._items:
-                self._bar(item, allowed, b"", {})
+                self._bar(item, allowed, b"", item.notation.normalised(self._text[item.start :]), {})
             if not allowed.any():
                 raise GenerationError("The schema wants items that differ, and the reply can only go on to repeat one")
             mask = np.packbits(allowed, bitorder="little").tobytes()
         self._commas = len(self._marks())
         return mask
 
-    def _bar(self, item: _Item, allowed: np.ndarray, prefix: bytes, known: dict[object, bool]) -> None:
-        """Clears the bad ones among the tokens that start with `prefix`."""
+    def _bar(self, item: _Item, allowed: np.ndarray, prefix: bytes, before: _State, known: dict[_State, bool]) -> None:
+        """Clears the bad ones among the tokens that start with `prefix`, which leads to the state `before`."""
         for start in self._index.longer(prefix):
-            verdict = item.verdict(text := self._text[item.start :] + start)
+            state, verdict = item.step(before, text := self._text[item.start :] + start)
             if verdict is _Verdict.REPEATS:
                 allowed[self._index.starting(start)] = 0
             elif verdict is _Verdict.MAY_REPEAT:
                 for id in self._index.starting(start, whole=True):
-                    allowed[id] = allowed[id] and self._can_differ(item, text, id, known)
-                self._bar(item, allowed, start, known)
+                    allowed[id] = allowed[id] and (known.get(state) or self._can_differ(item, text, id, known))
+                self._bar(item, allowed, start, state, known)
 
-    def _can_differ(self, item: _Item, text: bytes, token: int, known: dict[object, bool]) -> bool:
+    def _can_differ(self, item: _Item, text: bytes, token: int, known: dict[_State, bool]) -> bool:
         """Whether an item can still become a new one, when `token` has made it `text`."""
         if (verdict := item.verdict(text)) is not _Verdict.MAY_REPEAT:
             return verdict is not _Verdict.REPEATS

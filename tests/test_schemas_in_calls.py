@@ -1,0 +1,59 @@
+"""Schemas hold for a call's arguments in each notation: JSON, Qwen's XML and Gemma 4's."""
+
+import datetime
+import json
+from typing import Annotated, Literal
+
+import pydantic
+import pytest
+from test_tool_conventions import OWN, Speaker, folder, parsed  # noqa: F401
+
+from tokenloom import ArgumentError
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+    young: list["Cat"] = []
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+class Visit(pydantic.BaseModel):
+    day: datetime.date
+    pair: tuple[int, str]
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+    prices: dict[Literal["a", "b"], float]
+    room: str = pydantic.Field(pattern=r"^\d+/[a-zé]$")
+    tags: set[str]
+    weight: float = pydantic.Field(gt=0, multiple_of=0.5)
+
+
+GOOD = {
+    "day": "2024-02-29",
+    "pair": [1, ""],
+    "pet": {"kind": "cat", "young": [{"kind": "cat"}]},
+    "prices": {"b": 1e-07},
+}
+GOOD |= {"room": "12/é", "tags": ['a"[', 'a"[b', "", "c"], "weight": 2.5}
+BAD = [{"day": "2023-02-29"}, {"pair": [1]}, {"pet": {}}, {"prices": {"c": 1}}, {"room": "12"}, {"weight": 2.25}]
+BAD += [{"tags": ['a"[', "c", 'a"[']}]
+FORCED = {"tool_choice": "required", "template_args": {"enable_thinking": True}}
+
+
+@pytest.mark.parametrize("family", OWN)
+def test_ordinary_types(folder, family):  # noqa: F811
+    speaker, tools = Speaker(folder, family, OWN[family]), [{"name": "cut", "parameters": Visit.model_json_schema()}]
+    reply = speaker.say(speaker.written(("cut", GOOD)), tools=tools, **FORCED)
+    assert parsed(reply) == [("cut", GOOD)]
+    Visit.model_validate_json(json.dumps(GOOD))
+    assert [bad for bad in BAD if speaker.can_say(speaker.written(("cut", GOOD | bad)), tools=tools, **FORCED)] == []
+
+
+@pytest.mark.parametrize("family", OWN)
+def test_a_refusal_names_the_tool_and_the_field(folder, family):  # noqa: F811
+    inner = {"type": "object", "properties": {"code": {"type": "string", "pattern": r"(a)\1"}}}
+    tools = [{"name": "cut", "parameters": {"type": "object", "properties": {"size": inner}}}]
+    with pytest.raises(ArgumentError, match=r"parameters of cut cannot be used: at 'size.code', .* back-reference"):
+        Speaker(folder, family, OWN[family]).say("", tools=tools, **FORCED)
