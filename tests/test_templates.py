@@ -43,7 +43,7 @@ def theirs(toy):
 
 @pytest.fixture(scope="module")
 def shown(toy):
-    def prompt(template, messages, **variables):
+    def prompt(template, messages, /, **variables):
         tokenizer = tokenizer_with(toy("gpt2"), template)
         return tokenizer.decode(tokenizer.encode(messages, template_args=variables))
 

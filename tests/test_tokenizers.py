@@ -18,6 +18,7 @@ from support import toys, vocabularies
 
 import tokenloom
 from tokenloom import CheckpointError, load_tokenizer
+from tokenloom.chat.format import chat_format
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_file import read_gguf_file
 from tokenloom.text.gguf import codec_from_gguf
@@ -323,7 +324,7 @@ def test_both_files_name_end_tokens(editable, name, more):
 
 def test_unnamed_tokens_come_from_the_models_config(gpt2_folder, editable):
     template = "{{ bos_token }}|{{ eos_token }}"
-    assert read_codec(gpt2_folder, template).template.render(HI, {}) == "<|endoftext|>|<|endoftext|>"
+    assert chat_format(read_codec(gpt2_folder, template)).template.render(HI, {}) == "<|endoftext|>|<|endoftext|>"
     folder = editable("bytes")
     for config, ids, text in [
         ({}, (1, [2, 0]), "<s>|</s>"),
@@ -332,7 +333,7 @@ def test_unnamed_tokens_come_from_the_models_config(gpt2_folder, editable):
     ]:
         write_json(folder / "tokenizer_config.json", **config)
         write_json(folder / "config.json", bos_token_id=ids[0], eos_token_id=ids[1])
-        assert read_codec(folder, template).template.render(HI, {}) == text
+        assert chat_format(read_codec(folder, template)).template.render(HI, {}) == text
 
 
 def test_empty_names_give_way_to_the_models_own(editable):

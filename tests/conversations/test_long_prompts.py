@@ -19,7 +19,7 @@ WORDS = [*" ".join(vocabularies.TEXT).split(), "</s>", "\n\n", "  ", "中文", "
 def test_pieces_give_the_ids_of_the_whole(tmp_path, monkeypatch, sentencepiece_style):
     toys.write_tokenizer(tmp_path, sentencepiece_style=sentencepiece_style)
     theirs = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
-    theirs.add_tokens(["the lazy"])  # which spans the end of a word
+    theirs.add_tokens([tokenizers.AddedToken("the lazy", normalized=False)])  # which spans the end of a word
     theirs.save(str(tmp_path / "tokenizer.json"))
     text = " ".join(random.Random(0).choices([*WORDS, *["the lazy"] * 40], k=8000))
     ours = tokenloom.load_tokenizer(tmp_path)

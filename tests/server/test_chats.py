@@ -198,7 +198,7 @@ def test_template_arguments_and_turning_thinking_off(start_rigged, model):
             ({"chat_template_kwargs": {"mood": " and kind"}}, "Be brief. and kind"),
             ({"reasoning_effort": "none"}, "Be brief. quickly"),
         ]:
-            usage = send(url, "/v1/chat/completions", {"messages": CHAT, "max_tokens": 0} | fields)[2]["usage"]
+            usage = send(url, "/v1/chat/completions", {"messages": CHAT[:1], "max_tokens": 0} | fields)[2]["usage"]
             assert usage["prompt_tokens"] == len(model.encode(prompt, add_special_tokens=False))
 
 

@@ -86,7 +86,9 @@ def not_finite() -> GenerationError:
 
 
 def all_banned() -> GenerationError:
-    return GenerationError("logit_bias, min_tokens and any grammar together rule out every token")
+    return GenerationError(
+        "logit_bias, bad_words_ids, no_repeat_ngram_size, min_tokens and any grammar together rule out every token"
+    )
 
 
 @dataclass(frozen=True)

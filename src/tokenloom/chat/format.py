@@ -14,7 +14,7 @@ from tokenloom.chat.template import ChatTemplate
 from tokenloom.errors import ArgumentError
 from tokenloom.text.codec import Codec
 from tokenloom.text.control_tokens import COMMON_MARKERS, THINKING_MARKERS, looks_special
-from tokenloom.text.long_text import TooManyTokensError
+from tokenloom.text.long_text import PIECE, TooManyTokensError
 
 _CUT_HERE = f"{ESCAPE}the message goes on here{ESCAPE}"
 _TAG = re.compile(r"<[^\s<>'\"]{1,60}>|\[/?[A-Z_ ]{1,60}\]")
@@ -22,6 +22,7 @@ _TAG = re.compile(r"<[^\s<>'\"]{1,60}>|\[/?[A-Z_ ]{1,60}\]")
 _NOT_VARIABLES = ("chat_template", "max_length", "padding", "return_dict", "return_tensors", "tokenize", "truncation")
 _INSTEAD = {"tools": "Give them as the option tools", "documents": "Put them in a message"}
 _MANY_MESSAGES = 1024
+_TOKEN_CHARACTERS = 8  # more than ordinary text has for a token
 _MESSAGE_TOKENS = 32  # more than any template spends on a message
 
 
@@ -62,17 +63,25 @@ class ChatFormat:
         self, conversation: Conversation, vocab_size: int, add_bos: bool, parse_special_tokens: bool, limit: int | None
     ) -> list[int]:
         """Far past `limit` tokens, it raises TooManyTokensError."""
-        count = len(conversation.messages)
-        if limit is not None and count > max(_MANY_MESSAGES, limit // _MESSAGE_TOKENS):
-            # Some templates take time that grows with the square of the messages, so half of them are tried first.
-            half = tuple(replace(message, reasoning=None) for message in conversation.messages[: count // 2])
-            start = replace(conversation, messages=half, ending=Ending.NEW_TURN)
-            if (tokens := len(self.encode(start, vocab_size, add_bos, parse_special_tokens, limit))) > limit:
-                raise TooManyTokensError(tokens)
+        if limit is not None:
+            self._refuse_early(conversation, vocab_size, limit)
         text, quoted = self.text(conversation, parse_special_tokens)
         return self._codec.encode(
             text, vocab_size, add_bos=add_bos, quoted=None if parse_special_tokens else quoted, limit=limit
         )
+
+    def _refuse_early(self, conversation: Conversation, vocab_size: int, limit: int) -> None:
+        """Tries parts of a conversation that looks too long, so that the work on it follows the limit."""
+        messages = conversation.messages
+        texts = [message.content for message in messages if message.role != "assistant"]  # whose thinking is dropped
+        if sum(map(len, texts)) > max(PIECE, _TOKEN_CHARACTERS * limit):
+            self._codec.encode("".join(texts), vocab_size=self._codec.size, add_bos=False, limit=limit)
+        if len(messages) > max(_MANY_MESSAGES, limit // _MESSAGE_TOKENS):
+            # Some templates take time that grows with the square of the messages.
+            half = tuple(replace(message, reasoning=None) for message in messages[: len(messages) // 2])
+            start = replace(conversation, messages=half, ending=Ending.NEW_TURN)
+            if (tokens := len(self.encode(start, vocab_size, False, True, limit))) > limit:
+                raise TooManyTokensError(tokens)
 
     def _render(self, conversation: Conversation) -> str:
         if not conversation.is_open:

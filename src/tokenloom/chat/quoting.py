@@ -13,15 +13,15 @@ from typing import Any
 from tokenloom.chat.conversation import Call, Conversation, Message
 
 _MARK, ESCAPE = "\ua48b", "\ua48c"
-_ESCAPED = {_MARK: f"{ESCAPE}m", ESCAPE: f"{ESCAPE}e"}  # where the text has these itself
 _IN_ASCII = r"\\(?=ua48[bc])"  # tojson may write them so, and the text's own such escapes are split by a mark
 _MARKS = re.compile(rf"{_MARK}|\\ua48b|({ESCAPE}|\\ua48c)([me])")
 _AUTHORS = ("system", "developer", "assistant")
 
 
 def _quoter(patterns: Iterable[str]) -> Callable[[str], str]:
-    pattern = re.compile("|".join([_MARK, ESCAPE, _IN_ASCII, *patterns]))
-    return lambda text: pattern.sub(lambda match: _ESCAPED.get(match[0]) or match[0] + _MARK, text)
+    """Where the text has the two characters itself, they are escaped."""
+    pattern = re.compile("|".join([_IN_ASCII, *patterns]))
+    return lambda text: pattern.sub(rf"\g<0>{_MARK}", text.replace(ESCAPE, f"{ESCAPE}e").replace(_MARK, f"{ESCAPE}m"))
 
 
 class Quoter:
