@@ -548,6 +548,17 @@ def test_other_work_is_neither_resumed_nor_dropped_unasked(copy_of, out, change)
     check_folder(source, out, 0.11)
 
 
+def test_a_class_of_its_own_is_refused_unless_it_is_to_be_ignored(toy, copy_of, out, tmp_path):
+    source = copy_of("llama")
+    toys.edit_json(source / "config.json", auto_map={"AutoModelForCausalLM": "modeling_loop.LoopForCausalLM"})
+    with pytest.raises(CheckpointError, match="ignore_own_code"):
+        tokenloom.quantize(source, out, **SMALL)
+    tokenloom.quantize(source, out, ignore_own_code=True, **SMALL)
+    tokenloom.quantize(toy("llama"), tmp_path / "stock", **SMALL)
+    assert (out / "model.safetensors").read_bytes() == (tmp_path / "stock/model.safetensors").read_bytes()
+    assert tokenloom.load(out).info.bits == 4
+
+
 def test_an_old_model_survives_a_kill_between_the_renames(even, out):
     shutil.copytree(even, f"{out}.tokenloom-partial/replaced")
     with pytest.raises(ArgumentError, match="already exists"):

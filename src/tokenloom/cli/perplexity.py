@@ -22,7 +22,7 @@ _FLAGS = [
     flag("--context-length", int, "N", f"Tokens in a window: {DEFAULT_WINDOW} unless set, or the model's if fewer."),
     *(each for each in LOAD_FLAGS if each.name not in ("context_length", "chat_template", "draft_model")),
 ]
-_FOR_BOTH = ("context_length", "precision", "threads", "device", "cache_bytes")
+_FOR_BOTH = ("context_length", "precision", "threads", "device", "cache_bytes", "ignore_own_code")
 
 
 @click.command(
@@ -38,8 +38,8 @@ _FOR_BOTH = ("context_length", "precision", "threads", "device", "cache_bytes")
             "--against",
             str,
             "OTHER",
-            "Add the KL from this model. It shares only --context-length, --precision, --threads, --device and "
-            "--cache-bytes.",
+            "Add the KL from this model. It shares only --context-length, --precision, --threads, --device, "
+            "--cache-bytes and --ignore-own-code.",
         ),
         JSON,
         *_FLAGS,

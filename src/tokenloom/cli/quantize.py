@@ -30,6 +30,7 @@ _FLAGS = [
     flag("--device", str, "cpu|cuda:N|auto", "Where GPTQ runs: cpu unless set."),
     flag("--threads", int, "N", "Every CPU that this process may use, unless set."),
     flag("--revision", str, "NAME", "A branch, tag or commit on the hub."),
+    switch("--ignore-own-code", "Quantise a checkpoint that names its own class as its stock family."),
     switch("--force", "Replace the model in DIR, or the work of a stopped run with other options."),
 ]
 

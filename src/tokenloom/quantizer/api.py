@@ -45,6 +45,7 @@ def quantize(
     device: str = "cpu",
     threads: int | None = None,
     revision: str | None = None,
+    ignore_own_code: bool = False,
     force: bool = False,
     progress: Progress | None = None,
     **unknown: NoReturn,
@@ -73,5 +74,5 @@ def quantize(
         checks.refuse("progress", progress, "a function of a task's name, the steps done and their total")
     device, threads, workspace = read_device(device, method), read_threads(threads), Workspace(output, force)
     workspace.check_output()
-    original = read_original(source, revision)
+    original = read_original(source, revision, checks.boolean("ignore_own_code", ignore_own_code))
     return Run(original, settings, workspace, device, threads, progress or (lambda *_: None))(calibration, encoding)

@@ -1,7 +1,7 @@
 """The model that is to be quantised."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import CheckpointError
 from tokenloom.models.architecture import Architecture, Linear, Mixture
 from tokenloom.models.inventory import Inventory
+from tokenloom.models.own_code import without_own_code
 from tokenloom.models.support import NotNativeError
 from tokenloom.quantizer.model_folder import SMALL_FILES
 from tokenloom.sources import Source, Vetting, locate
@@ -134,13 +135,15 @@ def _check_config(folder: Path) -> None:
     models.family_of(config)
 
 
-def read_original(source: Source, revision: str | None) -> Original:
+def read_original(source: Source, revision: str | None, ignore_own_code: bool = False) -> Original:
     try:
         place = locate(source, revision, vet=Vetting(_check_kind, _check_config))
         kind, files = find_files(place.folder, place.file, place.choice)
         _check_kind(kind)
         _check_config(place.folder)
         checkpoint = read_checkpoint(place.folder, place.file, place.choice)
+        if ignore_own_code:
+            checkpoint = replace(checkpoint, config=without_own_code(checkpoint.config))
         model = models.describe(checkpoint.config, checkpoint.weights)
     except NotNativeError as reason:
         raise CheckpointError(

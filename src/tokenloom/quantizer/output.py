@@ -14,6 +14,7 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.folder import CONFIG
 from tokenloom.checkpoint.matrix import WHOLE_ROW, Matrix
 from tokenloom.checkpoint.packings import SETTINGS_FILES
+from tokenloom.models.own_code import without_own_code
 from tokenloom.quantizer.grids import Grid
 from tokenloom.quantizer.original import Original, raw_chunks
 from tokenloom.quantizer.settings import GROUP_SIZES, Settings
@@ -116,7 +117,10 @@ def write_folder(
     for path in original.small_files:
         write_file(folder / path.relative_to(original.folder), [path.read_bytes()])
     described = _quantization_config(original, grids, settings)
-    config = {**Config.read(original.folder / CONFIG).values, "quantization_config": described}
+    source = Config.read(original.folder / CONFIG)
+    if "auto_map" not in original.checkpoint.config.values:  # it was quantised as its stock family
+        source = without_own_code(source)
+    config = {**source.values, "quantization_config": described}
     config.pop("transformers_weights", None)  # it names a file of the source
     write_file(folder / SETTINGS_FILES[0], [json_bytes(described)])
     write_file(folder / CONFIG, [json_bytes(config)])

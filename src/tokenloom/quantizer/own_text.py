@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -46,10 +47,14 @@ def _files_in(folder: Path) -> Iterator[None]:
 
 def _load(original: Original, threads: int, scratch: Path) -> Model:
     parameters = Inventory(original.model, original.model.parts).parameters
+    # Any code of its own has been judged already.
+    load_it = partial(
+        load, original.path, bits=8, threads=threads, backend="native", speculate=False, ignore_own_code=True
+    )
     if parameters * _BYTES_PER_WEIGHT < host.available_memory():
-        return load(original.path, bits=8, threads=threads, backend="native", speculate=False)
+        return load_it()
     with _files_in(scratch):
-        return load(original.path, bits=8, threads=threads, backend="native", speculate=False, device_map={"": DISK})
+        return load_it(device_map={"": DISK})
 
 
 def _openings(original: Original) -> list[list[int]]:
