@@ -25,7 +25,9 @@ def measure(*arguments: object) -> Measured:
 
 def _watch(arguments: list[str]) -> Measured:
     start = time.perf_counter()
-    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        [sys.executable, *arguments], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as process:
         assert process.stdout is not None
         output = process.stdout.read(1)
         seconds = time.perf_counter() - start

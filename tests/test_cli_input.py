@@ -162,8 +162,9 @@ def test_a_repeat_that_loses_nothing_is_accepted(run):
     "line",
     ["info draft_model", "info CHAT --adapter cache_bytes", "perplexity CHAT max_tokens", "batch CHAT top_k -o out"],
 )
-def test_a_path_with_an_options_name_is_printed_as_typed(run, line):
+def test_a_path_with_an_options_name_is_printed_as_typed(run, tmp_path, line):
     (name,) = re.findall(r"\w+_\w+", line)
+    (tmp_path / name).mkdir()
     status, _, err = run(*line.split())
     assert (status, name in err, f"--{name.replace('_', '-')}" in err) == (2, True, False), err
 

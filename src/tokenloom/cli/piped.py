@@ -14,7 +14,7 @@ FIRST_BYTE_SECONDS = 3
 
 
 def read_prompt(encoding: str | None) -> str:
-    """All of standard input, however long it takes, without a byte-order mark, carriage returns or its last newline."""
+    """All of standard input, however long it takes, with CRLF as LF and without its last newline."""
     if sys.stdin is None:
         return ""
     if sys.stdin.isatty():

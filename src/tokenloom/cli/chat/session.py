@@ -84,7 +84,8 @@ class Session:
         if sum(len(message["content"]) for message in messages) > MAX_TOKEN_CHARACTERS * self._window:
             return math.inf
         request = self._request(self.options)
-        shaping = {name: request.get(name) for name in ("add_special_tokens", "parse_special_tokens", "template_args")}
+        names = "add_special_tokens", "parse_special_tokens", "template_args"
+        shaping: dict[str, Any] = {name: request.get(name) for name in names}
         return len(self.model.encode(self._prompt(messages), **shaping))
 
     def _answer(self, asked: Conversation) -> None:
