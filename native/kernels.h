@@ -19,6 +19,7 @@ constexpr int kDeltaColumns = 32;  // of a recurrent state, stored together
 constexpr int kMaxTaps = 16;
 constexpr int kOutlierChunk = 4 * kLanes;  // columns that are searched for outliers together
 constexpr size_t kPanelBytes = 96 * 1024;  // scratch that `multiply` needs
+constexpr size_t kStreamAhead = 1024;      // bytes that a kernel which waits on memory prefetches ahead of each stream
 
 // The values that weights rounded to 4 bits take. They crowd near zero, as weights do, and they fit in 6 bits.
 constexpr int8_t kRoundingTable[16] = {-32, -26, -21, -16, -12, -9, -6, -3, 0, 3, 6, 9, 12, 16, 21, 26};

@@ -4,7 +4,6 @@
 #pragma once
 
 #include "decode_floats.h"
-#include "formats.h"
 
 namespace tokenloom {
 namespace {
@@ -20,11 +19,14 @@ INLINE void each_chunk(const float* row, int count, Use use) {
   use(first, last);
 }
 
-// Bit i is lane i's.
-INLINE uint32_t lanes_set(Mask mask) {
+// Bit i is set if value i of the chunk is beyond ±limit.
+INLINE uint64_t beyond(const float* chunk, float limit) {
   static constexpr uint32_t kBits[kLanes] = {1 << 0, 1 << 1, 1 << 2,  1 << 3,  1 << 4,  1 << 5,  1 << 6,  1 << 7,
                                              1 << 8, 1 << 9, 1 << 10, 1 << 11, 1 << 12, 1 << 13, 1 << 14, 1 << 15};
-  return sum_of(bits_of(select(mask, as_float(load_words(kBits)), F{})));
+  const auto bits = [&](int i) INLINED {
+    return bits_of(select(abs(load(chunk + i * kLanes)) > limit, as_float(load_words(kBits)), F{}));
+  };
+  return sum_of(bits(0) | bits(1) << 16) | uint64_t{sum_of(bits(2) | bits(3) << 16)} << 32;
 }
 
 float sum_magnitudes(const float* row, int count) {
@@ -39,103 +41,116 @@ int set_aside(const float* row, int count, float limit, float* rest, Outlier* fo
   F squares{};
   int n = 0;
   each_chunk(row, count, [&](int first, const float* values) INLINED {
-    F x[4];
-    UNROLL for (int i = 0; i < 4; ++i) x[i] = load(values + i * kLanes);
-    if (max_of(max(max(abs(x[0]), abs(x[1])), max(abs(x[2]), abs(x[3])))) > limit) {
-      uint64_t places = 0;
-      UNROLL for (int i = 0; i < 4; ++i) {
-        const Mask over = abs(x[i]) > limit;
-        places |= uint64_t{lanes_set(over)} << i * kLanes;
-        x[i] = select(over, F{}, x[i]);
-      }
-      for (; places; places &= places - 1) {
+    U peaks{};
+    UNROLL for (int i = 0; i < kOutlierChunk; i += kLanes) peaks = max(peaks, bits_of(abs(load(values + i))));
+    F sums[2] = {};
+    const auto keep = [&](int i, F x) INLINED {
+      store(rest + first + i, x);
+      sums[i / kLanes % 2] = fma(x, x, sums[i / kLanes % 2]);
+    };
+    values = afresh(values);
+    if (max_of(peaks) > read<uint32_t>(&limit)) {
+      for (uint64_t places = beyond(values, limit); places; places &= places - 1) {
         const int place = __builtin_ctzll(places);
         found[n++] = {first + place, 0, values[place]};
       }
+      UNROLL for (int i = 0; i < kOutlierChunk; i += kLanes) {
+        keep(i, select(abs(load(values + i)) > limit, F{}, load(values + i)));
+      }
+    } else {
+      UNROLL for (int i = 0; i < kOutlierChunk; i += kLanes) keep(i, load(values + i));
     }
-    UNROLL for (int i = 0; i < 4; ++i) store(rest + first + i * kLanes, x[i]);
-    squares = squares + ((x[0] * x[0] + x[1] * x[1]) + (x[2] * x[2] + x[3] * x[3]));
+    squares = squares + (sums[0] + sums[1]);
   });
   *energy = sum_of(squares);
   return n;
 }
 
-// Each reads the weights that an outlier meets: `at(outlier)` gives a function from a tile to its column.
-struct BfloatColumns {
-  INLINE auto at(const Outlier& o) const {
-    return [column = static_cast<size_t>(o.column)](const uint8_t* tile) INLINED {
+// Each of these calls `use(r, weights)` with an outlier's column of each tile of a strip.
+struct BfloatColumn {
+  template <class Use>
+  static INLINE void each(const Matrix& m, const uint8_t* tile, int tiles, Outlier o, Use use) {
+    for (int r = 0; r < tiles; ++r, tile += m.tile_bytes) {
       F even, odd;
-      load_pair<Number::bf16>(tile + column / 2 * 64, 0, even, odd);
-      return column % 2 ? odd : even;
-    };
+      load_pair<Number::bf16>(tile + size_t{64} * (o.column / 2), 0, even, odd);
+      use(r, o.column % 2 ? odd : even);
+    }
   }
 };
 
-template <class C>
-struct CodeColumns {
-  const Matrix& m;
-
-  INLINE auto at(const Outlier& o) const {
-    const size_t group = o.group, column = o.column;
+// `Plain` codes are centred, and have a float16 scale and no other.
+template <class C, bool Plain>
+struct CodeColumn {
+  template <class Use>
+  static INLINE void each(const Matrix& m, const uint8_t* tile, int tiles, Outlier o, Use use) {
+    const size_t group = o.group, column = o.column, tile_bytes = m.tile_bytes;
     Walk walk(m);
-    walk.header = group * (m.header_bytes + size_t{C::kStepBytes} * (m.group / kLanes));
+    walk.header = group * (m.header_bytes + static_cast<size_t>(m.group) / kLanes * C::kStepBytes);
     walk.codes = (group + 1) * m.header_bytes + column / kLanes * C::kStepBytes;
     walk.index = (o.column - o.group * m.group) >> __builtin_ctz(m.block);
-    return [this, walk, column](const uint8_t* tile) INLINED {
-      U quad;
-      with_count<4>(column / 4 % 4 + 1, [&]<int Q>() INLINED { quad = C::quad(m, tile + walk.codes, Q - 1); });
-      const U codes = quad >> splat(static_cast<uint32_t>(column % 4 * 8)) & 0xffu;
-      const F scale = walk.scale(m, tile);
-      if (m.offset == Offset::minimum) return fma(scale, to_float(codes), walk.offset(m, tile, scale));
-      return scale * to_float(codes - (m.offset == Offset::centre ? splat(uint32_t{1} << (C::kBits - 1))
-                                                                  : walk.zero_point(m, tile)));
-    };
+    const U shift = splat(static_cast<uint32_t>(column % 4 * 8)), centre = splat(uint32_t{1} << (C::kBits - 1));
+    with_count<4>(column / 4 % 4 + 1, [&]<int Quads>() INLINED {
+      _Pragma("GCC unroll 1") for (int r = 0; r < tiles; ++r, tile += tile_bytes) {
+        const U codes = C::quad(m, tile + walk.codes, Quads - 1) >> shift & 0xffu;
+        const F scale = Plain ? load_halves(tile + walk.header) : walk.scale(m, tile);
+        if (!Plain && m.offset == Offset::minimum) {
+          use(r, fma(scale, to_float(codes), walk.offset(m, tile, scale)));
+        } else {
+          use(r, scale * to_float(codes - (Plain || m.offset == Offset::centre ? centre : walk.zero_point(m, tile))));
+        }
+      }
+    });
   }
 };
 
-// Tokens mostly have their outliers in the same columns, so those are decoded once, into slots of the panel.
-template <class Columns>
-INLINE void add_columns(const Columns& columns, const Matrix& m, int tile, int tiles, const Outliers& o, int tokens,
-                        float* sums, float* panel) {
-  constexpr int kSlots = 128;
-  static_assert(kSlots * kStripRows * sizeof(float) <= kPanelBytes);
-  const uint8_t* strip = m.data + tile * m.tile_bytes;
-  const auto add = [&](int r, F weights, float value)
-                       INLINED { store(sums + r * kLanes, fma(weights, splat(value), load(sums + r * kLanes))); };
-  if (tokens == 1) {
-    for (int i = 0; i < o.counts[0]; ++i) {
-      const Outlier each = o.ranks[i * o.stride];
-      const auto column = columns.at(each);
-      for (int r = 0; r < tiles; ++r) add(r, column(strip + r * m.tile_bytes), each.value);
-    }
-    return;
+INLINE void add_times(float* sums, F weights, float value) { store(sums, fma(weights, splat(value), load(sums))); }
+
+// One token is bound by memory, which meanwhile goes on with the next strip.
+template <class Column>
+__attribute__((noinline)) void add_to_one(const Matrix& m, const uint8_t* strip, int tiles, const Outliers& o,
+                                          float* __restrict sums) {
+  UNROLL for (int i = 0; i < 4 * kStripTiles; ++i) {
+    prefetch(strip, (tiles + i % kStripTiles) * m.tile_bytes + kStreamAhead + i / kStripTiles * 64);
   }
+  for (int i = 0; i < o.counts[0]; ++i) {
+    const Outlier each = o.ranks[i * o.stride];
+    Column::each(m, strip, tiles, each,
+                 [&](int r, F weights) INLINED { add_times(sums + r * kLanes, weights, each.value); });
+  }
+}
+
+// Tokens mostly have their outliers in the same columns, so those are decoded once, into slots of the panel.
+template <class Column>
+__attribute__((noinline)) void add_to_many(const Matrix& m, const uint8_t* strip, int tiles, const Outliers& o,
+                                           int tokens, float* __restrict sums, float* __restrict panel) {
+  constexpr unsigned kSlots = 128;
+  static_assert(kSlots * kStripRows * sizeof(float) <= kPanelBytes);
   int32_t held[kSlots];
   __builtin_memset(held, -1, sizeof held);
   for (int t = 0; t < tokens; ++t, sums += kStripRows) {
     for (int i = 0; i < o.counts[t]; ++i) {
-      const Outlier each = o.ranks[t + i * o.stride];
-      float* slot = panel + (each.column & (kSlots - 1)) * kStripRows;
-      if (int32_t& tag = held[each.column & (kSlots - 1)]; tag != each.column) {
-        tag = each.column;
-        const auto column = columns.at(each);
-        for (int r = 0; r < tiles; ++r) store(slot + r * kLanes, column(strip + r * m.tile_bytes));
+      const Outlier each = o.ranks[i * o.stride + t];
+      float* slot = panel + each.column % kSlots * kStripRows;
+      if (int32_t& column = held[each.column % kSlots]; column != each.column) {
+        column = each.column;
+        Column::each(m, strip, tiles, each, [&](int r, F weights) INLINED { store(slot + r * kLanes, weights); });
       }
-      for (int r = 0; r < tiles; ++r) add(r, load(slot + r * kLanes), each.value);
+      UNROLL for (int r = 0; r < kStripTiles; ++r) {
+        if (r < tiles) add_times(sums + r * kLanes, load(slot + r * kLanes), each.value);
+      }
     }
   }
 }
 
-void add_outliers(const Matrix& matrix, int tile, int tiles, const Outliers& outliers, int tokens, float* sums,
-                  uint8_t* panel) {
-  const auto add = [&](const auto& columns) INLINED {
-    add_columns(columns, matrix, tile, tiles, Outliers{outliers}, tokens, sums, reinterpret_cast<float*>(panel));
+void add_outliers(const Matrix& m, int tile, int tiles, const Outliers& o, int tokens, float* sums, uint8_t* panel) {
+  const uint8_t* strip = m.data + tile * m.tile_bytes;
+  const auto add = [&]<class Column>(Column) INLINED {
+    if (tokens == 1) return add_to_one<Column>(m, strip, tiles, o, sums);
+    add_to_many<Column>(m, strip, tiles, o, tokens, sums, reinterpret_cast<float*>(panel));
   };
-  if (!matrix.bits) return add(BfloatColumns{});
-  with_format(matrix, [&]<class Format>() INLINED {
-    const Matrix m = Format::pin(matrix);
-    add(CodeColumns<typename Format::Codes>{m});
-  });
+  if (!m.bits) return add(BfloatColumn{});
+  const bool plain = m.offset == Offset::centre && m.number == Number::f16 && !m.has_sub_scales;
+  with_codes(m, [&]<class C>() INLINED { plain ? add(CodeColumn<C, true>{}) : add(CodeColumn<C, false>{}); });
 }
 
 }  // namespace

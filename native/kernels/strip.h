@@ -22,9 +22,6 @@ struct Tiles {
   }
 };
 
-// How far ahead of each stream a kernel that waits on memory prefetches.
-constexpr size_t kStreamAhead = 1024;
-
 // Fetches the weights of the next panel into L2, spread evenly over `calls` calls while the tokens pass over this one.
 template <int R>
 struct Lookahead {

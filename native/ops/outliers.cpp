@@ -2,15 +2,20 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "matrix.h"
 
 namespace tokenloom {
 namespace {
 
-// An outlier is more than so many times the root mean square of the rest. At 12, SmolLM2 and gpt2 have about one in
-// 700 columns. In a narrow row one block is much of the sum, so a quarter of the rest's energy is enough.
+// An outlier is more than so many times the root mean square of the rest. At 12, SmolLM2 and gpt2 have one or two in a
+// row. In a narrow row one block is much of the sum, so a quarter of the rest's energy is enough.
 float outlier_ratio(int columns) { return std::clamp(std::sqrt(static_cast<float>(columns)) / 2, 4.0f, 12.0f); }
+
+// Outliers whose squares add up to less than this share of the rest's are not worth their time. Rounded with the rest,
+// they make its error at most about twice as large.
+constexpr float kLeastEnergy = 0.5f;
 
 }  // namespace
 
@@ -45,7 +50,9 @@ SplitRow split_outliers(const Kernels& k, const float* row, int columns, uint8_t
     rest[least.column] = least.value;
     energy += square;
   }
-  return {rest, found, count};
+  float theirs = 0;
+  for (const Outlier& each : std::span(found, count)) theirs += each.value * each.value;
+  return theirs > kLeastEnergy * energy ? SplitRow{rest, found, count} : SplitRow{row, found, 0};
 }
 
 }  // namespace tokenloom

@@ -12,6 +12,15 @@ constexpr size_t kSlabBytes = 640 * 1024;
 constexpr int kMinSlabTokens = 132, kMaxSlabTokens = 264;  // fewer would unpack each panel too often
 constexpr size_t kForecastBytes = 256 * 1024;              // half of a small L2
 
+// Gives memory work while a lone token is prepared. The kernels prefetch only what lies beyond these bytes.
+void fetch_first_strip(const Matrix& m) {
+  const uintptr_t strip = reinterpret_cast<uintptr_t>(m.data);
+  for (size_t at = 0; at < kStreamAhead; at += 64) {
+    for (int r = 0; r < kStripTiles; ++r)
+      __builtin_prefetch(reinterpret_cast<const void*>(strip + r * m.tile_bytes + at), 0, 2);
+  }
+}
+
 }  // namespace
 
 Activation parse_activation(const Args& args) {
@@ -82,9 +91,10 @@ Product::Strip Product::find_strip(int index) const {
   const Part* part = parts_.data();
   for (; index >= part->strips; ++part) index -= part->strips;
   const int tiles = part->matrix.tiles;
-  const auto edge = [&](int64_t at) {
-    return static_cast<int>(tokens_ == 1 ? at * tiles / part->strips : std::min<int64_t>(at * kStripTiles, tiles));
-  };
+  if (part->strips == ceil_div(tiles, kStripTiles)) {
+    return {part, index * kStripTiles, std::min(kStripTiles, tiles - index * kStripTiles)};
+  }
+  const auto edge = [&](int64_t at) { return static_cast<int>(at * tiles / part->strips); };
   return {part, edge(index), edge(index + 1) - edge(index)};
 }
 
@@ -144,6 +154,7 @@ size_t Product::scratch_bytes() const {
 }
 
 void Product::prepare(const Kernels& k, const float* row, int token, uint8_t* scratch) const {
+  if (tokens_ == 1) fetch_first_strip(parts_[0].matrix);
   float* const reordered = reinterpret_cast<float*>(scratch);
   scratch += sizeof(float) * round_up(widest_input_, kLanes);
   for (const Input& input : inputs_) {
@@ -164,9 +175,10 @@ void Product::prepare(const Kernels& k, const float* row, int token, uint8_t* sc
 }
 
 void Product::compute(const Kernels& k, int task, float* out, const float* residual, uint8_t* scratch) const {
-  const Strip strip = find_strip(task % strips_);
+  const int slab = task < strips_ ? 0 : task / strips_;  // decoding is spared a division
+  const Strip strip = find_strip(task - slab * strips_);
   const Part& part = *strip.part;
-  const int token = task / strips_ * slab_, tokens = std::min(slab_, tokens_ - token), row = strip.tile * kLanes;
+  const int token = slab * slab_, tokens = std::min(slab_, tokens_ - token), row = strip.tile * kLanes;
   const auto sum = [&](const Part& p, float* sums) {
     const Input& input = inputs_[p.input];
     input.multiplier(k).multiply(p.matrix, strip.tile, strip.tiles, input.operands, token, tokens, sums, scratch);
