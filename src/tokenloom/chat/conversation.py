@@ -128,7 +128,8 @@ def _read_message(name: str, given: object) -> Message:
         return given
     if not isinstance(given, Mapping):
         checks.refuse(name, given, "a dict with a role and content")
-    role, content, part_fields = checks.text(f"the role of {name}", given.get("role")), given.get("content"), {}
+    role, content = checks.text(f"the role of {name}", given.get("role")), given.get("content")
+    part_fields: dict[str, Any] = {}
     if isinstance(content, list | tuple):
         content, part_fields = _read_parts(name, content)
     elif content is None and (role in ("assistant", "tool") or given.get("tool_calls")):

@@ -103,29 +103,29 @@ class Fitter:
     def _choose(self, outline: _Outline) -> Sequence[Repair]:
         """Adds repairs until nothing is lost, and then takes back each that was not needed."""
         given = outline.conversation.messages
-        tried = {(): (given, outline.lost(self._dialect, given))}
-        if tried[()][1] == []:
+        if (at_first := outline.lost(self._dialect, given)) == []:
             return ()
+        tried = [(given, at_first)]  # most repairs change nothing, and need no rendering
 
-        def is_whole(chosen: Sequence[Repair]) -> bool:
+        def lost_with(chosen: Sequence[Repair]) -> list[int] | None:
             messages = repaired(given, chosen)
-            same = [lost for other, lost in tried.values() if other == messages]
-            tried[tuple(chosen)] = messages, same[0] if same else outline.lost(self._dialect, messages)
-            return tried[tuple(chosen)][1] == []
+            if all(other != messages for other, _ in tried):
+                tried.append((messages, outline.lost(self._dialect, messages)))
+            return next(lost for other, lost in tried if other == messages)
 
         # A transcript would hide a misspelt role.
         known = all(message.role in ROLES for message in given)
         available = [repair for repair in repairs.BY_PREFERENCE if known or repair is not repairs.as_one_message]
         for count in range(1, len(available) + 1):
-            if is_whole(chosen := available[:count]):
+            if lost_with(chosen := available[:count]) == []:
                 for repair in chosen[-2::-1]:
-                    if is_whole(fewer := [each for each in chosen if each is not repair]):
+                    if lost_with(fewer := [each for each in chosen if each is not repair]) == []:
                         chosen = fewer
                 return chosen
         # A template that refuses says why itself. One that shows no text at all was written for something else.
-        lost = tried[tuple(available)][1] or tried[()][1]
-        if tried[()][1] is None or not lost or not (self._dialect.shows_strings or self._dialect.shows_parts):
+        if not at_first or not (self._dialect.shows_strings or self._dialect.shows_parts):
             return ()
+        lost = lost_with(available) or at_first
         what = "the tools" if lost[0] < 0 else f"a message whose role is {given[lost[0]].role!r:.80}"
         hint = "" if known else f"The usual roles are {', '.join(ROLES)}. "
         raise ArgumentError(

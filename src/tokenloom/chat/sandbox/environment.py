@@ -116,8 +116,9 @@ class _Metering(visitor.NodeTransformer):
             case nodes.Compare(ops=[nodes.Operand(op="in" | "notin") as right]) if _is_short(node.expr):
                 right.expr = _apply(_SEARCH, right.expr)
             case nodes.Compare():
-                for side in (node, *node.ops):
-                    side.expr = _apply(_USE, side.expr)
+                node.expr = _apply(_USE, node.expr)
+                for operand in node.ops:
+                    operand.expr = _apply(_USE, operand.expr)
             case nodes.Pair():
                 node.key = _apply(_USE, node.key)
             case nodes.Concat():
