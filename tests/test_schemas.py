@@ -106,6 +106,7 @@ VALUES += [{}, {"a": 1}, {"a": "x"}, {"b": 1}, {"b": 2}, {"a": 1, "b": 1}, {"a":
         {"propertyNames": {"maxLength": 1}, "properties": {"ab": {}}},
         {"patternProperties": {"a": {"type": "integer"}, "b": {"minimum": 2}}, "additionalProperties": False},
         {"type": "array", "uniqueItems": True},
+        {"maxItems": 2**53, "maxLength": 2**31, "maximum": 1.7976931348623157e308},
         {"type": "array", "prefixItems": [{"type": "string"}], "items": {"maximum": 2}, "minItems": 2},
         {"enum": [0, 1, 2.5, "a", "ab", [1], {"a": 1}], "minimum": 1, "minLength": 2},
         {"allOf": [{"multipleOf": 2}, {"multipleOf": 1.5}], "exclusiveMinimum": 0},

@@ -239,6 +239,7 @@ CYCLE["items"] = [CYCLE, CYCLE]
         ({"grammar": rules("r", 9000)}, "go too deep"),
         ({"grammar": rules("T", 9000)}, "go too deep"),
         ({"regex": "a?" * 90_000}, "more than 3 seconds or 1 GB"),
+        ({"json_schema": {"type": "string", "pattern": "^" + "a?" * 90_000 + "$"}}, "its pattern cannot be used"),
         ({"regex": "(" * 2000 + "a" + ")" * 2000}, "regex cannot be used"),
         ({"grammar": "start: " + "(" * 2000 + '"a"' + ")" * 2000}, "too deeply nested"),
         ({"json_schema": CYCLE}, "over the limit"),

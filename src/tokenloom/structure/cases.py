@@ -12,6 +12,8 @@ a recursive schema is no trouble. Beside the usual limits, it may have:
 """
 
 import json
+import math
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import combinations
 from typing import Any
@@ -26,7 +28,7 @@ from tokenloom.structure.combining import (
     all_of,
     around,
     combined,
-    constants,
+    constant,
     of_type,
     value_schema,
     values_of,
@@ -62,7 +64,8 @@ class Normaliser:
 
     `why_empty` says why a case was last found to have no value."""
 
-    def __init__(self, root: Mapping[str, Any]) -> None:
+    def __init__(self, root: Mapping[str, Any], cpu_seconds: float = math.inf) -> None:
+        self._deadline = time.thread_time() + cpu_seconds
         self.root, self._steps = with_pointers(root), 0
         self._cases: dict[str, list[Case]] = {}
         self._with_values: set[str] = set()
@@ -105,7 +108,7 @@ class Normaliser:
 
     def spend(self, steps: int) -> None:
         self._steps += steps
-        if self._steps > MAX_STEPS:
+        if self._steps > MAX_STEPS or time.thread_time() > self._deadline:
             raise TooComplexError
 
     def _target(self, reference: str) -> object:
@@ -216,7 +219,9 @@ class Normaliser:
             case = combined(kind, branch, unwanted)
             try:
                 if values is not None or kind in ("boolean", "null"):
-                    yield from constants(case, [value for value in own if value not in unwanted], bool(stated))
+                    for value in own:
+                        self.spend(1)
+                        yield from () if value in unwanted else constant(case, value, bool(stated))
                 elif kind in ("integer", "number"):
                     yield from self._within_bounds(around(case, unwanted))
                 else:
@@ -246,6 +251,7 @@ class Normaliser:
         for name in dict.fromkeys(
             [*(name for each in values_of(scopes, "properties") for name in each), *case["required"]]
         ):
+            self.spend(len(patterns))
             matched = [pattern for pattern in patterns if strings.allows({"patterns": [pattern]}, name)]
             fits = keys is None or any(each.get("const", name) == name and strings.allows(each, name) for each in keys)
             properties[name] = fits and value_schema(scopes, name, matched)

@@ -97,14 +97,11 @@ def combined(kind: str, branch: Branch, excluded: list[Any]) -> Case:
     return case
 
 
-def constants(case: Case, values: list[Any], is_typed: bool) -> Iterator[Case]:
-    """A constant such as 1 is an integer, unless the schema says that it is a number."""
-    for value in values:
-        if case["type"] in ("boolean", "null") or (strings if case["type"] == "string" else numerals).allows(
-            case, value
-        ):
-            kind = case["type"] if is_typed else type_of(value)
-            yield case | {"type": kind, "const": value, "branch": (*case["branch"], {VALUES: [value]})}
+def constant(case: Case, value: Any, is_typed: bool) -> Iterator[Case]:
+    """The case for one value, if its limits allow it. 1 is an integer, unless the schema says that it is a number."""
+    if case["type"] in ("boolean", "null") or (strings if case["type"] == "string" else numerals).allows(case, value):
+        kind = case["type"] if is_typed else type_of(value)
+        yield case | {"type": kind, "const": value, "branch": (*case["branch"], {VALUES: [value]})}
 
 
 def around(case: Case, excluded: list[float]) -> Iterator[Case]:

@@ -50,7 +50,7 @@ class _Vocabulary:
 
 
 def _compile(tokenizer: LLTokenizer, grammar: Grammar) -> LLMatcher:
-    check_cost(grammar)
+    check_cost(grammar.option, grammar.lark)
     limits = LLParserLimits(verbose_errors=False)
     return LLMatcher(tokenizer, LLMatcher.grammar_from_lark(grammar.lark), log_level=0, limits=limits)
 

@@ -26,6 +26,9 @@ LEADING, TRAILING = r"/[ \t\r\n]{1,16}/ & /[^\n]*(\n[^\n]*){0,4}/", r"/[ \t\r\n]
 DISTINCT = "__LIST_APPEND:distinct:"
 
 
+CPU_SECONDS = 10  # for writing one grammar
+
+
 class Member(NamedTuple):
     rule: str
     required: bool
@@ -42,7 +45,7 @@ class JsonWriter:
     quote = '"'
 
     def __init__(self, lark: Definitions, name: str, root: Mapping[str, Any]) -> None:
-        self.lark, self.normaliser, self._name = lark, Normaliser(root), name
+        self.lark, self.normaliser, self._name = lark, Normaliser(root, CPU_SECONDS), name
         self.strings = Strings(lark, self.spelling)
         self._rules: dict[str, str] = {}
 
@@ -106,6 +109,7 @@ class JsonWriter:
         """Leaves out the branches that cannot be enforced, unless that would leave only null."""
         scalars, rules, refusals, useful = list[str](), list[str](), list[_RefusalError](), False
         for case in self.normaliser.cases(part):
+            self.normaliser.spend(1)
             try:
                 with self.at(path):
                     if "refused" in case:

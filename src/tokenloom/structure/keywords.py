@@ -1,5 +1,6 @@
 """Checks the form of one schema's keywords, and rewrites those of older drafts as today's."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,8 +11,8 @@ class MalformedError(Exception):
     """A schema that is not valid JSON Schema. The message says why, and does not say where."""
 
 
-def _is_number(value: object) -> bool:
-    return type(value) in (int, float) and abs(value) < 1.8e308  # type: ignore[arg-type]
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max
 
 
 def _is_count(value: Any) -> bool:
@@ -26,6 +27,7 @@ def _is_types(value: object) -> bool:
     return all(each in (*TYPES, "integer") for each in (value if isinstance(value, list) else [value]))
 
 
+_ENDLESS = 2**30  # no reply is that long, and llguidance cannot count much further
 _COUNTS = [end + noun for end in ("min", "max") for noun in ("Length", "Items", "Properties")]
 _FORMS: list[tuple[list[str], str, Callable[[Any], bool]]] = [
     (["type"], "one of JSON's types, or a list of them", _is_types),
@@ -63,4 +65,8 @@ def checked(part: object) -> dict[str, Any]:
     if "type" in schema:
         kinds = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
         schema["type"] = [*kinds, *["null"] * (schema.get("nullable") is True)]  # OpenAPI's
-    return schema | {key: int(schema[key]) for key in _COUNTS if key in schema}
+    for key in _COUNTS & schema.keys():
+        schema[key] = int(schema[key])
+        if key.startswith("max") and schema[key] >= _ENDLESS:
+            del schema[key]
+    return schema

@@ -43,7 +43,11 @@ def _least(case: Mapping[str, Any], keyword: str, sign: int) -> Fraction | None:
     if (low := case.get(keyword.lower())) is not None:
         lows.append(math.ceil(exact(sign * low) / unit) * unit if unit else exact(sign * low))
     if (low := case.get(f"exclusive{keyword}")) is not None:  # a value must still be past it when read as a float
-        lows.append((exact(sign * low) // unit + 1) * unit if unit else exact(math.nextafter(sign * low, math.inf)))
+        following = math.nextafter(sign * low, math.inf)
+        if unit or math.isinf(following):
+            lows.append((exact(sign * low) // (unit or 1) + 1) * (unit or Fraction(1)))
+        else:
+            lows.append(exact(following))
     return max(lows, default=None)
 
 
@@ -77,9 +81,11 @@ def multiple_rule(lark: Definitions, case: Mapping[str, Any]) -> str:
     """For a case with a `multipleOf`, which only llguidance's own compiler can express."""
     unit, (low, high) = step(case), limits(case)
     assert unit
-    most = Fraction(_EXACT if unit.denominator == 1 else _EXACT // 10 ** -_decimal(unit).as_tuple().exponent // 10)  # type: ignore[operator]
+    digits, power = _significant(unit)
+    places = max(len(digits) - 1 - power, 0)
+    most = Fraction(_EXACT // 10 ** (places + bool(places)))
     low, high = -most if low is None else max(low, -most), most if high is None else min(high, most)
-    if low > high or int("".join(map(str, _decimal(unit).as_tuple().digits))) >= 2**31:
+    if low > high or not most or unit * 10**places >= 2**31:
         raise UnenforceableError("its multipleOf or its bounds have too many digits to enforce")
     kind, convert = ("integer", int) if unit.denominator == 1 else ("number", float)
     schema = {"type": kind, "minimum": convert(low), "maximum": convert(high), "multipleOf": convert(unit)}

@@ -5,9 +5,12 @@ from functools import lru_cache
 from string import ascii_letters, digits
 from typing import Any, TypeAlias
 
+from tokenloom.errors import ArgumentError
 from tokenloom.structure.definitions import Definitions, UnenforceableError, byte_matcher, counted
+from tokenloom.structure.formats import FORMATS
 from tokenloom.structure.patterns import ANYTHING, Anchor, Choice, LookAhead, Node, OneOf, Repeat, parse
 from tokenloom.structure.ranges import Ranges, characters, class_regex, clipped, digits_regex, either, literal_regex
+from tokenloom.structure.trial import SHORT, check_cost
 
 # Gives the regex for one of some characters. Its second argument says that the schema chose them, and not the model.
 Spelling: TypeAlias = Callable[[Ranges, bool], str]
@@ -144,12 +147,25 @@ class Strings:
         return self._lark.terminal(" | ".join(" ".join(map(self._plain, items)) or '""' for items in node.sequences))
 
 
+@lru_cache(16)
+def _try_alone(pattern: str) -> None:
+    """`allows` compiles in this process, where nothing could stop a costly pattern."""
+    lark = Definitions()
+    try:
+        check_cost("its pattern", lark.grammar(Strings(lark, in_json).content({"patterns": [pattern]})))
+    except ArgumentError as error:
+        raise UnenforceableError(str(error)) from None
+
+
 def allows(case: Mapping[str, Any], text: str | None = None) -> bool:
     """Whether a case of type string allows this text or, given none, any text."""
     if not (case.get("patterns") or case.get("excludedPatterns")):
         least, most = case.get("minLength", 0), case.get("maxLength")
         length = least if text is None else len(text)
         return least <= length and (most is None or length <= most) and text not in case.get("excluded", ())
+    for pattern in (*case.get("patterns", ()), *case.get("excludedPatterns", ())):
+        if len(pattern) > SHORT and pattern not in FORMATS.values():
+            _try_alone(pattern)
     lark = Definitions()
     content = Strings(lark, in_json if text is None else bare).content(case)
     only = "" if text is None else f" & /{literal_regex(f'<{text}>')}/"

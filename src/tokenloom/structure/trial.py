@@ -9,7 +9,6 @@ import subprocess
 import sys
 
 from tokenloom.errors import ArgumentError
-from tokenloom.structure.grammars import Grammar
 
 SHORT = 6000  # characters
 CPU_SECONDS = 3
@@ -32,16 +31,16 @@ threading.Thread(target=compile).start()
 """
 
 
-def check_cost(grammar: Grammar) -> None:
-    if len(grammar.lark) <= SHORT:
+def check_cost(option: str, lark: str) -> None:
+    if len(lark) <= SHORT:
         return
-    job = json.dumps([sys.path, grammar.lark, CPU_SECONDS], default=str)
+    job = json.dumps([sys.path, lark, CPU_SECONDS], default=str)
     try:
         trial = subprocess.run([sys.executable, "-I", "-c", _SCRIPT], input=job, text=True, capture_output=True)
     except OSError as error:
-        raise ArgumentError(f"{grammar.option} is long, and no process would start to check it: {error}") from None
+        raise ArgumentError(f"{option} is long, and no process would start to check it: {error}") from None
     if trial.returncode:
         raise ArgumentError(
-            f"{grammar.option} cannot be used: its rules go too deep, or compiling it takes more than {CPU_SECONDS} "
+            f"{option} cannot be used: its rules go too deep, or compiling it takes more than {CPU_SECONDS} "
             "seconds or 1 GB. Simplify it"
         )
