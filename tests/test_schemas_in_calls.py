@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 
 import pydantic
 import pytest
-from test_tool_conventions import OWN, Speaker, folder, parsed  # noqa: F401
+from test_tool_conventions import OWN, REAL, Speaker, folder, parsed, real_template  # noqa: F401
 
+import tokenloom
 from tokenloom import ArgumentError
 
 
@@ -57,3 +58,15 @@ def test_a_refusal_names_the_tool_and_the_field(folder, family):  # noqa: F811
     tools = [{"name": "cut", "parameters": {"type": "object", "properties": {"size": inner}}}]
     with pytest.raises(ArgumentError, match=r"parameters of cut cannot be used: at 'size.code', .* back-reference"):
         Speaker(folder, family, OWN[family]).say("", tools=tools, **FORCED)
+
+
+@pytest.mark.parametrize("family", REAL)
+def test_a_reference_gives_the_prompt_of_the_object_inline(folder, family):  # noqa: F811
+    place = {"type": "object", "properties": {"postcode": {"type": "string"}}, "required": ["postcode"]}
+    inline = {"type": "object", "properties": {"to": place}}
+    referring = {"$defs": {"Place": place}, "type": "object", "properties": {"to": {"$ref": "#/$defs/Place"}}}
+    with tokenloom.load(folder, chat_template=real_template(REAL[family]), threads=1) as model:
+        tools = ([{"name": "send", "description": "Sends", "parameters": each}] for each in (inline, referring))
+        first, second = (model.decode(model.encode([{"role": "user", "content": "Hi"}], tools=each)) for each in tools)
+    assert first == second
+    assert "postcode" in first

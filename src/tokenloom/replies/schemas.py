@@ -23,7 +23,7 @@ class BareWriter(JsonWriter):
         super().__init__(lark, self.name, self.root)
 
     def arguments(self) -> str:
-        return self.whole()
+        return self.value(self.root)
 
     def scalar(self, case: Case) -> str | None:
         if case["type"] in ("boolean", "null"):

@@ -60,13 +60,11 @@ def _spelt_out(value: Any) -> dict[str, Any]:
 
 
 class Normaliser:
-    """Its methods take any part of `root`, which is the given schema with plain references.
-
-    `why_empty` says why a case was last found to have no value."""
+    """Its methods take `root` or a part of a case. `why_empty` says why a case was last found to have no value."""
 
     def __init__(self, root: Mapping[str, Any], cpu_seconds: float = math.inf) -> None:
         self._deadline = time.thread_time() + cpu_seconds
-        self.root, self._steps = with_pointers(root), 0
+        self._root, self._plain_root, self._steps = root, with_pointers(root), 0
         self._cases: dict[str, list[Case]] = {}
         self._with_values: set[str] = set()
         self._open: set[int] = set()  # the targets of references that are being followed
@@ -112,7 +110,7 @@ class Normaliser:
             raise TooComplexError
 
     def _target(self, reference: str) -> object:
-        if (target := resolve(self.root, reference)) is None:
+        if (target := resolve(self._plain_root, reference)) is None:
             raise MalformedError(f"the reference {reference!r:.80} leads nowhere in this schema")
         return target
 
@@ -120,7 +118,7 @@ class Normaliser:
         """Keys are declared in the order in which `properties` and the keywords that hold others appear."""
         if isinstance(part, bool):
             return [()] * part
-        schema = checked(part)
+        schema = checked(self._plain_root if part is self._root else part)
         branches: list[Branch] = [()] if "properties" in schema else [(schema,)]
         for key in schema:
             for factor in [[(schema,)]] if key == "properties" else self._factors(key, schema):

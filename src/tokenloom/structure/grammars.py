@@ -69,7 +69,8 @@ def _json_lark(name: str, text: str, with_margins: bool) -> str:
     from tokenloom.structure.definitions import Definitions
     from tokenloom.structure.json_grammar import LEADING, TRAILING, JsonWriter
 
-    value = JsonWriter(lark := Definitions(), name, json.loads(text)).whole()
+    lark, schema = Definitions(), json.loads(text)
+    value = JsonWriter(lark, name, schema).value(schema)
     return lark.grammar(f"{lark.terminal(LEADING)}? {value} {TRAILING}?" if with_margins else value)
 
 

@@ -64,10 +64,6 @@ class JsonWriter:
                 f"{self._name} cannot be used: its parts go too deep or are too many. Simplify it"
             ) from None
 
-    def whole(self) -> str:
-        """The rule for the whole schema."""
-        return self.value(self.normaliser.root)
-
     def has_values(self, part: object, path: str) -> bool:
         with self.at(path):
             try:
