@@ -13,9 +13,10 @@ from safetensors.numpy import save_file
 
 import tokenloom
 from benchmarks import models
+from tokenloom.checkpoint import hub
 from tokenloom.checkpoint.safetensors import read_safetensors
 
-WINDOW = 512
+MODELS = models.HUB_MODELS | {"1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct", "gpt2": "openai-community/gpt2"}
 
 
 def log_softmax(logits: npt.NDArray[Any]) -> npt.NDArray[np.float64]:
@@ -45,15 +46,18 @@ def write_q4_0_twin(folder: Path, target: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
-    parser.add_argument("--model", choices=models.HUB_MODELS, default="135M")
-    parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens each, spread over the text")
-    parser.add_argument("--files", nargs="+", type=Path, default=[], help="GGUF files with SmolLM2's vocabulary")
+    parser.add_argument("--model", choices=MODELS, default="135M")
+    parser.add_argument("--windows", type=int, default=8, help="pieces of the text, spread over it")
+    parser.add_argument("--tokens", type=int, default=512, help="in each window")
+    parser.add_argument("--bits", nargs="+", type=int, default=[0, 8, 4, 3, 2], help="0 leaves the weights as they are")
+    parser.add_argument("--short", action="store_true", help="leave out the 8-bit cache and llama.cpp's Q4_0")
+    parser.add_argument("--files", nargs="+", type=Path, default=[], help="GGUF files with the model's vocabulary")
     args = parser.parse_args()
-    folder = models.folder_of(args.model, models.DEFAULT_STORE)
+    folder = hub.fetch(MODELS[args.model], None, weights=True, vet=lambda folder: None)
     ids = tokenloom.load_tokenizer(folder).encode(args.text.read_text("utf-8-sig"))
-    if len(ids) < args.windows * WINDOW:
-        parser.error(f"the text has {len(ids)} tokens, and {args.windows * WINDOW} are needed")
-    windows = [ids[i * (len(ids) // args.windows) :][:WINDOW] for i in range(args.windows)]
+    if len(ids) < args.windows * args.tokens:
+        parser.error(f"the text has {len(ids)} tokens, and {args.windows * args.tokens} are needed")
+    windows = [ids[i * (len(ids) // args.windows) :][: args.tokens] for i in range(args.windows)]
 
     def logits(source: Path, **options: Any) -> list[npt.NDArray[np.float32]]:
         with tokenloom.load(source, **options) as model:
@@ -64,17 +68,20 @@ def main() -> None:
 
     original = logits(folder, precision="exact")
     print("| Weights | `fast` from `exact` | From unquantised `exact` |\n| --- | ---: | ---: |")
-    for bits in (None, 8, 4, 3, 2):
-        fast, exact = logits(folder, bits=bits), logits(folder, bits=bits, precision="exact")
-        print(
-            f"| {f'bits={bits}' if bits else 'bfloat16'} | {distance(exact, fast)} | {distance(original, fast)} |",
-            flush=True,
-        )
-    for bits in (16, 8):
-        cached = logits(folder, precision="exact", cache_bits=bits)
-        print(f"| bfloat16, `exact` with cache_bits={bits} | | {distance(original, cached)} |", flush=True)
+    for bits in args.bits:
+        fast = logits(folder, bits=bits or None)
+        exact = logits(folder, bits=bits, precision="exact") if bits else original
+        name = f"bits={bits}" if bits else "unquantised"
+        print(f"| {name} | {distance(exact, fast)} | {distance(original, fast)} |", flush=True)
     for file in args.files:
         print(f"| {file.stem} | {distance(logits(file, precision='exact'), logits(file))} | |", flush=True)
+    if args.short:
+        return
+    for bits in (16, 8):
+        cached = logits(folder, precision="exact", cache_bits=bits)
+        print(f"| unquantised, `exact` with cache_bits={bits} | | {distance(original, cached)} |", flush=True)
+    if args.model == "gpt2":  # the twin follows SmolLM2's names
+        return
     with tempfile.TemporaryDirectory() as twin:
         write_q4_0_twin(folder, Path(twin))
         print(f"| llama.cpp's Q4_0, in float32 | | {distance(original, logits(Path(twin), precision='exact'))} |")

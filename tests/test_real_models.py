@@ -51,11 +51,17 @@ def test_exact_log_probabilities_match_transformers(request, name, text):
     np.testing.assert_allclose([t.logprob for t in model.score(ids)], expected[np.arange(511), ids[1:]], atol=0.002)
 
 
-@pytest.mark.parametrize(("bits", "limit"), [(None, 0.001), (4, 0.01)])
+@pytest.mark.parametrize(("bits", "limit"), [(None, 0.001), (4, 0.005)])
 def test_fast_stays_close_to_exact(smol, smol_folder, text, original, bits, limit):
     ids = smol.encode(text)[:512]
     exact = tokenloom.load(smol_folder, bits=bits, precision="exact").logits(ids) if bits else original[:512]
     assert 0 < mean_kl(exact, tokenloom.load(smol_folder, bits=bits).logits(ids)) <= limit
+
+
+def test_fast_survives_the_outlier_channels_at_gpt2s_head(gpt2_folder, gpt2):
+    ids = gpt2.encode(" ".join(topics["execmodel"].split()))[:128]
+    exact, fast = (tokenloom.load(gpt2_folder, bits=8, precision=each).logits(ids) for each in ("exact", "fast"))
+    assert 0 < mean_kl(exact, fast) <= 0.002
 
 
 def test_an_8_bit_cache_is_smaller_and_stays_close(smol, smol_folder, text, original):
