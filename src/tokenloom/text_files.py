@@ -16,6 +16,9 @@ NAME_THE_ENCODING = "Name its encoding, such as encoding='windows-1252', or save
 SAVE_AS_UTF8 = "Save it as UTF-8"
 
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # Python's codecs that read a byte-order mark
+# UTF-16 with no mark can pass for UTF-8, as Russian does, or for the other byte order. Its line ends show the mistake.
+_WIDE_LINE_END = re.compile(rb"[\r\n]\0(?!\0)")
+_MISREAD = re.compile("[\0\u0a00]")  # a zero byte, or a newline with its bytes swapped, which is no character
 _BLOCK_BYTES = 1 << 20
 _LONGEST_SHOWN = 255
 
@@ -45,13 +48,15 @@ def decode_lines(
     The text is Unicode unless `encoding` is set, and a byte-order mark overrules that. Older code pages cannot be told
     apart, so none is ever guessed. `subject` begins the message of an error, and `advice` ends it.
     """
-    unicode = json.detect_encoding(data.peek(4)[:4])
+    unicode = json.detect_encoding(start := data.peek())
     encoding = encoding if encoding and unicode not in _MARKED else unicode
+    if encoding == "utf-8" and _WIDE_LINE_END.search(start):
+        raise _not_text(subject, advice)
     number = 1
     with io.TextIOWrapper(data, encoding, errors, newline) as text:
         try:
             while line := text.readline(limit):
-                if number == 1 and "\0" in line:
+                if number == 1 and _MISREAD.search(line):
                     raise _not_text(subject, advice)
                 number += line.endswith("\n")
                 yield line
