@@ -10,6 +10,10 @@ from pathlib import Path
 import pytest
 from support.jobs import batch, read
 
+from tokenloom.batch.migration import from_version_1
+from tokenloom.batch.rows import Reading
+from tokenloom.batch.spec import Job
+
 DATA = Path(__file__).parents[1] / "data"
 FLAGS = {
     "table.csv": ["--column", "text"],
@@ -63,3 +67,10 @@ def test_force_starts_a_job_of_the_present_version(folder):
     assert json.loads((folder / "table.out.job").read_text())["version"] == 2
     results = read(folder / "table.out")
     assert [(each["seed"], len(each["token_ids"])) for each in results] == [(index, 2) for index in range(5)]
+
+
+def test_only_a_column_that_was_named_holds_chats():
+    chat = [{"role": "user", "content": "Hi"}]
+    for column, prompt in ((None, json.dumps(chat)), ("prompt", chat)):
+        reading = from_version_1(Job("model", {}, {}, "in.csv", None, Reading(column), "out")).reading
+        assert reading.row(0, 2, {"prompt": json.dumps(chat)}, cells=True).prompt == prompt

@@ -137,6 +137,8 @@ def test_any_table_that_python_writes_is_read_back(tmp_path, prompts, delimiter,
         ),
         (as_csv([["chat"], *[[CHAT]] * 2, ["[5, 6]"]]), "chat", [(HI, {}), (HI, {}), ("[5, 6]", {})]),
         (as_csv([["review"], [CHAT], ["Good"]]), "review", [(CHAT, {}), ("Good", {})]),
+        (as_csv([["review"], [CHAT]]), "review", [(CHAT, {})]),
+        (as_csv([["prompt"], [CHAT], [CHAT]]), None, [(CHAT, {}), (CHAT, {})]),
     ],
 )
 def test_cells_that_could_be_misread(tmp_path, text, column, rows):
@@ -399,6 +401,9 @@ def test_a_stray_quote_or_delimiter_spoils_only_its_row(run):
         ("in.txt", "Hi", ["--format", "lines", "--column", "a"], "plain lines have none"),
         ("in.xlsx", b"PK\x03\x04\x14\0\0\0\x08\0 and so on", [], "not text"),
         ("in.txt", "Hi\n".encode("utf-16")[:-1], [], "cut off"),
+        ("in.txt", "Привет\n".encode("utf-16-le"), [], "--encoding utf-16-le"),
+        ("in.txt", "你好\r\n你好\r\n".encode("utf-16-le"), [], "--encoding utf-16-le"),
+        ("in.txt", "一个问题\n你好\n".encode("utf-16-le"), [], "--encoding utf-16-le"),
         ("in.parquet", b"PAR1 and no more", [], "cannot be read as Parquet"),
         ("in.txt", "Hi", ["--temperature", -1], "--temperature must be"),
         ("in.txt", "Hi", ["--min-tokens", 6], "is more than"),
@@ -454,6 +459,19 @@ def test_a_constrained_reply_that_is_cut_is_a_failed_row_with_its_text(run, gent
     flags = "--max-tokens", 5, "--raw", "--context-length", 2000
     assert batch(toy("llama"), tmp_path / "in.jsonl", tmp_path / "out.jsonl", *flags) == 1
     assert f"{summary} There was nothing left to do" in capsys.readouterr().err
+
+
+def test_json_that_a_stop_string_cuts_is_a_failed_row(run):
+    rows = [{"prompt": "Hi", "json_schema": {"const": "a,b"}, "stop": stop, "max_tokens": 200} for stop in ",;"]
+    status, (cut, whole), _ = run("in.jsonl", rows)
+    assert (status, cut["text"].strip(), json.loads(whole["text"]), "error" in whole) == (1, '"a', "a,b", False)
+    assert cut["error"] == "The reply was cut before it was complete: it reached the stop string ','"
+
+
+def test_a_lone_cell_that_spells_a_chat_is_text(run, gentle):
+    _, results, err = run("in.csv", as_csv([["review"], [CHAT]]), "--column", "review")
+    assert results == [record(0, gentle.generate(CHAT, max_tokens=5, seed=0))]
+    assert "are read as text. For chats, name the column messages" in err
 
 
 def test_a_malformed_call_is_stored_as_the_library_returns_it(run, gentle, monkeypatch):

@@ -38,6 +38,7 @@ class Input:
         self.columns: list[str] = []  # a table's
         self.header_under_title: int | None = None  # its line
         self.total = 0
+        self.spelled_chats = 0  # cells of the prompts' column that look like chats in JSON
         self.may_have_requests = False  # in OpenAI's form
         self._path = Path(name)
         self._parts = parquet.files_in(self._path) if name != "-" and self._path.is_dir() else []
@@ -74,16 +75,16 @@ class Input:
     def _survey(self) -> None:
         """Reads the whole input before any row is answered.
 
-        Whether a column holds chats is judged by most of its cells, so that no one text can pass itself off as a chat.
+        A column holds chats if several of its cells do, and most, so that no one text can pass itself off as a chat.
         """
-        chats, column = 0, column_name(self.reading.column or "")
+        column = column_name(self.reading.column or "prompt")
         for _, entry in self._entries():
             self.total += 1
-            chats += isinstance(entry, dict) and spells_a_chat(entry.get(column))
+            self.spelled_chats += isinstance(entry, dict) and spells_a_chat(entry.get(column))
             self.may_have_requests |= isinstance(entry, str) and '"url"' in entry
         if not self.total:
             raise ArgumentError(f"{self.subject} has no rows")
-        if 2 * chats > self.total:
+        if self.reading.column and self.spelled_chats > max(1, self.total / 2):
             self.reading = replace(self.reading, chat_cells=True)
 
     def check_row_options(self) -> None:

@@ -113,10 +113,13 @@ def _notices(source: Input, resumed: int) -> Iterator[str]:
         yield f"Columns read: {', '.join(used):.300}." + (f" Left alone: {', '.join(others):.300}." if others else "")
         if named := [name for name in map(column_name, others) if name in ROW_OPTIONS and name not in used.values()]:
             yield f"To have columns set options, name them: --row-options {','.join(named)}"
-    if source.reading.chat_cells and source.reading.column and not resumed:
-        yield f"Most cells of {source.reading.column} are chats in JSON, and are read as such."
     if resumed:
         yield f"Resuming after {resumed:,} of {source.total:,} rows."
+    elif source.columns and source.spelled_chats and column_name(source.reading.column or "") != "messages":
+        if source.reading.chat_cells:
+            yield f"Most cells of {source.reading.column} are chats in JSON, and are read as such."
+        else:
+            yield "Cells that look like chats in JSON are read as text. For chats, name the column messages."
 
 
 @contextmanager

@@ -20,7 +20,7 @@ def from_version_1(job: Job) -> Job:
         job.reading,
         chat=bool(job.reading.chat),
         row_options=_VERSION_1_ROW_OPTIONS,
-        chat_cells=True,
+        chat_cells=job.reading.column is not None,
         strict_encoding=False,
         minus_one_seed=2**64 - 1,
     )

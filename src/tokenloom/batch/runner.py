@@ -76,7 +76,7 @@ class Runner:
                 f"The reply filled the cache, which holds {info.usable_context_length} tokens on this machine. "
                 "Raise --cache-bytes, or set max_tokens",
             )
-        if self._fail_broken_off and completion.cut_by and is_broken_off(completion, self._options | row.options):
+        if self._fail_broken_off and is_broken_off(completion, self._options | row.options):
             error = f"The reply was cut before it was complete: {describe_cut(completion, info)}"
             return records.finished(row, completion, error)
         return records.finished(row, completion)
