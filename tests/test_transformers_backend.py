@@ -347,10 +347,10 @@ def test_loading_is_silent_and_leaves_no_settings_behind(folder, capfd):
 
 
 def test_code_and_kernels_that_a_known_family_names_are_not_used(folder, copy):
-    code = {"AutoConfig": "own.FalconConfig", "AutoModelForCausalLM": "own.FalconForCausalLM"}
+    code = {"AutoConfig": "modeling_falcon.FalconConfig", "AutoModelForCausalLM": "modeling_falcon.FalconForCausalLM"}
     kernels = dict.fromkeys(["attn_implementation", "_attn_implementation_internal"], "owner/kernel")
     path = copy("falcon", auto_map=code, transformers_weights="other.safetensors", **kernels)
-    (path / "own.py").write_text("raise SystemExit")
+    (path / "modeling_falcon.py").write_text("raise SystemExit")
     assert load(path).generate(PROMPTS[1], **GREEDY).token_ids == greedy(folder("falcon"), PROMPTS[1])
 
 
@@ -359,6 +359,8 @@ def test_code_and_kernels_that_a_known_family_names_are_not_used(folder, copy):
     [
         ({"model_type": "loom", "auto_map": {"AutoConfig": "own.Config"}}, "'loom' model needs its own code"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Better"}}, r"needs its own code \(own.Better\)"),
+        ({"auto_map": {"AutoModelForCausalLM": "modeling_mine.OPTForCausalLM"}}, "needs its own code"),
+        ({"auto_map": {"AutoModelForCausalLM": "modeling_falcon.FalconForCausalLM"}}, "needs its own code"),
         ({"model_type": "loom"}, "'loom', which transformers .* does not have"),
         ({"model_type": "t5"}, "'t5', which transformers .* does not have as a causal"),
         ({"model_type": "llava", "text_config": {"model_type": "cohere"}}, "text_config's model_type is 'cohere'"),

@@ -22,10 +22,16 @@ def named_class(config: Config) -> str | None:
 def own_class(config: Config, is_known: Callable[[str], bool]) -> str | None:
     """Many checkpoints still carry the code of a model that transformers has since taken in.
 
-    `is_known` gets the class's name in lower case.
+    Such code has a class that `is_known`, which gets its name in lower case, in a module named after the family:
+    `modeling_deepseek` for `deepseek_v3`.
     """
-    code = named_class(config)
-    return code if code and not is_known(code.rpartition(".")[2].lower()) else None
+    if not (code := named_class(config)):
+        return None
+    family = str(config.get("model_type"))
+    module, _, name = code.rpartition("--")[2].rpartition(".")
+    stem = module.lower().removeprefix("modeling").replace("_", "")
+    is_familys = module in _PUBLISHED.get(family, ()) or (stem and family.replace("_", "").startswith(stem))
+    return None if is_familys and is_known(name.lower()) else code
 
 
 def is_stock(config: Config, code: str, families: Collection[str]) -> bool:
