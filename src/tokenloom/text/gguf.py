@@ -8,7 +8,6 @@ from typing import Any
 from tokenloom.checkpoint.config import Config
 from tokenloom.errors import CheckpointError
 from tokenloom.text import byte_level, merged_pieces
-from tokenloom.text.codec import Codec
 from tokenloom.text.damage import damaged
 from tokenloom.text.parts import TokenizerParts
 from tokenloom.text.sentence_pieces import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, scored_segmenter
@@ -155,7 +154,3 @@ def parts_from_gguf(metadata: Config) -> TokenizerParts:
     end_ids = ends_by_text | {id for name in _END_KEYS if (id := named[name]) is not None}
     templates = _template(metadata, _TEMPLATE), _template(metadata, f"{_TEMPLATE}.tool_use")
     return TokenizerParts(vocabulary, special_tokens, frozenset(end_ids), templates)
-
-
-def codec_from_gguf(metadata: Config, template: str | None = None) -> Codec:
-    return parts_from_gguf(metadata).codec(template)
