@@ -110,6 +110,7 @@ def test_a_whole_call_needs_no_opening_marker(writer):
 def test_text_that_only_resembles_a_call_stays_text(writer):
     bare = writer.bare().removesuffix("\n</tool_call>").removesuffix("<tool_call|>")
     texts = [f"Write `{bare}` to cut.", f"Like so:\n```\n{bare}\n```", f"So:\n{writer.bare(name='rip')}"]
+    texts += [f"Like so:\n~~~\n{bare}\n~~~", f"Like so: ```xml\n{bare}\n```"]
     for text in (*texts, f"So:\n{bare[: bare.index('7')]}", 'He is\n{"name": "wait"}', "I recall: a <"):
         assert writer.read(writer.answer + text) == ("", text, [])
 

@@ -398,3 +398,9 @@ def test_smol_makes_a_required_call(smol):
     assert (reply.text, reply.finish_reason, call.name) == ("", "tool_calls", "get_weather")
     jsonschema.validate(json.loads(call.arguments), city)
     assert "Paris" in call.arguments
+
+
+def test_a_message_of_thinking_alone_is_continued_inside_it(hermes):
+    chat = [*ASK, {"role": "assistant", "content": "", "reasoning_content": "Half"}]
+    reply = hermes.say(" a thought</think>Done", prompt=chat, split_reasoning=True)
+    assert (reply.reasoning, reply.text) == (" a thought", "Done")

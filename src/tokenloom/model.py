@@ -171,10 +171,13 @@ class Model(Tokenizer):
         try:
             yield
         except TooManyTokensError as error:
-            raise ArgumentError(
-                f"The prompt has at least {error.at_least} tokens and the context window is "
-                f"{self._info.context_length}. Shorten it, or raise context_length if the model allows"
-            ) from None
+            raise self._far_too_long(error.at_least) from None
+
+    def _far_too_long(self, at_least: int) -> ArgumentError:
+        return ArgumentError(
+            f"The prompt has at least {at_least} tokens and the context window is {self._info.context_length}. "
+            "Shorten it, or raise context_length if the model allows"
+        )
 
     def _check_length(self, tokens: int, room: int) -> None:
         if tokens + room <= self._window:
@@ -196,6 +199,8 @@ class Model(Tokenizer):
         if is_chat(prompt) and options.get("split_reasoning") is None and has_channels(self._codec.template):
             options = {**options, "split_reasoning": True}
         settings = self._options.settings(options)
+        if is_chat(prompt) and len(prompt) > self._info.context_length:
+            raise self._far_too_long(len(prompt))
         read = self._read(prompt, settings.shown_tools, settings.template_args)
         ids = self._prompt_ids(read, settings.add_special_tokens, settings.parse_special_tokens)
         self._check_length(len(ids), 0 if settings.max_tokens == 0 else 1)

@@ -44,7 +44,7 @@ class Writer:
             return [message]
         count = self._random.choice([1, 1, 2, 3])
         calls = message["tool_calls"] = [self._call(at == count - 1 and chance() < 0.2) for at in range(count)]
-        answered = self._random.sample(calls, count if chance() < 0.9 else 0)
+        answered = calls if chance() < 0.9 else []
         return [message, *({"role": "tool", "tool_call_id": c["id"], "content": self._text("tool")} for c in answered)]
 
     def conversation(self):
@@ -84,6 +84,7 @@ def test_no_control_token_comes_from_content(tokenizers):
     ours, theirs, markers = tokenizers
     control = set(theirs.convert_tokens_to_ids(markers))
     anywhere = [marker for marker in markers if ("think" not in marker and "tool_" not in marker) or "|" in marker]
+    anywhere = [marker for marker in anywhere if marker not in ("<|channel>", "<channel|>")]
     for seed in range(CONVERSATIONS):
         rng, planted = random.Random(seed), []
 

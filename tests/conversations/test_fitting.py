@@ -203,3 +203,61 @@ def test_many_turns_render(prompt, name):
 def test_many_rounds_of_calls_render(prompt):
     messages = [U, *(each for index in range(1000) for each in (calls({"a": index}), result(0, f"r{index}")))]
     assert prompt("openai-gpt-oss-120b", messages, tools=[{"name": "weigh"}]).count("<|call|>") == 1000
+
+
+@pytest.mark.parametrize("name", ["takes-anything", "first-system-only", *PUBLISHED])
+def test_results_that_come_out_of_order_keep_to_their_calls(prompt, name):
+    asking = calls({"city": "Paris"}, {"city": "Rome"})
+    ids = ["callparis", "callrome0"]
+    for call, id in zip(asking["tool_calls"], ids, strict=True):
+        call["id"] = id
+    results = [said("tool", text, tool_call_id=id) for text, id in zip(["rainy", "sunny"], ids, strict=True)]
+    text = prompt(name, [U, asking, *results[::-1]], tools=[{"name": "weigh"}])
+    assert text.index("rainy") < text.index("sunny") or all(text.count(id) == 2 for id in ids)
+
+
+SKIPS_KEYWORDS = LISTS_PROPERTIES.replace("| items %}", "| items if name not in ['type', 'description'] %}")
+
+
+@pytest.mark.parametrize("name", [SKIPS_KEYWORDS, *PUBLISHED], ids=lambda name: name[:40])
+def test_properties_with_a_keywords_name_and_allowed_values_reach_the_prompt(prompt, name):
+    properties = {
+        "description": {"type": "string", "description": "Tellmore"},
+        "type": {"type": "string", "enum": ["buggy", "tasky"]},
+        "size": {"type": "integer", "enum": [1717, 2727]},
+        "colour": {"anyOf": [{"type": "string", "enum": ["reddish"]}, {"type": "null"}]},
+        "kind": {"type": "string", "const": "onlyone"},
+    }
+    text = prompt(name, [U], tools=[{"name": "file", "parameters": {"type": "object", "properties": properties}}])
+    assert [word for word in ("Tellmore", "buggy", "2727", "reddish", "onlyone") if word not in text] == []
+
+
+TRIMS = OWN["first-system-only"].replace("m.content", "m.content | trim")
+
+
+@pytest.mark.parametrize(
+    ("template", "last", "ending"),
+    [
+        (THINKS, said("assistant", "", reasoning_content="Half"), "<think>\nHalf"),
+        (THINKS.replace("<think>\n", "<think>\n\n</think>\n"), said("assistant", "<think>Half"), "<think>Half"),
+        (TRIMS, said("assistant", "", reasoning_content="Half"), ""),
+        (TRIMS, said("assistant", "def f():\n    "), "def f():\n    "),
+        (TRIMS, said("assistant", "It is "), "It is"),
+        (TRIMS, said("assistant", None, refusal="I cannot"), "I cannot"),
+    ],
+)
+def test_a_reply_that_was_cut_off_goes_on_where_it_stopped(prompt, template, last, ending):
+    assert prompt(template, [U, last]) == turn("user", "U") + GO + ending
+
+
+def test_a_template_takes_no_text_for_a_switch_or_for_thinking(prompt):
+    switches = "{{ messages[0].content.replace('/think', '') }}"
+    assert prompt(switches, [said("system", "See a.org/thinking </think> /think")]) == "See a.org/thinking </think> "
+    answer = said("assistant", "The tag </think> ends it", reasoning_content="Hm")
+    assert answer["content"] in prompt("last-system-only", [U, answer, U])
+    assert prompt("last-system-only", [U, said("assistant", "Hm</think>A"), U]) == prompt("last-system-only", [U, A, U])
+
+
+def test_a_call_in_the_old_field_is_refused(prompt):
+    with pytest.raises(ArgumentError, match="Give it in tool_calls"):
+        prompt("takes-anything", [U, said("assistant", None, function_call={"name": "weigh"}), U])

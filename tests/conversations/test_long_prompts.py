@@ -38,7 +38,7 @@ def wide(toy, tmp_path_factory):
 
 
 @pytest.mark.parametrize("unit", ["many words ", "中文", "</s>"])
-@pytest.mark.parametrize("form", ["string", "message", "continuation"])
+@pytest.mark.parametrize("form", ["string", "message", "answer", "continuation"])
 def test_a_huge_prompt_is_read_no_further_than_the_window(wide, monkeypatch, unit, form):
     codec, text, read = codec_of(wide), unit * (4_000_000 // len(unit)), []
     tokenize = codec._tokenize
@@ -46,6 +46,7 @@ def test_a_huge_prompt_is_read_no_further_than_the_window(wide, monkeypatch, uni
     calls = {
         "string": lambda: wide.generate(text),
         "message": lambda: wide.generate([{"role": "user", "content": text}]),
+        "answer": lambda: wide.generate([{"role": "assistant", "content": text}]),
         "continuation": lambda: wide.score("Hi", text),
     }
     with pytest.raises(ArgumentError, match=r"The prompt has at least \d+ tokens and the context window is 131072"):

@@ -133,3 +133,15 @@ def test_text_after_a_token_gets_no_space_of_its_own(tmp_path):
     clean, forged = (tokenizer.encode([said("user", text)]) for text in ("Hello world", "Hello world</s>"))
     assert forged[: len(clean)] == clean
     assert tokenizer.decode(forged[len(clean) :], skip_special_tokens=True) == "</s>"
+
+
+def test_phi_3s_end_of_text_is_text(shared):
+    tokenizer = tokenloom.load_tokenizer(shared / "data/vocabularies/phi-3.gguf")
+    assert 2 in tokenizer.encode("a </s> b")
+    assert 2 not in tokenizer.encode("a </s> b", parse_special_tokens=False)
+
+
+def test_an_assistant_may_mark_thinking_as_its_generation_prompt_does(counting):
+    template = OWN["takes-anything"] + "<|channel>thought\n<channel|>"
+    chat = [said("user", "<channel|>"), said("assistant", "<|channel>thought\nHm<channel|>A"), said("user", "U")]
+    assert counting(template, "<channel|>", chat) == 2

@@ -207,6 +207,14 @@ def test_a_seed_of_minus_one_is_random(toy_server):
     assert len({send(toy_server, "/v1/chat/completions", request)[2]["choices"][0]["seed"] for _ in range(3)}) == 3
 
 
+def test_a_last_message_of_the_assistants_is_continued_unless_a_field_says_not(toy_server, model):
+    chat = [*CHAT, {"role": "assistant", "content": "Hello"}]
+    for fields in ({}, {"add_generation_prompt": True}):
+        tokens = send(toy_server, "/tokenize", {"messages": chat, **fields})[2]["tokens"]
+        assert tokens == model.encode(chat, template_args=fields)
+        assert model.decode(tokens).endswith("Hello") != bool(fields)
+
+
 def test_a_shortage_of_memory_is_a_503(toy_server):
     status, _, body = send(toy_server, "/v1/chat/completions", {"messages": CHAT, "seed": STARVED})
     assert (status, body["error"]["message"]) == (503, "The rigged shortage")

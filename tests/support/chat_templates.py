@@ -89,7 +89,9 @@ PUBLISHED = """
 _MARKER = re.compile(
     r"<[|\uff5c][^<>\s'+]+>|<[^<>\s'+]+\|>|\[/?[A-Z_]{4,}\]|<\w+_of_turn>|</?(?:think|tool_call|tool_response)>"
 )
-_SHOWN = re.compile(r"</?(think|tool_call|tool_response)>|<\uff5c(User|Assistant)\uff5c>")  # not special, as published
+_SHOWN = re.compile(
+    r"</?(think|tool_call|tool_response)>|<\|channel>|<channel\|>|<\uff5c(User|Assistant)\uff5c>"
+)  # not special, as published
 
 
 def source_of(name):

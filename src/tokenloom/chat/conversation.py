@@ -4,17 +4,19 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NoReturn, Self, TypeGuard
+from typing import Any, Self, TypeGuard
 
 from tokenloom import checks
+from tokenloom.chat.json_text import as_json, parse_json
 from tokenloom.errors import ArgumentError
 from tokenloom.tools import Tool
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
+SYSTEM_ROLES = ("system", "developer")
+ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 CONTINUE, NEW_TURN = "continue_final_message", "add_generation_prompt"
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
-_TYPED_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id", *REASONING_FIELDS)
+_TYPED_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id", "refusal", *REASONING_FIELDS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,20 +77,12 @@ def is_chat(prompt: object) -> TypeGuard[Sequence[object]]:
     return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping | Message) for item in prompt[:1])
 
 
-def as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _not_json(constant: str) -> NoReturn:
-    raise ValueError(constant)
-
-
 def _json_object(text: str) -> dict[str, Any] | None:
     """None also for JSON that a template could not be given: nested too deeply, or with half of a surrogate pair."""
     try:
-        parsed = checks.plain_data("arguments", json.loads(text, parse_constant=_not_json))
+        parsed = checks.plain_data("arguments", parse_json(text))
         json.dumps(parsed, ensure_ascii=False, allow_nan=False).encode()
-    except (ValueError, RecursionError):
+    except ValueError:
         return None
     return parsed if isinstance(parsed, dict) else None
 
@@ -142,7 +136,7 @@ def _read_message(name: str, given: object) -> Message:
     thoughts = [_optional_text(name, fields, key) for key in REASONING_FIELDS if fields.get(key) is not None]
     return Message(
         fields["role"],
-        fields["content"],
+        fields["content"] + (_optional_text(name, fields, "refusal") or ""),
         tuple(_read_call(f"call {index} of {name}", call) for index, call in enumerate(calls)),
         _optional_text(name, fields, "tool_call_id"),
         _optional_text(name, fields, "name"),

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from tokenloom.chat.conversation import Call, Conversation, Message, as_json
+from tokenloom.chat.conversation import SYSTEM_ROLES, Call, Conversation, Message
+from tokenloom.chat.json_text import as_json
 
 _OFFER = """You can call these functions:
 <tools>
@@ -19,7 +20,7 @@ Its result will come back in <tool_response> tags. If you need no function, just
 def with_tools_described(conversation: Conversation) -> Conversation:
     offer = _OFFER.format("\n".join(map(as_json, conversation.tools)))
     first, *rest = conversation.messages
-    if first.role in ("system", "developer"):
+    if first.role in SYSTEM_ROLES:
         messages = (replace(first, content=f"{first.content}\n\n{offer}"), *rest)
     else:
         messages = (Message("system", offer), first, *rest)

@@ -7,8 +7,9 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from tokenloom.chat.conversation import NEW_TURN, Call, Conversation, Ending, Message, as_json
+from tokenloom.chat.conversation import NEW_TURN, Call, Conversation, Ending, Message
 from tokenloom.chat.ids import short_id
+from tokenloom.chat.json_text import as_json
 from tokenloom.chat.quoting import ESCAPE
 from tokenloom.chat.sandbox.budget import UnusableTemplateError
 from tokenloom.chat.template import ChatTemplate, FailedTemplateError
@@ -21,9 +22,15 @@ NAME, KEY, VALUE, ID = "probe_name", "probe_key", "probe_value", "probe1234"
 _PARAMETERS = {"type": "object", "properties": {KEY: {"type": "string", "description": "A key"}}, "required": [KEY]}
 FUNCTION = {"name": NAME, "description": "A probe", "parameters": _PARAMETERS}
 
-_TEXT = "8642097531"  # a template may change the case of letters
+NUMBER = re.compile(r"97531\d{8}")
+_TEXT = "8642097531"
 _USER = {"role": "user", "content": "Hi"}
 _SPLICE = re.compile(rf"{ESCAPE}(\d+){ESCAPE}")
+
+
+def number(index: int) -> str:
+    """Stands for a text in a probe. A template neither escapes digits nor changes their case."""
+    return f"97531{index:08}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,6 +171,11 @@ class Dialect:
     def sample_call(self) -> str:
         """A chat in which FUNCTION is called, or nothing if the template leaves out calls or their results."""
         return self._call_form[1]
+
+    @property
+    def links_results(self) -> bool:
+        """Whether it shows the id of a call both there and in its result."""
+        return self.sample_call.count(ID) > 1
 
     @cached_property
     def _call_form(self) -> tuple[CallForm, str]:

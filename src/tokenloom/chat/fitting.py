@@ -12,13 +12,12 @@ from typing import Any, TypeVar
 from tokenloom.chat import repairs
 from tokenloom.chat.conversation import ROLES, Call, Conversation, Message
 from tokenloom.chat.described import with_tools_described
-from tokenloom.chat.dialect import FUNCTION, KEY, NAME, Dialect
+from tokenloom.chat.dialect import FUNCTION, KEY, NAME, NUMBER, Dialect, number
 from tokenloom.chat.repairs import Repair, repaired
 from tokenloom.chat.sandbox.budget import UnusableTemplateError
 from tokenloom.chat.tool_fitting import fit_tool
 from tokenloom.errors import ArgumentError
 
-_NUMBER = re.compile(r"97531\d{8}")
 _NAMES_DEVELOPER = re.compile("[\"']developer[\"']")
 _MOST_REMEMBERED, _LONGEST_REMEMBERED = 1024, 20_000  # outlines or tools, and characters of one
 
@@ -32,9 +31,8 @@ class _Outline:
         self.conversation = replace(conversation, messages=messages, tools=(FUNCTION,) if conversation.tools else ())
 
     def _number(self, index: int) -> str:
-        number = f"97531{len(self._owners):08}"
-        self._owners[number] = index
-        return number
+        self._owners[new := number(len(self._owners))] = index
+        return new
 
     def _call(self, index: int, call: Call) -> Call:
         name, text = self._number(index), "{}"
@@ -60,9 +58,9 @@ class _Outline:
             raise
         except ArgumentError:
             return None
-        shown = set(_NUMBER.findall(text))
+        shown = set(NUMBER.findall(text))
         tools = [-1] if self.conversation.tools and NAME not in text else []
-        return [index for number, index in self._owners.items() if number not in shown] + tools
+        return [index for each, index in self._owners.items() if each not in shown] + tools
 
 
 def _remembered(known: dict[str, T], subject: object, work_out: Callable[[], T]) -> T:
@@ -92,6 +90,8 @@ class Fitter:
         if conversation.tools and not self._dialect.shows_tools:
             conversation = with_tools_described(conversation)
             conversation = replace(conversation, messages=tuple(repairs.calls_as_text(conversation.messages)))
+        if any(len(message.calls) > 1 for message in conversation.messages) and not self._dialect.links_results:
+            conversation = replace(conversation, messages=tuple(repairs.results_in_call_order(conversation.messages)))
         conversation = replace(conversation, tools=tuple(map(self._fit_tool, conversation.tools)))
         outline = _Outline(conversation)
         chosen = _remembered(self._repairs, outline.conversation, lambda: self._choose(outline))

@@ -6,17 +6,17 @@ from functools import cached_property
 from weakref import WeakKeyDictionary, proxy
 
 from tokenloom import checks
-from tokenloom.chat.conversation import CONTINUE, Conversation, Ending, Message
+from tokenloom.chat.conversation import Conversation, Ending, Message
 from tokenloom.chat.dialect import Dialect
 from tokenloom.chat.fitting import Fitter
-from tokenloom.chat.quoting import ESCAPE, Quoter, unquote
+from tokenloom.chat.prefill import render_open
+from tokenloom.chat.quoting import Quoter, unquote
 from tokenloom.chat.template import ChatTemplate
 from tokenloom.errors import ArgumentError
 from tokenloom.text.codec import Codec
-from tokenloom.text.control_tokens import COMMON_MARKERS, THINKING_MARKERS, looks_special
+from tokenloom.text.control_tokens import COMMON_MARKERS, THINKING, THINKING_MARKERS, looks_special
 from tokenloom.text.long_text import PIECE, TooManyTokensError
 
-_CUT_HERE = f"{ESCAPE}the message goes on here{ESCAPE}"
 _TAG = re.compile(r"<[^\s<>'\"]{1,60}>|\[/?[A-Z_ ]{1,60}\]")
 # Transformers takes these beside the variables, for itself.
 _NOT_VARIABLES = ("chat_template", "max_length", "padding", "return_dict", "return_tensors", "tokenize", "truncation")
@@ -24,6 +24,14 @@ _INSTEAD = {"tools": "Give them as the option tools", "documents": "Put them in 
 _MANY_MESSAGES = 1024
 _TOKEN_CHARACTERS = 8  # more than ordinary text has for a token
 _MESSAGE_TOKENS = 32  # more than any template spends on a message
+
+
+def _sure_to_be_shown(message: Message) -> list[str]:
+    """Its texts, without the thinking that a template may drop."""
+    content = message.content
+    for _, closer in THINKING if message.role == "assistant" else ():
+        content = content.rpartition(closer)[2]
+    return [content, *(call.text for call in message.calls)]
 
 
 class ChatFormat:
@@ -55,6 +63,12 @@ class ChatFormat:
                 raise ArgumentError(f"template_args holds the template's variables, and {name!r} is not one of them")
             if name in _INSTEAD and value and not self.template.mentions(name):
                 raise ArgumentError(f"The chat template would leave out the {name} in template_args. {_INSTEAD[name]}")
+        if not self.template.mentions("function_call") and any(
+            each.fields.get("function_call") for each in conversation.messages
+        ):
+            raise ArgumentError(
+                "A message has a function_call, which the chat template leaves out. Give it in tool_calls"
+            )
         quoter = Quoter(None) if parse_special_tokens else self._quoter
         text, quoted = unquote(self._render(quoter.quote(conversation, self._codec.special_tokens)))
         return checks.text("the prompt", text), quoted
@@ -73,7 +87,7 @@ class ChatFormat:
     def _refuse_early(self, conversation: Conversation, vocab_size: int, limit: int) -> None:
         """Tries parts of a conversation that looks too long, so that the work on it follows the limit."""
         messages = conversation.messages
-        texts = [message.content for message in messages if message.role != "assistant"]  # whose thinking is dropped
+        texts = [text for message in messages for text in _sure_to_be_shown(message)]
         if sum(map(len, texts)) > max(PIECE, _TOKEN_CHARACTERS * limit):
             self._codec.encode("".join(texts), vocab_size=self._codec.size, add_bos=False, limit=limit)
         if len(messages) > max(_MANY_MESSAGES, limit // _MESSAGE_TOKENS):
@@ -84,31 +98,12 @@ class ChatFormat:
                 raise TooManyTokensError(tokens)
 
     def _render(self, conversation: Conversation) -> str:
-        if not conversation.is_open:
-            return self.dialect.render(self._fitter.fit(conversation))
-        *earlier, last = conversation.messages
-        start = last.content.lstrip()
-        thinks = start.startswith("<think>") and "</think>" not in start  # a template would close its own before it
-        if conversation.ending is Ending.CONTINUE or not thinks:
-            if (text := self._left_open(conversation)) is not None:
-                return text
-            if conversation.ending is Ending.CONTINUE:
-                raise ArgumentError(f"The chat template drops or rewrites the last message, which {CONTINUE} extends")
-        opened = self._render(
-            replace(conversation, messages=tuple(earlier or [Message("user")]), ending=Ending.NEW_TURN)
-        )
-        if start.startswith("<think>") and opened.rstrip().endswith("<think>"):
-            opened = opened.rstrip().removesuffix("<think>")
-        return opened + last.content
+        if conversation.is_open:
+            return render_open(conversation, self._render_whole, self.template.source)
+        return self._render_whole(conversation)
 
-    def _left_open(self, conversation: Conversation) -> str | None:
-        """The prompt up to the end of the last message's text. None if the template does not keep that text whole."""
-        *earlier, last = conversation.messages
-        marked = replace(conversation, messages=(*earlier, replace(last, content=f"{last.content}{_CUT_HERE} ")))
-        before, found, after = self.dialect.render(self._fitter.fit(marked)).rpartition(_CUT_HERE)
-        if not found or last.content.strip() not in before:
-            return None
-        return before if after.startswith(" ") else before.rstrip()  # a template that trims would have trimmed it
+    def _render_whole(self, conversation: Conversation) -> str:
+        return self.dialect.render(self._fitter.fit(conversation))
 
 
 _formats: WeakKeyDictionary[Codec, dict[str, ChatFormat]] = WeakKeyDictionary()

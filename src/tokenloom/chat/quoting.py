@@ -10,12 +10,11 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
-from tokenloom.chat.conversation import Call, Conversation, Message
+from tokenloom.chat.conversation import SYSTEM_ROLES, Call, Conversation, Message
 
 _MARK, ESCAPE = "\ua48b", "\ua48c"
 _IN_ASCII = r"\\(?=ua48[bc])"  # tojson may write them so, and the text's own such escapes are split by a mark
 _MARKS = re.compile(rf"{_MARK}|\\ua48b|({ESCAPE}|\\ua48c)([me])")
-_AUTHORS = ("system", "developer", "assistant")
 
 
 def _quoter(patterns: Iterable[str]) -> Callable[[str], str]:
@@ -33,8 +32,11 @@ class Quoter:
         others = [f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in tokens or () if token[0] not in "<["]
         starts = [] if tokens is None else [r"[<\[]", *others]
         unless = f"(?!{'|'.join(map(re.escape, allowed))})" if allowed else ""
-        self._data = _quoter(starts and [*starts, "(?<=<)/"])  # or `</think>` would hold the switch `/think`
-        self._authored = _quoter(unless + start for start in starts)
+        # Templates also act on `/think` and `</think>` in a text, even inside a longer word.
+        slashes = [r"(?<=[\w</])/"] if starts else []
+        self._data = _quoter([*starts, *slashes])
+        self._authored = _quoter([*(unless + start for start in starts), *slashes])
+        self._with_thinking = _quoter(unless + start for start in starts)
 
     def quote(self, conversation: Conversation, token_names: Collection[str]) -> Conversation:
         """The variables in `token_names`, such as `bos_token`, are meant as tokens."""
@@ -57,16 +59,16 @@ class Quoter:
         return Call(*self._value((call.name, call.text, call.arguments, call.id, call.fields)))
 
     def _message(self, message: Message) -> Message:
-        text = self._authored if message.role in _AUTHORS else self._data
-        return Message(
-            self._data(message.role),
-            text(message.content),
-            tuple(map(self._call, message.calls)),
-            self._value(message.call_id),
-            self._value(message.name),
-            message.reasoning and self._authored(message.reasoning),
-            self._value(message.fields),
-            self._value(message.part_fields),
+        text = self._authored if message.role in (*SYSTEM_ROLES, "assistant") else self._data
+        if message.role == "assistant" and not message.reasoning:
+            text = self._with_thinking
+        return replace(
+            message,
+            role=self._data(message.role),
+            content=text(message.content),
+            calls=tuple(map(self._call, message.calls)),
+            reasoning=message.reasoning and self._authored(message.reasoning),
+            **{name: self._value(getattr(message, name)) for name in ("call_id", "name", "fields", "part_fields")},
         )
 
 

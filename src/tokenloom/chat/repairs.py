@@ -8,14 +8,13 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import TypeAlias
 
-from tokenloom.chat.conversation import Call, Message, as_json
+from tokenloom.chat.conversation import SYSTEM_ROLES, Call, Message
 from tokenloom.chat.described import call_as_text, result_as_text
 from tokenloom.chat.ids import call_id
+from tokenloom.chat.json_text import as_json
 
 Messages: TypeAlias = Sequence[Message]
 Repair: TypeAlias = Callable[[Messages], Messages]
-
-SYSTEM_ROLES = ("system", "developer")
 
 
 def _paragraphs(*texts: str | None) -> str:
@@ -86,6 +85,15 @@ def link_results(messages: Messages) -> Messages:
     return linked
 
 
+def results_in_call_order(messages: Messages) -> Messages:
+    """Without their ids, only their order says which call they answer."""
+    ordered: list[Message] = []
+    for message, results in _rounds(messages):
+        answered = _answered(message.calls, results)
+        ordered += [message, *(results[at] for at in sorted(range(len(results)), key=answered.__getitem__))]
+    return ordered
+
+
 def arguments_as_objects(messages: Messages) -> Messages:
     """Arguments that are no JSON object, as those of a call that was cut off, become the one value of an object."""
 
@@ -109,7 +117,7 @@ def calls_as_text(messages: Messages) -> Messages:
     """Results and a user's message after them share a turn, since many templates insist that roles alternate."""
     written: list[Message] = []
     after_result = False
-    for message in messages:
+    for message in results_in_call_order(messages):
         is_result = message.role == "tool"
         if message.calls:
             texts = [message.content, *map(call_as_text, message.calls)]

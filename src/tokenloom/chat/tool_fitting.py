@@ -3,33 +3,45 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokenloom.chat.conversation import as_json
-from tokenloom.chat.dialect import Dialect
+from tokenloom.chat.dialect import NUMBER, Dialect, number
+from tokenloom.chat.json_text import as_json
 
 _TYPES = ("string", "number", "integer", "boolean", "object")
 
 
-def _numbered(schema: object, owner: str | None, owners: dict[str, str | None]) -> object:
-    """A copy with a number after each property's name. `owners` gets the argument in which each number lies.
+class _Numbering:
+    """Numbers what a model must know of a schema: the names of properties, and the values that they may have."""
 
-    `owner` is "" at the top, and None for what lies outside every argument, such as `$defs`.
-    """
-    if isinstance(schema, list | tuple):
-        return [_numbered(item, owner, owners) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    copy: dict[str, object] = {}
-    for keyword, value in schema.items():
-        if keyword == "properties" and isinstance(value, dict):
-            properties: dict[str, object] = {}
-            copy[keyword] = properties
-            for name, inner in value.items():
-                owners[number := f"97531{len(owners):08}"] = argument = name if owner == "" else owner
-                properties[f"{name}{number}"] = _numbered(inner, argument, owners)
-        else:
-            is_data = keyword in ("const", "default", "enum", "examples")
-            copy[keyword] = value if is_data else _numbered(value, owner or None, owners)
-    return copy
+    def __init__(self) -> None:
+        # For each number: the argument in which it lies, or None as in `$defs`; and a property's name.
+        self.places: dict[str, tuple[str | None, str]] = {}
+
+    def _new(self, argument: str | None, name: str = "") -> str:
+        self.places[new := number(len(self.places))] = argument, name
+        return new
+
+    def _value(self, value: object, argument: str | None) -> object:
+        return type(value)(self._new(argument)) if isinstance(value, str) or type(value) is int else value
+
+    def copy(self, schema: object, argument: str | None = None, is_top: bool = False) -> object:
+        if isinstance(schema, list | tuple):
+            return [self.copy(item, argument) for item in schema]
+        if not isinstance(schema, dict):
+            return schema
+        copy = dict(schema)
+        for keyword, value in schema.items():
+            if keyword == "properties" and isinstance(value, dict):
+                copy[keyword] = {}
+                for name, inner in value.items():
+                    owner = name if is_top else argument
+                    copy[keyword][f"{name}{self._new(owner, str(name))}"] = self.copy(inner, owner)
+            elif keyword == "enum" and isinstance(value, list | tuple):
+                copy[keyword] = [self._value(item, argument) for item in value]
+            elif keyword == "const":
+                copy[keyword] = self._value(value, argument)
+            elif keyword not in ("default", "examples"):
+                copy[keyword] = self.copy(value, argument)
+        return copy
 
 
 def _plain(schema: object) -> dict[str, Any]:
@@ -43,16 +55,19 @@ def _describing(function: Mapping[str, Any], schemas: Mapping[str, object]) -> d
 
 
 def fit_tool(dialect: Dialect, function: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Where the template would leave out a field, or fail on it, the tool's description gets the JSON schema."""
+    """Where the template would fail, or drop a property or its values, the description gets the JSON schema."""
     if not (parameters := function.get("parameters")):
         return function
-    owners: dict[str, str | None] = {}
-    shown = dialect.offering({**function, "parameters": _numbered(parameters, "", owners)})
-    lost = dict.fromkeys(owner for number, owner in owners.items() if number not in shown)
+    numbering, shown = _Numbering(), dialect.offering(function)
+    numbered = dialect.offering({**function, "parameters": numbering.copy(parameters, is_top=True)})
+    found = set(NUMBER.findall(numbered))
+    # A template may also skip a property for its name, as Gemma 4's does one that is called "type".
+    names = {name for _, name in numbering.places.values() if name and dialect.template.mentions(name)}
+    skipped = {name for name in names if shown.count(name) < numbered.count(name)}
+    lost = [argument for each, (argument, name) in numbering.places.items() if each not in found or name in skipped]
     if shown and None not in lost:
-        return (
-            _describing(function, {name: parameters["properties"][name] for name in lost if name}) if lost else function
-        )
+        schemas = {name: parameters["properties"][name] for name in lost if name is not None}
+        return _describing(function, schemas) if lost else function
     fitted = _describing(function, {"its arguments": parameters})
     if not shown:
         listed = parameters.get("properties")

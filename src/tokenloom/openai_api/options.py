@@ -3,6 +3,7 @@
 from typing import Any
 
 from tokenloom import checks
+from tokenloom.chat.conversation import CONTINUE, NEW_TURN
 from tokenloom.openai_api.fields import Fields, an_object
 
 _SAME_NAME = (
@@ -39,6 +40,9 @@ def read_max_tokens(fields: Fields, *names: str) -> dict[str, Any]:
 def read_template_args(fields: Fields, effort: object = None) -> dict[str, Any]:
     """`chat_template_kwargs` is what other servers call them."""
     variables = {"enable_thinking": False} if effort == "none" else {}
+    for name in (NEW_TURN, CONTINUE):  # vLLM takes these as fields
+        if (value := fields.get(name, checks.boolean)) is not None:
+            variables[name] = value
     for name in ("chat_template_kwargs", "template_args"):
         variables |= fields.get(name, an_object) or {}
     return {"template_args": variables} if variables else {}

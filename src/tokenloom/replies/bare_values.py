@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from tokenloom.replies.json_values import as_json, json_in, parse_json, unwrapped
+from tokenloom.chat.json_text import as_json, parse_json
+from tokenloom.replies.json_values import json_in, unwrapped
 from tokenloom.replies.scanner import Reading, Scanner
 from tokenloom.replies.value_types import Expected
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from tokenloom.replies.json_values import as_json, copy_value, parse_json, skip_value, unwrapped
+from tokenloom.chat.json_text import as_json, parse_json
+from tokenloom.replies.json_values import copy_value, skip_value, unwrapped
 from tokenloom.replies.lark import Lark, literal
 from tokenloom.replies.scanner import Reading, Scanner
 from tokenloom.replies.value_types import Expected

@@ -3,10 +3,9 @@
 Whatever already fits is passed on as it was written, and as soon as it arrives.
 """
 
-import json
 from collections.abc import Sequence
-from typing import NoReturn
 
+from tokenloom.chat.json_text import as_json, parse_json
 from tokenloom.replies.scanner import Feed, Reading, Scanner
 from tokenloom.replies.value_types import Cursor, Expected
 from tokenloom.text.vocabulary import NOT_UNICODE
@@ -15,22 +14,6 @@ _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints 
 _CONTAINERS = {"{": "object", "[": "array"}
 _QUOTES = "\"'"
 _MOST_WRAPPINGS = 4  # of a value in a string in a string
-
-
-def as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _not_json(constant: str) -> NoReturn:
-    raise ValueError(constant)
-
-
-def parse_json(text: str) -> object:
-    """None if it is not JSON."""
-    try:
-        return json.loads(text, parse_constant=_not_json)
-    except (ValueError, RecursionError):
-        return None
 
 
 def json_in(text: str) -> str | None:

@@ -13,9 +13,10 @@ from tokenloom.replies.lark import Lark
 from tokenloom.replies.reader import ReplyReader, Start, Stops
 from tokenloom.replies.scanner import Feed, Scanner
 from tokenloom.replies.stray_calls import StrayCalls
-from tokenloom.replies.thinking import MARKERS, Thinking, find_thinking
+from tokenloom.replies.thinking import Thinking, find_thinking
 from tokenloom.structure.grammars import Grammar
 from tokenloom.text.codec import Codec
+from tokenloom.text.control_tokens import THINKING
 from tokenloom.tools import Tool, callable_tools
 
 
@@ -93,7 +94,7 @@ def _strays(settings: Settings, tools: Sequence[Tool], convention: Convention | 
 
 def _start(begun: str, tools: Sequence[Tool], convention: Convention | None) -> Start:
     """Takes a continued message's content apart, once its thinking is over."""
-    for _, closer in MARKERS:
+    for _, closer in THINKING:
         begun = begun.split(closer, 1)[1].lstrip() if closer in begun else begun
     if convention is None or not tools or not begun.strip():
         return Start(begun)

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tokenloom.chat.ids import call_id
+from tokenloom.chat.json_text import parse_json
 from tokenloom.replies.conventions.base import Convention
-from tokenloom.replies.json_values import parse_json
 from tokenloom.replies.scanner import Feed, Kind, Reading, Scanner
 from tokenloom.replies.stray_calls import StrayCalls
 from tokenloom.replies.thinking import Thinking

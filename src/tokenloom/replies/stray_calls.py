@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tokenloom.replies.json_values import parse_json
+from tokenloom.chat.json_text import parse_json
 from tokenloom.replies.scanner import Kind, Reading, Scanner
 from tokenloom.replies.value_types import is_valid
 
 if TYPE_CHECKING:
     from tokenloom.replies.conventions.base import Convention
 
-_FENCE = "```"
+_FENCE = re.compile(r"^ {0,3}(?:```|~~~)|```\w*$", re.MULTILINE)
 _ARGUMENTS_KEY = re.compile(r'"(arguments|parameters)"\s*:')
 
 
@@ -32,7 +32,7 @@ class StrayCalls:
         """Copies an answer up to one of `ends`, and reports the unmarked calls in it."""
         while (yield from self._reach(scan, "text", ends, self.openings)):
             tried: list[Scanner] = []
-            is_code = scan.said.count(_FENCE) % 2
+            is_code = len(_FENCE.findall(scan.said)) % 2
             if not is_code and (calls := (yield from self._in_answer(scan, tried))):
                 yield from self._adopt(scan, calls)
             else:

@@ -9,9 +9,8 @@ from tokenloom.replies.lark import Lark, escape, literal
 from tokenloom.replies.scanner import Reading, Scanner
 from tokenloom.replies.stray_calls import StrayCalls
 from tokenloom.text.codec import Codec
+from tokenloom.text.control_tokens import THINKING, THINKING_LABELS
 
-MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>"))
-_LABELS = {"<|channel>": "thought"}  # ordinary text that follows the opener
 _GAP = 2  # newlines between the thinking and the answer
 
 
@@ -26,7 +25,7 @@ class Thinking:
     def read(self, scan: Scanner, strays: StrayCalls | None) -> Reading[None]:
         if not self.begun:
             if (yield from scan.accept(self.opener)):
-                yield from scan.accept(_LABELS.get(self.opener, ""))
+                yield from scan.accept(THINKING_LABELS.get(self.opener, ""))
             elif not self.opened:
                 return
             yield from scan.skip_spaces()
@@ -64,10 +63,10 @@ def find_thinking(codec: Codec, with_tools: bool, prompt: Sequence[int], new_tur
     In a `new_turn` only the template can have opened it: a marker further back is one that a message mentions.
     """
     template = (codec.tool_template if with_tools else codec.template) or ""
-    known = [pair for pair in MARKERS if any(marker in template for marker in pair)]
-    known += [pair for pair in MARKERS if codec.token_to_id(pair[1]) is not None]
-    opener, closer = (known or MARKERS)[0]
-    opening, begun = opener + _LABELS.get(opener, ""), begun.strip()
+    known = [pair for pair in THINKING if any(marker in template for marker in pair)]
+    known += [pair for pair in THINKING if codec.token_to_id(pair[1]) is not None]
+    opener, closer = (known or THINKING)[0]
+    opening, begun = opener + THINKING_LABELS.get(opener, ""), begun.strip()
     ends = codec.special_ids - {codec.token_to_id(opener), codec.token_to_id(closer)}
     turn = [*takewhile(lambda id: id not in ends, reversed(prompt[-16:] if new_turn else prompt))][::-1]
     tail = b"".join(codec.bytes[id] for id in turn).decode(errors="replace").rstrip()

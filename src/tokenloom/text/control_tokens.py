@@ -5,11 +5,13 @@ from collections.abc import Iterable
 
 from tokenloom.text.vocabulary import AddedTokens
 
-THINKING_MARKERS = ("<think>", "</think>", "[THINK]", "[/THINK]")
+THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>"))  # openers and closers
+THINKING_LABELS = {"<|channel>": "thought"}  # ordinary text that follows the opener
+THINKING_MARKERS = tuple(marker for pair in THINKING for marker in pair)
 # Models know these even where their template does not write them.
 COMMON_MARKERS = (*THINKING_MARKERS, "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
-# Many a tokenizer.json forgets to call these special, as DeepSeek's does its roles. llama.cpp's converter mends that.
-_LOOKS_SPECIAL = re.compile("<[|\uff5c].+[|\uff5c]>")
+# Many a tokenizer.json forgets to call these special, as DeepSeek's does its roles and Phi-3's its `</s>`.
+_LOOKS_SPECIAL = re.compile("<([|\uff5c].+[|\uff5c]|/?s|bos|eos|pad|unk)>")
 _LOOKS_LIKE_A_TAG = re.compile(r"[^\w\s].*\w.*[^\w\s]")
 
 

@@ -3,10 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from tokenloom.chat.json_text import as_json, parse_json
 from tokenloom.replies.any_order import AnyOrderWriter
 from tokenloom.replies.bare_values import copy_string, copy_typed
 from tokenloom.replies.conventions.base import Convention
-from tokenloom.replies.json_values import as_json, copy_value, parse_json, typed_word
+from tokenloom.replies.json_values import copy_value, typed_word
 from tokenloom.replies.lark import Lark, literal
 from tokenloom.replies.scanner import Reading, Scanner
 from tokenloom.replies.schemas import BareWriter

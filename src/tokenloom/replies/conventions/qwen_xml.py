@@ -6,11 +6,11 @@ A string is written bare, so only the tool's schema tells the number 7 from the 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from tokenloom.chat.json_text import as_json
 from tokenloom.replies.any_order import AnyOrderWriter
 from tokenloom.replies.bare_values import copy_string, copy_typed
 from tokenloom.replies.conventions.base import Convention
 from tokenloom.replies.conventions.hermes import CLOSE, OPEN
-from tokenloom.replies.json_values import as_json
 from tokenloom.replies.lark import Lark, literal
 from tokenloom.replies.scanner import Reading, Scanner
 from tokenloom.replies.schemas import BareWriter
