@@ -104,6 +104,11 @@ def test_choosing_among_files(tmp_path, choice, files):
     assert find_layout(tmp_path, FILES, choice).files == files
 
 
+@pytest.mark.parametrize("kind", ["IQ4_XS", "MXFP4", "BF16"])
+def test_a_model_may_be_named_after_its_importance_matrix(tmp_path, kind):
+    assert find_layout(tmp_path, ["m-imatrix.gguf", f"m-{kind}-imatrix.gguf"]).files == [f"m-{kind}-imatrix.gguf"]
+
+
 def test_an_ambiguous_choice_lists_what_it_matches(tmp_path):
     for name in FILES[:6]:
         (tmp_path / name).touch()
@@ -141,6 +146,13 @@ def test_headers_tell_models_from_what_lies_beside_them_whatever_their_names(tmp
     write_gguf(source("bloom"), tmp_path / "other.gguf")
     with pytest.raises(CheckpointError, match=r"several GGUF.* choices are m-MTP-Q8_0\.gguf, other\.gguf$"):
         tokenloom.load(tmp_path)
+
+
+def test_a_type_that_only_a_drafting_head_has_is_no_choice(tmp_path):
+    write_gguf(source("bloom"), tmp_path / "m-Q8_0-eagle3.gguf", edit=setting("general.architecture", "eagle3"))
+    write_gguf(source("bloom"), tmp_path / "m-F32.gguf")
+    with pytest.raises(CheckpointError, match=r"no GGUF file for 'Q8_0'.* choices are m-F32\.gguf$"):
+        tokenloom.load(f"{tmp_path}:Q8_0")
 
 
 def drop(name):

@@ -18,7 +18,7 @@ _OTHER_ARCHITECTURES = ("clip", "eagle3", "dflash", "gemma4-assistant")
 
 def _may_be_model(name: str) -> bool:
     path = PurePosixPath(name.lower())
-    is_matrix = "imatrix" in path.name and not re.search(r"q\d_|f16|f32", path.name)
+    is_matrix = "imatrix" in path.name and not re.search(r"q\d_|fp?(4|16|32)", path.name)
     is_hidden = any(part.startswith(".") for part in path.parts)  # such as the ._ files of macOS
     return path.suffix == ".gguf" and len(path.parts) < 3 and not (is_matrix or is_hidden or _SIDECAR.search(path.name))
 
@@ -45,6 +45,11 @@ def _holds_model(path: Path) -> bool | None:
     return len(gguf_parts(path.name)) > 1 or any(name.startswith("blk.0.") for name in file.tensors)
 
 
+def _is_shown_sidecar(folder: Path, name: str) -> bool:
+    """Whether the header confirms a doubt about the name. Such a file may be the only one of its type."""
+    return _DOUBTFUL.search(name.lower()) is not None and _holds_model(folder / name) is False
+
+
 def _models_among(folder: Path, names: Sequence[str]) -> list[str]:
     """A header decides where there is one. Without, a doubtful name counts only if nothing else does."""
     if len(names) < 2:
@@ -63,7 +68,8 @@ def choose_gguf(folder: Path, files: Collection[str], choice: str | None, where:
             [name for name in candidates if re.search(pattern, name, re.IGNORECASE)]
             for pattern in (f"^{word}{end}", f"(^|[-._/]){word}{end}", f"(^|[-._/]){word}[-./]")
         )
-        models = _models_among(folder, whole or sorted({*last, *inner}))
+        typed = (name for name in sorted({*last, *inner}) if not _is_shown_sidecar(folder, name))
+        models = _models_among(folder, whole or list(typed))
         matches = [name for name in models if name in last] or models  # the closest match wins
     else:
         matches = _models_among(folder, candidates)

@@ -93,7 +93,7 @@ def find_layout(folder: Path, files: Collection[str], choice: str | None = None,
         _refuse_adapter(folder, where)
     if names.CONFIG not in files:
         raise CheckpointError(
-            f"{where} has no {names.CONFIG}, {names.PARAMS} or GGUF file. Name the model's own folder"
+            f"{where} has no {names.CONFIG}, {names.PARAMS} or GGUF file of a model. Name the model's own folder"
         )
     others = sorted(name for name in files if name.endswith((".safetensors", ".bin", ".pt", ".pth")))
     advice = "give that as weights_file, or name that file itself as the model, if it holds the weights"
