@@ -116,6 +116,14 @@ def test_an_update_that_fails_leaves_the_old_copy_in_use(hub):
     assert (hub.run(WINDOW(None)).stdout, hub.requests) == ("600\n", [])
 
 
+def test_a_batch_job_refuses_a_class_of_its_own_before_the_weights_are_fetched(hub, tmp_path):
+    publish(hub, auto_map={"AutoModelForCausalLM": "modeling_loop.LoopForCausalLM"})
+    (tmp_path / "in.txt").write_text("Hi")
+    command = ["tokenloom", "batch", "owner/toy", "in.txt", "-o", "out.jsonl"]
+    assert "its own code" in hub.run(f"import runpy, sys; sys.argv = {command}; runpy.run_module('tokenloom')").stderr
+    assert not any(name.endswith(".safetensors") for name in hub.downloads())
+
+
 def test_an_update_of_other_files_leaves_the_old_copy_in_use_for_its_own_branch_only(hub):
     assert hub.run(WINDOW(None)).stdout == "700\n"
     publish(hub, max_position_embeddings=600)

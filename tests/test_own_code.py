@@ -28,6 +28,7 @@ def name_code(folder, code, *, with_file=True, role="AutoModelForCausalLM"):
     [
         ("modeling_loop.LoopForCausalLM", {}),
         ("modeling_loop.LoopModel", {"role": "AutoModel"}),
+        ("modeling_loop.LoopLMHeadModel", {"role": "AutoModelWithLMHead"}),
         ("modeling_loop.LlamaForCausalLM", {"with_file": False}),
         ("modeling_llama.LlamaForCausalLM", {}),
         ("someone/else--modeling_llama.LlamaForCausalLM", {"with_file": False}),

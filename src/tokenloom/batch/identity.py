@@ -37,8 +37,9 @@ def release() -> str:
 def model_digests(source: Source, loading: Mapping[str, Any]) -> dict[str, str]:
     """By content, so a model may move or be copied to other machines."""
     revision, weights_file = loading.get("revision"), loading.get("weights_file")
+    ignore_own_code = loading.get("ignore_own_code", False)
     with warnings.catch_warnings(action="ignore"):  # loading it will give them
-        checkpoint, _ = read_for(loading.get("backend"), source, revision, weights_file, ignore_own_code=True)
+        checkpoint, _ = read_for(loading.get("backend"), source, revision, weights_file, ignore_own_code)
     place = locate(source, revision, weights_file)
     kind, weights = find_files(place.folder, place.file, place.choice)
     if kind == "gguf":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.hub_cache import noted_listing
 
-_ROLES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
+_ROLES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelWithLMHead", "AutoModel")
 _CLASS_ENDING = re.compile(r"(forcausallm|forconditionalgeneration|(lmhead)?model)$")
 # Published modules whose class of the family's name computes what the stock one does: Microsoft's, which
 # transformers took in, and Together's, which only calls FlashAttention.
