@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import subprocess
 import sys
 import threading
 from unittest import mock
@@ -89,6 +90,14 @@ def test_a_file_that_a_loop_is_reading_is_left_to_it(tmp_path, capsys):
         assert piped.read_document(None) == ""
         assert "Standard input was not read" in capsys.readouterr().err
         assert os.read(stream.fileno(), 9) == b"Two\n"
+
+
+def test_standard_input_that_a_flag_has_read_is_not_also_the_prompt(toy, model, tmp_path):
+    (tmp_path / "schema").write_text('{"type": "boolean"}')
+    command = [sys.executable, "-m", "tokenloom", "generate", toy("llama"), "Hi", "--json-schema", "/dev/stdin", *PROBE]
+    with (tmp_path / "schema").open() as stdin:
+        out = subprocess.check_output(list(map(str, command)), stdin=stdin)
+    assert seen(out) == expected(model, user("Hi"), json_schema={"type": "boolean"})
 
 
 @pytest.mark.parametrize("mode", [os.O_RDONLY, os.O_WRONLY], ids=["redirected", "nohup"])

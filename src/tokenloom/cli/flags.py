@@ -38,7 +38,10 @@ def _pairs(text: str) -> dict[str, str]:
 
 def file_or_text(text: str) -> str:
     if os.path.exists(text):
-        return read_user_text(text, "file", advice=SAVE_AS_UTF8)
+        content = read_user_text(text, "file", advice=SAVE_AS_UTF8)
+        if text == "/dev/stdin" and os.path.isfile(text):  # use it up, as a pipe would be, or it would join the prompt
+            os.lseek(0, 0, os.SEEK_END)
+        return content
     if not {"{", ":"} & set(text):
         raise click.BadParameter(f"there is no file {text!r}")
     return text
