@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _ESCAPE = rb"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[0-9a-fA-F]{4}|\\u(?![dD][89abAB])[0-9a-fA-F]{4}|\\[\"\\/bfnrt]"
 _OPEN, _CLOSE = b"\xfe", b"\xff"  # stand for a string's quotes: UTF-8 has neither
-
+_ZERO_EXPONENT = re.compile(rb"^-?[0.]+[eE][+-]?([0-9]*)")  # thousands of spellings, which a search must take as one
 
 _State: TypeAlias = tuple[bytes, bytes]  # a normalised text
 
@@ -93,7 +93,7 @@ class _Notation:
                 if not quote:
                     return done, rest
             elif number and piece.end() == len(text):
-                return done, number
+                return done, _ZERO_EXPONENT.sub(lambda found: b"0e0" if found[1] else b"0e", number)
             else:
                 done += _number(number) if number else piece[0]
         return done, b""
@@ -124,11 +124,23 @@ class _Item:
     def step(self, state: _State, text: bytes) -> tuple[_State, _Verdict]:
         """`state` is that of the text without its last byte. Thousands of tokens of whitespace share a few states."""
         if (state, text[-1]) not in self._steps:
-            self._steps[state, text[-1]] = self.notation.normalised(text), self.verdict(text)
+            self._steps[state, text[-1]] = (after := self.notation.normalised(text)), self.verdict(after)
         return self._steps[state, text[-1]]
 
-    def verdict(self, text: bytes) -> _Verdict:
-        done, rest = self.notation.normalised(text)
+    def steps(self, state: _State, text: bytes, more: bytes) -> tuple[_State, _Verdict]:
+        """Goes on from `text`, which is in `state`, until the verdict is certain or `more` ends."""
+        verdict = _Verdict.MAY_REPEAT
+        for length in range(1, len(more) + 1):
+            state, verdict = self.step(state, text + more[:length])
+            if verdict in (_Verdict.REPEATS, _Verdict.DIFFERS):
+                break
+        return state, verdict
+
+    def state(self, reply: bytes) -> _State:
+        return self.notation.normalised(reply[self.start :])
+
+    def verdict(self, state: _State) -> _Verdict:
+        done, rest = state
         if any(map(done.startswith, self.earlier)):
             return _Verdict.REPEATS
         ends = tuple(each[len(done) :] for each in self.earlier if each.startswith(done))
@@ -166,11 +178,11 @@ class Repeats:
             notation = _Notation(bytes.fromhex(new[-1].removeprefix(DISTINCT)))
             commas = [at for at in range(before, len(self._text)) if self._text[at] == ord(",")]
             self._items += [item for at in commas if (item := _item_after(notation, self._text[: at + 1]))][-1:]
-        self._items = [item for item in self._items if item.verdict(self._text[item.start :]) is not _Verdict.DIFFERS]
+        self._items = [item for item in self._items if item.verdict(item.state(self._text)) is not _Verdict.DIFFERS]
         if self._items:
             allowed = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
             for item in self._items:
-                self._bar(item, allowed, b"", item.notation.normalised(self._text[item.start :]), {})
+                self._bar(item, allowed, b"", item.state(self._text), {})
             if not allowed.any():
                 raise GenerationError("The schema wants items that differ, and the reply can only go on to repeat one")
             mask = np.packbits(allowed, bitorder="little").tobytes()
@@ -185,19 +197,22 @@ class Repeats:
                 allowed[self._index.starting(start)] = 0
             elif verdict is _Verdict.MAY_REPEAT:
                 for id in self._index.starting(start, whole=True):
-                    allowed[id] = allowed[id] and (known.get(state) or self._can_differ(item, text, id, known))
+                    allowed[id] = allowed[id] and (known.get(state) or self._can_differ(item, text, id, state, known))
                 self._bar(item, allowed, start, state, known)
 
-    def _can_differ(self, item: _Item, text: bytes, token: int, known: dict[_State, bool]) -> bool:
-        """Whether an item can still become a new one, when `token` has made it `text`."""
-        if (verdict := item.verdict(text)) is not _Verdict.MAY_REPEAT:
-            return verdict is not _Verdict.REPEATS
-        if (state := item.notation.normalised(text)) not in known:
+    def _can_differ(self, item: _Item, text: bytes, token: int, state: _State, known: dict[_State, bool]) -> bool:
+        """Whether an item that may yet repeat can become a new one, when `token` has made it `text`, in `state`."""
+        if state not in known:
             known[state] = False  # whitespace comes back to it
             self._matcher.consume_token(token)
             allowed = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
-            tokens = self._index.tokens
-            ids = map(int, np.flatnonzero(allowed))
-            known[state] = any(self._can_differ(item, text + tokens[id], id, known) for id in ids)
+            for id in map(int, np.flatnonzero(allowed)):
+                after, verdict = item.steps(state, text, more := self._index.tokens[id])
+                if verdict is _Verdict.MAY_REPEAT:
+                    known[state] = self._can_differ(item, text + more, id, after, known)
+                else:
+                    known[state] = verdict is not _Verdict.REPEATS
+                if known[state]:
+                    break
             self._matcher.rollback(1)
         return known[state]
