@@ -13,6 +13,11 @@ from tokenloom.structure.ranges import clipped, digits_regex, either
 
 MOST_DIGITS = 24  # in a row: more than a float or a 64-bit integer holds. Small models get lost in a longer run
 _EXACT = 2**53  # llguidance reads a multiple's bounds as floats
+# The largest multipleOf, in units of its last decimal place, that llguidance takes between any bounds, between a
+# schema's own, and with one bound. Past them it fails or all but hangs.
+_FINE, _COARSE_CLOSED, _COARSE_OPEN = 2000, 10**6, 10**7
+_LISTED = 5000  # fewer multiples than this can be written out instead
+_TOO_LONG = "its multipleOf or its bounds have too many digits to enforce"
 # A number with both a bound and an exponent starts like 0.1, 1, 10 or 100: no regex can add up any two magnitudes.
 _MAGNITUDES = range(-1, 3)
 _ZERO = rf"/0(\.0{{1,{MOST_DIGITS}}})?([eE][+-]?[0-9]{{1,3}})?/"
@@ -83,14 +88,39 @@ def multiple_rule(lark: Definitions, case: Mapping[str, Any]) -> str:
     assert unit
     digits, power = _significant(unit)
     places = max(len(digits) - 1 - power, 0)
-    most = Fraction(_EXACT // 10 ** (places + bool(places)))
-    low, high = -most if low is None else max(low, -most), most if high is None else min(high, most)
-    if low > high or not most or unit * 10**places >= 2**31:
-        raise UnenforceableError("its multipleOf or its bounds have too many digits to enforce")
+    most, size = Fraction(_EXACT // 10 ** (places + bool(places))), unit * 10**places
+    first, last = -most if low is None else max(low, -most), most if high is None else min(high, most)
+    if first > last or not most:
+        raise UnenforceableError(_TOO_LONG)
+    if size <= _FINE:
+        rule = _multiples(lark, unit, first, last)
+    else:
+        rule = _coarse_multiples(lark, unit, size, low if first == low else None, high if last == high else None)
+    return rf"({rule}) /\.0{{1,{MOST_DIGITS}}}/?" if unit.denominator == 1 and case["type"] == "number" else rule
+
+
+def _multiples(lark: Definitions, unit: Fraction, low: Fraction | None, high: Fraction | None) -> str:
     kind, convert = ("integer", int) if unit.denominator == 1 else ("number", float)
-    schema = {"type": kind, "minimum": convert(low), "maximum": convert(high), "multipleOf": convert(unit)}
-    rule = lark.rule(f"%json {json.dumps({'x-guidance': {'whitespace_flexible': False}} | schema)}")
-    return rule if kind == case["type"] else rf"{rule} /\.0{{1,{MOST_DIGITS}}}/?"
+    given = {"minimum": low, "maximum": high, "multipleOf": unit}
+    schema = {"type": kind, **{key: convert(value) for key, value in given.items() if value is not None}}
+    return lark.rule(f"%json {json.dumps({'x-guidance': {'whitespace_flexible': False}} | schema)}")
+
+
+def _coarse_multiples(
+    lark: Definitions, unit: Fraction, size: Fraction, low: Fraction | None, high: Fraction | None
+) -> str:
+    """llguidance searches through the remainders, which is quick only on one side of zero, and with an open end."""
+    ways = []
+    for start, end in (low, min(-unit, -unit if high is None else high)), (max(unit, low or unit), high):
+        if start is not None and end is not None and (end - start) / unit < _LISTED:
+            values = (count * unit for count in range(start // unit, end // unit + 1))
+            listed = " | ".join('"-" ' * (each < 0) + _equal(abs(each), unit.denominator == 1) for each in values)
+            ways += [lark.terminal(listed)] if listed else []
+        elif size > (_COARSE_OPEN if start is None or end is None else _COARSE_CLOSED):
+            raise UnenforceableError(_TOO_LONG)
+        else:
+            ways.append(_multiples(lark, unit, start, end))
+    return " | ".join(ways + [_equal(Fraction(0), unit.denominator == 1)] * ((low or 0) <= 0 <= (high or 0)))
 
 
 def _decimal(value: Fraction) -> Decimal:
