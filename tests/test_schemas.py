@@ -25,6 +25,7 @@ from support.json_replies import bits, random_reply, schema_and_value, scripted,
 import tokenloom
 from tokenloom import ArgumentError
 from tokenloom.structure.grammars import from_schema, json_rule
+from tokenloom.structure.repeats import Repeats
 
 HERE = pathlib.Path(__file__).parent
 ROUNDS = int(os.environ.get("SCHEMA_ROUNDS", 1))  # more, for a longer search
@@ -99,6 +100,7 @@ VALUES += [{}, {"a": 1}, {"a": "x"}, {"b": 1}, {"b": 2}, {"a": 1, "b": 1}, {"a":
         {"oneOf": [A, B]},
         {"oneOf": [{"minLength": 2}, {"pattern": "a"}]},
         {"oneOf": [{"const": 1}, {"enum": [1, 2]}]},
+        {"oneOf": [{"type": "array", "items": {"type": kind}, "maxItems": 1} for kind in ("string", "number")]},
         {"allOf": [A, B, {"maxProperties": 2}]},
         {"if": A, "then": B, "else": {"type": "string"}},
         {"properties": {"a": {}, "b": {}}, "dependentRequired": {"b": ["a"]}},
@@ -139,6 +141,7 @@ def test_keywords_mean_what_jsonschema_says(small, schema):
             "a{,",
         ),
         *(r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$", r"^(?=.*a)(?=.*\d)(?!.*/).{2,}$", r"^a(b(?=1))?", r"^\u00e9\x2f?$"),
+        *("^[]a]+$", "^[^]a]$", "^[^][]$", "(?x) ^a  # a remark (\n [b1] + $"),
     ],
 )
 def test_patterns_mean_what_re_says(pattern):
@@ -182,6 +185,48 @@ def test_a_set_is_steered_away_from_a_repeat(small, items, begun, barred, free):
         constraint.take(id := constraint.forced[0] if constraint.forced else byte_ids(small, rest)[0])
         rest = rest.removeprefix(tokens[id])
     assert bits(constraint.mask(0))[byte_ids(small, (barred + free).encode())].tolist() == [0, 1]
+
+
+def test_a_set_of_objects_is_not_searched_through_every_spelling_of_zero(small, monkeypatch):
+    searched, can_differ = [], Repeats._can_differ
+
+    def counting(*arguments):
+        searched.append(arguments[4])
+        assert len(set(searched)) < 500
+        return can_differ(*arguments)
+
+    monkeypatch.setattr(Repeats, "_can_differ", counting)
+    schema = {"items": {"properties": {"n": {"type": "number"}}, "additionalProperties": False}, "uniqueItems": True}
+    assert survives(small, schema, small.encode('[{"n": 0}, {"n": 1}]'))
+    assert not survives(small, schema, small.encode('[{"n": 0}, {"n": 0e12}]'))
+
+
+def test_a_long_enum_of_words_that_are_not_ascii(smol):
+    rng = random.Random(0)
+    schema = {"enum": ["北京", *("".join(chr(0x4E00 + rng.randrange(9000)) for _ in range(5)) for _ in range(3000))]}
+    for text, fits in ('"北京"', True), (json.dumps("北京"), True), ('"北"', False):
+        assert survives(smol, schema, smol.encode(text, add_special_tokens=False)) == fits
+
+
+@pytest.mark.parametrize("unit", [86400, 3600000, 2500.5])
+@pytest.mark.parametrize("bounds", [{}, {"minimum": 1}, {"minimum": -(10**7), "maximum": 10**7}, {"maximum": -1}])
+def test_large_multiples(unit, bounds):
+    schema = {"type": "number", "multipleOf": unit, **bounds}
+    texts = [json.dumps(count * unit + off) for count in (-37, -1, 0, 1, 2, 37) for off in (0, 1)]
+    assert allowed_by(from_schema("", schema), texts) == {text for text in texts if is_valid(schema, float(text))}
+
+
+def test_keywords_that_are_null_misplaced_or_from_draft_3():
+    fields = {"a": {"type": "string", "required": True, "format": None}, "b": {"type": "integer", "minLength": "1"}}
+    schema = {"type": "object", "required": False, "properties": fields | {"c": {"const": None}}}
+    texts = ['{"a": "x", "b": 1, "c": null}', '{"b": 1}', '{"a": "x", "c": 1}']
+    assert allowed_by(from_schema("", schema), texts) == {texts[0]}
+
+
+def test_pydantics_http_url_is_told_from_its_schema():
+    texts = ['"https://example.org/a"', '"mailto:a@example.org"', '"about:blank"']
+    for kind, allowed in (pydantic.HttpUrl, texts[:1]), (pydantic.AnyUrl, texts):
+        assert allowed_by(from_schema("", pydantic.TypeAdapter(kind).json_schema()), texts) == set(allowed)
 
 
 class Colour(enum.Enum):
@@ -270,6 +315,8 @@ def test_the_branches_that_can_be_enforced_are_used():
         ({"type": "array", "contains": {"const": 1}}, "'contains'"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "Use anyOf"),
         ({"$ref": "other.json"}, "leads nowhere"),
+        ({"type": "integer", "multipleOf": 0.123456789}, "too many digits"),
+        ({"type": "string", "minLength": 2**40}, "long enough"),
         ({"type": "text"}, "'type' must be"),
     ],
 )

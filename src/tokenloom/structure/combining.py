@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any, TypeAlias
 
 from tokenloom.structure import numerals, strings
-from tokenloom.structure.formats import FORMATS
+from tokenloom.structure.formats import FORMATS, WEB_URL, WEB_URL_LENGTH
 from tokenloom.structure.negation import EXCLUDED_PATTERN, REFUSED
 
 VALUES = "\0values"  # a keyword of our own: the scalars of an `enum`
@@ -81,6 +81,8 @@ def combined(kind: str, branch: Branch, excluded: list[Any]) -> Case:
             *(each for each in values_of(branch, "contentEncoding") if each == "base64"),
         ]
         patterns = [*(FORMATS[name] for name in formats if name in FORMATS), *values_of(branch, "pattern")]
+        if "uri" in formats and (case.get("minLength"), case.get("maxLength"), len(patterns)) == (1, WEB_URL_LENGTH, 1):
+            patterns.append(WEB_URL)
         case |= {"patterns": [*dict.fromkeys(patterns)], "excludedPatterns": values_of(branch, EXCLUDED_PATTERN)}
         case["excluded"] = excluded
     elif kind in ("integer", "number"):

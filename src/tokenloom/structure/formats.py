@@ -100,4 +100,6 @@ _WHOLE = {
     "base64": _base64("+/"),
     "fraction": r"[+-]?\d{1,24}(/[1-9]\d{0,23}|\.\d{1,24})?",
 }
+# Pydantic's HttpUrl differs from any other `uri` only by this `maxLength`. Its rarer WebsocketUrl shares it.
+WEB_URL_LENGTH, WEB_URL = 2083, "^(?i:https?|wss?)://"
 FORMATS = {name: f"^({pattern})$" for name, pattern in _WHOLE.items()}

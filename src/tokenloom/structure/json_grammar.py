@@ -24,9 +24,8 @@ LEADING, TRAILING = r"/[ \t\r\n]{1,16}/ & /[^\n]*(\n[^\n]*){0,4}/", r"/[ \t\r\n]
 # Starts the name of a capture, which ends with the notation's quote in hexadecimal. Without its first part, llguidance
 # would not report a capture that equals the one before.
 DISTINCT = "__LIST_APPEND:distinct:"
-
-
 CPU_SECONDS = 10  # for writing one grammar
+_MOST_NOT_ASCII = 200  # strings of one enum whose characters may each be escaped or not
 
 
 class Member(NamedTuple):
@@ -36,6 +35,14 @@ class Member(NamedTuple):
 
 class _RefusalError(ArgumentError):
     """A part that cannot be enforced, for which another branch of a choice may stand in."""
+
+
+def _within_lexer(cases: list[Case]) -> list[Case]:
+    """Marks a long enum's strings to be escaped `whole` or not at all, or llguidance runs out of fuel on a mask."""
+    foreign = [isinstance(case.get("const"), str) and not case["const"].isascii() for case in cases]
+    if sum(foreign) <= _MOST_NOT_ASCII:
+        return cases
+    return [case | {"whole": True} if marked else case for case, marked in zip(cases, foreign, strict=True)]
 
 
 class JsonWriter:
@@ -104,7 +111,7 @@ class JsonWriter:
     def _choice(self, part: object, path: str) -> str:
         """Leaves out the branches that cannot be enforced, unless that would leave only null."""
         scalars, rules, refusals, useful = list[str](), list[str](), list[_RefusalError](), False
-        for case in self.normaliser.cases(part):
+        for case in _within_lexer(self.normaliser.cases(part)):
             self.normaliser.spend(1)
             try:
                 with self.at(path):
@@ -132,6 +139,9 @@ class JsonWriter:
 
     def scalar(self, case: Case) -> str | None:
         """An expression for a terminal, or None if the case needs a rule."""
+        if "whole" in case:
+            spellings = (json.dumps(case["const"], ensure_ascii=escaped) for escaped in (False, True))
+            return " | ".join(json.dumps(each, ensure_ascii=False) for each in spellings)
         if case["type"] == "string":
             return f'"\\"" {self.strings.content(case)} "\\""'
         if case["type"] in ("boolean", "null"):
@@ -239,13 +249,11 @@ class JsonWriter:
             (list[str](), narrowed(self.normaliser.keys(case["propertyNames"]), "excluded", [*case["properties"]]))
         ]
         for pattern in dict.fromkeys(each for own in values_of(case["branch"], "patternProperties") for each in own):
-            halves = (([pattern], "patterns"), (list[str](), "excludedPatterns"))
-            groups = [
-                (matched + new, narrowed(keys, field, [pattern]))
-                for matched, keys in groups
-                if keys
-                for new, field in halves
-            ]
+            whole, groups = groups, []
+            for matched, keys in whole:
+                if matching := narrowed(keys, "patterns", [pattern]):
+                    groups.append(([*matched, pattern], matching))
+                groups.append((matched, narrowed(keys, "excludedPatterns", [pattern]) if matching else keys))
         return [group for group in groups if group[1]]
 
     def _members(self, members: list[Member], other: str, least: int, most: int | None) -> str:

@@ -45,13 +45,28 @@ _FORMS: list[tuple[list[str], str, Callable[[Any], bool]]] = [
     ),
 ]
 _CHECKS = {key: (wanted, fits) for keys, wanted, fits in _FORMS for key in keys}
+_LIMITS = {
+    "string": ("minLength", "maxLength", "pattern", "format"),
+    "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    "array": ("minItems", "maxItems", "prefixItems", "uniqueItems"),
+    "object": ("minProperties", "maxProperties", "properties", "patternProperties", "required"),
+}
+
+
+def _applies(key: str, kind: object) -> bool:
+    """False for a keyword that limits only types other than the one stated."""
+    if kind not in (*TYPES, "integer"):
+        return True
+    return all(owner == kind or (owner, kind) == ("number", "integer") for owner in _LIMITS if key in _LIMITS[owner])
 
 
 def checked(part: object) -> dict[str, Any]:
     """A copy in the terms of draft 2020-12. Its subschemas are not looked at."""
     if not isinstance(part, Mapping):
         raise MalformedError(f"a schema must be an object, true or false, not {part!r:.40}")
-    schema = dict(part)
+    schema = {key: value for key, value in part.items() if value is not None or key == "const"}
+    if isinstance(schema.get("required"), bool):  # draft 3's, which the object that holds this schema reads
+        del schema["required"]
     for bound in ("minimum", "maximum"):
         exclusive = f"exclusive{bound.title()}"
         if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
@@ -59,14 +74,21 @@ def checked(part: object) -> dict[str, Any]:
     if isinstance(schema.get("items"), list):
         schema |= {"prefixItems": schema["items"], "items": schema.get("additionalItems", True)}
     schema.pop("additionalItems", None)
-    for key, value in schema.items():
+    for key, value in [*schema.items()]:
         if key in _CHECKS and not _CHECKS[key][1](value):
-            raise MalformedError(f"{key!r} must be {_CHECKS[key][0]}, not {value!r:.40}")
+            if _applies(key, schema.get("type")):
+                raise MalformedError(f"{key!r} must be {_CHECKS[key][0]}, not {value!r:.40}")
+            del schema[key]
+    fields = schema.get("properties", {}).items()
+    if marked := [name for name, field in fields if isinstance(field, Mapping) and field.get("required") is True]:
+        schema["required"] = [*schema.get("required", ()), *marked]
     if "type" in schema:
         kinds = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
         schema["type"] = [*kinds, *["null"] * (schema.get("nullable") is True)]  # OpenAPI's
     for key in _COUNTS & schema.keys():
         schema[key] = int(schema[key])
-        if key.startswith("max") and schema[key] >= _ENDLESS:
+        if schema[key] >= _ENDLESS:
+            if key.startswith("min"):
+                raise MalformedError(f"no reply is long enough for {key} {schema[key]:.3g}")
             del schema[key]
     return schema

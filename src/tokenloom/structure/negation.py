@@ -61,7 +61,13 @@ def violations(schema: Mapping[str, Any], target: Callable[[str], object]) -> It
             if key == "oneOf":
                 yield from ({"allOf": [each, {"anyOf": value[:index]}]} for index, each in enumerate(value) if index)
         else:
+            if key == "items":  # the first item only: no case can say that some later one fails
+                yield _with_wrong_item(len(schema.get("prefixItems", ())), value)
             yield from _typed_violations(key, value)
+
+
+def _with_wrong_item(index: int, part: object) -> dict[str, Any]:
+    return {"type": "array", "minItems": index + 1, "prefixItems": [*[True] * index, {"not": part}]}
 
 
 def _typed_violations(key: str, value: Any) -> Iterator[dict[str, Any]]:
@@ -79,7 +85,6 @@ def _typed_violations(key: str, value: Any) -> Iterator[dict[str, Any]]:
         for name, part in value.items():
             yield {"type": "object", "required": [name], key: {name: {"not": part}}}
     elif key == "prefixItems":
-        for index, part in enumerate(value):
-            yield {"type": "array", "minItems": index + 1, key: [*[True] * index, {"not": part}]}
+        yield from (_with_wrong_item(index, part) for index, part in enumerate(value))
     elif key in _NO_OPPOSITE and (value if key == "uniqueItems" else value is not True and value != {}):
         yield _refused(repr(key), _NO_OPPOSITE[key])

@@ -6,13 +6,14 @@ from functools import lru_cache
 from typing import NoReturn, TypeAlias
 
 from tokenloom.structure.definitions import UnenforceableError
-from tokenloom.structure.ranges import LAST, Range, Ranges, characters, outside
+from tokenloom.structure.ranges import LAST, Range, Ranges, characters, clipped, outside
 
 MAX_DEPTH = 32
 ANYTHING = characters([(0, LAST)])
 
 _TOKEN = re.compile(
     r"""\(\?(?:[:=!] | <[=!] | P?<\w+> | [a-zA-Z]*(?:-[a-z]+)?[:)]) | (?:[*+?] | \{\d{1,9}(?:,\d{0,9})?\})\??
+    | \[\^?\](?:\[ | (?:\\. | [^][\\])*+)\]  # as in Python and Rust: for ECMAScript, the last ] would close nothing
     | \[\^?(?:\[:[a-z]+:\] | \\. | [^]\\])*+\]""",
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
@@ -22,10 +23,13 @@ _CHARACTER = re.compile(
     | \\c[a-zA-Z] | \\. | .""",
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
+_VERBOSE, _REMARK = re.compile(r"\(\?([a-wU]*)x([a-wU]*)\)"), re.compile(r"\s+|#.*", re.ASCII)
 _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _CONTROLS = {"n": 10, "r": 13, "t": 9, "f": 12, "v": 11, "0": 0, "b": 8}
 _LINE_ENDS = [(10, 10), (13, 13), (0x2028, 0x2029)]
 _SPACES = [(9, 13), (0x2000, 0x200A), *((ord(each),) * 2 for each in " \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff")]
+# Between these ranges all code points are unassigned, or all private, so the two at the ends speak for the rest.
+_TELLING = characters([(0, 0x40000), (0xDFFFF, 0xE1000), (0xEFFFF, 0xF0000), (0xFFFFD, 0x100000), (0x10FFFD, LAST)])
 _CLASSES = {"d": [(48, 57)], "w": [(48, 57), (65, 90), (95, 95), (97, 122)], "s": _SPACES}
 
 
@@ -75,7 +79,7 @@ def _named_class(regex: str, last: int) -> Ranges | None:
         split = Split(Regex(f"{regex}+"), "removed", invert=True)
     except Exception:
         return None
-    text = "".join("".join(map(chr, range(low, high + 1))) for low, high in characters([(0, last)]))
+    text = "".join("".join(map(chr, range(low, high + 1))) for low, high in clipped(_TELLING, 0, last + 1))
     return characters((ord(run[0]), ord(run[-1])) for run, _ in split.pre_tokenize_str(text))
 
 
@@ -88,10 +92,14 @@ def _case_pairs() -> list[tuple[int, int]]:
 class _Parser:
     def __init__(self, pattern: str) -> None:
         self._pattern, self._flags, self._tokens = pattern, set[str](), list[str]()
-        at = 0
+        at, is_verbose = 0, False
+        if flags := _VERBOSE.match(pattern):
+            self._set_flags(flags[1] + flags[2])
+            at, is_verbose = flags.end(), True
         while found := _TOKEN.match(pattern, at) or _CHARACTER.match(pattern, at):
-            self._tokens.append(found[0])
-            at = found.end()
+            remark = _REMARK.match(pattern, at) if is_verbose else None
+            self._tokens += [] if remark else [found[0]]
+            at = (remark or found).end()
         self._tokens.reverse()
 
     def whole(self) -> Choice:
