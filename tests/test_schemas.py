@@ -223,6 +223,18 @@ def test_keywords_that_are_null_misplaced_or_from_draft_3():
     assert allowed_by(from_schema("", schema), texts) == {texts[0]}
 
 
+@pytest.mark.parametrize(
+    ("name", "valid", "invalid"),
+    [
+        ("uri", "https://example.org/%C3%A9", "https://example.org/é"),
+        ("hostname", "abc." * 63 + "a", "abc." * 63 + "ab"),
+        ("ipv6", "1::d6:192.168.0.1", "1:2:3::4:5:6:192.168.0.1"),
+    ],
+)
+def test_formats_follow_their_rfcs(name, valid, invalid):
+    assert allowed_by(from_schema("", {"format": name}), [f'"{valid}"', f'"{invalid}"']) == {f'"{valid}"'}
+
+
 def test_pydantics_http_url_is_told_from_its_schema():
     texts = ['"https://example.org/a"', '"mailto:a@example.org"', '"about:blank"']
     for kind, allowed in (pydantic.HttpUrl, texts[:1]), (pydantic.AnyUrl, texts):

@@ -1,6 +1,7 @@
 """Patterns for the values of a schema's `format`. Any other format is an annotation.
 
 Each follows its RFC, less what Pydantic or zod would refuse, such as a leap second or an address with no dot.
+A `time` with no offset and ISO 8601's durations, such as PT1H0.5S, are allowed too: those libraries write them.
 """
 
 _HEX = "[0-9a-fA-F]"
@@ -26,7 +27,8 @@ _IPV6 = "({})".format(
         [
             f"({_GROUP}:){{7}}{_GROUP}",
             *(f"{_groups(before)}::{_groups(7 - before)}" for before in range(8)),
-            f"(::ffff:|{_groups(4)}::){_IPV4}",
+            f"({_GROUP}:){{6}}{_IPV4}",
+            *(f"{_groups(before)}::({_GROUP}:){{0,{5 - before}}}{_IPV4}" for before in range(6)),
         ]
     )
 )
@@ -61,7 +63,7 @@ _RESERVED = "(?i:arpa|invalid|local|localhost|onion|test)"
 _MAILBOX = r"([\w'+-]+\.)*[\w'+-]*[\w+-]"
 _EMAIL = rf"(?![^@]{{65}}|.*[@.]\w\w--|.*\.{_RESERVED}(>|$)){_MAILBOX}@({_LABEL}\.)+[a-zA-Z]{{2,63}}"
 
-_URL_CHARACTER = rf"([\w.~!$&'()*+,;=:@/?-]|%{_HEX}{{2}}|[^\x00-\xa0\s])"
+_URL_CHARACTER = rf"([\w.~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})"
 _PORT = r"(:(\d{1,4}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))?"
 _HOST = rf"(([\w-]+\.)*[a-zA-Z][\w-]*\.?|{_IPV4}|\[{_IPV6}\])"
 _USER = rf"(([\w.~!$&'()*+,;=:-]|%{_HEX}{{2}})*@)?"
@@ -84,7 +86,7 @@ _WHOLE = {
     "duration": rf"P(\d{{1,7}}W|(?=.){_SPAN})",
     "email": _EMAIL,
     "name-email": rf"{_EMAIL}|\w+( \w+)* <{_EMAIL}>",
-    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "hostname": rf"(?!.{{254}}){_LABEL}(\.{_LABEL})*",
     "uri": _URI,
     "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
     **{f"uuid{n}": f"{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}" for n in range(1, 9)},
