@@ -19,7 +19,9 @@ def logits(source, **options):
 
 
 def distance(source, **options):
-    return mean_kl(logits(source, precision="exact", **options), logits(source, **options))
+    exact = logits(source, precision="exact", **options)
+    assert min(exact.std(0).mean(), exact.std(1).mean()) > 0.05, "these logits would hide any error"
+    return mean_kl(exact, logits(source, **options))
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +34,19 @@ def planted(toy, tmp_path_factory):
 @pytest.mark.parametrize(("name", "factor"), [("gemma3", 30), ("phi3", 100), ("qwen2", 1000)])
 def test_each_place(toy, tmp_path, name, place, factor):
     assert distance(outliers.write_planted(toy(name), tmp_path, [place], factor), bits=8) <= BOUND
+
+
+def test_a_row_of_which_a_tenth_is_outliers(tmp_path):
+    shape = {"hidden_size": 128, "intermediate_size": 64, "head_dim": 64, "num_attention_heads": 14}
+    toys.write_toy("qwen2", tmp_path / "plain", **shape)
+    assert distance(outliers.write_planted(tmp_path / "plain", tmp_path / "x", ["many-values"], 100), bits=8) <= BOUND
+
+
+@pytest.mark.parametrize("factor", [100, 1000])
+def test_massive_channels_of_the_residual_stream(tmp_path, factor):
+    toys.write_toy("llama", tmp_path / "plain", mlp_bias=True)
+    folder = outliers.write_planted(tmp_path / "plain", tmp_path / "planted", ["last-residual"], factor)
+    assert distance(folder, bits=8) <= BOUND
 
 
 @pytest.mark.parametrize("place", ["gate-up", "down", "down-of-a-few"])

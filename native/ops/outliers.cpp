@@ -17,6 +17,10 @@ float outlier_ratio(int columns) { return std::clamp(std::sqrt(static_cast<float
 // they make its error at most about twice as large.
 constexpr float kLeastEnergy = 0.5f;
 
+// Each candidate that is put back raises the bar for the next, so a row with many would keep none. Putting back stops
+// before the rest's energy has grown by this factor.
+constexpr float kMostGrowth = 4;
+
 }  // namespace
 
 size_t split_scratch_bytes(int columns) { return (sizeof(float) + sizeof(Outlier)) * round_up(columns, kOutlierChunk); }
@@ -43,10 +47,10 @@ SplitRow split_outliers(const Kernels& k, const float* row, int columns, uint8_t
   std::sort(found, found + count, [](const Outlier& a, const Outlier& b) {
     return std::abs(a.value) != std::abs(b.value) ? std::abs(a.value) > std::abs(b.value) : a.column < b.column;
   });
-  for (; count; --count) {
+  for (const float most_energy = kMostGrowth * energy; count; --count) {
     const Outlier& least = found[count - 1];
     const float square = least.value * least.value;
-    if (count <= most && square > ratio * share * energy) break;
+    if (count <= most && (square > ratio * share * energy || energy + square > most_energy)) break;
     rest[least.column] = least.value;
     energy += square;
   }

@@ -5,7 +5,7 @@
 
 namespace tokenloom {
 
-constexpr int most_outliers(int columns) { return 32 + columns / 64; }
+constexpr int most_outliers(int columns) { return 32 + columns / 4; }
 
 struct SplitRow {
   const float* rest;  // the row, with zeros for its outliers

@@ -6,7 +6,7 @@ import torch
 
 from support import toys
 
-PLACES = ("qkv", "o", "gate-up", "down", "head", "residual", "residual-of-a-few", "down-of-a-few")
+PLACES = ("qkv", "o", "gate-up", "down", "head", "residual-of-a-few", "down-of-a-few")
 _NORMS = {
     "qkv": ("input_layernorm",),
     "gate-up": ("pre_feedforward_layernorm", "post_attention_layernorm"),
@@ -48,6 +48,11 @@ def _plant_in_layer(layer, config, place, factor):
         readers = ("q_proj", "k_proj", "v_proj", "qkv_proj")
         readers = readers if place == "qkv" else ("gate_proj", "up_proj", "gate_up_proj", "gate")
         _enlarge_norm(norm, _matrices(layer, *readers), factor)
+    elif place == "many-values":  # each comes again for every query head of its group
+        attention = layer.self_attn
+        attention.v_proj.weight.view(-1, attention.head_dim, config.hidden_size)[:, 1::10] *= factor
+        attention.v_proj.bias.view(-1, attention.head_dim)[:, 1::10] *= factor
+        attention.o_proj.weight.view(config.hidden_size, -1, attention.head_dim)[..., 1::10] /= factor
     elif place == "o":
         (values,), output = _matrices(layer, "v_proj", "qkv_proj"), layer.self_attn.o_proj.weight
         dim, group = layer.self_attn.head_dim, config.num_attention_heads // config.num_key_value_heads
@@ -63,6 +68,16 @@ def _plant_in_layer(layer, config, place, factor):
                 down[..., channels] /= 8
 
 
+def _plant_before_head(model, factor):
+    """Two massive channels that the final norm's weights do not show. Their columns add much the same to each logit."""
+    norm, head, seen = model.model.norm, model.lm_head.weight, []
+    with norm.register_forward_hook(lambda module, inputs, output: seen.append(inputs[0])):
+        model(torch.tensor([toys.random_ids(20)]))
+    model.model.layers[-1].mlp.down_proj.bias[[7, 40]] += factor * seen[0].square().mean().sqrt()
+    norm.weight *= (1 + 2 * factor**2 / len(norm.weight)) ** 0.5
+    head[:, [7, 40]] = head[:, [7, 40]] / factor + head.std()
+
+
 def write_planted(source, folder, places, factor, dtype=torch.float32):
     """Makes a few channels `factor` times as large at each place.
 
@@ -75,8 +90,8 @@ def write_planted(source, folder, places, factor, dtype=torch.float32):
             _plant_in_layer(layer, model.config, place, factor)
         if place == "head":
             _enlarge_norm(model.model.norm, [head], factor)
-        elif place == "residual":  # the same for every token, so a tied head adds the same to every logit
-            embedding[:, 7] += factor * embedding.std()
+        elif place == "last-residual":
+            _plant_before_head(model, factor)
         elif place == "residual-of-a-few":
             embedding[3::10, 9] += factor * embedding.std()
             if head is embedding:

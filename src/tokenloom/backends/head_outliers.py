@@ -11,25 +11,30 @@ from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.models.architecture import HeadOutliers, Linear, Norm
 
 _SAMPLED_ROWS = 32
+_LEAST_SPREAD = 1e-6
 _LARGEST_SHARE = 8  # one column in so many, beyond the first 16
 
 
 def _input_sizes(norm: Norm, width: int) -> Sequence[float]:
-    """A norm's output has a fixed length before its weights and bias, so only they can make a channel large."""
+    """How much the norm's own weights and bias enlarge each channel."""
     gains = norm.factors() or [1.0] * width
     biases = norm.bias.floats() if norm.bias else [0.0] * width
     return [abs(gain) + abs(bias) for gain, bias in zip(gains, biases, strict=True)]
 
 
-def _weight_sizes(matrix: Matrix) -> Sequence[float]:
-    """The length of each column, over rows spread through the matrix."""
+def _sampled_columns(matrix: Matrix) -> list[tuple[float, ...]]:
+    """Each column, in rows spread through the matrix."""
     (rows, columns), number = matrix.shape, matrix.encoding.number
     views = (matrix.read(row, 1)["floats"] for row in range(0, rows, -(-rows // _SAMPLED_ROWS)))
     sample = (
         Tensor("", matrix.files[0], view.data, number, matrix.bits // 8, (columns,), (view.column_stride,)).floats()
         for view in views
     )
-    return [math.hypot(*column) for column in zip(*sample, strict=True)]
+    return list(zip(*sample, strict=True))
+
+
+def _spread(column: Sequence[float]) -> float:
+    return math.dist(column, [math.fsum(column) / len(column)] * len(column))
 
 
 def _over_median(sizes: Sequence[float]) -> list[float]:
@@ -40,16 +45,22 @@ def _over_median(sizes: Sequence[float]) -> list[float]:
 def _outlier_columns(head: Matrix, norm: Norm) -> Matrix | None:
     """A large input magnifies its weights' rounding errors, and a large weight coarsens its whole group.
 
-    Floats are packed 16 columns at a time, so the next largest fill any room that is left.
+    A column that barely varies is lost in its group's steps, and was likely trained to meet a massive channel of the
+    residual stream. Floats are packed 16 columns at a time, so the next largest fill any room that is left.
     """
     width = head.shape[1]
-    weights = _over_median(_weight_sizes(head))
-    ratios = list(map(max, weights, _over_median(_input_sizes(norm, width))))
+    sample = _sampled_columns(head)
+    weights = _over_median([math.hypot(*column) for column in sample])
+    flatness = [1 / max(spread, _LEAST_SPREAD) for spread in _over_median(list(map(_spread, sample)))]
+    ratios = list(map(max, weights, flatness, _over_median(_input_sizes(norm, width))))
     limit = min(max(math.sqrt(width) / 2, 4), 8)
     found = min(sum(ratio > limit for ratio in ratios), max(width // _LARGEST_SHARE, GROUP_MULTIPLE))
     count = min(-(-found // GROUP_MULTIPLE) * GROUP_MULTIPLE, width // 2)
     columns = array("i", sorted(sorted(range(width), key=lambda column: -ratios[column])[:count]))
-    delicate = head.bits == 32 and max(weights) > limit  # float16's steps would be too coarse at that size
+    # float16's steps would be too coarse for large weights, or for small differences between ordinary ones.
+    delicate = head.bits == 32 and any(
+        size * max(flat, 1) > limit for size, flat in zip(weights, flatness, strict=True)
+    )
     return replace(head, order=memoryview(columns), delicate=delicate) if columns else None
 
 
