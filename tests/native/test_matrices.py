@@ -103,11 +103,11 @@ def test_outliers_are_not_rounded_and_leave_their_neighbours_alone(rng, name, co
 
 
 def test_only_so_many_outliers_are_kept_and_they_are_the_largest(runtime, rng):
-    """Each is far beyond all that are smaller. A row of 1,024 columns has room for 48."""
+    """Each is far beyond all that are smaller. A row of 1,024 columns has room for 288."""
     matrix, weights = random_matrix(PORTABLE, rng, FORMATS["8-bit"], 20, 1024)
-    x, columns = np.zeros((1, 1024), np.float32), rng.permutation(1024)[:80]
-    x[0, columns] = 1.2 ** -np.arange(80)
-    kept = np.isin(np.arange(1024), columns[:48])
+    x, columns = np.zeros((1, 1024), np.float32), rng.permutation(1024)[:320]
+    x[0, columns] = 1.1 ** -np.arange(320)
+    kept = np.isin(np.arange(1024), columns[:288])
     with np.errstate(all="ignore"):  # some blocks are all zero
         seen = np.where(kept, x, np.nan_to_num(as_the_kernel_sees(np.where(kept, 0, x), FORMATS["8-bit"])))
     out = linear(runtime, x, [matrix])
