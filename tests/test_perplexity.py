@@ -199,7 +199,7 @@ def test_memory_follows_a_step_and_not_the_window_or_the_text(toy):
 def test_max_tokens_tokenises_only_the_start(model, monkeypatch, text):
     expected = perplexity(model, model.encode(text * 2)[:300])
     lengths, encode = [], model.encode
-    monkeypatch.setattr(model, "encode", lambda text: lengths.append(len(text)) or encode(text))
+    monkeypatch.setattr(model, "encode", lambda text, **more: lengths.append(len(text)) or encode(text, **more))
     assert perplexity(model, text * 1000, max_tokens=300) == expected
     assert sum(lengths) < 20_000
     assert expected.perplexity_error is None

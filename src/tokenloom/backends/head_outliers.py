@@ -12,7 +12,6 @@ from tokenloom.models.architecture import HeadOutliers, Linear, Norm
 
 _SAMPLED_ROWS = 32
 _LEAST_SPREAD = 1e-6
-_FLOAT16_GAIN = 8  # its steps are so many times finer than those of 8 bits
 _LARGEST_SHARE = 8  # one column in so many, beyond the first 16
 
 
@@ -58,9 +57,7 @@ def _outlier_columns(head: Matrix, norm: Norm) -> Matrix | None:
     found = min(sum(ratio > limit for ratio in ratios), max(width // _LARGEST_SHARE, GROUP_MULTIPLE))
     count = min(-(-found // GROUP_MULTIPLE) * GROUP_MULTIPLE, width // 2)
     columns = array("i", sorted(sorted(range(width), key=lambda column: -ratios[column])[:count]))
-    # float16's steps would be too coarse for large weights, or for small differences between ordinary ones.
-    finest = max(size * flat for size, flat in zip(weights, flatness, strict=True))
-    delicate = head.bits == 32 and (max(weights) > limit or finest > _FLOAT16_GAIN * limit)
+    delicate = head.bits == 32 and max(weights) > limit  # float16's steps would be too coarse at that size
     return replace(head, order=memoryview(columns), delicate=delicate) if columns else None
 
 
