@@ -163,7 +163,9 @@ def test_calls_and_thinking_go_round(speaker):
     ours = turn(*calls_of(reply), content=None) | {"reasoning_content": reply.reasoning, "thinking": None}
     result = {"role": "tool", "tool_call_id": "id0", "content": "3.5"}
     expected = speaker.render([*ASK, turn(*calls), result], prompt=True)
-    assert shown(speaker.model, [*ASK, ours, result], tools=TOOLS[:1], **THINK) == expected
+    text = shown(speaker.model, [*ASK, ours, result], tools=TOOLS[:1], **THINK)
+    # The published gpt-oss template leaves out the values that a list's items may have.
+    assert text.replace(f" The JSON schema of tags: {json.dumps(PROPERTIES['tags'])}", "") == expected
     assert speaker.say(speaker.written(content="It is 3."), split_reasoning=True, **THINK).text == "It is 3."
 
 

@@ -87,7 +87,7 @@ def not_finite() -> GenerationError:
 
 def all_banned() -> GenerationError:
     return GenerationError(
-        "logit_bias, bad_words_ids, no_repeat_ngram_size, min_tokens and any grammar together rule out every token"
+        "logit_bias, min_tokens, bad_words_ids, no_repeat_ngram_size and any grammar together rule out every token"
     )
 
 
