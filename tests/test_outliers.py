@@ -49,6 +49,12 @@ def test_massive_channels_of_the_residual_stream(tmp_path, factor):
     assert distance(folder, bits=8) <= BOUND
 
 
+@pytest.mark.backends("native", "torch")
+@pytest.mark.parametrize("factor", [30, 1000])
+def test_large_key_biases(toy, tmp_path, factor):
+    assert distance(outliers.write_planted(toy("qwen2"), tmp_path, ["key-bias"], factor), bits=8) <= BOUND
+
+
 @pytest.mark.parametrize("place", ["gate-up", "down", "down-of-a-few"])
 def test_experts(toy, tmp_path, place):
     """Every expert is chosen, since any rounding at all can turn a close choice."""

@@ -53,6 +53,10 @@ def _plant_in_layer(layer, config, place, factor):
         attention.v_proj.weight.view(-1, attention.head_dim, config.hidden_size)[:, 1::10] *= factor
         attention.v_proj.bias.view(-1, attention.head_dim)[:, 1::10] *= factor
         attention.o_proj.weight.view(config.hidden_size, -1, attention.head_dim)[..., 1::10] /= factor
+    elif place == "key-bias":  # in each head's slowest rotary channel, where it adds much the same to every score
+        attention = layer.self_attn
+        attention.k_proj.bias.view(-1, attention.head_dim)[:, -1] = factor
+        attention.q_proj.bias.view(-1, attention.head_dim)[:, -1] = 30
     elif place == "o":
         (values,), output = _matrices(layer, "v_proj", "qkv_proj"), layer.self_attn.o_proj.weight
         dim, group = layer.self_attn.head_dim, config.num_attention_heads // config.num_key_value_heads

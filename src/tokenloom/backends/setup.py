@@ -9,6 +9,7 @@ from tokenloom.models.architecture import Architecture, Attention
 
 HEAD_ROUNDING = Rounding(8)
 HEAD_OUTLIER_ROUNDING = Rounding(16)
+_LARGE_BIAS = 32  # from here on, float16's steps are 1/32 or more, and blur what the token adds to a key or value
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Setup:
     def window_of(self, attention: Attention) -> int:
         """0 if no text can outgrow it."""
         return attention.window if attention.window < self.context_length else 0
+
+    def cache_bits_of(self, attention: Attention) -> int:
+        """The width of one layer's KV cache: 32 bits if its projections have large biases, as Qwen2's first do."""
+        biases = [part.bias.floats() for part in (attention.source or attention).qkv if part.bias]
+        return 32 if any(max(max(bias), -min(bias)) >= _LARGE_BIAS for bias in biases) else self.cache_bits
 
     def rounding_of(self, matrix: Matrix) -> Rounding | None:
         """How a float matrix is rounded while loading, on whichever back end."""

@@ -135,7 +135,7 @@ class Recorder:
         return self._record("columns", Rows(count, x.wanted_only), {"in": x, "start": start})
 
     def attention(self, qkv: Rows, attention: Attention, wanted_only: bool) -> Rows:
-        heads, dim, bits = attention.heads, attention.head_dim, self._setup.cache_bits
+        heads, dim, bits = attention.heads, attention.head_dim, self._setup.cache_bits_of(attention)
         window = self._setup.window_of(attention)
         if not attention.source:
             token_bytes = (dim + _round_up(dim, _native.TILE_ROWS)) * bits // 8 + (8 if bits == 8 else 0)  # two scales

@@ -72,7 +72,6 @@ class TorchStage:
         self._guard = Guard(device, setup.runtime.threads)
         self.kernels = "triton" if _wants_triton(self._guard.device) else "torch"
         self._dtype = _working_type(setup, self._guard.device, narrow=is_card(device) or self.kernels == "triton")
-        self._cache_type = torch.float32 if setup.cache_bits == 32 else torch.float16
         self._inventory = held = Inventory(setup.model, parts)
         self._ops: Callable[[Loaded, Batch], TorchOps] = TorchOps
         self._graphs: graphs.Graphs | None = None
@@ -106,8 +105,13 @@ class TorchStage:
         ]
 
     def _page_bytes(self, windowed: bool) -> int:
-        values = sum(2 * each.key_heads * each.head_dim for each in self._cached(windowed))
-        return PAGE_TOKENS * values * self._cache_type.itemsize
+        sizes = (
+            2 * each.key_heads * each.head_dim * self._cache_type(each).itemsize for each in self._cached(windowed)
+        )
+        return PAGE_TOKENS * sum(sizes)
+
+    def _cache_type(self, attention: Attention) -> torch.dtype:
+        return torch.float32 if self._setup.cache_bits_of(attention) == 32 else torch.float16
 
     @property
     def _cache_bytes(self) -> int:
@@ -146,7 +150,9 @@ class TorchStage:
             pages = (limits.window_pages if window else limits.pages) + 1  # the last is spare
             shape = 2, pages, PAGE_TOKENS, each.key_heads, each.head_dim
             cache = (
-                mixers[each.source].cache if each.source else torch.empty(shape, dtype=self._cache_type, device=device)
+                mixers[each.source].cache
+                if each.source
+                else torch.empty(shape, dtype=self._cache_type(each), device=device)
             )
             mixers[each] = Mixer(cache, Heads.of(each, window, setup.runtime.powers, device))
         deltas = {each: (Recurrence.of(each, device), State.zeros(each, limits.states, device)) for each in held.deltas}
