@@ -8,6 +8,7 @@ from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.models.architecture import Architecture, Attention
 
 HEAD_ROUNDING = Rounding(8)
+SPLIT_HEAD_ROUNDING = Rounding(8, 64)  # its other columns are alike, and fewer scales pay for the outliers' bytes
 HEAD_OUTLIER_ROUNDING = Rounding(16)
 _LARGE_BIAS = 32  # from here on, float16's steps are 1/32 or more, and blur what the token adds to a key or value
 
@@ -41,6 +42,8 @@ class Setup:
     def rounding_of(self, matrix: Matrix) -> Rounding | None:
         """How a float matrix is rounded while loading, on whichever back end."""
         own = self.model.layer_embedding  # its table can outweigh all the layers
+        if self.model.head_outliers and matrix is self.model.head.weight:
+            return SPLIT_HEAD_ROUNDING
         if matrix is self.model.head.weight or (own and matrix is own.table):
             return HEAD_ROUNDING if self.quantised and not self.exact else None
         if self.model.head_outliers and matrix is self.model.head_outliers.columns.weight:
