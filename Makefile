@@ -45,8 +45,8 @@ race: .venv-dev/installed
 # These two use the Python that has your CUDA build of PyTorch, and no network.
 gpu-test:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no GPU'"
-	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal tests/torch_backend \
-	  tests/compat/test_devices.py tests/test_generation.py tests/test_concurrency.py tests/formats/test_every_format.py \
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal tests/backends/torch \
+	  tests/compat/test_devices.py tests/test_generation.py tests/test_concurrency.py tests/checkpoint/test_every_format.py \
 	  -k "not same_bits" $(ARGS)
 
 gpu-bench:

@@ -12,7 +12,7 @@ from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.models import DEFAULT_STORE
 from benchmarks.race import count, program
 from benchmarks.runners import PROMPT_TOKENS, SAMPLES
-from tokenloom.speed import Stopwatch
+from tokenloom.evaluate.speed import Stopwatch
 
 NEW_TOKENS = 64
 WORKS = ["prefill", "decode"]

@@ -21,9 +21,9 @@ import transformers
 import tokenloom
 from benchmarks import gpu_products
 from benchmarks.large import ONE_B, SEVEN_B, Shape, write_random_gptq
-from tokenloom import host
-from tokenloom.backends.devices import AUTO, CPU, is_card, read_where
-from tokenloom.speed import Stopwatch, memory_bandwidth
+from tokenloom.backends.devices import AUTO, CPU, is_gpu, read_where
+from tokenloom.evaluate.speed import Stopwatch, memory_bandwidth
+from tokenloom.system import host
 
 MOST_BYTES, LEAST_DECODE_RATE, LEAST_PREFILL_RATIO = 5e9, 300, 0.9  # the first two are for 7B
 Figures = dict[str, Any]
@@ -90,7 +90,7 @@ def _tokenloom(folder: Path, case: Case, device: str, repeats: int, bandwidth: f
         figures = {"kernels": info.kernels, "load_seconds": seconds, **_rates(Stopwatch(model, repeats), case)}
     figures["bandwidth_share"] = figures["decode_rates"][1] * info.decode_bytes / bandwidth
     figures |= {"weight_bytes": info.weight_bytes, "cache_bytes": info.cache_bytes}
-    if is_card(device):
+    if is_gpu(device):
         figures["peak_reserved_less_cache"] = torch.cuda.max_memory_reserved() - info.cache_bytes
         figures["peak_allocated_less_cache"] = torch.cuda.max_memory_allocated() - info.cache_bytes
     return figures
@@ -125,11 +125,11 @@ def _sections(store: Path, options: argparse.Namespace, bandwidth: float) -> Ite
 
 
 def _machine(device: str) -> Figures:
-    on_card = is_card(device)
-    packages = ("torch", "transformers", *(["triton"] if on_card and importlib.util.find_spec("triton") else []))
+    on_gpu = is_gpu(device)
+    packages = ("torch", "transformers", *(["triton"] if on_gpu and importlib.util.find_spec("triton") else []))
     return {
         "device": device,
-        "gpu": torch.cuda.get_device_name(device) if on_card else None,
+        "gpu": torch.cuda.get_device_name(device) if on_gpu else None,
         "versions": {name: importlib.metadata.version(name) for name in packages},
         "memory_bandwidth": memory_bandwidth(device, host.usable_cpus()),
     }
@@ -158,7 +158,7 @@ def run(options: argparse.Namespace) -> Figures:
 
 def _start_afresh(device: str) -> None:
     gc.collect()
-    if is_card(device):
+    if is_gpu(device):
         torch.cuda.set_device(device)
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()

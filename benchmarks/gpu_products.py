@@ -13,10 +13,10 @@ from benchmarks.large import GROUP
 from tokenloom.backends.cpu.runtime import Runtime, choose_isa
 from tokenloom.backends.torch import graphs, weights
 from tokenloom.backends.torch.packed import Packed
+from tokenloom.loading.routing import read_model
 from tokenloom.models.architecture import Attention, Mlp
-from tokenloom.routing import read_model
 
-_ROTATED_BYTES = 2**28  # of weights between two uses of one copy: several times any card's L2 cache
+_ROTATED_BYTES = 2**28  # of weights between two uses of one copy: several times any GPU's L2 cache
 _MOST_ERROR = 0.02  # relative. PyTorch's int4 multiply works in bfloat16
 _ROUNDS = 9
 

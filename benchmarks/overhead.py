@@ -10,6 +10,7 @@ from typing import Any
 
 import tokenloom
 from benchmarks import models
+from tokenloom.model import pipeline_of
 
 SAMPLED: dict[str, Any] = {"temperature": 0.8, "top_p": 0.95, "repetition_penalty": 1.1, "ignore_eos": True}
 NEW_TOKENS = 256
@@ -20,7 +21,7 @@ class _TimedProgram:
     """Stands in for a model's native program. Its own cost counts as Python's."""
 
     def __init__(self, model: tokenloom.Model) -> None:
-        backend: Any = model._engine._backend
+        backend: Any = pipeline_of(model).engine.backend
         self._run, backend._program = backend._program.run, self
         self.seconds, self.steps = 0.0, 0
 

@@ -49,7 +49,7 @@ def backend_in_use(request, monkeypatch):
         load = functools.partial(tokenloom.load, backend=name, device=DEVICE, threads=1)
         monkeypatch.setattr(tokenloom, "load", load)
         if ON_GPU:  # tuning every toy's shapes would take too long
-            monkeypatch.setattr("tokenloom.backends.torch.kernels.tuning.card_name", lambda device: None)
+            monkeypatch.setattr("tokenloom.backends.torch.kernels.tuning.gpu_name", lambda device: None)
     return name
 
 

@@ -19,10 +19,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import toys
-from support.steps import assert_idle, fix_costs, ids_of, limit_steps, spy
+from support.steps import assert_idle, engine_of, fix_costs, ids_of, limit_steps, spy
 
 import tokenloom
-from tokenloom.engine.generation import MAX_UNREAD
+from tokenloom.pipeline.generation import MAX_UNREAD
 from tokenloom.text.detokenizer import Detokenizer
 
 pytestmark = [pytest.mark.timeout(120), pytest.mark.backends("native", "torch", "transformers")]
@@ -185,7 +185,7 @@ def test_async_streams_share_steps_and_leave_the_loop_free(model, solo):
     assert asyncio.run(main())[:-1] == solo
     assert max(map(len, steps)) > 6
     assert threading.main_thread() not in threads
-    model._engine.wait(lambda: model._engine._driver is None)
+    engine_of(model).wait(lambda: engine_of(model)._driver is None)
     assert_idle(model)
 
 
@@ -353,7 +353,7 @@ def test_an_async_reader_is_told_if_its_driver_cannot_start(model, solo, monkeyp
 
 def test_closing_a_model_fails_its_requests_and_frees_it(toy):
     model = tokenloom.load(toy("llama"))
-    stream, cpu = model.stream([5], ignore_eos=True), weakref.ref(model._engine._backend)
+    stream, cpu = model.stream([5], ignore_eos=True), weakref.ref(engine_of(model).backend)
     next(stream)
     gc.disable()
     try:

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 from support import family_table, format_cases, formats, gguf_files, manual, references, toys
+from support.adapters import write_adapter
 from support.commands import run_command
 from support.manual import PAGES, ROOT
-from test_adapters import write_adapter
 
 import tokenloom
 from tokenloom.cli.group import commands
@@ -71,7 +71,7 @@ def test_examples(page, props, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setenv("TOKENLOOM_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("tokenloom.host.usable_cpus", lambda: 1)  # the other tests have the rest
+    monkeypatch.setattr("tokenloom.system.host.usable_cpus", lambda: 1)  # the other tests have the rest
     monkeypatch.setattr("tokenloom.quantizer.settings._SAMPLES", 2)
     monkeypatch.setattr("tokenloom.quantizer.settings._SAMPLE_LENGTH", 32)
     variables = {}

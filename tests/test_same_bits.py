@@ -6,11 +6,12 @@ import itertools
 import pytest
 from support import replay, toys
 from support.native import PORTABLE, assert_same_bits
-from support.steps import assert_idle, fix_costs, spy
+from support.steps import assert_idle, engine_of, fix_costs, spy
 
 import tokenloom
-from tokenloom import Request, loading
+from tokenloom import Request
 from tokenloom.backends.cpu import backend
+from tokenloom.loading import loader as loading
 
 SETTINGS = [
     ("llama", {"bits": 4}),
@@ -91,10 +92,10 @@ def test_a_family_however_it_is_scheduled(toy, name, options):
     start, sampled = toys.random_ids(270), SAMPLED | {"max_tokens": 24}
     prompts = [start[:length] + toys.random_ids(3, length) for length in (1, 40, 45, 100, 260)]
     model = tokenloom.load(toy(name), threads=1, speculate=False, **options)
-    engine = model._engine
+    engine = engine_of(model)
 
     def forget():
-        engine._start_afresh(engine._backend)
+        engine._start_afresh(engine.backend)
 
     def together(**more):
         completions = model.generate_many(prompts, seed=0, **sampled | more)
@@ -135,7 +136,7 @@ def test_a_family_however_it_is_scheduled(toy, name, options):
 def test_a_small_cache_and_a_draft_model_of_the_same_kind(toy, name):
     prompts, sampled = [toys.random_ids(20 + 9 * i, i) for i in range(5)], SAMPLED | {"max_tokens": 40, "seed": 0}
     roomy = tokenloom.load(toy(name), threads=1, speculate=False)
-    stage = roomy._engine._backend
+    stage = engine_of(roomy).backend
     cache_bytes = 8 * (stage.page_bytes + stage.window_page_bytes) + 3 * stage.state_bytes
     small = fix_costs(tokenloom.load(toy(name), threads=1, cache_bytes=cache_bytes, draft_model=toy(name)))
     drafted = []

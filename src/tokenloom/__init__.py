@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from tokenloom.batch.generator import BatchGenerator
     from tokenloom.errors import ArgumentError, CheckpointError, GenerationError, OutOfMemoryError, TokenloomError
     from tokenloom.evaluate.perplexity import Perplexity, perplexity
-    from tokenloom.loading import load, load_tokenizer
+    from tokenloom.loading.loader import load, load_tokenizer
     from tokenloom.model import Model
     from tokenloom.options import Request
     from tokenloom.quantizer.api import Quantized, quantize
@@ -31,7 +31,7 @@ else:
             "tokenizer",
             "streams",
             "model",
-            "loading",
+            "loading.loader",
             "evaluate.perplexity",
             "quantizer.api",
             "batch.generator",

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol, TypeAlias, TypedDict, Unpack
 
-from tokenloom import checks
+from tokenloom.chat.tools import AUTO, Tool, ToolChoice, callable_tools, check_choice, check_tools
 from tokenloom.checkpoint import generation_config
 from tokenloom.checkpoint.config import Config
-from tokenloom.errors import ArgumentError, CheckpointError
-from tokenloom.structure import grammars
-from tokenloom.structure.grammars import Grammar
-from tokenloom.tools import AUTO, Tool, ToolChoice, callable_tools, check_choice, check_tools
+from tokenloom.errors import ArgumentError, CheckpointError, mention
+from tokenloom.grammar import grammars
+from tokenloom.grammar.grammars import Grammar
+from tokenloom.inputs import checks
 
 
 class Array(Protocol):
@@ -90,7 +90,7 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class ResolvedOptions:
     """Checked options, with the neutral value for each that is unset."""
 
     max_tokens: int | None = None
@@ -132,6 +132,11 @@ class Settings:
         return self.json_schema or self.regex or self.grammar
 
 
+def offset_seed(seed: int, index: int) -> int:
+    """The seed of the request at `index`, among several that share `seed`."""
+    return seed + index if seed + index < 2**64 else seed + index - 2**64
+
+
 def _stops(name: str, value: object) -> tuple[str, ...]:
     strings = [value] if isinstance(value, str) else value
     if not isinstance(strings, list | tuple) or len(strings) > MAX_STOPS:
@@ -147,7 +152,7 @@ def _bias(name: str, value: object, vocab_size: int) -> dict[int, float]:
         checks.refuse(name, value, "a mapping from token ids to numbers")
     keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key for key in value]
     return {
-        token: checks.number(f"{name}[{token}]", bias, -math.inf, _LARGE)
+        token: checks.number(f"{mention(name)}[{token}]", bias, -math.inf, _LARGE)
         for token, bias in zip(checks.token_ids(name, keys, vocab_size), value.values(), strict=True)
     }
 
@@ -155,9 +160,9 @@ def _bias(name: str, value: object, vocab_size: int) -> dict[int, float]:
 def _words(name: str, value: object, vocab_size: int) -> list[list[int]]:
     if not isinstance(value, list | tuple):
         checks.refuse(name, value, "a list of words, each a list of token ids")
-    words = [checks.token_ids(f"a word in {name}", word, vocab_size) for word in value]
+    words = [checks.token_ids(f"a word in {mention(name)}", word, vocab_size) for word in value]
     if not all(words):
-        checks.refuse(f"a word in {name}", [], "one or more token ids")
+        checks.refuse(f"a word in {mention(name)}", [], "one or more token ids")
     return words
 
 
@@ -225,15 +230,23 @@ class OptionReader:
             rules["min_tokens"] = min(rules["min_tokens"], (rules | dict(checked)).get("max_tokens", math.inf))
         return rules
 
-    def settings(self, options: Mapping[str, Any]) -> Settings:
+    @property
+    def interactive_defaults(self) -> dict[str, Any]:
+        """The commands' sampling options. Neutral values ramble, so these stand in where the checkpoint is silent."""
+        return {"temperature": 0.8, "top_k": 40, "top_p": 0.95} | self.defaults
+
+    def resolve(self, options: Mapping[str, Any]) -> ResolvedOptions:
         checked = self.check(options)
         implied: dict[str, Any] = {"split_reasoning": bool(checked.get("tools"))}
         if self._biases:
             checked["logit_bias"] = self._biases | checked.get("logit_bias", {})
-        settings = Settings(**self._speculate | self.defaults | self._rules_beside(checked) | implied | checked)
-        callable_tools(settings.tools, settings.tool_choice)
-        if settings.max_tokens is not None and settings.min_tokens > settings.max_tokens:
-            raise ArgumentError(f"min_tokens ({settings.min_tokens}) is more than max_tokens ({settings.max_tokens})")
-        if len(given := [each.option for each in (settings.json_schema, settings.regex, settings.grammar) if each]) > 1:
-            raise ArgumentError(f"{' and '.join(given)} cannot be used together. Give one")
-        return settings
+        resolved = ResolvedOptions(**self._speculate | self.defaults | self._rules_beside(checked) | implied | checked)
+        callable_tools(resolved.tools, resolved.tool_choice)
+        if resolved.max_tokens is not None and resolved.min_tokens > resolved.max_tokens:
+            raise ArgumentError(
+                f"<opt:min_tokens> ({resolved.min_tokens}) is more than <opt:max_tokens> ({resolved.max_tokens})"
+            )
+        if len(given := [each for each in (resolved.json_schema, resolved.regex, resolved.grammar) if each]) > 1:
+            names = " and ".join(mention(each.option) for each in given)
+            raise ArgumentError(f"{names} cannot be used together. Give one")
+        return resolved

@@ -1,34 +1,20 @@
 """Iterators over a generation's pieces."""
 
-import contextlib
-from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
 from tokenloom.engine.engine import Engine
-from tokenloom.engine.generation import GenerationJob
+from tokenloom.pipeline.awaiting import until
+from tokenloom.pipeline.generation import Generation
 from tokenloom.results import Piece
 
 
-async def until(engine: Engine, ready: Callable[[], bool]) -> None:
-    """Returns once `ready()`, which is asked after every step. Another thread runs the steps."""
-    import asyncio
-
-    loop, woken = asyncio.get_running_loop(), asyncio.Event()
-
-    def wake() -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(woken.set)
-
-    engine.watch(ready, wake)
-    await woken.wait()
-
-
 class _Reader:
-    def __init__(self, engine: Engine, job: GenerationJob) -> None:
+    def __init__(self, engine: Engine, job: Generation) -> None:
         self._engine = engine
         self._job = job
         self._closed = False
+        engine.submit([job])
 
     def close(self) -> None:
         """Stops the generation and frees its cache. Dropping the stream does the same. Safe from any thread."""

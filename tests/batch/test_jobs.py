@@ -17,7 +17,6 @@ from tokenloom.batch.output import Output
 from tokenloom.batch.rows import Row
 from tokenloom.batch.worker import Recipe
 from tokenloom.engine.generation import GenerationJob
-from tokenloom.model import engine_of
 
 ROWS = 6000
 DATA = Path(__file__).parents[1] / "data"
@@ -323,7 +322,7 @@ def test_rows_are_read_only_as_needed_even_behind_a_slow_one(toy, monkeypatch):
 def test_the_cache_does_not_grow_with_the_job_but_still_shares_a_start(toy, monkeypatch):
     monkeypatch.setattr(runner, "_OPEN_ROWS", 20)
     job = Recipe(toy("llama"), {"threads": 1}, {"max_tokens": 1}, chat=False).runner()
-    opening, engine = list(range(10, 74)), engine_of(job.model)
+    opening, engine = list(range(10, 74)), job.pipeline.engine
     list(job.run(Row(n, 0, n, [*opening, 3 + n % 300, 3 + n // 300, 9]) for n in range(3000)))
     assert engine.scheduler.table._untouched < 600 < 3000 < engine.scheduler.table.pages
-    assert job.model.generate([*opening, 5], max_tokens=1).usage.cached_tokens >= 64
+    assert tokenloom.Model(job.pipeline).generate([*opening, 5], max_tokens=1).usage.cached_tokens >= 64

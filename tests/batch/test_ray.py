@@ -207,7 +207,7 @@ def test_an_actor_has_as_many_threads_as_it_reserved_cpus(toy, cluster):
 import ray, tokenloom
 class Probe(tokenloom.BatchGenerator):
     def __call__(self, batch):
-        return {{"threads": [self._runner.model.info.threads]}}
+        return {{"threads": [self._runner.pipeline.info.threads]}}
 data = ray.data.from_items([1]).map_batches(Probe, fn_constructor_args=[{str(toy("llama"))!r}], num_cpus=1)
 print("threads:", data.take_all()[0]["threads"])
 """

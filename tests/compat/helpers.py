@@ -5,6 +5,7 @@ from itertools import pairwise
 import torch
 import transformers
 from support import toys
+from support.steps import engine_of
 
 PROMPT = "Hello world, the quick"
 EOS = 2
@@ -47,7 +48,7 @@ def spell(folder, text):
 
 def count_steps(native, monkeypatch, fail_at=None):
     """A list that gains an item at each step of the engine. From step `fail_at` on they raise."""
-    backend, steps = native._engine._backend, []
+    backend, steps = engine_of(native).backend, []
     step = backend.step
 
     def counted(*args):

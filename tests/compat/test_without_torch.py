@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from support import formats
-from support.cards import pretend_cards
+from support.described_gpus import pretend_gpus
 
 from tokenloom.compat import belle, gptq_triton
 
@@ -62,7 +62,7 @@ def root(toy, tmp_path_factory):
 
 def test_the_calls_give_what_they_do_with_torch(python, toy, root, capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["-c", str(toy("llama")), str(root)])
-    pretend_cards(monkeypatch)
+    pretend_gpus(monkeypatch)
     capsys.readouterr()
     exec(CALLS, {})
     assert python("-c", CALLS + SEEDED, *sys.argv[1:]) == capsys.readouterr().out

@@ -19,7 +19,12 @@ ROOT = HERE.parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 VERSION = PROJECT["project"]["version"]
 UV = [sys.executable, "-m", "uv", "--quiet"]
-COMMAND_TESTS = ["tests/test_cli.py", "tests/test_hub.py", "tests/test_chat_terminal.py", "tests/test_shells.py"]
+COMMAND_TESTS = [
+    "tests/cli/test_cli.py",
+    "tests/loading/test_hub.py",
+    "tests/cli/test_chat_terminal.py",
+    "tests/cli/test_shells.py",
+]
 NEEDS_TRANSFORMERS = "unknown_family"
 
 pytestmark = pytest.mark.xdist_group("install")  # on one worker, which builds each thing once
@@ -198,13 +203,19 @@ def test_the_oldest_libraries_of_text_and_terminals(tmp_path):
     overlay(
         tmp_path, "--no-deps", *pinned(each for each in PROJECT["project"]["dependencies"] if not each.startswith(held))
     )
-    tests = ["cli_messages", "chat", "chat_markdown", "templates", "tokenizers", "structure", "tools"]
-    rerun(*(f"tests/test_{name}.py" for name in tests), PYTHONPATH=str(tmp_path))
+    tests = {
+        "cli": "cli_messages chat chat_markdown",
+        "chat": "templates tools",
+        "text": "tokenizers",
+        "grammar": "structure",
+    }
+    paths = [f"tests/{folder}/test_{name}.py" for folder, names in tests.items() for name in names.split()]
+    rerun(*paths, PYTHONPATH=str(tmp_path))
 
 
 def test_the_oldest_transformers_and_triton(tmp_path):
     """Over the development environment's PyTorch, since another would bring gigabytes of CUDA."""
     wanted = [each for each in PROJECT["project"]["optional-dependencies"]["torch"] if not each.startswith("torch")]
     overlay(tmp_path, *pinned(wanted), "numpy<2.4")  # Triton 3.6's interpreter fails on later ones
-    kernels = [f"tests/torch_backend/test_triton_{name}.py" for name in ("kernels", "compiles")]
-    rerun("tests/test_transformers_backend.py", *kernels, PYTHONPATH=str(tmp_path))
+    kernels = [f"tests/backends/torch/test_triton_{name}.py" for name in ("kernels", "compiles")]
+    rerun("tests/backends/transformers/test_transformers_backend.py", *kernels, PYTHONPATH=str(tmp_path))

@@ -9,9 +9,10 @@ import pytest
 from support import toys
 from support.rigged_server import CRAWLING, SLOW
 from support.server import begin, connect, eventually, head, is_idle, metric, send
+from support.steps import engine_of
 
 from tokenloom.backends.cpu.backend import STEP_TOKENS
-from tokenloom.model import engine_of
+from tokenloom.engine.scheduler import SchedulingPolicy
 
 PATH = "/v1/completions"
 SHORT = {"prompt": "Hello", "max_tokens": 2}
@@ -79,9 +80,9 @@ def test_two_hundred_abandoned_prompts_leave_the_queue(toy_server):
 
 def test_a_long_prompt_is_read_in_small_chunks_only_while_others_decode(model, monkeypatch):
     engine, sizes = engine_of(model), []
-    step = engine._backend.step
-    monkeypatch.setattr(engine._backend, "step", lambda batch: sizes.append([w.count for w in batch]) or step(batch))
-    engine.prompt_chunk = 100
+    step = engine.backend.step
+    monkeypatch.setattr(engine.backend, "step", lambda batch: sizes.append([w.count for w in batch]) or step(batch))
+    engine.set_policy(SchedulingPolicy(prefill_chunk=100))
     with model.stream([1], ignore_eos=True, speculate=False) as running:
         next(running)
         model.generate(toys.random_ids(250), max_tokens=1)

@@ -7,7 +7,7 @@ import pytest
 from support import manual
 from support.server import send
 
-from tokenloom.openai_api.fields import Fields
+from tokenloom.api.openai.fields import Fields
 from tokenloom.server.app import HANDLERS, create_app
 from tokenloom.server.config import ServerConfig
 from tokenloom.server.service import Service

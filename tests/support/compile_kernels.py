@@ -1,6 +1,6 @@
 """Compiles the Triton kernels for a GPU that need not be there: `python -m support.compile_kernels 90 [all]`.
 
-The real launchers are called with tensors on the CPU, under a driver that describes a card and launches nothing.
+The real launchers are called with tensors on the CPU, under a driver that describes a GPU and launches nothing.
 So the arguments are bound and specialised just as on a GPU. Prints a line of JSON for each kernel.
 """
 

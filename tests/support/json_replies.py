@@ -6,7 +6,8 @@ from decimal import Decimal
 
 import numpy as np
 
-from tokenloom.structure.grammars import from_schema
+from tokenloom.grammar.grammars import from_schema
+from tokenloom.model import pipeline_of
 
 WORDS = [
     "city",
@@ -117,7 +118,7 @@ def bits(mask):
 
 
 def start(model, schema):
-    return model._compiler.start(from_schema("the schema", schema), model._end_ids, set())
+    return pipeline_of(model).grammars.start(from_schema("the schema", schema), pipeline_of(model).end_ids, set())
 
 
 def survives(model, schema, ids):
@@ -127,12 +128,12 @@ def survives(model, schema, ids):
         if not bits(constraint.mask(0))[id]:
             return False
         constraint.take(id)
-    return not constraint.forced and bool(bits(constraint.mask(0))[min(model._end_ids)])
+    return not constraint.forced and bool(bits(constraint.mask(0))[min(pipeline_of(model).end_ids)])
 
 
 def scripted(model, schema, text, rng):
     """What a model writes that wants this text, and takes any allowed token that goes on with it."""
-    constraint, rest, index = start(model, schema), text.encode(), model._compiler._index
+    constraint, rest, index = start(model, schema), text.encode(), pipeline_of(model).grammars.index
     while rest:
         allowed, starts = bits(constraint.mask(0)), (rest[:length] for length in range(1, min(len(rest), 20) + 1))
         if not (ids := [id for each in starts for id in index.starting(each, whole=True) if allowed[id]]):
@@ -144,14 +145,14 @@ def scripted(model, schema, text, rng):
 
 def random_reply(model, schema, rng):
     """A finished reply made of tokens that the constraint allows, or None. It favours those that end a value."""
-    constraint, text, tokens = start(model, schema), b"", model._compiler._index.tokens
+    constraint, text, tokens = start(model, schema), b"", pipeline_of(model).grammars.index.tokens
     weights = np.array([_weight(data) for data in tokens[:-1]])
     closing = np.array([data in (b'"', b"]", b"}", b"@", b":", b".") for data in tokens[:-1]])
     for step in range(600):
         allowed = bits(constraint.mask(0))[: len(weights)].astype(bool)
-        if allowed[min(model._end_ids)] and (constraint.closed or rng.random() < 0.3):
+        if allowed[min(pipeline_of(model).end_ids)] and (constraint.closed or rng.random() < 0.3):
             return text.decode()
-        allowed[[*model._end_ids]] = False
+        allowed[[*pipeline_of(model).end_ids]] = False
         ids = np.flatnonzero(allowed).tolist()
         constraint.take(id := rng.choices(ids, (weights * (1 + closing * step))[ids])[0])
         text += tokens[id]

@@ -27,8 +27,8 @@ def rig():
             raise OutOfMemoryError("The rigged shortage")
         if job.sampling.seed == SLOW:
             time.sleep(0.1)
-        if (script := (job._settings.template_args or {}).get("say")) and outcome.choices:
-            ids = [*job._codec.encode_continuation(script, job._codec.size), *job._codec.end_ids]
+        if (script := (job.options.template_args or {}).get("say")) and outcome.choices:
+            ids = [*job.codec.encode_continuation(script, job.codec.size), *job.codec.end_ids]
             outcome.choices = [Choice(ids[len(job.tokens) - job.sampling.prompt_tokens])]
         accept(job, outcome, seconds)
 

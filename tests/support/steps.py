@@ -1,17 +1,22 @@
 """Watches and steers a model's steps."""
 
-from tokenloom.engine.costs import Costs
+from tokenloom.engine.speculation.costs import Costs
+from tokenloom.model import pipeline_of
+
+
+def engine_of(model):
+    return pipeline_of(model).engine
 
 
 def assert_idle(model):
-    engine = model._engine
+    engine = engine_of(model)
     assert engine.scheduler.table.available == engine.scheduler.table.pages
     assert not engine._jobs
 
 
 def spy(model, before=lambda batch: None):
     """Records each step's (start, count) pairs."""
-    cpu, steps = model._engine._backend, []
+    cpu, steps = engine_of(model).backend, []
     step = cpu.step
 
     def spying(batch):
@@ -43,7 +48,7 @@ class FixedCosts(Costs):
 
 def fix_costs(model, cost=lambda count: 1 + count / 200, draft_share=0.01):
     """Takes the clock out of the choice of drafts. By default they are nearly free."""
-    speculator = model._engine.speculator
+    speculator = engine_of(model).speculator
     speculator.costs = FixedCosts(speculator.most_tokens, draft_share)
     speculator.costs.relative = [cost(count) for count in range(speculator.most_tokens + 1)]
     return model

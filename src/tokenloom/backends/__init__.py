@@ -81,13 +81,17 @@ class Outcome:
 
 def not_finite() -> GenerationError:
     return GenerationError(
-        "The model produced NaN or infinite logits. Its weights may be damaged, or may overflow: try precision='exact'"
+        "The model produced NaN or infinite logits. "
+        "Its weights may be damaged, or may overflow: try <opt:precision='exact'>",
+        code="not_finite",
     )
 
 
 def all_banned() -> GenerationError:
     return GenerationError(
-        "logit_bias, min_tokens, bad_words_ids, no_repeat_ngram_size and any grammar together rule out every token"
+        "<opt:logit_bias>, <opt:min_tokens>, <opt:bad_words_ids>, <opt:no_repeat_ngram_size> and any grammar "
+        "together rule out every token",
+        code="no_token_allowed",
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from tokenloom.backends import Limits, Running, memory, placement
 from tokenloom.backends.cpu.backend import CpuStage
-from tokenloom.backends.devices import AUTO, CPU, DISK, Where, is_card
+from tokenloom.backends.devices import AUTO, CPU, DISK, Where, is_gpu
 from tokenloom.backends.head_outliers import with_head_outliers
 from tokenloom.backends.placement import Span
 from tokenloom.backends.setup import Setup
@@ -17,16 +17,16 @@ def _torch_stage(setup: Setup, span: Span) -> Stage:
     return TorchStage(setup, span.device, span.parts)
 
 
-def _fill_cards(setup: Setup, where: Where, cards: Sequence[str]) -> list[str]:
+def _fill_gpus(setup: Setup, where: Where, gpus: Sequence[str]) -> list[str]:
     parts = setup.model.parts
-    whole = _torch_stage(setup, Span(cards[0], parts))
+    whole = _torch_stage(setup, Span(gpus[0], parts))
     cache = memory.reserved_size(whole, setup.context_length, setup.cache_bytes)
 
     def need(held: range) -> int:
-        stage = whole if held == parts else _torch_stage(setup, Span(cards[0], held))
+        stage = whole if held == parts else _torch_stage(setup, Span(gpus[0], held))
         return stage.weight_bytes + cache.bytes_in(stage)
 
-    room = {card: where.budget(card) - whole.working_bytes for card in cards}
+    room = {gpu: where.budget(gpu) - whole.working_bytes for gpu in gpus}
     return placement.fill(parts, placement.together(setup.model), need, room)
 
 
@@ -35,8 +35,8 @@ def _place(setup: Setup, where: Where) -> list[Span]:
         devices = placement.from_map(where.device_map, len(setup.model.layers))
         placement.check_together(devices, placement.together(setup.model))
         return placement.spans(devices)
-    if where.device == AUTO and (cards := where.cards()):
-        return placement.spans(_fill_cards(setup, where, cards))
+    if where.device == AUTO and (gpus := where.gpus()):
+        return placement.spans(_fill_gpus(setup, where, gpus))
     return [Span(CPU if where.device == AUTO else where.device, setup.model.parts)]
 
 
@@ -45,8 +45,8 @@ def _pool(device: str, stages: Sequence[Stage], where: Where) -> memory.Pool:
     budgeted = device in (where.budgets or ())
     available, working = where.budget(device), max(stage.working_bytes for stage in stages)
     held = [stage for stage in stages if not (isinstance(stage, CpuStage) and stage.mapped)]
-    if is_card(device):
-        way_out = ", or use device='auto' or fewer bits, such as bits=4"
+    if is_gpu(device):
+        way_out = ", or use <opt:device='auto'> or fewer bits, such as <opt:bits=4>"
     else:
         native = [stage for stage in held if isinstance(stage, CpuStage)]
         others = [stage for stage in held if stage not in native]
@@ -55,13 +55,13 @@ def _pool(device: str, stages: Sequence[Stage], where: Where) -> memory.Pool:
             for stage in native:
                 stage.mapped = True
             held = others
-        way_out = ", or use fewer bits, such as bits=4" if held else ""
+        way_out = ", or use fewer bits, such as <opt:bits=4>" if held else ""
     return memory.Pool(
         device,
         available,
         taken=working + sum(stage.weight_bytes for stage in held),
         page_bytes=sum(stage.page_bytes for stage in stages),
-        way_out=("Raise max_memory" if budgeted else "Free some") + way_out,
+        way_out=("Raise <opt:max_memory>" if budgeted else "Free some") + way_out,
         window=max(stage.window for stage in stages),
         window_page_bytes=sum(stage.window_page_bytes for stage in stages),
         state_bytes=sum(stage.state_bytes for stage in stages),
@@ -77,7 +77,7 @@ def assemble(setup: Setup, where: Where) -> Running:
     spans = _place(setup, where)
     stages = [
         _torch_stage(setup, span)
-        if is_card(span.device) or (span.device == CPU and where.backend == "torch")
+        if is_gpu(span.device) or (span.device == CPU and where.backend == "torch")
         else CpuStage(setup, span.parts, mapped=span.device == DISK)
         for span in spans
     ]

@@ -8,15 +8,16 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tokenloom import checks, host
-from tokenloom.errors import ArgumentError
-from tokenloom.units import format_bytes, parse_bytes
+from tokenloom.errors import ArgumentError, mention
+from tokenloom.inputs import checks
+from tokenloom.inputs.sizes import format_bytes, parse_bytes
+from tokenloom.system import host
 
 CPU, DISK, AUTO = "cpu", "disk", "auto"
 INSTALL_TORCH = "Install Tokenloom's torch extra: pip install '.[torch]' in its folder"
 
 
-def is_card(device: str) -> bool:
+def is_gpu(device: str) -> bool:
     return device.startswith("cuda")
 
 
@@ -26,7 +27,7 @@ def has_torch() -> bool:
     return False
 
 
-def card_count() -> int:
+def gpu_count() -> int:
     if not has_torch():
         return 0
     import torch
@@ -34,11 +35,11 @@ def card_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def free_memory(card: str) -> int:
+def free_memory(gpu: str) -> int:
     """With what PyTorch holds and is not using."""
     import torch
 
-    return torch.cuda.mem_get_info(card)[0] + torch.cuda.memory_reserved(card) - torch.cuda.memory_allocated(card)
+    return torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
 
 
 def device_name(name: str, value: object, *others: str) -> str:
@@ -52,13 +53,15 @@ def device_name(name: str, value: object, *others: str) -> str:
 
 
 def _check_present(name: str, device: str) -> None:
-    if not is_card(device) or int(device.removeprefix("cuda:")) < (count := card_count()):
+    if not is_gpu(device) or int(device.removeprefix("cuda:")) < (count := gpu_count()):
         return
     if not has_torch():
-        raise ArgumentError(f"{name} names {device}, and GPUs need PyTorch. {INSTALL_TORCH}. Or use the CPU")
+        raise ArgumentError(f"{mention(name)} names {device}, and GPUs need PyTorch. {INSTALL_TORCH}. Or use the CPU")
     if count:
-        cards = ", ".join(f"cuda:{i} ({format_bytes(free_memory(f'cuda:{i}'))} free)" for i in range(count))
-        raise ArgumentError(f"{name} names {device}, but the GPUs are {cards}. Choose one of those, or device='auto'")
+        gpus = ", ".join(f"cuda:{i} ({format_bytes(free_memory(f'cuda:{i}'))} free)" for i in range(count))
+        raise ArgumentError(
+            f"{mention(name)} names {device}, but the GPUs are {gpus}. Choose one of those, or <opt:device='auto'>"
+        )
     import torch
 
     why = (
@@ -66,7 +69,7 @@ def _check_present(name: str, device: str) -> None:
         if torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
         else f"PyTorch {torch.__version__} is built without CUDA. Install a CUDA build"
     )
-    raise ArgumentError(f"{name} names {device}, but {why}, or use device='cpu' or 'auto'")
+    raise ArgumentError(f"{mention(name)} names {device}, but {why}, or use <opt:device='cpu'> or 'auto'")
 
 
 @dataclass(frozen=True)
@@ -78,13 +81,13 @@ class Where:
     device_map: Mapping[object, str] | None = None
     budgets: Mapping[str, int] | None = None
 
-    def cards(self) -> list[str]:
+    def gpus(self) -> list[str]:
         """Those that `device="auto"` fills, in order."""
         if self.backend == "native":
             return []
         if self.budgets is not None:
-            return [device for device in self.budgets if is_card(device)]
-        count = card_count()
+            return [device for device in self.budgets if is_gpu(device)]
+        count = gpu_count()
         if not count and shutil.which("nvidia-smi"):
             warnings.warn(
                 f"Running on the CPU, as no GPU can be reached through PyTorch. {INSTALL_TORCH}", stacklevel=5
@@ -93,11 +96,11 @@ class Where:
 
     def budget(self, device: str) -> int:
         """The bytes that a model may take there."""
-        free = free_memory(device) if is_card(device) else host.available_memory()
+        free = free_memory(device) if is_gpu(device) else host.available_memory()
         budget = (self.budgets or {}).get(device, free)
-        if budget > free and is_card(device):
+        if budget > free and is_gpu(device):
             raise ArgumentError(
-                f"max_memory gives {device} {format_bytes(budget)}, but it has only {format_bytes(free)} free. "
+                f"<opt:max_memory> gives {device} {format_bytes(budget)}, but it has only {format_bytes(free)} free. "
                 "Lower it, or leave it unset"
             )
         return min(budget, free)
@@ -108,9 +111,9 @@ def _budgets(max_memory: object) -> dict[str, int]:
         checks.refuse("max_memory", max_memory, "a mapping such as {'cuda:0': '6GB', 'cpu': '16GB'}")
     budgets = {}
     for key, size in max_memory.items():
-        device = device_name("a key of max_memory", key)
+        device = device_name("a key of <opt:max_memory>", key)
         if device in budgets:
-            raise ArgumentError(f"max_memory names {device} twice")
+            raise ArgumentError(f"<opt:max_memory> names {device} twice")
         if isinstance(size, str) and (size := parse_bytes(size)) is None:
             checks.refuse(f"max_memory[{key!r}]", max_memory[key], "a size such as '6GB' or '500MiB'")
         budgets[device] = checks.integer(f"max_memory[{key!r}]", size, 0)
@@ -123,21 +126,27 @@ def read_where(backend: object, device: object, device_map: object, max_memory: 
     name, mapped = device_name("device", device, AUTO), None
     if device_map is not None:
         if not isinstance(device_map, Mapping):
-            checks.refuse("device_map", device_map, "a mapping such as {'0-15': 'cuda:0', '': 'cpu'} (or set device)")
+            checks.refuse(
+                "device_map", device_map, "a mapping such as {'0-15': 'cuda:0', '': 'cpu'} (or set <opt:device>)"
+            )
         if name != CPU:
-            raise ArgumentError(f"device is {name!r}, and device_map also says where the model goes. Give only one")
+            raise ArgumentError(
+                f"<opt:device> is {name!r}, and <opt:device_map> also says where the model goes. Give only one"
+            )
         mapped = {key: device_name(f"device_map[{key!r}]", value, DISK) for key, value in device_map.items()}
     budgets = None if max_memory is None else _budgets(max_memory)
 
     used = {name} if mapped is None else set(mapped.values())
-    if chosen == "native" and (cards := sorted(filter(is_card, {*used, *(budgets or ())}))):
-        raise ArgumentError(f"backend='native' runs only on the CPU, not on {cards[0]}. Leave backend unset")
+    if chosen == "native" and (gpus := sorted(filter(is_gpu, {*used, *(budgets or ())}))):
+        raise ArgumentError(f"<opt:backend='native'> runs only on the CPU, not on {gpus[0]}. Leave <opt:backend> unset")
     if chosen in ("torch", "transformers") and not has_torch():
         raise ArgumentError(f"backend={chosen!r} needs PyTorch. {INSTALL_TORCH}")
     for each in sorted(used):
         _check_present("device" if mapped is None else "device_map", each)
-    for each in filter(is_card, budgets or ()):
+    for each in filter(is_gpu, budgets or ()):
         _check_present("max_memory", each)
         if name != AUTO and each not in used:
-            raise ArgumentError(f"max_memory has a budget for {each}, which is not in use. Set device='auto'")
+            raise ArgumentError(
+                f"<opt:max_memory> has a budget for {each}, which is not in use. Set <opt:device='auto'>"
+            )
     return Where(chosen, name, mapped, budgets)

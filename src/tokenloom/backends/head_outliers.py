@@ -57,8 +57,8 @@ def _outlier_columns(head: Matrix, norm: Norm) -> Matrix | None:
     found = min(sum(ratio > limit for ratio in ratios), max(width // _LARGEST_SHARE, GROUP_MULTIPLE))
     count = min(-(-found // GROUP_MULTIPLE) * GROUP_MULTIPLE, width // 2)
     columns = array("i", sorted(sorted(range(width), key=lambda column: -ratios[column])[:count]))
-    delicate = head.bits == 32 and max(weights) > limit  # float16's steps would be too coarse at that size
-    return replace(head, order=memoryview(columns), delicate=delicate) if columns else None
+    unrounded = head.bits == 32 and max(weights) > limit  # float16's steps would be too coarse at that size
+    return replace(head, order=memoryview(columns), unrounded=unrounded) if columns else None
 
 
 def _placement(columns: Sequence[int], width: int, like: Matrix) -> Matrix:
@@ -70,7 +70,7 @@ def _placement(columns: Sequence[int], width: int, like: Matrix) -> Matrix:
     def read(first: int, count: int) -> dict[str, View]:
         return {"floats": View(memoryview(ones)[first * len(columns) :].cast("B"), len(columns), 1)}
 
-    return Matrix((width, len(columns)), Encoding("float32"), read, like.files, delicate=True)
+    return Matrix((width, len(columns)), Encoding("float32"), read, like.files, unrounded=True)
 
 
 def with_head_outliers(setup: Setup) -> Setup:

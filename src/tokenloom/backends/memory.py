@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from tokenloom import _native, checks
-from tokenloom.backends.devices import is_card
+from tokenloom import _native
+from tokenloom.backends.devices import is_gpu
 from tokenloom.errors import ArgumentError, OutOfMemoryError
-from tokenloom.units import format_bytes
+from tokenloom.inputs import checks
+from tokenloom.inputs.sizes import format_bytes
 
 PAGE_TOKENS = _native.PAGE_TOKENS
 LOGIT_BYTES = 24 * 2**20  # bounds the wanted rows of a step, so memory has no prompt x vocabulary term
@@ -66,7 +67,7 @@ class Pool:
 
     @property
     def name(self) -> str:
-        return f"{self.device}'s memory" if is_card(self.device) else "memory"
+        return f"{self.device}'s memory" if is_gpu(self.device) else "memory"
 
 
 def step_rows(vocab_size: int, most: int, logit_bytes: int = LOGIT_BYTES) -> int:
@@ -182,7 +183,7 @@ def cache_size(pools: Sequence[Pool], context_length: int, cache_bytes: int | No
         return shares.size(scale)
     if cache_bytes < shares.bytes(1):
         raise ArgumentError(
-            f"cache_bytes is {cache_bytes}, but this model needs at least {shares.bytes(1)} for one page of "
+            f"<opt:cache_bytes> is {cache_bytes}, but this model needs at least {shares.bytes(1)} for one page of "
             f"{PAGE_TOKENS} tokens"
         )
     size = shares.size(shares.within(cache_bytes))
@@ -190,7 +191,7 @@ def cache_size(pools: Sequence[Pool], context_length: int, cache_bytes: int | No
         if (share := size.bytes_in(pool)) > pool.spare:
             there = f", of which {pool.device} would hold {format_bytes(share)}" if len(pools) > 1 else ""
             raise OutOfMemoryError(
-                f"cache_bytes is {format_bytes(cache_bytes)}{there}, but only {format_bytes(pool.spare)} of "
+                f"<opt:cache_bytes> is {format_bytes(cache_bytes)}{there}, but only {format_bytes(pool.spare)} of "
                 f"{pool.name} is available beside the weights. Lower it, or leave it unset"
             )
     return size

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from tokenloom import checks
 from tokenloom.backends.devices import CPU
 from tokenloom.errors import ArgumentError
+from tokenloom.inputs import checks
 from tokenloom.models.architecture import Architecture, Attention
 
 
@@ -37,27 +37,28 @@ def check_together(devices: Sequence[str], runs: Sequence[range]) -> None:
     for run in runs:
         if (apart := next((part for part in run if devices[part] != devices[run[0]]), None)) is not None:
             raise ArgumentError(
-                f"device_map puts layer {run[0] - 1} on {devices[run[0]]} and layer {apart - 1} on {devices[apart]}, "
+                f"<opt:device_map> puts layer {run[0] - 1} on {devices[run[0]]} and layer {apart - 1} on "
+                f"{devices[apart]}, "
                 f"but layers {run[0] - 1} to {run[-1] - 1} share a cache. Give '{run[0] - 1}-{run[-1] - 1}' one device"
             )
 
 
 def fill(parts: range, runs: Sequence[range], need: Callable[[range], int], room: Mapping[str, int]) -> list[str]:
-    """Each part's device. A card that holds the whole model gets it. Else cards are filled in turn from the head.
+    """Each part's device. A GPU that holds the whole model gets it. Else GPUs are filled in turn from the head.
 
-    The head is the largest matrix and lets the card sample, while the embedding costs the CPU only a look-up. So the
-    CPU gets the start of the model, and a step crosses once to each card. `need` is what a stage would take on a card,
+    The head is the largest matrix and lets the GPU sample, while the embedding costs the CPU only a look-up. So the
+    CPU gets the start of the model, and a step crosses once to each GPU. `need` is what a stage would take on a GPU,
     which is not a sum over its parts: they may share tables. None of `runs` is divided.
     """
     whole = need(parts)
-    if card := next((card for card, size in room.items() if size >= whole), None):
-        return [card] * len(parts)
+    if gpu := next((gpu for gpu, size in room.items() if size >= whole), None):
+        return [gpu] * len(parts)
     devices, stop = [CPU] * len(parts), parts.stop
-    for card, size in room.items():
+    for gpu, size in room.items():
         starts = [part for part in range(stop) if not any(part in run[1:] for run in runs)]
         fitting = starts[bisect_left(starts, True, key=lambda start: need(range(start, stop)) <= size) :]
-        if fitting and stop > 1:  # a card is no use for the embedding alone
-            devices[fitting[0] : stop] = [card] * (stop - fitting[0])
+        if fitting and stop > 1:  # a GPU is no use for the embedding alone
+            devices[fitting[0] : stop] = [gpu] * (stop - fitting[0])
             stop = fitting[0]
     return devices
 
@@ -68,11 +69,11 @@ def _parts_named(key: object, layers: int) -> range:
     text = key if isinstance(key, str) else str(key) if type(key) is int and abs(key) < 10**9 else ""
     if not (match := re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", text)):
         checks.refuse(
-            "a key of device_map", key, "'embedding', 'head', a layer such as 3 or '0-15', or '' for the rest"
+            "a key of <opt:device_map>", key, "'embedding', 'head', a layer such as 3 or '0-15', or '' for the rest"
         )
     first, last = int(match[1]), int(match[2] or match[1])
     if not first <= last < layers:
-        raise ArgumentError(f"device_map names the layers {text!r}, but this model's are 0 to {layers - 1}")
+        raise ArgumentError(f"<opt:device_map> names the layers {text!r}, but this model's are 0 to {layers - 1}")
     return range(first + 1, last + 2)
 
 
@@ -82,12 +83,12 @@ def from_map(device_map: Mapping[object, str], layers: int) -> list[str]:
     for key, device in device_map.items():
         for part in () if key == "" else _parts_named(key, layers):
             if named.setdefault(part, device) != device:
-                raise ArgumentError(f"device_map puts layer {part - 1} on both {named[part]} and {device}")
+                raise ArgumentError(f"<opt:device_map> puts layer {part - 1} on both {named[part]} and {device}")
     if "" in device_map:
         return [named.get(part, device_map[""]) for part in range(layers + 2)]
     if missing := [layer for layer in range(layers) if layer + 1 not in named]:
         raise ArgumentError(
-            f"device_map leaves out {len(missing)} of this model's {layers} layers, from layer {missing[0]}. "
+            f"<opt:device_map> leaves out {len(missing)} of this model's {layers} layers, from layer {missing[0]}. "
             "Name them, or give '' a device for the rest"
         )
     return [named.get(part) or named[min(max(part, 1), layers)] for part in range(layers + 2)]

@@ -47,5 +47,5 @@ class Setup:
         if matrix is self.model.head.weight or (own and matrix is own.table):
             return HEAD_ROUNDING if self.quantised and not self.exact else None
         if self.model.head_outliers and matrix is self.model.head_outliers.columns.weight:
-            return None if matrix.delicate else HEAD_OUTLIER_ROUNDING
-        return None if matrix.delicate or matrix in self.model.tables else self.rounding
+            return None if matrix.unrounded else HEAD_OUTLIER_ROUNDING
+        return None if matrix.unrounded or matrix in self.model.tables else self.rounding

@@ -14,14 +14,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenloom import checks, host
 from tokenloom.batch.identity import Identity
 from tokenloom.batch.parquet import INSTALL_RAY
 from tokenloom.batch.records import Result
 from tokenloom.batch.rows import Row
 from tokenloom.batch.worker import Recipe, Worker
 from tokenloom.errors import ArgumentError, GenerationError, TokenloomError
-from tokenloom.sources import is_local
+from tokenloom.inputs import checks
+from tokenloom.loading.sources import is_local
+from tokenloom.system import host
 
 LOCAL = "local"
 
@@ -212,5 +213,5 @@ def _execute(recipe: Recipe, identity: Identity, chunks: list[bytes], shape: Sha
             for notice in notices:
                 warnings.warn(f"On a worker: {notice}", stacklevel=2)
             if isinstance(outcome, Exception):
-                raise type(outcome)(f"On a worker: {outcome}") if isinstance(outcome, TokenloomError) else outcome
+                raise outcome.within("On a worker") if isinstance(outcome, TokenloomError) else outcome
             yield outcome

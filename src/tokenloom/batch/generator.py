@@ -6,13 +6,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
-from tokenloom import checks
 from tokenloom.batch import parquet
 from tokenloom.batch.rows import Reading, Row, read_row_options, whole
 from tokenloom.batch.worker import Recipe
 from tokenloom.errors import ArgumentError
+from tokenloom.inputs import checks
+from tokenloom.loading.sources import Source
 from tokenloom.options import Options
-from tokenloom.sources import Source
 
 
 class _Reading(Reading):

@@ -10,15 +10,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from tokenloom.checkpoint import hub, lora
+from tokenloom.checkpoint import hub
 from tokenloom.checkpoint.folder import CONFIG
 from tokenloom.checkpoint.formats import find_files, settings_folder
 from tokenloom.checkpoint.gguf_file import gguf_parts
 from tokenloom.checkpoint.layout import local_files
 from tokenloom.checkpoint.packings import SETTINGS_FILES
 from tokenloom.errors import ArgumentError, CheckpointError
-from tokenloom.routing import read_for
-from tokenloom.sources import Source, locate, locate_adapter
+from tokenloom.loading.routing import read_for
+from tokenloom.loading.sources import Source, locate, locate_adapter
+from tokenloom.models.lora import files as lora
 
 FORMAT, VERSION = "tokenloom batch job", 2
 

@@ -18,8 +18,8 @@ from tokenloom.batch.csv_table import DELIMITERS, Table
 from tokenloom.batch.lines import Line, read_lines
 from tokenloom.batch.rows import Reading, Row, Unreadable, column_name, spells_a_chat
 from tokenloom.errors import ArgumentError
-from tokenloom.json_input import parse_json
-from tokenloom.writing import raise_if_full
+from tokenloom.inputs.strict_json import parse_json
+from tokenloom.system.files import raise_if_full
 
 _SUFFIXES = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),

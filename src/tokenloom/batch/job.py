@@ -20,7 +20,7 @@ from tokenloom.batch.runner import first_seed
 from tokenloom.batch.spec import Job
 from tokenloom.batch.worker import Recipe
 from tokenloom.errors import ArgumentError
-from tokenloom.loading import has_chat_template
+from tokenloom.loading.loader import has_chat_template
 
 
 @dataclass(frozen=True)
@@ -143,5 +143,5 @@ def _results(
             yield batches
     else:
         runner = recipe.runner()
-        with runner.model, closing(runner.run(rows)) as batches:
+        with closing(runner.pipeline.engine), closing(runner.run(rows)) as batches:
             yield batches

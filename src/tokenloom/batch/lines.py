@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from tokenloom.errors import ArgumentError
-from tokenloom.text_files import decode_lines
+from tokenloom.inputs.text_files import decode_lines
 
 MAX_ROW_CHARACTERS = 16_000_000
 

@@ -14,7 +14,7 @@ from tokenloom.batch.identity import Identity
 from tokenloom.batch.records import Result, describe_failure, is_cut_short, is_result_of
 from tokenloom.batch.rows import Row
 from tokenloom.errors import ArgumentError, GenerationError
-from tokenloom.writing import is_named, raise_if_full, try_lock, write_whole
+from tokenloom.system.files import is_named, raise_if_full, try_lock, write_whole
 
 _SYNC_SECONDS = 5
 _OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".gz", ".zip")

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from tokenloom.batch.rows import Reading
 from tokenloom.errors import ArgumentError
-from tokenloom.writing import whole_file
+from tokenloom.system.files import whole_file
 
 INSTALL_RAY = "Install the ray extra: pip install '.[ray]' in Tokenloom's folder"
 

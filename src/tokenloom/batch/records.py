@@ -5,8 +5,8 @@ import re
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
+from tokenloom.api.openai.logprobs import own_entries
 from tokenloom.batch.rows import Row
-from tokenloom.openai_api.logprobs import own_entries
 from tokenloom.results import Completion
 
 _to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False).encode

@@ -9,12 +9,12 @@ from decimal import Decimal
 from typing import Any, ClassVar, NamedTuple
 from uuid import UUID
 
-from tokenloom import checks
+from tokenloom.api.openai.bodies import read_chat, read_completion, read_response
+from tokenloom.api.openai.fields import Fields
 from tokenloom.chat.conversation import is_chat
 from tokenloom.errors import ArgumentError, TokenloomError
-from tokenloom.json_input import parse_json
-from tokenloom.openai_api.bodies import read_chat, read_completion, read_response
-from tokenloom.openai_api.fields import Fields
+from tokenloom.inputs import checks
+from tokenloom.inputs.strict_json import parse_json
 from tokenloom.options import Options
 
 PROMPT_FIELDS = ("prompt", "messages")
@@ -62,11 +62,11 @@ def read_row_options(names: object) -> tuple[str, ...]:
     listed = names.split(",") if isinstance(names, str) else names
     if not isinstance(listed, list | tuple | set | frozenset):
         checks.refuse("row_options", names, "a list of names, such as ['max_tokens', 'system']")
-    found = {column_name(checks.text("a name in row_options", name)) for name in listed} - {""}
+    found = {column_name(checks.text("a name in <opt:row_options>", name)) for name in listed} - {""}
     try:
         checks.known_names(sorted(found), ROW_OPTIONS)
     except ArgumentError as error:
-        raise ArgumentError(f"row_options: {error}") from None
+        raise error.within("<opt:row_options>") from None
     return tuple(sorted(found))
 
 
@@ -143,7 +143,7 @@ class Reading:
         """Refuses a table that lacks a column which is to set an option."""
         if missing := sorted(set(self.row_options).difference(map(column_name, columns))):
             raise ArgumentError(
-                f"row_options names {missing[0]!r}, and there is no such column, only "
+                f"<opt:row_options> names {missing[0]!r}, and there is no such column, only "
                 f"{', '.join(map(repr, columns)):.300}"
             )
 
@@ -201,11 +201,8 @@ class Reading:
 
 
 def _refuse_unknown(name: str) -> None:
-    try:
-        checks.known_names([name[:80]], sorted(_USUAL_FIELDS))
-    except ArgumentError as error:
-        if "Did you mean" in str(error):
-            raise
+    if checks.closest(name[:80], known := sorted(_USUAL_FIELDS)):
+        checks.known_names([name[:80]], known)
     raise ArgumentError(f"Unknown option {name!r:.80}. If it is data, name the prompt's field with --column")
 
 

@@ -8,10 +8,10 @@ from typing import Any
 from tokenloom.batch import records
 from tokenloom.batch.records import Result
 from tokenloom.batch.rows import Row
-from tokenloom.cuts import describe_cut, is_broken_off
-from tokenloom.engine.generation import GenerationJob
 from tokenloom.errors import TokenloomError
-from tokenloom.model import Model, checked_options, engine_of, generation_job, interactive_defaults
+from tokenloom.pipeline.cuts import describe_cut, is_broken_off
+from tokenloom.pipeline.generation import Generation
+from tokenloom.pipeline.pipeline import Pipeline
 
 _OPEN_ROWS = 768  # more than a step can take, so the engine always has some waiting
 _OPEN_TOKENS = 2**20  # of their prompts
@@ -33,15 +33,18 @@ def first_seed(options: Mapping[str, Any]) -> int:
 class Runner:
     """Several threads may run rows at once, and share the model's steps."""
 
-    def __init__(self, model: Model, options: Mapping[str, Any], interactive: bool, fail_broken_off: bool) -> None:
-        self.model = model
-        self._defaults = interactive_defaults(model) if interactive else {}
+    def __init__(
+        self, pipeline: Pipeline, options: Mapping[str, Any], interactive: bool, fail_broken_off: bool
+    ) -> None:
+        self.pipeline = pipeline
+        self._defaults = pipeline.options.interactive_defaults if interactive else {}
         self._fail_broken_off = fail_broken_off
-        self._options = checked_options(model, options)
+        self._options = pipeline.options.check(options)
+        pipeline.options.resolve(self._options)  # options that contradict each other would fail every row
         self._seed = first_seed(self._options)
         if shape := {name: self._options[name] for name in _SHAPING if self._options.get(name)}:
             prompt = [{"role": "user", "content": "Hi"}] if "tools" in shape else [0]
-            generation_job(model, prompt, shape, streamed=False)  # what does not compile would fail every row
+            pipeline.prepare(prompt, shape)  # so would a grammar that does not compile
 
     def run(self, rows: Iterable[Row]) -> Generator[list[Result], None, None]:
         """Results as they become ready. Close it if it is not read to its end."""
@@ -53,23 +56,23 @@ class Runner:
         finally:
             window.cancel()
 
-    def prepare(self, row: Row) -> GenerationJob | Result:
+    def prepare(self, row: Row) -> Generation | Result:
         if row.error is not None:
             return records.failed(row, row.error)
         defaults = {} if row.is_request else self._defaults
         options = defaults | self._options | row.options | {"seed": row.seed(self._seed)}
         try:
-            return generation_job(self.model, row.prompt, options, streamed=False)
+            return self.pipeline.prepare(row.prompt, options)
         except TokenloomError as error:
             return records.failed(row, str(error))
 
-    def conclude(self, row: Row, job: GenerationJob) -> Result:
+    def conclude(self, row: Row, job: Generation) -> Result:
         """A failure that is not the row's own, such as a lack of memory, stops the job and is never stored."""
         if job.error and (isinstance(job.error, MemoryError) or not isinstance(job.error, TokenloomError)):
             raise job.error
         if job.error or not job.completion:
             return records.failed(row, str(job.error))
-        completion, info = job.completion, self.model.info
+        completion, info = job.completion, self.pipeline.info
         if completion.cut_by == "cache_bytes":  # a machine with more memory would have given another text
             return records.failed(
                 row,
@@ -87,10 +90,10 @@ class _Window:
 
     def __init__(self, runner: Runner, rows: Iterator[Row]) -> None:
         self._runner = runner
-        self._engine = engine_of(runner.model)
+        self._engine = runner.pipeline.engine
         self._rows = rows
         self._places: deque[_Place] = deque()
-        self._open: dict[GenerationJob, tuple[Row, _Place, int]] = {}
+        self._open: dict[Generation, tuple[Row, _Place, int]] = {}
         self._tokens = self._held = 0
 
     def fill(self) -> bool:

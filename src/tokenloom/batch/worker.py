@@ -9,11 +9,11 @@ from typing import Any
 
 from tokenloom.batch.identity import Identity, differing, model_digests, release
 from tokenloom.batch.runner import Runner
-from tokenloom.chat.format import chat_format
+from tokenloom.engine.scheduler import SchedulingPolicy
 from tokenloom.errors import ArgumentError, CheckpointError, TokenloomError
-from tokenloom.loading import load
-from tokenloom.model import codec_of, engine_of
-from tokenloom.sources import Source
+from tokenloom.loading.loader import load
+from tokenloom.loading.sources import Source
+from tokenloom.model import pipeline_of
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,13 @@ class Recipe:
     fail_broken_off: bool = True
 
     def runner(self) -> Runner:
-        model = load(self.model, **self.loading)
-        if self.chat and not model.info.has_chat_template:
+        pipeline = pipeline_of(load(self.model, **self.loading))
+        if self.chat and not pipeline.info.has_chat_template:
             raise ArgumentError("This model has no chat template, so prompts cannot be sent to it as a chat")
-        for with_tools in (False, True) if model.info.has_chat_template else ():
-            chat_format(codec_of(model), with_tools).template.now = self.now
+        pipeline.fix_clock(self.now)
         # Most rows' prompts are never seen again, and keeping them would make memory grow with the job.
-        engine_of(model).scheduler.table.thrifty = self.loading.get("cache_bytes") is None
-        return Runner(model, self.options, self.interactive, self.fail_broken_off)
+        pipeline.engine.set_policy(SchedulingPolicy(evict_early=self.loading.get("cache_bytes") is None))
+        return Runner(pipeline, self.options, self.interactive, self.fail_broken_off)
 
 
 class Worker:

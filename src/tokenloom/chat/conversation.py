@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Self, TypeGuard
 
-from tokenloom import checks
 from tokenloom.chat.json_text import as_json, parse_json
+from tokenloom.chat.tools import Tool
 from tokenloom.errors import ArgumentError
-from tokenloom.tools import Tool
+from tokenloom.inputs import checks
 
 SYSTEM_ROLES = ("system", "developer")
 ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
@@ -167,9 +167,9 @@ def read_conversation(
     """Checks what a caller gave, and copies it into plain data. A template could call the methods of anything else."""
     variables = checks.plain_data("template_args", template_args or {})
     if "messages" in variables:
-        raise ArgumentError("template_args cannot set 'messages': they are the prompt")
+        raise ArgumentError("<opt:template_args> cannot set 'messages': they are the prompt")
     if tools and "tools" in variables:
-        raise ArgumentError("Tools are given both as tools and in template_args. Leave out the second")
+        raise ArgumentError("Tools are given both as tools and in <opt:template_args>. Leave out the second")
     read = tuple(_read_message(f"message {index}", message) for index, message in enumerate(messages))
     ending = _ending(read[-1], variables)
     if ending is Ending.PREFILL and len(read) > 1 and not (read[-1].content.strip() or read[-1].reasoning):

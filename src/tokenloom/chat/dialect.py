@@ -13,8 +13,8 @@ from tokenloom.chat.json_text import as_json
 from tokenloom.chat.quoting import ESCAPE
 from tokenloom.chat.sandbox.budget import UnusableTemplateError
 from tokenloom.chat.template import ChatTemplate, FailedTemplateError
+from tokenloom.chat.tools import NO_PARAMETERS
 from tokenloom.errors import ArgumentError
-from tokenloom.tools import NO_PARAMETERS
 
 Fields: TypeAlias = dict[str, Any]
 

@@ -130,5 +130,5 @@ class Fitter:
         hint = "" if known else f"The usual roles are {', '.join(ROLES)}. "
         raise ArgumentError(
             f"The chat template would leave out {what}. {hint}Change the messages, or load the model with another "
-            "chat_template"
+            "<opt:chat_template>"
         )

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cached_property
 from weakref import WeakKeyDictionary, proxy
 
-from tokenloom import checks
 from tokenloom.chat.conversation import Conversation, Ending, Message
 from tokenloom.chat.dialect import Dialect
 from tokenloom.chat.fitting import Fitter
@@ -13,6 +12,7 @@ from tokenloom.chat.prefill import render_open
 from tokenloom.chat.quoting import Quoter, unquote
 from tokenloom.chat.template import ChatTemplate
 from tokenloom.errors import ArgumentError
+from tokenloom.inputs import checks
 from tokenloom.text.codec import Codec
 from tokenloom.text.control_tokens import COMMON_MARKERS, THINKING, THINKING_MARKERS, looks_special
 from tokenloom.text.long_text import PIECE, TooManyTokensError
@@ -60,9 +60,13 @@ class ChatFormat:
         """The prompt, and the positions in it at which the conversation's own text could start a control token."""
         for name, value in conversation.variables.items():
             if name in _NOT_VARIABLES and not self.template.mentions(name):
-                raise ArgumentError(f"template_args holds the template's variables, and {name!r} is not one of them")
+                raise ArgumentError(
+                    f"<opt:template_args> holds the template's variables, and {name!r} is not one of them"
+                )
             if name in _INSTEAD and value and not self.template.mentions(name):
-                raise ArgumentError(f"The chat template would leave out the {name} in template_args. {_INSTEAD[name]}")
+                raise ArgumentError(
+                    f"The chat template would leave out the {name} in <opt:template_args>. {_INSTEAD[name]}"
+                )
         if not self.template.mentions("function_call") and any(
             each.fields.get("function_call") for each in conversation.messages
         ):
@@ -111,6 +115,6 @@ _formats: WeakKeyDictionary[Codec, dict[str, ChatFormat]] = WeakKeyDictionary()
 
 def chat_format(codec: Codec, with_tools: bool = False) -> ChatFormat:
     if (source := codec.tool_template if with_tools else codec.template) is None:
-        raise ArgumentError("This model has no chat template. Send a string, or load it with chat_template")
+        raise ArgumentError("This model has no chat template. Send a string, or load it with <opt:chat_template>")
     formats = _formats.setdefault(codec, {})
     return formats.get(source) or formats.setdefault(source, ChatFormat(source, codec))

@@ -40,7 +40,8 @@ class ChatTemplate:
         except Exception as error:
             problem = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
             raise UnusableTemplateError(
-                f"The chat template does not compile: {problem:.500}. Load the model with another chat_template, or "
+                f"The chat template does not compile: {problem:.500}. "
+                "Load the model with another <opt:chat_template>, or "
                 "send a plain prompt"
             ) from None
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.errors import CheckpointError
-from tokenloom.units import format_bytes
+from tokenloom.inputs.sizes import format_bytes
 
 MAX_TEXT_BYTES = 200_000_000
 FETCH_AGAIN = "Download or copy it again"

@@ -58,7 +58,7 @@ def _layout_of(folder: Path, file: Path) -> Layout:
     if not (folder / names.CONFIG).exists() and not (folder / names.PARAMS).exists():
         raise CheckpointError(
             f"{folder} has no {names.CONFIG} to go with {file.name}. Name the folder of the model that it was made "
-            "from, and give the file as weights_file"
+            "from, and give the file as <opt:weights_file>"
         )
     return Layout("transformers" if (folder / names.CONFIG).exists() else "meta", [])
 

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from urllib.parse import quote
 
-from tokenloom.writing import write_whole
+from tokenloom.system.files import write_whole
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 _LISTING = "tokenloom-files.json"

@@ -56,7 +56,8 @@ def _transformers(folder: Path, files: Collection[str]) -> list[str]:
             found = [name for name in found if name.endswith(_INDEX)] or found
         if len(found) > 1:
             raise CheckpointError(
-                f"{folder} has several weights files. Name one as the model, or as weights_file: {', '.join(found)}"
+                f"{folder} has several weights files. Name one as the model, or as <opt:weights_file>: "
+                f"{', '.join(found)}"
             )
         if found:
             return _shards(Config.read(folder / found[0])) if found[0].endswith(_INDEX) else found
@@ -96,6 +97,6 @@ def find_layout(folder: Path, files: Collection[str], choice: str | None = None,
             f"{where} has no {names.CONFIG}, {names.PARAMS} or GGUF file of a model. Name the model's own folder"
         )
     others = sorted(name for name in files if name.endswith((".safetensors", ".bin", ".pt", ".pth")))
-    advice = "give that as weights_file, or name that file itself as the model, if it holds the weights"
+    advice = "give that as <opt:weights_file>, or name that file itself as the model, if it holds the weights"
     hint = f". It has {others[0]}: {advice}" if others else ""
     raise CheckpointError(f"{where} has neither model.safetensors nor pytorch_model.bin, nor an index of shards{hint}")

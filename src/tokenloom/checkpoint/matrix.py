@@ -71,7 +71,7 @@ class Matrix:
     order: memoryview | None = None
     group_size: int | None = None
     blocks: Blocks | None = None
-    delicate: bool = False  # such as a router: small, and never rounded
+    unrounded: bool = False  # such as a router: small, and never rounded
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:

@@ -86,11 +86,11 @@ class Weights:
         return found
 
     def matrix(
-        self, layer: str, outputs: int, inputs: int, *, transposed: bool = False, delicate: bool = False
+        self, layer: str, outputs: int, inputs: int, *, transposed: bool = False, unrounded: bool = False
     ) -> Matrix:
         """`transposed` says how a plain tensor is stored. Quantised and converted layers are never transposed."""
         if self._packing and (packed := self._packing(self, layer, outputs, inputs)):
-            packed = replace(packed, delicate=True) if delicate else packed
+            packed = replace(packed, unrounded=True) if unrounded else packed
             self.layers[packed] = layer
             return packed
         name = f"{layer}.weight"
@@ -100,7 +100,7 @@ class Weights:
             found = Matrix.of(
                 self.take(name, inputs, outputs).transposed() if transposed else self.take(name, outputs, inputs)
             )
-        found = replace(found, delicate=True) if delicate else found
+        found = replace(found, unrounded=True) if unrounded else found
         self.layers[found] = layer
         return found
 

@@ -12,7 +12,7 @@ from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, encoding_flag, flag, gi
 from tokenloom.cli.generation_flags import GENERATION_FLAGS
 from tokenloom.cli.progress import format_duration, format_rate, show_progress
 from tokenloom.errors import ArgumentError
-from tokenloom.terminal import note, write_json
+from tokenloom.system.terminal import note, write_json
 
 if TYPE_CHECKING:
     from tokenloom.batch.job import Summary

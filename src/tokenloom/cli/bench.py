@@ -9,7 +9,7 @@ from tokenloom.cli.command import Command
 from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, load_from
 from tokenloom.cli.info import describe_runner, describe_weights
 from tokenloom.errors import ArgumentError
-from tokenloom.terminal import note, write_fields, write_json
+from tokenloom.system.terminal import note, write_fields, write_json
 
 
 @click.command(
@@ -34,8 +34,8 @@ def bench(prompt_tokens: int | None, new_tokens: int | None, repeats: int, as_js
     \b
     tokenloom bench HuggingFaceTB/SmolLM2-135M-Instruct --bits 4
     """
-    from tokenloom.backends.devices import is_card
-    from tokenloom.speed import measure
+    from tokenloom.backends.devices import is_gpu
+    from tokenloom.evaluate.speed import measure
 
     if values["draft_model"] is not None:
         raise ArgumentError("bench measures without speculation. Leave out --draft-model")
@@ -49,7 +49,7 @@ def bench(prompt_tokens: int | None, new_tokens: int | None, repeats: int, as_js
         return
     share = ", from several devices"
     if speed.memory_bandwidth:
-        memory = f"{info.device}'s memory" if is_card(info.device) else "memory"
+        memory = f"{info.device}'s memory" if is_gpu(info.device) else "memory"
         share = f", {speed.bandwidth_share:.0%} of the {speed.memory_bandwidth / 1e9:.1f} GB/s measured from {memory}"
     write_fields(
         {

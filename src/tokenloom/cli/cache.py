@@ -8,9 +8,9 @@ import click
 
 from tokenloom.cli.command import Command
 from tokenloom.cli.flags import JSON, switch
-from tokenloom.host import cache_folder
-from tokenloom.terminal import note, write, write_json
-from tokenloom.units import format_bytes
+from tokenloom.inputs.sizes import format_bytes
+from tokenloom.system.host import cache_folder
+from tokenloom.system.terminal import note, write, write_json
 
 
 @click.command(cls=Command, params=[switch("--clear", "Delete them. Models that are running are not affected."), JSON])

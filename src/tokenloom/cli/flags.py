@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tokenloom.text_files import SAVE_AS_UTF8, check_encoding, read_user_text
-from tokenloom.units import parse_bytes
+from tokenloom.inputs.sizes import parse_bytes
+from tokenloom.inputs.text_files import SAVE_AS_UTF8, check_encoding, read_user_text
 
 if TYPE_CHECKING:
     from tokenloom.model import Model
@@ -92,6 +92,6 @@ def given(flags: list[click.Option], values: dict[str, Any]) -> dict[str, Any]:
 
 
 def load_from(values: dict[str, Any]) -> "Model":
-    from tokenloom.loading import load
+    from tokenloom.loading.loader import load
 
     return load(values["source"], **given(LOAD_FLAGS, values))

@@ -13,7 +13,7 @@ from tokenloom.cli.piped import read_document, read_prompt
 from tokenloom.cli.views import CANDIDATES, ProbabilityView, TextView, Thinking, View
 from tokenloom.errors import ArgumentError, GenerationError
 from tokenloom.results import Completion, Piece
-from tokenloom.terminal import note, summary, write_json
+from tokenloom.system.terminal import note, summary, write_json
 
 
 def _show(stream: Iterable[Piece], view: View) -> Completion:
@@ -60,10 +60,10 @@ def generate(
     tokenloom generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --bits 8
     cat warranty.md | tokenloom generate MODEL "How long is the warranty?"
     """
-    from tokenloom.cuts import describe_cut, is_broken_off
-    from tokenloom.model import interactive_defaults
+    from tokenloom.loading.sources import is_local
+    from tokenloom.model import pipeline_of
     from tokenloom.options import Prompt
-    from tokenloom.sources import is_local
+    from tokenloom.pipeline.cuts import describe_cut, is_broken_off
 
     options = given(GENERATION_FLAGS, values)
     if prompt is None and " " in (source := values["source"]) and not is_local(source):
@@ -82,7 +82,11 @@ def generate(
         elif system is not None or values["template_args"] or values["chat_template"]:
             reason = "--raw leaves it out" if raw else "this model has none"
             raise ArgumentError(f"--system, --template-args and --chat-template need the chat template, and {reason}")
-        options = interactive_defaults(model) | ({"logprobs": CANDIDATES} if show_probabilities else {}) | options
+        options = (
+            pipeline_of(model).options.interactive_defaults
+            | ({"logprobs": CANDIDATES} if show_probabilities else {})
+            | options
+        )
 
         if as_json:
             write_json(asdict(model.generate(request, **options)))

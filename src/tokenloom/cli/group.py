@@ -13,7 +13,7 @@ import click
 from tokenloom.cli.completion import complete_values
 from tokenloom.cli.spelling import with_flags
 from tokenloom.errors import TokenloomError
-from tokenloom.terminal import note, report
+from tokenloom.system.terminal import note, report
 
 # Each is in the module of its name. Tab and --help import those, so they put off their own slow imports.
 NAMES = ("batch", "bench", "cache", "chat", "generate", "info", "perplexity", "quantize", "serve")
@@ -54,7 +54,7 @@ click.version_option(package_name="tokenloom", message="%(prog)s %(version)s")(c
 def import_ahead(arguments: list[str]) -> None:
     """Imports the command that `arguments` name, and the loader unless they only ask for help."""
     if arguments and commands.commands.get(arguments[0]) and not {"-h", "--help"} & set(arguments):
-        importlib.import_module("tokenloom.loading")
+        importlib.import_module("tokenloom.loading.loader")
 
 
 def run() -> int:

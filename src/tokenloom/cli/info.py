@@ -7,9 +7,9 @@ import click
 
 from tokenloom.cli.command import Command
 from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, load_from
+from tokenloom.inputs.sizes import format_bytes
 from tokenloom.results import ModelInfo
-from tokenloom.terminal import write_fields, write_json
-from tokenloom.units import format_bytes
+from tokenloom.system.terminal import write_fields, write_json
 
 
 def describe_weights(info: ModelInfo) -> str:

@@ -11,8 +11,8 @@ from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, encoding_flag, flag, gi
 from tokenloom.cli.progress import show_progress
 from tokenloom.errors import TokenloomError
 from tokenloom.evaluate import DEFAULT_WINDOW
-from tokenloom.terminal import write_fields, write_json
-from tokenloom.text_files import read_user_text
+from tokenloom.inputs.text_files import read_user_text
+from tokenloom.system.terminal import write_fields, write_json
 
 if TYPE_CHECKING:
     from tokenloom.evaluate.perplexity import Perplexity
@@ -53,7 +53,7 @@ def perplexity(source: str, path: str, against: str | None, as_json: bool, **val
     """
     from tokenloom.evaluate.perplexity import check_options
     from tokenloom.evaluate.perplexity import perplexity as measure
-    from tokenloom.loading import load
+    from tokenloom.loading.loader import load
 
     options = {name: values[name] for name in ("context_length", "stride", "max_tokens")}
     options["second_halves"] = bool(values["second_halves"])
@@ -72,12 +72,12 @@ def perplexity(source: str, path: str, against: str | None, as_json: bool, **val
 
 
 def _load_reference(source: str, loading: dict[str, Any]) -> "Model":
-    from tokenloom.loading import load
+    from tokenloom.loading.loader import load
 
     try:
         return load(source, **{name: loading[name] for name in _FOR_BOTH if name in loading})
     except TokenloomError as error:
-        raise type(error)(f"against: {error}") from None
+        raise error.within("<opt:against>") from None
 
 
 def _fields(result: "Perplexity") -> dict[str, str]:

@@ -5,9 +5,9 @@ import select
 import sys
 
 from tokenloom.errors import ArgumentError
-from tokenloom.terminal import note
-from tokenloom.text_files import decode_user_text
-from tokenloom.units import format_bytes
+from tokenloom.inputs.sizes import format_bytes
+from tokenloom.inputs.text_files import decode_user_text
+from tokenloom.system.terminal import note
 
 MAX_STDIN_BYTES = 64_000_000
 FIRST_BYTE_SECONDS = 3

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tokenloom.terminal import note, printable, takes_escapes
+from tokenloom.system.terminal import note, printable, takes_escapes
 
 _REDRAW_SECONDS = 0.1
 _LINE_SECONDS = 15

@@ -8,8 +8,8 @@ import click
 from tokenloom.cli.command import Command
 from tokenloom.cli.flags import JSON, MODEL, encoding_flag, flag, given, switch
 from tokenloom.cli.progress import format_duration, show_progress
-from tokenloom.terminal import write_fields, write_json
-from tokenloom.units import format_bytes
+from tokenloom.inputs.sizes import format_bytes
+from tokenloom.system.terminal import write_fields, write_json
 
 _FLAGS = [
     flag("--bits", int, "2|3|4|8", "The width of the weights: 4 unless set."),

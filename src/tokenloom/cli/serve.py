@@ -10,7 +10,7 @@ import click
 from tokenloom.cli.command import Command
 from tokenloom.cli.flags import LOAD_FLAGS, MODEL, flag, given, load_from, switch
 from tokenloom.errors import TokenloomError
-from tokenloom.terminal import DIM, note, write
+from tokenloom.system.terminal import DIM, note, write
 
 _SECONDS = click.FloatRange(0, 86_400, min_open=True)
 SERVER_FLAGS = [

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from tokenloom.results import Piece, Token
-from tokenloom.terminal import DIM, GREEN, MAGENTA, RED, YELLOW, printable, takes_colour, write
+from tokenloom.system.terminal import DIM, GREEN, MAGENTA, RED, YELLOW, printable, takes_colour, write
 
 # The least probability for each colour.
 _BANDS = [(0.7, GREEN, "70% or more"), (0.3, YELLOW, "30-70%"), (0.1, MAGENTA, "10-30%"), (0.0, RED, "under 10%")]

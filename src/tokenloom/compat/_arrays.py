@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tokenloom import checks
 from tokenloom.errors import ArgumentError
+from tokenloom.inputs import checks
 
 
 def is_tensor(value: object) -> bool:

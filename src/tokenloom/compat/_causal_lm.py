@@ -5,7 +5,6 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from tokenloom import checks
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.folder import CONFIG, GENERATION_CONFIG
 from tokenloom.compat import _keywords
@@ -15,8 +14,10 @@ from tokenloom.compat._loading import PlacedModel, anchored, native_loader
 from tokenloom.compat._logits import last_logits
 from tokenloom.compat._records import AttrDict
 from tokenloom.errors import ArgumentError
-from tokenloom.loading import read_source_config
-from tokenloom.sources import Source
+from tokenloom.inputs import checks
+from tokenloom.loading.loader import read_source_config
+from tokenloom.loading.sources import Source
+from tokenloom.model import pipeline_of
 from tokenloom.streams import Stream
 
 SEQLEN = 2048  # what the scripts set, whatever the model
@@ -150,7 +151,7 @@ class CausalLM(PlacedModel):
         }
         pad = settings["pad_token_id"]
         if pad is None:
-            pad = ends[0] if ends else min(self.native._end_ids, default=0)
+            pad = ends[0] if ends else min(pipeline_of(self.native).end_ids, default=0)
         return _Plan(
             rows=[row for row in rows for _ in range(copies)],
             prompts=[prompt for prompt in _unmasked(rows, mask) for _ in range(copies)],

@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Self
 
-from tokenloom import checks
 from tokenloom.backends import devices
 from tokenloom.backends.devices import AUTO, CPU, DISK
+from tokenloom.inputs import checks
 
 # For a call that names none. The originals take a GPU: make it AUTO once `make gpu-test` has passed on one.
 DEFAULT_DEVICE = CPU
@@ -44,10 +44,10 @@ def check_device(device: object, name: str = "device") -> str:
 
 def is_usable(device: str) -> bool:
     """Whether a model can go there. "auto" counts only with a GPU to fill."""
-    if device != AUTO and not devices.is_card(device):
+    if device != AUTO and not devices.is_gpu(device):
         return device != "mps"
     try:
-        return int(device.partition(":")[2] or 0) < devices.card_count()
+        return int(device.partition(":")[2] or 0) < devices.gpu_count()
     except (ImportError, OSError):  # a PyTorch that does not load
         return False
 

@@ -8,11 +8,11 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from tokenloom import checks
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.generation_config import token_biases
 from tokenloom.compat._arrays import plain
 from tokenloom.errors import ArgumentError
+from tokenloom.inputs import checks
 
 DEFAULT_NEW_TOKENS = 20
 

@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
-from tokenloom import checks
-from tokenloom.backends.devices import AUTO, CPU, is_card
+from tokenloom.backends.devices import AUTO, CPU, is_gpu
 from tokenloom.compat._devices import Movable, check_device, is_usable
 from tokenloom.errors import ArgumentError, OutOfMemoryError
-from tokenloom.loading import load
+from tokenloom.inputs import checks
+from tokenloom.loading.loader import load
 from tokenloom.model import Model
 
 PRECISION = "TOKENLOOM_COMPAT_PRECISION"
@@ -53,7 +53,7 @@ class PlacedModel(Movable):
     def device(self) -> str:
         """For a split model, the first of its GPUs."""
         used = self._native.info.device.split("+") if self._native else []
-        return next(filter(is_card, used), CPU)
+        return next(filter(is_gpu, used), CPU)
 
     def eval(self) -> Self:
         return self
@@ -73,7 +73,7 @@ class PlacedModel(Movable):
         try:
             self._native = self._loader(device=place) if isinstance(place, str) else self._loader(device_map=place)
         except OutOfMemoryError as error:
-            if not any(device == AUTO or is_card(device) for device in _named(place)):
+            if not any(device == AUTO or is_gpu(device) for device in _named(place)):
                 raise
             self._warn(f"The model runs on {'the CPU' if self.device == CPU else self.device} instead. {error}")
         else:

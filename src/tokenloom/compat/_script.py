@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from tokenloom.compat._devices import DEFAULT_DEVICE
 from tokenloom.errors import TokenloomError
 from tokenloom.streams import Stream
-from tokenloom.terminal import note, report, write
+from tokenloom.system.terminal import note, report, write
 
 
 def add_device_flag(parser: argparse.ArgumentParser) -> None:

@@ -2,13 +2,14 @@
 
 from typing import Any, NoReturn, Self
 
-from tokenloom import checks
 from tokenloom.compat._arrays import as_asked, plain
 from tokenloom.compat._devices import check_device
 from tokenloom.compat._records import AttrDict
-from tokenloom.loading import load_tokenizer
-from tokenloom.sources import Source
+from tokenloom.inputs import checks
+from tokenloom.loading.loader import load_tokenizer
+from tokenloom.loading.sources import Source
 from tokenloom.text.codec import Codec
+from tokenloom.tokenizer import codec_of
 
 _ID_LIMIT = 2**31  # a model's vocabulary is often padded past its tokenizer's. Such ids have no text
 
@@ -40,7 +41,7 @@ class AutoTokenizer:
         checks.known_names(unknown, ("use_fast", "add_bos_token"))
         if add_bos_token is not None:
             checks.boolean("add_bos_token", add_bos_token)
-        return cls(load_tokenizer(source)._codec, add_bos_token)
+        return cls(codec_of(load_tokenizer(source)), add_bos_token)
 
     def __len__(self) -> int:
         return self._codec.size

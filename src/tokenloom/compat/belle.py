@@ -4,13 +4,14 @@ import argparse
 import warnings
 from collections.abc import Sequence
 
-from tokenloom import checks
 from tokenloom.compat._causal_lm import CausalLM, stream
 from tokenloom.compat._devices import DEFAULT_DEVICE, check_device, default_tensor_device
 from tokenloom.compat._script import add_device_flag, reporting_errors, show
 from tokenloom.errors import ArgumentError
-from tokenloom.sources import Source
-from tokenloom.terminal import note, write
+from tokenloom.inputs import checks
+from tokenloom.loading.sources import Source
+from tokenloom.model import pipeline_of
+from tokenloom.system.terminal import note, write
 
 __all__ = ["DEV", "get_bloom", "load_quant", "main"]
 
@@ -71,7 +72,7 @@ def _ask() -> str:
 def _answer(model: CausalLM, line: str, args: argparse.Namespace) -> None:
     reply = stream(
         model,
-        model.native._prompt_ids(f"Human: {line.strip()}\n\nAssistant:"),
+        pipeline_of(model.native).prompt_ids(f"Human: {line.strip()}\n\nAssistant:"),
         do_sample=True,
         max_new_tokens=None,  # a generation config's own would outrank the two lengths
         min_new_tokens=None,

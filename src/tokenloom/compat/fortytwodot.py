@@ -5,20 +5,22 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from tokenloom import checks
 from tokenloom.backends import Choice
 from tokenloom.compat import _processors
 from tokenloom.compat._causal_lm import CausalLM
 from tokenloom.compat._devices import check_device
 from tokenloom.compat._keywords import ambient_seed
 from tokenloom.compat._tokenizer import AutoTokenizer
-from tokenloom.engine.generation import Extras
 from tokenloom.errors import ArgumentError
-from tokenloom.model import stream_with
+from tokenloom.inputs import checks
+from tokenloom.loading.sources import Source
+from tokenloom.model import pipeline_of
 from tokenloom.options import NO_CHECKPOINT_RULES
-from tokenloom.sources import Source
+from tokenloom.pipeline.decoding import SamplerExtras
+from tokenloom.streams import Stream
 from tokenloom.text.codec import Codec
 from tokenloom.text.detokenizer import Detokenizer
+from tokenloom.tokenizer import codec_of
 
 __all__ = ["generate_stream", "load_model", "prepare_logits_processor"]
 
@@ -63,7 +65,7 @@ def load_model(
 ) -> tuple[CausalLM, AutoTokenizer, _processors.LogitsProcessorList]:
     processors = prepare_logits_processor(temperature, repetition_penalty, top_p, top_k)
     loaded = CausalLM(model, device)
-    return loaded, AutoTokenizer(loaded.native._codec, add_bos_token=True), processors
+    return loaded, AutoTokenizer(codec_of(loaded.native), add_bos_token=True), processors
 
 
 def _penalty_of(processors: object) -> float:
@@ -111,16 +113,17 @@ def generate_stream(
         "seed": ambient_seed(),
     }
     native, choices = model.native, deque[Choice]()
-    extras = Extras(top_p_first=True)
+    extras = SamplerExtras(top_p_first=True)
     if debug:
         survivors = (options["top_k"] or _DEEPEST) if options["temperature"] else 1
         depth = min(max(survivors, _SHOWN), _DEEPEST, native.info.vocab_size)
-        extras = Extras(top_p_first=True, runners_up=_SHOWN - 1, top=depth, observe=choices.append)
+        extras = SamplerExtras(top_p_first=True, runners_up=_SHOWN - 1, top=depth, observe=choices.append)
 
     ids = list(tokenizer(prompt).input_ids)
     # The pieces' own text would end in U+FFFD when the limit falls inside a character.
-    codec, detokenizer, text, is_first = native._codec, Detokenizer(()), "", True
-    with stream_with(native, ids, options, extras) as pieces:
+    codec, detokenizer, text, is_first = codec_of(native), Detokenizer(()), "", True
+    pipeline = pipeline_of(native)
+    with Stream(pipeline.engine, pipeline.prepare(ids, options, streamed=True, extras=extras)) as pieces:
         for index, piece in enumerate(pieces):
             for id in piece.token_ids:
                 if id not in codec.special_ids:

@@ -4,13 +4,14 @@ import argparse
 import time
 from collections.abc import Sequence
 
-from tokenloom import checks
 from tokenloom.compat._causal_lm import CausalLM, stream
 from tokenloom.compat._devices import DEFAULT_DEVICE, check_device
 from tokenloom.compat._script import add_device_flag, reporting_errors, show
 from tokenloom.errors import ArgumentError
-from tokenloom.sources import Source
-from tokenloom.terminal import write
+from tokenloom.inputs import checks
+from tokenloom.loading.sources import Source
+from tokenloom.model import pipeline_of
+from tokenloom.system.terminal import write
 
 __all__ = ["get_llama", "load_quant", "main"]
 
@@ -60,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise ArgumentError("The prompt is empty. Give some text as --prompt")
         device = check_device(args.device, "--device")
         model = load_quant(args.model, device=device) if args.quant else CausalLM(args.model, device)
-        prompt = model.native._prompt_ids(args.prompt, add_special_tokens=False)
+        prompt = pipeline_of(model.native).prompt_ids(args.prompt, add_special=False)
         started = time.perf_counter()
         reply = stream(
             model,

@@ -5,18 +5,20 @@ import time
 from collections.abc import Generator
 from typing import Any, NoReturn
 
-from tokenloom import checks
 from tokenloom.compat._arrays import id_rows
 from tokenloom.compat._causal_lm import SEQLEN, CausalLM, stream
 from tokenloom.compat._devices import default_tensor_device
 from tokenloom.compat._records import AttrDict
 from tokenloom.compat._tokenizer import AutoTokenizer
 from tokenloom.errors import ArgumentError
-from tokenloom.sources import Source
+from tokenloom.inputs import checks
+from tokenloom.loading.sources import Source
+from tokenloom.model import pipeline_of
 from tokenloom.streams import Stream
-from tokenloom.terminal import write
+from tokenloom.system.terminal import write
 from tokenloom.text.codec import Codec
 from tokenloom.text.detokenizer import Detokenizer
+from tokenloom.tokenizer import codec_of
 
 __all__ = ["HFModel", "LocalLM"]
 
@@ -58,7 +60,7 @@ class HFModel(LocalLM):
         self.model_path = model_path
         self.model = CausalLM(model_path, weights=not init_empty_weights, weights_file=quant) if load else None
         native = self.model.native if self.model and not init_empty_weights else None
-        self.tokenizer = AutoTokenizer(native._codec) if native else AutoTokenizer.from_pretrained(model_path)
+        self.tokenizer = AutoTokenizer(codec_of(native)) if native else AutoTokenizer.from_pretrained(model_path)
         if self.model:
             stated = self.model.config
             self.config.type = stated.get("model_type")
@@ -81,14 +83,14 @@ class HFModel(LocalLM):
         skip_special_tokens = checks.boolean("skip_special_tokens", kwargs.pop("skip_special_tokens", True))
         kwargs.setdefault("do_sample", False)
         native = self.model.native
-        ids = native._prompt_ids(inputs) if isinstance(inputs, str) else inputs
+        ids = pipeline_of(native).prompt_ids(inputs) if isinstance(inputs, str) else inputs
         rows = id_rows("inputs", ids, native.info.vocab_size)
         pieces = stream(self.model, rows, **kwargs)
 
         self.stats.clear()
         self.stats.update(encode_tokens=len(rows[0]), decode_tokens=0, decode_time=0.0, decode_rate=0.0)
         if streaming:
-            texts = _texts(pieces, native._codec, skip_special_tokens, self.stats)
+            texts = _texts(pieces, codec_of(native), skip_special_tokens, self.stats)
             next(texts)
             return texts
         started = time.perf_counter()

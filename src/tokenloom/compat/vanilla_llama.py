@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tokenloom import checks
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.folder import PARAMS, TOKENIZER_MODEL
 from tokenloom.compat._arrays import id_rows, like, plain
@@ -19,8 +18,10 @@ from tokenloom.compat._loading import PlacedModel, native_loader
 from tokenloom.compat._logits import last_logits
 from tokenloom.compat._records import AttrDict
 from tokenloom.errors import ArgumentError, CheckpointError
-from tokenloom.model import Model
-from tokenloom.sources import Source
+from tokenloom.inputs import checks
+from tokenloom.loading.sources import Source
+from tokenloom.model import Model, pipeline_of
+from tokenloom.tokenizer import codec_of
 
 __all__ = ["LLaMAInference"]
 
@@ -46,7 +47,7 @@ class _Tokenizer:
         self.sp_model: Any = None
         with contextlib.suppress(OSError, RuntimeError):  # Llama 3's file is tiktoken's
             self.sp_model = SentencePieceProcessor(model_file=str(path))
-        codec = model.native._codec
+        codec = codec_of(model.native)
         self.n_words = codec.size
         self.bos_id, self.eos_id, self.pad_id = (
             -1 if (id := codec.token_to_id(codec.special_tokens.get(name, ""))) is None else id
@@ -120,7 +121,7 @@ class _Generator:
             stop=stop_words,
             seed=ambient_seed(),
         )
-        outputs = [r.token_ids[:-1] if r.stopped_by in native._end_ids else r.token_ids for r in replies]
+        outputs = [r.token_ids[:-1] if r.stopped_by in pipeline_of(native).end_ids else r.token_ids for r in replies]
         texts = [self.tokenizer.decode(prompt + output) for prompt, output in zip(inputs, outputs, strict=True)]
         return texts, {"num_input_tokens": list(map(len, inputs)), "num_generated_tokens": list(map(len, outputs))}
 

@@ -11,17 +11,17 @@ from functools import cache
 from typing import NamedTuple, cast
 
 from tokenloom.backends import Backend, Outcome, States, WindowedBackend, Work
-from tokenloom.engine.draft_model import DraftModel
 from tokenloom.engine.job import Job
 from tokenloom.engine.resuming import ResumingScheduler
-from tokenloom.engine.scheduler import Scheduler
-from tokenloom.engine.speculation import Speculator
+from tokenloom.engine.scheduler import Scheduler, SchedulingPolicy
+from tokenloom.engine.speculation.draft_model import DraftModel
+from tokenloom.engine.speculation.speculator import Speculator
 from tokenloom.errors import GenerationError, TokenloomError
 
 _IDLE_SECONDS = 0.5  # how long the thread that drives for async readers outlives them
 
 
-class Census(NamedTuple):
+class EngineStats(NamedTuple):
     running: int
     waiting: int
     pages: int
@@ -36,12 +36,12 @@ class Engine:
     """
 
     def __init__(self, backend: Backend, draft_model: DraftModel | None = None, states: States | None = None) -> None:
-        self._backend: Backend | None = backend
-        self._limits = backend.limits
-        self._states = states
+        self.backend: Backend | None = backend
+        self.limits = backend.limits
+        self.states = states
         self.scheduler = _scheduler(backend, states)
         self.speculator = Speculator(backend, draft_model)
-        self.prompt_chunk: int | None = None  # the most prompt tokens in a step that also decodes
+        self._policy = SchedulingPolicy()
         self._lock = threading.RLock()
         self._sleepers: list[queue.SimpleQueue[None]] = []  # threads that wait for the driver's step to end
         self._driver: int | None = None
@@ -58,6 +58,11 @@ class Engine:
     def takes_snapshots(self) -> bool:
         """Whether a job's `stable` matters."""
         return isinstance(self.scheduler, ResumingScheduler)
+
+    def set_policy(self, policy: SchedulingPolicy) -> None:
+        """Sets how steps and the cache are shared out from now on. No policy changes a result."""
+        self._policy = policy
+        self.scheduler.table.evict_early = policy.evict_early
 
     def submit(self, jobs: Iterable[Job]) -> None:
         with self._lock:
@@ -119,13 +124,13 @@ class Engine:
             elif self._background.empty():
                 self._background.put(None)
 
-    def census(self) -> Census:
+    def stats(self) -> EngineStats:
         """Never waits, so it may be a step out of date."""
         self._tidy_if_idle()
         with self._lock:
             running = [job.lease is not None for job in list(self._jobs) if not job.done]
-        pages = self._limits.pages
-        return Census(sum(running), len(running) - sum(running), pages, pages - self.scheduler.table.available)
+        pages = self.limits.pages
+        return EngineStats(sum(running), len(running) - sum(running), pages, pages - self.scheduler.table.available)
 
     def close(self) -> None:
         """Fails every open request and lets go of the back end, after any step that is running."""
@@ -133,7 +138,7 @@ class Engine:
             self._closing = True
         self._tidy_if_idle()
         if self._driver != threading.get_ident():
-            self.wait(lambda: self._backend is None)
+            self.wait(lambda: self.backend is None)
 
     def _drive_for_watchers(self, bell: "queue.SimpleQueue[None]") -> None:
         while True:
@@ -185,19 +190,19 @@ class Engine:
 
     def _tidy(self) -> None:
         """Takes in what was submitted, cancelled or finished, and mends what an interruption left half done."""
-        if self._backend is None:
+        if self.backend is None:
             return
         if self._closing:
             for job in list(self._jobs):
                 job.fail(_closed())
             self._jobs.clear()
             self._inbox.clear()
-            self.scheduler = Scheduler(self._limits, lambda source, target: None)
+            self.scheduler = Scheduler(self.limits, lambda source, target: None)
             self.speculator.draft_model = None
-            self._backend = self._states = None
+            self.backend = self.states = None
             return
         if not self._consistent:
-            self._start_afresh(self._backend)
+            self._start_afresh(self.backend)
         self._consistent = False
         while self._inbox:
             job = self._inbox.popleft()
@@ -216,7 +221,8 @@ class Engine:
         if self._accepting:
             self._accepting.fail(GenerationError("The request was interrupted while it took in a token"))
             self._accepting = None
-        self.scheduler = _scheduler(backend, self._states)
+        self.scheduler = _scheduler(backend, self.states)
+        self.set_policy(self._policy)
         with self._lock:
             self._inbox = deque(list(self._jobs))
 
@@ -225,10 +231,10 @@ class Engine:
         started = time.perf_counter()
         if self._inbox or self._closing or not self._consistent:
             self._tidy()
-        if self._backend is None:
+        if self.backend is None:
             return
         self._consistent = False
-        jobs, batch = self.scheduler.plan(self.prompt_chunk)
+        jobs, batch = self.scheduler.plan(self._policy.prefill_chunk)
         self._consistent = True
         if not jobs:
             return
@@ -237,9 +243,9 @@ class Engine:
         tokens = self._add_drafts(jobs, batch)
         computing = time.perf_counter()
         try:
-            outcomes = self._backend.step(batch)
+            outcomes = self.backend.step(batch)
         except Exception as error:
-            outcomes = _compute_apart(self._backend, batch, error)
+            outcomes = _compute_apart(self.backend, batch, error)
         finished = time.perf_counter()
         if tokens:
             self.speculator.costs.record(tokens, finished - computing)

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tokenloom.backends import Outcome, Sampling, Work
-from tokenloom.engine.pages import Lease
+from tokenloom.engine.cache.pages import Lease
 
 if TYPE_CHECKING:
-    from tokenloom.engine.speculation import Guesses
+    from tokenloom.engine.speculation.speculator import Guesses
 
 
 class Job(ABC):

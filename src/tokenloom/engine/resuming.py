@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from tokenloom.backends import Limits, Work
+from tokenloom.engine.cache.pages import Lease
+from tokenloom.engine.cache.snapshots import ID_BYTES, Snapshot, Snapshots, common_tokens
 from tokenloom.engine.job import Job
-from tokenloom.engine.pages import Lease
 from tokenloom.engine.scheduler import Scheduler
-from tokenloom.engine.snapshots import ID_BYTES, Snapshot, Snapshots, common_tokens
 
 _LOOKAHEAD = 32  # waiting jobs that a new one is compared with
 _MOST_REPLAYED = 16  # so many tokens of a prompt cost less to compute twice than to give a step of their own

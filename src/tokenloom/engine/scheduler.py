@@ -3,11 +3,18 @@
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from tokenloom.backends import Limits, States, Work
+from tokenloom.engine.cache.pages import Lease, PageTable
+from tokenloom.engine.cache.private_pages import PrivatePages
 from tokenloom.engine.job import Job
-from tokenloom.engine.pages import Lease, PageTable
-from tokenloom.engine.private_pages import PrivatePages
+
+
+@dataclass(frozen=True)
+class SchedulingPolicy:
+    prefill_chunk: int | None = None  # the most prompt tokens in a step that also decodes
+    evict_early: bool = False  # whether idle pages are evicted before the cache grows, once they outnumber those in use
 
 
 class Scheduler:

@@ -5,7 +5,7 @@ import importlib.util
 import sys
 
 from tokenloom.errors import TokenloomError
-from tokenloom.terminal import note, report
+from tokenloom.system.terminal import note, report
 
 
 def main() -> int:

@@ -14,15 +14,16 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
-from tokenloom import checks
 from tokenloom.chat.conversation import read_conversation
 from tokenloom.chat.format import ChatFormat, chat_format
 from tokenloom.errors import ArgumentError
 from tokenloom.evaluate.likelihoods import Pair, likelihoods
-from tokenloom.loading import load
-from tokenloom.model import Model, codec_of, usable_window
+from tokenloom.inputs import checks
+from tokenloom.loading.loader import load
+from tokenloom.loading.sources import Source
+from tokenloom.model import Model
 from tokenloom.options import Request
-from tokenloom.sources import Source
+from tokenloom.tokenizer import codec_of
 
 _GENERATIONS_AT_ONCE = 64
 _HARNESS_DEVICE = "cuda:0"  # what its command passes when no device is named
@@ -52,7 +53,7 @@ class TokenloomLM(TemplateLM):  # type: ignore[misc]
         self._model = _model_for(pretrained, load_options)
         self._codec = codec_of(self._model)
         self._name = self._model.info.family if isinstance(pretrained, Model) else str(pretrained)
-        window = usable_window(self._model)
+        window = self._model.info.usable_context_length
         self.max_length = window if max_length is None else checks.integer("max_length", max_length, 1, window)
 
     @property
@@ -79,7 +80,9 @@ class TokenloomLM(TemplateLM):  # type: ignore[misc]
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         if isinstance(chat_template, str):
-            raise ArgumentError("A chat template cannot be chosen by name. Give its text as the model's chat_template")
+            raise ArgumentError(
+                "A chat template cannot be chosen by name. Give its text as the model's <opt:chat_template>"
+            )
         return self._chat_format().template.source if chat_template else None
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import TypeAlias
 
-from tokenloom.model import Model, cache_tokens, score_many
+from tokenloom.model import Model, pipeline_of
 
 Pair: TypeAlias = tuple[list[int], list[int]]  # a context and its continuation
 
@@ -18,10 +18,11 @@ def likelihoods(model: Model, pairs: Sequence[Pair]) -> Iterator[tuple[int, tupl
     Running sequences share only whole pages. So a context's first continuation runs to its end before the others start,
     and they find all of the context in the cache.
     """
-    for groups in _batches(pairs, min(_BATCH_TOKENS, cache_tokens(model) // 2)):
+    pipeline = pipeline_of(model)
+    for groups in _batches(pairs, min(_BATCH_TOKENS, pipeline.engine.limits.longest_text // 2)):
         for indices in ([group[0] for group in groups], [index for group in groups for index in group[1:]]):
             texts = [(pairs[index][0] + pairs[index][1], len(pairs[index][0])) for index in indices]
-            for index, tokens in zip(indices, score_many(model, texts, top=1, cache=True), strict=True):
+            for index, tokens in zip(indices, pipeline.score_many(texts, top=1, cache=True), strict=True):
                 greedy = all(token.top[0].id == token.id for token in tokens)
                 yield index, (math.fsum(token.logprob for token in tokens), greedy)
 

@@ -7,12 +7,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import NoReturn, TypeAlias
 
-from tokenloom import checks
 from tokenloom.errors import ArgumentError, GenerationError
 from tokenloom.evaluate import DEFAULT_WINDOW
 from tokenloom.evaluate.windows import Windows, first_tokens, halves, sliding, start_token
-from tokenloom.model import Model, check_same_vocabulary, logit_rows, score_many, usable_window
+from tokenloom.inputs import checks
+from tokenloom.model import Model, pipeline_of
 from tokenloom.options import Array
+from tokenloom.text.belonging import check_vocabulary
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 
@@ -66,7 +67,10 @@ def perplexity(
     length = _window_length(context_length, model, against)
     stride = length if stride is None else checks.integer("stride", stride, 1, length)
     if against is not None:
-        _about_the_reference(lambda: check_same_vocabulary(against, model))
+        own, other = pipeline_of(model), pipeline_of(against)
+        _about_the_reference(
+            lambda: check_vocabulary(other.codec, other.info.vocab_size, own.codec, own.info.vocab_size)
+        )
     ids = first_tokens(model, text, None if max_tokens is None else int(max_tokens))
     windows = halves(ids, length, start_token(model)) if second_halves else sliding(ids, length, stride)
     if against is None:
@@ -78,7 +82,9 @@ def perplexity(
 def check_options(context_length: object, stride: object, max_tokens: object, second_halves: object) -> None:
     """What can be refused before a model is loaded."""
     if checks.boolean("second_halves", second_halves) and stride is not None:
-        raise ArgumentError("second_halves puts its windows side by side, so it takes no stride. Set one of the two")
+        raise ArgumentError(
+            "<opt:second_halves> puts its windows side by side, so it takes no <opt:stride>. Set one of the two"
+        )
     if context_length is not None:
         context_length = checks.integer("context_length", context_length, 3 if second_halves else 2)
     if stride is not None:
@@ -92,11 +98,11 @@ def _window_length(asked: int | None, model: Model, against: Model | None) -> in
     if asked is None:
         asked = max(3, min(DEFAULT_WINDOW, *(each.info.context_length for each in models.values())))
     for name, each in models.items():
-        if asked > (most := usable_window(each)):
-            option = "context_length, if it allows" if most == each.info.context_length else "cache_bytes"
+        if asked > (most := each.info.usable_context_length):
+            option = "<opt:context_length>, if it allows" if most == each.info.context_length else "<opt:cache_bytes>"
             raise ArgumentError(
                 f"A window has {asked} tokens, but {name} takes {most}. "
-                f"Lower context_length, or load the model with a larger {option}"
+                f"Lower <opt:context_length>, or load the model with a larger {option}"
             )
     return int(asked)
 
@@ -105,7 +111,7 @@ def _about_the_reference(check: Callable[[], object]) -> None:
     try:
         check()
     except ArgumentError as error:
-        raise ArgumentError(f"against: {error}") from None
+        raise error.within("<opt:against>") from None
 
 
 def _each(windows: Windows, progress: Progress | None) -> Iterator[tuple[list[int], int]]:
@@ -121,7 +127,7 @@ def _alone(model: Model, windows: Windows, length: int, stride: int, progress: P
     from tokenloom.evaluate.statistics import mean_and_error
 
     losses = [
-        array("d", (-token.logprob for token in score_many(model, [window], top=0, cache=False)[0]))
+        array("d", (-token.logprob for token in pipeline_of(model).score_many([window], top=0, cache=False)[0]))
         for window in _each(windows, progress)
     ]
     return Perplexity(*_exponential(*mean_and_error(losses)), sum(map(len, losses)), len(losses), length, stride)
@@ -134,7 +140,8 @@ def _compared(
 
     found = []
     for ids, first in _each(windows, progress):
-        with closing(logit_rows(model, ids, first)) as own, closing(logit_rows(against, ids, first)) as reference:
+        own, reference = (pipeline_of(each).logit_rows(ids, first) for each in (model, against))
+        with closing(own), closing(reference):
             found.append(compare(own, reference, ids[first:]))
     losses, reference_losses, kl, agreed = ([window[row] for window in found] for row in range(4))
     return Perplexity(

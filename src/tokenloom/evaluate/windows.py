@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenloom import checks
 from tokenloom.errors import ArgumentError
+from tokenloom.inputs import checks
 from tokenloom.model import Model
 
 _SETTLED_TOKENS = 256  # cutting a text can change its last tokens, so this many more are made and dropped
@@ -54,8 +54,8 @@ def halves(ids: list[int], length: int, opening: Sequence[int]) -> Windows:
     """As llama.cpp: whole windows side by side, each scored on the predictions made from its middle on."""
     if len(ids) < length:
         raise ArgumentError(
-            f"The text is too short: second_halves scores whole windows of {length} tokens, and there are only "
-            f"{len(ids)}. Give more text, raise max_tokens or lower context_length"
+            f"The text is too short: <opt:second_halves> scores whole windows of {length} tokens, and there are only "
+            f"{len(ids)}. Give more text, raise <opt:max_tokens> or lower <opt:context_length>"
         )
     starts = range(0, len(ids) - length + 1, length)
     return Windows(ids, [(start, start + length // 2 + 1, start + length) for start in starts], opening)

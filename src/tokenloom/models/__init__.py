@@ -18,7 +18,7 @@ def _family(module: str, builder: str | None = None) -> Describe:
     """The `describe` of a module, or of a class in it, which is imported only if it is needed."""
 
     def describe(config: Config, weights: Weights) -> Architecture:
-        found = import_module(f"{__name__}.{module}")
+        found = import_module(f"{__name__}.families.{module}")
         function: Describe = (getattr(found, builder) if builder else found).describe
         return function(config, weights)
 
@@ -78,7 +78,8 @@ def check_own_code(config: Config) -> None:
         if not is_stock(config, code, names):
             raise CheckpointError(
                 f"{config.path}: this {family!r} model needs its own code ({code}), and Tokenloom never runs code from "
-                "a checkpoint. If that code computes just what the stock class does, set ignore_own_code, or remove "
+                "a checkpoint. If that code computes just what the stock class does, set <opt:ignore_own_code>, or "
+                "remove "
                 "auto_map from this file"
             )
 

@@ -22,14 +22,14 @@ def counts(config: Config, chosen_field: str = "num_experts_per_tok") -> tuple[i
 
 @dataclass(frozen=True)
 class Stored:
-    """With `woven`, as in gpt-oss, plain stacks are transposed, gates alternate with ups, and there are biases."""
+    """With `interleaved`, as in gpt-oss, plain stacks are transposed, gates alternate with ups, and there are biases."""
 
     weights: Weights
     name: str
     count: int
     width: int
     inner: int
-    woven: bool = False
+    interleaved: bool = False
 
     def mlps(self, activation: str, limit: float = 0.0) -> tuple[Mlp, ...]:
         names = _MIXTRAL_NAMES if self.weights.has_layer(f"{self.name}.0.w1") else _NAMES
@@ -39,10 +39,12 @@ class Stored:
             matrices = self._from_stacks(layers)
         else:
             matrices = [self.weights.matrix(layer, *shape) for layer, shape in zip(layers, shapes, strict=True)]
-        biases = self._stacked_biases() if self.woven and f"{self.name}.gate_up_proj_bias" in self.weights else None
+        biases = (
+            self._stacked_biases() if self.interleaved and f"{self.name}.gate_up_proj_bias" in self.weights else None
+        )
         linears = []
         for i, (layer, matrix) in enumerate(zip(layers, matrices, strict=True)):
-            own = self.weights.bias(layer, matrix.shape[0], expected=self.woven and not biases)
+            own = self.weights.bias(layer, matrix.shape[0], expected=self.interleaved and not biases)
             linears.append(Linear(matrix, biases[i] if biases else own))
         return tuple(
             Mlp(up, down, activation, gate, limit)
@@ -52,13 +54,13 @@ class Stored:
     @property
     def _halves(self) -> tuple[range, range]:
         rows = range(2 * self.inner)
-        return (rows[0::2], rows[1::2]) if self.woven else (rows[: self.inner], rows[self.inner :])
+        return (rows[0::2], rows[1::2]) if self.interleaved else (rows[: self.inner], rows[self.inner :])
 
     def _from_stacks(self, layers: list[str]) -> list[Matrix]:
         """Each expert's gate, up and down in turn."""
         both, down, (gates, ups) = f"{self.name}.gate_up_proj", f"{self.name}.down_proj", self._halves
-        firsts = self.weights.stack(both, self.count, 2 * self.inner, self.width, transposed=self.woven)
-        lasts = self.weights.stack(down, self.count, self.width, self.inner, transposed=self.woven)
+        firsts = self.weights.stack(both, self.count, 2 * self.inner, self.width, transposed=self.interleaved)
+        lasts = self.weights.stack(down, self.count, self.width, self.inner, transposed=self.interleaved)
         matrices = [m for a, b in zip(firsts, lasts, strict=True) for m in (a.rows(gates), a.rows(ups), b)]
         for matrix, stack, layer in zip(matrices, [both, both, down] * self.count, layers, strict=True):
             self.weights.slices[matrix] = Slice(stack, layer, range(matrix.shape[0]))

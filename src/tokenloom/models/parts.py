@@ -32,8 +32,8 @@ def linear(weights: Weights, name: str, outputs: int, inputs: int, bias: bool) -
     return Linear(weights.matrix(name, outputs, inputs), weights.bias(name, outputs, expected=bias))
 
 
-def delicate(weights: Weights, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
-    return Linear(weights.matrix(name, outputs, inputs, delicate=True), weights.bias(name, outputs, expected=bias))
+def unrounded(weights: Weights, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
+    return Linear(weights.matrix(name, outputs, inputs, unrounded=True), weights.bias(name, outputs, expected=bias))
 
 
 def layer_norm(weights: Weights, name: str, width: int, epsilon: float) -> Norm:

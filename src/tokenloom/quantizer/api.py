@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn, TypeAlias
 
-from tokenloom import checks
-from tokenloom.sources import Source
-from tokenloom.text_files import check_encoding
+from tokenloom.inputs import checks
+from tokenloom.inputs.text_files import check_encoding
+from tokenloom.loading.sources import Source
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 

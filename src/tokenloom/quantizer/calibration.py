@@ -11,11 +11,12 @@ import numpy as np
 import numpy.typing as npt
 
 from tokenloom.errors import ArgumentError, TokenloomError
+from tokenloom.inputs.text_files import read_user_text
+from tokenloom.loading.sources import Source
 from tokenloom.options import Prompt
+from tokenloom.pipeline.prompts import PromptEncoder
 from tokenloom.quantizer.original import Original
 from tokenloom.quantizer.records import Record, read_records
-from tokenloom.sources import Source
-from tokenloom.text_files import read_user_text
 from tokenloom.tokenizer import Tokenizer
 
 Windows: TypeAlias = npt.NDArray[np.int64]  # [samples, length]
@@ -23,8 +24,12 @@ Windows: TypeAlias = npt.NDArray[np.int64]  # [samples, length]
 _CHARACTERS_PER_TOKEN = 16  # more than any ordinary text has
 
 
+def _tokenizer(original: Original) -> Tokenizer:
+    return Tokenizer(PromptEncoder(original.codec, original.model.vocab_size))
+
+
 def encode(original: Original, prompt: Prompt, special_tokens: bool | None = None) -> list[int]:
-    return Tokenizer(original.codec, original.model.vocab_size).encode(prompt, add_special_tokens=special_tokens)
+    return _tokenizer(original).encode(prompt, add_special_tokens=special_tokens)
 
 
 def _excerpts(text: str, count: int, characters: int) -> str:
@@ -49,7 +54,7 @@ def _chat_ids(original: Original, messages: list[Any]) -> list[int]:
     if not all(isinstance(message, dict) for message in messages):
         raise ArgumentError("each message must be an object with a role and content")
     ending = {"add_generation_prompt": messages[-1].get("role") != "assistant"}
-    return Tokenizer(original.codec, original.model.vocab_size).encode(messages, template_args=ending)
+    return _tokenizer(original).encode(messages, template_args=ending)
 
 
 def _joined_ids(original: Original, records: Iterable[Record], subject: str) -> list[int]:
@@ -58,7 +63,7 @@ def _joined_ids(original: Original, records: Iterable[Record], subject: str) -> 
         try:
             ids += encode(original, content) + end if isinstance(content, str) else _chat_ids(original, content)
         except TokenloomError as error:
-            raise ArgumentError(f"{subject}, {place}: {error}") from None
+            raise error.within(f"{subject}, {place}") from None
     return ids
 
 
@@ -95,7 +100,7 @@ def read_windows(
     if not count:
         raise ArgumentError(
             f"{subject} is too short: it has {len(ids)} tokens, and one window takes {length}. "
-            "Give more text, or lower sample_length"
+            "Give more text, or lower <opt:sample_length>"
         )
     if count < samples:
         warnings.warn(

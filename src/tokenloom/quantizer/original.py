@@ -13,17 +13,18 @@ from tokenloom import models
 from tokenloom.checkpoint import folder as names
 from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.config import Config
-from tokenloom.checkpoint.formats import find_files, read_checkpoint
+from tokenloom.checkpoint.formats import find_files
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.packings import read_settings
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import CheckpointError
+from tokenloom.loading.sources import Source, Vetting, locate
 from tokenloom.models.architecture import Architecture, Linear, Mixture
 from tokenloom.models.inventory import Inventory
 from tokenloom.models.own_code import without_own_code
+from tokenloom.models.reading import read_checkpoint
 from tokenloom.models.support import NotNativeError
 from tokenloom.quantizer.model_folder import SMALL_FILES
-from tokenloom.sources import Source, Vetting, locate
 from tokenloom.text.codec import Codec
 from tokenloom.text.reader import read_codec
 
@@ -54,7 +55,7 @@ class Original:
         """The matrices to quantise, in groups that share an input."""
         own = self.model.layer_embedding
         groups = [
-            [part.weight for part in product if not part.weight.delicate and part is not (own and own.projection)]
+            [part.weight for part in product if not part.weight.unrounded and part is not (own and own.projection)]
             for product in Inventory(self.model, self.model.parts[1:-1]).products
         ]
         return [group for group in groups if group]

@@ -62,7 +62,7 @@ def _overrides(original: Original, grids: Mapping[Matrix, Grid], usual: Grid) ->
 
 def _module_list(original: Original) -> dict[str, list[list[str]]]:
     """Without it, Transformers expects every matrix within a layer to be quantised."""
-    if not any(matrix.delicate for matrix in original.checkpoint.weights.layers):
+    if not any(matrix.unrounded for matrix in original.checkpoint.weights.layers):
         return {}
     within_layers = {re.sub(r"^.*?layers\.\d+\.", "", name): None for name in original.layers}
     return {"modules_in_block_to_quantize": [list(within_layers)]}

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenloom import host
 from tokenloom.backends.devices import DISK
 from tokenloom.errors import TokenloomError
-from tokenloom.loading import load
+from tokenloom.loading.loader import load
 from tokenloom.model import Model
 from tokenloom.models.inventory import Inventory
 from tokenloom.options import NO_CHECKPOINT_RULES, Options, Request
 from tokenloom.quantizer.calibration import Windows, encode
 from tokenloom.quantizer.openings import REQUESTS, TEXTS
 from tokenloom.quantizer.original import Original
+from tokenloom.system import host
 
 _ROUND_TOKENS = 16  # written between looks at which windows need a fresh opening
 _BYTES_PER_WEIGHT = 1.5  # at 8 bits, with the scales, the float embedding and room to work

@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from tokenloom import checks
 from tokenloom.backends.cpu.runtime import Runtime, choose_isa
 from tokenloom.checkpoint.matrix import Matrix
+from tokenloom.inputs import checks
+from tokenloom.loading.sources import Source
 from tokenloom.models.inventory import Inventory
 from tokenloom.quantizer import output
 from tokenloom.quantizer.api import Progress, Quantized
@@ -29,7 +30,6 @@ from tokenloom.quantizer.own_text import write_windows
 from tokenloom.quantizer.settings import Settings
 from tokenloom.quantizer.store import Store
 from tokenloom.quantizer.workspace import Workspace, folder_bytes, write_file
-from tokenloom.sources import Source
 
 if TYPE_CHECKING:
     import torch
@@ -159,7 +159,9 @@ class Run:
         guard, runtime = Guard(self.device, self.threads), Runtime(self.threads, choose_isa())
         with torch.autocast("cpu", enabled=False), torch.autocast(guard.device.type, enabled=False):
             return guard.run(
-                lambda: call(runtime, guard.device), lambda: "while quantising", "Lower samples or sample_length"
+                lambda: call(runtime, guard.device),
+                lambda: "while quantising",
+                "Lower <opt:samples> or <opt:sample_length>",
             )
 
     def _round_nearest(self, grids: Mapping[Matrix, Grid], store: Store) -> None:

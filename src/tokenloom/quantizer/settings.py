@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tokenloom import _native, checks, host
+from tokenloom import _native
 from tokenloom.backends.devices import AUTO, CPU, INSTALL_TORCH, has_torch, read_where
 from tokenloom.checkpoint.matrix import GROUP_MULTIPLE, WHOLE_ROW
-from tokenloom.errors import ArgumentError
+from tokenloom.errors import ArgumentError, mention
+from tokenloom.inputs import checks
 from tokenloom.quantizer.grids import BITS, Grid
+from tokenloom.system import host
 
 GROUP_SIZES = (128, 64, 32)
 _SAMPLES, _SAMPLE_LENGTH = 48, 512
@@ -44,7 +46,7 @@ class Settings:
 def _bits(bits: object, target: float | None) -> int:
     if target is not None:
         if bits is not None:
-            raise ArgumentError("bits and target_bits both say how wide the codes are. Give only one")
+            raise ArgumentError("<opt:bits> and <opt:target_bits> both say how wide the codes are. Give only one")
         return max(width for width in BITS if width <= target)
     if bits is None:
         return 4
@@ -65,9 +67,11 @@ def read_settings(**options: Any) -> Settings:
     given = {name: value for name, value in options.items() if value is not None}
     method = checks.one_of("method", options["method"], ("gptq", "nearest"))
     if method == "nearest" and (idle := [name for name in _ONLY_GPTQ if name in given]):
-        raise ArgumentError(f"{idle[0]} is for method='gptq': nearest rounding does not calibrate. Leave it unset")
+        raise ArgumentError(
+            f"{mention(idle[0])} is for <opt:method='gptq'>: nearest rounding does not calibrate. Leave it unset"
+        )
     if method == "gptq" and not has_torch():
-        raise ArgumentError(f"GPTQ needs PyTorch. {INSTALL_TORCH}. Or use method='nearest'")
+        raise ArgumentError(f"GPTQ needs PyTorch. {INSTALL_TORCH}. Or use <opt:method='nearest'>")
     target, length = given.get("target_bits"), given.get("sample_length")
     if target is not None:
         target = checks.number("target_bits", target, min(BITS), max(BITS))
@@ -88,10 +92,10 @@ def read_settings(**options: Any) -> Settings:
 def read_device(device: object, method: str) -> str:
     if method == "nearest":
         if str(device) not in (CPU, AUTO):
-            checks.refuse("device", device, "'cpu' with method='nearest'")
+            checks.refuse("device", device, "'cpu' with <opt:method='nearest'>")
         return CPU
     where = read_where(None, device, None, None)
-    return next(iter(where.cards()), CPU) if where.device == AUTO else where.device
+    return next(iter(where.gpus()), CPU) if where.device == AUTO else where.device
 
 
 def read_threads(threads: object) -> int:

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tokenloom import checks
 from tokenloom.errors import ArgumentError, CheckpointError
+from tokenloom.inputs import checks
+from tokenloom.inputs.sizes import format_bytes
+from tokenloom.loading.sources import Source
 from tokenloom.quantizer.model_folder import why_not_just_a_model
-from tokenloom.sources import Source
-from tokenloom.units import format_bytes
-from tokenloom.writing import UNFINISHED, raise_if_full, try_lock, write_whole
+from tokenloom.system.files import UNFINISHED, raise_if_full, try_lock, write_whole
 
 SUFFIX = ".tokenloom-partial"
 
@@ -56,7 +56,7 @@ class Workspace:
                     f"{output} exists and is not just a model ({reason}), so it is never replaced. Name another output"
                 )
             if not self._force:
-                raise ArgumentError(f"{output} already exists. Name another output, or set force to replace it")
+                raise ArgumentError(f"{output} already exists. Name another output, or set <opt:force> to replace it")
 
     @contextlib.contextmanager
     def claim(self, job: str) -> Iterator[None]:
@@ -105,7 +105,7 @@ class Workspace:
         if self._has_work() and not self._force:
             raise ArgumentError(
                 f"{self._root} holds the work of a stopped run with other options, other files or another release. "
-                "Repeat that run to resume it, name another output, or set force to drop its work"
+                "Repeat that run to resume it, name another output, or set <opt:force> to drop its work"
             )
         label.unlink(missing_ok=True)
         if self.kept.exists():

@@ -7,7 +7,7 @@ from fastapi import Response
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenloom.openai_api.errors import ApiError
+from tokenloom.api.openai.errors import ApiError
 from tokenloom.server.config import ServerConfig, is_loopback
 from tokenloom.server.wire import error_response
 

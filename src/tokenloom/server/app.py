@@ -8,8 +8,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
+from tokenloom.api.openai.errors import ApiError
 from tokenloom.model import Model
-from tokenloom.openai_api.errors import ApiError
 from tokenloom.server.access import Guard
 from tokenloom.server.chat import ChatReply
 from tokenloom.server.completions import CompletionReply

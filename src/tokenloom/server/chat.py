@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tokenloom.openai_api.bodies import read_chat
-from tokenloom.openai_api.fields import Fields
-from tokenloom.openai_api.logprobs import chat_entries
+from tokenloom.api.openai.bodies import read_chat
+from tokenloom.api.openai.fields import Fields
+from tokenloom.api.openai.logprobs import chat_entries
 from tokenloom.results import Completion, Piece, Token, ToolCall, ToolCallDelta
 from tokenloom.server.reply import ChoicesReply
 from tokenloom.server.service import Service

@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tokenloom.api.openai.bodies import read_completion
+from tokenloom.api.openai.fields import Fields
+from tokenloom.api.openai.logprobs import Offsets, completion_columns, own_entries, prompt_offsets
 from tokenloom.backends import Choice
-from tokenloom.engine.scoring import ScoreJob
-from tokenloom.engine.tokens import to_token
-from tokenloom.model import codec_of
-from tokenloom.openai_api.bodies import read_completion
-from tokenloom.openai_api.fields import Fields
-from tokenloom.openai_api.logprobs import Offsets, completion_columns, own_entries, prompt_offsets
+from tokenloom.pipeline.scoring import ScoreJob, to_token
 from tokenloom.results import Completion, Piece, Token
 from tokenloom.server.reply import ChoicesReply
 from tokenloom.server.service import Service
@@ -31,7 +29,7 @@ class CompletionReply(ChoicesReply):
 
         self.prepare(prompts, self.stream)
         self.limit_listing(with_prompts=self._echo)
-        codec = codec_of(service.model)
+        codec = service.pipeline.codec
         self._echoes = [""] * len(prompts)
         if self._echo:
             self._echoes = [each if isinstance(each, str) else service.model.decode(each) for each in prompts]
@@ -60,7 +58,7 @@ class CompletionReply(ChoicesReply):
         offsets = self._offsets[index].of(tokens)
         if with_prompt:
             job = self.scores[index // self.n]
-            scored = [to_token(Choice(job.tokens[0], 0.0), codec_of(self.service.model)), *job.scores]
+            scored = [to_token(Choice(job.tokens[0], 0.0), self.service.pipeline.codec), *job.scores]
             tokens, offsets = [*scored, *tokens], prompt_offsets(scored, prompt) + offsets
         own = {"tokens": own_entries(tokens, with_prompt)} if self._return_tokens else {}
         return {"text": prompt + text, "logprobs": completion_columns(tokens, offsets, with_prompt), **own}

@@ -4,8 +4,8 @@ import ipaddress
 import re
 from dataclasses import dataclass, field
 
-from tokenloom import checks
 from tokenloom.errors import ArgumentError
+from tokenloom.inputs import checks
 
 MAX_BODY_BYTES = 4 * 2**20
 MAX_CHOICES = 128

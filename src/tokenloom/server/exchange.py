@@ -8,12 +8,12 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from tokenloom import checks
-from tokenloom.json_input import parse_json
-from tokenloom.openai_api.errors import ApiError, as_api_error
-from tokenloom.openai_api.fields import Fields
+from tokenloom.api.openai.errors import ApiError, as_api_error
+from tokenloom.api.openai.fields import Fields
+from tokenloom.inputs import checks
+from tokenloom.inputs.strict_json import parse_json
+from tokenloom.pipeline.awaiting import PieceReader, finish
 from tokenloom.server.reply import Reply
-from tokenloom.server.running import PieceReader, finish, submitted
 from tokenloom.server.service import Service
 from tokenloom.server.wire import error_response, json_response, read_body
 
@@ -88,10 +88,10 @@ class Exchange(Response):
             await self._send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
             self._streaming = reply
         if reply.scores:
-            await finish(service.engine, reply.scores)
+            await finish(service.pipeline, reply.scores)
         await self._write(await service.aside(reply.opening) if reply.scores else reply.opening())
-        with submitted(service.engine, reply.jobs):
-            reader = PieceReader(service.engine, reply.jobs)
+        with service.pipeline.running(reply.jobs):
+            reader = PieceReader(service.pipeline.engine, reply.jobs)
             while reader.unfinished:
                 await self._write("".join([reply.add(index, piece) for index, piece in await reader.read()]))
         service.metrics.record(reply.usage(), reply.completions())

@@ -9,7 +9,7 @@ from tokenloom.engine.engine import Engine
 from tokenloom.results import Completion, Usage
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
-_CENSUS = {
+_GAUGES = {
     "running": ("sequences_running", "Sequences that have their place in the cache"),
     "waiting": ("sequences_waiting", "Sequences that wait for a place"),
     "pages": ("cache_pages", "Pages that the cache may grow to"),
@@ -31,8 +31,8 @@ class Metrics:
         self._first = histogram("first_token_seconds", "From a request to a choice's first token")
         self._total = histogram("completion_seconds", "From a request to a choice's last token")
         gauge("requests_open", "Requests that count against --max-requests").set_function(open_requests)
-        for field, (name, meaning) in _CENSUS.items():
-            gauge(name, meaning).set_function(partial(lambda field: getattr(engine.census(), field), field))
+        for field, (name, meaning) in _GAUGES.items():
+            gauge(name, meaning).set_function(partial(lambda field: getattr(engine.stats(), field), field))
 
     def record(self, usage: Usage, completions: Iterable[Completion]) -> None:
         self._prompt.inc(usage.prompt_tokens)

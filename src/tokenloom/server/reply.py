@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, ClassVar
 
-from tokenloom import checks
-from tokenloom.engine.generation import GenerationJob
-from tokenloom.engine.scoring import ScoreJob
-from tokenloom.model import generation_job, usable_window
-from tokenloom.openai_api.errors import ApiError
-from tokenloom.openai_api.fields import Fields
+from tokenloom.api.openai.errors import ApiError
+from tokenloom.api.openai.fields import Fields
+from tokenloom.inputs import checks
+from tokenloom.options import offset_seed
+from tokenloom.pipeline.generation import Generation
+from tokenloom.pipeline.scoring import ScoreJob
 from tokenloom.results import Completion, Piece, Usage
 from tokenloom.server.config import MAX_CHOICES, MAX_LISTED_TOKENS
 from tokenloom.server.service import Service
@@ -35,7 +35,7 @@ class Reply(ABC):
         self.stream = fields.flag("stream")
         self.options: dict[str, Any] = {}
         self.n = 1
-        self.jobs: list[GenerationJob] = []  # `n` for each prompt
+        self.jobs: list[Generation] = []  # `n` for each prompt
         self.scores: list[ScoreJob] = []  # these run before `opening`
 
     def prepare(self, prompts: Sequence[object], streamed: bool) -> None:
@@ -44,7 +44,7 @@ class Reply(ABC):
         for index, prompt in enumerate(prompts):
             try:
                 for choice in range(self.n):
-                    self.jobs.append(generation_job(self.service.model, prompt, self._options_of(choice), streamed))
+                    self.jobs.append(self.service.pipeline.prepare(prompt, self._options_of(choice), streamed))
             except ValueError as error:
                 if len(prompts) > 1:
                     error.args = (f"{error} (prompt {index})",)
@@ -53,14 +53,13 @@ class Reply(ABC):
     def _options_of(self, choice: int) -> dict[str, Any]:
         if not choice or "seed" not in self.options:
             return self.options
-        seed = self.options["seed"] + choice
-        return self.options | {"seed": seed if seed < 2**64 else seed - 2**64}
+        return self.options | {"seed": offset_seed(self.options["seed"], choice)}
 
     def limit_listing(self, with_prompts: bool) -> None:
         """Log-probabilities are held in memory until the reply is over."""
         if self.options.get("logprobs") is None or len(self.jobs) == 1:
             return
-        window = usable_window(self.service.model)
+        window = self.service.model.info.usable_context_length
         prompts = [len(job.prompt) for job in self.jobs]
         new = sum(min(self.options.get("max_tokens", window), window - prompt) for prompt in prompts)
         if (listed := (new + with_prompts * sum(prompts)) * (1 + self.options["logprobs"])) > MAX_LISTED_TOKENS:

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tokenloom.openai_api.bodies import read_response
-from tokenloom.openai_api.errors import ApiError
-from tokenloom.openai_api.fields import Fields
-from tokenloom.openai_api.logprobs import chat_entries
+from tokenloom.api.openai.bodies import read_response
+from tokenloom.api.openai.errors import ApiError
+from tokenloom.api.openai.fields import Fields
+from tokenloom.api.openai.logprobs import chat_entries
 from tokenloom.results import Piece, Token
 from tokenloom.server.reply import Reply, cut_by
 from tokenloom.server.response_items import Call, Event, Item, Message, Thinking

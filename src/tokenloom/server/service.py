@@ -6,8 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from tokenloom.model import Model, engine_of, interactive_defaults, usable_window
-from tokenloom.openai_api.errors import ApiError
+from tokenloom.api.openai.errors import ApiError
+from tokenloom.engine.scheduler import SchedulingPolicy
+from tokenloom.model import Model, pipeline_of
 from tokenloom.server.config import ServerConfig
 from tokenloom.server.metrics import Metrics
 
@@ -19,10 +20,10 @@ class Service:
         self.model = model
         self.name = name
         self.config = config
-        self.engine = engine_of(model)
-        self.engine.prompt_chunk = config.prompt_chunk
+        self.pipeline = pipeline_of(model)
+        self.pipeline.engine.set_policy(SchedulingPolicy(prefill_chunk=config.prompt_chunk))
         self.open_requests = 0
-        self.metrics = Metrics(self.engine, lambda: self.open_requests)
+        self.metrics = Metrics(self.pipeline.engine, lambda: self.open_requests)
         self._started = int(time.time())
         self._threads = ThreadPoolExecutor(4, "tokenloom-request")
 
@@ -40,7 +41,7 @@ class Service:
             "object": "model",
             "created": self._started,
             "owned_by": "tokenloom",
-            "context_length": usable_window(self.model),
+            "context_length": self.model.info.usable_context_length,
             "has_chat_template": self.model.info.has_chat_template,
-            "defaults": interactive_defaults(self.model),
+            "defaults": self.pipeline.options.interactive_defaults,
         }

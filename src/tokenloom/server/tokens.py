@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from tokenloom import checks
-from tokenloom.openai_api.fields import Fields
-from tokenloom.openai_api.messages import read_chat_tools, read_messages
-from tokenloom.openai_api.options import read_template_args
+from tokenloom.api.openai.fields import Fields
+from tokenloom.api.openai.messages import read_chat_tools, read_messages
+from tokenloom.api.openai.options import read_template_args
+from tokenloom.inputs import checks
 from tokenloom.server.service import Service
 
 

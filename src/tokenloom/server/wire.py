@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from fastapi import Request, Response
 
-from tokenloom.openai_api.errors import ApiError
+from tokenloom.api.openai.errors import ApiError
 from tokenloom.server.config import MAX_BODY_BYTES
 
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode

@@ -2,7 +2,7 @@
 
 from tokenloom.checkpoint import folder as names
 from tokenloom.checkpoint.checkpoint import Checkpoint
-from tokenloom.errors import CheckpointError
+from tokenloom.errors import ArgumentError, CheckpointError
 from tokenloom.text import tiktoken_file
 from tokenloom.text.codec import Codec
 
@@ -36,3 +36,16 @@ def check_belongs(checkpoint: Checkpoint, codec: Codec, vocab_size: int) -> None
             f"The tokenizer for {checkpoint.config.path} {problem}. They may belong to different models, or the "
             "tokenizer may be cut off. Copy in the tokenizer that the model was trained with"
         )
+
+
+def check_vocabulary(other: Codec, other_size: int, own: Codec, own_size: int) -> None:
+    """Refuses a second model whose ids mean other tokens. The sizes are the models'; any of the four may be padded."""
+    advice = "Choose one with the same tokenizer"
+    if other.size != own.size and other_size != own_size:
+        raise ArgumentError(f"Its vocabulary has {other.size} tokens, and the model's {own.size}. {advice}")
+    for id in range(min(other.size, own.size)):
+        if other.id_to_token(id) != own.id_to_token(id) and other.bytes[id] != own.bytes[id]:
+            raise ArgumentError(
+                f"Its vocabulary differs: token {id} is {other.id_to_token(id)!r} there, and "
+                f"{own.id_to_token(id)!r} in the model. {advice}"
+            )

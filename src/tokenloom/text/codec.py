@@ -4,8 +4,8 @@ import unicodedata
 from collections.abc import Container, Iterable, Mapping
 from functools import cached_property, partial
 
-from tokenloom import checks
 from tokenloom.errors import ArgumentError
+from tokenloom.inputs import checks
 from tokenloom.text.control_tokens import marker_ids
 from tokenloom.text.damage import is_failure
 from tokenloom.text.long_text import encode_in_pieces

@@ -18,7 +18,7 @@ class TooManyTokensError(ArgumentError):
     """A text passed its limit before all of it was read."""
 
     def __init__(self, at_least: int) -> None:
-        super().__init__(at_least)
+        super().__init__(f"The text has at least {at_least} tokens", code="context_length_exceeded")
         self.at_least = at_least
 
 

@@ -4,13 +4,13 @@ from typing import Any
 
 from tokenloom.backends import Limits, Outcome, Step, Work
 from tokenloom.backends.cpu import sampling
-from tokenloom.backends.cpu.memory import reserve
 from tokenloom.backends.cpu.packing import beyond_limits, pack_in_memory
 from tokenloom.backends.cpu.recorder import Recorder, Rows
 from tokenloom.backends.memory import step_rows
 from tokenloom.backends.setup import Setup
 from tokenloom.models.architecture import Attention
 from tokenloom.models.forward import forward
+from tokenloom.system.mapping import reserve
 
 STEP_TOKENS = 512
 WORKING_BYTES = 64 * 2**20  # set aside for activations when checking that a model fits

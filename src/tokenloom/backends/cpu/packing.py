@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tokenloom import _native
-from tokenloom.backends.cpu.memory import prefer_huge_pages, reserve
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.checkpoint.matrix import GROUP_MULTIPLE, WHOLE_ROW, Matrix, View
 from tokenloom.errors import CheckpointError
+from tokenloom.system.mapping import prefer_huge_pages, reserve
 
 GRIDS: dict[int, dict[str, Any]] = {
     2: {"offset": "zero_point", "small_bits": 4},

@@ -3,9 +3,9 @@
 import time
 from array import array
 
-from tokenloom import host
-from tokenloom.backends.cpu.memory import prefer_huge_pages, reserve
 from tokenloom.backends.cpu.runtime import Runtime
+from tokenloom.system import host
+from tokenloom.system.mapping import prefer_huge_pages, reserve
 
 _MIB = 2**20
 

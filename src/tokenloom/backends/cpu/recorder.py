@@ -8,13 +8,13 @@ from typing import Any
 
 from tokenloom import _native
 from tokenloom.backends import Limits
-from tokenloom.backends.cpu.memory import reserve
 from tokenloom.backends.cpu.packing import PackedMatrix
 from tokenloom.backends.setup import Setup
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.models.architecture import Attention, DeltaNet, Experts, Linear, Mlp, Norm
 from tokenloom.models.positions import Rotary, alibi_slopes
+from tokenloom.system.mapping import reserve
 
 
 def _round_up(count: int, multiple: int) -> int:

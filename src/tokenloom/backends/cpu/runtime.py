@@ -39,7 +39,9 @@ class Runtime:
         try:
             self.program().run({})  # starts the workers
         except RuntimeError as error:
-            raise ArgumentError(f"The system would not start {threads} threads ({error}). Lower threads") from None
+            raise ArgumentError(
+                f"The system would not start {threads} threads ({error}). Lower <opt:threads>"
+            ) from None
 
     def program(self) -> _native.Program:
         return _native.Program(self._pool, self.isa)

@@ -21,9 +21,9 @@ from tokenloom import _native
 from tokenloom.backends.cpu.packing import PackedMatrix, place
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.errors import OutOfMemoryError
-from tokenloom.host import cache_folder
-from tokenloom.units import format_bytes
-from tokenloom.writing import is_named
+from tokenloom.inputs.sizes import format_bytes
+from tokenloom.system.files import is_named
+from tokenloom.system.host import cache_folder
 
 HEADER_BYTES = 2**16  # a whole page on every platform
 _FINISHED, _PARTIAL = ".packed", ".packing"

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from tokenloom.errors import GenerationError, OutOfMemoryError
-from tokenloom.units import format_bytes
+from tokenloom.inputs.sizes import format_bytes
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 @contextlib.contextmanager
-def _on_card(device: torch.device) -> Iterator[None]:
+def _on_gpu(device: torch.device) -> Iterator[None]:
     """Without cuDNN's attention, which builds a plan for each new length, and so for each token."""
     cudnn = torch.backends.cuda.cudnn_sdp_enabled()  # type: ignore[no-untyped-call]
     try:
@@ -49,11 +49,11 @@ class Guard:
             raise GenerationError(
                 "A model that runs in PyTorch cannot be used after a fork. Start workers with 'spawn'"
             )
-        on_card, threads = self.device.type == "cuda", torch.get_num_threads()
+        on_gpu, threads = self.device.type == "cuda", torch.get_num_threads()
         try:
             if threads != self._threads:
                 torch.set_num_threads(self._threads)
-            with torch.inference_mode(), _on_card(self.device) if on_card else contextlib.nullcontext():
+            with torch.inference_mode(), _on_gpu(self.device) if on_gpu else contextlib.nullcontext():
                 return call()
         except RuntimeError as error:
             if not is_out_of_memory(error):

@@ -6,14 +6,14 @@ import torch
 
 from tokenloom.backends import devices
 from tokenloom.backends.torch.guard import Guard
-from tokenloom.units import format_bytes
+from tokenloom.inputs.sizes import format_bytes
 
 _COPIES = 8  # timed together, so that waiting for the device is a small part
 
 
-def copy_bandwidth(card: str) -> float:
+def copy_bandwidth(gpu: str) -> float:
     """Bytes read and written a second, at best, by copying between buffers too large for any cache."""
-    guard, size = Guard(card, torch.get_num_threads()), min(2**30, devices.free_memory(card) // 3)
+    guard, size = Guard(gpu, torch.get_num_threads()), min(2**30, devices.free_memory(gpu) // 3)
 
     def seconds(source: torch.Tensor, target: torch.Tensor) -> float:
         target[0].item()  # waits for the device
@@ -27,4 +27,4 @@ def copy_bandwidth(card: str) -> float:
         source, target = (torch.rand(max(size // 4, 1), device=guard.device) for _ in range(2))
         return 2 * source.nbytes / min(seconds(source, target) for _ in range(4))
 
-    return guard.run(best, lambda: f"taking {format_bytes(2 * size)} to measure bandwidth", "Lower cache_bytes")
+    return guard.run(best, lambda: f"taking {format_bytes(2 * size)} to measure bandwidth", "Lower <opt:cache_bytes>")

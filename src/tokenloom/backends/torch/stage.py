@@ -10,9 +10,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from tokenloom import checks
 from tokenloom.backends import Limits, Outcome, Step, Work
-from tokenloom.backends.devices import is_card
+from tokenloom.backends.devices import is_gpu
 from tokenloom.backends.memory import LOGIT_BYTES, PAGE_TOKENS, step_rows
 from tokenloom.backends.setup import Setup
 from tokenloom.backends.torch import graphs, sampling
@@ -25,16 +24,19 @@ from tokenloom.backends.torch.ranges import wide_results
 from tokenloom.backends.torch.transfer import from_bytes, to_bytes
 from tokenloom.backends.torch.weights import Weights, matrix_bytes
 from tokenloom.errors import ArgumentError, TokenloomError
+from tokenloom.inputs import checks
+from tokenloom.inputs.sizes import format_bytes
 from tokenloom.models.architecture import Attention, Experts
 from tokenloom.models.forward import forward
 from tokenloom.models.inventory import Inventory
-from tokenloom.units import format_bytes
 
 T = TypeVar("T")
 STEP_TOKENS = {"cpu": 512, "cuda": 2048}
 _LOGIT_BYTES = {"cpu": LOGIT_BYTES, "cuda": 128 * 2**20}
 _CUDA_BYTES = 256 * 2**20  # loaded kernels, cuBLAS's workspaces, tuning, and gaps between allocations
-_LESS_MEMORY = "Lower cache_bytes or max_memory to leave more room, or use fewer bits or device='auto'"
+_LESS_MEMORY = (
+    "Lower <opt:cache_bytes> or <opt:max_memory> to leave more room, or use fewer bits or <opt:device='auto'>"
+)
 
 
 def _before_ampere(device: torch.device) -> bool:
@@ -67,16 +69,16 @@ class TorchStage:
 
     def __init__(self, setup: Setup, device: str, parts: range) -> None:
         if setup.cache_bits == 8:
-            raise ArgumentError("cache_bits=8 is only for the native back end. Use 16 or 32, or the CPU")
+            raise ArgumentError("<opt:cache_bits=8> is only for the native back end. Use 16 or 32, or the CPU")
         self._setup, self._parts = setup, parts
         self._guard = Guard(device, setup.runtime.threads)
         self.kernels = "triton" if _wants_triton(self._guard.device) else "torch"
-        self._dtype = _working_type(setup, self._guard.device, narrow=is_card(device) or self.kernels == "triton")
+        self._dtype = _working_type(setup, self._guard.device, narrow=is_gpu(device) or self.kernels == "triton")
         self._inventory = held = Inventory(setup.model, parts)
         self._ops: Callable[[Loaded, Batch], TorchOps] = TorchOps
         self._graphs: graphs.Graphs | None = None
 
-        kind, vocab_size = "cuda" if is_card(device) else "cpu", setup.model.vocab_size
+        kind, vocab_size = "cuda" if is_gpu(device) else "cpu", setup.model.vocab_size
         multiplied = held.multiplied
         products = sum(matrix_bytes(setup, matrix, self._dtype) for matrix in multiplied)
         products += sum(4 * vector.size for vector in held.vectors)

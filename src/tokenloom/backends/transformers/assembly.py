@@ -10,7 +10,7 @@ import torch
 
 from tokenloom import _native
 from tokenloom.backends import Limits, Running, memory, placement
-from tokenloom.backends.devices import AUTO, CPU, DISK, Where, is_card
+from tokenloom.backends.devices import AUTO, CPU, DISK, Where, is_gpu
 from tokenloom.backends.torch.guard import Guard
 from tokenloom.backends.transformers import weights
 from tokenloom.backends.transformers.backend import TransformersBackend
@@ -22,7 +22,7 @@ from tokenloom.backends.transformers.states import Store
 from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import ArgumentError, OutOfMemoryError
-from tokenloom.units import format_bytes
+from tokenloom.inputs.sizes import format_bytes
 
 _STEP_TOKENS = 512
 _WORKING_BYTES = 256 * 2**20  # an estimate, as each family's code has its own needs
@@ -39,11 +39,13 @@ def _split_budget(traits: Traits, pool: memory.Pool, context_length: int, cache_
     fixed, states = traits.fixed_bytes, _native.MAX_SIZE if pool.page_bytes else _MOST_STATES
     if cache_bytes is not None and cache_bytes < fixed + pool.page_bytes:
         raise ArgumentError(
-            f"cache_bytes is {cache_bytes}, but this model needs at least {fixed + pool.page_bytes} for one sequence"
+            f"<opt:cache_bytes> is {cache_bytes}, but this model needs at least {fixed + pool.page_bytes} for one "
+            "sequence"
         )
     if cache_bytes is not None and cache_bytes > pool.spare:
         raise OutOfMemoryError(
-            f"cache_bytes is {format_bytes(cache_bytes)}, but only {format_bytes(max(pool.spare, 0))} of {pool.name} "
+            f"<opt:cache_bytes> is {format_bytes(cache_bytes)}, but only {format_bytes(max(pool.spare, 0))} of "
+            f"{pool.name} "
             "is available beside the weights. Lower it, or leave it unset"
         )
     if fixed:
@@ -88,15 +90,15 @@ class Unloaded:
 
     def _pool(self, device: str, where: Where, dtype: torch.dtype) -> memory.Pool:
         available = where.budget(device)
-        way_out = "Raise max_memory" if device in (where.budgets or ()) else "Free some"
-        way_out += ", or use precision='fast'" if dtype != self._stored else ""
+        way_out = "Raise <opt:max_memory>" if device in (where.budgets or ()) else "Free some"
+        way_out += ", or use <opt:precision='fast'>" if dtype != self._stored else ""
         size = self.parameters * dtype.itemsize
         return memory.Pool(device, available, size + min(_WORKING_BYTES, 4 * size), 0, way_out)
 
     def _type(self, device: str, where: Where, exact: bool) -> torch.dtype:
         if exact:
             return torch.float32
-        if is_card(device) or (self._stored == torch.bfloat16 and _quick_bfloat16()):
+        if is_gpu(device) or (self._stored == torch.bfloat16 and _quick_bfloat16()):
             return self._stored
         return torch.float32 if self._pool(device, where, torch.float32).spare > 0 else self._stored
 
@@ -106,16 +108,17 @@ class Unloaded:
             device, *others = set(placement.from_map(where.device_map, layers))
             if others or device == DISK:
                 raise ArgumentError(
-                    "device_map cannot split a model on the transformers back end, or leave it on disk. Set device"
+                    "<opt:device_map> cannot split a model on the transformers back end, or leave it on disk. "
+                    "Set <opt:device>"
                 )
             return device
         if where.device != AUTO:
             return where.device
-        cards = where.cards()
-        for card in cards:
-            if self._pool(card, where, self._type(card, where, exact)).spare > 0:
-                return card
-        if cards:
+        gpus = where.gpus()
+        for gpu in gpus:
+            if self._pool(gpu, where, self._type(gpu, where, exact)).spare > 0:
+                return gpu
+        if gpus:
             warnings.warn(
                 "Running on the CPU: no one GPU has room for this model, and the transformers back end cannot split it",
                 stacklevel=5,

@@ -30,7 +30,7 @@ class TransformersBackend:
         return self._guard.run(
             lambda: self._step(batch),
             lambda: f"in a step of {sum(work.count for work in batch)} tokens",
-            "Shorten the prompt, or lower cache_bytes to leave more room",
+            "Shorten the prompt, or lower <opt:cache_bytes> to leave more room",
         )
 
     def copy_page(self, source: int, target: int) -> None:

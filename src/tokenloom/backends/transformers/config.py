@@ -67,7 +67,7 @@ def _refuse_own_code(config: Config, code: str) -> NoReturn:
     raise CheckpointError(
         f"{config.path}: this {config.get('model_type')!r} model needs its own code ({code}), and Tokenloom never "
         "runs code from a checkpoint. Look for a copy in transformers' own format, or upgrade transformers. If that "
-        "code computes just what a stock class does, set ignore_own_code"
+        "code computes just what a stock class does, set <opt:ignore_own_code>"
     )
 
 

@@ -28,7 +28,8 @@ class UnusableTemplateError(ArgumentError):
 
 def exceeded(what: str) -> NoReturn:
     raise UnusableTemplateError(
-        f"The chat template was stopped: {what}. Load the model with another chat_template, or send a plain prompt"
+        f"The chat template was stopped: {what}. Load the model with another <opt:chat_template>, or send a plain "
+        "prompt"
     )
 
 

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 import click
 
-from tokenloom import checks
 from tokenloom.cli.chat.conversation import Conversation
 from tokenloom.cli.chat.entries import unfenced
 from tokenloom.cli.chat.saved import ChatFiles
 from tokenloom.cli.chat.session import Session
 from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES
 from tokenloom.errors import ArgumentError
-from tokenloom.model import interactive_defaults
-from tokenloom.terminal import DIM, note, write_fields
+from tokenloom.inputs import checks
+from tokenloom.model import pipeline_of
+from tokenloom.system.terminal import DIM, note, write_fields
 
 _FLAGS = {each.opts[0].removeprefix("--"): each for each in [*GENERATION_FLAGS, SHOW_PROBABILITIES]}
 
@@ -61,7 +61,7 @@ def _value(name: str, flag: click.Option, text: str) -> Any:
 
 
 def _show_options(session: Session, names: list[str]) -> None:
-    values = interactive_defaults(session.model) | session.options
+    values = pipeline_of(session.model).options.interactive_defaults | session.options
     shown = {n.replace("_", "-"): json.dumps(values[n], ensure_ascii=False) if n in values else "unset" for n in names}
     write_fields(shown, sys.stderr)
 

@@ -17,7 +17,7 @@ from prompt_toolkit.output import create_output
 from prompt_toolkit.output.plain_text import PlainTextOutput
 
 from tokenloom.cli.chat.entries import is_open
-from tokenloom.terminal import DIM, YELLOW, note, takes_escapes
+from tokenloom.system.terminal import DIM, YELLOW, note, takes_escapes
 
 
 class _History(FileHistory):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from tokenloom.cli.piped import MAX_STDIN_BYTES
 from tokenloom.errors import ArgumentError
-from tokenloom.text_files import decode_lines
+from tokenloom.inputs.text_files import decode_lines
 
 FENCE = '"""'
 

@@ -10,7 +10,7 @@ from rich.text import Text
 from tokenloom.cli.chat.markdown import Page, last_block
 from tokenloom.cli.views import list_tokens
 from tokenloom.results import Token
-from tokenloom.terminal import printable
+from tokenloom.system.terminal import printable
 
 FRAME_SECONDS = 0.04
 DRAWING_SHARE = 0.05  # frames are spaced out so that drawing takes no more of the time than this

@@ -7,7 +7,7 @@ from tokenloom.cli.chat.entries import piped_entries
 from tokenloom.cli.chat.session import Session
 from tokenloom.cli.spelling import with_flags
 from tokenloom.errors import ArgumentError, GenerationError, TokenloomError
-from tokenloom.terminal import DIM, RED, YELLOW, note
+from tokenloom.system.terminal import DIM, RED, YELLOW, note
 
 
 def run(session: Session, encoding: str | None) -> int:
@@ -32,7 +32,6 @@ def run(session: Session, encoding: str | None) -> int:
         except Quit:
             break
         except (TokenloomError, MemoryError) as error:
-            paths = re.findall(r"(?i)^/(?:load|save!?)\s+[\"']?([^\"']+)", entry.rstrip())
-            note(f"Error: {with_flags(error, paths) or 'out of memory'}", RED)
+            note(f"Error: {with_flags(error) or 'out of memory'}", RED)
             status = 1 if isinstance(error, GenerationError | MemoryError) else 2
     return 0 if session.interactive else status

@@ -5,12 +5,12 @@ import os
 import stat
 from pathlib import Path
 
-from tokenloom import checks
 from tokenloom.checkpoint.files import parse_object
 from tokenloom.cli.chat.conversation import Conversation, Turn
 from tokenloom.errors import ArgumentError
-from tokenloom.units import format_bytes
-from tokenloom.writing import write_whole
+from tokenloom.inputs import checks
+from tokenloom.inputs.sizes import format_bytes
+from tokenloom.system.files import write_whole
 
 FORMAT = "tokenloom-chat"
 VERSION = 1

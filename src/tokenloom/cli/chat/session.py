@@ -13,13 +13,13 @@ from typing import Any
 from tokenloom.cli.chat.conversation import PLAIN_STOPS, Conversation, Turn, plain_prompt
 from tokenloom.cli.chat.saved import ChatFiles
 from tokenloom.cli.views import CANDIDATES, ProbabilityView, TextView, Thinking, View
-from tokenloom.cuts import describe_cut
 from tokenloom.errors import ArgumentError
-from tokenloom.model import Model, interactive_defaults
+from tokenloom.model import Model, pipeline_of
 from tokenloom.options import Prompt
+from tokenloom.pipeline.cuts import describe_cut
 from tokenloom.results import Completion
 from tokenloom.streams import Stream
-from tokenloom.terminal import DIM, YELLOW, note, summary, takes_escapes, write_json
+from tokenloom.system.terminal import DIM, YELLOW, note, summary, takes_escapes, write_json
 from tokenloom.text.codec import MAX_TOKEN_CHARACTERS
 
 REPLY_ROOM = 1024  # the most tokens kept free for a reply that has no `max_tokens`
@@ -72,7 +72,7 @@ class Session:
         return plain_prompt(messages) if self._plain else messages
 
     def _request(self, options: dict[str, Any]) -> dict[str, Any]:
-        request = interactive_defaults(self.model) | options
+        request = pipeline_of(self.model).options.interactive_defaults | options
         if request.pop("show_probabilities", False):
             request.setdefault("logprobs", CANDIDATES)
         if self._plain:

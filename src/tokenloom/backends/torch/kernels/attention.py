@@ -77,7 +77,7 @@ def attend(
         qkv if attention.gated else None,
         _row(qkv.shape[1], attention),
     )
-    # These keep the tiles in registers, and within the 99 KB of shared memory that smaller cards have.
+    # These keep the tiles in registers, and within the 99 KB of shared memory that smaller GPUs have.
     wide = queries.dtype == torch.float32
     block_k = _LEAST_DOT if wide else min(64, max(_LEAST_DOT, 8192 // block_d))
     block_q = BLOCK_TOKENS if block_d * queries.element_size() <= 512 else _LEAST_DOT

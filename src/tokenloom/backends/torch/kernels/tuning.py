@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 import torch
 import triton
 
-from tokenloom.host import cache_folder
-from tokenloom.writing import write_whole
+from tokenloom.system.files import write_whole
+from tokenloom.system.host import cache_folder
 
 T = TypeVar("T")
 _RUNS = 9
@@ -24,7 +24,7 @@ _HEAD_START = 10**6  # cycles: longer than Python takes to launch a way
 _chosen: dict[Hashable, Any] = {}
 
 
-def card_name(device: torch.device) -> str | None:
+def gpu_name(device: torch.device) -> str | None:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else None
 
 
@@ -62,8 +62,8 @@ def _time(way: T, run: Callable[[T], object]) -> float | None:
         return None
 
 
-def _choose(card: str, key: Hashable, ways: Sequence[T], run: Callable[[T], object]) -> T:
-    name = hashlib.sha256(repr((card, triton.__version__, _kernels_digest(), key)).encode()).hexdigest()[:32]
+def _choose(gpu: str, key: Hashable, ways: Sequence[T], run: Callable[[T], object]) -> T:
+    name = hashlib.sha256(repr((gpu, triton.__version__, _kernels_digest(), key)).encode()).hexdigest()[:32]
     path = cache_folder() / "tuning" / name
     with contextlib.suppress(OSError, ValueError):
         return ways[[repr(way) for way in ways].index(path.read_text())]
@@ -80,7 +80,7 @@ def _choose(card: str, key: Hashable, ways: Sequence[T], run: Callable[[T], obje
 def best(device: torch.device, key: Hashable, ways: Callable[[], Sequence[T]], run: Callable[[T], object]) -> T:
     """`key` is all that the ways and their speeds depend on. Running one must do no harm."""
     if (device, key) not in _chosen:
-        card = card_name(device)
-        _chosen[device, key] = ways()[0] if card is None else _choose(card, key, ways(), run)
+        gpu = gpu_name(device)
+        _chosen[device, key] = ways()[0] if gpu is None else _choose(gpu, key, ways(), run)
     way: T = _chosen[device, key]
     return way

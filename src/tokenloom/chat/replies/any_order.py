@@ -1,0 +1,43 @@
+"""Grammars for a call's arguments, whose keys may come in any order.
+
+A model that names an argument early must not lose those that the schema lists before it.
+"""
+
+import json
+from functools import lru_cache
+
+from tokenloom.grammar.definitions import Definitions
+from tokenloom.grammar.json_grammar import JsonWriter, Member
+
+_BITS = 64  # in the parameter of one of llguidance's rules
+
+
+class AnyOrderWriter(JsonWriter):
+    """A rule's parameter has a bit for each key that has been written, the required ones first.
+
+    Optional keys beyond the bits may repeat. Keys keep the schema's order if their number is bounded, or if more are
+    required than there are bits.
+    """
+
+    def _members(self, members: list[Member], other: str, least: int, most: int | None) -> str:
+        required = sum(member.required for member in members)
+        if len(members) < 2 or required > _BITS or least > max(required, 1) or most is not None:
+            return super()._members(members, other, least, most)
+        rules = [self.lark.rule(member.rule) for member in sorted(members, key=lambda member: not member.required)]
+        comma, rest = self.mark(",", True, True), f"r{len(self.lark.lines)}"
+        complete = f"%if is_ones([0:{required}])" if required else ""
+        later = [f"{comma} {rule} {rest}::set_bit({i}) %if bit_clear({i})" for i, rule in enumerate(rules[:_BITS])]
+        later += [f"{comma} {rule} {rest}::_" for rule in rules[_BITS:]]
+        first = [f"{rule} {rest}::{1 << i if i < _BITS else 0:#x}" for i, rule in enumerate(rules)]
+        if other:  # it waits for the required keys, or a model could add others and never end
+            later.append(f"{comma} {other} {rest}::_ {complete}")
+            first += [] if required else [f"{other} {rest}::0x0"]
+        self.lark.rule(" | ".join([f'"" {complete}', *later]), "::_")
+        return self.lark.rule(" | ".join(first))
+
+
+@lru_cache(64)
+def json_arguments_rule(name: str, schema_text: str) -> str:
+    """The right-hand side of a Lark rule for arguments in JSON. `name` is what errors call the schema."""
+    lark, schema = Definitions(), json.loads(schema_text)
+    return f"%lark {{\n{lark.grammar(AnyOrderWriter(lark, name, schema).value(schema))}\n}}"

@@ -1,0 +1,141 @@
+"""gpt-oss: a reply is a run of messages, `<|channel|>analysis<|message|>...<|end|><|start|>assistant<|channel|>...`.
+
+Analysis is thinking, a message to `functions.name` is a call, and the rest is the answer.
+"""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Self
+
+from tokenloom.chat.replies.conventions.base import Convention, gap
+from tokenloom.chat.replies.json_calls import copy_call
+from tokenloom.chat.replies.lark import Lark, escape, literal
+from tokenloom.chat.replies.scanner import Kind, Reading, Scanner
+from tokenloom.chat.replies.stray_calls import StrayCalls
+from tokenloom.text.codec import Codec
+
+START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
+_TO = " to=functions."
+_RECIPIENT = re.compile(r"to=([^\s<]+)")
+_ANALYSIS = re.compile(rf"(^|{re.escape(CHANNEL)}\s*)analysis")
+_BREAKS = (END, START, CHANNEL)
+_HEADERS = (CHANNEL, START, " to=", *(channel + MESSAGE for channel in ("analysis", "commentary", "final")))
+
+
+class Harmony(Convention):
+    """It reads the thinking too, if it `splits` that from the text. `opened` is a header that the prompt wrote."""
+
+    sample = f'to=functions.NAME{CHANNEL}commentaryjson{MESSAGE}{{"KEY":"VALUE"}}'
+    markers = (START, CHANNEL, CONSTRAIN, MESSAGE, END)
+    ends = ("<|call|>", "<|return|>")
+
+    def __init__(self, splits: bool = True, opened: str = "") -> None:
+        self._splits, self._opened = splits, opened
+
+    @classmethod
+    def after(cls, codec: Codec, prompt: Sequence[int], splits: bool) -> Self:
+        text = b"".join(codec.bytes[id] for id in prompt).decode(errors="replace")
+        header, marker, body = text.rpartition(START)[2].partition(MESSAGE)
+        return cls(splits, header if marker and END not in body else "")
+
+    def openings(self, names: Collection[str]) -> Sequence[str]:
+        return [lead + _TO.lstrip() for lead in ("", "commentary ", "assistant ")]
+
+    def barriers(self, ends: Sequence[str]) -> Sequence[str]:
+        return [START, END]
+
+    def read_answer(self, scan: Scanner, strays: StrayCalls | None) -> Reading[None]:
+        said: set[Kind] = set()
+        if self._opened or not (yield from scan.sees(*_HEADERS)):
+            yield from self._read_body(scan, self._opened, said, strays)
+        while (yield from scan.peek()):
+            start, scan.starved = scan.at, False
+            if (yield from self.read_calls(scan)):
+                yield from scan.skip_spaces()
+                yield from self._read_body(scan, "", set(), strays)
+                continue
+            scan.go_back(start)
+            header = yield from _read_header(scan)
+            if _RECIPIENT.search(header) and not _ANALYSIS.search(header):
+                scan.emit("text", scan.since(start))
+            yield from self._read_body(scan, header, said, strays)
+
+    def read_calls(self, scan: Scanner) -> Reading[bool]:
+        """From the start of a message."""
+        recipient = _RECIPIENT.search((yield from _read_header(scan)))
+        if (name := recipient[1].removeprefix("functions.") if recipient else "") not in scan.names:
+            return False
+        yield from scan.skip_spaces()
+        if not (yield from scan.sees("{")):
+            return False
+        yield from copy_call(scan, name, _BREAKS)
+        return True
+
+    def _read_body(self, scan: Scanner, header: str, said: set[Kind], strays: StrayCalls | None) -> Reading[None]:
+        """An empty line parts it from an earlier message of its kind."""
+        kind: Kind = "reasoning" if self._splits and _ANALYSIS.search(header) else "text"
+        if not (yield from scan.sees(*_BREAKS)) and (yield from scan.peek()):
+            scan.emit(kind, "\n\n" if kind in said else "")
+            said.add(kind)
+            if strays is None:
+                yield from scan.copy_until(kind, _BREAKS)
+            else:
+                yield from (strays.copy_thinking if kind == "reasoning" else strays.copy_text)(scan, _BREAKS)
+            scan.emit(kind, (yield from scan.skip_spaces()))
+        yield from scan.accept(END)
+
+    @property
+    def _in_answer(self) -> bool:
+        return bool(self._opened) and not _ANALYSIS.search(self._opened)
+
+    def lead_rule(self, lark: Lark) -> str:
+        if _ANALYSIS.search(self._opened):
+            return _to_next_message(lark)
+        return f"({_header(lark, 'analysis')} {_to_next_message(lark)})?" if self._splits and not self._opened else ""
+
+    def answer_rule(self, lark: Lark, answer: str) -> str:
+        if self._in_answer:
+            return answer
+        return f'{lark.marker(CHANNEL)} "final" (" " {_json(lark)})? {lark.marker(MESSAGE)} {answer}'
+
+    def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
+        """A whole message. The model names the function after the channel, and the template before it."""
+        channel, message = f'{lark.marker(CHANNEL)} "commentary"', f'(" " {_json(lark)})? {lark.marker(MESSAGE)}'
+        message += f" {gap(lark)}"
+        to = {name: literal(_TO + name) for name in arguments}
+        calls = [f"({channel} {to[name]} | {to[name]} {channel}) {message} {rule}" for name, rule in arguments.items()]
+        return lark.rule(" | ".join(calls))
+
+    def calls_rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
+        """Never several: a call ends the reply. An answer that the prompt has begun must end first."""
+        call = self.rule(lark, arguments, parallel)
+        return f'{lark.marker(END)} {lark.marker(START)} "assistant" {call}' if self._in_answer else call
+
+    def free_rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool, *not_opening: str) -> str:
+        if self._in_answer:
+            return f"{_body(lark)}? | {_to_next_message(lark)} {self.rule(lark, arguments, parallel)}"
+        preamble = f"({_header(lark, 'commentary')} {_to_next_message(lark)})?"
+        answer = self.answer_rule(lark, f"{_body(lark)}?")
+        return f"{preamble} ({answer} | {self.calls_rule(lark, arguments, parallel)})"
+
+
+def _read_header(scan: Scanner) -> Reading[str]:
+    header = yield from scan.take_until([MESSAGE])
+    yield from scan.accept(MESSAGE)
+    return header
+
+
+def _header(lark: Lark, channel: str) -> str:
+    return f"{lark.marker(CHANNEL)} {literal(channel)} {lark.marker(MESSAGE)}"
+
+
+def _json(lark: Lark) -> str:
+    return f'{lark.marker(CONSTRAIN)}? "json"'
+
+
+def _body(lark: Lark) -> str:
+    return lark.text_without(END, *(f"(?s:.*){escape(marker)}" for marker in (START, CHANNEL)))
+
+
+def _to_next_message(lark: Lark) -> str:
+    return f'{lark.through(_body(lark), END)} {lark.marker(START)} "assistant"'

@@ -1,0 +1,82 @@
+"""Thinking: a marked stretch at the start of a reply."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from tokenloom.chat.replies.conventions.base import mentions_rule
+from tokenloom.chat.replies.lark import Lark, escape, literal
+from tokenloom.chat.replies.scanner import Reading, Scanner
+from tokenloom.chat.replies.stray_calls import StrayCalls
+from tokenloom.text.codec import Codec
+from tokenloom.text.control_tokens import THINKING, THINKING_LABELS
+
+_GAP = 2  # newlines between the thinking and the answer
+
+
+@dataclass(frozen=True, slots=True)
+class Thinking:
+    opener: str
+    closer: str
+    opened: bool  # by the prompt
+    expected: bool  # a constraint leaves room for it
+    begun: bool  # the prompt holds some of it, so the reply's first space is part of it
+
+    def read(self, scan: Scanner, strays: StrayCalls | None) -> Reading[None]:
+        if not self.begun:
+            if (yield from scan.accept(self.opener)):
+                yield from scan.accept(THINKING_LABELS.get(self.opener, ""))
+            elif not self.opened:
+                return
+            yield from scan.skip_spaces()
+        yield from strays.copy_thinking(scan, [self.closer]) if strays else scan.copy_until("reasoning", [self.closer])
+        if not (yield from scan.accept(self.closer)):
+            yield from scan.skip_spaces()
+        for _ in range(_GAP):
+            scan.at += len((yield from scan.sees("\n")))
+
+    def opening(self) -> str:
+        """A pattern for text that would be read as thinking."""
+        return rf"\s*{escape(self.opener)}"
+
+    def rule(self, lark: Lark, mentions: Sequence[str]) -> str:
+        """Thinking with its end. It may hold the markers in `mentions`, even those that are special tokens."""
+        text, gap = lark.text_without(self.closer), f"/\\n{{1,{_GAP}}}/?"
+        if before := mentions_rule(lark, text, mentions):
+            thinking = f"{before} {lark.through(text, self.closer)} {gap}"
+            return thinking if self.opened else f"({lark.marker(self.opener)} {thinking})?"
+        if self.opened:
+            return f"{lark.through(text, self.closer)} {gap}"
+        return f"({lark.between(self.opener, text, self.closer)} {gap})?"
+
+    def unclosed_rule(self, lark: Lark, mentions: Sequence[str]) -> str:
+        """A reply that is all thinking."""
+        text, opener = lark.text_without(self.closer), "" if self.opened else lark.marker(self.opener)
+        if (before := mentions_rule(lark, text, mentions)) or opener != literal(self.opener):
+            return f"{opener} {before} {text}?"
+        return lark.terminal(f"{opener} {text}")
+
+
+def find_thinking(codec: Codec, with_tools: bool, prompt: Sequence[int], new_turn: bool, begun: str) -> Thinking | None:
+    """None if `begun`, the content of a message that the reply continues, is past any thinking.
+
+    In a `new_turn` only the template can have opened it: a marker further back is one that a message mentions.
+    """
+    template = (codec.tool_template if with_tools else codec.template) or ""
+    known = [pair for pair in THINKING if any(marker in template for marker in pair)]
+    known += [pair for pair in THINKING if codec.token_to_id(pair[1]) is not None]
+    opener, closer = (known or THINKING)[0]
+    opening, begun = opener + THINKING_LABELS.get(opener, ""), begun.strip()
+    ends = codec.special_ids - {codec.token_to_id(opener), codec.token_to_id(closer)}
+    turn = [*takewhile(lambda id: id not in ends, reversed(prompt[-16:] if new_turn else prompt))][::-1]
+    tail = b"".join(codec.bytes[id] for id in turn).decode(errors="replace").rstrip()
+    if new_turn:
+        opened = tail.endswith(opening)
+    elif begun:
+        before = tail.removesuffix(begun).rstrip()
+        if not (opened := closer not in begun and (begun.startswith(opener) or before.endswith(opening))):
+            return None
+    else:
+        opened = tail.rfind(opener) > tail.rfind(closer)
+    expected = opened or (bool(known) and not tail.endswith(closer))
+    return Thinking(opener, closer, opened, expected, begun=opened and not tail.endswith((opener, opening)))

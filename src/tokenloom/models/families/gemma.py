@@ -1,0 +1,98 @@
+"""Gemma 2 and 3."""
+
+import math
+from dataclasses import replace
+
+from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.weights import Weights
+from tokenloom.models.architecture import Architecture, Attention, Layer
+from tokenloom.models.families.llama import FULL, SLIDING, Llama
+from tokenloom.models.positions import Rotary
+from tokenloom.models.rotary_settings import read_rotary
+
+_NEUTRAL = (("rope_theta", None), ("rope_type", "default"))  # some configs have them beside each kind's own
+
+
+class Gemma2(Llama):
+    defaults = {
+        "vocab_size": 256000,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": True,
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "final_logit_softcapping": 30.0,
+        "attn_logit_softcapping": 50.0,
+    }
+    implemented = {**Llama.implemented, "use_bidirectional_attention": (False,)}
+    activation_field = "hidden_activation"
+    norm_offset = 1.0
+
+    def model(self) -> Architecture:
+        return replace(super().model(), embedding_scale=math.sqrt(self.width), soft_cap=self.cap("final"))
+
+    def cap(self, which: str) -> float:
+        name = f"{which}_logit_softcapping"
+        return self.config.number(name, low=1e-6) if self.config.get(name) else 0.0
+
+    def layer(self, name: str, index: int) -> Layer:
+        return Layer(
+            self.norm(f"{name}.input_layernorm"),
+            self.mixer(name, index),
+            self.norm(f"{name}.pre_feedforward_layernorm"),
+            self.mlp(name, index),
+            after_mixer=self.norm(f"{name}.post_attention_layernorm"),
+            after_mlp=self.norm(f"{name}.post_feedforward_layernorm"),
+        )
+
+    def attention(self, name: str, index: int) -> Attention:
+        scale = 1 / math.sqrt(self.config.number("query_pre_attn_scalar", low=1e-6))
+        return replace(super().attention(name, index), scale=scale, soft_cap=self.cap("attn"))
+
+    def window(self, index: int) -> int:
+        return self.window_if(index, index % 2 == 0)
+
+
+class Gemma3(Gemma2):
+    defaults = {
+        **Gemma2.defaults,
+        "vocab_size": 262208,
+        "max_position_embeddings": 131072,
+        "final_logit_softcapping": None,
+        "attn_logit_softcapping": None,
+        "rope_theta": 1e6,
+    }
+    implemented = {**Gemma2.implemented, "attn_logit_softcapping": ()}
+    head_norms = True
+
+    def __init__(self, config: Config, weights: Weights) -> None:
+        super().__init__(config, weights)
+        self._rotaries: dict[tuple[str, int], Rotary] = {}
+
+    def window(self, index: int) -> int:
+        return self.window_if(index, bool((index + 1) % self.config.count("sliding_window_pattern", default=6)))
+
+    def rotary(self, index: int) -> Rotary:
+        return self.rotary_for(SLIDING if self.window(index) else FULL, self.head_dim)
+
+    def rotary_for(self, kind: str, head_dim: int) -> Rotary:
+        """Older configs have `rope_theta` and `rope_scaling` for the full layers, and another base for the rest."""
+        if (kind, head_dim) not in self._rotaries:
+            config, kinds = self.config, self.config.section("rope_parameters")
+            others = [item for item in kinds.values.items() if item[0] not in (FULL, SLIDING)]
+            if others and not (kinds.get(FULL) and kinds.get(SLIDING) and all(item in _NEUTRAL for item in others)):
+                config.refuse("rope_parameters", f"an object with {FULL} and {SLIDING}")
+            rope = kinds.section(kind)
+            if kind == SLIDING:
+                rope = rope.with_defaults({"rope_theta": config.number("rope_local_base_freq", default=1e4, low=1)})
+            else:
+                rope = config.section("rope_scaling").with_defaults(rope.values)
+            rotary = read_rotary(config, head_dim, self.context_length, rope)
+            self._rotaries[kind, head_dim] = rotary if kind == SLIDING else self.with_stored_divisors(rotary)
+        return self._rotaries[kind, head_dim]

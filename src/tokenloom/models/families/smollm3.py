@@ -1,0 +1,27 @@
+"""SmolLM3, in which some layers have no rotary positions."""
+
+from tokenloom.models.families.llama import Llama
+from tokenloom.models.positions import Rotary
+
+
+class SmolLm3(Llama):
+    defaults = {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 4,
+        "rope_theta": 2e6,
+        "tie_word_embeddings": True,
+    }
+
+    def rotates(self, index: int) -> bool:
+        if self.config.get("no_rope_layers") is None:
+            return bool((index + 1) % self.config.count("no_rope_layer_interval", default=4))
+        flags = self.config.numbers("no_rope_layers")  # despite the name, 1 means that it rotates
+        if len(flags) < self.depth:
+            self.config.refuse("no_rope_layers", f"a list of {self.depth} numbers")
+        return bool(flags[index])
+
+    def rotary(self, index: int) -> Rotary | None:
+        return super().rotary(index) if self.rotates(index) else None
+
+    def window(self, index: int) -> int:
+        return self.window_if(index, self.slides and not self.rotates(index))

@@ -1,0 +1,152 @@
+"""Puts a LoRA adapter beside a model's matrices, which stay as they are."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokenloom.checkpoint.matrix import Encoding, Matrix, View
+from tokenloom.checkpoint.tensor import Tensor
+from tokenloom.checkpoint.weights import HEADS, Weights
+from tokenloom.models import TOWERS
+from tokenloom.models import architecture as arch
+from tokenloom.models.architecture import Adapter, Architecture, DeltaNet, Experts, Linear
+from tokenloom.models.lora.files import CONFIG, MERGE, Lora, Update
+from tokenloom.models.lora.saved_tables import Floats, widened, with_saved_tables
+
+_ROOT = re.compile(r"^((model|language_model|transformer|gpt_neox)\.)*")
+_HOLDERS = (arch.Layer, arch.Attention, DeltaNet, arch.Mlp, arch.Mixture, arch.LayerInput, arch.LayerEmbedding)
+_SHOWN = 3  # differences in a message
+
+
+class _Block(NamedTuple):
+    """These `rows` of an update go to a product's outputs from `start` on."""
+
+    update: Update
+    rows: range
+    start: int
+
+
+def _short(module: str) -> str:
+    """The same for a model saved with its head or without, and alone or as the text part of another."""
+    name = _ROOT.sub("", module).replace(".block_sparse_moe.", ".mlp.")  # Mixtral's files keep the older name
+    return HEADS[0] if name in HEADS else name
+
+
+def _floats(tensor: Tensor) -> Floats:
+    return widened(tensor.raw(), tensor.dtype)
+
+
+def _never_run(model: Architecture) -> set[str]:
+    """A layer that shares a cache may have these stored all the same."""
+    shared = [i for i, layer in enumerate(model.layers) if getattr(layer.mixer, "source", None)]
+    return {f"layers.{i}.self_attn.{letter}_proj" for i in shared for letter in "kv"}
+
+
+def _joined(blocks: Sequence[_Block], outputs: int) -> Adapter:
+    """The a's are stacked, and the b's lie along a diagonal. Both are built only while they are being packed."""
+    first, rank = blocks[0].update.a, sum(block.update.a.shape[0] for block in blocks)
+
+    def build_b() -> Floats:
+        b, column = np.zeros((outputs, rank), np.float32), 0
+        for update, rows, start in blocks:
+            own = _floats(update.b.rows(rows)) * np.float32(update.scale)
+            b[start : start + len(rows), column : column + own.shape[1]] = own
+            column += own.shape[1]
+        return b
+
+    def linear(shape: tuple[int, int], build: Callable[[], Floats]) -> Linear:
+        def read(row: int, count: int) -> dict[str, View]:
+            return {"floats": View.of(np.ascontiguousarray(build()[row : row + count]))}
+
+        return Linear(Matrix(shape, Encoding("float32"), read, (first.file,), unrounded=True))
+
+    a = linear((rank, first.shape[1]), lambda: np.concatenate([_floats(block.update.a) for block in blocks]))
+    return Adapter(a, linear((outputs, rank), build_b))
+
+
+class _Fitting:
+    def __init__(self, model: Architecture, weights: Weights, lora: Lora) -> None:
+        self._model, self._weights, self._lora = model, weights, lora
+        text = {_short(module): module for module in lora.updates if not re.match(TOWERS, module)}
+        idle = _never_run(model)
+        self._modules = {name: module for name, module in text.items() if name not in idle}
+        self._used: set[str] = set()
+        self._differences: dict[str, str] = {}
+        self._done: dict[int, Any] = {}  # by identity: a layer that shares a cache names the layer that owns it
+
+    def adapted(self) -> Architecture:
+        old = self._model
+        layers, own, head = map(self._visit, (old.layers, old.layer_embedding, old.head))
+        self._check()
+        new = with_saved_tables(replace(old, layers=layers, layer_embedding=own, head=head), self._weights, self._lora)
+        if module := min(self._used & self._lora.left_out.keys(), default=None):
+            self._lora.refuse(
+                f"adapts {module!r}, which its {self._lora.left_out[module]} leaves out. Correct that field in {CONFIG}"
+                ", or load the adapter with PEFT and save it again, which drops what is left out"
+            )
+        return new
+
+    def _visit(self, node: Any) -> Any:
+        if isinstance(node, Linear):
+            return self._product([node])[0]
+        if isinstance(node, tuple):
+            return self._product(node) if isinstance(node[0], Linear) else tuple(map(self._visit, node))
+        if isinstance(node, Experts):
+            return replace(node, router=self._visit(node.router))
+        if not isinstance(node, _HOLDERS):
+            return node
+        if id(node) not in self._done:
+            changes = {field.name: self._visit(getattr(node, field.name)) for field in fields(node)}
+            self._done[id(node)] = new = replace(node, **changes)
+            if isinstance(new, DeltaNet) and new.tiled and (new.inputs[0].adapter or new.output.adapter):
+                self._lora.refuse(
+                    "adapts linear_attn, whose heads GGUF stores in another order. Use it with the model's "
+                    "Transformers, GPTQ or AWQ folder"
+                )
+        return self._done[id(node)]
+
+    def _origin(self, part: Linear) -> tuple[str, range, int]:
+        """Its module's short name, the rows of the module that it is, and how many the module has."""
+        count, slices = part.weight.shape[0], self._weights.slices
+        if own := slices.get(part.weight):
+            return _short(own.layer), own.rows, sum(len(s.rows) for s in slices.values() if s.layer == own.layer)
+        name = HEADS[0] if part is self._model.head else self._weights.layers.get(part.weight, "")
+        return _short(name), range(count), count
+
+    def _product(self, parts: Sequence[Linear]) -> tuple[Linear, ...]:
+        blocks, outputs = [], 0
+        for part in parts:
+            name, rows, whole = self._origin(part)
+            if (module := self._modules.get(name)) and self._fits(module, part.weight, whole):
+                blocks.append(_Block(self._lora.updates[module], rows, outputs))
+            outputs += len(rows)
+        return (replace(parts[0], adapter=_joined(blocks, outputs)) if blocks else parts[0], *parts[1:])
+
+    def _fits(self, module: str, matrix: Matrix, rows: int) -> bool:
+        self._used.add(module)
+        theirs, ours = list(self._lora.updates[module].shape), [rows, matrix.shape[1]]
+        if theirs != ours:
+            self._differences[module] = f"{module} is {theirs} in the adapter and {ours} in the model"
+        return theirs == ours
+
+    def _check(self) -> None:
+        if not self._modules:
+            self._lora.refuse("adapts no part of the text model. Leave <opt:adapter> unset")
+        left = [module for module in self._modules.values() if module not in self._used]
+        if experts := [module for module in left if "experts" in module.split(".")]:
+            self._lora.refuse(f"adapts experts, such as {experts[0]!r}, which Tokenloom does not apply. {MERGE}")
+        absent = [
+            f"{name} is {list(self._lora.updates[name].shape)} in the adapter and not in the model" for name in left
+        ]
+        if found := [*self._differences.values(), *absent]:
+            more = f"; and {len(found) - _SHOWN} more differ" if len(found) > _SHOWN else ""
+            base = self._lora.config.get("base_model_name_or_path")
+            advice = f"It names {str(base)[:200]!r} as its base" if base else "Load the model that it was trained on"
+            self._lora.refuse(f"is for another model: {'; '.join(found[:_SHOWN])}{more}. {advice}")
+
+
+def adapt(model: Architecture, weights: Weights, lora: Lora) -> Architecture:
+    return _Fitting(model, weights, lora).adapted()

@@ -1,0 +1,66 @@
+"""From a request's options to the engine's rules for drawing tokens."""
+
+import math
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tokenloom.backends import Choice, Sampling
+from tokenloom.engine.bans import Bans
+from tokenloom.engine.generation import Decoding
+from tokenloom.grammar.constraint import Constraint
+from tokenloom.options import ResolvedOptions
+
+Constrain: TypeAlias = Callable[[Set[int], Set[int]], Constraint]  # from the end tokens, and those never to force
+
+
+@dataclass(frozen=True)
+class SamplerExtras:
+    """Sampler settings that are not public options. `observe` sees each Choice, listed `top` deep, before its piece."""
+
+    top_p_first: bool = False
+    runners_up: int = 0
+    top: int | None = None
+    observe: Callable[[Choice], object] | None = None
+
+
+def plan_decoding(
+    options: ResolvedOptions,
+    extras: SamplerExtras,
+    prompt_tokens: int,
+    room: int,
+    vocab_size: int,
+    end_ids: Set[int],
+    constrain: Constrain | None,
+) -> Decoding:
+    """`room` is how many tokens the context has left, and `end_ids` are the model's own."""
+    end_ids = {*options.stop_ids, *(() if options.ignore_eos else end_ids)}
+    # As in Transformers, a lone end token is no bad word. Other lone tokens are biases, which drafts see too.
+    lone = {word[0] for word in options.bad_words_ids if len(word) == 1} - end_ids
+    bias = {**options.logit_bias, **dict.fromkeys(lone, -math.inf)}
+    words, ngram = [word for word in options.bad_words_ids if len(word) > 1], options.no_repeat_ngram_size
+    banned = {id for id, value in bias.items() if value == -math.inf} | {word[-1] for word in words}
+    sampling = Sampling(
+        seed=options.seed,
+        prompt_tokens=prompt_tokens,
+        temperature=options.temperature,
+        top_k=options.top_k,
+        top_p=options.top_p,
+        min_p=options.min_p,
+        repetition_penalty=options.repetition_penalty,
+        presence_penalty=options.presence_penalty,
+        frequency_penalty=options.frequency_penalty,
+        bias=bias,
+        top_p_first=extras.top_p_first,
+        runners_up=extras.runners_up,
+    )
+    return Decoding(
+        sampling,
+        options.min_tokens,
+        room if options.max_tokens is None else min(room, options.max_tokens),
+        end_ids,
+        options.logprobs if extras.top is None else extras.top,
+        options.speculate,
+        Bans(ngram, words, vocab_size) if words or ngram else None,
+        constrain(end_ids, banned) if constrain else None,
+    )

@@ -1,0 +1,223 @@
+"""The one way to run a loaded model: prepare jobs, run them, and read their results."""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property, partial
+from itertools import takewhile
+from operator import eq
+from typing import TYPE_CHECKING, Any
+
+from tokenloom.chat.conversation import Conversation, Ending, is_chat
+from tokenloom.engine.engine import Engine
+from tokenloom.engine.job import Job
+from tokenloom.errors import ArgumentError, OutOfMemoryError, TokenloomError
+from tokenloom.inputs import checks
+from tokenloom.inputs.sizes import format_bytes
+from tokenloom.options import OptionReader, ResolvedOptions
+from tokenloom.pipeline.decoding import SamplerExtras, plan_decoding
+from tokenloom.pipeline.generation import Generation
+from tokenloom.pipeline.prompts import CheckedPrompt, PromptEncoder
+from tokenloom.pipeline.scoring import Logits, LogitsJob, RowsJob, ScoreJob
+from tokenloom.results import ModelInfo, Token
+from tokenloom.system import host
+from tokenloom.text.codec import Codec
+from tokenloom.text.control_tokens import has_channels
+from tokenloom.text.long_text import TooManyTokensError
+
+if TYPE_CHECKING:
+    from tokenloom.grammar.compiler import Compiler
+
+_NO_EXTRAS = SamplerExtras()
+
+
+class Pipeline:
+    """What `Model`, the server, batch jobs, the evaluators and compat all call. Any thread may call it.
+
+    A `prepare` method checks a request and returns a job. `run` takes jobs to their end; a caller that reads them on
+    the way holds them in `running`, and waits on the `engine`.
+    """
+
+    def __init__(self, engine: Engine, codec: Codec, options: OptionReader, end_ids: Set[int], info: ModelInfo) -> None:
+        self.engine = engine
+        self.codec = codec
+        self.options = options
+        self.end_ids = end_ids
+        self.info = info
+        self.encoder = PromptEncoder(codec, info.vocab_size)
+
+    @cached_property
+    def grammars(self) -> "Compiler":
+        from tokenloom.grammar.compiler import Compiler
+
+        return Compiler(self.codec, self.info.vocab_size, self.end_ids)
+
+    def fix_clock(self, now: datetime | None) -> None:
+        """Makes the chat templates see this time instead of the real one, so that a resumed job keeps its prompts."""
+        from tokenloom.chat.format import chat_format
+
+        for with_tools in (False, True) if self.info.has_chat_template else ():
+            chat_format(self.codec, with_tools).template.now = now
+
+    def prompt_ids(
+        self, prompt: CheckedPrompt, add_special: bool | None = None, parse_special: bool | None = None
+    ) -> list[int]:
+        """Encodes a prompt, and refuses one that is empty or far past the context window."""
+        with self._refusing_long_text():
+            ids = self.encoder.encode(prompt, add_special, parse_special, self.info.context_length)
+        if not ids or prompt == "":
+            raise ArgumentError("The prompt is empty. Give some text, token ids or messages")
+        return ids
+
+    def prepare(
+        self, prompt: object, given: Mapping[str, Any], streamed: bool = False, extras: SamplerExtras = _NO_EXTRAS
+    ) -> Generation:
+        """Checks and encodes a request for text, with the generation options `given`."""
+        if is_chat(prompt) and given.get("split_reasoning") is None and has_channels(self.codec.template):
+            given = {**given, "split_reasoning": True}
+        options, info = self.options.resolve(given), self.info
+        if is_chat(prompt) and len(prompt) > info.context_length:
+            raise self._far_too_long(len(prompt))
+        checked = self.encoder.check(prompt, options.shown_tools, options.template_args)
+        ids = self.prompt_ids(checked, options.add_special_tokens, options.parse_special_tokens)
+        self._check_length(len(ids), 0 if options.max_tokens == 0 else 1)
+        chat = checked if isinstance(checked, Conversation) else None
+        begun = chat.messages[-1].content if chat and chat.is_open else ""
+        reader, grammar, end_ids = None, options.structure, self.end_ids
+        if options.shown_tools or options.split_reasoning or (begun and options.structure):
+            from tokenloom.pipeline.reply_plan import plan_reply
+
+            reader, grammar = plan_reply(self.codec, options, bool(chat and not chat.is_open), ids, begun)
+            ends = map(self.codec.token_to_id, reader.ends)
+            end_ids = end_ids | {id for id in ends if id is not None and id < info.vocab_size}
+        constrain = partial(self.grammars.start, grammar) if grammar else None
+        room = info.usable_context_length - len(ids)
+        decoding = plan_decoding(options, extras, len(ids), room, info.vocab_size, end_ids, constrain)
+        window = "cache_bytes" if info.usable_context_length < info.context_length else "context_length"
+        limited_by = "max_tokens" if decoding.max_tokens == options.max_tokens else window
+        job = Generation(ids, decoding, options, self.codec, reader, limited_by, streamed, extras.observe)
+        if self.engine.takes_snapshots and chat:
+            with suppress(TokenloomError):  # a template may insist on its generation prompt
+                job.stable = self._before_generation_prompt(chat, options, ids)
+        return job
+
+    def prepare_score(self, prompt: object, continuation: object, top: int) -> ScoreJob:
+        """Checks and encodes a request to score a continuation, or without one the prompt after its first token."""
+        ids = self.prompt_ids(self.encoder.check(prompt))
+        first = 1 if continuation is None else len(ids)
+        if isinstance(continuation, str):
+            text = checks.text("continuation", continuation)
+            with self._refusing_long_text():
+                ids += self.codec.encode_continuation(text, self.info.vocab_size, self.info.context_length)
+        elif continuation is not None:
+            ids += checks.token_ids("continuation", continuation, self.info.vocab_size)
+        self._check_length(len(ids))
+        return ScoreJob(ids, first, top, self.codec)
+
+    def prepare_logits(self, ids: list[int], first: int = 0) -> LogitsJob:
+        """Checks a request for the logits from position `first` on."""
+        self._check_length(len(self.prompt_ids(ids)))
+        size = 4 * (len(ids) - first) * self.info.vocab_size
+        if size > 2**28 and size > (available := host.available_memory()):
+            raise OutOfMemoryError(
+                f"These logits would take {format_bytes(size)}, but only {format_bytes(available)} is available. "
+                "Use score, which keeps only what is asked for"
+            )
+        return LogitsJob(ids, first, self.info.vocab_size)
+
+    @contextmanager
+    def running(self, jobs: Sequence[Job]) -> Iterator[None]:
+        """Submits the jobs, and cancels those that are not done when the block ends."""
+        try:
+            self.engine.submit(jobs)
+            yield
+        finally:
+            self.engine.cancel(jobs)
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        """Runs the jobs to their end. The first failure stops them all, and is raised."""
+        if (failed := self.try_all(jobs, stop_at_failure=True)) and failed.error:
+            raise failed.error
+
+    def try_all(self, jobs: Sequence[Job], stop_at_failure: bool) -> Job | None:
+        """Runs the jobs, and returns the first that failed."""
+        pending, failures = deque(jobs), list[Job]()
+        for job in jobs:
+            job.failures = failures
+
+        def finished() -> bool:
+            while pending and pending[0].done:
+                pending.popleft()
+            return not pending or (stop_at_failure and bool(failures))
+
+        try:  # not `running`: Ctrl-C can land inside a context manager's own code, and leave the jobs behind
+            self.engine.submit(jobs)
+            self.engine.wait(finished)
+        finally:
+            self.engine.cancel(jobs)
+        return failures[0] if failures else None
+
+    def score_many(self, texts: Iterable[tuple[Sequence[int], int]], top: int, cache: bool) -> list[list[Token]]:
+        """For each (ids, first), scores `ids[first:]`, in one batch. A last token needs no room in the window.
+
+        Without `cache` their pages are given back, so that a long run of texts does not grow the cache.
+        """
+        jobs = [ScoreJob(ids, first, top, self.codec) for ids, first in texts]
+        for job in jobs:
+            self._check_length(job.end)
+            if not cache:
+                job.cacheable = 0
+        self.run(jobs)
+        return [job.scores for job in jobs]
+
+    def logit_rows(self, ids: Sequence[int], first: int) -> Generator[Logits, None, None]:
+        """Yields the logits that predict `ids[first:]`, a step's worth at a time. Close it if it is not read whole."""
+        job = RowsJob(ids, first, self.info.vocab_size)
+        self._check_length(job.end)
+        with self.running([job]):
+            while True:
+                self.engine.wait(lambda: job.done or job.paused)
+                if job.error:
+                    raise job.error
+                if (rows := job.rows) is None:
+                    return
+                job.rows = None
+                yield rows
+
+    def _before_generation_prompt(self, chat: Conversation, options: ResolvedOptions, ids: Sequence[int]) -> int:
+        """How many of `ids` the next turn is sure to start with. Its template may drop the rest, such as `<think>`."""
+        closed = replace(chat, ending=Ending.CLOSED)
+        bare = self.prompt_ids(closed, options.add_special_tokens, options.parse_special_tokens)
+        return sum(1 for _ in takewhile(bool, map(eq, bare, ids[:-1])))
+
+    @contextmanager
+    def _refusing_long_text(self) -> Iterator[None]:
+        try:
+            yield
+        except TooManyTokensError as error:
+            raise self._far_too_long(error.at_least) from None
+
+    def _far_too_long(self, at_least: int) -> ArgumentError:
+        return _past_the_window(f"at least {at_least}", self.info.context_length)
+
+    def _check_length(self, tokens: int, room: int = 0) -> None:
+        if tokens + room <= (usable := self.info.usable_context_length):
+            return
+        reply = ", which leaves no room for a reply" if tokens <= usable else ""
+        if tokens + room > self.info.context_length:
+            raise _past_the_window(tokens, self.info.context_length, reply)
+        raise ArgumentError(
+            f"The prompt has {tokens} tokens and the cache holds {usable}{reply}. "
+            "Shorten it, or raise <opt:cache_bytes>",
+            code="context_length_exceeded",
+        )
+
+
+def _past_the_window(tokens: int | str, window: int, remark: str = "") -> ArgumentError:
+    return ArgumentError(
+        f"The prompt has {tokens} tokens and the context window is {window}{remark}. "
+        "Shorten it, or raise <opt:context_length> if the model allows",
+        code="context_length_exceeded",
+    )

@@ -1,0 +1,53 @@
+"""From a prompt as the caller gave it (a string, token ids or messages) to token ids."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tokenloom.chat.conversation import Conversation, is_chat, read_conversation
+from tokenloom.chat.tools import Tool
+from tokenloom.errors import ArgumentError
+from tokenloom.inputs import checks
+from tokenloom.text.codec import Codec
+
+CheckedPrompt: TypeAlias = str | list[int] | Conversation
+
+
+@dataclass(frozen=True)
+class PromptEncoder:
+    """A tokenizer and its chat template, for a model with `vocab_size` tokens."""
+
+    codec: Codec
+    vocab_size: int
+
+    def check(
+        self, prompt: object, tools: Sequence[Tool] = (), template_args: Mapping[str, Any] | None = None
+    ) -> CheckedPrompt:
+        if is_chat(prompt):
+            return read_conversation(prompt, tools, template_args)
+        if tools or template_args:
+            raise ArgumentError(f"<opt:{'tools' if tools else 'template_args'}> needs a list of messages as the prompt")
+        if isinstance(prompt, str):
+            return checks.text("the prompt", prompt)
+        if not isinstance(prompt, list | tuple | range) and not hasattr(prompt, "tolist"):
+            checks.refuse("the prompt", prompt, "a string, a list of token ids or a list of messages")
+        return checks.token_ids("the prompt", prompt, self.vocab_size)
+
+    def encode(
+        self, prompt: CheckedPrompt, add_special: bool | None, parse_special: bool | None, limit: int | None = None
+    ) -> list[int]:
+        """A string gets BOS and may spell special tokens. A conversation has neither, unless the caller says so.
+
+        Far past `limit` tokens, it raises TooManyTokensError.
+        """
+        if isinstance(prompt, Conversation):
+            from tokenloom.chat.format import chat_format
+
+            format = chat_format(self.codec, prompt.has_tools)
+            return format.encode(prompt, self.vocab_size, bool(add_special), bool(parse_special), limit)
+        if isinstance(prompt, str):
+            quoted, add_bos = range(len(prompt)) if parse_special is False else None, add_special is not False
+            return self.codec.encode(prompt, self.vocab_size, add_bos=add_bos, quoted=quoted, limit=limit)
+        if add_special:
+            raise ArgumentError("<opt:add_special_tokens> needs a text prompt: token ids are used as they are")
+        return prompt

@@ -1,0 +1,161 @@
+"""The quantiser's arithmetic, against NumPy in float64 and transformers."""
+
+import itertools
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from support import toys
+from support.native import PORTABLE
+
+from benchmarks.accuracy import mean_kl
+from tokenloom.loading.routing import read_model
+from tokenloom.models.forward import embed, forward
+from tokenloom.quantizer import gptq, rounding, sensitivity
+from tokenloom.quantizer.grids import BITS, Grid
+from tokenloom.quantizer.hessian import Hessian, add_moments
+from tokenloom.quantizer.layers import DenseOps
+from tokenloom.quantizer.nearest import round_nearest
+
+CPU = torch.device("cpu")
+WINDOWS = np.reshape(toys.random_ids(32 * 64), (32, 64))
+HELD_OUT = np.reshape(toys.random_ids(8 * 64, seed=1), (8, 64))
+
+
+def problem(columns=300, tokens=2000):
+    """Weights [columns, rows], and correlated inputs of very different sizes."""
+    rng = np.random.default_rng(0)
+    mixing = np.eye(columns) + rng.standard_normal((columns, 9)) @ rng.standard_normal((9, columns)) / 3
+    inputs = rng.standard_normal((tokens, columns)) @ mixing * rng.lognormal(size=columns)
+    return torch.tensor(rng.standard_normal((columns, 20))).float(), torch.tensor(inputs).float()
+
+
+def hessian_of(inputs, act_order=True):
+    moments = torch.zeros(inputs.shape[1], inputs.shape[1])
+    add_moments(moments, inputs)
+    return Hessian.of(moments, act_order)
+
+
+@pytest.mark.parametrize("act_order", [False, True])
+def test_the_codes_are_those_of_the_papers_algorithm(act_order, monkeypatch):
+    """Which updates the weights and the inverse Hessian after each column."""
+    monkeypatch.setattr(rounding, "_SWEEPS", 0)
+    weights, inputs = problem()
+    hessian = hessian_of(inputs, act_order)
+    found = rounding.round_matrix(weights, hessian, Grid(4, 32, False))
+    left, inverse = weights.double().numpy(), np.linalg.inv(hessian.matrix.double().numpy())
+    agreed = []
+    for column in np.argsort(-(inputs**2).sum(0).numpy()) if act_order else range(300):
+        scale, zero = found.scales[:, column // 32].astype(float), found.zeros[:, column // 32]
+        agreed.append(np.clip(np.round(left[column] / scale) + zero, 0, 15) == found.codes[:, column])
+        left -= np.outer(inverse[column] / inverse[column, column], left[column] - found.weights()[:, column])
+        inverse -= np.outer(inverse[column], inverse[column]) / inverse[column, column]
+    assert np.mean(agreed) > 0.999  # float32 can settle a near tie the other way
+
+
+@pytest.mark.parametrize(("bits", "symmetric"), list(itertools.product(BITS, [True, False])))
+def test_each_stage_lowers_the_error_of_the_outputs(bits, symmetric, monkeypatch):
+    weights, inputs = problem()
+
+    def error(hessian):
+        rounded = rounding.round_matrix(weights, hessian, Grid(bits, 64, symmetric))
+        assert rounded.codes.max() < 2**bits
+        return np.square(inputs.numpy() @ (weights.numpy() - rounded.weights().T)).sum()
+
+    polished = error(hessian_of(inputs))
+    monkeypatch.setattr(rounding, "_SWEEPS", 0)
+    assert polished < error(hessian_of(inputs)) < 0.4 * error(hessian_of(torch.eye(300)))
+
+
+@pytest.mark.parametrize("live", [0, 1, 299])
+def test_dead_channels_and_a_singular_hessian_keep_their_weights(live):
+    weights, inputs = problem(tokens=3)
+    inputs[:, live:] = 0
+    weights[:32, 0] = 0
+    rounded = rounding.round_matrix(weights, hessian_of(inputs), Grid(8, 32, True))
+    np.testing.assert_allclose(rounded.weights().T, weights, atol=0.2)
+    assert np.abs(rounded.weights()[0, :32]).max() < 1e-3
+
+
+def test_the_fit_is_least_squares():
+    weights, inputs = problem(columns=20)
+    hessian = hessian_of(inputs)
+    expected = np.linalg.solve(hessian.matrix.double().numpy() * hessian.unit, weights.double().numpy())
+    np.testing.assert_allclose(hessian.solve(weights), expected, rtol=1e-2, atol=1e-3 * np.abs(expected).max())
+    np.testing.assert_allclose((hessian.matrix * hessian.unit).triu(1), (inputs.T @ inputs).triu(1), rtol=1e-3, atol=1)
+
+
+def logits(model, windows, kept=()):
+    ops = DenseOps(PORTABLE, CPU, torch.tensor(windows))
+    ops.weights = {matrix: torch.from_numpy(kept[matrix].weights()) for matrix in kept}
+    return forward(ops, model, model.parts).numpy()
+
+
+def quantised(model, grids):
+    gptq.quantise(model, grids, WINDOWS, PORTABLE, CPU, True, kept := {}, lambda *_: None)
+    return kept
+
+
+def grids_of(model, bits):
+    return {part.weight: Grid(bits, 32, True) for layer in model.layers for part in layer.linears}
+
+
+@pytest.mark.parametrize("name", toys.TOYS | toys.FAMILY_TOYS)
+def test_the_calibration_pass_is_the_model(toy, name):
+    np.testing.assert_allclose(
+        logits(read_model(toy(name))[1], WINDOWS[:2])[1], toys.oracle_logits(toy(name), WINDOWS[1]), atol=1e-3
+    )
+
+
+def test_aiming_at_the_original_outputs_helps_on_other_text(toy, monkeypatch):
+    model = read_model(toy("llama"))[1]
+    expected, aimed = logits(model, HELD_OUT), logits(model, HELD_OUT, quantised(model, grids_of(model, 3)))
+    monkeypatch.setattr(gptq, "_PULL", 0)
+    assert mean_kl(expected, aimed) < mean_kl(expected, logits(model, HELD_OUT, quantised(model, grids_of(model, 3))))
+
+
+def test_sensitivities_foretell_the_divergence(toy):
+    model = read_model(toy("gpt2"))[1]
+    costs = sensitivity.measure(model, grids_of(model, 4), WINDOWS, PORTABLE, CPU, lambda *_: None)
+    expected = logits(model, HELD_OUT)
+    assert len(costs) == 8
+    for unit, cost in costs.items():
+        real = mean_kl(expected, logits(model, HELD_OUT, quantised(model, dict.fromkeys(unit, Grid(4, 32, True)))))
+        assert 0.5 < cost[4] / real < 2
+        assert cost[2] > cost[3] > cost[4] > cost[8]
+
+
+def test_a_shared_cache_carries_gradients_back_to_its_source(toy):
+    """The layer-by-layer walk agrees with one pass back through the whole model."""
+    model, windows = read_model(toy("gemma4"))[1], WINDOWS[:2]
+    unit = tuple(part.weight for part in model.layers[2].mixer.qkv)
+    grids, whole = dict.fromkeys(unit, Grid(4, 32, True)), sensitivity._Watching(PORTABLE, CPU, unit)
+    whole._ids = torch.tensor(windows)
+    x = forward(whole, model, model.parts[:-1], embed(whole, model).requires_grad_())
+    x.backward(sensitivity._head_gradients(model, DenseOps(PORTABLE, CPU), x.detach(), CPU))
+    with mock.patch.object(sensitivity, "add_moments", wraps=add_moments) as added:
+        sensitivity.measure(model, grids, windows, PORTABLE, CPU, lambda *_: None)
+    inputs, outputs = whole.seen[unit]
+    sizes = torch.cat([output.grad for output in outputs], -1).flatten(0, 1).norm(dim=1, keepdim=True)
+    torch.testing.assert_close(added.call_args.args[1], inputs * sizes, rtol=1e-2, atol=1e-4)
+
+
+def test_experts_with_few_tokens_or_none_stay_near_their_weights(toy):
+    """Without the extra damping, GPTQ would move the weights far to suit those few."""
+    model = read_model(toy("qwen3-moe"))[1]
+    grids = {part.weight: Grid(4, 32, True) for mlp in model.layers[2].mlp.experts.mlps for part in mlp.parts}
+    gptq.quantise(model, grids, WINDOWS[:1, :2], PORTABLE, CPU, True, kept := {}, lambda *_: None)
+    for matrix, grid in grids.items():
+        weight = DenseOps(PORTABLE, CPU).weight(matrix).numpy()
+        plain = round_nearest(matrix, grid, SimpleNamespace(map=map)).weights()
+        assert np.linalg.norm(kept[matrix].weights() - weight) < 1.05 * np.linalg.norm(plain - weight)
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"), [(2, [2, 2, 2]), (3, [4, 3, 2]), (3.5, [4, 4, 2]), (4.75, [8, 4, 3]), (8, [8, 8, 8])]
+)
+def test_bits_go_where_they_gain_most(target, expected):
+    costs = [{bits: weight / 4**bits for bits in BITS} for weight in (100, 20, 1)]
+    assert sensitivity.share_out(costs, [10, 20, 10], target) == expected
