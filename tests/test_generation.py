@@ -15,7 +15,7 @@ import tokenloom
 from benchmarks.accuracy import log_softmax
 from tokenloom import ArgumentError, Request
 from tokenloom.cli.generation_flags import GENERATION_FLAGS
-from tokenloom.options import Options, Settings
+from tokenloom.options import Options, ResolvedOptions
 
 pytestmark = pytest.mark.backends("native", "torch", "transformers")
 PROMPT = toys.random_ids(20)
@@ -32,7 +32,7 @@ def assert_same_tokens(model, ours, theirs):
 
 
 def test_every_option_has_a_setting_and_a_flag():
-    for twins in (dataclasses.fields(Settings), GENERATION_FLAGS):
+    for twins in (dataclasses.fields(ResolvedOptions), GENERATION_FLAGS):
         assert [twin.name for twin in twins] == list(Options.__annotations__)
 
 

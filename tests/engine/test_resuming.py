@@ -155,7 +155,7 @@ def engine_for(kind, draft=None, **changes):
 def drafter(kind, wrong, **changes):
     engine = engine_for(kind, **changes)
     engine.backend.wrong = wrong
-    return DraftModel(engine, engine._limits.longest_text, 5, 1)
+    return DraftModel(engine, engine.limits.longest_text, 5, 1)
 
 
 def run(engine, *jobs):
@@ -232,7 +232,7 @@ def play(kind, seed):
     engine.backend.trouble = trouble
     for step in range(20_000):
         if len(jobs) < 12 and rng.random() < 0.2:
-            jobs.append(random_job(rng, texts, min(engine._limits.longest_text, 170)))
+            jobs.append(random_job(rng, texts, min(engine.limits.longest_text, 170)))
             engine.submit(jobs[-1:])
         live = [job for job in jobs if not job.done]
         if len(jobs) == 12 and not live:

@@ -22,7 +22,7 @@ def counts(config: Config, chosen_field: str = "num_experts_per_tok") -> tuple[i
 
 @dataclass(frozen=True)
 class Stored:
-    """With `interleaved`, as in gpt-oss, plain stacks are transposed, gates alternate with ups, and there are biases."""
+    """With `interleaved`, as in gpt-oss, plain stacks are transposed, gates alternate with ups, and biases exist."""
 
     weights: Weights
     name: str

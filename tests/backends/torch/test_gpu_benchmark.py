@@ -69,7 +69,7 @@ def test_a_gpus_figures_stand_beside_their_targets():
     ours = {"decode_rates": {1: 299.0, 16: 3000.0}, "prefill_rates": {512: 90.0, 2000: 89.0}, "kernels": "triton"}
     ours |= {"bandwidth_share": 0.5, "peak_reserved_less_cache": 4.9e9, "peak_allocated_less_cache": 4e9}
     theirs = {"decode_rates": {1: 50.0, 16: 500.0}, "prefill_rates": {512: 100.0, 2000: 100.0}}
-    report = {"gpu": "A gpu", "versions": {}, "memory_bandwidth": 1e12, "missing": [], "seconds": 1}
+    report = {"gpu": "A GPU", "versions": {}, "memory_bandwidth": 1e12, "missing": [], "seconds": 1}
     report["models"] = {"7B": {"tokenloom": ours, "transformers": theirs}, "1B": {"tokenloom": ours}}
     report["targets"] = gpu.targets(report)
     assert [line.partition("  target ")[2] for line in gpu.lines(report) if "target" in line] == [
