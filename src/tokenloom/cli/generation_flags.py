@@ -1,19 +1,16 @@
 """The generation options, spelled with dashes."""
 
-import json
 from typing import Any
 
 import click
 
 from tokenloom.cli.flags import file_or_text, flag, switch
+from tokenloom.errors import ArgumentError
+from tokenloom.inputs.strict_json import json_or_none, parse_json
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, dict):
+    if not isinstance(value := json_or_none(text, lenient=True), dict):
         raise click.BadParameter(f"{text[:80]!r} is not a JSON object")
     return value
 
@@ -47,9 +44,9 @@ SHOW_PROBABILITIES = switch(
 
 def _json(text: str) -> Any:
     try:
-        return json.loads(text)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise click.BadParameter(f"it is not JSON: {error}") from None
+        return parse_json(text, "it", lenient=True)
+    except ArgumentError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 def _tool_choice(text: str) -> str | dict[str, str]:

@@ -19,6 +19,7 @@ from tokenloom.cli.chat.session import Session
 from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
+from tokenloom.inputs.strict_json import json_or_none
 from tokenloom.model import pipeline_of
 from tokenloom.system.terminal import DIM, note, write_fields
 
@@ -45,9 +46,7 @@ def _flag(name: str) -> tuple[str, click.Option]:
 def _value(name: str, flag: click.Option, text: str) -> Any:
     """As the flag would read it. Stop strings may be JSON, which can spell a newline or a list."""
     if name == "stop":
-        try:
-            stops = json.loads(text) if text.startswith(('"', '["')) else text
-        except (ValueError, RecursionError):
+        if (stops := json_or_none(text, lenient=True) if text.startswith(('"', '["')) else text) is None:
             checks.refuse("stop", text, "plain text, or a JSON string or list")
         return [stops] if isinstance(stops, str) else stops
     try:
