@@ -20,11 +20,11 @@ LIST_IMPORTS = (
 )
 COMPLETIONS = {
     "gen": "generate",
-    "generate wov": "generate interleaved.gguf",
+    "generate wov": "generate woven.gguf",
     "generate x --precision e": "generate x --precision exact",
     "quantize x --outp": "quantize x --output",
     "quantize x -o w": "quantize x -o warp",
-    "batch x wov": "batch x interleaved.gguf",
+    "batch x wov": "batch x woven.gguf",
 }
 
 
@@ -63,7 +63,7 @@ def shell(request, tmp_path):
     """The manual's line for a shell, and how to start it in a folder with a file and a folder."""
     if not shutil.which(request.param):
         pytest.skip(f"no {request.param}")
-    (tmp_path / "interleaved.gguf").touch()
+    (tmp_path / "woven.gguf").touch()
     (tmp_path / "warp").mkdir()
     manual = (ROOT / "docs/install.md").read_text()
     line = re.search(rf"^(.*{request.param}_source.*?) +#", manual, re.MULTILINE)[1]
