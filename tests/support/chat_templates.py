@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 import transformers
 
+from tokenloom.pipeline.prompts import PromptEncoder
 from tokenloom.text.reader import read_parts
 from tokenloom.tokenizer import Tokenizer
 
@@ -105,7 +106,7 @@ def source_of(name):
 
 def tokenizer_with(folder, template):
     parts = read_parts(folder)
-    return Tokenizer(parts.codec(template), parts.vocabulary.size)
+    return Tokenizer(PromptEncoder(parts.codec(template), parts.vocabulary.size))
 
 
 def write_tokenizer(folder, base, template):

@@ -21,6 +21,7 @@ from tokenloom import CheckpointError, load_tokenizer
 from tokenloom.chat.format import chat_format
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_file import read_gguf_file
+from tokenloom.pipeline.prompts import PromptEncoder
 from tokenloom.text.gguf import parts_from_gguf
 from tokenloom.text.reader import read_codec
 from tokenloom.text.splits import SPLITS
@@ -106,7 +107,7 @@ def from_metadata(files):
         stored = read_gguf_file(files / name / "v.gguf").metadata
         changed = {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
         codec = parts_from_gguf(Config(stored.path, stored.values | changed)).codec(None)
-        return Tokenizer(codec, codec.size)
+        return Tokenizer(PromptEncoder(codec, codec.size))
 
     return rebuild
 
