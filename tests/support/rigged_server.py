@@ -17,7 +17,8 @@ STARVED = 888  # runs out of memory
 CRAWLING = 7  # a prompt that starts with this id is read one token in a step, and each step takes half a second
 
 
-def rig():
+def rig(patch=setattr):
+    """Pass `monkeypatch.setattr` to have it undone when the test ends."""
     accept, plan = GenerationJob.accept, Scheduler._plan_prompts
 
     def rigged_accept(job, outcome, seconds):
@@ -37,7 +38,8 @@ def rig():
         time.sleep(0.5 * crawling)
         plan(scheduler, jobs, batch, reading, min(tokens, 1 if crawling else STEP_TOKENS), *others)
 
-    GenerationJob.accept, Scheduler._plan_prompts = rigged_accept, rigged_plan
+    patch(GenerationJob, "accept", rigged_accept)
+    patch(Scheduler, "_plan_prompts", rigged_plan)
 
 
 if __name__ == "__main__":

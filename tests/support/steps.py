@@ -1,11 +1,29 @@
 """Watches and steers a model's steps."""
 
+from dataclasses import replace
+
 from tokenloom.engine.speculation.costs import Costs
 from tokenloom.model import pipeline_of
 
 
 def engine_of(model):
     return pipeline_of(model).engine
+
+
+def backend_of(model):
+    return engine_of(model).backend
+
+
+def touched_pages(model):
+    """How many pages of the KV cache have ever been used, and so take memory."""
+    return engine_of(model).scheduler.table._untouched
+
+
+def limit_rows(model, rows):
+    """Lets each step want logits for at most `rows` positions."""
+    scheduler = engine_of(model).scheduler
+    scheduler._limits = replace(scheduler._limits, step_rows=rows)
+    return model
 
 
 def assert_idle(model):
