@@ -5,7 +5,12 @@ export PROMPT
 
 NATIVE := CMakeLists.txt $(wildcard native/*.* native/*/*.*)
 SOURCES := $(shell find src -name '*.py')
-DEV := PATH="$(CURDIR)/.venv-dev/bin:$$PATH"
+# The tests use the programs that .ci/install-peers puts in build/peers, if it has run.
+PEERS := $(CURDIR)/build/peers
+export LLAMA_CPP ?= $(wildcard $(PEERS)/llama.cpp)
+export ZOD ?= $(wildcard $(PEERS)/node_modules)
+# Bytecode is always kept, or each of the hundreds of processes that the tests start would compile its imports again.
+DEV := PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/.venv-dev/bin:$$PATH:$(PEERS)/programs/bin"
 
 .PHONY: demo test lint full dist race gpu-test gpu-bench clean
 
@@ -64,5 +69,6 @@ clean:
 .venv-dev/installed: pyproject.toml $(NATIVE)
 	$(PYTHON) -m venv .venv-dev
 	$(DEV) pip install --quiet scikit-build-core nanobind cmake ninja
-	$(DEV) pip install --quiet --no-build-isolation --config-settings build-dir=build/extension --editable '.[dev]'
+	$(DEV) pip install --quiet --no-compile --no-build-isolation --config-settings build-dir=build/extension \
+	  --editable '.[dev]'
 	@touch $@
