@@ -1,6 +1,5 @@
 """The options and results of a request."""
 
-import dataclasses
 import math
 import subprocess
 import sys
@@ -14,8 +13,6 @@ from support.steps import spy
 import tokenloom
 from benchmarks.accuracy import log_softmax
 from tokenloom import ArgumentError, Request
-from tokenloom.cli.generation_flags import GENERATION_FLAGS
-from tokenloom.options import Options, ResolvedOptions
 
 pytestmark = pytest.mark.backends("native", "torch", "transformers")
 PROMPT = toys.random_ids(20)
@@ -29,11 +26,6 @@ def assert_same_tokens(model, ours, theirs):
     for a, b in zip(ours, theirs, strict=True):
         assert (a.id, a.logprob) == (b.id, pytest.approx(b.logprob, abs=1e-3))
         assert_same_tokens(model, a.top, b.top)
-
-
-def test_every_option_has_a_setting_and_a_flag():
-    for twins in (dataclasses.fields(ResolvedOptions), GENERATION_FLAGS):
-        assert [twin.name for twin in twins] == list(Options.__annotations__)
 
 
 @pytest.mark.parametrize("name", ["llama", "bloom", "gpt2"])

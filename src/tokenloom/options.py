@@ -1,13 +1,12 @@
-"""Generation options: their names, checks and defaults."""
+"""Generation options. Each is declared once, in `Options`: the checks, flags and HTTP fields all come from there."""
 
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Protocol, TypeAlias, TypedDict, Unpack
+from types import MappingProxyType, SimpleNamespace
+from typing import Annotated, Any, NamedTuple, Protocol, TypeAlias, TypedDict, Unpack
 
-from tokenloom.chat.tools import AUTO, Tool, ToolChoice, callable_tools, check_choice, check_tools
+from tokenloom.chat.tools import AUTO, Tool, callable_tools, check_choice, check_tools
 from tokenloom.checkpoint import generation_config
 from tokenloom.checkpoint.config import Config
 from tokenloom.errors import ArgumentError, CheckpointError, mention
@@ -28,113 +27,31 @@ MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_NGRAM_SIZE = 1024
 _LARGE = 1e30
-
-
-class Options(TypedDict, total=False):
-    """The keywords of `generate` and its kin. None means unset. docs/python.md describes each."""
-
-    max_tokens: int | None
-    min_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    logit_bias: Mapping[int, float] | None
-    no_repeat_ngram_size: int | None
-    bad_words_ids: Sequence[Sequence[int]] | None
-    seed: int | None
-    stop: str | Sequence[str] | None
-    stop_ids: Sequence[int] | None
-    ignore_eos: bool | None
-    add_special_tokens: bool | None
-    parse_special_tokens: bool | None
-    skip_special_tokens: bool | None
-    template_args: Mapping[str, Any] | None
-    logprobs: int | None
-    speculate: bool | None
-    json_schema: Mapping[str, Any] | type | None
-    regex: str | None
-    grammar: str | None
-    tools: Sequence[Mapping[str, Any]] | None
-    tool_choice: str | Mapping[str, Any] | None
-    parallel_tool_calls: bool | None
-    split_reasoning: bool | None
-
-
-# For callers that want the model's plain distribution: lifts a checkpoint's own rules, but for its `max_new_tokens`.
-NO_CHECKPOINT_RULES: Options = {
-    "min_tokens": 0,
-    "presence_penalty": 0,
-    "frequency_penalty": 0,
-    "no_repeat_ngram_size": 0,
-    "bad_words_ids": (),
-    "stop": (),
+_VOCAB_SIZE = object()  # in an option's limits, stands for the model's
+_PLAIN_CHECKS: dict[str, Callable[..., Any]] = {
+    "integer": checks.integer,
+    "number": checks.number,
+    "boolean": checks.boolean,
+    "switch": checks.boolean,
+    "text": checks.text,
 }
 
 
-class Request:
-    """A prompt for `generate_many`, with options that override the shared ones."""
+class Option(NamedTuple):
+    """All that is declared about a generation option, beside its name and Python type."""
 
-    __slots__ = ("options", "prompt")
+    syntax: str  # how a flag or a table's cell spells a value: a key of _SYNTAXES in cli/generation_flags.py
+    help: str
+    default: Any = None  # when neither the request nor the checkpoint sets it
+    limits: tuple[Any, ...] = ()
+    check: Callable[..., Any] | None = None  # takes the name, the value and the limits. A plain syntax implies one
+    http: bool = True  # an HTTP body takes it under this name. Otherwise each API has its own spelling, or none
+    affects_output: bool = True  # so a batch job cannot resume with another value
+    metavar: str | None = None  # for --help, in place of the syntax's
 
-    def __init__(self, prompt: Prompt, **options: Unpack[Options]) -> None:
-        checks.known_names(options, Options.__annotations__)
-        self.prompt = prompt
-        self.options = options
-
-    def __repr__(self) -> str:
-        return f"Request({', '.join([repr(self.prompt), *(f'{k}={v!r}' for k, v in self.options.items())])})"
-
-
-@dataclass(frozen=True, slots=True)
-class ResolvedOptions:
-    """Checked options, with the neutral value for each that is unset."""
-
-    max_tokens: int | None = None
-    min_tokens: int = 0
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    no_repeat_ngram_size: int = 0
-    bad_words_ids: Sequence[Sequence[int]] = ()
-    seed: int = field(default_factory=lambda: int.from_bytes(os.urandom(6)))  # exact as a JSON number
-    stop: tuple[str, ...] = ()
-    stop_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    add_special_tokens: bool | None = None
-    parse_special_tokens: bool | None = None
-    skip_special_tokens: bool = True
-    template_args: Mapping[str, Any] | None = None
-    logprobs: int | None = None
-    speculate: bool = True
-    json_schema: Grammar | None = None
-    regex: Grammar | None = None
-    grammar: Grammar | None = None
-    tools: Sequence[Tool] = ()
-    tool_choice: ToolChoice = AUTO
-    parallel_tool_calls: bool = True
-    split_reasoning: bool = False
-
-    @property
-    def shown_tools(self) -> Sequence[Tool]:
-        return () if self.tool_choice.mode == "none" else self.tools
-
-    @property
-    def structure(self) -> Grammar | None:
-        return self.json_schema or self.regex or self.grammar
-
-
-def offset_seed(seed: int, index: int) -> int:
-    """The seed of the request at `index`, among several that share `seed`."""
-    return seed + index if seed + index < 2**64 else seed + index - 2**64
+    def checked(self, name: str, value: object, vocab_size: int) -> Any:
+        limits = (vocab_size if limit is _VOCAB_SIZE else limit for limit in self.limits)
+        return (self.check or _PLAIN_CHECKS[self.syntax])(name, value, *limits)
 
 
 def _stops(name: str, value: object) -> tuple[str, ...]:
@@ -157,6 +74,10 @@ def _bias(name: str, value: object, vocab_size: int) -> dict[int, float]:
     }
 
 
+def _stop_ids(name: str, value: object, vocab_size: int) -> list[int]:
+    return checks.token_ids(name, list(value) if isinstance(value, Set) else value, vocab_size)
+
+
 def _words(name: str, value: object, vocab_size: int) -> list[list[int]]:
     if not isinstance(value, list | tuple):
         checks.refuse(name, value, "a list of words, each a list of token ids")
@@ -166,63 +87,206 @@ def _words(name: str, value: object, vocab_size: int) -> list[list[int]]:
     return words
 
 
-def _once(read: Callable[[str, object], Grammar]) -> Callable[[str, object], Grammar]:
-    """A batch's shared options are checked again with each item's own."""
-    return lambda name, value: value if isinstance(value, Grammar) else read(name, value)
+def _grammar(translate: Callable[[str, object], Grammar]) -> Callable[[str, object], Grammar]:
+    """Makes a check that passes a `Grammar` through, since shared options are checked again with each request."""
+    return lambda name, value: value if isinstance(value, Grammar) else translate(name, value)
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `generate` and its kin. None means unset. docs/python.md describes each."""
+
+    max_tokens: Annotated[
+        int | None,
+        Option("integer", "Most new tokens. Unset: the model's own, or the window.", limits=(0,), http=False),
+    ]
+    min_tokens: Annotated[int | None, Option("integer", "Do not stop before this many.", default=0, limits=(0,))]
+    temperature: Annotated[
+        float | None, Option("number", "0 is greedy. Unset: the model's own, or 0.8.", default=1.0, limits=(0, _LARGE))
+    ]
+    top_k: Annotated[
+        int | None,
+        Option("integer", "Keep the N likeliest. 0 is off. Unset: the model's own, or 40.", default=0, limits=(0,)),
+    ]
+    top_p: Annotated[
+        float | None,
+        Option(
+            "number",
+            "Keep this much probability. 1 is off. Unset: the model's own, or 0.95.",
+            default=1.0,
+            limits=(0, 1),
+        ),
+    ]
+    min_p: Annotated[
+        float | None, Option("number", "Drop tokens below this share of the likeliest.", default=0.0, limits=(0, 1))
+    ]
+    repetition_penalty: Annotated[
+        float | None,
+        Option("number", "Above 1 discourages tokens already seen.", default=1.0, limits=(1 / _LARGE * 10, _LARGE)),
+    ]
+    presence_penalty: Annotated[
+        float | None,
+        Option("number", "Subtracted once from a generated token's logit.", default=0.0, limits=(-_LARGE, _LARGE)),
+    ]
+    frequency_penalty: Annotated[
+        float | None,
+        Option("number", "Subtracted for each time that it was generated.", default=0.0, limits=(-_LARGE, _LARGE)),
+    ]
+    logit_bias: Annotated[
+        Mapping[int, float] | None,
+        Option(
+            "biases", "Added to a logit. Repeatable.", default=MappingProxyType({}), limits=(_VOCAB_SIZE,), check=_bias
+        ),
+    ]
+    no_repeat_ngram_size: Annotated[
+        int | None,
+        Option(
+            "integer",
+            "No run of N tokens comes twice. 0 is off. Unset: the model's own.",
+            default=0,
+            limits=(0, MAX_NGRAM_SIZE),
+        ),
+    ]
+    bad_words_ids: Annotated[
+        Sequence[Sequence[int]] | None,
+        Option(
+            "json",
+            "Banned runs, such as [[5], [6, 7]]. Unset: the model's own.",
+            default=(),
+            limits=(_VOCAB_SIZE,),
+            check=_words,
+        ),
+    ]
+    seed: Annotated[int | None, Option("integer", "The same seed gives the same reply.", limits=(-(2**63), 2**64 - 1))]
+    stop: Annotated[
+        str | Sequence[str] | None,
+        Option("texts", "Stop before this text. Repeatable. In Bash, a newline is $'\\n'.", default=(), check=_stops),
+    ]
+    stop_ids: Annotated[
+        Sequence[int] | None, Option("ids", "Stop at these tokens.", default=(), limits=(_VOCAB_SIZE,), check=_stop_ids)
+    ]
+    ignore_eos: Annotated[bool | None, Option("switch", "Go on past the model's end tokens.", default=False)]
+    add_special_tokens: Annotated[bool | None, Option("boolean", "Let the tokenizer add BOS and the like.")]
+    parse_special_tokens: Annotated[
+        bool | None, Option("boolean", "Read special tokens' spellings as tokens. The default only for a raw string.")
+    ]
+    skip_special_tokens: Annotated[
+        bool | None, Option("boolean", "Leave special tokens out of the text (the default).", default=True)
+    ]
+    template_args: Annotated[
+        Mapping[str, Any] | None,
+        Option("object", "Variables for the chat template.", check=checks.variables, http=False),
+    ]
+    logprobs: Annotated[
+        int | None,
+        Option("integer", "List each token's probability, and the N likeliest.", limits=(0, _VOCAB_SIZE), http=False),
+    ]
+    speculate: Annotated[
+        bool | None,
+        Option("boolean", "Speculative decoding (the default). Same output.", default=True, affects_output=False),
+    ]
+    json_schema: Annotated[
+        Mapping[str, Any] | type | None,
+        Option("schema", "The reply fits this schema.", check=_grammar(grammars.from_schema)),
+    ]
+    regex: Annotated[
+        str | None,
+        Option("text", "The whole reply matches this.", check=_grammar(grammars.from_regex), metavar="PATTERN"),
+    ]
+    grammar: Annotated[
+        str | None,
+        Option("document", "The reply fits this grammar, in GBNF or Lark.", check=_grammar(grammars.from_grammar)),
+    ]
+    tools: Annotated[
+        Sequence[Mapping[str, Any]] | None,
+        Option("schemas", "A list of functions that the model may call.", default=(), check=check_tools, http=False),
+    ]
+    tool_choice: Annotated[
+        str | Mapping[str, Any] | None,
+        Option("choice", "Whether it must call one, or which.", default=AUTO, check=check_choice, http=False),
+    ]
+    parallel_tool_calls: Annotated[
+        bool | None, Option("boolean", "Allow several calls in a reply (the default).", default=True, http=False)
+    ]
+    split_reasoning: Annotated[
+        bool | None,
+        Option(
+            "boolean",
+            "Keep thinking out of the answer. The default with tools, or a gpt-oss or Gemma 4 chat.",
+            default=False,
+            http=False,
+        ),
+    ]
+
+
+OPTIONS: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in Options.__annotations__.items()}
+HTTP_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.http)
+_DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
+
+# For callers that want the model's plain distribution. It lifts a checkpoint's own rules, except `max_new_tokens`.
+NO_CHECKPOINT_RULES: Options = {
+    "min_tokens": 0,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "no_repeat_ngram_size": 0,
+    "bad_words_ids": (),
+    "stop": (),
+}
+
+
+class Request:
+    """A prompt for `generate_many`, with options that override the shared ones."""
+
+    __slots__ = ("options", "prompt")
+
+    def __init__(self, prompt: Prompt, **options: Unpack[Options]) -> None:
+        checks.known_names(options, OPTIONS)
+        self.prompt = prompt
+        self.options = options
+
+    def __repr__(self) -> str:
+        return f"Request({', '.join([repr(self.prompt), *(f'{k}={v!r}' for k, v in self.options.items())])})"
+
+
+class ResolvedOptions(SimpleNamespace):
+    """A request's options as attributes: what each one's check returned, or its default if it is unset."""
+
+    @property
+    def shown_tools(self) -> Sequence[Tool]:
+        tools: Sequence[Tool] = self.tools
+        return () if self.tool_choice.mode == "none" else tools
+
+    @property
+    def structure(self) -> Grammar | None:
+        grammar: Grammar | None = self.json_schema or self.regex or self.grammar
+        return grammar
+
+
+def offset_seed(seed: int, index: int) -> int:
+    """Returns the seed of the request at `index`, among several that share `seed`."""
+    return seed + index if seed + index < 2**64 else seed + index - 2**64
 
 
 class OptionReader:
     """Checks options against one model, and fills in its generation config."""
 
     def __init__(self, vocab_size: int, generation: Config, speculate: bool = True) -> None:
-        self._speculate: dict[str, Any] = {"speculate": speculate}
-        self._checks: dict[str, Callable[[str, object], Any]] = {
-            "max_tokens": partial(checks.integer, low=0),
-            "min_tokens": partial(checks.integer, low=0),
-            "temperature": partial(checks.number, low=0, high=_LARGE),
-            "top_k": partial(checks.integer, low=0),
-            "top_p": partial(checks.number, low=0, high=1),
-            "min_p": partial(checks.number, low=0, high=1),
-            "repetition_penalty": partial(checks.number, low=1 / _LARGE * 10, high=_LARGE),
-            "presence_penalty": partial(checks.number, low=-_LARGE, high=_LARGE),
-            "frequency_penalty": partial(checks.number, low=-_LARGE, high=_LARGE),
-            "logit_bias": partial(_bias, vocab_size=vocab_size),
-            "no_repeat_ngram_size": partial(checks.integer, low=0, high=MAX_NGRAM_SIZE),
-            "bad_words_ids": partial(_words, vocab_size=vocab_size),
-            "seed": partial(checks.integer, low=-(2**63), high=2**64 - 1),
-            "stop": _stops,
-            "stop_ids": lambda name, ids: checks.token_ids(
-                name, list(ids) if isinstance(ids, Set) else ids, vocab_size
-            ),
-            "ignore_eos": checks.boolean,
-            "add_special_tokens": checks.boolean,
-            "parse_special_tokens": checks.boolean,
-            "skip_special_tokens": checks.boolean,
-            "template_args": checks.variables,
-            "logprobs": partial(checks.integer, low=0, high=vocab_size),
-            "speculate": checks.boolean,
-            "json_schema": _once(grammars.from_schema),
-            "regex": _once(grammars.from_regex),
-            "grammar": _once(grammars.from_grammar),
-            "tools": check_tools,
-            "tool_choice": check_choice,
-            "parallel_tool_calls": checks.boolean,
-            "split_reasoning": checks.boolean,
-        }
+        self._vocab_size = vocab_size
         try:
-            self.defaults = self.check(generation_config.sampling_defaults(generation))
+            self._sampling = self.check(generation_config.sampling_defaults(generation))
             self._rules = self.check(generation_config.rule_defaults(generation, vocab_size))
             self._biases = _bias("sequence_bias", generation_config.token_biases(generation, vocab_size), vocab_size)
-        except ArgumentError as error:
+        except ArgumentError as error:  # without its marks, since it names a field of the file and not a flag
             raise CheckpointError(f"{generation.path}: {error}") from None
+        self._defaults = _DEFAULTS | {"speculate": speculate} | self._sampling
 
     def check(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The options that are set, checked."""
-        checks.known_names(options, self._checks)
-        return {name: self._checks[name](name, value) for name, value in options.items() if value is not None}
+        """Validates options, and drops unset ones."""
+        checks.known_names(options, OPTIONS)
+        size = self._vocab_size
+        return {name: OPTIONS[name].checked(name, value, size) for name, value in options.items() if value is not None}
 
     def _rules_beside(self, checked: Mapping[str, Any]) -> dict[str, Any]:
-        """The checkpoint's rules, with its two lengths giving way to the request's."""
+        """Returns the checkpoint's rules, with its `max_tokens` and `min_tokens` adjusted to fit the request's."""
         rules = dict(self._rules)
         if "max_tokens" in rules:
             rules["max_tokens"] = max(rules["max_tokens"], checked.get("min_tokens", 0))
@@ -232,15 +296,18 @@ class OptionReader:
 
     @property
     def interactive_defaults(self) -> dict[str, Any]:
-        """The commands' sampling options. Neutral values ramble, so these stand in where the checkpoint is silent."""
-        return {"temperature": 0.8, "top_k": 40, "top_p": 0.95} | self.defaults
+        """The commands' default sampling: the checkpoint's, or else mild values, since neutral ones ramble."""
+        return {"temperature": 0.8, "top_k": 40, "top_p": 0.95} | self._sampling
 
     def resolve(self, options: Mapping[str, Any]) -> ResolvedOptions:
+        """Validates a request's options, and fills in the rest from the checkpoint and the declared defaults."""
         checked = self.check(options)
-        implied: dict[str, Any] = {"split_reasoning": bool(checked.get("tools"))}
+        checked.setdefault("split_reasoning", bool(checked.get("tools")))
+        if "seed" not in checked:
+            checked["seed"] = int.from_bytes(os.urandom(6))  # exact as a JSON number
         if self._biases:
             checked["logit_bias"] = self._biases | checked.get("logit_bias", {})
-        resolved = ResolvedOptions(**self._speculate | self.defaults | self._rules_beside(checked) | implied | checked)
+        resolved = ResolvedOptions(**self._defaults | self._rules_beside(checked) | checked)
         callable_tools(resolved.tools, resolved.tool_choice)
         if resolved.max_tokens is not None and resolved.min_tokens > resolved.max_tokens:
             raise ArgumentError(

@@ -15,16 +15,16 @@ from tokenloom.chat.conversation import is_chat
 from tokenloom.errors import ArgumentError, TokenloomError
 from tokenloom.inputs import checks
 from tokenloom.inputs.strict_json import parse_json
-from tokenloom.options import Options
+from tokenloom.options import OPTIONS
 
 PROMPT_FIELDS = ("prompt", "messages")
-ROW_OPTIONS = ("system", *Options.__annotations__)
+ROW_OPTIONS = ("system", *OPTIONS)
 _USUAL_FIELDS = frozenset(["id", *PROMPT_FIELDS, *ROW_OPTIONS])
 _ENDPOINTS = {"/v1/chat/completions": read_chat, "/v1/completions": read_completion, "/v1/responses": read_response}
-_PLAIN_CELLS = ("regex", "grammar")
-_PLAIN_OR_JSON_CELLS = {"stop": r"""\[\s*["'\]]""", "tool_choice": r"\{"}  # how their JSON, or Python's, starts
+_PLAIN_CELLS = ("text", "document")  # these three tables are by `Option.syntax`
+_PLAIN_OR_JSON_CELLS = {"texts": r"""\[\s*["'\]]""", "choice": r"\{"}  # how their JSON, or Python's, starts
+_SCHEMA_CELLS = ("schema", "schemas")
 _CHAT_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
-_SCHEMA_CELLS = ("json_schema", "tools")
 # A comma is a decimal point, but not in 1,000, which is either.
 _NUMBER = re.compile(r"[-+]?(0,\d+|\d+,\d\d?|(\d{1,20}\.?|\d*\.\d+)([eE][-+]?\d+)?)", re.ASCII)
 
@@ -177,7 +177,7 @@ class Reading:
         as_message = self.has_template and isinstance(prompt, str) if self.chat is None else self.chat
         row.prompt = self._prompt(_without_nulls(prompt) if cells else prompt, given.get("system"), as_message)
         for name, value in given.items():
-            if name in Options.__annotations__ and (value := _from_cell(name, value) if cells else value) is not None:
+            if name in OPTIONS and (value := _from_cell(name, value) if cells else value) is not None:
                 row.options[name] = whole(value)
 
     def _prompt(self, prompt: object, system: object, as_message: bool) -> object:
@@ -228,14 +228,15 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _from_cell(name: str, value: object) -> object:
+    syntax = OPTIONS[name].syntax
     if not isinstance(value, str):
-        if name in _SCHEMA_CELLS:
+        if syntax in _SCHEMA_CELLS:
             raise ArgumentError(
                 f"{name} must be JSON text: a column of structures mixes its rows' keys and their order"
             )
         return _without_nulls(value)
     text = value.strip()
-    if name in _PLAIN_CELLS or not re.match(_PLAIN_OR_JSON_CELLS.get(name, ""), text):
+    if syntax in _PLAIN_CELLS or not re.match(_PLAIN_OR_JSON_CELLS.get(syntax, ""), text):
         return value
     if text.lower() in ("true", "false"):
         return text.lower() == "true"

@@ -12,6 +12,7 @@ from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES
 from tokenloom.cli.piped import read_document, read_prompt
 from tokenloom.cli.views import CANDIDATES, ProbabilityView, TextView, Thinking, View
 from tokenloom.errors import ArgumentError, GenerationError
+from tokenloom.options import Prompt
 from tokenloom.results import Completion, Piece
 from tokenloom.system.terminal import note, summary, write_json
 
@@ -62,7 +63,6 @@ def generate(
     """
     from tokenloom.loading.sources import is_local
     from tokenloom.model import pipeline_of
-    from tokenloom.options import Prompt
     from tokenloom.pipeline.cuts import describe_cut, is_broken_off
 
     options = given(GENERATION_FLAGS, values)

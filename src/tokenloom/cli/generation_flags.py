@@ -1,12 +1,13 @@
-"""The generation options, spelled with dashes."""
+"""The flags of the generation options, made from their declarations in `Options`."""
 
 from typing import Any
 
 import click
 
-from tokenloom.cli.flags import file_or_text, flag, switch
+from tokenloom.cli.flags import file_or_text, switch
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs.strict_json import json_or_none, parse_json
+from tokenloom.options import OPTIONS, Option
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -37,11 +38,6 @@ def _ids(context: click.Context, option: click.Parameter, texts: tuple[str, ...]
         raise click.BadParameter("give token ids such as 2,17") from None
 
 
-SHOW_PROBABILITIES = switch(
-    "--show-probabilities", "Colour tokens by probability, and list the likeliest before and after the sampler."
-)
-
-
 def _json(text: str) -> Any:
     try:
         return parse_json(text, "it", lenient=True)
@@ -53,49 +49,33 @@ def _tool_choice(text: str) -> str | dict[str, str]:
     return text if text in ("auto", "none", "required") else {"name": text}
 
 
-GENERATION_FLAGS = [
-    flag("--max-tokens", int, "N", "Most new tokens. Unset: the model's own, or until the window is full."),
-    flag("--min-tokens", int, "N", "Do not stop before this many."),
-    flag("--temperature", float, "X", "Higher is more random, and 0 is greedy. Unset: the model's own, or 0.8."),
-    flag("--top-k", int, "N", "Keep the N likeliest. 0 is off. Unset: the model's own, or 40."),
-    flag(
-        "--top-p", float, "X", "Keep the likeliest, up to this probability. 1 is off. Unset: the model's own, or 0.95."
-    ),
-    flag("--min-p", float, "X", "Drop tokens below this share of the likeliest."),
-    flag("--repetition-penalty", float, "X", "Above 1 discourages tokens already seen."),
-    flag("--presence-penalty", float, "X", "Taken once from a generated token's logit."),
-    flag("--frequency-penalty", float, "X", "Taken for each time that it was generated."),
-    flag("--logit-bias", str, "ID=BIAS", "Added to a logit. Repeatable.", multiple=True, callback=_biases),
-    flag("--no-repeat-ngram-size", int, "N", "No run of N tokens comes twice. 0 is off. Unset: the model's own."),
-    flag(
-        "--bad-words-ids",
-        _json,
-        "JSON",
-        "Runs of tokens never to write, such as [[5], [6, 7]]. Unset: the model's own.",
-    ),
-    flag("--seed", int, "N", "The same seed gives the same reply."),
-    flag("--stop", str, "TEXT", "Stop before this text. Repeatable. In Bash, a newline is $'\\n'.", multiple=True),
-    flag("--stop-ids", str, "ID,...", "Stop at these tokens.", multiple=True, callback=_ids),
-    switch("--ignore-eos", "Go on past the model's end tokens."),
-    switch("--add-special-tokens/--no-add-special-tokens", "Let the tokenizer add BOS and the like."),
-    switch(
-        "--parse-special-tokens/--no-parse-special-tokens",
-        "Read a special token's spelling as that token. The default only for a raw prompt that is one string.",
-    ),
-    switch("--skip-special-tokens/--no-skip-special-tokens", "Leave special tokens out of the text (the default)."),
-    flag("--template-args", _json_object, "JSON", "Variables for the chat template."),
-    flag("--logprobs", int, "N", "List each token's probability, and the N likeliest."),
-    switch("--speculate/--no-speculate", "Guess ahead where it saves time (the default). Same output."),
-    flag("--json-schema", lambda text: _json_object(file_or_text(text)), "FILE|JSON", "The reply fits this schema."),
-    flag("--regex", str, "PATTERN", "The whole reply matches this."),
-    flag("--grammar", file_or_text, "FILE|TEXT", "The reply fits this grammar, in GBNF or Lark."),
-    flag(
-        "--tools", lambda text: _json(file_or_text(text)), "FILE|JSON", "A list of functions that the model may call."
-    ),
-    flag("--tool-choice", _tool_choice, "auto|none|required|NAME", "Whether it must call one, or which."),
-    switch("--parallel-tool-calls/--no-parallel-tool-calls", "Allow several calls in a reply (the default)."),
-    switch(
-        "--split-reasoning/--no-split-reasoning",
-        "Keep thinking out of the answer. The default with tools, and in a chat with gpt-oss or Gemma 4.",
-    ),
-]
+# Click's keywords for each `Option.syntax`. A boolean has a --no- form, and a switch has none.
+_SYNTAXES: dict[str, dict[str, Any]] = {
+    "integer": {"type": int, "metavar": "N"},
+    "number": {"type": float, "metavar": "X"},
+    "boolean": {"is_flag": True, "default": None},
+    "switch": {"is_flag": True, "default": None},
+    "text": {"metavar": "TEXT"},
+    "texts": {"metavar": "TEXT", "multiple": True},
+    "document": {"type": file_or_text, "metavar": "FILE|TEXT"},
+    "ids": {"metavar": "ID,...", "multiple": True, "callback": _ids},
+    "biases": {"metavar": "ID=BIAS", "multiple": True, "callback": _biases},
+    "json": {"type": _json, "metavar": "JSON"},
+    "object": {"type": _json_object, "metavar": "JSON"},
+    "schema": {"type": lambda text: _json_object(file_or_text(text)), "metavar": "FILE|JSON"},
+    "schemas": {"type": lambda text: _json(file_or_text(text)), "metavar": "FILE|JSON"},
+    "choice": {"type": _tool_choice, "metavar": "auto|none|required|NAME"},
+}
+
+
+def _flag(name: str, option: Option) -> click.Option:
+    dashed = name.replace("_", "-")
+    spelling = f"--{dashed}/--no-{dashed}" if option.syntax == "boolean" else f"--{dashed}"
+    keywords: dict[str, Any] = _SYNTAXES[option.syntax] | ({"metavar": option.metavar} if option.metavar else {})
+    return click.Option([spelling], help=option.help, **keywords)
+
+
+GENERATION_FLAGS = [_flag(name, option) for name, option in OPTIONS.items()]
+SHOW_PROBABILITIES = switch(
+    "--show-probabilities", "Colour tokens by probability, and list the likeliest before and after the sampler."
+)

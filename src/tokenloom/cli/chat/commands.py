@@ -21,6 +21,7 @@ from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
 from tokenloom.inputs.strict_json import json_or_none
 from tokenloom.model import pipeline_of
+from tokenloom.options import OPTIONS
 from tokenloom.system.terminal import DIM, note, write_fields
 
 _FLAGS = {each.opts[0].removeprefix("--"): each for each in [*GENERATION_FLAGS, SHOW_PROBABILITIES]}
@@ -44,11 +45,11 @@ def _flag(name: str) -> tuple[str, click.Option]:
 
 
 def _value(name: str, flag: click.Option, text: str) -> Any:
-    """As the flag would read it. Stop strings may be JSON, which can spell a newline or a list."""
-    if name == "stop":
-        if (stops := json_or_none(text, lenient=True) if text.startswith(('"', '["')) else text) is None:
-            checks.refuse("stop", text, "plain text, or a JSON string or list")
-        return [stops] if isinstance(stops, str) else stops
+    """Parses a value as its flag would. Stop strings may also be JSON, which can spell a newline or a list."""
+    if name in OPTIONS and OPTIONS[name].syntax == "texts":
+        if (texts := json_or_none(text, lenient=True) if text.startswith(('"', '["')) else text) is None:
+            checks.refuse(name, text, "plain text, or a JSON string or list")
+        return [texts] if isinstance(texts, str) else texts
     try:
         if flag.is_flag:
             return click.BOOL.convert(text, None, None)
@@ -139,7 +140,7 @@ def _help(session: Session, _: str) -> None:
     write_fields({f"{name} {each.argument}": each.help for name, each in _COMMANDS.items()}, sys.stderr)
     keys = (
         'Enter sends. For several lines, paste them, press Alt-Enter, or put them between two lines of """. '
-        "Up and Ctrl-R search what you have typed before. Ctrl-C stops a reply."
+        "Up and Ctrl-R search what you have typed before. Ctrl-C texts a reply."
     )
     note("\n" + textwrap.fill(keys, 78))
 
