@@ -9,8 +9,8 @@ import openai
 import pytest
 from support.server import send, serving
 
-from tokenloom.server.access import Guard
-from tokenloom.server.app import HANDLERS
+from tokenloom.api.openai.routes import OPENAI
+from tokenloom.server.access import AccessMiddleware
 from tokenloom.server.config import ServerConfig
 
 KEY = {"Authorization": "Bearer sesame"}
@@ -27,8 +27,8 @@ def guarded(toy):
 
 @pytest.mark.parametrize("given", ["", "Bearer", "Bearer sesam", "Bearer sesame2", "Basic sesame", "Bearer s\xe9same"])
 def test_the_key_guards_all_but_health_and_the_page(guarded, given):
-    for path in [*HANDLERS, "/v1/models", "/v1/models/org/toy", "/metrics", "/nowhere"]:
-        status, _, body = send(guarded, path, ASK if path in HANDLERS else None, {"Authorization": given})
+    for path in [*OPENAI.posts, "/v1/models", "/v1/models/org/toy", "/metrics", "/nowhere"]:
+        status, _, body = send(guarded, path, ASK if path in OPENAI.posts else None, {"Authorization": given})
         assert (status, body["error"]["code"]) == (401, "invalid_api_key")
     assert [send(guarded, path)[0] for path in ("/health", "/")] == [200, 200]
 
@@ -88,7 +88,7 @@ def test_beyond_loopback_any_host_passes_unless_some_are_named(allowed, passes):
         reached.append(len(arguments) == 3)
 
     scope = {"type": "http", "method": "GET", "path": "/health", "headers": [(b"host", b"box:8000")]}
-    asyncio.run(Guard(note, ServerConfig(host="0.0.0.0", allow_host=allowed))(scope, None, note))
+    asyncio.run(AccessMiddleware(note, OPENAI, ServerConfig(host="0.0.0.0", allow_host=allowed))(scope, None, note))
     assert reached[0] == passes
 
 

@@ -13,6 +13,7 @@ from support.steps import engine_of
 
 from tokenloom.backends.cpu.backend import STEP_TOKENS
 from tokenloom.engine.scheduler import SchedulingPolicy
+from tokenloom.server.config import MAX_BODY_BYTES
 
 PATH = "/v1/completions"
 SHORT = {"prompt": "Hello", "max_tokens": 2}
@@ -88,6 +89,20 @@ def test_a_long_prompt_is_read_in_small_chunks_only_while_others_decode(model, m
         model.generate(toys.random_ids(250), max_tokens=1)
     model.generate(toys.random_ids(600, seed=1), max_tokens=1)
     assert sizes == [[1], [1, 100], [1, 100], [1, 50], [STEP_TOKENS], [600 - STEP_TOKENS]]
+
+
+def test_large_bodies(toy_server):
+    status, _, body = send(toy_server, PATH, b" " * (MAX_BODY_BYTES + 1))
+    assert (status, set(body["error"])) == (413, {"message", "type", "param", "code"})
+    with connect(toy_server) as announced:
+        announced.sendall(head(PATH, f"Content-Length: {10**12}"))
+        assert announced.recv(12) == b"HTTP/1.1 413"
+    with connect(toy_server) as endless:
+        endless.sendall(head(PATH, "Transfer-Encoding: chunked"))
+        with suppress(ConnectionError):
+            endless.sendall((b"100000\r\n" + b" " * 0x100000 + b"\r\n") * 5)
+        assert endless.recv(12) == b"HTTP/1.1 413"
+    assert is_idle(toy_server)
 
 
 @pytest.fixture(scope="module")

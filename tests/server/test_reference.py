@@ -7,10 +7,11 @@ import pytest
 from support import manual
 from support.server import send
 
-from tokenloom.api.openai.fields import Fields
-from tokenloom.server.app import HANDLERS, create_app
+from tokenloom.api.fields import Fields
+from tokenloom.api.openai.routes import OPENAI
+from tokenloom.api.served_model import ServedModel
+from tokenloom.server.app import create_app
 from tokenloom.server.config import ServerConfig
-from tokenloom.server.service import Service
 
 PAGE = manual.text("server-api.md")
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -24,17 +25,17 @@ BODIES = {
 
 
 def test_routes(model):
-    routes = create_app(model, "toy", ServerConfig())._app.routes
+    routes = create_app(model, "toy", ServerConfig()).app.routes
     served = {f"{method} {route.path_format}" for route in routes for method in route.methods - {"HEAD"}}
     assert served == set(re.findall(r"`((?:GET|POST) /[^`]*)`", PAGE))
 
 
-@pytest.mark.parametrize("path", HANDLERS)
+@pytest.mark.parametrize("path", OPENAI.posts)
 def test_request_fields(model, path):
     fields = Fields(BODIES[path])
-    HANDLERS[path](Service(model, "toy", ServerConfig()), fields)
-    assert BODIES[path].keys() < fields._known
-    assert manual.unnamed(fields._known, PAGE) == []
+    OPENAI.posts[path](ServedModel(model, "toy"), fields)
+    assert BODIES[path].keys() < fields.known
+    assert manual.unnamed(fields.known, PAGE) == []
 
 
 def additions(value):

@@ -1,1 +1,1 @@
-"""The OpenAI API over HTTP. It needs the `server` extra."""
+"""Serves the APIs and the page over HTTP. It needs the `server` extra."""

@@ -7,37 +7,39 @@ from fastapi import Response
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tokenloom.api.openai.errors import ApiError
+from tokenloom.api.errors import ApiError
+from tokenloom.api.interface import Api
+from tokenloom.server.bodies import error_response
 from tokenloom.server.config import ServerConfig, is_loopback
-from tokenloom.server.wire import error_response
 
 
-class Guard:
-    """Stands before the whole app, so that no route can be left open by mistake."""
+class AccessMiddleware:
+    """Checks every request before it is routed, so that no route can be left open by mistake."""
 
-    def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, api: Api, config: ServerConfig) -> None:
+        self.app = app
+        self._api = api
         self._key = config.api_key
         self._origins = {origin.lower() for origin in config.allow_origin}
         self._hosts = {host.lower() for host in config.allow_host}
         self._any_host = "*" in self._hosts or not (self._hosts or is_loopback(config.host))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, app = Headers(scope=scope), self._app
+        headers, app = Headers(scope=scope), self.app
         try:
             self._check_host(headers.get("host", "").lower())
             if origin := self._foreign_origin(headers):
-                send = _sharing_with(origin, send)
+                send = _with_cors_headers(origin, send)
             if origin and scope["method"] == "OPTIONS":
                 app = _preflight(headers)
             elif not (scope["path"] in ("/", "/health") or scope["path"].startswith("/page/")):
                 self._check_key(headers.get("authorization", ""))
         except ApiError as error:
-            app = error_response(error)
+            app = error_response(self._api, error)
         await app(scope, receive, send)
 
     def _check_host(self, host: str) -> None:
-        """A site can point its own name at 127.0.0.1, and its pages then count as the same origin."""
+        """Stops DNS rebinding: a site that points its own name at 127.0.0.1 would count as the same origin."""
         name = re.sub(r":\d+$", "", host)
         if not (self._any_host or name in self._hosts or is_loopback(name.strip("[]"))):
             raise ApiError(403, f"The host {name!r:.100} is not allowed. Start the server with --allow-host for it")
@@ -68,10 +70,10 @@ def _preflight(asked: Headers) -> Response:
     return Response(status_code=204, headers=allowed)
 
 
-def _sharing_with(origin: str, send: Send) -> Send:
-    async def sharing(message: Message) -> None:
+def _with_cors_headers(origin: str, send: Send) -> Send:
+    async def send_with_headers(message: Message) -> None:
         if message["type"] == "http.response.start":
             MutableHeaders(scope=message).update({"Access-Control-Allow-Origin": origin, "Vary": "Origin"})
         await send(message)
 
-    return sharing
+    return send_with_headers

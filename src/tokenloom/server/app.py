@@ -1,6 +1,6 @@
-"""The routes."""
+"""The ASGI app: an API's routes, the status routes and the page."""
 
-from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
@@ -8,31 +8,17 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from tokenloom.api.openai.errors import ApiError
+from tokenloom.api.errors import ApiError
+from tokenloom.api.interface import Api, PostEndpoint
+from tokenloom.api.openai.routes import OPENAI
+from tokenloom.api.served_model import ServedModel
 from tokenloom.model import Model
-from tokenloom.server.access import Guard
-from tokenloom.server.chat import ChatReply
-from tokenloom.server.completions import CompletionReply
+from tokenloom.server.access import AccessMiddleware
+from tokenloom.server.bodies import error_response, json_response
 from tokenloom.server.config import ServerConfig
-from tokenloom.server.exchange import Exchange, Handler
-from tokenloom.server.responses import ResponseReply
+from tokenloom.server.post import PostResponse
 from tokenloom.server.service import Service
-from tokenloom.server.tokens import detokenize, tokenize
-from tokenloom.server.wire import error_response, json_response
 
-HANDLERS: dict[str, Handler] = {
-    "/v1/chat/completions": ChatReply,
-    "/v1/completions": CompletionReply,
-    "/v1/responses": ResponseReply,
-    "/tokenize": tokenize,
-    "/detokenize": detokenize,
-}
-_NOT_SERVED = {
-    "/v1/embeddings": "Embeddings are not supported",
-    "/v1/images": "Images are not supported",
-    "/v1/audio": "Audio is not supported",
-    "/v1/responses/": "Responses are not stored, and can only be created",
-}
 _PAGE_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -43,21 +29,36 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(model: Model, name: str, config: ServerConfig) -> ASGIApp:
-    service = Service(model, name, config)
-    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
-    for path, handler in HANDLERS.items():
-        app.add_route(path, _posting(service, handler), ["POST"])
+def create_app(model: Model, name: str, config: ServerConfig, api: Api = OPENAI) -> ASGIApp:
+    service = Service(ServedModel(model, name), config)
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    _add_api(app, service, api)
     _add_status(app, service)
     _add_page(app)
-    return Guard(app, config)
+    return AccessMiddleware(app, api, config)
 
 
-def _posting(service: Service, handler: Handler) -> Callable[[Request], Awaitable[Response]]:
-    async def post(request: Request) -> Response:
-        return Exchange(service, handler)
+def _add_api(app: FastAPI, service: Service, api: Api) -> None:
+    async def post(endpoint: PostEndpoint, request: Request) -> Response:
+        return PostResponse(service, api, endpoint)
 
-    return post
+    async def get(request: Request) -> Response:
+        try:
+            return json_response(api.gets[request.scope["route"].path](service.served, **request.path_params))
+        except ApiError as error:
+            return error_response(api, error)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        path = request.scope["path"]
+        problem = next((text for start, text in api.unsupported.items() if path.startswith(start)), None)
+        message = f"{problem or f'There is no {request.method} {path:.200}'}. You can POST to {', '.join(api.posts)}"
+        return error_response(api, ApiError(error.status_code, message, headers=error.headers))
+
+    for path, endpoint in api.posts.items():
+        app.add_route(path, partial(post, endpoint), ["POST"])
+    for path in api.gets:
+        app.add_api_route(path, get)
 
 
 def _add_status(app: FastAPI, service: Service) -> None:
@@ -68,16 +69,6 @@ def _add_status(app: FastAPI, service: Service) -> None:
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": [service.description()]})
-
-    @app.get("/v1/models/{name:path}")
-    async def one_model(name: str) -> Response:
-        if name != service.name:
-            return error_response(service.no_such_model(name))
-        return json_response(service.description())
 
 
 def _add_page(app: FastAPI) -> None:
@@ -90,10 +81,3 @@ def _add_page(app: FastAPI) -> None:
 
     app.add_route("/", page)
     app.add_route("/page/{name}", page)
-
-
-async def _no_route(request: Request, error: HTTPException) -> Response:
-    path = request.scope["path"]
-    problem = next((text for start, text in _NOT_SERVED.items() if path.startswith(start)), None)
-    message = f"{problem or f'There is no {request.method} {path:.200}'}. You can POST to {', '.join(HANDLERS)}"
-    return error_response(ApiError(error.status_code, message, headers=error.headers))

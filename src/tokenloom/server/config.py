@@ -8,8 +8,6 @@ from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
 
 MAX_BODY_BYTES = 4 * 2**20
-MAX_CHOICES = 128
-MAX_LISTED_TOKENS = 2**20
 
 
 def is_loopback(host: str) -> bool:

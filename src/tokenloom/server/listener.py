@@ -1,4 +1,4 @@
-"""The socket and uvicorn: clients that stall, and stopping."""
+"""Opens the listening socket and runs uvicorn on it, with timeouts for stalled clients and a graceful shutdown."""
 
 import asyncio
 import errno
@@ -44,19 +44,19 @@ def url_of(listener: socket.socket) -> str:
 class _Connection(H11Protocol):
     """Drops a client that stops reading, or sends without getting to a request. To the app, it has hung up."""
 
-    patience: ClassVar[float]
+    client_timeout: ClassVar[float]
     _reading: asyncio.TimerHandle | None = None
     _writing: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._reading = self.loop.call_later(self.patience, transport.close)
+        self._reading = self.loop.call_later(self.client_timeout, transport.close)
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         if self.cycle is None or self.cycle.response_complete:
-            self._reading = self._reading or self.loop.call_later(self.patience, self.transport.close)
+            self._reading = self._reading or self.loop.call_later(self.client_timeout, self.transport.close)
         elif self._reading:
             self._reading.cancel()
             self._reading = None
@@ -67,7 +67,7 @@ class _Connection(H11Protocol):
 
     def _expect_progress(self, unsent_before: int) -> None:
         if (unsent := self.transport.get_write_buffer_size()) < unsent_before:
-            self._writing = self.loop.call_later(self.patience, self._expect_progress, unsent)
+            self._writing = self.loop.call_later(self.client_timeout, self._expect_progress, unsent)
         else:
             self.transport.abort()
 
@@ -87,7 +87,7 @@ def run(model: Model, name: str, config: ServerConfig, listener: socket.socket, 
     """Serves until SIGTERM or Ctrl-C, and then lets open requests finish."""
 
     class Connection(_Connection):
-        patience = config.client_timeout
+        client_timeout = config.client_timeout
 
     settings = uvicorn.Config(
         create_app(model, name, config),

@@ -1,4 +1,4 @@
-"""What /metrics reports."""
+"""The Prometheus metrics that /metrics reports."""
 
 from collections.abc import Callable, Iterable
 from functools import partial

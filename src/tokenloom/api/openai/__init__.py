@@ -1,1 +1,1 @@
-"""OpenAI's request and reply shapes, for the server and for batch files. Nothing here needs a web framework."""
+"""OpenAI's API, a module for each endpoint. The server mounts `routes.OPENAI`, and batch jobs call the readers."""

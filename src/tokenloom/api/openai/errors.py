@@ -1,51 +1,18 @@
-"""Failures, in OpenAI's shape."""
+"""Words an error in OpenAI's shape."""
 
-import logging
-import traceback
-from collections.abc import Mapping
 from typing import Any
 
-from tokenloom.errors import ArgumentError, GenerationError, TokenloomError
+from tokenloom.api.errors import ApiError
 
 _SAMPLING_FIELDS = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop")
+_OPENAI_CODES = (
+    *("missing_required_parameter", "unknown_parameter", "unsupported_parameter", "unsupported_value"),
+    *("context_length_exceeded", "invalid_api_key", "model_not_found", "rate_limit_exceeded"),
+)
 
 
-class ApiError(TokenloomError):
-    def __init__(
-        self,
-        status: int,
-        message: str,
-        *,
-        code: str | None = None,
-        param: str | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        self.api_code = code
-        self.param = param
-        self.headers = headers
-
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.api_code}}
-
-
-def as_api_error(error: BaseException) -> ApiError:
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, ArgumentError):
-        param = error.option if error.option in _SAMPLING_FIELDS else None
-        return ApiError(
-            400, str(error), param=param, code=error.code if error.code == "context_length_exceeded" else None
-        )
-    if isinstance(error, GenerationError) and error.code == "no_token_allowed":  # a client would retry a 500
-        return ApiError(400, str(error))
-    if isinstance(error, MemoryError):
-        return ApiError(503, str(error) if isinstance(error, TokenloomError) else "The server is out of memory")
-    if isinstance(error, TokenloomError):
-        return ApiError(500, str(error))
-    # The exception's own message is left out, since it may quote a prompt.
-    where = "".join(traceback.format_tb(error.__traceback__))
-    logging.getLogger("tokenloom.server").error("A request failed with %s:\n%s", type(error).__name__, where)
-    return ApiError(500, f"The request failed with {type(error).__name__}. The server's log says where")
+def error_body(error: ApiError) -> dict[str, Any]:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    param = error.option if error.option in _SAMPLING_FIELDS else error.field
+    code = error.code if error.code in _OPENAI_CODES else None
+    return {"error": {"message": str(error), "type": kind, "param": param, "code": code}}

@@ -1,4 +1,4 @@
-"""Tokens and their log-probabilities, in each endpoint's shape."""
+"""Renders tokens and their log-probabilities in each endpoint's shape."""
 
 import codecs
 from collections.abc import Iterable, Sequence, Set
@@ -6,11 +6,12 @@ from typing import Any
 
 from tokenloom.results import Token
 
+MAX_LOGPROBS = 20
 _LOWEST = -9999.0  # JSON has no minus infinity
 
 
 def _spelling(token: Token) -> str:
-    """Parts of characters are spelled out, as OpenAI does, so that they differ from each other."""
+    """A token's text. Part of a character is spelled as bytes, as OpenAI does, so that such tokens differ."""
     try:
         return token.bytes.decode()
     except UnicodeDecodeError:
@@ -26,7 +27,7 @@ def chat_entries(tokens: Iterable[Token]) -> list[dict[str, Any]]:
 
 
 def own_entries(tokens: Iterable[Token], unscored: bool = False) -> list[dict[str, Any]]:
-    """The library's Tokens. If the first is `unscored`, its log-probability is null."""
+    """Renders Tokens with the library's own fields. If the first is `unscored`, its log-probability is null."""
     return [
         {
             "id": token.id,
@@ -53,7 +54,7 @@ def completion_columns(tokens: Sequence[Token], offsets: list[int], unscored: bo
 
 
 def _likeliest(token: Token) -> dict[str, float]:
-    """The token itself is always there. Of two with one spelling, the likelier is."""
+    """Maps the top candidates and the token itself to log-probabilities. Of two spelled alike, the likelier stays."""
     listed: dict[str, float] = {}
     for each in (*token.top, token):
         listed.setdefault(_spelling(each), max(each.logprob, _LOWEST))
@@ -78,6 +79,6 @@ class Offsets:
 
 
 def prompt_offsets(tokens: Sequence[Token], text: str) -> list[int]:
-    """A tokenizer may put a start token and a space before the text."""
+    """Where each token starts in `text`, allowing for a BOS token and a space that the tokenizer put before it."""
     added = max(0, b"".join(token.bytes for token in tokens).decode(errors="replace").rfind(text))
     return [min(max(offset, 0), len(text)) for offset in Offsets(-added).of(tokens)]

@@ -1,14 +1,14 @@
-"""Chat messages and tools, checked and made into the library's conversation."""
+"""Reads chat messages and tools into the typed conversation."""
 
 from typing import Any
 
-from tokenloom.api.openai.fields import Fields, an_object
+from tokenloom.api.fields import Fields, an_object
 from tokenloom.chat.conversation import ROLES, Call, Message
 from tokenloom.inputs import checks
 
 
 def read_text(holder: Fields, name: str, kinds: tuple[str, ...] = ("text",)) -> str:
-    """A string, or a list of parts. Images, audio and files are refused by their type."""
+    """Reads text given as a string or a list of parts. Images, audio and files are refused by their type."""
     if not isinstance(holder.need(name), list):
         return holder.need(name, checks.text)
     texts = []

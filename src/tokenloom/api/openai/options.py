@@ -1,8 +1,8 @@
-"""From a request's fields to generation options. The library checks their values."""
+"""Reads the fields that several endpoints share into generation options. The pipeline checks their values."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
-from tokenloom.api.openai.fields import Fields, an_object
+from tokenloom.api.fields import Fields, an_object
 from tokenloom.chat.conversation import CONTINUE, NEW_TURN
 from tokenloom.inputs import checks
 
@@ -21,6 +21,8 @@ _SAME_NAME = (
 )
 STATELESS = "the server keeps nothing between requests"
 
+ParsedBody: TypeAlias = tuple[list[Any], dict[str, Any]]  # the prompts, and their options
+
 
 def read_options(fields: Fields) -> dict[str, Any]:
     fields.labels("user")
@@ -38,7 +40,7 @@ def read_max_tokens(fields: Fields, *names: str) -> dict[str, Any]:
 
 
 def read_template_args(fields: Fields, effort: object = None) -> dict[str, Any]:
-    """`chat_template_kwargs` is what other servers call them."""
+    """Reads the chat template's variables, which other servers call `chat_template_kwargs`."""
     variables = {"enable_thinking": False} if effort == "none" else {}
     for name in (NEW_TURN, CONTINUE):  # vLLM takes these as fields
         if (value := fields.get(name, checks.boolean)) is not None:
@@ -54,7 +56,7 @@ def read_effort(fields: Fields, name: str) -> object:
 
 
 def read_format(format: Fields, options: dict[str, Any], nested: bool) -> dict[str, Any]:
-    """`response_format`, whose schema is nested one deeper than that of Responses' `text.format`."""
+    """Reads `response_format`, whose schema is `nested` one deeper, or the Responses API's `text.format`."""
     if not format or (kind := format.kind(("text", "json_object", "json_schema"))) == "text":
         return {}
     if others := [name for name in ("json_schema", "regex", "grammar") if name in options]:
@@ -68,7 +70,7 @@ def read_format(format: Fields, options: dict[str, Any], nested: bool) -> dict[s
 
 
 def read_hosting_fields(fields: Fields) -> None:
-    """Those that chats and responses have for OpenAI's own service."""
+    """Accepts or refuses the fields of chats and responses that concern OpenAI's hosted service."""
     fields.labels("safety_identifier", "prompt_cache_key")
     fields.inner("metadata").labels(*fields.get("metadata") or ())
     fields.unsupported("store", False, why=STATELESS)

@@ -1,9 +1,9 @@
-"""The Responses API's input and tools, in chat form."""
+"""Reads the Responses API's input items and tools into their chat forms."""
 
 from dataclasses import replace
 from typing import Any
 
-from tokenloom.api.openai.fields import Fields
+from tokenloom.api.fields import Fields
 from tokenloom.api.openai.messages import read_function, read_text
 from tokenloom.chat.conversation import Call, Message
 from tokenloom.inputs import checks
@@ -46,7 +46,7 @@ def _read_item(item: Fields) -> Message:
 
 
 def _add(messages: list[Message], new: Message) -> None:
-    """A turn's thinking, text and calls are separate items, but one chat message."""
+    """Appends a message, joining the reasoning, text and calls of one assistant turn, which come as separate items."""
     last = messages[-1] if messages else Message("system")
     same_turn = last.role == new.role == "assistant" and new.reasoning is None
     if not same_turn or (last.content and new.content and not last.calls):

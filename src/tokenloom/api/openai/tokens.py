@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from tokenloom.api.openai.fields import Fields
+from tokenloom.api.fields import Fields
 from tokenloom.api.openai.messages import read_chat_tools, read_messages
 from tokenloom.api.openai.options import read_template_args
+from tokenloom.api.served_model import ServedModel
 from tokenloom.inputs import checks
-from tokenloom.server.service import Service
 
 
-def tokenize(service: Service, fields: Fields) -> dict[str, Any]:
+def tokenize(served: ServedModel, fields: Fields) -> dict[str, Any]:
     text = fields.get("prompt", checks.text)
     if (text is None) == (fields.get("messages") is None):
         fields.refuse("prompt", "or messages is required, but not both")
@@ -20,12 +20,12 @@ def tokenize(service: Service, fields: Fields) -> dict[str, Any]:
         "tools": read_chat_tools(fields) or None,
     }
     fields.finish()
-    ids = service.model.encode(prompt, **options)
+    ids = served.model.encode(prompt, **options)
     return {"tokens": ids, "count": len(ids)}
 
 
-def detokenize(service: Service, fields: Fields) -> dict[str, Any]:
-    ids = fields.need("tokens", checks.token_ids, service.model.info.vocab_size)
+def detokenize(served: ServedModel, fields: Fields) -> dict[str, Any]:
+    ids = fields.need("tokens", checks.token_ids, served.model.info.vocab_size)
     skip = fields.flag("skip_special_tokens")
     fields.finish()
-    return {"prompt": service.model.decode(ids, skip_special_tokens=skip)}
+    return {"prompt": served.model.decode(ids, skip_special_tokens=skip)}

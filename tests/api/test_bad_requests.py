@@ -1,17 +1,15 @@
 """Every field is honoured or refused, and bad input gets OpenAI's error shape."""
 
 import typing
-from contextlib import suppress
 
 import openai
 import pytest
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
-from support.server import connect, head, is_idle, send
+from support.server import send
 
 from tokenloom.options import Options
-from tokenloom.server.config import MAX_BODY_BYTES
 
 TEXT, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
 GOOD = {
@@ -148,21 +146,9 @@ def test_bad_bodies(toy_server, body, message):
     assert message in refusal(toy_server, TEXT, body)["message"]
 
 
-def test_an_over_long_prompt_has_openais_code(toy_server):
-    assert refusal(toy_server, TEXT, {"prompt": [5] * 701})["code"] == "context_length_exceeded"
-
-
-def test_large_bodies(toy_server):
-    refusal(toy_server, TEXT, b" " * (MAX_BODY_BYTES + 1), 413)
-    with connect(toy_server) as announced:
-        announced.sendall(head(TEXT, f"Content-Length: {10**12}"))
-        assert announced.recv(12) == b"HTTP/1.1 413"
-    with connect(toy_server) as endless:
-        endless.sendall(head(TEXT, "Transfer-Encoding: chunked"))
-        with suppress(ConnectionError):
-            endless.sendall((b"100000\r\n" + b" " * 0x100000 + b"\r\n") * 5)
-        assert endless.recv(12) == b"HTTP/1.1 413"
-    assert is_idle(toy_server)
+@pytest.mark.parametrize("prompt", [[5] * 701, [[5], [5] * 701]], ids=["alone", "second"])
+def test_an_over_long_prompt_has_openais_code(toy_server, prompt):
+    assert refusal(toy_server, TEXT, {"prompt": prompt})["code"] == "context_length_exceeded"
 
 
 def test_what_is_not_served_is_named(client, toy_server):

@@ -1,27 +1,22 @@
-"""JSON and server-sent events, in and out."""
+"""Reads a request's JSON body within its limits, and makes JSON responses."""
 
 import asyncio
-import json
 from collections.abc import Mapping
 
 from fastapi import Request, Response
 
-from tokenloom.api.openai.errors import ApiError
+from tokenloom.api.errors import ApiError
+from tokenloom.api.interface import Api
+from tokenloom.api.reply import to_json
 from tokenloom.server.config import MAX_BODY_BYTES
-
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
-
-
-def event(data: object) -> str:
-    return f"data: {to_json(data)}\n\n"
 
 
 def json_response(data: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(to_json(data), status, headers, "application/json")
 
 
-def error_response(error: ApiError) -> Response:
-    return json_response(error.body(), error.status, error.headers)
+def error_response(api: Api, error: ApiError) -> Response:
+    return json_response(api.error_body(error), error.status, error.headers)
 
 
 async def read_body(request: Request, seconds: float) -> bytes:
