@@ -21,8 +21,10 @@ import transformers
 import tokenloom
 from benchmarks import gpu_products
 from benchmarks.large import ONE_B, SEVEN_B, Shape, write_random_gptq
-from tokenloom.backends.devices import AUTO, CPU, is_gpu, read_where
+from tokenloom.backends.devices import AUTO, CPU, is_gpu
 from tokenloom.evaluate.speed import Stopwatch, memory_bandwidth
+from tokenloom.loading.hardware import check_devices
+from tokenloom.loading.options import LoadOptions
 from tokenloom.system import host
 
 MOST_BYTES, LEAST_DECODE_RATE, LEAST_PREFILL_RATIO = 5e9, 300, 0.9  # the first two are for 7B
@@ -238,7 +240,8 @@ def _options(argv: Sequence[str] | None) -> argparse.Namespace:
     if options.repeats < 1 or options.device == AUTO:
         parser.error("--repeats must be at least 1, and --device must name one device")
     try:
-        options.device = read_where("torch", options.device, None, None).device
+        check_devices(checked := LoadOptions("", backend="torch", device=options.device))
+        options.device = checked.device
     except tokenloom.TokenloomError as error:
         parser.error(str(error))
     options.models = options.models or (["toy"] if options.device == CPU else ["7B", "1B"])

@@ -7,11 +7,12 @@ from support import toys
 from support.steps import FixedCosts, engine_of, spy
 
 import tokenloom
-from tokenloom.backends import Choice, Limits, Outcome, memory
+from tokenloom.backends import Choice, Limits, Outcome
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.job import Job
 from tokenloom.engine.scheduler import SchedulingPolicy
 from tokenloom.engine.speculation.draft_model import DraftModel
+from tokenloom.loading import memory
 
 PAGE = 16
 KINDS = {"windowed": (40, 0), "recurrent": (0, 9), "both": (40, 9)}

@@ -20,7 +20,7 @@ from support.steps import engine_of
 
 import tokenloom
 from tokenloom import ArgumentError, perplexity
-from tokenloom.backends.memory import LOGIT_BYTES
+from tokenloom.backends.stages import LOGIT_BYTES
 from tokenloom.cli import progress
 from tokenloom.inputs import text_files
 from tokenloom.inputs.text_files import read_user_text

@@ -50,7 +50,7 @@ def limit_steps(monkeypatch, tokens):
     """For models that are loaded from now on."""
     monkeypatch.setattr("tokenloom.backends.cpu.backend.STEP_TOKENS", tokens)
     monkeypatch.setattr("tokenloom.backends.torch.stage.STEP_TOKENS", {"cpu": tokens, "cuda": tokens})
-    monkeypatch.setattr("tokenloom.backends.transformers.assembly._STEP_TOKENS", tokens)
+    monkeypatch.setattr("tokenloom.loading.transformers_assembly._STEP_TOKENS", tokens)
 
 
 def ids_of(pieces):

@@ -151,17 +151,3 @@ class States(Protocol):
         """Frees idle states until so many at most are left, in so many pages."""
 
     def clear(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class Running:
-    """A loaded back end, and what `Model.info` says of it."""
-
-    backend: Backend
-    name: str
-    device: str
-    device_map: dict[str, str]
-    kernels: str
-    weight_bytes: int
-    cache_bytes: int
-    states: States | None = None  # if its cache is not in pages

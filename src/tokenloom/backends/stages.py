@@ -1,18 +1,30 @@
 """A model as a chain of stages, each a run of its parts on one device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from tokenloom.backends import Limits, Outcome, Step
+from tokenloom import _native
+from tokenloom.backends import Limits, Outcome, Step, WindowedBackend
+
+PAGE_TOKENS = _native.PAGE_TOKENS
+LOGIT_BYTES = 24 * 2**20  # bounds the wanted rows of a step, so memory has no prompt x vocabulary term
 
 
-class Stage(Protocol):
-    """Making one only works out sizes. Hidden states pass as float32 rows, valid until the stage's next step."""
+def step_rows(vocab_size: int, most: int, logit_bytes: int = LOGIT_BYTES) -> int:
+    """Returns how many rows of logits one step may compute."""
+    return min(max(logit_bytes // (4 * vocab_size), 16), most)
 
-    backend: str
+
+class Stage(WindowedBackend, Protocol):
+    """A run of a model's parts on one device. A stage with all the parts is a whole back end.
+
+    Making one only works out its sizes. Hidden states pass as float32 rows, valid until the stage's next step.
+    """
+
+    name: str
+    device: str
     kernels: str
     weight_bytes: int
-    decode_bytes: int
     working_bytes: int
     page_bytes: int
     window: int
@@ -20,27 +32,40 @@ class Stage(Protocol):
     state_bytes: int
     step_tokens: int
     step_rows: int
-    limits: Limits
+    states: None = None  # its cache is in pages
 
-    def load(self, limits: Limits) -> None: ...
+    @property
+    def cache_bytes(self) -> int:
+        paged = self.limits.pages * self.page_bytes + self.limits.window_pages * self.window_page_bytes
+        return paged + self.limits.states * self.state_bytes
+
+    def load(self, limits: Limits) -> None:
+        """Reads the weights, and allocates a cache of the size that `limits` gives."""
 
     def advance(self, batch: Step, hidden: memoryview | None) -> memoryview:
-        """For a stage without the head."""
+        """Runs a step on a stage without the head, and returns its hidden states."""
 
     def step(self, batch: Step, hidden: memoryview | None = None) -> list[Outcome]:
-        """For the stage with the head."""
+        """Runs a step on the stage with the head."""
 
-    def copy_page(self, source: int, target: int) -> None: ...
 
-    def copy_window_page(self, source: int, target: int) -> None: ...
+def _joined(names: Iterable[str]) -> str:
+    return "+".join(dict.fromkeys(names))
 
 
 class Chain:
     """The back end of a split model. A page's number stands for a page in every stage."""
 
+    states = None
+
     def __init__(self, stages: Sequence[Stage]) -> None:
         self._stages = stages
         self.limits = stages[0].limits
+        self.name = _joined(stage.name for stage in stages)
+        self.device = _joined(stage.device for stage in stages)
+        self.kernels = _joined(stage.kernels for stage in stages)
+        self.weight_bytes = sum(stage.weight_bytes for stage in stages)
+        self.cache_bytes = sum(stage.cache_bytes for stage in stages)
         self.decode_bytes = sum(stage.decode_bytes for stage in stages)
 
     def step(self, batch: Step) -> list[Outcome]:

@@ -12,13 +12,14 @@ from typing import Any
 
 from tokenloom.checkpoint import hub
 from tokenloom.checkpoint.folder import CONFIG
-from tokenloom.checkpoint.formats import find_files, settings_folder
+from tokenloom.checkpoint.formats import settings_folder
 from tokenloom.checkpoint.gguf_file import gguf_parts
 from tokenloom.checkpoint.layout import local_files
 from tokenloom.checkpoint.packings import SETTINGS_FILES
 from tokenloom.errors import ArgumentError, CheckpointError
-from tokenloom.loading.routing import read_for
-from tokenloom.loading.sources import Source, locate, locate_adapter
+from tokenloom.loading.options import LoadOptions
+from tokenloom.loading.routing import read_source
+from tokenloom.loading.sources import Source
 from tokenloom.models.lora import files as lora
 
 FORMAT, VERSION = "tokenloom batch job", 2
@@ -36,25 +37,21 @@ def release() -> str:
 
 
 def model_digests(source: Source, loading: Mapping[str, Any]) -> dict[str, str]:
-    """By content, so a model may move or be copied to other machines."""
-    revision, weights_file = loading.get("revision"), loading.get("weights_file")
-    ignore_own_code = loading.get("ignore_own_code", False)
+    """Hashes a model's files by their content, so that it may move or be copied to other machines."""
     with warnings.catch_warnings(action="ignore"):  # loading it will give them
-        checkpoint, _ = read_for(loading.get("backend"), source, revision, weights_file, ignore_own_code)
-    place = locate(source, revision, weights_file)
-    kind, weights = find_files(place.folder, place.file, place.choice)
+        place, checkpoint, _ = read_source(LoadOptions(source, **loading))
+    kind, weights = place.layout
     if kind == "gguf":
         files = {"weights": [weights[0].with_name(name) for name in gguf_parts(weights[0].name)]}
     else:
         files = {"weights": weights}
-        for folder in (checkpoint.tokenizer, place.folder):
-            if isinstance(folder, Path):
-                files |= {name: [folder / name] for name in hub.small_files(local_files(folder))}
+        for each in (checkpoint.tokenizer, place.folder):
+            if isinstance(each, Path):
+                files |= {name: [each / name] for name in hub.small_files(local_files(each))}
         if (beside := settings_folder(place.folder, place.file)) != place.folder:
             settings = [beside / name for name in (CONFIG, *SETTINGS_FILES)]
             files["quantisation settings"] = [path for path in settings if path.exists()]
-    if adapter := loading.get("adapter"):
-        folder = locate_adapter(adapter, lora.CONFIG, lora.WEIGHTS)
+    if folder := place.adapter_folder:
         files["adapter"] = [folder / name for name in (lora.CONFIG, *lora.WEIGHTS) if (folder / name).exists()]
         files |= {f"adapter's {name}": [folder / name] for name in hub.small_files(local_files(folder))}
     return {name: _digest(paths) for name, paths in sorted(files.items())}
@@ -72,7 +69,7 @@ def _digest(paths: Iterable[Path]) -> str:
 
 
 def spell_options(options: Mapping[str, Any]) -> dict[str, str]:
-    """Those that are set and matter, each as JSON text: the order of a schema's properties matters too."""
+    """Spells as JSON each option that is set and shapes the results. The order of a schema's properties counts."""
     return {
         name: json.dumps(value)
         for name, value in sorted(options.items())
@@ -86,7 +83,7 @@ def differing(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Identity:
-    """`started` is the time that chat templates are told, in ISO form, so that a date in a prompt never changes."""
+    """The contents of a `.job` file. `started` is the ISO time that chat templates see, so a prompt's date is fixed."""
 
     release: str
     started: str
@@ -105,7 +102,7 @@ class Identity:
 
     @classmethod
     def decode(cls, data: bytes) -> "Identity":
-        """An error's message is to follow a file's name."""
+        """Parses a `.job` file. An error's message is worded to follow the file's name."""
         try:
             stored = json.loads(data)
             if stored["format"] == FORMAT and stored["version"] > VERSION:
@@ -123,7 +120,7 @@ class Identity:
         raise ArgumentError("is damaged, or is not a batch job's")
 
     def change_from(self, earlier: "Identity") -> str | None:
-        """What `earlier` was started with that is now different."""
+        """Describes what `earlier` was started with that is now different, or returns None."""
         if self.input != earlier.input:
             return "another input"
         files = differing(self.model, earlier.model)

@@ -1,7 +1,5 @@
 """Reads a source for whichever back end will run it: a native description if there is one, or else transformers."""
 
-import contextlib
-import importlib.util
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,15 +7,16 @@ from functools import partial
 from pathlib import Path
 
 from tokenloom import models
-from tokenloom.backends.devices import INSTALL_TORCH, has_torch
+from tokenloom.backends.devices import INSTALL_TORCH, has_torch, is_installed
 from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.folder import CONFIG
-from tokenloom.checkpoint.formats import find_files, read_unpacked
+from tokenloom.checkpoint.formats import read_unpacked
 from tokenloom.checkpoint.packings import packing_for, read_settings
 from tokenloom.checkpoint.tensor import Tensor
-from tokenloom.errors import ArgumentError, CheckpointError
-from tokenloom.loading.sources import Source, Vetting, locate
+from tokenloom.errors import ArgumentError, CheckpointError, mention
+from tokenloom.loading.options import LoadOptions
+from tokenloom.loading.sources import ResolvedSource, Source, resolve
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.own_code import without_own_code
 from tokenloom.models.reading import read_checkpoint
@@ -27,12 +26,11 @@ TRANSFORMERS = "transformers"
 
 
 def _has_transformers() -> bool:
-    with contextlib.suppress(ValueError):
-        return has_torch() and importlib.util.find_spec(TRANSFORMERS) is not None
-    return False
+    return has_torch() and is_installed(TRANSFORMERS)
 
 
 def _check_fallback(reason: NotNativeError, backend: str | None, kind: str) -> None:
+    """Raises unless a model without a native family can run through transformers."""
     if kind != TRANSFORMERS:
         raise CheckpointError(str(reason)) from None
     if backend is not None:
@@ -43,14 +41,14 @@ def _check_fallback(reason: NotNativeError, backend: str | None, kind: str) -> N
         raise CheckpointError(f"{reason.marked}. Other models run through transformers. {INSTALL_TORCH}") from None
 
 
-def _check_kind(backend: str | None, kind: str) -> None:
+def _check_format(backend: str | None, kind: str) -> None:
     if backend == TRANSFORMERS and kind != TRANSFORMERS:
         name = "GGUF" if kind == "gguf" else "Meta's"
         raise ArgumentError(f"<opt:backend='transformers'> does not read {name} files. Leave <opt:backend> unset")
 
 
-def _vet(backend: str | None, ignore_own_code: bool, folder: Path) -> None:
-    """Refuses what it can before any weights are downloaded."""
+def _check_config(backend: str | None, ignore_own_code: bool, folder: Path) -> None:
+    """Refuses a Transformers folder whose config alone shows that it cannot run."""
     config = Config.read(folder / CONFIG)
     config = without_own_code(config) if ignore_own_code else config
     models.check_own_code(config)
@@ -68,45 +66,59 @@ def _vet(backend: str | None, ignore_own_code: bool, folder: Path) -> None:
     read_config(config)
 
 
-def read_for(
-    backend: str | None,
-    source: Source,
-    revision: str | None = None,
-    weights_file: Source | None = None,
-    ignore_own_code: bool = False,
-) -> tuple[Checkpoint, Architecture | Mapping[str, Tensor]]:
-    """A native description, or else the tensors for transformers. Either way, the weights stay in their files."""
+def refuse_native_options(options: LoadOptions) -> None:
+    """Refuses the options that the transformers back end cannot honour."""
+    if options.adapter is not None:
+        raise ArgumentError(
+            "The transformers back end takes no <opt:adapter>. Merge it into its model with PEFT, and load the result"
+        )
+    for name in ("bits", "group_size"):
+        if (value := getattr(options, name)) is not None:
+            raise ArgumentError(
+                f"{mention(name)} is {value}, but the transformers back end does not quantise. Leave it unset"
+            )
+
+
+def read_native(files: ResolvedSource, ignore_own_code: bool) -> tuple[Checkpoint, Architecture]:
+    """Reads a checkpoint and describes its model. Raises NotNativeError if no native family can."""
+    if files.layout[0] == TRANSFORMERS:  # before the quantisation settings, which another family may have in any form
+        models.family_of(Config.read(files.folder / CONFIG))
+    checkpoint = _as_stock(read_checkpoint(files.folder, files.file, files.choice), ignore_own_code)
+    return checkpoint, models.describe(checkpoint.config, checkpoint.weights)
+
+
+def _as_stock(checkpoint: Checkpoint, ignore_own_code: bool) -> Checkpoint:
+    return replace(checkpoint, config=without_own_code(checkpoint.config)) if ignore_own_code else checkpoint
+
+
+def read_source(options: LoadOptions) -> tuple[ResolvedSource, Checkpoint, Architecture | Mapping[str, Tensor]]:
+    """Resolves a source and reads it as an Architecture, or else as tensors for transformers. No weights are loaded."""
+    backend, ignore_own_code = options.backend, options.ignore_own_code
     if backend == TRANSFORMERS and not _has_transformers():
         raise ArgumentError(f"<opt:backend='transformers'> needs the transformers package. {INSTALL_TORCH}")
-    vetting = Vetting(partial(_check_kind, backend), partial(_vet, backend, ignore_own_code))
-    place = locate(source, revision, weights_file, vet=vetting)
-    kind, paths = find_files(place.folder, place.file, place.choice)
-    _check_kind(backend, kind)
-
-    def as_asked(checkpoint: Checkpoint) -> Checkpoint:
-        return replace(checkpoint, config=without_own_code(checkpoint.config)) if ignore_own_code else checkpoint
-
-    notice = None
+    files = resolve(
+        options.source,
+        options.revision,
+        options.weights_file,
+        options.adapter,
+        check_format=partial(_check_format, backend),
+        check_config=partial(_check_config, backend, ignore_own_code),
+    )
+    (kind, paths), notice = files.layout, None
+    _check_format(backend, kind)
     if backend != TRANSFORMERS:
         try:
-            if kind == TRANSFORMERS:  # before the quantisation settings, which another family may have in any form
-                models.family_of(Config.read(place.folder / CONFIG))
-            checkpoint = as_asked(read_checkpoint(place.folder, place.file, place.choice))
-            return checkpoint, models.describe(checkpoint.config, checkpoint.weights)
+            return files, *read_native(files, ignore_own_code)
         except NotNativeError as reason:
             _check_fallback(reason, backend, kind)
             notice = f"{reason}. It runs through transformers instead, which is slower"
-    _vet(TRANSFORMERS, ignore_own_code, place.folder)
+    _check_config(TRANSFORMERS, ignore_own_code, files.folder)
     if notice:
-        warnings.warn(notice, stacklevel=3)
-    checkpoint, tensors = read_unpacked(place.folder, paths)
-    return as_asked(checkpoint), tensors
+        warnings.warn(notice, stacklevel=4)
+    checkpoint, tensors = read_unpacked(files.folder, paths)
+    return files, _as_stock(checkpoint, ignore_own_code), tensors
 
 
-def read_model(
-    source: Source, revision: str | None = None, weights_file: Source | None = None, ignore_own_code: bool = False
-) -> tuple[Checkpoint, Architecture]:
-    """A native family's description."""
-    checkpoint, architecture = read_for("native", source, revision, weights_file, ignore_own_code)
-    assert isinstance(architecture, Architecture)
-    return checkpoint, architecture
+def read_model(source: Source) -> tuple[Checkpoint, Architecture]:
+    """Reads a native family's checkpoint and description, for tools that look at a model without running it."""
+    return read_native(resolve(source), ignore_own_code=False)

@@ -6,6 +6,7 @@ from typing import NoReturn, TypeAlias
 
 from tokenloom.inputs import checks
 from tokenloom.inputs.text_files import check_encoding
+from tokenloom.loading.options import check_threads
 from tokenloom.loading.sources import Source
 
 Progress: TypeAlias = Callable[[str, int, int], None]
@@ -53,7 +54,7 @@ def quantize(
     """Writes a model as a GPTQ folder, at 4 bits unless told otherwise. docs/quantize.md describes the options."""
     from tokenloom.quantizer.original import read_original
     from tokenloom.quantizer.run import Run
-    from tokenloom.quantizer.settings import read_device, read_settings, read_threads
+    from tokenloom.quantizer.settings import read_device, read_settings
     from tokenloom.quantizer.workspace import Workspace
 
     checks.known_names(unknown, quantize.__kwdefaults__ or {})
@@ -72,7 +73,7 @@ def quantize(
     check_encoding(encoding)
     if progress is not None and not callable(progress):
         checks.refuse("progress", progress, "a function of a task's name, the steps done and their total")
-    device, threads, workspace = read_device(device, method), read_threads(threads), Workspace(output, force)
+    device, threads, workspace = read_device(device, method), check_threads(threads), Workspace(output, force)
     workspace.check_output()
     original = read_original(source, revision, checks.boolean("ignore_own_code", ignore_own_code))
     return Run(original, settings, workspace, device, threads, progress or (lambda *_: None))(calibration, encoding)

@@ -1,7 +1,7 @@
 """The model that is to be quantised."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,20 +13,17 @@ from tokenloom import models
 from tokenloom.checkpoint import folder as names
 from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.config import Config
-from tokenloom.checkpoint.formats import find_files
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.packings import read_settings
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import CheckpointError
-from tokenloom.loading.sources import Source, Vetting, locate
+from tokenloom.loading.routing import read_native
+from tokenloom.loading.sources import ResolvedSource, Source, resolve
 from tokenloom.models.architecture import Architecture, Linear, Mixture
 from tokenloom.models.inventory import Inventory
-from tokenloom.models.own_code import without_own_code
-from tokenloom.models.reading import read_checkpoint
 from tokenloom.models.support import NotNativeError
 from tokenloom.quantizer.model_folder import SMALL_FILES
 from tokenloom.text.codec import Codec
-from tokenloom.text.reader import read_codec
 
 _CHUNK_BYTES = 2**23
 _EXPONENTS = {"float32": 0x7F800000, "bfloat16": 0x7F80, "float16": 0x7C00}
@@ -43,9 +40,7 @@ def raw_chunks(tensor: Tensor) -> Iterator[npt.NDArray[Any]]:
 
 @dataclass(frozen=True)
 class Original:
-    path: Path  # its folder, or its file if one was named
-    folder: Path
-    files: list[Path]  # of weights
+    files: ResolvedSource
     checkpoint: Checkpoint
     model: Architecture
     codec: Codec
@@ -81,7 +76,7 @@ class Original:
     @cached_property
     def small_files(self) -> list[Path]:
         """Those that are copied as they are."""
-        return sorted({path for pattern in SMALL_FILES for path in self.folder.glob(pattern) if path.is_file()})
+        return sorted({path for pattern in SMALL_FILES for path in self.files.folder.glob(pattern) if path.is_file()})
 
     @cached_property
     def unchanged(self) -> dict[str, Tensor]:
@@ -113,7 +108,7 @@ class Original:
                 self.checkpoint.weights.refuse(name, "holds NaN or infinity. Quantise an undamaged copy of the model")
 
 
-def _check_kind(kind: str) -> None:
+def _check_format(kind: str) -> None:
     if kind != "transformers":
         what, advice = (
             ("a GGUF file", "Name the model that it was made from")
@@ -138,18 +133,14 @@ def _check_config(folder: Path) -> None:
 
 def read_original(source: Source, revision: str | None, ignore_own_code: bool = False) -> Original:
     try:
-        place = locate(source, revision, vet=Vetting(_check_kind, _check_config))
-        kind, files = find_files(place.folder, place.file, place.choice)
-        _check_kind(kind)
-        _check_config(place.folder)
-        checkpoint = read_checkpoint(place.folder, place.file, place.choice)
-        if ignore_own_code:
-            checkpoint = replace(checkpoint, config=without_own_code(checkpoint.config))
-        model = models.describe(checkpoint.config, checkpoint.weights)
+        files = resolve(source, revision, check_format=_check_format, check_config=_check_config)
+        _check_format(files.layout[0])
+        _check_config(files.folder)
+        checkpoint, model = read_native(files, ignore_own_code)
     except NotNativeError as reason:
         raise CheckpointError(
             f"{reason}. Only native families can be quantised: {', '.join(models.FAMILIES)}"
         ) from None
     if any(matrix.encoding.bits for matrix in Inventory(model, model.parts).matrices):
         _refuse_quantised(checkpoint.weights.origin)
-    return Original(place.file or place.folder, place.folder, files, checkpoint, model, read_codec(place.folder))
+    return Original(files, checkpoint, model, files.read_codec(files.folder))

@@ -115,9 +115,9 @@ def write_folder(
 ) -> None:
     write_shards(folder, _entries(original, store), progress)
     for path in original.small_files:
-        write_file(folder / path.relative_to(original.folder), [path.read_bytes()])
+        write_file(folder / path.relative_to(original.files.folder), [path.read_bytes()])
     described = _quantization_config(original, grids, settings)
-    source = Config.read(original.folder / CONFIG)
+    source = Config.read(original.files.folder / CONFIG)
     if "auto_map" not in original.checkpoint.config.values:  # it was quantised as its stock family
         source = without_own_code(source)
     config = {**source.values, "quantization_config": described}

@@ -48,9 +48,8 @@ def _files_in(folder: Path) -> Iterator[None]:
 def _load(original: Original, threads: int, scratch: Path) -> Model:
     parameters = Inventory(original.model, original.model.parts).parameters
     # Any code of its own has been judged already.
-    load_it = partial(
-        load, original.path, bits=8, threads=threads, backend="native", speculate=False, ignore_own_code=True
-    )
+    path = original.files.file or original.files.folder
+    load_it = partial(load, path, bits=8, threads=threads, backend="native", speculate=False, ignore_own_code=True)
     if parameters * _BYTES_PER_WEIGHT < host.available_memory():
         return load_it()
     with _files_in(scratch):

@@ -85,7 +85,7 @@ class Run:
 
     @cached_property
     def _sources(self) -> list[Path]:
-        return [self.original.checkpoint.config.path, *self.original.files, *self.original.small_files]
+        return [self.original.checkpoint.config.path, *self.original.files.layout[1], *self.original.small_files]
 
     def _job(self, grid: Grid, length: int, windows: Windows | None) -> str:
         """Differs between any two runs whose work must not be mixed. They may differ in device and threads."""

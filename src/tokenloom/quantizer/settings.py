@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenloom import _native
-from tokenloom.backends.devices import AUTO, CPU, INSTALL_TORCH, has_torch, read_where
-from tokenloom.checkpoint.matrix import GROUP_MULTIPLE, WHOLE_ROW
+from tokenloom.backends.devices import AUTO, CPU, INSTALL_TORCH, has_torch
+from tokenloom.checkpoint.matrix import WHOLE_ROW
 from tokenloom.errors import ArgumentError, mention
 from tokenloom.inputs import checks
+from tokenloom.loading import hardware
+from tokenloom.loading.options import LoadOptions, check_group_size
 from tokenloom.quantizer.grids import BITS, Grid
-from tokenloom.system import host
 
 GROUP_SIZES = (128, 64, 32)
 _SAMPLES, _SAMPLE_LENGTH = 48, 512
@@ -55,13 +56,6 @@ def _bits(bits: object, target: float | None) -> int:
     return checks.integer("bits", bits, min(BITS), max(BITS))
 
 
-def _group_size(value: object) -> int:
-    size = checks.integer("group_size", value, WHOLE_ROW, _native.MAX_SIZE)
-    if size != WHOLE_ROW and (not size or size % GROUP_MULTIPLE):
-        checks.refuse("group_size", size, f"a multiple of {GROUP_MULTIPLE}, or -1 for whole rows")
-    return size
-
-
 def read_settings(**options: Any) -> Settings:
     """None means unset."""
     given = {name: value for name, value in options.items() if value is not None}
@@ -72,7 +66,7 @@ def read_settings(**options: Any) -> Settings:
         )
     if method == "gptq" and not has_torch():
         raise ArgumentError(f"GPTQ needs PyTorch. {INSTALL_TORCH}. Or use <opt:method='nearest'>")
-    target, length = given.get("target_bits"), given.get("sample_length")
+    target, length, size = given.get("target_bits"), given.get("sample_length"), given.get("group_size")
     if target is not None:
         target = checks.number("target_bits", target, min(BITS), max(BITS))
     samples = given.get("samples", _SAMPLES)
@@ -80,7 +74,9 @@ def read_settings(**options: Any) -> Settings:
         method=method,
         bits=_bits(given.get("bits"), target),
         target_bits=target,
-        group_size=_group_size(given["group_size"]) if "group_size" in given else None,
+        group_size=None
+        if size is None
+        else check_group_size(checks.integer("group_size", size, WHOLE_ROW, _native.MAX_SIZE)),
         symmetric=checks.boolean("symmetric", options["symmetric"]),
         act_order=checks.boolean("act_order", given.get("act_order", method == "gptq")),
         samples=checks.integer("samples", samples, 1, _MAX_SAMPLES),
@@ -89,16 +85,11 @@ def read_settings(**options: Any) -> Settings:
     )
 
 
-def read_device(device: object, method: str) -> str:
+def read_device(device: str, method: str) -> str:
     if method == "nearest":
         if str(device) not in (CPU, AUTO):
             checks.refuse("device", device, "'cpu' with <opt:method='nearest'>")
         return CPU
-    where = read_where(None, device, None, None)
-    return next(iter(where.gpus()), CPU) if where.device == AUTO else where.device
-
-
-def read_threads(threads: object) -> int:
-    if threads is None:
-        return min(host.usable_cpus(), _native.MAX_THREADS)
-    return checks.integer("threads", threads, 1, _native.MAX_THREADS)
+    options = LoadOptions("", device=device)
+    hardware.check_devices(options)
+    return next(iter(hardware.auto_gpus(options)), CPU) if options.device == AUTO else options.device

@@ -19,7 +19,7 @@ from support.steps import engine_of
 from transformers.models.opt.modeling_opt import OPTForCausalLM
 
 import tokenloom
-from tokenloom import ArgumentError, CheckpointError, OutOfMemoryError, models
+from tokenloom import ArgumentError, CheckpointError, OutOfMemoryError
 from tokenloom.backends.transformers import caches
 from tokenloom.models.support import NotNativeError
 
@@ -440,7 +440,7 @@ def test_a_native_family_can_hand_a_model_over(toy, monkeypatch):
     def describe(config, weights):
         raise NotNativeError("It has a new field")
 
-    monkeypatch.setitem(models.FAMILIES, "llama", describe)
+    monkeypatch.setattr("tokenloom.models.families.llama.Llama.describe", describe)
     with pytest.warns(UserWarning, match="It has a new field. It runs through transformers"):
         assert tokenloom.load(toy("llama"), threads=1).info.backend == "transformers"
 

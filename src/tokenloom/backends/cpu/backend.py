@@ -3,11 +3,12 @@
 from typing import Any
 
 from tokenloom.backends import Limits, Outcome, Step, Work
+from tokenloom.backends.config import BackendConfig
 from tokenloom.backends.cpu import sampling
 from tokenloom.backends.cpu.packing import beyond_limits, pack_in_memory
 from tokenloom.backends.cpu.recorder import Recorder, Rows
-from tokenloom.backends.memory import step_rows
-from tokenloom.backends.setup import Setup
+from tokenloom.backends.devices import CPU
+from tokenloom.backends.stages import Stage, step_rows
 from tokenloom.models.architecture import Attention
 from tokenloom.models.forward import forward
 from tokenloom.system.mapping import reserve
@@ -25,18 +26,17 @@ def _rows_of(work: Work) -> dict[str, Any]:
     return args
 
 
-class CpuStage:
-    backend = "native"
-    limits: Limits
+class CpuStage(Stage):
+    name, device = "native", CPU
 
-    def __init__(self, setup: Setup, parts: range, mapped: bool) -> None:
-        model = setup.model
-        recorder = Recorder(setup)
+    def __init__(self, config: BackendConfig, parts: range, mapped: bool) -> None:
+        model = config.model
+        recorder = Recorder(config)
         self._input = Rows(model.width, wanted_only=parts[0] == model.parts[-1]) if parts[0] else None
         self._output = forward(recorder, model, parts, self._input)
         if parts[-1] == model.parts[-1]:
             recorder.sample(self._output)
-        self._unloaded = [(recorder, setup, parts)]
+        self._unloaded = [(recorder, config, parts)]
         self._caches = {
             pool: [cache for cache in recorder.caches.values() if cache.pool == pool]
             for pool in ("pages", "window_pages", "states")
@@ -46,7 +46,7 @@ class CpuStage:
         matrices = recorder.matrices.values()
         looked_up = {*model.tables} - {model.head.weight if parts[-1] == model.parts[-1] else None}
         self.mapped = mapped
-        self.kernels = setup.runtime.isa
+        self.kernels = config.runtime.isa
         self.weight_bytes = sum(matrix.bytes for matrix in matrices) + sum(4 * len(v) for v in recorder.vectors)
         self.decode_bytes = self.weight_bytes - sum(matrix.bytes for matrix in matrices if matrix.source in looked_up)
         self.working_bytes = WORKING_BYTES
@@ -54,12 +54,14 @@ class CpuStage:
         self.page_bytes, self.window_page_bytes, self.state_bytes = (
             sum(cache.page_bytes for cache in caches) for caches in self._caches.values()
         )
-        self.window = max((setup.window_of(each) for each in recorder.caches if isinstance(each, Attention)), default=0)
+        self.window = max(
+            (config.window_of(each) for each in recorder.caches if isinstance(each, Attention)), default=0
+        )
         self.step_tokens = STEP_TOKENS
         self.step_rows = step_rows(model.vocab_size, STEP_TOKENS)
 
     def load(self, limits: Limits) -> None:
-        recorder, setup, parts = self._unloaded.pop()  # they hold the checkpoint's files open
+        recorder, config, parts = self._unloaded.pop()  # they hold the checkpoint's files open
         self.limits = limits
         for caches, count in zip(
             self._caches.values(), (limits.pages, limits.window_pages, limits.states), strict=True
@@ -71,9 +73,9 @@ class CpuStage:
         if self.mapped:
             from tokenloom.backends.cpu.weight_files import pack_in_file
 
-            pack_in_file(matrices, setup.runtime, parts, setup.settings)
+            pack_in_file(matrices, config.runtime, parts, config.settings)
         else:
-            pack_in_memory(matrices, setup.runtime)
+            pack_in_memory(matrices, config.runtime)
         try:
             self._program = recorder.link(limits)
         except ValueError as error:

@@ -8,8 +8,8 @@ from typing import Any
 
 from tokenloom import _native
 from tokenloom.backends import Limits
+from tokenloom.backends.config import BackendConfig
 from tokenloom.backends.cpu.packing import PackedMatrix
-from tokenloom.backends.setup import Setup
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.models.architecture import Attention, DeltaNet, Experts, Linear, Mlp, Norm
@@ -46,9 +46,9 @@ class LayerCache:
 class Recorder:
     """The Ops of the forward pass. Nothing large is allocated until the sizes are known and the program is linked."""
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
-        self._runtime = setup.runtime
+    def __init__(self, config: BackendConfig) -> None:
+        self._config = config
+        self._runtime = config.runtime
         self._ops: list[tuple[str, dict[str, Any]]] = []
         self._angles: dict[Rotary, Rows] = {}
         self.matrices: dict[Matrix, PackedMatrix] = {}
@@ -62,7 +62,7 @@ class Recorder:
 
     def _matrix(self, matrix: Matrix) -> dict[str, Any]:
         if matrix not in self.matrices:
-            self.matrices[matrix] = PackedMatrix(matrix, self._setup.rounding_of(matrix))
+            self.matrices[matrix] = PackedMatrix(matrix, self._config.rounding_of(matrix))
         return self.matrices[matrix].args
 
     def _vector(self, tensor: Tensor | None) -> "array[float] | None":
@@ -81,7 +81,7 @@ class Recorder:
             {"matrix": self._matrix(part.weight), "order": part.weight.order, "bias": self._vector(part.bias)}
             for part in parts
         ]
-        return {"parts": matrices, "exact": self._setup.exact, "activation": activation, **options}
+        return {"parts": matrices, "exact": self._config.exact, "activation": activation, **options}
 
     def _expert(self, mlp: Mlp) -> dict[str, Any]:
         up = self._product(mlp.parts[:-1], mlp.activation, gated=mlp.gate is not None, limit=float(mlp.limit))
@@ -135,8 +135,8 @@ class Recorder:
         return self._record("columns", Rows(count, x.wanted_only), {"in": x, "start": start})
 
     def attention(self, qkv: Rows, attention: Attention, wanted_only: bool) -> Rows:
-        heads, dim, bits = attention.heads, attention.head_dim, self._setup.cache_bits_of(attention)
-        window = self._setup.window_of(attention)
+        heads, dim, bits = attention.heads, attention.head_dim, self._config.cache_bits_of(attention)
+        window = self._config.window_of(attention)
         if not attention.source:
             token_bytes = (dim + _round_up(dim, _native.TILE_ROWS)) * bits // 8 + (8 if bits == 8 else 0)  # two scales
             page_bytes = attention.key_heads * _native.PAGE_TOKENS * token_bytes

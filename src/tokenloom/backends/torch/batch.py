@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.backends import Step, Work
-from tokenloom.backends.memory import PAGE_TOKENS
+from tokenloom.backends.stages import PAGE_TOKENS
 
 BLOCK_TOKENS = 64  # queries that the attention kernel takes together
 _FEW_TOKENS = 8  # a sequence with no more than this, such as a draft, attends a token at a time

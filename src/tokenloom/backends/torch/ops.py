@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tokenloom.backends.memory import PAGE_TOKENS
+from tokenloom.backends.stages import PAGE_TOKENS
 from tokenloom.backends.torch import functions
 from tokenloom.backends.torch.batch import Batch, Run
 from tokenloom.backends.torch.constants import Heads, Recurrence

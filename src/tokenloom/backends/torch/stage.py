@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from tokenloom.backends import Limits, Outcome, Step, Work
+from tokenloom.backends.config import BackendConfig
 from tokenloom.backends.devices import is_gpu
-from tokenloom.backends.memory import LOGIT_BYTES, PAGE_TOKENS, step_rows
-from tokenloom.backends.setup import Setup
+from tokenloom.backends.stages import LOGIT_BYTES, PAGE_TOKENS, Stage, step_rows
 from tokenloom.backends.torch import graphs, sampling
 from tokenloom.backends.torch.batch import Batch, ragged
 from tokenloom.backends.torch.constants import Heads, Recurrence
@@ -55,37 +55,36 @@ def _wants_triton(device: torch.device) -> bool:
     return True
 
 
-def _working_type(setup: Setup, device: torch.device, narrow: bool) -> torch.dtype:
+def _working_type(config: BackendConfig, device: torch.device, narrow: bool) -> torch.dtype:
     """Quantised models work in float16, which is what their quantisers assumed, and others in their weights' type."""
-    if setup.exact or not narrow:
+    if config.exact or not narrow:
         return torch.float32
-    dtype: torch.dtype = getattr(torch, "float16" if setup.quantised else setup.model.typical_matrix.encoding.number)
+    dtype: torch.dtype = getattr(torch, "float16" if config.quantised else config.model.typical_matrix.encoding.number)
     return torch.float16 if dtype == torch.bfloat16 and _before_ampere(device) else dtype
 
 
-class TorchStage:
-    backend = "torch"
-    limits: Limits
+class TorchStage(Stage):
+    name = "torch"
 
-    def __init__(self, setup: Setup, device: str, parts: range) -> None:
-        if setup.cache_bits == 8:
+    def __init__(self, config: BackendConfig, device: str, parts: range) -> None:
+        if config.cache_bits == 8:
             raise ArgumentError("<opt:cache_bits=8> is only for the native back end. Use 16 or 32, or the CPU")
-        self._setup, self._parts = setup, parts
-        self._guard = Guard(device, setup.runtime.threads)
+        self._config, self.device, self._parts = config, device, parts
+        self._guard = Guard(device, config.runtime.threads)
         self.kernels = "triton" if _wants_triton(self._guard.device) else "torch"
-        self._dtype = _working_type(setup, self._guard.device, narrow=is_gpu(device) or self.kernels == "triton")
-        self._inventory = held = Inventory(setup.model, parts)
+        self._dtype = _working_type(config, self._guard.device, narrow=is_gpu(device) or self.kernels == "triton")
+        self._inventory = held = Inventory(config.model, parts)
         self._ops: Callable[[Loaded, Batch], TorchOps] = TorchOps
         self._graphs: graphs.Graphs | None = None
 
-        kind, vocab_size = "cuda" if is_gpu(device) else "cpu", setup.model.vocab_size
+        kind, vocab_size = "cuda" if is_gpu(device) else "cpu", config.model.vocab_size
         multiplied = held.multiplied
-        products = sum(matrix_bytes(setup, matrix, self._dtype) for matrix in multiplied)
+        products = sum(matrix_bytes(config, matrix, self._dtype) for matrix in multiplied)
         products += sum(4 * vector.size for vector in held.vectors)
         self.decode_bytes = products - sum(map(self._unread_bytes, held.mixtures))
         tables = set(held.tables).difference(multiplied)
-        self.weight_bytes = products + sum(matrix_bytes(setup, table, None) for table in tables)
-        self.window = max(map(setup.window_of, held.attentions), default=0)
+        self.weight_bytes = products + sum(matrix_bytes(config, table, None) for table in tables)
+        self.window = max(map(config.window_of, held.attentions), default=0)
         self.page_bytes, self.window_page_bytes = self._page_bytes(windowed=False), self._page_bytes(windowed=True)
         self.state_bytes = sum(map(state_bytes, held.deltas))
         self.step_tokens = STEP_TOKENS[kind]
@@ -95,7 +94,7 @@ class TorchStage:
 
     def _unread_bytes(self, experts: Experts) -> int:
         """Of the experts that a token does not take."""
-        every = sum(matrix_bytes(self._setup, part.weight, self._dtype) for mlp in experts.mlps for part in mlp.parts)
+        every = sum(matrix_bytes(self._config, part.weight, self._dtype) for mlp in experts.mlps for part in mlp.parts)
         return every - every * experts.chosen // len(experts.mlps)
 
     def _cached(self, windowed: bool) -> list[Attention]:
@@ -103,7 +102,7 @@ class TorchStage:
         return [
             each
             for each in self._inventory.attentions
-            if not each.source and bool(self._setup.window_of(each)) == windowed
+            if not each.source and bool(self._config.window_of(each)) == windowed
         ]
 
     def _page_bytes(self, windowed: bool) -> int:
@@ -113,22 +112,16 @@ class TorchStage:
         return PAGE_TOKENS * sum(sizes)
 
     def _cache_type(self, attention: Attention) -> torch.dtype:
-        return torch.float32 if self._setup.cache_bits_of(attention) == 32 else torch.float16
-
-    @property
-    def _cache_bytes(self) -> int:
-        limits = self.limits
-        paged = limits.pages * self.page_bytes + limits.window_pages * self.window_page_bytes
-        return paged + limits.states * self.state_bytes
+        return torch.float32 if self._config.cache_bits_of(attention) == 32 else torch.float16
 
     def _working_bytes(self, decoded_weights: int) -> int:
         """An estimate: activations, a decoded matrix, logits with the graphs' own, sampling, and the spare pages."""
-        model = self._setup.model
+        model = self._config.model
         heads = model.head, model.head_outliers and model.head_outliers.columns
         layers = [parts for parts in self._inventory.products if parts[0] not in heads]
         widest = max([model.width, *(sum(part.weight.shape[0] for part in parts) for parts in layers)])
         largest = max([0, *(sum(part.weight.size for part in parts) for parts in layers)])
-        decoding = max(2 * largest, 12 * min(decoded_weights, largest)) if self._setup.quantised else 0
+        decoding = max(2 * largest, 12 * min(decoded_weights, largest)) if self._config.quantised else 0
         logits = self.step_rows * model.vocab_size
         sampled = sampling.BYTES_PER_LOGIT * min(logits, sampling.CHUNK_LOGITS)
         deltas = self._inventory.deltas
@@ -139,16 +132,16 @@ class TorchStage:
 
     def load(self, limits: Limits) -> None:
         self.limits = limits
-        sizes = format_bytes(self.weight_bytes), format_bytes(self._cache_bytes)
+        sizes = format_bytes(self.weight_bytes), format_bytes(self.cache_bytes)
         self._guard.run(self._load, lambda: f"taking {sizes[0]} of weights and {sizes[1]} of cache", _LESS_MEMORY)
         if self.kernels == "triton":
             self._start_triton()
 
     def _load(self) -> None:
-        setup, held, limits, device = self._setup, self._inventory, self.limits, self._guard.device
-        weights, mixers = Weights(setup, held, device, self._dtype), dict[Attention, Mixer]()
+        config, held, limits, device = self._config, self._inventory, self.limits, self._guard.device
+        weights, mixers = Weights(config, held, device, self._dtype), dict[Attention, Mixer]()
         for each in held.attentions:
-            window = setup.window_of(each)
+            window = config.window_of(each)
             pages = (limits.window_pages if window else limits.pages) + 1  # the last is spare
             shape = 2, pages, PAGE_TOKENS, each.key_heads, each.head_dim
             cache = (
@@ -156,9 +149,9 @@ class TorchStage:
                 if each.source
                 else torch.empty(shape, dtype=self._cache_type(each), device=device)
             )
-            mixers[each] = Mixer(cache, Heads.of(each, window, setup.runtime.powers, device))
+            mixers[each] = Mixer(cache, Heads.of(each, window, config.runtime.powers, device))
         deltas = {each: (Recurrence.of(each, device), State.zeros(each, limits.states, device)) for each in held.deltas}
-        wide = wide_results(setup.model, held, self._dtype)
+        wide = wide_results(config.model, held, self._dtype)
         self._loaded = Loaded(weights, mixers, self._dtype, wide, deltas)
 
     def _start_triton(self) -> None:
@@ -171,24 +164,24 @@ class TorchStage:
 
             self._ops = TritonOps
             if not (held.mixtures or held.deltas) and (capture := graphs.capture_on(device)):
-                pages_each = min(self.limits.pages, -(-self._setup.context_length // PAGE_TOKENS))
+                pages_each = min(self.limits.pages, -(-self._config.context_length // PAGE_TOKENS))
                 self._graphs = graphs.Graphs(capture, pages_each, filler, device)
-            hidden = memoryview(bytes(4 * self._setup.model.width)) if self._parts[0] else None
+            hidden = memoryview(bytes(4 * self._config.model.width)) if self._parts[0] else None
             self.advance([filler], hidden)
         except Exception as error:
             if isinstance(error, TokenloomError) or os.environ.get("TOKENLOOM_TRITON") == "1":
                 raise
-            warnings.warn(f"Triton failed, so plain PyTorch runs instead, much more slowly: {error}", stacklevel=5)
+            warnings.warn(f"Triton failed, so plain PyTorch runs instead, much more slowly: {error}", stacklevel=6)
             self._ops, self._graphs, self.kernels = TorchOps, None, "torch"
 
     def _compute(self, batch: Batch, hidden: Tensor | None) -> Tensor:
-        return forward(self._ops(self._loaded, batch), self._setup.model, self._parts, hidden)
+        return forward(self._ops(self._loaded, batch), self._config.model, self._parts, hidden)
 
     def _run(self, batch: Step, hidden: memoryview | None, conclude: Callable[[Tensor], T]) -> T:
         def call() -> T:
             device, x = self._guard.device, None
             if hidden is not None:
-                x = from_bytes(hidden, torch.float32).view(-1, self._setup.model.width).to(device, non_blocking=True)
+                x = from_bytes(hidden, torch.float32).view(-1, self._config.model.width).to(device, non_blocking=True)
             if self._graphs and self._graphs.suits(batch):
                 return conclude(self._graphs.run(self._compute, batch, x))
             return conclude(self._compute(ragged(batch, device), x))
@@ -197,7 +190,7 @@ class TorchStage:
             tokens, depth = sum(work.count for work in batch), max(work.start + work.count for work in batch)
             return (
                 f"on a step of {tokens} tokens, {depth} deep, beside {format_bytes(self.weight_bytes)} of weights and "
-                f"{format_bytes(self._cache_bytes)} of cache"
+                f"{format_bytes(self.cache_bytes)} of cache"
             )
 
         return self._guard.run(call, doing, f"A shorter prompt may still run. {_LESS_MEMORY}")

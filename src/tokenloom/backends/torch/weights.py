@@ -8,9 +8,9 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from tokenloom.backends.config import BackendConfig
 from tokenloom.backends.cpu.packing import PackedMatrix, Rounding
 from tokenloom.backends.cpu.runtime import Runtime
-from tokenloom.backends.setup import Setup
 from tokenloom.backends.torch import tiles
 from tokenloom.backends.torch.constants import read_factors, read_vector
 from tokenloom.backends.torch.packed import Packed
@@ -57,8 +57,8 @@ def stack(runs: Iterator[Weight], rows: int, dtype: torch.dtype | None) -> Weigh
     return whole
 
 
-def matrix_bytes(setup: Setup, matrix: Matrix, dtype: torch.dtype | None) -> int:
-    layout = PackedMatrix(matrix, setup.rounding_of(matrix)).args
+def matrix_bytes(config: BackendConfig, matrix: Matrix, dtype: torch.dtype | None) -> int:
+    layout = PackedMatrix(matrix, config.rounding_of(matrix)).args
     if layout["bits"]:
         return tiles.packed_bytes(layout)
     return matrix.shape[0] * matrix.packed_columns * (dtype.itemsize if dtype else matrix.bits // 8)
@@ -67,8 +67,8 @@ def matrix_bytes(setup: Setup, matrix: Matrix, dtype: torch.dtype | None) -> int
 class Weights:
     """Float matrices that are multiplied are held in `dtype`. Those that are only looked up keep their own."""
 
-    def __init__(self, setup: Setup, inventory: Inventory, device: torch.device, dtype: torch.dtype) -> None:
-        self._setup, self._device = setup, device
+    def __init__(self, config: BackendConfig, inventory: Inventory, device: torch.device, dtype: torch.dtype) -> None:
+        self._config, self._device = config, device
         self.factors = {norm: read_factors(norm, device) for norm in inventory.norms}
         factored = {norm.weight for norm in inventory.norms}
         self.vectors = {tensor: read_vector(tensor, device) for tensor in inventory.vectors if tensor not in factored}
@@ -81,12 +81,12 @@ class Weights:
 
     def _kind(self, part: Linear) -> object:
         """Equal for matrices that can be stacked."""
-        layout = PackedMatrix(part.weight, self._setup.rounding_of(part.weight)).args
+        layout = PackedMatrix(part.weight, self._config.rounding_of(part.weight)).args
         return (layout | {"rows": 0}, part.weight.order) if layout["bits"] else None
 
     def _load(self, matrices: Sequence[Matrix], dtype: torch.dtype | None) -> Weight:
-        setup = self._setup
-        runs = (run for m in matrices for run in read_runs(m, setup.rounding_of(m), setup.runtime, self._device))
+        config = self._config
+        runs = (run for m in matrices for run in read_runs(m, config.rounding_of(m), config.runtime, self._device))
         return stack(runs, sum(matrix.shape[0] for matrix in matrices), dtype)
 
     def _product(self, parts: Sequence[Linear], dtype: torch.dtype) -> Product:

@@ -19,12 +19,16 @@ _FREE_PADDING = 64  # tokens
 class TransformersBackend:
     """A sequence is known by its first page. Its state may be behind a step, or ahead, or gone: the step mends that."""
 
-    def __init__(self, traits: Traits, guard: Guard, limits: Limits, store: Store, decode_bytes: int) -> None:
-        self.limits = limits
-        self.decode_bytes = decode_bytes
-        self.traits = traits
-        self.store = store
-        self._guard = guard
+    name, kernels = "transformers", "torch"
+
+    def __init__(self, traits: Traits, guard: Guard, limits: Limits, states: Store) -> None:
+        self.traits, self._guard, self.limits, self.states = traits, guard, limits, states
+        self.device, model = guard.name, traits.caller.model
+        tables = {each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)}
+        matrices = {each.weight for each in model.modules() if isinstance(each, torch.nn.Linear)}
+        self.weight_bytes = sum(each.nbytes for each in model.parameters())
+        self.decode_bytes = self.weight_bytes - sum(table.nbytes for table in tables - matrices)  # only looked up
+        self.cache_bytes = limits.pages * limits.page_tokens * traits.token_bytes + states.most * traits.fixed_bytes
 
     def step(self, batch: Step) -> list[Outcome]:
         return self._guard.run(
@@ -48,7 +52,7 @@ class TransformersBackend:
         """The decoding sequences that can share a call, by length, so that padding adds at most a half."""
         if not self.traits.batches:
             return
-        held = self.store.held
+        held = self.states.held
         ready = [w for w in batch if w.count == w.wanted == 1 and w.start and w.pages[0] in held]
         group: list[Work] = []
         for work in sorted((w for w in ready if len(held[w.pages[0]].tokens) >= w.start), key=lambda w: w.start):
@@ -60,7 +64,7 @@ class TransformersBackend:
 
     def _take(self, work: Work) -> tuple[int, Any]:
         """How many tokens need not be computed, and their cache."""
-        if not (state := self.store.held.pop(work.pages[0], None)):
+        if not (state := self.states.held.pop(work.pages[0], None)):
             return 0, None
         done = min(len(state.tokens), work.start)
         if self.traits.plain and done:
@@ -69,7 +73,7 @@ class TransformersBackend:
 
     def _keep(self, work: Work, cache: Any) -> None:
         if cache is not None:
-            self.store.held[work.pages[0]] = State(work.tokens[: work.start + work.count], cache)
+            self.states.held[work.pages[0]] = State(work.tokens[: work.start + work.count], cache)
 
     def _together(self, group: list[Work]) -> Tensor:
         tokens, starts = [work.tokens[work.start] for work in group], [work.start for work in group]

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tokenloom.backends.memory import PAGE_TOKENS
+from tokenloom.backends.stages import PAGE_TOKENS
 
 _MOST_IDLE = 16
 _SINGLE_TOKEN_COST = 8  # about how many tokens of a whole prompt take as long as one alone

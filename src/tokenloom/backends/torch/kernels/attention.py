@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from tokenloom.backends.memory import PAGE_TOKENS
+from tokenloom.backends.stages import PAGE_TOKENS
 from tokenloom.backends.torch.batch import BLOCK_TOKENS, Batch
 from tokenloom.backends.torch.kernels import paged, start
 from tokenloom.backends.torch.ops import Mixer

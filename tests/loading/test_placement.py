@@ -14,9 +14,10 @@ from support.steps import assert_idle
 import tokenloom
 from benchmarks import large
 from tokenloom import ArgumentError, OutOfMemoryError
-from tokenloom.backends import devices, placement
+from tokenloom.backends import devices
 from tokenloom.backends.cpu.backend import CpuStage
 from tokenloom.backends.torch.stage import TorchStage
+from tokenloom.loading import placement
 
 IDS = toys.random_ids(40)
 GB = 10**9

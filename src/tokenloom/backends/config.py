@@ -1,4 +1,4 @@
-"""The load options that shape a back end, already checked."""
+"""What the native and torch back ends are built from."""
 
 from dataclasses import dataclass
 
@@ -14,33 +14,32 @@ _LARGE_BIAS = 32  # from here on, float16's steps are 1/32 or more, and blur wha
 
 
 @dataclass(frozen=True)
-class Setup:
-    """`settings` is all that the matrices depend on besides their files."""
+class BackendConfig:
+    """A model's description, and what the load options come to for it."""
 
     model: Architecture
     runtime: Runtime
     exact: bool
     rounding: Rounding | None
     context_length: int
-    cache_bytes: int | None
     cache_bits: int
-    settings: object
+    settings: object  # all that the matrices depend on besides their files
 
     @property
     def quantised(self) -> bool:
         return bool(self.rounding or self.model.typical_matrix.encoding.bits)
 
     def window_of(self, attention: Attention) -> int:
-        """0 if no text can outgrow it."""
+        """Returns a layer's sliding window, or 0 if no text can outgrow it."""
         return attention.window if attention.window < self.context_length else 0
 
     def cache_bits_of(self, attention: Attention) -> int:
-        """The width of one layer's KV cache: 32 bits if its projections have large biases, as Qwen2's first do."""
+        """Returns a layer's KV cache width: 32 bits if its projections have large biases, as Qwen2's first do."""
         biases = [part.bias.floats() for part in (attention.source or attention).qkv if part.bias]
         return 32 if any(max(max(bias), -min(bias)) >= _LARGE_BIAS for bias in biases) else self.cache_bits
 
     def rounding_of(self, matrix: Matrix) -> Rounding | None:
-        """How a float matrix is rounded while loading, on whichever back end."""
+        """Returns how a float matrix is quantised while loading, or None if it is left as it is."""
         own = self.model.layer_embedding  # its table can outweigh all the layers
         if self.model.head_outliers and matrix is self.model.head.weight:
             return SPLIT_HEAD_ROUNDING

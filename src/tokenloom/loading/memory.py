@@ -5,16 +5,15 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from tokenloom import _native
 from tokenloom.backends.devices import is_gpu
+from tokenloom.backends.stages import PAGE_TOKENS, Stage
 from tokenloom.errors import ArgumentError, OutOfMemoryError
 from tokenloom.inputs import checks
 from tokenloom.inputs.sizes import format_bytes
 
-PAGE_TOKENS = _native.PAGE_TOKENS
-LOGIT_BYTES = 24 * 2**20  # bounds the wanted rows of a step, so memory has no prompt x vocabulary term
 _RESERVED_TOKENS = 8192
 _CHUNK_TOKENS = 256  # of a prompt, which pass through window pages in one step
 _AMPLE_BYTES = 256 * 2**20
@@ -22,41 +21,25 @@ _AMPLE_SEQUENCES = 16
 _MOST_SEQUENCES = 64  # that are given states or whole windows
 
 
-class Holder(Protocol):
-    """A stage or a device: its part of each page, window page and state."""
-
-    @property
-    def page_bytes(self) -> int: ...
-
-    @property
-    def window(self) -> int: ...
-
-    @property
-    def window_page_bytes(self) -> int: ...
-
-    @property
-    def state_bytes(self) -> int: ...
-
-
-class Size(NamedTuple):
+class CacheSize(NamedTuple):
     pages: int
     window_pages: int
     states: int
 
-    def bytes_in(self, holder: Holder) -> int:
+    def bytes_in(self, holder: "Stage | Pool") -> int:
         paged = self.pages * holder.page_bytes + self.window_pages * holder.window_page_bytes
         return paged + self.states * holder.state_bytes
 
 
 @dataclass(frozen=True)
 class Pool:
-    """One device's memory. `taken` is the weights in it and room to work. `way_out` is what to do if it is short."""
+    """One device's memory, and its share of each page, window page and recurrent state."""
 
     device: str
     available: int
-    taken: int
+    taken: int  # by weights and activations
     page_bytes: int
-    way_out: str
+    advice: str  # ends the error if memory is short
     window: int = 0
     window_page_bytes: int = 0
     state_bytes: int = 0
@@ -70,10 +53,6 @@ class Pool:
         return f"{self.device}'s memory" if is_gpu(self.device) else "memory"
 
 
-def step_rows(vocab_size: int, most: int, logit_bytes: int = LOGIT_BYTES) -> int:
-    return min(max(logit_bytes // (4 * vocab_size), 16), most)
-
-
 def should_map(weight_bytes: int, available: int, working_bytes: int) -> bool:
     """Whether native weights go in a file: by default, when they would leave too little memory for the cache."""
     asked = os.environ.get("TOKENLOOM_WEIGHTS") or "auto"
@@ -84,7 +63,7 @@ def should_map(weight_bytes: int, available: int, working_bytes: int) -> bool:
     warnings.warn(
         f"The weights take {format_bytes(weight_bytes)} and {format_bytes(available)} of memory is available, so they "
         "are read from a file, which can be much slower. `tokenloom cache` shows it",
-        stacklevel=5,
+        stacklevel=6,
     )
     return True
 
@@ -97,14 +76,14 @@ def _largest(fits: Callable[[int], bool]) -> int:
     return bisect.bisect_left(range(1, _native.MAX_SIZE + 1), True, key=lambda scale: not fits(scale))
 
 
-class _Shares:
+class _CacheSizer:
     """The sizes that a cache can have. At scale n it holds a text of n pages.
 
     Window pages and states come first as far as one sequence needs them. Beyond that, each kind gets half as many
     bytes as the pages do, for more sequences and for snapshots.
     """
 
-    def __init__(self, holders: Sequence[Holder], context_length: int) -> None:
+    def __init__(self, holders: Sequence[Stage | Pool], context_length: int) -> None:
         self._holders = holders
         self._context_length = context_length
         self._window = max(each.window for each in holders)
@@ -113,7 +92,7 @@ class _Shares:
         self._window_page_bytes = sum(each.window_page_bytes for each in holders)
         self._state_bytes = sum(each.state_bytes for each in holders)
 
-    def size(self, scale: int) -> Size:
+    def size(self, scale: int) -> CacheSize:
         half = scale * (self._page_bytes or self._window_page_bytes or self._state_bytes) // 2
         pages, window_pages, states = scale, 0, 0
         if self._window_page_bytes:
@@ -127,13 +106,13 @@ class _Shares:
         if not self._page_bytes:  # they cost nothing, and only say which prefixes are known
             sequences = max(window_pages // self._window_pages, states, 4)
             pages = min(max(scale, sequences * _pages_for(self._context_length)), _native.MAX_SIZE)
-        return Size(pages, window_pages, states)
+        return CacheSize(pages, window_pages, states)
 
     def bytes(self, scale: int) -> int:
         return sum(map(self.size(scale).bytes_in, self._holders))
 
-    def within(self, budget: int, holder: Holder | None = None) -> int:
-        """The largest scale that takes no more, in one holder or in all. It may be 0."""
+    def within(self, budget: int, holder: Pool | None = None) -> int:
+        """Returns the largest scale whose cache fits `budget`, on one device or on all together. It may be 0."""
         return _largest(lambda scale: (self.size(scale).bytes_in(holder) if holder else self.bytes(scale)) <= budget)
 
     def _scale_for(self, tokens: int, sequences: int) -> int:
@@ -152,41 +131,41 @@ class _Shares:
         return min(scale, _native.MAX_SIZE)
 
 
-def reserved_size(model: Holder, context_length: int, cache_bytes: int | None) -> Size:
-    """The cache that a GPU keeps room for when it is filled with layers: as asked, or a text of up to 8,192 tokens."""
-    shares = _Shares([model], context_length)
-    return shares.size(shares.within(cache_bytes) if cache_bytes else shares.reserved)
+def reserved_size(model: Stage, context_length: int, cache_bytes: int | None) -> CacheSize:
+    """Returns the cache that a GPU keeps room for as it is filled with layers: as asked, or for up to 8,192 tokens."""
+    sizer = _CacheSizer([model], context_length)
+    return sizer.size(sizer.within(cache_bytes) if cache_bytes else sizer.reserved)
 
 
 def check_fit(pool: Pool, cache_bytes: int = 0) -> None:
     if pool.spare < cache_bytes:
         raise OutOfMemoryError(
             f"This model needs {format_bytes(pool.taken + cache_bytes)} of {pool.name}, but only "
-            f"{format_bytes(pool.available)} is available. {pool.way_out}"
+            f"{format_bytes(pool.available)} is available. {pool.advice}"
         )
 
 
-def cache_size(pools: Sequence[Pool], context_length: int, cache_bytes: int | None) -> Size:
-    """By default four contexts or 256 MiB, whichever is more.
+def cache_size(pools: Sequence[Pool], context_length: int, cache_bytes: int | None) -> CacheSize:
+    """Sizes the KV cache: as asked, or by default four contexts or 256 MiB, whichever is more.
 
-    It takes more than half of a device's spare memory only to hold one text of up to 8,192 tokens.
+    By default it takes more than half of a device's spare memory only to hold one text of up to 8,192 tokens.
     """
-    shares = _Shares(pools, context_length)
+    sizer = _CacheSizer(pools, context_length)
     for pool in pools:
-        check_fit(pool, shares.size(1).bytes_in(pool))
-    pools = [pool for pool in pools if shares.size(1).bytes_in(pool)]
+        check_fit(pool, sizer.size(1).bytes_in(pool))
+    pools = [pool for pool in pools if sizer.size(1).bytes_in(pool)]
     if cache_bytes is None:
-        scale = shares.ample
+        scale = sizer.ample
         for pool in pools:
-            half = max(shares.within(pool.spare // 2, pool), shares.reserved)
-            scale = min(scale, shares.within(pool.spare, pool), half)
-        return shares.size(scale)
-    if cache_bytes < shares.bytes(1):
+            half = max(sizer.within(pool.spare // 2, pool), sizer.reserved)
+            scale = min(scale, sizer.within(pool.spare, pool), half)
+        return sizer.size(scale)
+    if cache_bytes < sizer.bytes(1):
         raise ArgumentError(
-            f"<opt:cache_bytes> is {cache_bytes}, but this model needs at least {shares.bytes(1)} for one page of "
+            f"<opt:cache_bytes> is {cache_bytes}, but this model needs at least {sizer.bytes(1)} for one page of "
             f"{PAGE_TOKENS} tokens"
         )
-    size = shares.size(shares.within(cache_bytes))
+    size = sizer.size(sizer.within(cache_bytes))
     for pool in pools:
         if (share := size.bytes_in(pool)) > pool.spare:
             there = f", of which {pool.device} would hold {format_bytes(share)}" if len(pools) > 1 else ""

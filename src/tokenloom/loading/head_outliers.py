@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tokenloom.backends.setup import Setup
+from tokenloom.backends.config import BackendConfig
 from tokenloom.checkpoint.matrix import GROUP_MULTIPLE, Encoding, Matrix, View
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.models.architecture import HeadOutliers, Linear, Norm
@@ -73,13 +73,13 @@ def _placement(columns: Sequence[int], width: int, like: Matrix) -> Matrix:
     return Matrix((width, len(columns)), Encoding("float32"), read, like.files, unrounded=True)
 
 
-def with_head_outliers(setup: Setup) -> Setup:
+def with_head_outliers(config: BackendConfig) -> BackendConfig:
     """Splits the head's outlier columns from the rest, if it is rounded while loading and has any."""
-    model, whole = setup.model, setup.model.head.weight
-    if whole.encoding.bits or not setup.rounding_of(whole):
-        return setup
+    model, whole = config.model, config.model.head.weight
+    if whole.encoding.bits or not config.rounding_of(whole):
+        return config
     if not (outlying := _outlier_columns(whole, model.final_norm)):
-        return setup
+        return config
     assert outlying.order is not None
     others, tied = array("i", range(model.width)), model.embedding is whole
     for column in outlying.order:
@@ -87,4 +87,4 @@ def with_head_outliers(setup: Setup) -> Setup:
     rest = replace(whole, order=memoryview(others))
     outliers = HeadOutliers(Linear(outlying), Linear(_placement(outlying.order, model.width, whole)) if tied else None)
     head, embedding = replace(model.head, weight=rest), rest if tied else model.embedding
-    return replace(setup, model=replace(model, head=head, embedding=embedding, head_outliers=outliers))
+    return replace(config, model=replace(model, head=head, embedding=embedding, head_outliers=outliers))

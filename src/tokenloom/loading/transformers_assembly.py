@@ -1,16 +1,16 @@
-"""Chooses a model's device and type, checks that it fits, and loads it."""
+"""Assembles the transformers back end: chooses a device and a type, checks that the model fits, and loads it."""
 
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
 
 from tokenloom import _native
-from tokenloom.backends import Limits, Running, memory, placement
-from tokenloom.backends.devices import AUTO, CPU, DISK, Where, is_gpu
+from tokenloom.backends import Limits
+from tokenloom.backends.devices import AUTO, CPU, DISK, is_gpu
+from tokenloom.backends.stages import PAGE_TOKENS, step_rows
 from tokenloom.backends.torch.guard import Guard
 from tokenloom.backends.transformers import weights
 from tokenloom.backends.transformers.backend import TransformersBackend
@@ -23,6 +23,8 @@ from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import ArgumentError, OutOfMemoryError
 from tokenloom.inputs.sizes import format_bytes
+from tokenloom.loading import hardware, memory, placement
+from tokenloom.loading.options import LoadOptions
 
 _STEP_TOKENS = 512
 _WORKING_BYTES = 256 * 2**20  # an estimate, as each family's code has its own needs
@@ -30,12 +32,12 @@ _MOST_STATES = 64  # by default, of those that take memory however short they ar
 
 
 def _quick_bfloat16() -> bool:
-    """Without these instructions PyTorch reads a prompt several times slower in 16 bits than in 32."""
+    """Whether the CPU has bfloat16 instructions. Without them PyTorch's prefill is several times slower in 16 bits."""
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
 def _split_budget(traits: Traits, pool: memory.Pool, context_length: int, cache_bytes: int | None) -> tuple[int, int]:
-    """How many pages and states there may be. The part of a state that does not grow gets up to half of the budget."""
+    """Returns the numbers of pages and states. The part of a state that does not grow gets up to half the budget."""
     fixed, states = traits.fixed_bytes, _native.MAX_SIZE if pool.page_bytes else _MOST_STATES
     if cache_bytes is not None and cache_bytes < fixed + pool.page_bytes:
         raise ArgumentError(
@@ -45,8 +47,7 @@ def _split_budget(traits: Traits, pool: memory.Pool, context_length: int, cache_
     if cache_bytes is not None and cache_bytes > pool.spare:
         raise OutOfMemoryError(
             f"<opt:cache_bytes> is {format_bytes(cache_bytes)}, but only {format_bytes(max(pool.spare, 0))} of "
-            f"{pool.name} "
-            "is available beside the weights. Lower it, or leave it unset"
+            f"{pool.name} is available beside the weights. Lower it, or leave it unset"
         )
     if fixed:
         room = min(pool.spare // 2, _MOST_STATES * fixed) if cache_bytes is None else cache_bytes
@@ -54,69 +55,69 @@ def _split_budget(traits: Traits, pool: memory.Pool, context_length: int, cache_
         pool = replace(pool, taken=pool.taken + states * fixed)
         memory.check_fit(pool)
     if not pool.page_bytes:
-        return min(states * -(-context_length // memory.PAGE_TOKENS), _native.MAX_SIZE), states
+        return min(states * -(-context_length // PAGE_TOKENS), _native.MAX_SIZE), states
     left = None if cache_bytes is None else max(cache_bytes - states * fixed, pool.page_bytes)
     return memory.cache_size([pool], context_length, left).pages, states
 
 
-class Unloaded:
-    """A model whose config has been read, and whose weights are still in their files."""
+class TransformersAssembly:
+    """Making one builds the model without its weights, and places it. It has the same public names as `Assembly`."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        tensors: Mapping[str, Tensor],
-        where: Where,
-        exact: bool,
-        context_length: int | None,
-    ) -> None:
-        self._origin: Path = checkpoint.weights.origin
+    group_size = None
+
+    def __init__(self, options: LoadOptions, checkpoint: Checkpoint, tensors: Mapping[str, Tensor]) -> None:
+        self._options, self._origin = options, checkpoint.weights.origin
         config = read_config(checkpoint.config)
         self._text_part = config.get_text_config(decoder=True) is not config
         config, self._tensors = unwrapped(config, tensors)
         with quietly(), blaming(checkpoint.config.path, "build this model"):
             self._empty = weights.skeleton(config)
-            self.window, self.extends = settle_window(self._empty, context_length)
-            self.reach = yarn_reach(self._empty)
+            self._own_window, extends = settle_window(self._empty, options.context_length)
+            reach = yarn_reach(self._empty)
             self.vocab_size = weights.vocab_size(self._empty)
         self.parameters = sum(each.numel() for each in self._empty.parameters())
         weights.check_size(self._origin, self.parameters, tensors)
         self._stored = weights.stored_type(self._origin, tensors)
-        device = self._device(where, exact)
-        self._dtype = self._type(device, where, exact)
-        self.bits = 8 * self._dtype.itemsize
-        self._room = self._pool(device, where, self._dtype)
-        memory.check_fit(self._room)
+        device = self._choose_device()
+        self.device_map, self._dtype = {"": device}, self._choose_type(device)
+        self.bits = self.cache_bits = 8 * self._dtype.itemsize
+        self._pool = self._memory(device, self._dtype)
+        memory.check_fit(self._pool)
+        self.context_length = options.context_window(self._own_window, extends, reach)
+        if options.cache_bits not in (None, self.bits):
+            raise ArgumentError(
+                f"<opt:cache_bits> is {options.cache_bits}, but the transformers back end keeps its cache as it does "
+                f"the weights, here in {self.bits} bits. Leave it unset"
+            )
 
-    def _pool(self, device: str, where: Where, dtype: torch.dtype) -> memory.Pool:
-        available = where.budget(device)
-        way_out = "Raise <opt:max_memory>" if device in (where.budgets or ()) else "Free some"
-        way_out += ", or use <opt:precision='fast'>" if dtype != self._stored else ""
-        size = self.parameters * dtype.itemsize
-        return memory.Pool(device, available, size + min(_WORKING_BYTES, 4 * size), 0, way_out)
+    def _memory(self, device: str, dtype: torch.dtype) -> memory.Pool:
+        available, size = hardware.budget(self._options, device), self.parameters * dtype.itemsize
+        advice = "Raise <opt:max_memory>" if device in self._options.budgets else "Free some"
+        advice += ", or use <opt:precision='fast'>" if dtype != self._stored else ""
+        return memory.Pool(device, available, size + min(_WORKING_BYTES, 4 * size), 0, advice)
 
-    def _type(self, device: str, where: Where, exact: bool) -> torch.dtype:
-        if exact:
+    def _choose_type(self, device: str) -> torch.dtype:
+        if self._options.exact:
             return torch.float32
         if is_gpu(device) or (self._stored == torch.bfloat16 and _quick_bfloat16()):
             return self._stored
-        return torch.float32 if self._pool(device, where, torch.float32).spare > 0 else self._stored
+        return torch.float32 if self._memory(device, torch.float32).spare > 0 else self._stored
 
-    def _device(self, where: Where, exact: bool) -> str:
-        if where.device_map is not None:
+    def _choose_device(self) -> str:
+        if (device_map := self._options.device_map) is not None:
             layers = getattr(self._empty.config.get_text_config(decoder=True), "num_hidden_layers", 1)
-            device, *others = set(placement.from_map(where.device_map, layers))
+            device, *others = set(placement.from_map(device_map, layers))
             if others or device == DISK:
                 raise ArgumentError(
                     "<opt:device_map> cannot split a model on the transformers back end, or leave it on disk. "
                     "Set <opt:device>"
                 )
             return device
-        if where.device != AUTO:
-            return where.device
-        gpus = where.gpus()
+        if self._options.device != AUTO:
+            return self._options.device
+        gpus = hardware.auto_gpus(self._options)
         for gpu in gpus:
-            if self._pool(gpu, where, self._type(gpu, where, exact)).spare > 0:
+            if self._memory(gpu, self._choose_type(gpu)).spare > 0:
                 return gpu
         if gpus:
             warnings.warn(
@@ -125,43 +126,23 @@ class Unloaded:
             )
         return CPU
 
-    def _probed(self, device: torch.device) -> Traits:
+    def _load_and_probe(self, device: torch.device) -> Traits:
         with quietly(), blaming(self._origin, "load and run this model"):
             with torch.inference_mode(False):  # transformers loads on threads that are outside it
                 model = weights.fill(self._empty, self._origin, self._tensors, self._dtype, device, self._text_part)
-            return find_traits(Caller.of(model, device, self.vocab_size), self.window, self._origin)
+            return find_traits(Caller.of(model, device, self.vocab_size), self._own_window, self._origin)
 
-    def load(self, threads: int, context_length: int, cache_bytes: int | None) -> Running:
-        pool, guard = self._room, Guard(self._room.device, threads)
-        traits = guard.run(partial(self._probed, guard.device), lambda: "while loading", pool.way_out)
+    def load(self) -> TransformersBackend:
+        pool, guard = self._pool, Guard(self._pool.device, self._options.thread_count)
+        traits = guard.run(partial(self._load_and_probe, guard.device), lambda: "while loading", pool.advice)
         if not traits.caller.cache_name:
             warnings.warn(
                 "This model has no cache that agrees with its own forward pass, so every token reads the whole text",
-                stacklevel=3,
+                stacklevel=4,
             )
-        pool = replace(pool, page_bytes=memory.PAGE_TOKENS * traits.token_bytes)
-        pages, states = _split_budget(traits, pool, context_length, cache_bytes)
-
-        model = traits.caller.model
-        rows = memory.step_rows(self.vocab_size, _STEP_TOKENS)
+        pool = replace(pool, page_bytes=PAGE_TOKENS * traits.token_bytes)
+        pages, states = _split_budget(traits, pool, self.context_length, self._options.cache_bytes)
+        rows = step_rows(self.vocab_size, _STEP_TOKENS)
         # A draft would take its sequence out of the call that the others share.
-        limits = Limits(_STEP_TOKENS, rows, pages, memory.PAGE_TOKENS, drafting_sequences=int(traits.plain))
-        weight_bytes = sum(each.nbytes for each in model.parameters())
-        store = Store(states, traits.plain, traits.chunks)
-        return Running(
-            backend=TransformersBackend(traits, guard, limits, store, weight_bytes - _looked_up_bytes(model)),
-            name="transformers",
-            device=pool.device,
-            device_map={"": pool.device},
-            kernels="torch",
-            weight_bytes=weight_bytes,
-            cache_bytes=pages * pool.page_bytes + states * traits.fixed_bytes,
-            states=store,
-        )
-
-
-def _looked_up_bytes(model: torch.nn.Module) -> int:
-    """Of the tables that are not also the head."""
-    tables = {each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)}
-    matrices = {each.weight for each in model.modules() if isinstance(each, torch.nn.Linear)}
-    return sum(table.nbytes for table in tables - matrices)
+        limits = Limits(_STEP_TOKENS, rows, pages, PAGE_TOKENS, drafting_sequences=int(traits.plain))
+        return TransformersBackend(traits, guard, limits, Store(states, traits.plain, traits.chunks))

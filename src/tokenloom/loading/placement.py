@@ -4,7 +4,6 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
-from typing import NamedTuple
 
 from tokenloom.backends.devices import CPU
 from tokenloom.errors import ArgumentError
@@ -12,18 +11,14 @@ from tokenloom.inputs import checks
 from tokenloom.models.architecture import Architecture, Attention
 
 
-class Span(NamedTuple):
-    device: str
-    parts: range
-
-
-def spans(devices: Sequence[str]) -> list[Span]:
+def spans(devices: Sequence[str]) -> list[tuple[str, range]]:
+    """Groups each part's device into runs of consecutive parts, which become stages."""
     runs = [(device, [part for part, _ in run]) for device, run in groupby(enumerate(devices), lambda pair: pair[1])]
-    return [Span(device, range(parts[0], parts[-1] + 1)) for device, parts in runs]
+    return [(device, range(parts[0], parts[-1] + 1)) for device, parts in runs]
 
 
 def together(model: Architecture) -> list[range]:
-    """Runs of parts that must be in one stage: from each layer whose cache is shared to the last that reads it."""
+    """Returns the runs of parts that no stage may split: from a layer whose KV cache is shared to its last reader."""
     parts = {layer.mixer: part for part, layer in enumerate(model.layers, 1)}
     last = {parts[mixer.source]: part for mixer, part in parts.items() if isinstance(mixer, Attention) and mixer.source}
     runs: list[range] = []
@@ -36,15 +31,15 @@ def together(model: Architecture) -> list[range]:
 def check_together(devices: Sequence[str], runs: Sequence[range]) -> None:
     for run in runs:
         if (apart := next((part for part in run if devices[part] != devices[run[0]]), None)) is not None:
+            first, last = run[0] - 1, run[-1] - 1
             raise ArgumentError(
-                f"<opt:device_map> puts layer {run[0] - 1} on {devices[run[0]]} and layer {apart - 1} on "
-                f"{devices[apart]}, "
-                f"but layers {run[0] - 1} to {run[-1] - 1} share a cache. Give '{run[0] - 1}-{run[-1] - 1}' one device"
+                f"<opt:device_map> puts layer {first} on {devices[run[0]]} and layer {apart - 1} on {devices[apart]}, "
+                f"but layers {first} to {last} share a cache. Give '{first}-{last}' one device"
             )
 
 
 def fill(parts: range, runs: Sequence[range], need: Callable[[range], int], room: Mapping[str, int]) -> list[str]:
-    """Each part's device. A GPU that holds the whole model gets it. Else GPUs are filled in turn from the head.
+    """Chooses each part's device: one GPU that holds the whole model, or else each GPU in turn, from the head down.
 
     The head is the largest matrix and lets the GPU sample, while the embedding costs the CPU only a look-up. So the
     CPU gets the start of the model, and a step crosses once to each GPU. `need` is what a stage would take on a GPU,
@@ -78,7 +73,7 @@ def _parts_named(key: object, layers: int) -> range:
 
 
 def from_map(device_map: Mapping[object, str], layers: int) -> list[str]:
-    """Each part's device. Unless they are named, or there is a rest, the ends go with the layers beside them."""
+    """Returns each part's device. An unnamed embedding or head goes with "", or else with the layer beside it."""
     named: dict[int, str] = {}
     for key, device in device_map.items():
         for part in () if key == "" else _parts_named(key, layers):
@@ -94,14 +89,13 @@ def from_map(device_map: Mapping[object, str], layers: int) -> list[str]:
     return [named.get(part) or named[min(max(part, 1), layers)] for part in range(layers + 2)]
 
 
-def to_map(placed: Sequence[Span]) -> dict[str, str]:
-    """In the form that `from_map` reads."""
-    if len(placed) == 1:
-        return {"": placed[0].device}
-    head = placed[-1].parts[-1]
-    layers = {}
-    for device, parts in placed:
+def to_map(devices: Sequence[str], runs: Sequence[range]) -> dict[str, str]:
+    """Returns the `device_map` that puts each run of parts on its device."""
+    if len(devices) == 1:
+        return {"": devices[0]}
+    head, layers = runs[-1][-1], {}
+    for device, parts in zip(devices, runs, strict=True):
         first, last = max(parts[0], 1) - 1, min(parts[-1], head - 1) - 1
         if first <= last:
             layers[str(first) if first == last else f"{first}-{last}"] = device
-    return {"embedding": placed[0].device, **layers, "head": placed[-1].device}
+    return {"embedding": devices[0], **layers, "head": devices[-1]}
