@@ -15,8 +15,8 @@ from support.gguf_files import KINDS, write_gguf
 
 import tokenloom
 from tokenloom import CheckpointError
-from tokenloom.checkpoint.gguf import read_gguf
 from tokenloom.checkpoint.layout import find_layout
+from tokenloom.models.reading import read_checkpoint
 
 needs_llama_quantize = pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama-quantize is not on PATH")
 
@@ -36,7 +36,7 @@ def test_random_blocks_decode_exactly(tmp_path, kind):
         else:
             data[..., at + 1] = data[..., at + 1] & 0x87 | 0x30  # finite and normal, of either sign
     data = data.reshape(403, -1)
-    matrix = read_gguf(with_tensor(tmp_path / "x.gguf", data, Type[kind])).weights.matrix("x", 403, 768)
+    matrix = read_checkpoint(tmp_path, with_tensor(tmp_path / "x.gguf", data, Type[kind])).weights.matrix("x", 403, 768)
     np.testing.assert_array_equal(weights_of(matrix), gguf.dequantize(data, Type[kind]))
 
 

@@ -19,7 +19,7 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.loading import routing
 from tokenloom.models.architecture import Mixture
 from tokenloom.models.inventory import Inventory
-from tokenloom.models.rotary_settings import read_rotary
+from tokenloom.models.rope_config import read_rotary
 
 IDS = toys.random_ids(3 * toys.WINDOW + 7)
 CLOSE = 1e-3
@@ -391,7 +391,7 @@ def test_routers_and_gates_are_never_rounded(toy):
 def test_only_the_family_in_use_is_imported(toy):
     script = (
         "import sys, tokenloom; tokenloom.load(sys.argv[1]).generate([5, 6], max_tokens=1); "
-        "print(*(name for name in sys.modules if name.endswith(('numpy', 'models.gemma', 'models.gpt_oss'))))"
+        "print(*(name for name in sys.modules if name == 'numpy' or '.models.families.' in name))"
     )
     run = subprocess.run([sys.executable, "-c", script, toy("gpt-oss")], capture_output=True, text=True, check=True)
     assert run.stdout.split() == ["tokenloom.models.families.gpt_oss"]

@@ -18,16 +18,17 @@ from support.format_cases import logits_of
 import tokenloom
 from tokenloom import CheckpointError
 from tokenloom.checkpoint.config import Config
-from tokenloom.checkpoint.gguf_families import family_of
-from tokenloom.checkpoint.gguf_families.metadata import Metadata
 from tokenloom.checkpoint.gguf_file import GgufFile
+from tokenloom.checkpoint.gguf_metadata import Metadata
 from tokenloom.checkpoint.layout import find_layout
 from tokenloom.loading.routing import read_model
+from tokenloom.models import FAMILIES
 
 LLAMA_CPP = os.environ.get("LLAMA_CPP")
 needs_llama_cpp = pytest.mark.skipif(not LLAMA_CPP, reason="LLAMA_CPP does not name llama.cpp's source folder")
 
 IDS = toys.random_ids(3 * toys.WINDOW)
+IN_GGUF = [name for name, (model_type, _, _) in toys.FAMILY_TOYS.items() if FAMILIES[model_type].gguf]
 _NO_WINDOW = {"use_sliding_window": False, "sliding_window": None}
 _GEMMA3_LAYERS = {"num_hidden_layers": 7, "layer_types": None}
 # The toys have settings that the converter does not store.
@@ -56,7 +57,7 @@ def assert_matches(path, expected, ids=IDS, **options):
         np.testing.assert_allclose(model.logits(ids), expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", toys.FAMILY_TOYS)
+@pytest.mark.parametrize("name", IN_GGUF)
 def test_every_family(folder_of, tmp_path, name):
     reference = gguf_families.write(folder_of(name), tmp_path / "toy.gguf")
     assert_matches(tmp_path / "toy.gguf", logits_of(reference, IDS))
@@ -128,7 +129,7 @@ def test_only_the_first_mistral_has_a_window(tmp_path, base, window):
     sizes = {"embedding_length": 4096, "feed_forward_length": 14336, "block_count": 32, "context_length": 32768}
     sizes |= {"attention.head_count": 32, "attention.layer_norm_rms_epsilon": 1e-5, "rope.freq_base": base}
     file = GgufFile(Config(tmp_path, {f"llama.{key}": value for key, value in sizes.items()}), {})
-    assert family_of("llama").config(Metadata(file, "llama"))["sliding_window"] == window
+    assert FAMILIES["llama"].gguf_config(Metadata(file, "llama"))["sliding_window"] == window
 
 
 def test_layers_that_predict_further_tokens_are_left_out(folder_of, tmp_path):
@@ -213,7 +214,7 @@ def _convertible(name, source, folder):
 def converted(folder_of, tmp_path_factory):
     """The folder of the files, and what went wrong."""
     root, commands = tmp_path_factory.mktemp("converted"), []
-    for name in toys.FAMILY_TOYS:
+    for name in IN_GGUF:
         command = _convertible(name, folder_of(name), root / name)
         commands.append([*command, "--outfile", f"{root}/{name}.gguf"])
         fusions = ["--fuse-qkv", *["--fuse-gate-up-exps"] * (name == "qwen3.5-moe")]
@@ -233,7 +234,7 @@ def converted(folder_of, tmp_path_factory):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("name", toys.FAMILY_TOYS)
+@pytest.mark.parametrize("name", IN_GGUF)
 def test_the_same_model_through_llama_cpps_converter(folder_of, converted, name):
     root, failures = converted
     expected = toys.oracle_logits(folder_of(name), IDS)

@@ -8,18 +8,8 @@ import torch
 
 from support import gguf_files, toys, vocabularies
 from support.formats import rotary_pairs
+from tokenloom.models import FAMILIES
 
-_ARCHITECTURES = {
-    "mistral": "llama",
-    "mixtral": "llama",
-    "gemma3_text": "gemma3",
-    "gemma4_text": "gemma4",
-    "gpt_neox": "gptneox",
-    "gpt_oss": "gpt-oss",
-    "qwen3_moe": "qwen3moe",
-    "qwen3_5_text": "qwen35",
-    "qwen3_5_moe_text": "qwen35moe",
-}
 _KEYS = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
@@ -171,7 +161,7 @@ def write(folder, path, kind="F32", *, fused=False, edit=lambda writer: None):
     """Returns transformers' model, with the weights that the file has once its large matrices are of that `kind`."""
     model, rng = toys.oracle(folder), np.random.default_rng(0)
     config = model.config
-    architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
+    architecture = "llama" if config.model_type == "mistral" else FAMILIES[config.model_type].gguf
     (known,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(known, config.num_hidden_layers)
     keys, vectors = _metadata(model, architecture)

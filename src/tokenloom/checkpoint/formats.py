@@ -1,4 +1,4 @@
-"""Recognises a checkpoint from its files alone, and reads it."""
+"""Recognises a checkpoint's format from its files alone, and reads Transformers' own format."""
 
 import os
 import re
@@ -39,7 +39,7 @@ def settings_folder(folder: Path, file: Path | None) -> Path:
     return next((place for place in places if _settings_in(place).values), folder)
 
 
-def _read_transformers(folder: Path, file: Path | None, paths: list[Path]) -> Checkpoint:
+def read_transformers(folder: Path, file: Path | None, paths: list[Path]) -> Checkpoint:
     config = Config.read(folder / names.CONFIG)
     settings = _settings_in(place := settings_folder(folder, file))
     config = Config(config.path, {**config.values, "quantization_config": settings.values})
@@ -67,27 +67,6 @@ def find_files(folder: Path, file: Path | None = None, choice: str | None = None
     """The format, and the files that hold the weights."""
     layout = _layout_of(folder, file) if file else find_layout(folder, local_files(folder), choice)
     return layout.kind, [file] if file else [folder / name for name in layout.files]
-
-
-def read_checkpoint(folder: Path, file: Path | None = None, choice: str | None = None) -> Checkpoint:
-    """The folder's model, or else the one in `file`, with the folder's config and tokenizer if it needs them."""
-    kind, paths = find_files(folder, file, choice)
-    if kind == "transformers":
-        return _read_transformers(folder, file, paths)
-    if kind == "meta":
-        from tokenloom.checkpoint.meta import read_meta
-
-        return read_meta(Config.read(folder / names.PARAMS), paths)
-    from tokenloom.checkpoint.gguf import read_gguf
-
-    return read_gguf(paths[0])
-
-
-def read_config(folder: Path, file: Path | None = None, choice: str | None = None) -> Config:
-    in_gguf = is_gguf(file) if file else choice is not None or has_gguf(local_files(folder))
-    if not in_gguf and (folder / names.CONFIG).exists():
-        return Config.read(folder / names.CONFIG)
-    return read_checkpoint(folder, file, choice).config
 
 
 def find_tokenizer(folder: Path, file: Path | None = None, choice: str | None = None) -> Path | Config:

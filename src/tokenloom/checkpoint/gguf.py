@@ -1,16 +1,15 @@
-"""A model in GGUF, whole or split."""
+"""Reads a GGUF model, whole or split, into Transformers' config fields and tensor names."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.config import Config
-from tokenloom.checkpoint.gguf_families import ARCHITECTURES, family_of
-from tokenloom.checkpoint.gguf_families.family import Family
-from tokenloom.checkpoint.gguf_families.metadata import Metadata
 from tokenloom.checkpoint.gguf_file import GgufFile, GgufTensor, gguf_parts, read_gguf_file
+from tokenloom.checkpoint.gguf_mapping import GgufMapping
+from tokenloom.checkpoint.gguf_metadata import Metadata
 from tokenloom.checkpoint.gguf_weights import data_of, rows_of, unstacked, weight_of
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor, check_apart
@@ -27,11 +26,11 @@ _SAMPLING = {
 }
 
 
-def _read_parts(path: Path) -> GgufFile:
+def _read_parts(path: Path, architectures: Collection[str]) -> GgufFile:
     paths = [path.with_name(name) for name in gguf_parts(path.name)]
     first, *others = parts = [read_gguf_file(path) for path in paths]
     # This refusal says more than one about a tensor of another family would.
-    first.metadata.choice("general.architecture", among=ARCHITECTURES)
+    first.metadata.choice("general.architecture", among=architectures)
     for path, part in zip(paths, parts, strict=True):
         extents = [(tensor.offset, len(data_of(tensor)), name) for name, tensor in part.tensors.items()]
         check_apart(path, extents, part.metadata.count("general.alignment", default=32))
@@ -48,12 +47,12 @@ def _read_parts(path: Path) -> GgufFile:
     return GgufFile(first.metadata, tensors)
 
 
-def _in_order(family: Family, config: Config, part: str, tensor: GgufTensor) -> Tensor | Matrix:
-    if part in family.reshaped:
-        tensor = replace(tensor, shape=family.reshaped[part](tensor.shape))
-    if part not in family.row_orders:
+def _in_order(family: type[GgufMapping], config: Config, part: str, tensor: GgufTensor) -> Tensor | Matrix:
+    if part in family.gguf_shapes:
+        tensor = replace(tensor, shape=family.gguf_shapes[part](tensor.shape))
+    if part not in family.gguf_row_orders:
         return weight_of(tensor)
-    undo, heads = family.row_orders[part]
+    undo, heads = family.gguf_row_orders[part]
     try:
         order = undo(tensor.shape[0], config.count(heads))
     except ValueError:
@@ -70,12 +69,12 @@ def _renamed(names: Mapping[str, str], part: str, suffix: str) -> str | None:
 
 
 def _layer_parts(
-    family: Family, config: Config, layer: int, part: str, tensor: GgufTensor
+    family: type[GgufMapping], config: Config, layer: int, part: str, tensor: GgufTensor
 ) -> Iterator[tuple[str, int, GgufTensor]]:
-    """With stacked experts and fused matrices taken apart: each one's name, its expert and itself."""
+    """Takes stacked experts and fused matrices apart. Yields each part's GGUF name, its expert's index and the part."""
     is_stack = part.endswith("_exps") and tensor.name.endswith((".weight", ".bias"))
     for expert, whole in enumerate(unstacked(tensor) if is_stack else [tensor]):
-        heights, first = family.fused[part](config, layer, whole.shape[0]) if part in family.fused else {}, 0
+        heights, first = family.gguf_split(config, layer, part, whole.shape[0]), 0
         if not heights:
             yield part, expert, whole
         for name, height in heights.items():
@@ -83,14 +82,14 @@ def _layer_parts(
             first += height
 
 
-def _translate(family: Family, config: Config, tensor: GgufTensor) -> Iterator[tuple[str, Tensor | Matrix]]:
-    """What has no place in the family keeps its name, and is refused as left over."""
+def _translate(family: type[GgufMapping], config: Config, tensor: GgufTensor) -> Iterator[tuple[str, Tensor | Matrix]]:
+    """Yields a tensor's parts under Transformers' names. An unknown one keeps its name, and is refused as left over."""
     if re.fullmatch(r"blk\.\d+\.ffn_(gate|up|down)\.\d+\.weight", tensor.name):
         raise CheckpointError(f"{tensor.file.path} stores its experts as GGUF did before April 2024. Get a newer file")
     match = _NAME.fullmatch(tensor.name)
     layer, part, suffix = match.groups() if match else (None, "", "")
     if layer is None:
-        yield _renamed({"output": "lm_head", **family.names}, part, suffix) or tensor.name, weight_of(tensor)
+        yield _renamed({"output": "lm_head", **family.tensor_names}, part, suffix) or tensor.name, weight_of(tensor)
         return
     for name, expert, each in _layer_parts(family, config, int(layer), part, tensor):
         renamed = _renamed(family.layer_names, name, suffix)
@@ -98,7 +97,7 @@ def _translate(family: Family, config: Config, tensor: GgufTensor) -> Iterator[t
         yield full, _in_order(family, config, name, each)
 
 
-def _weights(family: Family, config: Config, metadata: Metadata) -> Weights:
+def _weights(family: type[GgufMapping], config: Config, metadata: Metadata) -> Weights:
     unused = range(metadata.layers(), metadata.count("block_count"))
     tensors: dict[str, Tensor | Matrix] = {}
     for stored, tensor in metadata.tensors.items():
@@ -108,20 +107,21 @@ def _weights(family: Family, config: Config, metadata: Metadata) -> Weights:
         for name, weight in _translate(family, config, tensor):
             if tensors.setdefault(name, weight) is not weight and name != stored:
                 raise CheckpointError(f"{metadata.path}: {stored!r} holds {name!r}, and so does another tensor")
-    return Weights(metadata.path, tensors)
+    return Weights(metadata.path, tensors, conversions=family.gguf_conversions)
 
 
-def read_gguf(path: Path) -> Checkpoint:
-    file = _read_parts(path)
+def read_gguf(path: Path, families: Mapping[str, type[GgufMapping]]) -> Checkpoint:
+    """Reads the model with the mapping that `families` has for its `general.architecture`."""
+    file = _read_parts(path, families)
     metadata = file.metadata
-    name = metadata.choice("general.architecture", among=ARCHITECTURES)
+    name = metadata.get("general.architecture")
     if metadata.get("general.type") == "adapter" or "token_embd.weight" not in file.tensors:
         raise CheckpointError(
             f"{path} has no tensor 'token_embd.weight'. It may be an adapter, a projector or a vocabulary"
         )
     shared = {"vocab_size": file.tensors["token_embd.weight"].shape[0], "tie_word_embeddings": True}
-    family, own = family_of(name), Metadata(file, name)
-    config = Config(path, shared | family.config(own))
+    family, own = families[name], Metadata(file, name)
+    config = Config(path, shared | {"model_type": family.model_type} | family.gguf_config(own))
     own.finish()
     sampling = {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
     generation = Config(path, sampling | {"suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens")})

@@ -1,10 +1,10 @@
 """A checkpoint's tensors by name, checked against what its config calls for."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, NoReturn, TypeAlias
+from typing import NamedTuple, NoReturn, Protocol
 
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import FLOAT_TYPES, Tensor
@@ -14,8 +14,21 @@ HEADS = ("lm_head", "embed_out")
 MISMATCH = "The config and the weights may belong to different models"
 _RECOMPUTED = re.compile(r"(^|\.)(inv_freq|cos_cached|sin_cached|(attn|attention)\.(masked_)?bias)$")  # old buffers
 
-# Takes a quantised layer's tensors, given its name, outputs and inputs. None if that layer is not quantised.
-Packing: TypeAlias = Callable[["Weights", str, int, int], Matrix | None]
+
+class Packing(Protocol):
+    """A way to store a quantised layer, whose codes are in the tensor `LAYER.CODES`."""
+
+    codes: str
+
+    def read(self, weights: "Weights", layer: str, outputs: int, inputs: int) -> Matrix: ...
+
+
+class Conversions(NamedTuple):
+    """What a format's converter did to the weights that cannot be undone exactly, and so a family must allow for."""
+
+    norm_offset_added: bool = False  # norms that Transformers stores less one are stored whole
+    decay_exponentiated: bool = False  # a DeltaNet's A_log holds -exp(A_log)
+    value_heads_tiled: bool = False  # see `DeltaNet.tiled`
 
 
 class Slice(NamedTuple):
@@ -32,8 +45,15 @@ class Weights:
     Every tensor must be taken or ignored: one left over means that the model is not what its config says.
     """
 
-    def __init__(self, origin: Path, tensors: Mapping[str, Tensor | Matrix], packing: Packing | None = None) -> None:
+    def __init__(
+        self,
+        origin: Path,
+        tensors: Mapping[str, Tensor | Matrix],
+        packing: Packing | None = None,
+        conversions: Conversions | None = None,
+    ) -> None:
         self.origin = origin
+        self.conversions = conversions or Conversions()
         self.layers: dict[Matrix, str] = {}  # the name of each matrix that is a whole layer
         self.slices: dict[Matrix, Slice] = {}
         self._all = tensors
@@ -45,7 +65,7 @@ class Weights:
         return name in self._left
 
     def has_layer(self, layer: str) -> bool:
-        return any(f"{layer}.{part}" in self._left for part in ("weight", "qweight", "weight_packed"))
+        return f"{layer}.weight" in self or bool(self._packing and f"{layer}.{self._packing.codes}" in self)
 
     def prefix(self, *prefixes: str) -> str:
         """The first of these that the names have. A model saved without its head lacks the last."""
@@ -89,12 +109,11 @@ class Weights:
         self, layer: str, outputs: int, inputs: int, *, transposed: bool = False, unrounded: bool = False
     ) -> Matrix:
         """`transposed` says how a plain tensor is stored. Quantised and converted layers are never transposed."""
-        if self._packing and (packed := self._packing(self, layer, outputs, inputs)):
-            packed = replace(packed, unrounded=True) if unrounded else packed
-            self.layers[packed] = layer
-            return packed
-        name = f"{layer}.weight"
-        if isinstance(found := self._left.get(name), Matrix):
+        name, packing = f"{layer}.weight", self._packing
+        found: Tensor | Matrix | None
+        if packing and f"{layer}.{packing.codes}" in self:
+            found = packing.read(self, layer, outputs, inputs)
+        elif isinstance(found := self._left.get(name), Matrix):
             self._pop(name, (outputs, inputs))
         else:
             found = Matrix.of(
@@ -112,18 +131,6 @@ class Weights:
         for half, rows in zip(halves, (first, second), strict=True):
             self.slices[half] = Slice(f"{layer}.weight", layer, rows)
         return halves
-
-    def has_stack(self, name: str) -> bool:
-        return name in self or f"{name}_blocks" in self
-
-    def stack(self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False) -> list[Matrix]:
-        """A matrix for each expert. `transposed` says how plain ones are stored."""
-        if f"{name}_blocks" in self:
-            from tokenloom.checkpoint.packings import mxfp4
-
-            return mxfp4.read_stack(self, name, count, outputs, inputs)
-        stored = self.take(name, count, *((inputs, outputs) if transposed else (outputs, inputs)))
-        return [Matrix.of(stored.at(i).transposed() if transposed else stored.at(i)) for i in range(count)]
 
     def table(self, layer: str, rows: int, width: int) -> Matrix:
         """A matrix whose rows are looked up."""

@@ -1,69 +1,65 @@
-"""The model families. Each turns a config and its tensors into an Architecture."""
+"""Finds a checkpoint's family, which turns its config and tensors into an Architecture."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
-from typing import TypeAlias
+from pkgutil import iter_modules
 
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.errors import CheckpointError
+from tokenloom.models import families
 from tokenloom.models.architecture import Architecture
+from tokenloom.models.family import Family
 from tokenloom.models.own_code import is_stock, named_class
 from tokenloom.models.support import NotNativeError
 
-Describe: TypeAlias = Callable[[Config, Weights], Architecture]
-
-
-def _family(module: str, builder: str | None = None) -> Describe:
-    """The `describe` of a module, or of a class in it, which is imported only if it is needed."""
-
-    def describe(config: Config, weights: Weights) -> Architecture:
-        found = import_module(f"{__name__}.families.{module}")
-        function: Describe = (getattr(found, builder) if builder else found).describe
-        return function(config, weights)
-
-    return describe
-
-
-FAMILIES: dict[str, Describe] = {
-    "bloom": _family("bloom"),
-    "gemma2": _family("gemma", "Gemma2"),
-    "gemma3_text": _family("gemma", "Gemma3"),
-    "gemma4_text": _family("gemma4", "Gemma4"),
-    "gemma4_unified_text": _family("gemma4", "Gemma4Unified"),
-    "gpt2": _family("gpt2"),
-    "gpt_neox": _family("gpt_neox"),
-    "gpt_oss": _family("gpt_oss", "GptOss"),
-    "llama": _family("llama", "Llama"),
-    "ministral": _family("mistral", "Mistral"),
-    "mistral": _family("mistral", "Mistral"),
-    "mixtral": _family("mistral", "Mixtral"),
-    "phi3": _family("phi3", "Phi3"),
-    "qwen2": _family("qwen", "Qwen2"),
-    "qwen3": _family("qwen", "Qwen3"),
-    "qwen3_5_moe_text": _family("qwen3_5", "Qwen35Moe"),
-    "qwen3_5_text": _family("qwen3_5", "Qwen35"),
-    "qwen3_moe": _family("qwen", "Qwen3Moe"),
-    "smollm3": _family("smollm3", "SmolLm3"),
-}
-# The usual family of each one's text part.
-MULTIMODAL = {
-    "gemma3": "gemma3_text",
-    "gemma4": "gemma4_text",
-    "gemma4_unified": "gemma4_unified_text",
-    "mistral3": "mistral",
-    "qwen3_5": "qwen3_5_text",
-    "qwen3_5_moe": "qwen3_5_moe_text",
-}
 TOWERS = r"^(model\.)?(visual|vision_tower|vision_embedder|audio_tower|multi_modal_projector|embed_(vision|audio))\."
 
 
+def _search(name: str = "") -> Iterator[type[Family]]:
+    """Yields every family, importing one module at a time, and first the module whose name is most like `name`."""
+
+    def likeness(module: str) -> tuple[bool, int]:
+        stem, wanted = (each.replace("_", "").replace("-", "") for each in (module, name))
+        return wanted.startswith(stem), len(os.path.commonprefix([stem, wanted]))  # noqa: RUF071 (no paths)
+
+    for module in sorted((each.name for each in iter_modules(families.__path__)), key=likeness, reverse=True):
+        members = vars(import_module(f"{families.__name__}.{module}")).values()
+        yield from (each for each in members if isinstance(each, type) and issubclass(each, Family))
+
+
+class _Index(Mapping[str, type[Family]]):
+    """The families by some of their names. Only a miss or a listing imports them all."""
+
+    def __init__(self, names: Callable[[type[Family]], list[str]]) -> None:
+        self._names = names
+
+    def __getitem__(self, name: str) -> type[Family]:
+        for family in _search(name):
+            if name and name in self._names(family):
+                return family
+        raise KeyError(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted({name for family in _search() for name in self._names(family) if name}))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+FAMILIES = _Index(lambda family: [family.model_type])
+GGUF_FAMILIES = _Index(lambda family: [family.gguf])
+_WITH_MULTIMODAL = _Index(lambda family: [family.model_type, family.multimodal])
+
+
 def _text_part(config: Config) -> Config:
-    """The config itself, unless the model is multimodal."""
-    if not isinstance(name := config.get("model_type"), str) or name not in MULTIMODAL:
+    """Returns the config of a multimodal model's text part. Any other config is returned as it is."""
+    name = config.get("model_type")
+    if not isinstance(name, str) or not (family := _WITH_MULTIMODAL.get(name)) or name == family.model_type:
         return config
-    text = {"model_type": MULTIMODAL[name], **config.section("text_config").values}
-    if config.flag("tie_word_embeddings", default=not name.startswith("qwen")):
+    text = {"model_type": family.model_type, **config.section("text_config").values}
+    if config.flag("tie_word_embeddings", default=family.multimodal_ties_head):
         text["tie_word_embeddings"] = True
     return Config(config.path, text)
 
@@ -79,12 +75,12 @@ def check_own_code(config: Config) -> None:
             raise CheckpointError(
                 f"{config.path}: this {family!r} model needs its own code ({code}), and Tokenloom never runs code from "
                 "a checkpoint. If that code computes just what the stock class does, set <opt:ignore_own_code>, or "
-                "remove "
-                "auto_map from this file"
+                "remove auto_map from this file"
             )
 
 
 def family_of(config: Config) -> str:
+    """Returns the `model_type` of the text model, or raises NotNativeError."""
     text = _text_part(config)
     if isinstance(name := text.get("model_type"), str) and name not in FAMILIES:
         field = "model_type" if text is config else "text_config's model_type"
@@ -96,6 +92,6 @@ def describe(config: Config, weights: Weights) -> Architecture:
     check_own_code(config)
     if (text := _text_part(config)) is not config:
         weights.ignore(TOWERS)
-    architecture = FAMILIES[family_of(config)](text, weights)
+    architecture = FAMILIES[family_of(config)].describe(text, weights)
     weights.finish()
     return architecture

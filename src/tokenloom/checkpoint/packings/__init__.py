@@ -2,17 +2,21 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from pkgutil import resolve_name
 
 from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.matrix import Matrix
+from tokenloom.checkpoint.packings import mxfp4
 from tokenloom.checkpoint.tensor import Tensor
-from tokenloom.checkpoint.weights import Packing
+from tokenloom.checkpoint.weights import Packing, Weights
 
 SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
-_METHODS = ("gptq", "awq", "compressed-tensors", "mxfp4")
+# Each `quant_method`, and its Packing, which is imported only when it is used. MXFP4 has only stacks of experts.
+_PACKINGS = {"gptq": "gptq:Gptq", "awq": "awq:Awq", "compressed-tensors": "compressed:CompressedTensors", "mxfp4": None}
 
 
 def read_settings(config: Config, folder: Path) -> Config:
-    """The quantisation settings, empty if there are none. Those in the config win over a file of their own."""
+    """Reads the quantisation settings, empty if there are none. Those in the config win over a file of their own."""
     path = next((folder / name for name in SETTINGS_FILES if (folder / name).exists()), None)
     own = Config.read(path).values if path else {}
     inline = config.section("quantization_config", "compression_config").values
@@ -24,22 +28,27 @@ def read_settings(config: Config, folder: Path) -> Config:
 def packing_for(
     settings: Config, tensors: Mapping[str, Tensor] | None = None, own_settings: bool = True
 ) -> Packing | None:
-    """Refuses what it cannot read. A bare file has no settings, and is known by its tensors' names.
+    """Returns the packing that the settings name, or refuses them. A bare GPTQ file is known by its tensors' names.
 
     Without `own_settings`, the settings are from another folder than the tensors, and may be those of other weights.
     """
     tensors = tensors or {}
     if not settings.values and not any(name.endswith(".qweight") for name in tensors):
         return None
-    if settings.get("quant_method") == "mxfp4":  # only stacked experts, which are known by their names
-        return None
-
-    from tokenloom.checkpoint.packings import awq, compressed, gptq
-
     if settings.get("quant_method") is None and (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
-        settings.refuse("quant_method", f"one of {', '.join(_METHODS)}: this is bitsandbytes")
+        settings.refuse("quant_method", f"one of {', '.join(_PACKINGS)}: this is bitsandbytes")
     unnamed = "awq" if settings.get("w_bit") else "gptq"
-    method = settings.choice("quant_method", "method", among=_METHODS, default=unnamed)
-    if method == "gptq":
-        return gptq.Gptq(settings, tensors, own_settings)
-    return awq.packing(settings) if method == "awq" else compressed.packing(settings)
+    reader = _PACKINGS[settings.choice("quant_method", "method", among=_PACKINGS, default=unnamed)]
+    return resolve_name(f"{__name__}.{reader}")(settings, tensors, own_settings) if reader else None
+
+
+def read_stack(weights: Weights, name: str, count: int, outputs: int, inputs: int, transposed: bool) -> list[Matrix]:
+    """Takes a stack of experts' matrices, plain or in MXFP4. `transposed` says how a plain one is stored."""
+    if f"{name}_blocks" in weights:
+        return mxfp4.read_stack(weights, name, count, outputs, inputs)
+    stored = weights.take(name, count, *((inputs, outputs) if transposed else (outputs, inputs)))
+    return [Matrix.of(stored.at(i).transposed() if transposed else stored.at(i)) for i in range(count)]
+
+
+def has_stack(weights: Weights, name: str) -> bool:
+    return name in weights or f"{name}_blocks" in weights

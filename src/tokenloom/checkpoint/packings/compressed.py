@@ -6,13 +6,13 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.matrix import Matrix, View
 from tokenloom.checkpoint.packings import groups
 from tokenloom.checkpoint.packings.groups import WORDS, Values, words_for
-from tokenloom.checkpoint.weights import Packing, Weights
+from tokenloom.checkpoint.weights import Weights
 
 BITS = (4, 8)
 
 
 def _schemes(settings: Config) -> list[Config]:
-    """Each config group's settings for its weights."""
+    """Returns each config group's scheme for its weights, and refuses what cannot be read."""
     settings.choice("format", among=("pack-quantized",))
     for name in ("kv_cache_scheme", "transform_config"):
         if settings.get(name):
@@ -33,14 +33,16 @@ def _schemes(settings: Config) -> list[Config]:
     return schemes
 
 
-def packing(settings: Config) -> Packing:
-    schemes = _schemes(settings)
-    needs_zeros = bool(schemes) and not any(scheme.flag("symmetric", default=True) for scheme in schemes)
+class CompressedTensors:
+    codes = "weight_packed"
 
-    def read_layer(weights: Weights, layer: str, outputs: int, inputs: int) -> Matrix | None:
+    def __init__(self, settings: Config, *_: object) -> None:
+        schemes = _schemes(settings)
+        self.needs_zeros = bool(schemes) and not any(scheme.flag("symmetric", default=True) for scheme in schemes)
+        self.group_sizes = [scheme.get("group_size") for scheme in schemes]
+
+    def read(self, weights: Weights, layer: str, outputs: int, inputs: int) -> Matrix:
         name = f"{layer}.weight"
-        if f"{name}_packed" not in weights:
-            return None
         codes = weights.take(f"{name}_packed", outputs, None, types=WORDS)
         bits = groups.bits_from_words(weights, codes.name, codes.shape[1], inputs, BITS)
         shape = weights.take(f"{name}_shape", 2, types=("int64", "int32")).raw().tolist()
@@ -53,7 +55,7 @@ def packing(settings: Config) -> Packing:
             index = None
 
         stored = None
-        if needs_zeros or f"{name}_zero_point" in weights:
+        if self.needs_zeros or f"{name}_zero_point" in weights:
             stored = weights.take(f"{name}_zero_point", None, count, types=(*WORDS, "int8"))
             if stored.shape[0] != (outputs if stored.dtype == "int8" else words_for(outputs, bits)):
                 weights.refuse(stored.name, f"has the shape {list(stored.shape)}, which does not fit {outputs} outputs")
@@ -69,11 +71,9 @@ def packing(settings: Config) -> Packing:
         return groups.grouped_matrix(
             (outputs, inputs),
             bits,
-            groups.find_groups(weights, layer, inputs, count, [scheme.get("group_size") for scheme in schemes], index),
+            groups.find_groups(weights, layer, inputs, count, self.group_sizes, index),
             lambda first, rows: View.from_row(codes, first),
             scales,
             zeros if stored else None,
             [codes.file, *([stored.file] if stored else [])],
         )
-
-    return read_layer

@@ -9,8 +9,8 @@ import numpy as np
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.matrix import GROUP_MULTIPLE, WHOLE_ROW, Encoding, Matrix, View
 from tokenloom.checkpoint.packings import groups
-from tokenloom.checkpoint.packings.gptq_zeros import BITS, Reading, shown_reading, unnamed_writer
-from tokenloom.checkpoint.packings.groups import WORDS, Values, words_for
+from tokenloom.checkpoint.packings.gptq_zeros import BITS, ZeroFormat, infer_version_1, infer_zero_format
+from tokenloom.checkpoint.packings.groups import WORDS, words_for
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.checkpoint.weights import HEADS, Weights
 from tokenloom.errors import CheckpointError
@@ -18,16 +18,16 @@ from tokenloom.errors import CheckpointError
 _LABELS = ("checkpoint_format", "format")
 
 
-def _reading(settings: Config, bits: int | None, tensors: Mapping[str, Tensor], own: bool) -> Reading:
-    """The tensors tell the version where the settings do not, and must not contradict them where they do."""
+def _zero_format(settings: Config, bits: int | None, tensors: Mapping[str, Tensor], own: bool) -> ZeroFormat:
+    """Finds how zero points are stored. The tensors decide if the settings do not, and must not contradict them."""
     label = settings.choice(*_LABELS, among=("gptq", "gptq_v2"), default="gptq")
     writer = re.search(
         r"gptqmodel:v?(\d{1,9})\.(\d{1,9})(?:\.(\d{1,9}))?", str(settings.section("meta").get("quantizer")), re.I
     )
     release = tuple(int(part or 0) for part in writer.groups()) if writer else None
-    v1 = Reading(gptqmodel=release, bits=bits) if own and settings.values else unnamed_writer(tensors)
-    stated, is_labelled = Reading(v2=True) if label == "gptq_v2" else v1, own and any(map(settings.get, _LABELS))
-    shown = shown_reading(tensors, v1, symmetric_only=is_labelled)  # a mean is too weak to overrule the writer
+    v1 = ZeroFormat(gptqmodel=release, bits=bits) if own and settings.values else infer_version_1(tensors)
+    stated, is_labelled = ZeroFormat(v2=True) if label == "gptq_v2" else v1, own and any(map(settings.get, _LABELS))
+    shown = infer_zero_format(tensors, v1, symmetric_only=is_labelled)  # a mean is too weak to overrule the writer
     if shown and is_labelled and shown.v2 != stated.v2:
         raise CheckpointError(
             f"{settings.path}: checkpoint_format is {label!r}, but the way that the weights store their zeros "
@@ -37,7 +37,9 @@ def _reading(settings: Config, bits: int | None, tensors: Mapping[str, Tensor], 
 
 
 class Gptq:
-    """A Packing, for a file that holds these tensors. `own_settings` says that the settings came with it."""
+    """Reads the layers of a file that holds `tensors`. `own_settings` says that the settings came with that file."""
+
+    codes = "qweight"
 
     def __init__(self, settings: Config, tensors: Mapping[str, Tensor], own_settings: bool) -> None:
         self.indexed = any(name.endswith(".g_idx") for name in tensors)  # packers store it for every layer or for none
@@ -53,14 +55,9 @@ class Gptq:
         overrides = [value for value in settings.section("dynamic").values.values() if isinstance(value, dict)]
         self.mixed = any("bits" in override for override in overrides)
         self.symmetric = settings.flag("sym", default=False) and all(o.get("sym", True) for o in overrides)
-        self.reading = _reading(settings, self.bits, tensors, own_settings)
+        self.zero_format = _zero_format(settings, self.bits, tensors, own_settings)
 
-    def zeros(self, stored: Tensor, bits: int, outputs: int) -> Values:
-        return self.reading.zeros(stored.raw(), bits, outputs)
-
-    def __call__(self, weights: Weights, layer: str, outputs: int, inputs: int) -> Matrix | None:
-        if f"{layer}.qweight" not in weights:
-            return None
+    def read(self, weights: Weights, layer: str, outputs: int, inputs: int) -> Matrix:
         codes = weights.take(f"{layer}.qweight", None, outputs, types=WORDS)
         likeliest_first = sorted(BITS, key=lambda bits: bits != self.bits)  # a few inputs fill a word at any width
         bits = groups.bits_from_words(weights, codes.name, codes.shape[0], inputs, likeliest_first)
@@ -74,12 +71,12 @@ class Gptq:
         stored = weights.take(f"{layer}.qzeros", count, words_for(outputs, bits), types=WORDS)
         index = weights.take(f"{layer}.g_idx", inputs, types=("int32", "int64")) if self.indexed else None
         layout = groups.find_groups(weights, layer, inputs, count, [self.group_size], index)
-        zeros = partial(self.zeros, stored, bits, outputs)
+        zeros = partial(self.zero_format.zeros, stored.raw(), bits, outputs)
         centred = bool((zeros() == 2 ** (bits - 1)).all())
         if self.symmetric and not centred:
             weights.refuse(
                 stored.name,
-                f"contradicts the config: it says sym, but read as {'gptq_v2' if self.reading.v2 else 'gptq'} the "
+                f"contradicts the config: it says sym, but read as {'gptq_v2' if self.zero_format.v2 else 'gptq'} the "
                 f"zeros are not all {2 ** (bits - 1)}. Correct its checkpoint_format, or its sym if the zeros vary",
             )
         return groups.grouped_matrix(
@@ -94,7 +91,7 @@ class Gptq:
 
 
 def _with_float_zeros(weights: Weights, layer: str, codes: Tensor, bits: int, inputs: int) -> Matrix:
-    """Early GPTQ-for-LLaMa: scale * code - zero, one of each per row."""
+    """Reads early GPTQ-for-LLaMa's layout: scale * code - zero, with one float of each for a row."""
     outputs = codes.shape[1]
     scales, zeros = (np.array(weights.take(f"{layer}.{n}", outputs, 1).floats())[:, None] for n in ("scales", "zeros"))
 

@@ -22,7 +22,7 @@ def _pack(fields: Values, bits: int) -> Values:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ZeroFormat:
     """Version 2 stores the true zeros. Version 1 stores them less one, in a way that depends on who wrote the file."""
 
     v2: bool = False
@@ -30,7 +30,7 @@ class Reading:
     bits: int | None = None  # of the model as a whole, which older releases used for every layer
 
     def zeros(self, words: Values, bits: int, outputs: int) -> Values:
-        """[outputs, groups]"""
+        """Unpacks the true zero points, as [outputs, groups]."""
         if self.v2:
             return unpack(words, bits, outputs).T
         rule = self.bits if self.gptqmodel and self.gptqmodel < LATEST_GPTQMODEL and self.bits else bits
@@ -42,19 +42,19 @@ class Reading:
         return unpack(_pack(fields + np.uint8(1), rule), bits, outputs).T
 
 
-class Layer(NamedTuple):
-    """The first outputs of a layer."""
+class _LayerSample(NamedTuple):
+    """The codes and zeros of a layer's first outputs."""
 
     codes: Values  # [words, outputs]
     zeros: Values  # [groups, words]
     bits: int
 
-    def read_zeros(self, reading: Reading) -> Values:
-        return reading.zeros(self.zeros, self.bits, self.codes.shape[1])
+    def read_zeros(self, zero_format: ZeroFormat) -> Values:
+        return zero_format.zeros(self.zeros, self.bits, self.codes.shape[1])
 
 
-def _layers(tensors: Mapping[str, Tensor], most: int, outputs: int | None) -> Iterator[Layer]:
-    """Up to `most`, from all depths. One with impossible shapes is left out, and is refused when it is taken."""
+def _layers(tensors: Mapping[str, Tensor], most: int, outputs: int | None) -> Iterator[_LayerSample]:
+    """Samples up to `most` layers, from all depths. One with impossible shapes is refused later, when taken."""
     names = sorted(name.removesuffix("qzeros") for name in tensors if name.endswith(".qzeros"))
     for name in names[:: max(1, -(-len(names) // most))]:
         codes, zeros = tensors.get(f"{name}qweight"), tensors[f"{name}qzeros"]
@@ -63,21 +63,21 @@ def _layers(tensors: Mapping[str, Tensor], most: int, outputs: int | None) -> It
         widths = [bits for bits in BITS if words_for(codes.shape[1], bits) == zeros.shape[1]]
         if len(widths) == 1:
             count = min(codes.shape[1], outputs or codes.shape[1])
-            yield Layer(codes.raw()[:, :count], zeros.raw()[:, : words_for(count, widths[0])], widths[0])
+            yield _LayerSample(codes.raw()[:, :count], zeros.raw()[:, : words_for(count, widths[0])], widths[0])
             codes.file.release()
 
 
-def _mean_offset(layer: Layer, reading: Reading) -> float | None:
-    """The mean of code - zero. None unless the zeros follow the codes, as those of a real quantisation do."""
+def _mean_offset(layer: _LayerSample, zero_format: ZeroFormat) -> float | None:
+    """Returns the mean of code - zero, or None unless the zeros follow the codes, as in a real quantisation."""
     codes = unpack(layer.codes.T, layer.bits, len(layer.codes) * 32 // layer.bits).mean(axis=1)
-    zeros = layer.read_zeros(reading).mean(axis=1)
+    zeros = layer.read_zeros(zero_format).mean(axis=1)
     if not codes.std() or not zeros.std() or np.corrcoef(codes, zeros)[0, 1] < 0.5:
         return None
     return float((codes - zeros).mean())
 
 
-def _shows_borrowing(layer: Layer) -> bool:
-    """A zero of 0 is stored as all ones. AutoGPTQ and its kin then fill the rest of the word, and GPTQModel borrows."""
+def _shows_borrowing(layer: _LayerSample) -> bool:
+    """Detects GPTQModel, which borrows after a zero of 0 (all ones), where AutoGPTQ fills the rest of the word."""
     if layer.bits == 3:
         return False
     per_word = 32 // layer.bits
@@ -85,28 +85,28 @@ def _shows_borrowing(layer: Layer) -> bool:
     return bool((full[:, :-1] & ~full[:, 1:]).any())
 
 
-def shown_reading(tensors: Mapping[str, Tensor], v1: Reading, *, symmetric_only: bool) -> Reading | None:
-    """The reading that the tensors show, if they show one. `v1` is version 1 as the file's writer stores it.
+def infer_zero_format(tensors: Mapping[str, Tensor], v1: ZeroFormat, *, symmetric_only: bool) -> ZeroFormat | None:
+    """Infers the format of the zeros from the tensors, if it can. `v1` is version 1 as the file's writer stores it.
 
     In a symmetric file every zero is the middle code. In another, a layer's weights average close to nothing, and
     reading the wrong version moves every one of them by a whole step. At 8 bits a step is too small to tell: the
     means of gpt2's layers reach a whole one.
     """
     layers = list(_layers(tensors, _SAMPLED_LAYERS, _SAMPLED_OUTPUTS))
-    readings = v1, Reading(v2=True), Reading(gptqmodel=FIRST_GPTQMODEL)
+    candidates = v1, ZeroFormat(v2=True), ZeroFormat(gptqmodel=FIRST_GPTQMODEL)
     if len(layers) < 2:
         return None
-    for reading in readings:
-        if all((layer.read_zeros(reading) == 2 ** (layer.bits - 1)).all() for layer in layers):
-            return reading
-    for reading in () if symmetric_only else readings:
-        offsets = (_mean_offset(layer, reading) for layer in layers if layer.bits < 8)
+    for zero_format in candidates:
+        if all((layer.read_zeros(zero_format) == 2 ** (layer.bits - 1)).all() for layer in layers):
+            return zero_format
+    for zero_format in () if symmetric_only else candidates:
+        offsets = (_mean_offset(layer, zero_format) for layer in layers if layer.bits < 8)
         if sum(offset is not None and abs(offset) < 0.45 for offset in offsets) > 0.7 * len(layers):
-            return reading
+            return zero_format
     return None
 
 
-def unnamed_writer(tensors: Mapping[str, Tensor]) -> Reading:
-    """Version 1, for a file that has come without its settings."""
+def infer_version_1(tensors: Mapping[str, Tensor]) -> ZeroFormat:
+    """Infers which kind of version 1 a file has, when it has come without its settings."""
     borrows = any(map(_shows_borrowing, _layers(tensors, len(tensors), None)))
-    return Reading(gptqmodel=LATEST_GPTQMODEL if borrows else None)
+    return ZeroFormat(gptqmodel=LATEST_GPTQMODEL if borrows else None)

@@ -4,16 +4,26 @@ import math
 from dataclasses import replace
 
 from tokenloom.checkpoint.config import Config
-from tokenloom.checkpoint.weights import Weights
+from tokenloom.checkpoint.gguf_metadata import FULL, SLIDING, ConfigFields, Metadata
+from tokenloom.checkpoint.weights import Conversions, Weights
 from tokenloom.models.architecture import Architecture, Attention, Layer
-from tokenloom.models.families.llama import FULL, SLIDING, Llama
+from tokenloom.models.llama_like import LlamaLike
 from tokenloom.models.positions import Rotary
-from tokenloom.models.rotary_settings import read_rotary
+from tokenloom.models.rope_config import read_rotary
 
 _NEUTRAL = (("rope_theta", None), ("rope_type", "default"))  # some configs have them beside each kind's own
 
 
-class Gemma2(Llama):
+def gguf_cap(metadata: Metadata, name: str, default: float = 0) -> ConfigFields:
+    return {name: metadata.number(name, default=default) or None}
+
+
+def gguf_local_rope(metadata: Metadata) -> ConfigFields:
+    return {"rope_type": "default", "rope_theta": metadata.number("rope.freq_base_swa", default=10000, low=1)}
+
+
+class Gemma2(LlamaLike, model_type="gemma2", gguf="gemma2"):
+    covers = "windows, soft caps"
     defaults = {
         "vocab_size": 256000,
         "hidden_size": 2304,
@@ -30,9 +40,28 @@ class Gemma2(Llama):
         "final_logit_softcapping": 30.0,
         "attn_logit_softcapping": 50.0,
     }
-    implemented = {**Llama.implemented, "use_bidirectional_attention": (False,)}
+    implemented = {**LlamaLike.implemented, "use_bidirectional_attention": (False,)}
     activation_field = "hidden_activation"
     norm_offset = 1.0
+    layer_names = {
+        **LlamaLike.layer_names,
+        "ffn_norm": "pre_feedforward_layernorm",
+        "post_ffw_norm": "post_feedforward_layernorm",
+    }
+    gguf_conversions = Conversions(norm_offset_added=True)
+
+    @classmethod
+    def gguf_scaled(cls, metadata: Metadata, layers_of_27b: int) -> ConfigFields:
+        """Reads the usual fields, and adds the query scale. GGUF has none, and it differs only in the 27B model."""
+        config = super().gguf_config(metadata)
+        is_27b = config["num_hidden_layers"] == layers_of_27b
+        scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
+        return config | {"query_pre_attn_scalar": scalar}
+
+    @classmethod
+    def gguf_config(cls, metadata: Metadata) -> ConfigFields:
+        caps = gguf_cap(metadata, "attn_logit_softcapping", 50) | gguf_cap(metadata, "final_logit_softcapping", 30)
+        return cls.gguf_scaled(metadata, layers_of_27b=46) | metadata.windows(period=2, default=4096) | caps
 
     def model(self) -> Architecture:
         return replace(super().model(), embedding_scale=math.sqrt(self.width), soft_cap=self.cap("final"))
@@ -59,7 +88,8 @@ class Gemma2(Llama):
         return self.window_if(index, index % 2 == 0)
 
 
-class Gemma3(Gemma2):
+class Gemma3(Gemma2, model_type="gemma3_text", gguf="gemma3", multimodal="gemma3"):
+    covers = "windows, two rotary bases"
     defaults = {
         **Gemma2.defaults,
         "vocab_size": 262208,
@@ -70,6 +100,13 @@ class Gemma3(Gemma2):
     }
     implemented = {**Gemma2.implemented, "attn_logit_softcapping": ()}
     head_norms = True
+
+    @classmethod
+    def gguf_config(cls, metadata: Metadata) -> ConfigFields:
+        config = cls.gguf_scaled(metadata, layers_of_27b=62) | metadata.windows(period=6)
+        base = metadata.number("rope.freq_base", low=1)  # no default: a file that lacks it lacks its scaling too
+        ropes = {FULL: config["rope_parameters"] | {"rope_theta": base}, SLIDING: gguf_local_rope(metadata)}
+        return config | {"rope_parameters": ropes} | gguf_cap(metadata, "final_logit_softcapping")
 
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config, weights)
@@ -82,7 +119,7 @@ class Gemma3(Gemma2):
         return self.rotary_for(SLIDING if self.window(index) else FULL, self.head_dim)
 
     def rotary_for(self, kind: str, head_dim: int) -> Rotary:
-        """Older configs have `rope_theta` and `rope_scaling` for the full layers, and another base for the rest."""
+        """Reads one kind of layer's RoPE. In older configs, `rope_theta` and `rope_scaling` are the full layers'."""
         if (kind, head_dim) not in self._rotaries:
             config, kinds = self.config, self.config.section("rope_parameters")
             others = [item for item in kinds.values.items() if item[0] not in (FULL, SLIDING)]

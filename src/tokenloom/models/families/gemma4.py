@@ -1,30 +1,61 @@
 """Gemma 4."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tokenloom.checkpoint.config import Config
-from tokenloom.checkpoint.weights import Weights
-from tokenloom.models import experts, parts
-from tokenloom.models.architecture import (
-    Architecture,
-    Attention,
-    Experts,
-    Layer,
-    LayerEmbedding,
-    LayerInput,
-    Mixture,
-    Mlp,
-    Norm,
-)
-from tokenloom.models.families.gemma import Gemma3
-from tokenloom.models.families.llama import FULL, SLIDING
+from tokenloom.checkpoint.gguf_metadata import FULL, SLIDING, ConfigFields, Metadata
+from tokenloom.checkpoint.weights import Conversions, Weights
+from tokenloom.errors import CheckpointError
+from tokenloom.models import parts
+from tokenloom.models.architecture import Architecture, Attention, Layer, LayerEmbedding, LayerInput, Mixture, Mlp, Norm
+from tokenloom.models.families.gemma import Gemma3, gguf_cap, gguf_local_rope
 from tokenloom.models.support import check_fields, not_native
 
 _PROPORTIONAL = {"rope_type": "proportional", "partial_rotary_factor": 0.25}
 
 
-class Gemma4(Gemma3):
+def _gguf_full_rope(metadata: Metadata) -> ConfigFields:
+    """Reads the full layers' RoPE, in which the converter stops the later frequencies by dividing them by 1e30."""
+    divisors = metadata.floats("rope_freqs.weight")
+    rotated = divisors.count(1)
+    if not rotated or not all(divisor >= 1e29 for divisor in divisors[rotated:]):
+        raise CheckpointError(f"{metadata.path}: 'rope_freqs.weight' must be ones and then 1e30s, as in Gemma 4")
+    base, fraction = metadata.number("rope.freq_base", low=1), min((rotated + 0.25) / len(divisors), 1)
+    return {"rope_type": "proportional", "rope_theta": base, "partial_rotary_factor": fraction}
+
+
+def _gguf_heads(metadata: Metadata, full_dim: int, kinds: list[str]) -> ConfigFields:
+    local_dim = metadata.count("attention.key_length_swa")
+    metadata.require("rope.dimension_count", full_dim, "the head size")
+    for name in ("attention.value_length_swa", "rope.dimension_count_swa"):
+        metadata.require(name, local_dim, "the head size")
+    counts = set(zip(kinds, metadata.per_layer("attention.head_count_kv"), strict=True))
+    if len(key_heads := dict(counts)) < len(counts):
+        metadata.refuse("attention.head_count_kv", "the same in layers of the same kind")
+    first_full = f"blk.{kinds.index(FULL) if FULL in kinds else 0}"
+    return {
+        "head_dim": local_dim,
+        "global_head_dim": full_dim,
+        "num_key_value_heads": key_heads.get(SLIDING) or key_heads.get(FULL),
+        "num_global_key_value_heads": key_heads.get(FULL),
+        "attention_k_eq_v": all(f"{first_full}.attn_{part}.weight" not in metadata.tensors for part in ("v", "qkv")),
+    }
+
+
+def _gguf_mlps(metadata: Metadata) -> ConfigFields:
+    inner, count = metadata.per_layer("feed_forward_length"), metadata.size("expert_count")
+    config = {"intermediate_size": inner[0], "use_double_wide_mlp": inner[-1] == 2 * inner[0]}
+    if not count:
+        return config
+    chosen, width = metadata.count("expert_used_count"), metadata.count("expert_feed_forward_length")
+    experts = {"num_experts": count, "top_k_experts": chosen, "moe_intermediate_size": width}
+    return config | experts | {"enable_moe_block": True}
+
+
+class Gemma4(Gemma3, model_type="gemma4_text", gguf="gemma4", multimodal="gemma4"):
+    covers = "per-layer embeddings, shared caches, keys as values, two head sizes, experts"
     defaults = {
         **Gemma3.defaults,
         "vocab_size": 262144,
@@ -36,6 +67,40 @@ class Gemma4(Gemma3):
     }
     implemented = {"is_causal": (True,), "use_bidirectional_attention": ("vision",), "attn_logit_softcapping": ()}
     norm_offset = 0.0
+    tensor_names = {**Gemma3.tensor_names, "per_layer_token_embd": "embed_tokens_per_layer"} | {
+        "per_layer_model_proj": "per_layer_model_projection",
+        "per_layer_proj_norm": "per_layer_projection_norm",
+    }
+    layer_names = (
+        {**Gemma3.layer_names, "layer_output_scale.weight": "layer_scalar"}
+        | {"inp_gate": "per_layer_input_gate", "proj": "per_layer_projection", "post_norm": "post_per_layer_input_norm"}
+        | {"ffn_gate_inp": "router.proj", "pre_ffw_norm_2": "pre_feedforward_layernorm_2"}
+        | {"ffn_gate_inp.scale": "router.scale", "ffn_down_exps.scale": "router.per_expert_scale"}
+        | {f"post_ffw_norm_{i}": f"post_feedforward_layernorm_{i}" for i in (1, 2)}
+        | {f"ffn_{name}_exps": f"experts.{{}}.{name}_proj" for name in ("gate", "up", "down")}
+    )
+    gguf_conversions = Conversions()
+
+    @classmethod
+    def gguf_config(cls, metadata: Metadata) -> ConfigFields:
+        config = metadata.sizes() | metadata.windows(period=6)
+        table = metadata.tensors.get("per_layer_token_embd.weight")
+        return config | {
+            "num_kv_shared_layers": metadata.size("attention.shared_kv_layers"),
+            "hidden_size_per_layer_input": metadata.size("embedding_length_per_layer_input"),
+            "vocab_size_per_layer_input": table.shape[0] if table else None,
+            "rope_parameters": {FULL: _gguf_full_rope(metadata), SLIDING: gguf_local_rope(metadata)},
+            **_gguf_heads(metadata, config["head_dim"], config["layer_types"]),
+            **_gguf_mlps(metadata),
+            **gguf_cap(metadata, "final_logit_softcapping"),
+        }
+
+    @classmethod
+    def gguf_split(cls, config: Config, layer: int, name: str, rows: int) -> Mapping[str, int]:
+        if name == "attn_qkv" and config.get("layer_types")[layer : layer + 1] == [FULL]:
+            keys = config.count("num_global_key_value_heads") * config.count("global_head_dim")
+            return {"attn_q": rows - 2 * keys, "attn_k": keys, "attn_v": keys}
+        return super().gguf_split(config, layer, name, rows)
 
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config, weights)
@@ -73,7 +138,7 @@ class Gemma4(Gemma3):
         return 0 if index == self.depth - 1 else super().window(index)
 
     def head_shape(self, index: int, values_are_keys: bool) -> tuple[int, int]:
-        """The number of key heads, and their size."""
+        """Returns a layer's number of KV heads, and their size."""
         config = self.config
         if "per_layer_config" in config.values:
             layers = config.section("per_layer_config")
@@ -123,8 +188,9 @@ class Gemma4(Gemma3):
         if not self.config.flag("enable_moe_block", default=False):
             return dense
         router_scale = self.weights.take(f"{name}.router.scale", self.width)
+        experts = self.experts(f"{name}.router.proj", f"{name}.experts", "moe_intermediate_size", "top_k_experts")
         return Mixture(
-            self.routed(name),
+            replace(experts, scales=self.weights.take(f"{name}.router.per_expert_scale", len(experts.mlps))),
             shared=dense,
             router_norm=Norm(router_scale, self.epsilon, gain=1 / math.sqrt(self.width)),
             experts_norm=self.norm(f"{name}.pre_feedforward_layernorm_2"),
@@ -132,15 +198,8 @@ class Gemma4(Gemma3):
             after_shared=self.norm(f"{name}.post_feedforward_layernorm_1"),
         )
 
-    def routed(self, name: str) -> Experts:
-        count, chosen = experts.counts(self.config, "top_k_experts")
-        router = parts.unrounded(self.weights, f"{name}.router.proj", count, self.width)
-        inner = self.config.count("moe_intermediate_size")
-        mlps = experts.Stored(self.weights, f"{name}.experts", count, self.width, inner).mlps(self.activation)
-        return Experts(router, mlps, chosen, scales=self.weights.take(f"{name}.router.per_expert_scale", count))
 
-
-class Gemma4Unified(Gemma4):
+class Gemma4Unified(Gemma4, model_type="gemma4_unified_text", multimodal="gemma4_unified"):
     defaults = {
         **Gemma4.defaults,
         "max_position_embeddings": 262144,

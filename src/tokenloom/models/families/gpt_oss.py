@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 
-from tokenloom.models import experts, parts
-from tokenloom.models.architecture import Attention, Experts, Mixture
-from tokenloom.models.families.llama import Llama
+from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
+from tokenloom.models.architecture import Attention, Mixture
+from tokenloom.models.llama_like import LlamaLike
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
 
-class GptOss(Llama):
+class GptOss(LlamaLike, model_type="gpt_oss", gguf="gpt-oss"):
+    covers = "attention sinks, experts in floats or MXFP4"
     defaults = {
         "max_position_embeddings": 131072,
         "head_dim": 64,
@@ -22,7 +23,15 @@ class GptOss(Llama):
         "num_experts": 128,
         "num_experts_per_tok": 4,
     }
-    implemented = {**Llama.implemented, "swiglu_alpha": (1.702,)}
+    implemented = {**LlamaLike.implemented, "swiglu_alpha": (1.702,)}
+    interleaved_experts = True
+    layer_names = {**LlamaLike.layer_names, "ffn_gate_inp": "mlp.router", "attn_sinks.weight": "self_attn.sinks"}
+
+    @classmethod
+    def gguf_config(cls, metadata: Metadata) -> ConfigFields:
+        config = super().gguf_config(metadata) | metadata.experts() | metadata.windows(period=2)
+        inner = metadata.count("expert_feed_forward_length")
+        return config | {"intermediate_size": inner, "rope_parameters": metadata.rope(truncate=False)}
 
     def window(self, index: int) -> int:
         return self.window_if(index, index % 2 == 0)
@@ -38,8 +47,7 @@ class GptOss(Llama):
                 "was written by GPTQModel, whose gate_proj and up_proj for gpt-oss each hold rows of both. "
                 "Use the original MXFP4 checkpoint, or a GGUF file",
             )
-        count, chosen = experts.counts(self.config)
-        router = parts.unrounded(self.weights, f"{name}.mlp.router", count, self.width, bias=True)
-        inner, limit = self.config.count("intermediate_size"), self.config.number("swiglu_limit", default=7, low=1e-6)
-        stored = experts.Stored(self.weights, f"{name}.mlp.experts", count, self.width, inner, interleaved=True)
-        return Mixture(Experts(router, stored.mlps("gelu_quick", limit), chosen))
+        experts = self.experts(f"{name}.mlp.router", f"{name}.mlp.experts", "intermediate_size")
+        limit = self.config.number("swiglu_limit", default=7, low=1e-6)
+        mlps = tuple(replace(mlp, activation="gelu_quick", limit=limit) for mlp in experts.mlps)
+        return Mixture(replace(experts, mlps=mlps))

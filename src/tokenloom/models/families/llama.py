@@ -1,158 +1,27 @@
-"""Llama 1 to 3, and the models that share its layout. Other families subclass it, and change what differs."""
+"""Llama 1 to 3."""
 
-import math
-from collections.abc import Mapping
-from functools import cached_property
-from typing import Any, ClassVar
+from tokenloom.checkpoint import row_orders
+from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
+from tokenloom.models.llama_like import LlamaLike
 
-from tokenloom.checkpoint.config import Config
-from tokenloom.checkpoint.weights import Weights
-from tokenloom.models import parts
-from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Layer, Linear, Mixture, Mlp, Norm
-from tokenloom.models.positions import Rotary
-from tokenloom.models.rotary_settings import read_rotary
-from tokenloom.models.support import NotNativeError, check_fields
-
-FULL, SLIDING = "full_attention", "sliding_attention"
-_ROOTS = ("model.language_model.", "language_model.model.", "model.")
+# Mistral 7B v0.1 is the one published model of this GGUF architecture with a window, which the converter does not store.
+_MISTRAL_V01 = {"embedding_length": 4096, "feed_forward_length": 14336, "context_length": 32768, "rope.freq_base": 1e4}
 
 
-class Llama:
-    """Its methods take the tensors' common `name`, and the `index` of their layer."""
-
-    defaults: ClassVar[Mapping[str, Any]] = {}  # those of the family's config class in Transformers
-    implemented: ClassVar[Mapping[str, tuple[object, ...]]] = {"is_causal": (True,), "per_layer_config": ({},)}
-    activation_field = "hidden_act"
-    layer_kinds: tuple[str, ...] = (FULL, SLIDING)
-    norm_offset = 0.0
-    head_norms = False
-    partial_rotary = False
-
-    def __init__(self, config: Config, weights: Weights) -> None:
-        self.config = config = config.with_defaults(self.defaults)
-        check_fields(config, self.implemented)
-        self.weights = weights
-        self.from_gguf = config.flag("_from_gguf", default=False)  # llama.cpp's converter has changed some weights
-        self.width, self.heads = config.count("hidden_size"), config.count("num_attention_heads")
-        self.depth = config.count("num_hidden_layers")
-        self.key_heads = config.count("num_key_value_heads", default=self.heads)
-        self.head_dim = config.count("head_dim", default=self.width // self.heads)
-        self.context_length = config.count("max_position_embeddings", "max_sequence_length", default=2048)
-        self.epsilon = config.number("rms_norm_eps", default=1e-6)
-        self.activation = parts.activation(
-            config, self.activation_field, self.defaults.get(self.activation_field, "silu")
-        )
-        self.root = weights.prefix(*_ROOTS)
-        weights.ignore(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
+class Llama(LlamaLike, model_type="llama", gguf="llama"):
+    covers = "grouped keys, any head size, biases, tied heads"
+    tensor_names = {**LlamaLike.tensor_names, "rope_freqs": "rope_divisors"}
+    gguf_row_orders = {
+        "attn_q": (row_orders.from_rotary_pairs, "num_attention_heads"),
+        "attn_k": (row_orders.from_rotary_pairs, "num_key_value_heads"),
+    }
 
     @classmethod
-    def describe(cls, config: Config, weights: Weights) -> Architecture:
-        return cls(config, weights).model()
-
-    def model(self) -> Architecture:
-        embedding = self.weights.table(f"{self.root}embed_tokens", self.config.count("vocab_size"), self.width)
-        head = "language_model.lm_head" if self.weights.has_layer("language_model.lm_head") else "lm_head"
-        layers = tuple(self.layer(f"{self.root}layers.{i}", i) for i in range(self.depth))
-        rotaries = [layer.mixer.rotary for layer in layers if isinstance(layer.mixer, Attention)]
-        return Architecture(
-            embedding=embedding,
-            layers=layers,
-            final_norm=self.norm(f"{self.root}norm"),
-            head=parts.head(self.config, self.weights, embedding, tied_by_default=False, name=head),
-            context_length=next((r.longer.original for r in rotaries if r and r.longer), self.context_length),
-        )
-
-    def layer(self, name: str, index: int) -> Layer:
-        return Layer(
-            self.norm(f"{name}.input_layernorm"),
-            self.mixer(name, index),
-            self.norm(f"{name}.post_attention_layernorm"),
-            self.mlp(name, index),
-        )
-
-    def norm(self, name: str, width: int | None = None) -> Norm:
-        offset = 0.0 if self.from_gguf else self.norm_offset
-        return Norm(self.weights.take(f"{name}.weight", width or self.width), self.epsilon, offset=offset)
-
-    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
-        return parts.linear(self.weights, name, outputs, inputs, bias)
-
-    def mixer(self, name: str, index: int) -> Attention | DeltaNet:
-        return self.attention(f"{name}.self_attn", index)
-
-    def attention(self, name: str, index: int) -> Attention:
-        parts.divide(self.config, self.heads, self.key_heads, "the heads must share the key heads evenly")
-        rotary = self.rotary(index)
-        return Attention(
-            self.qkv(name),
-            self.linear(f"{name}.o_proj", self.width, self.heads * self.head_dim, self.has_bias("o")),
-            self.heads,
-            self.key_heads,
-            self.head_dim,
-            1 / math.sqrt(self.head_dim),
-            rotary=rotary,
-            window=self.window(index),
-            query_norm=self.norm(f"{name}.q_norm", self.head_dim) if self.head_norms else None,
-            key_norm=self.norm(f"{name}.k_norm", self.head_dim) if self.head_norms else None,
-        )
-
-    def qkv(self, name: str) -> tuple[Linear, ...]:
-        return self.projections(name, self.head_dim, q=self.heads, k=self.key_heads, v=self.key_heads)
-
-    def projections(self, name: str, head_dim: int, **heads: int) -> tuple[Linear, ...]:
-        return tuple(
-            self.linear(f"{name}.{letter}_proj", count * head_dim, self.width, self.has_bias(letter))
-            for letter, count in heads.items()
-        )
-
-    def has_bias(self, letter: str) -> bool:
-        return self.config.flag("attention_bias", default=False)
-
-    def rotary(self, index: int) -> Rotary | None:
-        return self._rotary
-
-    @cached_property
-    def _rotary(self) -> Rotary:
-        rotary = read_rotary(self.config, self.head_dim, self.context_length, partial=self.partial_rotary)
-        return self.with_stored_divisors(rotary)
-
-    def with_stored_divisors(self, rotary: Rotary) -> Rotary:
-        name = "rope_divisors.weight"
-        return rotary.divided_by(self.weights.take(name, rotary.dim // 2)) if name in self.weights else rotary
-
-    def window(self, index: int) -> int:
-        return 0
-
-    def kind(self, index: int, usual: str) -> str:
-        """The layer's entry in `layer_types`, which older configs lack."""
-        if (kinds := self.config.get("layer_types")) is None:
-            return usual
-        if not isinstance(kinds, list) or len(kinds) != self.depth or not isinstance(kinds[index], str):
-            self.config.refuse("layer_types", f"a list of {self.depth} names")
-        if kinds[index] not in self.layer_kinds:
-            raise NotNativeError(
-                f"{self.config.path}: layer_types has {kinds[index][:80]!r}, which is not implemented natively for "
-                "this family"
-            )
-        return str(kinds[index])
-
-    @property
-    def slides(self) -> bool:
-        """For the families whose window has a switch."""
-        return self.config.flag("use_sliding_window", default=False) and self.config.get("sliding_window") is not None
-
-    def window_if(self, index: int, usually: bool) -> int:
-        sliding = self.kind(index, SLIDING if usually else FULL) == SLIDING
-        return self.config.count("sliding_window") if sliding else 0
-
-    def mlp(self, name: str, index: int) -> Mlp | Mixture:
-        bias = self.config.flag("mlp_bias", default=False)
-        return self.gated_mlp(f"{name}.mlp", self.config.count("intermediate_size"), bias)
-
-    def gated_mlp(self, name: str, inner: int, bias: bool = False) -> Mlp:
-        return Mlp(
-            gate=self.linear(f"{name}.gate_proj", inner, self.width, bias),
-            up=self.linear(f"{name}.up_proj", inner, self.width, bias),
-            down=self.linear(f"{name}.down_proj", self.width, inner, bias),
-            activation=self.activation,
-        )
+    def gguf_config(cls, metadata: Metadata) -> ConfigFields:
+        """Also tells Mistral and Mixtral, which GGUF stores under Llama's name."""
+        config = super().gguf_config(metadata)
+        if metadata.size("expert_count"):
+            return config | metadata.experts() | metadata.window() | {"model_type": "mixtral"}
+        config |= metadata.window(default=4096 if _MISTRAL_V01.items() <= metadata.values.items() else 0)
+        config["mlp_bias"] = "blk.0.ffn_up.bias" in metadata.tensors
+        return config | ({"model_type": "mistral"} if config["sliding_window"] else {})

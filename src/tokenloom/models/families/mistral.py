@@ -1,18 +1,30 @@
 """Mistral, Ministral and Mixtral."""
 
-from tokenloom.models import experts, parts
-from tokenloom.models.architecture import Experts, Mixture
+from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
+from tokenloom.models.architecture import Mixture
 from tokenloom.models.families.llama import Llama
+from tokenloom.models.llama_like import LlamaLike
 
 
-class Mistral(Llama):
+class Mistral(LlamaLike, model_type="mistral", gguf="mistral3", multimodal="mistral3"):
+    covers = "a window"
     defaults = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
+    tensor_names, gguf_row_orders = Llama.tensor_names, Llama.gguf_row_orders
+
+    @classmethod
+    def gguf_config(cls, metadata: Metadata) -> ConfigFields:
+        return super().gguf_config(metadata) | metadata.window()
 
     def window(self, index: int) -> int:
         return self.window_if(index, self.config.get("sliding_window") is not None)
 
 
-class Mixtral(Mistral):
+class Ministral(Mistral, model_type="ministral"):
+    """Mistral with a window in only some layers, which `layer_types` gives."""
+
+
+class Mixtral(Mistral, model_type="mixtral", gguf="llama"):
+    covers = "experts"
     defaults = {
         **Mistral.defaults,
         "sliding_window": None,
@@ -27,8 +39,4 @@ class Mixtral(Mistral):
 
     def mlp(self, name: str, index: int) -> Mixture:
         name += ".mlp" if self.weights.has_layer(f"{name}.mlp.gate") else ".block_sparse_moe"
-        count, chosen = experts.counts(self.config)
-        router = parts.unrounded(self.weights, f"{name}.gate", count, self.width)
-        inner = self.config.count("intermediate_size")
-        stored = experts.Stored(self.weights, f"{name}.experts", count, self.width, inner)
-        return Mixture(Experts(router, stored.mlps(self.activation), chosen))
+        return Mixture(self.experts(f"{name}.gate", f"{name}.experts", "intermediate_size"))

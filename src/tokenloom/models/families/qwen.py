@@ -1,13 +1,14 @@
-"""Qwen2 and 2.5, Qwen3, and Qwen3 with experts."""
+"""Qwen2 and 2.5, Qwen3, and Qwen3 MoE."""
 
-from tokenloom.checkpoint.config import Config
-from tokenloom.checkpoint.weights import Weights
-from tokenloom.models import experts, parts
-from tokenloom.models.architecture import Experts, Mixture, Mlp
-from tokenloom.models.families.llama import Llama
+from dataclasses import replace
+
+from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
+from tokenloom.models.architecture import Mixture, Mlp
+from tokenloom.models.llama_like import LlamaLike
 
 
-class Qwen2(Llama):
+class Qwen2(LlamaLike, model_type="qwen2", gguf="qwen2"):
+    covers = "Qwen2 and 2.5: windows"
     defaults = {"max_position_embeddings": 32768, "sliding_window": 4096}
 
     def has_bias(self, letter: str) -> bool:
@@ -17,31 +18,35 @@ class Qwen2(Llama):
         return self.window_if(index, self.slides and index >= self.config.count("max_window_layers", default=28, low=0))
 
 
-class Qwen3(Qwen2):
+class Qwen3(Qwen2, model_type="qwen3", gguf="qwen3"):
+    covers = "query and key norms"
     defaults = {**Qwen2.defaults, "head_dim": 128}
     head_norms = True
-    has_bias = Llama.has_bias
+    has_bias = LlamaLike.has_bias
 
 
-def routed(model: Llama, name: str, normalised: bool) -> Experts:
-    count, chosen = experts.counts(model.config)
-    router = parts.unrounded(model.weights, f"{name}.gate", count, model.width)
-    inner = model.config.count("moe_intermediate_size")
-    mlps = experts.Stored(model.weights, f"{name}.experts", count, model.width, inner).mlps(model.activation)
-    return Experts(router, mlps, chosen, normalised)
+def gguf_experts(metadata: Metadata) -> ConfigFields:
+    inner = metadata.size("expert_feed_forward_length")
+    return metadata.experts() | {
+        "moe_intermediate_size": inner or metadata.count("feed_forward_length") // metadata.count("expert_used_count"),
+        "norm_topk_prob": metadata.flag("expert_weights_norm", default=True),
+    }
 
 
-class Qwen3Moe(Qwen3):
+class Qwen3Moe(Qwen3, model_type="qwen3_moe", gguf="qwen3moe"):
+    covers = "experts"
     defaults = {**Qwen2.defaults, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 
-    def __init__(self, config: Config, weights: Weights) -> None:
-        super().__init__(config, weights)
-        self.dense = config.numbers("mlp_only_layers") if config.get("mlp_only_layers") else ()
+    @classmethod
+    def gguf_config(cls, metadata: Metadata) -> ConfigFields:
+        return super().gguf_config(metadata) | gguf_experts(metadata)
 
     def window(self, index: int) -> int:
         return self.config.count("sliding_window") if self.slides else 0
 
     def mlp(self, name: str, index: int) -> Mlp | Mixture:
-        if index in self.dense or (index + 1) % self.config.count("decoder_sparse_step", default=1):
+        dense = self.config.numbers("mlp_only_layers") if self.config.get("mlp_only_layers") else ()
+        if index in dense or (index + 1) % self.config.count("decoder_sparse_step", default=1):
             return super().mlp(name, index)
-        return Mixture(routed(self, f"{name}.mlp", self.config.flag("norm_topk_prob", default=False)))
+        experts = self.experts(f"{name}.mlp.gate", f"{name}.mlp.experts", "moe_intermediate_size")
+        return Mixture(replace(experts, normalised=self.config.flag("norm_topk_prob", default=False)))

@@ -1,18 +1,25 @@
 """Qwen3.5, in which most layers are Gated DeltaNets."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 
+from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.gguf_metadata import FULL, ConfigFields, Metadata
+from tokenloom.checkpoint.weights import Conversions
 from tokenloom.models import parts
 from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Linear, Mixture
-from tokenloom.models.families.llama import FULL, Llama
-from tokenloom.models.families.qwen import routed
+from tokenloom.models.families.qwen import gguf_experts
+from tokenloom.models.llama_like import LlamaLike
 
 _LINEAR = "linear_attention"
 
 
-class Qwen35(Llama):
-    """Its rotary sections are for images. For text, all three have the same position."""
+class Qwen35(LlamaLike, model_type="qwen3_5_text", gguf="qwen35", multimodal="qwen3_5"):
+    """The three sections of its RoPE are not read: they differ only for images."""
 
+    covers = "Gated DeltaNet layers, gated attention"
+    multimodal_ties_head = False
     defaults = {
         "max_position_embeddings": 32768,
         "head_dim": 256,
@@ -24,7 +31,7 @@ class Qwen35(Llama):
         "linear_num_value_heads": 32,
     }
     implemented = {
-        **Llama.implemented,
+        **LlamaLike.implemented,
         "hidden_act": ("silu", "swish"),
         "output_gate_type": ("silu", "swish"),
         "attn_output_gate": (True,),
@@ -33,6 +40,52 @@ class Qwen35(Llama):
     norm_offset = 1.0
     head_norms = True
     partial_rotary = True
+    layer_names = {
+        **LlamaLike.layer_names,
+        "attn_qkv": "linear_attn.in_proj_qkv",
+        "attn_gate": "linear_attn.in_proj_z",
+        "ssm_beta": "linear_attn.in_proj_b",
+        "ssm_alpha": "linear_attn.in_proj_a",
+        "ssm_conv1d": "linear_attn.conv1d",
+        "ssm_a": "linear_attn.A_log",
+        "ssm_dt.bias": "linear_attn.dt_bias",
+        "ssm_norm": "linear_attn.norm",
+        "ssm_out": "linear_attn.out_proj",
+        "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+        **{f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")},
+    }
+    gguf_shapes = {
+        "ssm_conv1d": lambda shape: (shape[0], 1, math.prod(shape[1:])),
+        "ffn_gate_inp_shexp": lambda shape: (1, math.prod(shape)),
+    }
+    gguf_conversions = Conversions(norm_offset_added=True, decay_exponentiated=True, value_heads_tiled=True)
+
+    @classmethod
+    def gguf_config(cls, metadata: Metadata) -> ConfigFields:
+        recurrent = metadata.per_layer("attention.recurrent_layers", 0)
+        if metadata.get("attention.recurrent_layers") is None:
+            period = metadata.count("full_attention_interval", default=4)
+            recurrent = [(i + 1) % period for i in range(len(recurrent))]
+        value_heads = metadata.count("ssm.time_step_rank")
+        return super().gguf_config(metadata) | {
+            "layer_types": [_LINEAR if each else FULL for each in recurrent],
+            "linear_conv_kernel_dim": metadata.count("ssm.conv_kernel"),
+            "linear_num_key_heads": metadata.count("ssm.group_count"),
+            "linear_num_value_heads": value_heads,
+            "linear_key_head_dim": metadata.count("ssm.state_size"),
+            "linear_value_head_dim": metadata.count("ssm.inner_size") // value_heads,
+        }
+
+    @classmethod
+    def gguf_split(cls, config: Config, layer: int, name: str, rows: int) -> Mapping[str, int]:
+        if name == "attn_qkv_gate":
+            gates = config.count("linear_num_value_heads") * config.count("linear_value_head_dim")
+            return {"attn_qkv": rows - gates, "attn_gate": gates}
+        if name == "ssm_beta_alpha":
+            return {"ssm_beta": rows // 2, "ssm_alpha": rows - rows // 2}
+        if name == "attn_qkv" and config.get("layer_types")[layer : layer + 1] != [FULL]:
+            return {}  # a DeltaNet's stays whole
+        return super().gguf_split(config, layer, name, rows)
 
     def model(self) -> Architecture:
         self.weights.ignore(r"^(model\.)?mtp\.")  # a head that drafts tokens
@@ -70,19 +123,25 @@ class Qwen35(Llama):
             rates=weights.take(f"{name}.A_log", value_heads),
             decay_bias=weights.take(f"{name}.dt_bias", value_heads),
             norm=replace(self.norm(f"{name}.norm", value_dim), offset=0.0),
-            log_rates=not self.from_gguf,
-            tiled=self.from_gguf,
+            log_rates=not weights.conversions.decay_exponentiated,
+            tiled=weights.conversions.value_heads_tiled,
         )
 
 
-class Qwen35Moe(Qwen35):
+class Qwen35Moe(Qwen35, model_type="qwen3_5_moe_text", gguf="qwen35moe", multimodal="qwen3_5_moe"):
+    covers = "the same, with experts and a shared one"
     defaults = {**Qwen35.defaults, "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
     implemented = {**Qwen35.implemented, "norm_topk_prob": (True,), "mlp_only_layers": ([],)}
+
+    @classmethod
+    def gguf_config(cls, metadata: Metadata) -> ConfigFields:
+        shared = metadata.count("expert_shared_feed_forward_length", "feed_forward_length")
+        return super().gguf_config(metadata) | gguf_experts(metadata) | {"shared_expert_intermediate_size": shared}
 
     def mlp(self, name: str, index: int) -> Mixture:
         inner = self.config.count("shared_expert_intermediate_size", default=512)
         return Mixture(
-            routed(self, f"{name}.mlp", normalised=True),
+            self.experts(f"{name}.mlp.gate", f"{name}.mlp.experts", "moe_intermediate_size"),
             shared=self.gated_mlp(f"{name}.mlp.shared_expert", inner),
             shared_gate=parts.unrounded(self.weights, f"{name}.mlp.shared_expert_gate", 1, self.width),
         )

@@ -1,16 +1,26 @@
-"""SmolLM3, in which some layers have no rotary positions."""
+"""SmolLM3, in which some layers have no RoPE."""
 
+from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
 from tokenloom.models.families.llama import Llama
+from tokenloom.models.llama_like import LlamaLike
 from tokenloom.models.positions import Rotary
 
 
-class SmolLm3(Llama):
+class SmolLm3(LlamaLike, model_type="smollm3", gguf="smollm3"):
+    covers = "layers without rotary positions"
     defaults = {
         "max_position_embeddings": 32768,
         "num_key_value_heads": 4,
         "rope_theta": 2e6,
         "tie_word_embeddings": True,
     }
+    tensor_names, gguf_row_orders = Llama.tensor_names, Llama.gguf_row_orders
+
+    @classmethod
+    def gguf_config(cls, metadata: Metadata) -> ConfigFields:
+        key, biased = "attention.rope_pattern", "blk.0.ffn_up.bias" in metadata.tensors
+        rotated = {"no_rope_layers": metadata.per_layer(key)} if metadata.get(key) is not None else {}
+        return super().gguf_config(metadata) | {"mlp_bias": biased, "no_rope_layer_interval": 4} | rotated
 
     def rotates(self, index: int) -> bool:
         if self.config.get("no_rope_layers") is None:

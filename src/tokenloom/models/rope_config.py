@@ -18,7 +18,7 @@ def _log(value: float) -> float:
     return float(decimal.Context(prec=40, traps=[]).ln(decimal.Decimal.from_float(value)))
 
 
-def settings(config: Config) -> Config:
+def rope_section(config: Config) -> Config:
     return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
 
 
@@ -63,7 +63,7 @@ def read_rotary(
 ) -> Rotary:
     """`partial` says that the family can rotate only the start of a head."""
     if rope is None:
-        rope = settings(config)
+        rope = rope_section(config)
         check_fields(rope, {"full_attention": (), "sliding_attention": ()})
     check_fields(rope, {"llama_4_scaling_beta": (0,), "short_mscale": (), "long_mscale": ()})
     kind = native_choice(rope, "rope_type", "type", among=_KINDS, default="default")
