@@ -72,7 +72,7 @@ def hub(copy_of, tmp_path):
         server.shutdown()
 
 
-def test_only_the_files_needed_are_fetched_and_only_once(hub):
+def test_only_the_files_needed_are_fetched_and_only_once(hub, tmp_path):
     assert hub.run("tokenloom.load_tokenizer('owner/toy')").returncode == 0
     small = hub.downloads()
     assert not any(name.endswith(".safetensors") for name in small)
@@ -81,8 +81,12 @@ def test_only_the_files_needed_are_fetched_and_only_once(hub):
     assert first.stdout == "llama\n"
     assert small | hub.downloads() == {path.name for path in hub.folder.iterdir()}
 
-    again = hub.run("import sys; tokenloom.load('owner/toy'); print('huggingface_hub' in sys.modules)")
-    assert (again.stdout, again.stderr, hub.requests) == ("False\n", "", [])
+    root = tmp_path / "home/hub/models--owner--toy"
+    assert not (root / ".no_exist").exists()
+    for old, new in (("tokenloom", ".no_exist"), (".no_exist", "tokenloom")):  # where earlier releases kept their notes
+        again = hub.run("import sys; tokenloom.load('owner/toy'); print('huggingface_hub' in sys.modules)")
+        assert (again.stdout, again.stderr, hub.requests) == ("False\n", "", [])
+        (root / old).rename(root / new)
 
     assert hub.run("tokenloom.load('owner/toy', revision='main')").returncode == 0
     assert (bool(hub.requests), hub.downloads()) == (True, set())

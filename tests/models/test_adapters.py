@@ -142,10 +142,15 @@ def test_tensors_that_peft_would_leave_out_are_refused(toy, adapter, change):
         tokenloom.load(toy("llama"), adapter=adapter)
 
 
-def test_a_pattern_that_would_run_for_ever_is_refused(adapter, monkeypatch):
+@pytest.mark.parametrize(
+    "pattern", [r"(.*)*(.*)*(.*)*(.*)*\1\2\3\4\d", "((.{999}){999}){999}", "(?x).{9 9 9 9 9 9 9 9 9}"]
+)
+@pytest.mark.parametrize("field", ["target_modules", "exclude_modules", "rank_pattern", "layers_pattern"])
+def test_a_pattern_that_would_run_for_ever_is_refused(adapter, monkeypatch, field, pattern):
     monkeypatch.setattr(lora_targets, "_CPU_SECONDS", 0.05)
-    toys.edit_json(adapter / CONFIG, target_modules="((.*)*)*!")
-    with pytest.raises(CheckpointError, match=r"target_modules is .* matched in 0.05 seconds"):
+    value = {pattern: 3} if field == "rank_pattern" else pattern
+    toys.edit_json(adapter / CONFIG, **{"target_modules": ["q_proj"], "layers_to_transform": 0, field: value})
+    with pytest.raises(CheckpointError, match=rf"{field} is .* matched in 0.05 seconds"):
         read_lora(adapter)
 
 
@@ -287,7 +292,6 @@ def test_an_adapter_for_another_model(toy, made):
         {"task_type": "SEQ_CLS"},
         {"a_later_variant": 1},
         {"lora_alpha": "many"},
-        {"rank_pattern": {"(.*)*x": 2}},
         {"alpha_pattern": {"[": 2}},
         {"exclude_modules": "["},
         {"target_modules": [3]},

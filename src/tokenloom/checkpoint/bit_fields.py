@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 
 class Bits(NamedTuple):
-    """`width` bits from bit `shift` of a block's byte, or zeros if that is None."""
+    """A field of `width` bits from bit `shift` of a block's `byte`, or zeros if that is None."""
 
     byte: int | None
     shift: int = 0
@@ -18,7 +18,7 @@ Value: TypeAlias = tuple[Bits, ...]  # lowest bits first
 
 
 def runs(start: int, end: int, bits: int = 8, run: int = 1, flip: int = 0) -> list[Value]:
-    """Each run of bytes gives the lowest fields of them all, then the next lowest, and so on."""
+    """Lists the fields in some bytes. Each `run` of bytes gives all its lowest fields, then the next, and so on."""
     return [
         (Bits(first + byte, shift, bits, flip),)
         for first in range(start, end, run)
@@ -32,7 +32,7 @@ def joined(low: Sequence[Value], high: Sequence[Value]) -> list[Value]:
 
 
 class Gather(NamedTuple):
-    """Makes `words` 32-bit words from each block.
+    """The moves that make `words` 32-bit words from each block.
 
     A move is four integers: a word, a bit of the block, a mask and bits to invert. It takes the 32 bits from there,
     masks and inverts them, and ors them into the word. The bit can be negative, where the mask hides it.
@@ -43,7 +43,7 @@ class Gather(NamedTuple):
 
     @classmethod
     def of(cls, values: Sequence[Value], per_word: int) -> "Gather":
-        """Each value becomes a byte of a word."""
+        """Builds the moves that put each value in a byte, `per_word` to a word."""
         merged: dict[tuple[int, int], tuple[int, int]] = {}
         for index, value in enumerate(values):
             place = 8 * (index % per_word)

@@ -1,23 +1,17 @@
-"""What every format is read into."""
+"""The Checkpoint, which every format is read into."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.folder import GENERATION_CONFIG
+from tokenloom.checkpoint.generation_config import one_token_bias
 from tokenloom.checkpoint.weights import Weights
-
-
-def _is_for_one_token(bias: object) -> bool:
-    match bias:
-        case [[int()], int() | float()]:
-            return True
-    return False
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`config` and the weights' names are as Transformers would have them, whatever the format."""
+    """A model's config, weights and tokenizer, under Transformers' names whatever the format."""
 
     config: Config
     generation: Config  # sampling defaults and end tokens
@@ -35,13 +29,13 @@ class Checkpoint:
             if self.generation.get(name):
                 self.generation.refuse(name, "absent: Tokenloom does not apply it. Remove it to generate without it")
         biases = self.generation.get("sequence_bias") or []
-        if not isinstance(biases, list) or not all(map(_is_for_one_token, biases)):
+        if not isinstance(biases, list) or not all(map(one_token_bias, biases)):
             self.generation.refuse(
                 "sequence_bias", "for single tokens only. Remove the others to generate without them"
             )
 
     def with_generation_of(self, adapter: Path) -> "Checkpoint":
-        """The settings in an adapter's folder win over the model's, whose end tokens still count."""
+        """Lays an adapter's generation config over the model's, whose end tokens still count."""
         own = Config.read(adapter / GENERATION_CONFIG, optional=True)
         if not own.values:
             return self

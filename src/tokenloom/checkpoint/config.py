@@ -1,6 +1,5 @@
 """Typed access to a JSON configuration file."""
 
-import math
 import reprlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -13,7 +12,7 @@ _MAX_COUNT = 2**31 - 1
 
 
 class Config:
-    """A getter takes a field's alternative names. Null counts as absent, and an absent field needs a default."""
+    """A JSON object with checked getters, which take a field's alternative names. Null counts as absent."""
 
     def __init__(self, path: Path, values: Mapping[str, Any]) -> None:
         self.path = path
@@ -27,7 +26,7 @@ class Config:
         return self.values.get(name)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
-        """For fields that are absent. As in Transformers, one that is null stays so."""
+        """Fills in the fields that are absent. As in Transformers, one that is null stays so."""
         return Config(self.path, {**defaults, **self.values})
 
     def refuse(self, name: str, wanted: str) -> NoReturn:
@@ -45,7 +44,7 @@ class Config:
 
     def number(self, *names: str, default: float | None = None, low: float = 0, high: float = 1e30) -> float:
         name, value = self._first(names, default)
-        if type(value) not in (int, float) or not low <= value <= high or math.isnan(value):
+        if type(value) not in (int, float) or not low <= value <= high:  # NaN too
             self.refuse(name, f"a number from {low:g} to {high:g}")
         return float(value)
 

@@ -1,26 +1,38 @@
-"""Reads a file of tensors, whatever its name says."""
+"""The containers that hold tensors by name. A file's contents say which it is, whatever its name says."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import NamedTuple
 
 from tokenloom.checkpoint.files import FETCH_AGAIN, read_start
-from tokenloom.checkpoint.safetensors import read_safetensors
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import CheckpointError
+
+
+class Container(NamedTuple):
+    reader: str  # imported only when it is used
+    stem: str  # of the file that Transformers writes
+    suffixes: tuple[str, ...]
+    fits: Callable[[bytes], bool]  # given a file's start
+
+
+CONTAINERS = (  # the preferred one first
+    Container("safetensors:read_safetensors", "model", (".safetensors",), lambda start: start[8:9] == b"{"),
+    Container("pytorch:read_pytorch", "pytorch_model", (".bin", ".pt"), lambda s: s.startswith((b"PK\3\4", b"\x80"))),
+)
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     start, size = read_start(path, 64)
     if size <= 8:
         raise CheckpointError(f"{path} is cut off: it has only {size} bytes. {FETCH_AGAIN}")
-    if start[8:9] == b"{" or (path.suffix == ".safetensors" and not start.startswith(b"PK\x03\x04")):
-        return read_safetensors(path)
-
-    from tokenloom.checkpoint import pytorch
-
-    if not start.startswith((pytorch.ZIP_MAGIC, b"\x80")):
+    container = next((each for each in CONTAINERS if each.fits(start)), None)
+    if path.suffix == ".safetensors" and not start.startswith(b"PK\3\4"):  # its reader can better say what is wrong
+        container = CONTAINERS[0]
+    if not container:
         raise CheckpointError(f"{path} is not a safetensors, PyTorch or GGUF file: it starts with {start[:16]!r}")
-    return pytorch.read_pytorch(path)
+    return dict(resolve_name(f"{__package__}.{container.reader}")(path))
 
 
 def read_shards(paths: Iterable[Path]) -> dict[str, Tensor]:

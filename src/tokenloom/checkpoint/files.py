@@ -1,4 +1,4 @@
-"""Reading a checkpoint's small files, with errors that say what is wrong with them."""
+"""Reads a checkpoint's small files, with errors that say what is wrong with them."""
 
 import json
 import stat
@@ -7,13 +7,14 @@ from typing import Any
 
 from tokenloom.errors import CheckpointError
 from tokenloom.inputs.sizes import format_bytes
+from tokenloom.inputs.strict_json import parse_json
 
 MAX_TEXT_BYTES = 200_000_000
 FETCH_AGAIN = "Download or copy it again"
 
 
 def read_start(path: Path, count: int) -> tuple[bytes, int]:
-    """Up to `count` bytes of a regular file, and its size."""
+    """Reads up to `count` bytes of a regular file, and returns them with its size."""
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -45,12 +46,7 @@ def read_text(path: Path) -> str:
 
 
 def parse_object(text: str | bytes, what: object) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except RecursionError:
-        raise CheckpointError(f"{what} is nested too deeply to read") from None
-    except ValueError as error:
-        raise CheckpointError(f"{what} is not valid JSON ({error}). It may be cut off or mistyped") from None
+    value = parse_json(text, str(what), error=CheckpointError, lenient=True)
     if not isinstance(value, dict):
         raise CheckpointError(f"{what} must hold a JSON object")
     return value

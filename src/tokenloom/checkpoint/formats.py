@@ -10,7 +10,7 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.containers import read_shards
 from tokenloom.checkpoint.gguf_choice import has_gguf
 from tokenloom.checkpoint.gguf_file import gguf_parts, is_gguf, read_gguf_file
-from tokenloom.checkpoint.layout import Layout, find_layout, local_files
+from tokenloom.checkpoint.layout import find_layout, local_files
 from tokenloom.checkpoint.packings import packing_for, read_settings
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.checkpoint.weights import Weights
@@ -18,12 +18,12 @@ from tokenloom.errors import CheckpointError
 
 
 def _generation(folder: Path, config: Config) -> Config:
-    """Older checkpoints keep their generation settings in the config."""
+    """Reads the generation config, which older checkpoints keep inside their config."""
     return Config.read(path) if (path := folder / names.GENERATION_CONFIG).exists() else config
 
 
 def read_unpacked(folder: Path, paths: list[Path]) -> tuple[Checkpoint, dict[str, Tensor]]:
-    """A Transformers checkpoint, and its tensors just as they are stored."""
+    """Reads a Transformers checkpoint without its packing, and returns its tensors too, just as they are stored."""
     config, tensors = Config.read(folder / names.CONFIG), read_shards(paths)
     weights = Weights(paths[0] if len(paths) == 1 else folder, tensors)
     return Checkpoint(config, _generation(folder, config), weights, folder), tensors
@@ -34,7 +34,7 @@ def _settings_in(folder: Path) -> Config:
 
 
 def settings_folder(folder: Path, file: Path | None) -> Path:
-    """Where the quantisation settings are: beside a file that was named, or what it links to, or else in `folder`."""
+    """Finds the quantisation settings: beside a file that was named, or what it links to, or else in `folder`."""
     places = [file.parent, Path(os.path.realpath(file)).parent] if file else []
     return next((place for place in places if _settings_in(place).values), folder)
 
@@ -50,9 +50,13 @@ def read_transformers(folder: Path, file: Path | None, paths: list[Path]) -> Che
     return Checkpoint(config, generation, weights, folder)
 
 
-def _layout_of(folder: Path, file: Path) -> Layout:
+def find_files(folder: Path, file: Path | None = None, choice: str | None = None) -> tuple[str, list[Path]]:
+    """Returns the format's name, and the files that hold the weights."""
+    if file is None:
+        layout = find_layout(folder, local_files(folder), choice)
+        return layout.kind, [folder / name for name in layout.files]
     if is_gguf(file):
-        return Layout("gguf", [])
+        return "gguf", [file]
     if file.suffix == ".json" or re.search(r"-\d{5}-of-\d{5}\.|^consolidated\.\d\d\.", file.name):
         raise CheckpointError(f"{file} is only a part of a model. Name its folder instead")
     if not (folder / names.CONFIG).exists() and not (folder / names.PARAMS).exists():
@@ -60,17 +64,11 @@ def _layout_of(folder: Path, file: Path) -> Layout:
             f"{folder} has no {names.CONFIG} to go with {file.name}. Name the folder of the model that it was made "
             "from, and give the file as <opt:weights_file>"
         )
-    return Layout("transformers" if (folder / names.CONFIG).exists() else "meta", [])
-
-
-def find_files(folder: Path, file: Path | None = None, choice: str | None = None) -> tuple[str, list[Path]]:
-    """The format, and the files that hold the weights."""
-    layout = _layout_of(folder, file) if file else find_layout(folder, local_files(folder), choice)
-    return layout.kind, [file] if file else [folder / name for name in layout.files]
+    return "transformers" if (folder / names.CONFIG).exists() else "meta", [file]
 
 
 def find_tokenizer(folder: Path, file: Path | None = None, choice: str | None = None) -> Path | Config:
-    """The folder that holds it, or GGUF metadata. The weights need not be there."""
+    """Returns the tokenizer's folder, or the GGUF metadata that holds it. The weights need not be there."""
     if file is None:
         files = local_files(folder)
         if choice is not None or (not names.has_tokenizer(files) and has_gguf(files)):

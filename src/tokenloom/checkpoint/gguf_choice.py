@@ -1,4 +1,4 @@
-"""Which of a folder's or a repository's GGUF files are models, and which of those a choice means."""
+"""Finds which of a folder's or a repository's GGUF files are models, and which of those a choice means."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -24,7 +24,7 @@ def _may_be_model(name: str) -> bool:
 
 
 def _candidates(files: Collection[str]) -> list[str]:
-    """The first part of each."""
+    """Lists the first part of each file whose name may be a model's."""
     return sorted({first_part(name) for name in files if _may_be_model(name)})
 
 
@@ -33,7 +33,7 @@ def has_gguf(files: Collection[str]) -> bool:
 
 
 def _holds_model(path: Path) -> bool | None:
-    """What its header says. None if it has not been downloaded, or is damaged."""
+    """Whether a file's header shows a model. None if it has not been downloaded, or is damaged."""
     try:
         file = read_gguf_file(path)
     except CheckpointError:
@@ -51,7 +51,7 @@ def _is_shown_sidecar(folder: Path, name: str) -> bool:
 
 
 def _models_among(folder: Path, names: Sequence[str]) -> list[str]:
-    """A header decides where there is one. Without, a doubtful name counts only if nothing else does."""
+    """Keeps the models, by their headers. With no header, a doubtful name counts only if nothing else does."""
     if len(names) < 2:
         return list(names)
     verdicts = {name: _holds_model(folder / name) for name in names}
@@ -60,7 +60,7 @@ def _models_among(folder: Path, names: Sequence[str]) -> list[str]:
 
 
 def choose_gguf(folder: Path, files: Collection[str], choice: str | None, where: object) -> list[str]:
-    """The parts of the one model that `choice`, a type or a name, means. `where` names the folder in errors."""
+    """Lists the parts of the one model that `choice`, a type or a name, means. `where` is for errors."""
     candidates = _candidates(files)
     if choice is not None:
         word, end = re.escape(choice), r"((-\d{5}-of-\d{5})?\.gguf)?$"

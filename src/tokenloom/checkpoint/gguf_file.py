@@ -28,7 +28,7 @@ _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf$", re.DOTALL)
 
 @dataclass(frozen=True)
 class GgufTensor:
-    """Its extent depends on its type, and has not been checked."""
+    """A tensor's entry in the header. Its extent depends on its type, and has not been checked."""
 
     name: str
     file: MappedFile
@@ -43,7 +43,7 @@ class GgufFile:
     tensors: dict[str, GgufTensor]
 
 
-class _Reader:
+class _HeaderReader:
     def __init__(self, file: MappedFile) -> None:
         self.path = file.path
         self.data = file.bytes[:MAX_HEADER_BYTES]
@@ -91,7 +91,7 @@ def first_part(name: str) -> str:
 
 
 def gguf_parts(name: str) -> list[str]:
-    """All the parts of the model that this file belongs to."""
+    """Lists all the parts of the model that this file belongs to."""
     match = _SPLIT.fullmatch(name)
     if not match or not int(match[2]):
         return [name]
@@ -107,7 +107,7 @@ def read_gguf_file(path: Path) -> GgufFile:
     if not start.startswith(MAGIC):
         raise CheckpointError(f"{path} is not a GGUF file: it starts with {start[:16]!r}. {FETCH_AGAIN}")
     file = MappedFile(path)
-    reader = _Reader(file)
+    reader = _HeaderReader(file)
     (version,) = reader.numbers("I")
     if version not in (2, 3):
         raise CheckpointError(f"{path} is GGUF version {version}. Tokenloom reads 2 and 3, little-endian")

@@ -23,7 +23,7 @@ UNREAD = {
 
 @dataclass(frozen=True)
 class TensorType:
-    """`fields` says where a block keeps each part of its encoding: a byte for each code, and two for a float."""
+    """A GGUF type. `fields` locates each part of its encoding in a block: a byte for a code, and two for a float."""
 
     name: str
     block: int
@@ -43,7 +43,7 @@ def _half(at: int, flip: int = 0) -> list[Value]:
 
 
 def _small(name: str, size: int, bits: int, codes: list[Value], table: bytes | None = None) -> TensorType:
-    """Blocks of 32. The types that end in _1 have a minimum after the scale."""
+    """Describes a type with blocks of 32. Those that end in _1 have a minimum after the scale."""
     minimum = {"offsets": _half(2)} if name.endswith("_1") else {}
     encoding = Encoding("float16", bits, 32, "minimum" if minimum else "centre", table=table)
     return TensorType(name, 32, size, encoding, {"words": codes, "scales": _half(0), **minimum})
@@ -51,7 +51,7 @@ def _small(name: str, size: int, bits: int, codes: list[Value], table: bytes | N
 
 def _q4_k(name: str, size: int, bits: int, codes: list[Value]) -> TensorType:
     def six_bits(start: int, nibble: int) -> list[Value]:
-        """The first four are whole. The rest are a nibble and the spare top bits of those."""
+        """Locates eight 6-bit scales. Four are whole, and the rest are a nibble and the spare top bits of those."""
         whole: list[Value] = [(Bits(start + i, 0, 6),) for i in range(4)]
         return whole + [(Bits(12 + i, 4 * nibble, 4), Bits(start + i, 6, 2)) for i in range(4)]
 
@@ -61,7 +61,7 @@ def _q4_k(name: str, size: int, bits: int, codes: list[Value]) -> TensorType:
 
 
 def _halve_mxfp4_scales(blocks: memoryview) -> memoryview:
-    """To make up for the table, whose values are doubled to be integers. A subnormal scale becomes 0."""
+    """Halves the scales, since the table's values are doubled to be integers. A subnormal scale becomes 0."""
     copy = bytearray(blocks)
     copy[::17] = copy[::17].translate(_ONE_LESS)
     return memoryview(copy)

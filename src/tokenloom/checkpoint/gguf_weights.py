@@ -21,7 +21,7 @@ def refuse_shape(tensor: GgufTensor, wanted: str) -> NoReturn:
 
 
 def data_of(tensor: GgufTensor) -> memoryview:
-    """Checked to be rows of whole blocks, and to lie within the file."""
+    """Returns a tensor's bytes, checked to be rows of whole blocks and to lie within the file."""
     if tensor.type not in TYPES:
         raise CheckpointError(
             f"{tensor.file.path}: {tensor.name!r} has the type {UNREAD.get(tensor.type, tensor.type)}, which Tokenloom "
@@ -51,7 +51,7 @@ def unstacked(tensor: GgufTensor) -> Iterator[GgufTensor]:
 
 
 def weight_of(tensor: GgufTensor, order: list[int] | None = None) -> Tensor | Matrix:
-    """`order` lists its rows as they are wanted."""
+    """Returns a Matrix for two dimensions, and otherwise a Tensor. `order` lists the stored rows as wanted."""
     data, kind, shape = data_of(tensor), TYPES[tensor.type], tensor.shape
     row_bytes = len(data) // shape[0]
 

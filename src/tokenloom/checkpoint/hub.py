@@ -1,4 +1,4 @@
-"""Models on the Hugging Face hub, in its usual cache."""
+"""Fetches models and adapters from the Hugging Face hub, into its usual cache."""
 
 import contextlib
 import glob
@@ -48,12 +48,12 @@ def small_files(files: list[str]) -> list[str]:
 
 
 def _needs_weights(files: list[str], choice: str | None, weights: bool) -> bool:
-    """A GGUF file holds its own tokenizer."""
+    """Whether weights must be fetched, as they must for the tokenizer alone when a GGUF file holds it."""
     return weights or choice is not None or (not names.has_tokenizer(files) and has_gguf(files))
 
 
 def _is_complete(snapshot: Path, files: list[str] | None, choice: str | None, weights: bool) -> bool:
-    """Without the repository's list of files, whether what is there looks like a whole model."""
+    """Whether a snapshot has all that is needed. Without the repository's `files`, it need only look whole."""
     try:
         listed = local_files(snapshot) if files is None else files
         needed = small_files(listed)
@@ -78,7 +78,7 @@ def _asking(repository: str) -> Iterator[None]:
 
 
 def _download(repository: str, commit: str, files: list[str]) -> Path:
-    """For small files, so with no progress bars."""
+    """Downloads small files, with no progress bars, and returns the snapshot's folder."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -95,7 +95,7 @@ def _download(repository: str, commit: str, files: list[str]) -> Path:
 
 
 def _latest(repository: str, revision: str) -> tuple[str, list[str]]:
-    """The commit that the revision stands for on the hub, and its files."""
+    """Asks the hub which commit the revision stands for, and for that commit's files."""
     from huggingface_hub import model_info
 
     with _asking(repository):
@@ -125,7 +125,7 @@ def _cached_or_fetched(
     is_complete: Callable[[Path, list[str] | None], bool],
     choose: _Choose,
 ) -> Path:
-    """A cached copy is used as it is, unless a branch or tag is named, which asks the hub whether it has moved.
+    """Returns a complete snapshot. A cached one is used as it is, unless a branch or tag is named and has moved.
 
     The hub is also asked once about a copy that another program made, which serves if the hub fails.
     """
@@ -146,7 +146,7 @@ def _cached_or_fetched(
 
 
 def fetch_adapter(repository: str, config: str, weights: Sequence[str]) -> Path:
-    """The folder of a repository's small files, with `config` and the first of `weights` that it has."""
+    """Returns a folder with a repository's small files, `config`, and the first of `weights` that it has."""
 
     def choose(snapshot: Path, files: list[str]) -> list[str]:
         return [name for name in files if name == config] + [n for n in weights if n in files][:1]
@@ -167,7 +167,7 @@ def fetch(
     vet: Callable[[Path], object] = lambda folder: None,
     vet_format: Callable[[str], object] = lambda kind: None,
 ) -> Path:
-    """The folder of a model's files. `vet_format`, then `vet` if it is Transformers, may raise to save a download."""
+    """Returns a model's folder. `vet_format`, then `vet` for Transformers' format, may raise to save a download."""
 
     def choose(snapshot: Path, files: list[str]) -> list[str]:
         if not _needs_weights(files, choice, weights):

@@ -7,9 +7,12 @@ import re
 from pathlib import Path
 from urllib.parse import quote
 
+from tokenloom.inputs.strict_json import json_or_none
 from tokenloom.system.files import write_whole
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
+# Folders in a repository's cache for our notes on each commit. The second, which earlier releases used, is only read.
+_NOTES = ("tokenloom", ".no_exist")
 _LISTING = "tokenloom-files.json"
 
 
@@ -19,9 +22,8 @@ def cache_folder() -> Path:
     return Path(os.path.expandvars(os.path.expanduser(hub)))
 
 
-def _notes(snapshot: Path) -> Path:
-    """Ours lie beside the cache's own notes of a commit's absent files, and are deleted with them."""
-    return snapshot.parent.parent / ".no_exist" / snapshot.name
+def _notes(snapshot: Path, folder: str = _NOTES[0]) -> Path:
+    return snapshot.parent.parent / folder / snapshot.name
 
 
 def _former_mark(revision: str) -> str:
@@ -37,11 +39,12 @@ def _current(root: Path, revision: str) -> Path | None:
 
 
 def snapshots(repository: str, revision: str) -> list[Path]:
-    """The folder of the commit that a branch or tag stands for here, and then those it stood for, latest first."""
+    """Lists the snapshot that a branch or tag stands for here, and then those that it stood for, latest first."""
     root = cache_folder() / f"models--{repository.replace('/', '--')}"
     current, marks = _current(root, revision), []
     with contextlib.suppress(OSError, ValueError):
-        marks = sorted(root.glob(f".no_exist/*/{_former_mark(revision)}"), key=os.path.getmtime, reverse=True)
+        found = (mark for folder in _NOTES for mark in root.glob(f"{folder}/*/{_former_mark(revision)}"))
+        marks = sorted(found, key=os.path.getmtime, reverse=True)
     return [*filter(None, [current]), *(root / "snapshots" / mark.parent.name for mark in marks)]
 
 
@@ -59,11 +62,11 @@ def move_ref(snapshot: Path, revision: str) -> None:
 
 
 def noted_listing(snapshot: Path) -> list[str] | None:
-    """The names of all the commit's files, downloaded or not. None unless Tokenloom fetched this folder."""
-    try:
-        return [str(name) for name in json.loads((_notes(snapshot) / _LISTING).read_bytes())]
-    except (OSError, ValueError, TypeError):
-        return None
+    """Returns the names of all the commit's files, downloaded or not, or None unless Tokenloom fetched it."""
+    for folder in _NOTES:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return [str(name) for name in json_or_none((_notes(snapshot, folder) / _LISTING).read_bytes())]
+    return None
 
 
 def note_listing(snapshot: Path, files: list[str]) -> None:

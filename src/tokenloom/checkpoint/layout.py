@@ -1,4 +1,4 @@
-"""Which of a folder's or a repository's files hold the model."""
+"""Finds which of a folder's or a repository's files hold the model."""
 
 import re
 from collections.abc import Collection
@@ -8,10 +8,12 @@ from typing import Literal, NoReturn
 
 from tokenloom.checkpoint import folder as names
 from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.containers import CONTAINERS
 from tokenloom.checkpoint.gguf_choice import choose_gguf, has_gguf
 from tokenloom.checkpoint.packings import read_settings
 from tokenloom.errors import CheckpointError
 
+WEIGHTS_SUFFIXES = (*(suffix for each in CONTAINERS for suffix in each.suffixes), ".pth")  # the last is Meta's
 _INDEX = ".index.json"
 # What trainers and other programs leave beside a model's weights.
 _NOT_WEIGHTS = re.compile(
@@ -27,7 +29,7 @@ class Layout:
 
 
 def local_files(folder: Path) -> list[str]:
-    """The folder's files, and the GGUF files one level down, where repositories keep large ones."""
+    """Lists the folder's files, and the GGUF files one level down, where repositories keep large ones."""
     try:
         return [path.relative_to(folder).as_posix() for path in (*folder.iterdir(), *folder.glob("*/*.gguf"))]
     except OSError as error:
@@ -45,10 +47,10 @@ def _shards(index: Config) -> list[str]:
 
 
 def _transformers(folder: Path, files: Collection[str]) -> list[str]:
-    """Safetensors before pickles. Only quantisers give the weights names of their own."""
+    """Finds the weights of a Transformers folder. Only a quantised one may give them names of its own."""
     settings = read_settings(Config.read(folder / names.CONFIG), folder)
     stem = settings.get("model_file_base_name")
-    for suffixes, usual in ((".safetensors",), "model"), ((".bin", ".pt"), "pytorch_model"):
+    for _, usual, suffixes, _ in CONTAINERS:
         endings = tuple(suffix + index for suffix in suffixes for index in ("", _INDEX))
         found = [name for base in (stem, usual, "model") for end in endings if (name := f"{base}{end}") in files][:1]
         if not found and settings.values:
@@ -80,7 +82,10 @@ def _refuse_adapter(folder: Path, where: object) -> NoReturn:
 
 
 def find_layout(folder: Path, files: Collection[str], choice: str | None = None, where: object = None) -> Layout:
-    """`folder` has at least the JSON files. `choice` picks among GGUF files. `where` names it all in errors."""
+    """Finds the format and the weights among `files`, of which `folder` need hold only the JSON ones.
+
+    `choice` picks among GGUF files. `where` names the folder in errors.
+    """
     where = where or folder
     if choice is None and names.CONFIG in files and (weights := _transformers(folder, files)):
         return Layout("transformers", weights)
@@ -96,7 +101,7 @@ def find_layout(folder: Path, files: Collection[str], choice: str | None = None,
         raise CheckpointError(
             f"{where} has no {names.CONFIG}, {names.PARAMS} or GGUF file of a model. Name the model's own folder"
         )
-    others = sorted(name for name in files if name.endswith((".safetensors", ".bin", ".pt", ".pth")))
+    others = sorted(name for name in files if name.endswith(WEIGHTS_SUFFIXES))
     advice = "give that as <opt:weights_file>, or name that file itself as the model, if it holds the weights"
     hint = f". It has {others[0]}: {advice}" if others else ""
     raise CheckpointError(f"{where} has neither model.safetensors nor pytorch_model.bin, nor an index of shards{hint}")

@@ -55,7 +55,7 @@ class Blocks(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """[outputs, inputs].
+    """A weight matrix, [outputs, inputs], that stays in its files.
 
     `read(first, count)` gives those rows' "floats", or else their "words" (a stream of `code_bits` codes), "scales",
     and whichever of "offsets", "sub_scales" and "sub_minimums" the encoding has. With `blocks`, it gives their
@@ -96,7 +96,7 @@ class Matrix:
         return self.encoding.bits or (32 if self.encoding.number == "float32" else 16)
 
     def rows(self, wanted: range) -> Self:
-        """Some of its rows, in rising order. Nothing is read or copied."""
+        """Selects some rows, in rising order. Nothing is read or copied."""
         whole, step = self.read, wanted.step
 
         def read(first: int, count: int) -> dict[str, View]:
@@ -106,7 +106,7 @@ class Matrix:
         return replace(self, shape=(len(wanted), self.shape[1]), read=read)
 
     def chunks(self, multiple: int = 1) -> Iterator[tuple[int, Mapping[str, View]]]:
-        """Runs of rows, each with its length. Only the current run takes up memory."""
+        """Yields runs of rows, each with its length. Only the current run takes up memory."""
         rows, columns = self.shape
         run = max(1, _CHUNK_WEIGHTS * 16 // self.bits // (columns * multiple)) * multiple
         for first in range(0, rows, run):

@@ -34,7 +34,7 @@ _NAMES = {
 
 
 def _unscaled_window(params: Config, base: float, epsilon: float) -> int:
-    """It is not stored, so the generation is told by its other settings."""
+    """Infers the context length, which is not stored, from the settings that tell Llama's generations apart."""
     is_first = epsilon < 5e-6 or (params.get("dim") == 8192 and not params.get("n_kv_heads"))
     return {5e5: 8192, 1e6: 16384}.get(base, 2048 if is_first else 4096)  # Llama 3, Code Llama, LLaMA 1 and 2
 
@@ -72,7 +72,7 @@ def _translate(params: Config, vocab_size: int) -> Config:
 
 
 def _joined(slices: list[Tensor], axis: int, rotary_heads: int) -> Matrix:
-    """A matrix whose rows do not divide among its heads is left in order, and refused for its shape when taken."""
+    """Joins a matrix's shards. If its rows do not divide among its heads, its shape is refused when it is taken."""
     for piece in slices:
         if piece.shape[1 - axis] != slices[0].shape[1 - axis]:
             _mixed_up(piece.file.path, piece.name)

@@ -14,11 +14,11 @@ from tokenloom.checkpoint.tensor import MappedFile, Tensor, are_counts
 from tokenloom.checkpoint.unpickle import RefusedPickleError, unpickle
 from tokenloom.errors import CheckpointError
 
-ZIP_MAGIC = b"PK\x03\x04"
+_ZIP_MAGIC = b"PK\x03\x04"
 
 
 @dataclass(frozen=True)
-class _Type:
+class _ElementType:
     name: str
     bytes: int
 
@@ -26,26 +26,26 @@ class _Type:
 @dataclass(frozen=True)
 class _Storage:
     key: str
-    type: _Type
+    type: _ElementType
     count: int
 
 
 @dataclass(frozen=True)
-class _Claim:
+class _TensorView:
     storage: _Storage
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
 
-def _claim(storage: Any, offset: Any, shape: Any, strides: Any, *_: object) -> _Claim:
+def _rebuild_tensor(storage: Any, offset: Any, shape: Any, strides: Any, *_: object) -> _TensorView:
     if not (
         isinstance(storage, _Storage)
         and all(map(are_counts, ([offset], shape, strides)))
         and len(shape) == len(strides)
     ):
         raise ValueError("a tensor is described wrongly")
-    return _Claim(storage, offset, tuple(shape), tuple(strides))
+    return _TensorView(storage, offset, tuple(shape), tuple(strides))
 
 
 def _ordered_dict(pairs: Any = ()) -> dict[str, Any]:
@@ -60,20 +60,20 @@ def _ordered_dict(pairs: Any = ()) -> dict[str, Any]:
 
 
 _TYPES = {
-    "Double": _Type("float64", 8),
-    "Float": _Type("float32", 4),
-    "Half": _Type("float16", 2),
-    "BFloat16": _Type("bfloat16", 2),
-    "Long": _Type("int64", 8),
-    "Int": _Type("int32", 4),
-    "Short": _Type("int16", 2),
-    "Char": _Type("int8", 1),
-    "Byte": _Type("uint8", 1),
-    "Bool": _Type("bool", 1),
+    "Double": _ElementType("float64", 8),
+    "Float": _ElementType("float32", 4),
+    "Half": _ElementType("float16", 2),
+    "BFloat16": _ElementType("bfloat16", 2),
+    "Long": _ElementType("int64", 8),
+    "Int": _ElementType("int32", 4),
+    "Short": _ElementType("int16", 2),
+    "Char": _ElementType("int8", 1),
+    "Byte": _ElementType("uint8", 1),
+    "Bool": _ElementType("bool", 1),
 }
 _ALLOWED = {
     "collections.OrderedDict": _ordered_dict,
-    "torch._utils._rebuild_tensor_v2": _claim,
+    "torch._utils._rebuild_tensor_v2": _rebuild_tensor,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     **{f"torch.{name}Storage": type for name, type in _TYPES.items()},
 }
@@ -87,7 +87,7 @@ class _Pickles:
         kind, element, key, _, count, *view = identity[:7]
         if (
             kind != "storage"
-            or not isinstance(element, _Type)
+            or not isinstance(element, _ElementType)
             or not isinstance(key, str)
             or not are_counts([count])
             or any(view)
@@ -114,7 +114,7 @@ def _read_zip(file: MappedFile) -> tuple[Any, Callable[[str], memoryview]]:
             )
         # The local header's padding is not the one that the central directory shows.
         magic, name_length, extra_length = struct.unpack_from("<4s22xHH", file.bytes, entry.header_offset)
-        if magic != ZIP_MAGIC:
+        if magic != _ZIP_MAGIC:
             raise ValueError(f"the record {name[:80]!r} is not where its directory says")
         return file.bytes[entry.header_offset + 30 + name_length + extra_length :][: entry.file_size]
 
@@ -136,26 +136,26 @@ def _read_stream(file: MappedFile) -> tuple[Any, Callable[[str], memoryview]]:
     return state, records.__getitem__
 
 
-def _tensor(file: MappedFile, name: str, claim: _Claim, record: memoryview) -> Tensor:
-    type, size = claim.storage.type, math.prod(claim.shape)
-    last = claim.offset + sum((n - 1) * stride for n, stride in zip(claim.shape, claim.strides, strict=True))
+def _tensor(file: MappedFile, name: str, view: _TensorView, record: memoryview) -> Tensor:
+    type, size = view.storage.type, math.prod(view.shape)
+    last = view.offset + sum((n - 1) * stride for n, stride in zip(view.shape, view.strides, strict=True))
     if size and max(last + 1, size) * type.bytes > len(record):
         raise ValueError(f"{name!r} reaches past the end of its storage")
-    strides = tuple(stride if n > 1 else 1 for n, stride in zip(claim.shape, claim.strides, strict=True))
-    return Tensor(name, file, record[claim.offset * type.bytes :], type.name, type.bytes, claim.shape, strides)
+    strides = tuple(stride if n > 1 else 1 for n, stride in zip(view.shape, view.strides, strict=True))
+    return Tensor(name, file, record[view.offset * type.bytes :], type.name, type.bytes, view.shape, strides)
 
 
 def read_pytorch(path: Path) -> dict[str, Tensor]:
     file = MappedFile(path)
     try:
-        state, record = (_read_zip if file.bytes[:4] == ZIP_MAGIC else _read_stream)(file)
+        state, record = (_read_zip if file.bytes[:4] == _ZIP_MAGIC else _read_stream)(file)
         if not isinstance(state, dict):
             raise ValueError("it holds no dict of tensors")
         state = next((state[key] for key in ("state_dict", "model") if isinstance(state.get(key), dict)), state)
         return {
-            str(name): _tensor(file, str(name), claim, record(claim.storage.key))
-            for name, claim in state.items()
-            if isinstance(claim, _Claim)
+            str(name): _tensor(file, str(name), view, record(view.storage.key))
+            for name, view in state.items()
+            if isinstance(view, _TensorView)
         }
     except RefusedPickleError as error:
         raise CheckpointError(

@@ -34,7 +34,7 @@ class MappedFile:
         self.stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)  # changes when the contents do
 
     def span(self, name: str, start: int, end: int) -> memoryview:
-        """The bytes that a header claims for a tensor."""
+        """Returns the bytes that a header claims for a tensor."""
         if end > len(self.bytes):
             raise CheckpointError(
                 f"{self.path} is cut off: it has {len(self.bytes)} bytes, but {name!r} ends at {end}. "
@@ -49,7 +49,7 @@ class MappedFile:
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """`data` starts at the first element, and `strides` count elements. Whoever makes one has checked its extent."""
+    """A view of a file, whose maker has checked its extent. `data` starts it, and `strides` count elements."""
 
     name: str
     file: MappedFile
@@ -67,11 +67,11 @@ class Tensor:
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 
     def at(self, index: int) -> "Tensor":
-        """One entry of the first axis."""
+        """Selects one entry of the first axis."""
         return replace(self, data=self._from(index), shape=self.shape[1:], strides=self.strides[1:])
 
     def rows(self, wanted: range) -> "Tensor":
-        """Some entries of the first axis, in rising order."""
+        """Selects some entries of the first axis, in rising order."""
         shape, strides = (len(wanted), *self.shape[1:]), (self.strides[0] * wanted.step, *self.strides[1:])
         return replace(self, data=self._from(wanted.start), shape=shape, strides=strides)
 
@@ -87,14 +87,14 @@ class Tensor:
         return self.raw().tobytes()
 
     def raw(self) -> "npt.NDArray[Any]":
-        """A view of the elements' bits, as unsigned integers."""
+        """Views the elements' bits, as unsigned integers."""
         import numpy as np
 
         strides = [stride * self.item_bytes for stride in self.strides]
         return np.ndarray(self.shape, f"<u{self.item_bytes}", self.data, strides=strides)
 
     def floats(self) -> "array[float]":
-        """A flat float32 copy."""
+        """Returns a flat float32 copy."""
         data = self._bytes()
         self.file.release()
         if self.dtype == "float16":
@@ -111,7 +111,7 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def check_apart(path: Path, extents: Iterable[tuple[int, int, str]], alignment: float = math.inf) -> None:
-    """Each is a tensor's start, length and name. If they overlapped, a small file could claim a model of any size.
+    """Refuses tensors (start, length, name) that overlap, or a small file could claim a model of any size.
 
     With an `alignment`, they must also be no further apart than it explains.
     """
@@ -123,7 +123,7 @@ def check_apart(path: Path, extents: Iterable[tuple[int, int, str]], alignment: 
 
 
 def are_counts(value: object) -> bool:
-    """Whether a file's claim can be a shape."""
+    """Whether a value from a file can be a shape."""
     return (
         isinstance(value, list | tuple)
         and len(value) <= MAX_DIMENSIONS

@@ -29,7 +29,7 @@ class RefusedPickleError(Exception):
     pass
 
 
-class _Machine:
+class _Unpickler:
     def __init__(self, allowed: Mapping[str, object], persistent: Callable[[Any], object]) -> None:
         self.allowed = allowed
         self.persistent = persistent
@@ -38,7 +38,7 @@ class _Machine:
         self.memo: dict[int, Any] = {}
 
     def take(self, count: int | None) -> list[Any]:
-        """The top `count` values, or those above the last mark."""
+        """Pops the top `count` values, or those above the last mark."""
         start = self.marks.pop() if count is None else len(self.stack) - count
         if start < 0:
             raise IndexError("the stack is empty")
@@ -92,9 +92,9 @@ class _Machine:
 
 def unpickle(stream: IO[bytes], allowed: Mapping[str, object], persistent: Callable[[Any], object]) -> Any:
     """Reads one pickle. Damage raises ValueError, LookupError or TypeError."""
-    machine = _Machine(allowed, persistent)
+    unpickler = _Unpickler(allowed, persistent)
     for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
         if count > MAX_OPCODES:
             raise RefusedPickleError(f"has more than {MAX_OPCODES} opcodes")
-        machine.run(opcode.name, argument)
-    return machine.stack.pop()
+        unpickler.run(opcode.name, argument)
+    return unpickler.stack.pop()

@@ -40,7 +40,7 @@ class Slice(NamedTuple):
 
 
 class Weights:
-    """Names are those of Transformers.
+    """Hands out a checkpoint's tensors by their names in Transformers.
 
     Every tensor must be taken or ignored: one left over means that the model is not what its config says.
     """
@@ -68,7 +68,7 @@ class Weights:
         return f"{layer}.weight" in self or bool(self._packing and f"{layer}.{self._packing.codes}" in self)
 
     def prefix(self, *prefixes: str) -> str:
-        """The first of these that the names have. A model saved without its head lacks the last."""
+        """Returns the first of these prefixes that the names have. A model saved without its head lacks the last."""
         for prefix in prefixes:
             if any(name.startswith(prefix) for name in self._left):
                 return prefix
@@ -76,11 +76,11 @@ class Weights:
         return ""
 
     def full_name(self, name: str) -> str:
-        """As it is in a model that was saved with its head."""
+        """Returns a name as it is in a model that was saved with its head."""
         return name if name.partition(".")[0] in HEADS else self._missing_prefix + name
 
     def stored(self) -> dict[str, Tensor | Matrix]:
-        """All that a copy of the model needs, whether taken or ignored."""
+        """Returns all the tensors that a copy of the model needs, whether taken or ignored."""
         return {name: tensor for name, tensor in self._all.items() if not _RECOMPUTED.search(name)}
 
     def refuse(self, name: str, problem: str) -> NoReturn:
@@ -98,7 +98,7 @@ class Weights:
         return found
 
     def take(self, name: str, *shape: int | None, types: Collection[str] = FLOAT_TYPES) -> Tensor:
-        """None in the shape stands for any size."""
+        """Takes a tensor of this shape, in which None stands for any size."""
         found = self._pop(name, shape)
         assert isinstance(found, Tensor)
         if found.dtype not in types:
@@ -108,7 +108,7 @@ class Weights:
     def matrix(
         self, layer: str, outputs: int, inputs: int, *, transposed: bool = False, unrounded: bool = False
     ) -> Matrix:
-        """`transposed` says how a plain tensor is stored. Quantised and converted layers are never transposed."""
+        """Takes a layer's matrix. `transposed` says how a plain one is stored: others are never transposed."""
         name, packing = f"{layer}.weight", self._packing
         found: Tensor | Matrix | None
         if packing and f"{layer}.{packing.codes}" in self:
@@ -124,7 +124,7 @@ class Weights:
         return found
 
     def halves(self, layer: str, outputs: int, inputs: int) -> tuple[Matrix, Matrix]:
-        """Of a layer that holds two, each with that many outputs."""
+        """Takes a layer that holds two matrices, each with that many outputs."""
         whole = self.matrix(layer, 2 * outputs, inputs)
         first, second = (range(start, start + outputs) for start in (0, outputs))
         halves = whole.rows(first), whole.rows(second)
@@ -133,14 +133,14 @@ class Weights:
         return halves
 
     def table(self, layer: str, rows: int, width: int) -> Matrix:
-        """A matrix whose rows are looked up."""
+        """Takes a matrix whose rows are looked up."""
         table = self.matrix(layer, rows, width)
         if table.order is not None:
             self.refuse(layer, "is an embedding with reordered groups, which Tokenloom does not read")
         return table
 
     def bias(self, layer: str, outputs: int, expected: bool) -> Tensor | None:
-        """Several quantisers store zeros for a layer that has no bias."""
+        """Takes a layer's bias. One that is not `expected` may be stored as zeros, as several quantisers do."""
         name = f"{layer}.bias"
         if expected:
             return self.take(name, outputs)

@@ -1,4 +1,4 @@
-"""What a model is made of. Matrices are [outputs, inputs]."""
+"""The description of a model that every back end runs. Matrices are [outputs, inputs]."""
 
 from array import array
 from collections import Counter
@@ -19,7 +19,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Adapter:
-    """Adds `b(a(x))` to a product. The forward pass does this, so a back end sees only more products."""
+    """LoRA: adds `b(a(x))` to a product. The forward pass does this, so a back end sees only more products."""
 
     a: Linear
     b: Linear
@@ -48,8 +48,9 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    """The outputs of `qkv`, joined, are all queries, all keys, then all values, unless `interleaved` head by head.
+    """Causal self-attention.
 
+    The outputs of `qkv`, joined, are all queries, all keys, then all values, unless `interleaved` head by head.
     Each head is normed, and then its first `rotary.dim` elements are rotated.
     """
 
@@ -108,7 +109,7 @@ class DeltaNet:
 
 @dataclass(frozen=True)
 class Mlp:
-    """With a `limit`, gates are at most that, and the ups are clamped within it and have 1 added, as in gpt-oss."""
+    """An MLP, perhaps gated. As in gpt-oss, a `limit` caps the gates and clamps the ups, which then have 1 added."""
 
     up: Linear
     down: Linear
@@ -123,7 +124,7 @@ class Mlp:
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """A token takes the `chosen` gated MLPs that score highest, weighed by the softmax of all scores, or of theirs."""
+    """Routed experts. A token takes the `chosen` best, weighed by a softmax: of only their scores if `normalised`."""
 
     router: Linear
     mlps: tuple[Mlp, ...]
@@ -134,7 +135,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class Mixture:
-    """Experts, and perhaps a dense MLP beside them: Qwen's has a sigmoid gate, and Gemma's has the norms."""
+    """An MoE block: routed experts, and perhaps a shared one. Qwen's has the sigmoid gate, and Gemma's the norms."""
 
     experts: Experts
     shared: Mlp | None = None
@@ -147,7 +148,7 @@ class Mixture:
 
 @dataclass(frozen=True)
 class LayerInput:
-    """Adds `norm(output(activation(gate(x)) * own))`, where `own` is this layer's part of the per-layer embedding."""
+    """Gemma 4's per-layer input: adds `norm(output(activation(gate(x)) * e))`, for its part e of LayerEmbedding."""
 
     index: int
     gate: Linear
@@ -158,7 +159,7 @@ class LayerInput:
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """`after_mixer` and `after_mlp` norm what is added to the residual stream."""
+    """A decoder layer: a mixer, then an MLP. `after_mixer` and `after_mlp` norm what each adds to the residual."""
 
     mixer_norm: Norm
     mixer: Attention | DeltaNet
@@ -173,7 +174,7 @@ class Layer:
 
     @property
     def linears(self) -> list[Linear]:
-        """The mixer's and the MLPs'."""
+        """The projections of the mixer and of every MLP, without routers."""
         mixer, mlp = self.mixer, self.mlp
         mlps = [mlp] if isinstance(mlp, Mlp) else [*mlp.experts.mlps, *filter(None, [mlp.shared])]
         inputs = mixer.qkv if isinstance(mixer, Attention) else mixer.inputs
@@ -200,7 +201,7 @@ class HeadOutliers:
 
 @dataclass(frozen=True)
 class Architecture:
-    """A tied `head` has the very same matrix as `embedding`."""
+    """A whole model. A tied `head` has the very same matrix as `embedding`."""
 
     embedding: Matrix
     layers: tuple[Layer, ...]
@@ -224,7 +225,7 @@ class Architecture:
 
     @property
     def parts(self) -> range:
-        """0 is the embedding, then come the layers, and last the head."""
+        """The indices of what can run on its own: 0 is the embedding, then come the layers, and last the head."""
         return range(len(self.layers) + 2)
 
     @property
@@ -238,7 +239,7 @@ class Architecture:
 
     @cached_property
     def typical_matrix(self) -> Matrix:
-        """The widest with the bits that most of the layers' weights have: a narrow one may not show its groups."""
+        """The widest matrix with the bits that most weights have. A narrow one may not show its group size."""
         parts = [part for layer in self.layers for part in layer.linears]
         totals = Counter[int]()
         for part in parts:

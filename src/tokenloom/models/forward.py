@@ -21,7 +21,7 @@ class Ops(Protocol[X]):
     def norm(self, x: X, norm: Norm, residual: X | None = None) -> X: ...
 
     def linear(self, x: X, parts: Sequence[Linear], activation: str = "none", residual: X | None = None) -> X:
-        """The parts' outputs side by side, activated, plus the residual."""
+        """Returns the parts' outputs side by side, activated, plus the residual."""
 
     def gated(self, x: X, gate: Linear, up: Linear, activation: str) -> X: ...
 
@@ -32,17 +32,17 @@ class Ops(Protocol[X]):
         """Takes each sequence's state through its tokens."""
 
     def experts(self, x: X, scores: X, experts: Experts, residual: X | None = None) -> X:
-        """`scores` are the router's. The chosen experts' outputs are added in the order of their indices."""
+        """Runs the experts that the router's `scores` choose, and adds their outputs in the order of their indices."""
 
     def combine(
         self, x: X, activation: str = "none", times: X | None = None, plus: X | None = None, scale: float = 1.0
     ) -> X:
-        """`(activation(x) * times + plus) * scale`. An `x` one wide stands for a whole row."""
+        """Returns `(activation(x) * times + plus) * scale`. An `x` one wide stands for a whole row."""
 
     def columns(self, x: X, start: int, count: int) -> X: ...
 
     def wanted(self, x: X) -> X:
-        """The rows whose logits are wanted."""
+        """Keeps the rows whose logits are wanted."""
 
 
 def _linear(ops: Ops[X], x: X, parts: Sequence[Linear], activation: str = "none", residual: X | None = None) -> X:
@@ -69,7 +69,7 @@ def embed(ops: Ops[X], model: Architecture) -> X:
 
 
 def layer_inputs(ops: Ops[X], model: Architecture, embedded: X | None) -> X | None:
-    """[rows, layers * width], for a model with per-layer embeddings."""
+    """Returns the per-layer embeddings, [rows, layers * width], if the model has them."""
     if not (own := model.layer_embedding):
         return None
     projected = _linear(ops, embed(ops, model) if embedded is None else embedded, [own.projection])
@@ -84,7 +84,7 @@ def _mlp(ops: Ops[X], mlp: Mlp, x: X, residual: X | None) -> X:
 
 
 def _mixture(ops: Ops[X], mix: Mixture, x: X, h: X, residual: X | None) -> X:
-    """`h` is the layer's norm of `x`."""
+    """Runs an MoE block on `h`, which is the layer's norm of `x`."""
     if mix.shared and mix.shared_gate:
         gate = _linear(ops, h, [mix.shared_gate])
         residual = ops.combine(gate, "sigmoid", times=_mlp(ops, mix.shared, h, None), plus=residual)
@@ -100,7 +100,7 @@ def _mixture(ops: Ops[X], mix: Mixture, x: X, h: X, residual: X | None) -> X:
 
 
 def run_layer(ops: Ops[X], layer: Layer, x: X, wanted_only: bool = False, inputs: X | None = None) -> X:
-    """`inputs` are those of `layer_inputs`."""
+    """Runs one layer. `inputs` come from `layer_inputs`, and `wanted_only` drops rows whose logits are not wanted."""
 
     def kept(rows: X) -> X:
         return ops.wanted(rows) if wanted_only else rows

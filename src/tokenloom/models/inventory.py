@@ -9,7 +9,7 @@ from tokenloom.models.forward import forward
 
 
 class Inventory:
-    """The Ops of the forward pass, with nothing to compute. A product is the matrices that share an input."""
+    """Ops that list the weights used, and compute nothing. A product is the matrices that share an input."""
 
     def __init__(self, model: Architecture, parts: range) -> None:
         self.tables: list[Matrix] = []

@@ -82,7 +82,7 @@ class LlamaLike(Family):
             layers=layers,
             final_norm=self.norm(f"{self.root}norm"),
             head=parts.head(self.config, self.weights, embedding, tied_by_default=False, name=head),
-            context_length=next((r.longer.original for r in rotaries if r and r.longer), self.context_length),
+            context_length=next((r.long_rope.original for r in rotaries if r and r.long_rope), self.context_length),
         )
 
     def layer(self, name: str, index: int) -> Layer:
@@ -97,8 +97,8 @@ class LlamaLike(Family):
         offset = 0.0 if self.weights.conversions.norm_offset_added else self.norm_offset
         return Norm(self.weights.take(f"{name}.weight", width or self.width), self.epsilon, offset=offset)
 
-    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
-        return parts.linear(self.weights, name, outputs, inputs, bias)
+    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False, unrounded: bool = False) -> Linear:
+        return parts.linear(self.weights, name, outputs, inputs, bias, unrounded)
 
     def mixer(self, name: str, index: int) -> Attention | DeltaNet:
         return self.attention(f"{name}.self_attn", index)
@@ -184,7 +184,7 @@ class LlamaLike(Family):
         count, chosen = self.config.count("num_local_experts", "num_experts"), self.config.count(chosen_field)
         if chosen > count:
             self.config.refuse(chosen_field, f"at most the number of experts, {count}")
-        scores = parts.unrounded(self.weights, router, count, self.width, bias=self.interleaved_experts)
+        scores = self.linear(router, count, self.width, bias=self.interleaved_experts, unrounded=True)
         inner = self.config.count(inner_field)
         mlps = read_experts(self.weights, name, count, self.width, inner, self.activation, self.interleaved_experts)
         return Experts(scores, mlps, chosen)

@@ -14,13 +14,13 @@ _PUBLISHED = {"phi3": ("modeling_phi3",), "llama": ("modeling_flash_llama",)}
 
 
 def named_class(config: Config) -> str | None:
-    """Such as `modeling_x.XForCausalLM`, with `owner/name--` before it if the code is in another repository."""
+    """Returns `auto_map`'s model class, such as `modeling_x.XForCausalLM`, perhaps after `owner/repository--`."""
     code = next(filter(None, map(config.section("auto_map").get, _ROLES)), None)
     return str(code)[:200] if code else None
 
 
 def own_class(config: Config, is_known: Callable[[str], bool]) -> str | None:
-    """Many checkpoints still carry the code of a model that transformers has since taken in.
+    """Returns the class that `auto_map` names, unless it is the code of a model that transformers has since taken in.
 
     Such code has a class that `is_known`, which gets its name in lower case, in a module named after the family:
     `modeling_deepseek` for `deepseek_v3`.
@@ -53,7 +53,7 @@ def is_stock(config: Config, code: str, families: Collection[str]) -> bool:
 
 
 def without_own_code(config: Config) -> Config:
-    """The config as it would be for the stock class."""
+    """Returns the config without `auto_map`, as it would be for the stock class."""
     values = {name: value for name, value in config.values.items() if name != "auto_map"}
     if isinstance(values.get("text_config"), dict):
         values["text_config"] = without_own_code(config.section("text_config")).values

@@ -28,12 +28,9 @@ def divide(config: Config, total: int, parts: int, what: str) -> int:
     return total // parts
 
 
-def linear(weights: Weights, name: str, outputs: int, inputs: int, bias: bool) -> Linear:
-    return Linear(weights.matrix(name, outputs, inputs), weights.bias(name, outputs, expected=bias))
-
-
-def unrounded(weights: Weights, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
-    return Linear(weights.matrix(name, outputs, inputs, unrounded=True), weights.bias(name, outputs, expected=bias))
+def linear(weights: Weights, name: str, outputs: int, inputs: int, bias: bool, unrounded: bool = False) -> Linear:
+    matrix = weights.matrix(name, outputs, inputs, unrounded=unrounded)
+    return Linear(matrix, weights.bias(name, outputs, expected=bias))
 
 
 def layer_norm(weights: Weights, name: str, width: int, epsilon: float) -> Norm:
@@ -41,7 +38,7 @@ def layer_norm(weights: Weights, name: str, width: int, epsilon: float) -> Norm:
 
 
 def head(config: Config, weights: Weights, embedding: Matrix, tied_by_default: bool, name: str = "lm_head") -> Linear:
-    """As in transformers, a stored head that differs from the embedding is used even if the config ties them."""
+    """Reads the output head. As in transformers, a stored one that differs from the embedding wins over tying."""
     tied = config.flag("tie_word_embeddings", default=tied_by_default)
     if tied and not weights.has_layer(name):
         return Linear(embedding)

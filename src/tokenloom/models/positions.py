@@ -1,4 +1,4 @@
-"""Rotary frequencies and ALiBi slopes.
+"""RoPE frequencies and ALiBi slopes.
 
 These use only correctly rounded arithmetic and the `Powers` that the back end supplies, so they do not vary by CPU.
 """
@@ -15,7 +15,7 @@ from tokenloom.errors import CheckpointError
 Powers: TypeAlias = Callable[[float, Sequence[float]], Sequence[float]]
 
 
-class Longer(NamedTuple):
+class LongRope(NamedTuple):
     """LongRoPE's divisors for a context that is longer than the `original` one."""
 
     original: int
@@ -25,12 +25,12 @@ class Longer(NamedTuple):
 
 @dataclass(frozen=True)
 class Rotary:
-    """Rotates elements i and i + dim / 2 together.
+    """RoPE, which rotates elements i and i + dim / 2 together.
 
     Every frequency is divided by `factor`, unless `ramp` or `blended` is set. `ramp` is Llama 3's (original window,
     low, high): a frequency that turns fewer than `low` times in that window is divided, one that turns more than
     `high` times is kept, and those between are blended. `blended` is YaRN's: the same, between two indices.
-    `divisors` is such a thing worked out, one for each frequency.
+    `divisors` then divide the frequencies one by one, as LongRoPE and GGUF store their scaling.
     """
 
     dim: int
@@ -41,7 +41,7 @@ class Rotary:
     blended: tuple[float, float] | None = None
     turning: int | None = None  # the frequencies after this many are zero
     gain: float = 1.0  # multiplies the cosines and sines
-    longer: Longer | None = None
+    long_rope: LongRope | None = None
     reach: int = 0  # the window that YaRN stretches the original one to
 
     def divided_by(self, stored: Tensor) -> Self:

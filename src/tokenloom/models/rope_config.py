@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from tokenloom.checkpoint.config import Config
-from tokenloom.models.positions import Longer, Rotary
+from tokenloom.models.positions import LongRope, Rotary
 from tokenloom.models.support import check_fields, native_choice
 
 _KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
@@ -12,7 +12,7 @@ _ORIGINAL, _PART = "original_max_position_embeddings", "partial_rotary_factor"
 
 
 def _log(value: float) -> float:
-    """Correctly rounded, so the same on every CPU."""
+    """Returns a logarithm that is correctly rounded, and so the same on every CPU."""
     import decimal
 
     return float(decimal.Context(prec=40, traps=[]).ln(decimal.Decimal.from_float(value)))
@@ -55,13 +55,13 @@ def _longrope(rope: Config, plain: Rotary, original: int, longest: int) -> Rotar
     short, long = (rope.numbers(name, plain.dim // 2, low=1e-3) for name in ("short_factor", "long_factor"))
     factor = max(rope.number("factor", default=longest / original), 1)
     gain = rope.number("attention_factor", default=math.sqrt(1 + _log(factor) / _log(max(original, 2))))
-    return replace(plain, divisors=short, gain=gain, longer=Longer(original, max(original, longest), long))
+    return replace(plain, divisors=short, gain=gain, long_rope=LongRope(original, max(original, longest), long))
 
 
 def read_rotary(
     config: Config, head_dim: int, context_length: int, rope: Config | None = None, *, partial: bool = False
 ) -> Rotary:
-    """`partial` says that the family can rotate only the start of a head."""
+    """Reads RoPE from `rope`, or else the config's own section. `partial` allows rotating only a head's start."""
     if rope is None:
         rope = rope_section(config)
         check_fields(rope, {"full_attention": (), "sliding_attention": ()})

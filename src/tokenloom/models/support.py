@@ -18,7 +18,7 @@ def not_native(config: Config, name: str) -> NoReturn:
 
 
 def check_fields(config: Config, implemented: Mapping[str, tuple[object, ...]]) -> None:
-    """Each field must be absent, or have one of its values."""
+    """Raises NotNativeError unless each field is absent or has one of its implemented values."""
     for name, values in implemented.items():
         if config.get(name) not in (None, *values):
             not_native(config, name)

@@ -23,7 +23,7 @@ def _pack(fields: Values, bits: int) -> Values:
 
 @dataclass(frozen=True)
 class ZeroFormat:
-    """Version 2 stores the true zeros. Version 1 stores them less one, in a way that depends on who wrote the file."""
+    """How zero points are stored: as they are in version 2, and less one in 1, in a way that depends on the writer."""
 
     v2: bool = False
     gptqmodel: tuple[int, ...] | None = None  # its release, if it was the writer

@@ -20,7 +20,7 @@ def words_for(count: int, bits: int) -> int:
 
 
 def unpack(words: Values, bits: int, count: int) -> Values:
-    """The first `count` fields of each row's bit stream."""
+    """Unpacks the first `count` fields of each row's bit stream."""
     data = np.ascontiguousarray(words).view(np.uint8)
     if 8 % bits == 0:
         fields = np.stack([data >> shift & (2**bits - 1) for shift in range(0, 8, bits)], axis=-1)
@@ -44,7 +44,7 @@ class Groups:
     sources: Values | None = None  # with an order, each packed group's index in the file
 
     def packed(self, values: Values) -> Values:
-        """From [rows, groups in the file]."""
+        """Reorders [rows, groups in the file] into the packed groups."""
         return values if self.sources is None else values[:, self.sources]
 
 
@@ -55,7 +55,7 @@ def _round_up(count: int) -> int:
 def find_groups(
     weights: Weights, layer: str, inputs: int, count: int, stated: Iterable[object], index: Tensor | None
 ) -> Groups:
-    """A stored index wins over the config. The last group may be short, so inputs / count is a last resort."""
+    """Works out a layer's groups. A stored index wins, and inputs / count comes last, as a group may be short."""
     sizes = [size for size in stated if type(size) is int and size > 0]
     likely = sizes + [2**power for power in range(25)]
     size = inputs if count == 1 else next((s for s in likely if -(-inputs // s) == count), -(-inputs // count))
@@ -89,7 +89,7 @@ def grouped_matrix(
     zeros: Callable[[], Values] | None,
     files: Iterable[MappedFile],
 ) -> Matrix:
-    """scale * (code - zero). `scales` and `zeros()` are [outputs, groups]; no zeros means the middle code."""
+    """Makes scale * (code - zero). `scales` and `zeros()` are [outputs, groups]; no zeros means the middle code."""
     offset = "centre" if zeros is None else "zero_point"
     encoding = Encoding(scales.dtype, bits, groups.width, offset, None if zeros is None else 4 if bits <= 4 else 8)
 

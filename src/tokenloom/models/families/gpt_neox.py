@@ -72,5 +72,5 @@ class GptNeox(Family, model_type="gpt_neox", gguf="gptneox"):
             layers=tuple(layer(f"{root}layers.{i}") for i in range(config.count("num_hidden_layers"))),
             final_norm=parts.layer_norm(weights, f"{root}final_layer_norm", width, epsilon),
             head=parts.head(config, weights, embedding, tied_by_default=False, name=head),
-            context_length=rotary.longer.original if rotary.longer else context_length,
+            context_length=rotary.long_rope.original if rotary.long_rope else context_length,
         )

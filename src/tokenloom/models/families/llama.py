@@ -4,7 +4,7 @@ from tokenloom.checkpoint import row_orders
 from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
 from tokenloom.models.llama_like import LlamaLike
 
-# Mistral 7B v0.1 is the one published model of this GGUF architecture with a window, which the converter does not store.
+# Mistral 7B v0.1 is the one published model of this architecture with a window, which GGUF does not store.
 _MISTRAL_V01 = {"embedding_length": 4096, "feed_forward_length": 14336, "context_length": 32768, "rope.freq_base": 1e4}
 
 

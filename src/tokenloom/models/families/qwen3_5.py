@@ -111,8 +111,8 @@ class Qwen35(LlamaLike, model_type="qwen3_5_text", gguf="qwen35", multimodal="qw
             inputs=(
                 self.linear(f"{name}.in_proj_qkv", channels, self.width),
                 self.linear(f"{name}.in_proj_z", values, self.width),
-                parts.unrounded(weights, f"{name}.in_proj_b", value_heads, self.width),
-                parts.unrounded(weights, f"{name}.in_proj_a", value_heads, self.width),
+                self.linear(f"{name}.in_proj_b", value_heads, self.width, unrounded=True),
+                self.linear(f"{name}.in_proj_a", value_heads, self.width, unrounded=True),
             ),
             output=self.linear(f"{name}.out_proj", self.width, values),
             key_heads=key_heads,
@@ -143,5 +143,5 @@ class Qwen35Moe(Qwen35, model_type="qwen3_5_moe_text", gguf="qwen35moe", multimo
         return Mixture(
             self.experts(f"{name}.mlp.gate", f"{name}.mlp.experts", "moe_intermediate_size"),
             shared=self.gated_mlp(f"{name}.mlp.shared_expert", inner),
-            shared_gate=parts.unrounded(self.weights, f"{name}.mlp.shared_expert_gate", 1, self.width),
+            shared_gate=self.linear(f"{name}.mlp.shared_expert_gate", 1, self.width, unrounded=True),
         )

@@ -13,7 +13,7 @@ from tokenloom.checkpoint.weights import HEADS, Weights
 from tokenloom.models import TOWERS
 from tokenloom.models import architecture as arch
 from tokenloom.models.architecture import Adapter, Architecture, DeltaNet, Experts, Linear
-from tokenloom.models.lora.files import CONFIG, MERGE, Lora, Update
+from tokenloom.models.lora.files import CONFIG, MERGE, Lora, LoraPair
 from tokenloom.models.lora.saved_tables import Floats, widened, with_saved_tables
 
 _ROOT = re.compile(r"^((model|language_model|transformer|gpt_neox)\.)*")
@@ -21,16 +21,16 @@ _HOLDERS = (arch.Layer, arch.Attention, DeltaNet, arch.Mlp, arch.Mixture, arch.L
 _SHOWN = 3  # differences in a message
 
 
-class _Block(NamedTuple):
-    """These `rows` of an update go to a product's outputs from `start` on."""
+class _PairRows(NamedTuple):
+    """The `rows` of a pair's output that go to a product's outputs from `start` on."""
 
-    update: Update
+    update: LoraPair
     rows: range
     start: int
 
 
 def _short(module: str) -> str:
-    """The same for a model saved with its head or without, and alone or as the text part of another."""
+    """Shortens a module's name to be the same with a head or without, and alone or in a multimodal model."""
     name = _ROOT.sub("", module).replace(".block_sparse_moe.", ".mlp.")  # Mixtral's files keep the older name
     return HEADS[0] if name in HEADS else name
 
@@ -40,13 +40,13 @@ def _floats(tensor: Tensor) -> Floats:
 
 
 def _never_run(model: Architecture) -> set[str]:
-    """A layer that shares a cache may have these stored all the same."""
+    """Names the K and V projections of layers that share a KV cache, which an adapter may hold all the same."""
     shared = [i for i, layer in enumerate(model.layers) if getattr(layer.mixer, "source", None)]
     return {f"layers.{i}.self_attn.{letter}_proj" for i in shared for letter in "kv"}
 
 
-def _joined(blocks: Sequence[_Block], outputs: int) -> Adapter:
-    """The a's are stacked, and the b's lie along a diagonal. Both are built only while they are being packed."""
+def _joined(blocks: Sequence[_PairRows], outputs: int) -> Adapter:
+    """Joins pairs into one: a's stacked, and b's along a diagonal. Both are built only while being packed."""
     first, rank = blocks[0].update.a, sum(block.update.a.shape[0] for block in blocks)
 
     def build_b() -> Floats:
@@ -67,7 +67,9 @@ def _joined(blocks: Sequence[_Block], outputs: int) -> Adapter:
     return Adapter(a, linear((outputs, rank), build_b))
 
 
-class _Fitting:
+class _Injector:
+    """Rebuilds an Architecture with an adapter on each product that has one, and checks that every pair is used."""
+
     def __init__(self, model: Architecture, weights: Weights, lora: Lora) -> None:
         self._model, self._weights, self._lora = model, weights, lora
         text = {_short(module): module for module in lora.updates if not re.match(TOWERS, module)}
@@ -109,7 +111,7 @@ class _Fitting:
         return self._done[id(node)]
 
     def _origin(self, part: Linear) -> tuple[str, range, int]:
-        """Its module's short name, the rows of the module that it is, and how many the module has."""
+        """Returns the short name of a part's module, which of its rows the part is, and how many rows it has."""
         count, slices = part.weight.shape[0], self._weights.slices
         if own := slices.get(part.weight):
             return _short(own.layer), own.rows, sum(len(s.rows) for s in slices.values() if s.layer == own.layer)
@@ -121,7 +123,7 @@ class _Fitting:
         for part in parts:
             name, rows, whole = self._origin(part)
             if (module := self._modules.get(name)) and self._fits(module, part.weight, whole):
-                blocks.append(_Block(self._lora.updates[module], rows, outputs))
+                blocks.append(_PairRows(self._lora.updates[module], rows, outputs))
             outputs += len(rows)
         return (replace(parts[0], adapter=_joined(blocks, outputs)) if blocks else parts[0], *parts[1:])
 
@@ -149,4 +151,4 @@ class _Fitting:
 
 
 def adapt(model: Architecture, weights: Weights, lora: Lora) -> Architecture:
-    return _Fitting(model, weights, lora).adapted()
+    return _Injector(model, weights, lora).adapted()

@@ -1,8 +1,8 @@
-"""LoRA adapters, as PEFT saves them."""
+"""Reads a LoRA adapter's folder, and refuses what Tokenloom does not apply."""
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -12,7 +12,7 @@ from tokenloom.checkpoint.containers import read_tensors
 from tokenloom.checkpoint.folder import ADAPTER_CONFIG
 from tokenloom.checkpoint.tensor import FLOAT_TYPES, Tensor
 from tokenloom.errors import CheckpointError
-from tokenloom.models.lora import targets as lora_targets
+from tokenloom.models.lora import targets
 
 CONFIG = ADAPTER_CONFIG
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -44,8 +44,8 @@ _ALLOWED = {
 
 
 @dataclass(frozen=True)
-class Update:
-    """Adds `scale * b @ a` to a matrix."""
+class LoraPair:
+    """One module's low-rank pair, which adds `scale * b @ a` to its matrix."""
 
     a: Tensor
     b: Tensor
@@ -58,14 +58,14 @@ class Update:
 
 @dataclass(frozen=True)
 class Lora:
-    """By module name.
+    """An adapter's tensors, by module name.
 
     `copies` are the base's head and embeddings, which PEFT may save too. `left_out` has the field of the config by
     which PEFT would pass over an update.
     """
 
     config: Config
-    updates: Mapping[str, Update]
+    updates: Mapping[str, LoraPair]
     copies: Mapping[str, Tensor]
     left_out: Mapping[str, str]
 
@@ -74,12 +74,12 @@ class Lora:
 
 
 def _check_fields(config: Config) -> None:
-    """A field that is not known is taken to be a new variant, unless it is off."""
+    """Refuses variants of LoRA. A field that is not known is taken to be a new one, unless it is off."""
     config.choice("peft_type", among=("LORA",))
     for name, value in config.values.items():
         if value and name not in (*_READ, *_IDLE) and value not in _ALLOWED.get(name, ()):
             _refuse_field(config, name)
-    if not all(map(_ROUTER.search, lora_targets.names_in(config, "target_parameters"))):
+    if not all(map(_ROUTER.search, targets.names_in(config, "target_parameters"))):
         _refuse_field(config, "target_parameters")
 
 
@@ -88,30 +88,15 @@ def _refuse_field(config: Config, name: str) -> NoReturn:
     raise CheckpointError(f"{config.path}: {name[:80]} is {value}, which Tokenloom does not apply. {MERGE}")
 
 
-class _Setting:
-    """The `usual` field, and the exceptions in `field`, whose keys are regular expressions for the end of a name."""
-
-    def __init__(self, config: Config, field: str, usual: str) -> None:
-        self._usual, self._own = (config, usual), config.section(field)
-        self._keys = {key: lora_targets.simple_pattern(config, field, key, r"(.*\.)?({})$") for key in self._own.values}
-
-    def source(self, name: str) -> tuple[Config, str]:
-        return next(((self._own, key) for key, pattern in self._keys.items() if pattern.match(name)), self._usual)
-
-
-def _update(config: Config, settings: Sequence[_Setting], module: str, a: Tensor, b: Tensor) -> Update:
-    (ranks, rank_key), (alphas, alpha_key) = (setting.source(module) for setting in settings)
-    rank, alpha = ranks.count(rank_key, default=8), alphas.number(alpha_key, default=8, low=-1e30)
-    if (a.shape[0], b.shape[1]) != (rank, rank):
-        raise CheckpointError(
-            f"{config.path} gives {module!r} the rank {rank}, but its matrices are {list(a.shape)} and "
-            f"{list(b.shape)}. The config and the weights may belong to different adapters"
-        )
-    return Update(a, b, alpha / (math.sqrt(rank) if config.flag("use_rslora", default=False) else rank))
+def _overrides(config: Config, field: str, names: Collection[str]) -> dict[str, tuple[Config, str]]:
+    """Finds each name's entry in `rank_pattern` or `alpha_pattern`: the first whose key matches the name's end."""
+    own = config.section(field)
+    keys = reversed(list(own.values))
+    return {name: (own, key) for key in keys for name in targets.matching(config, field, rf"(.*\.)?({key})", names)}
 
 
 def _by_module(path: Path) -> tuple[dict[str, dict[str, Tensor]], dict[str, Tensor]]:
-    """The halves of the updates, and the copies."""
+    """Reads each module's lora_A and lora_B, and the copies of the base's head and embeddings."""
     modules: dict[str, dict[str, Tensor]] = {}
     copies = {}
     for name, tensor in read_tensors(path).items():
@@ -134,14 +119,23 @@ def read_lora(folder: Path) -> Lora:
     if path is None or not (folder / CONFIG).exists():
         raise CheckpointError(f"{folder} is no PEFT adapter: that is a folder with {CONFIG} and {' or '.join(WEIGHTS)}")
     _check_fields(config := Config.read(folder / CONFIG))
-    settings = _Setting(config, "rank_pattern", "r"), _Setting(config, "alpha_pattern", "lora_alpha")
     modules, copies = _by_module(path)
-    updates, parameters = {}, lora_targets.by_parameter(config, modules)
-    for module, parts in modules.items():
-        if not {"lora_A", "lora_B"} <= parts.keys():
+    parameters, updates = targets.by_parameter(config, modules), {}
+    names = {f"{module}.weight" if module in parameters else module: module for module in modules}
+    ranks, alphas = (_overrides(config, field, names) for field in ("rank_pattern", "alpha_pattern"))
+    for name, module in names.items():
+        if not (a := modules[module].get("lora_A")) or not (b := modules[module].get("lora_B")):
             raise CheckpointError(f"{path} lacks the lora_A or the lora_B of {module!r}. Save the adapter again")
-        if any(len(tensor.shape) != 2 for tensor in parts.values()):
+        if len(a.shape) != 2 or len(b.shape) != 2:
             raise CheckpointError(f"{path} adapts {module!r}, which is not a linear layer. {MERGE}")
-        name = f"{module}.weight" if module in parameters else module
-        updates[module] = _update(config, settings, name, parts["lora_A"], parts["lora_B"])
-    return Lora(config, updates, copies, lora_targets.left_out(config, modules))
+        rank = Config.count(*ranks.get(name, (config, "r")), default=8)
+        alpha = Config.number(*alphas.get(name, (config, "lora_alpha")), default=8, low=-1e30)
+        if (a.shape[0], b.shape[1]) != (rank, rank):
+            raise CheckpointError(
+                f"{config.path} gives {name!r} the rank {rank}, but its matrices are {list(a.shape)} and "
+                f"{list(b.shape)}. The config and the weights may belong to different adapters"
+            )
+        updates[module] = LoraPair(
+            a, b, alpha / (math.sqrt(rank) if config.flag("use_rslora", default=False) else rank)
+        )
+    return Lora(config, updates, copies, targets.left_out(config, modules))

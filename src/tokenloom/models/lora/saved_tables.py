@@ -1,4 +1,4 @@
-"""PEFT may save a model's head and embeddings with an adapter, and then loads them over the model's own."""
+"""Checks the copies of a model's head and embeddings that PEFT may save with an adapter, and load over its own."""
 
 import re
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _RUN = 2**20  # weights that are compared at a time
 
 
 def widened(raw: npt.NDArray[np.generic], dtype: str) -> Floats:
-    """`raw` holds the numbers' bits."""
+    """Converts the raw bits of `dtype` numbers to float32."""
     if dtype == "bfloat16":
         return (raw.astype(np.uint32) << 16).view(np.float32)
     return raw.view(dtype).astype(np.float32)
@@ -51,7 +51,7 @@ def _gives(own: Matrix, copy: Matrix, dtype: str) -> bool:
 
 
 def _chosen(lora: Lora, module: str, own: Matrix | None) -> Matrix:
-    """The model's matrix if the copy equals it, or the copy if that is the same with fewer bits."""
+    """Returns the model's matrix if the copy equals it, or the copy if that is the same with fewer bits."""
     copy = Matrix.of(lora.copies[module])
     if own and own.encoding.bits:
         lora.refuse(
@@ -67,7 +67,7 @@ def _chosen(lora: Lora, module: str, own: Matrix | None) -> Matrix:
 
 
 def with_saved_tables(model: Architecture, weights: Weights, lora: Lora) -> Architecture:
-    """As in PEFT, the copy of a tied head serves as the embedding too."""
+    """Puts the adapter's copies into the model. As in PEFT, the copy of a tied head serves as the embedding too."""
     tables = {weights.layers.get(table, "").rpartition(".")[2]: table for table in model.tables}
     tables |= dict.fromkeys(HEADS, model.head.weight)
     chosen: dict[Matrix | None, Matrix] = {}

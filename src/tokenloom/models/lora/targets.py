@@ -1,42 +1,35 @@
-"""Which modules an adapter's config names, by PEFT's rules. No pattern in it can run for ever."""
+"""Finds the modules that an adapter's config selects, by PEFT's rules."""
 
-import json
+import contextlib
+import math
 import re
-import subprocess
-import sys
+import time
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from tokenloom.checkpoint.config import Config
 
 _USUAL = ("q_proj", "v_proj", "c_attn", "query_key_value")  # PEFT's choice, if the config makes none
 _CPU_SECONDS = 2.0
-_MATCHER = """
-import json, re, signal, sys
-pattern, names, seconds = json.load(sys.stdin)
-signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
-print(json.dumps([name for name in names if re.fullmatch(pattern, name)]))
-"""
+_MAX_UNROLLED = 2**18  # characters
 
 
-def simple_pattern(config: Config, field: str, key: str, form: str) -> re.Pattern[str]:
-    """`key` is a regular expression, which goes into `form`."""
-    try:
-        if len(re.findall(r"[*+?{(]", key)) <= 3 and not re.search(r"\)[*+{]", key):
-            return re.compile(form.format(key))
-    except (re.error, OverflowError):
-        pass
-    config.refuse(field, "made of module names, or of patterns with at most three groups and repeats, not nested")
+def matching(config: Config, field: str, pattern: str, modules: Collection[str], whole: bool = True) -> dict[str, Any]:
+    """Returns the match of each name that fits one of a field's patterns, within a time limit.
 
+    The limit does not cover compiling, which unrolls repeats. So they are counted first, and verbose mode, in which
+    they could hide, is refused.
+    """
+    import regex
 
-def _matching(config: Config, field: str, modules: Collection[str]) -> set[str]:
-    """Trainers write patterns here that are far from simple, so they run in a process with a time limit."""
-    task = json.dumps([config.get(field), list(modules), _CPU_SECONDS])
-    try:
-        command = [sys.executable, "-I", "-S", "-c", _MATCHER]
-        done = subprocess.run(command, input=task, capture_output=True, text=True, check=True, timeout=60)
-        return set(json.loads(done.stdout))
-    except (OSError, ValueError, subprocess.SubprocessError):
-        config.refuse(field, f"a list of names, or a valid pattern that can be matched in {_CPU_SECONDS:g} seconds")
+    with contextlib.suppress(regex.error, TimeoutError, RecursionError, MemoryError, ValueError):
+        copies = math.prod(float(count or 1) + 1 for count in re.findall(r"\{(\d+)|\)\+", pattern))
+        if len(pattern) * copies <= _MAX_UNROLLED and not re.search(r"\(\?[\w-]*x", pattern):
+            compiled, end = regex.compile(pattern), time.process_time() + _CPU_SECONDS
+            match = compiled.fullmatch if whole else compiled.match
+            found = {name: match(name, timeout=max(end - time.process_time(), 0)) for name in modules}
+            return {name: each for name, each in found.items() if each}
+    config.refuse(field, f"made of names, or of valid patterns that can be matched in {_CPU_SECONDS:g} seconds")
 
 
 def names_in(config: Config, field: str) -> list[str]:
@@ -54,12 +47,12 @@ def _ending(modules: Collection[str], names: Sequence[str]) -> set[str]:
 
 def _named(config: Config, field: str, modules: Collection[str]) -> set[str]:
     if isinstance(value := config.get(field), str) and value:
-        return _matching(config, field, modules)
+        return set(matching(config, field, value, modules))
     return _ending(modules, names_in(config, field))
 
 
 def by_parameter(config: Config, modules: Collection[str]) -> set[str]:
-    """Those whose weight is in `target_parameters`."""
+    """Returns the modules whose weight is in `target_parameters`."""
     weights = _ending([f"{module}.weight" for module in modules], names_in(config, "target_parameters"))
     return {name.removesuffix(".weight") for name in weights}
 
@@ -73,24 +66,21 @@ def _targeted(config: Config, modules: Collection[str]) -> set[str]:
 
 
 def _in_other_layers(config: Config, modules: Collection[str]) -> set[str]:
-    """A module that is named in full, or by a pattern, is adapted whatever its layer."""
+    """Returns the modules outside `layers_to_transform`, which spares those named in full or by a pattern."""
     field, given = "layers_to_transform", config.get("layers_to_transform")
     if given in (None, []) or isinstance(config.get("target_modules"), str):
         return set()
     layers = config.numbers(field) if isinstance(given, list) else (config.count(field, low=0),)
-    form, keys = r"(?:^|.*?\.){}\.(?P<index>\d+)\.", names_in(config, "layers_pattern")
-    patterns = [simple_pattern(config, "layers_pattern", key, form) for key in keys]
-    patterns = patterns or [re.compile(r".*?\.[^.]*\.(?P<index>\d+)\.")]
-
-    def is_chosen(module: str) -> bool:
-        index = next((match["index"] for pattern in patterns if (match := pattern.match(module))), None)
-        return index is not None and int(index) in layers
-
-    return {module for module in set(modules) - set(names_in(config, "target_modules")) if not is_chosen(module)}
+    patterns = [rf"(?:^|.*?\.){key}" for key in names_in(config, "layers_pattern")] or [r".*?\.[^.]*"]
+    found: dict[str, Any] = {}
+    for pattern in patterns:
+        found = matching(config, "layers_pattern", rf"{pattern}\.(?P<index>\d+)\.", modules, whole=False) | found
+    chosen = {module for module, match in found.items() if match["index"] and int(match["index"]) in layers}
+    return set(modules) - set(names_in(config, "target_modules")) - chosen
 
 
 def left_out(config: Config, modules: Collection[str]) -> dict[str, str]:
-    """Those that PEFT would not adapt, each with the field that says so."""
+    """Returns the modules that PEFT would not adapt, each with the field that says so."""
     rest = set(modules) - by_parameter(config, modules)
     return {
         **dict.fromkeys(_in_other_layers(config, rest), "layers_to_transform"),
