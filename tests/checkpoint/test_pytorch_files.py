@@ -12,12 +12,12 @@ import pytest
 import torch
 from support import formats, toys, vocabularies
 from support.format_cases import assert_matches, case
-from tokenloom.models.rotary_settings import read_rotary
 
 import tokenloom
 from tokenloom import CheckpointError
 from tokenloom.checkpoint.containers import read_tensors
 from tokenloom.models.reading import read_config
+from tokenloom.models.rope_config import read_rotary
 
 
 def rewrite_zip(path, edit=lambda name, data: data, compression=zipfile.ZIP_STORED):
