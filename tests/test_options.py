@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenloom import options
 
-DECLARATION = '    weft: Annotated[int | None, Option("integer", "Threads across.", default=7, limits=(1, 9))]\n'
+DECLARATION = '    weft: Annotated[int | None, Option("Threads across.", default=7, limits=(1, 9))]\n'
 PROGRAM = """
 import contextlib, io, json, sys, types
 

@@ -3,8 +3,8 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence, Set
-from types import MappingProxyType, SimpleNamespace
-from typing import Annotated, Any, NamedTuple, Protocol, TypeAlias, TypedDict, Unpack
+from types import SimpleNamespace
+from typing import Annotated, Any, NamedTuple, Protocol, TypeAlias, TypedDict, Unpack, cast, get_args
 
 from tokenloom.chat.tools import AUTO, Tool, callable_tools, check_choice, check_tools
 from tokenloom.checkpoint import generation_config
@@ -29,25 +29,24 @@ MAX_NGRAM_SIZE = 1024
 _LARGE = 1e30
 _VOCAB_SIZE = object()  # in an option's limits, stands for the model's
 _PLAIN_CHECKS: dict[str, Callable[..., Any]] = {
-    "integer": checks.integer,
-    "number": checks.number,
-    "boolean": checks.boolean,
-    "switch": checks.boolean,
-    "text": checks.text,
+    "int": checks.integer,
+    "float": checks.number,
+    "bool": checks.boolean,
+    "str": checks.text,
 }
 
 
 class Option(NamedTuple):
-    """All that is declared about a generation option, beside its name and Python type."""
+    """What is declared about a generation option. An int, float, bool or str needs no `syntax` or `check`."""
 
-    syntax: str  # how a flag or a table's cell spells a value: a key of _SYNTAXES in cli/generation_flags.py
     help: str
     default: Any = None  # when neither the request nor the checkpoint sets it
     limits: tuple[Any, ...] = ()
-    check: Callable[..., Any] | None = None  # takes the name, the value and the limits. A plain syntax implies one
+    check: Callable[..., Any] | None = None  # takes the name, the value and the limits, and returns what is used
+    syntax: str = ""  # how a flag or a table's cell spells a value: a key of _SYNTAXES in cli/generation_flags.py
+    metavar: str | None = None  # for --help, in place of the syntax's
     http: bool = True  # an HTTP body takes it under this name. Otherwise each API has its own spelling, or none
     affects_output: bool = True  # so a batch job cannot resume with another value
-    metavar: str | None = None  # for --help, in place of the syntax's
 
     def checked(self, name: str, value: object, vocab_size: int) -> Any:
         limits = (vocab_size if limit is _VOCAB_SIZE else limit for limit in self.limits)
@@ -96,129 +95,92 @@ class Options(TypedDict, total=False):
     """The keywords of `generate` and its kin. None means unset. docs/python.md describes each."""
 
     max_tokens: Annotated[
-        int | None,
-        Option("integer", "Most new tokens. Unset: the model's own, or the window.", limits=(0,), http=False),
+        int | None, Option("Most new tokens. Default: the model's own, or a full window.", limits=(0,), http=False)
     ]
-    min_tokens: Annotated[int | None, Option("integer", "Do not stop before this many.", default=0, limits=(0,))]
+    min_tokens: Annotated[int | None, Option("Do not stop before this many.", default=0, limits=(0,))]
     temperature: Annotated[
-        float | None, Option("number", "0 is greedy. Unset: the model's own, or 0.8.", default=1.0, limits=(0, _LARGE))
+        float | None, Option("0 is greedy. Default: the model's own, or 0.8.", default=1.0, limits=(0, _LARGE))
     ]
-    top_k: Annotated[
-        int | None,
-        Option("integer", "Keep the N likeliest. 0 is off. Unset: the model's own, or 40.", default=0, limits=(0,)),
-    ]
-    top_p: Annotated[
-        float | None,
-        Option(
-            "number",
-            "Keep this much probability. 1 is off. Unset: the model's own, or 0.95.",
-            default=1.0,
-            limits=(0, 1),
-        ),
-    ]
-    min_p: Annotated[
-        float | None, Option("number", "Drop tokens below this share of the likeliest.", default=0.0, limits=(0, 1))
-    ]
+    top_k: Annotated[int | None, Option("0 is off. Default: the model's own, or 40.", default=0, limits=(0,))]
+    top_p: Annotated[float | None, Option("1 is off. Default: the model's own, or 0.95.", default=1.0, limits=(0, 1))]
+    min_p: Annotated[float | None, Option("Drop tokens below this share of the likeliest.", default=0.0, limits=(0, 1))]
     repetition_penalty: Annotated[
-        float | None,
-        Option("number", "Above 1 discourages tokens already seen.", default=1.0, limits=(1 / _LARGE * 10, _LARGE)),
+        float | None, Option("Above 1 discourages tokens already seen.", default=1.0, limits=(1 / _LARGE * 10, _LARGE))
     ]
     presence_penalty: Annotated[
-        float | None,
-        Option("number", "Subtracted once from a generated token's logit.", default=0.0, limits=(-_LARGE, _LARGE)),
+        float | None, Option("Subtracted once from a generated token's logit.", default=0.0, limits=(-_LARGE, _LARGE))
     ]
     frequency_penalty: Annotated[
-        float | None,
-        Option("number", "Subtracted for each time that it was generated.", default=0.0, limits=(-_LARGE, _LARGE)),
+        float | None, Option("Subtracted for each use.", default=0.0, limits=(-_LARGE, _LARGE))
     ]
     logit_bias: Annotated[
         Mapping[int, float] | None,
-        Option(
-            "biases", "Added to a logit. Repeatable.", default=MappingProxyType({}), limits=(_VOCAB_SIZE,), check=_bias
-        ),
+        Option("Added to a logit. Repeatable.", default={}, limits=(_VOCAB_SIZE,), check=_bias, syntax="biases"),
     ]
     no_repeat_ngram_size: Annotated[
-        int | None,
-        Option(
-            "integer",
-            "No run of N tokens comes twice. 0 is off. Unset: the model's own.",
-            default=0,
-            limits=(0, MAX_NGRAM_SIZE),
-        ),
+        int | None, Option("0 is off. Default: the model's own.", default=0, limits=(0, MAX_NGRAM_SIZE))
     ]
     bad_words_ids: Annotated[
         Sequence[Sequence[int]] | None,
-        Option(
-            "json",
-            "Banned runs, such as [[5], [6, 7]]. Unset: the model's own.",
-            default=(),
-            limits=(_VOCAB_SIZE,),
-            check=_words,
-        ),
+        Option("Banned runs, like [[5],[6,7]].", default=(), limits=(_VOCAB_SIZE,), check=_words, syntax="json"),
     ]
-    seed: Annotated[int | None, Option("integer", "The same seed gives the same reply.", limits=(-(2**63), 2**64 - 1))]
+    seed: Annotated[int | None, Option("The same seed gives the same reply.", limits=(-(2**63), 2**64 - 1))]
     stop: Annotated[
         str | Sequence[str] | None,
-        Option("texts", "Stop before this text. Repeatable. In Bash, a newline is $'\\n'.", default=(), check=_stops),
+        Option("Stop before this. Repeatable. In Bash, a newline is $'\\n'.", default=(), check=_stops, syntax="texts"),
     ]
     stop_ids: Annotated[
-        Sequence[int] | None, Option("ids", "Stop at these tokens.", default=(), limits=(_VOCAB_SIZE,), check=_stop_ids)
+        Sequence[int] | None,
+        Option("Stop at these tokens.", default=(), limits=(_VOCAB_SIZE,), check=_stop_ids, syntax="ids"),
     ]
-    ignore_eos: Annotated[bool | None, Option("switch", "Go on past the model's end tokens.", default=False)]
-    add_special_tokens: Annotated[bool | None, Option("boolean", "Let the tokenizer add BOS and the like.")]
-    parse_special_tokens: Annotated[
-        bool | None, Option("boolean", "Read special tokens' spellings as tokens. The default only for a raw string.")
+    ignore_eos: Annotated[
+        bool | None, Option("Go on past end tokens.", default=False, check=checks.boolean, syntax="switch")
     ]
-    skip_special_tokens: Annotated[
-        bool | None, Option("boolean", "Leave special tokens out of the text (the default).", default=True)
-    ]
+    add_special_tokens: Annotated[bool | None, Option("Let the tokenizer add BOS and the like.")]
+    parse_special_tokens: Annotated[bool | None, Option("Read special tokens in the text. Default: for a raw string.")]
+    skip_special_tokens: Annotated[bool | None, Option("Hide special tokens (the default).", default=True)]
     template_args: Annotated[
         Mapping[str, Any] | None,
-        Option("object", "Variables for the chat template.", check=checks.variables, http=False),
+        Option("Variables for the chat template.", check=checks.variables, syntax="object", http=False),
     ]
     logprobs: Annotated[
-        int | None,
-        Option("integer", "List each token's probability, and the N likeliest.", limits=(0, _VOCAB_SIZE), http=False),
+        int | None, Option("List each token's probability, and the N likeliest.", limits=(0, _VOCAB_SIZE), http=False)
     ]
     speculate: Annotated[
-        bool | None,
-        Option("boolean", "Speculative decoding (the default). Same output.", default=True, affects_output=False),
+        bool | None, Option("Speculative decoding (the default). Same output.", default=True, affects_output=False)
     ]
     json_schema: Annotated[
         Mapping[str, Any] | type | None,
-        Option("schema", "The reply fits this schema.", check=_grammar(grammars.from_schema)),
+        Option("The reply fits this schema.", check=_grammar(grammars.from_schema), syntax="schema"),
     ]
     regex: Annotated[
-        str | None,
-        Option("text", "The whole reply matches this.", check=_grammar(grammars.from_regex), metavar="PATTERN"),
+        str | None, Option("The whole reply matches this.", check=_grammar(grammars.from_regex), metavar="PATTERN")
     ]
     grammar: Annotated[
         str | None,
-        Option("document", "The reply fits this grammar, in GBNF or Lark.", check=_grammar(grammars.from_grammar)),
+        Option("The reply fits this GBNF or Lark.", check=_grammar(grammars.from_grammar), syntax="document"),
     ]
     tools: Annotated[
         Sequence[Mapping[str, Any]] | None,
-        Option("schemas", "A list of functions that the model may call.", default=(), check=check_tools, http=False),
+        Option("Functions that the model may call.", default=(), check=check_tools, syntax="schemas", http=False),
     ]
     tool_choice: Annotated[
         str | Mapping[str, Any] | None,
-        Option("choice", "Whether it must call one, or which.", default=AUTO, check=check_choice, http=False),
+        Option("Whether it must call one, or which.", default=AUTO, check=check_choice, syntax="choice", http=False),
     ]
-    parallel_tool_calls: Annotated[
-        bool | None, Option("boolean", "Allow several calls in a reply (the default).", default=True, http=False)
-    ]
+    parallel_tool_calls: Annotated[bool | None, Option("Allow several calls (the default).", default=True, http=False)]
     split_reasoning: Annotated[
         bool | None,
-        Option(
-            "boolean",
-            "Keep thinking out of the answer. The default with tools, or a gpt-oss or Gemma 4 chat.",
-            default=False,
-            http=False,
-        ),
+        Option("Keep thinking out of the answer. Default: with tools, gpt-oss or Gemma 4.", default=False, http=False),
     ]
 
 
-OPTIONS: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in Options.__annotations__.items()}
+def _declared(hint: Any) -> Option:
+    option: Option = hint.__metadata__[0]
+    return option if option.syntax else option._replace(syntax=get_args(hint.__origin__)[0].__name__)
+
+
+OPTIONS = {name: _declared(hint) for name, hint in Options.__annotations__.items()}
 HTTP_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.http)
 _DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
 
@@ -252,13 +214,11 @@ class ResolvedOptions(SimpleNamespace):
 
     @property
     def shown_tools(self) -> Sequence[Tool]:
-        tools: Sequence[Tool] = self.tools
-        return () if self.tool_choice.mode == "none" else tools
+        return () if self.tool_choice.mode == "none" else self.tools
 
     @property
     def structure(self) -> Grammar | None:
-        grammar: Grammar | None = self.json_schema or self.regex or self.grammar
-        return grammar
+        return cast("Grammar | None", self.json_schema or self.regex or self.grammar)
 
 
 def offset_seed(seed: int, index: int) -> int:

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import pytest
 from support.jobs import batch, count_lines, numbered, read, record, start, wait_for_lines, write_rows
+from support.steps import touched_pages
 
 import tokenloom
 from tokenloom.batch import runner
-from tokenloom.batch.output import Output
-from tokenloom.batch.rows import Row
-from tokenloom.batch.worker import Recipe
+from tokenloom.batch.output import JobOutput
+from tokenloom.batch.records import Row
+from tokenloom.batch.runner import RowRunner, RunnerConfig
 from tokenloom.engine.generation import GenerationJob
 
 ROWS = 6000
@@ -222,17 +223,17 @@ def add_a_note(path):
     ids=["rm", "sed -i", "truncate", "append"],
 )
 def test_an_output_that_is_meddled_with_stops_the_job(toy, tmp_path, monkeypatch, capsys, name, at, meddle, said):
-    source, output, append = numbered(tmp_path / "in.jsonl", 40), tmp_path / name, Output.append
+    source, output, append = numbered(tmp_path / "in.jsonl", 40), tmp_path / name, JobOutput.append
     (tmp_path / "link.jsonl").symlink_to("out.jsonl")
 
     def append_and_meddle(self, results):
         for result in results:
             append(self, [result])
-            if self.tally.rows == at:
+            if self.summary.rows == at:
                 meddle(output)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Output, "append", append_and_meddle)
+        patch.setattr(JobOutput, "append", append_and_meddle)
         assert batch(toy("llama"), source, output) == 1
     err = capsys.readouterr().err
     assert (f"was {said} while the job was writing it" in err, "answered" in err) == (True, False)
@@ -242,8 +243,8 @@ def test_an_output_that_is_meddled_with_stops_the_job(toy, tmp_path, monkeypatch
 
 
 def test_an_input_that_changes_stops_the_job(toy, tmp_path, monkeypatch, capsys):
-    source, conclude = numbered(tmp_path / "in.jsonl", 8), runner.Runner.conclude
-    monkeypatch.setattr(runner.Runner, "conclude", lambda *arguments: numbered(source, 9) and conclude(*arguments))
+    source, conclude = numbered(tmp_path / "in.jsonl", 8), RowRunner.conclude
+    monkeypatch.setattr(RowRunner, "conclude", lambda *arguments: numbered(source, 9) and conclude(*arguments))
     assert batch(toy("llama"), source, tmp_path / "out.jsonl") == 2
     assert "changed while" in capsys.readouterr().err
     assert not (tmp_path / "out.jsonl").exists()
@@ -314,15 +315,15 @@ def test_rows_are_read_only_as_needed_even_behind_a_slow_one(toy, monkeypatch):
             taken.append(index)
             yield Row(index, 0, index, "Hi", {"max_tokens": 1 if index else 600, "ignore_eos": True})
 
-    batches = Recipe(toy("llama"), {"threads": 1}, {}, chat=False).runner().run(rows())
+    batches = RowRunner(RunnerConfig(toy("llama"), {"threads": 1}, {})).run(rows())
     assert 20 < len(next(batches)) == len(taken) < 60
     batches.close()
 
 
 def test_the_cache_does_not_grow_with_the_job_but_still_shares_a_start(toy, monkeypatch):
     monkeypatch.setattr(runner, "_OPEN_ROWS", 20)
-    job = Recipe(toy("llama"), {"threads": 1}, {"max_tokens": 1}, chat=False).runner()
+    job = RowRunner(RunnerConfig(toy("llama"), {"threads": 1}, {"max_tokens": 1}))
     opening, engine = list(range(10, 74)), job.pipeline.engine
     list(job.run(Row(n, 0, n, [*opening, 3 + n % 300, 3 + n // 300, 9]) for n in range(3000)))
-    assert engine.scheduler.table._untouched < 600 < 3000 < engine.scheduler.table.pages
+    assert touched_pages(tokenloom.Model(job.pipeline)) < 600 < 3000 < engine.limits.pages
     assert tokenloom.Model(job.pipeline).generate([*opening, 5], max_tokens=1).usage.cached_tokens >= 64

@@ -11,8 +11,9 @@ import pytest
 from support.jobs import batch, read
 
 from tokenloom.batch.migration import from_version_1
-from tokenloom.batch.rows import Reading
-from tokenloom.batch.spec import Job
+from tokenloom.batch.row_parser import RowParser
+from tokenloom.batch.runner import RunnerConfig
+from tokenloom.batch.spec import JobSpec
 
 DATA = Path(__file__).parents[1] / "data"
 FLAGS = {
@@ -72,5 +73,5 @@ def test_force_starts_a_job_of_the_present_version(folder):
 def test_only_a_column_that_was_named_holds_chats():
     chat = [{"role": "user", "content": "Hi"}]
     for column, prompt in ((None, json.dumps(chat)), ("prompt", chat)):
-        reading = from_version_1(Job("model", {}, {}, "in.csv", None, Reading(column), "out")).reading
-        assert reading.row(0, 2, {"prompt": json.dumps(chat)}, cells=True).prompt == prompt
+        parser = from_version_1(JobSpec(RunnerConfig("model", {}, {}), RowParser(column), "in.csv", "out")).parser
+        assert parser.parse(0, 2, {"prompt": json.dumps(chat)}, cells=True).prompt == prompt

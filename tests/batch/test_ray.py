@@ -14,10 +14,11 @@ from support.jobs import batch, count_lines, numbered, record, start, wait_for_l
 
 import tokenloom
 from benchmarks.ray_nodes import one_core_nodes
-from tokenloom.batch.cluster import choose_shape, wants_gpu
+from tokenloom.batch.cluster import choose_pool_size, wants_gpu
 from tokenloom.batch.identity import Identity, model_digests, release
-from tokenloom.batch.rows import Row
-from tokenloom.batch.worker import Recipe, Worker
+from tokenloom.batch.records import Row
+from tokenloom.batch.runner import RunnerConfig
+from tokenloom.batch.worker import Worker
 
 pa = pytest.importorskip("pyarrow")
 psutil = pytest.importorskip("psutil")
@@ -26,7 +27,7 @@ HI = [{"role": "user", "content": "Hi"}]
 
 
 @pytest.mark.parametrize(
-    ("cpus", "gpus", "workers", "threads", "shape"),
+    ("cpus", "gpus", "workers", "threads", "pool_size"),
     [
         ([8], None, None, None, (1, 8, 0)),
         ([0, 16, 16], None, None, None, (2, 16, 0)),
@@ -41,13 +42,13 @@ HI = [{"role": "user", "content": "Hi"}]
         ([4], [0], None, None, "no node with a GPU"),
     ],
 )
-def test_workers_fit_the_cluster(cpus, gpus, workers, threads, shape):
+def test_workers_fit_the_cluster(cpus, gpus, workers, threads, pool_size):
     nodes = [{"CPU": float(count), "GPU": gpus[i] if gpus else 0} for i, count in enumerate(cpus)]
-    if isinstance(shape, str):
-        with pytest.raises(tokenloom.ArgumentError, match=shape):
-            choose_shape(nodes, workers, threads, bool(gpus))
+    if isinstance(pool_size, str):
+        with pytest.raises(tokenloom.ArgumentError, match=pool_size):
+            choose_pool_size(nodes, workers, threads, bool(gpus))
     else:
-        assert choose_shape(nodes, workers, threads, bool(gpus)) == shape
+        assert choose_pool_size(nodes, workers, threads, bool(gpus)) == pool_size
 
 
 def test_a_gpu_is_reserved_only_if_it_will_be_used():
@@ -60,7 +61,7 @@ def test_a_worker_with_other_files_or_another_release_runs_nothing(toy):
     identity = Identity(release(), "", 1, "", model_digests(toy("llama"), {}), {})
 
     def outcome(folder, identity):
-        worker = Worker(Recipe(folder, {"threads": 1}, {"max_tokens": 1}, chat=False), identity)
+        worker = Worker(RunnerConfig(folder, {"threads": 1}, {"max_tokens": 1}), identity)
         return pickle.loads(worker({"rows": [pickle.dumps([Row(0, 1, "a", "Hi")])]})["outcome"][0])[0]
 
     assert json.loads(outcome(toy("llama"), identity)[0].data)["id"] == "a"

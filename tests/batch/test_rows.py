@@ -18,10 +18,8 @@ from support.jobs import PROMPTS, batch, read, record, write_rows
 
 import tokenloom
 from tokenloom.batch import lines
-from tokenloom.batch.inputs import Input
-from tokenloom.batch.rows import Reading
-from tokenloom.engine.generation import GenerationJob
-from tokenloom.engine.scheduler import Scheduler
+from tokenloom.batch.inputs import JobInput
+from tokenloom.batch.row_parser import RowParser
 
 HI = [{"role": "user", "content": "Hi"}]
 CHAT = json.dumps(HI)
@@ -118,7 +116,7 @@ def test_tables_as_spreadsheets_save_them(run, clean, text):
 def test_any_table_that_python_writes_is_read_back(tmp_path, prompts, delimiter, with_ids):
     rows = [["id", "prompt"], *enumerate(prompts)] if with_ids else [["prompt"], *([each] for each in prompts)]
     (tmp_path / "in.csv").write_text(as_csv(rows, delimiter=delimiter))
-    source = Input(str(tmp_path / "in.csv"), None, Reading(), tmp_path)
+    source = JobInput(str(tmp_path / "in.csv"), None, RowParser(), tmp_path)
     assert [row.prompt for row in source.rows()] == prompts
     source.close()
 
@@ -143,7 +141,7 @@ def test_any_table_that_python_writes_is_read_back(tmp_path, prompts, delimiter,
 )
 def test_cells_that_could_be_misread(tmp_path, text, column, rows):
     (tmp_path / "in.csv").write_text(text)
-    source = Input(str(tmp_path / "in.csv"), None, Reading(column, row_options=("max_tokens", "stop")), tmp_path)
+    source = JobInput(str(tmp_path / "in.csv"), None, RowParser(column, row_options=("max_tokens", "stop")), tmp_path)
     assert [(row.prompt, row.options) for row in source.rows()] == rows
     source.close()
 
@@ -155,9 +153,10 @@ def test_cells_that_cannot_be_trusted():
         ({"json_schema": {"const": None}}, "must be JSON text"),
     ]:
         assert (
-            cause in Reading(row_options=("stop", "json_schema")).row(0, 1, {"prompt": "Hi", **cells}, cells=True).error
+            cause
+            in RowParser(row_options=("stop", "json_schema")).parse(0, 1, {"prompt": "Hi", **cells}, cells=True).error
         )
-    assert Reading().row(0, 1, {"prompt": "Hi", "id": uuid.UUID(int=1)}, cells=True).id == str(uuid.UUID(int=1))
+    assert RowParser().parse(0, 1, {"prompt": "Hi", "id": uuid.UUID(int=1)}, cells=True).id == str(uuid.UUID(int=1))
 
 
 def test_skipping_a_title_is_mentioned(run):
@@ -475,9 +474,7 @@ def test_a_lone_cell_that_spells_a_chat_is_text(run, gentle):
 
 
 def test_a_malformed_call_is_stored_as_the_library_returns_it(run, gentle, monkeypatch):
-    monkeypatch.setattr(GenerationJob, "accept", GenerationJob.accept)  # so that the rigging is undone
-    monkeypatch.setattr(Scheduler, "_plan_prompts", Scheduler._plan_prompts)
-    rigged_server.rig()
+    rigged_server.rig(monkeypatch.setattr)
     say = '<tool_call>\n{"name": "f", "arguments": {"a": }}\n</tool_call>'
     options = {"tools": [{"name": "f"}], "template_args": {"say": say}, "max_tokens": 90}
     expected = gentle.generate(HI, seed=0, **options)

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 from tokenloom import TokenloomError
 from tokenloom.cli.chat import saved
-from tokenloom.cli.chat.conversation import Conversation, Turn
+from tokenloom.cli.chat.history import ChatHistory, Turn
 from tokenloom.cli.chat.saved import ChatFiles
 
 DATA = Path(__file__).parents[1] / "data"
 SAMPLE = (DATA / "chat-version-1.json").read_bytes()
-CHAT = Conversation(
+CHAT = ChatHistory(
     "Be brief.\nAnswer in English.",
     [Turn('What does "café" mean? 😊', "**Coffee**, or:\n\n\t- a place\\shop\r\n\x1b[0m "), Turn("/reset", "")],
     "And 茶?",
@@ -39,7 +39,7 @@ def test_a_file_from_a_windows_editor(encoding):
     assert saved.loads(SAMPLE.decode().replace("\n", "\r\n").encode(encoding), Path("a")) == CHAT
 
 
-@given(st.builds(Conversation, st.none() | st.text(), st.lists(st.builds(Turn)), st.none() | st.text()))
+@given(st.builds(ChatHistory, st.none() | st.text(), st.lists(st.builds(Turn)), st.none() | st.text()))
 def test_any_chat_comes_back(conversation):
     assert saved.loads(saved.dumps(conversation, "caf\udce9"), Path("a")) == conversation
 
@@ -90,23 +90,23 @@ def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch):
     (tmp_path / "a").write_bytes(SAMPLE)
     monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(TokenloomError, match="No space left"):
-        ChatFiles().save(tmp_path / "a", Conversation(), "model", overwrite=True)
+        ChatFiles().save(tmp_path / "a", ChatHistory(), "model", overwrite=True)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [SAMPLE]
 
 
 def test_a_file_that_someone_else_has_changed_is_kept(tmp_path):
     files = ChatFiles()
-    files.save(tmp_path / "a", Conversation(), "model", overwrite=False)
-    files.save(tmp_path / "a", Conversation("again"), "model", overwrite=False)
+    files.save(tmp_path / "a", ChatHistory(), "model", overwrite=False)
+    files.save(tmp_path / "a", ChatHistory("again"), "model", overwrite=False)
     (tmp_path / "a").write_bytes(SAMPLE)
     with pytest.raises(TokenloomError, match="is not this chat"):
-        files.save(tmp_path / "a", Conversation(), "model", overwrite=False)
+        files.save(tmp_path / "a", ChatHistory(), "model", overwrite=False)
     assert (tmp_path / "a").read_bytes() == SAMPLE
 
 
 def test_a_new_file_is_private_and_an_old_one_keeps_its_mode_and_links(tmp_path):
     file, link = tmp_path / "a", tmp_path / "link"
-    ChatFiles().save(file, Conversation(), "model", overwrite=False)
+    ChatFiles().save(file, ChatHistory(), "model", overwrite=False)
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     file.chmod(0o640)
     link.symlink_to(file)

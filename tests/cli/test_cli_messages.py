@@ -9,9 +9,7 @@ import pytest
 from support import rigged_server
 from support.commands import run_command
 
-from tokenloom.cli.views import Thinking
-from tokenloom.engine.generation import GenerationJob
-from tokenloom.engine.scheduler import Scheduler
+from tokenloom.cli.views import ReasoningView
 from tokenloom.results import Piece
 
 
@@ -86,9 +84,7 @@ def test_help_has_sections_and_leaves_out_what_is_refused(run):
 @pytest.fixture
 def say(run, monkeypatch):
     """Runs a command on a model that replies with the given text."""
-    monkeypatch.setattr(GenerationJob, "accept", GenerationJob.accept)  # so that the rigging is undone
-    monkeypatch.setattr(Scheduler, "_plan_prompts", Scheduler._plan_prompts)
-    rigged_server.rig()
+    rigged_server.rig(monkeypatch.setattr)
     return lambda command, text, *flags: run(
         command, "TOY", "--split-reasoning", "--template-args", json.dumps({"say": text}), *flags, stdin=b"Hi"
     )
@@ -106,11 +102,11 @@ def test_thinking_goes_to_stderr_before_the_answer(say, command):
 
 
 def test_thinking_streams_and_never_breaks_into_the_answer(capsys):
-    thinking, shown = Thinking(), []
+    thinking, shown = ReasoningView(), []
     for reasoning, text in [("a", ""), ("b", ""), ("", "Yes"), ("c", ""), ("", ".")]:
         thinking.add(Piece(text, [], None, None, reasoning))
         shown.append(capsys.readouterr().err)
-    thinking.finish()
+    thinking.close()
     assert [*shown, capsys.readouterr().err] == ["a", "b", "\n", "", "", "c\n"]
 
 

@@ -10,7 +10,7 @@ from tokenloom.inputs.strict_json import json_or_none, parse_json
 def test_only_a_lenient_reading_takes_all_that_python_does(text):
     with pytest.raises(ArgumentError, match=r"^The row is (not valid JSON|nested more than 64)"):
         parse_json(text, "The row")
-    assert json_or_none(text) is None
+    assert (json_or_none(text) is None) == (text in ("NaN", "-Infinity"))
     value = parse_json(text, "The row", lenient=True)
     assert isinstance(value, list) or not math.isfinite(value)
 

@@ -2,16 +2,20 @@
 
 import inspect
 import re
+from itertools import chain
 from pathlib import Path
 
 import click
 
 from support import family_table
 from tokenloom.cli.command import SHARED, spell
+from tokenloom.cli.flags import ENCODING, JSON, SYSTEM
+from tokenloom.cli.generation_flags import SHOW_PROBABILITIES
 from tokenloom.cli.group import commands
 
 COMMANDS_PAGE = Path(__file__).parents[2] / "docs/commands.md"
 MARK = "<!-- The rest is written by: PYTHONPATH=tests python -m support.references -->\n"
+COMMON = [JSON, ENCODING, SYSTEM, SHOW_PROBABILITIES]
 GUIDES = {
     "batch": "[Batch jobs](batch.md)",
     "bench": "[Performance](performance.md#on-your-machine)",
@@ -32,32 +36,37 @@ def _prose(text):
 
 
 def _table(options):
-    rows = [("Flag", "Meaning"), ("---", "---"), *((f"`{spell(each)}`", _prose(each.help)) for each in options)]
-    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in rows)
+    def flag(option):
+        return re.sub(r"--(\S+) / --no-\1", r"--[no-]\1", spell(option)).replace("|", r"\|")
+
+    rows = [f"| `{flag(each)}` | {_prose(each.help)} |" for each in options]
+    return "\n".join(["| Flag | Meaning |", "| --- | --- |", *rows])
 
 
 def _taken(title, options):
     absent = [f"`{each.opts[0]}`" for each in SHARED[title] if each.name not in {one.name for one in options}]
-    link = f"the [{title.lower()}](#{title.lower().replace(' ', '-')})"
-    return f"{link} (without {', '.join(absent)})" if absent else link
+    link = f"[{title.lower()}](#{title.lower().replace(' ', '-')})"
+    return f"{link} (except {', '.join(absent)})" if absent else link
 
 
 def _section(name, command):
-    """A shared flag that the command has reworded is in its own table too."""
-    usage = " ".join(["tokenloom", name, *command.collect_usage_pieces(click.Context(command))])
-    about = [_prose(part) for part in inspect.cleandoc(command.help).split("\n\n") if not part.startswith("\b")]
+    """A shared flag is described once, unless the command has reworded it."""
+    usage = " ".join(["tokenloom", name, *command.collect_usage_pieces(click.Context(command))[1:]])
+    summary = _prose(inspect.cleandoc(command.help).partition("\n")[0])
     sections = command.sections()
-    own = sections.pop("Options")
-    for title, options in sections.items():
-        own += [each for each in options if each.help not in {shared.help for shared in SHARED[title]}]
-    parts = [f"## {name}", f"`{usage}`", " ".join([*about, f"See {GUIDES[name]}."]), _table(own)]
-    return [*parts, f"It also takes {' and '.join(map(_taken, sections, sections.values()))}."] if sections else parts
+    shared = {(each.name, each.help) for each in chain(COMMON, *SHARED.values())}
+    own = [each for each in chain(*sections.values()) if (each.name, each.help) not in shared]
+    taken = [f"`{each.opts[0]}`" for each in sections.pop("Options") if each not in own]
+    taken += map(_taken, sections, sections.values())
+    parts = [f"## {name}", f"`{usage}`", f"{summary} See {GUIDES[name]}."]
+    return [*parts, _table(own), f"Also {', '.join(taken)}."] if own else [*parts, f"Takes {', '.join(taken)}."]
 
 
 def commands_page():
     parts = [part for name in sorted(commands.commands) for part in _section(name, commands.commands[name])]
+    parts += ["## Common flags", _table(COMMON)]
     for title, options in SHARED.items():
-        parts += [f"## {title}", f"These are {GUIDES[title]}, with dashes.", _table(options)]
+        parts += [f"## {title}", f"{GUIDES[title]} have the details.", _table(options)]
     return COMMANDS_PAGE.read_text().partition(MARK)[0] + MARK + "\n" + "\n\n".join(parts) + "\n"
 
 

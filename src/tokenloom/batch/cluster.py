@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 from tokenloom.batch.identity import Identity
 from tokenloom.batch.parquet import INSTALL_RAY
-from tokenloom.batch.records import Result
-from tokenloom.batch.rows import Row
-from tokenloom.batch.worker import Recipe, Worker
+from tokenloom.batch.records import Row, RowResult
+from tokenloom.batch.runner import RunnerConfig
+from tokenloom.batch.worker import Worker
 from tokenloom.errors import ArgumentError, GenerationError, TokenloomError
 from tokenloom.inputs import checks
 from tokenloom.loading.sources import is_local
@@ -34,10 +34,10 @@ _ATTEMPTS = 3  # in a row, with no result
 _PATHS = ("weights_file", "adapter", "draft_model")
 
 
-class Shape(NamedTuple):
+class PoolSize(NamedTuple):
     workers: int
     threads: int
-    gpus: int  # for each
+    gpus: int  # for each worker, as `threads` is
 
 
 def check_usable(address: str) -> None:
@@ -48,7 +48,7 @@ def check_usable(address: str) -> None:
 
 
 def private_environment(folder: Path) -> dict[str, str]:
-    """For starting a cluster that keeps to this machine: on loopback, and with no usage reports.
+    """Returns the variables for a cluster that keeps to this machine: on loopback, and with no usage reports.
 
     Even then, Ray's head asks the clouds' metadata addresses where it runs, unless its home folder says.
     """
@@ -107,8 +107,10 @@ def wants_gpu(loading: Mapping[str, Any], nodes: Sequence[Mapping[str, float]]) 
     return "cuda" in places or ("auto" in places and any(node.get("GPU") for node in nodes))
 
 
-def choose_shape(nodes: Sequence[Mapping[str, float]], workers: int | None, threads: int | None, gpu: bool) -> Shape:
-    """Unless set, a worker has the CPUs of the smallest node, or one GPU and its share of them."""
+def choose_pool_size(
+    nodes: Sequence[Mapping[str, float]], workers: int | None, threads: int | None, gpu: bool
+) -> PoolSize:
+    """Sizes the actor pool. By default a worker has the CPUs of the smallest node, or one GPU and its share of them."""
 
     def fitting(cpus: int) -> int:
         return sum(int(min(node.get("CPU", 0) // cpus, node.get("GPU", 0) if gpu else 2**31)) for node in nodes)
@@ -127,7 +129,7 @@ def choose_shape(nodes: Sequence[Mapping[str, float]], workers: int | None, thre
             f"The cluster has room for {fitting(threads)} workers of {threads} CPUs, not {workers or 1}. "
             "Lower --workers or --threads"
         )
-    return Shape(workers or fitting(threads), threads, int(gpu))
+    return PoolSize(workers or fitting(threads), threads, int(gpu))
 
 
 def _nodes() -> list[Mapping[str, float]]:
@@ -137,38 +139,38 @@ def _nodes() -> list[Mapping[str, float]]:
 
 
 def _absolute(name: Any) -> Any:
-    """An actor has another current folder. A hub id is left as it is."""
+    """Makes a path absolute, since an actor has another current folder. A hub id is left as it is."""
     return os.path.abspath(os.path.expanduser(name)) if is_local(name) else name
 
 
 def run(
-    recipe: Recipe,
+    config: RunnerConfig,
     identity: Identity,
     rows: Iterator[Row],
     count: int,
     workers: int | None,
     note: Callable[[str], None],
-) -> Generator[list[Result], None, None]:
-    """When a worker or its node dies, the chunks that are left are given to Ray again, for the nodes that are left.
+) -> Generator[list[RowResult], None, None]:
+    """Yields results in order. When a worker or its node dies, the remaining nodes get the unfinished chunks.
 
     Ray's own restarts would wait for ever for the resources of a node that does not come back.
     """
     import ray
 
     nodes = _nodes()
-    gpu = wants_gpu(recipe.loading, nodes)
-    shape = choose_shape(nodes, workers, recipe.loading.get("threads"), gpu)
-    note(f"Ray: {shape.workers} {'worker' if shape.workers == 1 else 'workers'}, each with threads={shape.threads}.")
-    paths = {name: _absolute(recipe.loading[name]) for name in _PATHS if name in recipe.loading}
-    recipe = replace(
-        recipe, model=_absolute(recipe.model), loading={**recipe.loading, **paths, "threads": shape.threads}
+    gpu = wants_gpu(config.loading, nodes)
+    sizing = choose_pool_size(nodes, workers, config.loading.get("threads"), gpu)
+    note(f"Ray: {sizing.workers} {'worker' if sizing.workers == 1 else 'workers'}, each with threads={sizing.threads}.")
+    paths = {name: _absolute(config.loading[name]) for name in _PATHS if name in config.loading}
+    config = replace(
+        config, model=_absolute(config.model), loading={**config.loading, **paths, "threads": sizing.threads}
     )
-    size = max(1, min(_CHUNK_ROWS, count // (4 * _CHUNKS_AT_ONCE * shape.workers)))
+    size = max(1, min(_CHUNK_ROWS, count // (4 * _CHUNKS_AT_ONCE * sizing.workers)))
     while chunks := _take_chunks(rows, size):
         done = failures = 0
         while done < len(chunks):
             try:
-                for results in _execute(recipe, identity, chunks[done:], shape):
+                for results in _execute(config, identity, chunks[done:], sizing):
                     done, failures = done + 1, 0
                     yield results
             except ray.exceptions.RayError as error:
@@ -176,8 +178,8 @@ def run(
                 if (failures := failures + 1) == _ATTEMPTS:
                     raise GenerationError(f"Ray failed {_ATTEMPTS} times in a row: {reason}") from None
                 warnings.warn(f"A worker was lost, so its rows are run again. Ray said: {reason}", stacklevel=2)
-                fitting = choose_shape(_nodes(), None, shape.threads, gpu).workers
-                shape = shape._replace(workers=min(workers or fitting, fitting))
+                fitting = choose_pool_size(_nodes(), None, sizing.threads, gpu).workers
+                sizing = sizing._replace(workers=min(workers or fitting, fitting))
 
 
 def _take_chunks(rows: Iterator[Row], size: int) -> list[bytes]:
@@ -188,23 +190,25 @@ def _take_chunks(rows: Iterator[Row], size: int) -> list[bytes]:
     return chunks
 
 
-def _execute(recipe: Recipe, identity: Identity, chunks: list[bytes], shape: Shape) -> Iterator[list[Result]]:
+def _execute(
+    config: RunnerConfig, identity: Identity, chunks: list[bytes], sizing: PoolSize
+) -> Iterator[list[RowResult]]:
     import pyarrow as pa
     import ray.data
 
     pool = ray.data.ActorPoolStrategy(
-        size=min(shape.workers, len(chunks)),
+        size=min(sizing.workers, len(chunks)),
         max_tasks_in_flight_per_actor=_CHUNKS_AT_ONCE,
         max_concurrent_calls_per_actor=_CHUNKS_AT_ONCE,
         enable_true_multi_threading=True,
     )
     dataset = ray.data.from_blocks([pa.table({"rows": [chunk]}) for chunk in chunks]).map_batches(
         Worker,
-        fn_constructor_args=(recipe, identity),
+        fn_constructor_args=(config, identity),
         batch_size=1,
         compute=pool,
-        num_cpus=shape.threads,
-        num_gpus=shape.gpus,
+        num_cpus=sizing.threads,
+        num_gpus=sizing.gpus,
         max_restarts=0,
     )
     for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):

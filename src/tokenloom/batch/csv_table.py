@@ -11,7 +11,8 @@ from statistics import mode
 from typing import NamedTuple
 
 from tokenloom.batch.lines import MAX_ROW_CHARACTERS, Line
-from tokenloom.batch.rows import Reading, Unreadable
+from tokenloom.batch.records import UnreadableRow
+from tokenloom.batch.row_parser import RowParser
 from tokenloom.errors import ArgumentError
 
 HEADER_LINES = 50
@@ -24,7 +25,7 @@ _STRAY_QUOTE = (
 )
 
 
-class _Layout(NamedTuple):
+class _Dialect(NamedTuple):
     delimiter: str
     spaced: bool  # a space follows each delimiter
     width: int  # with the empty cells at the end
@@ -37,7 +38,7 @@ class _Header:
     line: int
     last_line: int
     names: list[str]
-    layout: _Layout
+    dialect: _Dialect
 
 
 def _split(lines: list[Line], delimiter: str) -> _Header:
@@ -49,15 +50,15 @@ def _split(lines: list[Line], delimiter: str) -> _Header:
     bare = _QUOTED.sub('""', "".join(line.text for line in lines[:count]))
     if delimiter not in bare:  # one column, so its commas need no quotes
         delimiter = _NO_DELIMITER
-    layout = _Layout(delimiter, f"{delimiter} " in bare, len(names))
+    dialect = _Dialect(delimiter, f"{delimiter} " in bare, len(names))
     while names and not names[-1].strip():
         names.pop()
-    return _Header(lines[0].number, lines[count - 1].number, names, layout)
+    return _Header(lines[0].number, lines[count - 1].number, names, dialect)
 
 
-def _candidates(lines: list[Line], reading: Reading) -> Iterator[_Header]:
+def _candidates(lines: list[Line], parser: RowParser) -> Iterator[_Header]:
     def fit(each: _Header) -> tuple[bool, int, bool]:
-        return bool(reading.prompt_columns(each.names)), len(each.names), each.layout.delimiter != _NO_DELIMITER
+        return bool(parser.prompt_columns(each.names)), len(each.names), each.dialect.delimiter != _NO_DELIMITER
 
     done = 0
     while done < len(lines):
@@ -67,16 +68,16 @@ def _candidates(lines: list[Line], reading: Reading) -> Iterator[_Header]:
             yield best
 
 
-def _find_header(splits: list[_Header], reading: Reading) -> _Header:
-    """The first that names the prompts' column. That word may also be in a title, or in a cell of another column."""
+def _find_header(splits: list[_Header], parser: RowParser) -> _Header:
+    """Finds the first record that names the prompts' column, which a title or another column's cell may also do."""
     if not splits:
         raise ArgumentError(f"The table has no header in its first {HEADER_LINES} lines")
     for above, header, below in zip([None, *splits], splits, [*splits[1:], None], strict=False):
-        if not reading.prompt_columns(header.names):
+        if not parser.prompt_columns(header.names):
             continue
-        if above and _may_be_a_row(header, above, reading):
-            raise _ambiguous(next(each for each in splits if each.layout == header.layout), header)
-        if not below or below.layout == header.layout or not reading.prompt_columns(below.names):
+        if above and _may_be_a_row(header, above, parser):
+            raise _ambiguous(next(each for each in splits if each.dialect == header.dialect), header)
+        if not below or below.dialect == header.dialect or not parser.prompt_columns(below.names):
             return header
         if len(header.names) == 1:
             return below
@@ -85,10 +86,10 @@ def _find_header(splits: list[_Header], reading: Reading) -> _Header:
     return next(split for split in splits if len(split.names) >= usual)
 
 
-def _may_be_a_row(header: _Header, above: _Header, reading: Reading) -> bool:
-    """A spreadsheet pads a title to the table's width, but leaves the other cells empty."""
-    in_a_table = above.layout == header.layout and len(above.names) > 1 and above.last_line + 1 == header.line
-    return in_a_table and not all(map(reading.knows, header.names))
+def _may_be_a_row(header: _Header, above: _Header, parser: RowParser) -> bool:
+    """Whether `header` may be a row under `above`. A padded title differs: its other cells are empty."""
+    in_a_table = above.dialect == header.dialect and len(above.names) > 1 and above.last_line + 1 == header.line
+    return in_a_table and not all(map(parser.knows, header.names))
 
 
 def _ambiguous(first: _Header, second: _Header) -> ArgumentError:
@@ -98,40 +99,40 @@ def _ambiguous(first: _Header, second: _Header) -> ArgumentError:
     )
 
 
-class Table:
-    """Iterating gives each row's line, and its fields or what is wrong with it."""
+class CsvTable:
+    """A CSV file. Iterating gives each row's line number, and its fields or what is wrong with it."""
 
-    def __init__(self, lines: Iterator[Line], reading: Reading) -> None:
+    def __init__(self, lines: Iterator[Line], parser: RowParser) -> None:
         csv.field_size_limit(MAX_ROW_CHARACTERS)
         start = list(islice(lines, HEADER_LINES))
-        splits = list(_candidates(start, reading))
-        header = _find_header(splits, reading)
-        self._layout, self._lines = header.layout, chain(start[header.last_line :], lines)
+        splits = list(_candidates(start, parser))
+        header = _find_header(splits, parser)
+        self._dialect, self._lines = header.dialect, chain(start[header.last_line :], lines)
         self.names = header.names
         self.header_under_title = None if header is splits[0] else header.line
-        self._used = reading.used_columns(self.names)
+        self._used = parser.used_columns(self.names)
 
     def __iter__(self) -> Iterator[tuple[int, object]]:
         width = len(self.names)
-        for line, cells, problem in _records(self._lines, self._layout):
+        for line, cells, problem in _records(self._lines, self._dialect):
             if not problem and any(cell.strip() for cell in cells[width:]):
                 problem = (
                     f"The row has {len(cells)} cells and the header has {width}. "
-                    f"Put quotes around a cell that contains {self._layout.delimiter!r}"
+                    f"Put quotes around a cell that contains {self._dialect.delimiter!r}"
                 )
             named = zip(self.names, cells, strict=False)
             fields = {self._used[name]: cell for name, cell in named if name in self._used}
             if problem:  # which may have shifted all but the first cell
                 trusted = len(cells) == width or self._used.get(self.names[0]) == "id"
-                yield line, Unreadable(problem, fields.get("id") if trusted else None)
+                yield line, UnreadableRow(problem, fields.get("id") if trusted else None)
             elif any(cell.strip() for cell in cells) and (width == 1 or cells != self.names):  # joined files repeat it
                 yield line, fields
 
 
-def _records(lines: Iterable[Line], layout: _Layout) -> Iterator[tuple[int, list[str], str | None]]:
-    """Cells, and any problem. After a stray quote it goes on from the next line, so that no other row is swallowed."""
+def _records(lines: Iterable[Line], dialect: _Dialect) -> Iterator[tuple[int, list[str], str | None]]:
+    """Yields (line, cells, problem). After a stray quote it goes on from the next line, so no other row is lost."""
     fresh, again, taken = iter(lines), deque[Line](), list[Line]()
-    reader = partial(csv.reader, delimiter=layout.delimiter, skipinitialspace=layout.spaced)
+    reader = partial(csv.reader, delimiter=dialect.delimiter, skipinitialspace=dialect.spaced)
 
     def feed() -> Iterator[str]:
         while line := (again.popleft() if again else next(fresh, None)):

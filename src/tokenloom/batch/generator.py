@@ -7,16 +7,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from tokenloom.batch import parquet
-from tokenloom.batch.rows import Reading, Row, read_row_options, whole
-from tokenloom.batch.worker import Recipe
+from tokenloom.batch.cells import as_integer
+from tokenloom.batch.records import Row
+from tokenloom.batch.row_parser import RowParser, read_row_options
+from tokenloom.batch.runner import RowRunner, RunnerConfig
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
 from tokenloom.loading.sources import Source
 from tokenloom.options import Options
-
-
-class _Reading(Reading):
-    advice = "column="
 
 
 class BatchGenerator:
@@ -36,31 +34,32 @@ class BatchGenerator:
     ) -> None:
         parquet.check_installed()
         self._prefix = checks.text("prefix", prefix)
-        self._reading = _Reading(
+        self._parser = RowParser(
             None if column is None else checks.text("column", column),
             checks.boolean("chat", chat),
             None if system is None else checks.text("system", system),
             () if row_options is None else read_row_options(row_options),
+            column_hint="column=",
         )
         loading = {"threads": _reserved_cpus(), **checks.variables("load_options", load_options or {})}
-        self._runner = Recipe(source, loading, options, chat or system is not None).runner()
+        self._runner = RowRunner(RunnerConfig(source, loading, options, chat or system is not None))
 
     def __call__(self, batch: Any) -> Any:
-        """A PyArrow table, from one of those, a pandas frame or a dict of columns. A bad row gets an `error`."""
+        """Takes a PyArrow table, pandas frame or dict of columns, and returns a table. A bad row gets an `error`."""
         import pyarrow as pa
 
         table, schema = _as_table(batch), parquet.result_schema()
         names = [self._prefix + name for name in schema.names]
-        replaced = {"seed"}.intersection(self._reading.row_options)  # the result repeats a row's own
+        replaced = {"seed"}.intersection(self._parser.row_options)  # the result repeats a row's own
         if taken := [name for name in names if name in table.column_names and name not in replaced]:
             raise ArgumentError(f"The batch already has a column {taken[0]!r}. Set prefix, such as prefix='reply_'")
-        used = self._reading.used_columns(table.column_names)
-        self._reading.check_row_options(table.column_names)
+        used = self._parser.used_columns(table.column_names)
+        self._parser.check_row_options(table.column_names)
         cells = table.select(list(used)).rename_columns(list(used.values())).to_pylist()
         rows = (self._row(fields) for fields in cells)
         records = [json.loads(result.data) for ready in self._runner.run(rows) for result in ready]
         for record, fields in zip(records, cells, strict=True):
-            if type(own := whole(fields.get("seed"))) is int and own != -1:  # a row that failed keeps it too
+            if type(own := as_integer(fields.get("seed"))) is int and own != -1:  # a row that failed keeps it too
                 record.setdefault("seed", own % 2**64)
         table = table.drop_columns([name for name in names if name in table.column_names])
         for name, column in zip(names, pa.Table.from_pylist(records, schema).columns, strict=True):
@@ -68,9 +67,9 @@ class BatchGenerator:
         return table
 
     def _row(self, fields: dict[str, Any]) -> Row:
-        """A batch does not know its place in the data, so a row's seed comes from the row alone."""
-        id = whole(fields.pop("id", None))  # in pandas and NumPy, one gap turns a batch's integers into floats
-        row = self._reading.row(0, 0, fields, cells=True)
+        """Makes a row whose seed comes from the row alone, since a batch does not know its place in the data."""
+        id = as_integer(fields.pop("id", None))  # in pandas and NumPy, one gap turns a batch's integers into floats
+        row = self._parser.parse(0, 0, fields, cells=True)
         if type(id) is int:
             row.index = id
         else:

@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tokenloom.batch import parquet
-from tokenloom.batch.csv_table import DELIMITERS, Table
+from tokenloom.batch.cells import column_name, spells_a_chat
+from tokenloom.batch.csv_table import DELIMITERS, CsvTable
 from tokenloom.batch.lines import Line, read_lines
-from tokenloom.batch.rows import Reading, Row, Unreadable, column_name, spells_a_chat
+from tokenloom.batch.records import Row, UnreadableRow
+from tokenloom.batch.row_parser import RowParser
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs.strict_json import parse_json
 from tokenloom.system.files import raise_if_full
@@ -29,11 +31,11 @@ _SUFFIXES = {
 _SAMPLE_ROWS = 1000
 
 
-class Input:
-    """`name` is a file, a pipe, a folder of Parquet files, or - for standard input."""
+class JobInput:
+    """A job's rows. `name` is a file, a pipe, a folder of Parquet files, or - for standard input."""
 
-    def __init__(self, name: str, format: str | None, reading: Reading, spool_folder: Path) -> None:
-        self.reading = reading
+    def __init__(self, name: str, format: str | None, parser: RowParser, spool_folder: Path) -> None:
+        self.parser = parser
         self.subject = "Standard input" if name == "-" else name
         self.columns: list[str] = []  # a table's
         self.header_under_title: int | None = None  # its line
@@ -48,7 +50,7 @@ class Input:
             self._stamps = self._stamp()
             self.format = format or self._guess_format()
             self._check_format(chosen=format is not None)
-            self._survey()
+            self._scan()
             self._stack = self._stack.pop_all()
 
     def close(self) -> None:
@@ -66,33 +68,33 @@ class Input:
         for index, (line, entry) in enumerate(self._entries()):
             if isinstance(entry, str):
                 entry = _parsed(entry)
-            yield self.reading.row(index, line, entry, cells=self.format in ("csv", "parquet"))
+            yield self.parser.parse(index, line, entry, cells=self.format in ("csv", "parquet"))
 
     def check_unchanged(self) -> None:
         if self._stamp() != self._stamps:
             raise ArgumentError(f"{self.subject} changed while the job was reading it. Put it back, and run again")
 
-    def _survey(self) -> None:
+    def _scan(self) -> None:
         """Reads the whole input before any row is answered.
 
         A column holds chats if several of its cells do, and most, so that no one text can pass itself off as a chat.
         """
-        column = column_name(self.reading.column or "prompt")
+        column = column_name(self.parser.column or "prompt")
         for _, entry in self._entries():
             self.total += 1
             self.spelled_chats += isinstance(entry, dict) and spells_a_chat(entry.get(column))
             self.may_have_requests |= isinstance(entry, str) and '"url"' in entry
         if not self.total:
             raise ArgumentError(f"{self.subject} has no rows")
-        if self.reading.column and self.spelled_chats > max(1, self.total / 2):
-            self.reading = replace(self.reading, chat_cells=True)
+        if self.parser.column and self.spelled_chats > max(1, self.total / 2):
+            self.parser = replace(self.parser, chat_cells=True)
 
     def check_row_options(self) -> None:
         """Refuses names that no row could have. JSON Lines has no header, and any row may be the first with a field."""
-        if self.format == "lines" and self.reading.row_options:
+        if self.format == "lines" and self.parser.row_options:
             raise ArgumentError("--row-options names fields, and plain lines have none. Leave it out, or set --format")
         if self.columns:
-            self.reading.check_row_options(self.columns)
+            self.parser.check_row_options(self.columns)
 
     def _files(self) -> Iterator[BinaryIO]:
         yield self._file
@@ -105,7 +107,7 @@ class Input:
         return [(status.st_size, status.st_mtime_ns) for status in statuses]
 
     def _all_lines(self) -> Iterator[Line]:
-        return read_lines(self._file, self.subject, self.reading.encoding, self.reading.strict_encoding)
+        return read_lines(self._file, self.subject, self.parser.encoding, self.parser.strict_encoding)
 
     def _lines(self) -> Iterator[Line]:
         return (line for line in self._all_lines() if line.text.strip())
@@ -117,15 +119,15 @@ class Input:
         if os.pread(self._file.fileno(), 5, 0) == b"PAR1\x15":
             return "parquet"
         braced = any(line.text.lstrip().startswith("{") for line in islice(self._lines(), 1))
-        if braced and (suffix != ".txt" or self.reading.column is not None):
+        if braced and (suffix != ".txt" or self.parser.column is not None):
             return "jsonl"
-        return "lines" if self.reading.column is None else "csv"
+        return "lines" if self.parser.column is None else "csv"
 
     def _check_format(self, chosen: bool) -> None:
         """Refuses a file that would be misread as a whole."""
         if self._parts and self.format != "parquet":
             raise ArgumentError(f"{self.subject} is a folder, which only Parquet can be. Name a file")
-        if self.format == "lines" and self.reading.column is not None:
+        if self.format == "lines" and self.parser.column is not None:
             raise ArgumentError("--column names a field, and plain lines have none. Leave it out, or set --format")
         start = [] if self.format == "parquet" else [line.text.strip() for line in islice(self._lines(), 5)]
         if not start and self.format != "parquet":
@@ -145,15 +147,15 @@ class Input:
                 )
 
     def _entries(self) -> Iterator[tuple[int, object]]:
-        """Each row's line, with its fields, its JSON text or what is wrong."""
+        """Yields each row's line number, with its fields, its JSON text or what is wrong."""
         if self.format == "parquet":
             names = [str(part) for part in self._parts] or [self.subject]
             headers = (parquet.column_names(*each) for each in zip(self._files(), names, strict=True))
             self.columns = list(dict.fromkeys(name for header in headers for name in header))
-            tables = (parquet.read_rows(*each, self.reading) for each in zip(self._files(), names, strict=True))
+            tables = (parquet.read_rows(*each, self.parser) for each in zip(self._files(), names, strict=True))
             yield from enumerate((fields for table in tables for fields in table), 1)
         elif self.format == "csv":
-            table = Table(self._all_lines(), self.reading)
+            table = CsvTable(self._all_lines(), self.parser)
             self.columns, self.header_under_title = table.names, table.header_under_title
             yield from table
         else:
@@ -162,25 +164,25 @@ class Input:
                 if problem:
                     fields = _parsed(plain) if self.format == "jsonl" else None
                     id = fields.get("id", fields.get("custom_id")) if isinstance(fields, dict) else None
-                    yield number, Unreadable(problem, id)
+                    yield number, UnreadableRow(problem, id)
                 else:
                     yield number, plain if self.format == "jsonl" else {"prompt": plain}
 
     def _check_for_prompts(self) -> None:
-        """Objects that all lack the prompts' field are a mistake in the command, and not so many bad rows."""
+        """Refuses JSON Lines whose objects all lack the prompts' field: the command is wrong, and not each row."""
         names: dict[str, None] = {}
         for line in islice(self._lines(), _SAMPLE_ROWS):
             if isinstance(fields := _parsed(line.text), dict):
-                if self.reading.is_openai(fields) or self.reading.prompt_columns(fields):
+                if self.parser.is_openai(fields) or self.parser.prompt_columns(fields):
                     return
                 names |= dict.fromkeys(fields)
         if names:
-            raise self.reading.no_prompts("field", names)
+            raise self.parser.no_prompts("field", names)
 
 
 @contextlib.contextmanager
 def _opened(name: str | Path, subject: str, spool_folder: Path) -> Iterator[BinaryIO]:
-    """What cannot be read twice is copied to a file with no name."""
+    """Opens the input. What cannot be read twice, such as a pipe, is copied to a temporary file."""
     try:
         descriptor = os.dup(0) if name == "-" else os.open(name, os.O_RDONLY)
     except FileNotFoundError:
@@ -205,22 +207,22 @@ def _parsed(text: str) -> object:
     try:
         return parse_json(text, "The row")
     except ArgumentError as error:
-        return Unreadable(str(error))
+        return UnreadableRow(str(error))
 
 
 def _is_one_document(start: list[str]) -> bool:
     if start[0].startswith("["):
-        return len(start) == 1 or isinstance(_parsed(start[0]), Unreadable)
+        return len(start) == 1 or isinstance(_parsed(start[0]), UnreadableRow)
     return start[0] == "{" and len(start) > 1 and start[1].startswith('"')
 
 
 def _looks_like(text: str, first: bool) -> str | None:
-    """A header may stand under a title."""
+    """Names the format that a line of supposedly plain text suggests. A CSV header need not be the `first`."""
     if first and (text in ("[", "{") or re.match(r'(\[\s*)?\{\s*"[^"]*"\s*:', text)):
         return "jsonl"
     for delimiter in DELIMITERS:
         cells = [cell.strip('" ') for cell in text.split(delimiter)]
-        named = Reading().prompt_columns(cells) or (len(cells) > 1 and cells[0].lower() == "id")
+        named = RowParser().prompt_columns(cells) or (len(cells) > 1 and cells[0].lower() == "id")
         if named and (first or len(cells) > 1) and all(len(cell.split()) <= 2 for cell in cells):
             return "csv"
     return None

@@ -24,7 +24,7 @@ class Line(NamedTuple):
 
 
 def read_lines(file: BinaryIO, subject: str, encoding: str | None, strict: bool) -> Iterator[Line]:
-    """From the start. A line that is too long or has a zero byte has a problem, and does not affect the others.
+    """Yields a file's lines from its start. One that is too long or has a zero byte gets a `problem` of its own.
 
     Bytes that are not in the encoding are an error. Unless `strict`, they too are only their line's problem.
     """

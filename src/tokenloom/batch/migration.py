@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tokenloom.batch.spec import Job
+from tokenloom.batch.spec import JobSpec
 from tokenloom.options import NO_CHECKPOINT_RULES
 
 _VERSION_1_ROW_OPTIONS = (
@@ -14,17 +14,18 @@ _VERSION_1_ROW_OPTIONS = (
 _NO_LIMIT = 2**31  # past any window
 
 
-def from_version_1(job: Job) -> Job:
-    """The same command, with all that version 1 took for granted spelled out."""
-    reading = replace(
-        job.reading,
-        chat=bool(job.reading.chat),
+def from_version_1(job: JobSpec) -> JobSpec:
+    """Returns the same job, with the behaviour that version 1 took for granted spelled out."""
+    parser = replace(
+        job.parser,
+        chat=bool(job.parser.chat),
         row_options=_VERSION_1_ROW_OPTIONS,
-        chat_cells=job.reading.column is not None,
+        chat_cells=job.parser.column is not None,
         strict_encoding=False,
         minus_one_seed=2**64 - 1,
     )
-    options = {**NO_CHECKPOINT_RULES, "max_tokens": _NO_LIMIT, **job.options}
+    options = {**NO_CHECKPOINT_RULES, "max_tokens": _NO_LIMIT, **job.config.options}
     if options.get("seed") == -1:
-        options["seed"] = reading.minus_one_seed
-    return replace(job, reading=reading, options=options, interactive=False, fail_broken_off=False)
+        options["seed"] = parser.minus_one_seed
+    config = replace(job.config, options=options, interactive=False, fail_broken_off=False)
+    return replace(job, config=config, parser=parser)

@@ -1,7 +1,6 @@
 """The file of results. It only grows, in input order, so its whole lines say how far a job has come."""
 
 import contextlib
-import json
 import os
 import time
 import warnings
@@ -11,9 +10,9 @@ from pathlib import Path
 
 from tokenloom.batch import parquet
 from tokenloom.batch.identity import Identity
-from tokenloom.batch.records import Result, describe_failure, is_cut_short, is_result_of
-from tokenloom.batch.rows import Row
+from tokenloom.batch.records import Row, RowResult, is_result_of
 from tokenloom.errors import ArgumentError, GenerationError
+from tokenloom.inputs.strict_json import json_or_none
 from tokenloom.system.files import is_named, raise_if_full, try_lock, write_whole
 
 _SYNC_SECONDS = 5
@@ -21,23 +20,27 @@ _OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".gz", ".zip")
 
 
 @dataclass
-class Tally:
-    """The rows that are in the file."""
+class JobSummary:
+    """Counts the rows in the output. `completion_tokens` and `seconds` are this run's, with loading only on Ray."""
 
     rows: int = 0
+    resumed: int = 0
     failed: int = 0
     cut_short: int = 0
     first_failure: str | None = None
+    completion_tokens: int = 0
+    seconds: float = 0.0
 
-    def add(self, failure: str | None, cut_short: bool) -> None:
+    def add(self, result: RowResult) -> None:
         self.rows += 1
-        self.cut_short += cut_short
-        self.failed += failure is not None
-        self.first_failure = self.first_failure or failure
+        self.cut_short += result.cut_short
+        self.failed += result.failure is not None
+        self.first_failure = self.first_failure or result.failure
+        self.completion_tokens += result.tokens
 
 
-class Output:
-    """Nothing that is there is changed until there are new results to write."""
+class JobOutput:
+    """A job's results and its `.job` file. Neither is changed until there are new results to write."""
 
     def __init__(self, name: str, force: bool) -> None:
         if not name or name == "-" or name.lower().endswith(("/", *_OTHER_FORMATS)):
@@ -45,16 +48,16 @@ class Output:
         self.name = name
         self.table = Path(os.path.realpath(name)) if name.lower().endswith(".parquet") else None
         self.path = Path(os.path.realpath(f"{self.table}.jsonl" if self.table else name))
-        self.tally = Tally()
+        self.summary = JobSummary()
         self._job = Path(f"{self.path}.job")
         self._force = force
-        self._kept = 0  # bytes of whole results
-        self._left = 0  # bytes in the file when this job last looked or wrote
+        self._valid_size = 0  # bytes of whole results
+        self._known_size = 0  # bytes in the file when this job last looked or wrote
         self._new: Identity | None = None  # to be stored before the first result
         self._synced = time.monotonic()
 
     def check_apart_from(self, source: str) -> None:
-        """Before anything is opened for writing."""
+        """Refuses an output that would overwrite or join the input. Call it before `claim`."""
         for path in filter(None, (self.path, self._job, self.table)):
             with contextlib.suppress(OSError):
                 if os.path.samestat(path.stat(), os.fstat(0) if source == "-" else os.stat(source)):
@@ -64,7 +67,8 @@ class Output:
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
-        with self._explained():
+        """Opens and locks the file of results, and removes it afterwards if it is new and still empty."""
+        with self._explaining_errors():
             if self.name.startswith("/dev/std") or any(
                 path.exists() and not path.is_file() for path in (Path(self.name), self.path)
             ):
@@ -73,9 +77,10 @@ class Output:
             existed = self.path.exists()
             self._file = self.path.open("a+b", buffering=0)
         with self._file:
-            if not self._lock():
-                raise ArgumentError(f"Another job is writing {self.name}. Wait for it, or name another output")
-            self._left = self._size()
+            with self._explaining_errors():
+                if not try_lock(self._file, self.path):
+                    raise ArgumentError(f"Another job is writing {self.name}. Wait for it, or name another output")
+            self._known_size = self._size()
             try:
                 yield
             finally:
@@ -83,7 +88,7 @@ class Output:
                     self.path.unlink(missing_ok=True)
 
     def earlier(self) -> Identity | None:
-        """The job whose results are there, unless this one starts from the first row."""
+        """Returns the identity of the job whose results are there, or None if this one starts from the first row."""
         has_table = self.table is not None and self.table.exists()
         if (self._size() or has_table) and not self._job.exists():
             raise ArgumentError(
@@ -101,9 +106,9 @@ class Output:
             return identity
         if change := identity.change_from(earlier):
             raise self._refusal(f"{self.name} was started with {change}. Run the same job to resume it")
-        with self._explained():
+        with self._explaining_errors():
             self._count(rows, int(identity.options["seed"]))
-        if earlier.is_from_another_release and self.tally.rows < identity.rows:
+        if earlier.is_from_another_release and self.summary.rows < identity.rows:
             warnings.warn(
                 f"Tokenloom {earlier.release} started this job. It keeps its columns, defaults and seeds, but the rows "
                 "that are left may not have the same bits as that release would have given them",
@@ -111,41 +116,41 @@ class Output:
             )
         return replace(identity, started=earlier.started)
 
-    def append(self, results: Sequence[Result]) -> None:
-        with self._explained():
+    def append(self, results: Sequence[RowResult]) -> None:
+        with self._explaining_errors():
             self._check_untouched()
             if self._new:
                 self._begin(self._new)
-            self._drop_the_rest()
+            self._truncate()
             data = b"".join(result.data for result in results)
             unwritten = memoryview(data)
             try:
                 while unwritten:
                     unwritten = unwritten[self._file.write(unwritten) :]
             except OSError:
-                self._file.truncate(self._kept)
+                self._file.truncate(self._valid_size)
                 raise
-            self._left = self._kept = self._kept + len(data)
+            self._known_size = self._valid_size = self._valid_size + len(data)
             for result in results:
-                self.tally.add(result.failure, result.cut_short)
+                self.summary.add(result)
             if time.monotonic() - self._synced > _SYNC_SECONDS:
                 self._sync()
 
     def finish(self) -> None:
-        with self._explained():
+        with self._explaining_errors():
             self._check_untouched()
-            self._drop_the_rest()
+            self._truncate()
             self._sync()
             if self.table and not self.table.exists():  # or it may have been edited since
                 parquet.write_results(self.path, self.table)
             self._check_untouched()
 
     def _check_untouched(self) -> None:
-        """Writes to a file that has lost its name would succeed, and no one would ever read them."""
+        """Stops if another program changed the file. Writes to one that was deleted would succeed, and be lost."""
         name = Path(f"{self.table}.jsonl" if self.table else self.name)  # a link can be replaced too
         if not is_named(self._file, name):
             happened = "replaced" if name.exists() else "deleted or moved"
-        elif self._size() != self._left:
+        elif self._size() != self._known_size:
             happened = "changed by another program"
         else:
             return
@@ -154,15 +159,11 @@ class Output:
             f"{' without --force' if self._force else ''} to go on from the rows that it holds now"
         )
 
-    def _drop_the_rest(self) -> None:
+    def _truncate(self) -> None:
         """Cuts off what follows the whole results."""
-        if self._left != self._kept:
-            self._file.truncate(self._kept)
-            self._left = self._kept
-
-    def _lock(self) -> bool:
-        with self._explained():
-            return try_lock(self._file, self.path)
+        if self._known_size != self._valid_size:
+            self._file.truncate(self._valid_size)
+            self._known_size = self._valid_size
 
     def _size(self) -> int:
         return os.fstat(self._file.fileno()).st_size
@@ -172,16 +173,16 @@ class Output:
         self._synced = time.monotonic()
 
     def _begin(self, identity: Identity) -> None:
-        """The old results go first, so that they are never found beside the new job's description."""
+        """Stores a new job's identity. The old results go first, so that they are never found beside it."""
         if self.table:
             self.table.unlink(missing_ok=True)
-        self._drop_the_rest()
+        self._truncate()
         self._sync()
         write_whole(self._job, [identity.encode()])
         self._new = None
 
     def _stored(self) -> Identity:
-        with self._explained():
+        with self._explaining_errors():
             data = self._job.read_bytes()
         try:
             return Identity.decode(data)
@@ -192,7 +193,7 @@ class Output:
         return ArgumentError(f"{problem}. To start again, name another output or give --force")
 
     def _whole_lines(self) -> Iterable[bytes]:
-        """A kill can leave the last one unfinished, and a power cut can leave zeros."""
+        """Yields the intact lines. A kill can leave the last one unfinished, and a power cut can leave zeros."""
         with self.path.open("rb") as file:
             for line in file:
                 if not line.endswith(b"\n") or b"\0" in line:
@@ -202,18 +203,15 @@ class Output:
     def _count(self, rows: Iterator[Row], first_seed: int) -> None:
         for number, line in enumerate(self._whole_lines(), 1):
             row = next(rows, None)
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError):
-                record = None
+            record = json_or_none(line, lenient=True)
             if not row or not isinstance(record, dict) or not is_result_of(row, record, first_seed):
                 raise self._refusal(f"{self.path} was edited: line {number} is not the result of its row")
-            failure = describe_failure(record.get("line"), record["error"]) if "error" in record else None
-            self.tally.add(failure, is_cut_short(record))
-            self._kept += len(line)
+            self.summary.add(RowResult.of(record, data=line))
+            self.summary.resumed += 1
+            self._valid_size += len(line)
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tokenloom.batch.rows import Reading
+from tokenloom.batch.row_parser import RowParser
 from tokenloom.errors import ArgumentError
 from tokenloom.system.files import whole_file
 
@@ -23,7 +23,7 @@ def check_installed() -> None:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """In the order of their names, without those that writers hide."""
+    """Lists a folder's Parquet files by name, without those that writers hide."""
     found = [path for path in folder.rglob("*.parquet") if path.is_file()]
     shown = [path for path in found if not any(part.startswith(("_", ".")) for part in path.relative_to(folder).parts)]
     if not shown:
@@ -48,16 +48,16 @@ def column_names(file: BinaryIO, subject: str) -> list[str]:
         return list(table.schema_arrow.names)
 
 
-def read_rows(file: BinaryIO, subject: str, reading: Reading) -> Iterator[dict[str, Any]]:
+def read_rows(file: BinaryIO, subject: str, parser: RowParser) -> Iterator[dict[str, Any]]:
     with _opened(file, subject) as table:
-        used = reading.used_columns(table.schema_arrow.names)
+        used = parser.used_columns(table.schema_arrow.names)
         for batch in table.iter_batches(_READ_ROWS, columns=list(used), use_threads=False):
             for cells in batch.to_pylist():
                 yield {used[name]: value for name, value in cells.items()}
 
 
 def result_schema() -> Any:
-    """Every field of a stored result but `id` and `line`."""
+    """Returns the Arrow schema of a stored result, without `id` and `line`."""
     import pyarrow as pa
 
     token = [("id", pa.int32()), ("text", pa.string()), ("bytes", pa.list_(pa.uint8())), ("logprob", pa.float64())]
@@ -84,7 +84,7 @@ def _groups(results: Path) -> Iterable[list[dict[str, Any]]]:
 
 
 def write_results(results: Path, target: Path) -> None:
-    """A column has one type, so ids are all made text unless they are all integers."""
+    """Converts JSON Lines to Parquet. A column has one type, so ids become text unless they are all integers."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 

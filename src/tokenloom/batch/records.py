@@ -1,40 +1,60 @@
-"""A row's result, as it is stored: a line of JSON with nothing in it that differs between runs."""
+"""A job's rows, and their results as stored: a line of JSON each, with nothing that differs between runs."""
 
 import json
 import re
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from tokenloom.api.openai.logprobs import own_entries
-from tokenloom.batch.rows import Row
 from tokenloom.results import Completion
 
 _to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False).encode
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")  # these command a terminal, end a line or are not UTF-8
 
 
-class Result(NamedTuple):
+@dataclass(slots=True)
+class Row:
+    """One request. `index` counts from 0, bad rows too. `line` is where it starts in its file. No option is None."""
+
+    index: int
+    line: int
+    id: str | int
+    prompt: object = None
+    options: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+    is_request: bool = False  # in OpenAI's form, so it has the server's defaults
+
+    def seed(self, first: int) -> object:
+        return self.options.get("seed", (first + self.index) % 2**64)
+
+
+class UnreadableRow(NamedTuple):
+    """Stands for the fields of a row that cannot be read. Its `id` may still be known."""
+
+    problem: str
+    id: object = None
+
+
+class RowResult(NamedTuple):
     data: bytes  # with its newline
     tokens: int  # generated
     failure: str | None
-    cut_short: bool = False
+    cut_short: bool
+
+    @classmethod
+    def of(cls, record: dict[str, Any], tokens: int = 0, data: bytes | None = None) -> "RowResult":
+        """Encodes a record, unless it was read from `data`."""
+        data = data or (_UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", _to_json(record)) + "\n").encode()
+        failure = f"line {record.get('line')}: {record['error']}" if "error" in record else None
+        return cls(data, tokens, failure, record.get("finish_reason") == "length")
 
 
-def _line(record: dict[str, Any]) -> bytes:
-    return (_UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", _to_json(record)) + "\n").encode()
+def failed(row: Row, error: str) -> RowResult:
+    return RowResult.of({"id": row.id, "line": row.line, "error": error.encode(errors="backslashreplace").decode()})
 
 
-def describe_failure(line: object, error: object) -> str:
-    return f"line {line}: {error}"
-
-
-def failed(row: Row, error: str) -> Result:
-    error = error.encode(errors="backslashreplace").decode()
-    return Result(_line({"id": row.id, "line": row.line, "error": error}), 0, describe_failure(row.line, error))
-
-
-def finished(row: Row, completion: Completion, error: str | None = None) -> Result:
-    """With an `error` it is a failed row that keeps its reply."""
+def finished(row: Row, completion: Completion, error: str | None = None) -> RowResult:
+    """Stores a reply. With an `error`, the row counts as failed but keeps its reply."""
     usage = completion.usage
     record: dict[str, Any] = {
         "id": row.id,
@@ -52,16 +72,11 @@ def finished(row: Row, completion: Completion, error: str | None = None) -> Resu
         record["tokens"] = own_entries(completion.tokens)
     if error:
         record |= {"line": row.line, "error": error}
-    failure = describe_failure(row.line, error) if error else None
-    return Result(_line(record), usage.completion_tokens, failure, is_cut_short(record))
-
-
-def is_cut_short(record: dict[str, Any]) -> bool:
-    return record.get("finish_reason") == "length"
+    return RowResult.of(record, usage.completion_tokens)
 
 
 def is_result_of(row: Row, record: dict[str, Any], first_seed: int) -> bool:
-    """Ids need not be unique, so the line or the seed counts too."""
+    """Whether a stored record is this row's. Ids need not be unique, so the line or the seed must match too."""
     if record.get("id") != row.id:
         return False
     if "error" in record:

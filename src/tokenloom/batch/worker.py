@@ -1,50 +1,24 @@
-"""What a process needs in order to run a job's rows, and the actor that does so on a cluster."""
+"""The actor that runs a job's rows on a Ray cluster."""
 
 import pickle
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
-from datetime import datetime
 from typing import Any
 
 from tokenloom.batch.identity import Identity, differing, model_digests, release
-from tokenloom.batch.runner import Runner
-from tokenloom.engine.scheduler import SchedulingPolicy
+from tokenloom.batch.runner import RowRunner, RunnerConfig
 from tokenloom.errors import ArgumentError, CheckpointError, TokenloomError
-from tokenloom.loading.loader import load
-from tokenloom.loading.sources import Source
-from tokenloom.model import pipeline_of
-
-
-@dataclass(frozen=True)
-class Recipe:
-    model: Source
-    loading: Mapping[str, Any]
-    options: Mapping[str, Any]
-    chat: bool
-    now: datetime | None = None
-    interactive: bool = False
-    fail_broken_off: bool = True
-
-    def runner(self) -> Runner:
-        pipeline = pipeline_of(load(self.model, **self.loading))
-        if self.chat and not pipeline.info.has_chat_template:
-            raise ArgumentError("This model has no chat template, so prompts cannot be sent to it as a chat")
-        pipeline.fix_clock(self.now)
-        # Most rows' prompts are never seen again, and keeping them would make memory grow with the job.
-        pipeline.engine.set_policy(SchedulingPolicy(evict_early=self.loading.get("cache_bytes") is None))
-        return Runner(pipeline, self.options, self.interactive, self.fail_broken_off)
 
 
 class Worker:
-    """A batch is one pickled list of rows. What it returns, also pickled, is their results or the reason to stop."""
+    """Takes pickled lists of rows. For each it returns, also pickled, their results or the reason to stop."""
 
-    def __init__(self, recipe: Recipe, identity: Identity) -> None:
-        self._runner: Runner | Exception
+    def __init__(self, config: RunnerConfig, identity: Identity) -> None:
+        self._runner: RowRunner | Exception
         try:
             with warnings.catch_warnings(record=True) as caught:
-                _check_same(recipe, identity)
-                self._runner = recipe.runner()
+                _check_same(config, identity)
+                self._runner = RowRunner(config)
         except (TokenloomError, MemoryError) as error:  # raised from here, it would arrive as a dead actor's traceback
             self._runner = error
         self._notices = [str(each.message) for each in caught]
@@ -61,8 +35,8 @@ class Worker:
             return error
 
 
-def _check_same(recipe: Recipe, identity: Identity) -> None:
+def _check_same(config: RunnerConfig, identity: Identity) -> None:
     if release() != identity.release:
         raise ArgumentError(f"it has Tokenloom {release()}, and this machine has {identity.release}. Install the same")
-    if names := differing(model_digests(recipe.model, recipe.loading), identity.model):
-        raise CheckpointError(f"{recipe.model} differs from this machine's copy in its {', '.join(names)}")
+    if names := differing(model_digests(config.model, config.loading), identity.model):
+        raise CheckpointError(f"{config.model} differs from this machine's copy in its {', '.join(names)}")

@@ -6,7 +6,7 @@ import sys
 
 
 def main() -> None:
-    """While there is nothing to tidy, before and after the command, Ctrl-C simply ends the process."""
+    """Runs a command and exits. Before and after it there is nothing to tidy, so Ctrl-C simply ends the process."""
     working = signal.getsignal(signal.SIGINT)
     idle = signal.SIG_DFL if working is signal.default_int_handler else working
     signal.signal(signal.SIGINT, idle)

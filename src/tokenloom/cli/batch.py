@@ -1,6 +1,5 @@
 """`tokenloom batch`."""
 
-import copy
 from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -8,25 +7,20 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tokenloom.cli.command import Command
-from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, encoding_flag, flag, given, switch
+from tokenloom.cli.flags import ENCODING, JSON, LOAD_FLAGS, MODEL, altered, flag, given, switch
 from tokenloom.cli.generation_flags import GENERATION_FLAGS
-from tokenloom.cli.progress import format_duration, format_rate, show_progress
+from tokenloom.cli.progress import ProgressReporter, format_duration, format_rate
 from tokenloom.errors import ArgumentError
 from tokenloom.system.terminal import note, write_json
 
 if TYPE_CHECKING:
-    from tokenloom.batch.job import Summary
+    from tokenloom.batch.output import JobSummary
 
+_FORMATS = ("jsonl", "csv", "lines", "parquet")
 _OWN_HELP = {
-    "seed": "Row i uses N + i, counting from 0. It is 0 if unset or -1.",
-    "threads": "Every CPU that this process may use, unless set. On Ray, the CPUs that each worker reserves.",
+    "seed": "Row i, from 0, uses N+i. Unset or -1 is 0.",
+    "threads": "Default: every usable CPU. On Ray, the CPUs of each worker.",
 }
-
-
-def _reworded(option: click.Option) -> click.Option:
-    option = copy.copy(option)
-    option.help = _OWN_HELP.get(option.name or "", option.help)
-    return option
 
 
 @click.command(
@@ -34,27 +28,18 @@ def _reworded(option: click.Option) -> click.Option:
     params=[
         MODEL,
         click.Argument(["input"], metavar="IN"),
-        click.Option(["-o", "--output"], metavar="OUT", required=True, help="A file of JSON Lines, or NAME.parquet."),
-        flag(
-            "--format",
-            click.Choice(["jsonl", "csv", "lines", "parquet"]),
-            "jsonl|csv|lines|parquet",
-            "What IN is. Told from its name and start unless set.",
-        ),
-        flag("--column", str, "NAME", "The column or field that has the prompts: prompt or messages unless set."),
-        flag(
-            "--row-options", str, "NAME,...", "Columns that set their row's options or system message. Others are data."
-        ),
-        encoding_flag("IN"),
-        switch(
-            "--chat/--raw", "Send each text as a user's message (the default with a chat template), or continue it."
-        ),
-        flag("--system", str, "TEXT", "A system message for rows that have none. It implies --chat."),
-        switch("--force", "Start again, and replace an earlier job's results."),
-        flag("--ray", str, "ADDRESS|local|auto", "Run on a Ray cluster, or start one on this machine."),
-        flag("--workers", click.IntRange(1), "N", "Copies of the model on Ray. As many as fit unless set."),
+        click.Option(["-o", "--output"], metavar="OUT", required=True, help="JSON Lines, or NAME.parquet."),
+        flag("--format", click.Choice(_FORMATS), "|".join(_FORMATS), "Default: from IN's name and start."),
+        flag("--column", str, "NAME", "The prompts' column or field. Default: prompt or messages."),
+        flag("--row-options", str, "NAME,...", "Columns that set their row's options or system message."),
+        ENCODING,
+        switch("--chat/--raw", "Send texts as messages (the default with a chat template), or continue them."),
+        flag("--system", str, "TEXT", "For rows with no system message. Implies --chat."),
+        switch("--force", "Replace an earlier job's results."),
+        flag("--ray", str, "ADDRESS|local|auto", "Join a Ray cluster, or start one here."),
+        flag("--workers", click.IntRange(1), "N", "Copies of the model on Ray. Default: all that fit."),
         JSON,
-        *map(_reworded, [*GENERATION_FLAGS, *LOAD_FLAGS]),
+        *(altered(each, help=_OWN_HELP.get(each.name or "", each.help)) for each in GENERATION_FLAGS + LOAD_FLAGS),
     ],
 )
 def batch(source: str, input: str, output: str, as_json: bool, **values: Any) -> int:
@@ -66,33 +51,27 @@ def batch(source: str, input: str, output: str, as_json: bool, **values: Any) ->
     IN is JSON Lines, CSV, Parquet or one prompt a line, and - is standard input.
     """
     from tokenloom.batch.job import run_job
-    from tokenloom.batch.rows import Reading, read_row_options
-    from tokenloom.batch.spec import Job
+    from tokenloom.batch.row_parser import RowParser, read_row_options
+    from tokenloom.batch.runner import RunnerConfig
+    from tokenloom.batch.spec import JobSpec
 
     if values["workers"] and values["ray"] is None:
         raise ArgumentError("--workers is for --ray. On one machine, one model uses every CPU")
     if values["chat"] is False and values["system"] is not None:
         raise ArgumentError("--system needs the chat template, and --raw leaves it out")
-    job = Job(
-        model=source,
-        loading=given(LOAD_FLAGS, values),
-        options=given(GENERATION_FLAGS, values),
-        input=input,
-        format=values["format"],
-        reading=Reading(
-            column=values["column"],
-            chat=values["chat"] if values["system"] is None else True,
-            system=values["system"],
-            row_options=read_row_options(values["row_options"] or ()),
-            encoding=values["encoding"],
-        ),
-        output=output,
-        force=bool(values["force"]),
-        ray=values["ray"],
-        workers=values["workers"],
+    config = RunnerConfig(source, given(LOAD_FLAGS, values), given(GENERATION_FLAGS, values), interactive=True)
+    parser = RowParser(
+        column=values["column"],
+        chat=values["chat"] if values["system"] is None else True,
+        system=values["system"],
+        row_options=read_row_options(values["row_options"] or ()),
+        encoding=values["encoding"],
+    )
+    job = JobSpec(
+        config, parser, input, output, values["format"], bool(values["force"]), values["ray"], values["workers"]
     )
     try:
-        with show_progress("rows") as progress:
+        with ProgressReporter("rows") as progress:
             summary = run_job(job, partial(progress, "Generating"), note)
     except KeyboardInterrupt:
         note(f"Stopped. Run the same command{' without --force' if job.force else ''} to resume.")
@@ -103,7 +82,7 @@ def batch(source: str, input: str, output: str, as_json: bool, **values: Any) ->
     return 1 if summary.failed else 0
 
 
-def _describe(summary: "Summary", output: str) -> str:
+def _describe(summary: "JobSummary", output: str) -> str:
     text = f"{output} is complete: {summary.rows - summary.failed:,} answered, {summary.failed:,} failed."
     if count := summary.cut_short:
         text += f" {count:,} {'reply was' if count == 1 else 'replies were'} cut short."

@@ -7,7 +7,7 @@ import click
 
 from tokenloom.cli.command import Command
 from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, load_from
-from tokenloom.cli.info import describe_runner, describe_weights
+from tokenloom.cli.info import describe_backend, describe_weights
 from tokenloom.errors import ArgumentError
 from tokenloom.system.terminal import note, write_fields, write_json
 
@@ -16,14 +16,9 @@ from tokenloom.system.terminal import note, write_fields, write_json
     cls=Command,
     params=[
         MODEL,
-        flag(
-            "--prompt-tokens",
-            click.IntRange(1, 2**24),
-            "N",
-            "Tokens to read: 512 unless set, or what the window holds.",
-        ),
-        flag("--new-tokens", click.IntRange(1), "N", "Tokens to write: 128 unless set, or what the window holds."),
-        flag("--repeats", click.IntRange(1), "N", "Timed rounds, 3 unless set. The median is shown.", default=3),
+        flag("--prompt-tokens", click.IntRange(1, 2**24), "N", "Default: 512, or what the window holds."),
+        flag("--new-tokens", click.IntRange(1), "N", "Default: 128, or what the window holds."),
+        flag("--repeats", click.IntRange(1), "N", "Rounds to take the median of. Default: 3.", default=3),
         JSON,
         *LOAD_FLAGS,
     ],
@@ -54,7 +49,7 @@ def bench(prompt_tokens: int | None, new_tokens: int | None, repeats: int, as_js
     write_fields(
         {
             "Weights": describe_weights(info),
-            "Back end": describe_runner(info),
+            "Back end": describe_backend(info),
             "Prefill": f"{speed.prefill_rate:.1f} tokens/s over {speed.prompt_tokens} tokens",
             "Decode": f"{speed.decode_rate:.1f} tokens/s over {speed.new_tokens} tokens",
             "Bandwidth": f"decode reads {speed.decode_bandwidth / 1e9:.1f} GB/s{share}",

@@ -13,12 +13,11 @@ from tokenloom.system.host import cache_folder
 from tokenloom.system.terminal import note, write, write_json
 
 
-@click.command(cls=Command, params=[switch("--clear", "Delete them. Models that are running are not affected."), JSON])
+@click.command(cls=Command, params=[switch("--clear", "Delete them. Running models are not affected."), JSON])
 def cache(clear: bool | None, as_json: bool) -> None:
     """List or delete the files of packed weights.
 
-    A model too large for memory keeps its weights in one. Downloaded models are not among them: they are in the
-    Hugging Face cache, which this leaves alone.
+    A model too large for memory keeps its weights in one. The Hugging Face cache of downloads is left alone.
 
     \b
     tokenloom cache --clear
@@ -39,7 +38,7 @@ def cache(clear: bool | None, as_json: bool) -> None:
 
 
 def _delete(path: Path, *, finished: bool) -> bool:
-    """A model that is loading holds a lock on the file that it is writing."""
+    """Deletes a file and returns True, unless a model that is loading still holds its lock."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         try:
             if not finished:

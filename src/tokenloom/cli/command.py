@@ -1,11 +1,10 @@
 """What every command shares: help in sections, and errors that say what to type."""
 
-import copy
 from typing import Any
 
 import click
 
-from tokenloom.cli.flags import LOAD_FLAGS, MODEL
+from tokenloom.cli.flags import LOAD_FLAGS, MODEL, altered
 from tokenloom.cli.generation_flags import GENERATION_FLAGS
 from tokenloom.cli.spelling import with_flags
 from tokenloom.errors import TokenloomError
@@ -15,7 +14,7 @@ ABOUT_MODEL = "MODEL is a hub id (owner/name), a folder or a file. MODEL:Q4_K_M 
 
 
 def spell(option: click.Option) -> str:
-    """Such as `-o, --output DIR` or `--speculate / --no-speculate`."""
+    """Returns a flag as --help shows it, such as `-o, --output DIR` or `--speculate / --no-speculate`."""
     names = " / ".join([", ".join(option.opts), *option.secondary_opts])
     return f"{names} {option.metavar}" if option.metavar else names
 
@@ -24,7 +23,7 @@ class Command(click.Command):
     allow_extra_args = True  # so that they get our own message
 
     def sections(self) -> dict[str, list[click.Option]]:
-        """Its own options, and then each shared set that it takes most of. It may have reworded some of those."""
+        """Groups the flags by title: the command's own, then each shared set that it takes most of."""
         sections = {"Options": [each for each in self.params if isinstance(each, click.Option) and not each.hidden]}
         for title, flags in SHARED.items():
             taken = [each for each in sections["Options"] if each.name in {flag.name for flag in flags}]
@@ -63,10 +62,10 @@ class Command(click.Command):
             raise
 
     def _refuse_repeats(self, ctx: click.Context, args: list[str]) -> None:
-        """Click would keep the last of a flag's values, and drop the others without a word."""
-        options = {each: copy.copy(each) for each in self.get_params(ctx) if isinstance(each, click.Option)}
-        for each in options.values():
-            each.multiple = True
+        """Refuses a flag that is given two values. Click would keep the last without a word."""
+        options = {
+            each: altered(each, multiple=True) for each in self.get_params(ctx) if isinstance(each, click.Option)
+        }
         parser = click.Command(None, params=[*options.values()], add_help_option=False).make_parser(ctx)
         values = parser.parse_args(list(args))[0]
         for option in options:

@@ -1,4 +1,4 @@
-"""What a shell's Tab key offers for a value. It is read from the placeholder that --help shows for it."""
+"""Shell completion of values, derived from the placeholders that --help shows, such as FILE or fast|exact."""
 
 import re
 from functools import partial
@@ -20,7 +20,7 @@ def _offer(words: list[str], context: click.Context, typed: str) -> list[Complet
 
 
 def complete_values(command: click.Command) -> None:
-    """Click completes the names of commands and flags by itself."""
+    """Makes Tab complete the command's values. Click completes the names of commands and flags by itself."""
     for parameter in command.params:
         if parameter.metavar:
             words = parameter.metavar.partition(".")[0].split("|")

@@ -1,5 +1,6 @@
 """The flags that every command shares."""
 
+import copy
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +14,18 @@ if TYPE_CHECKING:
 
 
 def flag(name: str, type: Any, metavar: str | None, help: str, **more: Any) -> click.Option:
-    """An option that is None unless given."""
+    """Makes a flag that takes a value, and is None unless given."""
     return click.Option([name], type=type, metavar=metavar, help=help, **more)
 
 
 def switch(name: str, help: str) -> click.Option:
     return click.Option([name], is_flag=True, default=None, help=help)
+
+
+def altered(option: click.Option, **changes: Any) -> click.Option:
+    """Returns a copy of a shared flag, for one command."""
+    vars(option := copy.copy(option)).update(changes)
+    return option
 
 
 def _size(text: str) -> int:
@@ -28,7 +35,7 @@ def _size(text: str) -> int:
 
 
 def _pairs(text: str) -> dict[str, str]:
-    """From KEY=VALUE,KEY=VALUE. A value on its own has the empty key."""
+    """Parses KEY=VALUE,KEY=VALUE. A value on its own has the empty key."""
     pairs = [item.rpartition("=") for item in text.split(",")]
     found = {key.strip(): value.strip() for key, _, value in pairs}
     if len(found) < len(pairs):
@@ -37,6 +44,7 @@ def _pairs(text: str) -> dict[str, str]:
 
 
 def file_or_text(text: str) -> str:
+    """Returns the contents of the file that `text` names, or else `text` if it can be JSON or a grammar."""
     if os.path.exists(text):
         content = read_user_text(text, "file", advice=SAVE_AS_UTF8)
         if text == "/dev/stdin" and os.path.isfile(text):  # use it up, as a pipe would be, or it would join the prompt
@@ -53,40 +61,33 @@ def _template(text: str) -> str:
     return file_or_text(text)
 
 
-def encoding_flag(of: str) -> click.Option:
-    """`of` names the text that the command reads."""
-    return flag(
-        "--encoding", check_encoding, "NAME", f"The encoding of {of}, such as windows-1252. Unicode unless set."
-    )
-
-
 MODEL = click.Argument(["source"], metavar="MODEL")
 JSON = click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
+SYSTEM = flag("--system", str, "TEXT", "A system message.")
+ENCODING = flag("--encoding", check_encoding, "NAME", "Of the input text, such as windows-1252. Default: Unicode.")
 LOAD_FLAGS = [
-    flag("--bits", int, "2|3|4|8", "Round float weights while loading: smaller and faster, but less accurate."),
-    flag("--group-size", int, "N", "Weights that share a scale: 32 unless set, -1 for a whole row."),
-    flag("--precision", str, "fast|exact", "fast unless set. exact works in float32 throughout."),
-    flag("--threads", int, "N", "Every CPU that this process may use, unless set."),
-    flag("--context-length", int, "N", "Most tokens in a prompt and its reply. The model's own unless set."),
-    flag("--cache-bytes", _size, "SIZE", "The most that the cache of keys and values may grow to, such as 2GB."),
-    flag("--cache-bits", int, "8|16|32", "The width of cached keys and values: 16 unless set, or 32 if exact."),
+    flag("--bits", int, "2|3|4|8", "Quantise while loading: smaller and faster, but less accurate."),
+    flag("--group-size", int, "N", "Weights per scale, or -1 for a row. Default: 32."),
+    flag("--precision", str, "fast|exact", "exact is float32 throughout. Default: fast."),
+    flag("--threads", int, "N", "Default: every usable CPU."),
+    flag("--context-length", int, "N", "Most tokens in prompt and reply. Default: the model's own."),
+    flag("--cache-bytes", _size, "SIZE", "The KV cache's limit, such as 2GB."),
+    flag("--cache-bits", int, "8|16|32", "The KV cache's width. Default: 16, or 32 if exact."),
     flag("--chat-template", _template, "FILE|TEXT", "A Jinja template in place of the model's."),
     flag("--weights-file", str, "FILE", "Weights to use with MODEL's config and tokenizer."),
-    flag("--adapter", str, "FOLDER|ID", "A LoRA adapter in PEFT's format, to apply to MODEL."),
-    flag("--draft-model", str, "MODEL", "A smaller model with the same tokenizer, to guess ahead. Same output."),
+    flag("--adapter", str, "FOLDER|ID", "A LoRA adapter in PEFT's format."),
+    flag("--draft-model", str, "MODEL", "A smaller model with the same tokenizer, for speculation."),
     flag("--revision", str, "NAME", "A branch, tag or commit on the hub."),
-    flag("--device", str, "cpu|cuda:N|auto", "cpu unless set. auto fills the GPUs, and the CPU takes the rest."),
+    flag("--device", str, "cpu|cuda:N|auto", "auto fills the GPUs, then the CPU. Default: cpu."),
     flag("--max-memory", _pairs, "DEVICE=SIZE,...", "Budgets, such as cuda:0=6GB,cpu=16GB."),
-    flag(
-        "--device-map", _pairs, "LAYERS=DEVICE,...", "Such as 0-9=disk,10-19=cpu,cuda:0. A lone device takes the rest."
-    ),
-    flag("--backend", str, "native|torch|transformers", "What runs it. Chosen from the device and family unless set."),
-    switch("--ignore-own-code", "Run a checkpoint that names its own class as its stock family."),
+    flag("--device-map", _pairs, "LAYERS=DEVICE,...", "Such as 0-9=disk,10-19=cpu,cuda:0 (for the rest)."),
+    flag("--backend", str, "native|torch|transformers", "Default: by the device and family."),
+    switch("--ignore-own-code", "Treat a checkpoint that names its own class as its stock family."),
 ]
 
 
 def given(flags: list[click.Option], values: dict[str, Any]) -> dict[str, Any]:
-    """Those of `flags` that were set, by their Python names. One that can be repeated is empty when it is not."""
+    """Returns the values of the `flags` that were given, by their Python names."""
     found = ((each, values[each.name or ""]) for each in flags)
     return {each.name: value for each, value in found if each.name and (value if each.multiple else value is not None)}
 

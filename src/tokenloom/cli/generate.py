@@ -1,35 +1,33 @@
 """`tokenloom generate`."""
 
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
 import click
 
 from tokenloom.cli.command import Command
-from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, encoding_flag, flag, given, load_from, switch
+from tokenloom.cli.flags import ENCODING, JSON, LOAD_FLAGS, MODEL, SYSTEM, given, load_from, switch
 from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES
 from tokenloom.cli.piped import read_document, read_prompt
-from tokenloom.cli.views import CANDIDATES, ProbabilityView, TextView, Thinking, View
+from tokenloom.cli.views import CANDIDATES, ProbabilityView, ReasoningView, TextView, describe_speed
 from tokenloom.errors import ArgumentError, GenerationError
 from tokenloom.options import Prompt
 from tokenloom.results import Completion, Piece
-from tokenloom.system.terminal import note, summary, write_json
+from tokenloom.system.terminal import note, write_json
 
 
-def _show(stream: Iterable[Piece], view: View) -> Completion:
-    thinking = Thinking()
-    try:
+def _show(stream: Iterable[Piece], view: TextView) -> Completion:
+    with closing(ReasoningView()) as reasoning:
         for piece in stream:
-            thinking.add(piece)
+            reasoning.add(piece)
             view.add(piece.text, piece.tokens or ())
         completion = piece.completion
         assert completion is not None
         if completion.text or completion.tokens or not completion.tool_calls:
             view.finish()
-        return completion
-    finally:
-        thinking.finish()
+    return completion
 
 
 @click.command(
@@ -38,23 +36,15 @@ def _show(stream: Iterable[Piece], view: View) -> Completion:
         MODEL,
         click.Argument(["prompt"], required=False),
         switch("--raw", "Continue the text, without the chat template."),
-        flag("--system", str, "TEXT", "A system message for the chat template."),
-        encoding_flag("standard input"),
+        SYSTEM,
+        ENCODING,
         SHOW_PROBABILITIES,
         JSON,
         *GENERATION_FLAGS,
         *LOAD_FLAGS,
     ],
 )
-def generate(
-    prompt: str | None,
-    raw: bool | None,
-    system: str | None,
-    encoding: str | None,
-    show_probabilities: bool | None,
-    as_json: bool,
-    **values: Any,
-) -> None:
+def generate(prompt: str | None, raw: bool | None, system: str | None, as_json: bool, **values: Any) -> None:
     """Stream a reply to PROMPT, to standard input, or to both.
 
     \b
@@ -65,7 +55,7 @@ def generate(
     from tokenloom.model import pipeline_of
     from tokenloom.pipeline.cuts import describe_cut, is_broken_off
 
-    options = given(GENERATION_FLAGS, values)
+    options, encoding = given(GENERATION_FLAGS, values), values["encoding"]
     if prompt is None and " " in (source := values["source"]) and not is_local(source):
         raise ArgumentError(f"There is no model {source!r:.80}. Name the model first, and then the prompt")
     parts = [read_prompt(encoding)] if prompt is None else [read_document(encoding), prompt]
@@ -82,12 +72,9 @@ def generate(
         elif system is not None or values["template_args"] or values["chat_template"]:
             reason = "--raw leaves it out" if raw else "this model has none"
             raise ArgumentError(f"--system, --template-args and --chat-template need the chat template, and {reason}")
-        options = (
-            pipeline_of(model).options.interactive_defaults
-            | ({"logprobs": CANDIDATES} if show_probabilities else {})
-            | options
-        )
-
+        options = pipeline_of(model).options.interactive_defaults | options
+        if show_probabilities := values["show_probabilities"]:
+            options.setdefault("logprobs", CANDIDATES)
         if as_json:
             write_json(asdict(model.generate(request, **options)))
             return
@@ -95,7 +82,7 @@ def generate(
             completion = _show(stream, ProbabilityView() if show_probabilities else TextView())
     for call in completion.tool_calls:
         write_json(asdict(call))
-    note(f"{summary(completion)}, finished by {completion.finish_reason}, seed {completion.seed}")
+    note(f"{describe_speed(completion)}, finished by {completion.finish_reason}, seed {completion.seed}")
     if is_broken_off(completion, options):
         raise GenerationError(f"The reply was cut before it was complete: {describe_cut(completion, model.info)}")
     if completion.cut_by and not (completion.cut_by == "max_tokens" and values["max_tokens"] is not None):

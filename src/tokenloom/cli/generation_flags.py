@@ -49,13 +49,13 @@ def _tool_choice(text: str) -> str | dict[str, str]:
     return text if text in ("auto", "none", "required") else {"name": text}
 
 
-# Click's keywords for each `Option.syntax`. A boolean has a --no- form, and a switch has none.
+# Click's keywords for each `Option.syntax`. A bool has a --no- form, and a switch has none.
 _SYNTAXES: dict[str, dict[str, Any]] = {
-    "integer": {"type": int, "metavar": "N"},
-    "number": {"type": float, "metavar": "X"},
-    "boolean": {"is_flag": True, "default": None},
+    "int": {"type": int, "metavar": "N"},
+    "float": {"type": float, "metavar": "X"},
+    "bool": {"is_flag": True, "default": None},
     "switch": {"is_flag": True, "default": None},
-    "text": {"metavar": "TEXT"},
+    "str": {"metavar": "TEXT"},
     "texts": {"metavar": "TEXT", "multiple": True},
     "document": {"type": file_or_text, "metavar": "FILE|TEXT"},
     "ids": {"metavar": "ID,...", "multiple": True, "callback": _ids},
@@ -70,12 +70,10 @@ _SYNTAXES: dict[str, dict[str, Any]] = {
 
 def _flag(name: str, option: Option) -> click.Option:
     dashed = name.replace("_", "-")
-    spelling = f"--{dashed}/--no-{dashed}" if option.syntax == "boolean" else f"--{dashed}"
+    spelling = f"--{dashed}/--no-{dashed}" if option.syntax == "bool" else f"--{dashed}"
     keywords: dict[str, Any] = _SYNTAXES[option.syntax] | ({"metavar": option.metavar} if option.metavar else {})
     return click.Option([spelling], help=option.help, **keywords)
 
 
 GENERATION_FLAGS = [_flag(name, option) for name, option in OPTIONS.items()]
-SHOW_PROBABILITIES = switch(
-    "--show-probabilities", "Colour tokens by probability, and list the likeliest before and after the sampler."
-)
+SHOW_PROBABILITIES = switch("--show-probabilities", "Colour tokens by probability, and list the alternatives.")

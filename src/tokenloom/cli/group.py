@@ -58,7 +58,7 @@ def import_ahead(arguments: list[str]) -> None:
 
 
 def run() -> int:
-    """The exit status: 2 for a user's mistake, 1 for a request that failed as it ran, and 130 for Ctrl-C."""
+    """Runs the command line. The status is 2 for a user's mistake, 1 for a failure as it ran, and 130 for Ctrl-C."""
     if sys.stderr is None:
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     if sys.stdout is None:

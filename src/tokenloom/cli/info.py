@@ -13,25 +13,18 @@ from tokenloom.system.terminal import write_fields, write_json
 
 
 def describe_weights(info: ModelInfo) -> str:
-    groups = (
-        ""
-        if info.group_size is None
-        else ", a scale per row"
-        if info.group_size < 0
-        else f", groups of {info.group_size}"
-    )
+    size = info.group_size
+    groups = "" if size is None else ", a scale per row" if size < 0 else f", groups of {size}"
     return f"{format_bytes(info.weight_bytes)}, {info.bits} bits{groups}"
 
 
 def describe_window(info: ModelInfo) -> str:
-    if info.usable_context_length == info.context_length:
-        return f"{info.context_length} tokens"
-    return (
-        f"{info.usable_context_length} tokens usable, of {info.context_length}: the cache (--cache-bytes) is the limit"
-    )
+    usable, whole = info.usable_context_length, info.context_length
+    limited = "" if usable == whole else f" usable, of {whole}: the cache (--cache-bytes) is the limit"
+    return f"{usable} tokens{limited}"
 
 
-def describe_runner(info: ModelInfo) -> str:
+def describe_backend(info: ModelInfo) -> str:
     threads = f"{info.threads} thread{'s' if info.threads > 1 else ''}"
     return f"{info.backend} on {info.device}, {info.kernels} kernels, {threads}, {info.precision} precision"
 
@@ -64,7 +57,7 @@ def info(as_json: bool, **values: Any) -> None:
             "Chat template": "yes" if facts.has_chat_template else "no",
             "Weights": describe_weights(facts),
             "Cache": f"up to {format_bytes(facts.cache_bytes)}, in {facts.cache_bits} bits",
-            "Back end": describe_runner(facts),
+            "Back end": describe_backend(facts),
             "Placement": describe_placement(facts),
         }
     )

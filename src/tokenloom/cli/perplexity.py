@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tokenloom.cli.command import Command
-from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, encoding_flag, flag, given, switch
-from tokenloom.cli.progress import show_progress
+from tokenloom.cli.flags import ENCODING, JSON, LOAD_FLAGS, MODEL, flag, given, switch
+from tokenloom.cli.progress import ProgressReporter
 from tokenloom.errors import TokenloomError
 from tokenloom.evaluate import DEFAULT_WINDOW
 from tokenloom.inputs.text_files import read_user_text
@@ -16,13 +16,13 @@ from tokenloom.system.terminal import write_fields, write_json
 
 if TYPE_CHECKING:
     from tokenloom.evaluate.perplexity import Perplexity
-    from tokenloom.model import Model
 
 _FLAGS = [
-    flag("--context-length", int, "N", f"Tokens in a window: {DEFAULT_WINDOW} unless set, or the model's if fewer."),
+    flag("--context-length", int, "N", f"Default: {DEFAULT_WINDOW}, or the model's if fewer."),
     *(each for each in LOAD_FLAGS if each.name not in ("context_length", "chat_template", "draft_model")),
 ]
 _FOR_BOTH = ("context_length", "precision", "threads", "device", "cache_bytes", "ignore_own_code")
+_SHARED_FLAGS = ", ".join(f"--{name}" for name in _FOR_BOTH).replace("_", "-")
 
 
 @click.command(
@@ -30,17 +30,11 @@ _FOR_BOTH = ("context_length", "precision", "threads", "device", "cache_bytes", 
     params=[
         MODEL,
         click.Argument(["path"], metavar="TEXTFILE"),
-        encoding_flag("TEXTFILE"),
-        flag("--stride", int, "N", "Tokens from one window's start to the next. No overlap unless set."),
-        flag("--max-tokens", int, "N", "Use only the first N tokens of the text."),
-        switch("--second-halves", "Score only the second half of each window, as llama.cpp does."),
-        flag(
-            "--against",
-            str,
-            "OTHER",
-            "Add the KL from this model. It shares only --context-length, --precision, --threads, --device, "
-            "--cache-bytes and --ignore-own-code.",
-        ),
+        ENCODING,
+        flag("--stride", int, "N", "Tokens between windows' starts. Default: no overlap."),
+        flag("--max-tokens", int, "N", "Use only the first N tokens."),
+        switch("--second-halves", "Score only each window's second half, as llama.cpp does."),
+        flag("--against", str, "OTHER", f"Add the KL from this model. It shares only {_SHARED_FLAGS}."),
         JSON,
         *_FLAGS,
     ],
@@ -62,22 +56,17 @@ def perplexity(source: str, path: str, against: str | None, as_json: bool, **val
     loading = given(_FLAGS, values)
     with ExitStack() as stack:
         model = stack.enter_context(load(source, **loading))
-        reference = None if against is None else stack.enter_context(_load_reference(against, loading))
-        result = measure(model, text, against=reference, progress=stack.enter_context(show_progress()), **options)
+        shared = {name: loading[name] for name in _FOR_BOTH if name in loading}
+        try:
+            reference = None if against is None else stack.enter_context(load(against, **shared))
+        except TokenloomError as error:
+            raise error.within("<opt:against>") from None
+        result = measure(model, text, against=reference, progress=stack.enter_context(ProgressReporter()), **options)
     if as_json:
         kept = asdict(result).items()
         write_json({k: v for k, v in kept if v is not None or against is not None or k == "perplexity_error"})
     else:
         write_fields(_fields(result))
-
-
-def _load_reference(source: str, loading: dict[str, Any]) -> "Model":
-    from tokenloom.loading.loader import load
-
-    try:
-        return load(source, **{name: loading[name] for name in _FOR_BOTH if name in loading})
-    except TokenloomError as error:
-        raise error.within("<opt:against>") from None
 
 
 def _fields(result: "Perplexity") -> dict[str, str]:

@@ -14,7 +14,7 @@ FIRST_BYTE_SECONDS = 3
 
 
 def read_prompt(encoding: str | None) -> str:
-    """All of standard input, however long it takes, with CRLF as LF and without its last newline."""
+    """Reads all of standard input, however long it takes, with CRLF as LF and without its last newline."""
     if sys.stdin is None:
         return ""
     if sys.stdin.isatty():
@@ -31,7 +31,7 @@ def read_prompt(encoding: str | None) -> str:
 
 
 def read_document(encoding: str | None) -> str:
-    """What was piped in beside a prompt, if anything.
+    """Reads the text that was piped in beside a prompt, if there is any.
 
     A command also inherits input that is not meant for it: a pipe that its parent never writes to, or the file that a
     shell's loop is reading. Those are left unread.

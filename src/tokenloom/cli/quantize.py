@@ -6,44 +6,31 @@ from typing import Any
 import click
 
 from tokenloom.cli.command import Command
-from tokenloom.cli.flags import JSON, MODEL, encoding_flag, flag, given, switch
-from tokenloom.cli.progress import format_duration, show_progress
+from tokenloom.cli.flags import ENCODING, JSON, LOAD_FLAGS, MODEL, flag, given, switch
+from tokenloom.cli.progress import ProgressReporter, format_duration
 from tokenloom.inputs.sizes import format_bytes
 from tokenloom.system.terminal import write_fields, write_json
 
 _FLAGS = [
-    flag("--bits", int, "2|3|4|8", "The width of the weights: 4 unless set."),
-    flag("--group-size", int, "N", "Weights that share a scale, or -1 for a row. 128, 64 or 32 to fit, unless set."),
-    click.Option(
-        ["--symmetric/--asymmetric"],
-        default=None,
-        help="Asymmetric gives each group its own zero point. Symmetric unless set.",
-    ),
-    flag("--method", str, "gptq|nearest", "gptq unless set. nearest is quick, worse, and needs no PyTorch."),
-    click.Option(["--act-order/--no-act-order"], default=None, help="Round the busiest inputs first. On unless set."),
-    flag("--target-bits", float, "BITS", "Choose each layer's bits for this average, such as 3.5."),
-    flag("--calibration", str, "FILE", "Text or JSON Lines. Unless set, the model writes its own."),
-    encoding_flag("the calibration file"),
-    flag("--samples", int, "N", "Calibration windows: 48 unless set."),
-    flag("--sample-length", int, "N", "Tokens in each: 512 unless set, or what the window holds."),
-    flag("--seed", int, "N", "Chooses the calibration windows. 0 unless set."),
-    flag("--device", str, "cpu|cuda:N|auto", "Where GPTQ runs: cpu unless set."),
-    flag("--threads", int, "N", "Every CPU that this process may use, unless set."),
-    flag("--revision", str, "NAME", "A branch, tag or commit on the hub."),
-    switch("--ignore-own-code", "Quantise a checkpoint that names its own class as its stock family."),
-    switch("--force", "Replace the model in DIR, or the work of a stopped run with other options."),
+    flag("--bits", int, "2|3|4|8", "Default: 4."),
+    flag("--group-size", int, "N", "Weights per scale, or -1 for a row. Default: 128, 64 or 32, to fit."),
+    switch("--symmetric/--asymmetric", "Asymmetric gives each group a zero point. Default: symmetric."),
+    flag("--method", str, "gptq|nearest", "nearest is quick, worse, and needs no PyTorch. Default: gptq."),
+    switch("--act-order/--no-act-order", "Round the busiest inputs first (the default)."),
+    flag("--target-bits", float, "BITS", "Mix widths for this average, such as 3.5."),
+    flag("--calibration", str, "FILE", "Text or JSON Lines. Default: the model writes its own."),
+    ENCODING,
+    flag("--samples", int, "N", "Calibration windows. Default: 48."),
+    flag("--sample-length", int, "N", "Tokens in each. Default: 512, or what the window holds."),
+    flag("--seed", int, "N", "Chooses the windows. Default: 0."),
+    flag("--device", str, "cpu|cuda:N|auto", "Where GPTQ runs. Default: cpu."),
+    *(each for each in LOAD_FLAGS if each.name in ("threads", "revision", "ignore_own_code")),
+    switch("--force", "Replace the model in DIR, or a stopped run with other options."),
 ]
+_OUTPUT = click.Option(["-o", "--output"], metavar="DIR", required=True, help="The folder to write.")
 
 
-@click.command(
-    cls=Command,
-    params=[
-        MODEL,
-        click.Option(["-o", "--output"], metavar="DIR", required=True, help="The folder to write."),
-        *_FLAGS,
-        JSON,
-    ],
-)
+@click.command(cls=Command, params=[MODEL, _OUTPUT, *_FLAGS, JSON])
 def quantize(source: str, output: str, as_json: bool, **values: Any) -> None:
     """Write a smaller copy of a model, as a GPTQ folder.
 
@@ -54,7 +41,7 @@ def quantize(source: str, output: str, as_json: bool, **values: Any) -> None:
     """
     from tokenloom.quantizer import api
 
-    with show_progress() as progress:
+    with ProgressReporter() as progress:
         result = api.quantize(source, output, progress=progress, **given(_FLAGS, values))
     if as_json:
         write_json(asdict(result))

@@ -14,19 +14,17 @@ from tokenloom.system.terminal import DIM, note, write
 
 _SECONDS = click.FloatRange(0, 86_400, min_open=True)
 SERVER_FLAGS = [
-    flag("--host", str, "ADDRESS", "Where to listen: 127.0.0.1 unless set."),
-    flag("--port", click.IntRange(0, 65535), "N", "The port: 8000 unless set. 0 picks a free one."),
+    flag("--host", str, "ADDRESS", "Default: 127.0.0.1."),
+    flag("--port", click.IntRange(0, 65535), "N", "0 picks a free one. Default: 8000."),
     flag("--api-key", str, "KEY", "Clients must send it. Or set TOKENLOOM_API_KEY.", envvar="TOKENLOOM_API_KEY"),
-    switch("--no-api-key", "Let anyone who can reach --host use the model. Beyond loopback, it needs this or a key."),
-    flag("--served-name", str, "NAME", "The model's name: MODEL's unless set. If set, other names are refused."),
-    flag("--allow-origin", str, "ORIGIN", "A site whose pages may call the server, or *. Repeatable.", multiple=True),
-    flag("--allow-host", str, "NAME", "Another name that clients reach it by, or *. Repeatable.", multiple=True),
-    flag("--max-requests", click.IntRange(1), "N", "Requests running or waiting: 256 unless set. More get a 429."),
-    flag("--prompt-chunk", click.IntRange(1), "N", "Prompt tokens in a step while others decode: 128 unless set."),
-    flag(
-        "--client-timeout", _SECONDS, "SECONDS", "For a client to send a request, or to go on reading: 30 unless set."
-    ),
-    flag("--drain-timeout", _SECONDS, "SECONDS", "For open requests to finish after SIGTERM: 30 unless set."),
+    switch("--no-api-key", "Let anyone in. A --host beyond loopback needs this or a key."),
+    flag("--served-name", str, "NAME", "If set, other model names are refused. Default: MODEL's."),
+    flag("--allow-origin", str, "ORIGIN", "A site allowed by CORS, or *. Repeatable.", multiple=True),
+    flag("--allow-host", str, "NAME", "Another name for this host, or *. Repeatable.", multiple=True),
+    flag("--max-requests", click.IntRange(1), "N", "Running or waiting. More get a 429. Default: 256."),
+    flag("--prompt-chunk", click.IntRange(1), "N", "Prompt tokens per step while others decode. Default: 128."),
+    flag("--client-timeout", _SECONDS, "SECONDS", "To send a request, or go on reading. Default: 30."),
+    flag("--drain-timeout", _SECONDS, "SECONDS", "To finish requests after SIGTERM. Default: 30."),
 ]
 
 

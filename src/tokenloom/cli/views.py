@@ -4,9 +4,8 @@ import math
 import shutil
 import sys
 from collections.abc import Sequence
-from typing import Protocol
 
-from tokenloom.results import Piece, Token
+from tokenloom.results import Completion, Piece, Token
 from tokenloom.system.terminal import DIM, GREEN, MAGENTA, RED, YELLOW, printable, takes_colour, write
 
 # The least probability for each colour.
@@ -15,15 +14,8 @@ _TOKEN_COLUMNS = 14
 CANDIDATES = 3  # listed for each token, unless `logprobs` is set
 
 
-class View(Protocol):
-    def add(self, text: str, tokens: Sequence[Token]) -> None: ...
-
-    def finish(self) -> None:
-        """Shows whatever is still held, and leaves the cursor on a new line."""
-
-
-class Thinking:
-    """Reasoning that was split off, on stderr as it comes. Any that follows text waits, so as not to break into it."""
+class ReasoningView:
+    """Streams split-off reasoning to stderr. Any that follows the answer's start is held until `close`."""
 
     def __init__(self) -> None:
         self._open = self._answering = False
@@ -38,7 +30,7 @@ class Thinking:
             self._answering = True
             self._end()
 
-    def finish(self) -> None:
+    def close(self) -> None:
         self._show(self._late)
         self._end()
 
@@ -54,7 +46,7 @@ class Thinking:
 
 
 class TextView:
-    """The text as it is, then a line for each token that has a probability."""
+    """Shows a reply's text as it is, then a line for each token that has a probability."""
 
     def __init__(self) -> None:
         self._tokens: list[Token] = []
@@ -64,6 +56,7 @@ class TextView:
         write(text)
 
     def finish(self) -> None:
+        """Shows whatever is still held, and leaves the cursor on a new line."""
         write("\n")
         list_tokens(self._tokens)
 
@@ -76,11 +69,11 @@ def list_tokens(tokens: Sequence[Token]) -> None:
         write("\n" + "".join(f"{show(t):<24}  {', '.join(map(show, t.top))}".rstrip() + "\n" for t in tokens))
 
 
-class ProbabilityView:
-    """The text coloured by probability, then each token's candidates. The colours only repeat the numbers."""
+class ProbabilityView(TextView):
+    """Shows a reply coloured by probability, then each token's candidates. The colours only repeat the numbers."""
 
     def __init__(self) -> None:
-        self._tokens: list[Token] = []
+        super().__init__()
         self._held: list[Token] = []  # those whose text the stream has not yet let go
 
     def add(self, text: str, tokens: Sequence[Token]) -> None:
@@ -110,6 +103,14 @@ class ProbabilityView:
             _write_row(token)
 
 
+def describe_speed(completion: Completion, *, cached: bool = False) -> str:
+    usage, timings = completion.usage, completion.timings
+    reused = f" ({usage.cached_tokens} cached)" if cached else ""
+    prefill = f" at {timings.prefill_rate:.0f}/s" if timings.prefill_rate else ""
+    decode = f" at {timings.decode_rate:.1f}/s" if timings.decode_rate else ""
+    return f"{usage.prompt_tokens} prompt tokens{reused}{prefill}, {usage.completion_tokens} new{decode}"
+
+
 def _colour(token: Token) -> str:
     return next(colour for least, colour, _ in _BANDS if math.exp(token.logprob) >= least)
 
@@ -120,7 +121,7 @@ def _percent(token: Token) -> str:
 
 
 def _name(token: Token) -> str:
-    """Part of a character is shown as its bytes."""
+    """Quotes a token's text, or its bytes if it is part of a character."""
     return printable(repr(token.text if token.text.encode() == token.bytes else token.bytes), sys.stdout)
 
 

@@ -60,7 +60,7 @@ def text(name: str, value: object) -> str:
 
 
 def path(name: str, value: object, wanted: str = "a path") -> Path:
-    """With ~ expanded."""
+    """Checks a path, and expands ~ in it."""
     given = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not isinstance(given, str) or not given or "\0" in given:
         refuse(name, value, wanted)
@@ -93,7 +93,7 @@ def variables(name: str, value: object) -> Mapping[str, Any]:
 
 
 def plain_data(name: str, value: object, depth: int = 0) -> Any:
-    """A copy in JSON's types. A template could call the methods of any other object."""
+    """Copies a value into JSON's types, since a template could call the methods of any other object."""
     if value is None or type(value) in (str, bool, int, float):
         return value
     if depth == MAX_NESTING:
@@ -111,7 +111,7 @@ def plain_data(name: str, value: object, depth: int = 0) -> Any:
 
 
 def closest(name: str, known: Collection[str]) -> str | None:
-    """The known name that `name` may be a misspelling of."""
+    """Finds the known name that `name` may be a misspelling of."""
     import difflib
 
     return next(iter(difflib.get_close_matches(name, known, 1)), None)

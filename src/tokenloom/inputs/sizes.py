@@ -4,7 +4,7 @@ import re
 
 
 def parse_bytes(text: str) -> int | None:
-    """From a size such as 500MB or 2GiB."""
+    """Parses a size such as 500MB or 2GiB. Anything else gives None."""
     if not (match := re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())):
         return None
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))

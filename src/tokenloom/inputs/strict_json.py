@@ -46,8 +46,8 @@ def parse_json(
 
 
 def json_or_none(data: str | bytes, *, lenient: bool = False) -> Any:
-    """Parses as `parse_json` does, but returns None where that would raise."""
+    """Parses what may not be JSON, such as a model's reply. NaN and Infinity are JSON only if `lenient`."""
     try:
-        return parse_json(data, "", lenient=lenient)
-    except ArgumentError:
+        return json.loads(data, parse_constant=None if lenient else _no_constant)
+    except (ValueError, RecursionError):
         return None

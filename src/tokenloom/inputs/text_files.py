@@ -43,7 +43,7 @@ def decode_lines(
     errors: str = "strict",
     advice: str = NAME_THE_ENCODING,
 ) -> Iterator[str]:
-    """Lines, in pieces of at most `limit` characters. `newline` and `errors` are as in `open`. It closes `data`.
+    """Yields lines in pieces of at most `limit` characters, and closes `data`. `newline` and `errors` are `open`'s.
 
     The text is Unicode unless `encoding` is set, and a byte-order mark overrules that. Older code pages cannot be told
     apart, so none is ever guessed. `subject` begins the message of an error, and `advice` ends it.
@@ -69,7 +69,7 @@ def decode_lines(
 
 
 def decode_user_text(data: bytes, subject: str, encoding: str | None = None, advice: str = NAME_THE_ENCODING) -> str:
-    """A whole text, without a byte-order mark and with CRLF as LF."""
+    """Decodes a whole text, without a byte-order mark and with CRLF as LF."""
     lines = decode_lines(io.BufferedReader(io.BytesIO(data)), subject, encoding, newline="\n", advice=advice)
     if "\0" in (text := "".join(lines)):
         raise _not_text(subject, advice)
@@ -79,7 +79,7 @@ def decode_user_text(data: bytes, subject: str, encoding: str | None = None, adv
 def read_user_text(
     path: str | os.PathLike[str], what: str, encoding: str | None = None, advice: str = NAME_THE_ENCODING
 ) -> str:
-    """The text of a file or pipe. `what` names it in errors, such as "calibration file"."""
+    """Reads a text file or a pipe. `what` names it in errors, such as "calibration file"."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fsdecode(path):
         checks.refuse(f"The {what}", path, "a path")
     name = os.fsdecode(path)

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import click
 
-from tokenloom.cli.chat.conversation import Conversation
 from tokenloom.cli.chat.entries import unfenced
+from tokenloom.cli.chat.history import ChatHistory
 from tokenloom.cli.chat.saved import ChatFiles
-from tokenloom.cli.chat.session import Session
+from tokenloom.cli.chat.session import ChatSession
 from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
@@ -37,7 +37,7 @@ def _hint(name: str, known: Collection[str], listing: str) -> str:
 
 
 def _flag(name: str) -> tuple[str, click.Option]:
-    """An option's Python name and its flag, from either spelling."""
+    """Returns an option's Python name and its flag, from either spelling."""
     name = name.removeprefix("--").replace("_", "-")
     if name not in _FLAGS:
         raise ArgumentError(f"Unknown option {name[:40]!r}. {_hint(name, _FLAGS, '/options')}")
@@ -60,28 +60,28 @@ def _value(name: str, flag: click.Option, text: str) -> Any:
         raise ArgumentError(f"{name.replace('_', '-')}: {error.message}") from None
 
 
-def _show_options(session: Session, names: list[str]) -> None:
+def _show_options(session: ChatSession, names: list[str]) -> None:
     values = pipeline_of(session.model).options.interactive_defaults | session.options
     shown = {n.replace("_", "-"): json.dumps(values[n], ensure_ascii=False) if n in values else "unset" for n in names}
     write_fields(shown, sys.stderr)
 
 
-def _options(session: Session, _: str) -> None:
+def _options(session: ChatSession, _: str) -> None:
     _show_options(session, [_flag(name)[0] for name in _FLAGS])
 
 
-def _set(session: Session, argument: str) -> None:
+def _set(session: ChatSession, argument: str) -> None:
     match = re.fullmatch(r"([\w-]+)(?:(?:\s*=\s*|\s+)(.+))?", argument, re.DOTALL)
     if not match:
         raise ArgumentError("Give an option and a value, as in /set top-k 20. /options lists them")
     name, flag = _flag(match[1])
     if not match[2] and not flag.is_flag:
         raise ArgumentError(f"Give a value: /set {match[1]} {flag.metavar}")
-    session.configure(session.conversation.system, session.options | {name: _value(name, flag, match[2] or "on")})
+    session.configure(session.history.system, session.options | {name: _value(name, flag, match[2] or "on")})
     _show_options(session, [name])
 
 
-def _unset(session: Session, argument: str) -> None:
+def _unset(session: ChatSession, argument: str) -> None:
     if not argument:
         raise ArgumentError("Name an option, as in /unset seed. /options lists them")
     if argument == "system":
@@ -89,21 +89,21 @@ def _unset(session: Session, argument: str) -> None:
         note("Removed the system message.")
         return
     name, _ = _flag(argument)
-    session.configure(session.conversation.system, {k: v for k, v in session.options.items() if k != name})
+    session.configure(session.history.system, {k: v for k, v in session.options.items() if k != name})
     _show_options(session, [name])
 
 
-def _system(session: Session, argument: str) -> None:
+def _system(session: ChatSession, argument: str) -> None:
     if argument:
         session.configure(unfenced(argument), session.options)
         note("Set the system message.")
     else:
-        note(session.conversation.system or "There is no system message. /system TEXT sets one.")
+        note(session.history.system or "There is no system message. /system TEXT sets one.")
 
 
-def _reset(session: Session, _: str) -> None:
-    session.conversation, session.files = Conversation(session.conversation.system), ChatFiles()
-    note(f"Started a new chat{', with the same system message' if session.conversation.system else ''}.")
+def _reset(session: ChatSession, _: str) -> None:
+    session.history, session.files = ChatHistory(session.history.system), ChatFiles()
+    note(f"Started a new chat{', with the same system message' if session.history.system else ''}.")
 
 
 def _path(argument: str, otherwise: Path | None = None) -> Path:
@@ -115,19 +115,19 @@ def _path(argument: str, otherwise: Path | None = None) -> Path:
     return Path(os.path.expanduser(name))
 
 
-def _turns(conversation: Conversation) -> str:
-    return f"{len(conversation.turns)} turn{'' if len(conversation.turns) == 1 else 's'}"
+def _turns(history: ChatHistory) -> str:
+    return f"{len(history.turns)} turn{'' if len(history.turns) == 1 else 's'}"
 
 
-def _save(session: Session, argument: str, overwrite: bool = False) -> None:
+def _save(session: ChatSession, argument: str, overwrite: bool = False) -> None:
     path = _path(argument, session.files.latest)
-    session.files.save(path, session.conversation, session.source, overwrite=overwrite)
-    note(f"Saved {_turns(session.conversation)} to {path}.")
+    session.files.save(path, session.history, session.source, overwrite=overwrite)
+    note(f"Saved {_turns(session.history)} to {path}.")
 
 
-def _load(session: Session, argument: str) -> None:
+def _load(session: ChatSession, argument: str) -> None:
     path = _path(argument)
-    session.conversation = loaded = session.files.load(path)
+    session.history = loaded = session.files.load(path)
     note(f"Loaded {_turns(loaded)}{' and a system message' if loaded.system else ''} from {path}.")
     for message in loaded.messages()[-2:]:
         text = " ".join(message["content"][:1000].split())
@@ -136,7 +136,7 @@ def _load(session: Session, argument: str) -> None:
         note("The last message has no reply. /retry asks for one.")
 
 
-def _help(session: Session, _: str) -> None:
+def _help(session: ChatSession, _: str) -> None:
     write_fields({f"{name} {each.argument}": each.help for name, each in _COMMANDS.items()}, sys.stderr)
     keys = (
         'Enter sends. For several lines, paste them, press Alt-Enter, or put them between two lines of """. '
@@ -145,12 +145,12 @@ def _help(session: Session, _: str) -> None:
     note("\n" + textwrap.fill(keys, 78))
 
 
-def _quit(session: Session, _: str) -> None:
+def _quit(session: ChatSession, _: str) -> None:
     raise Quit
 
 
 class _Command(NamedTuple):
-    run: Callable[[Session, str], None]
+    run: Callable[[ChatSession, str], None]
     argument: str
     help: str
 
@@ -171,7 +171,7 @@ _COMMANDS = {
 _ALIASES = {"/exit": "/quit", "/bye": "/quit", "/clear": "/reset", "/?": "/help", "/": "/help"}
 
 
-def obey(session: Session, entry: str) -> None:
+def handle_entry(session: ChatSession, entry: str) -> None:
     """Runs a command or sends a message. `/etc/hosts` and `/* note */` start messages."""
     match = re.fullmatch(r"(/[A-Za-z]+!?|/\?|/(?=\s*$))(\s.*)?", entry, re.DOTALL)
     if not match:

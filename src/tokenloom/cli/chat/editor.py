@@ -20,8 +20,8 @@ from tokenloom.cli.chat.entries import is_open
 from tokenloom.system.terminal import DIM, YELLOW, note, takes_escapes
 
 
-class _History(FileHistory):
-    """Private to the user. If it cannot be kept on disk, it still lasts for this chat."""
+class _InputHistory(FileHistory):
+    """What the user has typed, in a private file. If that cannot be written, it lasts for this chat."""
 
     def __init__(self) -> None:
         state = os.environ.get("XDG_STATE_HOME", "")
@@ -66,7 +66,7 @@ def _keys() -> KeyBindings:
 
 
 def typed_entries() -> Iterator[str]:
-    """Until Ctrl-D. Ctrl-C discards what has been typed, and never ends the chat."""
+    """Yields what the user types, until Ctrl-D. Ctrl-C discards what has been typed, and never ends the chat."""
     screen = sys.stdout if sys.stdout.isatty() else sys.stderr
     with create_app_session(output=create_output(screen) if takes_escapes(screen) else PlainTextOutput(screen)):
         yield from _edit()
@@ -78,7 +78,7 @@ def _edit() -> Iterator[str]:
         multiline=True,
         prompt_continuation=lambda width, line, wrapped: " " * width if wrapped else "... ",
         key_bindings=_keys(),
-        history=_History(),
+        history=_InputHistory(),
         enable_suspend=True,
     )
     # The editor reads Ctrl-C as a key, and a reply has its own handler. One that lands between them is dropped.

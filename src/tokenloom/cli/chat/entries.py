@@ -13,7 +13,7 @@ FENCE = '"""'
 
 
 def is_open(entry: str) -> bool:
-    """Whether it starts with a fence, alone or after /system, that no later line closes."""
+    """Whether an entry starts with a fence, alone or after /system, that no later line closes."""
     first, *rest = (line.rstrip() for line in entry.split("\n"))
     return bool(re.fullmatch(f"(/system +)?{FENCE}", first)) and FENCE not in rest
 
@@ -24,7 +24,7 @@ def unfenced(text: str) -> str:
 
 
 def piped_entries(encoding: str | None) -> Iterator[str]:
-    """Standard input, read no further than the entry, so that a program can wait for each reply."""
+    """Yields entries from standard input. It never reads ahead, so that a program can wait for each reply."""
     if sys.stdin is None:
         return
     data = sys.stdin.buffer

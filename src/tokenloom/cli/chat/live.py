@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from tokenloom.cli.chat.markdown import Page, last_block
-from tokenloom.cli.views import list_tokens
+from tokenloom.cli.chat.markdown import MarkdownLayout, last_block
+from tokenloom.cli.views import TextView, list_tokens
 from tokenloom.results import Token
 from tokenloom.system.terminal import printable
 
@@ -16,8 +16,8 @@ FRAME_SECONDS = 0.04
 DRAWING_SHARE = 0.05  # frames are spaced out so that drawing takes no more of the time than this
 
 
-class MarkdownView:
-    """Finished blocks are written once. The last is laid out again for each frame, and its changed lines are redrawn.
+class MarkdownView(TextView):
+    """Shows a reply as Markdown. Finished blocks are written once, and the last one's changed lines are redrawn.
 
     The cursor cannot reach lines that have scrolled away. Should one of those change, the block is written again from
     there, so text may repeat but is never lost. A table changes with every row, so until it is finished only as much of
@@ -25,13 +25,13 @@ class MarkdownView:
     """
 
     def __init__(self) -> None:
+        super().__init__()
         self._console = Console(file=sys.stdout, force_terminal=True, markup=False, emoji=False, highlight=False)
         self._source = ""  # from the start of the last block
         self._gone: list[str] = []  # its lines that have scrolled away
         self._shown: list[Text] = []  # and the rest, just above the cursor
         self._follows = False  # whether a block came before it
         self._next_frame = 0.0
-        self._tokens: list[Token] = []
 
     def add(self, text: str, tokens: Sequence[Token]) -> None:
         self._source += text
@@ -52,12 +52,12 @@ class MarkdownView:
     def _draw(self, source: str, *, finished: bool) -> None:
         width, height = self._console.size
         reach = max(1, height - 2)
-        page = Page(printable(source, sys.stdout), self._console, max(2, width - 1))
-        lines = [Text(), *page.lines] if self._follows and page.lines else page.lines
+        layout = MarkdownLayout(printable(source, sys.stdout), self._console, max(2, width - 1))
+        lines = [Text(), *layout.lines] if self._follows and layout.lines else layout.lines
 
         del self._gone[_common(self._gone, [line.plain.rstrip() for line in lines]) :]
         lines = lines[len(self._gone) :]
-        if page.has_table and not finished:
+        if layout.has_table and not finished:
             lines = lines[-reach:]
         same = _common(self._shown, lines)
         with self._console.capture() as capture:
@@ -69,12 +69,12 @@ class MarkdownView:
 
         if finished:
             self._gone, self._shown = [], []
-            self._follows |= bool(page.lines)
+            self._follows |= bool(layout.lines)
         else:
             self._gone += [line.plain.rstrip() for line in lines[:-reach]]
             self._shown = lines[-reach:]
 
 
 def _common(old: Sequence[object], new: Sequence[object]) -> int:
-    """The length of the start that they share."""
+    """Returns the length of the common prefix."""
     return next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))

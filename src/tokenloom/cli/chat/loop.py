@@ -2,16 +2,16 @@
 
 import re
 
-from tokenloom.cli.chat.commands import Quit, obey
+from tokenloom.cli.chat.commands import Quit, handle_entry
 from tokenloom.cli.chat.entries import piped_entries
-from tokenloom.cli.chat.session import Session
+from tokenloom.cli.chat.session import ChatSession
 from tokenloom.cli.spelling import with_flags
 from tokenloom.errors import ArgumentError, GenerationError, TokenloomError
 from tokenloom.system.terminal import DIM, RED, YELLOW, note
 
 
-def run(session: Session, encoding: str | None) -> int:
-    """An error never ends the chat. With piped input, where no one may see it, it sets the status that is returned."""
+def run(session: ChatSession, encoding: str | None) -> int:
+    """Runs a chat. An error never ends it, but with piped input, where it may go unseen, it sets the exit status."""
     if not session.model.info.has_chat_template:
         note("This model has no chat template, so a plain Human/Assistant one is used.", YELLOW)
     if session.interactive:
@@ -28,7 +28,7 @@ def run(session: Session, encoding: str | None) -> int:
         try:
             if re.search(r"[\ud800-\udfff]", entry):
                 raise ArgumentError("That entry is not UTF-8 text, so it was left out")
-            obey(session, entry)
+            handle_entry(session, entry)
         except Quit:
             break
         except (TokenloomError, MemoryError) as error:

@@ -27,13 +27,13 @@ class _DoesNotFit(Exception):
 
 
 def last_block(source: str) -> int:
-    """The line on which the last block starts. More text cannot change the blocks before it."""
+    """Finds the line on which the last block starts. More text cannot change the blocks before it."""
     tokens = _PARSER.parse(source[: source.rfind("\n") + 1])
     return max((token.map[0] for token in tokens if token.level == 0 and token.map), default=0)
 
 
-class Page:
-    """`source`, which holds no control characters, as `lines` of at most `width` cells."""
+class MarkdownLayout:
+    """Lays out `source`, which holds no control characters, as `lines` of at most `width` cells."""
 
     def __init__(self, source: str, console: Console, width: int) -> None:
         self._source = source.split("\n")
@@ -79,7 +79,7 @@ class Page:
         return self._children(node, width)
 
     def _children(self, node: SyntaxTreeNode, width: int) -> list[Text]:
-        """With a blank line between two wherever the source has one."""
+        """Lays out a node's children, with a blank line between two wherever the source has one."""
         lines: list[Text] = []
         for child in node.children:
             if lines and child.map and not self._source[child.map[0] - 1].strip("> \t"):
@@ -118,7 +118,7 @@ def _inline(node: SyntaxTreeNode) -> Text:
 
 
 def _is_literal(emphasis: SyntaxTreeNode, content: str) -> bool:
-    """Markdown sees emphasis in 2*3*4, x**2 + y**2 and __init__."""
+    """Whether what Markdown takes for emphasis is plain text, as in 2*3*4, x**2 + y**2 and __init__."""
     if emphasis.markup == "__":
         return content.isidentifier()
     before = emphasis.previous_sibling

@@ -5,11 +5,11 @@ import os
 import stat
 from pathlib import Path
 
-from tokenloom.checkpoint.files import parse_object
-from tokenloom.cli.chat.conversation import Conversation, Turn
+from tokenloom.cli.chat.history import ChatHistory, Turn
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
 from tokenloom.inputs.sizes import format_bytes
+from tokenloom.inputs.strict_json import parse_json
 from tokenloom.system.files import write_whole
 
 FORMAT = "tokenloom-chat"
@@ -17,14 +17,15 @@ VERSION = 1
 MAX_BYTES = 64_000_000
 
 
-def dumps(conversation: Conversation, model: str) -> bytes:
+def dumps(history: ChatHistory, model: str) -> bytes:
     model = os.fsencode(model).decode(errors="replace")
-    stored = {"format": FORMAT, "version": VERSION, "model": model, "messages": conversation.messages()}
+    stored = {"format": FORMAT, "version": VERSION, "model": model, "messages": history.messages()}
     return (json.dumps(stored, ensure_ascii=False, indent=2) + "\n").encode()
 
 
-def loads(data: bytes, path: Path) -> Conversation:
-    stored = parse_object(data, path)
+def loads(data: bytes, path: Path) -> ChatHistory:
+    if not isinstance(stored := parse_json(data, str(path), lenient=True), dict):
+        raise ArgumentError(f"{path} must hold a JSON object")
     if stored.get("format") != FORMAT:
         raise ArgumentError(f'{path} is not a saved chat: its "format" is not "{FORMAT}"')
     version = checks.integer(f"The version in {path}", stored.get("version"), 1)
@@ -47,36 +48,37 @@ def loads(data: bytes, path: Path) -> Conversation:
         else:
             checks.one_of(f"The role of {name}", message.get("role"), ["assistant" if len(said) % 2 else "user"])
             said.append(content)
-    return Conversation(system, list(map(Turn, said[::2], said[1::2])), said[-1] if len(said) % 2 else None)
+    return ChatHistory(system, list(map(Turn, said[::2], said[1::2])), said[-1] if len(said) % 2 else None)
 
 
 class ChatFiles:
-    """One conversation's files. It replaces a file unasked only if that still holds what it last read or wrote."""
+    """Saves and loads one chat. It replaces a file unasked only if that still holds what it last read or wrote."""
 
     def __init__(self) -> None:
         self._known: dict[Path, bytes] = {}
         self.latest: Path | None = None
 
-    def load(self, path: Path) -> Conversation:
+    def load(self, path: Path) -> ChatHistory:
         try:
             data = _read(path)
         except OSError as error:
             raise ArgumentError(f"Cannot read {path}: {error.strerror}") from None
         if len(data) > MAX_BYTES:
             raise ArgumentError(f"{path} is over the limit of {format_bytes(MAX_BYTES)} for a saved chat")
-        conversation = loads(data, path)
+        history = loads(data, path)
         self._known, self.latest = {Path(os.path.realpath(path)): data}, path
-        return conversation
+        return history
 
-    def save(self, path: Path, conversation: Conversation, model: str, *, overwrite: bool) -> None:
-        data = dumps(conversation, model)
+    def save(self, path: Path, history: ChatHistory, model: str, *, overwrite: bool) -> None:
+        data = dumps(history, model)
         if len(data) > MAX_BYTES:
             raise ArgumentError(f"This chat is over the limit of {format_bytes(MAX_BYTES)} for a saved chat")
         target = Path(os.path.realpath(path))  # a link stays a link
         try:
             if os.path.lexists(target) and _read(path) != self._known.get(target) and not overwrite:
                 raise ArgumentError(f"{path} exists and is not this chat. Pick another name, or replace it with /save!")
-            _write(target, data)
+            # A new file is private to the user, and an old one keeps its permissions.
+            write_whole(target, [data], stat.S_IMODE(target.stat().st_mode) if target.exists() else 0o600)
         except OSError as error:
             raise ArgumentError(f"Cannot write {path}: {error.strerror}") from None
         self._known[target], self.latest = data, path
@@ -87,8 +89,3 @@ def _read(path: Path) -> bytes:
         raise ArgumentError(f"{path} is not a regular file")
     with path.open("rb") as file:
         return file.read(MAX_BYTES + 1)
-
-
-def _write(path: Path, data: bytes) -> None:
-    """A new file is private to the user, and an old one keeps its permissions."""
-    write_whole(path, [data], stat.S_IMODE(path.stat().st_mode) if path.exists() else 0o600)

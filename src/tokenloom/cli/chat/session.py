@@ -10,29 +10,29 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-from tokenloom.cli.chat.conversation import PLAIN_STOPS, Conversation, Turn, plain_prompt
+from tokenloom.cli.chat.history import PLAIN_STOPS, ChatHistory, Turn, plain_prompt
 from tokenloom.cli.chat.saved import ChatFiles
-from tokenloom.cli.views import CANDIDATES, ProbabilityView, TextView, Thinking, View
+from tokenloom.cli.views import CANDIDATES, ProbabilityView, ReasoningView, TextView, describe_speed
 from tokenloom.errors import ArgumentError
 from tokenloom.model import Model, pipeline_of
 from tokenloom.options import Prompt
 from tokenloom.pipeline.cuts import describe_cut
 from tokenloom.results import Completion
 from tokenloom.streams import Stream
-from tokenloom.system.terminal import DIM, YELLOW, note, summary, takes_escapes, write_json
+from tokenloom.system.terminal import DIM, YELLOW, note, takes_escapes, write_json
 from tokenloom.text.codec import MAX_TOKEN_CHARACTERS
 
 REPLY_ROOM = 1024  # the most tokens kept free for a reply that has no `max_tokens`
 
 
-class Session:
-    """`options` holds what the user set: generation options, and `show_probabilities`."""
+class ChatSession:
+    """One chat with a model. `options` holds what the user set: generation options, and `show_probabilities`."""
 
     def __init__(self, model: Model, source: str, system: str | None, options: dict[str, Any], as_json: bool) -> None:
         self.model = model
         self.source = source
         self.interactive = sys.stdin is not None and sys.stdin.isatty()
-        self.conversation = Conversation()
+        self.history = ChatHistory()
         self.files = ChatFiles()
         self._as_json = as_json
         self._plain = not model.info.has_chat_template
@@ -41,31 +41,32 @@ class Session:
         self.configure(system, options)
 
     def configure(self, system: str | None, options: dict[str, Any]) -> None:
-        """Takes both or neither. A request that is closed unread has been checked, and has computed nothing."""
+        """Sets the system message and the options, or neither if they are refused."""
         if self._plain and options.get("template_args"):
             raise ArgumentError("template-args needs a chat template, and this model has none")
         if options.get("tools"):
             raise ArgumentError("A chat cannot run tools. Use them with tokenloom generate, the server or Python")
-        self.model.stream(self._prompt(Conversation(system, [], "Hi").messages()), **self._request(options)).close()
+        # A request that is closed unread has been checked, and has computed nothing.
+        self.model.stream(self._prompt(ChatHistory(system, [], "Hi").messages()), **self._request(options)).close()
         self.options = options
-        self.conversation = replace(self.conversation, system=system)
+        self.history = replace(self.history, system=system)
 
     def ask(self, question: str) -> None:
-        self.conversation = replace(self.conversation, unanswered=question)
-        self._answer(self.conversation)
+        self.history = replace(self.history, unanswered=question)
+        self._answer(self.history)
 
     def retry(self) -> None:
-        """The old reply stays unless there is a new one."""
-        before = self.conversation
+        """Asks the last message again. The old reply stays unless there is a new one."""
+        before = self.history
         if before.unanswered is not None:
             self._answer(before)
         elif not before.turns:
             raise ArgumentError("There is no message to retry yet")
         else:
             *turns, last = before.turns
-            self._answer(Conversation(before.system, turns, last.question, min(before.dropped, len(turns))))
+            self._answer(ChatHistory(before.system, turns, last.question, min(before.dropped, len(turns))))
             fixed = "seed" in self.options or self._request(self.options)["temperature"] == 0
-            if fixed and self.conversation.turns[-1] == last:
+            if fixed and self.history.turns[-1] == last:
                 note("The same reply again. To vary it, /set another seed or a higher temperature.", YELLOW)
 
     def _prompt(self, messages: list[dict[str, str]]) -> Prompt:
@@ -88,7 +89,7 @@ class Session:
         shaping: dict[str, Any] = {name: request.get(name) for name in names}
         return len(self.model.encode(self._prompt(messages), **shaping))
 
-    def _answer(self, asked: Conversation) -> None:
+    def _answer(self, asked: ChatHistory) -> None:
         assert asked.unanswered is not None
         wanted = self.options.get("max_tokens", min(self._window // 4, REPLY_ROOM))
         room = max(1, min(wanted, self._window // 2), self.options.get("min_tokens", 0))
@@ -102,15 +103,15 @@ class Session:
                 text, completion, speed = self._show(stream)
                 if completion or text:
                     turn = Turn(asked.unanswered, text.rstrip() if self._plain else text)
-                    self.conversation = Conversation(asked.system, [*asked.turns, turn], None, dropped)
+                    self.history = ChatHistory(asked.system, [*asked.turns, turn], None, dropped)
         if not completion:
             note(f"Stopped after {speed}." if text else "Stopped before any reply. /retry asks again.", DIM)
             return
-        note(summary(completion, cached=True), DIM)
+        note(describe_speed(completion, cached=True), DIM)
         if completion.cut_by:
             note(f"The reply was cut short: {describe_cut(completion, self.model.info)}.", YELLOW)
 
-    def _view(self) -> View | None:
+    def _view(self) -> TextView | None:
         if self._as_json:
             return None
         if self.options.get("show_probabilities"):
@@ -122,9 +123,9 @@ class Session:
         return MarkdownView()
 
     def _show(self, stream: Stream) -> tuple[str, Completion | None, str]:
-        """The text; the completion, unless the stream was closed early; and the speed by the clock."""
+        """Shows a reply. Returns its text, its completion unless it was stopped, and its speed by the clock."""
         view, text, completion, times = self._view(), "", None, []
-        thinking = Thinking()
+        reasoning = ReasoningView()
         try:
             for piece in stream:
                 times.append(time.perf_counter())
@@ -132,12 +133,12 @@ class Session:
                 text += new
                 completion = piece.completion
                 if view:
-                    thinking.add(piece)
+                    reasoning.add(piece)
                     view.add(new, piece.tokens or ())
         finally:
             if view:
                 view.finish()
-                thinking.finish()
+                reasoning.close()
         if completion and not view:
             write_json(asdict(completion))
         speed = f"{len(times)} tokens at {(len(times) - 1) / (times[-1] - times[0]):.1f}/s" if times[1:] else "1 token"
@@ -146,7 +147,7 @@ class Session:
 
 @contextlib.contextmanager
 def _keyboard_stops(stream: Stream) -> Iterator[None]:
-    """Ctrl-C closes the stream and raises nothing, so it cannot land in the middle of drawing or of the cache's books.
+    """Makes Ctrl-C close the stream and raise nothing, so that it cannot interrupt drawing or the KV cache's upkeep.
 
     Other keys wait for the next prompt unseen: their echo would move the cursor under the reply.
     """

@@ -1,16 +1,18 @@
-"""A row of a job: from the fields that a user wrote to a prompt and its options."""
+"""From the fields that a user wrote to a row's prompt and options."""
 
-import math
-import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 from uuid import UUID
 
-from tokenloom.api.openai.bodies import read_chat, read_completion, read_response
-from tokenloom.api.openai.fields import Fields
+from tokenloom.api.fields import Fields
+from tokenloom.api.openai.chat import read_chat
+from tokenloom.api.openai.completions import read_completion
+from tokenloom.api.openai.responses import read_response
+from tokenloom.batch.cells import as_integer, column_name, is_blank, option_value, spells_a_chat, without_nulls
+from tokenloom.batch.records import Row, UnreadableRow
 from tokenloom.chat.conversation import is_chat
 from tokenloom.errors import ArgumentError, TokenloomError
 from tokenloom.inputs import checks
@@ -21,40 +23,6 @@ PROMPT_FIELDS = ("prompt", "messages")
 ROW_OPTIONS = ("system", *OPTIONS)
 _USUAL_FIELDS = frozenset(["id", *PROMPT_FIELDS, *ROW_OPTIONS])
 _ENDPOINTS = {"/v1/chat/completions": read_chat, "/v1/completions": read_completion, "/v1/responses": read_response}
-_PLAIN_CELLS = ("text", "document")  # these three tables are by `Option.syntax`
-_PLAIN_OR_JSON_CELLS = {"texts": r"""\[\s*["'\]]""", "choice": r"\{"}  # how their JSON, or Python's, starts
-_SCHEMA_CELLS = ("schema", "schemas")
-_CHAT_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
-# A comma is a decimal point, but not in 1,000, which is either.
-_NUMBER = re.compile(r"[-+]?(0,\d+|\d+,\d\d?|(\d{1,20}\.?|\d*\.\d+)([eE][-+]?\d+)?)", re.ASCII)
-
-
-@dataclass(slots=True)
-class Row:
-    """`index` counts rows from 0, bad ones too. `line` is where it starts in its file. No option is None."""
-
-    index: int
-    line: int
-    id: str | int
-    prompt: object = None
-    options: dict[str, Any] = field(default_factory=dict)
-    error: str | None = None
-    is_request: bool = False  # in OpenAI's form, so it has the server's defaults
-
-    def seed(self, first: int) -> object:
-        return self.options.get("seed", (first + self.index) % 2**64)
-
-
-class Unreadable(NamedTuple):
-    """In place of a row's fields. Its `id` may still be known."""
-
-    problem: str
-    id: object = None
-
-
-def column_name(title: str) -> str:
-    """`Max Tokens` is `max_tokens`."""
-    return re.sub(r"[\s-]+", "_", title.strip().casefold())
 
 
 def read_row_options(names: object) -> tuple[str, ...]:
@@ -70,13 +38,9 @@ def read_row_options(names: object) -> tuple[str, ...]:
     return tuple(sorted(found))
 
 
-def spells_a_chat(cell: object) -> bool:
-    return isinstance(cell, str) and _CHAT_CELL.match(cell) is not None
-
-
 @dataclass(frozen=True)
-class Reading:
-    """How fields become requests. In a table or with a `column`, they are data unless `row_options` names them."""
+class RowParser:
+    """Turns fields into rows. In a table or with a `column`, fields are data unless `row_options` names them."""
 
     column: str | None = None
     chat: bool | None = False  # None sends a text as a message if the model `has_template`
@@ -87,17 +51,17 @@ class Reading:
     chat_cells: bool = False  # a cell of `column` that spells a chat is one
     strict_encoding: bool = True  # bytes that are not text refuse the file, and not only their row
     minus_one_seed: int | None = None  # what a row's seed of -1 stands for. None is unset
-    advice: ClassVar[str] = "--column. For one prompt a line, give --format lines"
+    column_hint: str = "--column. For one prompt a line, give --format lines"
 
     @property
     def _prompt_fields(self) -> tuple[str, ...]:
         return PROMPT_FIELDS if self.column is None else (column_name(self.column),)
 
-    def row(self, index: int, line: int, fields: object, *, cells: bool = False) -> Row:
-        """A failure is kept in the row. `cells` come from a table, and may spell a value as text."""
+    def parse(self, index: int, line: int, fields: object, *, cells: bool = False) -> Row:
+        """Makes a row, which keeps any error. `cells` are a table's fields, which may spell values as text."""
         row = Row(index, line, index)
         try:
-            if isinstance(fields, Unreadable):
+            if isinstance(fields, UnreadableRow):
                 with suppress(ArgumentError):
                     row.id = _id(fields.id or index)
                 raise ArgumentError(fields.problem)
@@ -124,7 +88,7 @@ class Reading:
         return [name for name in names if column_name(name) in self._prompt_fields]
 
     def used_columns(self, names: Iterable[str]) -> dict[str, str]:
-        """The field that each of a table's columns gives. The rest are left alone."""
+        """Maps each column of a table that the job reads to the field that it gives."""
         names = list(names)
         used = {name: column_name(name) for name in names if column_name(name) in ("id", *self.row_options)}
         if not (prompts := self.prompt_columns(names)):
@@ -150,14 +114,14 @@ class Reading:
     def no_prompts(self, kind: str, names: Iterable[str]) -> ArgumentError:
         return ArgumentError(
             f"There is no {kind} named {self.column or 'prompt'!r}, only {', '.join(map(repr, names)):.300}. "
-            f"Name the one that has the prompts with {self.advice}"
+            f"Name the one that has the prompts with {self.column_hint}"
         )
 
     def _read_own(self, row: Row, fields: Mapping[str, Any], cells: bool) -> None:
         given = {
             name if name in _USUAL_FIELDS else column_name(name): value
             for name, value in fields.items()
-            if value is not None and not (cells and _blank(value))
+            if value is not None and not (cells and is_blank(value))
         }
         names = self._prompt_fields
         if "id" in given:
@@ -175,13 +139,13 @@ class Reading:
             if not is_chat(prompt):
                 checks.refuse("messages", prompt, 'a list such as [{"role": "user", "content": "Hi"}]')
         as_message = self.has_template and isinstance(prompt, str) if self.chat is None else self.chat
-        row.prompt = self._prompt(_without_nulls(prompt) if cells else prompt, given.get("system"), as_message)
+        row.prompt = self._prompt(without_nulls(prompt) if cells else prompt, given.get("system"), as_message)
         for name, value in given.items():
-            if name in OPTIONS and (value := _from_cell(name, value) if cells else value) is not None:
-                row.options[name] = whole(value)
+            if name in OPTIONS and (value := option_value(name, value) if cells else value) is not None:
+                row.options[name] = as_integer(value)
 
     def _prompt(self, prompt: object, system: object, as_message: bool) -> object:
-        """A chat's own system message stands."""
+        """Wraps a text as a message if it needs that, and adds a system message unless the chat has its own."""
         if is_chat(prompt):
             if not any(isinstance(each, Mapping) and each.get("role") in ("system", "developer") for each in prompt):
                 return [*self._opening(system), *prompt]
@@ -207,7 +171,7 @@ def _refuse_unknown(name: str) -> None:
 
 
 def _id(value: object) -> str | int:
-    if type(value := whole(value)) is int:
+    if type(value := as_integer(value)) is int:
         return value
     if isinstance(value, float) and value.is_integer():
         raise ArgumentError(f"The id {value} is a float too large to hold every digit. Save ids as text or integers")
@@ -216,41 +180,8 @@ def _id(value: object) -> str | int:
     return checks.text("id", value) if isinstance(value, str) else checks.refuse("id", value, "a string or an integer")
 
 
-def _blank(value: object) -> bool:
-    return value == "" or (isinstance(value, float) and math.isnan(value))
-
-
-def _without_nulls(value: Any) -> Any:
-    """In a column of structures, each has the fields of all."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def _from_cell(name: str, value: object) -> object:
-    syntax = OPTIONS[name].syntax
-    if not isinstance(value, str):
-        if syntax in _SCHEMA_CELLS:
-            raise ArgumentError(
-                f"{name} must be JSON text: a column of structures mixes its rows' keys and their order"
-            )
-        return _without_nulls(value)
-    text = value.strip()
-    if syntax in _PLAIN_CELLS or not re.match(_PLAIN_OR_JSON_CELLS.get(syntax, ""), text):
-        return value
-    if text.lower() in ("true", "false"):
-        return text.lower() == "true"
-    if _NUMBER.fullmatch(text):
-        return int(text) if text.lstrip("+-").isdecimal() else float(text.replace(",", "."))
-    return parse_json(text, name) if text.startswith(("{", "[")) else value if text else None
-
-
-def whole(value: object) -> object:
-    """A column of integers that has gaps is saved as floats."""
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
-
-
 def _read_openai(row: Row, request: Mapping[str, Any]) -> None:
+    """Fills in a row from a line of OpenAI's Batch API."""
     fields = Fields(request)
     if (name := fields.get("custom_id")) is not None:
         row.id = _id(name)

@@ -1,4 +1,4 @@
-"""What has been said, and the prompt that it makes."""
+"""A chat's messages so far, and the prompt that they make."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -14,8 +14,8 @@ class Turn(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Conversation:
-    """Immutable, so that a command or reply that fails has changed nothing.
+class ChatHistory:
+    """A chat's messages. It is immutable, so that a command or reply that fails has changed nothing.
 
     `unanswered` is a last message that got no reply. The model no longer sees the first `dropped` turns.
     """
@@ -34,7 +34,7 @@ class Conversation:
         return [{"role": role, "content": content} for role, content in said]
 
     def turns_to_drop(self, count: Callable[[list[dict[str, str]]], float], limit: int) -> int:
-        """How many turns to leave out for a prompt of at most `limit` tokens; all of them if that cannot be had.
+        """Counts the oldest turns to leave out for a prompt of at most `limit` tokens: all, if none would fit.
 
         Dropping a turn spoils the cache after the system message, so a quarter of the room is cleared at once.
         """
@@ -46,6 +46,6 @@ class Conversation:
 
 
 def plain_prompt(messages: list[dict[str, str]]) -> str:
-    """For a model with no chat template."""
+    """Writes messages as a Human/Assistant transcript, for a model with no chat template."""
     forms = {"system": "{}\n\n", "user": "Human: {}\n", "assistant": "Assistant: {}\n"}
     return "".join(forms[message["role"]].format(message["content"]) for message in messages) + "Assistant:"
