@@ -12,6 +12,7 @@ from support.steps import engine_of
 
 from tokenloom import ArgumentError, CheckpointError
 from tokenloom.compat import AutoTokenizer, _arrays, belle, fortytwodot, gptq_triton
+from tokenloom.compat._causal_lm import CausalLM
 from tokenloom.compat.gptq_triton import get_llama, load_quant
 from tokenloom.compat.local_llm import HFModel
 from tokenloom.compat.vanilla_llama import LLaMAInference
@@ -169,13 +170,14 @@ def test_an_impossible_map_is_refused(gpus, root, device_map):
 
 
 def test_the_commands_take_a_device(gpus, folder, root, monkeypatch, capsys):
+    seen, stream = [], CausalLM.stream
+    monkeypatch.setattr(CausalLM, "stream", lambda model, *a, **k: seen.append(where(model)) or stream(model, *a, **k))
     bare = ["--load", str(root / formats.BARE_FILE)]
     for module, flags, quantised in [
         (gptq_triton, ["--model", str(folder), "--max-length", "2"], ["--quant"]),
         (belle, [str(folder), "--text", "Hi", "--max_length", "40"], bare),
     ]:
-        seen, stream = [], module.stream
-        monkeypatch.setattr(module, "stream", lambda m, *a, s=seen, f=stream, **k: s.append(where(m)) or f(m, *a, **k))
+        seen.clear()
         for extra in [], ["--device", "cuda:1"], ["--device", "cuda", *quantised]:
             module.main(flags + extra)
         assert seen == ["cpu", "cuda:1", "cuda:0"]

@@ -14,7 +14,7 @@ from support import toys
 
 from tokenloom import ArgumentError
 from tokenloom.compat import AutoTokenizer
-from tokenloom.compat._keywords import HONOURED
+from tokenloom.compat._keywords import SUPPORTED
 from tokenloom.compat.gptq_triton import get_llama
 
 from .helpers import EOS, PROMPT, count_steps, greedy, their_tokenizer
@@ -212,7 +212,7 @@ def test_a_keyword_that_cannot_be_honoured_is_refused_by_name(ours, keywords):
 
 
 def test_every_setting_of_transformers_is_honoured_or_refused(ours):
-    for name in transformers.GenerationConfig().to_dict().keys() - HONOURED.keys():
+    for name in transformers.GenerationConfig().to_dict().keys() - SUPPORTED.keys():
         with pytest.raises(ArgumentError, match=name):
             ours.generate([IDS], **{name: 7})
 
@@ -307,4 +307,4 @@ def test_the_precision_is_exact_unless_the_environment_says_fast(toy, ours, monk
 
 def test_the_docs_name_every_keyword_that_is_honoured():
     page = (Path(__file__).parents[2] / "docs/compat.md").read_text()
-    assert [name for name in HONOURED if not re.search(rf"`{name}\b", page)] == []
+    assert [name for name in SUPPORTED if not re.search(rf"`{name}\b", page)] == []

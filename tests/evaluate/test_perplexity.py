@@ -7,7 +7,7 @@ import re
 import shutil
 import subprocess
 import tracemalloc
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -16,7 +16,7 @@ import transformers
 from support import toys
 from support.commands import COMMAND, run, run_json
 from support.gguf_files import write_gguf
-from support.steps import engine_of
+from support.steps import engine_of, limit_rows, touched_pages
 
 import tokenloom
 from tokenloom import ArgumentError, perplexity
@@ -47,12 +47,6 @@ def log_probabilities(folder, ids, columns=None):
 
 def exact(folder, **options):
     return tokenloom.load(folder, precision="exact", **options)
-
-
-def few_rows_a_step(model, rows):
-    scheduler = engine_of(model).scheduler
-    scheduler._limits = replace(scheduler._limits, step_rows=rows)
-    return model
 
 
 def altered(source, folder, vocab_size=None):
@@ -170,13 +164,13 @@ def test_a_comparison_equals_one_made_in_torch(toy, tmp_path, padded_to):
         "top_agreement": agreed.mean(),
         "top_agreement_error": error(agreed),
     }
-    model, reference = few_rows_a_step(exact(other), 7), few_rows_a_step(exact(toy("llama")), 50)
+    model, reference = limit_rows(exact(other), 7), limit_rows(exact(toy("llama")), 50)
     result = perplexity(model, ids, context_length=150, against=reference)
     assert asdict(result) == pytest.approx({name: float(value) for name, value in expected.items()}, rel=3e-4)
 
 
 def test_a_model_against_itself_in_a_cache_that_holds_one_window(toy):
-    model = few_rows_a_step(tokenloom.load(toy("llama"), cache_bytes=30_000), 9)
+    model = limit_rows(tokenloom.load(toy("llama"), cache_bytes=30_000), 9)
     length = model.info.usable_context_length
     assert length < model.info.context_length
     result = perplexity(model, TEXT, context_length=length, against=model)
@@ -185,7 +179,7 @@ def test_a_model_against_itself_in_a_cache_that_holds_one_window(toy):
 
 
 def test_memory_follows_a_step_and_not_the_window_or_the_text(toy):
-    model, reference = (few_rows_a_step(tokenloom.load(toy("llama")), 8) for _ in range(2))
+    model, reference = (limit_rows(tokenloom.load(toy("llama")), 8) for _ in range(2))
     ids = toys.random_ids(2100)
     perplexity(model, ids[:9], against=reference)
     tracemalloc.start()
@@ -194,7 +188,7 @@ def test_memory_follows_a_step_and_not_the_window_or_the_text(toy):
     tracemalloc.stop()
     assert peak < 700 * toys.VOCAB_SIZE * 4 / 2
     perplexity(model, ids)
-    assert engine_of(model).scheduler.table._untouched <= math.ceil(700 / 16)
+    assert touched_pages(model) <= math.ceil(700 / 16)
 
 
 @pytest.mark.parametrize("text", [TEXT, "Hello world " * 900])

@@ -8,8 +8,8 @@ from support import manual
 from support.server import send
 
 from tokenloom.api.fields import Fields
+from tokenloom.api.interface import ServedModel
 from tokenloom.api.openai.routes import OPENAI
-from tokenloom.api.served_model import ServedModel
 from tokenloom.server.app import create_app
 from tokenloom.server.config import ServerConfig
 

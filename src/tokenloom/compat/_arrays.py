@@ -1,4 +1,4 @@
-"""Token ids and logits in the caller's kind of array: lists, NumPy or PyTorch."""
+"""Converts token ids and logits to and from the caller's kind of array: lists, NumPy or PyTorch."""
 
 from typing import Any
 
@@ -11,14 +11,14 @@ def is_tensor(value: object) -> bool:
 
 
 def plain(value: Any, depth: int = 2) -> Any:
-    """Arrays and their elements as lists and numbers. Nothing that is taken has more than two axes."""
+    """Converts arrays and their elements to lists and numbers, two axes deep, which is the most that any input has."""
     if hasattr(value, "tolist"):
         return value.tolist()
     return [plain(item, depth - 1) for item in value] if depth and isinstance(value, list | tuple) else value
 
 
 def id_rows(name: str, value: object, vocab_size: int) -> list[list[int]]:
-    """Ids shaped [rows, n]. A flat list is one row."""
+    """Checks ids shaped [rows, n]. A flat list is one row."""
     rows = plain(value)
     if not isinstance(rows, list) or not rows:
         checks.refuse(name, value, "token ids shaped [1, n]")
@@ -29,7 +29,7 @@ def id_rows(name: str, value: object, vocab_size: int) -> list[list[int]]:
 
 
 def like(example: Any, values: Any, dtype: str = "int64") -> Any:
-    """`values` as a tensor on the same device if `example` is one, and otherwise as a NumPy array."""
+    """Returns `values` as a tensor on the same device if `example` is one, and otherwise as a NumPy array."""
     if is_tensor(example):
         from tokenloom.compat._torch import torch
 
@@ -39,8 +39,8 @@ def like(example: Any, values: Any, dtype: str = "int64") -> Any:
     return HostArray.of(values, dtype)
 
 
-def as_asked(ids: list[int], return_tensors: str | None) -> Any:
-    """What a Transformers tokenizer returns for one text. Without PyTorch, "pt" gives an array that stands in."""
+def to_tensors(ids: list[int], return_tensors: str | None) -> Any:
+    """Wraps one text's ids as `return_tensors` asks. Without PyTorch, "pt" gives an array that stands in."""
     if return_tensors is None:
         return ids
     if checks.one_of("return_tensors", return_tensors, ("pt", "np")) == "pt":

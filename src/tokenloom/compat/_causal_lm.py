@@ -10,8 +10,7 @@ from tokenloom.checkpoint.folder import CONFIG, GENERATION_CONFIG
 from tokenloom.compat import _keywords
 from tokenloom.compat._arrays import id_rows, like, plain
 from tokenloom.compat._devices import DEFAULT_DEVICE, check_device
-from tokenloom.compat._loading import PlacedModel, anchored, native_loader
-from tokenloom.compat._logits import last_logits
+from tokenloom.compat._loading import PlacedModel, absolute_source, native_loader
 from tokenloom.compat._records import AttrDict
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
@@ -33,20 +32,20 @@ _ALIASES = [
 
 
 @dataclass(frozen=True)
-class Past:
+class PastKeyValues:
     """Stands in for `past_key_values`. The engine finds the keys and values from the tokens."""
 
     rows: list[list[int]]
 
 
 @dataclass(frozen=True)
-class Output:
+class CausalLMOutput:
     logits: Any
-    past_key_values: Past
+    past_key_values: PastKeyValues
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _GenerateCall:
     """A `generate` call in Tokenloom's terms, with an item in each list for every sequence that it returns."""
 
     rows: list[list[int]]  # as given
@@ -78,7 +77,7 @@ class CausalLM(PlacedModel):
         weights_file: Source | None = None,
         **load_options: Any,
     ) -> None:
-        files = {"source": anchored(source), "weights_file": anchored(weights_file)}
+        files = {"source": absolute_source(source), "weights_file": absolute_source(weights_file)}
         super().__init__(native_loader(**files, **load_options) if weights else None, check_device(device))
         config = read_source_config(source)
         self.config = AttrDict(config.values)
@@ -87,36 +86,41 @@ class CausalLM(PlacedModel):
                 self.config[names[0]] = stated[0]
         stored = _stored_generation(config)
         ids = {name: config.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        self.generation_config = AttrDict(_keywords.HONOURED | ids | _keywords.settings_in(stored.values))
+        self.generation_config = AttrDict(_keywords.SUPPORTED | ids | _keywords.settings_in(stored.values))
         self.seqlen = SEQLEN
         self._stored_end = plain(self.generation_config.eos_token_id)
         self._stored = Config(stored.path, deepcopy(stored.values))  # callers change `generation_config` in place
 
     def __call__(
-        self, input_ids: Any, *, past_key_values: Past | None = None, use_cache: bool = True, **unknown: NoReturn
-    ) -> Output:
-        """The logits of `input_ids`, [rows, n, vocabulary], which follow the tokens of `past_key_values`."""
+        self,
+        input_ids: Any,
+        *,
+        past_key_values: PastKeyValues | None = None,
+        use_cache: bool = True,
+        **unknown: NoReturn,
+    ) -> CausalLMOutput:
+        """Returns the logits of `input_ids`, [rows, n, vocabulary], which follow the tokens of `past_key_values`."""
         checks.known_names(unknown, ("input_ids", "past_key_values", "use_cache"))
         new = id_rows("input_ids", input_ids, self.native.info.vocab_size)
-        past = Past([[]] * len(new)) if past_key_values is None else past_key_values
-        if not isinstance(past, Past) or len(past.rows) != len(new):
+        past = PastKeyValues([[]] * len(new)) if past_key_values is None else past_key_values
+        if not isinstance(past, PastKeyValues) or len(past.rows) != len(new):
             checks.refuse("past_key_values", past, "what this model returned for as many rows")
         rows = [before + row for before, row in zip(past.rows, new, strict=True)]
-        return Output(like(input_ids, last_logits(self.native, rows, len(new[0])), "float32"), Past(rows))
+        return CausalLMOutput(like(input_ids, self._last_logits(rows, len(new[0])), "float32"), PastKeyValues(rows))
 
     def generate(self, inputs: Any = None, *, input_ids: Any = None, streamer: Any = None, **keywords: Any) -> Any:
-        """The prompts and their continuations, [rows, n + new]: a tensor for a tensor, and otherwise an array."""
+        """Returns the prompts and their continuations, [rows, n + new]: a tensor for a tensor, or else an array."""
         try:
             if inputs is not None and input_ids is not None:
                 raise ArgumentError("Give the prompt as inputs or as input_ids, not as both")
             given = input_ids if inputs is None else inputs
-            plan = self._plan(given, keywords)
+            call = self._translate(given, keywords)
             if streamer is None:
-                replies = [reply.token_ids for reply in self.native.generate_many(plan.prompts, **plan.options)]
+                replies = [reply.token_ids for reply in self.native.generate_many(call.prompts, **call.options)]
             else:
                 replies = [[]]
-                with self.native.stream(plan.only_prompt("a streamer"), **plan.options) as pieces:
-                    streamer.put(like(given, plan.rows))
+                with self.native.stream(call.only_prompt("a streamer"), **call.options) as pieces:
+                    streamer.put(like(given, call.rows))
                     for piece in pieces:
                         streamer.put(like(given, piece.token_ids))
                         replies[0] += piece.token_ids
@@ -124,10 +128,15 @@ class CausalLM(PlacedModel):
             if streamer is not None:
                 streamer.end()  # or its reader would wait for ever after an error
         longest = max(map(len, replies))
-        padded = [reply + [plan.pad] * (longest - len(reply)) for reply in replies]
-        return like(given, [row + reply for row, reply in zip(plan.rows, padded, strict=True)])
+        padded = [reply + [call.pad] * (longest - len(reply)) for reply in replies]
+        return like(given, [row + reply for row, reply in zip(call.rows, padded, strict=True)])
 
-    def _plan(self, ids: Any, keywords: Mapping[str, Any]) -> _Plan:
+    def stream(self, ids: Any, /, **keywords: Any) -> Stream:
+        """Streams one sequence, with the keywords of `generate`."""
+        call = self._translate(ids, keywords)
+        return self.native.stream(call.only_prompt("this call"), **call.options)
+
+    def _translate(self, ids: Any, keywords: Mapping[str, Any]) -> _GenerateCall:
         keywords = dict(keywords)
         mask = keywords.pop("attention_mask", None)
         keywords.pop("tokenizer", None)  # Transformers needs one for stop_strings; this model has its own
@@ -152,7 +161,7 @@ class CausalLM(PlacedModel):
         pad = settings["pad_token_id"]
         if pad is None:
             pad = ends[0] if ends else min(pipeline_of(self.native).end_ids, default=0)
-        return _Plan(
+        return _GenerateCall(
             rows=[row for row in rows for _ in range(copies)],
             prompts=[prompt for prompt in _unmasked(rows, mask) for _ in range(copies)],
             options=options,
@@ -160,21 +169,11 @@ class CausalLM(PlacedModel):
         )
 
 
-def _unmasked(rows: list[list[int]], attention_mask: object) -> list[list[int]]:
+def _unmasked(rows: list[list[int]], attention_mask: Any) -> list[list[int]]:
     if attention_mask is None:
         return rows
-    mask = id_rows("attention_mask", _zeros_and_ones(attention_mask), 2)
+    is_array = hasattr(attention_mask, "tolist")  # which may hold booleans or floats
+    mask = id_rows("attention_mask", (attention_mask != 0) * 1 if is_array else attention_mask, 2)
     if (len(mask), len(mask[0])) != (len(rows), len(rows[0])) or not all(map(any, mask)):
         checks.refuse("attention_mask", mask, f"shaped [{len(rows)}, {len(rows[0])}], with a 1 in every row")
     return [[id for id, seen in zip(*pair, strict=True) if seen] for pair in zip(rows, mask, strict=True)]
-
-
-def _zeros_and_ones(mask: Any) -> Any:
-    """An array of booleans or floats as integers."""
-    return (mask != 0) * 1 if hasattr(mask, "tolist") else mask
-
-
-def stream(model: CausalLM, ids: Any, /, **keywords: Any) -> Stream:
-    """One sequence of `generate`, a piece at a time."""
-    plan = model._plan(ids, keywords)
-    return model.native.stream(plan.only_prompt("this call"), **plan.options)

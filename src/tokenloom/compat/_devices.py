@@ -1,4 +1,4 @@
-"""The scripts' ways of naming devices, in Tokenloom's terms."""
+"""Translates the scripts' device names and device maps into Tokenloom's."""
 
 import re
 from abc import ABC, abstractmethod
@@ -9,8 +9,7 @@ from tokenloom.backends import devices
 from tokenloom.backends.devices import AUTO, CPU, DISK
 from tokenloom.inputs import checks
 
-# For a call that names none. The originals take a GPU: make it AUTO once `make gpu-test` has passed on one.
-DEFAULT_DEVICE = CPU
+DEFAULT_DEVICE = CPU  # the originals take a GPU, but our GPU path has not run on a real one
 
 _DEVICE = re.compile(r"auto|\d+|(cpu|cuda|mps)(:\d+)?")
 _MODULE = re.compile(r"(^$|tok_embeddings|norm|output|layers$|layers\.\d{1,9})(\.[a-z][a-z_0-9.]*)?")
@@ -33,7 +32,7 @@ def is_device(value: object) -> bool:
 
 
 def check_device(device: object, name: str = "device") -> str:
-    """One of "cpu", "auto", "mps" and "cuda:N", whether or not it is there. None is the CPU."""
+    """Normalises a device to "cpu", "auto", "mps" or "cuda:N", whether or not it exists. None is the CPU."""
     if device is not None and not is_device(device):
         checks.refuse(name, device, "a device such as 'cpu' or 'cuda:0'")
     kind, _, index = (CPU if device is None else str(device)).partition(":")
@@ -43,7 +42,7 @@ def check_device(device: object, name: str = "device") -> str:
 
 
 def is_usable(device: str) -> bool:
-    """Whether a model can go there. "auto" counts only with a GPU to fill."""
+    """Whether a model can be loaded on the device. "auto" counts only with a GPU to fill."""
     if device != AUTO and not devices.is_gpu(device):
         return device != "mps"
     try:
@@ -52,13 +51,8 @@ def is_usable(device: str) -> bool:
         return False
 
 
-def default_tensor_device() -> str:
-    """`DEFAULT_DEVICE` as a name that any tensor takes."""
-    return "cuda:0" if DEFAULT_DEVICE == AUTO and is_usable(AUTO) else CPU
-
-
 def from_accelerate(device_map: object) -> str | dict[str, str]:
-    """A device, or a map as `load` takes it, from accelerate's `device_map` for Meta's modules."""
+    """Translates accelerate's `device_map` for Meta's modules into `load`'s `device` or `device_map`."""
     if not isinstance(device_map, Mapping):
         if device_map == DISK:
             return {"": DISK}

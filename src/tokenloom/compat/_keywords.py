@@ -1,4 +1,4 @@
-"""From the keywords of Transformers' `generate` to Tokenloom's options."""
+"""Translates the keywords of Transformers' `generate` into Tokenloom's options."""
 
 import math
 import random
@@ -16,8 +16,8 @@ from tokenloom.inputs import checks
 
 DEFAULT_NEW_TOKENS = 20
 
-# With Transformers' defaults. None turns a setting off.
-HONOURED: dict[str, Any] = {
+# The supported keywords, with Transformers' defaults. None turns a setting off.
+SUPPORTED: dict[str, Any] = {
     "max_new_tokens": None,
     "max_length": None,
     "min_new_tokens": None,
@@ -40,8 +40,8 @@ HONOURED: dict[str, Any] = {
     "use_cache": True,  # the results are the same either way
 }
 
-# Features that are not here, each with the value, besides None, that leaves it off.
-_ONLY_OFF: dict[str, Any] = {
+# The unsupported keywords, each with the value, besides None, that leaves it off.
+_UNSUPPORTED: dict[str, Any] = {
     "num_beams": 1,
     "num_beam_groups": 1,
     "early_stopping": False,
@@ -74,27 +74,27 @@ _ONLY_OFF: dict[str, Any] = {
     "synced_gpus": False,
 }
 
-# Those of them that say what a reply must hold. The others choose among the replies that the model may give.
+# The unsupported keywords that say what a reply must hold. The others choose among the replies that the model may give.
 _RULES = ("begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id")
 _FOR_BEAMS = ("num_beam_groups", "early_stopping", "length_penalty", "diversity_penalty")
 _FOR_SAMPLING = ("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h")
 
 
 def _turned_on(values: Mapping[str, Any]) -> list[str]:
-    return [name for name, off in _ONLY_OFF.items() if plain(values.get(name)) not in (None, off)]
+    return [name for name, off in _UNSUPPORTED.items() if plain(values.get(name)) not in (None, off)]
 
 
 def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
     """The generation settings that a checkpoint's config states."""
-    return {name: config[name] for name in (*HONOURED, *_ONLY_OFF) if config.get(name) is not None}
+    return {name: config[name] for name in (*SUPPORTED, *_UNSUPPORTED) if config.get(name) is not None}
 
 
 def merge(stored: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """A call's keywords over a model's generation config."""
+    """Lays a call's keywords over a model's generation config, and refuses or warns of unsupported ones."""
     if refused := [f"{name}={reprlib.repr(keywords[name])}" for name in _turned_on(keywords)]:
         raise ArgumentError(f"generate does not support {' or '.join(refused)}")
-    checks.known_names([name for name in keywords if name not in _ONLY_OFF], HONOURED)
-    settings = {name: plain(keywords.get(name, stored.get(name))) for name in HONOURED}
+    checks.known_names([name for name in keywords if name not in _UNSUPPORTED], SUPPORTED)
+    settings = {name: plain(keywords.get(name, stored.get(name))) for name in SUPPORTED}
     idle = (*keywords, *_FOR_BEAMS, *(() if settings["do_sample"] else _FOR_SAMPLING))
     for name in _turned_on(stored):
         if name in _RULES and name not in keywords:
@@ -105,7 +105,7 @@ def merge(stored: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, A
 
 
 def lengths(settings: Mapping[str, Any], width: int) -> dict[str, int]:
-    """`max_tokens` and `min_tokens` after a prompt `width` tokens wide."""
+    """Works out `max_tokens` and `min_tokens` after a prompt `width` tokens wide."""
     if settings["max_new_tokens"] is not None:
         most = checks.integer("max_new_tokens", settings["max_new_tokens"], 0)
     elif settings["max_length"] is None:
@@ -133,12 +133,12 @@ def _sequence_bias(given: Any) -> dict[int, float]:
 
 
 def sampling(settings: Mapping[str, Any], vocab_size: int, stored: Config) -> dict[str, Any]:
-    """Every option that the checkpoint has a default for is set, so that none comes in a second way."""
+    """Translates the sampling settings. It sets every option that a checkpoint can, so that none applies twice."""
     options = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
     options |= {"presence_penalty": 0, "frequency_penalty": 0}
     names = ["repetition_penalty"]
     if settings["do_sample"] is not None and checks.boolean("do_sample", settings["do_sample"]):
-        options |= {"temperature": 1, "seed": ambient_seed()}
+        options |= {"temperature": 1, "seed": draw_seed()}
         names += ["temperature", "top_k", "top_p", "min_p"]
     suppressed = settings["suppress_tokens"] or []
     if suppressed == stored.token_ids("suppress_tokens"):
@@ -158,7 +158,7 @@ def sampling(settings: Mapping[str, Any], vocab_size: int, stored: Config) -> di
     }
 
 
-def ambient_seed() -> int:
-    """Follows `torch.manual_seed`, as the scripts did, where PyTorch is in use, and otherwise `random.seed`."""
+def draw_seed() -> int:
+    """Draws a seed that follows `torch.manual_seed` where PyTorch is in use, and otherwise `random.seed`."""
     torch = sys.modules.get("torch")
     return random.getrandbits(62) if torch is None else int(torch.randint(2**62, ()))

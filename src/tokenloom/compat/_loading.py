@@ -1,4 +1,4 @@
-"""Loading and moving for the stand-ins, whose own arguments leave no room for Tokenloom's."""
+"""Loads the Tokenloom model behind a stand-in, and moves it between devices."""
 
 import functools
 import os
@@ -12,25 +12,25 @@ from tokenloom.compat._devices import Movable, check_device, is_usable
 from tokenloom.errors import ArgumentError, OutOfMemoryError
 from tokenloom.inputs import checks
 from tokenloom.loading.loader import load
-from tokenloom.model import Model
+from tokenloom.model import Model, pipeline_of
 
 PRECISION = "TOKENLOOM_COMPAT_PRECISION"
 
 
 def native_loader(**options: Any) -> Callable[..., Model]:
-    """Exact by default: the scripts never round activations to 8 bits, and that would change their greedy text."""
+    """Binds `load` to `options`. Precision is exact by default, since 8-bit activations would change greedy text."""
     precision = checks.one_of(PRECISION, os.environ.get(PRECISION) or "exact", ("fast", "exact"))
     return functools.partial(load, precision=precision, **options)
 
 
-def anchored(source: Any) -> Any:
-    """The same source from any working directory."""
+def absolute_source(source: Any) -> Any:
+    """Makes a local source absolute, so that a later move finds it from any working directory."""
     is_path = isinstance(source, str | os.PathLike) and os.path.exists(source)
     return os.path.abspath(source) if is_path else source
 
 
 class PlacedModel(Movable):
-    """`native` is the Tokenloom model underneath, which a move replaces.
+    """A stand-in model that can move between devices. `native` is the Tokenloom model, which each move replaces.
 
     A device that is absent or too small is no error: the scripts name one whatever the machine, and run without it.
     """
@@ -51,7 +51,7 @@ class PlacedModel(Movable):
 
     @property
     def device(self) -> str:
-        """For a split model, the first of its GPUs."""
+        """Where the model runs: for a split model, the first of its GPUs."""
         used = self._native.info.device.split("+") if self._native else []
         return next(filter(is_gpu, used), CPU)
 
@@ -63,17 +63,26 @@ class PlacedModel(Movable):
             self._move(check_device(device))
         return self
 
+    def _last_logits(self, rows: list[list[int]], count: int) -> Any:
+        """[rows, count, vocabulary]: the logits of the last `count` positions of equally long rows."""
+        import numpy as np
+
+        pipeline = pipeline_of(self.native)
+        jobs = [pipeline.prepare_logits(row, len(row) - count) for row in rows]
+        pipeline.run(jobs)
+        return np.stack([job.logits for job in jobs])
+
     def _move(self, asked: str | dict[str, str]) -> None:
-        """The old model is let go and not closed, so that its open streams end, and it outlasts a failed load."""
+        """Loads the model again. The old one is not closed, so its streams finish and it survives a failed load."""
         if self._loader is None:
             return
-        place = self._within_reach(asked)
+        place = self._replace_absent(asked)
         if place == self._place or (self._native and self._native.info.device_map == {"": place}):
             return
         try:
             self._native = self._loader(device=place) if isinstance(place, str) else self._loader(device_map=place)
         except OutOfMemoryError as error:
-            if not any(device == AUTO or is_gpu(device) for device in _named(place)):
+            if not any(device == AUTO or is_gpu(device) for device in _devices_in(place)):
                 raise
             self._warn(f"The model runs on {'the CPU' if self.device == CPU else self.device} instead. {error}")
         else:
@@ -81,8 +90,8 @@ class PlacedModel(Movable):
         if self._native is None:
             self._move(CPU)
 
-    def _within_reach(self, place: str | dict[str, str]) -> str | dict[str, str]:
-        absent = {device for device in _named(place) if not is_usable(device)}
+    def _replace_absent(self, place: str | dict[str, str]) -> str | dict[str, str]:
+        absent = {device for device in _devices_in(place) if not is_usable(device)}
         if names := " or ".join(sorted(absent - {AUTO})):
             self._warn(
                 f"There is no {names} that Tokenloom can use, so the CPU runs in its place. It uses NVIDIA GPUs, "
@@ -93,7 +102,7 @@ class PlacedModel(Movable):
         return {part: CPU if device in absent else device for part, device in place.items()}
 
     def _warn(self, message: str) -> None:
-        """Once, at the caller's line."""
+        """Gives each warning once, at the caller's line."""
         if message in self._warned:
             return
         self._warned.add(message)
@@ -103,5 +112,5 @@ class PlacedModel(Movable):
         warnings.warn(message, stacklevel=level)
 
 
-def _named(place: str | dict[str, str]) -> set[str]:
+def _devices_in(place: str | dict[str, str]) -> set[str]:
     return {place} if isinstance(place, str) else set(place.values())

@@ -1,4 +1,4 @@
-"""What stands in for a tensor where PyTorch is not in use."""
+"""The array that stands in for a tensor where PyTorch is not in use."""
 
 from typing import Any, Self
 

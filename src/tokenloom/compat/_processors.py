@@ -10,7 +10,7 @@ from tokenloom.errors import ArgumentError
 
 class LogitsProcessor(ABC):
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        """New scores, [rows, vocabulary], with minus infinity for what is filtered out."""
+        """Returns new scores, [rows, vocabulary], with minus infinity for what is filtered out."""
         import numpy as np
 
         values = np.array(scores.detach().float().cpu().numpy() if is_tensor(scores) else scores, np.float32)

@@ -4,7 +4,7 @@ from typing import Any
 
 
 class AttrDict(dict[str, Any]):
-    """Its keys are also attributes."""
+    """A dictionary whose keys are also attributes."""
 
     def __getattr__(self, name: str) -> Any:
         try:

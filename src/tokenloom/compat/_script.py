@@ -19,7 +19,7 @@ def add_device_flag(parser: argparse.ArgumentParser) -> None:
 
 @contextlib.contextmanager
 def reporting_errors() -> Iterator[None]:
-    """One line and the `tokenloom` command's exit status, in place of a traceback."""
+    """Turns an error into one line and the `tokenloom` command's exit status, in place of a traceback."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: note(f"Warning: {message}")

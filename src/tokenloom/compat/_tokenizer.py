@@ -2,7 +2,7 @@
 
 from typing import Any, NoReturn, Self
 
-from tokenloom.compat._arrays import as_asked, plain
+from tokenloom.compat._arrays import plain, to_tensors
 from tokenloom.compat._devices import check_device
 from tokenloom.compat._records import AttrDict
 from tokenloom.inputs import checks
@@ -14,16 +14,16 @@ from tokenloom.tokenizer import codec_of
 _ID_LIMIT = 2**31  # a model's vocabulary is often padded past its tokenizer's. Such ids have no text
 
 
-class Encoding(AttrDict):
-    """`input_ids` and `attention_mask`."""
+class BatchEncoding(AttrDict):
+    """What calling the tokenizer returns: `input_ids` and `attention_mask`."""
 
-    def to(self, device: object) -> "Encoding":
+    def to(self, device: object) -> "BatchEncoding":
         check_device(device)
-        return Encoding({name: ids if isinstance(ids, list) else ids.to(device) for name, ids in self.items()})
+        return BatchEncoding({name: ids if isinstance(ids, list) else ids.to(device) for name, ids in self.items()})
 
 
 class AutoTokenizer:
-    """Get one from `from_pretrained`."""
+    """Stands in for Transformers' tokenizers. Get one from `from_pretrained`."""
 
     def __init__(self, codec: Codec, add_bos_token: bool | None = None) -> None:
         self._codec = codec
@@ -37,7 +37,7 @@ class AutoTokenizer:
     def from_pretrained(
         cls, source: Source, *, use_fast: bool = True, add_bos_token: bool | None = None, **unknown: NoReturn
     ) -> Self:
-        """There is one implementation, whatever `use_fast` says."""
+        """Loads a model's tokenizer. `use_fast` has no effect."""
         checks.known_names(unknown, ("use_fast", "add_bos_token"))
         if add_bos_token is not None:
             checks.boolean("add_bos_token", add_bos_token)
@@ -48,16 +48,16 @@ class AutoTokenizer:
 
     def __call__(
         self, text: str, *, add_special_tokens: bool = True, return_tensors: str | None = None, **unknown: NoReturn
-    ) -> Encoding:
+    ) -> BatchEncoding:
         ids = self.encode(text, add_special_tokens, **unknown)
-        return Encoding(
-            input_ids=as_asked(ids, return_tensors), attention_mask=as_asked([1] * len(ids), return_tensors)
+        return BatchEncoding(
+            input_ids=to_tensors(ids, return_tensors), attention_mask=to_tensors([1] * len(ids), return_tensors)
         )
 
     def encode(
         self, text: str, add_special_tokens: bool = True, *, return_tensors: str | None = None, **unknown: NoReturn
     ) -> Any:
-        """A list of ids, or with `return_tensors` an array shaped [1, n]."""
+        """Returns a list of ids, or with `return_tensors` an array shaped [1, n]."""
         checks.known_names(unknown, ("add_special_tokens", "return_tensors"))
         checks.boolean("add_special_tokens", add_special_tokens)
         specials = add_special_tokens and self._add_bos_token is not False
@@ -65,7 +65,7 @@ class AutoTokenizer:
         ids += self._codec.closing_ids if specials else []
         if specials and self._add_bos_token and self.bos_token_id is not None and ids[:1] != [self.bos_token_id]:
             ids.insert(0, self.bos_token_id)
-        return as_asked(ids, return_tensors)
+        return to_tensors(ids, return_tensors)
 
     def decode(
         self,
@@ -76,7 +76,7 @@ class AutoTokenizer:
         spaces_between_special_tokens: bool | None = None,
         **unknown: NoReturn,
     ) -> str:
-        """The text of one id or a row of them. Spaces are never added or removed, whatever the arguments say."""
+        """Decodes one id or a row of them. Spaces are never added or removed, whatever the arguments say."""
         known = ("skip_special_tokens", "clean_up_tokenization_spaces", "spaces_between_special_tokens")
         checks.known_names(unknown, known)
         ids = plain(token_ids)

@@ -1,4 +1,4 @@
-"""Imported only for a caller who hands over or asks for a tensor."""
+"""PyTorch tensors, imported only for a caller who hands over or asks for a tensor."""
 
 import importlib
 from typing import Any

@@ -4,8 +4,8 @@ import argparse
 import warnings
 from collections.abc import Sequence
 
-from tokenloom.compat._causal_lm import CausalLM, stream
-from tokenloom.compat._devices import DEFAULT_DEVICE, check_device, default_tensor_device
+from tokenloom.compat._causal_lm import CausalLM
+from tokenloom.compat._devices import DEFAULT_DEVICE, check_device
 from tokenloom.compat._script import add_device_flag, reporting_errors, show
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
@@ -15,7 +15,7 @@ from tokenloom.system.terminal import note, write
 
 __all__ = ["DEV", "get_bloom", "load_quant", "main"]
 
-DEV = default_tensor_device()
+DEV = DEFAULT_DEVICE
 _UNSTATED_BITS, _UNSTATED_GROUP = 16, -1
 
 
@@ -26,7 +26,7 @@ def get_bloom(model: Source) -> CausalLM:
 def load_quant(
     model: Source, checkpoint: Source, wbits: int = _UNSTATED_BITS, groupsize: int = _UNSTATED_GROUP
 ) -> CausalLM:
-    """The file shows its own bits and groups. Values other than the defaults must agree with it."""
+    """Loads quantised weights from `checkpoint`. `wbits` and `groupsize`, if given, must agree with that file."""
     return _load_quant(model, checkpoint, wbits, groupsize, DEFAULT_DEVICE)
 
 
@@ -70,8 +70,7 @@ def _ask() -> str:
 
 
 def _answer(model: CausalLM, line: str, args: argparse.Namespace) -> None:
-    reply = stream(
-        model,
+    reply = model.stream(
         pipeline_of(model.native).prompt_ids(f"Human: {line.strip()}\n\nAssistant:"),
         do_sample=True,
         max_new_tokens=None,  # a generation config's own would outrank the two lengths

@@ -9,7 +9,7 @@ from tokenloom.backends import Choice
 from tokenloom.compat import _processors
 from tokenloom.compat._causal_lm import CausalLM
 from tokenloom.compat._devices import check_device
-from tokenloom.compat._keywords import ambient_seed
+from tokenloom.compat._keywords import draw_seed
 from tokenloom.compat._tokenizer import AutoTokenizer
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
@@ -32,7 +32,7 @@ _STAGES = ("TemperatureLogitsWarper", "RepetitionPenaltyLogitsProcessor", "TopPL
 
 
 def _options(temperature: float, repetition_penalty: float, top_p: float, top_k: int) -> dict[str, Any]:
-    """Tokenloom's options, with a neutral value for each that is outside the range where 42dot applies it."""
+    """Translates 42dot's sampling arguments. One outside the range where 42dot applies it becomes neutral."""
     temperature = checks.number("temperature", temperature, 0, 1e30)
     top_p = checks.number("top_p", top_p, -math.inf, math.inf)
     return {
@@ -46,7 +46,7 @@ def _options(temperature: float, repetition_penalty: float, top_p: float, top_k:
 def prepare_logits_processor(
     temperature: float, repetition_penalty: float, top_p: float, top_k: int
 ) -> _processors.LogitsProcessorList:
-    """Temperature, penalty, top-p and top-k, in that order, leaving out those that are off."""
+    """Returns processors for temperature, penalty, top-p and top-k, in that order, leaving out those that are off."""
     options = _options(temperature, repetition_penalty, top_p, top_k)
     processors = _processors.LogitsProcessorList()
     if options["temperature"] not in (0, 1):
@@ -69,7 +69,7 @@ def load_model(
 
 
 def _penalty_of(processors: object) -> float:
-    """The engine's sampler does the filtering, so a processor is read and not called."""
+    """Reads the repetition penalty from a list of processors. None is called, since the engine's sampler filters."""
     if not isinstance(processors, list | tuple | None):
         checks.refuse("logits_processor", processors, "a list from prepare_logits_processor")
     stages, penalty = iter(_STAGES), 1.0
@@ -94,7 +94,7 @@ def generate_stream(
     device: str,
     debug: bool,
 ) -> Generator[dict[str, Any], None, None]:
-    """The reply so far after every other token, or with `debug` after each, and then a summary.
+    """Yields the reply so far after every other token, or with `debug` after each, and then a summary.
 
     The sampling arguments outrank the processor's, except that its penalty applies when theirs is off. `device`
     is where the original makes its input tensors, so it does not move the model.
@@ -110,19 +110,18 @@ def generate_stream(
         "min_p": 0,
         "max_tokens": checks.integer("max_new_tokens", max_new_tokens, 0),
         "stop_ids": [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id],
-        "seed": ambient_seed(),
+        "seed": draw_seed(),
     }
-    native, choices = model.native, deque[Choice]()
+    pipeline, choices = pipeline_of(model.native), deque[Choice]()
     extras = SamplerExtras(top_p_first=True)
     if debug:
         survivors = (options["top_k"] or _DEEPEST) if options["temperature"] else 1
-        depth = min(max(survivors, _SHOWN), _DEEPEST, native.info.vocab_size)
+        depth = min(max(survivors, _SHOWN), _DEEPEST, pipeline.info.vocab_size)
         extras = SamplerExtras(top_p_first=True, runners_up=_SHOWN - 1, top=depth, observe=choices.append)
 
     ids = list(tokenizer(prompt).input_ids)
     # The pieces' own text would end in U+FFFD when the limit falls inside a character.
-    codec, detokenizer, text, is_first = codec_of(native), Detokenizer(()), "", True
-    pipeline = pipeline_of(native)
+    codec, detokenizer, text, is_first = pipeline.codec, Detokenizer(()), "", True
     with Stream(pipeline.engine, pipeline.prepare(ids, options, streamed=True, extras=extras)) as pieces:
         for index, piece in enumerate(pieces):
             for id in piece.token_ids:

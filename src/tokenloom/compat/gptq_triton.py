@@ -4,7 +4,7 @@ import argparse
 import time
 from collections.abc import Sequence
 
-from tokenloom.compat._causal_lm import CausalLM, stream
+from tokenloom.compat._causal_lm import CausalLM
 from tokenloom.compat._devices import DEFAULT_DEVICE, check_device
 from tokenloom.compat._script import add_device_flag, reporting_errors, show
 from tokenloom.errors import ArgumentError
@@ -19,7 +19,7 @@ __all__ = ["get_llama", "load_quant", "main"]
 def load_quant(
     checkpoint: Source, warmup_autotune: bool = True, device: object = DEFAULT_DEVICE, fuse_mlp: bool | None = None
 ) -> CausalLM:
-    """The warm-up is one step. The MLP is always fused, which changes no result."""
+    """Loads a checkpoint, and warms it up with one step. `fuse_mlp` has no effect: the MLP is always fused."""
     check_device(device)
     print("Loading model ...", flush=True)
     model = CausalLM(checkpoint, device)
@@ -63,8 +63,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         model = load_quant(args.model, device=device) if args.quant else CausalLM(args.model, device)
         prompt = pipeline_of(model.native).prompt_ids(args.prompt, add_special=False)
         started = time.perf_counter()
-        reply = stream(
-            model,
+        reply = model.stream(
             prompt,
             max_new_tokens=args.max_length,
             do_sample=True,

@@ -6,8 +6,8 @@ from collections.abc import Generator
 from typing import Any, NoReturn
 
 from tokenloom.compat._arrays import id_rows
-from tokenloom.compat._causal_lm import SEQLEN, CausalLM, stream
-from tokenloom.compat._devices import default_tensor_device
+from tokenloom.compat._causal_lm import SEQLEN, CausalLM
+from tokenloom.compat._devices import DEFAULT_DEVICE
 from tokenloom.compat._records import AttrDict
 from tokenloom.compat._tokenizer import AutoTokenizer
 from tokenloom.errors import ArgumentError
@@ -32,7 +32,7 @@ class LocalLM:
 
     @staticmethod
     def from_pretrained(model: Source, quant: Source | None = None, api: str | None = None, **kwargs: Any) -> "HFModel":
-        """Every `api` gives an HFModel, which reads the format from the files. `quant` is a weights file."""
+        """Loads an HFModel for every `api`, since the files tell their format. `quant` is a weights file."""
         api = checks.one_of("api", api or "hf", ("hf", "auto_gptq", "awq"))
         write(f"-- loading {model} with {api.upper()}\n")
         started = time.perf_counter()
@@ -71,10 +71,10 @@ class HFModel(LocalLM):
 
     @property
     def device(self) -> str:
-        return self.model.device if self.model else default_tensor_device()
+        return self.model.device if self.model else DEFAULT_DEVICE
 
     def generate(self, inputs: Any, streaming: bool = True, **kwargs: Any) -> Any:
-        """An iterator over the new text, or without `streaming` one string that starts with the prompt.
+        """Returns an iterator over the new text, or without `streaming` one string that starts with the prompt.
 
         The keywords are those of Transformers' `generate`, and `skip_special_tokens`.
         """
@@ -85,7 +85,7 @@ class HFModel(LocalLM):
         native = self.model.native
         ids = pipeline_of(native).prompt_ids(inputs) if isinstance(inputs, str) else inputs
         rows = id_rows("inputs", ids, native.info.vocab_size)
-        pieces = stream(self.model, rows, **kwargs)
+        pieces = self.model.stream(rows, **kwargs)
 
         self.stats.clear()
         self.stats.update(encode_tokens=len(rows[0]), decode_tokens=0, decode_time=0.0, decode_rate=0.0)

@@ -13,9 +13,8 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.folder import PARAMS, TOKENIZER_MODEL
 from tokenloom.compat._arrays import id_rows, like, plain
 from tokenloom.compat._devices import DEFAULT_DEVICE, from_accelerate
-from tokenloom.compat._keywords import ambient_seed
+from tokenloom.compat._keywords import draw_seed
 from tokenloom.compat._loading import PlacedModel, native_loader
-from tokenloom.compat._logits import last_logits
 from tokenloom.compat._records import AttrDict
 from tokenloom.errors import ArgumentError, CheckpointError
 from tokenloom.inputs import checks
@@ -38,7 +37,7 @@ class _MissingFileError(CheckpointError, AssertionError):
 
 
 class _Tokenizer:
-    """SentencePiece itself where the file is its model, so that a special token's text stays text."""
+    """Meta's tokenizer. It uses SentencePiece if the file allows, so that a special token's text stays text."""
 
     def __init__(self, model: PlacedModel, path: Path) -> None:
         from sentencepiece import SentencePieceProcessor
@@ -77,12 +76,12 @@ class _Transformer(PlacedModel):
         self._rows: list[list[int]] = []
 
     def forward(self, tokens: Any, start_pos: int) -> Any:
-        """The last position's logits, [rows, vocabulary]. Earlier calls gave the tokens before `start_pos`."""
+        """Returns the last position's logits, [rows, vocabulary]. Earlier calls gave the tokens before `start_pos`."""
         new = id_rows("tokens", tokens, self.vocab_size)
         seen = self._rows[: len(new)] if len(self._rows) >= len(new) else [[]] * len(new)
         start = checks.integer("start_pos", start_pos, 0, len(seen[0]))
         rows = [before[:start] + row for before, row in zip(seen, new, strict=True)]
-        logits = last_logits(self.native, rows, 1)[:, 0]
+        logits = self._last_logits(rows, 1)[:, 0]
         self._rows = rows
         return like(tokens, logits, "float32")
 
@@ -119,7 +118,7 @@ class _Generator:
             repetition_penalty=repetition_penalty,
             stop_ids=stop_ids,
             stop=stop_words,
-            seed=ambient_seed(),
+            seed=draw_seed(),
         )
         outputs = [r.token_ids[:-1] if r.stopped_by in pipeline_of(native).end_ids else r.token_ids for r in replies]
         texts = [self.tokenizer.decode(prompt + output) for prompt, output in zip(inputs, outputs, strict=True)]
@@ -164,7 +163,7 @@ class LLaMAInference:
         stop_words: Sequence[str] | None = None,
         **unknown: Any,
     ) -> tuple[list[str], dict[str, Any]]:
-        """Each text with at most `max_length` new tokens, a stop id or word among them, and the statistics."""
+        """Returns each text with its continuation, and statistics. A stop id or word counts in `max_length`."""
         known = ("temperature", "top_p", "max_length", "repetition_penalty", "stop_ids", "stop_words")
         checks.known_names(unknown, known)
         most = checks.integer("max_length", max_length, 0)
@@ -179,7 +178,7 @@ class LLaMAInference:
 
 @contextlib.contextmanager
 def _overridden(folder: Path, tokenizer: Path, stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Iterator[Path]:
-    """`folder`, or if there are changes, a temporary one with other parameters and links to the same files."""
+    """Yields `folder`, or with `changes` a temporary one that has those parameters and links to the same files."""
     if not changes:
         yield folder
         return

@@ -1,7 +1,6 @@
 """Tokenloom as a model of lm-evaluation-harness. Importing this registers it under the name `tokenloom`."""
 
 import hashlib
-import importlib.util
 import random
 import warnings
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
+from tokenloom.backends.devices import gpu_count
 from tokenloom.chat.conversation import read_conversation
 from tokenloom.chat.format import ChatFormat, chat_format
 from tokenloom.errors import ArgumentError
@@ -30,7 +30,7 @@ _HARNESS_DEVICE = "cuda:0"  # what its command passes when no device is named
 
 
 class TokenloomLM(TemplateLM):  # type: ignore[misc]
-    """`pretrained` is a Model, or a source to load with `load_options`. The engine sizes its own batches."""
+    """Wraps `pretrained`, a Model or a source to load with `load_options`. The batch sizes have no effect."""
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class TokenloomLM(TemplateLM):  # type: ignore[misc]
         return totals
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        planned = [self._generation(*request.args) for request in requests]
+        planned = [self._generation_request(*request.args) for request in requests]
         texts: list[str] = []
         with tqdm(total=len(requests), desc="Generating", disable=disable_tqdm) as bar:
             for start in range(0, len(planned), _GENERATIONS_AT_ONCE):
@@ -145,14 +145,14 @@ class TokenloomLM(TemplateLM):  # type: ignore[misc]
                 f"The continuation {texts[1][:60]!r} adds {len(continuation)} tokens to its context, and only 1 to "
                 f"{self.max_length} can be scored. Check the task's choices and delimiter, and max_length"
             )
-        return self._last(context, self.max_length + 1 - len(continuation)), continuation
+        return self._truncate_left(context, self.max_length + 1 - len(continuation)), continuation
 
-    def _last(self, context: list[int], room: int) -> list[int]:
+    def _truncate_left(self, context: list[int], room: int) -> list[int]:
         if len(context) > room:
             warnings.warn(f"Some contexts lose their start, to fit in {self.max_length} tokens", stacklevel=1)
         return context[-room:] or [self.prefix_token_id]
 
-    def _generation(self, context: str, arguments: dict[str, Any]) -> Request:
+    def _generation_request(self, context: str, arguments: dict[str, Any]) -> Request:
         options = dict(normalize_gen_kwargs(arguments))
         most = checks.integer("max_gen_toks", options.pop("max_gen_toks"), 0)
         if most >= self.max_length:
@@ -160,7 +160,7 @@ class TokenloomLM(TemplateLM):  # type: ignore[misc]
                 f"The task asks for {most} new tokens, which leaves no room for a prompt in {self.max_length}. "
                 "Lower max_gen_toks, or raise max_length"
             )
-        ids = self._last(self.tok_encode(context), self.max_length - most)
+        ids = self._truncate_left(self.tok_encode(context), self.max_length - most)
         if "max_length" in options:
             most = max(0, checks.integer("max_length", options.pop("max_length"), 1) - len(ids))
         if (beams := options.pop("num_beams", 1)) != 1:
@@ -188,15 +188,7 @@ def _model_for(pretrained: Source | Model | None, options: dict[str, Any]) -> Mo
         if options:
             raise ArgumentError(f"The model is already loaded, so {', '.join(options)} cannot be applied to it")
         return pretrained
-    if options.get("device") == _HARNESS_DEVICE and not _has_gpu():
+    if options.get("device") == _HARNESS_DEVICE and not gpu_count():
         warnings.warn("No GPU was found, so the model runs on the CPU. --device cpu says so outright", stacklevel=1)
         options = options | {"device": "cpu"}
     return load(pretrained, **options)
-
-
-def _has_gpu() -> bool:
-    if importlib.util.find_spec("torch") is None:
-        return False
-    import torch
-
-    return torch.cuda.is_available()

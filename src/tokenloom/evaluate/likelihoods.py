@@ -13,7 +13,7 @@ _BATCH_TOKENS = 8192
 
 
 def likelihoods(model: Model, pairs: Sequence[Pair]) -> Iterator[tuple[int, tuple[float, bool]]]:
-    """In any order: a pair's index, its log-probability, and whether greedy decoding would give the continuation.
+    """Yields, in any order, each pair's index, its log-probability, and whether greedy decoding would give it.
 
     Running sequences share only whole pages. So a context's first continuation runs to its end before the others start,
     and they find all of the context in the cache.
@@ -28,7 +28,7 @@ def likelihoods(model: Model, pairs: Sequence[Pair]) -> Iterator[tuple[int, tupl
 
 
 def _batches(pairs: Sequence[Pair], budget: int) -> Iterator[list[list[int]]]:
-    """Indices grouped by context, in batches that the cache can hold. Sorting puts like prefixes side by side."""
+    """Groups the pairs' indices by context, in batches that the cache can hold. Like prefixes sort together."""
     batch: list[list[int]] = []
     size = 0
     for context, members in groupby(sorted(range(len(pairs)), key=pairs.__getitem__), lambda index: pairs[index][0]):

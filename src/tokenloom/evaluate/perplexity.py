@@ -9,20 +9,21 @@ from typing import NoReturn, TypeAlias
 
 from tokenloom.errors import ArgumentError, GenerationError
 from tokenloom.evaluate import DEFAULT_WINDOW
-from tokenloom.evaluate.windows import Windows, first_tokens, halves, sliding, start_token
+from tokenloom.evaluate.windows import WindowSpan, first_tokens, halves, sliding, start_token
 from tokenloom.inputs import checks
 from tokenloom.model import Model, pipeline_of
 from tokenloom.options import Array
 from tokenloom.text.belonging import check_vocabulary
 
 Progress: TypeAlias = Callable[[str, int, int], None]
+_Window: TypeAlias = tuple[list[int], int]  # its tokens, and the index of the first to score
 
 _LARGEST_LOSS = 700  # its exponential is near the largest float
 
 
 @dataclass(frozen=True, slots=True)
 class Perplexity:
-    """`tokens` were scored. Each `_error` is a standard error, or None if the text is too short to give one.
+    """The result of scoring `tokens` tokens. Each `_error` is a standard error, or None if the text is too short.
 
     The fields from `reference_perplexity` on are set when there is a model to compare against.
     """
@@ -72,15 +73,16 @@ def perplexity(
             lambda: check_vocabulary(other.codec, other.info.vocab_size, own.codec, own.info.vocab_size)
         )
     ids = first_tokens(model, text, None if max_tokens is None else int(max_tokens))
-    windows = halves(ids, length, start_token(model)) if second_halves else sliding(ids, length, stride)
+    spans = halves(ids, length) if second_halves else sliding(ids, length, stride)
+    windows = _windows(ids, spans, start_token(model) if second_halves else [], progress)
     if against is None:
-        return _alone(model, windows, length, stride, progress)
+        return _alone(model, windows, length, stride)
     _about_the_reference(lambda: checks.token_ids("the text", ids, against.info.vocab_size))
-    return _compared(model, against, windows, length, stride, progress)
+    return _compared(model, against, windows, length, stride)
 
 
 def check_options(context_length: object, stride: object, max_tokens: object, second_halves: object) -> None:
-    """What can be refused before a model is loaded."""
+    """Checks the options as far as that can be done before a model is loaded."""
     if checks.boolean("second_halves", second_halves) and stride is not None:
         raise ArgumentError(
             "<opt:second_halves> puts its windows side by side, so it takes no <opt:stride>. Set one of the two"
@@ -114,32 +116,30 @@ def _about_the_reference(check: Callable[[], object]) -> None:
         raise error.within("<opt:against>") from None
 
 
-def _each(windows: Windows, progress: Progress | None) -> Iterator[tuple[list[int], int]]:
-    """Each window's tokens, and the place of the first to score."""
-    report, total = progress or (lambda task, done, total: None), len(windows.spans)
-    for done, (start, first, end) in enumerate(windows.spans):
+def _windows(ids: list[int], spans: list[WindowSpan], bos: list[int], progress: Progress | None) -> Iterator[_Window]:
+    """Yields each window, with `bos` written over its start, and reports progress."""
+    report, total = progress or (lambda task, done, total: None), len(spans)
+    for done, (start, first, end) in enumerate(spans):
         report("Scoring windows", done, total)
-        yield windows.tokens(start, end), first - start
+        yield bos + ids[start + len(bos) : end], first - start
     report("Scoring windows", total, total)
 
 
-def _alone(model: Model, windows: Windows, length: int, stride: int, progress: Progress | None) -> Perplexity:
+def _alone(model: Model, windows: Iterator[_Window], length: int, stride: int) -> Perplexity:
     from tokenloom.evaluate.statistics import mean_and_error
 
     losses = [
         array("d", (-token.logprob for token in pipeline_of(model).score_many([window], top=0, cache=False)[0]))
-        for window in _each(windows, progress)
+        for window in windows
     ]
     return Perplexity(*_exponential(*mean_and_error(losses)), sum(map(len, losses)), len(losses), length, stride)
 
 
-def _compared(
-    model: Model, against: Model, windows: Windows, length: int, stride: int, progress: Progress | None
-) -> Perplexity:
+def _compared(model: Model, against: Model, windows: Iterator[_Window], length: int, stride: int) -> Perplexity:
     from tokenloom.evaluate.statistics import compare, mean_and_error, percentile
 
     found = []
-    for ids, first in _each(windows, progress):
+    for ids, first in windows:
         own, reference = (pipeline_of(each).logit_rows(ids, first) for each in (model, against))
         with closing(own), closing(reference):
             found.append(compare(own, reference, ids[first:]))

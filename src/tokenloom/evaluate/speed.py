@@ -16,7 +16,7 @@ from tokenloom.options import NO_CHECKPOINT_RULES, Options
 
 @dataclass(frozen=True)
 class Speed:
-    """Rates are medians, in tokens a second. Bandwidths are in bytes a second.
+    """A benchmark's results. Rates are medians in tokens a second, and bandwidths are in bytes a second.
 
     A model on several devices has no one memory to compare with, so its last two fields are None.
     """
@@ -31,7 +31,7 @@ class Speed:
 
 
 class Stopwatch:
-    """Median rates on random prompts, greedy and without speculation. Each follows a round that is not timed."""
+    """Measures median rates on random prompts, greedy and without speculation, each after an untimed warm-up."""
 
     def __init__(self, model: Model, repeats: int) -> None:
         self._model, self._repeats = model, repeats
@@ -47,7 +47,7 @@ class Stopwatch:
         return tokens / statistics.median(seconds[1:])
 
     def decode_rate(self, tokens: int, batch: int = 1) -> float:
-        """Over all of `batch` prompts, of one token each."""
+        """The total rate of `batch` replies to one-token prompts."""
         compiles = self._model.info.backend != "native"  # and may do so again at any depth
         self._seconds(batch, 1, tokens if compiles else min(8, tokens))
         return batch * tokens / statistics.median(self._seconds(batch, 1, tokens) for _ in range(self._repeats))

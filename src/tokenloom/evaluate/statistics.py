@@ -1,4 +1,4 @@
-"""What is measured at each token, and the means of it."""
+"""Per-token losses and KL divergences, and their means and standard errors."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,17 +7,18 @@ from typing import TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-Logits: TypeAlias = npt.NDArray[np.float32]
-Values: TypeAlias = npt.NDArray[np.float64]
+from tokenloom.pipeline.scoring import Logits
+
+Float64Array: TypeAlias = npt.NDArray[np.float64]
 
 _ROWS = 4  # in float64 at once
 _BLOCK_TOKENS = 128
 
 
-def compare(own: Iterator[Logits], reference: Iterator[Logits], targets: Sequence[int]) -> Values:
-    """[4, tokens]: each model's loss, the KL from the reference, and 1 where their likeliest tokens agree.
+def compare(own: Iterator[Logits], reference: Iterator[Logits], targets: Sequence[int]) -> Float64Array:
+    """Returns [4, tokens]: each model's loss, the KL from the reference, and 1 where their likeliest tokens agree.
 
-    The two give the same rows, in runs of any lengths.
+    `own` and `reference` yield logits for the same positions, in chunks of any size.
     """
     found = np.empty((4, len(targets)))
     ours = theirs = np.empty((0, 0), np.float32)
@@ -31,7 +32,7 @@ def compare(own: Iterator[Logits], reference: Iterator[Logits], targets: Sequenc
     return found
 
 
-def _compare_rows(own: Logits, reference: Logits, targets: Sequence[int]) -> Values:
+def _compare_rows(own: Logits, reference: Logits, targets: Sequence[int]) -> Float64Array:
     (ours, _), (theirs, weights) = _softmax(own), _softmax(reference)
     rows = np.arange(len(targets))
     losses = -ours[rows, targets], -theirs[rows, targets]
@@ -42,7 +43,7 @@ def _compare_rows(own: Logits, reference: Logits, targets: Sequence[int]) -> Val
     return np.stack([*losses, kl, ours.argmax(1) == theirs.argmax(1)])
 
 
-def _softmax(logits: Logits) -> tuple[Values, Values]:
+def _softmax(logits: Logits) -> tuple[Float64Array, Float64Array]:
     """Log-probabilities and probabilities."""
     shifted = np.subtract(logits, logits.max(1, keepdims=True), dtype=np.float64)
     powers = np.exp(shifted)
@@ -52,8 +53,8 @@ def _softmax(logits: Logits) -> tuple[Values, Values]:
     return shifted, powers
 
 
-def mean_and_error(windows: Sequence[Sequence[float] | Values]) -> tuple[float, float | None]:
-    """Tokens near each other are correlated, so the standard error takes whole windows as its samples.
+def mean_and_error(windows: Sequence[Sequence[float] | Float64Array]) -> tuple[float, float | None]:
+    """Returns the mean and its standard error, which takes whole windows as samples since near tokens are correlated.
 
     Short windows are joined. With one sample, there is no error to give.
     """
@@ -72,5 +73,5 @@ def mean_and_error(windows: Sequence[Sequence[float] | Values]) -> tuple[float, 
     return mean, math.sqrt(spread * blocks / (blocks - 1)) / tokens
 
 
-def percentile(windows: Sequence[Values], rank: float) -> float:
+def percentile(windows: Sequence[Float64Array], rank: float) -> float:
     return float(np.percentile(np.concatenate(windows), rank))

@@ -1,26 +1,15 @@
-"""From a text to the windows that are scored."""
+"""Tokenises a text, and divides it into the windows that are scored."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import TypeAlias
 
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
 from tokenloom.model import Model
 
+WindowSpan: TypeAlias = tuple[int, int, int]  # its start, its first scored token and its end
+
 _SETTLED_TOKENS = 256  # cutting a text can change its last tokens, so this many more are made and dropped
 _CHARACTERS_PER_TOKEN = 5
-
-
-@dataclass(frozen=True)
-class Windows:
-    """Each span is (start, first scored, end) in `ids`. `opening` is written over the start of every window."""
-
-    ids: list[int]
-    spans: Sequence[tuple[int, int, int]]
-    opening: Sequence[int] = ()
-
-    def tokens(self, start: int, end: int) -> list[int]:
-        return [*self.opening, *self.ids[start + len(self.opening) : end]]
 
 
 def first_tokens(model: Model, text: object, most: int | None) -> list[int]:
@@ -37,8 +26,8 @@ def first_tokens(model: Model, text: object, most: int | None) -> list[int]:
         length *= 2
 
 
-def sliding(ids: list[int], length: int, stride: int) -> Windows:
-    """Each window scores the tokens that the one before did not reach, but never its own first."""
+def sliding(ids: list[int], length: int, stride: int) -> list[WindowSpan]:
+    """Lays windows `stride` apart. Each scores the tokens that the one before did not reach, except its own first."""
     if len(ids) < 2:
         raise ArgumentError("The text is too short: perplexity needs at least 2 tokens. Give a longer one")
     spans, reached = [], 0
@@ -47,18 +36,18 @@ def sliding(ids: list[int], length: int, stride: int) -> Windows:
         if first < end:
             spans.append((start, first, end))
         reached = end
-    return Windows(ids, spans)
+    return spans
 
 
-def halves(ids: list[int], length: int, opening: Sequence[int]) -> Windows:
-    """As llama.cpp: whole windows side by side, each scored on the predictions made from its middle on."""
+def halves(ids: list[int], length: int) -> list[WindowSpan]:
+    """Lays whole windows side by side, as llama.cpp does. Each scores the predictions made from its middle on."""
     if len(ids) < length:
         raise ArgumentError(
             f"The text is too short: <opt:second_halves> scores whole windows of {length} tokens, and there are only "
             f"{len(ids)}. Give more text, raise <opt:max_tokens> or lower <opt:context_length>"
         )
     starts = range(0, len(ids) - length + 1, length)
-    return Windows(ids, [(start, start + length // 2 + 1, start + length) for start in starts], opening)
+    return [(start, start + length // 2 + 1, start + length) for start in starts]
 
 
 def start_token(model: Model) -> list[int]:

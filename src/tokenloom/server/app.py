@@ -9,9 +9,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from tokenloom.api.errors import ApiError
-from tokenloom.api.interface import Api, PostEndpoint
+from tokenloom.api.interface import Api, PostEndpoint, ServedModel
 from tokenloom.api.openai.routes import OPENAI
-from tokenloom.api.served_model import ServedModel
 from tokenloom.model import Model
 from tokenloom.server.access import AccessMiddleware
 from tokenloom.server.bodies import error_response, json_response

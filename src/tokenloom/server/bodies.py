@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from fastapi import Request, Response
 
 from tokenloom.api.errors import ApiError
-from tokenloom.api.interface import Api
-from tokenloom.api.reply import to_json
+from tokenloom.api.interface import Api, to_json
 from tokenloom.server.config import MAX_BODY_BYTES
 
 

@@ -8,8 +8,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenloom.api.errors import ApiError, as_api_error
 from tokenloom.api.fields import Fields
-from tokenloom.api.interface import Api, PostEndpoint
-from tokenloom.api.reply import Reply
+from tokenloom.api.interface import Api, PostEndpoint, Reply
 from tokenloom.inputs import checks
 from tokenloom.inputs.strict_json import parse_json
 from tokenloom.pipeline.awaiting import PieceReader, finish

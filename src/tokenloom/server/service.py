@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from tokenloom.api.served_model import ServedModel
+from tokenloom.api.interface import ServedModel
 from tokenloom.engine.scheduler import SchedulingPolicy
 from tokenloom.server.config import ServerConfig
 from tokenloom.server.metrics import Metrics

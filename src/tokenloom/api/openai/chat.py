@@ -3,11 +3,11 @@
 from typing import Any
 
 from tokenloom.api.fields import Fields
+from tokenloom.api.interface import ServedModel
 from tokenloom.api.openai import options as shared
 from tokenloom.api.openai.choices import ChoicesReply
 from tokenloom.api.openai.logprobs import MAX_LOGPROBS, chat_entries
 from tokenloom.api.openai.messages import read_chat_choice, read_chat_tools, read_messages, tool_options
-from tokenloom.api.served_model import ServedModel
 from tokenloom.inputs import checks
 from tokenloom.results import Completion, Piece, Token, ToolCall, ToolCallDelta
 

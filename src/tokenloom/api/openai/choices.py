@@ -6,9 +6,8 @@ from typing import Any, ClassVar
 
 from tokenloom.api.errors import ApiError
 from tokenloom.api.fields import Fields
+from tokenloom.api.interface import Reply, ServedModel, sse_event
 from tokenloom.api.openai.errors import error_body
-from tokenloom.api.reply import Reply, sse_event
-from tokenloom.api.served_model import ServedModel
 from tokenloom.errors import ArgumentError, CheckpointError
 from tokenloom.inputs import checks
 from tokenloom.options import offset_seed

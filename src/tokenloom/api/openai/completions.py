@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenloom.api.fields import Fields
+from tokenloom.api.interface import ServedModel
 from tokenloom.api.openai import options as shared
 from tokenloom.api.openai.choices import ChoicesReply
 from tokenloom.api.openai.logprobs import MAX_LOGPROBS, Offsets, completion_columns, own_entries, prompt_offsets
-from tokenloom.api.served_model import ServedModel
 from tokenloom.backends import Choice
 from tokenloom.inputs import checks
 from tokenloom.pipeline.scoring import to_token

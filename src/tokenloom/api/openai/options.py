@@ -5,20 +5,8 @@ from typing import Any, TypeAlias
 from tokenloom.api.fields import Fields, an_object
 from tokenloom.chat.conversation import CONTINUE, NEW_TURN
 from tokenloom.inputs import checks
+from tokenloom.options import HTTP_OPTIONS
 
-_SAME_NAME = (
-    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *("logit_bias", "no_repeat_ngram_size", "bad_words_ids", "seed", "min_tokens", "stop", "stop_ids", "ignore_eos"),
-    *(
-        "speculate",
-        "add_special_tokens",
-        "parse_special_tokens",
-        "skip_special_tokens",
-        "json_schema",
-        "regex",
-        "grammar",
-    ),
-)
 STATELESS = "the server keeps nothing between requests"
 
 ParsedBody: TypeAlias = tuple[list[Any], dict[str, Any]]  # the prompts, and their options
@@ -26,7 +14,7 @@ ParsedBody: TypeAlias = tuple[list[Any], dict[str, Any]]  # the prompts, and the
 
 def read_options(fields: Fields) -> dict[str, Any]:
     fields.labels("user")
-    options = {name: value for name in _SAME_NAME if (value := fields.get(name)) is not None}
+    options = {name: value for name in HTTP_OPTIONS if (value := fields.get(name)) is not None}
     if options.get("seed") == -1:  # other servers' spelling of a random seed
         del options["seed"]
     return options

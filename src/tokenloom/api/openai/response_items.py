@@ -1,14 +1,13 @@
 """The items of a response's output, and the events that build each."""
 
-from abc import ABC, abstractmethod
 from typing import Any, ClassVar, TypeAlias
 
-from tokenloom.api.reply import new_id
+from tokenloom.api.interface import new_id
 
 ResponseEvent: TypeAlias = tuple[str, dict[str, Any]]  # its type after "response.", and its fields
 
 
-class OutputItem(ABC):
+class OutputItem:
     id_prefix: ClassVar[str]
     event_name: ClassVar[str]
 
@@ -24,7 +23,7 @@ class OutputItem(ABC):
         return "".join(self._deltas)
 
     def open(self) -> list[ResponseEvent]:
-        return [("output_item.added", {"output_index": self._index, "item": self.as_json()}), *self._opened()]
+        return [("output_item.added", {"output_index": self._index, "item": self.as_json()})]
 
     def add(self, delta: str, **more: object) -> ResponseEvent:
         self._deltas.append(delta)
@@ -32,19 +31,10 @@ class OutputItem(ABC):
 
     def close(self, status: str) -> list[ResponseEvent]:
         self.status = status
-        return [*self._closed(), ("output_item.done", {"output_index": self._index, "item": self.as_json()})]
+        return [("output_item.done", {"output_index": self._index, "item": self.as_json()})]
 
     def as_json(self) -> dict[str, Any]:
-        return {"id": self.id, "status": self.status, **self._fields()}
-
-    def _opened(self) -> list[ResponseEvent]:
-        return []
-
-    @abstractmethod
-    def _closed(self) -> list[ResponseEvent]: ...
-
-    @abstractmethod
-    def _fields(self) -> dict[str, Any]: ...
+        return {"id": self.id, "status": self.status}
 
 
 class FunctionCallItem(OutputItem):
@@ -53,14 +43,14 @@ class FunctionCallItem(OutputItem):
 
     def __init__(self, index: int, call_id: str, name: str) -> None:
         super().__init__(index)
-        self._call_id = call_id
-        self._name = name
+        self._call = {"call_id": call_id, "name": name}
 
-    def _closed(self) -> list[ResponseEvent]:
-        return [(f"{self.event_name}.done", {**self._place, "name": self._name, "arguments": self.text})]
+    def close(self, status: str) -> list[ResponseEvent]:
+        done = {**self._place, "name": self._call["name"], "arguments": self.text}
+        return [(f"{self.event_name}.done", done), *super().close(status)]
 
-    def _fields(self) -> dict[str, Any]:
-        return {"type": "function_call", "call_id": self._call_id, "name": self._name, "arguments": self.text}
+    def as_json(self) -> dict[str, Any]:
+        return super().as_json() | {"type": "function_call", **self._call, "arguments": self.text}
 
 
 class _TextItem(OutputItem):
@@ -74,21 +64,22 @@ class _TextItem(OutputItem):
     def _content(self) -> list[dict[str, Any]]:
         return [] if self.status == "in_progress" and not self._deltas else [self._part()]
 
-    def _opened(self) -> list[ResponseEvent]:
-        return [("content_part.added", {**self._place, "part": self._part()})]
+    def open(self) -> list[ResponseEvent]:
+        return [*super().open(), ("content_part.added", {**self._place, "part": self._part()})]
 
-    def _closed(self) -> list[ResponseEvent]:
+    def close(self, status: str) -> list[ResponseEvent]:
         part = self._part()
-        whole = {name: part[name] for name in ("text", "logprobs") if name in part}
-        return [(f"{self.event_name}.done", self._place | whole), ("content_part.done", {**self._place, "part": part})]
+        done = self._place | {name: part[name] for name in ("text", "logprobs") if name in part}
+        events = [(f"{self.event_name}.done", done), ("content_part.done", {**self._place, "part": part})]
+        return events + super().close(status)
 
 
 class ReasoningItem(_TextItem):
     id_prefix = "rs_"
     event_name = "reasoning_text"
 
-    def _fields(self) -> dict[str, Any]:
-        return {"type": "reasoning", "summary": [], "content": self._content()}
+    def as_json(self) -> dict[str, Any]:
+        return super().as_json() | {"type": "reasoning", "summary": [], "content": self._content()}
 
 
 class MessageItem(_TextItem):
@@ -102,5 +93,5 @@ class MessageItem(_TextItem):
     def _part(self) -> dict[str, Any]:
         return {**super()._part(), "annotations": [], "logprobs": list(self.logprobs)}
 
-    def _fields(self) -> dict[str, Any]:
-        return {"type": "message", "role": "assistant", "content": self._content()}
+    def as_json(self) -> dict[str, Any]:
+        return super().as_json() | {"type": "message", "role": "assistant", "content": self._content()}

@@ -1,22 +1,23 @@
 """/v1/responses, without stored state."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from tokenloom.api.errors import ApiError
 from tokenloom.api.fields import Fields, a_list
+from tokenloom.api.interface import Reply, ServedModel, sse_event
 from tokenloom.api.openai import options as shared
 from tokenloom.api.openai.choices import cut_by
 from tokenloom.api.openai.logprobs import MAX_LOGPROBS, chat_entries
-from tokenloom.api.openai.messages import tool_options
-from tokenloom.api.openai.response_input import read_input, read_tool_choice, read_tools
+from tokenloom.api.openai.messages import read_function, read_text, tool_options
 from tokenloom.api.openai.response_items import FunctionCallItem, MessageItem, OutputItem, ReasoningItem, ResponseEvent
-from tokenloom.api.reply import Reply, sse_event
-from tokenloom.api.served_model import ServedModel
+from tokenloom.chat.conversation import Call, Message
 from tokenloom.inputs import checks
 from tokenloom.results import Piece, Token
 
 _LOGPROBS = "message.output_text.logprobs"
+_TEXTS = ("input_text", "output_text", "refusal")
 _ECHOED: dict[str, Any] = {
     **dict.fromkeys(("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")),
     **{"parallel_tool_calls": True, "tool_choice": "auto", "tools": (), "truncation": "disabled", "store": False},
@@ -24,14 +25,14 @@ _ECHOED: dict[str, Any] = {
 
 
 def read_response(fields: Fields) -> shared.ParsedBody:
-    options, messages, text = shared.read_options(fields), read_input(fields), fields.inner("text")
+    options, messages, text = shared.read_options(fields), _read_input(fields), fields.inner("text")
     options |= {
         "split_reasoning": True,
         "logprobs": _read_logprobs(fields),
         **shared.read_max_tokens(fields, "max_output_tokens"),
         **shared.read_template_args(fields, _read_reasoning(fields.inner("reasoning"))),
         **shared.read_format(text.inner("format"), options, nested=False),
-        **tool_options(fields, read_tools(fields), read_tool_choice(fields)),
+        **tool_options(fields, _read_tools(fields), _read_tool_choice(fields)),
     }
     text.unsupported("verbosity", "medium")
     shared.read_hosting_fields(fields)
@@ -45,6 +46,69 @@ def read_response(fields: Fields) -> shared.ParsedBody:
     fields.unsupported("access_programs")
     fields.inner("stream_options").unsupported("include_obfuscation", False)
     return [messages], options
+
+
+def _read_input(fields: Fields) -> list[Message]:
+    instructions = fields.get("instructions", checks.text)
+    messages = [Message("system", instructions)] if instructions else []
+    given: object = fields.need("input")
+    if not isinstance(given, list):
+        messages.append(Message("user", fields.need("input", checks.text)))
+    else:
+        for item in fields.each("input"):
+            _append_item(messages, _read_item(item))
+    return messages if given else fields.refuse("input", "is empty")
+
+
+def _read_item(item: Fields) -> Message:
+    kind = item.kind(("message", "reasoning", "function_call", "function_call_output"), "message")
+    item.labels("id", "status")
+    if kind == "message":
+        item.labels("phase")
+        role = item.need("role", checks.one_of, ("system", "developer", "user", "assistant"))
+        return Message(role, read_text(item, "content", _TEXTS))
+    if kind == "reasoning":
+        item.unsupported("encrypted_content")
+        summary = read_text(item, "summary", ("summary_text",)) if item.get("summary") else ""
+        thought = read_text(item, "content", ("reasoning_text",)) if item.get("content") else summary
+        return Message("assistant", reasoning=thought)
+    item.unsupported("caller", {"type": "direct"})
+    call_id = item.need("call_id", checks.text)
+    if kind == "function_call_output":
+        item.labels("name")
+        return Message("tool", read_text(item, "output", ("input_text",)), call_id=call_id)
+    item.get("parsed_arguments")
+    call = Call.from_text(item.need("name", checks.text), item.need("arguments", checks.text), call_id)
+    return Message("assistant", calls=(call,))
+
+
+def _append_item(messages: list[Message], new: Message) -> None:
+    """Appends a message, joining the reasoning, text and calls of one assistant turn, which come as separate items."""
+    last = messages[-1] if messages else Message("system")
+    same_turn = last.role == new.role == "assistant" and new.reasoning is None
+    if not same_turn or (last.content and new.content and not last.calls):
+        messages.append(new)
+    else:
+        messages[-1] = replace(last, content=last.content + new.content, calls=last.calls + new.calls)
+
+
+def _read_tools(fields: Fields) -> list[dict[str, Any]]:
+    tools = []
+    for tool in fields.each("tools"):
+        tool.kind(("function",))
+        tool.unsupported("allowed_callers", ["direct"])
+        tool.unsupported("async", False)
+        tool.unsupported("defer_loading", False)
+        tool.unsupported("output_schema")
+        tools.append(read_function(tool))
+    return tools
+
+
+def _read_tool_choice(fields: Fields) -> object:
+    if not isinstance(fields.get("tool_choice"), dict):
+        return fields.get("tool_choice", checks.one_of, ("none", "auto", "required"))
+    choice = fields.inner("tool_choice")
+    return {"type": choice.kind(("function",)), "function": {"name": choice.need("name", checks.text)}}
 
 
 def _read_logprobs(fields: Fields) -> int | None:

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from tokenloom.api.interface import Api
+from tokenloom.api.interface import Api, ServedModel
 from tokenloom.api.openai.chat import ChatReply
 from tokenloom.api.openai.completions import CompletionReply
 from tokenloom.api.openai.errors import error_body
 from tokenloom.api.openai.responses import ResponseReply
 from tokenloom.api.openai.tokens import detokenize, tokenize
-from tokenloom.api.served_model import ServedModel
 
 
 def _list_models(served: ServedModel) -> dict[str, Any]:

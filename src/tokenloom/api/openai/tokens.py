@@ -3,9 +3,9 @@
 from typing import Any
 
 from tokenloom.api.fields import Fields
+from tokenloom.api.interface import ServedModel
 from tokenloom.api.openai.messages import read_chat_tools, read_messages
 from tokenloom.api.openai.options import read_template_args
-from tokenloom.api.served_model import ServedModel
 from tokenloom.inputs import checks
 
 
