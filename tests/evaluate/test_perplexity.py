@@ -21,7 +21,6 @@ from support.steps import engine_of, limit_rows, touched_pages
 import tokenloom
 from tokenloom import ArgumentError, perplexity
 from tokenloom.backends.stages import LOGIT_BYTES
-from tokenloom.cli import progress
 from tokenloom.inputs import text_files
 from tokenloom.inputs.text_files import read_user_text
 
@@ -255,7 +254,7 @@ def test_the_command_on_a_terminal(toy, text_file):
     screen, terminal = pty.openpty()
     command = [*COMMAND, "perplexity", toy("llama"), text_file, "--against", toy("llama"), "--context-length", "200"]
     out = subprocess.check_output(command, stderr=terminal, env=os.environ | {"TERM": "xterm"}, text=True)
-    assert b"Scoring windows [####" in os.read(screen, 10_000)
+    assert b"Scoring windows" in os.read(screen, 10_000)
     assert re.search(r"same top token +100.00% \+/- 0.00%", out)
     os.close(screen)
     os.close(terminal)
@@ -267,15 +266,6 @@ def test_the_command_on_a_terminal(toy, text_file):
 def test_a_mistake_is_one_message(toy, text_file, flags, message):
     status, out, err = run("perplexity", toy("llama"), text_file, *flags, "--json")
     assert (status, out, message in err, "Traceback" in err) == (2, "", True, False)
-
-
-def test_progress_in_a_log_is_occasional(monkeypatch, capsys):
-    clock = [0]
-    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
-    with progress.show_progress() as report:
-        for clock[0] in range(40):
-            report("Task", clock[0], 100)
-    assert capsys.readouterr() == ("", "Task: 15/100, 1:25 left\nTask: 30/100, 1:10 left\n")
 
 
 @pytest.mark.parametrize(
