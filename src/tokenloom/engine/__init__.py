@@ -1,1 +1,1 @@
-"""Requests, scheduling and cache bookkeeping. Decisions only: the tensors belong to the back end."""
+"""Jobs, scheduling, the KV cache's bookkeeping and speculation. It deals in token ids, and holds no tensors."""

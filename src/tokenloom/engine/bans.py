@@ -20,7 +20,7 @@ class Bans:
         self._everything = b"\xff" * (4 * -(-vocab_size // 32))
 
     def mask(self, tokens: "array[int]", position: int, grammar: bytes | None) -> bytes:
-        """What may stand at `position`, within a grammar's mask. It may repeat if the grammar has no other way."""
+        """Returns the mask for `position`, within a grammar's. A repeat is allowed if the grammar has no other way."""
         endings = [
             last
             for length in self._start_lengths
@@ -33,7 +33,7 @@ class Bans:
 
 
 def _repeats(tokens: "array[int]", position: int, size: int) -> set[int]:
-    """The tokens that followed each earlier occurrence of the `size` - 1 tokens before `position`."""
+    """Returns the tokens that followed each earlier occurrence of the `size` - 1 tokens before `position`."""
     if not 0 < size <= position:
         return set()
     if size == 1:

@@ -8,14 +8,15 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from tokenloom.backends import Backend, Outcome, States, WindowedBackend, Work
+from tokenloom.backends import Backend, Outcome, States, Work
+from tokenloom.engine.cache import create_cache
+from tokenloom.engine.cache.kv_cache import KVCache
 from tokenloom.engine.job import Job
-from tokenloom.engine.resuming import ResumingScheduler
 from tokenloom.engine.scheduler import Scheduler, SchedulingPolicy
-from tokenloom.engine.speculation.draft_model import DraftModel
-from tokenloom.engine.speculation.speculator import Speculator
+from tokenloom.engine.speculation.lookup import PromptLookup
+from tokenloom.engine.speculation.speculator import Drafter, Speculator
 from tokenloom.errors import GenerationError, TokenloomError
 
 _IDLE_SECONDS = 0.5  # how long the thread that drives for async readers outlives them
@@ -29,24 +30,24 @@ class EngineStats(NamedTuple):
 
 
 class Engine:
-    """One thread at a time is the driver, and only the driver touches the scheduler and the back end.
+    """Runs jobs. One thread at a time is the driver, and only the driver touches the scheduler and the back end.
 
     The lock guards the hand-over. It is reentrant because a stream's finaliser can cancel at any moment. Ctrl-C can
     land on any line of Python, so there is no Condition, whose methods are Python, and a hand-over can be repeated.
     """
 
-    def __init__(self, backend: Backend, draft_model: DraftModel | None = None, states: States | None = None) -> None:
+    def __init__(self, backend: Backend, drafter: Drafter | None = None, states: States | None = None) -> None:
         self.backend: Backend | None = backend
         self.limits = backend.limits
         self.states = states
-        self.scheduler = _scheduler(backend, states)
-        self.speculator = Speculator(backend, draft_model)
+        self.scheduler = Scheduler(self.limits, create_cache(backend, states))
+        self.speculator = Speculator(backend, [PromptLookup(), drafter] if drafter else [PromptLookup()])
         self._policy = SchedulingPolicy()
         self._lock = threading.RLock()
         self._sleepers: list[queue.SimpleQueue[None]] = []  # threads that wait for the driver's step to end
         self._driver: int | None = None
         self._jobs: dict[Job, None] = {}  # all that are not done, oldest first
-        self._inbox: deque[Job] = deque()  # submitted, cancelled or over, and not yet seen by a driver
+        self._inbox: deque[Job] = deque()  # submitted, cancelled or done, and not yet seen by a driver
         self._consistent = True  # false while the bookkeeping is being changed
         self._accepting: Job | None = None
         self._watchers: dict[Callable[[], None], Callable[[], bool]] = {}
@@ -54,15 +55,10 @@ class Engine:
         self._closing = False
         _engines().add(self)
 
-    @property
-    def takes_snapshots(self) -> bool:
-        """Whether a job's `stable` matters."""
-        return isinstance(self.scheduler, ResumingScheduler)
-
     def set_policy(self, policy: SchedulingPolicy) -> None:
         """Sets how steps and the cache are shared out from now on. No policy changes a result."""
         self._policy = policy
-        self.scheduler.table.evict_early = policy.evict_early
+        self.scheduler.cache.pool.evict_early = policy.evict_early
 
     def submit(self, jobs: Iterable[Job]) -> None:
         with self._lock:
@@ -73,12 +69,12 @@ class Engine:
                 self._inbox.append(job)
 
     def cancel(self, jobs: Iterable[Job]) -> None:
-        """Never waits. The pages come back at once, or at the end of the step that is running."""
+        """Ends the jobs without waiting. Their pages come back at once, or at the end of the step that is running."""
         for job in jobs:
             if not job.done and not job.cancelled:
                 job.cancelled = True
                 self._inbox.append(job)
-        self._tidy_if_idle()
+        self._update_if_idle()
 
     def wait(self, ready: Callable[[], bool]) -> None:
         """Returns once `ready()`, which steps must be able to make true. Drives whenever no one else does."""
@@ -93,13 +89,13 @@ class Engine:
                     if self._driver is None:
                         self._driver = me
                     else:
-                        bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-                        self._sleepers.append(bell)
+                        wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()
+                        self._sleepers.append(wakeup)
                 if self._driver == me:
                     self._step()
                     self._hand_over(me)
                 else:
-                    bell.get()
+                    wakeup.get()
         except BaseException:
             self._hand_over(me)
             raise
@@ -111,8 +107,8 @@ class Engine:
                 return wake()
             self._watchers[wake] = ready
             if self._background is None:
-                bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-                driver = threading.Thread(target=self._drive_for_watchers, args=[bell], name="tokenloom", daemon=True)
+                wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()
+                driver = threading.Thread(target=self._drive_for_watchers, args=[wakeup], name="tokenloom", daemon=True)
                 try:
                     driver.start()
                 except RuntimeError as error:
@@ -120,31 +116,33 @@ class Engine:
                     raise GenerationError(
                         f"The system would not start a thread for astream ({error}). Use stream, which needs none"
                     ) from None
-                self._background = bell
+                self._background = wakeup
             elif self._background.empty():
                 self._background.put(None)
 
     def stats(self) -> EngineStats:
-        """Never waits, so it may be a step out of date."""
-        self._tidy_if_idle()
+        """Counts jobs and pages without waiting, so it may be a step out of date."""
+        self._update_if_idle()
         with self._lock:
-            running = [job.lease is not None for job in list(self._jobs) if not job.done]
+            running = [job.running for job in list(self._jobs) if not job.done]
         pages = self.limits.pages
-        return EngineStats(sum(running), len(running) - sum(running), pages, pages - self.scheduler.table.available)
+        return EngineStats(
+            sum(running), len(running) - sum(running), pages, pages - self.scheduler.cache.pool.available
+        )
 
     def close(self) -> None:
         """Fails every open request and lets go of the back end, after any step that is running."""
         with self._lock:
             self._closing = True
-        self._tidy_if_idle()
+        self._update_if_idle()
         if self._driver != threading.get_ident():
             self.wait(lambda: self.backend is None)
 
-    def _drive_for_watchers(self, bell: "queue.SimpleQueue[None]") -> None:
+    def _drive_for_watchers(self, wakeup: "queue.SimpleQueue[None]") -> None:
         while True:
             try:
                 self.wait(lambda: not self._watchers)
-                bell.get(timeout=_IDLE_SECONDS)
+                wakeup.get(timeout=_IDLE_SECONDS)
             except queue.Empty:
                 with self._lock:
                     if not self._watchers:
@@ -155,11 +153,11 @@ class Engine:
                     for job in list(self._jobs):
                         job.fail(error)
                         self._inbox.append(job)
-                    self._announce()
+                    self._notify()
 
-    def _announce(self) -> None:
-        for bell in self._sleepers:
-            bell.put(None)
+    def _notify(self) -> None:
+        for wakeup in self._sleepers:
+            wakeup.put(None)
         self._sleepers = []
         for wake, ready in list(self._watchers.items()):
             if ready():
@@ -171,9 +169,9 @@ class Engine:
             if self._driver == me:
                 self._driver = None
             if self._sleepers or self._watchers:
-                self._announce()
+                self._notify()
 
-    def _tidy_if_idle(self) -> None:
+    def _update_if_idle(self) -> None:
         me = threading.get_ident()
         if self._driver == me:
             return
@@ -182,13 +180,13 @@ class Engine:
                 if self._driver is not None:
                     return
                 self._driver = me
-            self._tidy()
+            self._update_queues()
             self._hand_over(me)
         except BaseException:
             self._hand_over(me)
             raise
 
-    def _tidy(self) -> None:
+    def _update_queues(self) -> None:
         """Takes in what was submitted, cancelled or finished, and mends what an interruption left half done."""
         if self.backend is None:
             return
@@ -197,12 +195,12 @@ class Engine:
                 job.fail(_closed())
             self._jobs.clear()
             self._inbox.clear()
-            self.scheduler = Scheduler(self.limits, lambda source, target: None)
-            self.speculator.draft_model = None
+            self.scheduler = Scheduler(self.limits, KVCache(self.limits))
+            self.speculator.drafters = []
             self.backend = self.states = None
             return
         if not self._consistent:
-            self._start_afresh(self.backend)
+            self._reset_cache(self.backend)
         self._consistent = False
         while self._inbox:
             job = self._inbox.popleft()
@@ -216,31 +214,31 @@ class Engine:
             self._jobs.pop(job, None)
         self._consistent = True
 
-    def _start_afresh(self, backend: Backend) -> None:
-        """Forgets the cache. Jobs compute their tokens again, and get the same bits."""
+    def _reset_cache(self, backend: Backend) -> None:
+        """Starts over with an empty KV cache. Jobs compute their tokens again, and get the same bits."""
         if self._accepting:
             self._accepting.fail(GenerationError("The request was interrupted while it took in a token"))
             self._accepting = None
-        self.scheduler = _scheduler(backend, self.states)
+        self.scheduler = Scheduler(self.limits, create_cache(backend, self.states))
         self.set_policy(self._policy)
         with self._lock:
             self._inbox = deque(list(self._jobs))
 
     def _step(self) -> None:
-        """A step leaves the CPU's caches cold, so every function and builtin used here costs microseconds."""
+        """Plans, computes and records a step. It leaves the CPU's caches cold, so each call costs microseconds."""
         started = time.perf_counter()
         if self._inbox or self._closing or not self._consistent:
-            self._tidy()
+            self._update_queues()
         if self.backend is None:
             return
         self._consistent = False
-        jobs, batch = self.scheduler.plan(self._policy.prefill_chunk)
+        step = self.scheduler.plan(self._policy.prefill_chunk)
         self._consistent = True
-        if not jobs:
+        if not step:
             return
         # Ctrl-C nearly always surfaces in a draft model or the back end, where it has changed nothing: the step is
         # simply planned again.
-        tokens = self._add_drafts(jobs, batch)
+        tokens, batch = self._add_drafts(step), [*step.values()]
         computing = time.perf_counter()
         try:
             outcomes = self.backend.step(batch)
@@ -251,8 +249,8 @@ class Engine:
             self.speculator.costs.record(tokens, finished - computing)
 
         self._consistent = False
-        for index in range(len(jobs)):
-            job, work, outcome = jobs[index], batch[index], outcomes[index]
+        for index, job in enumerate(step):
+            work, outcome = batch[index], outcomes[index]
             if work.drafted:
                 outcome = _without_rejected(work, outcome)
             if outcome.error:
@@ -265,33 +263,35 @@ class Engine:
                     job.fail(error)
                 self._accepting = None
                 # What was computed past the tokens that the job kept is overwritten before anything reads it.
-                self.scheduler.advance(job, len(job.tokens) - 1 - work.start if work.drafted else work.count)
+                self.scheduler.cache.advance(
+                    job, work, len(job.tokens) - 1 - work.start if work.drafted else work.count
+                )
             if job.done:
                 self._inbox.append(job)
         self._consistent = True
         if self._inbox or self._closing:
-            self._tidy()
+            self._update_queues()
 
-    def _add_drafts(self, jobs: list[Job], batch: list[Work]) -> int:
+    def _add_drafts(self, step: dict[Job, Work]) -> int:
         """If the step only decodes, adds the drafts that are worth checking and returns its size. Otherwise 0."""
         size = 0
-        for work in batch:
+        for work in step.values():
             if work.count != 1 + work.replayed or work.wanted != 1:
                 return 0
             size += work.count
-        if size > self.speculator.most_tokens:
+        if size > self.speculator.costs.most_tokens:
             return 0
-        if not (drafts := self.speculator.propose(jobs, size)):
+        if not (drafts := self.speculator.propose(step, size)):
             return size
         self._consistent = False
-        for job, work in zip(jobs, batch, strict=True):
+        for job, work in step.items():
             if job in drafts:
                 self.scheduler.add_draft(job, work, drafts[job])
         self._consistent = True
-        return sum(work.count for work in batch)
+        return sum(work.count for work in step.values())
 
     def _after_fork(self) -> None:
-        """In the child, whose only thread is the one that forked."""
+        """Resets a child process's copy, whose only thread is the one that forked, and fails the parent's jobs."""
         self._lock = threading.RLock()
         self._sleepers = []
         self._driver = self._background = None
@@ -301,18 +301,12 @@ class Engine:
             self._inbox.append(job)
 
 
-def _scheduler(backend: Backend, states: States | None) -> Scheduler:
-    if backend.limits.window or backend.limits.states:
-        return ResumingScheduler(backend.limits, backend.copy_page, cast(WindowedBackend, backend).copy_window_page)
-    return Scheduler(backend.limits, backend.copy_page, states)
-
-
 def _closed() -> TokenloomError:
     return TokenloomError("The model is closed. Load it again")
 
 
 def _without_rejected(work: Work, outcome: Outcome) -> Outcome:
-    """A row counts only if each draft before it is the token that was drawn. So does a row's failure, next step."""
+    """Drops the rows after a rejected draft. A later row's error goes too: if it is real, the next step has it."""
     choices, kept = outcome.choices, 1
     while kept < len(choices) and choices[kept - 1].id == work.tokens[work.start + work.replayed + kept]:
         kept += 1
@@ -320,7 +314,7 @@ def _without_rejected(work: Work, outcome: Outcome) -> Outcome:
 
 
 def _compute_apart(backend: Backend, batch: list[Work], error: Exception) -> list[Outcome]:
-    """After a step has failed, its sequences run one by one, so that only those at fault fail.
+    """Runs a failed step's sequences one by one, so that only those at fault fail.
 
     If none is, the exception came from elsewhere, such as a signal handler, and belongs to the caller.
     """

@@ -3,22 +3,19 @@
 import math
 import time
 from abc import abstractmethod
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set, Sized
 from dataclasses import dataclass, replace
-from enum import Enum, auto
+from typing import Literal, TypeAlias
 
 from tokenloom.backends import Choice, Outcome, Sampling, Work
 from tokenloom.engine.bans import Bans
 from tokenloom.engine.job import Job
 from tokenloom.grammar.constraint import Constraint
 
-_UNSTABLE_TOKENS = 8  # a prompt's last, which the next may lack: a generation prompt, or a word cut short
+MAX_UNREAD = 32  # a stream this far ahead of its reader sits out steps. It also bounds a draft's length
+_UNREUSED_TOKENS = 8  # a prompt's last, which the next may lack: a generation prompt, or a word cut short
 
-
-class StopCause(Enum):
-    END_TOKEN = auto()
-    GRAMMAR = auto()  # it allows nothing more
-    LIMIT = auto()
+StopCause: TypeAlias = Literal["end_token", "grammar", "limit"]  # "grammar" means that it allows nothing more
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,72 +29,57 @@ class Decoding:
     top: int | None
     speculate: bool
     bans: Bans | None
-    constraint: Constraint | None
+    start_constraint: Callable[[], Constraint] | None
 
 
 class GenerationJob(Job):
-    """Draws tokens, and hands each to `report`.
+    """Draws tokens, and hands each to `report`. It is paused while `unread` holds `MAX_UNREAD` reports.
 
     Tokens that a grammar forces join `tokens` before they are generated. One step then draws them all.
     """
 
-    def __init__(self, prompt: Sequence[int], decoding: Decoding) -> None:
-        super().__init__(prompt)
+    def __init__(self, prompt: Sequence[int], decoding: Decoding, unread: Sized) -> None:
+        super().__init__(prompt, len(prompt) - 1, len(prompt))
         self.prompt_tokens = len(prompt)
         self.generated = 0
-        self.stable = max(len(prompt) - _UNSTABLE_TOKENS, 0)
+        self.reusable_prefix = max(len(prompt) - _UNREUSED_TOKENS, 0)
         self.created = time.perf_counter()
         self.first_token_seconds = self.prefill_seconds = self.decode_seconds = 0.0
-        self.decoding = decoding
+        self._decoding = decoding
+        self._unread = unread
         self.sampling = sampling = decoding.sampling
         if decoding.min_tokens:
             self.sampling = replace(sampling, bias={**sampling.bias, **dict.fromkeys(decoding.end_ids, -math.inf)})
         # A step's rows share one sampling, so drafts stop where that changes.
-        self._stretch_end = min(decoding.min_tokens or decoding.max_tokens, decoding.max_tokens)
-        self._constraint = decoding.constraint
-        if not decoding.max_tokens:
-            self.report(None, StopCause.LIMIT)
-        elif self._is_complete():
-            self.report(None, StopCause.GRAMMAR)
+        self._sampling_end = min(decoding.min_tokens or decoding.max_tokens, decoding.max_tokens)
+        self._constraint = decoding.start_constraint() if decoding.start_constraint else None  # compiling is timed too
+        if not decoding.max_tokens or self._is_complete():
+            self.report(None, "grammar" if decoding.max_tokens else "limit")
         elif self._constraint:
-            self._run_ahead(self._constraint)
+            self._append_forced(self._constraint)
 
     @abstractmethod
     def report(self, choice: Choice | None, stop: StopCause | None) -> None:
         """Takes each new token, or None if the job ends before its first. Sets `done` on a `stop`, or sooner."""
 
     @property
-    @abstractmethod
-    def report_room(self) -> int:
-        """How many more tokens `report` will take before the job has to sit out steps."""
-
-    @property
     def prompt(self) -> Sequence[int]:
         return self.tokens[: self.prompt_tokens]
 
     @property
-    def end(self) -> int:
-        return len(self.tokens)
-
-    @property
-    def first_wanted(self) -> int:
-        return self.prompt_tokens + self.generated - 1
-
-    @property
     def paused(self) -> bool:
-        return self.report_room <= 0
+        return len(self._unread) >= MAX_UNREAD
 
     @property
     def draft_room(self) -> int:
-        if not (self.decoding.speculate and self.generated) or self._constraint:  # drafts never delay the first token
+        if not (self._decoding.speculate and self.generated) or self._constraint:  # drafts never delay the first token
             return 0
-        left, room = self._stretch_end - self.generated, self.report_room
+        left, room = self._sampling_end - self.generated, MAX_UNREAD - len(self._unread)
         return (left if left < room else room) - 1
 
     def describe(self, work: Work) -> None:
-        work.sampling = self.sampling
-        work.top = self.decoding.top
-        if bans := self.decoding.bans:
+        work.sampling, work.top = self.sampling, self._decoding.top
+        if bans := self._decoding.bans:
             first, grammar = work.start + work.count - work.wanted + 1, self._constraint
             work.allowed = b"".join(
                 bans.mask(work.tokens, first + row, grammar.mask(row) if grammar else None)
@@ -112,31 +94,31 @@ class GenerationJob(Job):
         else:
             self.prefill_seconds += seconds
             self.first_token_seconds = time.perf_counter() - self.created
+        decoding, constraint = self._decoding, self._constraint
         for choice in outcome.choices:
-            self.report(choice, self._take(choice.id))
+            self.generated += 1
+            self.first_wanted += 1
+            if self.first_wanted == self.end:  # or else the grammar had forced it
+                self.tokens.append(choice.id)
+                self.end += 1
+            if self.generated == decoding.min_tokens:
+                self.sampling, self._sampling_end = decoding.sampling, decoding.max_tokens
+            stop: StopCause | None = "limit" if self.generated == decoding.max_tokens else None
+            if choice.id in decoding.end_ids:
+                stop = "end_token"
+            elif constraint:
+                constraint.take(choice.id)
+                stop = "grammar" if self._is_complete() else stop
+            self.report(choice, stop)
             if self.done:
                 return
-        if self._constraint:
-            self._run_ahead(self._constraint)
+        if constraint:
+            self._append_forced(constraint)
 
-    def _run_ahead(self, constraint: Constraint) -> None:
-        count = min(len(constraint.forced) - constraint.closed, self._stretch_end - self.generated - 1)
-        self.tokens.extend(list(constraint.forced)[len(self.tokens) - self.first_wanted - 1 : count])
+    def _append_forced(self, constraint: Constraint) -> None:
+        count = min(len(constraint.forced) - constraint.closed, self._sampling_end - self.generated - 1)
+        self.tokens.extend(list(constraint.forced)[self.end - self.first_wanted - 1 : count])
+        self.end = len(self.tokens)
 
     def _is_complete(self) -> bool:
         return self._constraint is not None and self._constraint.closed and not self._constraint.forced
-
-    def _take(self, id: int) -> StopCause | None:
-        decoding = self.decoding
-        if len(self.tokens) == self.prompt_tokens + self.generated:
-            self.tokens.append(id)
-        self.generated += 1
-        if self.generated == decoding.min_tokens:
-            self.sampling, self._stretch_end = decoding.sampling, decoding.max_tokens
-        if id in decoding.end_ids:
-            return StopCause.END_TOKEN
-        if self._constraint:
-            self._constraint.take(id)
-            if self._is_complete():
-                return StopCause.GRAMMAR
-        return StopCause.LIMIT if self.generated == decoding.max_tokens else None

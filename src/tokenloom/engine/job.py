@@ -1,62 +1,67 @@
-"""A request, as the scheduler sees it."""
+"""A request, as the scheduler, the KV cache and the drafters see it."""
 
 import sys
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 from tokenloom.backends import Outcome, Sampling, Work
-from tokenloom.engine.cache.pages import Lease
-
-if TYPE_CHECKING:
-    from tokenloom.engine.speculation.speculator import Guesses
 
 
 class Job(ABC):
-    """Only the thread that drives the engine changes a job, except that any may set `cancelled`."""
+    """A sequence that needs its tokens computed up to `end`, and the logits of each position from `first_wanted` on.
 
-    def __init__(self, tokens: Sequence[int]) -> None:
+    Until it is done, it wants at least one. Only the thread that drives the engine changes a job, except that any may
+    set `cancelled`.
+    """
+
+    def __init__(self, tokens: Sequence[int], first_wanted: int, end: int) -> None:
         self.tokens = array("i", tokens)
-        self.lease: Lease | None = None
-        self.computed = 0  # tokens whose keys and values are in the lease's pages
-        self.cached_tokens: int | None = None  # found in the cache when it first ran
-        self.cacheable = sys.maxsize  # tokens after so many are guesses, and stay out of the prefix cache
-        self.stable: int | None = None  # tokens that a later request is likely to start with. None is `first_wanted`
+        self.first_wanted = first_wanted
+        self.end = end
         self.sampling: Sampling | None = None  # how its next token is drawn
-        self.guesses: Guesses | None = None
+        self.top: int | None = None  # how many of the likeliest tokens to list beside each
+        self.raw = False  # whether it wants whole rows of logits
+        # What the prefix cache matches, with an entry for each position. It must cover all that the KV depends on.
+        self.cache_key = self.tokens
+        self.cacheable = sys.maxsize  # tokens after so many stay out of the prefix cache
+        self.reusable_prefix: int | None = None  # tokens that a later request may well share. None is `first_wanted`
+        self.cached_tokens: int | None = None  # found in the prefix cache when it first ran
+        self.drafting: dict[type, Any] = {}  # what each kind of drafter has learned about it
         self.cancelled = False
         self.error: BaseException | None = None
         self.failures: list[Job] = []  # it joins this list if it fails; the jobs of one call share it
         self.done = False
+        self.reset()
 
-    @property
-    @abstractmethod
-    def end(self) -> int:
-        """How many of `tokens` have to be computed."""
-
-    @property
-    @abstractmethod
-    def first_wanted(self) -> int:
-        """The first position whose logits are still needed. All from there to `end` are, and at least one is."""
+    def reset(self) -> None:
+        """Marks the job as waiting, with nothing in the KV cache."""
+        self.running = False
+        self.computed = 0  # the position from which all its layers can go on
+        self.replay = 0  # tokens past that which a step has covered, but which its recurrent state has yet to take in
+        self.reserved = 0  # while `end` is within this, the KV cache need not be asked for room
 
     @property
     def paused(self) -> bool:
-        """Whether it should sit out the next step."""
+        """Whether the job should sit out the next step."""
         return False
 
     @property
     def draft_room(self) -> int:
-        """How many drafts may follow its last token in the next step."""
+        """How many drafted tokens may follow the job's last token in the next step."""
         return 0
 
-    @abstractmethod
     def describe(self, work: Work) -> None:
-        """Says what is to be done with the wanted rows."""
+        """Tells the back end, through `work`, what to do with the wanted rows."""
+        work.sampling, work.top, work.raw = self.sampling, self.top, self.raw
 
     @abstractmethod
     def accept(self, outcome: Outcome, seconds: float) -> None:
-        """Takes the result of a step that lasted `seconds`. Sets `done` last, as other threads watch it."""
+        """Takes the result of a step that lasted `seconds`, and moves `first_wanted` and `end` on.
+
+        It sets `done` once its results are in place, as other threads watch that.
+        """
 
     def fail(self, error: BaseException) -> None:
         if not self.done:

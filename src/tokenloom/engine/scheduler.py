@@ -2,12 +2,11 @@
 
 from array import array
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenloom.backends import Limits, States, Work
-from tokenloom.engine.cache.pages import Lease, PageTable
-from tokenloom.engine.cache.private_pages import PrivatePages
+from tokenloom.backends import Limits, Work
+from tokenloom.engine.cache.kv_cache import KVCache
 from tokenloom.engine.job import Job
 
 
@@ -18,145 +17,108 @@ class SchedulingPolicy:
 
 
 class Scheduler:
-    """First come, first served, with decoding before prompts in each step's token budget.
+    """First come, first served, with decode before prefill in each step's token budget.
 
-    When pages run out, paused jobs and then the newest give theirs up and later compute their tokens again. A job never
-    needs more pages than there are, so the oldest can always go on.
+    When the KV cache is full, paused jobs and then the newest are preempted, and later compute their tokens again. A
+    job never needs more than the whole cache, so the oldest can always go on.
     """
 
-    def __init__(self, limits: Limits, copy_page: Callable[[int, int], None], states: States | None = None) -> None:
-        self._limits = limits
-        self.table = PrivatePages(limits, states) if states else PageTable(limits.pages, limits.page_tokens, copy_page)
-        self._waiting: deque[Job] = deque()
-        self._running: list[Job] = []  # those with a lease, oldest first
+    def __init__(self, limits: Limits, cache: KVCache) -> None:
+        self.limits = limits
+        self.cache = cache
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []  # oldest first
 
     def add(self, job: Job) -> None:
-        job.lease, job.computed = None, 0
-        self._waiting.append(job)
-
-    def _release(self, job: Job) -> None:
-        assert job.lease is not None
-        self.table.close(job.lease, job.tokens, min(job.computed, job.cacheable))
-        self._running.remove(job)
-        job.lease, job.computed = None, 0
+        job.reset()
+        self.waiting.append(job)
 
     def sweep(self) -> list[Job]:
-        """Drops the running jobs that are over, and returns them. Waiting ones are skipped when their turn comes."""
-        over = [job for job in self._running if job.done]
-        for job in over:
+        """Drops the running jobs that are done, and returns them. Waiting ones are skipped when their turn comes."""
+        done = [job for job in self.running if job.done]
+        for job in done:
             self._release(job)
-        while self._waiting and self._waiting[0].done:
-            self._waiting.popleft()
-        return over
+        while self.waiting and self.waiting[0].done:
+            self.waiting.popleft()
+        return done
 
-    def _preempt(self, job: Job) -> None:
+    def preempt(self, job: Job) -> None:
         self._release(job)
         if job.paused:
-            self._waiting.append(job)
+            self.waiting.append(job)
         else:
-            self._waiting.appendleft(job)
+            self.waiting.appendleft(job)
 
-    def _paused_job(self) -> Job | None:
-        return next((job for job in reversed(self._running) if job.paused), None)
-
-    def _open(self, job: Job) -> tuple[Lease, int] | None:
-        # A page to spare for each running job, or admitting this one would soon undo itself.
-        return self.table.open(job.tokens[: job.first_wanted], job.end, len(self._running))
-
-    def _admit(self, job: Job) -> bool:
-        while not (opened := self._open(job)):
-            if not (victim := self._paused_job()):
-                return False
-            self._release(victim)
-            self._waiting.append(victim)
-        job.lease, job.computed = opened
-        if job.cached_tokens is None:
-            job.cached_tokens = job.computed
-        self._running.append(job)
-        return True
-
-    def plan(self, prompt_chunk: int | None = None) -> tuple[list[Job], list[Work]]:
-        """A step that decodes takes at most `prompt_chunk` tokens of prompts."""
-        jobs: list[Job] = []
-        batch: list[Work] = []
-        reading: list[Job] = []
-        tokens, rows = self._limits.step_tokens, self._limits.step_rows
+    def plan(self, prefill_chunk: int | None = None) -> dict[Job, Work]:
+        """Returns each job's work in the next step. A step that decodes prefills at most `prefill_chunk` tokens."""
+        step: dict[Job, Work] = {}
+        prefilling: list[Job] = []
+        tokens, rows = self.limits.step_tokens, self.limits.step_rows
         # A reader may unpause a job at any moment, but only a step pauses one. So none that is chosen is preempted.
-        for job in self._running[:]:
+        for job in self.running[:]:
             if job.paused:
                 continue
-            end = job.end
-            while job.lease and end > len(job.lease.pages) * self._limits.page_tokens:
-                if not self.table.grow(job.lease, end):
-                    self._preempt(self._paused_job() or self._running[-1])
-            if not job.lease:
+            while job.running and job.end > job.reserved and not self.cache.reserve(job):
+                self.preempt(self._paused_job() or self.running[-1])
+            if not job.running:
                 continue
-            if end - job.computed > 1:
-                reading.append(job)
+            if (left := job.end - job.computed) > 1 + job.replay:
+                prefilling.append(job)
             elif tokens and rows:
-                work = Work(job.tokens, job.lease.pages, job.computed, 1, 1)
+                work = step[job] = self.cache.plan(job, job.end if left <= tokens else job.computed + tokens)
                 job.describe(work)
-                jobs.append(job)
-                batch.append(work)
-                tokens, rows = tokens - 1, rows - 1
-        if reading or self._waiting:
-            self._plan_prompts(jobs, batch, deque(reading), tokens, rows, prompt_chunk)
-        return jobs, batch
-
-    def _plan_prompts(
-        self, jobs: list[Job], batch: list[Work], reading: deque[Job], tokens: int, rows: int, chunk: int | None
-    ) -> None:
-        """A job waits a step if this one fills a page of its prompt for another. Those behind it may pass."""
-        if jobs and chunk:
-            tokens = min(tokens, chunk)
-        coming: list[array[int]] = []
-        skipped = []
-        while tokens and rows and (reading or self._waiting):
-            job = (reading or self._waiting).popleft()
-            if job.done:
-                continue
-            if not job.lease:
-                if job.paused or any(len(p) <= job.first_wanted and job.tokens[: len(p)] == p for p in coming):
-                    skipped.append(job)
-                    continue
-                if not self._admit(job):
-                    skipped.append(job)
-                    break
-            work = self._chunk(job, tokens, rows)
-            jobs.append(job)
-            batch.append(work)
-            tokens, rows = tokens - work.count, rows - work.wanted
-            if promised := self._promise(job, work):
-                coming.append(job.tokens[:promised])
-        self._waiting.extendleft(reversed(skipped))
-
-    def _chunk(self, job: Job, tokens: int, rows: int) -> Work:
-        """As much of what the job has to compute as fits in so many tokens and wanted rows."""
-        assert job.lease is not None
-        unwanted = job.first_wanted - job.computed
-        count = min(job.end - job.computed, tokens, unwanted + rows)
-        work = Work(job.tokens, job.lease.pages, job.computed, count, max(0, count - unwanted))
-        job.describe(work)
-        return work
-
-    def _promise(self, job: Job, work: Work) -> int:
-        """The next prefix of the job's that others will be able to start from, or 0."""
-        page_end = (work.start // self._limits.page_tokens + 1) * self._limits.page_tokens
-        return page_end if page_end <= work.start + work.count else 0
+                tokens, rows = tokens - work.count, rows - work.wanted
+        if prefilling or self.waiting:
+            tokens = min(tokens, prefill_chunk) if step and prefill_chunk else tokens
+            self._plan_prefill(step, deque(prefilling), tokens, rows)
+        return step
 
     def add_draft(self, job: Job, work: Work, draft: Sequence[int]) -> None:
-        """Extends a decoding step, if that leaves a page for each other job. The job's own tokens are not touched."""
-        assert job.lease is not None
-        if self.table.grow(job.lease, job.end + len(draft), len(self._running) - 1):
+        """Appends a draft to a decoding job's work, if the cache has room. The job's own tokens are not touched."""
+        if self.cache.reserve_draft(job, work, len(draft)):
             work.tokens = job.tokens + array("i", draft)
             work.drafted = len(draft)
             work.count += len(draft)
             work.wanted += len(draft)
             job.describe(work)
 
-    def advance(self, job: Job, count: int) -> None:
-        """Records that the back end has computed `count` more of the job's tokens."""
-        assert job.lease is not None
-        job.computed += count
-        if job.computed % self._limits.page_tokens < count:
-            self.table.share(job.lease, job.tokens, min(job.computed, job.cacheable))
+    def _plan_prefill(self, step: dict[Job, Work], prefilling: deque[Job], tokens: int, rows: int) -> None:
+        """Fills the step with chunks of prompts. A job lets others pass while its prefix is computed for another."""
+        coming: list[array[int]] = []
+        skipped = []
+        while tokens and rows and (prefilling or self.waiting):
+            job = (prefilling or self.waiting).popleft()
+            if job.done:
+                continue
+            if not job.running:
+                if job.paused or any(len(p) <= job.first_wanted and job.cache_key[: len(p)] == p for p in coming):
+                    skipped.append(job)
+                    continue
+                if not self._admit(job):
+                    skipped.append(job)
+                    break
+            work = step[job] = self.cache.plan(job, min(job.end, job.computed + tokens, job.first_wanted + rows))
+            job.describe(work)
+            tokens, rows = tokens - work.count, rows - work.wanted
+            if shared := self.cache.next_shared(job, work):
+                coming.append(job.cache_key[:shared])
+        self.waiting.extendleft(reversed(skipped))
+
+    def _admit(self, job: Job) -> bool:
+        while not self.cache.open(job, self.waiting):
+            if not (victim := self._paused_job()):
+                return False
+            self.preempt(victim)
+        if job.cached_tokens is None:
+            job.cached_tokens = job.computed
+        job.running = True
+        self.running.append(job)
+        return True
+
+    def _release(self, job: Job) -> None:
+        self.cache.close(job)
+        self.running.remove(job)
+        job.reset()
+
+    def _paused_job(self) -> Job | None:
+        return next((job for job in reversed(self.running) if job.paused), None)

@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from tokenloom.engine.engine import Engine
+from tokenloom.engine.generation import MAX_UNREAD
 from tokenloom.engine.job import Job
-from tokenloom.pipeline.generation import MAX_UNREAD, Generation
+from tokenloom.pipeline.generation import Generation
 from tokenloom.pipeline.pipeline import Pipeline
 from tokenloom.results import Piece
 
@@ -54,7 +55,7 @@ class PieceReader:
         return False
 
     async def read(self) -> list[tuple[int, Piece]]:
-        """New pieces, each with its job's index. A job's error comes after its pieces."""
+        """Waits for new pieces, and returns each with its job's index. A job's error comes after its pieces."""
         await until(self._engine, self._ready)
         self._due = (time.monotonic() // TICK_SECONDS + 1) * TICK_SECONDS
         pieces: list[tuple[int, Piece]] = []

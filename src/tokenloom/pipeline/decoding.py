@@ -1,8 +1,9 @@
-"""From a request's options to the engine's rules for drawing tokens."""
+"""Turns a request's options into the engine's rules for drawing tokens."""
 
 import math
 from collections.abc import Callable, Set
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 from tokenloom.backends import Choice, Sampling
@@ -10,6 +11,7 @@ from tokenloom.engine.bans import Bans
 from tokenloom.engine.generation import Decoding
 from tokenloom.grammar.constraint import Constraint
 from tokenloom.options import ResolvedOptions
+from tokenloom.results import ModelInfo
 
 Constrain: TypeAlias = Callable[[Set[int], Set[int]], Constraint]  # from the end tokens, and those never to force
 
@@ -28,12 +30,12 @@ def plan_decoding(
     options: ResolvedOptions,
     extras: SamplerExtras,
     prompt_tokens: int,
-    room: int,
-    vocab_size: int,
+    info: ModelInfo,
     end_ids: Set[int],
     constrain: Constrain | None,
 ) -> Decoding:
-    """`room` is how many tokens the context has left, and `end_ids` are the model's own."""
+    """Turns a request's options into a `Decoding`. `end_ids` are the model's own end tokens."""
+    room = info.usable_context_length - prompt_tokens
     end_ids = {*options.stop_ids, *(() if options.ignore_eos else end_ids)}
     # As in Transformers, a lone end token is no bad word. Other lone tokens are biases, which drafts see too.
     lone = {word[0] for word in options.bad_words_ids if len(word) == 1} - end_ids
@@ -61,6 +63,6 @@ def plan_decoding(
         end_ids,
         options.logprobs if extras.top is None else extras.top,
         options.speculate,
-        Bans(ngram, words, vocab_size) if words or ngram else None,
-        constrain(end_ids, banned) if constrain else None,
+        Bans(ngram, words, info.vocab_size) if words or ngram else None,
+        partial(constrain, end_ids, banned) if constrain else None,
     )

@@ -36,8 +36,8 @@ _NO_EXTRAS = SamplerExtras()
 class Pipeline:
     """What `Model`, the server, batch jobs, the evaluators and compat all call. Any thread may call it.
 
-    A `prepare` method checks a request and returns a job. `run` takes jobs to their end; a caller that reads them on
-    the way holds them in `running`, and waits on the `engine`.
+    A `prepare` method checks a request and returns a job, and `run` takes jobs to their end. A caller that reads jobs
+    on the way, or adds more, uses the `engine`'s `submit`, `wait` and `cancel`, and must cancel what it leaves.
     """
 
     def __init__(self, engine: Engine, codec: Codec, options: OptionReader, end_ids: Set[int], info: ModelInfo) -> None:
@@ -79,7 +79,7 @@ class Pipeline:
             given = {**given, "split_reasoning": True}
         options, info = self.options.resolve(given), self.info
         if is_chat(prompt) and len(prompt) > info.context_length:
-            raise self._far_too_long(len(prompt))
+            raise self._past_the_window(f"at least {len(prompt)}")
         checked = self.encoder.check(prompt, options.shown_tools, options.template_args)
         ids = self.prompt_ids(checked, options.add_special_tokens, options.parse_special_tokens)
         self._check_length(len(ids), 0 if options.max_tokens == 0 else 1)
@@ -93,14 +93,13 @@ class Pipeline:
             ends = map(self.codec.token_to_id, reader.ends)
             end_ids = end_ids | {id for id in ends if id is not None and id < info.vocab_size}
         constrain = partial(self.grammars.start, grammar) if grammar else None
-        room = info.usable_context_length - len(ids)
-        decoding = plan_decoding(options, extras, len(ids), room, info.vocab_size, end_ids, constrain)
+        decoding = plan_decoding(options, extras, len(ids), info, end_ids, constrain)
         window = "cache_bytes" if info.usable_context_length < info.context_length else "context_length"
         limited_by = "max_tokens" if decoding.max_tokens == options.max_tokens else window
         job = Generation(ids, decoding, options, self.codec, reader, limited_by, streamed, extras.observe)
-        if self.engine.takes_snapshots and chat:
+        if self.engine.scheduler.cache.takes_snapshots and chat:
             with suppress(TokenloomError):  # a template may insist on its generation prompt
-                job.stable = self._before_generation_prompt(chat, options, ids)
+                job.reusable_prefix = self._before_generation_prompt(chat, options, ids)
         return job
 
     def prepare_score(self, prompt: object, continuation: object, top: int) -> ScoreJob:
@@ -129,7 +128,10 @@ class Pipeline:
 
     @contextmanager
     def running(self, jobs: Sequence[Job]) -> Iterator[None]:
-        """Submits the jobs, and cancels those that are not done when the block ends."""
+        """Submits the jobs, and cancels those that are not done when the block ends.
+
+        It is for event loops: Ctrl-C can land inside a context manager's own code, and leave the jobs behind.
+        """
         try:
             self.engine.submit(jobs)
             yield
@@ -152,7 +154,7 @@ class Pipeline:
                 pending.popleft()
             return not pending or (stop_at_failure and bool(failures))
 
-        try:  # not `running`: Ctrl-C can land inside a context manager's own code, and leave the jobs behind
+        try:
             self.engine.submit(jobs)
             self.engine.wait(finished)
         finally:
@@ -162,7 +164,7 @@ class Pipeline:
     def score_many(self, texts: Iterable[tuple[Sequence[int], int]], top: int, cache: bool) -> list[list[Token]]:
         """For each (ids, first), scores `ids[first:]`, in one batch. A last token needs no room in the window.
 
-        Without `cache` their pages are given back, so that a long run of texts does not grow the cache.
+        Without `cache` they stay out of the prefix cache, so that a long run of texts does not grow it.
         """
         jobs = [ScoreJob(ids, first, top, self.codec) for ids, first in texts]
         for job in jobs:
@@ -176,7 +178,8 @@ class Pipeline:
         """Yields the logits that predict `ids[first:]`, a step's worth at a time. Close it if it is not read whole."""
         job = RowsJob(ids, first, self.info.vocab_size)
         self._check_length(job.end)
-        with self.running([job]):
+        try:
+            self.engine.submit([job])
             while True:
                 self.engine.wait(lambda: job.done or job.paused)
                 if job.error:
@@ -185,9 +188,11 @@ class Pipeline:
                     return
                 job.rows = None
                 yield rows
+        finally:
+            self.engine.cancel([job])
 
     def _before_generation_prompt(self, chat: Conversation, options: ResolvedOptions, ids: Sequence[int]) -> int:
-        """How many of `ids` the next turn is sure to start with. Its template may drop the rest, such as `<think>`."""
+        """Counts the `ids` that the next turn is sure to start with. Its template may drop the rest, like `<think>`."""
         closed = replace(chat, ending=Ending.CLOSED)
         bare = self.prompt_ids(closed, options.add_special_tokens, options.parse_special_tokens)
         return sum(1 for _ in takewhile(bool, map(eq, bare, ids[:-1])))
@@ -197,27 +202,23 @@ class Pipeline:
         try:
             yield
         except TooManyTokensError as error:
-            raise self._far_too_long(error.at_least) from None
+            raise self._past_the_window(f"at least {error.at_least}") from None
 
-    def _far_too_long(self, at_least: int) -> ArgumentError:
-        return _past_the_window(f"at least {at_least}", self.info.context_length)
+    def _past_the_window(self, tokens: int | str, remark: str = "") -> ArgumentError:
+        return ArgumentError(
+            f"The prompt has {tokens} tokens and the context window is {self.info.context_length}{remark}. "
+            "Shorten it, or raise <opt:context_length> if the model allows",
+            code="context_length_exceeded",
+        )
 
     def _check_length(self, tokens: int, room: int = 0) -> None:
         if tokens + room <= (usable := self.info.usable_context_length):
             return
         reply = ", which leaves no room for a reply" if tokens <= usable else ""
         if tokens + room > self.info.context_length:
-            raise _past_the_window(tokens, self.info.context_length, reply)
+            raise self._past_the_window(tokens, reply)
         raise ArgumentError(
             f"The prompt has {tokens} tokens and the cache holds {usable}{reply}. "
             "Shorten it, or raise <opt:cache_bytes>",
             code="context_length_exceeded",
         )
-
-
-def _past_the_window(tokens: int | str, window: int, remark: str = "") -> ArgumentError:
-    return ArgumentError(
-        f"The prompt has {tokens} tokens and the context window is {window}{remark}. "
-        "Shorten it, or raise <opt:context_length> if the model allows",
-        code="context_length_exceeded",
-    )

@@ -1,10 +1,10 @@
-"""Jobs that read the model's opinion of tokens that are already there."""
+"""Jobs that return log-probabilities or logits for given tokens, and generate none."""
 
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from tokenloom.backends import Choice, Outcome, Work, not_finite
+from tokenloom.backends import Choice, Outcome, not_finite
 from tokenloom.engine.job import Job
 from tokenloom.results import Token
 from tokenloom.text.codec import Codec
@@ -26,100 +26,64 @@ def to_token(choice: Choice, codec: Codec) -> Token:
     return token(choice.id, choice.logprob, choice.top, choice.sampled_from)
 
 
-def _check_finite(rows: Logits) -> None:
+def _finite_rows(logits: memoryview | bytes, vocab_size: int) -> Logits:
+    import numpy as np
+
+    rows = np.frombuffer(logits, np.float32).reshape(-1, vocab_size)
     if not -math.inf < rows.min() <= rows.max() < math.inf:
         raise not_finite()
+    return rows
 
 
 class ScoreJob(Job):
-    """A Token for each of `tokens[first:]`."""
+    """Collects a `Token`, with its log-probability, for each of `tokens[first:]`."""
 
     def __init__(self, tokens: Sequence[int], first: int, top: int, codec: Codec) -> None:
-        super().__init__(tokens)
-        self._first = first
-        self._top = top
+        super().__init__(tokens, first - 1, len(tokens) - 1)
+        self.top = top
         self._codec = codec
         self.scores: list[Token] = []
         self.done = first == len(tokens)
 
-    @property
-    def end(self) -> int:
-        return len(self.tokens) - 1
-
-    @property
-    def first_wanted(self) -> int:
-        return self._first - 1 + len(self.scores)
-
-    def describe(self, work: Work) -> None:
-        work.top = self._top
-
     def accept(self, outcome: Outcome, seconds: float) -> None:
         self.scores += [to_token(choice, self._codec) for choice in outcome.choices]
+        self.first_wanted += len(outcome.choices)
         self.done = self.first_wanted == self.end
 
 
 class LogitsJob(Job):
-    """The logits of every position from `first` on."""
+    """Collects the logits of every position from `first` on."""
 
     def __init__(self, tokens: Sequence[int], first: int, vocab_size: int) -> None:
         import numpy as np  # a tenth of a second that generating does not need
 
-        super().__init__(tokens)
+        super().__init__(tokens, first, len(tokens))
         self.logits = np.empty((len(tokens) - first, vocab_size), np.float32)
-        self._first = first
-        self._filled = 0
-
-    @property
-    def end(self) -> int:
-        return len(self.tokens)
-
-    @property
-    def first_wanted(self) -> int:
-        return self._first + self._filled
-
-    def describe(self, work: Work) -> None:
-        work.raw = True
+        self.raw = True
 
     def accept(self, outcome: Outcome, seconds: float) -> None:
-        if outcome.logits is not None:
-            rows = self.logits[self._filled :][: outcome.logits.nbytes // self.logits[0].nbytes]
-            rows.data.cast("B")[:] = outcome.logits
-            _check_finite(rows)
-            self._filled += len(rows)
+        if outcome.logits:
+            rows = _finite_rows(outcome.logits, self.logits.shape[1])
+            self.logits[self.first_wanted - self.end :][: len(rows)] = rows
+            self.first_wanted += len(rows)
         self.done = self.first_wanted == self.end
 
 
 class RowsJob(Job):
-    """The logits that predict `tokens[first:]`, a step's worth at a time: it waits until each has been taken."""
+    """Gives the logits that predict `tokens[first:]`, a step's worth at a time. It pauses until `rows` is taken."""
 
     def __init__(self, tokens: Sequence[int], first: int, vocab_size: int) -> None:
-        super().__init__(tokens)
-        self.cacheable = 0
+        super().__init__(tokens, first - 1, len(tokens) - 1)
+        self.cacheable, self.raw = 0, True
         self.rows: Logits | None = None
-        self._next = first - 1
         self._vocab_size = vocab_size
-
-    @property
-    def end(self) -> int:
-        return len(self.tokens) - 1
-
-    @property
-    def first_wanted(self) -> int:
-        return self._next
 
     @property
     def paused(self) -> bool:
         return self.rows is not None
 
-    def describe(self, work: Work) -> None:
-        work.raw = True
-
     def accept(self, outcome: Outcome, seconds: float) -> None:
-        import numpy as np
-
-        if outcome.logits is not None and outcome.logits.nbytes:
-            rows = np.frombuffer(bytes(outcome.logits), np.float32).reshape(-1, self._vocab_size)
-            _check_finite(rows)
-            self._next += len(rows)
-            self.rows = rows
-        self.done = self._next == self.end
+        if outcome.logits:
+            self.rows = rows = _finite_rows(bytes(outcome.logits), self._vocab_size)
+            self.first_wanted += len(rows)
+        self.done = self.first_wanted == self.end

@@ -1,4 +1,4 @@
-"""Running estimates of how long a decoding step takes, by its number of tokens."""
+"""Running estimates of how long a decode step takes, by its number of tokens."""
 
 from collections import deque
 from itertools import pairwise
@@ -14,18 +14,19 @@ def _assumed(count: int) -> float:
     return 1 + _SLOPE * (count - 1)
 
 
-def _surprise(seconds: float, expected: float) -> float:
+def _clipped_ratio(seconds: float, expected: float) -> float:
     return min(max(seconds / expected, 1 / _CLIP), _CLIP)
 
 
-class Costs:
-    """A step of n tokens takes `pace * relative[n]` seconds, and one of the draft model `draft_share` of that.
+class StepCosts:
+    """Models a step of n tokens as `pace * relative[n]` seconds, and a drafter's step as `draft_share` of that.
 
     Depth and the machine's load move the pace, which follows the latest steps. `relative` is learned only when
     the count differs from the step before, so a count that has not run for a while still compares fairly.
     """
 
     def __init__(self, most_tokens: int, draft_share: float = 1.0) -> None:
+        self.most_tokens = most_tokens
         self.relative = [_assumed(count) for count in range(most_tokens + 1)]
         self.draft_share = self._assumed_draft_share = draft_share
         self._visits: dict[int, tuple[int, int]] = {}  # for each measured count: how often, and when last
@@ -45,13 +46,13 @@ class Costs:
 
     def record_draft(self, count: int, seconds: float) -> None:
         if pace := self._settle():
-            self.draft_share *= _surprise(seconds, pace * self.relative[count] * self.draft_share) ** _PACE_GAIN
+            self.draft_share *= _clipped_ratio(seconds, pace * self.relative[count] * self.draft_share) ** _PACE_GAIN
 
     def _settle(self) -> float:
-        """The pace. Steps at an unchanged count are worked in only now, which spares most of them the arithmetic."""
+        """Returns the pace. Steps at an unchanged count are worked in only now, which spares most the arithmetic."""
         while self._recent:
             measured = self._recent.popleft() / self.relative[self._last_count]
-            self._pace = self._pace * _surprise(measured, self._pace) ** _PACE_GAIN if self._pace else measured
+            self._pace = self._pace * _clipped_ratio(measured, self._pace) ** _PACE_GAIN if self._pace else measured
         return self._pace
 
     def _switch(self, count: int, seconds: float) -> None:
@@ -62,12 +63,12 @@ class Costs:
         self._recent.append(seconds)
         if pace:
             gain = max(1 / (visits + 0.3), _LEAST_GAIN)
-            self.relative[count] *= _surprise(seconds, pace * self.relative[count]) ** gain
+            self.relative[count] *= _clipped_ratio(seconds, pace * self.relative[count]) ** gain
             if visits < 8:
                 self._fill_in()
 
     def _fill_in(self) -> None:
-        """Unmeasured counts lie on a line between measured ones, and keep the assumed shape outside them."""
+        """Interpolates the counts between measured ones, and scales the assumed shape for those outside them."""
         relative, known = self.relative, sorted(self._visits)
         for low, high in pairwise(known):
             for count in range(low + 1, high):

@@ -1,4 +1,4 @@
-"""Who holds which cache page, and which token prefixes the pages stand for."""
+"""Allocates the KV cache's pages, and keeps them in a tree by their tokens: the prefix cache."""
 
 import bisect
 import heapq
@@ -14,19 +14,19 @@ _KEPT_IDLE_PAGES = 512
 
 @dataclass(eq=False, slots=True)
 class _Node:
-    """A page that others may use. Its tokens follow its parent's. Only a leaf can be less than full."""
+    """A page in the prefix cache. Its tokens follow its parent's. Only a leaf can be less than full."""
 
     page: int
     tokens: tuple[int, ...]
     parent: "_Node | None"
     children: list["_Node"] = field(default_factory=list)  # sorted by their tokens
-    holders: int = 0
+    refs: int = 0
 
     def place_of(self, tokens: tuple[int, ...]) -> int:
         return bisect.bisect_left(self.children, tokens, key=_TOKENS)
 
     def closest_child(self, tokens: tuple[int, ...]) -> "tuple[int, _Node]":
-        """The child that starts with most of `tokens`, and how many. In sorted order it is a neighbour."""
+        """Returns the most of `tokens` that any child starts with, and that child: a neighbour in sorted order."""
         place = self.place_of(tokens)
         if place < len(self.children) and self.children[place].tokens == tokens:
             return len(tokens), self.children[place]
@@ -39,42 +39,42 @@ class _Node:
 
 
 @dataclass(eq=False, slots=True)
-class Lease:
+class BlockTable:
     """A sequence's pages. The first `len(shared)` are full and shared; it alone may write to the rest."""
 
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     shared: list[_Node] = field(default_factory=list)
 
 
-class PageTable:
-    """Every page is free, idle (kept for its prefix until the space is needed) or held by leases."""
+class PagePool:
+    """Hands out pages. Each is free, held by block tables, or idle: cached for its prefix until it is evicted."""
 
     def __init__(self, pages: int, page_tokens: int, copy_page: Callable[[int, int], None]) -> None:
         self.pages = pages
         self._page_tokens = page_tokens
-        self._copy_page = copy_page
+        self.copy_page = copy_page
         self.evict_early = False  # whether idle pages go before the cache grows, once they outnumber those in use
         self._root = _Node(-1, (), None)
         # Low pages go first and untouched ones last, so the cache takes no more memory than it has needed.
-        self._returned: list[int] = []
-        self._untouched = 0
+        self._free: list[int] = []
+        self.touched = 0  # pages that have ever been used
         # Oldest first. A page goes idle no later than its parent, so the oldest is always a leaf.
         self._idle: dict[_Node, None] = {}
 
     @property
     def available(self) -> int:
-        return self.pages - self._untouched + len(self._returned) + len(self._idle)
+        return self.pages - self.touched + len(self._free) + len(self._idle)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_tokens)
 
     def _take(self) -> int:
-        if self._returned:
-            return heapq.heappop(self._returned)
-        enough = self.evict_early and len(self._idle) > max(self._untouched // 2, _KEPT_IDLE_PAGES)
-        if self._untouched < self.pages and not enough:
-            self._untouched += 1
-            return self._untouched - 1
+        if self._free:
+            return heapq.heappop(self._free)
+        enough = self.evict_early and len(self._idle) > max(self.touched // 2, _KEPT_IDLE_PAGES)
+        if self.touched < self.pages and not enough:
+            self.touched += 1
+            return self.touched - 1
         return self._evict(next(iter(self._idle)))
 
     def _evict(self, node: _Node) -> int:
@@ -84,12 +84,12 @@ class PageTable:
         del node.parent.children[node.parent.place_of(node.tokens)]
         return node.page
 
-    def _hold(self, node: _Node) -> None:
-        node.holders += 1
+    def _retain(self, node: _Node) -> None:
+        node.refs += 1
         self._idle.pop(node, None)
 
     def _find(self, prefix: Sequence[int]) -> tuple[list[_Node], int, _Node]:
-        """The full pages that `prefix` starts with, then how many more of its tokens are in which page."""
+        """Returns the full pages that `prefix` starts with, then how many more of its tokens are in which page."""
         path: list[_Node] = []
         while True:
             start = len(path) * self._page_tokens
@@ -99,67 +99,67 @@ class PageTable:
                 return path, common, child
             path.append(child)
 
-    def known(self, prefix: Sequence[int]) -> int:
-        """How much of `prefix` the pages hold."""
+    def match(self, prefix: Sequence[int]) -> int:
+        """Returns how many tokens of `prefix` are cached."""
         path, common, _ = self._find(prefix)
         return len(path) * self._page_tokens + common
 
-    def open(self, prefix: Sequence[int], length: int, spare: int) -> tuple[Lease, int] | None:
-        """Pages for `length` tokens, and how much of `prefix` they already hold. None unless `spare` pages are left."""
+    def open(self, prefix: Sequence[int], length: int, spare: int) -> tuple[BlockTable, int] | None:
+        """Returns pages for `length` tokens and how much of `prefix` they hold. None unless `spare` are left."""
         path, common, child = self._find(prefix)
-        if self.pages_for(length) - sum(node.holders > 0 for node in path) + spare > self.available:
+        if self.pages_for(length) - sum(node.refs > 0 for node in path) + spare > self.available:
             return None
         for node in path:
-            self._hold(node)
-        lease = Lease(array("i", [node.page for node in path]), path)
+            self._retain(node)
+        table = BlockTable(array("i", [node.page for node in path]), path)
         if common:
             # Taking a page may evict the very one to copy from. Its contents are still there.
-            lease.pages.append(self._take())
-            self._copy_page(child.page, lease.pages[-1])
-        self.grow(lease, length)
-        return lease, len(path) * self._page_tokens + common
+            table.pages.append(self._take())
+            self.copy_page(child.page, table.pages[-1])
+        self.grow(table, length)
+        return table, len(path) * self._page_tokens + common
 
-    def grow(self, lease: Lease, length: int, spare: int = 0) -> bool:
+    def grow(self, table: BlockTable, length: int, spare: int = 0) -> bool:
         """Makes room for `length` tokens, if that takes no pages or leaves `spare`."""
-        missing = self.pages_for(length) - len(lease.pages)
+        missing = self.pages_for(length) - len(table.pages)
         if missing <= 0:
             return True
         if missing + spare > self.available:
             return False
-        lease.pages.extend(self._take() for _ in range(missing))
+        table.pages.extend(self._take() for _ in range(missing))
         return True
 
-    def share(self, lease: Lease, tokens: Sequence[int], computed: int) -> None:
-        """Offers the pages that the first `computed` tokens fill to other sequences."""
-        while (len(lease.shared) + 1) * self._page_tokens <= computed:
-            self._share_next(lease, tokens, computed)
+    def share(self, table: BlockTable, tokens: Sequence[int], computed: int) -> None:
+        """Adds the pages that the first `computed` tokens fill to the prefix cache."""
+        while (len(table.shared) + 1) * self._page_tokens <= computed:
+            self._share_next(table, tokens, computed)
 
-    def _share_next(self, lease: Lease, tokens: Sequence[int], computed: int) -> None:
-        index = len(lease.shared)
+    def _share_next(self, table: BlockTable, tokens: Sequence[int], computed: int) -> None:
+        index = len(table.shared)
         start = index * self._page_tokens
         content = tuple(tokens[start : min(start + self._page_tokens, computed)])
-        parent = lease.shared[-1] if lease.shared else self._root
+        parent = table.shared[-1] if table.shared else self._root
         common, node = parent.closest_child(content)
         if common == len(content):  # another sequence computed the same tokens, and so the same bits
-            heapq.heappush(self._returned, lease.pages[index])
-            lease.pages[index] = node.page
+            heapq.heappush(self._free, table.pages[index])
+            table.pages[index] = node.page
         else:
             place = parent.place_of(content)
             if place and (before := parent.children[place - 1]).tokens == content[: len(before.tokens)]:
                 place -= 1  # a partial page that the new one continues is of no more use
-                heapq.heappush(self._returned, self._evict(before))
-            node = _Node(lease.pages[index], content, parent)
+                heapq.heappush(self._free, self._evict(before))
+            node = _Node(table.pages[index], content, parent)
             parent.children.insert(place, node)
-        self._hold(node)
-        lease.shared.append(node)
+        self._retain(node)
+        table.shared.append(node)
 
-    def close(self, lease: Lease, tokens: Sequence[int], computed: int) -> None:
-        """Gives the pages back, keeping the first `computed` tokens for reuse."""
-        while len(lease.shared) * self._page_tokens < computed:
-            self._share_next(lease, tokens, computed)
-        for page in lease.pages[len(lease.shared) :]:
-            heapq.heappush(self._returned, page)
-        for node in reversed(lease.shared):
-            node.holders -= 1
-            if not node.holders:
+    def close(self, table: BlockTable, tokens: Sequence[int], computed: int) -> None:
+        """Takes the pages back, and keeps the first `computed` tokens in the prefix cache."""
+        while len(table.shared) * self._page_tokens < computed:
+            self._share_next(table, tokens, computed)
+        for page in table.pages[len(table.shared) :]:
+            heapq.heappush(self._free, page)
+        for node in reversed(table.shared):
+            node.refs -= 1
+            if not node.refs:
                 self._idle[node] = None
