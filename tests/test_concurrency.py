@@ -22,7 +22,7 @@ from support import toys
 from support.steps import assert_idle, engine_of, fix_costs, ids_of, limit_steps, spy
 
 import tokenloom
-from tokenloom.pipeline.generation import MAX_UNREAD
+from tokenloom.engine.generation import MAX_UNREAD
 from tokenloom.text.detokenizer import Detokenizer
 
 pytestmark = [pytest.mark.timeout(120), pytest.mark.backends("native", "torch", "transformers")]

@@ -6,7 +6,7 @@ import itertools
 import pytest
 from support import replay, toys
 from support.native import PORTABLE, assert_same_bits
-from support.steps import assert_idle, engine_of, fix_costs, spy
+from support.steps import assert_idle, engine_of, fix_costs, force_drafts, forget_cache, spy
 
 import tokenloom
 from tokenloom import Request
@@ -92,10 +92,6 @@ def test_a_family_however_it_is_scheduled(toy, name, options):
     start, sampled = toys.random_ids(270), SAMPLED | {"max_tokens": 24}
     prompts = [start[:length] + toys.random_ids(3, length) for length in (1, 40, 45, 100, 260)]
     model = tokenloom.load(toy(name), threads=1, speculate=False, **options)
-    engine = engine_of(model)
-
-    def forget():
-        engine._start_afresh(engine.backend)
 
     def together(**more):
         completions = model.generate_many(prompts, seed=0, **sampled | more)
@@ -103,9 +99,9 @@ def test_a_family_however_it_is_scheduled(toy, name, options):
         assert_idle(model)
         return [c.usage.cached_tokens for c in completions]
 
-    alone = [forget() or model.generate(prompt, seed=i, **sampled) for i, prompt in enumerate(prompts)]
+    alone = [forget_cache(model) or model.generate(prompt, seed=i, **sampled) for i, prompt in enumerate(prompts)]
     assert not any(completion.usage.cached_tokens for completion in alone)
-    forget()
+    forget_cache(model)
     assert together()[-1] > 90
     assert all(cached >= len(prompt) - 8 for cached, prompt in zip(together(), prompts, strict=True))
     scores = model.score(prompts[3], alone[3].token_ids, logprobs=3)
@@ -114,20 +110,17 @@ def test_a_family_however_it_is_scheduled(toy, name, options):
     # Drafts that are right but for every eleventh token, and a job that loses its cache every third step.
     replies = {len(prompt): prompt + each.token_ids for prompt, each in zip(prompts, alone, strict=True)}
     spoiled = {key: [id ^ (place % 11 == 0) for place, id in enumerate(ids)] for key, ids in replies.items()}
-    engine.speculator.propose = lambda jobs, size: {
-        job: spoiled[job._prompt_tokens][len(job.tokens) :][: min(4, job.draft_room)]
-        for job in jobs
-        if job.draft_room > 0
-    }
-    drafted, plan, turns = [], engine.scheduler.plan, itertools.count()
+    force_drafts(model, lambda job: spoiled[job.prompt_tokens][len(job.tokens) :][:4])
+    scheduler = engine_of(model).scheduler
+    drafted, plan, turns = [], scheduler.plan, itertools.count()
     spy(model, lambda batch: drafted.extend(work.drafted for work in batch))
 
-    def preempting(prompt_chunk):
-        if next(turns) % 3 == 2 and engine.scheduler._running:
-            engine.scheduler._preempt(engine.scheduler._running[-1])
-        return plan(prompt_chunk)
+    def preempting(prefill_chunk):
+        if next(turns) % 3 == 2 and scheduler.running:
+            scheduler.preempt(scheduler.running[-1])
+        return plan(prefill_chunk)
 
-    engine.scheduler.plan = preempting
+    scheduler.plan = preempting
     together(speculate=True)
     assert sum(drafted) > 40
 

@@ -15,15 +15,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from support import toys
-from support.steps import assert_idle, engine_of, fix_costs, ids_of, spy
+from support.steps import assert_idle, engine_of, fix_costs, force_drafts, ids_of, spy, touched_pages
 
 import tokenloom
 from benchmarks.speculation import PASSAGE
 from tokenloom import ArgumentError, Request
-from tokenloom.engine.speculation.costs import Costs
-from tokenloom.engine.speculation.lookup import Lookup
+from tokenloom.engine.generation import MAX_UNREAD
+from tokenloom.engine.speculation.costs import StepCosts
+from tokenloom.engine.speculation.lookup import NgramMatcher
 from tokenloom.evaluate import speed
-from tokenloom.pipeline.generation import MAX_UNREAD
 
 pytestmark = pytest.mark.timeout(120)
 PROMPT = toys.random_ids(21)
@@ -31,17 +31,11 @@ FREE = {"max_tokens": 60, "ignore_eos": True, "seed": 1}
 LOOP = FREE | {"logit_bias": {70: 100}}  # the reply is one token over and over
 
 
-class Oracle:
-    """Stands in for the speculator's choice: the true reply, with the tokens at `wrong` places spoiled."""
-
-    def __init__(self, model, whole, wrong=(), length=7, spoil=lambda token: token ^ 1):
-        self.tokens = [spoil(token) if place in wrong else token for place, token in enumerate(whole)]
-        self.tokens += [9] * length
-        self.length = length
-        engine_of(model).speculator.propose = self.propose
-
-    def propose(self, jobs, size):
-        return {job: self.tokens[len(job.tokens) :][: min(self.length, job.draft_room)] for job in jobs}
+def draft_from(model, whole, wrong=(), length=7, spoil=lambda token: token ^ 1):
+    """Makes the model draft from the text `whole`, with the tokens at `wrong` places spoiled. Returns that text."""
+    tokens = [spoil(token) if place in wrong else token for place, token in enumerate(whole)] + [9] * length
+    force_drafts(model, lambda job: tokens[len(job.tokens) :][:length])
+    return tokens
 
 
 def untimed(completion):
@@ -81,7 +75,7 @@ def test_whatever_is_drafted_the_pieces_are_the_same(toy, options, min_tokens, w
     options["min_tokens"] = min(min_tokens, options["max_tokens"])
     expected = pieces_of(tokenloom.load(toy("llama")), PROMPT, speculate=False, **options)
     model, whole = tokenloom.load(toy("llama")), PROMPT + expected[1].token_ids
-    Oracle(model, whole, wrong, length)
+    draft_from(model, whole, wrong, length)
     assert pieces_of(model, PROMPT, **options) == expected
     assert_idle(model)
     assert model.generate([*whole, 9, 9], max_tokens=1).usage.cached_tokens == len(whole) - 1
@@ -92,7 +86,7 @@ def test_a_draft_is_kept_up_to_its_first_wrong_token(toy, name, load):
     options = FREE | {"max_tokens": 20, "logprobs": 2}
     expected = untimed(tokenloom.load(toy(name), **load).generate(PROMPT, speculate=False, **options))
     model = tokenloom.load(toy(name), **load)
-    Oracle(model, PROMPT + expected.token_ids, wrong={24, 25})
+    draft_from(model, PROMPT + expected.token_ids, wrong={24, 25})
     steps = spy(model)
     assert untimed(model.generate(PROMPT, **options)) == expected
     assert steps == [[(0, 21)], [(21, 8)], [(24, 8)], [(25, 8)], [(33, 7)]]
@@ -102,9 +96,9 @@ def test_a_draft_is_kept_up_to_its_first_wrong_token(toy, name, load):
 def test_rejected_drafts_and_those_past_the_end_stay_out_of_the_cache(model, plain, ending):
     options = FREE | {"logit_bias": {70: 100}, "min_tokens": 5} | ending
     whole = PROMPT + plain.generate(PROMPT, **options).token_ids
-    oracle = Oracle(model, whole + [70] * 40, wrong={23}, length=30)
+    drafted = draft_from(model, whole + [70] * 40, wrong={23}, length=30)
     assert PROMPT + model.generate(PROMPT, **options).token_ids == whole
-    for prompt, cached in ((oracle.tokens, 23), (whole + [70] * 40, len(whole) - 1)):
+    for prompt, cached in ((drafted, 23), (whole + [70] * 40, len(whole) - 1)):
         completion = model.generate(prompt, speculate=False, logprobs=1, **FREE)
         assert completion.usage.cached_tokens == cached
         assert completion.tokens == plain.generate(prompt, logprobs=1, **FREE).tokens
@@ -117,10 +111,10 @@ def test_a_rejected_draft_that_gives_nan_fails_nothing(copy_of):
     save_file(tensors, folder / "nan.safetensors")
     model, options = tokenloom.load(folder / "nan.safetensors"), FREE | {"logit_bias": {0: -math.inf}}
     expected = model.generate(PROMPT, speculate=False, **options).token_ids
-    Oracle(model, PROMPT + expected, wrong=range(24, 80, 5), spoil=lambda token: 0)
+    draft_from(model, PROMPT + expected, wrong=range(24, 80, 5), spoil=lambda token: 0)
     assert model.generate(PROMPT, **options).token_ids == expected
 
-    Oracle(model, PROMPT + [0] * 60)  # now it is really drawn
+    draft_from(model, PROMPT + [0] * 60)  # now it is really drawn
     pieces = []
     with pytest.raises(tokenloom.GenerationError, match="NaN"):
         pieces.extend(model.stream(PROMPT, **FREE | {"logit_bias": {0: 100}}))
@@ -129,7 +123,7 @@ def test_a_rejected_draft_that_gives_nan_fails_nothing(copy_of):
 
 @given(st.lists(st.sampled_from([0, 1, 0xD800, 70_000]), min_size=2, max_size=45), st.integers(1, 44))
 def test_lookup_continues_the_latest_of_the_longest_matches(tokens, seen):
-    lookup, tokens = Lookup(), array("i", tokens)
+    lookup, tokens = NgramMatcher(), array("i", tokens)
     lookup.chances(tokens[:seen], 9)
     chances = lookup.chances(tokens, 9)
     assert chances == sorted(chances, reverse=True)
@@ -183,7 +177,7 @@ def test_drafting_stops_when_it_keeps_missing(model):
 
 
 def test_costs_are_learned_through_noise_and_a_change_of_pace():
-    costs, generator, true = Costs(64), random.Random(0), {1: 1, 2: 1.05, 4: 2, 8: 3.5}
+    costs, generator, true = StepCosts(64), random.Random(0), {1: 1, 2: 1.05, 4: 2, 8: 3.5}
     for step in range(900):
         count = generator.choice([1, 1, 1, 2, 4, 8]) if step < 600 else 1
         noise = 20 if step % 50 == 49 else generator.uniform(0.95, 1.05)
@@ -194,7 +188,7 @@ def test_costs_are_learned_through_noise_and_a_change_of_pace():
 
 
 def test_a_cost_that_came_out_too_high_is_forgotten():
-    costs = Costs(8)
+    costs = StepCosts(8)
     for count, seconds in [(1, 1)] * 5 + [(2, 50)] + [(1, 1)] * 5:
         costs.record(count, seconds)
     assert costs.relative[2] > 1.8 * costs.relative[1]
@@ -283,7 +277,7 @@ def test_a_draft_models_cache_holds_only_the_text(toy):
     steps = spy(draft)
     model.generate(PROMPT, **FREE | {"max_tokens": 100})
     assert max(count for ((_, count),) in steps[1:]) <= 13
-    assert engine_of(draft).scheduler.table._untouched <= (21 + 100) // 16 + 3
+    assert touched_pages(draft) <= (21 + 100) // 16 + 3
 
 
 def test_a_draft_model_that_is_outgrown_or_closed_is_left_out(toy, plain):
@@ -299,7 +293,7 @@ def test_a_draft_model_that_is_outgrown_or_closed_is_left_out(toy, plain):
 
 def test_closing_frees_a_draft_model_only_if_it_came_from_a_source(toy):
     with tokenloom.load(toy("llama"), draft_model=toy("llama")) as model:
-        cpu = weakref.ref(engine_of(model).speculator.draft_model.engine.backend)
+        cpu = weakref.ref(engine_of(model).speculator.drafters[-1].engine.backend)
         fix_costs(model).generate(PROMPT, **FREE)
     assert cpu() is None
     draft = tokenloom.load(toy("llama"))

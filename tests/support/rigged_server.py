@@ -1,4 +1,4 @@
-"""The command, with faults that a request picks by its seed, and prompts that take long to read.
+"""The command, with faults that a request picks by its seed, and prompts that take long to prefill.
 
 A chat whose template arguments have `say` gets that text as its reply.
 """
@@ -14,12 +14,12 @@ from tokenloom.errors import GenerationError, OutOfMemoryError
 
 FAILING, SLOW = 666, 777  # fails at its fourth token; takes a tenth of a second over each
 STARVED = 888  # runs out of memory
-CRAWLING = 7  # a prompt that starts with this id is read one token in a step, and each step takes half a second
+CRAWLING = 7  # a prompt that starts with this id is prefilled one token in a step, and each step takes half a second
 
 
 def rig(patch=setattr):
     """Pass `monkeypatch.setattr` to have it undone when the test ends."""
-    accept, plan = GenerationJob.accept, Scheduler._plan_prompts
+    accept, plan = GenerationJob.accept, Scheduler._plan_prefill
 
     def rigged_accept(job, outcome, seconds):
         if job.sampling.seed == FAILING and len(job.tokens) >= job.sampling.prompt_tokens + 3:
@@ -33,13 +33,13 @@ def rig(patch=setattr):
             outcome.choices = [Choice(ids[len(job.tokens) - job.sampling.prompt_tokens])]
         accept(job, outcome, seconds)
 
-    def rigged_plan(scheduler, jobs, batch, reading, tokens, *others):
-        crawling = any(job.tokens[0] == CRAWLING and not job.done for job in (*reading, *scheduler._waiting))
+    def rigged_plan(scheduler, step, prefilling, tokens, *others):
+        crawling = any(job.tokens[0] == CRAWLING and not job.done for job in (*prefilling, *scheduler.waiting))
         time.sleep(0.5 * crawling)
-        plan(scheduler, jobs, batch, reading, min(tokens, 1 if crawling else STEP_TOKENS), *others)
+        plan(scheduler, step, prefilling, min(tokens, 1 if crawling else STEP_TOKENS), *others)
 
     patch(GenerationJob, "accept", rigged_accept)
-    patch(Scheduler, "_plan_prompts", rigged_plan)
+    patch(Scheduler, "_plan_prefill", rigged_plan)
 
 
 if __name__ == "__main__":

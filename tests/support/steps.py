@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tokenloom.engine.speculation.costs import Costs
+from tokenloom.engine.speculation.costs import StepCosts
 from tokenloom.model import pipeline_of
 
 
@@ -16,19 +16,19 @@ def backend_of(model):
 
 def touched_pages(model):
     """How many pages of the KV cache have ever been used, and so take memory."""
-    return engine_of(model).scheduler.table._untouched
+    return engine_of(model).scheduler.cache.pool.touched
 
 
 def limit_rows(model, rows):
     """Lets each step want logits for at most `rows` positions."""
     scheduler = engine_of(model).scheduler
-    scheduler._limits = replace(scheduler._limits, step_rows=rows)
+    scheduler.limits = replace(scheduler.limits, step_rows=rows)
     return model
 
 
 def assert_idle(model):
     engine = engine_of(model)
-    assert engine.scheduler.table.available == engine.scheduler.table.pages
+    assert engine.scheduler.cache.pool.available == engine.limits.pages
     assert not engine._jobs
 
 
@@ -57,16 +57,38 @@ def ids_of(pieces):
     return [id for piece in pieces for id in piece.token_ids]
 
 
-class FixedCosts(Costs):
+class FixedCosts(StepCosts):
     def record(self, count, seconds):
         pass
 
     record_draft = record
 
 
-def fix_costs(model, cost=lambda count: 1 + count / 200, draft_share=0.01):
+def fix_engine_costs(engine, cost=lambda count: 1 + count / 200, draft_share=0.01):
     """Takes the clock out of the choice of drafts. By default they are nearly free."""
-    speculator = engine_of(model).speculator
-    speculator.costs = FixedCosts(speculator.most_tokens, draft_share)
-    speculator.costs.relative = [cost(count) for count in range(speculator.most_tokens + 1)]
+    costs = engine.speculator.costs = FixedCosts(engine.speculator.costs.most_tokens, draft_share)
+    costs.relative = [cost(count) for count in range(costs.most_tokens + 1)]
+
+
+def fix_costs(model, *costs, **named):
+    fix_engine_costs(engine_of(model), *costs, **named)
     return model
+
+
+def force_drafts(model, draft):
+    """Replaces the speculator's choice: `draft(job)` gives each job's draft, which is cut to the room that there is."""
+    speculator = engine_of(model).speculator
+
+    def propose(jobs, size):
+        drafts, room = {}, speculator.costs.most_tokens - size
+        for job in jobs:
+            if tokens := draft(job)[: max(min(job.draft_room, room), 0)]:
+                drafts[job], room = tokens, room - len(tokens)
+        return drafts
+
+    speculator.propose = propose
+
+
+def forget_cache(model):
+    engine = engine_of(model)
+    engine._reset_cache(engine.backend)

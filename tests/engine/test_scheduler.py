@@ -1,10 +1,10 @@
-"""The cache of windowed and recurrent layers: every read is right, all comes back, and little is computed twice."""
+"""The scheduler over each kind of KV cache: every read is right, all comes back, and little is computed twice."""
 
 import random
 
 import pytest
 from support import toys
-from support.steps import FixedCosts, engine_of, spy
+from support.steps import engine_of, fix_engine_costs, spy
 
 import tokenloom
 from tokenloom.backends import Choice, Limits, Outcome
@@ -12,11 +12,10 @@ from tokenloom.engine.engine import Engine
 from tokenloom.engine.job import Job
 from tokenloom.engine.scheduler import SchedulingPolicy
 from tokenloom.engine.speculation.draft_model import DraftModel
-from tokenloom.loading import memory
 
 PAGE = 16
 KINDS = {"windowed": (40, 0), "recurrent": (0, 9), "both": (40, 9)}
-each_kind = pytest.mark.parametrize("kind", KINDS)
+each_kind = pytest.mark.parametrize("kind", KINDS)  # of those that take snapshots
 
 
 def prefixes(tokens):
@@ -39,7 +38,7 @@ def continuation(prompt, count):
     return tokens
 
 
-class Ledger:
+class CheckingBackend:
     """A back end whose pages and states hold the names of the prefixes that they were computed from."""
 
     decode_bytes = 1
@@ -95,22 +94,17 @@ class Ledger:
         self.window[target * PAGE : (target + 1) * PAGE] = self.window[source * PAGE : (source + 1) * PAGE]
 
 
-class Writing(Job):
+class Generating(Job):
     """Generates `count` tokens. Now and then it knows the next `forced` beforehand, as under a grammar."""
 
     def __init__(self, prompt, count, forced=0, room=0):
-        super().__init__(prompt)
-        self.stable = max(len(prompt) - 5, 0)
+        super().__init__(prompt, len(prompt) - 1, len(prompt))
+        self.reusable_prefix = max(len(prompt) - 5, 0)
         self.expected = [*prompt, *continuation(prompt, count)]
-        self.length, self.forced, self.room, self.resting = len(prompt), forced, room, False
+        self.length, self.forced, self.room, self.sitting_out = len(prompt), forced, room, False
 
-    end = property(lambda self: len(self.tokens))
-    first_wanted = property(lambda self: self.length - 1)
-    paused = property(lambda self: self.resting)
+    paused = property(lambda self: self.sitting_out)
     draft_room = property(lambda self: 0 if self.forced else min(self.room, len(self.expected) - self.length - 1))
-
-    def describe(self, work):
-        pass
 
     def accept(self, outcome, seconds):
         for choice in outcome.choices:
@@ -120,36 +114,30 @@ class Writing(Job):
             self.length += 1
         if self.forced and self.length % 3 == 0:
             self.tokens.extend(self.expected[len(self.tokens) : min(self.length + self.forced, len(self.expected) - 1)])
+        self.first_wanted, self.end = self.length - 1, len(self.tokens)
         self.done = self.length == len(self.expected)
 
 
 class Scoring(Job):
-    resting = False
+    sitting_out = False
 
     def __init__(self, tokens, first):
-        super().__init__(tokens)
-        self.next, self.names = first, prefixes(tokens)
-
-    end = property(lambda self: len(self.tokens))
-    first_wanted = property(lambda self: self.next)
-
-    def describe(self, work):
-        pass
+        super().__init__(tokens, first, len(tokens))
+        self.names = prefixes(tokens)
 
     def accept(self, outcome, seconds):
         for choice in outcome.choices:
-            self.next += 1
-            assert choice.id == next_token(self.names[self.next])
-        self.done = self.next == self.end
+            self.first_wanted += 1
+            assert choice.id == next_token(self.names[self.first_wanted])
+        self.done = self.first_wanted == self.end
 
 
 def engine_for(kind, draft=None, **changes):
-    window, states = KINDS[kind]
+    window, states = KINDS.get(kind, (0, 0))
     limits = {"step_tokens": 64, "step_rows": 32, "pages": 400, "page_tokens": PAGE}
     limits |= {"window": window, "window_pages": 200 * bool(window), "states": states}
-    engine = Engine(Ledger(Limits(**limits | changes)), draft)
-    engine.speculator.costs = FixedCosts(engine.speculator.most_tokens, 0.01)
-    engine.speculator.costs.relative = [1 + count / 200 for count in range(engine.speculator.most_tokens + 1)]
+    engine = Engine(CheckingBackend(Limits(**limits | changes)), draft)
+    fix_engine_costs(engine)
     return engine
 
 
@@ -178,24 +166,27 @@ def text(length, seed=0):
 
 def assert_all_comes_back(engine):
     engine.stats()
-    scheduler = engine.scheduler
-    snapshots = scheduler.snapshots
-    assert scheduler.table.available == scheduler.table.pages
-    assert not scheduler._holds
+    cache = engine.scheduler.cache
+    assert cache.pool.available == cache.pool.pages
+    assert not cache.tables
+    if not cache.takes_snapshots:
+        return
+    assert not cache.allocations
+    snapshots = cache.snapshots
     for snapshot in list(snapshots.kept.values()):
         snapshots.drop(snapshot)
     for slots in (snapshots.pages, snapshots.states):
-        assert not slots.holders
-        assert not slots.keepers
-        assert sorted(slots._returned) == list(range(slots.touched))
+        assert not slots.job_refs
+        assert not slots.snapshot_refs
+        assert sorted(slots.free) == list(range(slots.touched))
 
 
 def random_limits(rng, kind):
     limits = {"step_tokens": rng.choice([1, 7, 40, 200]), "step_rows": rng.choice([1, 6, 40])}
     limits["pages"] = rng.choice([4, 12, 30, 200])
-    if kind != "recurrent":
+    if kind in ("windowed", "both"):
         limits |= {"window": rng.choice([1, 16, 17, 18, 40]), "window_pages": rng.choice([2, 4, 5, 9, 20, 100])}
-    if kind != "windowed":
+    if kind in ("recurrent", "both"):
         limits["states"] = rng.choice([2, 3, 4, 7, 40])
     return limits
 
@@ -210,7 +201,7 @@ def random_job(rng, texts, longest):
         job.cacheable = rng.choice([0, job.cacheable])
         return job
     count = rng.randint(1, min(40, longest - len(prompt)))
-    job = Writing(prompt, count, rng.choice([0, 0, 0, 5]), rng.choice([0, 3, 31]))
+    job = Generating(prompt, count, rng.choice([0, 0, 0, 5]), rng.choice([0, 3, 31]))
     texts.append(job.expected)
     return job
 
@@ -240,14 +231,14 @@ def play(kind, seed):
             break
         if live and step < 100:
             job, luck = rng.choice(live), rng.random()
-            job.resting = luck < 0.1
+            job.sitting_out = luck < 0.1
             if luck > 0.98:
                 engine.cancel([job])
             elif luck > 0.97:
                 spoiled.append(job)
         elif step == 100:
             for job in jobs:
-                job.resting = False
+                job.sitting_out = False
         taken = len(engine.backend.steps)
         try:
             engine._step()
@@ -262,7 +253,7 @@ def play(kind, seed):
         assert_all_comes_back(draft.engine)
 
 
-@each_kind
+@pytest.mark.parametrize("kind", ["paged", *KINDS])
 def test_random_requests_read_only_what_their_own_tokens_wrote(kind, request):
     for seed in range(400 if request.config.getoption("--full", False) else 30):
         play(kind, seed)
@@ -270,9 +261,9 @@ def test_random_requests_read_only_what_their_own_tokens_wrote(kind, request):
 
 def test_window_pages_come_back_as_they_leave_the_window():
     engine = engine_for("windowed", window=64)
-    pages, held = engine.scheduler.snapshots.pages, []
-    engine.backend.trouble = lambda batch: held.append(len(pages.holders))
-    run(engine, Writing(text(10), 640))
+    pages, held = engine.scheduler.cache.snapshots.pages, []
+    engine.backend.trouble = lambda batch: held.append(len(pages.job_refs))
+    run(engine, Generating(text(10), 640))
     assert max(held) == 5
     assert pages.touched == 6  # with the prompt's snapshot
 
@@ -280,9 +271,13 @@ def test_window_pages_come_back_as_they_leave_the_window():
 @each_kind
 def test_the_next_turn_starts_from_the_reply_or_from_where_the_prompt_was_stable(kind):
     engine, prompt = engine_for(kind), text(200)
-    first = Writing(prompt, 100)
+    first = Generating(prompt, 100)
     assert len(run(engine, first)) == 4 + 99  # the snapshot takes no step of its own
-    kept, stripped, again = Writing([*first.expected, 7], 1), Writing(prompt[:-2] + text(30), 1), Writing(prompt, 9)
+    kept, stripped, again = (
+        Generating([*first.expected, 7], 1),
+        Generating(prompt[:-2] + text(30), 1),
+        Generating(prompt, 9),
+    )
     for job in (kept, stripped, again):
         run(engine, job)
     assert kept.cached_tokens == 299
@@ -292,7 +287,7 @@ def test_the_next_turn_starts_from_the_reply_or_from_where_the_prompt_was_stable
 @each_kind
 def test_a_common_start_is_computed_once_in_a_batch_and_twice_in_a_row(kind):
     def jobs():
-        return [Writing(text(200) + text(60, seed), 50) for seed in range(1, 13)]
+        return [Generating(text(200) + text(60, seed), 50) for seed in range(1, 13)]
 
     batch, row, engine = jobs(), jobs(), engine_for(kind, window_pages=24)
     run(engine_for(kind), *batch)
@@ -304,7 +299,7 @@ def test_a_common_start_is_computed_once_in_a_batch_and_twice_in_a_row(kind):
 
 @each_kind
 def test_samples_of_one_prompt_share_it(kind):
-    jobs = [Writing(text(200), 5) for _ in range(4)]
+    jobs = [Generating(text(200), 5) for _ in range(4)]
     run(engine_for(kind), *jobs)
     assert all(job.cached_tokens >= 195 for job in jobs[1:])
 
@@ -320,8 +315,8 @@ def test_choices_after_one_context_share_it(kind):
 def test_replay_costs_no_step_and_stops_no_draft(wrong):
     def steps(kind):
         draft = drafter(kind, wrong)
-        taken = run(engine_for(kind, draft), Writing(text(30), 200, room=6))
-        assert len(draft.engine.scheduler.snapshots.kept) == 1
+        taken = run(engine_for(kind, draft), Generating(text(30), 200, room=6))
+        assert len(draft.engine.scheduler.cache.snapshots.kept) == 1
         assert computed(draft.engine.backend.steps) < 30 + 14 * len(taken)
         return taken
 
@@ -358,23 +353,7 @@ def test_a_second_turn_computes_only_the_reply_and_the_new_message(toy, name):
 def test_ten_windows_of_text_take_about_one_of_cache(toy, name):
     model = tokenloom.load(toy(name), threads=1, speculate=False)
     model.generate([5, 6, 7], max_tokens=10 * toys.WINDOW, ignore_eos=True)
-    assert 0 < engine_of(model).scheduler.snapshots.pages.touched <= toys.WINDOW / PAGE + 3
-
-
-@pytest.mark.parametrize("sizes", [(1000, 5000, 0), (0, 5000, 0), (1000, 0, 90_000), (0, 0, 90_000), (10, 50, 900)])
-def test_one_budget_is_shared_out(sizes):
-    page, window_page, state = sizes
-    pool = memory.Pool("cpu", 2**32, 0, page, "", 512 * bool(window_page), window_page, state)
-    least = page + window_page + 2 * state
-    with pytest.raises(tokenloom.ArgumentError, match=f"at least {least} "):
-        memory.cache_size([pool], 4096, least - 1)
-    for budget in (least, 3 * least, 20 * least):
-        size = memory.cache_size([pool], 4096, budget)
-        assert budget - least <= size.bytes_in(pool) <= budget
-        assert (size.window_pages >= 1, size.states >= 2) == (bool(window_page), bool(state))
-    size = memory.cache_size([pool], 4096, None)
-    assert Limits(1, 1, size.pages, PAGE, 1, pool.window, *size[1:]).longest_text >= 4 * 4096
-    assert not state or size.states > 2 * 16
+    assert 0 < engine_of(model).scheduler.cache.snapshots.pages.touched <= toys.WINDOW / PAGE + 3
 
 
 def test_a_model_that_is_all_windows_outgrows_any_cache_that_holds_one(toy):

@@ -1,9 +1,9 @@
-"""The page table, with plain lists standing in for the cache."""
+"""The page pool, with plain lists standing in for the cache."""
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenloom.engine.cache.pages import PageTable
+from tokenloom.engine.cache.page_pool import PagePool
 
 PAGE = 4
 
@@ -13,22 +13,22 @@ class Cache:
 
     def __init__(self, pages):
         self.slots = [[None] * PAGE for _ in range(pages)]
-        self.table = PageTable(
+        self.pool = PagePool(
             pages, PAGE, lambda source, target: self.slots.__setitem__(target, list(self.slots[source]))
         )
 
-    def compute(self, lease, tokens, start, end):
+    def compute(self, table, tokens, start, end):
         for i in range(start, end):
-            self.slots[lease.pages[i // PAGE]][i % PAGE] = tokens[: i + 1]
-        self.table.share(lease, tokens, end)
+            self.slots[table.pages[i // PAGE]][i % PAGE] = tokens[: i + 1]
+        self.pool.share(table, tokens, end)
 
-    def holds(self, lease, tokens, end):
-        return all(self.slots[lease.pages[i // PAGE]][i % PAGE] == tokens[: i + 1] for i in range(end))
+    def holds(self, table, tokens, end):
+        return all(self.slots[table.pages[i // PAGE]][i % PAGE] == tokens[: i + 1] for i in range(end))
 
     def run(self, tokens):
-        lease, cached = self.table.open(tokens[:-1], len(tokens), 0)
-        self.compute(lease, tokens, cached, len(tokens))
-        self.table.close(lease, tokens, len(tokens))
+        table, cached = self.pool.open(tokens[:-1], len(tokens), 0)
+        self.compute(table, tokens, cached, len(tokens))
+        self.pool.close(table, tokens, len(tokens))
         return cached
 
 
@@ -63,19 +63,19 @@ def test_a_growing_text_leaves_no_trail_of_partial_pages():
         max_size=60,
     )
 )
-def test_a_lease_always_holds_its_own_tokens_and_every_page_comes_back(actions):
+def test_a_block_table_always_holds_its_own_tokens_and_every_page_comes_back(actions):
     cache, running = Cache(9), []
     for tokens, pick, progress in actions:
-        if opened := cache.table.open(tokens[:-1], len(tokens), 0):
+        if opened := cache.pool.open(tokens[:-1], len(tokens), 0):
             running.append([opened[0], tokens, opened[1]])
-        job = lease, tokens, computed = running[pick % len(running)]
+        job = table, tokens, computed = running[pick % len(running)]
         job[2] = min(len(tokens), computed + progress)
-        cache.compute(lease, tokens, computed, job[2])
+        cache.compute(table, tokens, computed, job[2])
         assert all(cache.holds(*each) for each in running)
-        assert cache.table.available == 9 - len({page for each in running for page in each[0].pages})
+        assert cache.pool.available == 9 - len({page for each in running for page in each[0].pages})
         if progress % 2:
             running.remove(job)
-            cache.table.close(*job)
+            cache.pool.close(*job)
     for job in running:
-        cache.table.close(*job)
-    assert cache.table.available == 9
+        cache.pool.close(*job)
+    assert cache.pool.available == 9
