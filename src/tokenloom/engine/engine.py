@@ -125,10 +125,8 @@ class Engine:
         self._update_if_idle()
         with self._lock:
             running = [job.running for job in list(self._jobs) if not job.done]
-        pages = self.limits.pages
-        return EngineStats(
-            sum(running), len(running) - sum(running), pages, pages - self.scheduler.cache.pool.available
-        )
+        pool = self.scheduler.cache.pool
+        return EngineStats(running.count(True), running.count(False), pool.pages, pool.pages - pool.available)
 
     def close(self) -> None:
         """Fails every open request and lets go of the back end, after any step that is running."""
@@ -210,8 +208,7 @@ class Engine:
                 self._jobs.pop(job, None)
             else:
                 self.scheduler.add(job)
-        for job in self.scheduler.sweep():
-            self._jobs.pop(job, None)
+        self.scheduler.sweep()
         self._consistent = True
 
     def _reset_cache(self, backend: Backend) -> None:
@@ -263,9 +260,8 @@ class Engine:
                     job.fail(error)
                 self._accepting = None
                 # What was computed past the tokens that the job kept is overwritten before anything reads it.
-                self.scheduler.cache.advance(
-                    job, work, len(job.tokens) - 1 - work.start if work.drafted else work.count
-                )
+                kept = len(job.tokens) - 1 - work.start if work.drafted else work.count
+                self.scheduler.cache.advance(job, work, kept)
             if job.done:
                 self._inbox.append(job)
         self._consistent = True

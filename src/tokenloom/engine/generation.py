@@ -48,6 +48,7 @@ class GenerationJob(Job):
         self._decoding = decoding
         self._unread = unread
         self.sampling = sampling = decoding.sampling
+        self.top = decoding.top
         if decoding.min_tokens:
             self.sampling = replace(sampling, bias={**sampling.bias, **dict.fromkeys(decoding.end_ids, -math.inf)})
         # A step's rows share one sampling, so drafts stop where that changes.
@@ -78,7 +79,7 @@ class GenerationJob(Job):
         return (left if left < room else room) - 1
 
     def describe(self, work: Work) -> None:
-        work.sampling, work.top = self.sampling, self._decoding.top
+        work.sampling, work.top = self.sampling, self.top
         if bans := self._decoding.bans:
             first, grammar = work.start + work.count - work.wanted + 1, self._constraint
             work.allowed = b"".join(

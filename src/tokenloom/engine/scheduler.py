@@ -33,14 +33,12 @@ class Scheduler:
         job.reset()
         self.waiting.append(job)
 
-    def sweep(self) -> list[Job]:
-        """Drops the running jobs that are done, and returns them. Waiting ones are skipped when their turn comes."""
-        done = [job for job in self.running if job.done]
-        for job in done:
+    def sweep(self) -> None:
+        """Drops the running jobs that are done. Waiting ones are skipped when their turn comes."""
+        for job in [job for job in self.running if job.done]:
             self._release(job)
         while self.waiting and self.waiting[0].done:
             self.waiting.popleft()
-        return done
 
     def preempt(self, job: Job) -> None:
         self._release(job)

@@ -1,4 +1,4 @@
-"""Replies that a limit cut short, as the commands report them."""
+"""Recognises replies that a limit cut short, and words the reason for the commands."""
 
 import json
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from tokenloom.results import Completion, ModelInfo
 
 
 def describe_cut(completion: Completion, info: ModelInfo) -> str:
-    """A clause that names the limit that cut the reply."""
+    """Returns a clause that names the limit that cut the reply."""
     if completion.cut_by is None:
         return f"it reached the stop string {completion.stopped_by!r:.80}"
     if completion.cut_by == "max_tokens":

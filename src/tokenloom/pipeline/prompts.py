@@ -1,4 +1,4 @@
-"""From a prompt as the caller gave it (a string, token ids or messages) to token ids."""
+"""Checks a prompt as the caller gave it (a string, token ids or messages), and encodes it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -36,9 +36,9 @@ class PromptEncoder:
     def encode(
         self, prompt: CheckedPrompt, add_special: bool | None, parse_special: bool | None, limit: int | None = None
     ) -> list[int]:
-        """A string gets BOS and may spell special tokens. A conversation has neither, unless the caller says so.
+        """Returns a prompt's ids, or raises TooManyTokensError if there would be far more than `limit`.
 
-        Far past `limit` tokens, it raises TooManyTokensError.
+        By default a string gets BOS and may spell special tokens, and a conversation has neither.
         """
         if isinstance(prompt, Conversation):
             from tokenloom.chat.format import chat_format

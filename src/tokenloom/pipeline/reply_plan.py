@@ -1,4 +1,4 @@
-"""What a request's tools and thinking come to: a reader for its reply, and a grammar."""
+"""Builds the reader and the grammar for a reply that may hold thinking or tool calls."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -98,7 +98,7 @@ def _strays(options: ResolvedOptions, tools: Sequence[Tool], convention: Convent
 
 
 def _start(begun: str, tools: Sequence[Tool], convention: Convention | None) -> Start:
-    """Takes a continued message's content apart, once its thinking is over."""
+    """Splits what follows a continued message's thinking into text and an unfinished tool call."""
     for _, closer in THINKING:
         begun = begun.split(closer, 1)[1].lstrip() if closer in begun else begun
     if convention is None or not tools or not begun.strip():
@@ -110,7 +110,7 @@ def _start(begun: str, tools: Sequence[Tool], convention: Convention | None) -> 
 
 
 def _stops(codec: Codec, stops: Sequence[str], markers: Sequence[str]) -> Stops:
-    """One that holds a special token counts anywhere, unless it is only a marker that parts a reply."""
+    """Sorts stop strings. One with a special token counts anywhere in a reply, unless it is just one of `markers`."""
     joined = "".join(stops).encode()
     special = [data for id in (codec.special_ids if stops else ()) if (data := codec.bytes[id]) and data in joined]
     anywhere = [s for s in stops if s.strip() not in markers and any(data in s.encode() for data in special)]
@@ -120,23 +120,24 @@ def _stops(codec: Codec, stops: Sequence[str], markers: Sequence[str]) -> Stops:
 def plan_reply(
     codec: Codec, options: ResolvedOptions, new_turn: bool, ids: Sequence[int], begun: str = ""
 ) -> tuple[ReplyReader, Grammar | None]:
-    """`new_turn` says that the prompt `ids` end by opening an assistant's turn, not in a string or a continued turn.
+    """Returns the reader for a request's reply, and the grammar that constrains it, if any.
 
+    `new_turn` says that the prompt `ids` end by opening an assistant's turn, not in a string or a continued turn.
     `begun` is the content of a continued turn. A constraint goes on from it, if it fits.
     """
     tools = callable_tools(options.tools, options.tool_choice)
     convention = _convention(codec) if tools else None
-    thinking, is_held = None, options.structure or _constrains_calls(options, tools)
+    thinking, is_constrained = None, options.structure or _constrains_calls(options, tools)
     if isinstance(convention, Harmony) or (
         options.split_reasoning and not tools and codec.template and CHANNEL in codec.template
     ):
         convention = Harmony.after(codec, ids, options.split_reasoning)
     elif options.split_reasoning:
         thinking = find_thinking(codec, bool(tools), ids, new_turn, begun)
-        if thinking and not thinking.expected and is_held:
+        if thinking and not thinking.expected and is_constrained:
             thinking = None
     start = Start() if thinking else _start(begun, tools, convention)
-    if start.call and is_held:
+    if start.call and is_constrained:
         raise ArgumentError(
             "The last message ends inside a call, whose rest cannot be held to a schema. End it before the call, or "
             "leave out strict, <opt:tool_choice>, <opt:parallel_tool_calls> and <opt:json_schema>"

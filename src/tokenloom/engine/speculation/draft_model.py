@@ -9,7 +9,7 @@ from typing import Protocol
 from tokenloom.backends import Outcome
 from tokenloom.engine.job import Job
 from tokenloom.engine.speculation.costs import StepCosts
-from tokenloom.engine.speculation.speculator import Drafts, Lengths, Offer
+from tokenloom.engine.speculation.speculator import Drafts, Proposal, Room
 from tokenloom.errors import TokenloomError
 
 _MAX_DEPTH = 12
@@ -71,7 +71,7 @@ class DraftModel:
     vocab_size: int  # the main model's
     decode_bytes: int
 
-    def offer(self, room: Lengths, jobs: int, size: int, costs: StepCosts, rate_to_beat: float) -> Offer | None:
+    def propose(self, room: Room, jobs: int, size: int, costs: StepCosts, rate_to_beat: float) -> Proposal | None:
         rates = {}
         for job in room:
             acceptance = job.drafting[DraftModel] = job.drafting.get(DraftModel) or _Acceptance()
@@ -90,9 +90,10 @@ class DraftModel:
             expected, drafting = expected + gain, drafting + price
             if (rate := expected / (costs.relative[size] + drafting)) > rate_to_beat:
                 rate_to_beat, best_depth = rate, depth
-        return (rate_to_beat, {job: min(room[job], best_depth) for job in rates}) if best_depth else None
+        drafts = best_depth and self._draft({job: min(room[job], best_depth) for job in rates}, costs)
+        return (rate_to_beat, drafts) if drafts else None
 
-    def draft(self, lengths: Lengths, costs: StepCosts) -> Drafts:
+    def _draft(self, lengths: Room, costs: StepCosts) -> Drafts:
         started = time.perf_counter()
         jobs = {parent: _DraftJob(parent, count, self.window) for parent, count in lengths.items()}
         caught_up = self._run(jobs)

@@ -7,7 +7,7 @@ from itertools import cycle, islice
 
 from tokenloom.engine.job import Job
 from tokenloom.engine.speculation.costs import StepCosts
-from tokenloom.engine.speculation.speculator import Drafts, Lengths, Offer
+from tokenloom.engine.speculation.speculator import Proposal, Room
 
 # How often a match breaks off at the next token, by its length, in ordinary replies. 0 stands for no match.
 _MISSES = [1.0, 0.88, 0.65, 0.5, 0.35, 0.3, *[0.2] * 4, *[0.12] * 6, *[0.07] * 16, 0.05]
@@ -80,14 +80,14 @@ class PromptLookup:
 
     decode_bytes = 0
 
-    def offer(self, room: Lengths, jobs: int, size: int, costs: StepCosts, rate_to_beat: float) -> Offer | None:
+    def propose(self, room: Room, jobs: int, size: int, costs: StepCosts, rate_to_beat: float) -> Proposal | None:
         candidates: list[tuple[float, int, Job]] = []  # the index settles ties
         for index, job in enumerate(room):
             if PromptLookup not in job.drafting:
                 job.drafting[PromptLookup] = NgramMatcher()
             for chance in job.drafting[PromptLookup].chances(job.tokens, room[job]):
                 candidates.append((chance, index, job))
-        if not candidates:
+        if not candidates:  # as in most steps
             return None
         candidates.sort(reverse=True)
         taken, expected = 0, float(jobs)
@@ -95,10 +95,10 @@ class PromptLookup:
             expected += chance
             if (rate := expected / costs.relative[size + count]) > rate_to_beat:
                 rate_to_beat, taken = rate, count
-        return (rate_to_beat, Counter(job for _, _, job in candidates[:taken])) if taken else None
-
-    def draft(self, lengths: Lengths, costs: StepCosts) -> Drafts:
-        return {job: job.drafting[PromptLookup].draft(job.tokens, count) for job, count in lengths.items()}
+        if not taken:
+            return None
+        lengths = Counter(job for _, _, job in candidates[:taken])
+        return rate_to_beat, {job: job.drafting[PromptLookup].draft(job.tokens, lengths[job]) for job in lengths}
 
 
 def _longest_match(text: str) -> tuple[int, int]:

@@ -9,9 +9,9 @@ from tokenloom.engine.speculation.costs import StepCosts
 
 _MARGIN = 1.03  # drafts must promise this gain, since the estimates are rough
 
-Lengths: TypeAlias = Mapping[Job, int]
+Room: TypeAlias = Mapping[Job, int]  # the most tokens that may be drafted for each job
 Drafts: TypeAlias = Mapping[Job, Sequence[int]]
-Offer: TypeAlias = tuple[float, Lengths]  # the tokens expected in a unit of `StepCosts.relative`, and from what drafts
+Proposal: TypeAlias = tuple[float, Drafts]  # with their rate: the tokens expected in a unit of `StepCosts.relative`
 
 
 class Drafter(Protocol):
@@ -19,18 +19,15 @@ class Drafter(Protocol):
 
     decode_bytes: int  # of weights that it reads for each token, from which its cost is first estimated
 
-    def offer(self, room: Lengths, jobs: int, size: int, costs: StepCosts, rate_to_beat: float) -> Offer | None:
-        """Chooses the draft lengths within `room` that promise the best rate, if that is above `rate_to_beat`.
+    def propose(self, room: Room, jobs: int, size: int, costs: StepCosts, rate_to_beat: float) -> Proposal | None:
+        """Drafts at the lengths within `room` that promise the best rate, if that is above `rate_to_beat`.
 
         It is called before each step that could take drafts. Without them, the step has `size` tokens of `jobs` jobs.
         """
 
-    def draft(self, lengths: Lengths, costs: StepCosts) -> Drafts:
-        """Drafts what it has just offered. It may give a job fewer tokens, or leave it out."""
-
 
 class Speculator:
-    """Picks the drafter that promises most tokens a second, over all the jobs in a step."""
+    """Takes the drafts that promise most tokens a second, over all the jobs in a step. Put cheap drafters first."""
 
     def __init__(self, backend: Backend, drafters: Sequence[Drafter]) -> None:
         draft_share = sum(drafter.decode_bytes for drafter in drafters) / backend.decode_bytes
@@ -46,13 +43,9 @@ class Speculator:
         for job in jobs:
             if (most := job.draft_room) > 0:
                 room[job] = most
-        rate = _MARGIN * count / self.costs.relative[size]
-        offers: list[tuple[Drafter, Lengths]] = []  # best first
-        for drafter in self.drafters if room else ():
-            if offer := drafter.offer(room, count, size, self.costs, rate):
-                rate, lengths = offer
-                offers.insert(0, (drafter, lengths))
-        for drafter, lengths in offers:
-            if drafts := drafter.draft(lengths, self.costs):
-                return drafts
-        return {}
+        drafts: Drafts = {}
+        if room:
+            rate = _MARGIN * count / self.costs.relative[size]
+            for drafter in self.drafters:
+                rate, drafts = drafter.propose(room, count, size, self.costs, rate) or (rate, drafts)
+        return drafts
