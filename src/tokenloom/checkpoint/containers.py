@@ -1,8 +1,8 @@
 """The containers that hold tensors by name. A file's contents say which it is, whatever its name says."""
 
 from collections.abc import Callable, Iterable
+from importlib import import_module
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import NamedTuple
 
 from tokenloom.checkpoint.files import FETCH_AGAIN, read_start
@@ -11,15 +11,15 @@ from tokenloom.errors import CheckpointError
 
 
 class Container(NamedTuple):
-    reader: str  # imported only when it is used
+    name: str  # of its module, which has `read_NAME` and is imported only when it is used
     stem: str  # of the file that Transformers writes
     suffixes: tuple[str, ...]
     fits: Callable[[bytes], bool]  # given a file's start
 
 
 CONTAINERS = (  # the preferred one first
-    Container("safetensors:read_safetensors", "model", (".safetensors",), lambda start: start[8:9] == b"{"),
-    Container("pytorch:read_pytorch", "pytorch_model", (".bin", ".pt"), lambda s: s.startswith((b"PK\3\4", b"\x80"))),
+    Container("safetensors", "model", (".safetensors",), lambda start: start[8:9] == b"{"),
+    Container("pytorch", "pytorch_model", (".bin", ".pt"), lambda start: start.startswith((b"PK\3\4", b"\x80"))),
 )
 
 
@@ -32,7 +32,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         container = CONTAINERS[0]
     if not container:
         raise CheckpointError(f"{path} is not a safetensors, PyTorch or GGUF file: it starts with {start[:16]!r}")
-    return dict(resolve_name(f"{__package__}.{container.reader}")(path))
+    return dict(getattr(import_module(f"{__package__}.{container.name}"), f"read_{container.name}")(path))
 
 
 def read_shards(paths: Iterable[Path]) -> dict[str, Tensor]:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
-from pkgutil import iter_modules
 
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.weights import Weights
@@ -24,7 +23,9 @@ def _search(name: str = "") -> Iterator[type[Family]]:
         stem, wanted = (each.replace("_", "").replace("-", "") for each in (module, name))
         return wanted.startswith(stem), len(os.path.commonprefix([stem, wanted]))  # noqa: RUF071 (no paths)
 
-    for module in sorted((each.name for each in iter_modules(families.__path__)), key=likeness, reverse=True):
+    files = sorted(file for folder in families.__path__ for file in os.listdir(folder))
+    modules = [file.removesuffix(".py") for file in files if file.endswith(".py") and file[0].isalpha()]
+    for module in sorted(modules, key=likeness, reverse=True):
         members = vars(import_module(f"{families.__name__}.{module}")).values()
         yield from (each for each in members if isinstance(each, type) and issubclass(each, Family))
 

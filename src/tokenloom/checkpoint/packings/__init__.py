@@ -1,18 +1,17 @@
 """The ways in which Transformers-style checkpoints quantise a layer."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path
-from pkgutil import resolve_name
 
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.matrix import Matrix
-from tokenloom.checkpoint.packings import mxfp4
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.checkpoint.weights import Packing, Weights
 
 SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
-# Each `quant_method`, and its Packing, which is imported only when it is used. MXFP4 has only stacks of experts.
-_PACKINGS = {"gptq": "gptq:Gptq", "awq": "awq:Awq", "compressed-tensors": "compressed:CompressedTensors", "mxfp4": None}
+# Each `quant_method`'s Packing, as MODULE.CLASS, imported only when it is used. MXFP4 has only stacks of experts.
+_PACKINGS = {"gptq": "gptq.Gptq", "awq": "awq.Awq", "compressed-tensors": "compressed.CompressedTensors", "mxfp4": ""}
 
 
 def read_settings(config: Config, folder: Path) -> Config:
@@ -38,13 +37,16 @@ def packing_for(
     if settings.get("quant_method") is None and (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
         settings.refuse("quant_method", f"one of {', '.join(_PACKINGS)}: this is bitsandbytes")
     unnamed = "awq" if settings.get("w_bit") else "gptq"
-    reader = _PACKINGS[settings.choice("quant_method", "method", among=_PACKINGS, default=unnamed)]
-    return resolve_name(f"{__name__}.{reader}")(settings, tensors, own_settings) if reader else None
+    method = settings.choice("quant_method", "method", among=_PACKINGS, default=unnamed)
+    module, _, name = _PACKINGS[method].partition(".")
+    return getattr(import_module(f"{__name__}.{module}"), name)(settings, tensors, own_settings) if module else None
 
 
 def read_stack(weights: Weights, name: str, count: int, outputs: int, inputs: int, transposed: bool) -> list[Matrix]:
     """Takes a stack of experts' matrices, plain or in MXFP4. `transposed` says how a plain one is stored."""
     if f"{name}_blocks" in weights:
+        from tokenloom.checkpoint.packings import mxfp4
+
         return mxfp4.read_stack(weights, name, count, outputs, inputs)
     stored = weights.take(name, count, *((inputs, outputs) if transposed else (outputs, inputs)))
     return [Matrix.of(stored.at(i).transposed() if transposed else stored.at(i)) for i in range(count)]
