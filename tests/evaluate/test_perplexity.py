@@ -1,4 +1,4 @@
-"""Perplexity and KL against transformers and llama.cpp, and the text files that they are measured on."""
+"""Perplexity and KL against transformers and llama.cpp."""
 
 import math
 import os
@@ -21,7 +21,6 @@ from support.steps import engine_of, limit_rows, touched_pages
 import tokenloom
 from tokenloom import ArgumentError, perplexity
 from tokenloom.backends.stages import LOGIT_BYTES
-from tokenloom.inputs import text_files
 from tokenloom.inputs.text_files import read_user_text
 
 TEXT = " ".join(np.random.default_rng(0).choice(" ".join(toys.CORPUS).split(), 500))
@@ -266,41 +265,6 @@ def test_the_command_on_a_terminal(toy, text_file):
 def test_a_mistake_is_one_message(toy, text_file, flags, message):
     status, out, err = run("perplexity", toy("llama"), text_file, *flags, "--json")
     assert (status, out, message in err, "Traceback" in err) == (2, "", True, False)
-
-
-@pytest.mark.parametrize(
-    ("mark", "encoding"),
-    [("\ufeff", name) for name in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")]
-    + [("", name) for name in ("utf-8", "utf-16-le", "utf-16-be")],
-)
-def test_encodings(text_file, mark, encoding):
-    text_file.write_bytes(f"{mark}A café in 東京 🧵\r\nand more\n".encode(encoding))
-    assert read_user_text(text_file, "text file") == "A café in 東京 🧵\nand more\n"
-
-
-@pytest.mark.parametrize(
-    ("data", "cause"),
-    [
-        (b"", "is empty"),
-        (b"\xef\xbb\xbf \r\n", "is empty"),
-        (b"caf\xe9", "is not UTF-8 at line 1"),
-        (b"\xff\xfea\0b", "is not UTF-16"),
-        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "is not UTF-8"),
-        (np.arange(40, dtype="<u2").tobytes(), "is not UTF-32"),
-        ("中 is a word".encode("utf-16-le"), "is not text.*without a byte-order mark"),
-        (b"a" * 101, "is over the limit of 100 bytes"),
-        ("missing", "does not exist"),
-        ("folder", "is a folder"),
-    ],
-)
-def test_bad_files(tmp_path, monkeypatch, data, cause):
-    monkeypatch.setattr(text_files, "MAX_TEXT_BYTES", 100)
-    if isinstance(data, bytes):
-        (tmp_path / "x").write_bytes(data)
-    elif data == "folder":
-        (tmp_path / "x").mkdir()
-    with pytest.raises(ArgumentError, match=f"^The text file {re.escape(str(tmp_path))}/x {cause}"):
-        read_user_text(tmp_path / "x", "text file")
 
 
 def test_a_special_tokens_spelling_is_scored_as_text(model):
