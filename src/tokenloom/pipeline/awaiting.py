@@ -1,4 +1,4 @@
-"""Waiting for jobs from an event loop, and reading their pieces."""
+"""Waits for jobs from an event loop, and reads their pieces."""
 
 import contextlib
 import time

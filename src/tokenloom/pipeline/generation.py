@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Generation(GenerationJob):
-    """One request for text. `limited_by` is the option that sets its most tokens; only a `streamed` one has pieces."""
+    """A request for text. `limited_by` names the option that caps its length. Only a `streamed` one makes pieces."""
 
     def __init__(
         self,

@@ -57,7 +57,7 @@ class SlotPool:
 
 @dataclass(eq=False, slots=True)
 class Snapshot:
-    """References to the window pages and state after the tokens in `key`. No one writes to what those fill again."""
+    """References, not copies, of the window pages and state at the end of `key`. What `key` fills is read-only."""
 
     key: bytes
     first_page: int  # the index of pages[0] in the sequence

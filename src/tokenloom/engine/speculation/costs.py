@@ -49,7 +49,7 @@ class StepCosts:
             self.draft_share *= _clipped_ratio(seconds, pace * self.relative[count] * self.draft_share) ** _PACE_GAIN
 
     def _settle(self) -> float:
-        """Returns the pace. Steps at an unchanged count are worked in only now, which spares most the arithmetic."""
+        """Returns the pace. It takes in steps at an unchanged count only now, so that `record` is cheap."""
         while self._recent:
             measured = self._recent.popleft() / self.relative[self._last_count]
             self._pace = self._pace * _clipped_ratio(measured, self._pace) ** _PACE_GAIN if self._pace else measured
