@@ -23,8 +23,8 @@ from benchmarks import gpu_products
 from benchmarks.large import ONE_B, SEVEN_B, Shape, write_random_gptq
 from tokenloom.backends.devices import AUTO, CPU, is_gpu
 from tokenloom.evaluate.speed import Stopwatch, memory_bandwidth
-from tokenloom.loading.hardware import check_devices
 from tokenloom.loading.options import LoadOptions
+from tokenloom.loading.placement import check_devices
 from tokenloom.system import host
 
 MOST_BYTES, LEAST_DECODE_RATE, LEAST_PREFILL_RATIO = 5e9, 300, 0.9  # the first two are for 7B

@@ -12,6 +12,7 @@ from torch import Tensor
 from benchmarks.large import GROUP
 from tokenloom.backends.cpu.runtime import Runtime, choose_isa
 from tokenloom.backends.torch import graphs, weights
+from tokenloom.backends.torch.ops import Epilogue
 from tokenloom.backends.torch.packed import Packed
 from tokenloom.loading.routing import read_model
 from tokenloom.models.architecture import Attention, Mlp
@@ -49,7 +50,7 @@ def _ours(packed: Packed) -> Contender:
             return lambda x: x.float() @ own.decode()
         from tokenloom.backends.torch.kernels.multiply import multiply
 
-        return lambda x: multiply(x, own, dtype=torch.float16)
+        return lambda x: multiply(x, own, Epilogue(torch.float16))
 
     return Contender(torch.float16, sum(plane.nbytes for plane in packed.planes if plane is not None), copy)
 

@@ -91,10 +91,11 @@ def run_transformers(path: str, works: list[str], threads: int) -> dict[str, Any
 
 
 def run_limits(threads: int) -> dict[str, Any]:
+    from benchmarks.peaks import multiply_rate
     from tokenloom.backends.cpu import peaks, runtime
 
     on = runtime.Runtime(threads, runtime.choose_isa())
-    rates = {"integers": peaks.multiply_rate(on, integers=True), "floats": peaks.multiply_rate(on, integers=False)}
+    rates = {"integers": multiply_rate(on, integers=True), "floats": multiply_rate(on, integers=False)}
     return {"rates": rates | {"bandwidth": peaks.read_bandwidth(on)}, "version": on.isa}
 
 

@@ -16,7 +16,7 @@ from tokenloom.models.forward import embed, forward
 from tokenloom.quantizer import gptq, rounding, sensitivity
 from tokenloom.quantizer.grids import BITS, Grid
 from tokenloom.quantizer.hessian import Hessian, add_moments
-from tokenloom.quantizer.layers import DenseOps
+from tokenloom.quantizer.layers import Calibration, DenseOps
 from tokenloom.quantizer.nearest import round_nearest
 
 CPU = torch.device("cpu")
@@ -94,7 +94,7 @@ def logits(model, windows, kept=()):
 
 
 def quantised(model, grids):
-    gptq.quantise(model, grids, WINDOWS, PORTABLE, CPU, True, kept := {}, lambda *_: None)
+    gptq.quantise(Calibration(model, grids, WINDOWS, PORTABLE, CPU), True, kept := {}, lambda *_: None)
     return kept
 
 
@@ -118,7 +118,7 @@ def test_aiming_at_the_original_outputs_helps_on_other_text(toy, monkeypatch):
 
 def test_sensitivities_foretell_the_divergence(toy):
     model = read_model(toy("gpt2"))[1]
-    costs = sensitivity.measure(model, grids_of(model, 4), WINDOWS, PORTABLE, CPU, lambda *_: None)
+    costs = sensitivity.measure(Calibration(model, grids_of(model, 4), WINDOWS, PORTABLE, CPU), lambda *_: None)
     expected = logits(model, HELD_OUT)
     assert len(costs) == 8
     for unit, cost in costs.items():
@@ -128,15 +128,16 @@ def test_sensitivities_foretell_the_divergence(toy):
 
 
 def test_a_shared_cache_carries_gradients_back_to_its_source(toy):
-    """The layer-by-layer walk agrees with one pass back through the whole model."""
+    """The layer-by-layer pass agrees with one pass back through the whole model."""
     model, windows = read_model(toy("gemma4"))[1], WINDOWS[:2]
     unit = tuple(part.weight for part in model.layers[2].mixer.qkv)
-    grids, whole = dict.fromkeys(unit, Grid(4, 32, True)), sensitivity._Watching(PORTABLE, CPU, unit)
+    calibration = Calibration(model, dict.fromkeys(unit, Grid(4, 32, True)), windows, PORTABLE, CPU)
+    whole = sensitivity._RecordingOps(calibration)
     whole._ids = torch.tensor(windows)
     x = forward(whole, model, model.parts[:-1], embed(whole, model).requires_grad_())
     x.backward(sensitivity._head_gradients(model, DenseOps(PORTABLE, CPU), x.detach(), CPU))
     with mock.patch.object(sensitivity, "add_moments", wraps=add_moments) as added:
-        sensitivity.measure(model, grids, windows, PORTABLE, CPU, lambda *_: None)
+        sensitivity.measure(calibration, lambda *_: None)
     inputs, outputs = whole.seen[unit]
     sizes = torch.cat([output.grad for output in outputs], -1).flatten(0, 1).norm(dim=1, keepdim=True)
     torch.testing.assert_close(added.call_args.args[1], inputs * sizes, rtol=1e-2, atol=1e-4)
@@ -146,7 +147,7 @@ def test_experts_with_few_tokens_or_none_stay_near_their_weights(toy):
     """Without the extra damping, GPTQ would move the weights far to suit those few."""
     model = read_model(toy("qwen3-moe"))[1]
     grids = {part.weight: Grid(4, 32, True) for mlp in model.layers[2].mlp.experts.mlps for part in mlp.parts}
-    gptq.quantise(model, grids, WINDOWS[:1, :2], PORTABLE, CPU, True, kept := {}, lambda *_: None)
+    gptq.quantise(Calibration(model, grids, WINDOWS[:1, :2], PORTABLE, CPU), True, kept := {}, lambda *_: None)
     for matrix, grid in grids.items():
         weight = DenseOps(PORTABLE, CPU).weight(matrix).numpy()
         plain = round_nearest(matrix, grid, SimpleNamespace(map=map)).weights()
@@ -158,4 +159,4 @@ def test_experts_with_few_tokens_or_none_stay_near_their_weights(toy):
 )
 def test_bits_go_where_they_gain_most(target, expected):
     costs = [{bits: weight / 4**bits for bits in BITS} for weight in (100, 20, 1)]
-    assert sensitivity.share_out(costs, [10, 20, 10], target) == expected
+    assert sensitivity.allocate_bits(costs, [10, 20, 10], target) == expected

@@ -20,14 +20,11 @@ from support import formats, gguf_files, toys
 
 import tokenloom
 from tokenloom import ArgumentError, CheckpointError, TokenloomError
+from tokenloom.models.inventory import Inventory
 from tokenloom.quantizer import own_text, sensitivity, shards
 from tokenloom.quantizer.calibration import read_windows
-from tokenloom.quantizer.grids import Grid
-from tokenloom.quantizer.original import read_original
-from tokenloom.quantizer.output import reader_notices
+from tokenloom.quantizer.original import read_float_model
 from tokenloom.system.files import UNFINISHED
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*not read this folder")
 
 IDS = toys.random_ids(24)
 NEAREST = {"method": "nearest"}
@@ -55,8 +52,9 @@ def out(tmp_path):
 def mixed(monkeypatch):
     """Options that give the products 2, 3, 4 and 8 bits by turns."""
 
-    def choose(model, grids, *_):
-        products = tokenloom.models.inventory.Inventory(model, model.parts[1:-1]).products
+    def choose(calibration, *_):
+        model, grids = calibration.model, calibration.grids
+        products = Inventory(model, model.parts[1:-1]).products
         widths = [2, 3, 4, 8, 8, 4, 3, 2]
         return {
             part.weight: replace(grids[part.weight], bits=bits)
@@ -151,29 +149,6 @@ def test_the_default_folder(even, out):
     assert (result.bits, result.group_size, result.calibration_tokens, result.resumed) == (4, 64, 128, 0)
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"bits": 3}, "4 or 8"),
-        ({"symmetric": False}, "symmetric"),
-        ({"group_size": 16}, "32, 64"),
-        ({"group_size": 128}, "divide"),
-    ],
-)
-def test_says_what_vllm_cannot_read(even, out, options, reason):
-    with pytest.warns(UserWarning, match=f"vLLM .*{reason}"):
-        tokenloom.quantize(even, out, **NEAREST, **options)
-
-
-@pytest.mark.parametrize(
-    ("name", "notice"),
-    [("gpt2", "Transformers .*GPT-2"), ("gpt-neox", "GPTQModel .*NeoX"), ("phi3", "GPTQModel .*Phi-3")],
-)
-def test_says_which_families_others_cannot_read(toy, name, notice):
-    original = read_original(toy(name), None)
-    assert re.search(notice, "\n".join(reader_notices(original, dict.fromkeys(original.matrices, Grid(4, 32, True)))))
-
-
 def test_the_sources_weights_file_is_not_named_in_the_output(copy_of, out):
     source = copy_of("llama")
     toys.edit_json(source / "config.json", transformers_weights="model.safetensors")
@@ -196,8 +171,7 @@ def test_the_callers_torch_settings_change_nothing(even, tmp_path):
 
 
 def test_mixed_widths_also_match_fused_names(even, out, mixed):
-    with pytest.warns(UserWarning, match="Transformers will not"):
-        tokenloom.quantize(even, out, **mixed)
+    tokenloom.quantize(even, out, **mixed)
     check_folder(even, out, 1.5)
     fused = ["self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"]
     found = [bits_for(settings_of(out), f"model.layers.{i}.{name}") for i in (0, 1) for name in fused]
@@ -241,7 +215,7 @@ def test_gptqmodel_reads_the_same_weights(even, out, options, mixed, monkeypatch
 
 
 def test_windows_are_spread_over_a_file(even, tmp_path):
-    original, path = read_original(even, None), tmp_path / "text"
+    original, path = read_float_model(even, None), tmp_path / "text"
     text = " ".join(map(str, range(10_000, 40_000)))
     path.write_text(text)
     windows = read_windows(original, path, 6, 32, 0)
@@ -256,7 +230,7 @@ def test_windows_are_spread_over_a_file(even, tmp_path):
 
 
 def test_json_lines_and_a_short_file(even, tmp_path):
-    original, path = read_original(even, None), tmp_path / "data"
+    original, path = read_float_model(even, None), tmp_path / "data"
     records = [{"text": "brown fox"}, {"prompt": "lazy dog"}, {"messages": [{"role": "user", "content": "loom"}]}]
     path.write_text("".join(json.dumps(record) + "\n" for record in records * 4))
     with pytest.warns(UserWarning, match="fills only 1 of the 9"):
@@ -280,7 +254,7 @@ def json_lines(records):
     ids=["unused fields", "one long record", "empty records", "unused fields of messages"],
 )
 def test_records_with_enough_text_fill_the_windows(even, tmp_path, records):
-    original, path = read_original(even, None), tmp_path / "data.jsonl"
+    original, path = read_float_model(even, None), tmp_path / "data.jsonl"
     path.write_text(json_lines(records))
     windows = read_windows(original, path, 4, 48, 0)
     firsts = [int(re.search(r"1\d{3}", original.codec.decode(row.tolist(), True))[0]) for row in windows]
@@ -304,7 +278,7 @@ TURNS = [{"role": "user", "content": "fox"}, {"role": "assistant", "content": "d
     ids=["array", "content", "completion", "finished chat", "open chat", "text with an object", "text with a bracket"],
 )
 def test_what_is_read_from_a_file(even, tmp_path, text, expected):
-    original, path = read_original(even, None), tmp_path / "data"
+    original, path = read_float_model(even, None), tmp_path / "data"
     path.write_text(text)
     (window,) = read_windows(original, path, 1, 50, 0)
     assert original.codec.decode(window.tolist(), True).replace(" ", "") in expected.replace(" ", "") * 9
@@ -345,7 +319,7 @@ def test_bad_calibration(even, out, tmp_path, data, message):
 
 def test_own_text_is_seeded_and_the_same_in_little_memory(even, tmp_path, monkeypatch):
     def write(seed):
-        return own_text.write_windows(read_original(even, None), 8, 200, seed, 1, tmp_path, lambda *_: None)
+        return own_text.write_windows(read_float_model(even, None), (8, 200), seed, 1, tmp_path, lambda *_: None)
 
     windows = write(0)
     assert windows.shape == (8, 200)
@@ -594,5 +568,4 @@ def test_the_command_without_pytorch(even, out):
     assert (refused.returncode, "GPTQ needs PyTorch" in refused.stderr) == (2, True)
     done = run("--method", "nearest", "--bits", "3", "--asymmetric", "--group-size", "32", "--json")
     assert json.loads(done.stdout).items() >= {"bits": 3, "symmetric": False, "group_size": 32}.items()
-    assert "Warning: vLLM will not read" in done.stderr
     assert "4 bits in groups of 64, symmetric" in run("--method", "nearest", "--force").stdout

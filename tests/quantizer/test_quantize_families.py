@@ -13,8 +13,6 @@ import tokenloom
 from benchmarks.accuracy import mean_kl
 from tokenloom.quantizer import rounding, run, sensitivity
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*not read this folder")
-
 IDS = toys.random_ids(64, seed=1)
 QUICK = ("gemma4", "phi3", "gpt-oss", "qwen3.5-moe")
 FLOAT = r"embed|lm_head|norm|router|\.gate\.|shared_expert_gate|in_proj_[ab]\.|per_layer_model_projection"
@@ -24,7 +22,7 @@ FLOAT = r"embed|lm_head|norm|router|\.gate\.|shared_expert_gate|in_proj_[ab]\.|p
 def calibration(monkeypatch):
     """Random tokens, like those that the results are judged on. Polishing is slow, and tested elsewhere."""
     monkeypatch.setattr(rounding, "_SWEEPS", 0)
-    monkeypatch.setattr(run.Run, "_own_windows", lambda *_: np.reshape(toys.random_ids(32 * 64), (32, 64)))
+    monkeypatch.setattr(run.Quantizer, "_own_windows", lambda *_: np.reshape(toys.random_ids(32 * 64), (32, 64)))
 
 
 def exact_logits(folder):
@@ -78,11 +76,12 @@ def test_fused_halves_that_end_within_a_word(tmp_path):
 
 def test_a_layers_experts_share_their_bits(toy, tmp_path, monkeypatch):
     """Even those that no token takes."""
-    monkeypatch.setattr(run.Run, "_own_windows", lambda *_: np.array([[5, 6]]))
-    monkeypatch.setattr(sensitivity, "share_out", lambda costs, sizes, _: [8 if n == max(sizes) else 4 for n in sizes])
+    monkeypatch.setattr(run.Quantizer, "_own_windows", lambda *_: np.array([[5, 6]]))
+    monkeypatch.setattr(
+        sensitivity, "allocate_bits", lambda costs, sizes, _: [8 if n == max(sizes) else 4 for n in sizes]
+    )
     monkeypatch.setattr("tokenloom.quantizer.output._commonest", lambda grids: next(iter(grids.values())))
-    with pytest.warns(UserWarning, match="how experts are stored"):
-        tokenloom.quantize(toy("gemma4-moe"), tmp_path / "out", target_bits=7, threads=1)
+    tokenloom.quantize(toy("gemma4-moe"), tmp_path / "out", target_bits=7, threads=1)
     checked_logits(toy("gemma4-moe"), tmp_path / "out")
     names = "experts", "experts.5.down_proj", "mlp.down_proj"
     assert [bits_for(settings_of(tmp_path / "out"), f"model.layers.1.{name}") for name in names] == [8, 8, 4]

@@ -23,9 +23,9 @@ from support import native
 from support.gpu import random_packed
 from tokenloom.backends import Work
 from tokenloom.backends.torch.batch import ragged
-from tokenloom.backends.torch.constants import Heads
-from tokenloom.backends.torch.kernels.multiply import Target, launch, ways
-from tokenloom.backends.torch.ops import Mixer
+from tokenloom.backends.torch.constants import HeadParams
+from tokenloom.backends.torch.kernels.multiply import Target, launch, tilings
+from tokenloom.backends.torch.ops import Epilogue, PagedLayer
 from tokenloom.backends.torch.triton_ops import TritonOps
 from tokenloom.models.architecture import Attention, Norm
 
@@ -56,7 +56,7 @@ def compile_instead_of_launching(capability):
 def products(format, dtype, every_way, gated=False, activation="none"):
     weight, _ = random_packed(np.random.default_rng(0), native.CODE_FORMATS[format], 64, 4096, "cpu")
     for tokens in (1, 2, 17, 65) if every_way else (1, 2, 65):
-        found = ways(tokens, weight, dtype == torch.float32)
+        found = tilings(tokens, weight, dtype == torch.float32)
         for way in found if every_way else found[:1] + found[-1:] * (tokens > 64):
             out, extra = torch.empty(tokens, 64 // (1 + gated)), activation != "none" and not gated
             scales = torch.empty(tokens, 1) if gated or extra else None
@@ -68,16 +68,16 @@ def layer(dtype, cache_type, heads, key_heads, dim, alibi=False, extras=False):
     """`extras` are all that Llama's attention lacks."""
     pages, gain, norm = array("i", [0, 1]), torch.empty(heads * dim), Norm(None, 1e-5, centred=alibi)
     works = [Work(array("i", [0] * 20), pages, 0, count, 0, window_pages=pages) for count in (20, 1)]
-    ops, own = TritonOps(None, ragged(works, torch.device("cpu"))), Heads(slopes=gain if alibi else None)
+    ops, own = TritonOps(None, ragged(works, torch.device("cpu"))), HeadParams(slopes=gain if alibi else None)
     attention = Attention((), None, heads, key_heads, dim, 0.1, interleaved=alibi)
     if extras:
         attention = replace(attention, soft_cap=50.0, gated=True, query_norm=norm, key_norm=norm, value_norm=norm)
-        own = Heads(sinks=gain, gains=(gain,) * 3, window=512)
-    mixer = Mixer(torch.empty(2, 2, 16, key_heads, dim, dtype=cache_type), own)
+        own = HeadParams(sinks=gain, gains=(gain,) * 3, window=512)
+    mixer = PagedLayer(torch.empty(2, 2, 16, key_heads, dim, dtype=cache_type), own)
     qkv = torch.empty(21, (heads * (1 + extras) + 2 * key_heads) * dim, dtype=torch.float32 if extras else dtype)
     ops._attend(qkv, attention, mixer, None if alibi else torch.empty(21, dim // (1 + extras)), dtype)
     x = torch.empty(21, heads * dim)
-    ops._normalise(x, norm, gain, gain if alibi else None, x if extras else None, dtype)
+    ops._normalise(x, norm, gain, gain if alibi else None, Epilogue(dtype, residual=x if extras else None))
 
 
 def main(capability, everything=None):

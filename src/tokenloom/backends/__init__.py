@@ -33,9 +33,9 @@ class Sampling:
 class Work:
     """One sequence's part in a step: `count` tokens from position `start`, with results for the last `wanted`.
 
-    A wanted row gives its logits if `raw`, else a Choice: drawn if there is a `sampling`, else the token that follows
-    in `tokens`. Its log-probabilities are worked out if `top` is set. The last `drafted` tokens are guesses, which
-    a back end computes like any others.
+    A wanted row gives its logits if `raw`, and otherwise a Choice: a sampled token if there is a `sampling`, or else
+    the next one in `tokens`. Log-probabilities are computed if `top` is set. The last `drafted` tokens are speculative,
+    and a back end computes them like any others.
     """
 
     tokens: "array[int]"  # from position 0
@@ -60,6 +60,8 @@ class Work:
 
 @dataclass(slots=True)
 class Choice:
+    """A token, with the likeliest of the model's own distribution and of the one that it was sampled from."""
+
     id: int
     logprob: float = 0.0
     top: Sequence[tuple[int, float]] = ()
@@ -97,8 +99,10 @@ def all_banned() -> GenerationError:
 
 @dataclass(frozen=True)
 class Limits:
+    """How much one step can take, and how large the cache is."""
+
     step_tokens: int
-    step_rows: int  # wanted rows in one step
+    step_rows: int  # of logits
     pages: int
     page_tokens: int
     drafting_sequences: int = sys.maxsize  # a step with more takes no drafts
@@ -108,7 +112,7 @@ class Limits:
 
     @property
     def window_span(self) -> int:
-        """The most window pages that one query sees."""
+        """The most window pages that one query attends to."""
         return -(-(self.window - 1) // self.page_tokens) + 1
 
     @property
@@ -131,13 +135,13 @@ class Backend(Protocol):
 
 
 class WindowedBackend(Backend, Protocol):
-    """One whose limits may have a window or states."""
+    """A back end whose model may have sliding-window or recurrent layers."""
 
     def copy_window_page(self, source: int, target: int) -> None: ...
 
 
 class States(Protocol):
-    """The cache of a back end that keeps each sequence's state whole. A key is the sequence's first page."""
+    """The cache of a back end that keeps one state for each sequence, not pages. A key is the sequence's first page."""
 
     most: int  # states at once
 
@@ -148,6 +152,6 @@ class States(Protocol):
         """Ends a sequence. Its state goes idle, and a later one may resume it."""
 
     def trim(self, pages: int, count: int) -> None:
-        """Frees idle states until so many at most are left, in so many pages."""
+        """Frees idle states until at most `count` are left, in at most `pages` pages."""
 
     def clear(self) -> None: ...

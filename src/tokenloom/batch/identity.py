@@ -21,12 +21,14 @@ from tokenloom.loading.options import LoadOptions
 from tokenloom.loading.routing import read_source
 from tokenloom.loading.sources import Source
 from tokenloom.models.lora import files as lora
+from tokenloom.options import OPTIONS
 
 FORMAT, VERSION = "tokenloom batch job", 2
 
-# The first kind leave the results as they are, and the second count through the files that they name.
+# Options that leave the results as they are, and then those that count through the files that they name.
 _FREE = (
-    *("threads", "cache_bytes", "max_memory", "draft_model", "speculate", "ignore_own_code"),
+    *("threads", "cache_bytes", "max_memory", "draft_model", "ignore_own_code"),
+    *(name for name, option in OPTIONS.items() if not option.affects_output),
     *("revision", "weights_file", "adapter"),
 )
 _USUAL = {"precision": "fast", "device": "cpu", "chat": False, "row_options": ()}

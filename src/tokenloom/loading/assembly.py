@@ -1,7 +1,6 @@
 """Assembles the native and torch back ends: places a model's parts, checks that they fit, and loads them."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from tokenloom.backends import Limits
 from tokenloom.backends.config import BackendConfig
@@ -14,33 +13,26 @@ from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.errors import ArgumentError, mention
 from tokenloom.inputs import checks
-from tokenloom.loading import hardware, memory, placement
+from tokenloom.loading import memory, placement
 from tokenloom.loading.head_outliers import with_head_outliers
 from tokenloom.loading.options import LoadOptions, check_group_size
+from tokenloom.loading.sources import ResolvedSource
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.inventory import Inventory
 from tokenloom.models.long_context import for_length, reach
 
-if TYPE_CHECKING:
-    from tokenloom.models.lora.files import Lora
-
 
 class Assembly:
-    """Making one settles the model's shape and types, and reads no weights. `load` then sets `device_map`."""
+    """A model whose shape and types are settled, and whose weights are unread. `load` also sets `device_map`."""
 
     def __init__(
-        self,
-        options: LoadOptions,
-        checkpoint: Checkpoint,
-        model: Architecture,
-        runtime: Runtime,
-        lora: "Lora | None" = None,
+        self, options: LoadOptions, checkpoint: Checkpoint, model: Architecture, runtime: Runtime, files: ResolvedSource
     ) -> None:
         settings: object = checkpoint.config.values
-        if lora:
+        if files.lora:
             from tokenloom.models.lora.apply import adapt
 
-            model, settings = adapt(model, checkpoint.weights, lora), (settings, lora.config.values)
+            model, settings = adapt(model, checkpoint.weights, files.lora), (settings, files.lora.config.values)
         model = for_length(model, options.context_length)
         rounding = _rounding(model.typical_matrix, options.bits, options.group_size)
         held = rounding or model.typical_matrix
@@ -113,7 +105,7 @@ def _place(config: BackendConfig, options: LoadOptions) -> list[str]:
         devices = placement.from_map(options.device_map, len(model.layers))
         placement.check_together(devices, placement.together(model))
         return devices
-    if options.device != AUTO or not (gpus := hardware.auto_gpus(options)):
+    if options.device != AUTO or not (gpus := placement.auto_gpus(options)):
         return [CPU if options.device == AUTO else options.device] * len(parts)
     whole = _stage(config, gpus[0], parts)
     cache = memory.reserved_size(whole, config.context_length, options.cache_bytes)
@@ -122,13 +114,13 @@ def _place(config: BackendConfig, options: LoadOptions) -> list[str]:
         stage = whole if held == parts else _stage(config, gpus[0], held)
         return stage.weight_bytes + cache.bytes_in(stage)
 
-    room = {gpu: hardware.budget(options, gpu) - whole.working_bytes for gpu in gpus}
+    room = {gpu: placement.budget(options, gpu) - whole.working_bytes for gpu in gpus}
     return placement.fill(parts, placement.together(model), need, room)
 
 
 def _memory(device: str, stages: Sequence[Stage], options: LoadOptions) -> memory.Pool:
     """Accounts for one device's memory. If that is short, sets its native stages to map their weights from a file."""
-    available, working = hardware.budget(options, device), max(stage.working_bytes for stage in stages)
+    available, working = placement.budget(options, device), max(stage.working_bytes for stage in stages)
     if native := [stage for stage in stages if isinstance(stage, CpuStage) and not stage.mapped]:
         beside = working + sum(stage.weight_bytes for stage in stages if not isinstance(stage, CpuStage))
         if memory.should_map(sum(stage.weight_bytes for stage in native), available, beside):

@@ -16,14 +16,14 @@ _LARGEST_SHARE = 8  # one column in so many, beyond the first 16
 
 
 def _input_sizes(norm: Norm, width: int) -> Sequence[float]:
-    """How much the norm's own weights and bias enlarge each channel."""
+    """Returns how much the norm's own weights and bias enlarge each channel."""
     gains = norm.factors() or [1.0] * width
     biases = norm.bias.floats() if norm.bias else [0.0] * width
     return [abs(gain) + abs(bias) for gain, bias in zip(gains, biases, strict=True)]
 
 
 def _sampled_columns(matrix: Matrix) -> list[tuple[float, ...]]:
-    """Each column, in rows spread through the matrix."""
+    """Returns each column, sampled at rows spread through the matrix."""
     (rows, columns), number = matrix.shape, matrix.encoding.number
     views = (matrix.read(row, 1)["floats"] for row in range(0, rows, -(-rows // _SAMPLED_ROWS)))
     sample = (
@@ -43,7 +43,7 @@ def _over_median(sizes: Sequence[float]) -> list[float]:
 
 
 def _outlier_columns(head: Matrix, norm: Norm) -> Matrix | None:
-    """A large input magnifies its weights' rounding errors, and a large weight coarsens its whole group.
+    """Returns the head's outlier columns. A large input magnifies rounding errors, and a large weight coarsens a group.
 
     A column that barely varies is lost in its group's steps, and was likely trained to meet a massive channel of the
     residual stream. Floats are packed 16 columns at a time, so the next largest fill any room that is left.
@@ -62,7 +62,7 @@ def _outlier_columns(head: Matrix, norm: Norm) -> Matrix | None:
 
 
 def _placement(columns: Sequence[int], width: int, like: Matrix) -> Matrix:
-    """[width, len(columns)], with a one that takes each value to its column."""
+    """Returns the 0/1 matrix [width, len(columns)] that scatters the outliers back to their columns."""
     ones = array("f", [0]) * (width * len(columns))
     for index, column in enumerate(columns):
         ones[column * len(columns) + index] = 1

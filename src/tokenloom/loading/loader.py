@@ -13,9 +13,9 @@ from tokenloom.engine.speculation.draft_model import DraftModel
 from tokenloom.errors import ArgumentError, TokenloomError
 from tokenloom.inputs import checks
 from tokenloom.loading.assembly import Assembly
-from tokenloom.loading.hardware import check_devices
 from tokenloom.loading.options import LoadOptions
-from tokenloom.loading.routing import TRANSFORMERS, read_source, refuse_native_options
+from tokenloom.loading.placement import check_devices
+from tokenloom.loading.routing import read_source
 from tokenloom.loading.sources import Source, resolve
 from tokenloom.model import Model, pipeline_of
 from tokenloom.models.architecture import Architecture
@@ -55,19 +55,16 @@ def load_pipeline(options: LoadOptions) -> Pipeline:
     """Takes a source to a running model. Whatever can be refused is refused before the weights are read."""
     check_devices(options)
     runtime = Runtime(options.thread_count, choose_isa())
-    if options.backend == TRANSFORMERS:
-        refuse_native_options(options)
     files, checkpoint, described = read_source(options)
     checkpoint = checkpoint.with_generation_of(files.adapter_folder) if files.adapter_folder else checkpoint
     checkpoint.check_generation()
     codec = files.read_codec(checkpoint.tokenizer, options.chat_template)
     assembly: Assembly | TransformersAssembly
     if isinstance(described, Architecture):
-        assembly = Assembly(options, checkpoint, described, runtime, files.lora)
+        assembly = Assembly(options, checkpoint, described, runtime, files)
     else:
         from tokenloom.loading import transformers_assembly
 
-        refuse_native_options(options)
         assembly = transformers_assembly.TransformersAssembly(options, checkpoint, described)
     vocab_size = assembly.vocab_size
     generation_options = OptionReader(vocab_size, checkpoint.generation, options.speculate)
@@ -127,7 +124,7 @@ def _read_draft(
     assert isinstance(draft, Architecture)
     check_vocabulary(files.read_codec(checkpoint.tokenizer), draft.vocab_size, codec, vocab_size)
     rounded = None if draft.typical_matrix.encoding.bits else 4 if bits <= 4 else 8
-    return Assembly(LoadOptions(given, bits=rounded, cache_bytes=main.cache_bytes), checkpoint, draft, runtime)
+    return Assembly(LoadOptions(given, bits=rounded, cache_bytes=main.cache_bytes), checkpoint, draft, runtime, files)
 
 
 def _load_draft(draft: Assembly, device: str, vocab_size: int) -> DraftModel:

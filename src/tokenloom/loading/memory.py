@@ -145,6 +145,16 @@ def check_fit(pool: Pool, cache_bytes: int = 0) -> None:
         )
 
 
+def check_cache_fits(pool: Pool, cache_bytes: int, share: int, split: bool = False) -> None:
+    """Refuses a `cache_bytes` whose `share` on one device is more than the weights leave."""
+    if share > pool.spare:
+        there = f", of which {pool.device} would hold {format_bytes(share)}" if split else ""
+        raise OutOfMemoryError(
+            f"<opt:cache_bytes> is {format_bytes(cache_bytes)}{there}, but only {format_bytes(pool.spare)} of "
+            f"{pool.name} is available beside the weights. Lower it, or leave it unset"
+        )
+
+
 def cache_size(pools: Sequence[Pool], context_length: int, cache_bytes: int | None) -> CacheSize:
     """Sizes the KV cache: as asked, or by default four contexts or 256 MiB, whichever is more.
 
@@ -167,10 +177,5 @@ def cache_size(pools: Sequence[Pool], context_length: int, cache_bytes: int | No
         )
     size = sizer.size(sizer.within(cache_bytes))
     for pool in pools:
-        if (share := size.bytes_in(pool)) > pool.spare:
-            there = f", of which {pool.device} would hold {format_bytes(share)}" if len(pools) > 1 else ""
-            raise OutOfMemoryError(
-                f"<opt:cache_bytes> is {format_bytes(cache_bytes)}{there}, but only {format_bytes(pool.spare)} of "
-                f"{pool.name} is available beside the weights. Lower it, or leave it unset"
-            )
+        check_cache_fits(pool, cache_bytes, size.bytes_in(pool), split=len(pools) > 1)
     return size

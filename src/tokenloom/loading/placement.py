@@ -1,19 +1,87 @@
-"""Which device each part of a model goes to. The parts are the embedding, each layer, and the head."""
+"""Which devices can be used, and which each part of a model goes to: the embedding, each layer and the head."""
 
 import re
+import shutil
+import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 
-from tokenloom.backends.devices import CPU
-from tokenloom.errors import ArgumentError
+from tokenloom.backends import devices
+from tokenloom.backends.devices import AUTO, CPU, INSTALL_TORCH, is_gpu
+from tokenloom.errors import ArgumentError, mention
 from tokenloom.inputs import checks
+from tokenloom.inputs.sizes import format_bytes
+from tokenloom.loading.options import LoadOptions
 from tokenloom.models.architecture import Architecture, Attention
+from tokenloom.system import host
 
 
-def spans(devices: Sequence[str]) -> list[tuple[str, range]]:
+def check_devices(options: LoadOptions) -> None:
+    """Refuses a device that is absent, or that the back end cannot use."""
+    backend, mapped = options.backend, options.device_map
+    used = {options.device} if mapped is None else set(mapped.values())
+    if backend == "native" and (gpus := sorted(filter(is_gpu, {*used, *options.budgets}))):
+        raise ArgumentError(f"<opt:backend='native'> runs only on the CPU, not on {gpus[0]}. Leave <opt:backend> unset")
+    if backend in ("torch", "transformers") and not devices.has_torch():
+        raise ArgumentError(f"backend={backend!r} needs PyTorch. {INSTALL_TORCH}")
+    for each in sorted(used):
+        _check_present("device" if mapped is None else "device_map", each)
+    for each in filter(is_gpu, options.budgets):
+        _check_present("max_memory", each)
+        if options.device != AUTO and each not in used:
+            raise ArgumentError(
+                f"<opt:max_memory> has a budget for {each}, which is not in use. Set <opt:device='auto'>"
+            )
+
+
+def _check_present(name: str, device: str) -> None:
+    if not is_gpu(device) or int(device.removeprefix("cuda:")) < (count := devices.gpu_count()):
+        return
+    if not devices.has_torch():
+        raise ArgumentError(f"{mention(name)} names {device}, and GPUs need PyTorch. {INSTALL_TORCH}. Or use the CPU")
+    if count:
+        gpus = ", ".join(f"cuda:{i} ({format_bytes(devices.free_memory(f'cuda:{i}'))} free)" for i in range(count))
+        raise ArgumentError(
+            f"{mention(name)} names {device}, but the GPUs are {gpus}. Choose one of those, or <opt:device='auto'>"
+        )
+    import torch
+
+    why = (
+        "PyTorch finds no GPU. Check the driver and CUDA_VISIBLE_DEVICES"
+        if torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
+        else f"PyTorch {torch.__version__} is built without CUDA. Install a CUDA build"
+    )
+    raise ArgumentError(f"{mention(name)} names {device}, but {why}, or use <opt:device='cpu'> or 'auto'")
+
+
+def auto_gpus(options: LoadOptions) -> list[str]:
+    """Returns the GPUs that `device="auto"` fills, in order."""
+    if options.backend == "native":
+        return []
+    if options.budgets:
+        return list(filter(is_gpu, options.budgets))
+    count = devices.gpu_count()
+    if not count and shutil.which("nvidia-smi"):
+        warnings.warn(f"Running on the CPU, as no GPU can be reached through PyTorch. {INSTALL_TORCH}", stacklevel=6)
+    return [f"cuda:{index}" for index in range(count)]
+
+
+def budget(options: LoadOptions, device: str) -> int:
+    """Returns the bytes that a model may take on a device."""
+    free = devices.free_memory(device) if is_gpu(device) else host.available_memory()
+    given = options.budgets.get(device, free)
+    if given > free and is_gpu(device):
+        raise ArgumentError(
+            f"<opt:max_memory> gives {device} {format_bytes(given)}, but it has only {format_bytes(free)} free. "
+            "Lower it, or leave it unset"
+        )
+    return min(given, free)
+
+
+def spans(places: Sequence[str]) -> list[tuple[str, range]]:
     """Groups each part's device into runs of consecutive parts, which become stages."""
-    runs = [(device, [part for part, _ in run]) for device, run in groupby(enumerate(devices), lambda pair: pair[1])]
+    runs = [(device, [part for part, _ in run]) for device, run in groupby(enumerate(places), lambda pair: pair[1])]
     return [(device, range(parts[0], parts[-1] + 1)) for device, parts in runs]
 
 
@@ -28,12 +96,12 @@ def together(model: Architecture) -> list[range]:
     return runs
 
 
-def check_together(devices: Sequence[str], runs: Sequence[range]) -> None:
+def check_together(places: Sequence[str], runs: Sequence[range]) -> None:
     for run in runs:
-        if (apart := next((part for part in run if devices[part] != devices[run[0]]), None)) is not None:
+        if (apart := next((part for part in run if places[part] != places[run[0]]), None)) is not None:
             first, last = run[0] - 1, run[-1] - 1
             raise ArgumentError(
-                f"<opt:device_map> puts layer {first} on {devices[run[0]]} and layer {apart - 1} on {devices[apart]}, "
+                f"<opt:device_map> puts layer {first} on {places[run[0]]} and layer {apart - 1} on {places[apart]}, "
                 f"but layers {first} to {last} share a cache. Give '{first}-{last}' one device"
             )
 
@@ -48,14 +116,14 @@ def fill(parts: range, runs: Sequence[range], need: Callable[[range], int], room
     whole = need(parts)
     if gpu := next((gpu for gpu, size in room.items() if size >= whole), None):
         return [gpu] * len(parts)
-    devices, stop = [CPU] * len(parts), parts.stop
+    places, stop = [CPU] * len(parts), parts.stop
     for gpu, size in room.items():
         starts = [part for part in range(stop) if not any(part in run[1:] for run in runs)]
         fitting = starts[bisect_left(starts, True, key=lambda start: need(range(start, stop)) <= size) :]
         if fitting and stop > 1:  # a GPU is no use for the embedding alone
-            devices[fitting[0] : stop] = [gpu] * (stop - fitting[0])
+            places[fitting[0] : stop] = [gpu] * (stop - fitting[0])
             stop = fitting[0]
-    return devices
+    return places
 
 
 def _parts_named(key: object, layers: int) -> range:
@@ -89,13 +157,13 @@ def from_map(device_map: Mapping[object, str], layers: int) -> list[str]:
     return [named.get(part) or named[min(max(part, 1), layers)] for part in range(layers + 2)]
 
 
-def to_map(devices: Sequence[str], runs: Sequence[range]) -> dict[str, str]:
+def to_map(places: Sequence[str], runs: Sequence[range]) -> dict[str, str]:
     """Returns the `device_map` that puts each run of parts on its device."""
-    if len(devices) == 1:
-        return {"": devices[0]}
+    if len(places) == 1:
+        return {"": places[0]}
     head, layers = runs[-1][-1], {}
-    for device, parts in zip(devices, runs, strict=True):
+    for device, parts in zip(places, runs, strict=True):
         first, last = max(parts[0], 1) - 1, min(parts[-1], head - 1) - 1
         if first <= last:
             layers[str(first) if first == last else f"{first}-{last}"] = device
-    return {"embedding": devices[0], **layers, "head": devices[-1]}
+    return {"embedding": places[0], **layers, "head": places[-1]}

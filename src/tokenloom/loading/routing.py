@@ -66,7 +66,7 @@ def _check_config(backend: str | None, ignore_own_code: bool, folder: Path) -> N
     read_config(config)
 
 
-def refuse_native_options(options: LoadOptions) -> None:
+def _refuse_native_options(options: LoadOptions) -> None:
     """Refuses the options that the transformers back end cannot honour."""
     if options.adapter is not None:
         raise ArgumentError(
@@ -94,8 +94,10 @@ def _as_stock(checkpoint: Checkpoint, ignore_own_code: bool) -> Checkpoint:
 def read_source(options: LoadOptions) -> tuple[ResolvedSource, Checkpoint, Architecture | Mapping[str, Tensor]]:
     """Resolves a source and reads it as an Architecture, or else as tensors for transformers. No weights are loaded."""
     backend, ignore_own_code = options.backend, options.ignore_own_code
-    if backend == TRANSFORMERS and not _has_transformers():
-        raise ArgumentError(f"<opt:backend='transformers'> needs the transformers package. {INSTALL_TORCH}")
+    if backend == TRANSFORMERS:
+        _refuse_native_options(options)
+        if not _has_transformers():
+            raise ArgumentError(f"<opt:backend='transformers'> needs the transformers package. {INSTALL_TORCH}")
     files = resolve(
         options.source,
         options.revision,
@@ -115,6 +117,7 @@ def read_source(options: LoadOptions) -> tuple[ResolvedSource, Checkpoint, Archi
     _check_config(TRANSFORMERS, ignore_own_code, files.folder)
     if notice:
         warnings.warn(notice, stacklevel=4)
+    _refuse_native_options(options)
     checkpoint, tensors = read_unpacked(files.folder, paths)
     return files, _as_stock(checkpoint, ignore_own_code), tensors
 

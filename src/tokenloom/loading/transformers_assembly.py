@@ -11,19 +11,18 @@ from tokenloom import _native
 from tokenloom.backends import Limits
 from tokenloom.backends.devices import AUTO, CPU, DISK, is_gpu
 from tokenloom.backends.stages import PAGE_TOKENS, step_rows
-from tokenloom.backends.torch.guard import Guard
+from tokenloom.backends.torch.guard import TorchGuard
 from tokenloom.backends.transformers import weights
 from tokenloom.backends.transformers.backend import TransformersBackend
-from tokenloom.backends.transformers.caller import Caller
-from tokenloom.backends.transformers.config import blaming, read_config, settle_window, unwrapped, yarn_reach
-from tokenloom.backends.transformers.probe import Traits, find_traits
+from tokenloom.backends.transformers.config import read_config, settle_window, unwrapped, wrapping_errors, yarn_reach
+from tokenloom.backends.transformers.probe import Features, find_features
 from tokenloom.backends.transformers.quiet import quietly
-from tokenloom.backends.transformers.states import Store
+from tokenloom.backends.transformers.runner import ModelRunner
+from tokenloom.backends.transformers.states import CacheStore
 from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.tensor import Tensor
-from tokenloom.errors import ArgumentError, OutOfMemoryError
-from tokenloom.inputs.sizes import format_bytes
-from tokenloom.loading import hardware, memory, placement
+from tokenloom.errors import ArgumentError
+from tokenloom.loading import memory, placement
 from tokenloom.loading.options import LoadOptions
 
 _STEP_TOKENS = 512
@@ -36,32 +35,8 @@ def _quick_bfloat16() -> bool:
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
-def _split_budget(traits: Traits, pool: memory.Pool, context_length: int, cache_bytes: int | None) -> tuple[int, int]:
-    """Returns the numbers of pages and states. The part of a state that does not grow gets up to half the budget."""
-    fixed, states = traits.fixed_bytes, _native.MAX_SIZE if pool.page_bytes else _MOST_STATES
-    if cache_bytes is not None and cache_bytes < fixed + pool.page_bytes:
-        raise ArgumentError(
-            f"<opt:cache_bytes> is {cache_bytes}, but this model needs at least {fixed + pool.page_bytes} for one "
-            "sequence"
-        )
-    if cache_bytes is not None and cache_bytes > pool.spare:
-        raise OutOfMemoryError(
-            f"<opt:cache_bytes> is {format_bytes(cache_bytes)}, but only {format_bytes(max(pool.spare, 0))} of "
-            f"{pool.name} is available beside the weights. Lower it, or leave it unset"
-        )
-    if fixed:
-        room = min(pool.spare // 2, _MOST_STATES * fixed) if cache_bytes is None else cache_bytes
-        states = max(room // (2 if pool.page_bytes else 1) // fixed, 1)
-        pool = replace(pool, taken=pool.taken + states * fixed)
-        memory.check_fit(pool)
-    if not pool.page_bytes:
-        return min(states * -(-context_length // PAGE_TOKENS), _native.MAX_SIZE), states
-    left = None if cache_bytes is None else max(cache_bytes - states * fixed, pool.page_bytes)
-    return memory.cache_size([pool], context_length, left).pages, states
-
-
 class TransformersAssembly:
-    """Making one builds the model without its weights, and places it. It has the same public names as `Assembly`."""
+    """A transformers model that is built and placed, but has no weights yet. Its public names are `Assembly`'s."""
 
     group_size = None
 
@@ -70,7 +45,7 @@ class TransformersAssembly:
         config = read_config(checkpoint.config)
         self._text_part = config.get_text_config(decoder=True) is not config
         config, self._tensors = unwrapped(config, tensors)
-        with quietly(), blaming(checkpoint.config.path, "build this model"):
+        with quietly(), wrapping_errors(checkpoint.config.path, "build this model"):
             self._empty = weights.skeleton(config)
             self._own_window, extends = settle_window(self._empty, options.context_length)
             reach = yarn_reach(self._empty)
@@ -91,7 +66,7 @@ class TransformersAssembly:
             )
 
     def _memory(self, device: str, dtype: torch.dtype) -> memory.Pool:
-        available, size = hardware.budget(self._options, device), self.parameters * dtype.itemsize
+        available, size = placement.budget(self._options, device), self.parameters * dtype.itemsize
         advice = "Raise <opt:max_memory>" if device in self._options.budgets else "Free some"
         advice += ", or use <opt:precision='fast'>" if dtype != self._stored else ""
         return memory.Pool(device, available, size + min(_WORKING_BYTES, 4 * size), 0, advice)
@@ -115,7 +90,7 @@ class TransformersAssembly:
             return device
         if self._options.device != AUTO:
             return self._options.device
-        gpus = hardware.auto_gpus(self._options)
+        gpus = placement.auto_gpus(self._options)
         for gpu in gpus:
             if self._memory(gpu, self._choose_type(gpu)).spare > 0:
                 return gpu
@@ -126,23 +101,43 @@ class TransformersAssembly:
             )
         return CPU
 
-    def _load_and_probe(self, device: torch.device) -> Traits:
-        with quietly(), blaming(self._origin, "load and run this model"):
+    def _load_and_probe(self, device: torch.device) -> Features:
+        with quietly(), wrapping_errors(self._origin, "load and run this model"):
             with torch.inference_mode(False):  # transformers loads on threads that are outside it
                 model = weights.fill(self._empty, self._origin, self._tensors, self._dtype, device, self._text_part)
-            return find_traits(Caller.of(model, device, self.vocab_size), self._own_window, self._origin)
+            return find_features(ModelRunner.of(model, device, self.vocab_size), self._own_window, self._origin)
+
+    def _split_budget(self, features: Features) -> tuple[int, int]:
+        """Returns the numbers of pages and states. The fixed part of the states gets up to half the budget."""
+        context_length, cache_bytes = self.context_length, self._options.cache_bytes
+        pool = replace(self._pool, page_bytes=PAGE_TOKENS * features.token_bytes)
+        fixed, states = features.fixed_bytes, _native.MAX_SIZE if pool.page_bytes else _MOST_STATES
+        if cache_bytes is not None and cache_bytes < fixed + pool.page_bytes:
+            raise ArgumentError(
+                f"<opt:cache_bytes> is {cache_bytes}, but this model needs at least {fixed + pool.page_bytes} for one "
+                "sequence"
+            )
+        memory.check_cache_fits(pool, cache_bytes or 0, share=cache_bytes or 0)
+        if fixed:
+            room = min(pool.spare // 2, _MOST_STATES * fixed) if cache_bytes is None else cache_bytes
+            states = max(room // (2 if pool.page_bytes else 1) // fixed, 1)
+            pool = replace(pool, taken=pool.taken + states * fixed)
+            memory.check_fit(pool)
+        if not pool.page_bytes:
+            return min(states * -(-context_length // PAGE_TOKENS), _native.MAX_SIZE), states
+        left = None if cache_bytes is None else max(cache_bytes - states * fixed, pool.page_bytes)
+        return memory.cache_size([pool], context_length, left).pages, states
 
     def load(self) -> TransformersBackend:
-        pool, guard = self._pool, Guard(self._pool.device, self._options.thread_count)
-        traits = guard.run(partial(self._load_and_probe, guard.device), lambda: "while loading", pool.advice)
-        if not traits.caller.cache_name:
+        pool, guard = self._pool, TorchGuard(self._pool.device, self._options.thread_count)
+        features = guard.run(partial(self._load_and_probe, guard.device), lambda: "while loading", pool.advice)
+        if not features.runner.cache_name:
             warnings.warn(
                 "This model has no cache that agrees with its own forward pass, so every token reads the whole text",
                 stacklevel=4,
             )
-        pool = replace(pool, page_bytes=PAGE_TOKENS * traits.token_bytes)
-        pages, states = _split_budget(traits, pool, self.context_length, self._options.cache_bytes)
+        pages, states = self._split_budget(features)
         rows = step_rows(self.vocab_size, _STEP_TOKENS)
         # A draft would take its sequence out of the call that the others share.
-        limits = Limits(_STEP_TOKENS, rows, pages, PAGE_TOKENS, drafting_sequences=int(traits.plain))
-        return TransformersBackend(traits, guard, limits, Store(states, traits.plain, traits.chunks))
+        limits = Limits(_STEP_TOKENS, rows, pages, PAGE_TOKENS, drafting_sequences=int(features.plain))
+        return TransformersBackend(features, guard, limits, CacheStore(states, features.plain, features.chunks))

@@ -22,7 +22,7 @@ class Grid:
 
 @dataclass(frozen=True, eq=False)
 class Rounded:
-    """weight = scale * (code - zero). Groups are runs of columns, and the last may be short.
+    """A quantised matrix: weight = scale * (code - zero). Groups are runs of columns, and the last may be short.
 
     A scale can be negative. A zero is never 0, which GPTQ's first format cannot store.
     """

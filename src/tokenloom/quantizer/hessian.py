@@ -21,7 +21,7 @@ def add_moments(moments: Tensor, x: Tensor) -> None:
 
 @dataclass(frozen=True)
 class Hessian:
-    """`factor` is upper triangular, and times its own transpose is `matrix` with its channels taken in `order`."""
+    """A damped Hessian. `factor` is upper triangular, and `factor @ factor.T` is `matrix` permuted by `order`."""
 
     matrix: Tensor
     order: Tensor
@@ -29,13 +29,13 @@ class Hessian:
     unit: float  # the moments were divided by this
 
     @classmethod
-    def of(cls, moments: Tensor, act_order: bool, doubt: float = 0.0) -> "Hessian":
-        """Damped until it is positive definite, however few or alike the inputs were. `doubt` damps it more."""
+    def of(cls, moments: Tensor, act_order: bool, prior: float = 0.0) -> "Hessian":
+        """Damps the moments until they are positive definite, however few or alike the inputs, and factors them."""
         energy = check_finite(moments, "activations on the calibration text").diagonal()
         unit = float(energy[energy > 0].median()) if energy.max() > 0 else 1.0
         matrix = moments.triu().div_(unit)
         matrix += matrix.triu(1).T
-        damping = _DAMPING * matrix.diagonal() + _FLOOR + (doubt and doubt * matrix.diagonal().mean())
+        damping = _DAMPING * matrix.diagonal() + _FLOOR + (prior and prior * matrix.diagonal().mean())
         order = energy.argsort(descending=True, stable=True) if act_order else torch.arange(len(energy))
         order = order.to(moments.device)
         while True:
@@ -47,11 +47,11 @@ class Hessian:
 
     @property
     def costs(self) -> Tensor:
-        """Of a unit error in each channel, once the channels after it have made up for what they can."""
+        """The cost of a unit error in each channel, once the later channels have made up for what they can."""
         return self.factor.diagonal().square()[self.order.argsort()]
 
     def solve(self, products: Tensor) -> Tensor:
-        """The least-squares fit [channels, n], from the inputs' products with its targets."""
+        """Returns the least-squares fit [channels, n], given the inputs' products with its targets."""
         half = torch.linalg.solve_triangular(self.factor, products[self.order] / self.unit, upper=True)
         fit: Tensor = torch.linalg.solve_triangular(self.factor.T, half, upper=False)
         return fit[self.order.argsort()]

@@ -1,7 +1,8 @@
 """The forward pass on whole windows in float32, with no cache. It can be differentiated."""
 
-from collections.abc import Sequence
-from functools import cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
 
 import torch
 from torch import Tensor
@@ -9,21 +10,23 @@ from torch.nn import functional
 
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.backends.torch import functions
-from tokenloom.backends.torch.constants import Heads, Recurrence, read_factors, read_vector
-from tokenloom.backends.torch.delta import State, recur
+from tokenloom.backends.torch.constants import DeltaParams, HeadParams, read_factors, read_vector
+from tokenloom.backends.torch.delta import DeltaState, recur
 from tokenloom.backends.torch.weights import read_runs, stack
 from tokenloom.checkpoint.matrix import Matrix
-from tokenloom.checkpoint.tensor import Tensor as Stored
+from tokenloom.checkpoint.tensor import Tensor as StoredTensor
 from tokenloom.errors import CheckpointError
 from tokenloom.models import forward
 from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Experts, Linear, Mlp, Norm
+from tokenloom.quantizer.calibration import TokenWindows
+from tokenloom.quantizer.grids import Grid
 
 CHUNK_TOKENS = 1024
 _HOST = torch.device("cpu")
 
 
 def chunks(windows: int, length: int) -> list[slice]:
-    """Runs of windows to compute at a time."""
+    """Divides the windows into the slices that are computed at a time."""
     run = max(1, CHUNK_TOKENS // length)
     return [slice(first, first + run) for first in range(0, windows, run)]
 
@@ -34,13 +37,8 @@ def check_finite(values: Tensor, what: str) -> Tensor:
     return values
 
 
-def cache_sources(model: Architecture) -> set[Attention]:
-    """The layers whose keys and values later ones read."""
-    return {layer.mixer.source for layer in model.layers if isinstance(layer.mixer, Attention) and layer.mixer.source}
-
-
 class DenseOps:
-    """An X is [windows, tokens, width]. Weights are read at first use and then kept, so make one for each layer.
+    """Ops on [windows, tokens, width] tensors. Weights are read at first use and then kept, so make one per layer.
 
     `caches` has the latest keys and values of each layer, side by side, for any later one that reads them.
     """
@@ -51,7 +49,7 @@ class DenseOps:
         self._ids = ids
         self._vectors = cache(partial(read_vector, device=device))
         self._factors = cache(partial(read_factors, device=device))
-        self._heads = cache(lambda attention: Heads.of(attention, attention.window, runtime.powers, device))
+        self._heads = cache(lambda attention: HeadParams.of(attention, attention.window, runtime.powers, device))
         self.weights: dict[Matrix, Tensor] = {}
         self.caches: dict[Attention, Tensor] = {}
 
@@ -62,7 +60,7 @@ class DenseOps:
             self.weights[matrix] = check_finite(weight, "weights")
         return self.weights[matrix]
 
-    def vector(self, stored: Stored | None) -> Tensor | None:
+    def vector(self, stored: StoredTensor | None) -> Tensor | None:
         return self._vectors(stored) if stored else None
 
     def _look_up(self, table: Matrix, rows: Tensor) -> Tensor:
@@ -75,7 +73,7 @@ class DenseOps:
         return found
 
     def embed(self, table: Matrix, positions: Matrix | None) -> Tensor:
-        """On the host, where the calibration set stays."""
+        """Looks up the embeddings on the host, where the calibration set stays."""
         assert self._ids is not None
         x = self._look_up(table, self._ids)
         return x + self._look_up(positions, torch.arange(x.shape[1])) if positions else x
@@ -97,7 +95,7 @@ class DenseOps:
         gates, ups = self.product(x, (gate, up))
         return functions.gate(gates, ups, activation, limit)
 
-    def split(self, qkv: Tensor, attention: Attention) -> functions.Split:
+    def split(self, qkv: Tensor, attention: Attention) -> functions.Qkv:
         heads, positions = self._heads(attention), torch.arange(qkv.shape[1], device=self._device)
         split = functions.split_heads(qkv, attention, heads, functions.angles(positions, heads))
         if attention.source:
@@ -112,10 +110,10 @@ class DenseOps:
 
     def delta(self, inputs: Tensor, delta: DeltaNet) -> Tensor:
         device = self._device
-        return recur(inputs, delta, Recurrence.of(delta, device), State.zeros(delta, len(inputs), device))[0]
+        return recur(inputs, delta, DeltaParams.of(delta, device), DeltaState.zeros(delta, len(inputs), device))[0]
 
     def hidden(self, mlp: Mlp, x: Tensor) -> Tensor:
-        """What an expert's last matrix takes."""
+        """Returns the input of an expert's down projection."""
         assert mlp.gate
         return self.gated(x, mlp.gate, mlp.up, mlp.activation, mlp.limit)
 
@@ -126,15 +124,7 @@ class DenseOps:
         total = functions.mix(x, scores, experts, self.vector(experts.scales), run)
         return total if residual is None else total + residual
 
-    def combine(
-        self,
-        x: Tensor,
-        activation: str = "none",
-        times: Tensor | None = None,
-        plus: Tensor | None = None,
-        scale: float = 1.0,
-    ) -> Tensor:
-        return functions.combine(x, activation, times, plus, scale)
+    combine = staticmethod(functions.combine)
 
     def columns(self, x: Tensor, start: int, count: int) -> Tensor:
         return x[..., start : start + count]
@@ -143,18 +133,31 @@ class DenseOps:
         return x
 
 
-class LayerInputs:
-    """The calibration set's per-layer inputs, if the model has any. They are wide, so are kept once for each id."""
+@dataclass(frozen=True)
+class Calibration:
+    """A model, the grids that its matrices are to get, and the windows of token ids to run it on."""
 
-    def __init__(self, model: Architecture, ids: Tensor, runtime: Runtime, device: torch.device) -> None:
-        assert not model.positions or not model.layer_embedding
-        distinct, self._places = ids.unique(return_inverse=True)
-        self._inputs = forward.layer_inputs(DenseOps(runtime, _HOST, distinct[None]), model, None)
-        self._device = device
+    model: Architecture
+    grids: Mapping[Matrix, Grid]
+    windows: TokenWindows
+    runtime: Runtime
+    device: torch.device
 
-    def __getitem__(self, windows: slice) -> Tensor:
-        assert self._inputs is not None
-        return self._inputs[0, self._places[windows]].to(self._device)
+    @cached_property
+    def cache_sources(self) -> set[Attention]:
+        """The layers whose keys and values later layers read."""
+        mixers = (layer.mixer for layer in self.model.layers)
+        return {mixer.source for mixer in mixers if isinstance(mixer, Attention) and mixer.source}
 
-    def get(self, windows: slice) -> Tensor | None:
-        return None if self._inputs is None else self[windows]
+    def ops(self) -> DenseOps:
+        return DenseOps(self.runtime, self.device)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return forward.embed(DenseOps(self.runtime, _HOST, ids), self.model)
+
+    def layer_inputs(self, ids: Tensor) -> Callable[[slice], Tensor] | None:
+        """Returns a look-up of some windows' per-layer inputs, if the model has any. They are kept once for each id."""
+        assert not self.model.positions or not self.model.layer_embedding
+        distinct, places = ids.unique(return_inverse=True)
+        inputs = forward.layer_inputs(DenseOps(self.runtime, _HOST, distinct[None]), self.model, None)
+        return None if inputs is None else lambda windows: inputs[0, places[windows]].to(self.device)

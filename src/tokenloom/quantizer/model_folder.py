@@ -36,7 +36,7 @@ def _has_model_type(folder: Path) -> bool:
 
 
 def why_not_just_a_model(folder: Path) -> str | None:
-    """None if it holds a model and nothing else of worth, such as a repository, other models or someone's work."""
+    """Says why a folder must not be replaced, or returns None if it holds a model and nothing else of worth."""
     if not folder.is_dir():
         return "it is not a folder"
     paths = sorted([*folder.iterdir(), *folder.glob(f"{_TEMPLATES}/*")])

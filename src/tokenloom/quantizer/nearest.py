@@ -35,7 +35,7 @@ def _floats(view: View, number: str, shape: tuple[int, int]) -> Floats:
 
 
 def _full_range(groups: Floats, grid: Grid) -> tuple[Floats, Floats]:
-    """Scales and zeros that clip nothing. A symmetric grid gives its one extra code to the largest weight's side."""
+    """Returns scales and zeros that clip nothing. A symmetric grid's extra code goes to the largest weight's side."""
     low, high = np.minimum(groups.min(-1, keepdims=True), 0), np.maximum(groups.max(-1, keepdims=True), 0)
     top, middle = 2**grid.bits - 1, 2 ** (grid.bits - 1)
     if grid.symmetric:
@@ -45,7 +45,7 @@ def _full_range(groups: Floats, grid: Grid) -> tuple[Floats, Floats]:
 
 
 def _steps(groups: Floats, scales: Floats, zeros: Floats, bits: int) -> Floats:
-    """Codes less their zero point."""
+    """Returns the nearest codes, less their zero point."""
     steps: Floats = groups * np.divide(1, scales, out=np.zeros_like(scales), where=scales != 0)
     np.rint(steps, out=steps)
     np.minimum(np.maximum(steps, -zeros, out=steps), 2**bits - 1 - zeros, out=steps)

@@ -1,4 +1,4 @@
-"""How the model is started on its own calibration text. The variety is what matters."""
+"""The prompts that start a model on its own calibration text. Their variety is what matters."""
 
 TEXTS = (
     "The town lies at the mouth of the river, and in 1846 it",

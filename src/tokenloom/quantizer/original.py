@@ -22,15 +22,17 @@ from tokenloom.loading.sources import ResolvedSource, Source, resolve
 from tokenloom.models.architecture import Architecture, Linear, Mixture
 from tokenloom.models.inventory import Inventory
 from tokenloom.models.support import NotNativeError
+from tokenloom.pipeline.prompts import PromptEncoder
 from tokenloom.quantizer.model_folder import SMALL_FILES
 from tokenloom.text.codec import Codec
+from tokenloom.tokenizer import Tokenizer
 
 _CHUNK_BYTES = 2**23
 _EXPONENTS = {"float32": 0x7F800000, "bfloat16": 0x7F80, "float16": 0x7C00}
 
 
 def raw_chunks(tensor: Tensor) -> Iterator[npt.NDArray[Any]]:
-    """Its bits in row-major order. Only the current run takes up memory."""
+    """Yields a tensor's raw values in row-major order. Only the current chunk takes up memory."""
     values = np.atleast_1d(tensor.raw())
     run = max(1, _CHUNK_BYTES * len(values) // max(1, values.nbytes))
     for first in range(0, len(values), run):
@@ -39,11 +41,15 @@ def raw_chunks(tensor: Tensor) -> Iterator[npt.NDArray[Any]]:
 
 
 @dataclass(frozen=True)
-class Original:
+class FloatModel:
     files: ResolvedSource
     checkpoint: Checkpoint
     model: Architecture
     codec: Codec
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(PromptEncoder(self.codec, self.model.vocab_size))
 
     @cached_property
     def products(self) -> list[list[Matrix]]:
@@ -57,7 +63,7 @@ class Original:
 
     @cached_property
     def experts(self) -> list[list[Linear]]:
-        """The parts of each layer's."""
+        """The experts' linear layers, for each MoE layer."""
         mixtures = (layer.mlp for layer in self.model.layers if isinstance(layer.mlp, Mixture))
         return [[part for mlp in each.experts.mlps for part in mlp.parts] for each in mixtures]
 
@@ -67,7 +73,7 @@ class Original:
 
     @cached_property
     def layers(self) -> dict[str, list[Matrix]]:
-        """What each quantised layer of the folder holds, in the order of its rows."""
+        """The matrices in each quantised layer of the output, by its name, in the order of their rows."""
         layers, slices = dict[str, list[Matrix]](), self.checkpoint.weights.slices
         for matrix in sorted(self.matrices, key=lambda matrix: slices[matrix].rows.start if matrix in slices else 0):
             layers.setdefault(self.name(matrix), []).append(matrix)
@@ -75,8 +81,13 @@ class Original:
 
     @cached_property
     def small_files(self) -> list[Path]:
-        """Those that are copied as they are."""
+        """The tokenizer, template and licence files, which are copied as they are."""
         return sorted({path for pattern in SMALL_FILES for path in self.files.folder.glob(pattern) if path.is_file()})
+
+    @property
+    def paths(self) -> list[Path]:
+        """Every file of the model that a run reads."""
+        return [self.checkpoint.config.path, *self.files.layout[1], *self.small_files]
 
     @cached_property
     def unchanged(self) -> dict[str, Tensor]:
@@ -109,14 +120,12 @@ class Original:
 
 
 def _check_format(kind: str) -> None:
+    lacks = "which lacks the config and tokenizer that a GPTQ folder needs"
+    if kind == "gguf":
+        raise CheckpointError(f"This is a GGUF file, {lacks}. Name the model that it was made from")
     if kind != "transformers":
-        what, advice = (
-            ("a GGUF file", "Name the model that it was made from")
-            if kind == "gguf"
-            else ("a checkpoint in Meta's layout", "Name the same model in Transformers' layout")
-        )
         raise CheckpointError(
-            f"This is {what}, which lacks the config and tokenizer that a GPTQ folder needs. {advice}"
+            f"This is a checkpoint in Meta's layout, {lacks}. Name the same model in Transformers' layout"
         )
 
 
@@ -131,7 +140,7 @@ def _check_config(folder: Path) -> None:
     models.family_of(config)
 
 
-def read_original(source: Source, revision: str | None, ignore_own_code: bool = False) -> Original:
+def read_float_model(source: Source, revision: str | None, ignore_own_code: bool = False) -> FloatModel:
     try:
         files = resolve(source, revision, check_format=_check_format, check_config=_check_config)
         _check_format(files.layout[0])
@@ -143,4 +152,4 @@ def read_original(source: Source, revision: str | None, ignore_own_code: bool = 
         ) from None
     if any(matrix.encoding.bits for matrix in Inventory(model, model.parts).matrices):
         _refuse_quantised(checkpoint.weights.origin)
-    return Original(files, checkpoint, model, files.read_codec(files.folder))
+    return FloatModel(files, checkpoint, model, files.read_codec(files.folder))

@@ -1,33 +1,28 @@
-"""The GPTQ folder, and what other programs will make of it."""
+"""Writes the GPTQ folder: its weights, its config and the files that it copies."""
 
 import importlib.metadata
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenloom import models
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.folder import CONFIG
-from tokenloom.checkpoint.matrix import WHOLE_ROW, Matrix
+from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.packings import SETTINGS_FILES
 from tokenloom.models.own_code import without_own_code
+from tokenloom.quantizer.calibration import StepProgress
 from tokenloom.quantizer.grids import Grid
-from tokenloom.quantizer.original import Original, raw_chunks
-from tokenloom.quantizer.settings import GROUP_SIZES, Settings
-from tokenloom.quantizer.shards import Entry, json_bytes, write_shards
-from tokenloom.quantizer.store import Store, stores_true_zeros
+from tokenloom.quantizer.original import FloatModel, raw_chunks
+from tokenloom.quantizer.settings import QuantizeConfig
+from tokenloom.quantizer.shards import TensorEntry, json_bytes, write_shards
+from tokenloom.quantizer.store import MatrixStore, stores_true_zeros
 from tokenloom.quantizer.workspace import write_file
 
 WRITER = f"tokenloom:{importlib.metadata.version('tokenloom')}"
-_FAMILY_NOTICES = {
-    "gpt2": "Transformers will not read this folder: for GPT-2 it tries to initialise a packed layer's float weights",
-    "gpt_neox": "GPTQModel will not read this folder correctly: it skips GPT-NeoX's embed_out, and gives wrong results",
-    "phi3": "GPTQModel will not read this folder: it wants Phi-3's gate_up_proj in two",
-}
 
 
 def _commonest(grids: Mapping[Matrix, Grid]) -> Grid:
@@ -38,7 +33,7 @@ def _commonest(grids: Mapping[Matrix, Grid]) -> Grid:
 
 
 def _pattern(members: list[str], every: list[str]) -> str:
-    """vLLM fuses matrices that share an input, under a name of its own. So these are known by what they are not."""
+    """Returns a regex for these layers. It excludes their siblings, since vLLM fuses layers under a name of its own."""
     parents = {name.rpartition(".")[0] for name in members}
     if len(members) == 1 or len(parents) > 1:
         return f"(?:{'|'.join(map(re.escape, members))})$"
@@ -47,7 +42,7 @@ def _pattern(members: list[str], every: list[str]) -> str:
     return re.escape(parent) + (f"(?!(?:{'|'.join(others)})$)" if others else "") + "[^.]+$"
 
 
-def _overrides(original: Original, grids: Mapping[Matrix, Grid], usual: Grid) -> dict[str, dict[str, int]]:
+def _overrides(original: FloatModel, grids: Mapping[Matrix, Grid], usual: Grid) -> dict[str, dict[str, int]]:
     overrides, experts = {}, {part.weight for each in original.experts for part in each}
     every = [original.name(matrix) for matrix in original.matrices if matrix not in experts]
     for product in (product for product in original.products if product[0] not in experts):
@@ -60,21 +55,21 @@ def _overrides(original: Original, grids: Mapping[Matrix, Grid], usual: Grid) ->
     return overrides
 
 
-def _module_list(original: Original) -> dict[str, list[list[str]]]:
-    """Without it, Transformers expects every matrix within a layer to be quantised."""
+def _module_list(original: FloatModel) -> dict[str, list[list[str]]]:
+    """Lists the quantised modules if some are left as floats, which Transformers would otherwise not expect."""
     if not any(matrix.unrounded for matrix in original.checkpoint.weights.layers):
         return {}
     within_layers = {re.sub(r"^.*?layers\.\d+\.", "", name): None for name in original.layers}
     return {"modules_in_block_to_quantize": [list(within_layers)]}
 
 
-def _quantization_config(original: Original, grids: Mapping[Matrix, Grid], settings: Settings) -> dict[str, Any]:
-    """`desc_act` tells readers that g_idx is scattered. With static groups it is not, in whatever order we round."""
-    usual = _commonest(grids)
-    overrides = _overrides(original, grids, usual)
+def _quantization_config(store: MatrixStore, settings: QuantizeConfig) -> dict[str, Any]:
+    """Describes the folder. `desc_act` would say that g_idx is scattered, and with static groups it never is."""
+    usual = _commonest(store.grids)
+    overrides = _overrides(store.original, store.grids, usual)
     return {
         "quant_method": "gptq",
-        "checkpoint_format": "gptq_v2" if stores_true_zeros(grids) else "gptq",
+        "checkpoint_format": "gptq_v2" if stores_true_zeros(store.grids) else "gptq",
         "bits": usual.bits,
         "group_size": usual.group_size,
         "sym": usual.symmetric,
@@ -82,7 +77,7 @@ def _quantization_config(original: Original, grids: Mapping[Matrix, Grid], setti
         "lm_head": False,
         "pack_dtype": "int32",
         **({"dynamic": overrides} if overrides else {}),
-        **_module_list(original),
+        **_module_list(store.original),
         "meta": {
             "quantizer": [WRITER],
             "rounding": settings.method,
@@ -92,31 +87,25 @@ def _quantization_config(original: Original, grids: Mapping[Matrix, Grid], setti
     }
 
 
-def _entries(original: Original, store: Store) -> dict[str, Entry]:
+def _entries(store: MatrixStore) -> dict[str, TensorEntry]:
     return store.entries() | {
-        name: Entry(tensor.dtype, tensor.item_bytes, tensor.shape, partial(raw_chunks, tensor))
-        for name, tensor in original.unchanged.items()
+        name: TensorEntry(tensor.dtype, tensor.item_bytes, tensor.shape, partial(raw_chunks, tensor))
+        for name, tensor in store.original.unchanged.items()
     }
 
 
-def disk_needed(original: Original, store: Store) -> int:
-    """The quantised matrices are there twice until the folder is whole."""
-    entries = (*store.entries().values(), *_entries(original, store).values())
-    return sum(entry.bytes for entry in entries) + sum(map(os.path.getsize, original.small_files))
+def disk_needed(store: MatrixStore) -> int:
+    """Returns the bytes that a run needs. The quantised matrices are on disk twice until the folder is whole."""
+    entries = (*store.entries().values(), *_entries(store).values())
+    return sum(entry.bytes for entry in entries) + sum(map(os.path.getsize, store.original.small_files))
 
 
-def write_folder(
-    folder: Path,
-    original: Original,
-    grids: Mapping[Matrix, Grid],
-    store: Store,
-    settings: Settings,
-    progress: Callable[[int, int], None],
-) -> None:
-    write_shards(folder, _entries(original, store), progress)
+def write_folder(folder: Path, store: MatrixStore, settings: QuantizeConfig, progress: StepProgress) -> None:
+    original = store.original
+    write_shards(folder, _entries(store), progress)
     for path in original.small_files:
         write_file(folder / path.relative_to(original.files.folder), [path.read_bytes()])
-    described = _quantization_config(original, grids, settings)
+    described = _quantization_config(store, settings)
     source = Config.read(original.files.folder / CONFIG)
     if "auto_map" not in original.checkpoint.config.values:  # it was quantised as its stock family
         source = without_own_code(source)
@@ -124,28 +113,3 @@ def write_folder(
     config.pop("transformers_weights", None)  # it names a file of the source
     write_file(folder / SETTINGS_FILES[0], [json_bytes(described)])
     write_file(folder / CONFIG, [json_bytes(config)])
-
-
-def _vllm_obstacles(grids: Mapping[Matrix, Grid]) -> Iterator[str]:
-    size = _commonest(grids).group_size
-    if any(grid.bits not in (4, 8) for grid in grids.values()):
-        yield "4 or 8 bits"
-    if not all(grid.symmetric for grid in grids.values()):
-        yield "symmetric grids"
-    if size not in (WHOLE_ROW, *GROUP_SIZES):
-        yield "a group size of 32, 64, 128 or -1"
-    elif size != WHOLE_ROW and (widths := [matrix.shape[1] for matrix in grids if matrix.shape[1] % size]):
-        yield f"a group size that divides every width, and {size} does not divide {widths[0]}"
-
-
-def reader_notices(original: Original, grids: Mapping[Matrix, Grid]) -> Iterator[str]:
-    if obstacles := list(_vllm_obstacles(grids)):
-        yield f"vLLM will not read this folder: it needs {', and '.join(obstacles)}"
-    if len({grid.bits for grid in grids.values()}) > 1:
-        yield "Transformers will not read this folder: it needs the same bits in every layer"
-    if notice := _FAMILY_NOTICES.get(models.family_of(original.checkpoint.config)):
-        yield notice
-    if original.experts:
-        yield "Other programs may not read this folder, or may misread it: they disagree on how experts are stored"
-    if odd := [size for matrix in grids for size in matrix.shape if size % 32]:
-        yield f"Other programs may not read this folder: it has a width of {odd[0]}, and they expect multiples of 32"

@@ -1,8 +1,6 @@
 """Calibration windows that the model writes itself."""
 
 import contextlib
-import os
-from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -14,15 +12,14 @@ from tokenloom.loading.loader import load
 from tokenloom.model import Model
 from tokenloom.models.inventory import Inventory
 from tokenloom.options import NO_CHECKPOINT_RULES, Options, Request
-from tokenloom.quantizer.calibration import Windows, encode
+from tokenloom.quantizer.calibration import StepProgress, TokenWindows
 from tokenloom.quantizer.openings import REQUESTS, TEXTS
-from tokenloom.quantizer.original import Original
+from tokenloom.quantizer.original import FloatModel
 from tokenloom.system import host
 
 _ROUND_TOKENS = 16  # written between looks at which windows need a fresh opening
 _BYTES_PER_WEIGHT = 1.5  # at 8 bits, with the scales, the float embedding and room to work
 _RECURRENT_WINDOWS = 16  # a cache of the default size has states for so many
-_CACHE = "TOKENLOOM_CACHE"
 _UNFILTERED: Options = {
     **NO_CHECKPOINT_RULES,
     "temperature": 1.0,
@@ -33,40 +30,28 @@ _UNFILTERED: Options = {
 }
 
 
-@contextlib.contextmanager
-def _files_in(folder: Path) -> Iterator[None]:
-    before, os.environ[_CACHE] = os.environ.get(_CACHE), str(folder)
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[_CACHE]
-        else:
-            os.environ[_CACHE] = before
-
-
-def _load(original: Original, threads: int, scratch: Path) -> Model:
+def _load(original: FloatModel, threads: int, scratch: Path) -> Model:
     parameters = Inventory(original.model, original.model.parts).parameters
     # Any code of its own has been judged already.
     path = original.files.file or original.files.folder
     load_it = partial(load, path, bits=8, threads=threads, backend="native", speculate=False, ignore_own_code=True)
     if parameters * _BYTES_PER_WEIGHT < host.available_memory():
         return load_it()
-    with _files_in(scratch):
+    with host.with_variable("TOKENLOOM_CACHE", str(scratch)):
         return load_it(device_map={"": DISK})
 
 
-def _openings(original: Original) -> list[list[int]]:
-    openings = [encode(original, text) for text in TEXTS]
+def _openings(original: FloatModel) -> list[list[int]]:
+    openings = [original.tokenizer.encode(text) for text in TEXTS]
     with contextlib.suppress(TokenloomError):  # it has no chat template, or none that takes a lone message
         for index, request in enumerate(REQUESTS):
             place = index * (len(TEXTS) // len(REQUESTS) + 1)
-            openings.insert(place, encode(original, [{"role": "user", "content": request}]))
+            openings.insert(place, original.tokenizer.encode([{"role": "user", "content": request}]))
     return openings
 
 
-def _batch_size(original: Original, model: Model, length: int) -> int:
-    """As many windows as the cache holds, so that no round has to read one again."""
+def _batch_size(original: FloatModel, model: Model, length: int) -> int:
+    """Returns how many windows the cache holds at once, so that no round has to prefill one again."""
     held = Inventory(original.model, original.model.parts)
     values = sum(2 * each.key_heads * each.head_dim for each in held.attentions if not each.source)
     batch = model.info.cache_bytes // max(1, values * model.info.cache_bits // 8 * (length + 4 * _ROUND_TOKENS))
@@ -74,16 +59,10 @@ def _batch_size(original: Original, model: Model, length: int) -> int:
 
 
 def write_windows(
-    original: Original,
-    samples: int,
-    length: int,
-    seed: int,
-    threads: int,
-    scratch: Path,
-    progress: Callable[[int, int], None],
-) -> Windows:
-    """Each window has its own random numbers, so the text does not depend on how many are written at once."""
-    openings = _openings(original)
+    original: FloatModel, shape: tuple[int, int], seed: int, threads: int, scratch: Path, progress: StepProgress
+) -> TokenWindows:
+    """Generates [samples, length] tokens. Each window has its own random numbers, so batching changes nothing."""
+    (samples, length), openings = shape, _openings(original)
     randoms = np.random.default_rng(seed).spawn(samples)
     rows = [openings[index % len(openings)][:length] for index in range(samples)]
     with _load(original, threads, scratch) as model:

@@ -1,24 +1,19 @@
 """The texts and conversations in a calibration file of JSON."""
 
-import json
 import reprlib
+from functools import partial
 from typing import Any, NamedTuple
 
 from tokenloom.errors import ArgumentError
+from tokenloom.inputs.strict_json import json_or_none
 
 _FIELDS = {"text": str, "prompt": str, "messages": list, "content": str}
+_parsed = partial(json_or_none, lenient=True)
 
 
 class Record(NamedTuple):
     place: str  # such as "line 3"
     content: str | list[Any]
-
-
-def _parsed(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
 
 
 def _field(fields: object) -> str | None:
@@ -42,7 +37,7 @@ def _record(fields: Any, subject: str, place: str) -> Record:
 
 
 def read_records(text: str, name: str, subject: str) -> list[Record] | None:
-    """None if it is plain text. `name` is the file's, and `subject` begins the message of an error."""
+    """Parses a file's records, or returns None for plain text. `name` is the file's, and `subject` starts an error."""
     name, first = name.lower(), _parsed(text.lstrip().partition("\n")[0])
     if isinstance(whole := _parsed(text), list):
         return [_record(item, subject, f"item {number}") for number, item in enumerate(whole, 1)]

@@ -13,12 +13,12 @@ _HALF = torch.finfo(torch.float16)
 
 
 def _storable(scales: Tensor) -> Tensor:
-    """In float16, and never zero."""
+    """Rounds scales to float16, and keeps them from being zero."""
     return scales.abs().clamp(_HALF.tiny * _HALF.eps, _HALF.max).copysign(scales).half().float()
 
 
 def _levels(weights: Tensor, scales: Tensor, bounds: tuple[Tensor, Tensor]) -> Tensor:
-    """The nearest codes, less their zeros."""
+    """Returns the nearest codes, less their zero points."""
     return (weights / scales).round_().clamp_(*bounds)
 
 
@@ -27,7 +27,7 @@ def _bounds(zeros: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
 
 
 def search(weights: Tensor, costs: Tensor, grid: Grid, tries: int = 24) -> tuple[Tensor, Tensor, Tensor]:
-    """Each group's scale and zero, from the clipping range that costs least, and that cost. All are [groups, rows]."""
+    """Finds each group's cheapest clipping range. Returns its scale, zero and cost, each [groups, rows]."""
     width, top = grid.group_width(len(weights)), 2**grid.bits - 1
     padding = (0, 0, 0, -len(weights) % width)
     groups, costs = (torch.nn.functional.pad(x, padding).unflatten(0, (-1, width)) for x in (weights, costs[:, None]))
@@ -67,7 +67,7 @@ def _feed_forward(weights: Tensor, hessian: Hessian, scales: Tensor, zeros: Tens
     return levels
 
 
-def _polish(weights: Tensor, hessian: Hessian, levels: Tensor, scales: Tensor, zeros: Tensor, grid: Grid) -> None:
+def _refine(weights: Tensor, hessian: Hessian, levels: Tensor, scales: Tensor, zeros: Tensor, grid: Grid) -> None:
     """Coordinate descent on the same cost, over each group's codes and then its scale. No move raises the cost."""
     width = grid.group_width(len(weights))
     errors = weights - levels * scales.repeat_interleave(width, 0)[: len(weights)]
@@ -85,9 +85,9 @@ def _polish(weights: Tensor, hessian: Hessian, levels: Tensor, scales: Tensor, z
 
 
 def round_matrix(weights: Tensor, hessian: Hessian, grid: Grid) -> Rounded:
-    """Scales are chosen first, so groups stay runs of columns in whatever order the columns are rounded."""
+    """Quantises a matrix by GPTQ. Scales are chosen first (static groups), so a group stays a run of columns."""
     scales, zeros, _ = search(weights, hessian.costs, grid)
     levels = _feed_forward(weights, hessian, scales, zeros, grid)
-    _polish(weights, hessian, levels, scales, zeros, grid)
+    _refine(weights, hessian, levels, scales, zeros, grid)
     codes = levels + zeros.repeat_interleave(grid.group_width(len(weights)), 0)[: len(weights)]
     return Rounded(grid, *(x.T.contiguous().cpu().numpy() for x in (codes.byte(), scales.half(), zeros.byte())))

@@ -4,13 +4,10 @@ import hashlib
 import io
 import json
 import shutil
-import time
-import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -21,150 +18,125 @@ from tokenloom.inputs import checks
 from tokenloom.loading.sources import Source
 from tokenloom.models.inventory import Inventory
 from tokenloom.quantizer import output
-from tokenloom.quantizer.api import Progress, Quantized
-from tokenloom.quantizer.calibration import Windows, read_windows
+from tokenloom.quantizer.calibration import TokenWindows, read_windows
 from tokenloom.quantizer.grids import Grid
 from tokenloom.quantizer.nearest import round_nearest
-from tokenloom.quantizer.original import Original
+from tokenloom.quantizer.original import FloatModel
 from tokenloom.quantizer.own_text import write_windows
-from tokenloom.quantizer.settings import Settings
-from tokenloom.quantizer.store import Store
-from tokenloom.quantizer.workspace import Workspace, folder_bytes, write_file
+from tokenloom.quantizer.settings import QuantizeConfig
+from tokenloom.quantizer.store import MatrixStore
+from tokenloom.quantizer.workspace import Workspace, write_file
 
 if TYPE_CHECKING:
-    import torch
+    from tokenloom.quantizer.layers import Calibration
 
 T = TypeVar("T")
 
 
 @dataclass
-class Run:
-    original: Original
-    settings: Settings
+class Quantizer:
+    original: FloatModel
+    settings: QuantizeConfig
     workspace: Workspace
     device: str
     threads: int
-    progress: Progress
+    progress: Callable[[str, int, int], None]
 
-    def __call__(self, calibration: Source | None, encoding: str | None) -> Quantized:
-        started, original, settings, workspace = time.monotonic(), self.original, self.settings, self.workspace
+    def run(self, calibration: Source | None, encoding: str | None) -> tuple[dict[Matrix, Grid], int, int]:
+        """Writes the folder. Returns the grids, the calibration tokens used and the number of matrices resumed."""
+        original, settings, workspace = self.original, self.settings, self.workspace
         texts = [] if calibration is None else [checks.path("calibration", calibration)]
-        workspace.check_output([*self._sources, *texts])
+        workspace.check_output([*original.paths, *texts])
         grid = settings.grid(matrix.shape[1] for matrix in original.matrices)
         grids, windows = dict.fromkeys(original.matrices, grid), None
         length = settings.length(original.model.context_length)
         if calibration is not None:
             windows = read_windows(original, calibration, settings.samples, length, settings.seed, encoding)
         original.check_finite()
-        with workspace.claim(self._job(grid, length, windows)):
-            store = self._prepare(grids, final=settings.target_bits is None)
+        with workspace.claim(self._digest(grid, length, windows)):
+            store = self._open_store(grids)
             if windows is None and settings.method == "gptq":
                 windows = self._own_windows(length)
             if windows is not None and settings.target_bits is not None:
                 grids = self._choose_bits(grids, windows, settings.target_bits)
-                store = self._prepare(grids, final=True)
+                store = self._open_store(grids)
             resumed = sum(matrix in store for matrix in grids)
             if windows is None:
                 self._round_nearest(grids, store)
             elif resumed < len(grids):
-                self._gptq(grids, windows, store)
-            output.write_folder(workspace.staged, original, grids, store, settings, partial(self.progress, "Writing"))
+                self._gptq(windows, store)
+            output.write_folder(workspace.staged, store, settings, partial(self.progress, "Writing"))
             workspace.publish()
-        return Quantized(
-            path=str(workspace.output),
-            method=settings.method,
-            bits=sum(matrix.size * grids[matrix].bits for matrix in grids) / sum(matrix.size for matrix in grids),
-            group_size=grid.group_size,
-            symmetric=grid.symmetric,
-            bytes=folder_bytes(workspace.output),
-            source_bytes=sum(path.stat().st_size for path in self._sources),
-            calibration_tokens=0 if windows is None else windows.size,
-            resumed=resumed,
-            seconds=time.monotonic() - started,
-        )
+        return grids, 0 if windows is None else windows.size, resumed
 
-    @cached_property
-    def _sources(self) -> list[Path]:
-        return [self.original.checkpoint.config.path, *self.original.files.layout[1], *self.original.small_files]
-
-    def _job(self, grid: Grid, length: int, windows: Windows | None) -> str:
-        """Differs between any two runs whose work must not be mixed. They may differ in device and threads."""
-        files = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in self._sources]
+    def _digest(self, grid: Grid, length: int, windows: TokenWindows | None) -> str:
+        """Hashes all that shapes the result, so that no run resumes different work. Device and threads do not count."""
+        files = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in self.original.paths]
         settings = replace(self.settings, group_size=grid.group_size, sample_length=length)
         text = None if windows is None else hashlib.sha256(windows.tobytes()).hexdigest()
         return hashlib.sha256(repr((output.WRITER, settings, files, text)).encode()).hexdigest()
 
-    def _prepare(self, grids: Mapping[Matrix, Grid], final: bool) -> Store:
-        """Says what is wrong with these grids before the time is spent."""
-        store = Store(self.workspace.kept, self.original, grids)
-        self.workspace.check_space(output.disk_needed(self.original, store))
-        for notice in output.reader_notices(self.original, grids) if final else ():
-            warnings.warn(notice, stacklevel=4)
+    def _open_store(self, grids: Mapping[Matrix, Grid]) -> MatrixStore:
+        """Opens the store for these grids, and checks for disk space before the time is spent."""
+        store = MatrixStore(self.workspace.kept, self.original, grids)
+        self.workspace.check_space(output.disk_needed(store))
         return store
 
-    def _own_windows(self, length: int) -> Windows:
-        path, scratch, settings = self.workspace.kept / "windows.npy", self.workspace.scratch, self.settings
+    def _own_windows(self, length: int) -> TokenWindows:
+        path, scratch = self.workspace.kept / "windows.npy", self.workspace.scratch
         if not path.exists():
             progress, data = partial(self.progress, "Writing calibration text"), io.BytesIO()
-            np.save(
-                data,
-                write_windows(self.original, settings.samples, length, settings.seed, self.threads, scratch, progress),
-            )
+            shape = self.settings.samples, length
+            np.save(data, write_windows(self.original, shape, self.settings.seed, self.threads, scratch, progress))
             shutil.rmtree(scratch, ignore_errors=True)
             write_file(path, [data.getvalue()])
         return np.asarray(np.load(path), np.int64)
 
-    def _choose_bits(self, grids: dict[Matrix, Grid], windows: Windows, target: float) -> dict[Matrix, Grid]:
+    def _choose_bits(self, grids: dict[Matrix, Grid], windows: TokenWindows, target: float) -> dict[Matrix, Grid]:
         path = self.workspace.kept / "bits.json"
         if not path.exists():
             from tokenloom.quantizer.sensitivity import choose_bits
 
-            model, progress = self.original.model, partial(self.progress, "Measuring sensitivity")
-            chosen = self._in_torch(
-                lambda runtime, device: choose_bits(model, grids, windows, runtime, device, target, progress)
-            )
+            progress = partial(self.progress, "Measuring sensitivity")
+            chosen = self._in_torch(grids, windows, lambda calibration: choose_bits(calibration, target, progress))
             write_file(path, [json.dumps([chosen[matrix].bits for matrix in grids]).encode()])
         widths = json.loads(path.read_bytes())
         return {matrix: replace(grids[matrix], bits=bits) for matrix, bits in zip(grids, widths, strict=True)}
 
-    def _gptq(self, grids: dict[Matrix, Grid], windows: Windows, store: Store) -> None:
+    def _gptq(self, windows: TokenWindows, store: MatrixStore) -> None:
         from tokenloom.quantizer.gptq import quantise
 
-        model, act_order, finished = self.original.model, self.settings.act_order, self._finished_layers(grids, store)
+        act_order, finished = self.settings.act_order, self._finished_layers(store)
 
         def progress(done: int, total: int) -> None:
-            """Finished layers are only run again. That is quick, so they must not count towards the rate."""
+            """Reports finished layers as a task of their own: they are only run again, and would distort the rate."""
             if finished and done <= finished:
                 self.progress("Resuming", done, finished)
             if done >= finished:
                 self.progress("Quantising", done, total)
 
-        self._in_torch(
-            lambda runtime, device: quantise(model, grids, windows, runtime, device, act_order, store, progress)
-        )
+        self._in_torch(store.grids, windows, lambda calibration: quantise(calibration, act_order, store, progress))
 
-    def _finished_layers(self, grids: Mapping[Matrix, Grid], store: Store) -> int:
+    def _finished_layers(self, store: MatrixStore) -> int:
         model = self.original.model
         for index in range(len(model.layers)):
             matrices = Inventory(model, model.parts[index + 1 : index + 2]).matrices
-            if any(matrix in grids and matrix not in store for matrix in matrices):
+            if any(matrix in store.grids and matrix not in store for matrix in matrices):
                 return index
         return len(model.layers)
 
-    def _in_torch(self, call: "Callable[[Runtime, torch.device], T]") -> T:
+    def _in_torch(self, grids: Mapping[Matrix, Grid], windows: TokenWindows, call: "Callable[[Calibration], T]") -> T:
         import torch
 
-        from tokenloom.backends.torch.guard import Guard
+        from tokenloom.backends.torch.guard import TorchGuard
+        from tokenloom.quantizer.layers import Calibration
 
-        guard, runtime = Guard(self.device, self.threads), Runtime(self.threads, choose_isa())
+        guard, runtime = TorchGuard(self.device, self.threads), Runtime(self.threads, choose_isa())
+        work = partial(call, Calibration(self.original.model, grids, windows, runtime, guard.device))
         with torch.autocast("cpu", enabled=False), torch.autocast(guard.device.type, enabled=False):
-            return guard.run(
-                lambda: call(runtime, guard.device),
-                lambda: "while quantising",
-                "Lower <opt:samples> or <opt:sample_length>",
-            )
+            return guard.run(work, lambda: "while quantising", "Lower <opt:samples> or <opt:sample_length>")
 
-    def _round_nearest(self, grids: Mapping[Matrix, Grid], store: Store) -> None:
+    def _round_nearest(self, grids: Mapping[Matrix, Grid], store: MatrixStore) -> None:
         missing = [matrix for matrix in grids if matrix not in store]
         with ThreadPoolExecutor(self.threads) as pool:
             for done, matrix in enumerate(missing, len(grids) - len(missing)):

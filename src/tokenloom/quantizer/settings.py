@@ -1,6 +1,6 @@
 """The quantiser's options, checked before anything is read or downloaded."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ from tokenloom.backends.devices import AUTO, CPU, INSTALL_TORCH, has_torch
 from tokenloom.checkpoint.matrix import WHOLE_ROW
 from tokenloom.errors import ArgumentError, mention
 from tokenloom.inputs import checks
-from tokenloom.loading import hardware
+from tokenloom.loading import placement
 from tokenloom.loading.options import LoadOptions, check_group_size
 from tokenloom.quantizer.grids import BITS, Grid
 
@@ -20,8 +20,8 @@ _ONLY_GPTQ = ("act_order", "target_bits", "calibration", "samples", "sample_leng
 
 
 @dataclass(frozen=True)
-class Settings:
-    """All that shapes the result. With `target_bits`, `bits` is the widest whole width within it."""
+class QuantizeConfig:
+    """The options that shape the result. With `target_bits`, `bits` is the widest whole width within it."""
 
     method: str
     bits: int
@@ -56,8 +56,8 @@ def _bits(bits: object, target: float | None) -> int:
     return checks.integer("bits", bits, min(BITS), max(BITS))
 
 
-def read_settings(**options: Any) -> Settings:
-    """None means unset."""
+def read_settings(options: Mapping[str, Any]) -> QuantizeConfig:
+    """Checks the arguments of `quantize` that shape its result, and fills in those that are None."""
     given = {name: value for name, value in options.items() if value is not None}
     method = checks.one_of("method", options["method"], ("gptq", "nearest"))
     if method == "nearest" and (idle := [name for name in _ONLY_GPTQ if name in given]):
@@ -70,7 +70,7 @@ def read_settings(**options: Any) -> Settings:
     if target is not None:
         target = checks.number("target_bits", target, min(BITS), max(BITS))
     samples = given.get("samples", _SAMPLES)
-    return Settings(
+    return QuantizeConfig(
         method=method,
         bits=_bits(given.get("bits"), target),
         target_bits=target,
@@ -91,5 +91,5 @@ def read_device(device: str, method: str) -> str:
             checks.refuse("device", device, "'cpu' with <opt:method='nearest'>")
         return CPU
     options = LoadOptions("", device=device)
-    hardware.check_devices(options)
-    return next(iter(hardware.auto_gpus(options)), CPU) if options.device == AUTO else options.device
+    placement.check_devices(options)
+    return next(iter(placement.auto_gpus(options)), CPU) if options.device == AUTO else options.device

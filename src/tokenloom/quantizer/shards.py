@@ -10,6 +10,7 @@ from typing import Any
 import numpy.typing as npt
 
 from tokenloom.checkpoint.safetensors import _TYPES
+from tokenloom.quantizer.calibration import StepProgress
 from tokenloom.quantizer.workspace import write_file
 
 SHARD_BYTES = 4_000_000_000
@@ -17,7 +18,7 @@ _CODES = {dtype: code for code, (dtype, _) in _TYPES.items()}
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorEntry:
     dtype: str
     item_bytes: int
     shape: tuple[int, ...]
@@ -32,9 +33,9 @@ def json_bytes(value: object) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()
 
 
-def _divide(entries: Mapping[str, Entry]) -> list[dict[str, Entry]]:
-    """A layer's tensors stay together."""
-    shards, size, last = [dict[str, Entry]()], 0, ""
+def _divide(entries: Mapping[str, TensorEntry]) -> list[dict[str, TensorEntry]]:
+    """Divides the tensors into shards, keeping each layer's together."""
+    shards, size, last = [dict[str, TensorEntry]()], 0, ""
     for name in sorted(entries):
         layer = name.rpartition(".")[0]
         if size and layer != last and size + entries[name].bytes > SHARD_BYTES:
@@ -45,7 +46,7 @@ def _divide(entries: Mapping[str, Entry]) -> list[dict[str, Entry]]:
     return shards
 
 
-def _contents(entries: Mapping[str, Entry], wrote: Callable[[], None]) -> Iterator[Any]:
+def _contents(entries: Mapping[str, TensorEntry], wrote: Callable[[], None]) -> Iterator[Any]:
     names = sorted(entries, key=lambda name: -entries[name].item_bytes)  # which keeps every tensor aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
@@ -65,7 +66,7 @@ def _contents(entries: Mapping[str, Entry], wrote: Callable[[], None]) -> Iterat
         wrote()
 
 
-def write_shards(folder: Path, entries: Mapping[str, Entry], progress: Callable[[int, int], None]) -> None:
+def write_shards(folder: Path, entries: Mapping[str, TensorEntry], progress: StepProgress) -> None:
     shards, done = _divide(entries), iter(range(1, len(entries) + 1))
     files = [f"model-{index:05}-of-{len(shards):05}.safetensors" for index in range(1, len(shards) + 1)]
     progress(0, len(entries))

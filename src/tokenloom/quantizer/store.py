@@ -14,8 +14,8 @@ from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.packings.groups import unpack, words_for
 from tokenloom.errors import CheckpointError
 from tokenloom.quantizer.grids import Grid, Rounded
-from tokenloom.quantizer.original import Original
-from tokenloom.quantizer.shards import Entry
+from tokenloom.quantizer.original import FloatModel
+from tokenloom.quantizer.shards import TensorEntry
 from tokenloom.quantizer.workspace import write_file
 
 
@@ -30,7 +30,7 @@ def stores_true_zeros(grids: Mapping[Matrix, Grid]) -> bool:
 
 
 def _pack(fields: npt.NDArray[np.uint8], bits: int) -> npt.NDArray[np.uint32]:
-    """Each row as one stream of bits. Eight fields fill `bits` bytes."""
+    """Packs each row of codes into one stream of bits. Eight fields fill `bits` bytes."""
     rows, count = fields.shape
     eights = np.pad(fields, ((0, 0), (0, -count % 32))).reshape(rows, -1, 8)
     joined = np.zeros(eights.shape[:2], "<u8")
@@ -40,10 +40,12 @@ def _pack(fields: npt.NDArray[np.uint8], bits: int) -> npt.NDArray[np.uint32]:
     return stream.view(np.uint32)[:, : words_for(count, bits)]
 
 
-class Store:
-    def __init__(self, folder: Path, original: Original, grids: Mapping[Matrix, Grid]) -> None:
-        self._original = original
-        self._grids = grids
+class MatrixStore:
+    """The matrices that are finished. One that is already there is not quantised again."""
+
+    def __init__(self, folder: Path, original: FloatModel, grids: Mapping[Matrix, Grid]) -> None:
+        self.original = original
+        self.grids = grids
         self._paths = {matrix: folder / f"matrix-{index}" for index, matrix in enumerate(original.matrices)}
         self._zero_offset = np.uint8(0 if stores_true_zeros(grids) else 1)
 
@@ -52,17 +54,17 @@ class Store:
         return path.is_file() and path.stat().st_size == sum(part.bytes for part in self._parts(matrix).values())
 
     def __setitem__(self, matrix: Matrix, rounded: Rounded) -> None:
-        assert rounded.grid == self._grids[matrix]
+        assert rounded.grid == self.grids[matrix]
         if not np.isfinite(rounded.scales).all():
-            raise CheckpointError(f"{self._original.name(matrix)} has weights too large for GPTQ's float16 scales")
+            raise CheckpointError(f"{self.original.name(matrix)} has weights too large for GPTQ's float16 scales")
         bits = rounded.grid.bits
         parts = _pack(rounded.codes, bits).T, _pack(rounded.zeros.T - self._zero_offset, bits), rounded.scales.T
         write_file(self._paths[matrix], map(np.ascontiguousarray, parts))
 
     def get(self, matrix: Matrix) -> Rounded | None:
-        if matrix not in self._grids or matrix not in self:
+        if matrix not in self.grids or matrix not in self:
             return None
-        grid, (rows, columns) = self._grids[matrix], matrix.shape
+        grid, (rows, columns) = self.grids[matrix], matrix.shape
         codes, zeros, scales = (next(part.chunks()) for part in self._parts(matrix).values())
         return Rounded(
             grid,
@@ -71,20 +73,20 @@ class Store:
             np.ascontiguousarray(unpack(zeros, grid.bits, rows).T) + self._zero_offset,
         )
 
-    def entries(self) -> dict[str, Entry]:
-        """The tensors that stand for every matrix. Their sizes are known before any has been quantised."""
+    def entries(self) -> dict[str, TensorEntry]:
+        """Returns the GPTQ tensors of every layer. Their sizes are known before any matrix has been quantised."""
         return {
             f"{layer}.{name}": entry
-            for layer, matrices in self._original.layers.items()
+            for layer, matrices in self.original.layers.items()
             for name, entry in (self._joined(matrices) | {"g_idx": self._group_index(matrices[0])}).items()
         }
 
-    def _joined(self, matrices: Sequence[Matrix]) -> dict[str, Entry]:
-        """Of a layer that holds their rows in turn. They share an input, and so a grid."""
+    def _joined(self, matrices: Sequence[Matrix]) -> dict[str, TensorEntry]:
+        """Returns the tensors of a fused layer, which holds these matrices in turn. They share an input and a grid."""
         every = [self._parts(matrix) for matrix in matrices]
         if len(every) == 1:
             return every[0]
-        bits, counts = self._grids[matrices[0]].bits, [matrix.shape[0] for matrix in matrices]
+        bits, counts = self.grids[matrices[0]].bits, [matrix.shape[0] for matrix in matrices]
 
         def read(name: str) -> Iterator[npt.NDArray[Any]]:
             pieces = [next(parts[name].chunks()) for parts in every]
@@ -99,14 +101,14 @@ class Store:
             for name, first in every[0].items()
         }
 
-    def _group_index(self, matrix: Matrix) -> Entry:
+    def _group_index(self, matrix: Matrix) -> TensorEntry:
         columns = matrix.shape[1]
-        width = self._grids[matrix].group_width(columns)
-        return Entry("int32", 4, (columns,), lambda: iter([np.arange(columns, dtype=np.int32) // width]))
+        width = self.grids[matrix].group_width(columns)
+        return TensorEntry("int32", 4, (columns,), lambda: iter([np.arange(columns, dtype=np.int32) // width]))
 
-    def _parts(self, matrix: Matrix) -> dict[str, Entry]:
-        """In the order that they have in the file."""
-        grid, (rows, columns) = self._grids[matrix], matrix.shape
+    def _parts(self, matrix: Matrix) -> dict[str, TensorEntry]:
+        """Returns a matrix's qweight, qzeros and scales, in the order that they have in its file."""
+        grid, (rows, columns) = self.grids[matrix], matrix.shape
         groups = -(-columns // grid.group_width(columns))
 
         def read(dtype: str, shape: tuple[int, int], offset: int) -> Iterator[npt.NDArray[Any]]:
@@ -118,6 +120,6 @@ class Store:
             ("qzeros", "int32", (groups, words_for(rows, grid.bits))),
             ("scales", "float16", (groups, rows)),
         ):
-            parts[name] = Entry(dtype, np.dtype(dtype).itemsize, shape, partial(read, dtype, shape, offset))
+            parts[name] = TensorEntry(dtype, np.dtype(dtype).itemsize, shape, partial(read, dtype, shape, offset))
             offset += parts[name].bytes
         return parts

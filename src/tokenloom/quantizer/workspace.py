@@ -26,10 +26,6 @@ def folder_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def _remove(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-
-
 class Workspace:
     def __init__(self, output: Source, force: bool) -> None:
         self.output = Path(os.path.realpath(checks.path("output", output)))
@@ -41,7 +37,7 @@ class Workspace:
         self._replaced = self._root / "replaced"
 
     def check_output(self, inputs: Iterable[Path] = ()) -> None:
-        """`inputs` are the files that the run reads."""
+        """Refuses an output that must not be replaced, or that holds one of the `inputs` that the run reads."""
         output = self.output
         with self._explained():
             if Path.cwd().is_relative_to(output) or os.path.ismount(output):
@@ -60,7 +56,10 @@ class Workspace:
 
     @contextlib.contextmanager
     def claim(self, job: str) -> Iterator[None]:
-        """Work outlives a failure unless the model cannot be quantised at all. Only `force` drops another job's."""
+        """Locks the workspace for the run whose digest is `job`. Only `force` drops another run's work.
+
+        Work outlives a failure, unless the model cannot be quantised at all.
+        """
         with self._explained(), self._lock():
             resumable = True
             try:
@@ -75,13 +74,13 @@ class Workspace:
             finally:
                 self._tidy()
                 if not resumable or not self._has_work():
-                    _remove(self.kept)
+                    shutil.rmtree(self.kept, ignore_errors=True)
                     (self._root / "lock").unlink(missing_ok=True)
                     with contextlib.suppress(OSError):  # another run may have begun
                         self._root.rmdir()
 
     def check_space(self, size: int) -> None:
-        """`size` counts what has been kept already."""
+        """Refuses a run that needs more disk than is free. `size` includes the work that is already saved."""
         needed, free = size - folder_bytes(self.kept), shutil.disk_usage(self._root).free
         if needed > free:
             raise ArgumentError(
@@ -113,11 +112,11 @@ class Workspace:
         write_file(label, [job.encode()])
 
     def _tidy(self) -> None:
-        """A run that stopped between the two renames of `publish` gets its old output back."""
+        """Removes scratch files, and restores the old output if a run stopped between the renames of `publish`."""
         if self._replaced.exists():
             self.scratch.mkdir(exist_ok=True)
             self._replaced.rename(self.scratch / "replaced" if self.output.exists() else self.output)
-        _remove(self.scratch)
+        shutil.rmtree(self.scratch, ignore_errors=True)
         for path in self.kept.glob(f"*{UNFINISHED}"):
             path.unlink()
 

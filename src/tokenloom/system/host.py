@@ -3,6 +3,7 @@
 import os
 import resource
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -30,8 +31,21 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
                 yield root.joinpath("sys/fs/cgroup", controller if controllers else "", *parts[:depth])
 
 
+@contextmanager
+def with_variable(name: str, value: str) -> Iterator[None]:
+    """Sets an environment variable until the block ends."""
+    before, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = before
+
+
 def cache_folder() -> Path:
-    """For files that can always be made again."""
+    """Returns Tokenloom's folder for files that can always be made again."""
     chosen = os.environ.get("TOKENLOOM_CACHE") or os.path.join(
         os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tokenloom"
     )
@@ -39,7 +53,7 @@ def cache_folder() -> Path:
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
-    """The least of the CPUs, the affinity mask and the quota, rounded down. Spinning past a quota is ruinous."""
+    """Counts the CPUs that the affinity mask and the quota allow, rounding down. Spinning past a quota is ruinous."""
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     for group in _control_groups(root, "cpu"):
         words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")

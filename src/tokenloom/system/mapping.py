@@ -1,14 +1,17 @@
-"""Memory that costs nothing until it is touched."""
+"""Mapped memory and mapped files, which cost nothing until they are touched."""
 
 import contextlib
 import mmap
+from typing import BinaryIO
 
 from tokenloom.errors import OutOfMemoryError
 from tokenloom.inputs.sizes import format_bytes
 
+_ACCESS = {"read": mmap.ACCESS_READ, "write": mmap.ACCESS_WRITE, "copy": mmap.ACCESS_COPY}
+
 
 def reserve(size: int, purpose: str) -> memoryview:
-    """Zeroed and page-aligned. It is private, so a forked child cannot write into its parent's."""
+    """Reserves zeroed, page-aligned memory. It is private, so a forked child cannot write into its parent's."""
     try:
         return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
     except (OSError, OverflowError):
@@ -19,7 +22,17 @@ def reserve(size: int, purpose: str) -> memoryview:
 
 
 def prefer_huge_pages(memory: memoryview) -> None:
-    """For the whole reservation. Linux gives them at first touch, or gradually for pages already in use."""
+    """Asks for huge pages for a whole reservation. Linux gives them at first touch, or gradually if it is in use."""
     if isinstance(memory.obj, mmap.mmap) and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
             memory.obj.madvise(mmap.MADV_HUGEPAGE)
+
+
+def map_file(file: BinaryIO, access: str = "read", start: int = 0, size: int = 0) -> mmap.mmap:
+    """Maps `size` bytes of a file, or all the rest. `start` must be a multiple of the system's allocation unit."""
+    return mmap.mmap(file.fileno(), size, access=_ACCESS[access], offset=start)
+
+
+def release(mapping: mmap.mmap) -> None:
+    """Gives back the memory of a file's pages that have been read. They can be read again."""
+    mapping.madvise(mmap.MADV_DONTNEED)

@@ -1,11 +1,12 @@
-"""Writing to the terminal: results to stdout, everything else to stderr."""
+"""The terminal. Results go to stdout, and everything else to stderr."""
 
 import json
 import os
 import re
 import sys
-from collections.abc import Mapping
-from typing import TextIO
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import BinaryIO, TextIO
 
 from tokenloom.errors import GenerationError, TokenloomError
 from tokenloom.results import Completion
@@ -23,7 +24,7 @@ def takes_colour(stream: TextIO) -> bool:
 
 
 def printable(text: str, stream: TextIO) -> str:
-    """A terminal gets control characters spelled out, so that text cannot command it. A pipe gets the exact text."""
+    """Spells out control characters for a terminal, so that text cannot command it. A pipe gets the exact text."""
     if stream.isatty():
         text = _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r\n", "\n"))
     encoding = stream.encoding or "utf-8"
@@ -42,19 +43,40 @@ def note(text: str, colour: str | None = None) -> None:
 
 
 def report(error: TokenloomError) -> int:
-    """Shows it, and returns the exit status: 1 for a request that failed as it ran, and 2 for a user's mistake."""
+    """Shows an error, and returns the exit status: 1 for a request that failed as it ran, 2 for a user's mistake."""
     note(f"Error: {error}")
     return 1 if isinstance(error, GenerationError) else 2
 
 
 def write_json(value: object) -> None:
-    """Bytes become lists of numbers."""
+    """Writes one line of JSON, with bytes as lists of numbers."""
     write(json.dumps(value, default=list, allow_nan=False) + "\n")
 
 
 def write_fields(fields: Mapping[str, object], stream: TextIO | None = None) -> None:
     width = max(map(len, fields))
     write("".join(f"{name:<{width}}  {value}\n" for name, value in fields.items()), stream)
+
+
+def has_input(stream: BinaryIO, seconds: float) -> bool:
+    """Whether a pipe gives data, or ends, within so many seconds."""
+    import select
+
+    return bool(select.select([stream], [], [], seconds)[0])
+
+
+@contextmanager
+def without_echo() -> Iterator[None]:
+    """Stops the terminal from showing typed keys until the block ends."""
+    import termios
+
+    modes = termios.tcgetattr(sys.stdin)
+    try:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, [*modes[:3], modes[3] & ~termios.ECHO, *modes[4:]])
+        yield
+    finally:
+        with suppress(termios.error):  # the terminal has gone
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
 
 
 def summary(completion: Completion, *, cached: bool = False) -> str:

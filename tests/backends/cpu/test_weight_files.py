@@ -1,5 +1,6 @@
 """Packed weights in mapped files."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -106,7 +107,7 @@ PackedMatrix.pack = pause
 model = tokenloom.load(sys.argv[1])
 sys.stdin.read()
 """
-    expected, flock = case("awq").load().logits(IDS), weight_files.fcntl.flock
+    expected, flock = case("awq").load().logits(IDS), fcntl.flock
     for order in ("finish", "die"):
         shutil.rmtree(cache)
         packed.clear()
@@ -120,7 +121,7 @@ sys.stdin.read()
                     release.start()
                 flock(*arguments)
 
-            monkeypatch.setattr(weight_files.fcntl, "flock", lock)
+            monkeypatch.setattr(fcntl, "flock", lock)
             assert_same_bits(case("awq").load().logits(IDS), expected)
         assert (bool(packed), [path.suffix for path in cache.iterdir()]) == (order == "die", [".packed"])
 

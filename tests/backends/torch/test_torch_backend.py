@@ -90,7 +90,7 @@ def test_old_gpus_do_not_multiply_in_bfloat16(capability, dtype, monkeypatch):
 def test_cudnns_attention_is_off_only_during_a_call(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     enabled = torch.backends.cuda.cudnn_sdp_enabled
-    assert (guard.Guard("cuda:0", 1).run(enabled, str, ""), enabled()) == (False, True)
+    assert (guard.TorchGuard("cuda:0", 1).run(enabled, str, ""), enabled()) == (False, True)
 
 
 def test_a_failed_capture_is_kept_and_leaves_the_process_as_it_was(monkeypatch):

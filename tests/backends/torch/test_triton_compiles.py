@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
-KERNELS = {"one_token", "tiled", "decode", "finish", "take_in", "attend", "merge", "normalise"}
+KERNELS = {"one_token", "tiled", "decode", "finish", "prepare", "attend", "merge", "normalise"}
 LEAST_SHARED_MEMORY = 99 * 1024  # of any GPU since Ampere
 
 

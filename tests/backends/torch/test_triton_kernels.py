@@ -15,14 +15,14 @@ from support.gpu import DEVICE, ON_GPU, as_float64, random_packed
 
 from tokenloom.backends import Work
 from tokenloom.backends.torch.batch import ragged
-from tokenloom.backends.torch.constants import Heads
-from tokenloom.backends.torch.ops import Mixer, TorchOps
+from tokenloom.backends.torch.constants import HeadParams
+from tokenloom.backends.torch.ops import Epilogue, PagedLayer, TorchOps
 from tokenloom.models.architecture import Attention, Norm
 
 pytest.importorskip("triton")
 from tokenloom.backends.torch.kernels import attention as attention_kernels
 from tokenloom.backends.torch.kernels import tuning
-from tokenloom.backends.torch.kernels.multiply import Target, launch, multiply, ways
+from tokenloom.backends.torch.kernels.multiply import Target, launch, multiply, tilings
 from tokenloom.backends.torch.triton_ops import TritonOps
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in exp")
@@ -58,7 +58,7 @@ def test_each_kernel_reads_each_format(name, dtype):
     rng = np.random.default_rng(0)
     weight, values = random_packed(rng, native.CODE_FORMATS[name], 37, 304)
     for tokens, index in (1, 0), (3, 0), (65, -1):
-        x, way = normal(rng, dtype, tokens, 304, scale=0.01), ways(tokens, weight, dtype == torch.float32)[index]
+        x, way = normal(rng, dtype, tokens, 304, scale=0.01), tilings(tokens, weight, dtype == torch.float32)[index]
         found = launch(way, x, weight, Target(poisoned(tokens, 37, torch.float32), None, None), "none", False)
         assert_close(found, as_float64(x) @ values.T, dtype)
 
@@ -72,7 +72,7 @@ def test_every_way_that_tuning_may_choose(tokens, dtype):
     x, bias = normal(rng, dtype, tokens, columns, scale=0.02), normal(rng, torch.float32, rows)
     scales = normal(rng, torch.float32, tokens, 1)
     gate, up = np.split(as_float64(x) @ values.T * as_float64(scales) + as_float64(bias), 2, axis=1)
-    for way in ways(tokens, weight, dtype == torch.float32):
+    for way in tilings(tokens, weight, dtype == torch.float32):
         to = Target(poisoned(tokens, rows // 2, torch.float32), bias, None, scales)
         assert_close(launch(way, x, weight, to, "silu", True), ACTIVATIONS["silu"](gate) * up, dtype)
 
@@ -85,12 +85,12 @@ def test_bias_activation_and_residual_on_a_ragged_width(activation, tokens):
     x, bias, residual = (
         normal(rng, torch.float32, *shape, scale=0.2) for shape in ((tokens, 41), (131,), (tokens, 131))
     )
-    found = multiply(x, weight, bias, activation, residual=residual, dtype=torch.float32)
+    found = multiply(x, weight, Epilogue(torch.float32, activation, residual=residual), bias)
     assert found.shape == (tokens, 131)
     if tokens:
         expected = ACTIVATIONS[activation](as_float64(x) @ values.T + as_float64(bias)) + as_float64(residual)
         assert_close(found, expected, torch.float32)
-        assert torch.equal(found, multiply(x, weight, bias, activation, residual=residual, dtype=torch.float32))
+        assert torch.equal(found, multiply(x, weight, Epilogue(torch.float32, activation, residual=residual), bias))
 
 
 @pytest.mark.parametrize("ops", [TorchOps, TritonOps])
@@ -100,7 +100,7 @@ def test_norms(ops, centred, dtype):
     rng = np.random.default_rng(3)
     x, weight, bias = (normal(rng, torch.float32, *shape) + 1 for shape in ((3, 77), (77,), (77,)))
     norm = Norm(None, 0.25, centred=centred)
-    found = ops(None, None)._normalise(x, norm, weight, bias if centred else None, None, dtype)
+    found = ops(None, None)._normalise(x, norm, weight, bias if centred else None, Epilogue(dtype))
     values = as_float64(x) - centred * as_float64(x).mean(1, keepdims=True)
     expected = values / np.sqrt((values**2).mean(1, keepdims=True) + 0.25) * as_float64(weight)
     assert found.dtype == dtype
@@ -112,7 +112,9 @@ def test_norms(ops, centred, dtype):
 def test_norms_of_runs_or_with_no_weights_add_a_residual(ops, run):
     rng = np.random.default_rng(3)
     x, residual, weight = (normal(rng, torch.float32, *shape, scale=1e5) for shape in ((3, 77), (3, 77), (11,)))
-    found = ops(None, None)._normalise(x, Norm(None, 0.25), weight if run else None, None, residual, torch.float32)
+    found = ops(None, None)._normalise(
+        x, Norm(None, 0.25), weight if run else None, None, Epilogue(torch.float32, residual=residual)
+    )
     runs = rms(as_float64(x).reshape(3, -1, run or 77), 0.25) * (as_float64(weight) if run else 1)
     assert_close(found, runs.reshape(3, 77) + as_float64(residual), torch.float32)
 
@@ -121,11 +123,11 @@ def rms(x, epsilon):
     return x / np.sqrt((x**2).mean(-1, keepdims=True) + epsilon)
 
 
-def reference_attention(qkv, a, turns, slopes):
+def reference_attention(qkv, a, rope, slopes):
     heads = qkv.reshape(len(qkv), -1, a.head_dim)
     q, k, v = (heads[:, i::3] for i in range(3)) if a.interleaved else np.split(heads, [a.heads, -a.key_heads], axis=1)
-    if turns is not None:
-        spin = np.exp(1j * turns)[:, None]
+    if rope is not None:
+        spin = np.exp(1j * rope)[:, None]
         q, k = (spin * (low + 1j * high) for low, high in (np.split(q, 2, axis=2), np.split(k, 2, axis=2)))
     k, v = (np.repeat(x, a.heads // a.key_heads, axis=1) for x in (k, v))
     distance = np.arange(len(qkv)) - np.arange(len(qkv))[:, None]
@@ -148,7 +150,7 @@ def test_paged_attention(ops, heads, key_heads, dim, alibi, programs, dtype, mon
     inputs = [normal(rng, dtype, sum(counts), (heads + 2 * key_heads) * dim) for counts in chunks]
     frequencies, slopes = rng.random(dim // 2), alibi * rng.random(heads).astype(np.float32)
     cache = torch.full((2, 15, 16, key_heads, dim), math.nan, dtype=dtype, device=DEVICE)
-    mixer = Mixer(cache, Heads(slopes=torch.tensor(slopes, device=DEVICE) if alibi else None))
+    mixer = PagedLayer(cache, HeadParams(slopes=torch.tensor(slopes, device=DEVICE) if alibi else None))
     pages = [array("i", each.tolist()) for each in rng.permutation(15).reshape(3, 5)]
     expected = [
         reference_attention(as_float64(x), a, None if alibi else np.outer(range(len(x)), frequencies), slopes)
@@ -158,9 +160,9 @@ def test_paged_attention(ops, heads, key_heads, dim, alibi, programs, dtype, mon
         works = [Work(array("i", [0] * 80), own, *span, 0) for own, span in zip(pages, spans, strict=True)]
         batch = ragged(works, torch.device(DEVICE))
         turned = np.outer(batch.positions.tolist(), frequencies)
-        turns = None if alibi else torch.tensor(np.hstack([np.cos(turned), np.sin(turned)])).float().to(DEVICE)
+        rope = None if alibi else torch.tensor(np.hstack([np.cos(turned), np.sin(turned)])).float().to(DEVICE)
         qkv = torch.cat([x[start:][:count] for x, (start, count) in zip(inputs, spans, strict=True)])
-        found = ops(None, batch)._attend(qkv, a, mixer, turns, qkv.dtype)
+        found = ops(None, batch)._attend(qkv, a, mixer, rope, qkv.dtype)
         assert_close(found, np.vstack([y[start:][:n] for y, (start, n) in zip(expected, spans, strict=True)]), dtype)
 
 
@@ -204,8 +206,8 @@ def test_attention_features(ops, features, dim, turned, programs, dtype, monkeyp
     rng, first = np.random.default_rng(5), Attention((), None, 2, 1, dim, 0.2, **features)
     second, norms = replace(first, source=first), (first.query_norm, first.key_norm, first.value_norm)
     gains = tuple(norm and 1 + normal(rng, torch.float32, dim, scale=0.3) for norm in norms)
-    own = Heads(sinks=first.sinks and 2 + normal(rng, torch.float32, 2), gains=gains, window=first.window)
-    mixer = Mixer(torch.full((2, 4, 16, 1, dim), math.nan, dtype=dtype, device=DEVICE), own)
+    own = HeadParams(sinks=first.sinks and 2 + normal(rng, torch.float32, 2), gains=gains, window=first.window)
+    mixer = PagedLayer(torch.full((2, 4, 16, 1, dim), math.nan, dtype=dtype, device=DEVICE), own)
     queries, frequencies = 2 * (1 + first.gated), rng.random(turned // 2)
     inputs = [normal(rng, dtype, 52, heads * dim) for heads in (queries + 2 - first.values_are_keys, queries)]
     expected, cached = reference_features(as_float64(inputs[0]), first, own, frequencies, None)
@@ -215,10 +217,10 @@ def test_attention_features(ops, features, dim, turned, programs, dtype, monkeyp
         window_pages = array("i", [2**30] * gone) + pages[gone:] if first.window else None
         work = Work(array("i", [0] * 52), pages[::-1], start, count, 0, window_pages=window_pages)
         angles, batch = np.outer(range(start, start + count), frequencies), ragged([work], torch.device(DEVICE))
-        turns = torch.tensor(np.hstack([np.cos(angles), np.sin(angles)])).float().to(DEVICE)
+        rope = torch.tensor(np.hstack([np.cos(angles), np.sin(angles)])).float().to(DEVICE)
         for layer, x, y in zip((first, second), inputs, results, strict=True):
             assert_close(
-                ops(None, batch)._attend(x[start:][:count], layer, mixer, turns, x.dtype), y[start:][:count], dtype
+                ops(None, batch)._attend(x[start:][:count], layer, mixer, rope, x.dtype), y[start:][:count], dtype
             )
 
 
@@ -227,7 +229,9 @@ def test_values_past_float16_are_clamped_in_the_cache(ops):
     a, cache = Attention((), None, 1, 1, 2, 1.0), torch.zeros(2, 1, 16, 1, 2, dtype=torch.float16, device=DEVICE)
     batch = ragged([Work(array("i", [0]), array("i", [0]), 0, 1, 1)], torch.device(DEVICE))
     qkv = torch.tensor([[1, 1, 1e6, 1, 1e6, -1e6]], device=DEVICE)
-    assert ops(None, batch)._attend(qkv, a, Mixer(cache, Heads()), None, qkv.dtype).tolist() == [[65504, -65504]]
+    assert ops(None, batch)._attend(qkv, a, PagedLayer(cache, HeadParams()), None, qkv.dtype).tolist() == [
+        [65504, -65504]
+    ]
 
 
 def test_tuning_keeps_the_fastest_way_on_disk(monkeypatch, tmp_path):

@@ -101,7 +101,7 @@ def assert_right(path, prompt, completion):
 
 def calls(model, before=lambda: None):
     """Records the sequences, tokens and rows of logits in each forward call. `before` runs ahead of its head."""
-    module, seen = engine_of(model).backend.traits.caller.model, []
+    module, seen = engine_of(model).backend.features.runner.model, []
     module.get_output_embeddings().register_forward_pre_hook(lambda *_: before())
     module.register_forward_hook(
         lambda _, args, given, output: seen.append((*given["input_ids"].shape, output.logits.shape[1])),

@@ -24,7 +24,7 @@ HUGE_PAGES_FIRST = 512 * 2**20
 
 @dataclass(frozen=True)
 class Rounding:
-    """Quantisation while loading. Sixteen bits are float16."""
+    """How float weights are quantised while loading. Sixteen bits means float16."""
 
     bits: int
     group_size: int = DEFAULT_GROUP
@@ -38,7 +38,7 @@ class Rounding:
 
 
 class PackedMatrix:
-    """`args` describes the matrix to native code. It gains its "data" when the matrix is placed."""
+    """A matrix in the native format. `args` describes it to native code, and gains its "data" when it is placed."""
 
     def __init__(self, source: Matrix, rounding: Rounding | None) -> None:
         self.source = source
@@ -60,7 +60,7 @@ class PackedMatrix:
             memory = memory[self._bytes_for(rows) :]
 
     def runs(self, runtime: Runtime) -> Iterator[tuple[int, memoryview]]:
-        """A few rows at a time, each run packed into memory of its own."""
+        """Packs a few rows at a time, each run into memory of its own, and yields it with its number of rows."""
         for rows, views in self.source.chunks(_native.TILE_ROWS):
             memory = reserve(self._bytes_for(rows), "the weights")
             self._pack_rows(runtime, rows, views, memory)
@@ -84,7 +84,7 @@ def beyond_limits(error: ValueError) -> CheckpointError:
 
 
 def place(matrices: list[PackedMatrix], memory: memoryview) -> None:
-    """One after another, in the order that a step reads them."""
+    """Gives the matrices consecutive parts of `memory`, in the order that a step reads them."""
     for matrix in matrices:
         matrix.args["data"], memory = memory[: matrix.bytes], memory[matrix.bytes :]
 

@@ -1,4 +1,4 @@
-"""Measures the machine's ceilings: reading memory bounds decoding, and multiplying bounds prefill."""
+"""Measures the machine's memory bandwidth, which bounds decoding."""
 
 import time
 from array import array
@@ -11,7 +11,7 @@ _MIB = 2**20
 
 
 def read_bandwidth(runtime: Runtime) -> float:
-    """Bytes a second, over a buffer too large for any cache, with the number of streams that suits this CPU best."""
+    """Measures bytes read a second, over a buffer too large for any cache, with the best number of streams."""
     data = reserve(max(1, min(1024, host.available_memory() // 4 // _MIB)) * _MIB, "the bandwidth test")
     prefer_huge_pages(data)
     data[::4096] = b"\1" * (len(data) // 4096)  # untouched pages would all be one page of zeros
@@ -21,13 +21,3 @@ def read_bandwidth(runtime: Runtime) -> float:
         runtime.run("read_memory", {"data": data, "streams": streams, "sum": array("I", [0])})
         best = min(best, time.perf_counter() - start)
     return len(data) / best
-
-
-def multiply_rate(runtime: Runtime, integers: bool) -> float:
-    """Multiply-adds a second on all threads, of bytes or of float32, with the operands already in registers."""
-    best, count = float("inf"), array("q", [0])
-    for _ in range(12):
-        start = time.perf_counter()
-        runtime.run("exercise", {"integers": integers, "rounds": 2**19, "count": count})
-        best = min(best, time.perf_counter() - start)
-    return count[0] / best

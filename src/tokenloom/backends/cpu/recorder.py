@@ -23,7 +23,7 @@ def _round_up(count: int, multiple: int) -> int:
 
 @dataclass(eq=False)
 class Rows:
-    """Stands for a float32 buffer, which it is given when the program is linked."""
+    """A float32 activation buffer, which gets its memory when the program is linked."""
 
     width: int
     wanted_only: bool
@@ -32,7 +32,7 @@ class Rows:
 
 @dataclass(eq=False)
 class LayerCache:
-    """Stands for one layer's part of every page, of every window page or of every state."""
+    """One layer's part of every page, of every window page or of every recurrent state."""
 
     page_bytes: int
     pool: str
@@ -44,7 +44,7 @@ class LayerCache:
 
 
 class Recorder:
-    """The Ops of the forward pass. Nothing large is allocated until the sizes are known and the program is linked."""
+    """Ops that record native operations. Nothing large is allocated until the program is linked."""
 
     def __init__(self, config: BackendConfig) -> None:
         self._config = config

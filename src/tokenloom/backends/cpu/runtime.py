@@ -16,7 +16,7 @@ _ALIASES = {"avx512": "avx512bf16"}
 
 
 def choose_isa() -> str:
-    """The best kernels that this CPU runs, no higher than TOKENLOOM_ISA."""
+    """Returns the best instruction set that this CPU runs, no higher than TOKENLOOM_ISA."""
     supported = _native.instruction_sets()
     allowed: Sequence[str] = list(supported)
     if cap := os.environ.get("TOKENLOOM_ISA", "").strip().lower():
@@ -30,7 +30,7 @@ def choose_isa() -> str:
 
 
 class Runtime:
-    """Makes programs that share one pool. Arguments are ints, floats, strings, arrays, dicts and lists of dicts."""
+    """A thread pool, and the native programs that share it. Arguments are scalars, arrays, dicts and lists of dicts."""
 
     def __init__(self, threads: int, isa: str) -> None:
         self.threads = threads

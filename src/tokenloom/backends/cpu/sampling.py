@@ -30,7 +30,7 @@ def sampling_args(sampling: Sampling, vocab_size: int) -> dict[str, Any]:
 
 
 def answer_slots(rows: int, sampling: dict[str, Any] | None, top: int | None) -> dict[str, Any]:
-    """The fields that ask the sampler about a sequence's wanted rows."""
+    """Returns the fields that ask the sampler about a sequence's wanted rows, with buffers for its answers."""
     slots = rows * (2 * (top or 0) + (sampling["draws"] if sampling else 1))
     return {"sampling": sampling, "top": top, "ids": _ID * slots, "logprobs": None if top is None else _LOGPROB * slots}
 

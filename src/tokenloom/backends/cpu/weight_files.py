@@ -5,14 +5,11 @@ stamp, size or time of writing does not match its header is replaced.
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
-import mmap
 import os
 import shutil
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -22,8 +19,10 @@ from tokenloom.backends.cpu.packing import PackedMatrix, place
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.errors import OutOfMemoryError
 from tokenloom.inputs.sizes import format_bytes
-from tokenloom.system.files import is_named
+from tokenloom.inputs.strict_json import json_or_none
+from tokenloom.system.files import sole_writer
 from tokenloom.system.host import cache_folder
+from tokenloom.system.mapping import map_file
 
 HEADER_BYTES = 2**16  # a whole page on every platform
 _FINISHED, _PARTIAL = ".packed", ".packing"
@@ -37,10 +36,7 @@ class WeightFile:
 
 
 def _header(file: BinaryIO) -> dict[str, Any]:
-    try:
-        header = json.loads(file.read(HEADER_BYTES).rstrip(b"\0"))
-    except (ValueError, RecursionError):
-        return {}
+    header = json_or_none(file.read(HEADER_BYTES).rstrip(b"\0"), lenient=True)
     return header if isinstance(header, dict) else {}
 
 
@@ -58,16 +54,12 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
 
 
-def _map(file: BinaryIO, size: int) -> memoryview:
-    return memoryview(mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ, offset=HEADER_BYTES))
-
-
 def _open(path: Path, stamp: str, size: int) -> memoryview | None:
-    """A checksum would mean reading more than fits in memory, so a later write is told by the file's time."""
+    """Maps a file if it is current. A later write shows in its time: a checksum would read more than fits in memory."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         header, status = _header(file), os.fstat(file.fileno())
         if (header.get("stamp"), header.get("time"), HEADER_BYTES + size) == (stamp, status.st_mtime, status.st_size):
-            return _map(file, size)
+            return memoryview(map_file(file, "read", HEADER_BYTES, size))
     return None
 
 
@@ -83,29 +75,11 @@ def _write(file: BinaryIO, header: dict[str, str], matrices: list[PackedMatrix],
             file.write(bytes(min(2**22, matrix.bytes - done)))
         file.flush()
         slack = start % HEADER_BYTES
-        mapping = mmap.mmap(file.fileno(), slack + matrix.bytes, offset=start - slack)
+        mapping = map_file(file, "write", start - slack, slack + matrix.bytes)
         matrix.pack(runtime, memoryview(mapping)[slack:])
         mapping.flush()
     os.fsync(file.fileno())
     os.utime(file.fileno(), (written, written))
-
-
-@contextlib.contextmanager
-def _sole_writer(partial: Path) -> Iterator[BinaryIO]:
-    """Waits for any other process that is writing it. What is not renamed by the end is deleted."""
-    partial.parent.mkdir(parents=True, exist_ok=True)
-    while True:
-        with partial.open("a+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            if not is_named(file, partial):
-                continue
-            try:
-                yield file
-            finally:
-                if is_named(file, partial):
-                    partial.unlink()
-                fcntl.flock(file, fcntl.LOCK_UN)  # a mapping keeps the file open
-            return
 
 
 def pack_in_file(matrices: list[PackedMatrix], runtime: Runtime, parts: range, settings: object) -> None:
@@ -118,13 +92,13 @@ def pack_in_file(matrices: list[PackedMatrix], runtime: Runtime, parts: range, s
     path, partial = cache_folder() / f"{key}{_FINISHED}", cache_folder() / f"{key}{_PARTIAL}"
     try:
         if not (memory := _open(path, stamp, size)):
-            with _sole_writer(partial) as file:
+            with sole_writer(partial) as file:
                 if not (memory := _open(path, stamp, size)):
                     path.unlink(missing_ok=True)
                     if (free := shutil.disk_usage(path.parent).free + os.fstat(file.fileno()).st_size) < size:
                         raise OSError(f"only {format_bytes(free)} of disk is free")
                     _write(file, {"stamp": stamp, "source": os.path.abspath(sources[0].path)}, matrices, runtime)
-                    memory = _map(file, size)
+                    memory = memoryview(map_file(file, "read", HEADER_BYTES, size))
                     with contextlib.suppress(FileNotFoundError):  # the folder was cleared meanwhile
                         partial.replace(path)
     except OSError as error:

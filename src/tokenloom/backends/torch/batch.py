@@ -15,21 +15,16 @@ BLOCK_TOKENS = 64  # queries that the attention kernel takes together
 _FEW_TOKENS = 8  # a sequence with no more than this, such as a draft, attends a token at a time
 
 
-@dataclass(frozen=True)
-class Run:
+class SequenceRows(NamedTuple):
     """One sequence's rows, and where its pages start in `Paging.pages`."""
 
     row: int
-    start: int
-    count: int
     page_start: int
-    state_from: int
-    state_to: int
-    state_after: int
+    work: Work
 
 
 class Paging(NamedTuple):
-    """For one kind of cache: each token's slot, and every sequence's pages."""
+    """Where a step lies in the full or the windowed KV cache: each token's slot, and every sequence's pages."""
 
     slots: Tensor
     pages: Tensor
@@ -37,7 +32,7 @@ class Paging(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """The first three have an entry for each token. Attention takes `singles` alone, and the rest in blocks."""
+    """A step on the device. The first three fields go by token. Attention takes `singles` alone, the rest in blocks."""
 
     ids: Tensor
     positions: Tensor
@@ -47,17 +42,19 @@ class Batch:
     block_counts: Tensor
     pagings: Sequence[Paging]  # the second is the windowed layers'
     wanted: Tensor | None  # all, if None
-    runs: Sequence[Run]
+    runs: Sequence[SequenceRows]
 
 
-def _token_fields(batch: Sequence[Work], kinds: int) -> tuple[list["array[int]"], list["array[int]"], list[Run]]:
-    """Ids, positions, page starts and each kind of cache's slots. Then each kind's pages."""
+def _token_fields(
+    batch: Sequence[Work], kinds: int
+) -> tuple[list["array[int]"], list["array[int]"], list[SequenceRows]]:
+    """Returns the fields that go by token (ids, positions, page starts, each cache's slots), the pages and the rows."""
     ids, positions, page_starts = (array("i") for _ in range(3))
     slots, pages = ([array("i") for _ in range(kinds)] for _ in range(2))
     runs = []
     for work in batch:
-        span, states = range(work.start, work.start + work.count), (work.state_from, work.state_to, work.state_after)
-        runs.append(Run(len(ids), work.start, work.count, len(pages[0]), *states))
+        span = range(work.start, work.start + work.count)
+        runs.append(SequenceRows(len(ids), len(pages[0]), work))
         ids += work.tokens[span.start : span.stop]
         positions.extend(span)
         page_starts += array("i", [len(pages[0])]) * work.count
@@ -73,23 +70,23 @@ def _kinds(work: Work) -> int:
 
 
 def _padded(field: "array[int]") -> "array[int]":
-    """To 16 bytes: Triton compiles a kernel again for each pattern of alignment among its pointers."""
+    """Pads to 16 bytes, since Triton compiles a kernel again for each pattern of alignment among its pointers."""
     return field + array("i", [0]) * (-len(field) % 4)
 
 
 def ragged(batch: Step, device: torch.device) -> Batch:
-    """In one copy to the device."""
+    """Uploads a step of sequences of any lengths, in one copy."""
     kinds = _kinds(batch[0])
     fields, pages, runs = _token_fields(batch, kinds)
     singles, block_rows, block_counts, wanted = (array("i") for _ in range(4))
-    for work, run in zip(batch, runs, strict=True):
-        end = run.row + run.count
+    for row, _, work in runs:
+        end = row + work.count
         wanted.extend(range(end - work.wanted, end))
-        if run.count <= _FEW_TOKENS:
-            singles.extend(range(run.row, end))
+        if work.count <= _FEW_TOKENS:
+            singles.extend(range(row, end))
         else:
-            block_rows.extend(rows := range(run.row, end, BLOCK_TOKENS))
-            block_counts.extend(min(BLOCK_TOKENS, end - row) for row in rows)
+            block_rows.extend(rows := range(row, end, BLOCK_TOKENS))
+            block_counts.extend(min(BLOCK_TOKENS, end - first) for first in rows)
     fields = [wanted, *fields[:3], singles, block_rows, block_counts, *fields[3:], *pages]
     padded = [_padded(field) for field in fields]
     whole = torch.frombuffer(sum(padded, array("i")), dtype=torch.int32).to(device, non_blocking=True)

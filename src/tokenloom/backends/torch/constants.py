@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.backends.torch.transfer import from_bytes
-from tokenloom.checkpoint.tensor import Tensor as Stored
+from tokenloom.checkpoint.tensor import Tensor as StoredTensor
 from tokenloom.models.architecture import Attention, DeltaNet, Norm
 from tokenloom.models.positions import Powers, alibi_slopes
 
@@ -17,7 +17,7 @@ def _floats(values: "array[float]", device: torch.device) -> Tensor:
     return from_bytes(values, torch.float32).to(device)
 
 
-def read_vector(tensor: Stored, device: torch.device) -> Tensor:
+def read_vector(tensor: StoredTensor, device: torch.device) -> Tensor:
     return _floats(tensor.floats(), device)
 
 
@@ -26,8 +26,8 @@ def read_factors(norm: Norm, device: torch.device) -> Tensor | None:
 
 
 @dataclass(frozen=True)
-class Heads:
-    """An Attention's. `gains` are the factors of whichever of the query, key and value norms it has."""
+class HeadParams:
+    """An attention layer's small tensors. `gains` are the weights of its query, key and value norms."""
 
     frequencies: Tensor | None = None
     magnitude: float = 1.0
@@ -54,8 +54,8 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class Recurrence:
-    """A DeltaNet's."""
+class DeltaParams:
+    """A DeltaNet layer's small tensors."""
 
     taps: Tensor  # [taps, channels]
     rates: Tensor  # negative

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom.backends.torch.constants import Recurrence
+from tokenloom.backends.torch.constants import DeltaParams
 from tokenloom.backends.torch.functions import normalise
 from tokenloom.models.architecture import DeltaNet
 
 CHUNK_TOKENS = 64
 
 
-class State(NamedTuple):
-    """Of some sequences, along the first axis."""
+class DeltaState(NamedTuple):
+    """The recurrent state of some sequences, which lie along the first axis."""
 
     recent: Tensor  # the convolution's last inputs
     memory: Tensor
@@ -30,11 +30,11 @@ class State(NamedTuple):
 
 
 def state_bytes(delta: DeltaNet) -> int:
-    return 4 * sum(map(math.prod, State.shapes(delta)))
+    return 4 * sum(map(math.prod, DeltaState.shapes(delta)))
 
 
 def _delta_rule(parts: list[Tensor], memory: Tensor) -> tuple[Tensor, Tensor]:
-    """From queries, keys, values, strengths and log decays, each [sequences, tokens, heads, its width].
+    """Runs the delta rule on queries, keys, values, strengths and log decays, each [sequences, tokens, heads, width].
 
     What a token writes depends linearly on what those before it in its chunk wrote, and on the memory at the chunk's
     start. One triangular solve unrolls that for all chunks, so only the memory is passed along in a loop.
@@ -54,11 +54,8 @@ def _delta_rule(parts: list[Tensor], memory: Tensor) -> tuple[Tensor, Tensor]:
         upper=False,
         unitriangular=True,
     ).tensor_split([values.shape[-1]], -1)
-    scores, faded_queries, faded_keys = (
-        between * (queries @ keys.mT),
-        since_start * queries,
-        keys.mT * between[..., -1:, :],
-    )
+    scores = between * (queries @ keys.mT)
+    faded_queries, faded_keys = since_start * queries, keys.mT * between[..., -1:, :]
     outputs = []
     for chunk in range(len(keys)):
         updates = written[chunk] - recalled[chunk] @ memory
@@ -68,14 +65,14 @@ def _delta_rule(parts: list[Tensor], memory: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _unit_heads(x: Tensor, delta: DeltaNet) -> Tensor:
-    """One for each value head."""
+    """L2-normalises the query or key heads, and repeats them to one for each value head."""
     heads, share = x.unflatten(-1, (-1, delta.key_dim)), delta.value_heads // delta.key_heads
     unit: Tensor = heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
     return unit.repeat(1, 1, share, 1) if delta.tiled else unit.repeat_interleave(share, 2)
 
 
-def recur(inputs: Tensor, delta: DeltaNet, own: Recurrence, state: State) -> tuple[Tensor, State]:
-    """Takes each sequence of [sequences, tokens, width] on from its state."""
+def recur(inputs: Tensor, delta: DeltaNet, own: DeltaParams, state: DeltaState) -> tuple[Tensor, DeltaState]:
+    """Runs a DeltaNet layer on [sequences, tokens, width] from `state`. Returns the outputs and the new state."""
     tokens, heads, key_width = inputs.shape[1], delta.value_heads, delta.key_heads * delta.key_dim
     fresh, gates, b, a = inputs.float().split_with_sizes([delta.channels, heads * delta.value_dim, heads, heads], -1)
     history = torch.cat([state.recent, fresh], 1)
@@ -91,4 +88,5 @@ def recur(inputs: Tensor, delta: DeltaNet, own: Recurrence, state: State) -> tup
         (own.rates * functional.softplus(a + own.decay_bias))[..., None],
     ]
     out, memory = _delta_rule(parts, state.memory)
-    return normalise(out, delta.norm, own.gain).flatten(2) * functional.silu(gates), State(history[:, tokens:], memory)
+    out = normalise(out, delta.norm, own.gain).flatten(2) * functional.silu(gates)
+    return out, DeltaState(history[:, tokens:], memory)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom.backends.torch.constants import Heads
+from tokenloom.backends.torch.constants import HeadParams
 from tokenloom.models.architecture import Attention, Experts, Mlp, Norm
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -36,7 +36,9 @@ def normalise(
     return y.flatten(-2) if residual is None else y.flatten(-2) + residual
 
 
-def combine(x: Tensor, activation: str, times: Tensor | None, plus: Tensor | None, scale: float) -> Tensor:
+def combine(
+    x: Tensor, activation: str = "none", times: Tensor | None = None, plus: Tensor | None = None, scale: float = 1.0
+) -> Tensor:
     y = ACTIVATIONS[activation](x.float())
     y = y if times is None else y * times
     y = y if plus is None else y + plus
@@ -50,14 +52,14 @@ def gate(gates: Tensor, ups: Tensor, activation: str, limit: float = 0.0) -> Ten
 
 
 def route(scores: Tensor, experts: Experts, scales: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The experts that each token takes, and their weights. Both are [..., chosen]."""
+    """Returns the experts that each token is routed to, and their weights. Both are [..., chosen]."""
     best, chosen = scores.topk(experts.chosen)
     weights = best.softmax(-1) if experts.normalised else scores.softmax(-1).gather(-1, chosen)
     return chosen, weights if scales is None else weights * scales[chosen]
 
 
 def by_expert(chosen: Tensor, weights: Tensor, experts: Experts) -> Iterator[tuple[Mlp, Tensor, Tensor]]:
-    """Each expert that any token takes, with those tokens' rows and weights. This waits for the device."""
+    """Yields each expert that has tokens, with their rows and weights. This waits for the device."""
     order = chosen.flatten().argsort(stable=True)
     counts = chosen.flatten().bincount(minlength=len(experts.mlps)).tolist()
     rows, shares = order // experts.chosen, weights.flatten()[order, None]
@@ -68,7 +70,7 @@ def by_expert(chosen: Tensor, weights: Tensor, experts: Experts) -> Iterator[tup
 def mix(
     x: Tensor, scores: Tensor, experts: Experts, scales: Tensor | None, run: Callable[[Mlp, Tensor], Tensor]
 ) -> Tensor:
-    """`run` gives an expert's outputs for some rows, in float32."""
+    """Computes an MoE layer. `run` gives one expert's outputs for some rows, in float32."""
     tokens = x.flatten(0, -2)
     total = torch.zeros_like(tokens, dtype=torch.float32)
     for mlp, rows, shares in by_expert(*route(scores, experts, scales), experts):
@@ -76,17 +78,17 @@ def mix(
     return total.view(x.shape)
 
 
-def angles(positions: Tensor, heads: Heads) -> Tensor | None:
-    """Each token's cosines, then its sines."""
+def angles(positions: Tensor, heads: HeadParams) -> Tensor | None:
+    """Returns RoPE's table: each token's cosines, then its sines."""
     if heads.frequencies is None:
         return None
     turned = positions[:, None].float() * heads.frequencies
-    turns = torch.cat([turned.cos(), turned.sin()], 1)
-    return turns if heads.magnitude == 1 else turns * heads.magnitude
+    rope = torch.cat([turned.cos(), turned.sin()], 1)
+    return rope if heads.magnitude == 1 else rope * heads.magnitude
 
 
-class Split(NamedTuple):
-    """Each is [..., tokens, its heads, head_dim]. A layer that reads another's cache has no keys or values."""
+class Qkv(NamedTuple):
+    """Heads, each [..., tokens, heads, head_dim]. A layer that reads another's KV cache has no keys or values."""
 
     queries: Tensor
     keys: Tensor
@@ -97,36 +99,36 @@ class Split(NamedTuple):
         return out if self.gates is None else out * self.gates.flatten(-2).sigmoid()
 
 
-def _unpacked(qkv: Tensor, attention: Attention) -> Split:
+def _unpacked(qkv: Tensor, attention: Attention) -> Qkv:
     every = qkv.float().unflatten(-1, (-1, attention.head_dim))
     if attention.interleaved:
         queries, keys, values = every.unflatten(-2, (-1, 3)).unbind(-2)
-        return Split(queries, keys, values, None)
+        return Qkv(queries, keys, values, None)
     first = attention.heads * (1 + attention.gated)
     queries, keys, values = every.tensor_split([first, first + attention.key_heads], -2)
     queries, gates = (queries[..., ::2, :], queries[..., 1::2, :]) if attention.gated else (queries, None)
-    return Split(queries, keys, keys if attention.values_are_keys else values, gates)
+    return Qkv(queries, keys, keys if attention.values_are_keys else values, gates)
 
 
-def _rotate(x: Tensor, turns: Tensor | None) -> Tensor:
-    if turns is None:
+def _rotate(x: Tensor, rope: Tensor | None) -> Tensor:
+    if rope is None:
         return x
-    half = turns.shape[1] // 2
-    (a, b, rest), (cosine, sine) = x.tensor_split([half, 2 * half], -1), turns[:, None].chunk(2, -1)
+    half = rope.shape[1] // 2
+    (a, b, rest), (cosine, sine) = x.tensor_split([half, 2 * half], -1), rope[:, None].chunk(2, -1)
     return torch.cat([a * cosine - b * sine, b * cosine + a * sine, rest], -1)
 
 
-def split_heads(qkv: Tensor, attention: Attention, heads: Heads, turns: Tensor | None) -> Split:
-    """Normed and rotated as need be, and the queries scaled."""
+def split_heads(qkv: Tensor, attention: Attention, heads: HeadParams, rope: Tensor | None) -> Qkv:
+    """Splits a projection into heads, applies any norms and RoPE, and scales the queries."""
     raw, norms = _unpacked(qkv, attention), (attention.query_norm, attention.key_norm, attention.value_norm)
     queries, keys, values = (
         normalise(x, norm, gain) if norm else x for x, norm, gain in zip(raw[:3], norms, heads.gains, strict=True)
     )
-    return Split(_rotate(queries, turns) * attention.scale, _rotate(keys, turns), values, raw.gates)
+    return Qkv(_rotate(queries, rope) * attention.scale, _rotate(keys, rope), values, raw.gates)
 
 
-def _mask(queries: Tensor, length: int, heads: Heads) -> Tensor:
-    """To add to the scores."""
+def _mask(queries: Tensor, length: int, heads: HeadParams) -> Tensor:
+    """Returns the causal mask, with any window and ALiBi, to add to the scores."""
     places = torch.arange(length, device=queries.device)
     distance = places - places[length - queries.shape[1] :, None]
     seen = (distance <= 0) & (distance > -(heads.window or length))
@@ -134,8 +136,8 @@ def _mask(queries: Tensor, length: int, heads: Heads) -> Tensor:
     return torch.where(seen, bias, -torch.inf).to(queries.dtype)
 
 
-def _attend_by_hand(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, soft_cap: float) -> Tensor:
-    """PyTorch's attention has no soft cap or sinks."""
+def _attend_by_hand(queries: Tensor, keys: Tensor, values: Tensor, heads: HeadParams, soft_cap: float) -> Tensor:
+    """Computes attention with a soft cap or sinks, which PyTorch's own lacks."""
     groups = keys.shape[2], -1
     scores = torch.einsum("sqhgd,skhd->shgqk", queries.unflatten(2, groups), keys).flatten(1, 2)
     scores = (soft_cap * (scores / soft_cap).tanh() if soft_cap else scores) + _mask(queries, keys.shape[1], heads)
@@ -145,8 +147,8 @@ def _attend_by_hand(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads,
     return torch.einsum("shgqk,skhd->sqhgd", weights.unflatten(1, groups), values).flatten(2)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads, soft_cap: float) -> Tensor:
-    """[sequences, tokens, heads * head_dim]. The queries are those of the keys' last positions."""
+def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: HeadParams, soft_cap: float) -> Tensor:
+    """Returns attention's [sequences, tokens, heads * head_dim]. The queries are at the keys' last positions."""
     if soft_cap or heads.sinks is not None:
         return _attend_by_hand(queries.float(), keys.float(), values.float(), heads, soft_cap)
     count, length = queries.shape[1], keys.shape[1]

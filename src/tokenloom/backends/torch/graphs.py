@@ -22,7 +22,7 @@ Capture: TypeAlias = Callable[[Callable[[], Tensor]], tuple[Callable[[], object]
 
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
-    """A capture is spoilt if another begins, or if the collector destroys an old model's graphs."""
+    """Holds off what would spoil a capture: another capture, and the collector destroying an old model's graphs."""
     with _CAPTURING:
         collecting = gc.isenabled()
         gc.disable()
@@ -34,7 +34,7 @@ def _undisturbed() -> Iterator[None]:
 
 
 def capture_on(device: torch.device) -> Capture | None:
-    """A stage's graphs share their memory, since each one's output is read before another runs."""
+    """Returns what captures graphs on a GPU. They share their memory, as each output is read before another runs."""
     if device.type != "cuda":
         return None
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
@@ -68,7 +68,7 @@ class _Graph:
 
 
 class Graphs:
-    """One for each size, captured at first use."""
+    """A stage's CUDA graphs: one for each batch size, captured at first use."""
 
     def __init__(self, capture: Capture, pages_each: int, filler: Work, device: torch.device) -> None:
         self._capture = capture
@@ -80,7 +80,7 @@ class Graphs:
         return all(work.count == work.wanted for work in batch) and sum(work.count for work in batch) <= SIZES[-1]
 
     def run(self, compute: Compute, batch: Step, hidden: Tensor | None) -> Tensor:
-        """The result is valid until the next step."""
+        """Replays the smallest graph that holds the batch. The result is valid until the next step."""
         tokens = sum(work.count for work in batch)
         size = next(size for size in SIZES if size >= tokens)
         if graph := self._graphs.get(size):

@@ -18,14 +18,14 @@ def torch_device(name: str) -> torch.device:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """The CPU's allocator, cuBLAS and Triton's loader each say so in a plain RuntimeError."""
+    """Whether memory ran out. The CPU's allocator, cuBLAS and Triton's loader each say so in a plain RuntimeError."""
     signs = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
 @contextlib.contextmanager
 def _on_gpu(device: torch.device) -> Iterator[None]:
-    """Without cuDNN's attention, which builds a plan for each new length, and so for each token."""
+    """Selects a GPU, and turns off cuDNN's attention, which would build a plan for each new length."""
     cudnn = torch.backends.cuda.cudnn_sdp_enabled()  # type: ignore[no-untyped-call]
     try:
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -36,15 +36,15 @@ def _on_gpu(device: torch.device) -> Iterator[None]:
             torch.backends.cuda.enable_cudnn_sdp(True)
 
 
-class Guard:
+class TorchGuard:
     def __init__(self, name: str, threads: int) -> None:
         self.name = name
         self.device = torch_device(name)
         self._threads = threads
         self._process = os.getpid()
 
-    def run(self, call: Callable[[], T], doing: Callable[[], str], way_out: str) -> T:
-        """Leaves PyTorch's settings as they were. `doing` and `way_out` complete the message if memory runs out."""
+    def run(self, call: Callable[[], T], doing: Callable[[], str], advice: str) -> T:
+        """Runs `call`, then restores PyTorch's settings. `doing` and `advice` complete the error if memory runs out."""
         if os.getpid() != self._process:  # neither CUDA nor OpenMP survives a fork, and the second hangs
             raise GenerationError(
                 "A model that runs in PyTorch cannot be used after a fork. Start workers with 'spawn'"
@@ -62,7 +62,7 @@ class Guard:
             if threads != self._threads:
                 torch.set_num_threads(threads)
         # Raised out here, so that no traceback keeps the failed call's tensors alive.
-        raise OutOfMemoryError(f"{self.name} ran out of memory {doing()}.{self._memory_state()} {way_out}")
+        raise OutOfMemoryError(f"{self.name} ran out of memory {doing()}.{self._memory_state()} {advice}")
 
     def _memory_state(self) -> str:
         if self.device.type != "cuda":

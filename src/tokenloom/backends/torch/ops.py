@@ -2,18 +2,19 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tokenloom.backends.stages import PAGE_TOKENS
 from tokenloom.backends.torch import functions
-from tokenloom.backends.torch.batch import Batch, Run
-from tokenloom.backends.torch.constants import Heads, Recurrence
-from tokenloom.backends.torch.delta import State, recur
+from tokenloom.backends.torch.batch import Batch, SequenceRows
+from tokenloom.backends.torch.constants import DeltaParams, HeadParams
+from tokenloom.backends.torch.delta import DeltaState, recur
 from tokenloom.backends.torch.packed import Packed
 from tokenloom.backends.torch.ranges import narrowed
-from tokenloom.backends.torch.weights import Product, Weight, Weights
+from tokenloom.backends.torch.weights import DeviceWeights, Product, Weight
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.models.architecture import Attention, DeltaNet, Experts, Linear, Mlp, Norm
 from tokenloom.models.positions import Rotary
@@ -24,83 +25,85 @@ STATES = 16  # sequences that go through a recurrent layer at a time
 
 
 @dataclass(frozen=True)
-class Mixer:
-    """What one attention layer keeps. The cache is [keys or values, pages, PAGE_TOKENS, key_heads, head_dim]."""
+class PagedLayer:
+    """An attention layer's KV cache, [keys or values, pages, PAGE_TOKENS, key_heads, head_dim], and its constants."""
 
     cache: Tensor
-    heads: Heads
+    heads: HeadParams
 
 
 @dataclass(frozen=True)
-class Loaded:
-    """`wide` holds the identities of the Linears, Norms and DeltaNets whose results stay in float32."""
+class StageTensors:
+    """All that a stage holds on its device. `wide` has the ids of the parts whose results stay in float32."""
 
-    weights: Weights
-    mixers: dict[Attention, Mixer]
+    weights: DeviceWeights
+    mixers: dict[Attention, PagedLayer]
     dtype: torch.dtype
     wide: Collection[int] = ()
-    deltas: dict[DeltaNet, tuple[Recurrence, State]] = field(default_factory=dict)
+    deltas: dict[DeltaNet, tuple[DeltaParams, DeltaState]] = field(default_factory=dict)
+
+
+class Epilogue(NamedTuple):
+    """What follows a product or a norm: its result's type, an activation that may gate, and a residual to add."""
+
+    dtype: torch.dtype
+    activation: str = "none"
+    gated: bool = False
+    residual: Tensor | None = None
 
 
 class TorchOps:
-    """For one step. The residual stream and the logits are float32, and most between is in the stage's `dtype`."""
+    """The Ops of one step. The residual stream and the logits are float32, and most else is in the stage's `dtype`."""
 
-    def __init__(self, loaded: Loaded, batch: Batch) -> None:
-        self._loaded = loaded
+    def __init__(self, loaded: StageTensors, batch: Batch) -> None:
+        self._tensors = loaded
         self._batch = batch
-        self._turns: dict[Rotary | None, Tensor | None] = {}
+        self._ropes: dict[Rotary | None, Tensor | None] = {}
 
     def embed(self, table: Matrix, positions: Matrix | None) -> Tensor:
-        x = _look_up(self._loaded.weights.tables[table], self._batch.ids)
-        return x + _look_up(self._loaded.weights.tables[positions], self._batch.positions) if positions else x
+        x = _look_up(self._tensors.weights.tables[table], self._batch.ids)
+        return x + _look_up(self._tensors.weights.tables[positions], self._batch.positions) if positions else x
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-        weights, wide = self._loaded.weights, residual is not None or id(norm) in self._loaded.wide
-        bias, dtype = weights.vectors[norm.bias] if norm.bias else None, torch.float32 if wide else self._loaded.dtype
-        return self._normalise(x, norm, weights.factors[norm], bias, residual, dtype)
+        weights, wide = self._tensors.weights, residual is not None or id(norm) in self._tensors.wide
+        bias, dtype = weights.vectors[norm.bias] if norm.bias else None, torch.float32 if wide else self._tensors.dtype
+        return self._normalise(x, norm, weights.factors[norm], bias, Epilogue(dtype, residual=residual))
 
     def linear(
         self, x: Tensor, parts: Sequence[Linear], activation: str = "none", residual: Tensor | None = None
     ) -> Tensor:
-        wide = residual is not None or id(parts[0]) in self._loaded.wide
-        return self._products(x, tuple(parts), activation, False, residual, torch.float32 if wide else x.dtype)
+        wide = residual is not None or id(parts[0]) in self._tensors.wide
+        dtype = torch.float32 if wide else x.dtype
+        return self._products(x, tuple(parts), Epilogue(dtype, activation, residual=residual))
 
     def gated(self, x: Tensor, gate: Linear, up: Linear, activation: str) -> Tensor:
-        dtype = torch.float32 if id(gate) in self._loaded.wide else x.dtype
-        return self._products(x, (gate, up), activation, True, None, dtype)
+        dtype = torch.float32 if id(gate) in self._tensors.wide else x.dtype
+        return self._products(x, (gate, up), Epilogue(dtype, activation, gated=True))
 
     def attention(self, qkv: Tensor, attention: Attention, wanted_only: bool) -> Tensor:
-        mixer = self._loaded.mixers[attention]
-        if attention.rotary not in self._turns:
-            self._turns[attention.rotary] = functions.angles(self._batch.positions, mixer.heads)
-        out = self._attend(qkv, attention, mixer, self._turns[attention.rotary], self._loaded.dtype)
+        mixer = self._tensors.mixers[attention]
+        if attention.rotary not in self._ropes:
+            self._ropes[attention.rotary] = functions.angles(self._batch.positions, mixer.heads)
+        out = self._attend(qkv, attention, mixer, self._ropes[attention.rotary], self._tensors.dtype)
         return self.wanted(out) if wanted_only else out
 
     def delta(self, inputs: Tensor, delta: DeltaNet) -> Tensor:
-        """Sequences whose steps are alike, as when they decode, go together."""
-        alike: dict[tuple[int, int, bool], list[Run]] = {}
+        """Runs a DeltaNet layer, batching the sequences whose steps are alike, as when they decode."""
+        alike: dict[tuple[int, int, bool], list[SequenceRows]] = {}
         for run in self._batch.runs:
-            alike.setdefault((run.count, run.state_after, run.start == 0), []).append(run)
+            alike.setdefault((run.work.count, run.work.state_after, run.work.start == 0), []).append(run)
         outputs: dict[int, Tensor] = {}
         for runs in (every[at : at + STATES] for every in alike.values() for at in range(0, len(every), STATES)):
             outputs.update(zip((run.row for run in runs), self._recur(inputs, delta, runs), strict=True))
         out = torch.cat([outputs[run.row] for run in self._batch.runs])
-        return out if id(delta) in self._loaded.wide else out.to(self._loaded.dtype)
+        return out if id(delta) in self._tensors.wide else out.to(self._tensors.dtype)
 
     def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
-        scales = self._loaded.weights.vectors[experts.scales] if experts.scales else None
+        scales = self._tensors.weights.vectors[experts.scales] if experts.scales else None
         total = functions.mix(x, scores, experts, scales, self._expert)
         return total if residual is None else total + residual
 
-    def combine(
-        self,
-        x: Tensor,
-        activation: str = "none",
-        times: Tensor | None = None,
-        plus: Tensor | None = None,
-        scale: float = 1.0,
-    ) -> Tensor:
-        return functions.combine(x, activation, times, plus, scale)
+    combine = staticmethod(functions.combine)
 
     def columns(self, x: Tensor, start: int, count: int) -> Tensor:
         return x[:, start : start + count]
@@ -108,16 +111,16 @@ class TorchOps:
     def wanted(self, x: Tensor) -> Tensor:
         return x if self._batch.wanted is None else x.index_select(0, self._batch.wanted)
 
-    def _recur(self, inputs: Tensor, delta: DeltaNet, runs: Sequence[Run]) -> Tensor:
-        (own, held), first = self._loaded.deltas[delta], runs[0]
-        rows = torch.stack([inputs[run.row : run.row + run.count] for run in runs])
+    def _recur(self, inputs: Tensor, delta: DeltaNet, runs: Sequence[SequenceRows]) -> Tensor:
+        (own, held), first = self._tensors.deltas[delta], runs[0].work
+        rows = torch.stack([inputs[run.row : run.row + run.work.count] for run in runs])
         if first.start:
-            state = State(*(torch.stack([part[run.state_from] for run in runs]) for part in held))
+            state = DeltaState(*(torch.stack([part[run.work.state_from] for run in runs]) for part in held))
         else:
-            state = State.zeros(delta, len(runs), inputs.device)
+            state = DeltaState.zeros(delta, len(runs), inputs.device)
         out, state = recur(rows[:, : first.state_after], delta, own, state)
         for kept, part in zip(held, state, strict=True):
-            kept[[run.state_to for run in runs]] = part
+            kept[[run.work.state_to for run in runs]] = part
         if first.state_after == first.count:
             return out
         return torch.cat([out, recur(rows[:, first.state_after :], delta, own, state)[0]], 1)
@@ -125,60 +128,35 @@ class TorchOps:
     def _expert(self, mlp: Mlp, x: Tensor) -> Tensor:
         assert mlp.gate
         if mlp.limit:
-            gates, ups = self._products(x, (mlp.gate, mlp.up), "none", False, None, torch.float32).chunk(2, 1)
+            gates, ups = self._products(x, (mlp.gate, mlp.up), Epilogue(torch.float32)).chunk(2, 1)
             h = functions.gate(gates, ups, mlp.activation, mlp.limit).to(x.dtype)
         else:
             h = self.gated(x, mlp.gate, mlp.up, mlp.activation)
-        return self._products(h, (mlp.down,), "none", False, None, torch.float32)
+        return self._products(h, (mlp.down,), Epilogue(torch.float32))
 
-    def _products(
-        self,
-        x: Tensor,
-        parts: tuple[Linear, ...],
-        activation: str,
-        gated: bool,
-        residual: Tensor | None,
-        dtype: torch.dtype,
-    ) -> Tensor:
-        products = self._loaded.weights.products[parts]
+    def _products(self, x: Tensor, parts: tuple[Linear, ...], after: Epilogue) -> Tensor:
+        products = self._tensors.weights.products[parts]
         if len(products) == 1:
-            return self._multiply(_ordered(x, products[0]), products[0], activation, gated, residual, dtype)
-        sums = [self._multiply(_ordered(x, each), each, "none", False, None, dtype) for each in products]
-        return self._finish(torch.cat(sums, 1), None, activation, gated, residual, dtype)
+            return self._multiply(_ordered(x, products[0]), products[0], after)
+        sums = [self._multiply(_ordered(x, each), each, Epilogue(after.dtype)) for each in products]
+        return self._finish(torch.cat(sums, 1), None, after)
 
-    def _normalise(
-        self,
-        x: Tensor,
-        norm: Norm,
-        factors: Tensor | None,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        dtype: torch.dtype,
-    ) -> Tensor:
-        return functions.normalise(x, norm, factors, bias, residual).to(dtype)
+    def _normalise(self, x: Tensor, norm: Norm, factors: Tensor | None, bias: Tensor | None, after: Epilogue) -> Tensor:
+        return functions.normalise(x, norm, factors, bias, after.residual).to(after.dtype)
 
-    def _multiply(
-        self, x: Tensor, product: Product, activation: str, gated: bool, residual: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        weight, (x, scales) = product.weight, narrowed(x, self._loaded.dtype)
+    def _multiply(self, x: Tensor, product: Product, after: Epilogue) -> Tensor:
+        weight, (x, scales) = product.weight, narrowed(x, self._tensors.dtype)
         if isinstance(weight, Packed):
             run = max(16, DECODED_WEIGHTS.get(x.device.type, 2**20) // weight.columns)
             runs = (weight[first : first + run].decode().to(x.dtype) for first in range(0, weight.rows, run))
-            sums = torch.cat([matmul(x, decoded, dtype) for decoded in runs], 1)
+            sums = torch.cat([matmul(x, decoded, after.dtype) for decoded in runs], 1)
         else:
-            sums = matmul(x, weight.T.to(x.dtype), dtype)
+            sums = matmul(x, weight.T.to(x.dtype), after.dtype)
         sums = sums if scales is None else sums.mul_(scales)
-        return self._finish(sums, product.bias, activation, gated, residual, dtype)
+        return self._finish(sums, product.bias, after)
 
-    def _finish(
-        self,
-        sums: Tensor,
-        bias: Tensor | None,
-        activation: str,
-        gated: bool,
-        residual: Tensor | None,
-        dtype: torch.dtype,
-    ) -> Tensor:
+    def _finish(self, sums: Tensor, bias: Tensor | None, after: Epilogue) -> Tensor:
+        dtype, activation, gated, residual = after
         y = sums if bias is None else sums + bias
         if gated:
             gate, up = y.chunk(2, 1)
@@ -187,30 +165,30 @@ class TorchOps:
         return (y if residual is None else y + residual).to(dtype)
 
     def _attend(
-        self, qkv: Tensor, attention: Attention, mixer: Mixer, turns: Tensor | None, dtype: torch.dtype
+        self, qkv: Tensor, attention: Attention, mixer: PagedLayer, rope: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         cache, heads, paging = mixer.cache, mixer.heads, self._batch.pagings[bool(mixer.heads.window)]
-        split, largest = functions.split_heads(qkv, attention, heads, turns), torch.finfo(cache.dtype).max
+        split, largest = functions.split_heads(qkv, attention, heads, rope), torch.finfo(cache.dtype).max
         if not attention.source:
             fresh = torch.stack([split.keys, split.values]).clamp(-largest, largest)
             cache.flatten(1, 2)[:, paging.slots] = fresh.to(cache.dtype)
         inner = torch.float32 if dtype == torch.float32 or heads.slopes is not None else cache.dtype
         outputs = []
-        for run in self._batch.runs:
-            end = run.start + run.count
-            first = max(0, run.start + 1 - (heads.window or end))  # the first key that any query sees
-            pages = paging.pages[run.page_start :][first // PAGE_TOKENS : -(-end // PAGE_TOKENS)]
+        for row, page_start, work in self._batch.runs:
+            end = work.start + work.count
+            first = max(0, work.start + 1 - (heads.window or end))  # the first key that any query sees
+            pages = paging.pages[page_start:][first // PAGE_TOKENS : -(-end // PAGE_TOKENS)]
             held = cache.index_select(1, pages).flatten(1, 2)[:, None, first % PAGE_TOKENS :]
             keys, values = held[:, :, : end - first].to(inner)
-            seen, block = run.start - first, max(1, SCORES // (attention.heads * (end - first)))
-            for own in split.queries[None, run.row : run.row + run.count].to(inner).split(block, 1):
+            seen, block = work.start - first, max(1, SCORES // (attention.heads * (end - first)))
+            for own in split.queries[None, row : row + work.count].to(inner).split(block, 1):
                 seen += own.shape[1]
                 outputs.append(functions.attend(own, keys[:, :seen], values[:, :seen], heads, attention.soft_cap)[0])
         return split.gated(torch.cat(outputs)).to(dtype)
 
 
 def matmul(x: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:
-    """Sums that are wanted in float32 are never rounded to 16 bits on the way."""
+    """Multiplies into `dtype`. Sums that are wanted in float32 are never rounded to 16 bits on the way."""
     if not len(x):
         return x.new_empty(0, y.shape[1], dtype=dtype)
     if dtype == x.dtype:

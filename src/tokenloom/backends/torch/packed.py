@@ -11,7 +11,7 @@ STEP = 16  # columns. Every format gives them one scale
 
 
 @dataclass(frozen=True)
-class Format:
+class PackedFormat:
     """A weight is `scale * (sub_scale - sub_bias) * (value - zero) + minimum * sub_minimum`."""
 
     bits: int
@@ -27,7 +27,7 @@ class Format:
 
     @property
     def low_bits(self) -> int:
-        """Each code is split in two parts, whose widths divide a word."""
+        """The width of a code's low part. Codes are split in two parts, whose widths each divide a word."""
         return 1 << self.bits.bit_length() - 1
 
     @property
@@ -36,7 +36,7 @@ class Format:
 
 
 class Planes(NamedTuple):
-    """Each but the table has the matrix's rows as its last axis. A step's first column is in its lowest bits."""
+    """A packed matrix's tensors, with its rows as their last axis. A step's first column is in the lowest bits."""
 
     low: Tensor  # int32 [steps, low_bits / 2, rows]
     scales: Tensor  # [groups, rows]
@@ -49,7 +49,7 @@ class Planes(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    format: Format
+    format: PackedFormat
     planes: Planes
     columns: int  # the last step may have room for more
 
@@ -66,7 +66,7 @@ class Packed:
         return self._with(lambda _, plane: plane[..., rows])
 
     def resized(self, rows: int) -> Self:
-        """An unfilled matrix of this format."""
+        """Returns an unfilled matrix of this format."""
         return self._with(lambda _, plane: plane.new_empty(*plane.shape[:-1], rows))
 
     def fill(self, first: int, source: Self) -> None:
@@ -75,7 +75,7 @@ class Packed:
                 ours[..., first : first + source.rows] = theirs
 
     def decode(self) -> Tensor:
-        """float32 [columns, rows]."""
+        """Dequantises the matrix to float32 [columns, rows]."""
         f, p = self.format, self.planes
         steps = len(p.low)
 
@@ -102,13 +102,13 @@ class Packed:
 
 
 def _fields(words: Tensor, bits: int, count: int) -> Tensor:
-    """[..., rows] to [..., count, rows]."""
+    """Unpacks words [..., rows] into bit fields [..., count, rows]."""
     shifts = torch.arange(0, count * bits, bits, dtype=torch.int32, device=words.device)
     return (words.unsqueeze(-2) >> shifts[:, None]).bitwise_and_(2**bits - 1)
 
 
-def code_planes(codes: Tensor, format: Format) -> Sequence[Tensor | None]:
-    """`low` and `high`, from uint8 [steps, rows, 16]."""
+def code_planes(codes: Tensor, format: PackedFormat) -> Sequence[Tensor | None]:
+    """Packs uint8 codes [steps, rows, 16] into the `low` and `high` planes."""
 
     def words(fields: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
         fields = fields.unflatten(-1, (-1, 8 // bits))

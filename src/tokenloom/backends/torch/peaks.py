@@ -5,15 +5,15 @@ import time
 import torch
 
 from tokenloom.backends import devices
-from tokenloom.backends.torch.guard import Guard
+from tokenloom.backends.torch.guard import TorchGuard
 from tokenloom.inputs.sizes import format_bytes
 
 _COPIES = 8  # timed together, so that waiting for the device is a small part
 
 
 def copy_bandwidth(gpu: str) -> float:
-    """Bytes read and written a second, at best, by copying between buffers too large for any cache."""
-    guard, size = Guard(gpu, torch.get_num_threads()), min(2**30, devices.free_memory(gpu) // 3)
+    """Measures the most bytes read and written a second, by copying between buffers too large for any cache."""
+    guard, size = TorchGuard(gpu, torch.get_num_threads()), min(2**30, devices.free_memory(gpu) // 3)
 
     def seconds(source: torch.Tensor, target: torch.Tensor) -> float:
         target[0].item()  # waits for the device

@@ -13,7 +13,7 @@ _LARGEST = 2.0**15  # that a value is given in float16, whose range ends just sh
 
 
 def _never_sixteen_bits(model: Architecture) -> Iterator[object]:
-    """What goes to the residual stream or the logits, and the scores and decays that 16 bits would blur."""
+    """Yields the parts that feed the residual stream or the logits, or whose scores or decays 16 bits would blur."""
     yield from (model.head, model.layer_embedding.projection if model.layer_embedding else None)
     for layer in model.layers:
         mixer, mlp = layer.mixer, layer.mlp
@@ -30,7 +30,7 @@ def _largest_output(norm: Norm, width: int) -> float:
 
 
 def _beyond_float16(model: Architecture, held: Inventory) -> Iterator[object]:
-    """What nothing keeps within float16's range. Queries, keys and values are free to be large before a norm."""
+    """Yields the parts whose results may overflow float16. Queries, keys and values can be large before a norm."""
     for mlp in (layer.mlp for layer in model.layers):
         for each in [mlp] if isinstance(mlp, Mlp) else filter(None, [*mlp.experts.mlps, mlp.shared]):
             yield from (each.gate, each.up)
@@ -41,13 +41,13 @@ def _beyond_float16(model: Architecture, held: Inventory) -> Iterator[object]:
 
 
 def wide_results(model: Architecture, held: Inventory, dtype: torch.dtype) -> set[int]:
-    """The identities of the Linears, Norms and DeltaNets whose results stay in float32 while the rest is `dtype`."""
+    """Returns the ids of the Linears, Norms and DeltaNets whose results stay in float32 while the rest is `dtype`."""
     parts = [*_never_sixteen_bits(model), *(_beyond_float16(model, held) if dtype == torch.float16 else ())]
     return {id(part) for part in parts if part}
 
 
 def narrowed(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """Float32 rows in float16, if that is `dtype`, and the [rows, 1] scales that they were divided by to fit."""
+    """Converts float32 rows to float16, if that is `dtype`. Also returns the [rows, 1] divisors that made them fit."""
     if (x.dtype, dtype) != (torch.float32, torch.float16):
         return x, None
     scales = torch.linalg.vector_norm(x, math.inf, 1, keepdim=True).div_(_LARGEST).clamp_(min=1)

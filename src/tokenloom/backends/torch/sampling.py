@@ -1,4 +1,4 @@
-"""Turns logits into tokens where they lie. It follows native/ops/sampler.cpp, noise included.
+"""Samples on the device that holds the logits. It follows native/ops/sampler.cpp, random numbers included.
 
 Nothing waits for the device until all the work has been queued.
 """
@@ -81,7 +81,7 @@ def _masked(x: Tensor, row: _Row) -> Tensor:
 
 
 def _survivors(logits: Tensor, samplings: Sequence[Sampling]) -> tuple[Tensor, Tensor]:
-    """Ids, likeliest first, and their weights, which are 0 for those that the filters drop."""
+    """Applies top-k, top-p and min-p. Returns ids, likeliest first, and their weights, which are 0 if dropped."""
     size = logits.shape[1]
     counts = [min(s.top_k or size, size) for s in samplings]
     settings = [
@@ -100,7 +100,7 @@ def _survivors(logits: Tensor, samplings: Sequence[Sampling]) -> tuple[Tensor, T
 
 
 def _race(ids: Tensor, weights: Tensor, streams: Sequence[int], draws: int) -> Tensor:
-    """Draws without replacement: each weight over an exponential draw. -1 stands for no token."""
+    """Draws without replacement, by ranking each weight over an exponential draw. -1 stands for no token."""
     bits = _mix(upload(streams, torch.int64, ids.device)[:, None] + (ids + 1) * _signed(_GOLDEN))
     uniform = (bits >> 11 & 2**53 - 1 | 1).double() * 2.0**-53
     keys, places = (weights / -(-uniform).log1p()).topk(min(draws, ids.shape[1]))
@@ -128,7 +128,7 @@ def _draw(logits: Tensor, rows: Sequence[_Row], top: int) -> dict[str, Tensor]:
 
 
 def _queue(logits: Tensor, rows: Sequence[_Row]) -> Callable[[], list[Choice | Exception]]:
-    """Starts on rows that ask for the same things. What it returns waits for their answers."""
+    """Queues the sampling of rows that ask for the same things, and returns a function that waits for the results."""
     work = rows[0].work
     found = {"own_peak": logits.amax(1, keepdim=True)}
     if work.sampling:
@@ -165,7 +165,7 @@ def _choice(row: dict[str, list[float]]) -> Choice | Exception:
 
 
 def answer(logits: Tensor, batch: Step) -> list[Outcome]:
-    """`logits` are float32, a row for each wanted token of the batch."""
+    """Returns each Work's Outcome, from float32 logits with a row for each wanted token of the batch."""
     alike: dict[object, list[_Row]] = {}
     spans, first = [], 0
     for work in batch:

@@ -1,6 +1,5 @@
 """Runs steps of a model, or of some of its parts, in PyTorch."""
 
-import importlib.util
 import os
 import warnings
 from array import array
@@ -12,17 +11,17 @@ from torch import Tensor
 
 from tokenloom.backends import Limits, Outcome, Step, Work
 from tokenloom.backends.config import BackendConfig
-from tokenloom.backends.devices import is_gpu
+from tokenloom.backends.devices import is_gpu, is_installed
 from tokenloom.backends.stages import LOGIT_BYTES, PAGE_TOKENS, Stage, step_rows
 from tokenloom.backends.torch import graphs, sampling
 from tokenloom.backends.torch.batch import Batch, ragged
-from tokenloom.backends.torch.constants import Heads, Recurrence
-from tokenloom.backends.torch.delta import State, state_bytes
-from tokenloom.backends.torch.guard import Guard
-from tokenloom.backends.torch.ops import DECODED_WEIGHTS, STATES, Loaded, Mixer, TorchOps
+from tokenloom.backends.torch.constants import DeltaParams, HeadParams
+from tokenloom.backends.torch.delta import DeltaState, state_bytes
+from tokenloom.backends.torch.guard import TorchGuard
+from tokenloom.backends.torch.ops import DECODED_WEIGHTS, STATES, PagedLayer, StageTensors, TorchOps
 from tokenloom.backends.torch.ranges import wide_results
 from tokenloom.backends.torch.transfer import from_bytes, to_bytes
-from tokenloom.backends.torch.weights import Weights, matrix_bytes
+from tokenloom.backends.torch.weights import DeviceWeights, matrix_bytes
 from tokenloom.errors import ArgumentError, TokenloomError
 from tokenloom.inputs import checks
 from tokenloom.inputs.sizes import format_bytes
@@ -44,9 +43,9 @@ def _before_ampere(device: torch.device) -> bool:
 
 
 def _wants_triton(device: torch.device) -> bool:
-    """By default on GPUs from Ampere on, which are those that the kernels are compiled for in the tests."""
+    """Whether to use Triton: by default on GPUs from Ampere on, for which the tests compile the kernels."""
     asked = checks.one_of("TOKENLOOM_TRITON", os.environ.get("TOKENLOOM_TRITON") or "auto", ("auto", "0", "1"))
-    installed = importlib.util.find_spec("triton") is not None
+    installed = is_installed("triton")
     if asked != "1":
         capable = device.type == "cuda" and not torch.version.hip and not _before_ampere(device)
         return asked == "auto" and installed and capable
@@ -56,7 +55,7 @@ def _wants_triton(device: torch.device) -> bool:
 
 
 def _working_type(config: BackendConfig, device: torch.device, narrow: bool) -> torch.dtype:
-    """Quantised models work in float16, which is what their quantisers assumed, and others in their weights' type."""
+    """Returns the activations' type: float16 if quantised, as quantisers assume, and otherwise the weights' own."""
     if config.exact or not narrow:
         return torch.float32
     dtype: torch.dtype = getattr(torch, "float16" if config.quantised else config.model.typical_matrix.encoding.number)
@@ -70,11 +69,11 @@ class TorchStage(Stage):
         if config.cache_bits == 8:
             raise ArgumentError("<opt:cache_bits=8> is only for the native back end. Use 16 or 32, or the CPU")
         self._config, self.device, self._parts = config, device, parts
-        self._guard = Guard(device, config.runtime.threads)
+        self._guard = TorchGuard(device, config.runtime.threads)
         self.kernels = "triton" if _wants_triton(self._guard.device) else "torch"
         self._dtype = _working_type(config, self._guard.device, narrow=is_gpu(device) or self.kernels == "triton")
         self._inventory = held = Inventory(config.model, parts)
-        self._ops: Callable[[Loaded, Batch], TorchOps] = TorchOps
+        self._ops: Callable[[StageTensors, Batch], TorchOps] = TorchOps
         self._graphs: graphs.Graphs | None = None
 
         kind, vocab_size = "cuda" if is_gpu(device) else "cpu", config.model.vocab_size
@@ -93,12 +92,12 @@ class TorchStage(Stage):
         self.working_bytes += _CUDA_BYTES if self._guard.device.type == "cuda" else 0
 
     def _unread_bytes(self, experts: Experts) -> int:
-        """Of the experts that a token does not take."""
+        """Returns the bytes of an MoE layer's experts that one token does not read."""
         every = sum(matrix_bytes(self._config, part.weight, self._dtype) for mlp in experts.mlps for part in mlp.parts)
         return every - every * experts.chosen // len(experts.mlps)
 
     def _cached(self, windowed: bool) -> list[Attention]:
-        """The layers that have such pages of their own."""
+        """Returns the attention layers that own pages of the windowed KV cache, or of the full one."""
         return [
             each
             for each in self._inventory.attentions
@@ -115,7 +114,7 @@ class TorchStage(Stage):
         return torch.float32 if self._config.cache_bits_of(attention) == 32 else torch.float16
 
     def _working_bytes(self, decoded_weights: int) -> int:
-        """An estimate: activations, a decoded matrix, logits with the graphs' own, sampling, and the spare pages."""
+        """Estimates the bytes for activations, a decoded matrix, logits (graphs' too), sampling and spare pages."""
         model = self._config.model
         heads = model.head, model.head_outliers and model.head_outliers.columns
         layers = [parts for parts in self._inventory.products if parts[0] not in heads]
@@ -139,7 +138,7 @@ class TorchStage(Stage):
 
     def _load(self) -> None:
         config, held, limits, device = self._config, self._inventory, self.limits, self._guard.device
-        weights, mixers = Weights(config, held, device, self._dtype), dict[Attention, Mixer]()
+        weights, mixers = DeviceWeights(config, held, device, self._dtype), dict[Attention, PagedLayer]()
         for each in held.attentions:
             window = config.window_of(each)
             pages = (limits.window_pages if window else limits.pages) + 1  # the last is spare
@@ -149,10 +148,12 @@ class TorchStage(Stage):
                 if each.source
                 else torch.empty(shape, dtype=self._cache_type(each), device=device)
             )
-            mixers[each] = Mixer(cache, Heads.of(each, window, config.runtime.powers, device))
-        deltas = {each: (Recurrence.of(each, device), State.zeros(each, limits.states, device)) for each in held.deltas}
+            mixers[each] = PagedLayer(cache, HeadParams.of(each, window, config.runtime.powers, device))
+        deltas = {
+            each: (DeltaParams.of(each, device), DeltaState.zeros(each, limits.states, device)) for each in held.deltas
+        }
         wide = wide_results(config.model, held, self._dtype)
-        self._loaded = Loaded(weights, mixers, self._dtype, wide, deltas)
+        self._tensors = StageTensors(weights, mixers, self._dtype, wide, deltas)
 
     def _start_triton(self) -> None:
         """Decodes a token, to compile, tune and capture. Triton can be there and fail, as without a C compiler."""
@@ -175,7 +176,7 @@ class TorchStage(Stage):
             self._ops, self._graphs, self.kernels = TorchOps, None, "torch"
 
     def _compute(self, batch: Batch, hidden: Tensor | None) -> Tensor:
-        return forward(self._ops(self._loaded, batch), self._config.model, self._parts, hidden)
+        return forward(self._ops(self._tensors, batch), self._config.model, self._parts, hidden)
 
     def _run(self, batch: Step, hidden: memoryview | None, conclude: Callable[[Tensor], T]) -> T:
         def call() -> T:
@@ -210,7 +211,7 @@ class TorchStage(Stage):
     def _copy(self, source: int, target: int, windowed: bool) -> None:
         def copy() -> None:
             for each in self._cached(windowed):
-                cache = self._loaded.mixers[each].cache
+                cache = self._tensors.mixers[each].cache
                 cache[:, target] = cache[:, source]
 
         if source != target:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenloom.backends.torch.packed import STEP, Format, Packed, Planes, code_planes
+from tokenloom.backends.torch.packed import STEP, Packed, PackedFormat, Planes, code_planes
 from tokenloom.backends.torch.transfer import from_bytes
 
 _LANES = 16
@@ -24,15 +24,15 @@ _FIELDS = {
 }
 
 
-def format_of(layout: Mapping[str, Any]) -> Format:
+def format_of(layout: Mapping[str, Any]) -> PackedFormat:
     sub_steps = (layout.get("sub_block") or 0) // STEP
     sub_bias = 2 ** (layout["small_bits"] - 1) if sub_steps and layout["offset"] == "centre" else 0
     has_table = layout.get("table") is not None
-    return Format(layout["bits"], layout["group"] // STEP, sub_steps, sub_bias, layout["offset"], has_table)
+    return PackedFormat(layout["bits"], layout["group"] // STEP, sub_steps, sub_bias, layout["offset"], has_table)
 
 
 def packed_bytes(layout: Mapping[str, Any]) -> int:
-    """On a device, where zero points and sub-scales take a byte each."""
+    """Returns a packed matrix's size on a device, where zero points and sub-scales take a byte each."""
     f, steps = format_of(layout), -(-layout["columns"] // STEP)
     number = getattr(torch, layout["number"]).itemsize
     per_group = number + {"centre": 0, "zero_point": 1, "minimum": number}[f.offset]
@@ -41,7 +41,7 @@ def packed_bytes(layout: Mapping[str, Any]) -> int:
 
 
 def read_floats(data: Tensor, layout: Mapping[str, Any]) -> Tensor:
-    """[rows, columns], from bytes."""
+    """Reads the bytes of float tiles as [rows, columns]."""
     tiles, pair = -(-layout["rows"] // _LANES), 2 if layout["number"] == "bfloat16" else 1
     values = data.view(getattr(torch, layout["number"])).view(tiles, -1, _LANES, pair).transpose(1, 2)
     return values.reshape(tiles * _LANES, -1)[: layout["rows"], : layout["columns"]]
@@ -52,7 +52,7 @@ def _nibbles(data: Tensor) -> Tensor:
 
 
 def _codes(steps: Tensor, bits: int) -> Tensor:
-    """[..., 16 rows, 16 columns], from each step's bytes."""
+    """Unpacks each step's bytes into codes [..., 16 rows, 16 columns]."""
     planes = [_nibbles(plane) if plane.shape[-1] < 64 else plane for plane in steps.split(64, -1)]
     quads = steps.new_zeros(*steps.shape[:-1], _LANES, 4, 4)
     for quad, start, width, plane, at in _FIELDS[bits]:
@@ -61,7 +61,7 @@ def _codes(steps: Tensor, bits: int) -> Tensor:
 
 
 def _smalls(data: Tensor, bits: int) -> Tensor:
-    """[..., 16], from the bytes of sixteen small integers."""
+    """Unpacks sixteen zero points or sub-scales from their bytes, as [..., 16]."""
     if bits == 8:
         return data
     if bits == 4:
@@ -71,7 +71,7 @@ def _smalls(data: Tensor, bits: int) -> Tensor:
 
 
 def read_packed(data: Tensor, layout: Mapping[str, Any]) -> Packed:
-    """From bytes. The planes are views, in no useful order in memory."""
+    """Reads the bytes of quantised tiles. The planes are views, in no useful order in memory."""
     f, rows, number = format_of(layout), layout["rows"], getattr(torch, layout["number"])
     tiles, steps, small_bits = -(-rows // _LANES), -(-layout["columns"] // STEP), layout.get("small_bits") or 0
     groups, step_bytes = -(-steps // f.group_steps), _LANES * STEP * f.bits // 8
@@ -84,7 +84,7 @@ def read_packed(data: Tensor, layout: Mapping[str, Any]) -> Packed:
     scales, offset, sub_scales, sub_minimums, codes = whole.view(tiles, groups, -1).split(sizes, -1)
 
     def by_row(values: Tensor) -> Tensor:
-        """From [tiles, n, lanes, ...] to [n, rows, ...]."""
+        """Reshapes [tiles, n, lanes, ...] to [n, rows, ...]."""
         return values.transpose(0, 1).flatten(1, 2)[:, :rows]
 
     def read_numbers(part: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Between Python's buffers and tensors."""
+"""Copies between Python's buffers and tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,16 +9,16 @@ from torch import Tensor
 
 
 def upload(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Without waiting for the work that the device already has."""
+    """Copies values to a device, without waiting for the work that it already has."""
     return torch.tensor(values, dtype=dtype).to(device, non_blocking=True)
 
 
 def from_bytes(data: Any, dtype: torch.dtype) -> Tensor:
-    """A flat copy, on the CPU."""
+    """Copies a buffer into a flat tensor on the CPU."""
     copied = np.frombuffer(data, np.uint8).copy()
     return torch.from_numpy(copied).view(dtype) if len(copied) else torch.empty(0, dtype=dtype)
 
 
 def to_bytes(values: Tensor) -> memoryview:
-    """As float32."""
+    """Returns a tensor's values as float32 bytes."""
     return values.float().cpu().numpy().reshape(-1).view(np.uint8).data

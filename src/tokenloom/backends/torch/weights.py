@@ -33,7 +33,7 @@ class Product:
 
 
 def read_runs(matrix: Matrix, rounding: Rounding | None, runtime: Runtime, device: torch.device) -> Iterator[Weight]:
-    """A few rows at a time, so that the host never holds the whole matrix."""
+    """Packs and uploads a matrix a few rows at a time, so that the host never holds all of it."""
     packed = PackedMatrix(matrix, rounding)
     for rows, data in packed.runs(runtime):
         read = tiles.read_packed if packed.args["bits"] else tiles.read_floats
@@ -41,7 +41,7 @@ def read_runs(matrix: Matrix, rounding: Rounding | None, runtime: Runtime, devic
 
 
 def stack(runs: Iterator[Weight], rows: int, dtype: torch.dtype | None) -> Weight:
-    """Floats are converted to `dtype`, if there is one."""
+    """Joins runs of rows into one weight, converting floats to `dtype` if there is one."""
     whole: Weight | None = None
     first = 0
     for run in runs:
@@ -64,8 +64,8 @@ def matrix_bytes(config: BackendConfig, matrix: Matrix, dtype: torch.dtype | Non
     return matrix.shape[0] * matrix.packed_columns * (dtype.itemsize if dtype else matrix.bits // 8)
 
 
-class Weights:
-    """Float matrices that are multiplied are held in `dtype`. Those that are only looked up keep their own."""
+class DeviceWeights:
+    """A stage's weights. Float matrices that are multiplied are in `dtype`, and look-up tables keep their own type."""
 
     def __init__(self, config: BackendConfig, inventory: Inventory, device: torch.device, dtype: torch.dtype) -> None:
         self._config, self._device = config, device
@@ -80,7 +80,7 @@ class Weights:
         self.tables = {table: tied[table] if table in tied else self._load([table], None) for table in inventory.tables}
 
     def _kind(self, part: Linear) -> object:
-        """Equal for matrices that can be stacked."""
+        """Returns a key that is equal for matrices that can be stacked."""
         layout = PackedMatrix(part.weight, self._config.rounding_of(part.weight)).args
         return (layout | {"rows": 0}, part.weight.order) if layout["bits"] else None
 

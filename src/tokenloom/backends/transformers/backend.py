@@ -8,27 +8,27 @@ from torch import Tensor
 
 from tokenloom.backends import Limits, Outcome, Step, Work
 from tokenloom.backends.torch import sampling
-from tokenloom.backends.torch.guard import Guard
+from tokenloom.backends.torch.guard import TorchGuard
 from tokenloom.backends.transformers import caches
-from tokenloom.backends.transformers.probe import Traits
-from tokenloom.backends.transformers.states import State, Store
+from tokenloom.backends.transformers.probe import Features
+from tokenloom.backends.transformers.states import CacheStore, SequenceCache
 
 _FREE_PADDING = 64  # tokens
 
 
 class TransformersBackend:
-    """A sequence is known by its first page. Its state may be behind a step, or ahead, or gone: the step mends that."""
+    """Keeps a transformers cache for each sequence. A step crops or rebuilds one that is ahead, behind or gone."""
 
     name, kernels = "transformers", "torch"
 
-    def __init__(self, traits: Traits, guard: Guard, limits: Limits, states: Store) -> None:
-        self.traits, self._guard, self.limits, self.states = traits, guard, limits, states
-        self.device, model = guard.name, traits.caller.model
+    def __init__(self, features: Features, guard: TorchGuard, limits: Limits, states: CacheStore) -> None:
+        self.features, self._guard, self.limits, self.states = features, guard, limits, states
+        self.device, model = guard.name, features.runner.model
         tables = {each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)}
         matrices = {each.weight for each in model.modules() if isinstance(each, torch.nn.Linear)}
         self.weight_bytes = sum(each.nbytes for each in model.parameters())
         self.decode_bytes = self.weight_bytes - sum(table.nbytes for table in tables - matrices)  # only looked up
-        self.cache_bytes = limits.pages * limits.page_tokens * traits.token_bytes + states.most * traits.fixed_bytes
+        self.cache_bytes = limits.pages * limits.page_tokens * features.token_bytes + states.most * features.fixed_bytes
 
     def step(self, batch: Step) -> list[Outcome]:
         return self._guard.run(
@@ -49,8 +49,8 @@ class TransformersBackend:
         return sampling.answer(torch.cat(logits), batch)
 
     def _groups(self, batch: Step) -> Iterator[list[Work]]:
-        """The decoding sequences that can share a call, by length, so that padding adds at most a half."""
-        if not self.traits.batches:
+        """Groups by length the decoding sequences that can share a call, so that padding adds at most a half."""
+        if not self.features.batches:
             return
         held = self.states.held
         ready = [w for w in batch if w.count == w.wanted == 1 and w.start and w.pages[0] in held]
@@ -63,35 +63,35 @@ class TransformersBackend:
         yield group
 
     def _take(self, work: Work) -> tuple[int, Any]:
-        """How many tokens need not be computed, and their cache."""
+        """Takes a sequence's cache out of the store, and returns how many tokens it holds, and the cache."""
         if not (state := self.states.held.pop(work.pages[0], None)):
             return 0, None
         done = min(len(state.tokens), work.start)
-        if self.traits.plain and done:
+        if self.features.plain and done:
             return done, caches.cropped(state.cache, done)
         return (done, state.cache) if done == len(state.tokens) else (0, None)
 
     def _keep(self, work: Work, cache: Any) -> None:
         if cache is not None:
-            self.states.held[work.pages[0]] = State(work.tokens[: work.start + work.count], cache)
+            self.states.held[work.pages[0]] = SequenceCache(work.tokens[: work.start + work.count], cache)
 
     def _together(self, group: list[Work]) -> Tensor:
         tokens, starts = [work.tokens[work.start] for work in group], [work.start for work in group]
-        logits, own = self.traits.caller.run_together(tokens, starts, [self._take(work)[1] for work in group])
+        logits, own = self.features.runner.run_together(tokens, starts, [self._take(work)[1] for work in group])
         for work, cache in zip(group, own, strict=True):
             self._keep(work, cache)
         return logits
 
     def _alone(self, work: Work) -> Tensor:
-        caller, end = self.traits.caller, work.start + work.count
-        rows = [torch.empty(0, caller.vocab_size, dtype=torch.float32, device=caller.device)]
-        if not (work.wanted or self.traits.chunks):  # it waits, to read as much as it can in its first call
+        runner, end = self.features.runner, work.start + work.count
+        rows = [torch.empty(0, runner.vocab_size, dtype=torch.float32, device=runner.device)]
+        if not (work.wanted or self.features.chunks):  # it waits, to read as much as it can in its first call
             return rows[0]
         done, cache = self._take(work)
         while done < end:
-            stop = min(done + self.limits.step_tokens, end) if self.traits.chunks else done + 1 if done else end
+            stop = min(done + self.limits.step_tokens, end) if self.features.chunks else done + 1 if done else end
             wanted = max(stop - max(done, end - work.wanted), 0)
-            logits, cache = caller.run(work.tokens[done:stop], done, cache, wanted)
+            logits, cache = runner.run(work.tokens[done:stop], done, cache, wanted)
             rows.append(logits)
             done = stop
         self._keep(work, cache)

@@ -1,4 +1,4 @@
-"""What can be done to transformers' caches from outside. Only plain ones are ever taken apart."""
+"""Measures, crops, merges and splits transformers' caches. Only plain ones are ever taken apart."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ def size_of(cache: object) -> int:
 
 
 def is_plain(cache: Any, length: int) -> bool:
-    """Whether it is a key and a value for every token in every layer, and nothing else."""
+    """Whether a cache is plain: a key and a value for every token in every layer, and nothing else."""
     if type(cache) is not DynamicCache or not all(type(layer) is DynamicLayer for layer in cache.layers):
         return False
     held = [getattr(layer, name) for layer in cache.layers for name in ("keys", "values")]
@@ -36,7 +36,7 @@ def is_plain(cache: Any, length: int) -> bool:
 
 
 def cropped(cache: Any, length: int) -> Any:
-    """A new cache on the same memory. That is safe because a plain layer grows by making new tensors."""
+    """Returns a shorter cache on the same memory. That is safe because a plain layer grows by making new tensors."""
     result = copy.copy(cache)
     result.layers = [copy.copy(layer) for layer in cache.layers]
     for layer in result.layers:
@@ -45,7 +45,7 @@ def cropped(cache: Any, length: int) -> Any:
 
 
 def merged(caches: Sequence[Any], lengths: Sequence[int]) -> Any:
-    """One batch, padded on the left. It empties `caches` as it goes, so that only a layer is ever held twice."""
+    """Merges caches into one batch, padded on the left. It empties them as it goes, so only a layer is held twice."""
     longest = max(lengths)
     result = cropped(caches[0], 0)
     for index, layer in enumerate(result.layers):

@@ -37,7 +37,7 @@ NOT_CAUSAL = "lets a token see those after it, as an encoder does, so it cannot 
 
 
 @contextlib.contextmanager
-def blaming(path: Path, doing: str) -> Iterator[None]:
+def wrapping_errors(path: Path, doing: str) -> Iterator[None]:
     try:
         yield
     except (TokenloomError, MemoryError):
@@ -90,7 +90,7 @@ def _check_family(config: Config) -> None:
 
 
 def read_config(config: Config) -> Any:
-    """Transformers' own form of it. Refuses all that can be refused without the weights."""
+    """Returns a config as transformers' own object, and refuses all that can be refused without the weights."""
     _check_family(config)
     family = config.get("model_type")
     for settings in (read_settings(part, config.path.parent) for part in (config, config.section("text_config"))):
@@ -99,7 +99,7 @@ def read_config(config: Config) -> Any:
                 f"{settings.path}: this {family!r} model is quantised ({settings.get('quant_method') or 'unnamed'}), "
                 "and the transformers back end reads only float weights. Use the model that it was made from"
             )
-    with tempfile.TemporaryDirectory() as folder, quietly(), blaming(config.path, "read this config"):
+    with tempfile.TemporaryDirectory() as folder, quietly(), wrapping_errors(config.path, "read this config"):
         Path(folder, CONFIG).write_text(json.dumps(_cleaned(config)))
         own = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         if getattr(own.get_text_config(decoder=True), "attn_logit_softcapping", None):
@@ -117,7 +117,7 @@ def read_config(config: Config) -> Any:
 
 
 def unwrapped(own: Any, tensors: Mapping[str, Tensor]) -> tuple[Any, Mapping[str, Tensor]]:
-    """The config and the names of the text part, if transformers has a causal class only for that."""
+    """Returns the config and tensors of a multimodal model's text part, if only that has a causal class."""
     if own.model_type not in _WRAPPERS:
         return own, tensors
     renamed = {re.sub(r"^(model\.)(language_model\.)|^language_model\.", r"\1", n): t for n, t in tensors.items()}
@@ -126,20 +126,20 @@ def unwrapped(own: Any, tensors: Mapping[str, Tensor]) -> tuple[Any, Mapping[str
 
 
 def _rotaries(text: Any) -> list[dict[str, Any]]:
-    """There may be one for each kind of layer."""
+    """Returns a config's RoPE settings, of which there may be one for each kind of layer."""
     stated = getattr(text, "rope_parameters", None) or {}
     return [each for each in (stated, *stated.values()) if isinstance(each, dict) and "rope_type" in each]
 
 
 def yarn_reach(model: Any) -> int:
-    """The window that YaRN stretches the original one to, or 0."""
+    """Returns the window that YaRN stretches the original one to, or 0."""
     yarns = [each for each in _rotaries(model.config.get_text_config(decoder=True)) if each["rope_type"] == "yarn"]
     windows = [(each.get("factor") or 0) * (each.get("original_max_position_embeddings") or 0) for each in yarns]
     return int(max(windows, default=0))
 
 
 def settle_window(model: Any, asked: int | None) -> tuple[int, bool]:
-    """The model's own window, and whether it can run past it. Fixes LongRoPE's factors in the model's config.
+    """Returns the model's own window, and whether it can run past it. Fixes LongRoPE's factors in its config.
 
     Transformers would change them, and dynamic scaling, with the length of whatever else was in the call.
     """

@@ -10,8 +10,8 @@ _MOST_IDLE = 16
 _SINGLE_TOKEN_COST = 8  # about how many tokens of a whole prompt take as long as one alone
 
 
-class State(NamedTuple):
-    """`cache` has seen exactly these tokens, or if it is plain, at least these."""
+class SequenceCache(NamedTuple):
+    """A transformers cache that has seen exactly these tokens, or if it is plain, at least these."""
 
     tokens: "array[int]"
     cache: Any
@@ -21,16 +21,16 @@ def _common(a: Sequence[int], b: Sequence[int]) -> int:
     return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
-class Store:
-    """A state is taken out while it is worked on. So whatever interrupts the work loses it, and never spoils it."""
+class CacheStore:
+    """The caches of running and finished sequences. One is taken out while in use, so an interruption only loses it."""
 
     def __init__(self, most: int, plain: bool, chunks: bool) -> None:
         self.most = most
         self._plain, self._chunks = plain, chunks
-        self.held: dict[int, State] = {}
-        self.idle: list[State] = []  # oldest first
+        self.held: dict[int, SequenceCache] = {}
+        self.idle: list[SequenceCache] = []  # oldest first
 
-    def _usable(self, state: State, prefix: Sequence[int]) -> int:
+    def _usable(self, state: SequenceCache, prefix: Sequence[int]) -> int:
         common = _common(state.tokens, prefix)
         if self._plain:
             return common
@@ -46,7 +46,7 @@ class Store:
         tokens, cache = states[index]
         if index < len(self.idle) and length == len(tokens):
             del self.idle[index]
-        self.held[key] = State(tokens[:length], cache)
+        self.held[key] = SequenceCache(tokens[:length], cache)
         return length
 
     def close(self, key: int) -> None:

@@ -1,6 +1,5 @@
 """Gives transformers a checkpoint's tensors. It never sees the files, so it unpickles and fetches nothing."""
 
-import mmap
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -14,25 +13,26 @@ import transformers
 from tokenloom.checkpoint.tensor import FLOAT_TYPES, MappedFile, Tensor
 from tokenloom.checkpoint.weights import MISMATCH
 from tokenloom.errors import CheckpointError
+from tokenloom.system.mapping import map_file
 
 _OLD_BUFFERS = re.compile(r"\.(masked_bias|causal_mask|inv_freq|position_ids|(attn|attention)\.bias)$")
 _NOT_TEXT = re.compile(r"vision|visual|image|audio|multi_?modal|projector|vqmodel")
 
 
 def skeleton(config: Any) -> Any:
-    """The model with no memory behind its weights."""
+    """Builds the model with no memory behind its weights."""
     with torch.device("meta"):
         return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)  # type: ignore[no-untyped-call]
 
 
 def vocab_size(model: Any) -> int:
-    """The tokens that it can both read and predict."""
+    """Counts the tokens that the model can both read and predict."""
     stated: int = model.config.get_text_config(decoder=True).vocab_size
     return min(stated, getattr(model.get_output_embeddings(), "out_features", stated))
 
 
 def stored_type(origin: Path, tensors: Mapping[str, Tensor]) -> torch.dtype:
-    """That of most of the weights."""
+    """Returns the float type that most of the weights are stored in."""
     sizes: Counter[str] = Counter()
     for tensor in tensors.values():
         sizes[tensor.dtype] += tensor.size if tensor.dtype in FLOAT_TYPES else 0
@@ -43,15 +43,15 @@ def stored_type(origin: Path, tensors: Mapping[str, Tensor]) -> torch.dtype:
 
 
 def check_size(origin: Path, parameters: int, tensors: Mapping[str, Tensor]) -> None:
-    """Transformers would allocate and fill whatever is missing before saying so."""
+    """Refuses a config that is far larger than its weights, before transformers allocates and fills the rest."""
     if parameters > 2 * (stored := sum(tensor.size for tensor in tensors.values())):
         raise CheckpointError(f"{origin} has {stored:,} weights, but the config calls for {parameters:,}. {MISMATCH}")
 
 
 def _private_map(file: MappedFile) -> torch.Tensor:
-    """Some models write to their weights, which the reader's own map does not allow."""
+    """Maps a file copy-on-write, since some models write to their weights."""
     with file.path.open("rb") as opened:
-        return torch.frombuffer(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+        return torch.frombuffer(map_file(opened, "copy"), dtype=torch.uint8)
 
 
 def _view(tensor: Tensor, whole: torch.Tensor) -> torch.Tensor:
@@ -83,7 +83,7 @@ def _check_report(origin: Path, report: Mapping[str, Any], text_part: bool) -> N
 def fill(
     empty: Any, origin: Path, tensors: Mapping[str, Tensor], dtype: torch.dtype, device: torch.device, text_part: bool
 ) -> Any:
-    """A model like `empty` that needs its files no more. With `text_part`, they may hold other senses' weights too."""
+    """Loads a model like `empty` into memory of its own. With `text_part`, vision and audio weights are ignored."""
     maps = {file: _private_map(file) for file in {tensor.file for tensor in tensors.values()}}
     model, report = type(empty).from_pretrained(
         None,

@@ -9,17 +9,17 @@ from triton import next_power_of_2
 from tokenloom.backends.stages import PAGE_TOKENS
 from tokenloom.backends.torch.batch import BLOCK_TOKENS, Batch
 from tokenloom.backends.torch.kernels import paged, start
-from tokenloom.backends.torch.ops import Mixer
+from tokenloom.backends.torch.ops import PagedLayer
 from tokenloom.models.architecture import Attention
 
 PROGRAMS = 256  # lone tokens split their keys until there are so many: two for each of an H100's multiprocessors
 _MOST_SPLITS = 32
 _LEAST_DOT = 16  # rows and columns
-_HEADS_TAKEN_IN = 8
+_PREPARED_HEADS = 8
 
 
 @dataclass(frozen=True)
-class Row:
+class QkvLayout:
     """Where a token's heads lie in its row of qkv."""
 
     width: int
@@ -29,35 +29,36 @@ class Row:
     values: int
 
 
-def _row(width: int, attention: Attention) -> Row:
+def _layout(width: int, attention: Attention) -> QkvLayout:
     dim = attention.head_dim
     if attention.interleaved:
-        return Row(width, 3 * dim, 3 * dim, dim, 2 * dim)
+        return QkvLayout(width, 3 * dim, 3 * dim, dim, 2 * dim)
     stride = dim * (1 + attention.gated)
     keys = attention.heads * stride
-    return Row(width, stride, dim, keys, keys if attention.values_are_keys else keys + attention.key_heads * dim)
+    return QkvLayout(width, stride, dim, keys, keys if attention.values_are_keys else keys + attention.key_heads * dim)
 
 
-def _take_in(
-    qkv: Tensor, attention: Attention, mixer: Mixer, turns: Tensor | None, slots: Tensor, block: int, dtype: torch.dtype
+def _prepare(
+    qkv: Tensor, attention: Attention, mixer: PagedLayer, rope: Tensor | None, batch: Batch, dtype: torch.dtype
 ) -> Tensor:
-    """Gives the queries."""
+    """Applies norms and RoPE, writes the keys and values to the cache, and returns the queries."""
     tokens, heads, dim = len(qkv), attention.heads, attention.head_dim
     queries = qkv.new_empty(tokens, heads, dim, dtype=dtype if dtype == torch.float32 else mixer.cache.dtype)
+    slots, block = batch.pagings[bool(mixer.heads.window)].slots, max(_LEAST_DOT, next_power_of_2(dim))
     norms = attention.query_norm, attention.key_norm, attention.value_norm
     start(
-        paged.take_in,
-        (tokens, -(-heads // _HEADS_TAKEN_IN)),
-        *(qkv, turns, None if attention.source else slots, queries, *mixer.cache, attention.scale),
+        paged.prepare,
+        (tokens, -(-heads // _PREPARED_HEADS)),
+        *(qkv, rope, None if attention.source else slots, queries, *mixer.cache, attention.scale),
         *(*mixer.heads.gains, *(norm.epsilon if norm else None for norm in norms)),
-        *(heads, attention.key_heads, dim, 0 if turns is None else turns.shape[1], _row(qkv.shape[1], attention)),
-        *(_HEADS_TAKEN_IN, block),
+        *(heads, attention.key_heads, dim, 0 if rope is None else rope.shape[1], _layout(qkv.shape[1], attention)),
+        *(_PREPARED_HEADS, block),
     )
     return queries
 
 
 def _blocks(batch: Batch, size: int) -> tuple[Tensor, Tensor]:
-    """The batch's blocks, cut to `size` tokens. Pieces past a block's end repeat its last token."""
+    """Cuts the batch's blocks to `size` tokens. Pieces past a block's end repeat its last token."""
     if size == BLOCK_TOKENS:
         return batch.block_rows, batch.block_counts
     rows, counts = batch.block_rows[:, None], batch.block_counts[:, None]
@@ -66,17 +67,14 @@ def _blocks(batch: Batch, size: int) -> tuple[Tensor, Tensor]:
 
 
 def attend(
-    qkv: Tensor, attention: Attention, mixer: Mixer, turns: Tensor | None, batch: Batch, dtype: torch.dtype
+    qkv: Tensor, attention: Attention, mixer: PagedLayer, rope: Tensor | None, batch: Batch, dtype: torch.dtype
 ) -> Tensor:
-    """`dtype` is the one that the model works in. Unless it is float32, products are in the cache's type."""
+    """Runs one layer's attention for a model that works in `dtype`. Products are in float32, or the cache's type."""
     heads, key_heads, dim, own = attention.heads, attention.key_heads, attention.head_dim, mixer.heads
     block_d, paging = max(_LEAST_DOT, next_power_of_2(dim)), batch.pagings[bool(own.window)]
-    queries = _take_in(qkv, attention, mixer, turns, paging.slots, block_d, dtype)
-    out, gated, row = (
-        qkv.new_empty(len(qkv), heads * dim, dtype=dtype),
-        qkv if attention.gated else None,
-        _row(qkv.shape[1], attention),
-    )
+    queries = _prepare(qkv, attention, mixer, rope, batch, dtype)
+    out = qkv.new_empty(len(qkv), heads * dim, dtype=dtype)
+    gated, row = qkv if attention.gated else None, _layout(qkv.shape[1], attention)
     # These keep the tiles in registers, and within the 99 KB of shared memory that smaller GPUs have.
     wide = queries.dtype == torch.float32
     block_k = _LEAST_DOT if wide else min(64, max(_LEAST_DOT, 8192 // block_d))

@@ -10,19 +10,19 @@ _NOTHING = tl.constexpr(-1e30)  # the peak of no scores. Minus infinity less its
 
 
 @triton.jit
-def _prepared(head, gain, epsilon, turns, d, mask, DIM: tl.constexpr, TURNED: tl.constexpr):
-    """Normed if there is a gain, and then its first TURNED elements rotated."""
+def _prepared(head, gain, epsilon, rope, d, mask, DIM: tl.constexpr, TURNED: tl.constexpr):
+    """Loads heads, norms them if there is a gain, and applies RoPE to their first TURNED elements."""
     x = tl.load(head + d, mask, 0).to(tl.float32)
     if gain is not None:
         shrink = tl.rsqrt(tl.sum(x * x, 1) / DIM + epsilon)[:, None]
         x *= shrink * tl.load(gain + d, d < DIM, 0)
-    if turns is not None:
+    if rope is not None:
         first_half = d < TURNED // 2
         partner = tl.where(first_half, d + TURNED // 2, d - TURNED // 2)
         other = tl.load(head + partner, mask, 0).to(tl.float32)
         if gain is not None:
             other *= shrink * tl.load(gain + partner, d < DIM, 0)
-        angle = turns + tl.program_id(0) * TURNED + d % (TURNED // 2)
+        angle = rope + tl.program_id(0) * TURNED + d % (TURNED // 2)
         turned = x * tl.load(angle) + tl.where(first_half, -other, other) * tl.load(angle + TURNED // 2)
         x = tl.where(d < TURNED, turned, x)
     return x
@@ -36,8 +36,8 @@ def _store_within_range(at, x, mask):
 
 
 @triton.jit
-def take_in(
-    qkv, turns, slots, queries, keys, values, scale,
+def prepare(
+    qkv, rope, slots, queries, keys, values, scale,
     query_gain, key_gain, value_gain, query_epsilon, key_epsilon, value_epsilon,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, DIM: tl.constexpr, TURNED: tl.constexpr, ROW: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -48,13 +48,13 @@ def take_in(
     d = tl.arange(0, BLOCK_D)[None, :]
     row = qkv + token * ROW.width
     mask = (head < HEADS) & (d < DIM)
-    query = _prepared(row + head * ROW.query_stride, query_gain, query_epsilon, turns, d, mask, DIM, TURNED)
+    query = _prepared(row + head * ROW.query_stride, query_gain, query_epsilon, rope, d, mask, DIM, TURNED)
     _store_within_range(queries + (token * HEADS + head) * DIM + d, query * scale, mask)
     if slots is not None:
         mask = (head < KEY_HEADS) & (d < DIM)
         at = (tl.load(slots + token).to(tl.int64) * KEY_HEADS + head) * DIM + d
         own = row + head * ROW.key_stride
-        key = _prepared(own + ROW.keys, key_gain, key_epsilon, turns, d, mask, DIM, TURNED)
+        key = _prepared(own + ROW.keys, key_gain, key_epsilon, rope, d, mask, DIM, TURNED)
         _store_within_range(keys + at, key, mask)
         value = _prepared(own + ROW.values, value_gain, value_epsilon, None, d, mask, DIM, 0)
         _store_within_range(values + at, value, mask)
@@ -62,7 +62,7 @@ def take_in(
 
 @triton.jit
 def _put_out(mixed, out, gated, row, head, d, mask, HEADS: tl.constexpr, DIM: tl.constexpr, ROW: tl.constexpr):
-    """`gated` is the layer's qkv, if that holds gates."""
+    """Stores attention's output, gated if `gated`, the layer's qkv, is given."""
     if gated is not None:
         mixed *= tl.sigmoid(
             tl.load(gated + row * ROW.width + head * ROW.query_stride + DIM + d, mask, 0).to(tl.float32)

@@ -1,4 +1,4 @@
-"""Device code for multiplying by packed matrices. `w` is their Planes, and `F` their Format.
+"""Device code for multiplying by packed matrices. `w` is their Planes, and `F` their PackedFormat.
 
 Converting an integer to a float is several times slower than other arithmetic on a GPU. So a code becomes the top of
 the mantissa of a float from 1 to 2, its unit, and the scale and the shift make up for that.
@@ -41,7 +41,7 @@ def _unit(w, code, F: tl.constexpr):
 
 @triton.jit
 def _decode(w, first_step, row, in_rows, steps, rows, F: tl.constexpr, STEPS: tl.constexpr, BLOCK_N: tl.constexpr):
-    """float32 [16 * STEPS, BLOCK_N], and zero outside the matrix."""
+    """Dequantises a tile to float32 [16 * STEPS, BLOCK_N], with zeros outside the matrix."""
     WORDS: tl.constexpr = F.low_bits // 2
     step = first_step + tl.arange(0, STEPS)[:, None, None]
     mask = (step < steps) & in_rows[None, None, :]
@@ -97,7 +97,7 @@ def _conclude(y, up, to, token, row, mask, outputs, ACTIVATION: tl.constexpr, GA
 
 @triton.jit
 def _deliver(y, up, to, partials, token, row, tokens, outputs, ACTIVATION: tl.constexpr, GATED: tl.constexpr):
-    """With `partials`, each program along axis 2 has summed only some columns, and `finish` adds them up."""
+    """Stores the result, or with `partials` the sums of some columns, which `finish` then adds up."""
     mask = (token < tokens) & (row < outputs)
     if partials is None:
         _conclude(y, up, to, token, row, mask, outputs, ACTIVATION, GATED)
@@ -110,7 +110,7 @@ def _deliver(y, up, to, partials, token, row, tokens, outputs, ACTIVATION: tl.co
 
 @triton.jit
 def _vector_sums(x, w, row, in_rows, columns, rows, share, F: tl.constexpr, STEPS: tl.constexpr, BLOCK_N: tl.constexpr):
-    """Every tensor in the loop is [STEPS, BLOCK_N], so a thread keeps to its own weights until the last sum."""
+    """Sums a token's products. Every tensor is [STEPS, BLOCK_N], so a thread keeps to its own weights until the end."""
     WORDS: tl.constexpr = F.low_bits // 2
     steps = tl.cdiv(columns, 16)
     total = tl.zeros((STEPS, BLOCK_N), tl.float32)
@@ -143,7 +143,7 @@ def one_token(
     F: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
-    """`x` is whole steps long. A program takes `share` blocks of STEPS steps."""
+    """Multiplies one token, which is whole steps long. A program takes `share` blocks of STEPS steps."""
     row = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     rows = outputs * (1 + GATED)
     y = _vector_sums(x, w, row, row < outputs, columns, rows, share, F, STEPS, BLOCK_N)
@@ -159,7 +159,7 @@ def tiled(
     F: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
-    """Programs that run together take the same weights to different tokens, so the weights are read once."""
+    """Multiplies many tokens. Programs that run together share their weights, so those are read once."""
     token = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     row = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     rows = outputs * (1 + GATED)
@@ -180,7 +180,7 @@ def tiled(
 
 @triton.jit
 def decode(w, out, columns, rows, F: tl.constexpr, BLOCK_N: tl.constexpr, STEPS: tl.constexpr):
-    """Into [columns, rows], where columns are whole steps."""
+    """Dequantises a matrix into [columns, rows], where columns are whole steps."""
     row = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     step = tl.program_id(1) * STEPS
     weights = _decode(w, step, row, row < rows, columns // 16, rows, F, STEPS, BLOCK_N)

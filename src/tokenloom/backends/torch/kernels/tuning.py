@@ -1,4 +1,4 @@
-"""Times the ways to run a kernel, once for each kind of GPU, and keeps the winners on disk.
+"""Times a kernel's tilings, once for each kind of GPU, and keeps the winners on disk.
 
 Triton's own tuner chooses among one kernel's settings. The choice here is also between kernels, some of two launches.
 """
@@ -20,7 +20,7 @@ from tokenloom.system.host import cache_folder
 
 T = TypeVar("T")
 _RUNS = 9
-_HEAD_START = 10**6  # cycles: longer than Python takes to launch a way
+_HEAD_START = 10**6  # cycles: longer than Python takes to launch a tiling
 _chosen: dict[Hashable, Any] = {}
 
 
@@ -29,7 +29,7 @@ def gpu_name(device: torch.device) -> str | None:
 
 
 def seconds(call: Callable[[], object]) -> float:
-    """As in a graph: L2 is cold, and the device never waits for Python, which would count against two launches."""
+    """Times a call as a graph would run it: L2 is cold, and the device never waits for Python between launches."""
     l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
     filler = torch.empty(2 * l2_bytes, dtype=torch.uint8, device="cuda")
     cuda: Any = torch.cuda
@@ -51,25 +51,25 @@ def _kernels_digest() -> str:
     ).hexdigest()
 
 
-def _time(way: T, run: Callable[[T], object]) -> float | None:
-    """None if memory is short just now."""
+def _time(tiling: T, run: Callable[[T], object]) -> float | None:
+    """Returns the seconds that a tiling takes, or None if memory is short just now."""
     try:
-        run(way)  # compiles
-        return seconds(lambda: run(way))
+        run(tiling)  # compiles
+        return seconds(lambda: run(tiling))
     except triton.OutOfResources:
         return math.inf
     except torch.OutOfMemoryError:
         return None
 
 
-def _choose(gpu: str, key: Hashable, ways: Sequence[T], run: Callable[[T], object]) -> T:
+def _choose(gpu: str, key: Hashable, tilings: Sequence[T], run: Callable[[T], object]) -> T:
     name = hashlib.sha256(repr((gpu, triton.__version__, _kernels_digest(), key)).encode()).hexdigest()[:32]
     path = cache_folder() / "tuning" / name
     with contextlib.suppress(OSError, ValueError):
-        return ways[[repr(way) for way in ways].index(path.read_text())]
-    found = [_time(way, run) for way in ways]
+        return tilings[[repr(tiling) for tiling in tilings].index(path.read_text())]
+    found = [_time(tiling, run) for tiling in tilings]
     times = [math.inf if each is None else each for each in found]
-    winner = ways[times.index(min(times))]
+    winner = tilings[times.index(min(times))]
     if min(times) < math.inf and None not in found:
         with contextlib.suppress(OSError):  # then it is tuned again next time
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -77,10 +77,10 @@ def _choose(gpu: str, key: Hashable, ways: Sequence[T], run: Callable[[T], objec
     return winner
 
 
-def best(device: torch.device, key: Hashable, ways: Callable[[], Sequence[T]], run: Callable[[T], object]) -> T:
-    """`key` is all that the ways and their speeds depend on. Running one must do no harm."""
+def best(device: torch.device, key: Hashable, tilings: Callable[[], Sequence[T]], run: Callable[[T], object]) -> T:
+    """Returns the fastest tiling. `key` is all that they and their speeds depend on. Running one must do no harm."""
     if (device, key) not in _chosen:
         gpu = gpu_name(device)
-        _chosen[device, key] = ways()[0] if gpu is None else _choose(gpu, key, ways(), run)
-    way: T = _chosen[device, key]
-    return way
+        _chosen[device, key] = tilings()[0] if gpu is None else _choose(gpu, key, tilings(), run)
+    tiling: T = _chosen[device, key]
+    return tiling

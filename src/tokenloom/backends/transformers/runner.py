@@ -15,8 +15,8 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 @dataclass(frozen=True)
-class Caller:
-    """Logits are float32, a row for each wanted token."""
+class ModelRunner:
+    """A model, and the arguments that it takes. Its logits are float32, a row for each wanted token."""
 
     model: Any
     device: torch.device
@@ -43,7 +43,7 @@ class Caller:
         return logits.flatten(0, 1).to(torch.float32, copy=not self.trims), cache if returned is None else returned
 
     def run(self, tokens: Sequence[int], start: int, cache: Any, wanted: int) -> tuple[Tensor, Any]:
-        """`cache` holds the `start` tokens before these, and is used up."""
+        """Runs tokens of one sequence. `cache` holds the `start` tokens before them, and is used up."""
         if cache is None and self.given_cache:
             cache = DynamicCache(config=self.model.config.get_text_config(decoder=True))
         end = start + len(tokens)
@@ -51,7 +51,7 @@ class Caller:
         return self._call(torch.tensor([list(tokens)], device=self.device), cache, wanted, inputs)
 
     def run_together(self, tokens: Sequence[int], starts: Sequence[int], own: list[Any]) -> tuple[Tensor, list[Any]]:
-        """A token for each of some plain caches, as in transformers' own padded batch."""
+        """Runs one token for each of some plain caches, as in transformers' own padded batch."""
         ids, positions = torch.tensor([tokens, starts], device=self.device)[:, :, None]
         mask = torch.arange(max(starts), -1, -1, device=self.device) <= positions
         inputs = {"attention_mask": mask.long()} | ({"position_ids": positions} if self.positions else {})
