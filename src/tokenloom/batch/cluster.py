@@ -19,7 +19,7 @@ from tokenloom.batch.parquet import INSTALL_RAY
 from tokenloom.batch.records import Row, RowResult
 from tokenloom.batch.runner import RunnerConfig
 from tokenloom.batch.worker import Worker
-from tokenloom.errors import ArgumentError, GenerationError, TokenloomError
+from tokenloom.errors import ArgumentError, GenerationError, TokenloomError, TokenloomWarning
 from tokenloom.inputs import checks
 from tokenloom.loading.sources import is_local
 from tokenloom.system import host
@@ -91,15 +91,12 @@ def connected(address: str) -> Iterator[None]:
                 ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False, **settings)
             except (ConnectionError, RuntimeError, ValueError) as error:
                 raise ArgumentError(f"Cannot join the Ray cluster at {address!r}: {error}") from None
-        _configure(ray.data.DataContext.get_current())
+        context = ray.data.DataContext.get_current()
+        context.execution_options.preserve_order = True
+        context.enable_progress_bars = context.print_on_execution_start = False
+        context.target_max_block_size = None
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         yield
-
-
-def _configure(context: Any) -> None:
-    context.execution_options.preserve_order = True
-    context.enable_progress_bars = context.print_on_execution_start = False
-    context.target_max_block_size = None
-    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
 
 
 def wants_gpu(loading: Mapping[str, Any], nodes: Sequence[Mapping[str, float]]) -> bool:
@@ -215,7 +212,7 @@ def _execute(
         for data in batch["outcome"].to_pylist():
             outcome, notices = pickle.loads(data)
             for notice in notices:
-                warnings.warn(f"On a worker: {notice}", stacklevel=2)
+                warnings.warn(TokenloomWarning(f"On a worker: {notice}"), stacklevel=2)
             if isinstance(outcome, Exception):
                 raise outcome.within("On a worker") if isinstance(outcome, TokenloomError) else outcome
             yield outcome

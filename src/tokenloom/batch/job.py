@@ -3,7 +3,7 @@
 import codecs
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import datetime
 from itertools import chain
@@ -48,7 +48,7 @@ def run_job(job: JobSpec, progress: Callable[[int, int], None], note: Callable[[
         if resumed < source.total:
             for notice in _notices(source, resumed):
                 note(notice)
-            batches = stack.enter_context(_results(job, identity, rows, source.total - resumed, note))
+            batches = _start(job, identity, rows, source.total - resumed, note, stack)
             started = time.monotonic()
             progress(resumed, source.total)
             for results in batches:
@@ -107,23 +107,18 @@ def _notices(source: JobInput, resumed: int) -> Iterator[str]:
             yield "Cells that look like chats in JSON are read as text. For chats, name the column messages."
 
 
-@contextmanager
-def _results(
-    job: JobSpec, identity: Identity, rows: Iterator[Row], count: int, note: Callable[[str], None]
-) -> Iterator[Iterator[list[RowResult]]]:
-    first = next(rows)
-    rows = chain([first], rows)
-    plain = isinstance(first.prompt, str)
-    if plain and (name := next((name for name in ("tools", "template_args") if job.config.options.get(name)), None)):
-        raise ArgumentError(f"--{name.replace('_', '-')} is for chats, and the first row is plain text. Give --chat")
+def _start(
+    job: JobSpec, identity: Identity, rows: Iterator[Row], count: int, note: Callable[[str], None], stack: ExitStack
+) -> Iterator[list[RowResult]]:
+    """Loads the model or joins the cluster, until `stack` closes. Returns the results as they will come."""
+    rows = chain([first := next(rows)], rows)
+    for name in ("tools", "template_args"):
+        if job.config.options.get(name) and isinstance(first.prompt, str):
+            raise ArgumentError(f"<opt:{name}> is for chats, and the first row is plain text. Give --chat")
     config = replace(job.config, chat=bool(job.parser.chat), now=datetime.fromisoformat(identity.started))
     if job.ray is not None:
-        with (
-            cluster.connected(job.ray),
-            closing(cluster.run(config, identity, rows, count, job.workers, note)) as batches,
-        ):
-            yield batches
-    else:
-        runner = RowRunner(config)
-        with closing(runner.pipeline.engine), closing(runner.run(rows)) as batches:
-            yield batches
+        stack.enter_context(cluster.connected(job.ray))
+        return stack.enter_context(closing(cluster.run(config, identity, rows, count, job.workers, note)))
+    runner = RowRunner(config)
+    stack.callback(runner.pipeline.engine.close)
+    return stack.enter_context(closing(runner.run(rows)))

@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -97,7 +97,14 @@ class JobOutput:
             )
         if has_table and not self._size() and not self._force:
             raise ArgumentError(f"{self.name} already exists. Name another output, or give --force to replace it")
-        return None if self._force or not self._size() else self._stored()
+        if self._force or not self._size():
+            return None
+        with self._explaining_errors():
+            data = self._job.read_bytes()
+        try:
+            return Identity.decode(data)
+        except ArgumentError as error:
+            raise self._refusal(f"{self._job} {error}") from None
 
     def resume(self, identity: Identity, earlier: Identity | None, rows: Iterator[Row]) -> Identity:
         """Counts the results that are there, and takes their rows from `rows`. Returns the identity to go on with."""
@@ -181,34 +188,20 @@ class JobOutput:
         write_whole(self._job, [identity.encode()])
         self._new = None
 
-    def _stored(self) -> Identity:
-        with self._explaining_errors():
-            data = self._job.read_bytes()
-        try:
-            return Identity.decode(data)
-        except ArgumentError as error:
-            raise self._refusal(f"{self._job} {error}") from None
-
     def _refusal(self, problem: str) -> ArgumentError:
         return ArgumentError(f"{problem}. To start again, name another output or give --force")
 
-    def _whole_lines(self) -> Iterable[bytes]:
-        """Yields the intact lines. A kill can leave the last one unfinished, and a power cut can leave zeros."""
-        with self.path.open("rb") as file:
-            for line in file:
-                if not line.endswith(b"\n") or b"\0" in line:
-                    return
-                yield line
-
     def _count(self, rows: Iterator[Row], first_seed: int) -> None:
-        for number, line in enumerate(self._whole_lines(), 1):
-            row = next(rows, None)
-            record = json_or_none(line, lenient=True)
-            if not row or not isinstance(record, dict) or not is_result_of(row, record, first_seed):
-                raise self._refusal(f"{self.path} was edited: line {number} is not the result of its row")
-            self.summary.add(RowResult.of(record, data=line))
-            self.summary.resumed += 1
-            self._valid_size += len(line)
+        with self.path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if not line.endswith(b"\n") or b"\0" in line:  # left unfinished by a kill, or zeroed by a power cut
+                    return
+                row, record = next(rows, None), json_or_none(line, lenient=True)
+                if not row or not isinstance(record, dict) or not is_result_of(row, record, first_seed):
+                    raise self._refusal(f"{self.path} was edited: line {number} is not the result of its row")
+                self.summary.add(RowResult.of(record, data=line))
+                self.summary.resumed += 1
+                self._valid_size += len(line)
 
     @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:

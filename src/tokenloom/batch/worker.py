@@ -21,7 +21,7 @@ class Worker:
                 self._runner = RowRunner(config)
         except (TokenloomError, MemoryError) as error:  # raised from here, it would arrive as a dead actor's traceback
             self._runner = error
-        self._notices = [str(each.message) for each in caught]
+        self._notices = [getattr(each.message, "marked", str(each.message)) for each in caught]
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, list[bytes]]:
         return {"outcome": [pickle.dumps((self._run(rows), self._notices)) for rows in batch["rows"]]}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tokenloom.cli.command import Command
+from tokenloom.cli.command import command
 from tokenloom.cli.flags import ENCODING, JSON, LOAD_FLAGS, MODEL, altered, flag, given, switch
 from tokenloom.cli.generation_flags import GENERATION_FLAGS
 from tokenloom.cli.progress import ProgressReporter, format_duration, format_rate
@@ -23,24 +23,21 @@ _OWN_HELP = {
 }
 
 
-@click.command(
-    cls=Command,
-    params=[
-        MODEL,
-        click.Argument(["input"], metavar="IN"),
-        click.Option(["-o", "--output"], metavar="OUT", required=True, help="JSON Lines, or NAME.parquet."),
-        flag("--format", click.Choice(_FORMATS), "|".join(_FORMATS), "Default: from IN's name and start."),
-        flag("--column", str, "NAME", "The prompts' column or field. Default: prompt or messages."),
-        flag("--row-options", str, "NAME,...", "Columns that set their row's options or system message."),
-        ENCODING,
-        switch("--chat/--raw", "Send texts as messages (the default with a chat template), or continue them."),
-        flag("--system", str, "TEXT", "For rows with no system message. Implies --chat."),
-        switch("--force", "Replace an earlier job's results."),
-        flag("--ray", str, "ADDRESS|local|auto", "Join a Ray cluster, or start one here."),
-        flag("--workers", click.IntRange(1), "N", "Copies of the model on Ray. Default: all that fit."),
-        JSON,
-        *(altered(each, help=_OWN_HELP.get(each.name or "", each.help)) for each in GENERATION_FLAGS + LOAD_FLAGS),
-    ],
+@command(
+    MODEL,
+    click.Argument(["input"], metavar="IN"),
+    click.Option(["-o", "--output"], metavar="OUT", required=True, help="JSON Lines, or NAME.parquet."),
+    flag("--format", click.Choice(_FORMATS), "|".join(_FORMATS), "Default: from IN's name and start."),
+    flag("--column", str, "NAME", "The prompts' column or field. Default: prompt or messages."),
+    flag("--row-options", str, "NAME,...", "Columns that set their row's options or system message."),
+    ENCODING,
+    switch("--chat/--raw", "Send texts as messages (the default with a chat template), or continue them."),
+    flag("--system", str, "TEXT", "For rows with no system message. Implies --chat."),
+    switch("--force", "Replace an earlier job's results."),
+    flag("--ray", str, "ADDRESS|local|auto", "Join a Ray cluster, or start one here."),
+    flag("--workers", click.IntRange(1), "N", "Copies of the model on Ray. Default: all that fit."),
+    JSON,
+    *(altered(each, help=_OWN_HELP.get(each.name or "", each.help)) for each in GENERATION_FLAGS + LOAD_FLAGS),
 )
 def batch(source: str, input: str, output: str, as_json: bool, **values: Any) -> int:
     """Generate for each row of a file. Run it again to resume.

@@ -5,23 +5,20 @@ from typing import Any
 
 import click
 
-from tokenloom.cli.command import Command
+from tokenloom.cli.command import command
 from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, load_from
 from tokenloom.cli.info import describe_backend, describe_weights
 from tokenloom.errors import ArgumentError
 from tokenloom.system.terminal import note, write_fields, write_json
 
 
-@click.command(
-    cls=Command,
-    params=[
-        MODEL,
-        flag("--prompt-tokens", click.IntRange(1, 2**24), "N", "Default: 512, or what the window holds."),
-        flag("--new-tokens", click.IntRange(1), "N", "Default: 128, or what the window holds."),
-        flag("--repeats", click.IntRange(1), "N", "Rounds to take the median of. Default: 3.", default=3),
-        JSON,
-        *LOAD_FLAGS,
-    ],
+@command(
+    MODEL,
+    flag("--prompt-tokens", click.IntRange(1, 2**24), "N", "Default: 512, or what the window holds."),
+    flag("--new-tokens", click.IntRange(1), "N", "Default: 128, or what the window holds."),
+    flag("--repeats", click.IntRange(1), "N", "Rounds to take the median of. Default: 3.", default=3),
+    JSON,
+    *LOAD_FLAGS,
 )
 def bench(prompt_tokens: int | None, new_tokens: int | None, repeats: int, as_json: bool, **values: Any) -> None:
     """Measure prefill and decode speed.

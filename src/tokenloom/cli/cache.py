@@ -4,16 +4,14 @@ import contextlib
 import fcntl
 from pathlib import Path
 
-import click
-
-from tokenloom.cli.command import Command
+from tokenloom.cli.command import command
 from tokenloom.cli.flags import JSON, switch
 from tokenloom.inputs.sizes import format_bytes
 from tokenloom.system.host import cache_folder
 from tokenloom.system.terminal import note, write, write_json
 
 
-@click.command(cls=Command, params=[switch("--clear", "Delete them. Running models are not affected."), JSON])
+@command(switch("--clear", "Delete them. Running models are not affected."), JSON)
 def cache(clear: bool | None, as_json: bool) -> None:
     """List or delete the files of packed weights.
 

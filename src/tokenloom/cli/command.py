@@ -1,9 +1,11 @@
 """What every command shares: help in sections, and errors that say what to type."""
 
+from collections.abc import Callable
 from typing import Any
 
 import click
 
+from tokenloom.cli.completion import complete_values
 from tokenloom.cli.flags import LOAD_FLAGS, MODEL, altered
 from tokenloom.cli.generation_flags import GENERATION_FLAGS
 from tokenloom.cli.spelling import with_flags
@@ -17,6 +19,13 @@ def spell(option: click.Option) -> str:
     """Returns a flag as --help shows it, such as `-o, --output DIR` or `--speculate / --no-speculate`."""
     names = " / ".join([", ".join(option.opts), *option.secondary_opts])
     return f"{names} {option.metavar}" if option.metavar else names
+
+
+def command(*params: click.Parameter) -> Callable[[Callable[..., Any]], "Command"]:
+    """Makes a function into a command that takes these arguments and flags. Its docstring is the help."""
+    for parameter in params:
+        complete_values(parameter)
+    return click.command(cls=Command, params=list(params))
 
 
 class Command(click.Command):

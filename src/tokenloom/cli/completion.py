@@ -19,9 +19,8 @@ def _offer(words: list[str], context: click.Context, typed: str) -> list[Complet
     return [CompletionItem(word) for word in words if _LITERAL.fullmatch(word) and word.startswith(typed)]
 
 
-def complete_values(command: click.Command) -> None:
-    """Makes Tab complete the command's values. Click completes the names of commands and flags by itself."""
-    for parameter in command.params:
-        if parameter.metavar:
-            words = parameter.metavar.partition(".")[0].split("|")
-            parameter.shell_complete = partial(_offer, words)  # type: ignore[method-assign]
+def complete_values(parameter: click.Parameter) -> None:
+    """Makes Tab complete a parameter's values. Click completes the names of commands and flags by itself."""
+    if parameter.metavar:
+        words = parameter.metavar.partition(".")[0].split("|")
+        parameter.shell_complete = partial(_offer, words)  # type: ignore[method-assign]

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from tokenloom.cli.command import Command
+from tokenloom.cli.command import command
 from tokenloom.cli.flags import ENCODING, JSON, LOAD_FLAGS, MODEL, SYSTEM, given, load_from, switch
 from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES
 from tokenloom.cli.piped import read_document, read_prompt
@@ -30,19 +30,16 @@ def _show(stream: Iterable[Piece], view: TextView) -> Completion:
     return completion
 
 
-@click.command(
-    cls=Command,
-    params=[
-        MODEL,
-        click.Argument(["prompt"], required=False),
-        switch("--raw", "Continue the text, without the chat template."),
-        SYSTEM,
-        ENCODING,
-        SHOW_PROBABILITIES,
-        JSON,
-        *GENERATION_FLAGS,
-        *LOAD_FLAGS,
-    ],
+@command(
+    MODEL,
+    click.Argument(["prompt"], required=False),
+    switch("--raw", "Continue the text, without the chat template."),
+    SYSTEM,
+    ENCODING,
+    SHOW_PROBABILITIES,
+    JSON,
+    *GENERATION_FLAGS,
+    *LOAD_FLAGS,
 )
 def generate(prompt: str | None, raw: bool | None, system: str | None, as_json: bool, **values: Any) -> None:
     """Stream a reply to PROMPT, to standard input, or to both.

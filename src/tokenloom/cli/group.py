@@ -10,7 +10,6 @@ from typing import Any, cast
 
 import click
 
-from tokenloom.cli.completion import complete_values
 from tokenloom.cli.spelling import with_flags
 from tokenloom.errors import TokenloomError
 from tokenloom.system.terminal import note, report
@@ -25,9 +24,7 @@ class _Commands(Mapping[str, click.Command]):
     def __getitem__(self, name: str) -> click.Command:
         if name not in NAMES:
             raise KeyError(name)
-        command: click.Command = getattr(importlib.import_module(f"tokenloom.cli.{name}"), name)
-        complete_values(command)
-        return command
+        return cast(click.Command, getattr(importlib.import_module(f"tokenloom.cli.{name}"), name))
 
     def __iter__(self) -> Iterator[str]:
         return iter(NAMES)

@@ -3,9 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-import click
-
-from tokenloom.cli.command import Command
+from tokenloom.cli.command import command
 from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, load_from
 from tokenloom.inputs.sizes import format_bytes
 from tokenloom.results import ModelInfo
@@ -36,7 +34,7 @@ def describe_placement(info: ModelInfo) -> str:
     return ", ".join(f"{part(key)} on {device}" for key, device in info.device_map.items())
 
 
-@click.command(cls=Command, params=[MODEL, JSON, *LOAD_FLAGS])
+@command(MODEL, JSON, *LOAD_FLAGS)
 def info(as_json: bool, **values: Any) -> None:
     """Show what a model is and how it would run.
 

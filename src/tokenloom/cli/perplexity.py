@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tokenloom.cli.command import Command
+from tokenloom.cli.command import command
 from tokenloom.cli.flags import ENCODING, JSON, LOAD_FLAGS, MODEL, flag, given, switch
 from tokenloom.cli.progress import ProgressReporter
 from tokenloom.errors import TokenloomError
@@ -25,19 +25,16 @@ _FOR_BOTH = ("context_length", "precision", "threads", "device", "cache_bytes", 
 _SHARED_FLAGS = ", ".join(f"--{name}" for name in _FOR_BOTH).replace("_", "-")
 
 
-@click.command(
-    cls=Command,
-    params=[
-        MODEL,
-        click.Argument(["path"], metavar="TEXTFILE"),
-        ENCODING,
-        flag("--stride", int, "N", "Tokens between windows' starts. Default: no overlap."),
-        flag("--max-tokens", int, "N", "Use only the first N tokens."),
-        switch("--second-halves", "Score only each window's second half, as llama.cpp does."),
-        flag("--against", str, "OTHER", f"Add the KL from this model. It shares only {_SHARED_FLAGS}."),
-        JSON,
-        *_FLAGS,
-    ],
+@command(
+    MODEL,
+    click.Argument(["path"], metavar="TEXTFILE"),
+    ENCODING,
+    flag("--stride", int, "N", "Tokens between windows' starts. Default: no overlap."),
+    flag("--max-tokens", int, "N", "Use only the first N tokens."),
+    switch("--second-halves", "Score only each window's second half, as llama.cpp does."),
+    flag("--against", str, "OTHER", f"Add the KL from this model. It shares only {_SHARED_FLAGS}."),
+    JSON,
+    *_FLAGS,
 )
 def perplexity(source: str, path: str, against: str | None, as_json: bool, **values: Any) -> None:
     """Measure perplexity on a text, and distance from another model.

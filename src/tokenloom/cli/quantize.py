@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from tokenloom.cli.command import Command
+from tokenloom.cli.command import command
 from tokenloom.cli.flags import ENCODING, JSON, LOAD_FLAGS, MODEL, flag, given, switch
 from tokenloom.cli.progress import ProgressReporter, format_duration
 from tokenloom.inputs.sizes import format_bytes
@@ -30,7 +30,7 @@ _FLAGS = [
 _OUTPUT = click.Option(["-o", "--output"], metavar="DIR", required=True, help="The folder to write.")
 
 
-@click.command(cls=Command, params=[MODEL, _OUTPUT, *_FLAGS, JSON])
+@command(MODEL, _OUTPUT, *_FLAGS, JSON)
 def quantize(source: str, output: str, as_json: bool, **values: Any) -> None:
     """Write a smaller copy of a model, as a GPTQ folder.
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from tokenloom.cli.command import Command
+from tokenloom.cli.command import command
 from tokenloom.cli.flags import LOAD_FLAGS, MODEL, flag, given, load_from, switch
 from tokenloom.errors import TokenloomError
 from tokenloom.system.terminal import DIM, note, write
@@ -28,7 +28,7 @@ SERVER_FLAGS = [
 ]
 
 
-@click.command(cls=Command, params=[MODEL, *SERVER_FLAGS, *LOAD_FLAGS])
+@command(MODEL, *SERVER_FLAGS, *LOAD_FLAGS)
 def serve(**values: Any) -> None:
     """Serve the OpenAI API, and a page to try the model in.
 

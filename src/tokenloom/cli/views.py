@@ -58,15 +58,14 @@ class TextView:
     def finish(self) -> None:
         """Shows whatever is still held, and leaves the cursor on a new line."""
         write("\n")
-        list_tokens(self._tokens)
+        self._list_tokens()
 
+    def _list_tokens(self) -> None:
+        def show(token: Token) -> str:
+            return f"{token.text!r} {math.exp(token.logprob):.4f}"
 
-def list_tokens(tokens: Sequence[Token]) -> None:
-    def show(token: Token) -> str:
-        return f"{token.text!r} {math.exp(token.logprob):.4f}"
-
-    if tokens:
-        write("\n" + "".join(f"{show(t):<24}  {', '.join(map(show, t.top))}".rstrip() + "\n" for t in tokens))
+        if tokens := self._tokens:
+            write("\n" + "".join(f"{show(t):<24}  {', '.join(map(show, t.top))}".rstrip() + "\n" for t in tokens))
 
 
 class ProbabilityView(TextView):

@@ -120,7 +120,6 @@ def closest(name: str, known: Collection[str]) -> str | None:
 def known_names(given: Collection[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
-            hint = (
-                f"Did you mean {close!r}?" if (close := closest(name, known)) else f"The options are {', '.join(known)}"
-            )
+            close = closest(name, known)
+            hint = f"Did you mean {close!r}?" if close else f"The options are {', '.join(known)}"
             raise ArgumentError(f"Unknown option {name!r}. {hint}", code="unknown_option", option=name)

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import click
-
-from tokenloom.cli.command import Command
+from tokenloom.cli.command import command
 from tokenloom.cli.flags import ENCODING, JSON, LOAD_FLAGS, MODEL, SYSTEM, altered, given, load_from
 from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES
 
@@ -12,18 +10,7 @@ from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES
 _FLAGS = [altered(each, hidden="tool" in each.opts[0]) for each in GENERATION_FLAGS]
 
 
-@click.command(
-    cls=Command,
-    params=[
-        MODEL,
-        SYSTEM,
-        ENCODING,
-        SHOW_PROBABILITIES,
-        JSON,
-        *_FLAGS,
-        *LOAD_FLAGS,
-    ],
-)
+@command(MODEL, SYSTEM, ENCODING, SHOW_PROBABILITIES, JSON, *_FLAGS, *LOAD_FLAGS)
 def chat(system: str | None, encoding: str | None, as_json: bool, **values: Any) -> int:
     """Talk to a model. /help lists the chat's commands.
 

@@ -54,14 +54,8 @@ def _keys() -> KeyBindings:
         else:
             event.current_buffer.validate_and_handle()
 
-    @keys.add("escape", "enter", filter=has_focus(DEFAULT_BUFFER))
-    def new_line(event: KeyPressEvent) -> None:
-        event.current_buffer.insert_text("\n")
-
-    @keys.add("tab", filter=has_focus(DEFAULT_BUFFER))
-    def tab(event: KeyPressEvent) -> None:
-        event.current_buffer.insert_text("\t")
-
+    keys.add("escape", "enter", filter=has_focus(DEFAULT_BUFFER))(lambda event: event.current_buffer.insert_text("\n"))
+    keys.add("tab", filter=has_focus(DEFAULT_BUFFER))(lambda event: event.current_buffer.insert_text("\t"))
     return keys
 
 

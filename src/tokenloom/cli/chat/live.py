@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from tokenloom.cli.chat.markdown import MarkdownLayout, last_block
-from tokenloom.cli.views import TextView, list_tokens
+from tokenloom.cli.views import TextView
 from tokenloom.results import Token
 from tokenloom.system.terminal import printable
 
@@ -47,7 +47,7 @@ class MarkdownView(TextView):
 
     def finish(self) -> None:
         self._draw(self._source, finished=True)
-        list_tokens(self._tokens)
+        self._list_tokens()
 
     def _draw(self, source: str, *, finished: bool) -> None:
         width, height = self._console.size
