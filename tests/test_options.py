@@ -36,6 +36,7 @@ for way, use in {
     "set": lambda: command("chat", stdin="/set weft 3\\nHi\\n"),
     "field": lambda: command("batch", "rows.jsonl", "-o", "a"),
     "cell": lambda: command("batch", "rows.csv", "-o", "b", "--row-options", "weft"),
+    "http": lambda: command("batch", "bodies.jsonl", "-o", "c"),
 }.items():
     use()
     report[way] = used[-1]
@@ -58,4 +59,4 @@ def test_one_new_line_gives_an_option_everywhere(toy, tmp_path, monkeypatch):
     assert "--weft N Threads across." in " ".join(report.pop("help").split())
     assert report.pop("range") == "Error: --weft must be an integer from 1 to 9, not 10\n"
     assert "--weft was unset and is now 8" in report.pop("resume")
-    assert report == {"default": 7, "python": 1, "flag": 2, "set": 3, "field": 4, "cell": 5}
+    assert report == {"default": 7, "python": 1, "flag": 2, "set": 3, "field": 4, "cell": 5, "http": 6}

@@ -118,7 +118,7 @@ class Options(TypedDict, total=False):
         Option("Added to a logit. Repeatable.", default={}, limits=(_VOCAB_SIZE,), check=_bias, syntax="biases"),
     ]
     no_repeat_ngram_size: Annotated[
-        int | None, Option("0 is off. Default: the model's own.", default=0, limits=(0, MAX_NGRAM_SIZE))
+        int | None, Option("No run of N tokens comes twice. 0 is off.", default=0, limits=(0, MAX_NGRAM_SIZE))
     ]
     bad_words_ids: Annotated[
         Sequence[Sequence[int]] | None,

@@ -14,11 +14,10 @@ from support.jobs import batch, count_lines, numbered, record, start, wait_for_l
 
 import tokenloom
 from benchmarks.ray_nodes import one_core_nodes
-from tokenloom.batch.cluster import choose_pool_size, wants_gpu
+from tokenloom.batch.cluster import Worker, choose_pool_size, wants_gpu
 from tokenloom.batch.identity import Identity, model_digests, release
 from tokenloom.batch.records import Row
 from tokenloom.batch.runner import RunnerConfig
-from tokenloom.batch.worker import Worker
 
 pa = pytest.importorskip("pyarrow")
 psutil = pytest.importorskip("psutil")

@@ -35,12 +35,9 @@ def _prose(text):
     return re.sub(r"--[a-z-]+|\$'[^']*'|\*", r"`\g<0>`", " ".join(text.split()))
 
 
-def _table(options):
-    def flag(option):
-        return re.sub(r"--(\S+) / --no-\1", r"--[no-]\1", spell(option)).replace("|", r"\|")
-
-    rows = [f"| `{flag(each)}` | {_prose(each.help)} |" for each in options]
-    return "\n".join(["| Flag | Meaning |", "| --- | --- |", *rows])
+def _list(options):
+    flags = [re.sub(r"--(\S+) / --no-\1", r"--[no-]\1", spell(each)) for each in options]
+    return "\n".join(f"- `{flag}`: {_prose(each.help)}" for flag, each in zip(flags, options, strict=True))
 
 
 def _taken(title, options):
@@ -52,21 +49,21 @@ def _taken(title, options):
 def _section(name, command):
     """A shared flag is described once, unless the command has reworded it."""
     usage = " ".join(["tokenloom", name, *command.collect_usage_pieces(click.Context(command))[1:]])
-    summary = _prose(inspect.cleandoc(command.help).partition("\n")[0])
+    about = [_prose(part) for part in inspect.cleandoc(command.help).split("\n\n") if not part.startswith("\b")]
     sections = command.sections()
     shared = {(each.name, each.help) for each in chain(COMMON, *SHARED.values())}
     own = [each for each in chain(*sections.values()) if (each.name, each.help) not in shared]
     taken = [f"`{each.opts[0]}`" for each in sections.pop("Options") if each not in own]
     taken += map(_taken, sections, sections.values())
-    parts = [f"## {name}", f"`{usage}`", f"{summary} See {GUIDES[name]}."]
-    return [*parts, _table(own), f"Also {', '.join(taken)}."] if own else [*parts, f"Takes {', '.join(taken)}."]
+    parts = [f"## {name}", f"`{usage}`", " ".join([*about, f"See {GUIDES[name]}."])]
+    return [*parts, _list(own), f"Also {', '.join(taken)}."] if own else [*parts, f"Takes {', '.join(taken)}."]
 
 
 def commands_page():
     parts = [part for name in sorted(commands.commands) for part in _section(name, commands.commands[name])]
-    parts += ["## Common flags", _table(COMMON)]
+    parts += ["## Common flags", _list(COMMON)]
     for title, options in SHARED.items():
-        parts += [f"## {title}", f"{GUIDES[title]} have the details.", _table(options)]
+        parts += [f"## {title}", f"{GUIDES[title]} have the details.", _list(options)]
     return COMMANDS_PAGE.read_text().partition(MARK)[0] + MARK + "\n" + "\n\n".join(parts) + "\n"
 
 

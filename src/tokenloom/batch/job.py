@@ -43,7 +43,10 @@ def run_job(job: JobSpec, progress: Callable[[int, int], None], note: Callable[[
             source.check_row_options()
             flags["seed"] = first_seed(asked.config.options)
         rows = stack.enter_context(closing(source.rows()))
-        identity = output.resume(_identify(job, source, flags), earlier, rows)
+        digests = model_digests(job.config.model, job.config.loading)
+        now = datetime.now().astimezone().isoformat(timespec="seconds")
+        identity = Identity(release(), now, source.total, source.digest(), digests, spell_options(flags))
+        identity = output.resume(identity, earlier, rows)
         summary, resumed = output.summary, output.summary.resumed
         if resumed < source.total:
             for notice in _notices(source, resumed):
@@ -81,12 +84,6 @@ def _flags(asked: JobSpec, source: JobInput) -> dict[str, Any]:
     own = {"column": parser.column, "system": parser.system, "row_options": parser.row_options, "chat": chat}
     own["encoding"] = None if encoding == "utf-8" else encoding
     return {"seed": 0, "format": source.format, **own, **asked.config.loading, **asked.config.options}
-
-
-def _identify(job: JobSpec, source: JobInput, flags: dict[str, Any]) -> Identity:
-    digests = model_digests(job.config.model, job.config.loading)
-    now = datetime.now().astimezone().isoformat(timespec="seconds")
-    return Identity(release(), now, source.total, source.digest(), digests, spell_options(flags))
 
 
 def _notices(source: JobInput, resumed: int) -> Iterator[str]:
