@@ -10,7 +10,7 @@ from support.chat_templates import OWN, PUBLISHED, source_of, write_tokenizer
 import tokenloom
 
 WHAT = {"type": "object", "properties": {"what": {"type": "string", "description": "The thing"}}, "required": ["what"]}
-CONVERSATIONS = 40
+CONVERSATIONS, FOR_A_PUBLISHED_TEMPLATE = 40, 10
 
 
 class Writer:
@@ -63,15 +63,28 @@ class Writer:
 
 
 @pytest.fixture(scope="module", params=[*OWN, *PUBLISHED])
-def tokenizers(request, toy, tmp_path_factory):
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def seeds(request, name):
+    """Without --full, each published template gets a sample of its own."""
+    if name in OWN or request.config.getoption("full"):
+        return range(CONVERSATIONS)
+    return random.Random(name).sample(range(CONVERSATIONS), FOR_A_PUBLISHED_TEMPLATE)
+
+
+@pytest.fixture(scope="module")
+def tokenizers(name, toy, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
-    theirs, markers = write_tokenizer(folder, toy("gpt2"), source_of(request.param))
+    theirs, markers = write_tokenizer(folder, toy("gpt2"), source_of(name))
     return tokenloom.load_tokenizer(folder), theirs, markers
 
 
-def test_every_text_reaches_the_prompt(tokenizers):
+def test_every_text_reaches_the_prompt(tokenizers, seeds):
     ours, _, _ = tokenizers
-    for seed in range(CONVERSATIONS):
+    for seed in seeds:
         messages, tools = (writer := Writer(seed)).conversation()
         prompt = ours.decode(ours.encode(messages, tools=tools))
         assert [word for word in writer.words if word not in prompt] == [], (seed, prompt)
@@ -80,12 +93,12 @@ def test_every_text_reaches_the_prompt(tokenizers):
             assert prompt.endswith(messages[-1]["content"]), seed
 
 
-def test_no_control_token_comes_from_content(tokenizers):
+def test_no_control_token_comes_from_content(tokenizers, seeds):
     ours, theirs, markers = tokenizers
     control = set(theirs.convert_tokens_to_ids(markers))
     anywhere = [marker for marker in markers if ("think" not in marker and "tool_" not in marker) or "|" in marker]
     anywhere = [marker for marker in anywhere if marker not in ("<|channel>", "<channel|>")]
-    for seed in range(CONVERSATIONS):
+    for seed in seeds:
         rng, planted = random.Random(seed), []
 
         def plant(role, rng=rng, planted=planted):
@@ -112,9 +125,9 @@ def _with_dict_arguments(message):
     return message | {"tool_calls": calls} if calls else message
 
 
-def test_what_a_template_takes_whole_keeps_transformers_ids(tokenizers):
+def test_what_a_template_takes_whole_keeps_transformers_ids(tokenizers, seeds):
     ours, theirs, _ = tokenizers
-    for seed in range(CONVERSATIONS):
+    for seed in seeds:
         messages, tools = (writer := Writer(seed, lambda role: "a <b> [c] é")).conversation()
         if "developer" not in theirs.chat_template:
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]

@@ -2,15 +2,16 @@
 
 import json
 import random
+from dataclasses import replace
 
 import pytest
-import tokenizers
-import transformers
-from support import toys
-from test_tool_conventions import ENDS, MARKERS, OWN, SCHEMA, parsed, real_template
-from test_tools import ASK, PLAIN, TEMPLATES, Actor
+from support.actors import ASK, Actor, parsed, write_model
+from support.chat_templates import source_of
+from support.tool_templates import ENDS, JSON_TEMPLATES, MARKERS, OWN, PLAIN, SCHEMA
 
 from tokenloom import ArgumentError
+from tokenloom.model import pipeline_of
+from tokenloom.pipeline.reply_plan import plan_reply
 
 EVERY_MARKER = [*MARKERS, "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"]
 TOOLS = [{"name": "cut", "parameters": SCHEMA}, {"name": "wait"}]
@@ -52,23 +53,15 @@ THINKING = {"gemma": ("<|channel>thought\n", "<channel|>"), "oss": ("<|channel|>
 
 @pytest.fixture(scope="module", params=["ordinary", "special"])
 def folder(request, tmp_path_factory):
-    path = tmp_path_factory.mktemp(request.param)
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.LlamaConfig(vocab_size=toys.VOCAB_SIZE + 30, max_position_embeddings=4096, **sizes)
-    transformers.LlamaForCausalLM(config).save_pretrained(path)
-    toys.write_tokenizer(path, sentencepiece_style=False)
-    first = tokenizers.Tokenizer.from_file(str(path / "tokenizer.json")).get_vocab_size()
     special = [*ENDS, "<|im_start|>", *EVERY_MARKER * (request.param == "special")]
-    added = {first + i: {"content": marker, "special": True} for i, marker in enumerate(special)}
-    toys.edit_json(path / "tokenizer_config.json", added_tokens_decoder=added)
-    return path
+    return write_model(tmp_path_factory.mktemp(request.param), dict.fromkeys(special, True))
 
 
 class Writer(Actor):
     """Knows how its convention writes calls, thinking and answers."""
 
     def __init__(self, folder, family):
-        super().__init__(folder, (TEMPLATES | OWN)[family].replace("assistant<think>\n", "assistant"))
+        super().__init__(folder, (JSON_TEMPLATES | OWN)[family].replace("assistant<think>\n", "assistant"))
         self.family, (self.marker, self._spell) = family, FORMS[family]
         self.think, self.thought = THINKING.get(family, ("<think>\n", "\n</think>\n\n"))
         self.answer, self.answered = ("<|channel|>final<|message|>", NEXT) if family == "oss" else ("", "")
@@ -138,12 +131,14 @@ def test_a_mention_in_thinking_stays_thinking(writer):
     assert (cut_off.reasoning, cut_off.tool_calls) == (f"Maybe\n{call}", [])
 
 
+BUT_OSS = pytest.mark.parametrize("writer", [family for family in FORMS if family != "oss"], indirect=True)
+
+
+@BUT_OSS  # its grammar knows only messages with whole headers
 def test_such_calls_keep_the_requests_promises(writer):
     def calls(text, **options):
         return parsed(writer.say(text, **{"tools": STRICT} | options))
 
-    if writer.family == "oss":
-        pytest.skip("its grammar knows only messages with whole headers")
     for lead in ("So.\n", writer.think + "So.\n"):
         assert calls(lead + writer.bare()) == CUT
         assert calls(lead + writer.bare(GOOD | {"count": 100})) == []
@@ -218,14 +213,22 @@ def test_a_json_call_may_have_any_layout(folder, family):
 
 
 def test_no_marker_leaks_wherever_a_limit_cuts(writer):
+    """The reader alone is cut after every token, and a whole generation after every tenth."""
     second = "" if writer.family == "oss" else "\n" + writer.call({}, "wait")
     whole = f"{writer.think}Hm.{writer.thought}{writer.answer}So.{writer.answered}{writer.call()}{second}"
     if writer.family == "list":
         whole = whole.replace("]\n[TOOL_CALLS][", ", ")
     full = writer.say(whole, tools=TOOLS)
+    pipeline, prompt = pipeline_of(writer.model), writer.model.encode(ASK, tools=TOOLS)
+    options = pipeline.options.resolve({"tools": TOOLS, "seed": 1})
     for limit in range(1, len(full.token_ids)):
-        reply = writer.say(whole, tools=TOOLS, max_tokens=limit)
-        assert (reply.finish_reason, reply.cut_by) == ("length", "max_tokens")
+        reader, _ = plan_reply(pipeline.codec, options, True, prompt)
+        text, _ = reader.feed(b"".join(pipeline.codec.bytes[id] for id in full.token_ids[:limit]))
+        reply = reader.add_to(replace(full, text=text + reader.flush(cut=True)))
+        if limit % 10 == 0:
+            said = writer.say(whole, tools=TOOLS, max_tokens=limit)
+            assert (said.finish_reason, said.cut_by) == ("length", "max_tokens")
+            assert (said.reasoning, said.text, said.tool_calls) == (reply.reasoning, reply.text, reply.tool_calls)
         assert "Hm.".startswith(reply.reasoning), limit
         assert "So.".startswith(reply.text), limit
         assert not any("<" in call.arguments for call in reply.tool_calls), limit
@@ -251,7 +254,7 @@ def test_an_unmarked_call_that_a_limit_cuts_is_a_call(folder, family):
 
 @pytest.mark.parametrize("options", [{}, {"skip_special_tokens": False}, {"tools": TOOLS}, {"split_reasoning": True}])
 def test_stop_strings_that_hold_special_tokens(folder, options):
-    actor = Actor(folder, TEMPLATES["hermes"])
+    actor = Actor(folder, JSON_TEMPLATES["hermes"])
     for stop, said, text in [
         ("<|im_start|>user", "Done<|im_start|>user and on", "Done"),
         ("\n<|im_start|>", "Done\n<|im_start|>user", "Done"),
@@ -267,7 +270,7 @@ def test_stop_strings_that_hold_special_tokens(folder, options):
 
 
 def test_hidden_tokens_and_stop_strings(folder):
-    actor = Actor(folder, TEMPLATES["hermes"])
+    actor = Actor(folder, JSON_TEMPLATES["hermes"])
     assert actor.say("a<|im_start|>b c", stop=["start", "|"]).text == "ab c"
     assert actor.say("xa<|im_start|>b c", stop="ab").text == "x"
     assert actor.say("a<|im_start|>b", stop="<|im_").text == "a"
@@ -315,9 +318,8 @@ def test_continued_thinking(folder, opened_by):
     assert plain.say(" a tag.", prompt=mention, split_reasoning=True).text == " a tag."
 
 
+@BUT_OSS  # its messages' content is the final channel
 def test_a_message_that_ends_inside_a_call(writer):
-    if writer.family == "oss":
-        pytest.skip("a message's content is the final channel")
     call = writer.call()
     for at in (len(writer.marker), call.index("xy") + 1):
         assert writer.read(call[at:], **begun("So.\n" + call[:at])) == ("", "", CUT)
@@ -333,7 +335,7 @@ def test_a_message_that_ends_inside_a_call(writer):
     ],
 )
 def test_continued_messages_with_real_templates(folder, name):
-    actor, options = Actor(folder, real_template(name)), {"split_reasoning": True}
+    actor, options = Actor(folder, source_of(name)), {"split_reasoning": True}
     for more in ({}, {"regex": " Rome"}, {"template_args": {"enable_thinking": True}}):
         reply = actor.say(" Rome", **begun("The capital is"), **options, **more)
         assert (reply.reasoning, reply.text) == ("", " Rome")
@@ -344,7 +346,7 @@ def test_continued_messages_with_real_templates(folder, name):
 
 @pytest.mark.parametrize("name", ["Qwen3-Coder", "Qwen3.5-4B"])
 def test_stray_calls_with_real_templates(folder, name):
-    actor, call = Actor(folder, real_template(name)), in_xml("cut", {"count": '"7"', "code": "xy"})
+    actor, call = Actor(folder, source_of(name)), in_xml("cut", {"count": '"7"', "code": "xy"})
     reply = actor.say("Hm.\n" + "<tool_call>" * (name != "Qwen3-Coder") + call, tools=TOOLS)
     assert (reply.reasoning + reply.text, parsed(reply), reply.finish_reason) == ("Hm.", CUT, "tool_calls")
 

@@ -6,7 +6,9 @@ from typing import Annotated, Literal
 
 import pydantic
 import pytest
-from test_tool_conventions import OWN, REAL, Speaker, folder, parsed, real_template  # noqa: F401
+from support.actors import parsed
+from support.chat_templates import source_of
+from support.tool_templates import OWN, REAL, Speaker, write_marked_model
 
 import tokenloom
 from tokenloom import ArgumentError
@@ -43,8 +45,13 @@ BAD += [{"tags": ['a"[', "c", 'a"[']}]
 FORCED = {"tool_choice": "required", "template_args": {"enable_thinking": True}}
 
 
+@pytest.fixture(scope="module", params=["ordinary", "special"])
+def folder(request, tmp_path_factory):
+    return write_marked_model(tmp_path_factory.mktemp(request.param), request.param == "special")
+
+
 @pytest.mark.parametrize("family", OWN)
-def test_ordinary_types(folder, family):  # noqa: F811
+def test_ordinary_types(folder, family):
     speaker, tools = Speaker(folder, family, OWN[family]), [{"name": "cut", "parameters": Visit.model_json_schema()}]
     reply = speaker.say(speaker.written(("cut", GOOD)), tools=tools, **FORCED)
     assert parsed(reply) == [("cut", GOOD)]
@@ -53,7 +60,7 @@ def test_ordinary_types(folder, family):  # noqa: F811
 
 
 @pytest.mark.parametrize("family", OWN)
-def test_a_refusal_names_the_tool_and_the_field(folder, family):  # noqa: F811
+def test_a_refusal_names_the_tool_and_the_field(folder, family):
     inner = {"type": "object", "properties": {"code": {"type": "string", "pattern": r"(a)\1"}}}
     tools = [{"name": "cut", "parameters": {"type": "object", "properties": {"size": inner}}}]
     with pytest.raises(ArgumentError, match=r"parameters of cut cannot be used: at 'size.code', .* back-reference"):
@@ -61,11 +68,11 @@ def test_a_refusal_names_the_tool_and_the_field(folder, family):  # noqa: F811
 
 
 @pytest.mark.parametrize("family", REAL)
-def test_a_reference_gives_the_prompt_of_the_object_inline(folder, family):  # noqa: F811
+def test_a_reference_gives_the_prompt_of_the_object_inline(folder, family):
     place = {"type": "object", "properties": {"postcode": {"type": "string"}}, "required": ["postcode"]}
     inline = {"type": "object", "properties": {"to": place}}
     referring = {"$defs": {"Place": place}, "type": "object", "properties": {"to": {"$ref": "#/$defs/Place"}}}
-    with tokenloom.load(folder, chat_template=real_template(REAL[family]), threads=1) as model:
+    with tokenloom.load(folder, chat_template=source_of(REAL[family]), threads=1) as model:
         tools = ([{"name": "send", "description": "Sends", "parameters": each}] for each in (inline, referring))
         first, second = (model.decode(model.encode([{"role": "user", "content": "Hi"}], tools=each)) for each in tools)
     assert first == second

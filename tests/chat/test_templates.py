@@ -164,6 +164,11 @@ def test_a_template_cannot_reach_python(template):
         render(template)
 
 
+def test_a_template_gets_llama_cpps_variables_only_for_the_messages_that_it_fails_on():
+    template = "{{ tools is none }}{% if messages[0].role == 'system' %}{{ functions + '' }}{% endif %}"
+    assert [render(template, messages) for messages in (HI, CHAT[:2])] == ["True", "False[]"]
+
+
 def test_a_template_is_given_only_data(tmp_path):
     path = tmp_path / "made"
     with pytest.raises(ArgumentError, match="each value in template_args must be text"):

@@ -1,48 +1,28 @@
 """The calls and thinking of Qwen3.5, Gemma 4 and gpt-oss. LLAMA_CPP may name llama.cpp's source, for real templates."""
 
 import json
-import os
 import random
-from pathlib import Path
 
 import jsonschema
 import pytest
-import tokenizers
-import transformers
-from support import toys
-from test_tools import ASK, Actor, calls_of, shown
+from support.actors import ASK, Actor, calls_of, parsed, shown
+from support.chat_templates import source_of
+from support.tool_templates import (
+    INLINED,
+    MARKERS,
+    OWN,
+    PROPERTIES,
+    REAL,
+    SCHEMA,
+    TOOLS,
+    Speaker,
+    turn,
+    write_marked_model,
+)
 
 import tokenloom
 from tokenloom import ArgumentError
 
-MARKERS = [
-    *("<tool_call>", "</tool_call>", "<think>", "</think>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>"),
-    *("<channel|>", "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
-]
-ENDS = ["<|call|>", "<|return|>", "<|tool_response>", "<|im_end|>", "<turn|>"]
-SIZE = {"type": "object", "properties": {"h": {"type": "number"}, "w": {"type": "integer"}}, "required": ["w"]}
-PROPERTIES = {
-    "code": {"type": "string", "minLength": 1, "maxLength": 12},
-    "count": {"type": "integer", "minimum": 1, "maximum": 99},
-    "fine": {"type": "boolean"},
-    "note": {"anyOf": [{"type": "string", "maxLength": 30}, {"type": "null"}]},
-    "size": {"$ref": "#/$defs/Size"},
-    "tags": {"type": "array", "items": {"enum": ["a", "b"]}, "maxItems": 2},
-}
-SCHEMA = {
-    "type": "object",
-    "properties": PROPERTIES,
-    "required": ["code", "count"],
-    "$defs": {"Size": SIZE | {"additionalProperties": False}},
-}
-TOOLS = [{"name": "cut", "description": "Cuts", "parameters": SCHEMA}, {"name": "wait"}]
-INLINED = TOOLS[0] | {  # as templates are shown it
-    "parameters": {
-        "type": "object",
-        "properties": PROPERTIES | {"size": SCHEMA["$defs"]["Size"]},
-        "required": ["code", "count"],
-    }
-}
 STRICT = [TOOLS[0] | {"strict": True}, TOOLS[1]]
 FULL = {
     "code": "007",
@@ -57,102 +37,18 @@ WRONG = [{"code": "a"}, FULL | {"count": 0}, FULL | {"code": ""}, FULL | {"code"
 WRONG += [FULL | {"tags": ["a"] * 3}, FULL | {"size": {"h": 1}}, FULL | {"zz": 1}]
 
 
-def template(assistant, ending="", macros=""):
-    return (
-        macros + "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<|start|>{{ m.role }}"
-        "{% if m.role == 'assistant' %}" + assistant + "{% else %}:{{ m.content }}</s>{% endif %}{% endfor %}"
-        "{% if add_generation_prompt %}<|start|>assistant" + ending + "{% endif %}"
-    )
-
-
-EACH = "{% for f in m.tool_calls | default([]) | map(attribute='function') %}"
-OWN = {
-    "qwen": template(
-        "<think>\n{{ m.reasoning_content }}\n</think>\n\n{{ m.content }}" + EACH + "{{ '\n' if not loop.first }}"
-        "<tool_call>\n<function={{ f.name }}>\n{% for k, v in f.arguments.items() %}<parameter={{ k }}>\n"
-        "{{ v if v is string else v | tojson }}\n</parameter>\n{% endfor %}</function>\n</tool_call>{% endfor %}"
-        "<|im_end|>",
-        "<think>\n",
-    ),
-    "gemma": template(
-        "{% if m.reasoning_content %}<|channel>thought\n{{ m.reasoning_content }}\n<channel|>{% endif %}{{ m.content }}"
-        + EACH
-        + "<|tool_call>call:{{ f.name }}{{ show(f.arguments) }}<tool_call|>{% endfor %}<|tool_response>",
-        macros='{% macro show(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}{{ "{" }}'
-        "{% for k in v | sort %}{{ ',' if not loop.first }}{{ k }}:{{ show(v[k]) }}{% endfor %}}"
-        "{% elif v is sequence %}"
-        "[{% for x in v %}{{ ',' if not loop.first }}{{ show(x) }}{% endfor %}]{% else %}{{ v | tojson }}{% endif %}"
-        "{% endmacro %}",
-    ),
-    "oss": template(
-        "{% if m.thinking %}<|channel|>analysis<|message|>{{ m.thinking }}<|end|><|start|>assistant{% endif %}"
-        + EACH
-        + " to=functions.{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>"
-        "{% else %}<|channel|>final<|message|>{{ m.content }}<|return|>{% endfor %}"
-    ),
-}
-REAL = {"qwen": "Qwen3.5-4B", "gemma": "google-gemma-4-31B-it", "oss": "openai-gpt-oss-120b"}
 THINK = {"template_args": {"enable_thinking": True}}
-
-
-def real_template(name):
-    if not (source := os.environ.get("LLAMA_CPP")):
-        pytest.skip("LLAMA_CPP does not name llama.cpp's source")
-    return (Path(source) / "models/templates" / f"{name}.jinja").read_text()
 
 
 @pytest.fixture(scope="module", params=["ordinary", "special"])
 def folder(request, tmp_path_factory):
-    path = tmp_path_factory.mktemp(request.param)
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.LlamaConfig(vocab_size=toys.VOCAB_SIZE + 20, max_position_embeddings=4096, **sizes)
-    transformers.set_seed(0)
-    transformers.LlamaForCausalLM(config).save_pretrained(path)
-    toys.write_tokenizer(path, sentencepiece_style=False)
-    first = tokenizers.Tokenizer.from_file(str(path / "tokenizer.json")).get_vocab_size()
-    special = ENDS + MARKERS * (request.param == "special")
-    added = {first + i: {"content": marker, "special": True} for i, marker in enumerate(special)}
-    toys.edit_json(path / "tokenizer_config.json", added_tokens_decoder=added)
-    return path
+    return write_marked_model(tmp_path_factory.mktemp(request.param), request.param == "special")
 
 
-class Speaker(Actor):
-    """Says what its template writes, as transformers renders it."""
-
-    def __init__(self, folder, family, text):
-        super().__init__(folder, text)
-        self.family, self._text = family, text
-        self._theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-
-    def render(self, messages, prompt=False):
-        tools = [{"type": "function", "function": INLINED}]
-        options = {"chat_template": self._text, "tokenize": False, "add_generation_prompt": prompt}
-        return self._theirs.apply_chat_template(messages, tools=tools, enable_thinking=True, **options)
-
-    def written(self, *calls, content=""):
-        """The reply, without the token that ends it."""
-        whole, before = self.render([*ASK, turn(*calls, content=content)]), self.render(ASK, prompt=True)
-        assert whole.startswith(before)
-        reply = whole.removeprefix(before)
-        return reply[: min(reply.index(end) for end in ENDS if end in reply)]
-
-
-def turn(*calls, content=""):
-    listed = [
-        {"id": f"id{i}", "type": "function", "function": {"name": n, "arguments": a}} for i, (n, a) in enumerate(calls)
-    ]
-    message = {"role": "assistant", "content": content, "reasoning_content": "Hm, so.", "thinking": "Hm, so."}
-    return message | ({"tool_calls": listed} if calls else {})
-
-
-def parsed(reply):
-    return [(name, json.loads(arguments)) for name, arguments in calls_of(reply)]
-
-
-@pytest.fixture(params=[*OWN, *(f"real {family}" for family in REAL)])
+@pytest.fixture(scope="module", params=[*OWN, *(f"real {family}" for family in REAL)])
 def speaker(request, folder):
     family = request.param.removeprefix("real ")
-    return Speaker(folder, family, OWN[family] if family == request.param else real_template(REAL[family]))
+    return Speaker(folder, family, OWN[family] if family == request.param else source_of(REAL[family]))
 
 
 def test_calls_and_thinking_go_round(speaker):
@@ -255,7 +151,7 @@ def test_what_no_grammar_here_holds_to_is_refused(folder, family, part, message)
     "name", ["google-gemma-2-2b-it", "microsoft-Phi-3.5-mini-instruct", "HuggingFaceTB-SmolLM3-3B"]
 )
 def test_real_templates_that_ignore_tools(folder, name):
-    actor, said = Actor(folder, real_template(name)), '<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call>'
+    actor, said = Actor(folder, source_of(name)), '<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call>'
     reply = actor.say(f"<think>\nHm.\n</think>\n{said}", tools=TOOLS)
     assert (reply.reasoning, calls_of(reply)) == ("Hm.", [("wait", "{}")])
     prompt = shown(actor.model, [*ASK, turn(("wait", {})), {"role": "tool", "content": "3.5"}], tools=TOOLS)

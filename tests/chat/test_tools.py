@@ -6,17 +6,14 @@ import re
 
 import jsonschema
 import pytest
-import tokenizers
 import transformers
 from support import toys
-from support.steps import engine_of
+from support.actors import ASK, Actor, calls_of, shown, write_model
+from support.tool_templates import JSON_TEMPLATES, NINE, PLAIN, each_call, with_calls
 
 import tokenloom
 from tokenloom import ArgumentError
-from tokenloom.backends import Choice, Outcome
-from tokenloom.tokenizer import codec_of
 
-ASK = [{"role": "user", "content": "Hi"}]
 SCHEMA = {"type": "object", "properties": {"what": {"type": "string", "maxLength": 40}}, "required": ["what"]}
 WEIGH = {"type": "function", "function": {"name": "weigh", "description": "Weighs", "parameters": SCHEMA}}
 TOOLS = [WEIGH, {"name": "wait"}]
@@ -34,27 +31,6 @@ MARKERS = [
 ]
 
 
-def template(calls, ending=""):
-    return (
-        "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<{{ m.role }}>{{ m.content + '' }}"
-        "{% if m.tool_calls %}" + calls + "{% endif %}{{ m.tool_call_id }}</s>{% endfor %}{# </think> #}<go>" + ending
-    )
-
-
-def each_call(text):
-    text = text.replace("NAME", "{{ c.function.name }}").replace("JSON", "{{ c.function.arguments | tojson }}")
-    return "{% for c in m.tool_calls %}" + text + "{% endfor %}"
-
-
-NINE = "{{ raise_exception('nine') if c.id | length != 9 }}"
-TEMPLATES = {
-    "hermes": template(each_call('<tool_call>\n{"name": "NAME", "arguments": JSON}\n</tool_call>')),
-    "llama": template(each_call('{"name": "NAME", "parameters": JSON}')),
-    "list": template("[TOOL_CALLS][" + each_call(NINE + '{"name": "NAME", "arguments": JSON}') + "]"),
-    "args": template(each_call("[TOOL_CALLS]NAME[ARGS]{{ c.function.arguments }}")),
-    "ids": template(each_call(NINE + "[TOOL_CALLS]NAME[CALL_ID]{{ c.id }}[ARGS]JSON")),
-}
-PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}<go>"
 SPELLINGS = {  # before, each call, between, after
     "hermes": ("", '<tool_call>\n{"name": "%s", "arguments": %s}\n</tool_call>', "\n", ""),
     "llama": ("", '{"name": "%s", "parameters": %s}', "; ", ""),
@@ -70,103 +46,26 @@ def spell(convention, calls):
     return before + between.join(call % each for each in calls) + after
 
 
-def calls_of(completion):
-    return [(call.name, call.arguments) for call in completion.tool_calls]
-
-
-class RefusedError(Exception):
-    pass
-
-
-class Actor:
-    """A model that says what it is told to, in the longest tokens that its grammar allows or in random ones."""
-
-    def __init__(self, folder, template):
-        self.model = tokenloom.load(folder, chat_template=template, context_length=4096, speculate=False, threads=1)
-        engine_of(self.model).backend.step = lambda batch: [self._step(work) for work in batch]
-        codec = codec_of(self.model)
-        self._end = codec.token_to_id("</s>")
-        self._spelt = {}  # by first byte, longest first
-        for id in sorted(range(codec.size), key=lambda id: -len(codec.bytes[id])):
-            self._spelt.setdefault(codec.bytes[id][:1], []).append((codec.bytes[id], id))
-
-    def _step(self, work):
-        width = len(work.allowed or b"") // (work.wanted or 1)
-        masks = [work.allowed and work.allowed[row * width :][:width] for row in range(work.wanted)]
-        try:
-            return Outcome([Choice(self._choose(mask)) for mask in masks])
-        except RefusedError as error:
-            return Outcome(error=error)
-
-    def _choose(self, mask):
-        fitting = [
-            (data, id) for data, id in self._spelt.get(self._left[:1], ()) if data and self._left.startswith(data)
-        ]
-        fitting = [(data, id) for data, id in fitting or [(b"", self._end)] if not mask or mask[id // 8] >> id % 8 & 1]
-        if not fitting:
-            raise RefusedError(self._left)
-        data, id = self._random.choice(fitting) if self._random else fitting[0]
-        self._left = self._left.removeprefix(data)
-        return id
-
-    def say(self, reply, cuts=None, prompt=ASK, **options):
-        """Also checks that the pieces add up."""
-        self._left, self._random = reply.encode(), cuts
-        pieces = list(self.model.stream(prompt, **{"seed": 1} | options))
-        whole, calls = pieces[-1].completion, []
-        for delta in (delta for piece in pieces for delta in piece.tool_calls):
-            if delta.id:
-                calls.append([delta.id, delta.name, ""])
-            assert delta.index == len(calls) - 1
-            calls[-1][2] += delta.arguments
-        assert calls == [[call.id, call.name, call.arguments] for call in whole.tool_calls]
-        assert "".join(piece.text for piece in pieces) == whole.text
-        assert "".join(piece.reasoning for piece in pieces) == whole.reasoning
-        self.pieces = pieces
-        return whole
-
-    def can_say(self, reply, **options):
-        try:
-            self.say(reply, **options)
-        except RefusedError:
-            return False
-        return not self._left
-
-
 @pytest.fixture(scope="module", params=["ordinary", "added", "special"])
 def folder(request, tmp_path_factory):
     """A toy whose markers are split over ordinary tokens, or are tokens of their own: shown, as Qwen's, or special."""
-    path = tmp_path_factory.mktemp(request.param)
-    size = toys.VOCAB_SIZE + len(MARKERS)
-    config = transformers.LlamaConfig(
-        vocab_size=size, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=1
-    )
-    config.max_position_embeddings = 4096
-    transformers.LlamaForCausalLM(config).save_pretrained(path)
-    toys.write_tokenizer(path, sentencepiece_style=False)
-    if request.param != "ordinary":
-        first, special = (
-            tokenizers.Tokenizer.from_file(str(path / "tokenizer.json")).get_vocab_size(),
-            request.param == "special",
-        )
-        added = {first + i: {"content": marker, "special": special} for i, marker in enumerate(MARKERS)}
-        toys.edit_json(path / "tokenizer_config.json", added_tokens_decoder=added)
-    return path
+    added = {} if request.param == "ordinary" else dict.fromkeys(MARKERS, request.param == "special")
+    return write_model(tmp_path_factory.mktemp(request.param), added)
 
 
-@pytest.fixture(params=TEMPLATES)
+@pytest.fixture(scope="module", params=JSON_TEMPLATES)
 def convention(request):
     return request.param
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def actor(folder, convention):
-    return Actor(folder, TEMPLATES[convention])
+    return Actor(folder, JSON_TEMPLATES[convention])
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def hermes(folder):
-    return Actor(folder, TEMPLATES["hermes"])
+    return Actor(folder, JSON_TEMPLATES["hermes"])
 
 
 def test_calls_are_read_as_they_stream(actor, convention):
@@ -261,18 +160,18 @@ def test_grammars_for_calls(actor, convention):
 
 
 @pytest.mark.parametrize(
-    "structure", [{"regex": "[<0-9].*"}, {"json_schema": {"type": "integer"}}, {"grammar": 'root ::= "4" [0-9]'}]
+    "constraint", [{"regex": "[<0-9].*"}, {"json_schema": {"type": "integer"}}, {"grammar": 'root ::= "4" [0-9]'}]
 )
-def test_a_constraint_starts_after_the_thinking(folder, hermes, structure):
-    options = {"split_reasoning": True, **structure}
+def test_a_constraint_starts_after_the_thinking(folder, hermes, constraint):
+    options = {"split_reasoning": True, **constraint}
     reply = hermes.say("<think>Not\n{this}</think>\n\n42", **options)
     assert (reply.reasoning, reply.text, reply.finish_reason) == ("Not\n{this}", "42", "stop")
     assert hermes.can_say("42", **options)
     assert not hermes.can_say("<think>a\n</think>x", **options)
-    opened = Actor(folder, TEMPLATES["hermes"] + "<think>\n\n")
+    opened = Actor(folder, JSON_TEMPLATES["hermes"] + "<think>\n\n")
     assert opened.say("So.</think>42", **options).text == "42"
     assert not opened.can_say("42", **options)
-    closed = Actor(folder, TEMPLATES["hermes"] + "<think>\n\n</think>\n\n\n")
+    closed = Actor(folder, JSON_TEMPLATES["hermes"] + "<think>\n\n</think>\n\n\n")
     assert not closed.can_say("<think>a\n</think>42", **options)
 
 
@@ -301,21 +200,17 @@ def history(arguments, id="abcDEF123", content=None):
     return [*ASK, asking, {"role": "tool", "tool_call_id": id, "content": "3.5"}]
 
 
-def shown(model, messages, **options):
-    return model.decode(model.encode(messages, **options))
-
-
 def test_prompts_are_those_of_transformers(folder, actor, convention):
     expected = transformers.PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(
         history(WOOL if convention == "args" else json.loads(WOOL), content=""),
         tools=[WEIGH],
-        chat_template=TEMPLATES[convention],
+        chat_template=JSON_TEMPLATES[convention],
         tokenize=False,
     )
     assert shown(actor.model, history(WOOL), tools=[WEIGH]) == expected
     assert shown(actor.model, history(json.loads(WOOL)), tools=[WEIGH["function"]]) == expected
     assert ("call_from_elsewhere" in shown(actor.model, history(WOOL, "call_from_elsewhere"))) == (
-        NINE not in TEMPLATES[convention]
+        NINE not in JSON_TEMPLATES[convention]
     )
 
 
@@ -345,7 +240,7 @@ def test_a_template_may_know_the_developer_role(folder):
 
 @pytest.mark.parametrize("in_files", [False, True])
 def test_the_tool_use_template(copy_of, in_files):
-    folder, named = copy_of("gpt2"), {"default": PLAIN, "tool_use": TEMPLATES["hermes"]}
+    folder, named = copy_of("gpt2"), {"default": PLAIN, "tool_use": JSON_TEMPLATES["hermes"]}
     if in_files:
         (folder / "additional_chat_templates").mkdir()
         (folder / "additional_chat_templates/tool_use.jinja").write_text(named["tool_use"])
@@ -383,11 +278,21 @@ def test_bad_requests(hermes, options, message):
         hermes.say("", **{"tools": TOOLS} | options)
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"tools": [{"name": 3}]}, "name of TOOLS[0]"), ({"tools": TOOLS, "tool_choice": {}}, "name of TOOL_CHOICE")],
+)
+def test_errors_mark_the_option_for_a_command_to_spell(hermes, options, message):
+    with pytest.raises(ArgumentError) as caught:
+        hermes.say("", **options)
+    assert message in caught.value.spelled(lambda name, value: name.upper())
+
+
 def test_what_a_model_cannot_do_is_refused(folder):
     with pytest.raises(ArgumentError, match="in a way that tools cannot read"):
-        Actor(folder, template(each_call("<tool_call><function=NAME>JSON"))).say("", tools=TOOLS)
+        Actor(folder, with_calls(each_call("<tool_call><function=NAME>JSON"))).say("", tools=TOOLS)
     with pytest.raises(ArgumentError, match="could not be told from an answer in this model"):
-        Actor(folder, TEMPLATES["llama"]).say("", tools=TOOLS, json_schema={})
+        Actor(folder, JSON_TEMPLATES["llama"]).say("", tools=TOOLS, json_schema={})
 
 
 def test_smol_makes_a_required_call(smol):

@@ -24,8 +24,8 @@ from support.json_replies import bits, random_reply, schema_and_value, scripted,
 
 import tokenloom
 from tokenloom import ArgumentError
-from tokenloom.grammar.grammars import from_schema, json_rule
-from tokenloom.grammar.repeats import Repeats
+from tokenloom.grammar.grammars import from_schema
+from tokenloom.grammar.unique_items import UniquenessFilter
 from tokenloom.model import pipeline_of
 
 HERE = pathlib.Path(__file__).parents[1]
@@ -189,14 +189,14 @@ def test_a_set_is_steered_away_from_a_repeat(small, items, begun, barred, free):
 
 
 def test_a_set_of_objects_is_not_searched_through_every_spelling_of_zero(small, monkeypatch):
-    searched, can_differ = [], Repeats._can_differ
+    searched, can_differ = [], UniquenessFilter._can_differ
 
     def counting(*arguments):
         searched.append(arguments[4])
         assert len(set(searched)) < 500
         return can_differ(*arguments)
 
-    monkeypatch.setattr(Repeats, "_can_differ", counting)
+    monkeypatch.setattr(UniquenessFilter, "_can_differ", counting)
     schema = {"items": {"properties": {"n": {"type": "number"}}, "additionalProperties": False}, "uniqueItems": True}
     assert survives(small, schema, small.encode('[{"n": 0}, {"n": 1}]'))
     assert not survives(small, schema, small.encode('[{"n": 0}, {"n": 0e12}]'))
@@ -337,4 +337,4 @@ def test_a_refusal_names_the_field(part, why, required):
     line = {"type": "object", "properties": {"code": part}, "required": ["code"]}
     schema = {"properties": {"lines": {"type": "array", "items": line, "minItems": 1}}, "required": required}
     with pytest.raises(ArgumentError, match=rf"^the parameters of order cannot be used: at 'lines\[\].code', .*{why}"):
-        json_rule("the parameters of order", {"type": "object", **schema})
+        from_schema("the parameters of order", {"type": "object", **schema})

@@ -1,5 +1,6 @@
 """Chat templates with the habits of published ones, and tokenizers that have their markers."""
 
+import functools
 import os
 import re
 from pathlib import Path
@@ -104,7 +105,9 @@ def source_of(name):
     return path.read_text(encoding="utf-8")
 
 
+@functools.cache
 def tokenizer_with(folder, template):
+    """Cached, since compiling a template takes longer than most tests. Do not change the folder afterwards."""
     parts = read_parts(folder)
     return Tokenizer(PromptEncoder(parts.codec(template), parts.vocabulary.size))
 

@@ -9,7 +9,7 @@ from support import toys
 
 import tokenloom
 from tokenloom.text.detokenizer import Detokenizer
-from tokenloom.text.reader import read_codec
+from tokenloom.text.reader import read_parts
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -63,10 +63,14 @@ def test_ids_past_the_tokenizer_have_no_text(model):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
-@given(text=st.text(st.characters(codec="utf-8", exclude_characters="▁<"), max_size=30))
-def test_token_bytes_add_up_to_a_continuation(toy, name, text):
-    codec = read_codec(toy(name))
-    assert b"".join(codec.bytes[id] for id in codec.encode_continuation(text, codec.size)) == text.encode()
+def test_token_bytes_add_up_to_a_continuation(toy, name):
+    codec = read_parts(toy(name)).codec()
+
+    @given(text=st.text(st.characters(codec="utf-8", exclude_characters="▁<"), max_size=30))
+    def check(text):
+        assert b"".join(codec.bytes[id] for id in codec.encode_continuation(text, codec.size)) == text.encode()
+
+    check()
 
 
 @given(text=st.text("ab é😊", max_size=20), stops=st.lists(st.text("ab é😊", min_size=1, max_size=3), max_size=3))
@@ -107,7 +111,7 @@ def test_content_as_a_list_of_text_parts(smol):
 
 def test_named_templates_object_tokens_and_tokens_listed_only_in_the_config(copy_of):
     folder = copy_of("gpt2")
-    size = read_codec(folder).size
+    size = read_parts(folder).codec().size
     toys.edit_json(
         folder / "tokenizer_config.json",
         chat_template=[

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 import shutil
 import warnings
@@ -23,8 +24,8 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_file import read_gguf_file
 from tokenloom.pipeline.prompts import PromptEncoder
 from tokenloom.text.gguf import parts_from_gguf
-from tokenloom.text.reader import read_codec
-from tokenloom.text.splits import SPLITS
+from tokenloom.text.pretokenizers import PRETOKENIZERS
+from tokenloom.text.reader import read_parts
 from tokenloom.tokenizer import Tokenizer, codec_of
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -63,6 +64,13 @@ LLAMA3_SPLIT = "|".join(
         ),
     ]
 )
+
+
+loaded = functools.cache(load_tokenizer)  # for the folders in `files`, which never change
+
+
+def examples(request, most):
+    return settings(max_examples=most if request.config.getoption("full") else most // 2)
 
 
 def write_json(path, **values):
@@ -115,7 +123,7 @@ def from_metadata(files):
 @pytest.mark.parametrize("name", ["bytes", "pieces"])
 @given(text=TEXTS)
 def test_tokenizer_json_agrees_with_tokenizers(files, name, text):
-    ours, theirs = load_tokenizer(files / name), tokenizers.Tokenizer.from_file(str(files / name / "tokenizer.json"))
+    ours, theirs = loaded(files / name), tokenizers.Tokenizer.from_file(str(files / name / "tokenizer.json"))
     assert ours.encode(text) == theirs.encode(text).ids
     assert ours.decode(ours.encode(text), skip_special_tokens=True) == text
 
@@ -123,7 +131,7 @@ def test_tokenizer_json_agrees_with_tokenizers(files, name, text):
 @pytest.mark.parametrize("name", ["merges", "gguf-bytes"])
 @given(before=TEXTS, token=st.sampled_from(["", "</s>", "<s><s>", "</s", "<<unk>"]), after=TEXTS)
 def test_merges_agree_with_tokenizers(files, name, before, token, after):
-    ours, theirs = load_tokenizer(files / name), tokenizers.Tokenizer.from_file(str(files / "bytes/tokenizer.json"))
+    ours, theirs = loaded(files / name), tokenizers.Tokenizer.from_file(str(files / "bytes/tokenizer.json"))
     text = before + token + after
     assert ours.encode(text) == theirs.encode(text).ids
     assert ours.decode(ours.encode(text)) == text
@@ -133,7 +141,7 @@ def test_merges_agree_with_tokenizers(files, name, before, token, after):
 @given(text=TEXTS)
 def test_pieces_agree_with_sentencepiece(files, name, text):
     model = files / ("unigram" if name == "unigram" else "sentencepiece") / "tokenizer.model"
-    ours, theirs = load_tokenizer(files / name), sentencepiece.SentencePieceProcessor(model_file=str(model))
+    ours, theirs = loaded(files / name), sentencepiece.SentencePieceProcessor(model_file=str(model))
     ids = theirs.encode(text, add_bos=True)
     assert ours.encode(text) == ids
     if theirs.unk_id() not in ids:
@@ -223,7 +231,7 @@ def test_an_unknown_or_missing_pre_tokenizer_is_refused(from_metadata):
 
 def test_no_pre_tokenizer_loses_text(from_metadata):
     text = "".join(vocabularies.TEXT + ODDITIES)
-    for name in SPLITS:
+    for name in PRETOKENIZERS:
         tokenizer = from_metadata("gguf-bytes", pre=name)
         assert tokenizer.decode(plain(tokenizer, text)) == text, name
 
@@ -285,7 +293,7 @@ def test_tokens_that_are_only_named_are_added(editable, name):
 @pytest.mark.parametrize("name", ["bytes", "merges"])
 def test_added_tokens_and_their_flags(editable, name):
     folder = editable(name)
-    size = read_codec(folder).size
+    size = read_parts(folder).codec().size
     entries = [{"content": "<l>", "lstrip": True}, {"content": "<r>", "rstrip": True}, {"content": "<r>>"}]
     entries += [{"content": "zz", "single_word": True}, {"content": "]^-\\"}]
     ours, theirs = both(folder, added_tokens_decoder=dict(enumerate(entries, size)))
@@ -325,7 +333,7 @@ def test_both_files_name_end_tokens(editable, name, more):
 
 def test_unnamed_tokens_come_from_the_models_config(gpt2_folder, editable):
     template = "{{ bos_token }}|{{ eos_token }}"
-    assert chat_format(read_codec(gpt2_folder, template)).template.render(HI, {}) == "<|endoftext|>|<|endoftext|>"
+    assert chat_format(read_parts(gpt2_folder).codec(template)).template.render(HI, {}) == "<|endoftext|>|<|endoftext|>"
     folder = editable("bytes")
     for config, ids, text in [
         ({}, (1, [2, 0]), "<s>|</s>"),
@@ -334,13 +342,13 @@ def test_unnamed_tokens_come_from_the_models_config(gpt2_folder, editable):
     ]:
         write_json(folder / "tokenizer_config.json", **config)
         write_json(folder / "config.json", bos_token_id=ids[0], eos_token_id=ids[1])
-        assert chat_format(read_codec(folder, template)).template.render(HI, {}) == text
+        assert chat_format(read_parts(folder).codec(template)).template.render(HI, {}) == text
 
 
 def test_empty_names_give_way_to_the_models_own(editable):
     folder = editable("sentencepiece")
     write_json(folder / "tokenizer_config.json", bos_token="", eos_token="", unk_token="")
-    assert (load_tokenizer(folder).encode(""), read_codec(folder).end_ids) == ([1], {2})
+    assert (load_tokenizer(folder).encode(""), read_parts(folder).codec().end_ids) == ([1], {2})
 
 
 def test_ids_may_have_gaps(editable):
@@ -436,14 +444,14 @@ def use(load):
 @pytest.mark.parametrize(
     "name", ["pieces", "sentencepiece", "unigram", "tiktoken", "merges", "gguf-bytes", "gguf-pieces"]
 )
-def test_damaged_bytes_raise_only_our_errors(editable, name):
+def test_damaged_bytes_raise_only_our_errors(request, editable, name):
     folder = editable(name)
     originals = {path: path.read_bytes() for path in sorted(folder.iterdir())}
     edit = st.tuples(
         st.sampled_from([0, 1, 1, 1, 8, 500]), st.binary(max_size=2) | st.sampled_from([b"\xff" * 8, b"9"])
     )
 
-    @settings(max_examples=100)
+    @examples(request, 100)
     @given(path=st.sampled_from(list(originals)), edits=st.lists(edit, min_size=1, max_size=3), seed=st.randoms())
     def check(path, edits, seed):
         data = bytearray(originals[path])
@@ -492,7 +500,7 @@ def spoil(value, random):
 
 
 @pytest.mark.parametrize("name", ["bytes", "pieces", "sentencepiece", "merges"])
-def test_wrong_values_in_json_raise_only_our_errors(editable, name):
+def test_wrong_values_in_json_raise_only_our_errors(request, editable, name):
     folder = editable(name)
     token = {"content": "<new>", "special": True, "lstrip": False}
     named = {"bos_token": "<s>", "eos_token": token, "pad_token": "<pad>", "additional_special_tokens": ["<a>"]}
@@ -508,7 +516,7 @@ def test_wrong_values_in_json_raise_only_our_errors(editable, name):
     )
     originals = {path: path.read_text("utf-8") for path in sorted(folder.glob("*.json"))}
 
-    @settings(max_examples=100)
+    @examples(request, 100)
     @given(path=st.sampled_from(list(originals)), random=st.randoms(use_true_random=True))
     def check(path, random):
         path.write_text(json.dumps(spoil(json.loads(originals[path]), random)))
@@ -521,11 +529,11 @@ def test_wrong_values_in_json_raise_only_our_errors(editable, name):
 
 
 @pytest.mark.parametrize("name", ["gguf-bytes", "gguf-pieces"])
-def test_wrong_values_in_gguf_metadata_raise_only_our_errors(files, from_metadata, name):
+def test_wrong_values_in_gguf_metadata_raise_only_our_errors(request, files, from_metadata, name):
     stored = read_gguf_file(files / name / "v.gguf").metadata
     keys = ["model", "pre", "tokens", "scores", "token_type", "merges", "bos_token_id", "eot_token_id", "add_bos_token"]
 
-    @settings(max_examples=150)
+    @examples(request, 150)
     @given(key=st.sampled_from(keys), random=st.randoms(use_true_random=True))
     def check(key, random):
         value = spoil(stored.get(f"tokenizer.ggml.{key}"), random)

@@ -1,4 +1,4 @@
-"""A conversation as the caller meant it, before any template has a say."""
+"""The typed form of a caller's messages, checked and independent of any chat template."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ _TYPED_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id", "refus
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """A call that the assistant made earlier."""
+    """A tool call that the assistant made in an earlier message."""
 
     name: str
     text: str  # the arguments as written
@@ -69,7 +69,7 @@ class Conversation:
 
     @property
     def is_open(self) -> bool:
-        """Whether the reply goes on with the last message."""
+        """Whether the reply continues the last message."""
         return self.ending in (Ending.PREFILL, Ending.CONTINUE)
 
 
@@ -78,7 +78,7 @@ def is_chat(prompt: object) -> TypeGuard[Sequence[object]]:
 
 
 def _json_object(text: str) -> dict[str, Any] | None:
-    """None also for JSON that a template could not be given: nested too deeply, or with half of a surrogate pair."""
+    """Parses a JSON object that a template can be given: not too deep, and with no lone surrogate. Otherwise None."""
     try:
         parsed = checks.plain_data("arguments", parse_json(text))
         json.dumps(parsed, ensure_ascii=False, allow_nan=False).encode()
@@ -147,7 +147,7 @@ def _read_message(name: str, given: object) -> Message:
 
 
 def _ending(last: Message, variables: dict[str, Any]) -> Ending:
-    """Takes the two variables that say how the prompt ends out of `variables`."""
+    """Decides how the prompt ends, and removes the two variables that say so from `variables`."""
     continues, opens = variables.pop(CONTINUE, None), variables.pop(NEW_TURN, None)
     if continues is not None and checks.boolean(CONTINUE, continues):
         if opens:
@@ -164,7 +164,7 @@ def _ending(last: Message, variables: dict[str, Any]) -> Ending:
 def read_conversation(
     messages: Sequence[object], tools: Sequence[Tool] = (), template_args: Mapping[str, Any] | None = None
 ) -> Conversation:
-    """Checks what a caller gave, and copies it into plain data. A template could call the methods of anything else."""
+    """Checks a caller's messages and copies them as plain data, since a template could call an object's methods."""
     variables = checks.plain_data("template_args", template_args or {})
     if "messages" in variables:
         raise ArgumentError("<opt:template_args> cannot set 'messages': they are the prompt")

@@ -3,20 +3,17 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from functools import cached_property
 from typing import Any, TypeAlias
 
 from tokenloom.chat.conversation import NEW_TURN, Call, Conversation, Ending, Message
 from tokenloom.chat.ids import short_id
-from tokenloom.chat.json_text import as_json
 from tokenloom.chat.quoting import ESCAPE
-from tokenloom.chat.sandbox.budget import UnusableTemplateError
-from tokenloom.chat.template import ChatTemplate, FailedTemplateError
+from tokenloom.chat.sandbox.errors import RejectedMessagesError, UnusableTemplateError
+from tokenloom.chat.template import ChatTemplate
 from tokenloom.chat.tools import NO_PARAMETERS
-from tokenloom.errors import ArgumentError
 
-Fields: TypeAlias = dict[str, Any]
+JsonObject: TypeAlias = dict[str, Any]
 
 NAME, KEY, VALUE, ID = "probe_name", "probe_key", "probe_value", "probe1234"
 _PARAMETERS = {"type": "object", "properties": {KEY: {"type": "string", "description": "A key"}}, "required": [KEY]}
@@ -29,22 +26,22 @@ _SPLICE = re.compile(rf"{ESCAPE}(\d+){ESCAPE}")
 
 
 def number(index: int) -> str:
-    """Stands for a text in a probe. A template neither escapes digits nor changes their case."""
+    """Returns the placeholder for a text in a probe: digits, which a template neither escapes nor changes in case."""
     return f"97531{index:08}"
 
 
 @dataclass(frozen=True, slots=True)
 class CallForm:
-    """How a template wants a message with calls."""
+    """The form in which a template wants a message with tool calls."""
 
     text_arguments: bool = False
-    no_content: Fields | None = None  # what stands for no content, if not ""
+    no_content: JsonObject | None = None  # what stands for no content, if not ""
     short_ids: bool = False
 
     def id(self, id: str | None) -> str | None:
         return short_id(id) if id is not None and self.short_ids else id
 
-    def call(self, call: Call) -> Fields:
+    def call(self, call: Call) -> JsonObject:
         as_text = self.text_arguments or call.arguments is None
         function = {"name": call.name, "arguments": call.text if as_text else call.arguments}
         unwrapped = function if "name" in call.fields else {}
@@ -52,12 +49,16 @@ class CallForm:
         return _given({**call.fields, **unwrapped, "id": self.id(call.id), "type": kind, "function": function})
 
 
-def _given(fields: Mapping[str, Any]) -> Fields:
-    """Most templates ask whether a field is there, and not whether it is None."""
+def _given(fields: Mapping[str, Any]) -> JsonObject:
+    """Drops the fields that are None, since most templates only ask whether a field is there."""
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _as_parts(text: str, fields: Mapping[str, Any] | None = None) -> list[Fields]:
+def _as_tool(function: Mapping[str, Any]) -> JsonObject:
+    return {"type": "function", "function": function}
+
+
+def _as_parts(text: str, fields: Mapping[str, Any] | None = None) -> list[JsonObject]:
     return [{"type": "text", "text": text, **(fields or {})}]
 
 
@@ -68,12 +69,12 @@ class Dialect:
         self.template = template
 
     def render(self, conversation: Conversation) -> str:
-        """The template's text for these very messages, with the last one closed."""
+        """Runs the template on a conversation as it stands, with its last message closed."""
         variables = {**conversation.variables, NEW_TURN: conversation.ending is Ending.NEW_TURN}
         if conversation.tools:
-            variables["tools"] = [self._tool(function) for function in conversation.tools]
+            variables["tools"] = [_as_tool(self._completed(function)) for function in conversation.tools]
         messages = conversation.messages
-        text = self._run([self._message(at, message) for at, message in enumerate(messages)], variables)
+        text = self.template.render([self._message(at, message) for at, message in enumerate(messages)], variables)
         if self._splices(messages):
             before_call = re.compile(f"({re.escape(self._call_opening)}){_SPLICE.pattern}")
             text = _SPLICE.sub("", before_call.sub(lambda at: f"{messages[int(at[2])].content}\n{at[1]}", text))
@@ -82,14 +83,14 @@ class Dialect:
     def _splices(self, messages: Sequence[Message]) -> bool:
         return any(message.spliced for message in messages) and bool(self._call_opening)
 
-    def _tool(self, given: Mapping[str, Any]) -> Fields:
-        function = dict(given)
-        if self._needs_every_field:
-            function.setdefault("description", "")
-            function["parameters"] = NO_PARAMETERS | function.get("parameters", {})
-        return {"type": "function", "function": function}
+    def _completed(self, function: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Adds an empty description and parameters, if the template cannot do without them."""
+        if not self._needs_every_field:
+            return function
+        parameters = NO_PARAMETERS | function.get("parameters", {})
+        return {**function, "description": function.get("description", ""), "parameters": parameters}
 
-    def _message(self, index: int, message: Message) -> Fields:
+    def _message(self, index: int, message: Message) -> JsonObject:
         form = self._call_form[0] if message.calls or message.call_id else CallForm()
         calls = [form.call(call) for call in message.calls]
         content: object = message.content
@@ -106,31 +107,17 @@ class Dialect:
             return _given({**fields, "content": None}) | form.no_content
         return _given(fields)
 
-    def _run(self, messages: Sequence[Fields], variables: Mapping[str, Any]) -> str:
-        """A template that fails without them gets the variables that llama.cpp would add.
-
-        Hermes's go through `tools` unasked, and FireFunction's wants them as text, with the date.
-        """
+    def _probe(self, messages: Sequence[JsonObject], function: Mapping[str, Any] | None = None) -> str:
+        """Renders a small chat, with `function` as its tool. Returns "" if the template rejects it."""
+        variables = {"tools": [_as_tool(function)]} if function else {}
         try:
-            return self.template.render(messages, variables)
-        except FailedTemplateError:
-            tools, now = variables.get("tools") or [], self.template.now or datetime.now()
-            added = {"functions": as_json(tools), "datetime": f"{now:%b %d %Y}", **variables, "tools": tools}
-            return self.template.render(messages, added)
-
-    def _probe(self, messages: Sequence[Fields], function: Mapping[str, Any] | None = None) -> str:
-        """Empty if the template refuses."""
-        variables = {"tools": [{"type": "function", "function": function}]} if function else {}
-        try:
-            return self._run(messages, {NEW_TURN: True, **variables})
-        except UnusableTemplateError:
-            raise
-        except ArgumentError:
+            return self.template.render(messages, {NEW_TURN: True, **variables})
+        except RejectedMessagesError:
             return ""
 
     @cached_property
     def shows_strings(self) -> bool:
-        """Whether it shows a user's content that is a string. Those for pictures may show only lists of parts."""
+        """Whether the template shows content that is a string. One for images may show only lists of parts."""
         return _TEXT in self._probe([{"role": "user", "content": _TEXT}])
 
     @cached_property
@@ -143,19 +130,19 @@ class Dialect:
 
     @cached_property
     def turns(self) -> str:
-        """A plain chat, which shows the markers between turns."""
+        """The prompt of a plain chat, which shows the markers between turns."""
         chat = [_USER, {"role": "assistant", "content": "Hi"}, _USER]
         return self._probe([{"role": "system", "content": "Hi"}, *chat]) or self._probe(chat)
 
     @cached_property
     def offer(self) -> str:
-        """A chat in which FUNCTION is offered."""
+        """The prompt of a chat whose tool is FUNCTION."""
         return self._probe([_USER], FUNCTION)
 
     def offering(self, function: Mapping[str, Any]) -> str:
-        """A chat in which another function is offered. Empty if the template fails on it in any way."""
+        """Returns the prompt of a chat whose tool is `function`, or "" if the template fails on it in any way."""
         try:
-            return self._probe([_USER], self._tool(function)["function"])
+            return self._probe([_USER], self._completed(function))
         except UnusableTemplateError:  # Hermes's recurses without end on a list of types
             return ""
 
@@ -169,26 +156,23 @@ class Dialect:
 
     @property
     def sample_call(self) -> str:
-        """A chat in which FUNCTION is called, or nothing if the template leaves out calls or their results."""
+        """The prompt of a chat that calls FUNCTION, or "" if the template leaves out calls or their results."""
         return self._call_form[1]
 
     @property
     def links_results(self) -> bool:
-        """Whether it shows the id of a call both there and in its result."""
+        """Whether the template shows a call's id both in the call and in its result."""
         return self.sample_call.count(ID) > 1
 
     @cached_property
     def _call_form(self) -> tuple[CallForm, str]:
-        """A dict that is printed as Python's, or text that is quoted again, shows that the other form is wanted."""
+        """The first form of call that the template shows intact (no Python repr, no quoting twice), and its prompt."""
         for text_arguments in (False, True):
             for no_content, short_ids in ((None, False), (None, True), ({}, False), ({"content": None}, False)):
                 form, id = CallForm(text_arguments, no_content, short_ids), ID if short_ids else f"call_{ID}"
                 call = form.call(Call.from_text(NAME, f'{{"{KEY}": "{VALUE}"}}', id))
-                asking = {
-                    "role": "assistant",
-                    "tool_calls": [call],
-                    **({"content": ""} if no_content is None else no_content),
-                }
+                content = {"content": ""} if no_content is None else no_content
+                asking = {"role": "assistant", "tool_calls": [call], **content}
                 result = {"role": "tool", "tool_call_id": id, "name": NAME, "content": _TEXT}
                 text = self._probe([_USER, asking, result], FUNCTION)
                 if VALUE in text and _TEXT in text and f"{{'{KEY}': '" not in text and f'\\"{VALUE}' not in text:
@@ -197,7 +181,7 @@ class Dialect:
 
     @cached_property
     def _call_opening(self) -> str:
-        """What a call has before its name, if it starts just where an assistant's text would. Otherwise nothing."""
+        """The text before a call's name, if a call starts just where an assistant's text would. Otherwise ""."""
         answer = self._probe([_USER, {"role": "assistant", "content": _TEXT}], FUNCTION)
         before, found, _ = answer.partition(_TEXT)
         turn = before.rpartition(_USER["content"])[2]  # from the end of the user's text

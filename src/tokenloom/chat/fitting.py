@@ -11,10 +11,9 @@ from typing import Any, TypeVar
 
 from tokenloom.chat import repairs
 from tokenloom.chat.conversation import ROLES, Call, Conversation, Message
-from tokenloom.chat.described import with_tools_described
 from tokenloom.chat.dialect import FUNCTION, KEY, NAME, NUMBER, Dialect, number
 from tokenloom.chat.repairs import Repair, repaired
-from tokenloom.chat.sandbox.budget import UnusableTemplateError
+from tokenloom.chat.sandbox.errors import RejectedMessagesError
 from tokenloom.chat.tool_fitting import fit_tool
 from tokenloom.errors import ArgumentError
 
@@ -51,12 +50,10 @@ class _Outline:
         )
 
     def lost(self, dialect: Dialect, messages: tuple[Message, ...]) -> list[int] | None:
-        """The messages with text that the template drops, with -1 for the tools. None if it refuses them."""
+        """Lists the messages whose text the template drops, with -1 for the tools. None if it rejects them."""
         try:
             text = dialect.render(replace(self.conversation, messages=messages))
-        except UnusableTemplateError:
-            raise
-        except ArgumentError:
+        except RejectedMessagesError:
             return None
         shown = set(NUMBER.findall(text))
         tools = [-1] if self.conversation.tools and NAME not in text else []
@@ -82,14 +79,12 @@ class Fitter:
         self._repairs: dict[str, Sequence[Repair]] = {}
         self._tools: dict[str, Mapping[str, Any]] = {}
 
-    def fit(self, given: Conversation) -> Conversation:
-        conversation = given
+    def fit(self, conversation: Conversation) -> Conversation:
         if not self._knows_developer:
-            messages = (replace(each, role="system") if each.role == "developer" else each for each in given.messages)
+            messages = (replace(m, role="system") if m.role == "developer" else m for m in conversation.messages)
             conversation = replace(conversation, messages=tuple(messages))
         if conversation.tools and not self._dialect.shows_tools:
-            conversation = with_tools_described(conversation)
-            conversation = replace(conversation, messages=tuple(repairs.calls_as_text(conversation.messages)))
+            conversation = repairs.tools_as_text(conversation)
         if any(len(message.calls) > 1 for message in conversation.messages) and not self._dialect.links_results:
             conversation = replace(conversation, messages=tuple(repairs.results_in_call_order(conversation.messages)))
         conversation = replace(conversation, tools=tuple(map(self._fit_tool, conversation.tools)))
@@ -101,7 +96,7 @@ class Fitter:
         return _remembered(self._tools, function, lambda: fit_tool(self._dialect, function))
 
     def _choose(self, outline: _Outline) -> Sequence[Repair]:
-        """Adds repairs until nothing is lost, and then takes back each that was not needed."""
+        """Adds repairs until the template loses no text, and then takes back each that was not needed."""
         given = outline.conversation.messages
         if (at_first := outline.lost(self._dialect, given)) == []:
             return ()

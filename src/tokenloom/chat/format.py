@@ -27,7 +27,7 @@ _MESSAGE_TOKENS = 32  # more than any template spends on a message
 
 
 def _sure_to_be_shown(message: Message) -> list[str]:
-    """Its texts, without the thinking that a template may drop."""
+    """Returns a message's texts, without the thinking that a template may drop."""
     content = message.content
     for _, closer in THINKING if message.role == "assistant" else ():
         content = content.rpartition(closer)[2]
@@ -35,7 +35,7 @@ def _sure_to_be_shown(message: Message) -> list[str]:
 
 
 class ChatFormat:
-    """One of a model's chat templates, with all that has been learnt about it."""
+    """One of a model's chat templates, with the cached results of probing it and fitting conversations to it."""
 
     def __init__(self, source: str, codec: Codec) -> None:
         self._codec: Codec = proxy(codec)  # or the table of formats would keep it alive
@@ -45,7 +45,7 @@ class ChatFormat:
 
     @cached_property
     def _quoter(self) -> Quoter:
-        """System and assistant messages may use the markers of thinking and calls, but start no turn."""
+        """The quoter for this template. System and assistant messages may spell markers of thinking and calls only."""
         codec, turns = self._codec, self.dialect.turns
         barred = {
             token
@@ -57,7 +57,7 @@ class ChatFormat:
         return Quoter(codec.control_tokens.values(), sorted(allowed))
 
     def text(self, conversation: Conversation, parse_special_tokens: bool = False) -> tuple[str, set[int]]:
-        """The prompt, and the positions in it at which the conversation's own text could start a control token."""
+        """Returns the prompt, and the positions at which the conversation's own text could start a control token."""
         for name, value in conversation.variables.items():
             if name in _NOT_VARIABLES and not self.template.mentions(name):
                 raise ArgumentError(
@@ -74,13 +74,14 @@ class ChatFormat:
                 "A message has a function_call, which the chat template leaves out. Give it in tool_calls"
             )
         quoter = Quoter(None) if parse_special_tokens else self._quoter
-        text, quoted = unquote(self._render(quoter.quote(conversation, self._codec.special_tokens)))
+        marked, source = quoter.quote(conversation, self._codec.special_tokens), self.template.source
+        text, quoted = unquote(render_open(marked, self._render, source) if marked.is_open else self._render(marked))
         return checks.text("the prompt", text), quoted
 
     def encode(
         self, conversation: Conversation, vocab_size: int, add_bos: bool, parse_special_tokens: bool, limit: int | None
     ) -> list[int]:
-        """Far past `limit` tokens, it raises TooManyTokensError."""
+        """Returns a conversation's token ids. Far past `limit` tokens, it raises TooManyTokensError."""
         if limit is not None:
             self._refuse_early(conversation, vocab_size, limit)
         text, quoted = self.text(conversation, parse_special_tokens)
@@ -89,7 +90,7 @@ class ChatFormat:
         )
 
     def _refuse_early(self, conversation: Conversation, vocab_size: int, limit: int) -> None:
-        """Tries parts of a conversation that looks too long, so that the work on it follows the limit."""
+        """Encodes parts of a conversation that looks too long, so that refusing it costs in proportion to `limit`."""
         messages = conversation.messages
         texts = [text for message in messages for text in _sure_to_be_shown(message)]
         if sum(map(len, texts)) > max(PIECE, _TOKEN_CHARACTERS * limit):
@@ -102,11 +103,6 @@ class ChatFormat:
                 raise TooManyTokensError(tokens)
 
     def _render(self, conversation: Conversation) -> str:
-        if conversation.is_open:
-            return render_open(conversation, self._render_whole, self.template.source)
-        return self._render_whole(conversation)
-
-    def _render_whole(self, conversation: Conversation) -> str:
         return self.dialect.render(self._fitter.fit(conversation))
 
 

@@ -1,4 +1,4 @@
-"""Ids for calls."""
+"""Reproducible ids for tool calls."""
 
 import string
 

@@ -13,7 +13,7 @@ _CUT_HERE = f"{ESCAPE}the message goes on here{ESCAPE}"
 
 
 def _cut(conversation: Conversation, render: Callable[[Conversation], str]) -> str | None:
-    """The template's own text, up to the end of the last message's. None if it does not keep that whole."""
+    """Renders a conversation up to the end of its last message's text. None if the template does not keep that text."""
     *earlier, last = conversation.messages
     marked = replace(conversation, messages=(*earlier, replace(last, content=f"{last.content}{_CUT_HERE} ")))
     before, found, after = render(marked).rpartition(_CUT_HERE)
@@ -25,7 +25,7 @@ def _cut(conversation: Conversation, render: Callable[[Conversation], str]) -> s
 
 
 def render_open(conversation: Conversation, render: Callable[[Conversation], str], source: str) -> str:
-    """`render` gives a template's text with the last message closed, and `source` is that template."""
+    """Renders a prompt that ends inside its last message. `render` closes that message, with the template `source`."""
     if conversation.ending is Ending.CONTINUE:
         if (text := _cut(conversation, render)) is None:
             raise ArgumentError(f"The chat template drops or rewrites the last message, which {CONTINUE} extends")

@@ -18,7 +18,7 @@ _MARKS = re.compile(rf"{_MARK}|\\ua48b|({ESCAPE}|\\ua48c)([me])")
 
 
 def _quoter(patterns: Iterable[str]) -> Callable[[str], str]:
-    """Where the text has the two characters itself, they are escaped."""
+    """Returns a function that puts a mark after each match of `patterns`, and escapes a text's own marks."""
     pattern = re.compile("|".join([_IN_ASCII, *patterns]))
     return lambda text: pattern.sub(rf"\g<0>{_MARK}", text.replace(ESCAPE, f"{ESCAPE}e").replace(_MARK, f"{ESCAPE}m"))
 
@@ -27,7 +27,7 @@ class Quoter:
     """Marks the starts of `tokens`. A system or assistant message may still spell the markers that are `allowed`."""
 
     def __init__(self, tokens: Collection[str] | None, allowed: Collection[str] = ()) -> None:
-        """With no `tokens`, a conversation may spell any."""
+        """With `tokens` None, nothing is marked and a conversation may spell any token."""
         # Every bracket is marked, since a template that deletes a word or joins two texts can complete a token.
         others = [f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in tokens or () if token[0] not in "<["]
         starts = [] if tokens is None else [r"[<\[]", *others]
@@ -39,7 +39,7 @@ class Quoter:
         self._with_thinking = _quoter(unless + start for start in starts)
 
     def quote(self, conversation: Conversation, token_names: Collection[str]) -> Conversation:
-        """The variables in `token_names`, such as `bos_token`, are meant as tokens."""
+        """Marks all of a conversation's text, except the variables in `token_names`, such as `bos_token`."""
         variables = conversation.variables.items()
         return replace(
             conversation,
@@ -73,7 +73,7 @@ class Quoter:
 
 
 def unquote(rendered: str) -> tuple[str, set[int]]:
-    """The prompt without its marks, and the positions of the characters that had one."""
+    """Returns the prompt without its marks, and the positions of the characters that had one."""
     parts, marked = [], set()
     done = length = 0
     for match in _MARKS.finditer(rendered):

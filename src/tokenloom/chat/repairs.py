@@ -8,13 +8,32 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import TypeAlias
 
-from tokenloom.chat.conversation import SYSTEM_ROLES, Call, Message
-from tokenloom.chat.described import call_as_text, result_as_text
+from tokenloom.chat.conversation import SYSTEM_ROLES, Call, Conversation, Message
 from tokenloom.chat.ids import call_id
 from tokenloom.chat.json_text import as_json
 
 Messages: TypeAlias = Sequence[Message]
 Repair: TypeAlias = Callable[[Messages], Messages]
+
+# Where a template leaves out tools, calls or results, they are written as plain text in Hermes's convention.
+_OFFER = """You can call these functions:
+<tools>
+{}
+</tools>
+
+To call one, write its name and its arguments as JSON, like this:
+<tool_call>
+{{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
+</tool_call>
+Its result will come back in <tool_response> tags. If you need no function, just answer."""
+
+
+def _call_as_text(call: Call) -> str:
+    return f'<tool_call>\n{{"name": {as_json(call.name)}, "arguments": {call.text}}}\n</tool_call>'
+
+
+def _result_as_text(result: Message) -> str:
+    return f"<tool_response>\n{result.content}\n</tool_response>"
 
 
 def _paragraphs(*texts: str | None) -> str:
@@ -22,7 +41,7 @@ def _paragraphs(*texts: str | None) -> str:
 
 
 def _merged(messages: Messages) -> Message:
-    """One message, with the role and calls of the last."""
+    """Joins messages into one, with the role and calls of the last."""
     if len(messages) == 1:
         return messages[0]
     return replace(
@@ -38,7 +57,7 @@ def _leading_system(messages: Messages) -> int:
 
 
 def _rounds(messages: Messages) -> Iterator[tuple[Message, list[Message]]]:
-    """Each message, with the results that follow it if it has calls."""
+    """Yields each message, with the tool results that follow it if it has calls."""
     at = 0
     while at < len(messages):
         end = at + 1
@@ -49,7 +68,7 @@ def _rounds(messages: Messages) -> Iterator[tuple[Message, list[Message]]]:
 
 
 def _answered(calls: Sequence[Call], results: Messages) -> list[int]:
-    """For each result, the index of its call: by id, or else by order."""
+    """Returns the index of each result's call, matched by id or else by order."""
     ids = [call.id for call in calls]
     by_id = {id: index for index, id in enumerate(ids) if id} if len(set(ids)) == len(ids) else {}
     return [by_id.get(result.call_id or "", min(at, len(calls) - 1)) for at, result in enumerate(results)]
@@ -61,7 +80,7 @@ def merge_system_messages(messages: Messages) -> Messages:
 
 
 def later_system_as_user(messages: Messages) -> Messages:
-    """It stays in its place: it may speak of what follows, and the prompt before it stays cached."""
+    """Makes a later system message a user's, in place: it may speak of what follows, and the prefix stays cached."""
     count = _leading_system(messages)
     later = [replace(each, role="user") if each.role in SYSTEM_ROLES else each for each in messages[count:]]
     return [*messages[:count], *later]
@@ -86,7 +105,7 @@ def link_results(messages: Messages) -> Messages:
 
 
 def results_in_call_order(messages: Messages) -> Messages:
-    """Without their ids, only their order says which call they answer."""
+    """Sorts results by their calls, for a template that shows no ids to tell which call each answers."""
     ordered: list[Message] = []
     for message, results in _rounds(messages):
         answered = _answered(message.calls, results)
@@ -95,7 +114,7 @@ def results_in_call_order(messages: Messages) -> Messages:
 
 
 def arguments_as_objects(messages: Messages) -> Messages:
-    """Arguments that are no JSON object, as those of a call that was cut off, become the one value of an object."""
+    """Wraps arguments that are no JSON object, such as those of a cut-off call, as the one value of an object."""
 
     def whole(call: Call) -> Call:
         arguments = {"unparsed": call.text}
@@ -105,30 +124,41 @@ def arguments_as_objects(messages: Messages) -> Messages:
 
 
 def stray_results_as_text(messages: Messages) -> Messages:
-    """A result that follows no call becomes a user's message."""
+    """Turns a result that follows no call into a user's message."""
     return [
         each
         for message, results in _rounds(messages)
-        for each in (Message("user", result_as_text(message)) if message.role == "tool" else message, *results)
+        for each in (Message("user", _result_as_text(message)) if message.role == "tool" else message, *results)
     ]
 
 
 def calls_as_text(messages: Messages) -> Messages:
-    """Results and a user's message after them share a turn, since many templates insist that roles alternate."""
+    """Writes calls and results as text. Results share a turn with a user's next message, so that roles alternate."""
     written: list[Message] = []
     after_result = False
     for message in results_in_call_order(messages):
         is_result = message.role == "tool"
         if message.calls:
-            texts = [message.content, *map(call_as_text, message.calls)]
+            texts = [message.content, *map(_call_as_text, message.calls)]
             message = replace(message, content="\n".join(filter(None, texts)), calls=())
         if is_result:
-            message = Message("user", result_as_text(message))
+            message = Message("user", _result_as_text(message))
         if after_result and message.role == "user":
             message = replace(message, content=f"{written.pop().content}\n{message.content}")
         written.append(message)
         after_result = is_result
     return written
+
+
+def tools_as_text(conversation: Conversation) -> Conversation:
+    """Lists the tools in the system message, and writes calls and results as text."""
+    offer = _OFFER.format("\n".join(map(as_json, conversation.tools)))
+    first, *rest = conversation.messages
+    if first.role in SYSTEM_ROLES:
+        messages = [replace(first, content=f"{first.content}\n\n{offer}"), *rest]
+    else:
+        messages = [Message("system", offer), first, *rest]
+    return replace(conversation, messages=tuple(calls_as_text(messages)), tools=())
 
 
 def merge_neighbours(messages: Messages) -> Messages:
@@ -143,7 +173,7 @@ def merge_neighbours(messages: Messages) -> Messages:
 
 
 def one_call_per_message(messages: Messages) -> Messages:
-    """Each is followed by its own result."""
+    """Splits a message with several calls into one message for each, followed by that call's result."""
     split: list[Message] = []
     for message, results in _rounds(messages):
         if len(message.calls) < 2:
@@ -157,7 +187,7 @@ def one_call_per_message(messages: Messages) -> Messages:
     return split
 
 
-def _apart_from_calls(messages: Messages) -> list[Message]:
+def text_apart_from_calls(messages: Messages) -> list[Message]:
     apart = []
     for message in messages:
         if message.calls and message.content.strip():
@@ -168,17 +198,13 @@ def _apart_from_calls(messages: Messages) -> list[Message]:
 
 
 def past_text_apart_from_calls(messages: Messages) -> Messages:
-    """Only before the last answer: gpt-oss's template takes text beside a call for thinking, and drops it there."""
+    """Splits text from calls before the last answer only, where gpt-oss's template drops it as thinking."""
     end = max((at for at, each in enumerate(messages) if each.role == "assistant" and not each.calls), default=0)
-    return [*_apart_from_calls(messages[:end]), *messages[end:]]
-
-
-def text_apart_from_calls(messages: Messages) -> Messages:
-    return _apart_from_calls(messages)
+    return [*text_apart_from_calls(messages[:end]), *messages[end:]]
 
 
 def reasoning_into_text(messages: Messages) -> Messages:
-    """For a template with one place for all that is said before a call."""
+    """Joins reasoning to content, for a template with one place for all that is said before a call."""
     return [
         replace(each, content=_paragraphs(each.reasoning, each.content), reasoning=None)
         if each.calls and each.content and each.reasoning
@@ -188,7 +214,7 @@ def reasoning_into_text(messages: Messages) -> Messages:
 
 
 def splice_text_before_calls(messages: Messages) -> Messages:
-    """Better than a turn of its own, from which the model would learn to stop before it calls."""
+    """Has text put before its calls after rendering. A turn of its own would teach the model to stop before calls."""
     return [replace(each, spliced=True) if each.calls and each.content.strip() else each for each in messages]
 
 
@@ -210,7 +236,7 @@ def pad_blank_turns(messages: Messages) -> Messages:
 
 
 def as_one_message(messages: Messages) -> Messages:
-    """A transcript, for a template that shows only one message."""
+    """Writes all the messages as one transcript, for a template that shows only one message."""
     if len(messages) == 1:
         return messages
     labelled = [replace(each, content=f"{each.role.capitalize()}: {each.content}") for each in calls_as_text(messages)]

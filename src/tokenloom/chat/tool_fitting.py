@@ -10,7 +10,7 @@ _TYPES = ("string", "number", "integer", "boolean", "object")
 
 
 class _Numbering:
-    """Numbers what a model must know of a schema: the names of properties, and the values that they may have."""
+    """Puts numbered placeholders on what a model must know of a schema: its properties' names and allowed values."""
 
     def __init__(self) -> None:
         # For each number: the argument in which it lies, or None as in `$defs`; and a property's name.
@@ -55,7 +55,7 @@ def _describing(function: Mapping[str, Any], schemas: Mapping[str, object]) -> d
 
 
 def fit_tool(dialect: Dialect, function: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Where the template would fail, or drop a property or its values, the description gets the JSON schema."""
+    """Adds the JSON schema to a tool's description where the template would fail, or drop a property or its values."""
     if not (parameters := function.get("parameters")):
         return function
     numbering, shown = _Numbering(), dialect.offering(function)

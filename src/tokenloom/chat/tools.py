@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tokenloom.errors import ArgumentError
+from tokenloom.errors import ArgumentError, mention
 from tokenloom.grammar.inlining import inlined
 from tokenloom.inputs import checks
 
@@ -32,7 +32,7 @@ class Tool:
 
     @property
     def schema(self) -> dict[str, Any]:
-        """A function takes only the arguments that it lists, unless its schema speaks of others."""
+        """The arguments' schema, closed to unlisted arguments unless it speaks of others."""
         schema = {"type": "object", **(self.function.get("parameters") or NO_PARAMETERS)}
         schema = inlined(schema) if "$ref" in schema else schema
         listed, required = schema.get("properties"), schema.get("required", [])
@@ -51,7 +51,7 @@ AUTO = ToolChoice("auto")
 
 
 def _function(name: str, given: object) -> Mapping[str, Any]:
-    """OpenAI's chat form wraps a function, and its other forms do not."""
+    """Checks a function and drops its None fields. It may be bare, or wrapped as in OpenAI's chat API."""
     if isinstance(given, Mapping) and given.get("type", "function") != "function":
         checks.refuse(f"the type of {name}", given["type"], "'function'")
     function = given.get("function", given) if isinstance(given, Mapping) else given
@@ -81,7 +81,8 @@ def _tool(label: str, given: object) -> Tool:
 def check_tools(name: str, value: object) -> tuple[Tool, ...]:
     if not isinstance(value, list | tuple) or len(value) > MAX_TOOLS:
         checks.refuse(name, value, f"a list of at most {MAX_TOOLS} functions")
-    tools = tuple(item if isinstance(item, Tool) else _tool(f"{name}[{i}]", item) for i, item in enumerate(value))
+    option = mention(name)
+    tools = tuple(item if isinstance(item, Tool) else _tool(f"{option}[{i}]", item) for i, item in enumerate(value))
     names = [tool.name for tool in tools]
     if twice := [each for each in names if names.count(each) > 1]:
         raise ArgumentError(f"Two tools are named {twice[0]!r}. Rename one")
@@ -92,7 +93,7 @@ def check_choice(name: str, value: object) -> ToolChoice:
     if isinstance(value, ToolChoice):
         return value
     if isinstance(value, Mapping):
-        return ToolChoice("required", _function(name, value)["name"])
+        return ToolChoice("required", _function(mention(name), value)["name"])
     if not isinstance(value, str) or value not in ("auto", "none", "required"):
         checks.refuse(name, value, "'auto', 'none', 'required' or {'type': 'function', 'function': {'name': ...}}")
     return ToolChoice(value)

@@ -1,1 +1,1 @@
-"""Structured output, through llguidance."""
+"""Constrained decoding: JSON schemas, regexes and GBNF become grammars, and llguidance turns those into masks."""

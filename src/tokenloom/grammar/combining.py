@@ -1,4 +1,4 @@
-"""Combines the schemas that apply to one value into a case for one type. `cases.py` describes a case."""
+"""Combines the schemas that apply to one value into a case for one type. `normal_form.py` describes a case."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -28,7 +28,7 @@ def type_of(value: object) -> str:
 
 
 def all_of(parts: Iterable[Any]) -> Any:
-    """One schema that asks what they all do. It is flat and has no repeats, so that recursion meets it again."""
+    """Returns the conjunction of schemas, flat and without repeats, so that a recursive schema gives it again."""
     flat = [each for part in parts for each in (part["allOf"] if _is_only(part, "allOf") else [part])]
     distinct = list({json.dumps(each): each for each in flat if each is not True and each != {}}.values())
     return {"allOf": distinct} if distinct[1:] else distinct[0] if distinct else True
@@ -39,7 +39,7 @@ def _is_only(part: object, key: str) -> bool:
 
 
 def value_schema(scopes: Sequence[Mapping[str, Any]], name: str | None, patterns: Iterable[str]) -> Any:
-    """The schema for the value of a key that matches just these of the `patternProperties`."""
+    """Returns the schema for the value of a key that matches just these of the `patternProperties`."""
     parts, matched = [], set(patterns)
     for scope in scopes:
         own = [part for pattern, part in scope.get("patternProperties", {}).items() if pattern in matched]
@@ -59,7 +59,7 @@ def of_type(kind: str, values: Iterable[Any]) -> list[Any]:
 
 
 def combined(kind: str, branch: Branch, excluded: list[Any]) -> Case:
-    """What all the branch's schemas ask of a value of one type."""
+    """Returns the case that says what all of a branch's schemas ask of a value of one type."""
     case: Case = {"type": kind, "branch": branch, "choice": CHOICE in branch}
     for key in BOUNDS.get("number" if kind == "integer" else kind, ()):
         if bounds := values_of(branch, key):
@@ -100,7 +100,7 @@ def combined(kind: str, branch: Branch, excluded: list[Any]) -> Case:
 
 
 def constant(case: Case, value: Any, is_typed: bool) -> Iterator[Case]:
-    """The case for one value, if its limits allow it. 1 is an integer, unless the schema says that it is a number."""
+    """Yields the case for one value, if its limits allow it. 1 is an integer, unless the schema says a number."""
     if case["type"] in ("boolean", "null") or (strings if case["type"] == "string" else numerals).allows(case, value):
         kind = case["type"] if is_typed else type_of(value)
         yield case | {"type": kind, "const": value, "branch": (*case["branch"], {VALUES: [value]})}

@@ -9,10 +9,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tokenloom.errors import ArgumentError, GenerationError, TokenloomError, mention
 from tokenloom.grammar.constraint import Constraint, reason
+from tokenloom.grammar.cost_check import check_cost
 from tokenloom.grammar.grammars import Grammar
 from tokenloom.grammar.json_grammar import DISTINCT
-from tokenloom.grammar.repeats import Repeats, TokenIndex
-from tokenloom.grammar.trial import check_cost
+from tokenloom.grammar.unique_items import TokenIndex, UniquenessFilter
 from tokenloom.text.codec import Codec
 
 _REMEMBERED = 16
@@ -23,8 +23,8 @@ _PLAIN_REASONS = {
 }
 
 
-class _Vocabulary:
-    """As llguidance wants it. Its end token is one past the model's: each request has end tokens of its own."""
+class _MatcherVocabulary:
+    """A vocabulary for llguidance. Its end token is one past the model's, since each request has its own."""
 
     bos_token_id = None
 
@@ -39,7 +39,7 @@ class _Vocabulary:
         }
 
     def __call__(self, data: bytes) -> list[int]:
-        """Forced text is split as the model saw it in training, or byte by byte if that would change it."""
+        """Encodes forced text as the model saw it in training, or byte by byte if that would change the text."""
         try:
             ids = self._codec.encode_continuation(data.decode(), self.eos_token_id)
             if self._special.isdisjoint(ids) and b"".join(self.tokens[id] for id in ids) == data:
@@ -62,10 +62,10 @@ def _explained(problem: str, grammar: Grammar) -> str:
 
 
 class Compiler:
-    """Any thread may use it."""
+    """Starts a constraint for each reply, and caches recently compiled grammars. Any thread may use it."""
 
     def __init__(self, codec: Codec, vocab_size: int, end_ids: Set[int]) -> None:
-        self._vocabulary = vocabulary = _Vocabulary(codec, vocab_size, end_ids)
+        self._vocabulary = vocabulary = _MatcherVocabulary(codec, vocab_size, end_ids)
         tokenizer = LLTokenizer(TokenizerWrapper(vocabulary))
         self.index = TokenIndex(vocabulary.tokens)
         self._compiled = lru_cache(_REMEMBERED)(partial(_compile, tokenizer))
@@ -77,10 +77,10 @@ class Compiler:
             matcher = compiled.deep_copy()
         try:
             if not matcher.is_error():
-                repeats = Repeats(matcher, self.index) if DISTINCT in grammar.lark else None
+                uniqueness = UniquenessFilter(matcher, self.index) if DISTINCT in grammar.lark else None
                 written = self._vocabulary(grammar.written.encode()) if grammar.written else []
                 fits = matcher.validate_tokens(written) == len(written) and matcher.consume_tokens(written)
-                return Constraint(matcher, end_ids, banned, repeats, written if fits else ())
+                return Constraint(matcher, end_ids, banned, uniqueness, written if fits else ())
         except GenerationError:
             pass
         raise ArgumentError(f"{mention(grammar.option)} cannot be used: {_explained(reason(matcher), grammar)}")

@@ -9,7 +9,7 @@ from tokenloom.errors import GenerationError
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-    from tokenloom.grammar.repeats import Repeats
+    from tokenloom.grammar.unique_items import UniquenessFilter
 
 
 def reason(matcher: "LLMatcher") -> str:
@@ -24,20 +24,20 @@ def _with_bits(mask: bytes, ids: Collection[int]) -> bytes:
 
 
 class Constraint:
-    """`forced` are the tokens that must come next, and the matcher is already past them. A mask has a bit a token."""
+    """One reply's state in its grammar. `forced` are the tokens that must come next; the matcher is past them."""
 
     def __init__(
         self,
         matcher: "LLMatcher",
         end_ids: Collection[int],
         banned: Set[int],
-        repeats: "Repeats | None",
+        uniqueness: "UniquenessFilter | None",
         taken: Sequence[int],
     ) -> None:
         self._matcher = matcher
         self._end_ids = end_ids
         self._banned = banned
-        self._repeats = repeats
+        self._uniqueness = uniqueness
         self.forced: deque[int] = deque()
         self._look_ahead(*taken)
 
@@ -47,7 +47,7 @@ class Constraint:
         return self._matcher.is_stopped()
 
     def mask(self, ahead: int) -> bytes:
-        """What may come so many tokens on, which is at most as many as are forced."""
+        """Returns a bit for each token that may come `ahead` tokens on. `ahead` is at most the number forced."""
         return _with_bits(bytes(len(self._free)), [self.forced[ahead]]) if ahead < len(self.forced) else self._free
 
     def take(self, token: int) -> None:
@@ -68,5 +68,5 @@ class Constraint:
             raise GenerationError(f"The grammar cannot go on: {reason(matcher)}")
         if matcher.is_accepting():
             self._free = _with_bits(self._free, self._end_ids)
-        if self._repeats:
-            self._free = self._repeats.narrowed([*taken, *self.forced], self._free)
+        if self._uniqueness:
+            self._free = self._uniqueness.narrowed([*taken, *self.forced], self._free)

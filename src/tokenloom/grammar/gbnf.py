@@ -7,6 +7,7 @@ from typing import NoReturn, TypeAlias
 
 from tokenloom.errors import ArgumentError
 from tokenloom.grammar.ranges import LAST, Range, characters, outside
+from tokenloom.grammar.syntax import Alternation, CharacterSet, Repeat, repeated
 
 MAX_DEPTH = 64
 
@@ -18,29 +19,11 @@ _TOKEN = re.compile(
 )
 _CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|."
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
-_COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 @dataclass(frozen=True)
-class OneOf:
-    ranges: tuple[Range, ...]
-
-
-@dataclass(frozen=True)
-class Sequence:
+class Concatenation:
     items: tuple["Node", ...]
-
-
-@dataclass(frozen=True)
-class Choice:
-    items: tuple["Node", ...]
-
-
-@dataclass(frozen=True)
-class Repeat:
-    item: "Node"
-    least: int
-    most: int | None
 
 
 @dataclass(frozen=True)
@@ -48,7 +31,7 @@ class Reference:
     name: str
 
 
-Node: TypeAlias = OneOf | Sequence | Choice | Repeat | Reference
+Node: TypeAlias = CharacterSet | Concatenation | Alternation["Node"] | Repeat["Node"] | Reference
 
 
 def is_gbnf(text: str) -> bool:
@@ -58,21 +41,21 @@ def is_gbnf(text: str) -> bool:
 def references(node: Node) -> Iterator[str]:
     if isinstance(node, Reference):
         yield node.name
-    elif not isinstance(node, OneOf):
+    elif not isinstance(node, CharacterSet):
         for item in [node.item] if isinstance(node, Repeat) else node.items:
             yield from references(item)
 
 
 def parse(text: str) -> dict[str, Node]:
-    """Each rule's body. An error's message is to follow a colon."""
-    rules = _Parser(text).rules()
+    """Returns each rule's body by its name. An error's message is written to follow a colon."""
+    rules = _GbnfParser(text).rules()
     for name in ("root", *(name for body in rules.values() for name in references(body))):
         if name not in rules:
             raise ArgumentError(f"there is no rule named {name!r:.80}")
     return rules
 
 
-class _Parser:
+class _GbnfParser:
     def __init__(self, text: str) -> None:
         self._text = text
         self._tokens = [each for each in _TOKEN.finditer(text) if each.lastgroup]
@@ -101,29 +84,22 @@ class _Parser:
         items = [self._sequence(depth)]
         while self._take("mark", "|"):
             items.append(self._sequence(depth))
-        return Choice(tuple(items)) if len(items) > 1 else items[0]
+        return Alternation(tuple(items)) if len(items) > 1 else items[0]
 
     def _sequence(self, depth: int) -> Node:
         items = []
         while item := self._item(depth):
             if count := self._take("count"):
-                item = Repeat(item, *self._bounds(count))
+                item = repeated(item, count) or self._fail("a count runs backwards")
             items.append(item)
-        return items[0] if len(items) == 1 else Sequence(tuple(items))
-
-    def _bounds(self, count: str) -> tuple[int, int | None]:
-        if count in _COUNTS:
-            return _COUNTS[count]
-        ends = [int(each) if each.strip() else None for each in count[1:-1].split(",")]
-        if ends[-1] is not None and ends[-1] < (ends[0] or 0):
-            self._fail("a count runs backwards")
-        return ends[0] or 0, ends[-1]
+        return items[0] if len(items) == 1 else Concatenation(tuple(items))
 
     def _item(self, depth: int) -> Node | None:
         if name := self._take("name"):
             return Reference(name)
         if (text := self._take("text")) is not None:
-            return Sequence(tuple(self._one_of([(code, code)]) for code in map(self._code, _characters(text))))
+            codes = map(self._code, re.findall(f"(?s){_CHARACTER}", text))
+            return Concatenation(tuple(self._one_of([(code, code)]) for code in codes))
         if (text := self._take("set")) is not None:
             pairs = re.findall(f"(?s)({_CHARACTER})(?:-({_CHARACTER}))?", text.removeprefix("^"))
             ranges = [(self._code(low), self._code(high or low)) for low, high in pairs]
@@ -139,8 +115,8 @@ class _Parser:
         inner = self._choice(depth + 1)
         return inner if self._take("mark", ")") else self._fail("expected )")
 
-    def _one_of(self, ranges: list[Range]) -> OneOf:
-        return OneOf(characters(ranges) or self._fail("no character can match"))
+    def _one_of(self, ranges: list[Range]) -> CharacterSet:
+        return CharacterSet(characters(ranges) or self._fail("no character can match"))
 
     def _code(self, spelling: str) -> int:
         if len(spelling) > 2 and (code := int(spelling[2:], 16)) <= LAST:
@@ -148,7 +124,3 @@ class _Parser:
         if len(spelling) > 1 and spelling[1].isalnum():
             return ord(_ESCAPES.get(spelling[1]) or self._fail(f"{spelling} is not an escape"))
         return ord(spelling[-1])
-
-
-def _characters(text: str) -> list[str]:
-    return re.findall(f"(?s){_CHARACTER}", text)

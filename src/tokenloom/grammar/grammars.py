@@ -16,7 +16,7 @@ MAX_DEPTH = 64
 
 @dataclass(frozen=True)
 class Grammar:
-    """`option` names it in errors. The reply goes on from the text `written`, if that is a start that it allows."""
+    """A grammar in Lark, which errors call `option`. A reply continues the text `written`, if that fits its start."""
 
     option: str
     lark: str
@@ -33,16 +33,13 @@ def _check_shape(name: str, schema: object) -> None:
     level: list[Any] = [schema]
     values = 0
     for _ in range(MAX_DEPTH + 1):
-        nested = [value.values() if isinstance(value, dict) else value for value in level if _is_nested(value)]
+        containers = [value for value in level if isinstance(value, dict | list | tuple)]
+        nested = [value.values() if isinstance(value, dict) else value for value in containers]
         if (values := values + sum(map(len, nested))) > MAX_CHARACTERS:
             raise ArgumentError(f"{mention(name)} is over the limit of {MAX_CHARACTERS} characters")
         if not (level := [item for items in nested for item in items]):
             return
     raise ArgumentError(f"{mention(name)} is nested more than {MAX_DEPTH} deep")
-
-
-def _is_nested(value: object) -> bool:
-    return isinstance(value, dict | list | tuple)
 
 
 def schema_text(name: str, schema: object) -> str:
@@ -65,22 +62,17 @@ def schema_text(name: str, schema: object) -> str:
 
 
 @lru_cache(64)
-def _json_lark(name: str, text: str, with_margins: bool) -> str:
-    from tokenloom.grammar.definitions import Definitions
+def _json_lark(name: str, text: str) -> str:
     from tokenloom.grammar.json_grammar import LEADING, TRAILING, JsonWriter
+    from tokenloom.grammar.lark import Lark
 
-    lark, schema = Definitions(), json.loads(text)
+    lark, schema = Lark(), json.loads(text)
     value = JsonWriter(lark, name, schema).value(schema)
-    return lark.grammar(f"{lark.terminal(LEADING)}? {value} {TRAILING}?" if with_margins else value)
-
-
-def json_rule(name: str, schema: object) -> str:
-    """The right-hand side of a Lark rule that matches the schema's values, with no whitespace around them."""
-    return f"%lark {{\n{_json_lark(name, schema_text(name, schema), False)}\n}}"
+    return lark.grammar(f"{lark.terminal(LEADING)}? {value} {TRAILING}?")
 
 
 def from_schema(name: str, schema: object) -> Grammar:
-    return Grammar(name, _json_lark(name, schema_text(name, schema), True))
+    return Grammar(name, _json_lark(name, schema_text(name, schema)))
 
 
 def from_regex(name: str, pattern: object) -> Grammar:

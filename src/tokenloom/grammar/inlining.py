@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from tokenloom.grammar.errors import TooComplexError
 from tokenloom.grammar.subschemas import DEFINITIONS, map_subschemas, pointer, resolve, walk, with_pointers
 
 MAX_ADDED_CHARACTERS = 200_000
@@ -11,12 +12,8 @@ MAX_DEPTH = 64
 _ANNOTATIONS = ("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment")
 
 
-class _TooLargeError(Exception):
-    pass
-
-
 def inlined(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """The same schema as its author would have written it without references.
+    """Returns a schema as its author would have written it without references.
 
     A reference inside its own target stays, and so does its definition. If the result would be too large or deep,
     only references up to some depth of nesting are written out.
@@ -27,7 +24,7 @@ def inlined(schema: Mapping[str, Any]) -> dict[str, Any]:
     for levels in (MAX_DEPTH, 16, 8, 4, 2, 1):
         try:
             return _Inliner(schema, levels).whole()
-        except _TooLargeError:
+        except TooComplexError:
             continue
     return dict(schema)
 
@@ -49,7 +46,7 @@ def _listed(value: object) -> list[Any]:
 
 
 def _joined_members(base: dict[str, Any], own: dict[str, Any], keys: list[str]) -> dict[str, Any]:
-    """The `properties` and `required` of an object that extends another."""
+    """Joins the `properties` and `required` of an object to those of the one that it extends."""
     joined: dict[str, Any] = {}
     if "required" in keys:
         first = _listed(base["required"])
@@ -84,11 +81,11 @@ class _Inliner:
         return found if isinstance(found := self._root.get(key), Mapping) else {}
 
     def _part(self, part: Any, inside: tuple[object, ...], depth: int) -> Any:
-        """`inside` holds the targets that are being written out around this part."""
+        """Inlines the references in a part. `inside` holds the targets that are being written out around it."""
         if not isinstance(part, Mapping):
             return part
         if depth > MAX_DEPTH:
-            raise _TooLargeError
+            raise TooComplexError
         own = {key: value for key, value in part.items() if key not in DEFINITIONS or part is not self._root}
         schema = map_subschemas(own, lambda inner, _: self._part(inner, inside, depth + 1))
         match part.get("allOf"), schema.get("allOf"):
@@ -99,5 +96,5 @@ class _Inliner:
             return schema
         self._added += len(json.dumps(target))
         if self._added > MAX_ADDED_CHARACTERS:
-            raise _TooLargeError
+            raise TooComplexError
         return _merged(schema, "$ref", self._part(target, (*inside, target), depth + 1))

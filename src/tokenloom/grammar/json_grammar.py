@@ -12,15 +12,14 @@ from typing import Any, NamedTuple, NoReturn
 
 from tokenloom.errors import ArgumentError, mention
 from tokenloom.grammar import numerals, strings
-from tokenloom.grammar.cases import Normaliser, TooComplexError
 from tokenloom.grammar.combining import Case, value_schema, values_of
-from tokenloom.grammar.definitions import Definitions, UnenforceableError, counted
-from tokenloom.grammar.keywords import MalformedError
-from tokenloom.grammar.strings import Spelling, Strings, in_json
+from tokenloom.grammar.errors import MalformedError, TooComplexError, UnenforceableError
+from tokenloom.grammar.lark import Lark, counted
+from tokenloom.grammar.normal_form import Normaliser
+from tokenloom.grammar.strings import Spelling, StringWriter, in_json
 
-# Runs of whitespace, bounded so that a model cannot get lost in one. They are expressions for terminals.
-GAP = r"/[ \t\r\n]{1,64}/ & /[^\n]*(\n[^\n]*){0,4}/"
-LEADING, TRAILING = r"/[ \t\r\n]{1,16}/ & /[^\n]*(\n[^\n]*){0,4}/", r"/[ \t\r\n]{1,4}/"  # around the whole value
+# Whitespace around the whole value, as expressions for terminals.
+LEADING, TRAILING = r"/[ \t\r\n]{1,16}/ & /[^\n]*(\n[^\n]*){0,4}/", r"/[ \t\r\n]{1,4}/"
 # Starts the name of a capture, which ends with the notation's quote in hexadecimal. Without its first part, llguidance
 # would not report a capture that equals the one before.
 DISTINCT = "__LIST_APPEND:distinct:"
@@ -46,14 +45,14 @@ def _within_lexer(cases: list[Case]) -> list[Case]:
 
 
 class JsonWriter:
-    """A subclass can write another notation for the same values. `name` is what errors call the schema."""
+    """Writes Lark for a schema's values in JSON, or in a subclass's notation. `name` is what errors call the schema."""
 
     spelling: Spelling = staticmethod(in_json)
     quote = '"'
 
-    def __init__(self, lark: Definitions, name: str, root: Mapping[str, Any]) -> None:
+    def __init__(self, lark: Lark, name: str, root: Mapping[str, Any]) -> None:
         self.lark, self.normaliser, self._name = lark, Normaliser(root, CPU_SECONDS), name
-        self.strings = Strings(lark, self.spelling)
+        self.strings = StringWriter(lark, self.spelling)
         self._rules: dict[str, str] = {}
 
     @contextmanager
@@ -80,13 +79,13 @@ class JsonWriter:
                 raise
 
     def value(self, part: object, path: str = "") -> str:
-        """The rule for a part of the schema, which is the field `path`."""
+        """Returns the rule for a part of the schema. `path` names its field in errors."""
         if (key := json.dumps(part)) in self._rules or self.has_values(part, path):
             return self._rules.get(key) or self._write(part, path)
         self._refuse_empty(part, path, set())
 
     def _refuse_empty(self, part: object, path: str, seen: set[str]) -> NoReturn:
-        """Names the innermost required field that can have no value."""
+        """Raises an error that names the innermost required field that can have no value."""
         with self.at(path):
             if (key := json.dumps(part)) in seen:
                 raise MalformedError("a value must hold itself, with no end")
@@ -109,7 +108,7 @@ class JsonWriter:
         return self._rules[key]
 
     def _choice(self, part: object, path: str) -> str:
-        """Leaves out the branches that cannot be enforced, unless that would leave only null."""
+        """Joins a part's cases as alternatives. It drops those that cannot be enforced, unless only null is left."""
         scalars, rules, refusals, useful = list[str](), list[str](), list[_RefusalError](), False
         for case in _within_lexer(self.normaliser.cases(part)):
             self.normaliser.spend(1)
@@ -138,7 +137,7 @@ class JsonWriter:
         return all(self.has_values(part, path + step) for part, step in self.normaliser.needed(case))
 
     def scalar(self, case: Case) -> str | None:
-        """An expression for a terminal, or None if the case needs a rule."""
+        """Returns a terminal's expression for a case, or None if the case needs a rule."""
         if "whole" in case:
             spellings = (json.dumps(case["const"], ensure_ascii=escaped) for escaped in (False, True))
             return " | ".join(json.dumps(each, ensure_ascii=False) for each in spellings)
@@ -156,16 +155,16 @@ class JsonWriter:
         return self._object(case, path) if case["type"] == "object" else numerals.multiple_rule(self.lark, case)
 
     def key(self, case: Case) -> str:
-        """A key and its colon, for a case of type string."""
+        """Returns Lark for a key and its colon, given a case of type string."""
         return f"{self.lark.terminal(str(self.scalar(case)))} {self.mark(':', True, True)}"
 
     def declared(self, case: Case) -> Sequence[str]:
-        """An object's declared keys, in the order in which they are written."""
+        """Returns an object's declared keys, in the order in which they are written."""
         return list(case["properties"])
 
     def mark(self, mark: str, gap_before: bool, gap_after: bool) -> str:
-        """A bracket, a comma or a colon, with the whitespace that may stand beside it."""
-        gap = f" {self.lark.terminal(GAP)}? "
+        """Returns a terminal for a bracket, a comma or a colon, with the whitespace that may stand beside it."""
+        gap = f" {self.lark.gap()} "
         return self.lark.terminal(f'{gap * gap_before}"{mark}"{gap * gap_after}'.strip())
 
     def _enclosed(self, opener: str, inside: str, closer: str, may_be_empty: bool) -> str:
@@ -174,9 +173,9 @@ class JsonWriter:
         return " | ".join([*full, *[f"{start} {self.mark(closer, False, False)}"] * may_be_empty])
 
     def distinct_comma(self) -> str:
-        """A comma between items or keys that must differ. No grammar can say that, so `Repeats` watches for it."""
+        """Returns a comma between items or keys that must differ, captured so that `UniquenessFilter` sees it."""
         comma = self.lark.rule(self.mark(",", True, False), f'[capture="{DISTINCT}{self.quote.encode().hex()}"]')
-        return f"{comma} {self.lark.terminal(GAP)}?"
+        return f"{comma} {self.lark.gap()}"
 
     def _array(self, case: Case, path: str) -> str:
         least, most, comma = case.get("minItems", 0), case.get("maxItems"), self.mark(",", True, True)
@@ -205,7 +204,7 @@ class JsonWriter:
         return self._enclosed("[", inside, "]", not least)
 
     def _count(self, part: object) -> int | None:
-        """How many values a part has, if that is plain to see."""
+        """Counts the values that fit a part, or returns None if that is not plain to see."""
         constants, count = set(), 0
         for case in self.normaliser.cases(part):
             low, high = numerals.limits(case)
@@ -230,7 +229,7 @@ class JsonWriter:
         return self._enclosed("{", inside, "}", not least and not case["required"])
 
     def _other_member(self, case: Case, path: str) -> str:
-        """A member whose key is not declared. Empty if there can be none."""
+        """Returns the rule for a member whose key is not declared, or "" if there can be none."""
         ways = []
         for matched, keys in self._other_keys(case):
             if self.has_values(part := value_schema(case["branch"], None, matched), f"{path}.*"):
@@ -257,7 +256,7 @@ class JsonWriter:
         return [group for group in groups if group[1]]
 
     def _members(self, members: list[Member], other: str, least: int, most: int | None) -> str:
-        """One member or more. Other keys wait for the required ones, or a model could add them and never end."""
+        """Returns Lark for one member or more. Other keys wait for required ones, or a model might never end."""
         comma = self.distinct_comma() if other and least > 1 else self.mark(",", True, True)
         required = sum(member.required for member in members)
         free_from = max((index for index, member in enumerate(members) if member.required), default=-1)
@@ -277,7 +276,7 @@ class JsonWriter:
         return self._counted_members(members, other, comma, max(least, 1), most)
 
     def _counted_members(self, members: list[Member], other: str, comma: str, least: int, most: int | None) -> str:
-        """`rest` has the rule for the members from here on, by how many came before, wherever they can be enough."""
+        """Like `_members`, for a bounded number. `rest` has the remaining members' rule, by how many came before."""
         top = min(len(members), least if most is None else most)
         rest = {}
         for count in range(top + 1):

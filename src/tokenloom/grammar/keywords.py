@@ -4,11 +4,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tokenloom.grammar.errors import MalformedError
 from tokenloom.grammar.negation import TYPES
-
-
-class MalformedError(Exception):
-    """A schema that is not valid JSON Schema. The message says why, and does not say where."""
 
 
 def _is_number(value: Any) -> bool:
@@ -54,14 +51,14 @@ _LIMITS = {
 
 
 def _applies(key: str, kind: object) -> bool:
-    """False for a keyword that limits only types other than the one stated."""
+    """Whether a keyword bears on the stated type. False for one that limits only other types."""
     if kind not in (*TYPES, "integer"):
         return True
     return all(owner == kind or (owner, kind) == ("number", "integer") for owner in _LIMITS if key in _LIMITS[owner])
 
 
 def checked(part: object) -> dict[str, Any]:
-    """A copy in the terms of draft 2020-12. Its subschemas are not looked at."""
+    """Checks a schema's own keywords, but not its subschemas, and returns a copy in the terms of draft 2020-12."""
     if not isinstance(part, Mapping):
         raise MalformedError(f"a schema must be an object, true or false, not {part!r:.40}")
     schema = {key: value for key, value in part.items() if value is not None or key == "const"}

@@ -11,26 +11,24 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from tokenloom.grammar.gbnf import Choice, Node, OneOf, Reference, Repeat, Sequence, references
+from tokenloom.grammar.errors import TooComplexError
+from tokenloom.grammar.gbnf import Concatenation, Node, Reference, references
+from tokenloom.grammar.syntax import Alternation, CharacterSet, Repeat
 
 _MOST_STEPS = 500_000  # of the search. Past them, every lexeme is a character
 _NOT_ASCII = 0x80  # the lexer reads bytes, and the other characters share their first
 
 
 @dataclass(frozen=True, eq=False)
-class _Lexeme(Sequence):
-    """One use of one item."""
+class _Lexeme(Concatenation):
+    """One occurrence of an item that is matched as a single lexeme."""
 
 
 @dataclass(frozen=True, eq=False)
 class _Step:
-    characters: OneOf
+    characters: CharacterSet
     lexeme: _Lexeme
     after: Hashable
-
-
-class _TooLarge(Exception):
-    pass
 
 
 def to_lark(rules: Mapping[str, Node]) -> str:
@@ -40,13 +38,13 @@ def to_lark(rules: Mapping[str, Node]) -> str:
     try:
         while "root" not in flat and (greedy := search.swallowers(outer)):
             outer = {name: _split(body, greedy, rules) for name, body in outer.items()}
-    except (_TooLarge, RecursionError):
+    except (TooComplexError, RecursionError):
         outer = dict(rules)
     return _Writer(rules).grammar(outer, flat)
 
 
 def _flat_rules(rules: Mapping[str, Node]) -> set[str]:
-    """Those from which no recursion can be reached."""
+    """Returns the names of the rules from which no recursion can be reached."""
     waiting, users = {name: set(references(body)) for name, body in rules.items()}, defaultdict(list)
     for name, needed in waiting.items():
         for each in needed:
@@ -65,7 +63,7 @@ def _wrapped(node: Node, flat: set[str]) -> Node:
 
     if is_flat(node):
         return _Lexeme((node,))
-    if not isinstance(node, Sequence | Choice):
+    if not isinstance(node, Concatenation | Alternation):
         return replace(node, item=_wrapped(node.item, flat)) if isinstance(node, Repeat) else node
     runs = [[type(node)(tuple(run))] if joined else list(run) for joined, run in groupby(node.items, is_flat)]
     return type(node)(tuple(_wrapped(item, flat) for run in runs for item in run))
@@ -74,7 +72,7 @@ def _wrapped(node: Node, flat: set[str]) -> Node:
 def _split(node: Node, greedy: set[int], rules: Mapping[str, Node]) -> Node:
     if isinstance(node, _Lexeme):
         return _parts(node, rules) if id(node) in greedy else node
-    if isinstance(node, Sequence | Choice):
+    if isinstance(node, Concatenation | Alternation):
         return type(node)(tuple(_split(item, greedy, rules) for item in node.items))
     return replace(node, item=_split(node.item, greedy, rules)) if isinstance(node, Repeat) else node
 
@@ -84,7 +82,7 @@ def _parts(node: Node, rules: Mapping[str, Node]) -> Node:
         return _parts(rules[node.name], rules)
     if isinstance(node, Repeat):
         return replace(node, item=_Lexeme((node.item,)))
-    assert not isinstance(node, OneOf)
+    assert not isinstance(node, CharacterSet)
     if len(node.items) == 1:
         return _parts(node.items[0], rules)
     return type(node)(tuple(_Lexeme((item,)) for item in node.items))
@@ -100,7 +98,7 @@ class _Search:
         self._ends: set[Hashable] = set()  # of lexemes
 
     def swallowers(self, outer: Mapping[str, Node]) -> set[int]:
-        """The ids of lexemes that can go on with a character with which another could start."""
+        """Returns the ids of lexemes that can go on with a character with which the next could start."""
         self._edges, self._ends = defaultdict(list), set()
         for name, body in outer.items():
             self._edges[name].append(self._link(body, (name, "end"), None))
@@ -120,27 +118,27 @@ class _Search:
     def _spend(self, steps: int) -> None:
         self._steps += steps
         if self._steps > _MOST_STEPS:
-            raise _TooLarge
+            raise TooComplexError
 
     def _fork(self, targets: Iterable[Hashable]) -> Hashable:
         self._edges[place := object()] = list(targets)
         return place
 
     def _link(self, node: Node, after: Hashable, lexeme: _Lexeme | None) -> Hashable:
-        """The place from which the node leads to `after`."""
+        """Adds a node to the automaton, and returns the state from which it leads to `after`."""
         self._spend(1)
         match node:
             case _Lexeme():
                 self._ends.add(end := self._fork([after]))
                 return self._link(node.items[0], end, node)
-            case OneOf():
+            case CharacterSet():
                 assert lexeme
                 return _Step(node, lexeme, after)
-            case Sequence():
+            case Concatenation():
                 for item in reversed(node.items):
                     after = self._link(item, after, lexeme)
                 return after
-            case Choice():
+            case Alternation():
                 return self._fork(self._link(item, after, lexeme) for item in node.items)
             case Repeat():
                 again = self._fork([after])
@@ -153,7 +151,7 @@ class _Search:
                 return node.name
 
     def _reach(self, places: Iterable[Hashable], stops: set[Hashable]) -> set[Hashable]:
-        """Without reading a character."""
+        """Returns the states that `places` lead to without reading a character or passing one of `stops`."""
         queue = list(places)
         reached = set(queue)
         for place in queue:
@@ -164,7 +162,7 @@ class _Search:
         return reached
 
     def _by_character(self, *groups: set[Hashable]) -> Iterator[tuple[list[_Step], ...]]:
-        """For each range of characters that are treated alike, each group's steps that read them."""
+        """Yields, for each range of characters that are treated alike, each group's steps that read them."""
         spans = [
             (min(low, _NOT_ASCII), min(high, _NOT_ASCII) + 1, index, step)
             for index, group in enumerate(groups)
@@ -195,18 +193,18 @@ class _Writer:
         return "\n".join(lines + [f"{name}: {text}" for text, name in self._lexemes.items()])
 
     def _text(self, node: Node, joined: bool) -> str:
-        """`joined` is inside a lexeme."""
+        """Returns the Lark for a node. `joined` says that it lies inside a lexeme."""
         match node:
             case _Lexeme():
                 return self._lexemes.setdefault(self._text(node.items[0], True), f"L{len(self._lexemes)}")
-            case OneOf():
+            case CharacterSet():
                 ranges = (rf"\x{{{low:x}}}" + (rf"-\x{{{high:x}}}" if low < high else "") for low, high in node.ranges)
                 return json.dumps(word) if (word := _word([node])) else f"/[{''.join(ranges)}]/"
-            case Sequence() if joined and (word := _word(node.items)):
+            case Concatenation() if joined and (word := _word(node.items)):
                 return json.dumps(word)
-            case Sequence():
+            case Concatenation():
                 return " ".join(self._text(item, joined) for item in node.items) or '""'
-            case Choice():
+            case Alternation():
                 return f"({' | '.join(self._text(item, joined) for item in node.items)})"
             case Repeat() if node.most == 0:
                 return '""'
@@ -217,6 +215,6 @@ class _Writer:
 
 
 def _word(items: Iterable[Node]) -> str | None:
-    """If each is one printable ASCII character."""
-    ranges = [item.ranges[0] if isinstance(item, OneOf) and len(item.ranges) == 1 else (0, 0) for item in items]
+    """Returns the text that the items spell, if each is one printable ASCII character."""
+    ranges = [item.ranges[0] if isinstance(item, CharacterSet) and len(item.ranges) == 1 else (0, 0) for item in items]
     return "".join(chr(low) for low, _ in ranges) if all(0x20 <= low == high < 0x7F for low, high in ranges) else None

@@ -27,7 +27,7 @@ def _refused(what: str, *types: str) -> dict[str, Any]:
 
 
 def conditions(key: str, schema: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Schemas that together say what a conditional keyword does. Empty for any other keyword."""
+    """Returns schemas that together say what a conditional keyword does, and none for any other keyword."""
     if key == "if":
         then, otherwise = schema.get("then", True), schema.get("else", True)
         return [{"anyOf": [{"allOf": [schema[key], then]}, {"allOf": [{"not": schema[key]}, otherwise]}]}]

@@ -8,7 +8,8 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from tokenloom.grammar.definitions import Definitions, UnenforceableError
+from tokenloom.grammar.errors import UnenforceableError
+from tokenloom.grammar.lark import Lark
 from tokenloom.grammar.ranges import clipped, digits_regex, either
 
 MOST_DIGITS = 24  # in a row: more than a float or a 64-bit integer holds. Small models get lost in a longer run
@@ -24,18 +25,18 @@ _ZERO = rf"/0(\.0{{1,{MOST_DIGITS}}})?([eE][+-]?[0-9]{{1,3}})?/"
 
 
 def exact(value: float) -> Fraction:
-    """The number as it was written: 0.1 is a tenth."""
+    """Returns a number as it was written: 0.1 is exactly a tenth."""
     return Fraction(repr(value))
 
 
 def limits(case: Mapping[str, Any]) -> tuple[Fraction | None, Fraction | None]:
-    """The least and the greatest value of a case of type integer or number."""
+    """Returns the least and the greatest value of a case of type integer or number."""
     low, high = _least(case, "Minimum", 1), _least(case, "Maximum", -1)
     return low, None if high is None else -high
 
 
 def step(case: Mapping[str, Any]) -> Fraction | None:
-    """The number of which all the case's values are multiples, if there is one."""
+    """Returns the number of which all a case's values are multiples, if there is one."""
     steps = [*map(exact, case.get("multiples", ())), *[Fraction(1)] * (case["type"] == "integer")]
     if not steps:
         return None
@@ -43,7 +44,7 @@ def step(case: Mapping[str, Any]) -> Fraction | None:
 
 
 def _least(case: Mapping[str, Any], keyword: str, sign: int) -> Fraction | None:
-    """Written for a minimum. A maximum is its mirror image."""
+    """Returns a case's least value. With "Maximum" and the sign -1, it returns minus the greatest."""
     unit, lows = step(case), []
     if (low := case.get(keyword.lower())) is not None:
         lows.append(math.ceil(exact(sign * low) / unit) * unit if unit else exact(sign * low))
@@ -65,8 +66,8 @@ def allows(case: Mapping[str, Any], value: float | None = None) -> bool:
     return (low is None or low <= number) and (high is None or number <= high) and not (unit and number % unit)
 
 
-def number_terminal(lark: Definitions, case: Mapping[str, Any]) -> str:
-    """For a case with no `multipleOf`."""
+def number_terminal(lark: Lark, case: Mapping[str, Any]) -> str:
+    """Returns a terminal's expression for the numbers of a case with no `multipleOf`."""
     low, high = (exact(case["const"]),) * 2 if "const" in case else limits(case)
     whole = case["type"] == "integer"
     if low is not None and low == high:
@@ -82,8 +83,8 @@ def number_terminal(lark: Definitions, case: Mapping[str, Any]) -> str:
     return lark.terminal(" | ".join(ways))
 
 
-def multiple_rule(lark: Definitions, case: Mapping[str, Any]) -> str:
-    """For a case with a `multipleOf`, which only llguidance's own compiler can express."""
+def multiple_rule(lark: Lark, case: Mapping[str, Any]) -> str:
+    """Returns Lark for the numbers of a case with a `multipleOf`, which only llguidance's `%json` can express."""
     unit, (low, high) = step(case), limits(case)
     assert unit
     digits, power = _significant(unit)
@@ -99,17 +100,15 @@ def multiple_rule(lark: Definitions, case: Mapping[str, Any]) -> str:
     return rf"({rule}) /\.0{{1,{MOST_DIGITS}}}/?" if unit.denominator == 1 and case["type"] == "number" else rule
 
 
-def _multiples(lark: Definitions, unit: Fraction, low: Fraction | None, high: Fraction | None) -> str:
+def _multiples(lark: Lark, unit: Fraction, low: Fraction | None, high: Fraction | None) -> str:
     kind, convert = ("integer", int) if unit.denominator == 1 else ("number", float)
     given = {"minimum": low, "maximum": high, "multipleOf": unit}
     schema = {"type": kind, **{key: convert(value) for key, value in given.items() if value is not None}}
     return lark.rule(f"%json {json.dumps({'x-guidance': {'whitespace_flexible': False}} | schema)}")
 
 
-def _coarse_multiples(
-    lark: Definitions, unit: Fraction, size: Fraction, low: Fraction | None, high: Fraction | None
-) -> str:
-    """llguidance searches through the remainders, which is quick only on one side of zero, and with an open end."""
+def _coarse_multiples(lark: Lark, unit: Fraction, size: Fraction, low: Fraction | None, high: Fraction | None) -> str:
+    """Matches large multiples by sign: llguidance's search is quick only on one side of zero, with an open end."""
     ways = []
     for start, end in (low, min(-unit, -unit if high is None else high)), (max(unit, low or unit), high):
         if start is not None and end is not None and (end - start) / unit < _LISTED:
@@ -128,7 +127,7 @@ def _decimal(value: Fraction) -> Decimal:
 
 
 def _significant(value: Fraction) -> tuple[str, int]:
-    """A positive number's digits without zeros at either end, and the power of ten of the first."""
+    """Returns a positive number's digits without zeros at either end, and the power of ten of the first."""
     decimal = _decimal(value)
     return "".join(map(str, decimal.as_tuple().digits)).strip("0"), decimal.adjusted()
 
@@ -155,11 +154,11 @@ def _exponent(low: int, high: int) -> str:
 
 
 def _magnitude(power: int) -> str:
-    """Numbers with no exponent whose first digit that is not zero stands for this power of ten."""
+    """Matches the numbers with no exponent whose first nonzero digit stands for this power of ten."""
     return rf"[1-9][0-9]{{{power}}}(\.[0-9]+)?" if power >= 0 else rf"0\.0{{{-power - 1}}}[1-9][0-9]*"
 
 
-def _past(lark: Definitions, bound: Fraction, inclusive: bool, whole: bool) -> str:
+def _past(lark: Lark, bound: Fraction, inclusive: bool, whole: bool) -> str:
     """Matches the unsigned numbers above a positive bound: by their magnitude, or else by their digits."""
     digits, power = _significant(bound)
     greater = "[0-9.]*" if inclusive else "[0-9.]*[1-9][0-9.]*"
@@ -176,8 +175,8 @@ def _past(lark: Definitions, bound: Fraction, inclusive: bool, whole: bool) -> s
     return lark.terminal(f"/{'|'.join(larger)}/ | /{'|'.join(same)}/ & /[0.]*{greater}([eE].*)?/")
 
 
-def _between(lark: Definitions, low: Fraction, high: Fraction | None, whole: bool) -> str:
-    """Unsigned numbers. A run of digits is longer than usual only where it must be, to reach a bound."""
+def _between(lark: Lark, low: Fraction, high: Fraction | None, whole: bool) -> str:
+    """Matches the unsigned numbers between bounds. A run of digits is overlong only where a bound needs that."""
     if high == 0:
         return _equal(high, whole)
     most = max(MOST_DIGITS, *(len(str(int(each))) for each in (low, high or 0) if whole or each < 1e100), 1)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NoReturn, TypeAlias
 
-from tokenloom.grammar.definitions import UnenforceableError
+from tokenloom.grammar.errors import UnenforceableError
 from tokenloom.grammar.ranges import LAST, Range, Ranges, characters, clipped, outside
+from tokenloom.grammar.syntax import QUANTIFIERS, Alternation, CharacterSet, Repeat, repeated
 
 MAX_DEPTH = 32
 ANYTHING = characters([(0, LAST)])
@@ -24,7 +25,6 @@ _CHARACTER = re.compile(
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
 _VERBOSE, _REMARK = re.compile(r"\(\?([a-wU]*)x([a-wU]*)\)"), re.compile(r"\s+|#.*", re.ASCII)
-_COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _CONTROLS = {"n": 10, "r": 13, "t": 9, "f": 12, "v": 11, "0": 0, "b": 8}
 _LINE_ENDS = [(10, 10), (13, 13), (0x2028, 0x2029)]
 _SPACES = [(9, 13), (0x2000, 0x200A), *((ord(each),) * 2 for each in " \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff")]
@@ -34,44 +34,28 @@ _CLASSES = {"d": [(48, 57)], "w": [(48, 57), (65, 90), (95, 95), (97, 122)], "s"
 
 
 @dataclass(frozen=True)
-class OneOf:
-    ranges: Ranges
-
-
-@dataclass(frozen=True)
-class Choice:
-    sequences: tuple[tuple["Node", ...], ...]
-
-
-@dataclass(frozen=True)
-class Repeat:
-    item: "Node"
-    least: int
-    most: int | None
-
-
-@dataclass(frozen=True)
 class Anchor:
     at_start: bool
 
 
 @dataclass(frozen=True)
 class LookAhead:
-    item: Choice
+    item: "Group"
     wanted: bool
 
 
-Node: TypeAlias = OneOf | Choice | Repeat | Anchor | LookAhead
+Group: TypeAlias = Alternation[tuple["Node", ...]]  # each alternative is a sequence
+Node: TypeAlias = CharacterSet | Group | Repeat["Node"] | Anchor | LookAhead
 
 
 @lru_cache(256)
-def parse(pattern: str) -> Choice:
-    return _Parser(pattern).whole()
+def parse(pattern: str) -> Group:
+    return _RegexParser(pattern).whole()
 
 
 @lru_cache(64)
 def _named_class(regex: str, last: int) -> Ranges | None:
-    """The characters of a Unicode property or a POSIX class, from the regex engine that `tokenizers` carries."""
+    """Returns the characters of a Unicode property or a POSIX class, from the regex engine in `tokenizers`."""
     from tokenizers import Regex
     from tokenizers.pre_tokenizers import Split
 
@@ -89,7 +73,7 @@ def _case_pairs() -> list[tuple[int, int]]:
     return [(code, ord(other)) for code, other in swapped if len(other) == 1 and ord(other) != code]
 
 
-class _Parser:
+class _RegexParser:
     def __init__(self, pattern: str) -> None:
         self._pattern, self._flags, self._tokens = pattern, set[str](), list[str]()
         at, is_verbose = 0, False
@@ -102,35 +86,28 @@ class _Parser:
             at = (remark or found).end()
         self._tokens.reverse()
 
-    def whole(self) -> Choice:
+    def whole(self) -> Group:
         choice = self._choice(0)
         return self._fail("a ) that closes nothing") if self._tokens else choice
 
     def _fail(self, what: str) -> NoReturn:
         raise UnenforceableError(f"the pattern {self._pattern!r:.80} has {what}")
 
-    def _choice(self, depth: int) -> Choice:
+    def _choice(self, depth: int) -> Group:
         sequences: list[list[Node]] = [[]]
         while self._tokens and self._tokens[-1] != ")":
             token, items = self._tokens.pop(), sequences[-1]
             if token == "|":
                 sequences.append([])
-            elif token[0] in _COUNTS or (token[0] == "{" and token[1:]):
+            elif token[0] in QUANTIFIERS or (token[0] == "{" and token[1:]):
                 if not items or isinstance(items[-1], Repeat):
                     self._fail(f"a {token} that repeats nothing")
-                items[-1] = Repeat(items[-1], *self._count(token))
+                items[-1] = repeated(items[-1], token) or self._fail("a count that runs backwards")
             elif token[0] == "(" and token[-1] == ")":
                 self._set_flags(token[2:-1])
             else:
                 items.append(self._group(token, depth) if token[0] == "(" else self._item(token))
-        return Choice(tuple(map(tuple, sequences)))
-
-    def _count(self, token: str) -> tuple[int, int | None]:
-        if token[0] in _COUNTS:
-            return _COUNTS[token[0]]
-        ends = token.strip("{}?").split(",")
-        least, most = int(ends[0]), int(ends[-1]) if ends[-1] else None
-        return (least, most) if most is None or least <= most else self._fail("a count that runs backwards")
+        return Alternation(tuple(map(tuple, sequences)))
 
     def _set_flags(self, text: str) -> None:
         on, _, off = text.partition("-")
@@ -158,14 +135,14 @@ class _Parser:
         if token in (r"\b", r"\B"):
             self._fail("a word boundary, which cannot be enforced")
         if token == ".":
-            return OneOf(ANYTHING if "s" in self._flags else characters(ANYTHING, _LINE_ENDS))
+            return CharacterSet(ANYTHING if "s" in self._flags else characters(ANYTHING, _LINE_ENDS))
         if token == "[":
             self._fail("an unclosed [")
         negated = token.startswith("[^")
         ranges = self._set(token[1 + negated : -1]) if token[0] == "[" else self._character(token)
         if "i" in self._flags:
             ranges = ranges + [(b, b) for a, b in _case_pairs() if any(low <= a <= high for low, high in ranges)]
-        return OneOf(characters(outside(ranges) if negated else ranges))
+        return CharacterSet(characters(outside(ranges) if negated else ranges))
 
     def _set(self, text: str) -> list[Range]:
         members, ranges = _CHARACTER.findall(text)[::-1], []

@@ -18,9 +18,9 @@ def _string(pattern: str) -> dict[str, Any]:
     return {"type": "string", "pattern": f"^({pattern})$"}
 
 
-class _Generator(GenerateJsonSchema):
+class _SchemaGenerator(GenerateJsonSchema):
     def decimal_schema(self, schema: Any) -> dict[str, Any]:
-        """No pattern can hold a string to a bound, so a Decimal that has one is a number."""
+        """Makes a bounded Decimal a number, since no pattern can hold a string to a bound."""
         number = super().decimal_schema(schema)["anyOf"][0]
         if not any(key in schema for key in _BOUNDS):
             return {"anyOf": [number, _string(f"[+-]?{_REAL}")]}
@@ -50,8 +50,8 @@ class _Generator(GenerateJsonSchema):
 
 
 def schema_of(model: Any) -> dict[str, Any]:
-    """Its objects are closed: Pydantic would drop or refuse a key that it does not know."""
-    schema: dict[str, Any] = model.model_json_schema(schema_generator=_Generator)
+    """Returns a model's schema with its objects closed: Pydantic would drop or refuse a key that it does not know."""
+    schema: dict[str, Any] = model.model_json_schema(schema_generator=_SchemaGenerator)
     for part in walk(schema):
         if isinstance(part, dict) and part.get("type") == "object" and {"properties", "patternProperties"} & set(part):
             part.setdefault("additionalProperties", False)

@@ -10,7 +10,7 @@ SURROGATES, LAST = (0xD800, 0xDFFF), 0x10FFFF
 
 
 def outside(ranges: Iterable[Range]) -> list[Range]:
-    """The code points in none of the ranges."""
+    """Returns the code points in none of the ranges."""
     gaps, start = [], 0
     for low, high in [*sorted(ranges), (LAST + 1, LAST + 1)]:
         if start < low:
@@ -25,7 +25,7 @@ def characters(ranges: Iterable[Range], without: Iterable[Range] = ()) -> Ranges
 
 
 def clipped(ranges: Iterable[Range], start: int, size: int) -> Ranges:
-    """The members among `size` integers from `start`, counted from there."""
+    """Returns the ranges' members among the `size` integers from `start`, counted from `start`."""
     last = start + size - 1
     return tuple((max(a, start) - start, min(b, last) - start) for a, b in ranges if a <= last and start <= b >= a)
 

@@ -6,11 +6,13 @@ from string import ascii_letters, digits
 from typing import Any, TypeAlias
 
 from tokenloom.errors import ArgumentError
-from tokenloom.grammar.definitions import Definitions, UnenforceableError, byte_matcher, counted
+from tokenloom.grammar.cost_check import SHORT, check_cost
+from tokenloom.grammar.errors import UnenforceableError
 from tokenloom.grammar.formats import FORMATS
-from tokenloom.grammar.patterns import ANYTHING, Anchor, Choice, LookAhead, Node, OneOf, Repeat, parse
+from tokenloom.grammar.lark import Lark, byte_matcher, counted
+from tokenloom.grammar.patterns import ANYTHING, Anchor, LookAhead, Node, parse
 from tokenloom.grammar.ranges import Ranges, characters, class_regex, clipped, digits_regex, either, literal_regex
-from tokenloom.grammar.trial import SHORT, check_cost
+from tokenloom.grammar.syntax import Alternation, CharacterSet, Repeat
 
 # Gives the regex for one of some characters. Its second argument says that the schema chose them, and not the model.
 Spelling: TypeAlias = Callable[[Ranges, bool], str]
@@ -27,7 +29,7 @@ _EVERYTHING = f"(~{_NOTHING})"  # any bytes: llguidance sees at once that nothin
 
 @lru_cache(4096)
 def in_json(ranges: Ranges, dictated: bool) -> str:
-    """The ways to write one of the characters inside a JSON string."""
+    """Returns a regex for every way to write one of the characters inside a JSON string."""
     ways = [class_regex(plain)] if (plain := characters(ranges, _ALWAYS_ESCAPED)) else []
     if short := "".join(letter for each, letter in _SHORT_ESCAPES.items() if clipped(ranges, ord(each), 1)):
         ways.append(rf"\\[{literal_regex(short)}]")
@@ -44,7 +46,7 @@ def in_json(ranges: Ranges, dictated: bool) -> str:
 
 
 def bare(ranges: Ranges, dictated: bool) -> str:
-    """For notations that have no escapes."""
+    """Returns a regex for one of the characters, in a notation that has no escapes."""
     return class_regex(ranges)
 
 
@@ -53,24 +55,26 @@ def _assertions(node: Node) -> Iterator[Anchor | LookAhead]:
         yield node
     if isinstance(node, Repeat | LookAhead):
         yield from _assertions(node.item)
-    elif isinstance(node, Choice):
-        yield from (each for items in node.sequences for item in items for each in _assertions(item))
+    elif isinstance(node, Alternation):
+        yield from (each for items in node.items for item in items for each in _assertions(item))
 
 
 def _may_be_empty(node: Node) -> bool:
-    if isinstance(node, Choice):
-        return any(all(map(_may_be_empty, items)) for items in node.sequences)
-    return not node.least or _may_be_empty(node.item) if isinstance(node, Repeat) else not isinstance(node, OneOf)
+    if isinstance(node, Alternation):
+        return any(all(map(_may_be_empty, items)) for items in node.items)
+    return (
+        not node.least or _may_be_empty(node.item) if isinstance(node, Repeat) else not isinstance(node, CharacterSet)
+    )
 
 
-class Strings:
+class StringWriter:
     """Writes expressions for a string's content, without its quotes."""
 
-    def __init__(self, lark: Definitions, spelling: Spelling) -> None:
+    def __init__(self, lark: Lark, spelling: Spelling) -> None:
         self._lark, self._spelling = lark, spelling
 
     def content(self, case: Mapping[str, Any]) -> str:
-        """For a case of a schema whose type is string."""
+        """Returns a terminal's expression for the strings that a case allows."""
         if "const" in case:
             return self._literal(case["const"], True)
         dictated = bool(case.get("patterns") or case.get("excludedPatterns"))
@@ -93,20 +97,20 @@ class Strings:
         return self._lark.terminal(f"{self._one_of(ANYTHING)}*")
 
     def _search(self, pattern: str) -> str:
-        """A pattern may match anywhere in the string."""
+        """Matches the strings in which a pattern matches anywhere."""
         whole = parse(pattern)
         try:
             if Anchor(True) not in _assertions(whole):
                 return self._lark.terminal(f"{self._any()} {self._before(whole, self._any(), False)}")
             ways = [self._before(whole, self._any(), True)]
-            if floating := tuple(items for items in whole.sequences if Anchor(True) not in items):
-                ways.append(f"{self._one_of(ANYTHING)}+ {self._before(Choice(floating), self._any(), False)}")
+            if floating := tuple(items for items in whole.items if Anchor(True) not in items):
+                ways.append(f"{self._one_of(ANYTHING)}+ {self._before(Alternation(floating), self._any(), False)}")
         except UnenforceableError as error:
             raise UnenforceableError(f"the pattern {pattern!r:.80} has {error}, which cannot be enforced") from None
         return self._lark.terminal(" | ".join(ways))
 
     def _before(self, node: Node, rest: str, at_start: bool | None) -> str:
-        """The node, and then `rest` up to the string's end: an assertion is a condition on all that follows it.
+        """Matches a node and then `rest`, to the string's end: an assertion is a condition on all that follows it.
 
         `at_start` says whether the node is at the start of the string, and is None if it may or may not be.
         """
@@ -124,7 +128,7 @@ class Strings:
                 return f"({rest} & {'' if wanted else '~'}({self._before(item, _EVERYTHING, at_start)}))"
             case Repeat(item, least, 1):
                 return f"({self._before(item, rest, at_start)}{'' if least else f' | {rest}'})"
-            case Choice(sequences):
+            case Alternation(sequences):
                 return f"({' | '.join(self._sequence(items, rest, at_start) for items in sequences)})"
         raise UnenforceableError("a look-ahead or an anchor inside a repetition")
 
@@ -139,20 +143,20 @@ class Strings:
         return rest
 
     def _plain(self, node: Node) -> str:
-        if isinstance(node, OneOf):
+        if isinstance(node, CharacterSet):
             return self._one_of(node.ranges)
         if isinstance(node, Repeat):
             return counted(self._plain(node.item), node.least, node.most)
-        assert isinstance(node, Choice)
-        return self._lark.terminal(" | ".join(" ".join(map(self._plain, items)) or '""' for items in node.sequences))
+        assert isinstance(node, Alternation)
+        return self._lark.terminal(" | ".join(" ".join(map(self._plain, items)) or '""' for items in node.items))
 
 
 @lru_cache(16)
 def _try_alone(pattern: str) -> None:
-    """`allows` compiles in this process, where nothing could stop a costly pattern."""
-    lark = Definitions()
+    """Checks a pattern's cost in another process, since nothing could stop `allows` from compiling it in this one."""
+    lark = Lark()
     try:
-        check_cost("its pattern", lark.grammar(Strings(lark, in_json).content({"patterns": [pattern]})))
+        check_cost("its pattern", lark.grammar(StringWriter(lark, in_json).content({"patterns": [pattern]})))
     except ArgumentError as error:
         raise UnenforceableError(str(error)) from None
 
@@ -166,8 +170,8 @@ def allows(case: Mapping[str, Any], text: str | None = None) -> bool:
     for pattern in (*case.get("patterns", ()), *case.get("excludedPatterns", ())):
         if len(pattern) > SHORT and pattern not in FORMATS.values():
             _try_alone(pattern)
-    lark = Definitions()
-    content = Strings(lark, in_json if text is None else bare).content(case)
+    lark = Lark()
+    content = StringWriter(lark, in_json if text is None else bare).content(case)
     only = "" if text is None else f" & /{literal_regex(f'<{text}>')}/"
     matcher = byte_matcher(lark.grammar(lark.terminal(f'("<" {content} ">"){only}')))
     if matcher.is_error():

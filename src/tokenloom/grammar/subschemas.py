@@ -39,13 +39,13 @@ def walk(schema: object) -> Iterator[Mapping[str, Any]]:
 
 
 def pointer(reference: object) -> tuple[str, ...] | None:
-    """The keys that a reference such as `#/$defs/Name` spells, or None if it is no local JSON pointer."""
+    """Returns the keys that a reference such as `#/$defs/Name` spells, or None if it is no local JSON pointer."""
     start, *steps = unquote(str(reference)).split("/")
     return tuple(step.replace("~1", "/").replace("~0", "~") for step in steps) if start == "#" else None
 
 
 def resolve(root: object, reference: object) -> Mapping[str, Any] | bool | None:
-    """The schema that a reference such as `#/$defs/Name` points to, or None if there is none."""
+    """Returns the schema that a reference such as `#/$defs/Name` points to, or None if there is none."""
     if (steps := pointer(reference)) is None:
         return None
     found = root
@@ -57,7 +57,7 @@ def resolve(root: object, reference: object) -> Mapping[str, Any] | bool | None:
 
 
 def with_pointers(root: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The schema with each reference that relies on an `$id` or an `$anchor` rewritten as a pointer from the root."""
+    """Rewrites each reference that relies on an `$id` or an `$anchor` as a pointer from the root."""
     if not any({"$id", "id", "$anchor"} & part.keys() for part in walk(root)):
         return root
     places: dict[tuple[str, str], str] = {("", ""): "#"}  # by document and anchor

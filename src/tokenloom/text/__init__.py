@@ -1,1 +1,1 @@
-"""Between text and tokens."""
+"""Tokenizers, read from each kind of file, and the detokeniser."""

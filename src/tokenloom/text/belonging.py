@@ -10,10 +10,10 @@ _SPARE_TOKENS = 8  # a tokenizer often has a padding token or two that its model
 
 
 def _misfit(checkpoint: Checkpoint, codec: Codec, vocab_size: int) -> str | None:
-    """A smaller tokenizer is no sign by itself, since embeddings are padded.
+    """Says why a tokenizer cannot be the model's, or returns None.
 
-    Nor are special tokens that the model lacks, since a prompt with one is refused, or an end id that neither has,
-    which is a default left in the config.
+    These are no signs: a smaller tokenizer, since embeddings are padded; special tokens that the model lacks, since a
+    prompt with one is refused; an end id that neither has, which is a default left in the config.
     """
     beyond = codec.size - vocab_size - sum(id >= vocab_size for id in codec.special_ids)
     if beyond > _SPARE_TOKENS:

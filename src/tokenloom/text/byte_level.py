@@ -15,8 +15,8 @@ from typing import TypeAlias
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
-from tokenloom.text.damage import damaged
-from tokenloom.text.splits import Split
+from tokenloom.text.file_errors import refuse_damaged
+from tokenloom.text.pretokenizers import PreTokenizer
 from tokenloom.text.vocabulary import Segmenter
 
 Rank: TypeAlias = Callable[[str, str], int | None]  # of two neighbours, if they merge
@@ -41,17 +41,17 @@ def to_token(data: bytes) -> str:
 
 
 def rank_merges(lines: Sequence[str], ids: Mapping[str, int], path: Path) -> Rank:
-    """Each line is two tokens with a space between them."""
+    """Checks and ranks a list of merges, each of which is two tokens with a space between them."""
     for line in lines:
         left, _, right = line.partition(" ")
         if not right or left + right not in ids:
-            damaged(path, f"the merge {reprlib.repr(line)} is not the two halves of a token")
+            refuse_damaged(path, f"the merge {reprlib.repr(line)} is not the two halves of a token")
     ranks = dict(zip(lines, range(len(lines)), strict=True))
     return lambda left, right: ranks.get(f"{left} {right}")
 
 
 def merge(parts: list[str], rank: Rank) -> list[str]:
-    """The lowest rank goes first, and of equals the leftmost. A part that has joined the one before it is emptied."""
+    """Runs BPE: the lowest rank merges first, and of equals the leftmost. The right part of a merge is emptied."""
     queue = [(found, i, *pair) for i, pair in enumerate(pairwise(parts)) if (found := rank(*pair)) is not None]
     heapify(queue)
     end = len(parts)
@@ -70,7 +70,7 @@ def merge(parts: list[str], rank: Rank) -> list[str]:
 
 
 def segmenter(
-    ids: Mapping[str, int], rank: Rank, split: Split, *, add_space: bool = False, nfc: bool = False
+    ids: Mapping[str, int], rank: Rank, split: PreTokenizer, *, add_space: bool = False, nfc: bool = False
 ) -> Segmenter:
     stages = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in split.patterns]
     splitter = pre_tokenizers.Sequence([*stages, pre_tokenizers.ByteLevel(False, use_regex=False)])

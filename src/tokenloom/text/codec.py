@@ -1,13 +1,14 @@
 """Text to token ids and back."""
 
 import unicodedata
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
 from tokenloom.text.control_tokens import marker_ids
-from tokenloom.text.damage import is_failure
+from tokenloom.text.file_errors import is_failure
 from tokenloom.text.long_text import encode_in_pieces
 from tokenloom.text.vocabulary import Vocabulary
 
@@ -25,25 +26,33 @@ class TokenBytes(dict[int, bytes]):
         return data
 
 
+@dataclass(frozen=True)
+class TokenizerParts:
+    """What a tokenizer's files hold, whatever their format."""
+
+    vocabulary: Vocabulary
+    special_tokens: Mapping[str, str]  # by their names in a chat template
+    end_ids: frozenset[int]
+    templates: tuple[str | None, str | None]  # the default one, and the one for requests with tools
+
+    def codec(self, template: str | None = None) -> "Codec":
+        """Returns the codec for these parts. `template` replaces both of the files' own."""
+        return Codec(self, template)
+
+
 class Codec:
     """A tokenizer with its special tokens and the sources of its chat templates."""
 
-    def __init__(
-        self,
-        inner: Vocabulary,
-        special_tokens: Mapping[str, str],
-        template: str | None,
-        end_ids: Iterable[int] = (),
-        tool_template: str | None = None,
-    ) -> None:
-        self._inner = inner
-        self.special_tokens = dict(special_tokens)
+    def __init__(self, parts: TokenizerParts, template: str | None) -> None:
+        self._inner = inner = parts.vocabulary
+        self.special_tokens = dict(parts.special_tokens)
         self.bytes = TokenBytes(inner)
-        self.template = template or None
-        self.tool_template = tool_template or self.template
-        named = {name: id for name, text in special_tokens.items() if (id := inner.token_to_id(text)) is not None}
-        self.special_ids = inner.special_ids.union(named.values())
-        self.end_ids = frozenset(end_ids).union(id for name, id in named.items() if name == "eos_token")
+        self.template = template or parts.templates[0] or None
+        self.tool_template = template or parts.templates[1] or self.template
+        named = {name: inner.token_to_id(text) for name, text in parts.special_tokens.items()}
+        self.named_ids = {name: id for name, id in named.items() if id is not None}  # by names such as "bos_token"
+        self.special_ids = inner.special_ids.union(self.named_ids.values())
+        self.end_ids = parts.end_ids.union(id for name, id in self.named_ids.items() if name == "eos_token")
         self.size = inner.size
 
     @cached_property
@@ -55,11 +64,11 @@ class Codec:
 
     @property
     def closing_ids(self) -> list[int]:
-        """What the tokenizer would put after a whole text, such as EOS. A prompt is not whole, and never gets it."""
+        """The ids that the tokenizer would put after a whole text, such as EOS. A prompt never gets them."""
         return list(self._inner.around[1])
 
     def token_to_id(self, text: str) -> int | None:
-        """The id of a token, given as the vocabulary spells it."""
+        """Returns the id of a token, given as the vocabulary spells it."""
         return self._inner.token_to_id(text)
 
     def id_to_token(self, id: int) -> str | None:
@@ -79,7 +88,7 @@ class Codec:
         quoted: Container[int] | None = None,
         limit: int | None = None,
     ) -> list[int]:
-        """The ids of a prompt. One that starts with BOS gets no second one.
+        """Returns the ids of a prompt. One that starts with BOS gets no second one.
 
         No control token starts at the positions in `quoted`. Far past `limit` tokens, it raises TooManyTokensError.
         """
@@ -98,7 +107,7 @@ class Codec:
         return ids
 
     def encode_continuation(self, text: str, vocab_size: int, limit: int | None = None) -> list[int]:
-        """Ids for text that follows other text, so without the space that SentencePiece puts before a first word."""
+        """Encodes text that follows other text, so without the space that SentencePiece puts before a first word."""
         encode = partial(self.encode, vocab_size=vocab_size, add_bos=False, limit=limit)
         ids = encode(text)
         if b"".join(self.bytes[id] for id in ids) != text.encode():
@@ -127,7 +136,7 @@ class Codec:
             raise ArgumentError(f"The tokenizer cannot encode this text: {error}") from None
 
     def _without_control_tokens(self, text: str, first: bool) -> list[int]:
-        """Some vocabularies reach a control token as an ordinary piece. It is then spelled a character at a time."""
+        """Encodes plain text. A control token that comes out as an ordinary piece is spelled a character at a time."""
         ids, control = self._inner.encode_plain(text, first), self.control_tokens
         if not (reached := control.keys() & ids):
             return ids

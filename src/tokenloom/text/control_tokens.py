@@ -1,4 +1,4 @@
-"""Which added tokens structure a prompt, and so must never come from the text that it quotes."""
+"""Which added tokens mark the parts of a prompt, and so must never come from the text that it quotes."""
 
 import re
 from collections.abc import Iterable
@@ -20,12 +20,12 @@ def looks_special(token: str) -> bool:
 
 
 def has_channels(template: str | None) -> bool:
-    """As gpt-oss's and Gemma 4's do. Their markers are hidden, so a reply that was not split could not be read."""
+    """Whether a template has channels, as gpt-oss's and Gemma 4's do. Their replies are unreadable unless split."""
     return template is not None and ("<|channel|>" in template or "<|channel>" in template)
 
 
 def marker_ids(added: AddedTokens, templates: Iterable[str]) -> set[int]:
-    """The markers among the added tokens. The others, such as Gemma's `<table>` and runs of spaces, are just text."""
+    """Returns the added tokens that are markers. The others, such as Gemma's `<table>` and runs of spaces, are text."""
     source = "\n".join(templates)
     return {
         id

@@ -18,7 +18,7 @@ class _StopFinder:
         self.places: list[int | None] = []
 
     def add(self, text: str, places: Iterable[int | None]) -> list[tuple[int, int, str]]:
-        """The place, length and text of each stop string that ends in the new text."""
+        """Appends text, and returns the place, length and text of each stop string that ends in it."""
         seen, text, found = len(self._text), self._text + text, []
         self.places += places
         for stop in self._stops:
@@ -52,7 +52,7 @@ class Detokenizer:
         self._given = 0  # characters that came before those held
 
     def feed(self, data: bytes, *, may_stop: bool = True, hidden: bool = False) -> tuple[str, str | None]:
-        """The text to show now, and the stop string that ends it, if one does. The earliest to start wins.
+        """Returns the text to show now, and the stop string that ends it, if one does. The earliest to start wins.
 
         `hidden` says that the data spells a special token that is not to be shown.
         """
@@ -74,7 +74,7 @@ class Detokenizer:
         return self._give(min(starts, default=end + len(text))), None
 
     def flush(self) -> str:
-        """What was held back. A character that the text ends in the middle of becomes U+FFFD."""
+        """Returns the text held back. A character that the text ends in the middle of becomes U+FFFD."""
         return self._held + self._decoder.decode(b"", final=True)
 
     def _give(self, place: int) -> str:

@@ -7,11 +7,11 @@ from typing import Any
 
 from tokenloom.checkpoint.config import Config
 from tokenloom.errors import CheckpointError
-from tokenloom.text import byte_level, merged_pieces
-from tokenloom.text.damage import damaged
-from tokenloom.text.parts import TokenizerParts
-from tokenloom.text.sentence_pieces import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, scored_segmenter
-from tokenloom.text.splits import SPLITS, Split, published_split
+from tokenloom.text import byte_level, sentence_pieces
+from tokenloom.text.codec import TokenizerParts
+from tokenloom.text.file_errors import refuse_damaged
+from tokenloom.text.pretokenizers import PRETOKENIZERS, PreTokenizer, published_pretokenizer
+from tokenloom.text.sentence_pieces import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
 from tokenloom.text.vocabulary import NOT_UNICODE, AddedToken, ListedVocabulary
 
 _KEY = "tokenizer.ggml."
@@ -35,7 +35,7 @@ _END_TEXTS = (
 
 
 def _array(metadata: Config, name: str, types: set[type], wanted: str, default: list[Any] | None = None) -> list[Any]:
-    """With a default, the array must be as long as it."""
+    """Reads a list of values of these types. With a default, it must be at least as long, and is cut to that length."""
     values = metadata.values.get(_KEY + name, default)
     if not isinstance(values, list) or not set(map(type, values)) <= types or len(values) < len(default or ()):
         metadata.refuse(_KEY + name, wanted)
@@ -43,7 +43,7 @@ def _array(metadata: Config, name: str, types: set[type], wanted: str, default: 
 
 
 def _token_id(metadata: Config, name: str, size: int, default: int | None) -> int | None:
-    """Converters write an id past the vocabulary for a token that is not there."""
+    """Reads a special token's id. Converters write one past the vocabulary for a token that is not there."""
     key = f"{_KEY}{name}_token_id"
     if metadata.get(key) is not None and type(metadata.get(key)) is not int:
         metadata.refuse(key, "a token id")
@@ -58,17 +58,17 @@ def _around(metadata: Config, name: str, id: int | None, default: bool, always: 
     return [id]
 
 
-def _split(metadata: Config, tokens: list[str]) -> Split:
-    """Old files name none. "default" is what some converters write for a tokenizer that they do not recognise."""
+def _split(metadata: Config, tokens: list[str]) -> PreTokenizer:
+    """Finds the pre-tokenizer. Old files name none, and converters write "default" for one that they do not know."""
     key = _KEY + "pre"
-    if metadata.get(key) in (None, "", "default") and (published := published_split(tokens)):
+    if metadata.get(key) in (None, "", "default") and (published := published_pretokenizer(tokens)):
         return published
     if metadata.get(key) in (None, ""):
         raise CheckpointError(
             f"{metadata.path} does not name its pre-tokenizer ({key}), and its vocabulary is not one that Tokenloom "
             "knows, so text would be split unlike in training. Convert the model again with a newer llama.cpp"
         )
-    return SPLITS[metadata.choice(key, among=SPLITS)]
+    return PRETOKENIZERS[metadata.choice(key, among=PRETOKENIZERS)]
 
 
 def _ranks(metadata: Config, ids: Mapping[str, int]) -> byte_level.Rank:
@@ -121,7 +121,7 @@ def parts_from_gguf(metadata: Config) -> TokenizerParts:
     ids.pop("", None)
     if len(ids) + tokens.count("") < size:
         twice = next(token for id, token in enumerate(tokens) if token and ids[token] != id)
-        damaged(metadata.path, f"it lists the token {reprlib.repr(twice)} twice")
+        refuse_damaged(metadata.path, f"it lists the token {reprlib.repr(twice)} twice")
 
     defaults = _LLAMA_IDS if is_llama else {}
     named = {name: _token_id(metadata, name, size, defaults.get(name)) for name in (*_NAMED.values(), *_END_KEYS)}
@@ -134,9 +134,9 @@ def parts_from_gguf(metadata: Config) -> TokenizerParts:
         if not all(abs(score) <= _MAX_FLOAT32 for score in scores):
             metadata.refuse(_KEY + "scores", "finite")
         add_space, add_bos = metadata.flag(_KEY + "add_space_prefix", default=True), True
-        segmenter = scored_segmenter(ids, scores, named["unknown"], metadata.path, add_space=add_space)
+        segmenter = sentence_pieces.scored_segmenter(ids, scores, named["unknown"], metadata.path, add_space=add_space)
     elif model == "gemma4":
-        segmenter, add_bos = merged_pieces.segmenter(ids, _ranks(metadata, ids)), True
+        segmenter, add_bos = sentence_pieces.merged_segmenter(ids, _ranks(metadata, ids)), True
     else:
         split, rank = _split(metadata, tokens), _ranks(metadata, ids)
         nfc, add_bos = metadata.flag(_KEY + "normalizer.nfc", default=False), split.add_bos

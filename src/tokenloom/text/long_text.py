@@ -23,7 +23,7 @@ class TooManyTokensError(ArgumentError):
 
 
 def _next_cut(encode: Encode, text: str, start: int) -> int:
-    """The end of a word, where the tokenizer itself is seen to end a token."""
+    """Finds where the next piece ends: at the end of a word, where the tokenizer is seen to end a token."""
     while match := _WORD_END.search(text, start + PIECE):
         start = match.start()
         before = encode(start - _CONTEXT, start)
@@ -33,7 +33,7 @@ def _next_cut(encode: Encode, text: str, start: int) -> int:
 
 
 def encode_in_pieces(encode: Encode, text: str, limit: int | None) -> list[int]:
-    """The ids that the whole text would get. Raises TooManyTokensError rather than read far past `limit` tokens."""
+    """Returns the ids of the whole text, or raises TooManyTokensError rather than read far past `limit` tokens."""
     ids: list[int] = []
     start = 0
     while start < len(text):

@@ -1,6 +1,6 @@
-"""SentencePiece models, from tokenizer.model or from scored pieces.
+"""SentencePiece vocabularies: tokenizer.model, and GGUF's pieces with scores or with merges.
 
-The sentencepiece library runs them. A list of merges could not: pieces may tie, and then the leftmost wins.
+The sentencepiece library runs scored pieces. A list of merges could not: pieces may tie, and then the leftmost wins.
 """
 
 import re
@@ -10,12 +10,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenloom.text.damage import damaged, refusing_damage
+from tokenloom.text.byte_level import Rank, merge
+from tokenloom.text.file_errors import blaming_file, refuse_damaged
 from tokenloom.text.vocabulary import Segmenter
 
 BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # kinds of piece, which GGUF numbers alike
 
+_LINE_RUNS = re.compile(r"[^\n]+|\n+")
 SPACE = "\u2581"
 # A model is a protocol buffer. Each of its fields is a tag, a length and that many bytes.
 _PIECE, _TRAINER, _NORMALIZER = b"\x0a", b"\x12", b"\x1a"
@@ -32,7 +34,7 @@ def spell(piece: str) -> bytes:
 def _processor(model: bytes, path: Path) -> Any:
     import sentencepiece
 
-    with refusing_damage(path):
+    with blaming_file(path):
         return sentencepiece.SentencePieceProcessor(model_proto=model)
 
 
@@ -42,7 +44,7 @@ def _field(tag: bytes, body: bytes) -> bytes:
 
 
 def _is_whole(model: bytes) -> bool:
-    """The settings come last. The library would take a file that is cut before them for a smaller model."""
+    """Whether a model has its settings, which come last. The library takes a file cut before them for a smaller one."""
     at = 0
     while model[at : at + 1] in (_PIECE, _TRAINER):
         size = 0
@@ -58,10 +60,10 @@ def _is_whole(model: bytes) -> bool:
 class SentencePieceFile:
     def __init__(self, model: bytes, path: Path) -> None:
         if not _is_whole(model):
-            damaged(path, "it is neither a whole SentencePiece model nor a tiktoken file")
+            refuse_damaged(path, "it is neither a whole SentencePiece model nor a tiktoken file")
         self._model, self._path = model, path
         self._own = own = _processor(model, path)
-        with refusing_damage(path):
+        with blaming_file(path):
             ids = list(range(own.get_piece_size()))
             self.tokens: dict[int, str] = dict(enumerate(own.id_to_piece(ids)))
             self.special_ids = [own.unk_id(), *(id for id, control in enumerate(own.is_control(ids)) if control)]
@@ -71,11 +73,11 @@ class SentencePieceFile:
 
     @cached_property
     def _unprefixed(self) -> Any:
-        """A field that comes again is merged into the first."""
+        """The same model, adding no space before a text. A repeated protobuf field is merged into the first."""
         return _processor(self._model + _field(_NORMALIZER, _NO_PREFIX), self._path)
 
     def segmenter(self, *, add_space: bool, legacy: bool) -> Segmenter:
-        """A legacy tokenizer puts a space after every added token too, and not only at the start."""
+        """Returns the segmenter. A `legacy` one adds its space after every added token, not only at the start."""
 
         def encode(text: str, first: bool) -> list[int]:
             return list((self._own if add_space and (first or legacy) else self._unprefixed).encode(text))
@@ -86,7 +88,7 @@ class SentencePieceFile:
 def scored_segmenter(
     ids: Mapping[str, int], scores: list[float], unknown_id: int | None, path: Path, *, add_space: bool
 ) -> Segmenter:
-    """Merges the best-scoring neighbours first, and spells what is left in bytes."""
+    """Returns a segmenter that merges the best-scoring neighbours first, and spells what is left in bytes."""
 
     def piece(text: bytes, score: float, kind: int) -> bytes:
         return _field(_PIECE, _field(b"\x0a", text) + struct.pack("<BfBB", 0x15, score, 0x18, kind))
@@ -116,3 +118,18 @@ def scored_segmenter(
         return found
 
     return Segmenter(encode, spell, add_space)
+
+
+def merged_segmenter(ids: Mapping[str, int], rank: Rank) -> Segmenter:
+    """Returns Gemma 4's segmenter: BPE by a list of merges, split only at line ends, with bytes for the rest."""
+
+    def encode(text: str, first: bool) -> list[int]:
+        names: list[str] = []
+        for run in _LINE_RUNS.findall(text.replace(" ", SPACE)):
+            for piece in [run] if run[0] == "\n" and run in ids else merge(list(run), rank):
+                names += [piece] if piece in ids else [f"<0x{byte:02X}>" for byte in piece.encode()]
+        if not all(name in ids for name in names):
+            raise ValueError("its vocabulary has no token for one of the characters")
+        return [ids[name] for name in names]
+
+    return Segmenter(encode, spell, adds_space=False)

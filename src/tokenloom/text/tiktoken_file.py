@@ -7,8 +7,8 @@ import reprlib
 from pathlib import Path
 
 from tokenloom.text import byte_level
-from tokenloom.text.damage import damaged
-from tokenloom.text.splits import SPLITS
+from tokenloom.text.file_errors import refuse_damaged
+from tokenloom.text.pretokenizers import PRETOKENIZERS
 from tokenloom.text.vocabulary import Segmenter
 
 BOS, EOS = "<|begin_of_text|>", "<|end_of_text|>"
@@ -33,7 +33,7 @@ def is_tiktoken(data: bytes) -> bool:
 
 
 def special_tokens(first_id: int) -> dict[int, str]:
-    """The ids that follow the file's own, under Llama 3.1's names."""
+    """Returns the special tokens whose ids follow the file's own, under Llama 3.1's names."""
     reserved = (f"<|reserved_special_token_{i}|>" for i in range(_SPECIAL_COUNT))
     return {first_id + i: _NAMED.get(i) or next(reserved) for i in range(_SPECIAL_COUNT)}
 
@@ -45,15 +45,15 @@ def read_tiktoken(data: bytes, path: Path) -> tuple[dict[int, str], Segmenter]:
             try:
                 tokens[len(tokens)] = byte_level.to_token(binascii.a2b_base64(match[1], strict_mode=True))
             except binascii.Error as error:
-                damaged(path, f"line {number}: {error}")
+                refuse_damaged(path, f"line {number}: {error}")
             if int(match[2]) != len(tokens) - 1:
-                damaged(path, f"line {number} has the rank {int(match[2])} where {len(tokens) - 1} is due")
+                refuse_damaged(path, f"line {number} has the rank {int(match[2])} where {len(tokens) - 1} is due")
         elif line.strip():
-            damaged(path, f"line {number} is {reprlib.repr(line)}, not base64 and a rank")
+            refuse_damaged(path, f"line {number} is {reprlib.repr(line)}, not base64 and a rank")
     ids = {token: id for id, token in tokens.items()}
     if len(ids) < len(tokens):
-        damaged(path, "it lists a token twice")
+        refuse_damaged(path, "it lists a token twice")
     if missing := [byte for byte in range(256) if byte_level.to_token(bytes([byte])) not in ids]:
-        damaged(path, f"it has no token for the byte {missing[0]}")
+        refuse_damaged(path, f"it has no token for the byte {missing[0]}")
     # Any two tokens may merge into a third, with its rank.
-    return tokens, byte_level.segmenter(ids, lambda left, right: ids.get(left + right), SPLITS["llama-bpe"])
+    return tokens, byte_level.segmenter(ids, lambda left, right: ids.get(left + right), PRETOKENIZERS["llama-bpe"])

@@ -11,28 +11,31 @@ import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 from tokenloom.checkpoint.files import read_text
-from tokenloom.text import byte_level, tekken
-from tokenloom.text.damage import refusing_damage
+from tokenloom.text import byte_level
+from tokenloom.text.file_errors import blaming_file
+from tokenloom.text.pretokenizers import PRETOKENIZERS
 from tokenloom.text.sentence_pieces import BYTE_PIECE, SPACE
-from tokenloom.text.settings import Settings
+from tokenloom.text.tokenizer_config import TokenizerConfig
 from tokenloom.text.vocabulary import AddedToken, AddedTokens
 
 _LONG_TEXT = 50_000  # characters. Only a batch lets other threads run meanwhile, but it starts threads of its own
 _NO_TOKEN = 2**32 - 1
+_TEKKEN_FIRST_BYTE = 1000
+_MISTRALS = ("mistral", "mistral3", "ministral", "ministral3", "pixtral", "voxtral")
 
 
 def _stages(component: Any) -> set[str]:
-    """The types of a decoder, or of each one in a sequence."""
+    """Returns the type of a decoder, or of each one in a sequence."""
     state = json.loads(component.__getstate__()) if component else {}
     return {stage.get("type") for stage in state.get("decoders", [state])}
 
 
-def _add_tokens(inner: tokenizers.Tokenizer, settings: Settings) -> None:
-    """A fine-tune sometimes has its new tokens in the config alone."""
+def _add_tokens(inner: tokenizers.Tokenizer, config: TokenizerConfig) -> None:
+    """Adds the tokens that are only in the config, where a fine-tune sometimes has its new ones."""
     known = {token.content for token in inner.get_added_tokens_decoder().values()}
-    special = {token.content for token in settings.all_special()}
+    special = {token.content for token in config.all_special()}
     new = []
-    for token in (*(token for _, token in sorted(settings.listed.items())), *settings.all_special()):
+    for token in (*(token for _, token in sorted(config.listed.items())), *config.all_special()):
         if token.content not in known:
             known.add(token.content)
             fields = {name: value for name, value in asdict(token).items() if value is not None}
@@ -42,15 +45,15 @@ def _add_tokens(inner: tokenizers.Tokenizer, settings: Settings) -> None:
         inner.add_tokens(new)
 
 
-def _apply_prefix_space(inner: tokenizers.Tokenizer, settings: Settings) -> None:
-    """For these two classes, every version of transformers lets a stated add_prefix_space overrule the file."""
-    if settings.config.get("add_prefix_space") is None:
+def _apply_prefix_space(inner: tokenizers.Tokenizer, config: TokenizerConfig) -> None:
+    """Lets a stated add_prefix_space overrule the file, as Transformers does for GPT-2's and Llama's classes."""
+    if config.file.get("add_prefix_space") is None:
         return
-    add = settings.config.flag("add_prefix_space", default=True)
-    if settings.is_class("GPT2") and isinstance(inner.pre_tokenizer, pre_tokenizers.ByteLevel):
+    add = config.file.flag("add_prefix_space", default=True)
+    if config.is_class("GPT2") and isinstance(inner.pre_tokenizer, pre_tokenizers.ByteLevel):
         inner.pre_tokenizer.add_prefix_space = add
-    elif settings.is_class("Llama") and "ByteFallback" in _stages(inner.decoder):
-        if add and settings.config.flag("legacy", default=True):
+    elif config.is_class("Llama") and "ByteFallback" in _stages(inner.decoder):
+        if add and config.file.flag("legacy", default=True):
             return
         inner.normalizer = normalizers.Sequence([])
         inner.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "first" if add else "never", split=False)
@@ -60,6 +63,31 @@ def _apply_prefix_space(inner: tokenizers.Tokenizer, settings: Settings) -> None
         )
 
 
+def _is_tekken(inner: tokenizers.Tokenizer) -> bool:
+    """Whether a vocabulary is Mistral's Tekken, whose bytes come in order after a thousand control tokens."""
+    return all(inner.id_to_token(_TEKKEN_FIRST_BYTE + byte) == chr(byte) for byte in range(ord("!"), ord("~") + 1))
+
+
+def _needs_tekken_repair(inner: tokenizers.Tokenizer, config: TokenizerConfig) -> bool:
+    """Whether to replace the pattern. Other families' files have the flag too, once advised for all, to no effect."""
+    if _is_tekken(inner):
+        return config.file.flag("fix_mistral_regex", default=True)
+    return config.file.flag("fix_mistral_regex", default=False) and config.model_type() in _MISTRALS
+
+
+def _repair_tekken(inner: tokenizers.Tokenizer, config: TokenizerConfig) -> None:
+    """Gives a byte-level pre-tokenizer Tekken's pattern: some of Mistral's files were published with another's."""
+    if not _needs_tekken_repair(inner, config):
+        return
+    whole: Any = inner.pre_tokenizer
+    is_sequence = isinstance(whole, pre_tokenizers.Sequence)
+    stages = list(whole) if is_sequence else [whole]
+    if any(isinstance(stage, pre_tokenizers.ByteLevel) for stage in stages):
+        split = pre_tokenizers.Split(tokenizers.Regex(PRETOKENIZERS["tekken"].patterns[0]), "isolated")
+        kept = stages if isinstance(stages[0], pre_tokenizers.ByteLevel) else stages[1:]
+        inner.pre_tokenizer = pre_tokenizers.Sequence([split, *kept])
+
+
 def _ids(inner: tokenizers.Tokenizer, text: str) -> list[int]:
     if len(text) > _LONG_TEXT:
         return list(inner.encode_batch([text], add_special_tokens=False)[0].ids)
@@ -67,17 +95,17 @@ def _ids(inner: tokenizers.Tokenizer, text: str) -> list[int]:
 
 
 class JsonVocabulary:
-    def __init__(self, path: Path, settings: Settings) -> None:
+    def __init__(self, path: Path, config: TokenizerConfig) -> None:
         self._path = path
-        with refusing_damage(path):
+        with blaming_file(path):
             self._inner = inner = tokenizers.Tokenizer.from_str(read_text(path))
             inner.no_truncation()
             inner.no_padding()
             if isinstance(inner.model, tokenizers.models.BPE):
                 inner.model.dropout = None
-            _add_tokens(inner, settings)
-            _apply_prefix_space(inner, settings)
-            tekken.repair_split(inner, settings)
+            _add_tokens(inner, config)
+            _apply_prefix_space(inner, config)
+            _repair_tekken(inner, config)
             self._added = inner.get_added_tokens_decoder()
             self._stages = _stages(inner.decoder)
         self.size: int = max(inner.get_vocab_size(False), max(self._added, default=-1) + 1)
@@ -86,12 +114,10 @@ class JsonVocabulary:
         self.special_ids = frozenset(id for id, token in self._added.items() if token.special)
 
     def token_to_id(self, text: str) -> int | None:
-        id: int | None = self._inner.token_to_id(text)
-        return id
+        return self._inner.token_to_id(text)
 
     def id_to_token(self, id: int) -> str | None:
-        token: str | None = self._inner.id_to_token(id)
-        return token
+        return self._inner.id_to_token(id)
 
     def token_bytes(self, id: int) -> bytes:
         token = self.id_to_token(id)
@@ -103,7 +129,7 @@ class JsonVocabulary:
             return bytes.fromhex(match[1])
         # Decoders treat a text's first token specially, so this one is decoded after another.
         decoder = self._inner.decoder
-        with refusing_damage(self._path):
+        with blaming_file(self._path):
             text: str = decoder.decode(["a", token]) if decoder else f"a {token}"
         return text[1:].encode()
 
@@ -115,8 +141,8 @@ class JsonVocabulary:
 
     @cached_property
     def around(self) -> tuple[list[int], list[int]]:
-        """Found by giving the post-processor a text of one made-up token."""
-        with refusing_damage(self._path):
+        """The ids before and after a text, found by giving the post-processor a text of one made-up token."""
+        with blaming_file(self._path):
             text = self._inner.encode("", add_special_tokens=False)
             text.pad(1, pad_id=_NO_TOKEN)
             ids = self._inner.post_process(text).ids
@@ -138,5 +164,5 @@ class JsonVocabulary:
         return _ids(plain, text) if first else _ids(plain, earlier + text)[1:]
 
     def decode(self, ids: list[int]) -> str:
-        with refusing_damage(self._path):
+        with blaming_file(self._path):
             return str(self._inner.decode(ids, skip_special_tokens=False))

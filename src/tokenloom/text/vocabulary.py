@@ -1,4 +1,4 @@
-"""What a codec asks of a tokenizer, and the one that is assembled from a list of tokens."""
+"""The interface between a codec and a tokenizer, and the vocabulary that is assembled from a list of tokens."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -36,7 +36,7 @@ class AddedTokens:
         self._starts = re.compile(f"[{re.escape(''.join(self._lengths))}]" if self._lengths else "(?!)")
 
     def find(self, text: str) -> Iterator[tuple[int, int]]:
-        """The start and id of each. The leftmost token wins, and then the longest."""
+        """Yields the start and id of each added token in a text. The leftmost wins, and then the longest."""
         done = 0
         for match in self._starts.finditer(text):
             if (start := match.start()) < done:
@@ -52,7 +52,7 @@ class AddedTokens:
                     break
 
     def encode(self, text: str, found: Iterable[tuple[int, int]], plain: Callable[[str, bool], list[int]]) -> list[int]:
-        """The ids of the `found` tokens, with those that `plain` gives for the text between them."""
+        """Returns the ids of the `found` tokens, with those that `plain` gives for the text between them."""
         ids: list[int] = []
         done, strips = 0, False
         for start, id in (*found, (len(text), -1)):
@@ -82,10 +82,10 @@ class Vocabulary(Protocol):
     def id_to_token(self, id: int) -> str | None: ...
 
     def token_bytes(self, id: int) -> bytes:
-        """What the token adds in the middle of a text. An id with no token adds nothing."""
+        """Returns what a token adds in the middle of a text. An id with no token adds nothing."""
 
     def encode(self, text: str) -> list[int]:
-        """The text's own ids, with nothing around them."""
+        """Returns a text's own ids, with no BOS or EOS around them."""
 
     def encode_plain(self, text: str, first: bool) -> list[int]:
         """Like `encode`, without looking for added tokens. `first` says that the text opens the prompt."""
@@ -101,7 +101,7 @@ class Segmenter:
 
 
 class ListedVocabulary:
-    """Added tokens replace those of `tokens` with the same id. Silent ids are padding, and have no text."""
+    """A vocabulary made of `tokens`, and of `added` ones that may replace them. `silent` ids are padding: no text."""
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""Tools and thinking: how a model is told of tools, and how its reply is taken apart."""
+"""Splits a reply into thinking, text and tool calls as it streams, and writes the grammars for those parts."""

@@ -1,4 +1,4 @@
-"""Takes a reply apart as it is written."""
+"""Splits a reply into thinking, text and tool calls as its tokens arrive."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,52 +7,53 @@ from typing import NamedTuple
 from tokenloom.chat.ids import call_id
 from tokenloom.chat.json_text import parse_json
 from tokenloom.chat.replies.conventions.base import Convention
-from tokenloom.chat.replies.scanner import Feed, Kind, Reading, Scanner
-from tokenloom.chat.replies.stray_calls import StrayCalls
-from tokenloom.chat.replies.thinking import Thinking
+from tokenloom.chat.replies.scanner import CopyText, Kind, Parser, ReplyBuffer, Scanner
+from tokenloom.chat.replies.thinking import ThinkingSection
 from tokenloom.chat.tools import Tool
 from tokenloom.results import Completion, Piece, ToolCall, ToolCallDelta
+from tokenloom.text.codec import Codec
 from tokenloom.text.detokenizer import Detokenizer
 
 
-class Stops(NamedTuple):
-    """Stop strings that count only in the answer's text, and those that count wherever the model writes them."""
-
-    in_text: Sequence[str]
-    anywhere: Sequence[str]
-
-
-class Start(NamedTuple):
-    """What a continued message holds: the text of its answer, and after that the start of a call."""
+class Prefill(NamedTuple):
+    """The content of a message that the reply continues: the answer's text, and after that the start of a call."""
 
     text: str = ""
     call: str = ""
 
 
+def _stops_anywhere(codec: Codec, stops: Sequence[str], markers: Sequence[str]) -> list[str]:
+    """Returns the stop strings that count in thinking and calls too: those with a special token, but for markers."""
+    joined = "".join(stops).encode()
+    special = [data for id in (codec.special_ids if stops else ()) if (data := codec.bytes[id]) and data in joined]
+    return [stop for stop in stops if stop.strip() not in markers and any(data in stop.encode() for data in special)]
+
+
 class ReplyReader:
-    """Stands in for a Detokenizer, and gives only the answer's text. Call ids follow from `origin`."""
+    """A Detokenizer that returns only the answer's text, and collects thinking and calls. `origin` seeds call ids."""
 
     def __init__(
         self,
-        thinking: Thinking | None,
+        codec: Codec,
+        thinking: ThinkingSection | None,
         convention: Convention | None,
         tools: Sequence[Tool],
-        strays: StrayCalls | None,
-        start: Start,
-        stops: Stops,
+        copy_text: CopyText,
+        prefill: Prefill,
+        stops: Sequence[str],
         origin: object,
     ) -> None:
-        self.markers = (
-            *((thinking.opener, thinking.closer) if thinking else ()),
-            *(convention.markers if convention else ()),
-        )
+        self.markers = convention.markers if convention else ()
+        self.markers += (thinking.opener, thinking.closer) if thinking else ()
         self.ends = convention.ends if convention else ()
-        self._feed = Feed(start.call)
-        self._scan = Scanner({tool.name: tool.schema for tool in tools}, self._feed)
-        self._scan.said, self._scan.given = start.text, len(start.call)
-        self._parser = _read(self._scan, thinking, convention, strays)
-        self._characters, self._answer = Detokenizer(stops.anywhere), Detokenizer(stops.in_text)
-        self._stops, self._origin = stops.in_text, origin
+        self._buffer = ReplyBuffer(prefill.call)
+        self._scan = Scanner({tool.name: tool.schema for tool in tools}, self._buffer)
+        self._scan.said, self._scan.given = prefill.text, len(prefill.call)
+        self._parser = _read(self._scan, thinking, convention, copy_text)
+        anywhere = _stops_anywhere(codec, stops, self.markers)
+        self._stops = [stop for stop in stops if stop not in anywhere]  # these count only in the answer's text
+        self._characters, self._answer = Detokenizer(anywhere), Detokenizer(self._stops)
+        self._origin = origin
         self._may_stop = True
         self._thoughts: list[str] = []
         self._thoughts_taken = 0
@@ -68,22 +69,22 @@ class ReplyReader:
         return text, earlier or stop
 
     def flush(self, *, cut: bool = False) -> str:
-        """`cut` says that a limit ended the reply, and not the model."""
+        """Ends the reply, and returns the text held back. `cut` says that a limit ended it, and not the model."""
         return self._finish(self._characters.flush(), cut)[0]
 
     def _finish(self, characters: str, cut: bool) -> tuple[str, str | None]:
-        self._feed.ended, self._feed.cut = True, cut
+        self._buffer.ended, self._buffer.cut = True, cut
         text, stop = self._advance(characters)
         return text if stop else text + self._answer.flush(), stop
 
     def add_news(self, piece: Piece) -> Piece:
-        """With the thinking and the calls since the last piece."""
+        """Returns the piece with the thinking and the calls' deltas that came since the last piece."""
         thoughts, self._thoughts_taken = self._thoughts[self._thoughts_taken :], len(self._thoughts)
         deltas, self._deltas = self._deltas, []
         return replace(piece, reasoning="".join(thoughts), tool_calls=deltas)
 
     def add_to(self, completion: Completion) -> Completion:
-        """The finish reason "tool_calls" promises that every call's arguments parse."""
+        """Adds thinking and calls to a completion. Its finish reason is "tool_calls" only if all arguments parse."""
         calls = [ToolCall(id, name, "".join(arguments)) for id, name, arguments in self._calls]
         reason = completion.finish_reason
         if calls and reason == "stop":
@@ -91,7 +92,7 @@ class ReplyReader:
         return replace(completion, finish_reason=reason, reasoning="".join(self._thoughts), tool_calls=calls)
 
     def _advance(self, characters: str) -> tuple[str, str | None]:
-        self._feed.text += characters
+        self._buffer.text += characters
         next(self._parser, None)
         found, self._scan.found = self._scan.found, []
         shown = ""
@@ -118,15 +119,15 @@ class ReplyReader:
         return "", None
 
     def _add_arguments(self, text: str) -> None:
-        """A piece has one delta for each call that it adds to."""
+        """Appends to the last call's arguments, keeping one delta for each call in a piece."""
         self._calls[-1][2].append(text)
         last = self._deltas.pop() if self._deltas else ToolCallDelta(len(self._calls) - 1, None, None, "")
         self._deltas.append(ToolCallDelta(last.index, last.id, last.name, last.arguments + text))
 
 
 def _read(
-    scan: Scanner, thinking: Thinking | None, convention: Convention | None, strays: StrayCalls | None
-) -> Reading[None]:
+    scan: Scanner, thinking: ThinkingSection | None, convention: Convention | None, copy_text: CopyText
+) -> Parser[None]:
     if thinking:
-        yield from thinking.read(scan, strays)
-    yield from convention.read_answer(scan, strays) if convention else scan.copy_rest()
+        yield from thinking.read(scan, copy_text)
+    yield from convention.read_answer(scan, copy_text) if convention else scan.copy_rest()

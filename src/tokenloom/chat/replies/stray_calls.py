@@ -6,14 +6,12 @@ Such a call counts only once it is whole and its surroundings show that it is no
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tokenloom.chat.json_text import parse_json
-from tokenloom.chat.replies.scanner import Kind, Reading, Scanner
+from tokenloom.chat.replies.conventions.base import Convention
+from tokenloom.chat.replies.scanner import Kind, Parser, Scanner
 from tokenloom.chat.replies.value_types import is_valid
-
-if TYPE_CHECKING:
-    from tokenloom.chat.replies.conventions.base import Convention
 
 _FENCE = re.compile(r"^ {0,3}(?:```|~~~)|```\w*$", re.MULTILINE)
 _ARGUMENTS_KEY = re.compile(r'"(arguments|parameters)"\s*:')
@@ -21,14 +19,17 @@ _ARGUMENTS_KEY = re.compile(r'"(arguments|parameters)"\s*:')
 
 @dataclass(frozen=True, slots=True)
 class StrayCalls:
-    """No grammar has held these calls to the request, so they are checked against `strict` schemas and `parallel`."""
+    """Finds unmarked calls. No grammar has constrained them, so they are checked against `strict` and `parallel`."""
 
-    convention: "Convention"
+    convention: Convention
     openings: Sequence[str]  # what a call without its marker starts with
     strict: Mapping[str, Mapping[str, Any]]
     parallel: bool
 
-    def copy_text(self, scan: Scanner, ends: Sequence[str]) -> Reading[None]:
+    def copy_until(self, scan: Scanner, kind: Kind, ends: Sequence[str]) -> Parser[None]:
+        return self._copy_thinking(scan, ends) if kind == "reasoning" else self._copy_answer(scan, ends)
+
+    def _copy_answer(self, scan: Scanner, ends: Sequence[str]) -> Parser[None]:
         """Copies an answer up to one of `ends`, and reports the unmarked calls in it."""
         while (yield from self._reach(scan, "text", ends, self.openings)):
             tried: list[Scanner] = []
@@ -38,7 +39,7 @@ class StrayCalls:
             else:
                 yield from _pass_on(scan, "text", tried, ends)
 
-    def copy_thinking(self, scan: Scanner, ends: Sequence[str]) -> Reading[None]:
+    def _copy_thinking(self, scan: Scanner, ends: Sequence[str]) -> Parser[None]:
         """Copies thinking up to one of `ends`. If the model ends the reply with whole calls instead, they count."""
         while (yield from self._reach(scan, "reasoning", ends, (self._marker, *self.openings))):
             calls: list[Scanner] = []
@@ -51,8 +52,8 @@ class StrayCalls:
             else:
                 yield from _pass_on(scan, "reasoning", calls, ends)
 
-    def _reach(self, scan: Scanner, kind: Kind, ends: Sequence[str], openings: Sequence[str]) -> Reading[bool]:
-        """Copies text, and says whether it stopped at an opening."""
+    def _reach(self, scan: Scanner, kind: Kind, ends: Sequence[str], openings: Sequence[str]) -> Parser[bool]:
+        """Copies text up to an end or an opening, and returns whether it stopped at an opening."""
         yield from scan.copy_until(kind, ends, openings)
         start = scan.at
         yield from scan.skip_spaces()
@@ -60,7 +61,7 @@ class StrayCalls:
         scan.at = start
         return bool(found)
 
-    def _in_answer(self, scan: Scanner, calls: list[Scanner]) -> Reading[list[Scanner]]:
+    def _in_answer(self, scan: Scanner, calls: list[Scanner]) -> Parser[list[Scanner]]:
         """Reads a run of calls into `calls`, and returns those that count.
 
         They count if a closing marker ends them, or the reply does, or they have lines of their own.
@@ -84,8 +85,8 @@ class StrayCalls:
     def _marker(self) -> str:
         return self.convention.markers[0]
 
-    def _attempt(self, after: Scanner, ends: Sequence[str], marked: bool = True) -> Reading[Scanner | None]:
-        """A fork that has read the call that comes next, or that ran out of text on the way.
+    def _attempt(self, after: Scanner, ends: Sequence[str], marked: bool = True) -> Parser[Scanner | None]:
+        """Returns a fork that has read the next call or ran out of text in it, or None if no call comes next.
 
         An unfinished call that is only mentioned must not swallow what follows, so it may hold no end or other opening.
         """
@@ -126,8 +127,8 @@ class StrayCalls:
             for name, value in values
         )
 
-    def _adopt(self, scan: Scanner, calls: Sequence[Scanner]) -> Reading[None]:
-        """Where only one call is allowed, the reply ends with the first, as it does under a grammar."""
+    def _adopt(self, scan: Scanner, calls: Sequence[Scanner]) -> Parser[None]:
+        """Emits the calls that forks have read. If only one is allowed, the reply ends with it, as under a grammar."""
         found = [each for call in calls for each in call.found]
         starts = [index for index, (kind, _) in enumerate(found) if kind == "call"]
         for kind, text in found if self.parallel or not starts[1:] else found[: starts[1]]:
@@ -137,14 +138,14 @@ class StrayCalls:
             yield from scan.skip_rest()
 
 
-def _starts_line(scan: Scanner) -> Reading[bool]:
+def _starts_line(scan: Scanner) -> Parser[bool]:
     """Whether what follows the whitespace starts a line or the answer, or abuts the end of a sentence."""
     gap = yield from scan.fork().skip_spaces()
     return "\n" in gap or not scan.said or scan.said.endswith("\n") or (not gap and scan.said[-1] in ".!?")
 
 
-def _pass_on(scan: Scanner, kind: Kind, tried: Sequence[Scanner], ends: Sequence[str]) -> Reading[None]:
-    """Emits whitespace and the next character, and all that was read as calls in vain, so that it is read only once."""
+def _pass_on(scan: Scanner, kind: Kind, tried: Sequence[Scanner], ends: Sequence[str]) -> Parser[None]:
+    """Emits as text the next character and all that was read as calls in vain, so that it is read only once."""
     start = scan.at
     yield from scan.skip_spaces()
     yield from scan.take()

@@ -1,13 +1,12 @@
-"""Thinking: a marked stretch at the start of a reply."""
+"""Thinking: the marked section at the start of a reply, how it is read, and its grammar."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from tokenloom.chat.replies.conventions.base import mentions_rule
-from tokenloom.chat.replies.lark import Lark, escape, literal
-from tokenloom.chat.replies.scanner import Reading, Scanner
-from tokenloom.chat.replies.stray_calls import StrayCalls
+from tokenloom.chat.replies.scanner import CopyText, Parser, Scanner
+from tokenloom.grammar.lark import Lark, literal
+from tokenloom.grammar.ranges import literal_regex
 from tokenloom.text.codec import Codec
 from tokenloom.text.control_tokens import THINKING, THINKING_LABELS
 
@@ -15,34 +14,34 @@ _GAP = 2  # newlines between the thinking and the answer
 
 
 @dataclass(frozen=True, slots=True)
-class Thinking:
+class ThinkingSection:
     opener: str
     closer: str
     opened: bool  # by the prompt
     expected: bool  # a constraint leaves room for it
     begun: bool  # the prompt holds some of it, so the reply's first space is part of it
 
-    def read(self, scan: Scanner, strays: StrayCalls | None) -> Reading[None]:
+    def read(self, scan: Scanner, copy_text: CopyText) -> Parser[None]:
         if not self.begun:
             if (yield from scan.accept(self.opener)):
                 yield from scan.accept(THINKING_LABELS.get(self.opener, ""))
             elif not self.opened:
                 return
             yield from scan.skip_spaces()
-        yield from strays.copy_thinking(scan, [self.closer]) if strays else scan.copy_until("reasoning", [self.closer])
+        yield from copy_text(scan, "reasoning", [self.closer])
         if not (yield from scan.accept(self.closer)):
             yield from scan.skip_spaces()
         for _ in range(_GAP):
             scan.at += len((yield from scan.sees("\n")))
 
     def opening(self) -> str:
-        """A pattern for text that would be read as thinking."""
-        return rf"\s*{escape(self.opener)}"
+        """Returns a regex for the start of text that would be read as thinking."""
+        return rf"\s*{literal_regex(self.opener)}"
 
     def rule(self, lark: Lark, mentions: Sequence[str]) -> str:
-        """Thinking with its end. It may hold the markers in `mentions`, even those that are special tokens."""
+        """Returns Lark for thinking and its end. It may hold the markers in `mentions`, even as special tokens."""
         text, gap = lark.text_without(self.closer), f"/\\n{{1,{_GAP}}}/?"
-        if before := mentions_rule(lark, text, mentions):
+        if before := lark.mentions(text, mentions):
             thinking = f"{before} {lark.through(text, self.closer)} {gap}"
             return thinking if self.opened else f"({lark.marker(self.opener)} {thinking})?"
         if self.opened:
@@ -50,15 +49,17 @@ class Thinking:
         return f"({lark.between(self.opener, text, self.closer)} {gap})?"
 
     def unclosed_rule(self, lark: Lark, mentions: Sequence[str]) -> str:
-        """A reply that is all thinking."""
+        """Returns Lark for a reply that is all thinking, with no closing marker."""
         text, opener = lark.text_without(self.closer), "" if self.opened else lark.marker(self.opener)
-        if (before := mentions_rule(lark, text, mentions)) or opener != literal(self.opener):
+        if (before := lark.mentions(text, mentions)) or opener != literal(self.opener):
             return f"{opener} {before} {text}?"
         return lark.terminal(f"{opener} {text}")
 
 
-def find_thinking(codec: Codec, with_tools: bool, prompt: Sequence[int], new_turn: bool, begun: str) -> Thinking | None:
-    """None if `begun`, the content of a message that the reply continues, is past any thinking.
+def find_thinking(
+    codec: Codec, with_tools: bool, prompt: Sequence[int], new_turn: bool, begun: str
+) -> ThinkingSection | None:
+    """Finds a model's thinking markers, and their state after `prompt`. None if the continued text `begun` is past it.
 
     In a `new_turn` only the template can have opened it: a marker further back is one that a message mentions.
     """
@@ -79,4 +80,4 @@ def find_thinking(codec: Codec, with_tools: bool, prompt: Sequence[int], new_tur
     else:
         opened = tail.rfind(opener) > tail.rfind(closer)
     expected = opened or (bool(known) and not tail.endswith(closer))
-    return Thinking(opener, closer, opened, expected, begun=opened and not tail.endswith((opener, opening)))
+    return ThinkingSection(opener, closer, opened, expected, begun=opened and not tail.endswith((opener, opening)))

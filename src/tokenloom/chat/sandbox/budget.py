@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, MappingView, Sequence, Set
 from itertools import chain
 from types import MethodType
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
-from tokenloom.errors import ArgumentError
+from tokenloom.chat.sandbox.errors import exceeded
 
 ITEM = 16  # a value's size is its characters, and this many more for each value in it
 CHARACTERS_PER_STEP = 64  # a step is about one node of the template's syntax tree
@@ -20,17 +20,6 @@ _SIZE, _SIZE_PER_CHARACTER = 2_000_000, 8
 _MOST_KNOWN = 2**16
 
 T = TypeVar("T")
-
-
-class UnusableTemplateError(ArgumentError):
-    """The fault is the template's own, so no change to the messages is worth trying."""
-
-
-def exceeded(what: str) -> NoReturn:
-    raise UnusableTemplateError(
-        f"The chat template was stopped: {what}. Load the model with another <opt:chat_template>, or send a plain "
-        "prompt"
-    )
 
 
 class Budget:
@@ -54,7 +43,7 @@ class Budget:
             exceeded(f"it builds a value of more than {self._most_size} characters")
 
     def allow(self, size: int) -> None:
-        """Pays for making or reading a value of this size."""
+        """Checks and pays for making or reading a value of this size."""
         self.check_size(size)
         self.spend(1 + size // CHARACTERS_PER_STEP)
 
@@ -63,11 +52,11 @@ class Budget:
         return value
 
     def size(self, value: object) -> int:
-        """A part that appears twice counts twice, as it would when printed or compared."""
+        """Returns a value's size. A part that appears twice counts twice, as it would when printed or compared."""
         return ITEM + len(value) if isinstance(value, str) else self.measure(value)[0]
 
     def measure(self, value: object) -> tuple[int, int]:
-        """Its size and its depth. Each value is measured as it is made, so this never recurses far."""
+        """Returns a value's size and depth. Each value is measured as it is made, so this never recurses far."""
         if isinstance(value, str):
             return ITEM + len(value), 0
         if value is None or isinstance(value, int | float):

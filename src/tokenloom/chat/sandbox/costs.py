@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable, Sized
 from typing import Any
 
-from tokenloom.chat.sandbox.budget import CHARACTERS_PER_STEP, ITEM, MAX_BITS, Budget, exceeded
+from tokenloom.chat.sandbox.budget import CHARACTERS_PER_STEP, ITEM, MAX_BITS, Budget
+from tokenloom.chat.sandbox.errors import exceeded
 
 Cost = Callable[..., None]
 
@@ -20,7 +21,7 @@ _BRACE_FIELD = re.compile(r"\{\{|\{\w*(![rs])?(:0?\d?(\.\d)?[dfs]?)?\}")
 
 
 def _count(value: object) -> int:
-    """The length of a text, or a number that stands for one."""
+    """Returns a value's length, or the size of an integer that stands for a length."""
     return abs(value) if isinstance(value, int) else len(value) if isinstance(value, Sized) else 0
 
 
@@ -48,7 +49,7 @@ def _sum(budget: Budget, iterable: object, attribute: object = None, start: obje
 
 
 def _search(budget: Budget, text: object, /, *args: object, **kwargs: object) -> None:
-    """Stripping, and searching from the right, may read the whole argument for every character."""
+    """Pays for stripping or for searching from the right, which may read the whole argument for every character."""
     longest = max((len(arg) for arg in (*args, *kwargs.values()) if isinstance(arg, str)), default=0)
     budget.spend(budget.size(text) * longest // CHARACTERS_PER_STEP**2)
 
@@ -63,7 +64,7 @@ def _to_json(
 
 
 def _percent(budget: Budget, text: object, *_: object, **__: object) -> None:
-    """Each of these fields takes one argument, so the result is about as large as they are."""
+    """Allows only plain `%` fields. Each takes one argument, so the result is about as large as the arguments."""
     budget.spend(str(text).count("%"))
     if "%" in _PERCENT_FIELD.sub("", str(text)):
         exceeded("it formats with more than plain fields such as %s or %02d")

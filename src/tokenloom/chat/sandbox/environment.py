@@ -13,9 +13,9 @@ import jinja2
 from jinja2 import ext, nodes, parser, runtime, sandbox, utils, visitor
 
 from tokenloom.chat.sandbox import costs
-from tokenloom.chat.sandbox.budget import CHARACTERS_PER_STEP, ITEM, MAX_BITS, MAX_DEPTH, Budget, exceeded
+from tokenloom.chat.sandbox.budget import CHARACTERS_PER_STEP, ITEM, MAX_BITS, MAX_DEPTH, Budget
+from tokenloom.chat.sandbox.errors import RejectedMessagesError, exceeded
 from tokenloom.chat.sandbox.idle_loops import end_idle_loops
-from tokenloom.errors import ArgumentError
 
 _budget: ContextVar[Budget] = ContextVar("budget")
 
@@ -36,11 +36,11 @@ _SPEND, _USE, _SEARCH, _SLICE = "spend steps", "use value", "search value", "use
 
 
 def _raise_exception(message: str) -> NoReturn:
-    raise ArgumentError(f"The chat template rejected the messages: {message!s:.500}")
+    raise RejectedMessagesError(f"The chat template rejected the messages: {message!s:.500}")
 
 
 def clock(fixed: datetime | None = None) -> Callable[[str], str]:
-    """A template's `strftime_now`."""
+    """Returns a template's `strftime_now`, which tells the `fixed` time or else the real one."""
 
     def strftime_now(format: str) -> str:
         if len(format) > _MAX_DATE_FORMAT:
@@ -58,18 +58,18 @@ def _to_json(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    """Transformers' `tojson`. Jinja's own escapes HTML and sorts keys, which models were not trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 class _Namespace(utils.Namespace):
-    """The one value that can change, so it has no size to remember, and must not print what it holds."""
+    """A namespace that does not print its contents: it is the one mutable value, so its size is not tracked."""
 
     def __repr__(self) -> str:
         return "<Namespace>"
 
 
-class _Generation(ext.Extension):
+class _GenerationTag(ext.Extension):
     """`{% generation %}` marks the assistant's text for training. It renders as its body."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -86,7 +86,7 @@ def _apply(name: str, node: nodes.Expr, *args: int) -> nodes.Expr:
 
 
 def _steps(node: nodes.Node) -> int:
-    """Leaves out the bodies inside it, which pay for themselves."""
+    """Counts a node's steps, without the bodies inside it, which pay for themselves."""
     if isinstance(node, nodes.TemplateData):
         return 1 + len(node.data) // CHARACTERS_PER_STEP
     return 1 + sum(map(_steps, node.iter_child_nodes(exclude=_BODIES)))
@@ -155,13 +155,13 @@ def _use(context: runtime.Context, value: Any, unpacked: bool = False) -> object
 
 @jinja2.pass_context
 def _search(context: runtime.Context, value: object) -> object:
-    """A dict finds a short key at once, however much it holds."""
+    """Pays for the right side of `in`. A dict is free: it finds a short key at once, however much it holds."""
     return value if type(value) is dict else _use(context, value)
 
 
 @jinja2.pass_context
 def _slice(context: runtime.Context, value: object) -> object:
-    """A slice of a list copies no item, and is no larger than the list."""
+    """Pays for a slice. That of a list copies no item, and is no larger than the list."""
     if not isinstance(value, list | tuple):
         return _use(context, value)
     _budget.get().spend(1 + len(value))
@@ -175,7 +175,7 @@ def _small(value: Any) -> Any:
 
 
 def _paying(budget: Budget, items: Iterable[object]) -> Iterator[object]:
-    """A lazy result pays as it goes."""
+    """Yields an iterator's items, and pays for each as it comes."""
     total = 0
     for item in items:
         total += budget.size(budget.use(item))
@@ -184,7 +184,7 @@ def _paying(budget: Budget, items: Iterable[object]) -> Iterator[object]:
 
 
 def _drained(budget: Budget, value: object) -> Any:
-    """An iterator's size is not known until it has run."""
+    """Turns an iterator into a list, since its size is not known until it has run."""
     return list(_paying(budget, value)) if isinstance(value, Iterator) else value
 
 
@@ -202,7 +202,7 @@ def _run(
 
 
 def _metered(function: Callable[..., Any], cost: costs.Cost | None, *, fast: bool) -> Callable[..., Any]:
-    """A filter or test that pays."""
+    """Wraps a filter or a test so that it pays for its work."""
     wants = getattr(getattr(function, "jinja_pass_arg", None), "name", "")
 
     @jinja2.pass_context
@@ -224,7 +224,7 @@ class _Environment(sandbox.ImmutableSandboxedEnvironment):
 
     def __init__(self) -> None:
         super().__init__(
-            trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[_Generation, ext.loopcontrols]
+            trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[_GenerationTag, ext.loopcontrols]
         )
         del self.globals["lipsum"], self.globals["cycler"]
         for name in costs.MISSING_FILTERS:
@@ -239,13 +239,13 @@ class _Environment(sandbox.ImmutableSandboxedEnvironment):
         self.filters.update({_SPEND: _spend, _USE: _use, _SEARCH: _search, _SLICE: _slice})
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """A class would lend out the methods that its instances may not use, as in `dict.clear(message)`."""
+        """Also bars the attributes of classes, which would lend out unsafe methods, as in `dict.clear(message)`."""
         if isinstance(obj, type | int | float) or (isinstance(obj, str) and attr not in _STRING_ATTRIBUTES):
             return False
         return super().is_safe_attribute(obj, attr, value)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Jinja finds a message's field only after its attribute has raised an exception, which is slow."""
+        """Looks in a dict first. Jinja finds a key only after the attribute has raised an exception, which is slow."""
         if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute]
         return super().getattr(obj, attribute)
@@ -289,7 +289,7 @@ class _Environment(sandbox.ImmutableSandboxedEnvironment):
 
     @staticmethod
     def _call_template(budget: Budget, call: Callable[[], Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """Its arguments are only passed on, but a macro can see them as one value, in `varargs` or `kwargs`."""
+        """Calls a macro or a recursive loop. The arguments are sized together: `varargs` can make them one value."""
         budget.spend(_CALL_STEPS)
         budget.check_size(budget.size([*args, *kwargs.values()]))
         if budget.depth == MAX_DEPTH:
@@ -301,7 +301,7 @@ class _Environment(sandbox.ImmutableSandboxedEnvironment):
             budget.depth -= 1
 
     def concat(self, parts: Iterable[str]) -> str:
-        """Joins the output, and that of each macro."""
+        """Joins a template's or a macro's output, and stops as soon as it is too large."""
         budget, kept, total = _budget.get(), [], 0
         for part in parts:
             total += len(part)

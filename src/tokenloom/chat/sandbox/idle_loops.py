@@ -8,7 +8,7 @@ from jinja2 import nodes
 
 
 def _is_flag(test: nodes.Node, loop: nodes.For) -> bool:
-    """Whether it is `ns.flag` or `not ns.flag`, which a pass that does nothing cannot change."""
+    """Whether a test is `ns.flag` or `not ns.flag`, which a pass of the loop that does nothing cannot change."""
     read = test.node if isinstance(test, nodes.Not) else test
     if not (isinstance(read, nodes.Getattr) and isinstance(read.node, nodes.Name)):
         return False

@@ -1,26 +1,14 @@
-"""What a convention provides."""
+"""The interface of a tool-call convention: how its calls are read, and their grammar."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from tokenloom.chat.replies.any_order import json_arguments_rule
-from tokenloom.chat.replies.lark import Lark, literal
-from tokenloom.chat.replies.scanner import Reading, Scanner
-from tokenloom.chat.replies.stray_calls import StrayCalls
+from tokenloom.chat.replies.argument_grammars import BareWriter, json_arguments_grammar
+from tokenloom.chat.replies.scanner import CopyText, Parser, Scanner
 from tokenloom.grammar.grammars import schema_text
-from tokenloom.grammar.json_grammar import GAP
-
-
-def gap(lark: Lark) -> str:
-    """Lark for whitespace that may be left out."""
-    return f"{lark.terminal(GAP)}?"
-
-
-def mentions_rule(lark: Lark, text: str, markers: Sequence[str]) -> str:
-    """Lark for runs of text that each end in a marker that is a special token. Empty if text can spell them all."""
-    special = [rule for marker in markers if (rule := lark.marker(marker)) != literal(marker)]
-    return f"({text}? ({' | '.join(special)}))*" if special else ""
+from tokenloom.grammar.lark import Lark
 
 
 class Convention(ABC):
@@ -36,52 +24,58 @@ class Convention(ABC):
     unmistakable = True
     # Tokens that end a reply, whether or not the checkpoint lists them.
     ends: tuple[str, ...] = ()
+    # Writes the grammar of a call's arguments, unless they are JSON.
+    writer: type[BareWriter] | None = None
 
     @abstractmethod
-    def read_calls(self, scan: Scanner) -> Reading[bool]:
-        """Reads what follows the first marker. False if it is no call, and then nothing was emitted."""
+    def read_calls(self, scan: Scanner) -> Parser[bool]:
+        """Reads the calls that follow the first marker. Returns False, having emitted nothing, if there is none."""
 
-    @abstractmethod
     def openings(self, names: Collection[str]) -> Sequence[str]:
-        """What the text after the first marker starts with, by which a call that lacks the marker is found."""
+        """Returns the ways in which a call can start after its first marker. These find a call that lacks it."""
+        return ["{"]
 
     def barriers(self, ends: Sequence[str]) -> Sequence[str]:
-        """What such a call, or one in thinking, cannot hold, given the markers that end the text around it."""
+        """Returns what an unmarked call, or one in thinking, cannot hold. `ends` end the text around it."""
         return [*ends, self.markers[0]]
 
     @abstractmethod
     def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
-        """Lark for what follows the first marker, given each tool's name and the Lark for its arguments."""
+        """Returns Lark for what follows the first marker, given each tool's name and the Lark for its arguments."""
 
     def arguments_rule(self, lark: Lark, tool: str, parameters: Mapping[str, Any]) -> str:
         name = f"the parameters of {tool}"
-        return lark.rule(json_arguments_rule(name, schema_text(name, parameters)))
+        text = schema_text(name, parameters)
+        if self.writer is None:
+            return lark.subgrammar(json_arguments_grammar(name, text))
+        return self.writer(lark, name, schema := json.loads(text)).value(schema)
 
-    def repeated(self, lark: Lark, call: str, parallel: bool) -> str:
-        """Lark for a call that follows its marker and, if `parallel`, for more of them, each with a marker."""
-        return f"{call} ({gap(lark)} {lark.marker(self.markers[0])} {call})* {gap(lark)}" if parallel else call
+    def repeated(self, lark: Lark, expression: str, parallel: bool) -> str:
+        """Returns Lark for a call after its marker and, if `parallel`, for more of them, each with a marker."""
+        call = lark.rule(expression)
+        return f"{call} ({lark.gap()} {lark.marker(self.markers[0])} {call})* {lark.gap()}" if parallel else call
 
     def lead_rule(self, lark: Lark) -> str:
-        """What may come before the answer or the calls, if the convention has thinking of its own."""
+        """Returns Lark for what may come before the answer or the calls, if the convention has thinking of its own."""
         return ""
 
     def answer_rule(self, lark: Lark, answer: str) -> str:
-        """A reply that is no call, given the Lark for its text."""
+        """Returns Lark for a reply that is no call, given the Lark for its text."""
         return answer
 
     def calls_rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
-        """A reply that is all calls."""
-        return f"{gap(lark)} {lark.marker(self.markers[0])} {self.rule(lark, arguments, parallel)}"
+        """Returns Lark for a reply that is all calls."""
+        return f"{lark.gap()} {lark.marker(self.markers[0])} {self.rule(lark, arguments, parallel)}"
 
     def free_rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool, *not_opening: str) -> str:
-        """Any text, which may hold a call that lacks its first marker, and then perhaps calls."""
+        """Returns Lark for any text that starts with none of the regexes `not_opening`, and then perhaps calls."""
         text = lark.text_without(self.markers[0], *not_opening)
         calls = f"{lark.through(text, self.markers[0])} {self.rule(lark, arguments, parallel)}"
-        return f"{mentions_rule(lark, text, self.markers[1:])} ({text}? | {calls})"
+        return f"{lark.mentions(text, self.markers[1:])} ({text}? | {calls})"
 
-    def read_answer(self, scan: Scanner, strays: StrayCalls | None) -> Reading[None]:
+    def read_answer(self, scan: Scanner, copy_text: CopyText) -> Parser[None]:
         while True:
-            yield from strays.copy_text(scan, self.markers[:1]) if strays else scan.copy_until("text", self.markers[:1])
+            yield from copy_text(scan, "text", self.markers[:1])
             start = scan.at
             if not (yield from scan.accept(self.markers[0])):
                 break

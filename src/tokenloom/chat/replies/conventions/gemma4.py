@@ -1,32 +1,28 @@
 """Gemma 4: `<|tool_call>call:name{key:<|"|>text<|"|>,other:[1,2]}<tool_call|>`."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
-from tokenloom.chat.json_text import as_json, parse_json
-from tokenloom.chat.replies.any_order import AnyOrderWriter
-from tokenloom.chat.replies.bare_values import copy_string, copy_typed
+from tokenloom.chat.json_text import as_json, parse_string
+from tokenloom.chat.replies.argument_grammars import BareWriter
+from tokenloom.chat.replies.argument_values import copy_string, copy_typed, copy_value, typed_word
 from tokenloom.chat.replies.conventions.base import Convention
-from tokenloom.chat.replies.json_values import copy_value, typed_word
-from tokenloom.chat.replies.lark import Lark, literal
-from tokenloom.chat.replies.scanner import Reading, Scanner
-from tokenloom.chat.replies.schemas import BareWriter
-from tokenloom.chat.replies.value_types import Cursor, Expected
+from tokenloom.chat.replies.scanner import Parser, Scanner
+from tokenloom.chat.replies.value_types import ValueCursor, ValueSchema
 from tokenloom.grammar import strings
 from tokenloom.grammar.combining import Case
-from tokenloom.text.vocabulary import NOT_UNICODE
+from tokenloom.grammar.lark import Lark, literal
 
 OPEN, CLOSE, QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _CALL, _ANY_KEY = "call:", r'/[^\s<":,{}\[\]]([^\n<:,{}\[\]]*[^\s<:,{}\[\]])?/'  # what the reader takes as one
 _SPACED = {",": ", ", ":": ": "}
 
 
-def _read_key(scan: Scanner) -> Reading[str]:
+def _read_key(scan: Scanner) -> Parser[str]:
     word = (yield from scan.take_until([OPEN, CLOSE, *":}"])).strip().removeprefix(QUOTE).removesuffix(QUOTE)
-    return key if isinstance(key := parse_json(word), str) and not NOT_UNICODE.search(key) else word
+    return word if (key := parse_string(word)) is None else key
 
 
-def _read_scalar(scan: Scanner, expected: Expected) -> Reading[None]:
+def _read_scalar(scan: Scanner, expected: ValueSchema) -> Parser[None]:
     if (yield from scan.accept(QUOTE)):
         yield from copy_string(scan, [QUOTE]) if expected.allows("string") else copy_typed(scan, [QUOTE], expected)
     elif (yield from scan.sees('"', "'")):
@@ -36,9 +32,9 @@ def _read_scalar(scan: Scanner, expected: Expected) -> Reading[None]:
         scan.emit("arguments", (typed_word(word, expected) or as_json(word)) if (yield from scan.peek()) else word)
 
 
-def _read_arguments(scan: Scanner, expected: Expected) -> Reading[None]:
-    """From the first brace to where the brackets balance."""
-    cursor = Cursor(expected)
+def _read_arguments(scan: Scanner, expected: ValueSchema) -> Parser[None]:
+    """Emits a call's arguments as JSON, from the first brace to where the brackets balance."""
+    cursor = ValueCursor(expected)
     while not (yield from scan.sees(OPEN, CLOSE)) and (character := (yield from scan.peek())):
         if character in "{}[],:":
             cursor.take((yield from scan.take()))
@@ -53,7 +49,7 @@ def _read_arguments(scan: Scanner, expected: Expected) -> Reading[None]:
         yield from scan.skip_spaces()
 
 
-class _Rules(AnyOrderWriter, BareWriter):
+class _Gemma4Writer(BareWriter):
     quote = QUOTE
 
     def compound(self, case: Case, path: str) -> str:
@@ -67,34 +63,31 @@ class _Rules(AnyOrderWriter, BareWriter):
         return self.lark.terminal(f"({content}) {self.mark(':', False, True)}")
 
     def declared(self, case: Case) -> list[str]:
-        """In the order that the template sorts them into."""
+        """Returns an object's keys in the order that the template sorts them into."""
         return sorted(case["properties"], key=str.lower)
 
 
-class Gemma4(Convention):
+class Gemma4Calls(Convention):
     sample = f"{OPEN}{_CALL}NAME{{KEY:{QUOTE}VALUE{QUOTE}}}{CLOSE}"
     markers = (OPEN, CLOSE, QUOTE)
     closer = CLOSE
     ends = ("<|tool_response>",)
+    writer = _Gemma4Writer
 
     def openings(self, names: Collection[str]) -> Sequence[str]:
         return [_CALL]
 
-    def read_calls(self, scan: Scanner) -> Reading[bool]:
+    def read_calls(self, scan: Scanner) -> Parser[bool]:
         if not (yield from scan.accept(_CALL)):
             return False
         name = yield from scan.take_while(lambda character: character not in "{<" and not character.isspace())
-        if name not in scan.names or not (yield from scan.sees("{")):
+        if name not in scan.tools or not (yield from scan.sees("{")):
             return False
         scan.emit("call", name)
-        yield from _read_arguments(scan, Expected.of(scan.names[name]))
+        yield from _read_arguments(scan, ValueSchema.of(scan.tools[name]))
         yield from scan.accept(CLOSE)
         return True
 
-    def arguments_rule(self, lark: Lark, tool: str, parameters: Mapping[str, Any]) -> str:
-        return _Rules(lark, tool, parameters).arguments()
-
     def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
         functions = " | ".join(f"{literal(_CALL + name)} {rule}" for name, rule in arguments.items())
-        call = lark.rule(f"({functions}) {lark.marker(CLOSE)}")
-        return self.repeated(lark, call, parallel)
+        return self.repeated(lark, f"({functions}) {lark.marker(CLOSE)}", parallel)

@@ -7,11 +7,11 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Self
 
-from tokenloom.chat.replies.conventions.base import Convention, gap
+from tokenloom.chat.replies.conventions.base import Convention
 from tokenloom.chat.replies.json_calls import copy_call
-from tokenloom.chat.replies.lark import Lark, escape, literal
-from tokenloom.chat.replies.scanner import Kind, Reading, Scanner
-from tokenloom.chat.replies.stray_calls import StrayCalls
+from tokenloom.chat.replies.scanner import CopyText, Kind, Parser, Scanner
+from tokenloom.grammar.lark import Lark, literal
+from tokenloom.grammar.ranges import literal_regex
 from tokenloom.text.codec import Codec
 
 START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
@@ -23,7 +23,7 @@ _HEADERS = (CHANNEL, START, " to=", *(channel + MESSAGE for channel in ("analysi
 
 
 class Harmony(Convention):
-    """It reads the thinking too, if it `splits` that from the text. `opened` is a header that the prompt wrote."""
+    """gpt-oss's channels. Analysis is read as thinking if `splits`. `opened` is a header that the prompt wrote."""
 
     sample = f'to=functions.NAME{CHANNEL}commentaryjson{MESSAGE}{{"KEY":"VALUE"}}'
     markers = (START, CHANNEL, CONSTRAIN, MESSAGE, END)
@@ -44,43 +44,35 @@ class Harmony(Convention):
     def barriers(self, ends: Sequence[str]) -> Sequence[str]:
         return [START, END]
 
-    def read_answer(self, scan: Scanner, strays: StrayCalls | None) -> Reading[None]:
+    def read_answer(self, scan: Scanner, copy_text: CopyText) -> Parser[None]:
         said: set[Kind] = set()
         if self._opened or not (yield from scan.sees(*_HEADERS)):
-            yield from self._read_body(scan, self._opened, said, strays)
+            yield from self._read_body(scan, self._opened, said, copy_text)
         while (yield from scan.peek()):
             start, scan.starved = scan.at, False
             if (yield from self.read_calls(scan)):
                 yield from scan.skip_spaces()
-                yield from self._read_body(scan, "", set(), strays)
+                yield from self._read_body(scan, "", set(), copy_text)
                 continue
             scan.go_back(start)
             header = yield from _read_header(scan)
             if _RECIPIENT.search(header) and not _ANALYSIS.search(header):
                 scan.emit("text", scan.since(start))
-            yield from self._read_body(scan, header, said, strays)
+            yield from self._read_body(scan, header, said, copy_text)
 
-    def read_calls(self, scan: Scanner) -> Reading[bool]:
-        """From the start of a message."""
+    def read_calls(self, scan: Scanner) -> Parser[bool]:
+        """Reads a call from the start of a message's header."""
         recipient = _RECIPIENT.search((yield from _read_header(scan)))
-        if (name := recipient[1].removeprefix("functions.") if recipient else "") not in scan.names:
-            return False
-        yield from scan.skip_spaces()
-        if not (yield from scan.sees("{")):
-            return False
-        yield from copy_call(scan, name, _BREAKS)
-        return True
+        name = recipient[1].removeprefix("functions.") if recipient else ""
+        return name in scan.tools and (yield from copy_call(scan, name, _BREAKS))
 
-    def _read_body(self, scan: Scanner, header: str, said: set[Kind], strays: StrayCalls | None) -> Reading[None]:
-        """An empty line parts it from an earlier message of its kind."""
+    def _read_body(self, scan: Scanner, header: str, said: set[Kind], copy_text: CopyText) -> Parser[None]:
+        """Reads a message's text. An empty line parts it from an earlier message of its kind."""
         kind: Kind = "reasoning" if self._splits and _ANALYSIS.search(header) else "text"
         if not (yield from scan.sees(*_BREAKS)) and (yield from scan.peek()):
             scan.emit(kind, "\n\n" if kind in said else "")
             said.add(kind)
-            if strays is None:
-                yield from scan.copy_until(kind, _BREAKS)
-            else:
-                yield from (strays.copy_thinking if kind == "reasoning" else strays.copy_text)(scan, _BREAKS)
+            yield from copy_text(scan, kind, _BREAKS)
             scan.emit(kind, (yield from scan.skip_spaces()))
         yield from scan.accept(END)
 
@@ -99,15 +91,15 @@ class Harmony(Convention):
         return f'{lark.marker(CHANNEL)} "final" (" " {_json(lark)})? {lark.marker(MESSAGE)} {answer}'
 
     def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
-        """A whole message. The model names the function after the channel, and the template before it."""
+        """Returns Lark for a call's whole message. Models name the function after the channel, the template before."""
         channel, message = f'{lark.marker(CHANNEL)} "commentary"', f'(" " {_json(lark)})? {lark.marker(MESSAGE)}'
-        message += f" {gap(lark)}"
+        message += f" {lark.gap()}"
         to = {name: literal(_TO + name) for name in arguments}
         calls = [f"({channel} {to[name]} | {to[name]} {channel}) {message} {rule}" for name, rule in arguments.items()]
         return lark.rule(" | ".join(calls))
 
     def calls_rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
-        """Never several: a call ends the reply. An answer that the prompt has begun must end first."""
+        """Returns Lark for one call, which ends the reply. An answer that the prompt has begun must end first."""
         call = self.rule(lark, arguments, parallel)
         return f'{lark.marker(END)} {lark.marker(START)} "assistant" {call}' if self._in_answer else call
 
@@ -119,7 +111,7 @@ class Harmony(Convention):
         return f"{preamble} ({answer} | {self.calls_rule(lark, arguments, parallel)})"
 
 
-def _read_header(scan: Scanner) -> Reading[str]:
+def _read_header(scan: Scanner) -> Parser[str]:
     header = yield from scan.take_until([MESSAGE])
     yield from scan.accept(MESSAGE)
     return header
@@ -134,7 +126,7 @@ def _json(lark: Lark) -> str:
 
 
 def _body(lark: Lark) -> str:
-    return lark.text_without(END, *(f"(?s:.*){escape(marker)}" for marker in (START, CHANNEL)))
+    return lark.text_without(END, *(f"(?s:.*){literal_regex(marker)}" for marker in (START, CHANNEL)))
 
 
 def _to_next_message(lark: Lark) -> str:

@@ -1,25 +1,22 @@
 """Hermes, Qwen 2.5 and Qwen3: `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 
-from tokenloom.chat.replies.conventions.base import Convention, gap
+from tokenloom.chat.replies.conventions.base import Convention
 from tokenloom.chat.replies.json_calls import call_rule, read_call
-from tokenloom.chat.replies.lark import Lark
-from tokenloom.chat.replies.scanner import Reading, Scanner
+from tokenloom.chat.replies.scanner import Parser, Scanner
+from tokenloom.grammar.lark import Lark
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
 
-class Hermes(Convention):
+class HermesCalls(Convention):
     sample = OPEN + '{"name":"NAME","arguments":{"KEY":"VALUE"}}' + CLOSE
     markers = (OPEN, CLOSE)
     closer = CLOSE
     unmistakable = False
 
-    def openings(self, names: Collection[str]) -> Sequence[str]:
-        return ["{"]
-
-    def read_calls(self, scan: Scanner) -> Reading[bool]:
+    def read_calls(self, scan: Scanner) -> Parser[bool]:
         if not (yield from read_call(scan, self.markers)):
             return False
         start, scan.starved = scan.at, False
@@ -29,6 +26,4 @@ class Hermes(Convention):
         return True
 
     def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
-        return self.repeated(
-            lark, lark.rule(f"{call_rule(lark, arguments)} {gap(lark)} {lark.marker(CLOSE)}"), parallel
-        )
+        return self.repeated(lark, f"{call_rule(lark, arguments)} {lark.gap()} {lark.marker(CLOSE)}", parallel)

@@ -2,16 +2,16 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from tokenloom.chat.replies.conventions.base import Convention, gap
+from tokenloom.chat.replies.conventions.base import Convention
 from tokenloom.chat.replies.json_calls import call_rule, copy_call, read_call, spaced
-from tokenloom.chat.replies.lark import Lark, literal
-from tokenloom.chat.replies.scanner import Reading, Scanner
+from tokenloom.chat.replies.scanner import Parser, Scanner
+from tokenloom.grammar.lark import Lark, literal
 
 CALLS, ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _AN_ID = "[a-zA-Z0-9]{9}"
 
 
-class MistralList(Convention):
+class MistralListCalls(Convention):
     sample = CALLS + '[{"name":"NAME","arguments":{"KEY":"VALUE"}'
     markers = (CALLS,)
     unmistakable = False
@@ -19,7 +19,7 @@ class MistralList(Convention):
     def openings(self, names: Collection[str]) -> Sequence[str]:
         return ["[{", "[ {", "[\n"]
 
-    def read_calls(self, scan: Scanner) -> Reading[bool]:
+    def read_calls(self, scan: Scanner) -> Parser[bool]:
         end = None
         while (yield from scan.accept("[" if end is None else ",")) and (yield from read_call(scan, self.markers)):
             end = scan.at
@@ -34,36 +34,31 @@ class MistralList(Convention):
         return f"{opener} {call} ({comma} {call})* {closer}" if parallel else f"{opener} {call} {closer}"
 
 
-class MistralArgs(Convention):
+class MistralArgsCalls(Convention):
     sample = CALLS + "NAME" + ARGS + '{"KEY":"VALUE"}'
     markers = (CALLS, ID, ARGS)
 
     def openings(self, names: Collection[str]) -> Sequence[str]:
         return [name + marker for name in names for marker in (ID, ARGS)]
 
-    def read_calls(self, scan: Scanner) -> Reading[bool]:
+    def read_calls(self, scan: Scanner) -> Parser[bool]:
         yield from scan.skip_spaces()
         name = yield from scan.take_while(lambda character: character != "[" and not character.isspace())
         if (yield from scan.accept(ID)):
             yield from scan.take_while(str.isalnum)
-        if name not in scan.names or not (yield from scan.accept(ARGS)):
-            return False
-        yield from scan.skip_spaces()
-        if not (yield from scan.sees("{")):
-            return False
-        yield from copy_call(scan, name, self.markers)
-        return True
+        is_call = name in scan.tools and (yield from scan.accept(ARGS))
+        return is_call and (yield from copy_call(scan, name, self.markers))
 
     def _after_name(self, lark: Lark) -> str:
         return lark.marker(ARGS)
 
     def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
-        between = f"{self._after_name(lark)} {gap(lark)}"
-        call = lark.rule(" | ".join(f"{literal(name)} {between} {rule}" for name, rule in arguments.items()))
+        between = f"{self._after_name(lark)} {lark.gap()}"
+        call = " | ".join(f"{literal(name)} {between} {rule}" for name, rule in arguments.items())
         return self.repeated(lark, call, parallel)
 
 
-class MistralArgsWithId(MistralArgs):
+class MistralArgsWithIdCalls(MistralArgsCalls):
     sample = CALLS + "NAME" + ID + "ID" + ARGS + '{"KEY":"VALUE"}'
 
     def _after_name(self, lark: Lark) -> str:

@@ -7,40 +7,39 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tokenloom.chat.json_text import as_json
-from tokenloom.chat.replies.any_order import AnyOrderWriter
-from tokenloom.chat.replies.bare_values import copy_string, copy_typed
+from tokenloom.chat.replies.argument_grammars import AnyOrderWriter, BareWriter
+from tokenloom.chat.replies.argument_values import copy_string, copy_typed
 from tokenloom.chat.replies.conventions.base import Convention
 from tokenloom.chat.replies.conventions.hermes import CLOSE, OPEN
-from tokenloom.chat.replies.lark import Lark, literal
-from tokenloom.chat.replies.scanner import Reading, Scanner
-from tokenloom.chat.replies.schemas import BareWriter
-from tokenloom.chat.replies.value_types import Expected
+from tokenloom.chat.replies.scanner import Parser, Scanner
+from tokenloom.chat.replies.value_types import ValueSchema
 from tokenloom.grammar.combining import Case
+from tokenloom.grammar.lark import Lark, literal
 
 _FUNCTION, _FUNCTION_END, _PARAMETER, _PARAMETER_END = "<function=", "</function>", "<parameter=", "</parameter>"
 _VALUE_ENDS = (f"\n{_PARAMETER_END}", _PARAMETER_END)
 
 
-def _read_name(scan: Scanner, opener: str) -> Reading[str]:
+def _read_name(scan: Scanner, opener: str) -> Parser[str]:
     if not (yield from scan.accept(opener)):
         return ""
     name = yield from scan.take_while(lambda character: character not in ">\n")
     return name if (yield from scan.accept(">")) else ""
 
 
-def _read_value(scan: Scanner, expected: Expected) -> Reading[bool]:
+def _read_value(scan: Scanner, expected: ValueSchema) -> Parser[bool]:
     scan.at += len((yield from scan.sees("\n")))
     if expected.types == {"string"}:
         return (yield from copy_string(scan, _VALUE_ENDS))
     return (yield from copy_typed(scan, _VALUE_ENDS, expected))
 
 
-class _Rules(AnyOrderWriter, BareWriter):
-    """The arguments are an object whose only punctuation is its end. A list or an object among them is JSON."""
+class _XmlWriter(BareWriter):
+    """Writes arguments as an object whose only punctuation is its end. A list or an object among them is JSON."""
 
-    def __init__(self, lark: Lark, tool: str, parameters: Mapping[str, Any]) -> None:
-        super().__init__(lark, tool, parameters)
-        self._json = AnyOrderWriter(lark, self.name, self.root)
+    def __init__(self, lark: Lark, name: str, root: Mapping[str, Any]) -> None:
+        super().__init__(lark, name, root)
+        self._json = AnyOrderWriter(lark, name, root)
 
     def scalar(self, case: Case) -> str | None:
         text = self.text(case, _PARAMETER_END) if case["type"] == "string" else super().scalar(case)
@@ -61,10 +60,11 @@ class _Rules(AnyOrderWriter, BareWriter):
         return '""'
 
 
-class QwenXml(Convention):
+class QwenXmlCalls(Convention):
     sample = f"{OPEN}{_FUNCTION}NAME>{_PARAMETER}KEY>VALUE{_PARAMETER_END}{_FUNCTION_END}{CLOSE}"
     markers = (OPEN, CLOSE)
     closer = CLOSE
+    writer = _XmlWriter
 
     def openings(self, names: Collection[str]) -> Sequence[str]:
         return [_FUNCTION]
@@ -72,12 +72,12 @@ class QwenXml(Convention):
     def barriers(self, ends: Sequence[str]) -> Sequence[str]:
         return [*ends, OPEN, _FUNCTION]
 
-    def read_calls(self, scan: Scanner) -> Reading[bool]:
-        if (name := (yield from _read_name(scan, _FUNCTION))) not in scan.names:
+    def read_calls(self, scan: Scanner) -> Parser[bool]:
+        if (name := (yield from _read_name(scan, _FUNCTION))) not in scan.tools:
             return False
         scan.emit("call", name)
         scan.emit("arguments", "{")
-        start, separator, arguments = scan.at, "", Expected.of(scan.names[name])
+        start, separator, arguments = scan.at, "", ValueSchema.of(scan.tools[name])
         while key := (yield from _read_name(scan, _PARAMETER)):
             scan.emit("arguments", f"{separator}{as_json(key)}: ")
             if not (yield from _read_value(scan, arguments.member(key))):
@@ -89,11 +89,7 @@ class QwenXml(Convention):
             scan.emit("arguments", "}")
         return True
 
-    def arguments_rule(self, lark: Lark, tool: str, parameters: Mapping[str, Any]) -> str:
-        return _Rules(lark, tool, parameters).arguments()
-
     def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
         heads = {name: literal(f"\n{_FUNCTION}{name}>") for name in arguments}
         functions = " | ".join(f"{heads[name]} {rule}" for name, rule in arguments.items())
-        call = lark.rule(f'({functions}) "\\n" {lark.marker(CLOSE)}')
-        return self.repeated(lark, call, parallel)
+        return self.repeated(lark, f'({functions}) "\\n" {lark.marker(CLOSE)}', parallel)

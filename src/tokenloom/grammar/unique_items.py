@@ -47,12 +47,12 @@ class TokenIndex:
         return sorted((data, id) for id, data in enumerate(self.tokens))
 
     def starting(self, prefix: bytes, *, whole: bool = False) -> list[int]:
-        """The tokens that start with these bytes or, if `whole`, have no others."""
+        """Returns the ids of the tokens that start with these bytes or, if `whole`, have no others."""
         first, last = (bisect_left(self._sorted, (each,)) for each in (prefix, prefix + (b"\0" if whole else b"\xff")))
         return [id for _, id in self._sorted[first:last]]
 
     def longer(self, prefix: bytes) -> Iterator[bytes]:
-        """Each start of a token that has one byte more."""
+        """Yields each start of a token that is `prefix` and one byte more."""
         at = bisect_left(self._sorted, (prefix + b"\0",))
         while at < len(self._sorted) and (found := self._sorted[at])[0].startswith(prefix):
             yield (start := found[0][: len(prefix) + 1])
@@ -83,7 +83,7 @@ class _Notation:
         self._piece = re.compile((string if self._is_json else bare) + others, re.DOTALL)
 
     def normalised(self, text: bytes) -> _State:
-        """The start of a text in one spelling, and then an escape, a quote or a number that is not finished."""
+        """Returns a text's finished part in one spelling, and the unfinished escape, quote or number after it."""
         done = b""
         for piece in self._piece.finditer(text):
             content, quote, rest, number = piece.groups()
@@ -99,7 +99,7 @@ class _Notation:
         return done, b""
 
     def entries(self, text: bytes) -> list[bytes] | None:
-        """The normalised items or keys of an array or object that is open at its last comma. None for other text."""
+        """Returns the normalised items or keys of an array or object that is open at its last comma, or else None."""
         entries, depth, start = [], 0, 1
         for piece in self._piece.finditer(text):
             depth += (piece[0] in (b"[", b"{")) - (piece[0] in (b"]", b"}"))
@@ -114,7 +114,7 @@ class _Notation:
 
 @dataclass(frozen=True)
 class _Item:
-    """One that is being written: where it starts in the reply, and the earlier ones, normalised."""
+    """An item that is being written: where it starts in the reply, and the earlier items, normalised."""
 
     notation: _Notation
     start: int
@@ -122,13 +122,13 @@ class _Item:
     _steps: dict[tuple[_State, int], tuple[_State, _Verdict]] = field(default_factory=dict)
 
     def step(self, state: _State, text: bytes) -> tuple[_State, _Verdict]:
-        """`state` is that of the text without its last byte. Thousands of tokens of whitespace share a few states."""
+        """Advances `state` by the last byte of `text`. Cached: thousands of tokens of whitespace share a few states."""
         if (state, text[-1]) not in self._steps:
             self._steps[state, text[-1]] = (after := self.notation.normalised(text)), self.verdict(after)
         return self._steps[state, text[-1]]
 
     def steps(self, state: _State, text: bytes, more: bytes) -> tuple[_State, _Verdict]:
-        """Goes on from `text`, which is in `state`, until the verdict is certain or `more` ends."""
+        """Advances `state`, which is that of `text`, until the verdict is certain or `more` ends."""
         verdict = _Verdict.MAY_REPEAT
         for length in range(1, len(more) + 1):
             state, verdict = self.step(state, text + more[:length])
@@ -152,15 +152,15 @@ class _Item:
 
 
 def _item_after(notation: _Notation, text: bytes) -> _Item | None:
-    """The item that follows the comma at the end of the text. None if that comma is in a string."""
+    """Returns the item that follows the comma at the end of the text, or None if that comma is in a string."""
     for opener in reversed([*re.finditer(rb"[\[{]", text)]):
         if earlier := notation.entries(text[opener.start() :]):
             return _Item(notation, len(text), earlier)
     return None
 
 
-class Repeats:
-    """Follows one reply. It tries tokens on the matcher, and leaves it as it was."""
+class UniquenessFilter:
+    """Narrows one reply's masks so that no item repeats. It tries tokens on the matcher, and rolls them back."""
 
     def __init__(self, matcher: "LLMatcher", index: TokenIndex) -> None:
         self._matcher, self._index = matcher, index
@@ -171,7 +171,7 @@ class Repeats:
         return [name for name, _ in self._matcher.get_captures() if name.startswith(DISTINCT)]
 
     def narrowed(self, taken: Sequence[int], mask: bytes) -> bytes:
-        """The mask without the tokens that lead only to a repeat. The matcher is already past the tokens `taken`."""
+        """Clears from a mask the tokens that lead only to a repeat. The matcher is already past the tokens `taken`."""
         before = len(self._text)
         self._text += b"".join(self._index.tokens[id] for id in taken)
         if new := self._marks()[self._commas :]:
@@ -190,7 +190,7 @@ class Repeats:
         return mask
 
     def _bar(self, item: _Item, allowed: np.ndarray, prefix: bytes, before: _State, known: dict[_State, bool]) -> None:
-        """Clears the bad ones among the tokens that start with `prefix`, which leads to the state `before`."""
+        """Clears the tokens that start with `prefix` and lead only to a repeat. `prefix` leads to `before`."""
         for start in self._index.longer(prefix):
             state, verdict = item.step(before, text := self._text[item.start :] + start)
             if verdict is _Verdict.REPEATS:

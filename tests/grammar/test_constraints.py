@@ -239,8 +239,6 @@ CYCLE["items"] = [CYCLE, CYCLE]
         ({"json_schema": chain(4000)}, "go too deep"),
         ({"grammar": rules("r", 9000)}, "go too deep"),
         ({"grammar": rules("T", 9000)}, "go too deep"),
-        ({"regex": "a?" * 90_000}, "more than 3 seconds or 1 GB"),
-        ({"json_schema": {"type": "string", "pattern": "^" + "a?" * 90_000 + "$"}}, "its pattern cannot be used"),
         ({"regex": "(" * 2000 + "a" + ")" * 2000}, "regex cannot be used"),
         ({"grammar": "start: " + "(" * 2000 + '"a"' + ")" * 2000}, "too deeply nested"),
         ({"json_schema": CYCLE}, "over the limit"),
@@ -262,6 +260,15 @@ CYCLE["items"] = [CYCLE, CYCLE]
 )
 def test_what_cannot_be_followed_is_refused_at_once(model, options, message):
     with pytest.raises(ArgumentError, match=message):
+        model.stream(PROMPT, **options)
+
+
+@pytest.mark.parametrize(
+    "options", [{"regex": "a?" * 90_000}, {"json_schema": {"type": "string", "pattern": "^" + "a?" * 90_000 + "$"}}]
+)
+def test_a_pattern_that_takes_too_long_to_compile_is_refused(model, monkeypatch, options):
+    monkeypatch.setattr("tokenloom.grammar.cost_check.CPU_SECONDS", 1)
+    with pytest.raises(ArgumentError, match=r"(regex|its pattern) cannot be used: .* more than 1 seconds or 1 GB"):
         model.stream(PROMPT, **options)
 
 

@@ -6,14 +6,16 @@ A model that names an argument early must not lose those that the schema lists b
 import json
 from functools import lru_cache
 
-from tokenloom.grammar.definitions import Definitions
+from tokenloom.grammar.combining import Case
 from tokenloom.grammar.json_grammar import JsonWriter, Member
+from tokenloom.grammar.lark import Lark
+from tokenloom.grammar.strings import bare
 
 _BITS = 64  # in the parameter of one of llguidance's rules
 
 
 class AnyOrderWriter(JsonWriter):
-    """A rule's parameter has a bit for each key that has been written, the required ones first.
+    """Lets keys come in any order. A rule's parameter has a bit for each key written so far, the required ones first.
 
     Optional keys beyond the bits may repeat. Keys keep the schema's order if their number is bounded, or if more are
     required than there are bits.
@@ -36,8 +38,23 @@ class AnyOrderWriter(JsonWriter):
         return self.lark.rule(" | ".join(first))
 
 
+class BareWriter(AnyOrderWriter):
+    """Writes grammars for notations whose strings have no escapes. They also take Python's True, False and None."""
+
+    spelling = staticmethod(bare)
+
+    def scalar(self, case: Case) -> str | None:
+        if case["type"] in ("boolean", "null"):
+            return f'{super().scalar(case)} | "{case["const"]}"'
+        return None if case["type"] == "string" else super().scalar(case)
+
+    def text(self, case: Case, end: str) -> str:
+        """Returns a terminal for a string that does not hold `end`, the marker at which a reader would end it."""
+        return self.lark.terminal(f"({self.strings.content(case)}) & {self.lark.text_without(end)}")
+
+
 @lru_cache(64)
-def json_arguments_rule(name: str, schema_text: str) -> str:
-    """The right-hand side of a Lark rule for arguments in JSON. `name` is what errors call the schema."""
-    lark, schema = Definitions(), json.loads(schema_text)
-    return f"%lark {{\n{lark.grammar(AnyOrderWriter(lark, name, schema).value(schema))}\n}}"
+def json_arguments_grammar(name: str, schema_text: str) -> str:
+    """Returns the Lark grammar for arguments in JSON. `name` is what errors call the schema."""
+    lark, schema = Lark(), json.loads(schema_text)
+    return lark.grammar(AnyOrderWriter(lark, name, schema).value(schema))

@@ -9,21 +9,21 @@ from tokenloom.checkpoint.files import FETCH_AGAIN
 from tokenloom.errors import CheckpointError
 
 
-def damaged(path: Path, problem: object) -> NoReturn:
+def refuse_damaged(path: Path, problem: object) -> NoReturn:
     raise CheckpointError(f"{path} is cut off or damaged ({str(problem)[:200]}). {FETCH_AGAIN}") from None
 
 
 def is_failure(error: BaseException) -> bool:
-    """The tokenizer libraries raise nothing specific, and a Rust panic is not even an Exception."""
+    """Whether a library failed. Tokenizers raise nothing specific, and a Rust panic is not even an Exception."""
     return isinstance(error, Exception) or type(error).__name__ == "PanicException"
 
 
 @contextmanager
-def refusing_damage(path: Path) -> Iterator[None]:
-    """Blames `path` for whatever a library raises."""
+def blaming_file(path: Path) -> Iterator[None]:
+    """Turns whatever a library raises into an error that says that `path` is damaged."""
     try:
         yield
     except BaseException as error:
         if isinstance(error, CheckpointError) or not is_failure(error):
             raise
-        damaged(path, error)
+        refuse_damaged(path, error)

@@ -1,4 +1,4 @@
-"""Tries a long grammar in a process of its own first.
+"""Compiles a long grammar in a process of its own first, to refuse one that would hang or crash this process.
 
 llguidance bounds most of its work, but it follows a chain of rules or $refs on its stack, and takes quadratic time and
 memory over a long run of optional items. Neither can be stopped inside this process. A short grammar is safe from both.

@@ -17,7 +17,7 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_file import read_gguf_file
 from tokenloom.text import byte_level
 from tokenloom.text.gguf import parts_from_gguf
-from tokenloom.text.splits import SPLITS
+from tokenloom.text.pretokenizers import PRETOKENIZERS
 
 LLAMA_CPP = os.environ.get("LLAMA_CPP")
 TEXT = "'The' weft's eBay costs 12345 in x  1!/\n"
@@ -31,7 +31,7 @@ def write_mistral(folder, *, tekken_order=False, model_type="mistral", size=0, *
     tokens = [*control, *sorted(_ALPHABET, key=byte_level.to_bytes), *map("".join, merges)]
     tokens += [f"<padding{i}>" for i in range(len(tokens), size)]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({token: id for id, token in enumerate(tokens)}, merges))
-    split = pre_tokenizers.Split(tokenizers.Regex(SPLITS["llama-bpe"].patterns[0]), "isolated")
+    split = pre_tokenizers.Split(tokenizers.Regex(PRETOKENIZERS["llama-bpe"].patterns[0]), "isolated")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))

@@ -1,4 +1,4 @@
-"""How each byte-level vocabulary splits a text into words, under the names that GGUF gives them."""
+"""The pre-tokenizers that split a text into words for byte-level BPE, under the names that GGUF gives them."""
 
 import zlib
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Split:
+class PreTokenizer:
     patterns: tuple[str, ...]  # each cuts its matches out of the words that the one before left
     whole_words: bool = False  # a word that is a token is taken as it is, whatever the merges would make of it
     add_bos: bool = False  # unless the file says otherwise
@@ -45,22 +45,22 @@ def _by_case(digits: str, ending: str = "") -> tuple[str]:
 
 
 _GROUPS = {
-    "default": Split((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", _THREE_DIGITS)),
-    "gpt-2 phi-2 mpt olmo jais gigachat mellum trillion exaone4 granite-docling a.x-4.0": Split((_GPT2,)),
-    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": Split((_DIGIT, _GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": Split(_by_letters(_DIGITS), True, True),
-    "dbrx smaug-bpe chatglm-bpe": Split(_by_letters(_DIGITS)),
-    "glm4 glm5": Split(_by_letters(_DIGITS), whole_words=True),
-    "qwen2 deepseek-r1-qwen stablelm2 megrez hunyuan kormo solar-open grok-2": Split(_by_letters(_DIGIT)),
-    "qwen35": Split(_by_letters(_DIGIT, r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")),
-    "seed-coder": Split(_by_letters(_DIGIT, symbols=_SYMBOLS)),
-    "tekken pixtral": Split(_by_case(_DIGIT), True, True),
-    "gpt-4o llama4 kanana2 minimax-m2": Split(_by_case(_DIGITS, f"(?i:{_ENDINGS})?")),
-    "bloom poro-chat gpt3-finnish": Split((_BLOOM,)),
-    "viking": Split((_BLOOM, _DIGIT)),
-    "falcon": Split((r"[\p{P}$+<=>^~|`]+", _GPT2, _THREE_DIGITS)),
-    "deepseek-coder": Split((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_ASIAN, _DIGIT)),
-    "deepseek-llm": Split(
+    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", _THREE_DIGITS)),
+    "gpt-2 phi-2 mpt olmo jais gigachat mellum trillion exaone4 granite-docling a.x-4.0": PreTokenizer((_GPT2,)),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": PreTokenizer((_DIGIT, _GPT2)),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": PreTokenizer(_by_letters(_DIGITS), True, True),
+    "dbrx smaug-bpe chatglm-bpe": PreTokenizer(_by_letters(_DIGITS)),
+    "glm4 glm5": PreTokenizer(_by_letters(_DIGITS), whole_words=True),
+    "qwen2 deepseek-r1-qwen stablelm2 megrez hunyuan kormo solar-open grok-2": PreTokenizer(_by_letters(_DIGIT)),
+    "qwen35": PreTokenizer(_by_letters(_DIGIT, r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")),
+    "seed-coder": PreTokenizer(_by_letters(_DIGIT, symbols=_SYMBOLS)),
+    "tekken pixtral": PreTokenizer(_by_case(_DIGIT), True, True),
+    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer(_by_case(_DIGITS, f"(?i:{_ENDINGS})?")),
+    "bloom poro-chat gpt3-finnish": PreTokenizer((_BLOOM,)),
+    "viking": PreTokenizer((_BLOOM, _DIGIT)),
+    "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, _THREE_DIGITS)),
+    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_ASIAN, _DIGIT)),
+    "deepseek-llm": PreTokenizer(
         (
             r"[\r\n]",
             rf"\s?[{_DEEPSEEK_LETTERS}]+",
@@ -70,7 +70,7 @@ _GROUPS = {
             r"\p{N}+",
         )
     ),
-    "deepseek-v3 hunyuan-dense": Split(
+    "deepseek-v3 hunyuan-dense": PreTokenizer(
         (
             _DIGITS,
             r"[\u4e00-\u9fa5\u3040-\u30ff]+",
@@ -78,7 +78,7 @@ _GROUPS = {
         )
     ),
 }
-SPLITS = {name: split for names, split in _GROUPS.items() for name in names.split()}
+PRETOKENIZERS = {name: split for names, split in _GROUPS.items() for name in names.split()}
 
 # Published vocabularies, each known by the CRC-32 of the thousand tokens before an id near its end.
 _PUBLISHED = (
@@ -95,9 +95,9 @@ _PUBLISHED = (
 )
 
 
-def published_split(tokens: Sequence[str]) -> Split | None:
-    """The split that this vocabulary was trained with, if it is a well-known one."""
+def published_pretokenizer(tokens: Sequence[str]) -> PreTokenizer | None:
+    """Returns the pre-tokenizer that a vocabulary was trained with, if the vocabulary is a well-known one."""
     for end, checksum, name in _PUBLISHED:
         if zlib.crc32(" ".join(tokens[end - 1000 : end]).encode(errors="replace")) == checksum:
-            return SPLITS[name]
+            return PRETOKENIZERS[name]
     return None

@@ -1,14 +1,13 @@
-"""Reads a value that is written in JSON, or nearly so, and reports it as JSON in the schema's types.
+"""Reads a call's values, written in JSON, nearly so or bare, and emits them as JSON in the schema's types.
 
 Whatever already fits is passed on as it was written, and as soon as it arrives.
 """
 
 from collections.abc import Sequence
 
-from tokenloom.chat.json_text import as_json, parse_json
-from tokenloom.chat.replies.scanner import Feed, Reading, Scanner
-from tokenloom.chat.replies.value_types import Cursor, Expected
-from tokenloom.text.vocabulary import NOT_UNICODE
+from tokenloom.chat.json_text import as_json, parse_json, parse_string
+from tokenloom.chat.replies.scanner import Parser, ReplyBuffer, Scanner
+from tokenloom.chat.replies.value_types import ValueCursor, ValueSchema
 
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
 _CONTAINERS = {"{": "object", "[": "array"}
@@ -16,13 +15,13 @@ _QUOTES = "\"'"
 _MOST_WRAPPINGS = 4  # of a value in a string in a string
 
 
-def json_in(text: str) -> str | None:
-    """The text as JSON, if it is a value in JSON or one of Python's words."""
+def _json_in(text: str) -> str | None:
+    """Returns the text as JSON if it is a JSON value or one of Python's constants, and otherwise None."""
     text = _PYTHON.get(text.strip(), text.strip())
     return text if text == "null" or parse_json(text) is not None else None
 
 
-def skip_value(scan: Scanner, markers: Sequence[str]) -> Reading[str]:
+def skip_value(scan: Scanner, markers: Sequence[str]) -> Parser[str]:
     """Takes a string, object or list, to where its brackets balance. A marker outside a string ends it early."""
     start, depth = scan.at, 0
     while not (yield from scan.sees(*markers)) and (character := (yield from scan.peek())):
@@ -36,8 +35,8 @@ def skip_value(scan: Scanner, markers: Sequence[str]) -> Reading[str]:
     return scan.since(start)
 
 
-def _read_string(scan: Scanner, emit: bool) -> Reading[str]:
-    """A string in either kind of quotes, as JSON. Raw line breaks and tabs are escaped."""
+def _read_string(scan: Scanner, emit: bool) -> Parser[str]:
+    """Reads a string in either kind of quotes, and returns it as JSON. Raw line breaks and tabs are escaped."""
     quote, parts = (yield from scan.take()), ['"']
     while True:
         if emit:
@@ -54,9 +53,9 @@ def _read_string(scan: Scanner, emit: bool) -> Reading[str]:
             parts.append(as_json(character)[1:-1])
 
 
-def copy_value(scan: Scanner, markers: Sequence[str], expected: Expected, wrappings: int = 0) -> Reading[None]:
+def copy_value(scan: Scanner, markers: Sequence[str], expected: ValueSchema, wrappings: int = 0) -> Parser[None]:
     """Emits an object or a list as arguments, to where its brackets balance or a marker stands outside a string."""
-    cursor = Cursor(expected)
+    cursor = ValueCursor(expected)
     while not (yield from scan.sees(*markers)) and (character := (yield from scan.peek())):
         if character.isspace():
             scan.emit("arguments", (yield from scan.take()))
@@ -76,20 +75,19 @@ def copy_value(scan: Scanner, markers: Sequence[str], expected: Expected, wrappi
         elif cursor.expected.allows("string"):
             yield from _read_string(scan, emit=True)
         else:
-            string = parse_json(text := (yield from _read_string(scan, emit=False)))
-            is_text = isinstance(string, str) and not NOT_UNICODE.search(string)
-            scan.emit("arguments", (is_text and unwrapped(str(string), cursor.expected, wrappings)) or text)
+            string = parse_string(text := (yield from _read_string(scan, emit=False)))
+            scan.emit("arguments", (string is not None and unwrapped(string, cursor.expected, wrappings)) or text)
         if not cursor.depth:
             return
 
 
-def _wants_text(expected: Expected, kind: str) -> bool:
+def _wants_text(expected: ValueSchema, kind: str) -> bool:
     return not expected.allows(kind) and expected.allows("string")
 
 
-def typed_word(word: str, expected: Expected) -> str | None:
-    """JSON for a value that has no quotes or brackets. None if it is only a bare word."""
-    value = json_in(word)
+def typed_word(word: str, expected: ValueSchema) -> str | None:
+    """Returns JSON for a value that has no quotes or brackets, or None if it is only a bare word."""
+    value = _json_in(word)
     if value and expected.fits(parse_json(value)):
         return value
     if "string" in expected.types and value != "null":
@@ -97,19 +95,49 @@ def typed_word(word: str, expected: Expected) -> str | None:
     return expected.respelt(word) or value
 
 
-def unwrapped(text: str, expected: Expected, wrappings: int = 0) -> str | None:
-    """JSON for the value that a string spells, if that is of an expected type."""
+def unwrapped(text: str, expected: ValueSchema, wrappings: int = 0) -> str | None:
+    """Returns JSON for the value that a string spells, if the schema allows its type."""
     text = text.strip()
     if wrappings > _MOST_WRAPPINGS:
         return None
     if len(text) > 1 and text[0] == text[-1] in _QUOTES:
         return unwrapped(text[1:-1], expected, wrappings + 1)
     if text[:1] not in _CONTAINERS:
-        value = json_in(text)
+        value = _json_in(text)
         return value if value and expected.fits(parse_json(value)) else expected.respelt(text)
     if not expected.allows(_CONTAINERS[text[0]]):
         return None
-    inner = Scanner({}, Feed(text, ended=True))
+    inner = Scanner({}, ReplyBuffer(text, ended=True))
     next(copy_value(inner, (), expected, wrappings + 1), None)
     value = "".join(part for _, part in inner.found)
     return value if inner.at == len(text) and parse_json(value) is not None else None
+
+
+def _typed_text(text: str, expected: ValueSchema) -> str:
+    """Returns JSON for bare text. Where a string and other types are both allowed, it is a string unless it is JSON."""
+    value = _json_in(text)
+    if "string" not in expected.types:
+        return (expected.types and unwrapped(text, expected)) or value or as_json(text)
+    if value and not value.startswith('"') and expected.fits(parse_json(value)):
+        return unwrapped(value, expected) or value
+    return as_json(text)
+
+
+def copy_string(scan: Scanner, ends: Sequence[str]) -> Parser[bool]:
+    """Emits bare text as a JSON string, and consumes its end marker. False if the reply stops before that."""
+    scan.emit("arguments", '"')
+    while not (end := (yield from scan.sees(*ends))):
+        if not (character := (yield from scan.take())):
+            return False
+        scan.emit("arguments", as_json(character)[1:-1])
+    scan.at += len(end)
+    scan.emit("arguments", '"')
+    return True
+
+
+def copy_typed(scan: Scanner, ends: Sequence[str], expected: ValueSchema) -> Parser[bool]:
+    """Like `copy_string`, for a value that may be of another type. The value is held back until it is whole."""
+    text = yield from scan.take_until(ends)
+    scan.at += len(end := (yield from scan.sees(*ends)))
+    scan.emit("arguments", _typed_text(text, expected) if end else text)
+    return bool(end)

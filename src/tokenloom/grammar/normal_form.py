@@ -1,4 +1,4 @@
-"""Normalises any part of a JSON schema into cases: simple schemas, of which a value must fit one.
+"""Brings any part of a JSON schema into disjunctive normal form: simple schemas, or cases, of which a value fits one.
 
 A case has one `type`, and no references, choices or conditions. Its subschemas are normalised when they are reached, so
 a recursive schema is no trouble. Beside the usual limits, it may have:
@@ -33,25 +33,21 @@ from tokenloom.grammar.combining import (
     value_schema,
     values_of,
 )
-from tokenloom.grammar.definitions import UnenforceableError
-from tokenloom.grammar.keywords import MalformedError, checked
+from tokenloom.grammar.errors import MalformedError, TooComplexError, UnenforceableError
+from tokenloom.grammar.keywords import checked
 from tokenloom.grammar.negation import EXCLUDED, REFUSED, TYPES, conditions, violations
 from tokenloom.grammar.subschemas import resolve, with_pointers
 
 MAX_STEPS = 200_000
 
 
-class TooComplexError(Exception):
-    pass
-
-
 def _identity(value: object) -> object:
-    """Equal for the scalars that JSON Schema takes as equal: 1 and 1.0, but not true."""
+    """Returns a key that is equal for the scalars that JSON Schema takes as equal: 1 and 1.0, but not true."""
     return isinstance(value, bool), value
 
 
 def _spelt_out(value: Any) -> dict[str, Any]:
-    """The schema of a constant array or object."""
+    """Returns a schema that only this array or object fits."""
     if isinstance(value, list):
         items = [{"const": item} for item in value]
         return {"type": "array", "prefixItems": items, "minItems": len(value), "maxItems": len(value)}
@@ -60,7 +56,7 @@ def _spelt_out(value: Any) -> dict[str, Any]:
 
 
 class Normaliser:
-    """Its methods take `root` or a part of a case. `why_empty` says why a case was last found to have no value."""
+    """Finds the cases of `root` and of its parts. `why_empty` says why a case was last found to have no value."""
 
     def __init__(self, root: Mapping[str, Any], cpu_seconds: float = math.inf) -> None:
         self._deadline = time.thread_time() + cpu_seconds
@@ -78,7 +74,7 @@ class Normaliser:
         return self._cases[key]
 
     def has_values(self, part: object) -> bool:
-        """False if no value can fit. A value is finite, so one that must hold itself does not count."""
+        """Whether any value fits a part. A value is finite, so one that must hold itself does not count."""
         if (key := json.dumps(part)) in self._with_values or key in self._asking:
             return key in self._with_values
         self.spend(1)
@@ -91,14 +87,14 @@ class Normaliser:
         return key in self._with_values
 
     def needed(self, case: Case) -> list[tuple[object, str]]:
-        """The parts that every value of a case holds, each with its step in a field's path."""
+        """Returns the parts that every value of a case holds, each with its step in a field's path."""
         if case["type"] == "array":
             parts = [*((part, f"[{index}]") for index, part in enumerate(case["prefixItems"])), (case["items"], "[]")]
             return parts[: case.get("minItems", 0)]
         return [(case["properties"][name], f".{name}") for name in case.get("required", ())]
 
     def keys(self, names: object) -> list[Case]:
-        """The cases of a `propertyNames`."""
+        """Returns the cases of a `propertyNames` schema."""
         cases = self.uncached(all_of([names, {"type": "string"}]))
         if refusals := values_of(cases, "refused"):
             raise UnenforceableError(refusals[0])
@@ -115,7 +111,7 @@ class Normaliser:
         return target
 
     def _branches(self, part: object) -> list[Branch]:
-        """Keys are declared in the order in which `properties` and the keywords that hold others appear."""
+        """Expands a part's choices. Keys are declared in the order of `properties` and keywords that hold others."""
         if isinstance(part, bool):
             return [()] * part
         schema = checked(self._plain_root if part is self._root else part)
@@ -127,7 +123,7 @@ class Normaliser:
         return branches
 
     def _factors(self, key: str, schema: dict[str, Any]) -> list[list[Branch]]:
-        """What one keyword asks: a value must fit a branch from each list."""
+        """Returns what one keyword asks, as lists of branches: a value must fit a branch from each list."""
         value = schema[key]
         if key == "$ref":
             if id(target := self._target(value)) in self._open:
@@ -151,7 +147,7 @@ class Normaliser:
         return [self._branches(part) for part in (value if key == "allOf" else conditions(key, schema))]
 
     def _choices(self, key: str, schema: dict[str, Any]) -> list[Any]:
-        """The parts of an `anyOf`, or those of a `oneOf` changed so that no value fits two."""
+        """Returns the parts of an `anyOf`, or those of a `oneOf` changed so that no value fits two."""
         parts = schema[key]
         if self._peeking or (
             key == "anyOf" and "discriminator" not in schema and not all(map(_has_default_tag, parts))
@@ -171,13 +167,13 @@ class Normaliser:
         return [{"allOf": [part, *rest]} for part, rest in zip(parts, others, strict=True)]
 
     def _may_overlap(self, first: list[Case], second: list[Case]) -> bool:
-        """Looks no further than the cases' required keys."""
+        """Whether a value might fit a case from each list, looking no deeper than their required keys."""
         self.spend(len(first) * len(second))
         both = (case for a in first for b in second for case in self._typed(a["branch"] + b["branch"]))
         return any(all(self._peek(case["properties"][name]) for name in case.get("required", ())) for case in both)
 
     def _peek(self, part: object) -> list[Case]:
-        """Cases that allow at least the part's values. It may hold the very choice that is being worked out."""
+        """Returns cases that allow at least a part's values. Safe where the part holds the choice being expanded."""
         following, self._open, self._peeking = self._open, set(), True
         try:
             return self.uncached(part)
@@ -188,7 +184,7 @@ class Normaliser:
         return [case for branch in self._branches(part) for case in self._typed(branch)]
 
     def _tag(self, cases: list[list[Case]], discriminator: object) -> str | None:
-        """The key whose constant value tells objects apart. Validators need it even where it has a default."""
+        """Finds the key whose constant value tells objects apart. Validators need it even where it has a default."""
         every = [case for own in cases for case in own]
         if not every or any(case["type"] != "object" for case in every):
             return None
@@ -200,7 +196,7 @@ class Normaliser:
         return None
 
     def _typed(self, branch: Branch) -> Iterator[Case]:
-        """The branch's cases: one for each type, or for each constant, that its limits leave."""
+        """Yields a branch's cases: one for each type, or for each constant, that its limits leave."""
         self.spend(1)
         stated = [schema["type"] for schema in branch if "type" in schema]
         kinds = [kind for kind in TYPES if all(kind in each for each in stated)]
@@ -257,7 +253,7 @@ class Normaliser:
 
 
 def _has_default_tag(part: Any) -> bool:
-    """Whether it looks like a member of zod 3's discriminated union, which is written as a plain `anyOf`."""
+    """Whether a schema looks like a member of zod 3's discriminated union, which is written as a plain `anyOf`."""
     members = part.get("properties") if isinstance(part, dict) and part.get("additionalProperties") is False else None
     fields = members.values() if isinstance(members, dict) else ()
     return any(isinstance(field, dict) and {"const", "default"} <= field.keys() for field in fields)

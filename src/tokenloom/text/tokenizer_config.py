@@ -24,7 +24,7 @@ def _unicode(text: str, path: Path) -> str:
 
 
 def _token(entry: object, path: Path) -> AddedToken | None:
-    """A token is written as its text, or as an object with flags."""
+    """Reads a token that is written as its text, or as an object with flags."""
     fields = entry if isinstance(entry, dict) else {"content": entry}
     if not isinstance(content := fields.get("content"), str):
         return None
@@ -32,7 +32,7 @@ def _token(entry: object, path: Path) -> AddedToken | None:
 
 
 def read_ids(file: Config) -> Mapping[str, int]:
-    """A JSON object that maps tokens to ids."""
+    """Checks a JSON object that maps tokens to ids, and returns it."""
     for token, id in file.values.items():
         _unicode(token, file.path)
         if type(id) is not int or not 0 <= id < MAX_TOKENS:
@@ -40,16 +40,16 @@ def read_ids(file: Config) -> Mapping[str, int]:
     return file.values
 
 
-class Settings:
+class TokenizerConfig:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.config = Config.read(folder / names.TOKENIZER_CONFIG, optional=True)
+        self.file = Config.read(folder / names.TOKENIZER_CONFIG, optional=True)
         self._named: dict[str, AddedToken | None] = {}  # None says that the model has no such token
         self._unnamed: list[AddedToken] = []
         self.end_tokens: set[str] = set()
-        files = [self.config, Config.read(folder / names.SPECIAL_TOKENS, optional=True)]
+        files = [self.file, Config.read(folder / names.SPECIAL_TOKENS, optional=True)]
         # The last wins. As in transformers, a config that lists its added tokens is the newer of the two.
-        for file in files[::-1] if "added_tokens_decoder" in self.config.values else files:
+        for file in files[::-1] if "added_tokens_decoder" in self.file.values else files:
             self._read_special_tokens(file)
         self.listed = self._read_added_tokens()
 
@@ -72,15 +72,15 @@ class Settings:
     def _read_added_tokens(self) -> dict[int, AddedToken]:
         older = read_ids(Config.read(self._folder / names.ADDED_TOKENS, optional=True))
         listed = {}
-        for key, entry in self.config.section("added_tokens_decoder").values.items():
-            token = _token(entry, self.config.path)
+        for key, entry in self.file.section("added_tokens_decoder").values.items():
+            token = _token(entry, self.file.path)
             if token is None or not (key.isdecimal() and len(key) < 10 and int(key) < MAX_TOKENS):
-                self.config.refuse("added_tokens_decoder", f"an object that maps ids below {MAX_TOKENS} to tokens")
+                self.file.refuse("added_tokens_decoder", f"an object that maps ids below {MAX_TOKENS} to tokens")
             listed[int(key)] = token
         return listed or {id: AddedToken(text) for text, id in older.items()}
 
     def is_class(self, prefix: str | tuple[str, ...]) -> bool:
-        return str(self.config.get("tokenizer_class")).startswith(prefix)
+        return str(self.file.get("tokenizer_class")).startswith(prefix)
 
     def model_type(self) -> object:
         return Config.read(self._folder / names.CONFIG, optional=True).get("model_type")
@@ -89,8 +89,8 @@ class Settings:
         stated = {name: token.content for name, token in self._named.items() if token}
         return {name: text for name, text in defaults.items() if name not in self._named} | stated
 
-    def tokens_of_the_model(self, vocabulary: Vocabulary) -> dict[str, str]:
-        """BOS and EOS by the ids in the model's config. These are often left at a default, so must be special."""
+    def tokens_from_model_config(self, vocabulary: Vocabulary) -> dict[str, str]:
+        """Finds BOS and EOS by the ids in config.json. Those are often left at a default, so must be special."""
         if {"bos_token", "eos_token"} <= self._named.keys():
             return {}
         config = Config.read(self._folder / names.CONFIG, optional=True)
@@ -102,12 +102,12 @@ class Settings:
         }
 
     def all_special(self) -> list[AddedToken]:
-        """Every token that these files call special. One that the vocabulary lacks takes the next id."""
+        """Returns every token that these files call special, in the order in which new ones take ids."""
         named = dict.fromkeys(_ROLES) | self._named
         return [replace(token, special=True) for token in (*named.values(), *self._unnamed) if token and token.content]
 
     def templates(self) -> tuple[str | None, str | None]:
-        """The default template, and the one for requests with tools."""
+        """Returns the default chat template, and the one for requests with tools."""
         return self._template("default", names.CHAT_TEMPLATE), self._template("tool_use", names.TOOL_TEMPLATE)
 
     def _template(self, name: str, file: str) -> str | None:
@@ -115,7 +115,7 @@ class Settings:
             return read_text(self._folder / file)
         if (self._folder / names.CHAT_TEMPLATE).exists():  # files replace all that the config holds
             return None
-        stored = self.config.get("chat_template")
+        stored = self.file.get("chat_template")
         if stored is None:
             stored = Config.read(self._folder / names.PROCESSOR_TEMPLATE, optional=True).get("chat_template")
         if isinstance(stored, list):
@@ -134,7 +134,7 @@ class Settings:
         *,
         add_bos: bool,
     ) -> ListedVocabulary:
-        """A tokenizer file's tokens with those that these files add. `add_bos` holds unless the config states it."""
+        """Joins a tokenizer file's tokens to those that these files add. The config may overrule `add_bos`."""
         added = {id: AddedToken(text, special=True) for id, text in specials.items()}
         for id, token in self.listed.items():
             added[id] = replace(token, special=token.special or specials.get(id) == token.content)
@@ -147,10 +147,10 @@ class Settings:
 
         def around(name: str, default: bool) -> list[int]:
             id = ids.get(named[name]) if name in named else None
-            if not self.config.flag(f"add_{name}", default=default and id is not None):
+            if not self.file.flag(f"add_{name}", default=default and id is not None):
                 return []
             if id is None:
-                self.config.refuse(name, f"in the vocabulary, since add_{name} is set")
+                self.file.refuse(name, f"in the vocabulary, since add_{name} is set")
             return [id]
 
         return ListedVocabulary(
