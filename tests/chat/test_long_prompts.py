@@ -55,6 +55,12 @@ def test_a_huge_prompt_is_read_no_further_than_the_window(wide, monkeypatch, uni
     assert sum(read) < 700_000
 
 
+def test_text_too_long_to_tokenise_has_the_code_of_any_long_prompt(model):
+    with pytest.raises(ArgumentError, match="characters, far more than") as caught:
+        model.generate("a" * 257 * model.info.context_length)
+    assert caught.value.code == "context_length_exceeded"
+
+
 def test_a_huge_chat_is_rendered_no_further_than_the_window(toy):
     counts = "{% for m in messages %}{{ m.content }}</s>{% endfor %}{{ raise_exception('Far') if messages[3000] }}"
     with (

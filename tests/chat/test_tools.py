@@ -114,6 +114,8 @@ def test_what_is_no_call_is_text(actor, convention):
     [
         ('{"arguments": {"a": 1}, "name": "weigh"}', [("weigh", '{"a": 1}')], "", "tool_calls"),
         ('{"name": "weigh", "arguments": "{\\"a\\": 1}"}', [("weigh", '{"a": 1}')], "", "tool_calls"),
+        ('{"name": "wait", "arguments": {"a": 1e999}}', [("wait", '{"a": 1e999}')], "", "tool_calls"),
+        ('{"name": "wait", "arguments": {"a": NaN}}', [("wait", '{"a": NaN}')], "", "length"),
         ('{"name": "wait"}', [("wait", "{}")], "", "tool_calls"),
         ('{"name":"wait","arguments":{"a":"</tool_call>"}}', [("wait", '{"a":"</tool_call>"}')], "", "tool_calls"),
         ('{"name": "wait", "arguments": {a: 1}}', [("wait", "{a: 1}")], "", "length"),

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Self, TypeGuard
 
-from tokenloom.chat.json_text import as_json, parse_json
+from tokenloom.chat.json_text import as_json
 from tokenloom.chat.tools import Tool
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
+from tokenloom.inputs.strict_json import json_or_none
 
 SYSTEM_ROLES = ("system", "developer")
 ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
@@ -80,7 +81,7 @@ def is_chat(prompt: object) -> TypeGuard[Sequence[object]]:
 def _json_object(text: str) -> dict[str, Any] | None:
     """Parses a JSON object that a template can be given: not too deep, and with no lone surrogate. Otherwise None."""
     try:
-        parsed = checks.plain_data("arguments", parse_json(text))
+        parsed = checks.plain_data("arguments", json_or_none(text))
         json.dumps(parsed, ensure_ascii=False, allow_nan=False).encode()
     except ValueError:
         return None

@@ -94,7 +94,8 @@ class Codec:
         """
         if limit is not None and len(text) > MAX_TOKEN_CHARACTERS * limit:
             raise ArgumentError(
-                f"The prompt has {len(text)} characters, far more than the context window holds. Shorten it"
+                f"The prompt has {len(text)} characters, far more than the context window holds. Shorten it",
+                code="context_length_exceeded",
             )
         ids = encode_in_pieces(partial(self._tokenize, text, quoted), text, limit)
         if add_bos and ids[: len(before := self._inner.around[0])] != before:

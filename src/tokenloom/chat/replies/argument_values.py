@@ -5,9 +5,10 @@ Whatever already fits is passed on as it was written, and as soon as it arrives.
 
 from collections.abc import Sequence
 
-from tokenloom.chat.json_text import as_json, parse_json, parse_string
+from tokenloom.chat.json_text import as_json, parse_string
 from tokenloom.chat.replies.scanner import Parser, ReplyBuffer, Scanner
 from tokenloom.chat.replies.value_types import ValueCursor, ValueSchema
+from tokenloom.inputs.strict_json import json_or_none
 
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
 _CONTAINERS = {"{": "object", "[": "array"}
@@ -18,7 +19,7 @@ _MOST_WRAPPINGS = 4  # of a value in a string in a string
 def _json_in(text: str) -> str | None:
     """Returns the text as JSON if it is a JSON value or one of Python's constants, and otherwise None."""
     text = _PYTHON.get(text.strip(), text.strip())
-    return text if text == "null" or parse_json(text) is not None else None
+    return text if text == "null" or json_or_none(text) is not None else None
 
 
 def skip_value(scan: Scanner, markers: Sequence[str]) -> Parser[str]:
@@ -71,7 +72,7 @@ def copy_value(scan: Scanner, markers: Sequence[str], expected: ValueSchema, wra
             is_value = not cursor.at_key and (yield from scan.peek())
             scan.emit("arguments", (typed_word(word, cursor.expected) if is_value else None) or word)
         elif cursor.at_key:
-            cursor.word = str(parse_json((yield from _read_string(scan, emit=True))))
+            cursor.word = str(json_or_none((yield from _read_string(scan, emit=True))))
         elif cursor.expected.allows("string"):
             yield from _read_string(scan, emit=True)
         else:
@@ -88,7 +89,7 @@ def _wants_text(expected: ValueSchema, kind: str) -> bool:
 def typed_word(word: str, expected: ValueSchema) -> str | None:
     """Returns JSON for a value that has no quotes or brackets, or None if it is only a bare word."""
     value = _json_in(word)
-    if value and expected.fits(parse_json(value)):
+    if value and expected.fits(json_or_none(value)):
         return value
     if "string" in expected.types and value != "null":
         return value and as_json(word)
@@ -104,13 +105,13 @@ def unwrapped(text: str, expected: ValueSchema, wrappings: int = 0) -> str | Non
         return unwrapped(text[1:-1], expected, wrappings + 1)
     if text[:1] not in _CONTAINERS:
         value = _json_in(text)
-        return value if value and expected.fits(parse_json(value)) else expected.respelt(text)
+        return value if value and expected.fits(json_or_none(value)) else expected.respelt(text)
     if not expected.allows(_CONTAINERS[text[0]]):
         return None
     inner = Scanner({}, ReplyBuffer(text, ended=True))
     next(copy_value(inner, (), expected, wrappings + 1), None)
     value = "".join(part for _, part in inner.found)
-    return value if inner.at == len(text) and parse_json(value) is not None else None
+    return value if inner.at == len(text) and json_or_none(value) is not None else None
 
 
 def _typed_text(text: str, expected: ValueSchema) -> str:
@@ -118,7 +119,7 @@ def _typed_text(text: str, expected: ValueSchema) -> str:
     value = _json_in(text)
     if "string" not in expected.types:
         return (expected.types and unwrapped(text, expected)) or value or as_json(text)
-    if value and not value.startswith('"') and expected.fits(parse_json(value)):
+    if value and not value.startswith('"') and expected.fits(json_or_none(value)):
         return unwrapped(value, expected) or value
     return as_json(text)
 

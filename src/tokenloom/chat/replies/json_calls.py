@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from tokenloom.chat.json_text import as_json, parse_json, parse_string
+from tokenloom.chat.json_text import as_json, parse_string
 from tokenloom.chat.replies.argument_values import copy_value, skip_value, unwrapped
 from tokenloom.chat.replies.scanner import Parser, Scanner
 from tokenloom.chat.replies.value_types import ValueSchema
 from tokenloom.grammar.lark import Lark, literal
+from tokenloom.inputs.strict_json import json_or_none
 
 _ARGUMENTS = ("arguments", "parameters")
 
@@ -26,7 +27,7 @@ def _read_key(scan: Scanner) -> Parser[str | None]:
     yield from scan.skip_spaces()
     if not (yield from scan.sees('"')):
         return None
-    key = parse_json((yield from skip_value(scan, ())))
+    key = json_or_none((yield from skip_value(scan, ())))
     if not isinstance(key, str) or not (yield from scan.accept(":")):
         return None
     yield from scan.skip_spaces()
@@ -48,7 +49,7 @@ def _emit_whole(scan: Scanner, name: str | None, arguments: str) -> bool:
     """Emits a call that could not be streamed: its name came last, or its arguments are missing or in a string."""
     if (inner := parse_string(arguments)) is not None:
         arguments = inner
-    if name is None or not isinstance(parse_json(arguments), dict):
+    if name is None or not isinstance(json_or_none(arguments), dict):
         return False
     scan.emit("call", name)
     scan.emit("arguments", unwrapped(arguments, ValueSchema.of(scan.tools[name])) or arguments)

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tokenloom.chat.ids import call_id
-from tokenloom.chat.json_text import parse_json
 from tokenloom.chat.replies.conventions.base import Convention
 from tokenloom.chat.replies.scanner import CopyText, Kind, Parser, ReplyBuffer, Scanner
 from tokenloom.chat.replies.thinking import ThinkingSection
 from tokenloom.chat.tools import Tool
+from tokenloom.inputs.strict_json import json_or_none
 from tokenloom.results import Completion, Piece, ToolCall, ToolCallDelta
 from tokenloom.text.codec import Codec
 from tokenloom.text.detokenizer import Detokenizer
@@ -88,7 +88,7 @@ class ReplyReader:
         calls = [ToolCall(id, name, "".join(arguments)) for id, name, arguments in self._calls]
         reason = completion.finish_reason
         if calls and reason == "stop":
-            reason = "tool_calls" if all(parse_json(call.arguments) is not None for call in calls) else "length"
+            reason = "tool_calls" if all(json_or_none(call.arguments) is not None for call in calls) else "length"
         return replace(completion, finish_reason=reason, reasoning="".join(self._thoughts), tool_calls=calls)
 
     def _advance(self, characters: str) -> tuple[str, str | None]:

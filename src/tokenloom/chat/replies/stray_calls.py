@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tokenloom.chat.json_text import parse_json
 from tokenloom.chat.replies.conventions.base import Convention
 from tokenloom.chat.replies.scanner import Kind, Parser, Scanner
 from tokenloom.chat.replies.value_types import is_valid
+from tokenloom.inputs.strict_json import json_or_none
 
 _FENCE = re.compile(r"^ {0,3}(?:```|~~~)|```\w*$", re.MULTILINE)
 _ARGUMENTS_KEY = re.compile(r'"(arguments|parameters)"\s*:')
@@ -121,7 +121,7 @@ class StrayCalls:
                 found.append((text, []))
             elif kind == "arguments":
                 found[-1][1].append(text)
-        values = [(name, parse_json("".join(parts))) for name, parts in found]
+        values = [(name, json_or_none("".join(parts))) for name, parts in found]
         return bool(values) and all(
             isinstance(value, dict) and (name not in self.strict or is_valid(value, self.strict[name]))
             for name, value in values
