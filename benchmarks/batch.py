@@ -24,7 +24,7 @@ _TINY = large.Shape(128, 256, 2, 4, 2, 512)
 
 
 def _questions(count: int) -> list[dict[str, Any]]:
-    """Replies of 8 to 56 tokens, so that rows end out of order."""
+    """Writes requests for replies of 8 to 56 tokens, so that rows end out of order."""
     rng = random.Random(0)
     return [
         {"prompt": f"{index}. Write about: {', '.join(rng.sample(_WORDS, 6))}.", "max_tokens": rng.randint(8, 56)}
@@ -72,7 +72,7 @@ def beside_the_library(folder: Path, count: int, rounds: int) -> None:
 
 
 def growth(folder: Path) -> None:
-    """On a tiny model, so that the job's own work shows."""
+    """Measures growing jobs on a tiny model, so that the job's own work shows."""
     large.write_random_gptq(folder / "tiny", _TINY)
     rng = random.Random(0)
     for count in (10_000, 100_000):

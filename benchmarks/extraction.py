@@ -30,7 +30,7 @@ class Task:
         return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
 
     def fields_right(self, reply: str) -> int:
-        """Lenient, to be fair to a free reply: it reads the first object in any prose, and "7" counts as 7."""
+        """Marks a reply leniently, to be fair to a free one: it reads the first object in any prose, and "7" is 7."""
         found = {}
         for start in (at for at, character in enumerate(reply) if character == "{"):
             with suppress(ValueError):

@@ -108,7 +108,7 @@ def _products(folder: Path, case: Case, device: str) -> list[Figures]:
 
 
 def _sections(store: Path, options: argparse.Namespace, bandwidth: float) -> Iterator[tuple[str, str, Any]]:
-    """Each one's model, name and call, with those that have targets first."""
+    """Lists each section's model, name and call, those with targets first."""
     device, repeats = options.device, options.repeats
 
     def folder(name: str) -> Path:
@@ -167,7 +167,7 @@ def _start_afresh(device: str) -> None:
 
 
 def targets(report: Figures) -> list[Figures]:
-    """Those whose figures were measured. A CPU has none."""
+    """Returns the targets whose figures were measured. A CPU has none."""
     found = []
 
     def add(model: str, figure: str, value: float, target: float, met: bool) -> None:

@@ -56,7 +56,7 @@ def _ours(packed: Packed) -> Contender:
 
 
 def _torch_int4(weight: Tensor) -> Contender:
-    """From [rows, columns]. Its weights are `(code - 8) * scale + zero`, with the pairs as [groups, rows, 2]."""
+    """Packs codes [rows, columns] whose weights are `(code - 8) * scale + zero`, with pairs [groups, rows, 2]."""
     groups = weight.view(len(weight), -1, GROUP)
     low, high = groups.aminmax(dim=2, keepdim=True)
     scales = (high - low) / 15
@@ -85,7 +85,7 @@ def _float16(weight: Tensor) -> Contender:
 
 
 def _seconds(copies: Sequence[Callable[[Tensor], Tensor]], x: Tensor, expected: Tensor) -> float:
-    """For one product. On a GPU they are replayed as a graph, or launching them would take longer than they do."""
+    """Times one product. On a GPU the calls are replayed as a graph, since launching would take longer than they do."""
 
     def multiply_all() -> Tensor:
         for multiply in copies:

@@ -79,7 +79,7 @@ def _values(name: str, shape: tuple[int, ...], rng: np.random.Generator, act_ord
 
 
 def write_random_gptq(folder: Path, shape: Shape, act_order: bool = False) -> Path:
-    """Holds one tensor in memory at a time. Returns the weights file."""
+    """Writes a random GPTQ model, one tensor in memory at a time, and returns its weights file."""
     folder.mkdir(parents=True)
     settings = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "desc_act": act_order, "sym": False}
     config = {"model_type": "llama", **shape._asdict(), "quantization_config": settings}
@@ -109,7 +109,7 @@ def _loading(store: Path, rounds: int) -> None:
 
 
 def _ratios(first: Path, second: Path, rounds: int) -> str:
-    """The second's rates over the first's. Short runs take turns, so that both meet the same load on the machine."""
+    """Returns the second model's rates over the first's. Short runs take turns, so that both meet the same load."""
     models, rng = [tokenloom.load(source, speculate=False) for source in (first, second)], np.random.default_rng(0)
 
     def rates(model: tokenloom.Model) -> tuple[float, float]:

@@ -15,7 +15,7 @@ class Measured(NamedTuple):
 
 
 def measure(*arguments: object) -> Measured:
-    """A process's peak starts from its parent's, so a small one stands between."""
+    """Runs a command under a small go-between, since a process's peak memory starts from its parent's."""
     command = [sys.executable, "-S", __file__, *map(str, arguments)]
     watcher = subprocess.run(command, stdout=subprocess.PIPE, check=False)
     if watcher.returncode:

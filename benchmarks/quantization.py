@@ -25,7 +25,7 @@ def _label(variant: Any) -> str:
 
 
 def _gguf(kind: str, args: argparse.Namespace) -> Path:
-    """With an importance matrix from the same calibration file."""
+    """Quantises with llama.cpp, using an importance matrix from the same calibration file."""
     source, importance = models.gguf_of("135M", "BF16", args.store, None), args.store / "135M-importance.gguf"
     if not importance.exists():
         command = [args.llama_cpp / "llama-imatrix", "-m", source, "-f", args.calibration, "-o", importance]

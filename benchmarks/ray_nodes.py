@@ -21,7 +21,7 @@ class Cluster(NamedTuple):
 
 @contextmanager
 def one_core_nodes(count: int) -> Iterator[Cluster]:
-    """Another process keeps them, since Ray reads its environment when it is imported."""
+    """Starts the nodes in another process, since Ray reads its environment when it is imported."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         environment = {**os.environ, **private_environment(Path(folder)), "RAY_AUTH_MODE": "token"}
         command = [sys.executable, "-P", __file__, str(count), folder]
@@ -32,7 +32,7 @@ def one_core_nodes(count: int) -> Iterator[Cluster]:
 
 
 def _keep(count: int, folder: str) -> None:
-    """Until standard input closes."""
+    """Keeps the nodes running until standard input closes."""
     from ray.cluster_utils import Cluster
 
     cluster = Cluster()

@@ -1,5 +1,7 @@
 """Bad files and bad load options each get one message that names the cause."""
 
+import dataclasses
+import inspect
 import json
 import re
 import struct
@@ -11,6 +13,8 @@ from support import toys
 
 import tokenloom
 from tokenloom import ArgumentError, CheckpointError
+from tokenloom.batch.identity import model_digests
+from tokenloom.loading.options import LoadOptions
 from tokenloom.system import host
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 269060552\n"
@@ -211,3 +215,13 @@ def test_a_model_too_big_for_memory(toy, monkeypatch):
     monkeypatch.setattr(host, "available_memory", lambda: 10**6)  # too little even with the weights in a file
     with pytest.raises(tokenloom.OutOfMemoryError, match=r"needs 67\.\d MB of memory, but only 1\.0 MB .* bits=4"):
         tokenloom.load(toy("llama"))
+
+
+def test_load_shows_the_options_that_it_takes():
+    shown = inspect.signature(tokenloom.load).parameters
+    assert list(shown) == [field.name for field in dataclasses.fields(LoadOptions)]
+    assert (shown["precision"].default, shown["precision"].kind) == ("fast", inspect.Parameter.KEYWORD_ONLY)
+
+
+def test_a_model_is_identified_without_the_gpu_that_its_workers_have(toy):
+    assert model_digests(toy("llama"), {"device": "cuda:99"}) == model_digests(toy("llama"), {})

@@ -5,13 +5,13 @@ import pytest
 from tokenloom import ArgumentError
 from tokenloom.backends import Limits
 from tokenloom.backends.stages import PAGE_TOKENS
-from tokenloom.loading.memory import Pool, cache_size
+from tokenloom.loading.memory import DeviceMemory, cache_size
 
 
 @pytest.mark.parametrize("sizes", [(1000, 5000, 0), (0, 5000, 0), (1000, 0, 90_000), (0, 0, 90_000), (10, 50, 900)])
 def test_one_budget_is_shared_out(sizes):
     page, window_page, state = sizes
-    pool = Pool("cpu", 2**32, 0, page, "", 512 * bool(window_page), window_page, state)
+    pool = DeviceMemory("cpu", 2**32, 0, page, "", 512 * bool(window_page), window_page, state)
     least = page + window_page + 2 * state
     with pytest.raises(ArgumentError, match=f"at least {least} "):
         cache_size([pool], 4096, least - 1)

@@ -82,3 +82,11 @@ def test_an_unknown_instruction_set(monkeypatch):
     monkeypatch.setenv("TOKENLOOM_ISA", "sse9")
     with pytest.raises(tokenloom.ArgumentError, match=r"'sse9', but must be one of .*avx2"):
         choose_isa()
+
+
+@pytest.mark.parametrize("before", [None, "", "old"])
+def test_a_variable_is_put_back(monkeypatch, before):
+    monkeypatch.delenv("LOOM", raising=False) if before is None else monkeypatch.setenv("LOOM", before)
+    with host.with_variable("LOOM", "new"):
+        assert os.environ["LOOM"] == "new"
+    assert os.environ.get("LOOM") == before

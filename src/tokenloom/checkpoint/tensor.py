@@ -1,7 +1,6 @@
 """A tensor that stays in its mapped file until it is read."""
 
 import math
-import mmap
 import os
 import struct
 from array import array
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenloom.checkpoint.files import FETCH_AGAIN
 from tokenloom.errors import CheckpointError
+from tokenloom.system import mapping
 
 if TYPE_CHECKING:
     import numpy.typing as npt
@@ -27,7 +27,7 @@ class MappedFile:
         try:
             with path.open("rb") as file:
                 status = os.fstat(file.fileno())
-                self.map = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+                self.map = mapping.map_file(file)
         except (OSError, ValueError) as error:
             raise CheckpointError(f"Cannot map {path} into memory: {error}") from None
         self.bytes = memoryview(self.map)
@@ -44,7 +44,7 @@ class MappedFile:
 
     def release(self) -> None:
         """Gives back the memory of the pages read so far. They can be read again."""
-        self.map.madvise(mmap.MADV_DONTNEED)
+        mapping.release(self.map)
 
 
 @dataclass(frozen=True, eq=False)

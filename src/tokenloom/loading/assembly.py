@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from tokenloom.backends import Limits
-from tokenloom.backends.config import BackendConfig
 from tokenloom.backends.cpu.backend import CpuStage
+from tokenloom.backends.cpu.config import BackendConfig
 from tokenloom.backends.cpu.packing import DEFAULT_GROUP, GRIDS, Rounding
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.backends.devices import AUTO, CPU, DISK, is_gpu
@@ -118,7 +118,7 @@ def _place(config: BackendConfig, options: LoadOptions) -> list[str]:
     return placement.fill(parts, placement.together(model), need, room)
 
 
-def _memory(device: str, stages: Sequence[Stage], options: LoadOptions) -> memory.Pool:
+def _memory(device: str, stages: Sequence[Stage], options: LoadOptions) -> memory.DeviceMemory:
     """Accounts for one device's memory. If that is short, sets its native stages to map their weights from a file."""
     available, working = placement.budget(options, device), max(stage.working_bytes for stage in stages)
     if native := [stage for stage in stages if isinstance(stage, CpuStage) and not stage.mapped]:
@@ -132,7 +132,7 @@ def _memory(device: str, stages: Sequence[Stage], options: LoadOptions) -> memor
         advice += ", or use <opt:device='auto'> or fewer bits, such as <opt:bits=4>"
     elif held:
         advice += ", or use fewer bits, such as <opt:bits=4>"
-    return memory.Pool(
+    return memory.DeviceMemory(
         device,
         available,
         taken=working + sum(stage.weight_bytes for stage in held),

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tokenloom.backends.config import BackendConfig
+from tokenloom.backends.cpu.config import BackendConfig
 from tokenloom.checkpoint.matrix import GROUP_MULTIPLE, Encoding, Matrix, View
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.models.architecture import HeadOutliers, Linear, Norm

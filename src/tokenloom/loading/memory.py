@@ -26,13 +26,13 @@ class CacheSize(NamedTuple):
     window_pages: int
     states: int
 
-    def bytes_in(self, holder: "Stage | Pool") -> int:
+    def bytes_in(self, holder: "Stage | DeviceMemory") -> int:
         paged = self.pages * holder.page_bytes + self.window_pages * holder.window_page_bytes
         return paged + self.states * holder.state_bytes
 
 
 @dataclass(frozen=True)
-class Pool:
+class DeviceMemory:
     """One device's memory, and its share of each page, window page and recurrent state."""
 
     device: str
@@ -83,7 +83,7 @@ class _CacheSizer:
     bytes as the pages do, for more sequences and for snapshots.
     """
 
-    def __init__(self, holders: Sequence[Stage | Pool], context_length: int) -> None:
+    def __init__(self, holders: Sequence[Stage | DeviceMemory], context_length: int) -> None:
         self._holders = holders
         self._context_length = context_length
         self._window = max(each.window for each in holders)
@@ -111,7 +111,7 @@ class _CacheSizer:
     def bytes(self, scale: int) -> int:
         return sum(map(self.size(scale).bytes_in, self._holders))
 
-    def within(self, budget: int, holder: Pool | None = None) -> int:
+    def within(self, budget: int, holder: DeviceMemory | None = None) -> int:
         """Returns the largest scale whose cache fits `budget`, on one device or on all together. It may be 0."""
         return _largest(lambda scale: (self.size(scale).bytes_in(holder) if holder else self.bytes(scale)) <= budget)
 
@@ -137,7 +137,7 @@ def reserved_size(model: Stage, context_length: int, cache_bytes: int | None) ->
     return sizer.size(sizer.within(cache_bytes) if cache_bytes else sizer.reserved)
 
 
-def check_fit(pool: Pool, cache_bytes: int = 0) -> None:
+def check_fit(pool: DeviceMemory, cache_bytes: int = 0) -> None:
     if pool.spare < cache_bytes:
         raise OutOfMemoryError(
             f"This model needs {format_bytes(pool.taken + cache_bytes)} of {pool.name}, but only "
@@ -145,7 +145,7 @@ def check_fit(pool: Pool, cache_bytes: int = 0) -> None:
         )
 
 
-def check_cache_fits(pool: Pool, cache_bytes: int, share: int, split: bool = False) -> None:
+def check_cache_fits(pool: DeviceMemory, cache_bytes: int, share: int, split: bool = False) -> None:
     """Refuses a `cache_bytes` whose `share` on one device is more than the weights leave."""
     if share > pool.spare:
         there = f", of which {pool.device} would hold {format_bytes(share)}" if split else ""
@@ -155,7 +155,7 @@ def check_cache_fits(pool: Pool, cache_bytes: int, share: int, split: bool = Fal
         )
 
 
-def cache_size(pools: Sequence[Pool], context_length: int, cache_bytes: int | None) -> CacheSize:
+def cache_size(pools: Sequence[DeviceMemory], context_length: int, cache_bytes: int | None) -> CacheSize:
     """Sizes the KV cache: as asked, or by default four contexts or 256 MiB, whichever is more.
 
     By default it takes more than half of a device's spare memory only to hold one text of up to 8,192 tokens.

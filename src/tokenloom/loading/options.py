@@ -117,7 +117,7 @@ def _device_map(given: object, device: str) -> dict[object, str]:
         raise ArgumentError(
             f"<opt:device> is {device!r}, and <opt:device_map> also says where the model goes. Give only one"
         )
-    return {key: _device_name(f"device_map[{key!r}]", value, DISK) for key, value in given.items()}
+    return {key: _device_name(f"<opt:device_map>[{key!r}]", value, DISK) for key, value in given.items()}
 
 
 def _budgets(max_memory: object) -> dict[str, int]:
@@ -129,6 +129,6 @@ def _budgets(max_memory: object) -> dict[str, int]:
         if device in budgets:
             raise ArgumentError(f"<opt:max_memory> names {device} twice")
         if isinstance(size, str) and (size := parse_bytes(size)) is None:
-            checks.refuse(f"max_memory[{key!r}]", max_memory[key], "a size such as '6GB' or '500MiB'")
-        budgets[device] = checks.integer(f"max_memory[{key!r}]", size, 0)
+            checks.refuse(f"<opt:max_memory>[{key!r}]", max_memory[key], "a size such as '6GB' or '500MiB'")
+        budgets[device] = checks.integer(f"<opt:max_memory>[{key!r}]", size, 0)
     return budgets

@@ -24,7 +24,7 @@ def check_devices(options: LoadOptions) -> None:
     if backend == "native" and (gpus := sorted(filter(is_gpu, {*used, *options.budgets}))):
         raise ArgumentError(f"<opt:backend='native'> runs only on the CPU, not on {gpus[0]}. Leave <opt:backend> unset")
     if backend in ("torch", "transformers") and not devices.has_torch():
-        raise ArgumentError(f"backend={backend!r} needs PyTorch. {INSTALL_TORCH}")
+        raise ArgumentError(f"<opt:backend={backend!r}> needs PyTorch. {INSTALL_TORCH}")
     for each in sorted(used):
         _check_present("device" if mapped is None else "device_map", each)
     for each in filter(is_gpu, options.budgets):

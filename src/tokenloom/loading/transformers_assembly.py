@@ -65,11 +65,11 @@ class TransformersAssembly:
                 f"the weights, here in {self.bits} bits. Leave it unset"
             )
 
-    def _memory(self, device: str, dtype: torch.dtype) -> memory.Pool:
+    def _memory(self, device: str, dtype: torch.dtype) -> memory.DeviceMemory:
         available, size = placement.budget(self._options, device), self.parameters * dtype.itemsize
         advice = "Raise <opt:max_memory>" if device in self._options.budgets else "Free some"
         advice += ", or use <opt:precision='fast'>" if dtype != self._stored else ""
-        return memory.Pool(device, available, size + min(_WORKING_BYTES, 4 * size), 0, advice)
+        return memory.DeviceMemory(device, available, size + min(_WORKING_BYTES, 4 * size), 0, advice)
 
     def _choose_type(self, device: str) -> torch.dtype:
         if self._options.exact:

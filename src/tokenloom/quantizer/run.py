@@ -62,7 +62,7 @@ class Quantizer:
                 store = self._open_store(grids)
             resumed = sum(matrix in store for matrix in grids)
             if windows is None:
-                self._round_nearest(grids, store)
+                self._round_nearest(store)
             elif resumed < len(grids):
                 self._gptq(windows, store)
             output.write_folder(workspace.staged, store, settings, partial(self.progress, "Writing"))
@@ -136,8 +136,8 @@ class Quantizer:
         with torch.autocast("cpu", enabled=False), torch.autocast(guard.device.type, enabled=False):
             return guard.run(work, lambda: "while quantising", "Lower <opt:samples> or <opt:sample_length>")
 
-    def _round_nearest(self, grids: Mapping[Matrix, Grid], store: MatrixStore) -> None:
-        missing = [matrix for matrix in grids if matrix not in store]
+    def _round_nearest(self, store: MatrixStore) -> None:
+        grids, missing = store.grids, [matrix for matrix in store.grids if matrix not in store]
         with ThreadPoolExecutor(self.threads) as pool:
             for done, matrix in enumerate(missing, len(grids) - len(missing)):
                 self.progress("Rounding", done, len(grids))

@@ -13,8 +13,9 @@ from tokenloom.loading import placement
 from tokenloom.loading.options import LoadOptions, check_group_size
 from tokenloom.quantizer.grids import BITS, Grid
 
-GROUP_SIZES = (128, 64, 32)
+_GROUP_SIZES = (128, 64, 32)
 _SAMPLES, _SAMPLE_LENGTH = 48, 512
+_GROUP_BOUNDS = WHOLE_ROW, _native.MAX_SIZE
 _MAX_SAMPLES = 2**16
 _ONLY_GPTQ = ("act_order", "target_bits", "calibration", "samples", "sample_length", "seed")
 
@@ -35,8 +36,8 @@ class QuantizeConfig:
 
     def grid(self, widths: Iterable[int]) -> Grid:
         widths = set(widths)
-        dividing = (size for size in GROUP_SIZES if all(width % size == 0 for width in widths))
-        return Grid(self.bits, self.group_size or next(dividing, GROUP_SIZES[-1]), self.symmetric)
+        dividing = (size for size in _GROUP_SIZES if all(width % size == 0 for width in widths))
+        return Grid(self.bits, self.group_size or next(dividing, _GROUP_SIZES[-1]), self.symmetric)
 
     def length(self, window: int) -> int:
         if self.sample_length is not None and self.sample_length > window:
@@ -74,9 +75,7 @@ def read_settings(options: Mapping[str, Any]) -> QuantizeConfig:
         method=method,
         bits=_bits(given.get("bits"), target),
         target_bits=target,
-        group_size=None
-        if size is None
-        else check_group_size(checks.integer("group_size", size, WHOLE_ROW, _native.MAX_SIZE)),
+        group_size=None if size is None else check_group_size(checks.integer("group_size", size, *_GROUP_BOUNDS)),
         symmetric=checks.boolean("symmetric", options["symmetric"]),
         act_order=checks.boolean("act_order", given.get("act_order", method == "gptq")),
         samples=checks.integer("samples", samples, 1, _MAX_SAMPLES),

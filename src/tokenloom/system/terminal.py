@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO, TextIO
 
 from tokenloom.errors import GenerationError, TokenloomError
-from tokenloom.results import Completion
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 DIM, RED, GREEN, YELLOW, MAGENTA = "2", "31", "32", "33", "35"
@@ -77,11 +76,3 @@ def without_echo() -> Iterator[None]:
     finally:
         with suppress(termios.error):  # the terminal has gone
             termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
-
-
-def summary(completion: Completion, *, cached: bool = False) -> str:
-    usage, timings = completion.usage, completion.timings
-    reused = f" ({usage.cached_tokens} cached)" if cached else ""
-    prefill = f" at {timings.prefill_rate:.0f}/s" if timings.prefill_rate else ""
-    decode = f" at {timings.decode_rate:.1f}/s" if timings.decode_rate else ""
-    return f"{usage.prompt_tokens} prompt tokens{reused}{prefill}, {usage.completion_tokens} new{decode}"

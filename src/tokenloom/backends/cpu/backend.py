@@ -3,8 +3,8 @@
 from typing import Any
 
 from tokenloom.backends import Limits, Outcome, Step, Work
-from tokenloom.backends.config import BackendConfig
 from tokenloom.backends.cpu import sampling
+from tokenloom.backends.cpu.config import BackendConfig
 from tokenloom.backends.cpu.packing import beyond_limits, pack_in_memory
 from tokenloom.backends.cpu.recorder import Recorder, Rows
 from tokenloom.backends.devices import CPU

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenloom import _native
 from tokenloom.backends import Limits
-from tokenloom.backends.config import BackendConfig
+from tokenloom.backends.cpu.config import BackendConfig
 from tokenloom.backends.cpu.packing import PackedMatrix
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.backends import Limits, Outcome, Step, Work
-from tokenloom.backends.config import BackendConfig
+from tokenloom.backends.cpu.config import BackendConfig
 from tokenloom.backends.devices import is_gpu, is_installed
 from tokenloom.backends.stages import LOGIT_BYTES, PAGE_TOKENS, Stage, step_rows
 from tokenloom.backends.torch import graphs, sampling

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from tokenloom.backends.config import BackendConfig
+from tokenloom.backends.cpu.config import BackendConfig
 from tokenloom.backends.cpu.packing import PackedMatrix, Rounding
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.backends.torch import tiles

@@ -1,4 +1,4 @@
-"""What the native and torch back ends are built from."""
+"""What a stage is built from. The torch back end takes it too, as it reads its weights through native code."""
 
 from dataclasses import dataclass
 
