@@ -24,7 +24,7 @@ _TINY = large.Shape(128, 256, 2, 4, 2, 512)
 
 
 def _questions(count: int) -> list[dict[str, Any]]:
-    """Writes requests for replies of 8 to 56 tokens, so that rows end out of order."""
+    """Returns requests for replies of 8 to 56 tokens, so that rows end out of order."""
     rng = random.Random(0)
     return [
         {"prompt": f"{index}. Write about: {', '.join(rng.sample(_WORDS, 6))}.", "max_tokens": rng.randint(8, 56)}

@@ -83,7 +83,7 @@ def _mlp(model: Shape) -> Shapes:
 
 
 def _tensors(model: Shape) -> Iterator[tuple[str, tuple[int, ...], Type]]:
-    """The head is tied."""
+    """Yields each tensor's name, shape and type. There is no head, as it is tied to the embedding."""
     yield "token_embd.weight", (model.vocabulary, model.width), Type.Q8_0 if model.width % 256 else Type.Q6_K
     yield "output_norm.weight", (model.width,), Type.F32
     later_norms = {"gemma3": ["post_attention", "ffn", "post_ffw"], "qwen35": ["post_attention"]}

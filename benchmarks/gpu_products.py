@@ -56,7 +56,7 @@ def _ours(packed: Packed) -> Contender:
 
 
 def _torch_int4(weight: Tensor) -> Contender:
-    """Packs codes [rows, columns] whose weights are `(code - 8) * scale + zero`, with pairs [groups, rows, 2]."""
+    """Packs [rows, columns] for PyTorch's int4 multiply: `(code - 8) * scale + zero`, in pairs [groups, rows, 2]."""
     groups = weight.view(len(weight), -1, GROUP)
     low, high = groups.aminmax(dim=2, keepdim=True)
     scales = (high - low) / 15

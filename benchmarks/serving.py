@@ -24,7 +24,7 @@ _firsts = itertools.count(100)
 
 
 def new_prompt(count: int) -> list[int]:
-    """Returns prompts of which no two start alike, so that nothing is found in a cache."""
+    """Returns a prompt that starts like no earlier one, so that nothing is found in a cache."""
     return [next(_firsts), *random.sample(range(100, 30000), count - 1)]
 
 

@@ -87,7 +87,7 @@ def _row(model: tokenloom.Model, weights: str, name: str, task: Task, rounds: in
 
 
 def table(weights: Sequence[str] = tuple(WEIGHTS), rounds: int = 3, threads: int | None = None) -> str:
-    """Prints medians of the rounds. The last row for each kind of weights has SmolLM2-135M as its draft model."""
+    """Tabulates the rounds' medians. The last row for each kind of weights has SmolLM2-135M as its draft model."""
     lines = ["| Weights | Task | Without, tokens/s | With | Times |", "| --- | --- | ---: | ---: | ---: |"]
     source = models.HUB_MODELS["360M"]
     for name in weights:
