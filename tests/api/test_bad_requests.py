@@ -146,7 +146,7 @@ def test_bad_bodies(toy_server, body, message):
     assert message in refusal(toy_server, TEXT, body)["message"]
 
 
-@pytest.mark.parametrize("prompt", [[5] * 701, [[5], [5] * 701]], ids=["alone", "second"])
+@pytest.mark.parametrize("prompt", [[5] * 701, [[5], [5] * 701], "word " * 100_000], ids=["alone", "second", "vast"])
 def test_an_over_long_prompt_has_openais_code(toy_server, prompt):
     assert refusal(toy_server, TEXT, {"prompt": prompt})["code"] == "context_length_exceeded"
 
