@@ -52,7 +52,7 @@ gpu-test:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no GPU'"
 	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 --dist worksteal tests/backends/torch \
 	  tests/compat/test_devices.py tests/test_generation.py tests/test_concurrency.py tests/checkpoint/test_every_format.py \
-	  -k "not same_bits" $(ARGS)
+	  tests/loading/test_placement.py -k "not same_bits" $(ARGS)
 
 gpu-bench:
 	$(PYTHON) -m benchmarks.gpu $(ARGS)

@@ -1,7 +1,6 @@
 """A loaded model: the calls that users make."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, Unpack, overload
 
 from tokenloom.errors import TokenloomError
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Model(Tokenizer):
-    """Get one from `load`. Any number of threads may call it at once: their requests share its steps."""
+    """A model from `load`. Any number of threads may call it at once, and their requests share its steps."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         super().__init__(pipeline.encoder)
@@ -49,7 +48,7 @@ class Model(Tokenizer):
     def generate_many(
         self, prompts: Iterable[Prompt | Request], *, return_errors: bool = False, **options: Unpack[Options]
     ) -> list[Any]:
-        """Completions in order, from one continuous batch. A shared seed gives item i `seed + i`.
+        """Returns completions in order, from one continuous batch. A shared seed gives item i `seed + i`.
 
         The first failure stops them all and is raised, unless `return_errors` puts each in its item's place.
         """
@@ -84,7 +83,7 @@ class Model(Tokenizer):
     def score(
         self, prompt: Prompt, continuation: str | Sequence[int] | None = None, *, logprobs: int = 0, **unknown: NoReturn
     ) -> list[Token]:
-        """A Token for each token of the continuation, or of the prompt after its first, with the `logprobs` likeliest.
+        """Scores each token of the continuation, or of the prompt after its first, and lists the `logprobs` likeliest.
 
         A continuation is tokenised on its own, so the prompt's tokens do not depend on it.
         """
@@ -95,7 +94,7 @@ class Model(Tokenizer):
         return job.scores
 
     def logits(self, token_ids: Sequence[int] | Array) -> "npt.NDArray[np.float32]":
-        """[tokens, vocabulary]: row i is for the token that follows `token_ids[i]`."""
+        """Returns logits, [tokens, vocabulary]. Row i is for the token that follows `token_ids[i]`."""
         job = self._pipeline.prepare_logits(checks.token_ids("token_ids", token_ids, self.info.vocab_size))
         self._pipeline.run([job])
         return job.logits
@@ -107,9 +106,7 @@ class Model(Tokenizer):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
 
     def __repr__(self) -> str:
@@ -117,5 +114,5 @@ class Model(Tokenizer):
 
 
 def pipeline_of(model: Model) -> Pipeline:
-    """The internal interface behind a Model, for the parts of Tokenloom that are handed one."""
+    """Returns the internal interface behind a Model, for the parts of Tokenloom that are handed one."""
     return model._pipeline

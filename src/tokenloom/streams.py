@@ -1,6 +1,5 @@
 """Iterators over a generation's pieces."""
 
-from types import TracebackType
 from typing import Self
 
 from tokenloom.engine.engine import Engine
@@ -28,16 +27,14 @@ class _Reader:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
 
     def _ready(self) -> bool:
         return self._closed or self._job.done or bool(self._job.pieces)
 
     def _take(self) -> Piece | None:
-        """Once ready: the next piece, then any error, then None."""
+        """Returns the next piece. When none is left, raises the job's error or returns None."""
         if self._closed:
             return None
         if self._job.pieces:
@@ -66,7 +63,7 @@ class Stream(_Reader):
 
 
 class AsyncStream(_Reader):
-    """The same for asyncio. Steps run on another thread, and cancelling a read closes the stream."""
+    """A stream for asyncio. Steps run on another thread, and cancelling a read closes the stream."""
 
     def __aiter__(self) -> Self:
         return self
@@ -88,7 +85,5 @@ class AsyncStream(_Reader):
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    async def __aexit__(self, *exception: object) -> None:
         self.close()

@@ -26,7 +26,7 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]] | None = None,
         **unknown: NoReturn,
     ) -> list[int]:
-        """The ids that the model would be given. Messages go through the chat template.
+        """Returns the ids that the model would be given. Messages go through the chat template.
 
         With `add_special_tokens=True`, a string also gets the end token that its tokenizer puts after a whole text.
         """
@@ -40,11 +40,11 @@ class Tokenizer:
         return ids + self._encoder.codec.closing_ids if add_special_tokens and isinstance(checked, str) else ids
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        """The text of a whole sequence."""
+        """Returns the text of a whole sequence."""
         ids = checks.token_ids("token_ids", token_ids, self._encoder.vocab_size)
         return self._encoder.codec.decode(ids, skip_special_tokens)
 
 
 def codec_of(tokenizer: Tokenizer) -> Codec:
-    """The vocabulary and templates behind a Tokenizer or a Model."""
+    """Returns the vocabulary and templates behind a Tokenizer or a Model."""
     return tokenizer._encoder.codec

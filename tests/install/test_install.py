@@ -189,7 +189,9 @@ def test_the_oldest_and_the_newest_dependencies(with_extras, resolution, assert_
     """The development environment has neither, since transformers has bounds of its own."""
     environment = with_extras(resolution, "server")
     assert_same_tour(environment)
-    rerun("--python", environment.python, *COMMAND_TESTS, "tests/server", "-k", f"not {NEEDS_TRANSFORMERS}")
+    rerun(
+        "--python", environment.python, *COMMAND_TESTS, "tests/server", "tests/api", "-k", f"not {NEEDS_TRANSFORMERS}"
+    )
 
 
 def test_the_oldest_dependencies_with_ray(with_extras):
@@ -207,7 +209,7 @@ def test_the_oldest_libraries_of_text_and_terminals(tmp_path):
         "cli": "cli_messages chat chat_markdown",
         "chat": "templates tools",
         "text": "tokenizers",
-        "grammar": "structure",
+        "grammar": "constraints",
     }
     paths = [f"tests/{folder}/test_{name}.py" for folder, names in tests.items() for name in names.split()]
     rerun(*paths, PYTHONPATH=str(tmp_path))
