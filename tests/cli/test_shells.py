@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from importlib.util import find_spec
 from pathlib import Path
 
 import pexpect
@@ -44,7 +45,8 @@ def test_generate_imports_no_other_command_and_no_feature_that_it_does_not_use(t
     found = imports("generate", toy("llama"), "Hi", "--max-tokens", 1)
     assert {"tokenloom.cli.generate", "tokenloom.loading.loader"} < found
     unused = [f"cli.{name}" for name in NAMES if name != "generate"]
-    unused += ["batch", "evaluate", "quantizer", "server", "replies", "structure.compiler", "checkpoint.gguf"]
+    unused += ["batch", "evaluate", "quantizer", "server", "chat.replies", "grammar.compiler", "checkpoint.gguf_file"]
+    assert all(find_spec(f"tokenloom.{name}") for name in unused)
     assert not found & {f"tokenloom.{name}" for name in unused}
     assert not found & {"asyncio", "difflib", "importlib.metadata", "llguidance", "sentencepiece", "subprocess"}
 

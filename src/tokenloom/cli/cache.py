@@ -1,12 +1,12 @@
 """`tokenloom cache`."""
 
 import contextlib
-import fcntl
 from pathlib import Path
 
 from tokenloom.cli.command import command
 from tokenloom.cli.flags import JSON, switch
 from tokenloom.inputs.sizes import format_bytes
+from tokenloom.system.files import is_locked
 from tokenloom.system.host import cache_folder
 from tokenloom.system.terminal import note, write, write_json
 
@@ -38,10 +38,7 @@ def cache(clear: bool | None, as_json: bool) -> None:
 def _delete(path: Path, *, finished: bool) -> bool:
     """Deletes a file and returns True, unless a model that is loading still holds its lock."""
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        try:
-            if not finished:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not finished and is_locked(file):
             note(f"Kept {path.name}: a model that is loading is still writing it.")
             return False
         path.unlink()

@@ -1,13 +1,12 @@
 """Standard input as a prompt, or as the text that a prompt asks about."""
 
 import errno
-import select
 import sys
 
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs.sizes import format_bytes
 from tokenloom.inputs.text_files import decode_user_text
-from tokenloom.system.terminal import note
+from tokenloom.system.terminal import has_input, note
 
 MAX_STDIN_BYTES = 64_000_000
 FIRST_BYTE_SECONDS = 3
@@ -45,7 +44,7 @@ def read_document(encoding: str | None) -> str:
                 "Standard input was not read: another program has begun to read that file. </dev/null hides this note."
             )
             return ""
-    elif not select.select([stream], [], [], FIRST_BYTE_SECONDS)[0]:
+    elif not has_input(stream, FIRST_BYTE_SECONDS):
         note(
             f"Standard input was not read: it gave nothing in {FIRST_BYTE_SECONDS} seconds. Save a slow program's "
             "output to a file first, or skip the wait with </dev/null."

@@ -4,7 +4,6 @@ import contextlib
 import math
 import signal
 import sys
-import termios
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -19,7 +18,7 @@ from tokenloom.options import Prompt
 from tokenloom.pipeline.cuts import describe_cut
 from tokenloom.results import Completion
 from tokenloom.streams import Stream
-from tokenloom.system.terminal import DIM, YELLOW, note, takes_escapes, write_json
+from tokenloom.system.terminal import DIM, YELLOW, note, takes_escapes, without_echo, write_json
 from tokenloom.text.codec import MAX_TOKEN_CHARACTERS
 
 REPLY_ROOM = 1024  # the most tokens kept free for a reply that has no `max_tokens`
@@ -151,13 +150,9 @@ def _keyboard_stops(stream: Stream) -> Iterator[None]:
 
     Other keys wait for the next prompt unseen: their echo would move the cursor under the reply.
     """
-    modes = termios.tcgetattr(sys.stdin)
-    silent = [*modes[:3], modes[3] & ~termios.ECHO, *modes[4:]]
     handler = signal.signal(signal.SIGINT, lambda *_: stream.close())
     try:
-        termios.tcsetattr(sys.stdin, termios.TCSANOW, silent)
-        yield
+        with without_echo():
+            yield
     finally:
-        with contextlib.suppress(termios.error):  # the terminal has gone
-            termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
         signal.signal(signal.SIGINT, handler)
