@@ -45,7 +45,7 @@ def test_generate_imports_no_other_command_and_no_feature_that_it_does_not_use(t
     found = imports("generate", toy("llama"), "Hi", "--max-tokens", 1)
     assert {"tokenloom.cli.generate", "tokenloom.loading.loader"} < found
     unused = [f"cli.{name}" for name in NAMES if name != "generate"]
-    unused += ["batch", "evaluate", "quantizer", "server", "chat.replies", "grammar.compiler", "checkpoint.gguf_file"]
+    unused += ["batch", "evaluate", "quantizer", "server", "chat.replies", "grammar.compiler", "checkpoint.gguf"]
     assert all(find_spec(f"tokenloom.{name}") for name in unused)
     assert not found & {f"tokenloom.{name}" for name in unused}
     assert not found & {"asyncio", "difflib", "importlib.metadata", "llguidance", "sentencepiece", "subprocess"}

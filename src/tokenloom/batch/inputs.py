@@ -116,7 +116,8 @@ class JobInput:
         suffix = self._path.suffix.lower()
         if self._parts or suffix in _SUFFIXES:
             return "parquet" if self._parts else _SUFFIXES[suffix]
-        if os.pread(self._file.fileno(), 5, 0) == b"PAR1\x15":
+        self._file.seek(0)
+        if self._file.read(5) == b"PAR1\x15":
             return "parquet"
         braced = any(line.text.lstrip().startswith("{") for line in islice(self._lines(), 1))
         if braced and (suffix != ".txt" or self.parser.column is not None):

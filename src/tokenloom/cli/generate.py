@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,11 +14,13 @@ from tokenloom.cli.piped import read_document, read_prompt
 from tokenloom.cli.views import CANDIDATES, ProbabilityView, ReasoningView, TextView, describe_speed
 from tokenloom.errors import ArgumentError, GenerationError
 from tokenloom.options import Prompt
-from tokenloom.results import Completion, Piece
 from tokenloom.system.terminal import note, write_json
 
+if TYPE_CHECKING:
+    from tokenloom.results import Completion, Piece
 
-def _show(stream: Iterable[Piece], view: TextView) -> Completion:
+
+def _show(stream: Iterable["Piece"], view: TextView) -> "Completion":
     with closing(ReasoningView()) as reasoning:
         for piece in stream:
             reasoning.add(piece)

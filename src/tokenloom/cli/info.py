@@ -1,33 +1,35 @@
 """`tokenloom info`."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenloom.cli.command import command
 from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, load_from
 from tokenloom.inputs.sizes import format_bytes
-from tokenloom.results import ModelInfo
 from tokenloom.system.terminal import write_fields, write_json
 
+if TYPE_CHECKING:
+    from tokenloom.results import ModelInfo
 
-def describe_weights(info: ModelInfo) -> str:
+
+def describe_weights(info: "ModelInfo") -> str:
     size = info.group_size
     groups = "" if size is None else ", a scale per row" if size < 0 else f", groups of {size}"
     return f"{format_bytes(info.weight_bytes)}, {info.bits} bits{groups}"
 
 
-def describe_window(info: ModelInfo) -> str:
+def describe_window(info: "ModelInfo") -> str:
     usable, whole = info.usable_context_length, info.context_length
     limited = "" if usable == whole else f" usable, of {whole}: the cache (--cache-bytes) is the limit"
     return f"{usable} tokens{limited}"
 
 
-def describe_backend(info: ModelInfo) -> str:
+def describe_backend(info: "ModelInfo") -> str:
     threads = f"{info.threads} thread{'s' if info.threads > 1 else ''}"
     return f"{info.backend} on {info.device}, {info.kernels} kernels, {threads}, {info.precision} precision"
 
 
-def describe_placement(info: ModelInfo) -> str:
+def describe_placement(info: "ModelInfo") -> str:
     def part(key: str) -> str:
         return f"layer{'s' if '-' in key else ''} {key}" if key[:1].isdecimal() else key or "all"
 

@@ -4,9 +4,12 @@ import math
 import shutil
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from tokenloom.results import Completion, Piece, Token
 from tokenloom.system.terminal import DIM, GREEN, MAGENTA, RED, YELLOW, printable, takes_colour, write
+
+if TYPE_CHECKING:  # its dataclasses would add a tenth to the time of --help
+    from tokenloom.results import Completion, Piece, Token
 
 # The least probability for each colour.
 _BANDS = [(0.7, GREEN, "70% or more"), (0.3, YELLOW, "30-70%"), (0.1, MAGENTA, "10-30%"), (0.0, RED, "under 10%")]
@@ -21,7 +24,7 @@ class ReasoningView:
         self._open = self._answering = False
         self._late = ""
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: "Piece") -> None:
         if self._answering:
             self._late += piece.reasoning
         else:
@@ -51,7 +54,7 @@ class TextView:
     def __init__(self) -> None:
         self._tokens: list[Token] = []
 
-    def add(self, text: str, tokens: Sequence[Token]) -> None:
+    def add(self, text: str, tokens: Sequence["Token"]) -> None:
         self._tokens += tokens
         write(text)
 
@@ -61,7 +64,7 @@ class TextView:
         self._list_tokens()
 
     def _list_tokens(self) -> None:
-        def show(token: Token) -> str:
+        def show(token: "Token") -> str:
             return f"{token.text!r} {math.exp(token.logprob):.4f}"
 
         if tokens := self._tokens:
@@ -75,7 +78,7 @@ class ProbabilityView(TextView):
         super().__init__()
         self._held: list[Token] = []  # those whose text the stream has not yet let go
 
-    def add(self, text: str, tokens: Sequence[Token]) -> None:
+    def add(self, text: str, tokens: Sequence["Token"]) -> None:
         self._tokens += tokens
         self._held += tokens
         while self._held and text.startswith(self._held[0].text):
@@ -102,7 +105,7 @@ class ProbabilityView(TextView):
             _write_row(token)
 
 
-def describe_speed(completion: Completion, *, cached: bool = False) -> str:
+def describe_speed(completion: "Completion", *, cached: bool = False) -> str:
     usage, timings = completion.usage, completion.timings
     reused = f" ({usage.cached_tokens} cached)" if cached else ""
     prefill = f" at {timings.prefill_rate:.0f}/s" if timings.prefill_rate else ""
@@ -110,21 +113,21 @@ def describe_speed(completion: Completion, *, cached: bool = False) -> str:
     return f"{usage.prompt_tokens} prompt tokens{reused}{prefill}, {usage.completion_tokens} new{decode}"
 
 
-def _colour(token: Token) -> str:
+def _colour(token: "Token") -> str:
     return next(colour for least, colour, _ in _BANDS if math.exp(token.logprob) >= least)
 
 
-def _percent(token: Token) -> str:
+def _percent(token: "Token") -> str:
     share = math.exp(token.logprob)
     return "<0.1%" if share < 0.001 else f"{share:.1%}"
 
 
-def _name(token: Token) -> str:
+def _name(token: "Token") -> str:
     """Quotes a token's text, or its bytes if it is part of a character."""
     return printable(repr(token.text if token.text.encode() == token.bytes else token.bytes), sys.stdout)
 
 
-def _write_row(token: Token) -> None:
+def _write_row(token: "Token") -> None:
     from rich.cells import cell_len
 
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf
