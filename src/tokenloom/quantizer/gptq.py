@@ -39,10 +39,6 @@ def _held(paths: Sequence[Tensor], device: torch.device) -> Activations:
     return Activations(lambda path, windows: paths[path][windows].to(device).float(), costly=False)
 
 
-def _at(x: Activations | None, path: int, windows: slice) -> Tensor | None:
-    return x.at(path, windows) if x else None
-
-
 class _Sample(NamedTuple):
     """Some tokens' inputs to a product on each path, and the drift of the residual that is added to it."""
 
@@ -65,27 +61,29 @@ class _GptqOps:
     def embed(self, table: Matrix, positions: Matrix | None) -> Activations:
         raise AssertionError("a layer has no embedding")
 
-    def norm(self, x: Activations, norm: Norm, residual: Activations | None = None) -> Activations:
+    def _lazy(self, op: str, *args: object, costly: bool = True) -> Activations:
+        """Returns a method of DenseOps on either path, with any lazy arguments computed for the same windows."""
         paths = self._paths
 
         def at(path: int, windows: slice) -> Tensor:
-            return paths[path].norm(x.at(path, windows), norm, _at(residual, path, windows))
+            method: Callable[..., Tensor] = getattr(paths[path], op)
+            return method(*(arg.at(path, windows) if isinstance(arg, Activations) else arg for arg in args))
 
-        return self.stored(Activations(at), torch.float32) if residual else Activations(at, x.costly)
+        return Activations(at, costly)
+
+    def norm(self, x: Activations, norm: Norm, residual: Activations | None = None) -> Activations:
+        if residual:
+            return self.stored(self._lazy("norm", x, norm, residual), torch.float32)
+        return self._lazy("norm", x, norm, costly=x.costly)
 
     def linear(
         self, x: Activations, parts: Sequence[Linear], activation: str = "none", residual: Activations | None = None
     ) -> Activations:
-        inputs, paths = self._prepare(x, parts, residual), self._paths
-
-        def at(path: int, windows: slice) -> Tensor:
-            return paths[path].linear(inputs.at(path, windows), parts, activation, _at(residual, path, windows))
-
-        return self.stored(Activations(at), torch.float32) if residual else Activations(at)
+        out = self._lazy("linear", self._prepare(x, parts, residual), parts, activation, residual)
+        return self.stored(out, torch.float32) if residual else out
 
     def gated(self, x: Activations, gate: Linear, up: Linear, activation: str) -> Activations:
-        inputs, paths = self._prepare(x, (gate, up), None), self._paths
-        return Activations(lambda path, windows: paths[path].gated(inputs.at(path, windows), gate, up, activation))
+        return self._lazy("gated", self._prepare(x, (gate, up), None), gate, up, activation)
 
     def attention(self, qkv: Activations, attention: Attention, wanted_only: bool) -> Activations:
         paths, caches = self._paths, self._caches
@@ -104,8 +102,7 @@ class _GptqOps:
         return Activations(at)
 
     def delta(self, inputs: Activations, delta: DeltaNet) -> Activations:
-        paths = self._paths
-        return Activations(lambda path, windows: paths[path].delta(inputs.at(path, windows), delta))
+        return self._lazy("delta", inputs, delta)
 
     def experts(
         self, x: Activations, scores: Activations, experts: Experts, residual: Activations | None = None
@@ -119,12 +116,7 @@ class _GptqOps:
         for mlp in experts.mlps:
             self._quantise_expert(mlp, tokens.flatten(1, 2), *routed.get(id(mlp), unused))
         inputs, scored = _held(tokens.unbind(), self._device), _held(every.unbind(), self._device)
-
-        def at(path: int, windows: slice) -> Tensor:
-            added = _at(residual, path, windows)
-            return paths[path].experts(inputs.at(path, windows), scored.at(path, windows), experts, added)
-
-        return self.stored(Activations(at), torch.float32)
+        return self.stored(self._lazy("experts", inputs, scored, experts, residual), torch.float32)
 
     def combine(
         self,
@@ -134,14 +126,10 @@ class _GptqOps:
         plus: Activations | None = None,
         scale: float = 1.0,
     ) -> Activations:
-        def at(path: int, windows: slice) -> Tensor:
-            others = _at(times, path, windows), _at(plus, path, windows)
-            return functions.combine(x.at(path, windows), activation, *others, scale)
-
-        return Activations(at)
+        return self._lazy("combine", x, activation, times, plus, scale)
 
     def columns(self, x: Activations, start: int, count: int) -> Activations:
-        return Activations(lambda path, windows: x.at(path, windows)[..., start : start + count], x.costly)
+        return self._lazy("columns", x, start, count, costly=x.costly)
 
     def wanted(self, x: Activations) -> Activations:
         return x

@@ -49,23 +49,21 @@ class CpuStage(Stage):
         self.kernels = config.runtime.isa
         self.weight_bytes = sum(matrix.bytes for matrix in matrices) + sum(4 * len(v) for v in recorder.vectors)
         self.decode_bytes = self.weight_bytes - sum(matrix.bytes for matrix in matrices if matrix.source in looked_up)
-        self.working_bytes = WORKING_BYTES
         self.decode_bytes -= recorder.unread_bytes
+        self.working_bytes = WORKING_BYTES
         self.page_bytes, self.window_page_bytes, self.state_bytes = (
             sum(cache.page_bytes for cache in caches) for caches in self._caches.values()
         )
-        self.window = max(
-            (config.window_of(each) for each in recorder.caches if isinstance(each, Attention)), default=0
-        )
+        attentions = [each for each in recorder.caches if isinstance(each, Attention)]
+        self.window = max(map(config.window_of, attentions), default=0)
         self.step_tokens = STEP_TOKENS
         self.step_rows = step_rows(model.vocab_size, STEP_TOKENS)
 
     def load(self, limits: Limits) -> None:
         recorder, config, parts = self._unloaded.pop()  # they hold the checkpoint's files open
         self.limits = limits
-        for caches, count in zip(
-            self._caches.values(), (limits.pages, limits.window_pages, limits.states), strict=True
-        ):
+        for pool, caches in self._caches.items():
+            count = getattr(limits, pool)
             free = reserve(max(1, count * sum(cache.page_bytes for cache in caches)), "the cache")
             for cache in caches:
                 cache.data, free = free[: count * cache.page_bytes], free[count * cache.page_bytes :]

@@ -35,7 +35,7 @@ class LayerCache:
     """One layer's part of every page, of every window page or of every recurrent state."""
 
     page_bytes: int
-    pool: str
+    pool: str  # the field of Limits that counts them
     data: memoryview | None = None
 
     def page(self, index: int) -> memoryview:
