@@ -217,7 +217,7 @@ class ResolvedOptions(SimpleNamespace):
         return () if self.tool_choice.mode == "none" else self.tools
 
     @property
-    def structure(self) -> Grammar | None:
+    def output_grammar(self) -> Grammar | None:
         return cast("Grammar | None", self.json_schema or self.regex or self.grammar)
 
 

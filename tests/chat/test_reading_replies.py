@@ -224,7 +224,7 @@ def test_no_marker_leaks_wherever_a_limit_cuts(writer):
     for limit in range(1, len(full.token_ids)):
         reader, _ = plan_reply(pipeline.codec, options, True, prompt)
         text, _ = reader.feed(b"".join(pipeline.codec.bytes[id] for id in full.token_ids[:limit]))
-        reply = reader.add_to(replace(full, text=text + reader.flush(cut=True)))
+        reply = reader.add_to_completion(replace(full, text=text + reader.flush(cut=True)))
         if limit % 10 == 0:
             said = writer.say(whole, tools=TOOLS, max_tokens=limit)
             assert (said.finish_reason, said.cut_by) == ("length", "max_tokens")

@@ -17,7 +17,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 import tokenloom
 from tokenloom.checkpoint.config import Config
 from tokenloom.loading import routing
-from tokenloom.models.architecture import Mixture
+from tokenloom.models.architecture import MoeBlock
 from tokenloom.models.inventory import Inventory
 from tokenloom.models.rope_config import read_rotary
 
@@ -131,7 +131,7 @@ def rotating(**fields):
 
 def routing_with(change):
     def changed(layer):
-        if not isinstance(layer.mlp, Mixture):
+        if not isinstance(layer.mlp, MoeBlock):
             return layer
         return replace(layer, mlp=replace(layer.mlp, experts=change(layer.mlp.experts)))
 

@@ -48,7 +48,7 @@ def test_norms_of_runs_with_a_residual_and_columns(runtime):
         run(runtime, "columns", {"in": rows(x), "out": rows(part), "start": 17}, sequence(2))
 
 
-class Mixture:
+class MoeBlock:
     """Five experts of mixed formats and sizes, two chosen."""
 
     def __init__(self, normalised, limit):
@@ -96,7 +96,7 @@ class Mixture:
 
 @pytest.mark.parametrize(("normalised", "limit"), [(True, 0.0), (False, 0.3)])
 def test_experts(runtime, normalised, limit):
-    mixture = Mixture(normalised, limit)
+    mixture = MoeBlock(normalised, limit)
     expected = mixture.in_float64()
     errors = np.abs(mixture.run(runtime, True) - expected) / np.abs(expected).max(1, keepdims=True)
     assert errors.max() < 1e-4
@@ -105,7 +105,7 @@ def test_experts(runtime, normalised, limit):
 
 
 def test_a_nan_score_spoils_its_own_token_only(runtime):
-    mixture = Mixture(True, 0.0)
+    mixture = MoeBlock(True, 0.0)
     clean = mixture.run(runtime, False)
     mixture.scores[1, 4] = np.nan
     spoiled = mixture.run(runtime, False)

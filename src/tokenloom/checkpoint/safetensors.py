@@ -14,7 +14,7 @@ from tokenloom.errors import CheckpointError
 
 MAX_HEADER_BYTES = 100_000_000
 
-_TYPES = {
+ELEMENT_TYPES = {
     "F64": ("float64", 8),
     "F32": ("float32", 4),
     "F16": ("float16", 2),
@@ -32,9 +32,9 @@ def _tensor(file: MappedFile, base: int, name: str, entry: Any) -> Tensor:
     code, shape, offsets = str(fields.get("dtype")), fields.get("shape", ""), fields.get("data_offsets", "")
     if not (are_counts(shape) and are_counts(offsets) and len(offsets) == 2):
         raise CheckpointError(f"{file.path} has a damaged header entry for {name!r}. {FETCH_AGAIN}")
-    if code not in _TYPES:
+    if code not in ELEMENT_TYPES:
         raise CheckpointError(f"{file.path}: {name!r} has the type {code!r}, which Tokenloom does not read")
-    dtype, item_bytes = _TYPES[code]
+    dtype, item_bytes = ELEMENT_TYPES[code]
     begin, end = offsets
     if end - begin != math.prod(shape) * item_bytes:
         raise CheckpointError(f"{file.path} is damaged: the size of {name!r} does not match its shape. {FETCH_AGAIN}")

@@ -13,7 +13,7 @@ from tokenloom.evaluate.windows import WindowSpan, first_tokens, halves, sliding
 from tokenloom.inputs import checks
 from tokenloom.model import Model, pipeline_of
 from tokenloom.options import Array
-from tokenloom.text.belonging import check_vocabulary
+from tokenloom.text.compatibility import check_vocabulary
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 _Window: TypeAlias = tuple[list[int], int]  # its tokens, and the index of the first to score

@@ -24,8 +24,8 @@ from tokenloom.options import OptionReader
 from tokenloom.pipeline.pipeline import Pipeline
 from tokenloom.pipeline.prompts import PromptEncoder
 from tokenloom.results import ModelInfo
-from tokenloom.text.belonging import check_belongs, check_vocabulary
 from tokenloom.text.codec import Codec
+from tokenloom.text.compatibility import check_tokenizer_fits, check_vocabulary
 from tokenloom.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def load_pipeline(options: LoadOptions) -> Pipeline:
         assembly = transformers_assembly.TransformersAssembly(options, checkpoint, described)
     vocab_size = assembly.vocab_size
     generation_options = OptionReader(vocab_size, checkpoint.generation, options.speculate)
-    check_belongs(checkpoint, codec, vocab_size)
+    check_tokenizer_fits(checkpoint, codec, vocab_size)
     end_ids = {id for id in checkpoint.end_ids | codec.end_ids if 0 <= id < vocab_size}
     with _about_the_draft_model():
         draft = _read_draft(options, runtime, codec, vocab_size, assembly.bits)

@@ -12,7 +12,7 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.formats import find_files, find_tokenizer
 from tokenloom.errors import ArgumentError, CheckpointError
 from tokenloom.inputs import checks
-from tokenloom.text.adapted import with_adapter
+from tokenloom.text.adapter_tokenizer import with_adapter
 from tokenloom.text.codec import Codec
 from tokenloom.text.reader import read_parts
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
-from tokenloom.models.positions import Rotary
+from tokenloom.models.positions import Rope
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Attention:
     head_dim: int
     scale: float
     interleaved: bool = False
-    rotary: Rotary | None = None
+    rotary: Rope | None = None
     alibi: bool = False
     window: int = 0  # keys that a query sees, its own included. 0 is all
     soft_cap: float = 0.0  # scores become cap * tanh(score / cap)
@@ -134,7 +134,7 @@ class Experts:
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoeBlock:
     """An MoE block: routed experts, and perhaps a shared one. Qwen's has the sigmoid gate, and Gemma's the norms."""
 
     experts: Experts
@@ -164,7 +164,7 @@ class Layer:
     mixer_norm: Norm
     mixer: Attention | DeltaNet
     mlp_norm: Norm
-    mlp: Mlp | Mixture
+    mlp: Mlp | MoeBlock
     residual_after_norm: bool = False
     parallel: bool = False  # the MLP reads the layer's input
     after_mixer: Norm | None = None

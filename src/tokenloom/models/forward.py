@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
 from tokenloom.checkpoint.matrix import Matrix
-from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Experts, Layer, Linear, Mixture, Mlp, Norm
+from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Experts, Layer, Linear, Mlp, MoeBlock, Norm
 
 X = TypeVar("X")
 
@@ -83,7 +83,7 @@ def _mlp(ops: Ops[X], mlp: Mlp, x: X, residual: X | None) -> X:
     return _linear(ops, h, [mlp.down], residual=residual)
 
 
-def _mixture(ops: Ops[X], mix: Mixture, x: X, h: X, residual: X | None) -> X:
+def _mixture(ops: Ops[X], mix: MoeBlock, x: X, h: X, residual: X | None) -> X:
     """Runs an MoE block on `h`, which is the layer's norm of `x`."""
     if mix.shared and mix.shared_gate:
         gate = _linear(ops, h, [mix.shared_gate])

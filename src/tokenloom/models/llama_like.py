@@ -8,10 +8,10 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import FULL, SLIDING, ConfigFields, Metadata
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.models import parts
-from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Experts, Layer, Linear, Mixture, Mlp, Norm
+from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Experts, Layer, Linear, Mlp, MoeBlock, Norm
 from tokenloom.models.experts import read_experts
 from tokenloom.models.family import Family
-from tokenloom.models.positions import Rotary
+from tokenloom.models.positions import Rope
 from tokenloom.models.rope_config import read_rotary
 from tokenloom.models.support import NotNativeError
 
@@ -131,15 +131,15 @@ class LlamaLike(Family):
     def has_bias(self, letter: str) -> bool:
         return self.config.flag("attention_bias", default=False)
 
-    def rotary(self, index: int) -> Rotary | None:
+    def rotary(self, index: int) -> Rope | None:
         return self._rotary
 
     @cached_property
-    def _rotary(self) -> Rotary:
+    def _rotary(self) -> Rope:
         rotary = read_rotary(self.config, self.head_dim, self.context_length, partial=self.partial_rotary)
         return self.with_stored_divisors(rotary)
 
-    def with_stored_divisors(self, rotary: Rotary) -> Rotary:
+    def with_stored_divisors(self, rotary: Rope) -> Rope:
         name = "rope_divisors.weight"
         return rotary.divided_by(self.weights.take(name, rotary.dim // 2)) if name in self.weights else rotary
 
@@ -168,7 +168,7 @@ class LlamaLike(Family):
         sliding = self.kind(index, SLIDING if usually else FULL) == SLIDING
         return self.config.count("sliding_window") if sliding else 0
 
-    def mlp(self, name: str, index: int) -> Mlp | Mixture:
+    def mlp(self, name: str, index: int) -> Mlp | MoeBlock:
         bias = self.config.flag("mlp_bias", default=False)
         return self.gated_mlp(f"{name}.mlp", self.config.count("intermediate_size"), bias)
 

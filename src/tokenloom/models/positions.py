@@ -24,7 +24,7 @@ class LongRope(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rotary:
+class Rope:
     """RoPE, which rotates elements i and i + dim / 2 together.
 
     Every frequency is divided by `factor`, unless `ramp` or `blended` is set. `ramp` is Llama 3's (original window,

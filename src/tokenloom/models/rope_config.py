@@ -1,10 +1,10 @@
-"""Reads a Rotary from Transformers 4's `rope_theta` and `rope_scaling`, or from 5's `rope_parameters`."""
+"""Reads a Rope from Transformers 4's `rope_theta` and `rope_scaling`, or from 5's `rope_parameters`."""
 
 import math
 from dataclasses import replace
 
 from tokenloom.checkpoint.config import Config
-from tokenloom.models.positions import LongRope, Rotary
+from tokenloom.models.positions import LongRope, Rope
 from tokenloom.models.support import check_fields, native_choice
 
 _KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
@@ -22,14 +22,14 @@ def rope_section(config: Config) -> Config:
     return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
 
 
-def _llama3(rope: Config, plain: Rotary, original: int) -> Rotary:
+def _llama3(rope: Config, plain: Rope, original: int) -> Rope:
     low, high = rope.number("low_freq_factor", default=1), rope.number("high_freq_factor", default=4)
     if high <= low:
         rope.refuse("high_freq_factor", "more than low_freq_factor")
     return replace(plain, factor=rope.number("factor", low=1e-3), ramp=(original, low, high))
 
 
-def _yarn(rope: Config, plain: Rotary, original: int, longest: int) -> Rotary:
+def _yarn(rope: Config, plain: Rope, original: int, longest: int) -> Rope:
     factor = rope.number("factor", default=longest / original, low=1e-3)
     if plain.base == 1:
         rope.refuse("rope_theta", "more than 1")
@@ -51,7 +51,7 @@ def _yarn(rope: Config, plain: Rotary, original: int, longest: int) -> Rotary:
     return replace(plain, factor=factor, blended=blended, gain=stated, reach=round(factor * original))
 
 
-def _longrope(rope: Config, plain: Rotary, original: int, longest: int) -> Rotary:
+def _longrope(rope: Config, plain: Rope, original: int, longest: int) -> Rope:
     short, long = (rope.numbers(name, plain.dim // 2, low=1e-3) for name in ("short_factor", "long_factor"))
     factor = max(rope.number("factor", default=longest / original), 1)
     gain = rope.number("attention_factor", default=math.sqrt(1 + _log(factor) / _log(max(original, 2))))
@@ -60,7 +60,7 @@ def _longrope(rope: Config, plain: Rotary, original: int, longest: int) -> Rotar
 
 def read_rotary(
     config: Config, head_dim: int, context_length: int, rope: Config | None = None, *, partial: bool = False
-) -> Rotary:
+) -> Rope:
     """Reads RoPE from `rope`, or else the config's own section. `partial` allows rotating only a head's start."""
     if rope is None:
         rope = rope_section(config)
@@ -76,7 +76,7 @@ def read_rotary(
     if dim % 2 or not dim:
         config.refuse("head_dim", "even" if part == 1 else f"even once multiplied by {_PART}")
 
-    plain = Rotary(dim, base)
+    plain = Rope(dim, base)
     if kind == "default":
         return plain
     if kind == "linear":

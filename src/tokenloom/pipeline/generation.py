@@ -65,11 +65,11 @@ class Generation(GenerationJob):
         self._texts.append(text)
         if stop or stopped_by is not None:
             completion = self._complete(stop == "limit" and stopped_by is None, stopped_by)
-            self.completion = self._reader.add_to(completion) if self._reader else completion
+            self.completion = self._reader.add_to_completion(completion) if self._reader else completion
         if self._streamed:
             details = None if self._details is None else self._details[-1:]
             piece = Piece(text, [choice.id] if choice else [], details, self.completion)
-            self.pieces.append(self._reader.add_news(piece) if self._reader else piece)
+            self.pieces.append(self._reader.add_to_piece(piece) if self._reader else piece)
         self.done = self.completion is not None
 
     def _complete(self, cut: bool, stopped_by: str | int | None) -> Completion:

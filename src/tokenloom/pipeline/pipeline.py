@@ -85,8 +85,8 @@ class Pipeline:
         self._check_length(len(ids), 0 if options.max_tokens == 0 else 1)
         chat = checked if isinstance(checked, Conversation) else None
         begun = chat.messages[-1].content if chat and chat.is_open else ""
-        reader, grammar, end_ids = None, options.structure, self.end_ids
-        if options.shown_tools or options.split_reasoning or (begun and options.structure):
+        reader, grammar, end_ids = None, options.output_grammar, self.end_ids
+        if options.shown_tools or options.split_reasoning or (begun and options.output_grammar):
             from tokenloom.pipeline.reply_plan import plan_reply
 
             reader, grammar = plan_reply(self.codec, options, bool(chat and not chat.is_open), ids, begun)

@@ -27,7 +27,7 @@ def _tools_rule(
     convention: Convention,
     thinking: ThinkingSection | None,
 ) -> str:
-    choice, grammar = options.tool_choice, options.structure
+    choice, grammar = options.tool_choice, options.output_grammar
     required, parallel = choice.mode == "required", options.parallel_tool_calls and choice.name is None
     schemas = {tool.name: tool.schema if required or tool.strict else {"type": "object"} for tool in tools}
     arguments = {name: convention.arguments_rule(lark, name, schema) for name, schema in schemas.items()}
@@ -45,7 +45,7 @@ def _tools_rule(
 
 
 def _constrains_calls(options: ResolvedOptions, tools: Sequence[Tool]) -> bool:
-    limited = options.tool_choice.mode == "required" or not options.parallel_tool_calls or options.structure
+    limited = options.tool_choice.mode == "required" or not options.parallel_tool_calls or options.output_grammar
     return any(limited or tool.strict for tool in tools)
 
 
@@ -56,7 +56,7 @@ def _grammar(
     convention: Convention | None,
     thinking: ThinkingSection | None,
 ) -> Grammar | None:
-    lark, grammar = Lark(codec), options.structure
+    lark, grammar = Lark(codec), options.output_grammar
     if convention and _constrains_calls(options, tools):
         option = f"tools with {mention(grammar.option)}" if grammar else "tools"
         answer = _tools_rule(lark, options, tools, convention, thinking)
@@ -75,7 +75,7 @@ def _grammar(
 
 def _is_free(options: ResolvedOptions) -> bool:
     """Whether the reply may be any text."""
-    return options.tool_choice.mode != "required" and options.structure is None
+    return options.tool_choice.mode != "required" and options.output_grammar is None
 
 
 def _text_copier(options: ResolvedOptions, tools: Sequence[Tool], convention: Convention | None) -> CopyText:
@@ -108,7 +108,7 @@ def plan_reply(
     """
     tools = callable_tools(options.tools, options.tool_choice)
     convention = convention_of(chat_format(codec, with_tools=True).dialect) if tools else None
-    thinking, is_constrained = None, options.structure or _constrains_calls(options, tools)
+    thinking, is_constrained = None, options.output_grammar or _constrains_calls(options, tools)
     if isinstance(convention, Harmony) or (
         options.split_reasoning and not tools and codec.template and CHANNEL in codec.template
     ):
@@ -127,4 +127,4 @@ def plan_reply(
     origin = options.seed, tuple(ids) if tools else ()  # the prompt keeps ids apart among requests that share a seed
     reader = ReplyReader(codec, thinking, convention, tools, copy_text, prefill, options.stop, origin)
     grammar = _grammar(codec, options, tools, convention, thinking)
-    return reader, replace(grammar, written=prefill.text) if grammar and options.structure else grammar
+    return reader, replace(grammar, written=prefill.text) if grammar and options.output_grammar else grammar

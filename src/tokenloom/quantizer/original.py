@@ -19,7 +19,7 @@ from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import CheckpointError
 from tokenloom.loading.routing import read_native
 from tokenloom.loading.sources import ResolvedSource, Source, resolve
-from tokenloom.models.architecture import Architecture, Linear, Mixture
+from tokenloom.models.architecture import Architecture, Linear, MoeBlock
 from tokenloom.models.inventory import Inventory
 from tokenloom.models.support import NotNativeError
 from tokenloom.pipeline.prompts import PromptEncoder
@@ -64,7 +64,7 @@ class FloatModel:
     @cached_property
     def experts(self) -> list[list[Linear]]:
         """The experts' linear layers, for each MoE layer."""
-        mixtures = (layer.mlp for layer in self.model.layers if isinstance(layer.mlp, Mixture))
+        mixtures = (layer.mlp for layer in self.model.layers if isinstance(layer.mlp, MoeBlock))
         return [[part for mlp in each.experts.mlps for part in mlp.parts] for each in mixtures]
 
     @cached_property

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.models import forward
-from tokenloom.models.architecture import Architecture, Attention, Layer, Linear, Mixture
+from tokenloom.models.architecture import Architecture, Attention, Layer, Linear, MoeBlock
 from tokenloom.quantizer.calibration import StepProgress
 from tokenloom.quantizer.grids import BITS, Grid
 from tokenloom.quantizer.hessian import Hessian, add_moments
@@ -132,7 +132,7 @@ def measure(calibration: Calibration, progress: StepProgress) -> dict[Unit, dict
 def _experts_together(model: Architecture, costs: Mapping[Unit, dict[int, float]]) -> dict[Unit, dict[int, float]]:
     """Joins each layer's experts into one unit, since vLLM runs them at one width."""
     joined: dict[Matrix, Unit] = {}
-    for experts in (layer.mlp.experts for layer in model.layers if isinstance(layer.mlp, Mixture)):
+    for experts in (layer.mlp.experts for layer in model.layers if isinstance(layer.mlp, MoeBlock)):
         unit = tuple(part.weight for mlp in experts.mlps for part in mlp.parts)
         joined |= dict.fromkeys(unit, unit)
     totals: dict[Unit, dict[int, float]] = {}

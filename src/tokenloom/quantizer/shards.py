@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy.typing as npt
 
-from tokenloom.checkpoint.safetensors import _TYPES
+from tokenloom.checkpoint.safetensors import ELEMENT_TYPES
 from tokenloom.quantizer.calibration import StepProgress
 from tokenloom.quantizer.workspace import write_file
 
 SHARD_BYTES = 4_000_000_000
-_CODES = {dtype: code for code, (dtype, _) in _TYPES.items()}
+_CODES = {dtype: code for code, (dtype, _) in ELEMENT_TYPES.items()}
 
 
 @dataclass(frozen=True)

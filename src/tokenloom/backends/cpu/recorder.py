@@ -13,7 +13,7 @@ from tokenloom.backends.cpu.packing import PackedMatrix
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.models.architecture import Attention, DeltaNet, Experts, Linear, Mlp, Norm
-from tokenloom.models.positions import Rotary, alibi_slopes
+from tokenloom.models.positions import Rope, alibi_slopes
 from tokenloom.system.mapping import reserve
 
 
@@ -50,7 +50,7 @@ class Recorder:
         self._config = config
         self._runtime = config.runtime
         self._ops: list[tuple[str, dict[str, Any]]] = []
-        self._angles: dict[Rotary, Rows] = {}
+        self._angles: dict[Rope, Rows] = {}
         self.matrices: dict[Matrix, PackedMatrix] = {}
         self.vectors: list[array[float]] = []
         self.caches: dict[Attention | DeltaNet, LayerCache] = {}
@@ -87,7 +87,7 @@ class Recorder:
         up = self._product(mlp.parts[:-1], mlp.activation, gated=mlp.gate is not None, limit=float(mlp.limit))
         return {"up": up, "down": self._product([mlp.down], "none")}
 
-    def _angles_for(self, rotary: Rotary) -> Rows:
+    def _angles_for(self, rotary: Rope) -> Rows:
         if rotary not in self._angles:
             args = {"frequencies": rotary.frequencies(self._runtime.powers), "magnitude": float(rotary.gain)}
             self._angles[rotary] = self._record("angles", Rows(rotary.dim, False), args)

@@ -17,7 +17,7 @@ from tokenloom.backends.torch.ranges import narrowed
 from tokenloom.backends.torch.weights import DeviceWeights, Product, Weight
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.models.architecture import Attention, DeltaNet, Experts, Linear, Mlp, Norm
-from tokenloom.models.positions import Rotary
+from tokenloom.models.positions import Rope
 
 DECODED_WEIGHTS = {"cpu": 2**20, "cuda": 2**25}  # at a time: within a CPU's cache, or enough to keep a GPU busy
 SCORES = 2**24  # at a time. With a mask and grouped heads, PyTorch's attention on a GPU writes them all out
@@ -58,7 +58,7 @@ class TorchOps:
     def __init__(self, loaded: StageTensors, batch: Batch) -> None:
         self._tensors = loaded
         self._batch = batch
-        self._ropes: dict[Rotary | None, Tensor | None] = {}
+        self._ropes: dict[Rope | None, Tensor | None] = {}
 
     def embed(self, table: Matrix, positions: Matrix | None) -> Tensor:
         x = _look_up(self._tensors.weights.tables[table], self._batch.ids)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tokenloom.models.architecture import Architecture, DeltaNet, Mixture, Mlp, Norm
+from tokenloom.models.architecture import Architecture, DeltaNet, Mlp, MoeBlock, Norm
 from tokenloom.models.inventory import Inventory
 
 _LARGEST = 2.0**15  # that a value is given in float16, whose range ends just short of twice this
@@ -18,7 +18,7 @@ def _never_sixteen_bits(model: Architecture) -> Iterator[object]:
     for layer in model.layers:
         mixer, mlp = layer.mixer, layer.mlp
         yield from (mixer.output, *(mixer.inputs if isinstance(mixer, DeltaNet) else ()))
-        if isinstance(mlp, Mixture):
+        if isinstance(mlp, MoeBlock):
             yield from (mlp.experts.router, mlp.shared_gate, mlp.after_shared, mlp.shared.down if mlp.shared else None)
         else:
             yield mlp.down

@@ -77,13 +77,13 @@ class ReplyReader:
         text, stop = self._advance(characters)
         return text if stop else text + self._answer.flush(), stop
 
-    def add_news(self, piece: Piece) -> Piece:
+    def add_to_piece(self, piece: Piece) -> Piece:
         """Returns the piece with the thinking and the calls' deltas that came since the last piece."""
         thoughts, self._thoughts_taken = self._thoughts[self._thoughts_taken :], len(self._thoughts)
         deltas, self._deltas = self._deltas, []
         return replace(piece, reasoning="".join(thoughts), tool_calls=deltas)
 
-    def add_to(self, completion: Completion) -> Completion:
+    def add_to_completion(self, completion: Completion) -> Completion:
         """Adds thinking and calls to a completion. Its finish reason is "tool_calls" only if all arguments parse."""
         calls = [ToolCall(id, name, "".join(arguments)) for id, name, arguments in self._calls]
         reason = completion.finish_reason

@@ -8,7 +8,7 @@ from tokenloom.checkpoint.gguf_metadata import FULL, SLIDING, ConfigFields, Meta
 from tokenloom.checkpoint.weights import Conversions, Weights
 from tokenloom.models.architecture import Architecture, Attention, Layer
 from tokenloom.models.llama_like import LlamaLike
-from tokenloom.models.positions import Rotary
+from tokenloom.models.positions import Rope
 from tokenloom.models.rope_config import read_rotary
 
 _NEUTRAL = (("rope_theta", None), ("rope_type", "default"))  # some configs have them beside each kind's own
@@ -110,15 +110,15 @@ class Gemma3(Gemma2, model_type="gemma3_text", gguf="gemma3", multimodal="gemma3
 
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config, weights)
-        self._rotaries: dict[tuple[str, int], Rotary] = {}
+        self._rotaries: dict[tuple[str, int], Rope] = {}
 
     def window(self, index: int) -> int:
         return self.window_if(index, bool((index + 1) % self.config.count("sliding_window_pattern", default=6)))
 
-    def rotary(self, index: int) -> Rotary:
+    def rotary(self, index: int) -> Rope:
         return self.rotary_for(SLIDING if self.window(index) else FULL, self.head_dim)
 
-    def rotary_for(self, kind: str, head_dim: int) -> Rotary:
+    def rotary_for(self, kind: str, head_dim: int) -> Rope:
         """Reads one kind of layer's RoPE. In older configs, `rope_theta` and `rope_scaling` are the full layers'."""
         if (kind, head_dim) not in self._rotaries:
             config, kinds = self.config, self.config.section("rope_parameters")

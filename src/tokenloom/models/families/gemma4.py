@@ -9,7 +9,16 @@ from tokenloom.checkpoint.gguf_metadata import FULL, SLIDING, ConfigFields, Meta
 from tokenloom.checkpoint.weights import Conversions, Weights
 from tokenloom.errors import CheckpointError
 from tokenloom.models import parts
-from tokenloom.models.architecture import Architecture, Attention, Layer, LayerEmbedding, LayerInput, Mixture, Mlp, Norm
+from tokenloom.models.architecture import (
+    Architecture,
+    Attention,
+    Layer,
+    LayerEmbedding,
+    LayerInput,
+    Mlp,
+    MoeBlock,
+    Norm,
+)
 from tokenloom.models.families.gemma import Gemma3, gguf_cap, gguf_local_rope
 from tokenloom.models.support import check_fields, not_native
 
@@ -182,14 +191,14 @@ class Gemma4(Gemma3, model_type="gemma4_text", gguf="gemma4", multimodal="gemma4
         )
         return self.sources[kind]
 
-    def mlp(self, name: str, index: int) -> Mlp | Mixture:
+    def mlp(self, name: str, index: int) -> Mlp | MoeBlock:
         doubled = self.config.flag("use_double_wide_mlp", default=False) and index >= self.first_shared
         dense = self.gated_mlp(f"{name}.mlp", self.config.count("intermediate_size") * (2 if doubled else 1))
         if not self.config.flag("enable_moe_block", default=False):
             return dense
         router_scale = self.weights.take(f"{name}.router.scale", self.width)
         experts = self.experts(f"{name}.router.proj", f"{name}.experts", "moe_intermediate_size", "top_k_experts")
-        return Mixture(
+        return MoeBlock(
             replace(experts, scales=self.weights.take(f"{name}.router.per_expert_scale", len(experts.mlps))),
             shared=dense,
             router_norm=Norm(router_scale, self.epsilon, gain=1 / math.sqrt(self.width)),

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
-from tokenloom.models.architecture import Attention, Mixture
+from tokenloom.models.architecture import Attention, MoeBlock
 from tokenloom.models.llama_like import LlamaLike
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
@@ -39,7 +39,7 @@ class GptOss(LlamaLike, model_type="gpt_oss", gguf="gpt-oss"):
     def attention(self, name: str, index: int) -> Attention:
         return replace(super().attention(name, index), sinks=self.weights.take(f"{name}.sinks", self.heads))
 
-    def mlp(self, name: str, index: int) -> Mixture:
+    def mlp(self, name: str, index: int) -> MoeBlock:
         writer = str(self.config.section("quantization_config").get("meta")).lower()
         if "gptqmodel" in writer and self.weights.has_layer(f"{name}.mlp.experts.0.gate_proj"):
             self.weights.refuse(
@@ -50,4 +50,4 @@ class GptOss(LlamaLike, model_type="gpt_oss", gguf="gpt-oss"):
         experts = self.experts(f"{name}.mlp.router", f"{name}.mlp.experts", "intermediate_size")
         limit = self.config.number("swiglu_limit", default=7, low=1e-6)
         mlps = tuple(replace(mlp, activation="gelu_quick", limit=limit) for mlp in experts.mlps)
-        return Mixture(replace(experts, mlps=mlps))
+        return MoeBlock(replace(experts, mlps=mlps))

@@ -1,7 +1,7 @@
 """Mistral, Ministral and Mixtral."""
 
 from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
-from tokenloom.models.architecture import Mixture
+from tokenloom.models.architecture import MoeBlock
 from tokenloom.models.families.llama import Llama
 from tokenloom.models.llama_like import LlamaLike
 
@@ -37,6 +37,6 @@ class Mixtral(Mistral, model_type="mixtral", gguf="llama"):
     def window(self, index: int) -> int:
         return self.config.count("sliding_window") if self.config.get("sliding_window") is not None else 0
 
-    def mlp(self, name: str, index: int) -> Mixture:
+    def mlp(self, name: str, index: int) -> MoeBlock:
         name += ".mlp" if self.weights.has_layer(f"{name}.mlp.gate") else ".block_sparse_moe"
-        return Mixture(self.experts(f"{name}.gate", f"{name}.experts", "intermediate_size"))
+        return MoeBlock(self.experts(f"{name}.gate", f"{name}.experts", "intermediate_size"))

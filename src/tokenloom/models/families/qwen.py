@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
-from tokenloom.models.architecture import Mixture, Mlp
+from tokenloom.models.architecture import Mlp, MoeBlock
 from tokenloom.models.llama_like import LlamaLike
 
 
@@ -44,9 +44,9 @@ class Qwen3Moe(Qwen3, model_type="qwen3_moe", gguf="qwen3moe"):
     def window(self, index: int) -> int:
         return self.config.count("sliding_window") if self.slides else 0
 
-    def mlp(self, name: str, index: int) -> Mlp | Mixture:
+    def mlp(self, name: str, index: int) -> Mlp | MoeBlock:
         dense = self.config.numbers("mlp_only_layers") if self.config.get("mlp_only_layers") else ()
         if index in dense or (index + 1) % self.config.count("decoder_sparse_step", default=1):
             return super().mlp(name, index)
         experts = self.experts(f"{name}.mlp.gate", f"{name}.mlp.experts", "moe_intermediate_size")
-        return Mixture(replace(experts, normalised=self.config.flag("norm_topk_prob", default=False)))
+        return MoeBlock(replace(experts, normalised=self.config.flag("norm_topk_prob", default=False)))

@@ -8,7 +8,7 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import FULL, ConfigFields, Metadata
 from tokenloom.checkpoint.weights import Conversions
 from tokenloom.models import parts
-from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Linear, Mixture
+from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Linear, MoeBlock
 from tokenloom.models.families.qwen import gguf_experts
 from tokenloom.models.llama_like import LlamaLike
 
@@ -138,9 +138,9 @@ class Qwen35Moe(Qwen35, model_type="qwen3_5_moe_text", gguf="qwen35moe", multimo
         shared = metadata.count("expert_shared_feed_forward_length", "feed_forward_length")
         return super().gguf_config(metadata) | gguf_experts(metadata) | {"shared_expert_intermediate_size": shared}
 
-    def mlp(self, name: str, index: int) -> Mixture:
+    def mlp(self, name: str, index: int) -> MoeBlock:
         inner = self.config.count("shared_expert_intermediate_size", default=512)
-        return Mixture(
+        return MoeBlock(
             self.experts(f"{name}.mlp.gate", f"{name}.mlp.experts", "moe_intermediate_size"),
             shared=self.gated_mlp(f"{name}.mlp.shared_expert", inner),
             shared_gate=self.linear(f"{name}.mlp.shared_expert_gate", 1, self.width, unrounded=True),

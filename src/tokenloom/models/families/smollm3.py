@@ -3,7 +3,7 @@
 from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
 from tokenloom.models.families.llama import Llama
 from tokenloom.models.llama_like import LlamaLike
-from tokenloom.models.positions import Rotary
+from tokenloom.models.positions import Rope
 
 
 class SmolLm3(LlamaLike, model_type="smollm3", gguf="smollm3"):
@@ -30,7 +30,7 @@ class SmolLm3(LlamaLike, model_type="smollm3", gguf="smollm3"):
             self.config.refuse("no_rope_layers", f"a list of {self.depth} numbers")
         return bool(flags[index])
 
-    def rotary(self, index: int) -> Rotary | None:
+    def rotary(self, index: int) -> Rope | None:
         return super().rotary(index) if self.rotates(index) else None
 
     def window(self, index: int) -> int:

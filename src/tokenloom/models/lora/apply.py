@@ -17,7 +17,7 @@ from tokenloom.models.lora.files import CONFIG, MERGE, Lora, LoraPair
 from tokenloom.models.lora.saved_tables import Floats, widened, with_saved_tables
 
 _ROOT = re.compile(r"^((model|language_model|transformer|gpt_neox)\.)*")
-_HOLDERS = (arch.Layer, arch.Attention, DeltaNet, arch.Mlp, arch.Mixture, arch.LayerInput, arch.LayerEmbedding)
+_HOLDERS = (arch.Layer, arch.Attention, DeltaNet, arch.Mlp, arch.MoeBlock, arch.LayerInput, arch.LayerEmbedding)
 _SHOWN = 3  # differences in a message
 
 

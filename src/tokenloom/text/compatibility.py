@@ -30,7 +30,7 @@ def _misfit(checkpoint: Checkpoint, codec: Codec, vocab_size: int) -> str | None
     return None
 
 
-def check_belongs(checkpoint: Checkpoint, codec: Codec, vocab_size: int) -> None:
+def check_tokenizer_fits(checkpoint: Checkpoint, codec: Codec, vocab_size: int) -> None:
     if problem := _misfit(checkpoint, codec, vocab_size):
         raise CheckpointError(
             f"The tokenizer for {checkpoint.config.path} {problem}. They may belong to different models, or the "
