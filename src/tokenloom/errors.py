@@ -4,16 +4,23 @@ A message marks each option that it names, as `<opt:cache_bytes>` or `<opt:bits=
 Python spells it, and the commands show its flag. Callers decide by an error's class, `code` and `option`.
 """
 
+import copyreg
 import re
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 _MARK = re.compile(r"<opt:(\w+)(?:=([^>]*))?>")
+_ESCAPED = "<opt\0:"
 
 
 def mention(name: str) -> str:
     """Marks `name` for a message if it can be an option's name. A phrase such as "the prompt" stays as it is."""
     return f"<opt:{name}>" if name.isidentifier() else name
+
+
+def literal(text: str) -> str:
+    """Escapes a user's text for a message, so that it stays as written even if it spells a mark."""
+    return text.replace("<opt:", _ESCAPED)
 
 
 def as_keyword(name: str, value: str | None) -> str:
@@ -29,7 +36,11 @@ class MarkedMessage(Exception):
 
     def spelled(self, spell: Callable[[str, str | None], str]) -> str:
         """Returns the message with each option written by `spell(name, value)`."""
-        return _MARK.sub(lambda match: spell(match[1], match[2]), self.marked)
+        return _MARK.sub(lambda match: spell(match[1], match[2]), self.marked).replace(_ESCAPED, "<opt:")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles the attributes as they are, since a subclass's constructor may take other arguments."""
+        return copyreg.__newobj__, (type(self), *self.args), vars(self)  # type: ignore[attr-defined]
 
 
 class TokenloomWarning(MarkedMessage, UserWarning):

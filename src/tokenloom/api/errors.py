@@ -4,7 +4,7 @@ import logging
 import traceback
 from collections.abc import Mapping
 
-from tokenloom.errors import ArgumentError, GenerationError, TokenloomError
+from tokenloom.errors import ArgumentError, GenerationError, TokenloomError, literal
 
 
 class ApiError(TokenloomError):
@@ -20,7 +20,7 @@ class ApiError(TokenloomError):
         field: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(message, code=code, option=option)
+        super().__init__(literal(message), code=code, option=option)
         self.status = status
         self.field = field
         self.headers = headers

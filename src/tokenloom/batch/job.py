@@ -51,7 +51,8 @@ def run_job(job: JobSpec, progress: Callable[[int, int], None], note: Callable[[
         if resumed < source.total:
             for notice in _notices(source, resumed):
                 note(notice)
-            batches = _start(job, identity, rows, source.total - resumed, note, stack)
+            running = stack.enter_context(ExitStack())
+            batches = _start(job, identity, rows, source.total - resumed, note, running)
             started = time.monotonic()
             progress(resumed, source.total)
             for results in batches:
@@ -59,6 +60,7 @@ def run_job(job: JobSpec, progress: Callable[[int, int], None], note: Callable[[
                 output.append(results)
                 progress(summary.rows, source.total)
             summary.seconds = time.monotonic() - started
+            running.close()  # writing a table needs neither the model's memory nor the cluster
         output.finish()
     return summary
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tokenloom.errors import ArgumentError, mention
+from tokenloom.errors import ArgumentError, literal, mention
 
 MAX_NESTING = 32
 
@@ -18,7 +18,7 @@ def refuse(name: str, value: object, wanted: str) -> NoReturn:
         shown = reprlib.repr(value)
     except ValueError:  # an integer with too many digits to print
         shown = "one so large"
-    raise ArgumentError(f"{mention(name)} must be {wanted}, not {shown}")
+    raise ArgumentError(f"{mention(name)} must be {wanted}, not {literal(shown)}")
 
 
 def integer(name: str, value: object, low: int, high: int | None = None) -> int:
@@ -122,4 +122,4 @@ def known_names(given: Collection[str], known: Collection[str]) -> None:
         if name not in known:
             close = closest(name, known)
             hint = f"Did you mean {close!r}?" if close else f"The options are {', '.join(known)}"
-            raise ArgumentError(f"Unknown option {name!r}. {hint}", code="unknown_option", option=name)
+            raise ArgumentError(literal(f"Unknown option {name!r}. {hint}"), code="unknown_option", option=name)

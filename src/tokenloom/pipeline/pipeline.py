@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from datetime import datetime
 from functools import cached_property, partial
 from itertools import takewhile
 from operator import eq
@@ -28,6 +27,8 @@ from tokenloom.text.control_tokens import has_channels
 from tokenloom.text.long_text import TooManyTokensError
 
 if TYPE_CHECKING:
+    from datetime import datetime
+
     from tokenloom.grammar.compiler import Compiler
 
 _NO_EXTRAS = SamplerExtras()
@@ -54,7 +55,7 @@ class Pipeline:
 
         return Compiler(self.codec, self.info.vocab_size, self.end_ids)
 
-    def fix_clock(self, now: datetime | None) -> None:
+    def fix_clock(self, now: "datetime | None") -> None:
         """Makes the chat templates see this time instead of the real one, so that a resumed job keeps its prompts."""
         from tokenloom.chat.format import chat_format
 

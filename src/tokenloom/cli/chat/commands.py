@@ -140,7 +140,7 @@ def _help(session: ChatSession, _: str) -> None:
     write_fields({f"{name} {each.argument}": each.help for name, each in _COMMANDS.items()}, sys.stderr)
     keys = (
         'Enter sends. For several lines, paste them, press Alt-Enter, or put them between two lines of """. '
-        "Up and Ctrl-R search what you have typed before. Ctrl-C texts a reply."
+        "Up and Ctrl-R search what you have typed before. Ctrl-C stops a reply."
     )
     note("\n" + textwrap.fill(keys, 78))
 
