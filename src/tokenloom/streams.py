@@ -1,5 +1,6 @@
 """Iterators over a generation's pieces."""
 
+from collections.abc import AsyncIterator, Iterator
 from typing import Self
 
 from tokenloom.engine.engine import Engine
@@ -44,11 +45,8 @@ class _Reader:
         return None
 
 
-class Stream(_Reader):
+class Stream(_Reader, Iterator[Piece]):
     """The pieces of one generation, computed as they are read. Get one from `Model.stream`."""
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Piece:
         try:
@@ -62,11 +60,8 @@ class Stream(_Reader):
         return piece
 
 
-class AsyncStream(_Reader):
+class AsyncStream(_Reader, AsyncIterator[Piece]):
     """A stream for asyncio. Steps run on another thread, and cancelling a read closes the stream."""
-
-    def __aiter__(self) -> Self:
-        return self
 
     async def __anext__(self) -> Piece:
         try:

@@ -10,10 +10,9 @@ from pathlib import Path
 import pytest
 from support.jobs import batch, read
 
-from tokenloom.batch.migration import from_version_1
 from tokenloom.batch.row_parser import RowParser
 from tokenloom.batch.runner import RunnerConfig
-from tokenloom.batch.spec import JobSpec
+from tokenloom.batch.spec import JobSpec, from_version_1
 
 DATA = Path(__file__).parents[1] / "data"
 FLAGS = {

@@ -209,6 +209,8 @@ def test_probabilities_can_be_turned_on_and_off(chat):
 
 
 def test_the_manual_has_every_command(chat):
-    listed = re.findall(r"^/\S+", chat("/help\n")[2], re.MULTILINE)
+    shown = chat("/help\n")[2]
+    assert "Ctrl-C stops a reply." in " ".join(shown.split())
+    listed = re.findall(r"^/\S+", shown, re.MULTILINE)
     manual = (Path(__file__).parents[2] / "docs/chat.md").read_text()
     assert sorted(listed) == sorted(re.findall(r"^\| `(/[a-z!]+)", manual, re.MULTILINE))

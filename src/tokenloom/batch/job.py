@@ -13,12 +13,11 @@ from tokenloom.batch import cluster, parquet
 from tokenloom.batch.cells import column_name
 from tokenloom.batch.identity import Identity, model_digests, release, spell_options
 from tokenloom.batch.inputs import JobInput
-from tokenloom.batch.migration import from_version_1
 from tokenloom.batch.output import JobOutput, JobSummary
 from tokenloom.batch.records import Row, RowResult
 from tokenloom.batch.row_parser import ROW_OPTIONS
 from tokenloom.batch.runner import RowRunner, first_seed
-from tokenloom.batch.spec import JobSpec
+from tokenloom.batch.spec import JobSpec, from_version_1
 from tokenloom.errors import ArgumentError
 from tokenloom.loading.loader import has_chat_template
 

@@ -34,9 +34,11 @@ def like(example: Any, values: Any, dtype: str = "int64") -> Any:
         from tokenloom.compat._torch import torch
 
         return example.new_tensor(values, dtype=getattr(torch, dtype))
+    import numpy as np
+
     from tokenloom.compat._numpy import HostArray
 
-    return HostArray.of(values, dtype)
+    return np.asarray(values, dtype).view(HostArray)
 
 
 def to_tensors(ids: list[int], return_tensors: str | None) -> Any:

@@ -10,10 +10,6 @@ from tokenloom.compat._devices import Movable, check_device
 class HostArray(np.ndarray[Any, Any], Movable):
     """A NumPy array that also takes a tensor's moves between devices, and stays where it is."""
 
-    @classmethod
-    def of(cls, values: Any, dtype: str) -> Self:
-        return np.asarray(values, dtype).view(cls)
-
     def to(self, device: object) -> Self:
         check_device(device)
         return self

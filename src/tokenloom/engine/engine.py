@@ -7,7 +7,6 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from functools import cache
 from typing import NamedTuple
 
 from tokenloom.backends import Backend, Outcome, States, Work
@@ -20,6 +19,7 @@ from tokenloom.engine.speculation.speculator import Drafter, Speculator
 from tokenloom.errors import GenerationError, TokenloomError
 
 _IDLE_SECONDS = 0.5  # how long the thread that drives for async readers outlives them
+_ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 class EngineStats(NamedTuple):
@@ -53,7 +53,7 @@ class Engine:
         self._watchers: dict[Callable[[], None], Callable[[], bool]] = {}
         self._background: queue.SimpleQueue[None] | None = None  # calls the thread that drives for watchers
         self._closing = False
-        _engines().add(self)
+        _ENGINES.add(self)
 
     def set_policy(self, policy: SchedulingPolicy) -> None:
         """Sets how steps and the cache are shared out from now on. No policy changes a result."""
@@ -329,13 +329,9 @@ def _compute_alone(backend: Backend, work: Work) -> Outcome:
     return outcome
 
 
-@cache
-def _engines() -> "weakref.WeakSet[Engine]":
-    engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+def _reset_after_fork() -> None:
+    for engine in _ENGINES:
+        engine._after_fork()
 
-    def reset() -> None:
-        for engine in engines:
-            engine._after_fork()
 
-    os.register_at_fork(after_in_child=reset)
-    return engines
+os.register_at_fork(after_in_child=_reset_after_fork)

@@ -15,8 +15,7 @@ from tokenloom.model import Model
 from tokenloom.server.access import AccessMiddleware
 from tokenloom.server.bodies import error_response, json_response
 from tokenloom.server.config import ServerConfig
-from tokenloom.server.post import PostResponse
-from tokenloom.server.service import Service
+from tokenloom.server.post import PostResponse, Service
 
 _PAGE_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _PAGE_HEADERS = {

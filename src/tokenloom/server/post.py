@@ -1,6 +1,9 @@
 """Handles one POST, from reading its body until its reply ends or the client hangs up."""
 
 import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
@@ -8,15 +11,34 @@ from starlette.types import Receive, Scope, Send
 
 from tokenloom.api.errors import ApiError, as_api_error
 from tokenloom.api.fields import Fields
-from tokenloom.api.interface import Api, PostEndpoint, Reply
+from tokenloom.api.interface import Api, PostEndpoint, Reply, ServedModel
+from tokenloom.engine.scheduler import SchedulingPolicy
 from tokenloom.inputs import checks
 from tokenloom.inputs.strict_json import parse_json
 from tokenloom.pipeline.awaiting import PieceReader, finish
 from tokenloom.server.bodies import error_response, json_response, read_body
-from tokenloom.server.service import Service
+from tokenloom.server.config import ServerConfig
+from tokenloom.server.metrics import Metrics
 
+T = TypeVar("T")
 _HUNG_UP = 499
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]  # or nginx holds the events back
+
+
+class Service:
+    """The state that all of a server's requests share."""
+
+    def __init__(self, served: ServedModel, config: ServerConfig) -> None:
+        served.pipeline.engine.set_policy(SchedulingPolicy(prefill_chunk=config.prompt_chunk))
+        self.served = served
+        self.config = config
+        self.open_requests = 0
+        self.metrics = Metrics(served.pipeline.engine, lambda: self.open_requests)
+        self._threads = ThreadPoolExecutor(4, "tokenloom-request")
+
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        """Runs `work` off the event loop. If the caller is cancelled first, it never starts."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
 
 class PostResponse(Response):
