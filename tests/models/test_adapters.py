@@ -1,8 +1,10 @@
 """LoRA adapters, made and run by PEFT."""
 
+import itertools
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import peft
@@ -151,6 +153,14 @@ def test_a_pattern_that_would_run_for_ever_is_refused(adapter, monkeypatch, fiel
     value = {pattern: 3} if field == "rank_pattern" else pattern
     toys.edit_json(adapter / CONFIG, **{"target_modules": ["q_proj"], "layers_to_transform": 0, field: value})
     with pytest.raises(CheckpointError, match=rf"{field} is .* matched in 0.05 seconds"):
+        read_lora(adapter)
+
+
+def test_a_fields_patterns_share_one_time_limit(adapter, monkeypatch):
+    """On this clock no pattern takes a second, and all of them together take far more than the limit."""
+    monkeypatch.setattr(lora_targets, "time", SimpleNamespace(process_time=itertools.count(step=0.01).__next__))
+    toys.edit_json(adapter / CONFIG, alpha_pattern={f"absent{i}": 2 for i in range(500)})
+    with pytest.raises(CheckpointError, match=r"alpha_pattern is .* matched in 2 seconds"):
         read_lora(adapter)
 
 

@@ -91,8 +91,9 @@ def _refuse_field(config: Config, name: str) -> NoReturn:
 def _overrides(config: Config, field: str, names: Collection[str]) -> dict[str, tuple[Config, str]]:
     """Finds each name's entry in `rank_pattern` or `alpha_pattern`: the first whose key matches the name's end."""
     own = config.section(field)
-    keys = reversed(list(own.values))
-    return {name: (own, key) for key in keys for name in targets.matching(config, field, rf"(.*\.)?({key})", names)}
+    keys = list(own.values)
+    found = targets.matching(config, field, [rf"(.*\.)?({key})" for key in keys], names)
+    return {name: (own, keys[index]) for name, (index, _) in found.items()}
 
 
 def _by_module(path: Path) -> tuple[dict[str, dict[str, Tensor]], dict[str, Tensor]]:

@@ -1,6 +1,5 @@
 """Finds the modules that an adapter's config selects, by PEFT's rules."""
 
-import contextlib
 import math
 import re
 import time
@@ -11,25 +10,34 @@ from tokenloom.checkpoint.config import Config
 
 _USUAL = ("q_proj", "v_proj", "c_attn", "query_key_value")  # PEFT's choice, if the config makes none
 _CPU_SECONDS = 2.0
+_SECONDS_PER_MATCH = 5e-5  # on top of those, since `rank_pattern` may have a plain key for every module
 _MAX_UNROLLED = 2**18  # characters
 
 
-def matching(config: Config, field: str, pattern: str, modules: Collection[str], whole: bool = True) -> dict[str, Any]:
-    """Returns the match of each name that fits one of a field's patterns, within a time limit.
+def matching(
+    config: Config, field: str, patterns: Sequence[str], names: Collection[str], whole: bool = True
+) -> dict[str, tuple[int, Any]]:
+    """Returns, for each name that fits one of a field's patterns, the first such pattern's index and its match.
 
-    The limit does not cover compiling, which unrolls repeats. So they are counted first, and verbose mode, in which
-    they could hide, is refused.
+    The patterns share one time limit. It cannot interrupt compiling, which unrolls repeats. So those are counted
+    first, and verbose mode, in which they could hide, is refused.
     """
-    import regex
+    found: dict[str, tuple[int, Any]] = {}
+    end = time.process_time() + _CPU_SECONDS + _SECONDS_PER_MATCH * len(patterns) * len(names)
+    for index, pattern in enumerate(patterns):
+        import regex  # slow to import, and most adapters have no patterns
 
-    with contextlib.suppress(regex.error, TimeoutError, RecursionError, MemoryError, ValueError):
-        copies = math.prod(float(count or 1) + 1 for count in re.findall(r"\{(\d+)|\)\+", pattern))
-        if len(pattern) * copies <= _MAX_UNROLLED and not re.search(r"\(\?[\w-]*x", pattern):
-            compiled, end = regex.compile(pattern), time.process_time() + _CPU_SECONDS
-            match = compiled.fullmatch if whole else compiled.match
-            found = {name: match(name, timeout=max(end - time.process_time(), 0)) for name in modules}
-            return {name: each for name, each in found.items() if each}
-    config.refuse(field, f"made of names, or of valid patterns that can be matched in {_CPU_SECONDS:g} seconds")
+        try:
+            copies = math.prod(float(count or 1) + 1 for count in re.findall(r"\{(\d+)|\)\+", pattern))
+            if len(pattern) * copies > _MAX_UNROLLED or re.search(r"\(\?[\w-]*x", pattern) or time.process_time() > end:
+                raise TimeoutError
+            match = regex.compile(pattern).fullmatch if whole else regex.compile(pattern).match
+            for name in names:
+                if name not in found and (each := match(name, timeout=max(end - time.process_time(), 0))):
+                    found[name] = index, each
+        except (regex.error, TimeoutError, RecursionError, MemoryError, ValueError):
+            config.refuse(field, f"made of names, or of valid patterns that can be matched in {_CPU_SECONDS:g} seconds")
+    return found
 
 
 def names_in(config: Config, field: str) -> list[str]:
@@ -47,7 +55,7 @@ def _ending(modules: Collection[str], names: Sequence[str]) -> set[str]:
 
 def _named(config: Config, field: str, modules: Collection[str]) -> set[str]:
     if isinstance(value := config.get(field), str) and value:
-        return set(matching(config, field, value, modules))
+        return set(matching(config, field, [value], modules))
     return _ending(modules, names_in(config, field))
 
 
@@ -71,11 +79,9 @@ def _in_other_layers(config: Config, modules: Collection[str]) -> set[str]:
     if given in (None, []) or isinstance(config.get("target_modules"), str):
         return set()
     layers = config.numbers(field) if isinstance(given, list) else (config.count(field, low=0),)
-    patterns = [rf"(?:^|.*?\.){key}" for key in names_in(config, "layers_pattern")] or [r".*?\.[^.]*"]
-    found: dict[str, Any] = {}
-    for pattern in patterns:
-        found = matching(config, "layers_pattern", rf"{pattern}\.(?P<index>\d+)\.", modules, whole=False) | found
-    chosen = {module for module, match in found.items() if match["index"] and int(match["index"]) in layers}
+    starts = [rf"(?:^|.*?\.){key}" for key in names_in(config, "layers_pattern")] or [r".*?\.[^.]*"]
+    found = matching(config, "layers_pattern", [rf"{each}\.(?P<index>\d+)\." for each in starts], modules, whole=False)
+    chosen = {module for module, (_, match) in found.items() if match["index"] and int(match["index"]) in layers}
     return set(modules) - set(names_in(config, "target_modules")) - chosen
 
 
