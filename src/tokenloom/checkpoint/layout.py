@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Literal, NoReturn
+from typing import Literal, NamedTuple
 
 from tokenloom.checkpoint import folder as names
 from tokenloom.checkpoint.config import Config
@@ -22,8 +21,7 @@ _NOT_WEIGHTS = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     kind: Literal["transformers", "meta", "gguf"]
     files: list[str]
 
@@ -73,14 +71,6 @@ def _meta(files: Collection[str]) -> list[str]:
     return [f"consolidated.{number:02}.pth" for number in range(max(numbers, default=-1) + 1)]
 
 
-def _refuse_adapter(folder: Path, where: object) -> NoReturn:
-    base = Config.read(folder / names.ADAPTER_CONFIG, optional=True).get("base_model_name_or_path")
-    model = f"its base, {str(base)[:200]!r}," if base else "the one that it was trained on"
-    raise CheckpointError(
-        f"{where} is an adapter, not a model. Name {model} as the model, and give this as the adapter option"
-    )
-
-
 def find_layout(folder: Path, files: Collection[str], choice: str | None = None, where: object = None) -> Layout:
     """Finds the format and the weights among `files`, of which `folder` need hold only the JSON ones.
 
@@ -96,7 +86,11 @@ def find_layout(folder: Path, files: Collection[str], choice: str | None = None,
     if names.PARAMS in files:
         raise CheckpointError(f"{where} has {names.PARAMS}, but neither consolidated.00.pth nor state_dict.pth")
     if names.ADAPTER_CONFIG in files:
-        _refuse_adapter(folder, where)
+        base = Config.read(folder / names.ADAPTER_CONFIG, optional=True).get("base_model_name_or_path")
+        model = f"its base, {str(base)[:200]!r}," if base else "the one that it was trained on"
+        raise CheckpointError(
+            f"{where} is an adapter, not a model. Name {model} as the model, and give this as the adapter option"
+        )
     if names.CONFIG not in files:
         raise CheckpointError(
             f"{where} has no {names.CONFIG}, {names.PARAMS} or GGUF file of a model. Name the model's own folder"

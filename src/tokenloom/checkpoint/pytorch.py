@@ -79,25 +79,18 @@ _ALLOWED = {
 }
 
 
-class _Pickles:
-    def __init__(self) -> None:
-        self.storages: dict[str, _Storage] = {}
+def _read_pickle(stream: IO[bytes], storages: dict[str, _Storage]) -> Any:
+    """Reads one pickle, and adds the storages that it names to `storages`."""
 
-    def _storage(self, identity: Any) -> _Storage:
+    def storage(identity: Any) -> _Storage:
         kind, element, key, _, count, *view = identity[:7]
-        if (
-            kind != "storage"
-            or not isinstance(element, _ElementType)
-            or not isinstance(key, str)
-            or not are_counts([count])
-            or any(view)
-        ):
+        is_typed = isinstance(element, _ElementType) and isinstance(key, str) and are_counts([count])
+        if kind != "storage" or not is_typed or any(view):
             raise ValueError("a storage is described wrongly")
-        self.storages.setdefault(key, _Storage(key, element, count))
+        storages.setdefault(key, _Storage(key, element, count))
         return _Storage(key, element, count)
 
-    def read(self, stream: IO[bytes]) -> Any:
-        return unpickle(stream, _ALLOWED, self._storage)
+    return unpickle(stream, _ALLOWED, storage)
 
 
 def _read_zip(file: MappedFile) -> tuple[Any, Callable[[str], memoryview]]:
@@ -120,17 +113,17 @@ def _read_zip(file: MappedFile) -> tuple[Any, Callable[[str], memoryview]]:
 
     if "byteorder" in entries and record("byteorder")[:16].tobytes() != b"little":
         raise CheckpointError(f"{file.path} is big-endian, which Tokenloom does not read")
-    return _Pickles().read(io.BytesIO(record("data.pkl")[: 2**27])), lambda key: record(f"data/{key}")
+    return _read_pickle(io.BytesIO(record("data.pkl")[: 2**27]), {}), lambda key: record(f"data/{key}")
 
 
 def _read_stream(file: MappedFile) -> tuple[Any, Callable[[str], memoryview]]:
-    pickles = _Pickles()
-    _, _, _, state, keys = (pickles.read(cast(IO[bytes], file.map)) for _ in range(5))
+    storages: dict[str, _Storage] = {}
+    _, _, _, state, keys = (_read_pickle(cast(IO[bytes], file.map), storages) for _ in range(5))
     records, at = {}, file.map.tell()
     for key in keys:
         if not isinstance(key, str):
             raise ValueError("a storage's name is not text")
-        size = pickles.storages[key].count * pickles.storages[key].type.bytes
+        size = storages[key].count * storages[key].type.bytes
         records[key] = file.bytes[at + 8 :][:size]  # after its element count
         at += 8 + size
     return state, records.__getitem__

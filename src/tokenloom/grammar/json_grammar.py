@@ -116,7 +116,7 @@ class JsonWriter:
                 with self.at(path):
                     if "refused" in case:
                         raise UnenforceableError(case["refused"])
-                    if not self._is_possible(case, path):
+                    if not all(self.has_values(inner, path + step) for inner, step in self.normaliser.needed(case)):
                         continue
                     if (scalar := self.scalar(case)) is not None:
                         scalars.append(scalar)
@@ -132,9 +132,6 @@ class JsonWriter:
         if not (scalars or rules):
             raise UnenforceableError("no value can fit it")
         return " | ".join([self.lark.terminal(" | ".join(scalars)), *rules] if scalars else rules)
-
-    def _is_possible(self, case: Case, path: str) -> bool:
-        return all(self.has_values(part, path + step) for part, step in self.normaliser.needed(case))
 
     def scalar(self, case: Case) -> str | None:
         """Returns a terminal's expression for a case, or None if the case needs a rule."""

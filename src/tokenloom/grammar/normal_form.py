@@ -18,21 +18,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import combinations
 from typing import Any
 
-from tokenloom.grammar import numerals, strings
-from tokenloom.grammar.combining import (
-    BOUNDS,
-    CHOICE,
-    VALUES,
-    Branch,
-    Case,
-    all_of,
-    around,
-    combined,
-    constant,
-    of_type,
-    value_schema,
-    values_of,
-)
+from tokenloom.grammar import combining, numerals, strings
+from tokenloom.grammar.combining import BOUNDS, CHOICE, VALUES, Branch, Case, all_of, values_of
 from tokenloom.grammar.errors import MalformedError, TooComplexError, UnenforceableError
 from tokenloom.grammar.keywords import checked
 from tokenloom.grammar.negation import EXCLUDED, REFUSED, TYPES, conditions, violations
@@ -206,18 +193,18 @@ class Normaliser:
         excluded = [value for each in values_of(branch, EXCLUDED) for value in each]
         values = [value for key, value in listed[0].items() if all(key in each for each in listed)] if listed else None
         for kind in kinds:
-            own = of_type(kind, [None, True, False] if values is None else values)
-            unwanted = of_type(kind, excluded)
+            own = combining.of_type(kind, [None, True, False] if values is None else values)
+            unwanted = combining.of_type(kind, excluded)
             if values is not None and not own:
                 continue
-            case = combined(kind, branch, unwanted)
+            case = combining.combined(kind, branch, unwanted)
             try:
                 if values is not None or kind in ("boolean", "null"):
                     for value in own:
                         self.spend(1)
-                        yield from () if value in unwanted else constant(case, value, bool(stated))
+                        yield from () if value in unwanted else combining.constant(case, value, bool(stated))
                 elif kind in ("integer", "number"):
-                    yield from self._within_bounds(around(case, unwanted))
+                    yield from self._within_bounds(combining.around(case, unwanted))
                 else:
                     yield from self._within_bounds([self._with_members(case) if kind == "object" else case])
             except UnenforceableError as error:
@@ -248,7 +235,7 @@ class Normaliser:
             self.spend(len(patterns))
             matched = [pattern for pattern in patterns if strings.allows({"patterns": [pattern]}, name)]
             fits = keys is None or any(each.get("const", name) == name and strings.allows(each, name) for each in keys)
-            properties[name] = fits and value_schema(scopes, name, matched)
+            properties[name] = fits and combining.value_schema(scopes, name, matched)
         return case | {"properties": properties}
 
 

@@ -93,6 +93,6 @@ def describe(config: Config, weights: Weights) -> Architecture:
     check_own_code(config)
     if (text := _text_part(config)) is not config:
         weights.ignore(TOWERS)
-    architecture = FAMILIES[family_of(config)].describe(text, weights)
+    architecture = FAMILIES[family_of(config)](text, weights).model()
     weights.finish()
     return architecture

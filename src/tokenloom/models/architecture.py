@@ -231,11 +231,8 @@ class Architecture:
     @property
     def tables(self) -> list[Matrix]:
         """The matrices whose rows are looked up."""
-        return [
-            table
-            for table in (self.embedding, self.positions, self.layer_embedding and self.layer_embedding.table)
-            if table
-        ]
+        per_layer = self.layer_embedding and self.layer_embedding.table
+        return [table for table in (self.embedding, self.positions, per_layer) if table]
 
     @cached_property
     def typical_matrix(self) -> Matrix:

@@ -30,9 +30,5 @@ class Family(GgufMapping):
         self.config, self.weights = config.with_defaults(self.defaults), weights
         check_fields(self.config, self.implemented)
 
-    @classmethod
-    def describe(cls, config: Config, weights: Weights) -> Architecture:
-        return cls(config, weights).model()
-
     def model(self) -> Architecture:
         raise NotImplementedError

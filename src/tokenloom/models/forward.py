@@ -54,12 +54,6 @@ def _linear(ops: Ops[X], x: X, parts: Sequence[Linear], activation: str = "none"
     return ops.linear(ops.linear(x, [adapter.a]), [adapter.b], residual=base)
 
 
-def _gated(ops: Ops[X], x: X, gate: Linear, up: Linear, activation: str) -> X:
-    if gate.adapter or up.adapter:
-        return ops.combine(_linear(ops, x, [gate]), activation, times=_linear(ops, x, [up]))
-    return ops.gated(x, gate, up, activation)
-
-
 def embed(ops: Ops[X], model: Architecture) -> X:
     x = ops.embed(model.embedding, model.positions)
     if (outliers := model.head_outliers) and outliers.placement:
@@ -79,7 +73,12 @@ def layer_inputs(ops: Ops[X], model: Architecture, embedded: X | None) -> X | No
 
 
 def _mlp(ops: Ops[X], mlp: Mlp, x: X, residual: X | None) -> X:
-    h = _gated(ops, x, mlp.gate, mlp.up, mlp.activation) if mlp.gate else _linear(ops, x, [mlp.up], mlp.activation)
+    if not mlp.gate:
+        h = _linear(ops, x, [mlp.up], mlp.activation)
+    elif mlp.gate.adapter or mlp.up.adapter:
+        h = ops.combine(_linear(ops, x, [mlp.gate]), mlp.activation, times=_linear(ops, x, [mlp.up]))
+    else:
+        h = ops.gated(x, mlp.gate, mlp.up, mlp.activation)
     return _linear(ops, h, [mlp.down], residual=residual)
 
 

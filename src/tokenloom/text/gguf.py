@@ -142,14 +142,10 @@ def parts_from_gguf(metadata: Config) -> TokenizerParts:
         nfc, add_bos = metadata.flag(_KEY + "normalizer.nfc", default=False), split.add_bos
         segmenter = byte_level.segmenter(ids, rank, split, nfc=nfc)
 
-    vocabulary = ListedVocabulary(
-        dict(enumerate(tokens)),
-        _added_tokens(metadata, tokens, kinds),
-        segmenter,
-        before=_around(metadata, "bos", named["bos"], add_bos, always=model == "gemma4"),  # early files say false
-        after=_around(metadata, "eos", named["eos"], False),
-        silent=frozenset(_ids_of(kinds, {_UNDEFINED, UNUSED})),
-    )
+    added, silent = _added_tokens(metadata, tokens, kinds), frozenset(_ids_of(kinds, {_UNDEFINED, UNUSED}))
+    before = _around(metadata, "bos", named["bos"], add_bos, always=model == "gemma4")  # early files say false
+    after = _around(metadata, "eos", named["eos"], False)
+    vocabulary = ListedVocabulary(dict(enumerate(tokens)), added, segmenter, (before, after), silent)
     special_tokens = {f"{name}_token": tokens[id] for name, key in _NAMED.items() if (id := named[key]) is not None}
     end_ids = ends_by_text | {id for name in _END_KEYS if (id := named[name]) is not None}
     templates = _template(metadata, _TEMPLATE), _template(metadata, f"{_TEMPLATE}.tool_use")

@@ -14,7 +14,7 @@ from tokenloom.text import byte_level, tiktoken_file
 from tokenloom.text.codec import TokenizerParts
 from tokenloom.text.file_errors import refuse_damaged
 from tokenloom.text.pretokenizers import PRETOKENIZERS
-from tokenloom.text.sentence_pieces import SentencePieceFile
+from tokenloom.text.sentence_pieces import read_sentencepiece
 from tokenloom.text.tokenizer_config import TokenizerConfig, read_ids
 from tokenloom.text.tokenizer_json import JsonVocabulary
 from tokenloom.text.vocabulary import Vocabulary
@@ -24,20 +24,11 @@ _GPT2_END = "<|endoftext|>"
 _Found: TypeAlias = tuple[Vocabulary, Mapping[str, str], Collection[str]]  # with its named tokens and its end tokens
 
 
-def _from_json(path: Path, config: TokenizerConfig) -> _Found:
-    vocabulary = JsonVocabulary(path, config)
-    return vocabulary, config.special_tokens(config.tokens_from_model_config(vocabulary)), ()
-
-
 def _from_sentencepiece(data: bytes, path: Path, config: TokenizerConfig) -> _Found:
-    file = SentencePieceFile(data, path)
-    segmenter = file.segmenter(
-        add_space=config.file.flag("add_prefix_space", default=True),
-        legacy=config.file.flag("legacy", default=True),
-    )
-    named = config.special_tokens(file.special_tokens)
-    specials = {id: file.tokens[id] for id in file.special_ids}
-    return config.assemble(file.tokens, specials, segmenter, named, add_bos=True), named, ()
+    add_space, legacy = (config.file.flag(name, default=True) for name in ("add_prefix_space", "legacy"))
+    tokens, specials, named, segmenter = read_sentencepiece(data, path, add_space=add_space, legacy=legacy)
+    named = config.special_tokens(named)
+    return config.assemble(tokens, specials, segmenter, named, add_bos=True), named, ()
 
 
 def _from_tiktoken(data: bytes, path: Path, config: TokenizerConfig) -> _Found:
@@ -95,7 +86,8 @@ def _check_merges_are_whole(ids: Mapping[str, int], merges: list[str], added: Co
 
 def _find(folder: Path, config: TokenizerConfig) -> _Found:
     if (folder / names.TOKENIZER).exists():
-        return _from_json(folder / names.TOKENIZER, config)
+        vocabulary = JsonVocabulary(folder / names.TOKENIZER, config)
+        return vocabulary, config.special_tokens(config.tokens_from_model_config(vocabulary)), ()
     if (folder / names.TOKENIZER_MODEL).exists():
         return _from_model_file(folder / names.TOKENIZER_MODEL, config)
     if (folder / names.VOCAB).exists():

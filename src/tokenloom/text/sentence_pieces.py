@@ -6,7 +6,7 @@ The sentencepiece library runs scored pieces. A list of merges could not: pieces
 import re
 import struct
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -57,32 +57,30 @@ def _is_whole(model: bytes) -> bool:
     return model[at : at + 1] == _NORMALIZER
 
 
-class SentencePieceFile:
-    def __init__(self, model: bytes, path: Path) -> None:
-        if not _is_whole(model):
-            refuse_damaged(path, "it is neither a whole SentencePiece model nor a tiktoken file")
-        self._model, self._path = model, path
-        self._own = own = _processor(model, path)
-        with blaming_file(path):
-            ids = list(range(own.get_piece_size()))
-            self.tokens: dict[int, str] = dict(enumerate(own.id_to_piece(ids)))
-            self.special_ids = [own.unk_id(), *(id for id, control in enumerate(own.is_control(ids)) if control)]
-            self._adds_space = own.normalize("a").startswith(SPACE)
-        named = {"bos_token": own.bos_id(), "eos_token": own.eos_id(), "unk_token": own.unk_id()}
-        self.special_tokens = {name: self.tokens[id] for name, id in named.items() if id >= 0}
+def read_sentencepiece(
+    model: bytes, path: Path, *, add_space: bool, legacy: bool
+) -> tuple[dict[int, str], dict[int, str], dict[str, str], Segmenter]:
+    """Returns a model's tokens, its special ones by id, its named ones, and its segmenter.
 
-    @cached_property
-    def _unprefixed(self) -> Any:
-        """The same model, adding no space before a text. A repeated protobuf field is merged into the first."""
-        return _processor(self._model + _field(_NORMALIZER, _NO_PREFIX), self._path)
+    A `legacy` segmenter adds its space after every added token, not only at the start.
+    """
+    if not _is_whole(model):
+        refuse_damaged(path, "it is neither a whole SentencePiece model nor a tiktoken file")
+    own = _processor(model, path)
+    with blaming_file(path):
+        ids = list(range(own.get_piece_size()))
+        tokens: dict[int, str] = dict(enumerate(own.id_to_piece(ids)))
+        special_ids = [own.unk_id(), *(id for id, control in enumerate(own.is_control(ids)) if control)]
+        has_prefix = own.normalize("a").startswith(SPACE)
+    roles = {"bos_token": own.bos_id(), "eos_token": own.eos_id(), "unk_token": own.unk_id()}
+    named = {name: tokens[id] for name, id in roles.items() if id >= 0}
+    # The same model, adding no space before a text. A repeated protobuf field is merged into the first.
+    unprefixed = cache(lambda: _processor(model + _field(_NORMALIZER, _NO_PREFIX), path))
 
-    def segmenter(self, *, add_space: bool, legacy: bool) -> Segmenter:
-        """Returns the segmenter. A `legacy` one adds its space after every added token, not only at the start."""
+    def encode(text: str, first: bool) -> list[int]:
+        return list((own if add_space and (first or legacy) else unprefixed()).encode(text))
 
-        def encode(text: str, first: bool) -> list[int]:
-            return list((self._own if add_space and (first or legacy) else self._unprefixed).encode(text))
-
-        return Segmenter(encode, spell, add_space and self._adds_space)
+    return tokens, {id: tokens[id] for id in special_ids}, named, Segmenter(encode, spell, add_space and has_prefix)
 
 
 def scored_segmenter(

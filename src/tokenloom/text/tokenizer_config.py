@@ -153,6 +153,4 @@ class TokenizerConfig:
                 self.file.refuse(name, f"in the vocabulary, since add_{name} is set")
             return [id]
 
-        return ListedVocabulary(
-            tokens, added, segmenter, before=around("bos_token", add_bos), after=around("eos_token", False)
-        )
+        return ListedVocabulary(tokens, added, segmenter, (around("bos_token", add_bos), around("eos_token", False)))

@@ -63,21 +63,13 @@ def _apply_prefix_space(inner: tokenizers.Tokenizer, config: TokenizerConfig) ->
         )
 
 
-def _is_tekken(inner: tokenizers.Tokenizer) -> bool:
-    """Whether a vocabulary is Mistral's Tekken, whose bytes come in order after a thousand control tokens."""
-    return all(inner.id_to_token(_TEKKEN_FIRST_BYTE + byte) == chr(byte) for byte in range(ord("!"), ord("~") + 1))
-
-
-def _needs_tekken_repair(inner: tokenizers.Tokenizer, config: TokenizerConfig) -> bool:
-    """Whether to replace the pattern. Other families' files have the flag too, once advised for all, to no effect."""
-    if _is_tekken(inner):
-        return config.file.flag("fix_mistral_regex", default=True)
-    return config.file.flag("fix_mistral_regex", default=False) and config.model_type() in _MISTRALS
-
-
 def _repair_tekken(inner: tokenizers.Tokenizer, config: TokenizerConfig) -> None:
     """Gives a byte-level pre-tokenizer Tekken's pattern: some of Mistral's files were published with another's."""
-    if not _needs_tekken_repair(inner, config):
+    # Tekken's bytes come in order after a thousand control tokens.
+    is_tekken = all(inner.id_to_token(_TEKKEN_FIRST_BYTE + byte) == chr(byte) for byte in range(ord("!"), ord("~") + 1))
+    if not config.file.flag("fix_mistral_regex", default=is_tekken):
+        return
+    if not is_tekken and config.model_type() not in _MISTRALS:  # the flag was once advised for every family
         return
     whole: Any = inner.pre_tokenizer
     is_sequence = isinstance(whole, pre_tokenizers.Sequence)

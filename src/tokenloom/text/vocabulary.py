@@ -1,7 +1,7 @@
 """The interface between a codec and a tokenizer, and the vocabulary that is assembled from a list of tokens."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -108,13 +108,11 @@ class ListedVocabulary:
         tokens: Mapping[int, str],
         added: Mapping[int, AddedToken],
         segmenter: Segmenter,
-        *,
-        before: Sequence[int] = (),
-        after: Sequence[int] = (),
+        around: tuple[list[int], list[int]],
         silent: frozenset[int] = frozenset(),
     ) -> None:
         self.added = AddedTokens(added)
-        self.around = list(before), list(after)
+        self.around = around
         self._tokens = {**tokens, **{id: token.content for id, token in self.added.tokens.items()}}
         self._segmenter, self._silent = segmenter, silent
         self.size = max(self._tokens, default=-1) + 1

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tokenloom.chat.ids import call_id
 from tokenloom.chat.replies.conventions.base import Convention
-from tokenloom.chat.replies.scanner import CopyText, Kind, Parser, ReplyBuffer, Scanner
+from tokenloom.chat.replies.scanner import CopyText, Parser, ReplyBuffer, Scanner
 from tokenloom.chat.replies.thinking import ThinkingSection
 from tokenloom.chat.tools import Tool
 from tokenloom.inputs.strict_json import json_or_none
@@ -97,26 +97,21 @@ class ReplyReader:
         found, self._scan.found = self._scan.found, []
         shown = ""
         for kind, text in found:
-            more, stop = self._record(kind, text)
-            shown += more
-            if stop is not None:
-                return shown, stop
+            if kind == "text":
+                more, stop = self._answer.feed(text.encode(), may_stop=self._may_stop)
+                shown += more
+                if stop is not None:
+                    return shown, stop
+            elif kind == "reasoning":
+                self._thoughts.append(text)
+            elif kind == "arguments":
+                self._add_arguments(text)
+            else:
+                id = call_id(self._origin, len(self._calls))
+                self._deltas.append(ToolCallDelta(len(self._calls), id, text, ""))
+                self._calls.append((id, text, []))
+                shown, self._answer = shown + self._answer.flush(), Detokenizer(self._stops)
         return shown, None
-
-    def _record(self, kind: Kind, text: str) -> tuple[str, str | None]:
-        if kind == "text":
-            return self._answer.feed(text.encode(), may_stop=self._may_stop)
-        if kind == "reasoning":
-            self._thoughts.append(text)
-        elif kind == "arguments":
-            self._add_arguments(text)
-        else:
-            id = call_id(self._origin, len(self._calls))
-            self._deltas.append(ToolCallDelta(len(self._calls), id, text, ""))
-            self._calls.append((id, text, []))
-            held, self._answer = self._answer.flush(), Detokenizer(self._stops)
-            return held, None
-        return "", None
 
     def _add_arguments(self, text: str) -> None:
         """Appends to the last call's arguments, keeping one delta for each call in a piece."""

@@ -128,10 +128,9 @@ class _Metering(visitor.NodeTransformer):
                 return _apply(_USE, node)
             case nodes.Getitem(arg=nodes.Slice()):
                 return _apply(_SLICE, node)
-        if getattr(node, "dyn_args", None):
-            node.dyn_args = _apply(_USE, node.dyn_args, True)  # type: ignore[attr-defined]
-        if getattr(node, "dyn_kwargs", None):
-            node.dyn_kwargs = _apply(_USE, node.dyn_kwargs, True)  # type: ignore[attr-defined]
+        for field in ("dyn_args", "dyn_kwargs"):
+            if unpacked := getattr(node, field, None):
+                setattr(node, field, _apply(_USE, unpacked, True))
         return node
 
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from tokenloom.checkpoint.config import Config
-from tokenloom.checkpoint.matrix import GROUP_MULTIPLE, WHOLE_ROW, Encoding, Matrix, View
+from tokenloom.checkpoint.matrix import WHOLE_ROW, Encoding, Matrix, View
 from tokenloom.checkpoint.packings import groups
 from tokenloom.checkpoint.packings.gptq_zeros import BITS, ZeroFormat, infer_version_1, infer_zero_format
 from tokenloom.checkpoint.packings.groups import WORDS, words_for
@@ -99,5 +99,5 @@ def _with_float_zeros(weights: Weights, layer: str, codes: Tensor, bits: int, in
         sides = {"scales": View.of(scales[first:][:count]), "offsets": View.of(-zeros[first:][:count])}
         return sides | {"words": View.from_row(codes.transposed(), first)}
 
-    encoding = Encoding("float32", bits, -(-inputs // GROUP_MULTIPLE) * GROUP_MULTIPLE, "minimum")
+    encoding = Encoding("float32", bits, groups.round_up(inputs), "minimum")
     return Matrix((outputs, inputs), encoding, read, (codes.file,), bits, group_size=WHOLE_ROW)

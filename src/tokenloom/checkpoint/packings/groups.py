@@ -48,7 +48,7 @@ class Groups:
         return values if self.sources is None else values[:, self.sources]
 
 
-def _round_up(count: int) -> int:
+def round_up(count: int) -> int:
     return -(-count // GROUP_MULTIPLE) * GROUP_MULTIPLE
 
 
@@ -66,7 +66,7 @@ def find_groups(
     if count > inputs or (index is None and plain[-1] != count - 1):
         weights.refuse(layer, f"has {count} groups, which no group size gives for {inputs} inputs")
 
-    width, shown = _round_up(size), size if count > 1 else next((s for s in sizes if s >= inputs), WHOLE_ROW)
+    width, shown = round_up(size), size if count > 1 else next((s for s in sizes if s >= inputs), WHOLE_ROW)
     if (width == size or count == 1) and plain[-1] == count - 1 and np.array_equal(group_of, plain):
         return Groups(shown, width)
     # Columns are sorted by group. Each group takes whole packed groups, as many as it needs.

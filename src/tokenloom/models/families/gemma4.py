@@ -8,17 +8,8 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import FULL, SLIDING, ConfigFields, Metadata
 from tokenloom.checkpoint.weights import Conversions, Weights
 from tokenloom.errors import CheckpointError
-from tokenloom.models import parts
-from tokenloom.models.architecture import (
-    Architecture,
-    Attention,
-    Layer,
-    LayerEmbedding,
-    LayerInput,
-    Mlp,
-    MoeBlock,
-    Norm,
-)
+from tokenloom.models import architecture, parts
+from tokenloom.models.architecture import Architecture, Attention, Layer, Mlp, MoeBlock, Norm
 from tokenloom.models.families.gemma import Gemma3, gguf_cap, gguf_local_rope
 from tokenloom.models.support import check_fields, not_native
 
@@ -123,11 +114,11 @@ class Gemma4(Gemma3, model_type="gemma4_text", gguf="gemma4", multimodal="gemma4
             self.weights.ignore(rf"layers\.({shared})\.self_attn\.[kv]_(proj|norm)\.")  # stored, and never used
         return replace(model, layer_embedding=self.layer_embedding(model.vocab_size)) if self.own_width else model
 
-    def layer_embedding(self, vocab_size: int) -> LayerEmbedding:
+    def layer_embedding(self, vocab_size: int) -> architecture.LayerEmbedding:
         rows, width = self.config.count("vocab_size_per_layer_input"), self.depth * self.own_width
         if rows < vocab_size:
             not_native(self.config, "vocab_size_per_layer_input")
-        return LayerEmbedding(
+        return architecture.LayerEmbedding(
             self.weights.table(f"{self.root}embed_tokens_per_layer", rows, width),
             self.linear(f"{self.root}per_layer_model_projection", width, self.width),
             self.norm(f"{self.root}per_layer_projection_norm", self.own_width),
@@ -141,7 +132,7 @@ class Gemma4(Gemma3, model_type="gemma4_text", gguf="gemma4", multimodal="gemma4
         gate = self.linear(f"{name}.per_layer_input_gate", self.own_width, self.width)
         output = self.linear(f"{name}.per_layer_projection", self.width, self.own_width)
         norm = self.norm(f"{name}.post_per_layer_input_norm")
-        return replace(layer, own_input=LayerInput(index, gate, self.activation, output, norm))
+        return replace(layer, own_input=architecture.LayerInput(index, gate, self.activation, output, norm))
 
     def window(self, index: int) -> int:
         return 0 if index == self.depth - 1 else super().window(index)
