@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import gguf_files, outliers, toys
+from support.described_gpus import pretend_gpus
 from support.native import assert_same_bits
 
 import tokenloom
@@ -97,3 +98,18 @@ def test_the_same_bits_on_every_instruction_set_and_token_by_token(runtime, plan
         monkeypatch.setattr("tokenloom.backends.cpu.backend.STEP_TOKENS", step_tokens)
         with tokenloom.load(planted, bits=4, cache_bytes=600_000) as model:
             assert_same_bits(model.logits(IDS[:count]), expected[:count])
+
+
+@pytest.mark.backends("torch")
+def test_large_key_biases_where_activations_have_16_bits(toy, tmp_path, monkeypatch):
+    folder = outliers.write_planted(toy("qwen2"), tmp_path, ["key-bias"], 1000)
+    exact = logits(folder, precision="exact", bits=8)
+    pretend_gpus(monkeypatch, 2**33)
+    assert mean_kl(exact, logits(folder, bits=8, device="cuda")) <= BOUND
+
+
+@pytest.mark.backends("native", "torch")
+@pytest.mark.parametrize("width", [48, 80])
+def test_a_head_whose_width_is_no_multiple_of_its_group(tmp_path, width):
+    toys.write_toy("llama", tmp_path / "plain", hidden_size=width, head_dim=16, num_attention_heads=4)
+    assert distance(outliers.write_planted(tmp_path / "plain", tmp_path / "planted", ["head"], 100), bits=8) <= BOUND

@@ -13,6 +13,12 @@ HEAD_OUTLIER_ROUNDING = Rounding(16)
 _LARGE_BIAS = 32  # from here on, float16's steps are 1/32 or more, and blur what the token adds to a key or value
 
 
+def has_large_bias(attention: Attention) -> bool:
+    """Whether a layer's queries, keys and values need float32 for the size of their biases, as Qwen2's first do."""
+    biases = [part.bias.floats() for part in (attention.source or attention).qkv if part.bias]
+    return any(max(max(bias), -min(bias)) >= _LARGE_BIAS for bias in biases)
+
+
 @dataclass(frozen=True)
 class BackendConfig:
     """A model's description, and what the load options come to for it."""
@@ -34,9 +40,7 @@ class BackendConfig:
         return attention.window if attention.window < self.context_length else 0
 
     def cache_bits_of(self, attention: Attention) -> int:
-        """Returns a layer's KV cache width: 32 bits if its projections have large biases, as Qwen2's first do."""
-        biases = [part.bias.floats() for part in (attention.source or attention).qkv if part.bias]
-        return 32 if any(max(max(bias), -min(bias)) >= _LARGE_BIAS for bias in biases) else self.cache_bits
+        return 32 if has_large_bias(attention) else self.cache_bits
 
     def rounding_of(self, matrix: Matrix) -> Rounding | None:
         """Returns how a float matrix is quantised while loading, or None if it is left as it is."""

@@ -6,15 +6,17 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from tokenloom.backends.cpu.config import has_large_bias
 from tokenloom.models.architecture import Architecture, DeltaNet, Mlp, MoeBlock, Norm
 from tokenloom.models.inventory import Inventory
 
 _LARGEST = 2.0**15  # that a value is given in float16, whose range ends just short of twice this
 
 
-def _never_sixteen_bits(model: Architecture) -> Iterator[object]:
+def _never_sixteen_bits(model: Architecture, held: Inventory) -> Iterator[object]:
     """Yields the parts that feed the residual stream or the logits, or whose scores or decays 16 bits would blur."""
     yield from (model.head, model.layer_embedding.projection if model.layer_embedding else None)
+    yield from (each.qkv[0] for each in held.attentions if has_large_bias(each))
     for layer in model.layers:
         mixer, mlp = layer.mixer, layer.mlp
         yield from (mixer.output, *(mixer.inputs if isinstance(mixer, DeltaNet) else ()))
@@ -42,7 +44,7 @@ def _beyond_float16(model: Architecture, held: Inventory) -> Iterator[object]:
 
 def wide_results(model: Architecture, held: Inventory, dtype: torch.dtype) -> set[int]:
     """Returns the ids of the Linears, Norms and DeltaNets whose results stay in float32 while the rest is `dtype`."""
-    parts = [*_never_sixteen_bits(model), *(_beyond_float16(model, held) if dtype == torch.float16 else ())]
+    parts = [*_never_sixteen_bits(model, held), *(_beyond_float16(model, held) if dtype == torch.float16 else ())]
     return {id(part) for part in parts if part}
 
 
