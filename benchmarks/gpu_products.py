@@ -14,7 +14,8 @@ from tokenloom.backends.cpu.runtime import Runtime, choose_isa
 from tokenloom.backends.torch import graphs, weights
 from tokenloom.backends.torch.ops import Epilogue
 from tokenloom.backends.torch.packed import Packed
-from tokenloom.loading.routing import read_model
+from tokenloom.loading.routing import read_native
+from tokenloom.loading.sources import resolve
 from tokenloom.models.architecture import Attention, Mlp
 
 _ROTATED_BYTES = 2**28  # of weights between two uses of one copy: several times any GPU's L2 cache
@@ -31,7 +32,7 @@ class Contender(NamedTuple):
 
 
 def layer_matrices(folder: Path, device: torch.device) -> Iterator[tuple[str, Packed]]:
-    layer, runtime = read_model(folder)[1].layers[0], Runtime(1, choose_isa())
+    layer, runtime = read_native(resolve(folder))[1].layers[0], Runtime(1, choose_isa())
     attention, mlp = layer.mixer, layer.mlp
     assert isinstance(attention, Attention)
     assert isinstance(mlp, Mlp)

@@ -11,7 +11,8 @@ from support import toys
 from support.native import PORTABLE
 
 from benchmarks.accuracy import mean_kl
-from tokenloom.loading.routing import read_model
+from tokenloom.loading.routing import read_native
+from tokenloom.loading.sources import resolve
 from tokenloom.models.forward import embed, forward
 from tokenloom.quantizer import gptq, rounding, sensitivity
 from tokenloom.quantizer.grids import BITS, Grid
@@ -105,19 +106,19 @@ def grids_of(model, bits):
 @pytest.mark.parametrize("name", toys.TOYS | toys.FAMILY_TOYS)
 def test_the_calibration_pass_is_the_model(toy, name):
     np.testing.assert_allclose(
-        logits(read_model(toy(name))[1], WINDOWS[:2])[1], toys.oracle_logits(toy(name), WINDOWS[1]), atol=1e-3
+        logits(read_native(resolve(toy(name)))[1], WINDOWS[:2])[1], toys.oracle_logits(toy(name), WINDOWS[1]), atol=1e-3
     )
 
 
 def test_aiming_at_the_original_outputs_helps_on_other_text(toy, monkeypatch):
-    model = read_model(toy("llama"))[1]
+    model = read_native(resolve(toy("llama")))[1]
     expected, aimed = logits(model, HELD_OUT), logits(model, HELD_OUT, quantised(model, grids_of(model, 3)))
     monkeypatch.setattr(gptq, "_PULL", 0)
     assert mean_kl(expected, aimed) < mean_kl(expected, logits(model, HELD_OUT, quantised(model, grids_of(model, 3))))
 
 
 def test_sensitivities_foretell_the_divergence(toy):
-    model = read_model(toy("gpt2"))[1]
+    model = read_native(resolve(toy("gpt2")))[1]
     costs = sensitivity.measure(Calibration(model, grids_of(model, 4), WINDOWS, PORTABLE, CPU), lambda *_: None)
     expected = logits(model, HELD_OUT)
     assert len(costs) == 8
@@ -129,7 +130,7 @@ def test_sensitivities_foretell_the_divergence(toy):
 
 def test_a_shared_cache_carries_gradients_back_to_its_source(toy):
     """The layer-by-layer pass agrees with one pass back through the whole model."""
-    model, windows = read_model(toy("gemma4"))[1], WINDOWS[:2]
+    model, windows = read_native(resolve(toy("gemma4")))[1], WINDOWS[:2]
     unit = tuple(part.weight for part in model.layers[2].mixer.qkv)
     calibration = Calibration(model, dict.fromkeys(unit, Grid(4, 32, True)), windows, PORTABLE, CPU)
     whole = sensitivity._RecordingOps(calibration)
@@ -145,7 +146,7 @@ def test_a_shared_cache_carries_gradients_back_to_its_source(toy):
 
 def test_experts_with_few_tokens_or_none_stay_near_their_weights(toy):
     """Without the extra damping, GPTQ would move the weights far to suit those few."""
-    model = read_model(toy("qwen3-moe"))[1]
+    model = read_native(resolve(toy("qwen3-moe")))[1]
     grids = {part.weight: Grid(4, 32, True) for mlp in model.layers[2].mlp.experts.mlps for part in mlp.parts}
     gptq.quantise(Calibration(model, grids, WINDOWS[:1, :2], PORTABLE, CPU), True, kept := {}, lambda *_: None)
     for matrix, grid in grids.items():

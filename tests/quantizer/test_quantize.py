@@ -16,10 +16,11 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support import formats, gguf_files, toys
+from support import formats, gguf_files, outliers, toys
 
 import tokenloom
 from tokenloom import ArgumentError, CheckpointError, TokenloomError
+from tokenloom.model import pipeline_of
 from tokenloom.models.inventory import Inventory
 from tokenloom.quantizer import own_text, sensitivity, shards
 from tokenloom.quantizer.calibration import read_windows
@@ -315,6 +316,13 @@ def test_bad_calibration(even, out, tmp_path, data, message):
     with pytest.raises(ArgumentError, match=message):
         tokenloom.quantize(even, out, calibration=tmp_path / "text")
     assert not out.parent.exists()
+
+
+def test_own_text_takes_no_more_windows_than_a_cache_of_mixed_widths_holds(toy, tmp_path):
+    folder = outliers.write_planted(toy("qwen2"), tmp_path, ["key-bias"], 1000)
+    with tokenloom.load(folder, bits=8, cache_bytes=2**21) as model:
+        limits = pipeline_of(model).engine.backend.limits
+        assert 1 < own_text._batch_size(model, 200) <= limits.longest_text // 200
 
 
 def test_own_text_is_seeded_and_the_same_in_little_memory(even, tmp_path, monkeypatch):

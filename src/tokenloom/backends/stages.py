@@ -32,6 +32,7 @@ class Stage(WindowedBackend, Protocol):
     state_bytes: int
     step_tokens: int
     step_rows: int
+    mapped: bool = False  # its weights are read from a file
     states: None = None  # its cache is in pages
 
     @property

@@ -61,7 +61,7 @@ class Assembly:
         )
         for stage in stages:
             stage.load(limits)
-        places = [DISK if _is_mapped(stage) else stage.device for stage in stages]
+        places = [DISK if stage.mapped else stage.device for stage in stages]
         self.device_map = placement.to_map(places, [parts for _, parts in spans])
         return stages[0] if len(stages) == 1 else Chain(stages)
 
@@ -94,10 +94,6 @@ def _stage(config: BackendConfig, device: str, parts: range, backend: str | None
     return TorchStage(config, device, parts)
 
 
-def _is_mapped(stage: Stage) -> bool:
-    return isinstance(stage, CpuStage) and stage.mapped
-
-
 def _place(config: BackendConfig, options: LoadOptions) -> list[str]:
     """Returns each part's device."""
     model, parts = config.model, config.model.parts
@@ -126,7 +122,7 @@ def _memory(device: str, stages: Sequence[Stage], options: LoadOptions) -> memor
         if memory.should_map(sum(stage.weight_bytes for stage in native), available, beside):
             for stage in native:
                 stage.mapped = True
-    held = [stage for stage in stages if not _is_mapped(stage)]
+    held = [stage for stage in stages if not stage.mapped]
     advice = "Raise <opt:max_memory>" if device in options.budgets else "Free some"
     if is_gpu(device):
         advice += ", or use <opt:device='auto'> or fewer bits, such as <opt:bits=4>"

@@ -86,8 +86,7 @@ class _CacheSizer:
     def __init__(self, holders: Sequence[Stage | DeviceMemory], context_length: int) -> None:
         self._holders = holders
         self._context_length = context_length
-        self._window = max(each.window for each in holders)
-        self._window_pages = _pages_for(self._window + _CHUNK_TOKENS) + 1  # for one sequence
+        self._window_pages = _pages_for(max(each.window for each in holders) + _CHUNK_TOKENS) + 1  # for one sequence
         self._page_bytes = sum(each.page_bytes for each in holders)
         self._window_page_bytes = sum(each.window_page_bytes for each in holders)
         self._state_bytes = sum(each.state_bytes for each in holders)

@@ -32,7 +32,7 @@ def _has_transformers() -> bool:
 def _check_fallback(reason: NotNativeError, backend: str | None, kind: str) -> None:
     """Raises unless a model without a native family can run through transformers."""
     if kind != TRANSFORMERS:
-        raise CheckpointError(str(reason)) from None
+        raise CheckpointError(reason.marked) from None
     if backend is not None:
         raise CheckpointError(
             f"{reason.marked}. To run it through transformers, load it with <opt:backend> unset"
@@ -79,7 +79,7 @@ def _refuse_native_options(options: LoadOptions) -> None:
             )
 
 
-def read_native(files: ResolvedSource, ignore_own_code: bool) -> tuple[Checkpoint, Architecture]:
+def read_native(files: ResolvedSource, ignore_own_code: bool = False) -> tuple[Checkpoint, Architecture]:
     """Reads a checkpoint and describes its model. Raises NotNativeError if no native family can."""
     if files.layout[0] == TRANSFORMERS:  # before the quantisation settings, which another family may have in any form
         models.family_of(Config.read(files.folder / CONFIG))
@@ -124,4 +124,4 @@ def read_source(options: LoadOptions) -> tuple[ResolvedSource, Checkpoint, Archi
 
 def read_model(source: Source) -> tuple[Checkpoint, Architecture]:
     """Reads a native family's checkpoint and description, for tools that look at a model without running it."""
-    return read_native(resolve(source), ignore_own_code=False)
+    return read_native(resolve(source))

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tokenloom.models.lora.files import Lora
 
 Source: TypeAlias = str | os.PathLike[str]
+_path = partial(checks.path, wanted="a path or a hub id")
 
 
 @dataclass(frozen=True)
@@ -84,10 +85,6 @@ def resolve(
         )
     is_beside = not os.path.exists(file) and os.path.exists(folder / file)
     return ResolvedSource(folder, folder / file if is_beside else file, None, lora)
-
-
-def _path(name: str, value: object) -> Path:
-    return checks.path(name, value, "a path or a hub id")
 
 
 def _find(

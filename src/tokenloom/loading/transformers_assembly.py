@@ -14,7 +14,7 @@ from tokenloom.backends.stages import PAGE_TOKENS, step_rows
 from tokenloom.backends.torch.guard import TorchGuard
 from tokenloom.backends.transformers import weights
 from tokenloom.backends.transformers.backend import TransformersBackend
-from tokenloom.backends.transformers.config import read_config, settle_window, unwrapped, wrapping_errors, yarn_reach
+from tokenloom.backends.transformers.config import read_config, settle_window, unwrapped, yarn_reach
 from tokenloom.backends.transformers.probe import Features, find_features
 from tokenloom.backends.transformers.quiet import quietly
 from tokenloom.backends.transformers.runner import ModelRunner
@@ -45,7 +45,7 @@ class TransformersAssembly:
         config = read_config(checkpoint.config)
         self._text_part = config.get_text_config(decoder=True) is not config
         config, self._tensors = unwrapped(config, tensors)
-        with quietly(), wrapping_errors(checkpoint.config.path, "build this model"):
+        with quietly(checkpoint.config.path, "build this model"):
             self._empty = weights.skeleton(config)
             self._own_window, extends = settle_window(self._empty, options.context_length)
             reach = yarn_reach(self._empty)
@@ -102,7 +102,7 @@ class TransformersAssembly:
         return CPU
 
     def _load_and_probe(self, device: torch.device) -> Features:
-        with quietly(), wrapping_errors(self._origin, "load and run this model"):
+        with quietly(self._origin, "load and run this model"):
             with torch.inference_mode(False):  # transformers loads on threads that are outside it
                 model = weights.fill(self._empty, self._origin, self._tensors, self._dtype, device, self._text_part)
             return find_features(ModelRunner.of(model, device, self.vocab_size), self._own_window, self._origin)

@@ -1,25 +1,72 @@
-"""Calibration windows from a user's file."""
+"""Calibration windows from a user's file: plain text, or JSON records of texts and conversations."""
 
 import os
+import reprlib
 import warnings
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import accumulate
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
 from tokenloom.errors import ArgumentError, TokenloomError
+from tokenloom.inputs.strict_json import json_or_none
 from tokenloom.inputs.text_files import read_user_text
 from tokenloom.loading.sources import Source
 from tokenloom.quantizer.original import FloatModel
-from tokenloom.quantizer.records import Record, read_records
 
 TokenWindows: TypeAlias = npt.NDArray[np.int64]  # [samples, length]
 StepProgress: TypeAlias = Callable[[int, int], None]  # takes the steps done, and their total
 
 _CHARACTERS_PER_TOKEN = 16  # more than any ordinary text has
+_FIELDS = {"text": str, "prompt": str, "messages": list, "content": str}
+_parsed = partial(json_or_none, lenient=True)
+
+
+class Record(NamedTuple):
+    place: str  # such as "line 3"
+    content: str | list[Any]
+
+
+def _field(fields: object) -> str | None:
+    if not isinstance(fields, dict):
+        return None
+    return next((name for name, kind in _FIELDS.items() if isinstance(fields.get(name), kind)), None)
+
+
+def _record(fields: Any, subject: str, place: str) -> Record:
+    if (name := _field(fields)) is None:
+        found = f". This one has {reprlib.repr(list(fields))}" if isinstance(fields, dict) else ""
+        raise ArgumentError(
+            f"{subject}, {place}: each record must be a JSON object with a string as 'text', 'prompt' or 'content', "
+            f"or a list as 'messages'{found}"
+        )
+    if name != "prompt" or (completion := fields.get("completion")) is None:
+        return Record(place, fields[name])
+    if not isinstance(completion, str):
+        raise ArgumentError(f"{subject}, {place}: 'completion' must be a string, as 'prompt' is")
+    return Record(place, fields[name] + completion)
+
+
+def _read_records(text: str, name: str, subject: str) -> list[Record] | None:
+    """Parses a file's records, or returns None for plain text. `name` is the file's, and `subject` starts an error."""
+    name, first = name.lower(), _parsed(text.lstrip().partition("\n")[0])
+    if isinstance(whole := _parsed(text), list):
+        return [_record(item, subject, f"item {number}") for number, item in enumerate(whole, 1)]
+    if isinstance(whole, dict):
+        return [_record(whole, subject, "line 1")]
+    known = name.endswith((".jsonl", ".ndjson")) or _field(first) is not None
+    if not known and not isinstance(first, dict):
+        if name.endswith(".json"):
+            raise ArgumentError(f"{subject} is not a valid JSON array or JSON Lines. If it is plain text, name it .txt")
+        return None
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if known or name.endswith(".json") or all(isinstance(_parsed(line), dict) for _, line in lines):
+        return [_record(_parsed(line), subject, f"line {number}") for number, line in lines]
+    return None
 
 
 def _excerpts(records: list[Record], edges: list[int], count: int, characters: int) -> Iterator[Record]:
@@ -76,7 +123,7 @@ def read_windows(
     """Takes a window from each of `samples` equal stretches of a file. None overlap, and each starts like a text."""
     text = read_user_text(path, "calibration file", encoding)
     subject = f"The calibration file {os.fspath(path)}"
-    if (records := read_records(text, os.fsdecode(path), subject)) is not None:
+    if (records := _read_records(text, os.fsdecode(path), subject)) is not None:
         ids = _record_ids(original, records, subject, samples, length)
     else:
         if len(text) > samples * (characters := length * _CHARACTERS_PER_TOKEN):

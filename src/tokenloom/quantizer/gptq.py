@@ -211,7 +211,7 @@ class _GptqOps:
             drifts.addmm_(inputs.T, drift)
         hessian = Hessian.of(moments, self._act_order, prior)
         fit = hessian.solve(drifts if by_outputs else drifts @ weights)
-        return hessian, weights + _PULL * check_finite(fit, "activations on the calibration text")
+        return hessian, weights + _PULL * check_finite(fit)
 
 
 def quantise(calibration: Calibration, act_order: bool, store: MatrixStore, progress: StepProgress) -> None:

@@ -31,7 +31,7 @@ class Hessian:
     @classmethod
     def of(cls, moments: Tensor, act_order: bool, prior: float = 0.0) -> "Hessian":
         """Damps the moments until they are positive definite, however few or alike the inputs, and factors them."""
-        energy = check_finite(moments, "activations on the calibration text").diagonal()
+        energy = check_finite(moments).diagonal()
         unit = float(energy[energy > 0].median()) if energy.max() > 0 else 1.0
         matrix = moments.triu().div_(unit)
         matrix += matrix.triu(1).T
@@ -43,7 +43,7 @@ class Hessian:
             lower, failed = torch.linalg.cholesky_ex(matrix[order.flip(0)[:, None], order.flip(0)])
             if not failed:
                 return cls(matrix, order, lower.flip(0, 1), unit)
-            damping = check_finite(10 * damping, "activations on the calibration text")
+            damping = check_finite(10 * damping)
 
     @property
     def costs(self) -> Tensor:

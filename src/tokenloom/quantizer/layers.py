@@ -31,7 +31,7 @@ def chunks(windows: int, length: int) -> list[slice]:
     return [slice(first, first + run) for first in range(0, windows, run)]
 
 
-def check_finite(values: Tensor, what: str) -> Tensor:
+def check_finite(values: Tensor, what: str = "activations on the calibration text") -> Tensor:
     if not values.isfinite().all():
         raise CheckpointError(f"This model's {what} hold NaN or infinity, so it cannot be quantised. It may be damaged")
     return values

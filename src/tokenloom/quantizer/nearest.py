@@ -13,16 +13,8 @@ from tokenloom.quantizer.grids import Grid, Rounded
 Floats: TypeAlias = npt.NDArray[np.float32]
 
 _TASK_WEIGHTS = 2**16  # few enough that the search stays in a core's cache
-# The shares of a group's range that are tried. One above 1 can put the codes nearer to the weights.
-_SHARES = {
-    bits: np.linspace(most, least, count, dtype=np.float32)
-    for bits, (most, least, count) in {
-        2: (1.1, 0.5, 13),
-        3: (1.15, 0.7, 16),
-        4: (1.12, 0.84, 15),
-        8: (1.01, 0.99, 9),
-    }.items()
-}
+# The shares of a group's range that are tried: (most, least, count). One above 1 can put codes nearer to the weights.
+_SHARES = {2: (1.1, 0.5, 13), 3: (1.15, 0.7, 16), 4: (1.12, 0.84, 15), 8: (1.01, 0.99, 9)}
 
 
 def _floats(view: View, number: str, shape: tuple[int, int]) -> Floats:
@@ -60,7 +52,8 @@ def _round_rows(rows: Floats, grid: Grid) -> Rounded:
         full, zeros = _full_range(groups, grid)
         # Large weights count for more: clipping them costs more than their squared error shows.
         importance = np.abs(groups) + np.abs(groups).mean(-1, keepdims=True)
-        tried = np.multiply.outer(_SHARES[grid.bits], full).astype(np.float16).astype(np.float32)
+        shares = np.linspace(*_SHARES[grid.bits], dtype=np.float32)
+        tried = np.multiply.outer(shares, full).astype(np.float16).astype(np.float32)
         errors = []
         for scales in tried:
             misses = _steps(groups, scales, zeros, grid.bits) * scales - groups

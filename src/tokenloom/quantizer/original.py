@@ -28,6 +28,7 @@ from tokenloom.text.codec import Codec
 from tokenloom.tokenizer import Tokenizer
 
 _CHUNK_BYTES = 2**23
+_QUANTISED = "is already quantised. Name the model that it was made from"
 _EXPONENTS = {"float32": 0x7F800000, "bfloat16": 0x7F80, "float16": 0x7C00}
 
 
@@ -129,14 +130,10 @@ def _check_format(kind: str) -> None:
         )
 
 
-def _refuse_quantised(origin: Path) -> None:
-    raise CheckpointError(f"{origin} is already quantised. Name the model that it was made from")
-
-
 def _check_config(folder: Path) -> None:
     config = Config.read(folder / names.CONFIG)
     if read_settings(config, folder).values:
-        _refuse_quantised(folder)
+        raise CheckpointError(f"{folder} {_QUANTISED}")
     models.family_of(config)
 
 
@@ -148,8 +145,8 @@ def read_float_model(source: Source, revision: str | None, ignore_own_code: bool
         checkpoint, model = read_native(files, ignore_own_code)
     except NotNativeError as reason:
         raise CheckpointError(
-            f"{reason}. Only native families can be quantised: {', '.join(models.FAMILIES)}"
+            f"{reason.marked}. Only native families can be quantised: {', '.join(models.FAMILIES)}"
         ) from None
     if any(matrix.encoding.bits for matrix in Inventory(model, model.parts).matrices):
-        _refuse_quantised(checkpoint.weights.origin)
+        raise CheckpointError(f"{checkpoint.weights.origin} {_QUANTISED}")
     return FloatModel(files, checkpoint, model, files.read_codec(files.folder))

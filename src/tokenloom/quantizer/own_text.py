@@ -9,11 +9,10 @@ import numpy as np
 from tokenloom.backends.devices import DISK
 from tokenloom.errors import TokenloomError
 from tokenloom.loading.loader import load
-from tokenloom.model import Model
+from tokenloom.model import Model, pipeline_of
 from tokenloom.models.inventory import Inventory
 from tokenloom.options import NO_CHECKPOINT_RULES, Options, Request
 from tokenloom.quantizer.calibration import StepProgress, TokenWindows
-from tokenloom.quantizer.openings import REQUESTS, TEXTS
 from tokenloom.quantizer.original import FloatModel
 from tokenloom.system import host
 
@@ -28,6 +27,59 @@ _UNFILTERED: Options = {
     "min_p": 0.0,
     "repetition_penalty": 1.0,
 }
+# The prompts that start the text. Their variety is what matters.
+_TEXTS = (
+    "The town lies at the mouth of the river, and in 1846 it",
+    "She had not meant to open the letter, but",
+    "Officials said on Tuesday that",
+    "Abstract. We measure how",
+    "def parse_header(line):\n",
+    "The second album was released in",
+    "La ville est connue pour",
+    "To make the dough, first",
+    "During the war, the regiment",
+    "Theorem. Let n be a positive integer. Then",
+    "I bought this three weeks ago and",
+    "The species is found in",
+    "Die Geschichte des Landes beginnt",
+    "He was born in a small village and studied",
+    "#include <stdio.h>\n\n",
+    "Shares fell sharply after",
+    "Patients with this condition often",
+    "在过去的十年里",
+    "In the final minutes of the match,",
+    '"Where were you last night?" he asked.',
+    "1. Definitions. In this agreement,",
+    "The film received mixed reviews from critics, who",
+    "El objetivo de este trabajo es",
+    "# Installation\n\n",
+    "Philosophers have long disagreed about",
+    "The storm formed on September",
+    "Has anyone else had this problem? My",
+    "Летом прошлого года",
+    "Dear colleagues,\n\n",
+    "A train leaves the station at",
+    "The church was built in the",
+    "SELECT name, COUNT(*)",
+    "When a star runs out of fuel,",
+    "日本の四季は",
+    "The election was held on",
+    "The game follows a young",
+)
+_REQUESTS = (
+    "Explain how vaccines work.",
+    "Write a Python function that merges two sorted lists, with tests.",
+    "Tell me a story about a lighthouse keeper.",
+    "A shop sells pens at 3 for $2. What do 18 pens cost? Show your steps.",
+    "What led to the fall of the Roman Republic?",
+    "Plan three days in Lisbon on a small budget.",
+    "Write an email that asks my landlord to repair the heating.",
+    "¿Cuáles son las ventajas de la energía solar?",
+    "Compare renting a home with buying one, in a table.",
+    "I can't sleep before exams. What should I try?",
+    "Give me a JSON object that describes a book, and explain each field.",
+    "Write a short poem about winter, then translate it into French.",
+)
 
 
 def _load(original: FloatModel, threads: int, scratch: Path) -> Model:
@@ -42,20 +94,21 @@ def _load(original: FloatModel, threads: int, scratch: Path) -> Model:
 
 
 def _openings(original: FloatModel) -> list[list[int]]:
-    openings = [original.tokenizer.encode(text) for text in TEXTS]
+    openings = [original.tokenizer.encode(text) for text in _TEXTS]
     with contextlib.suppress(TokenloomError):  # it has no chat template, or none that takes a lone message
-        for index, request in enumerate(REQUESTS):
-            place = index * (len(TEXTS) // len(REQUESTS) + 1)
+        for index, request in enumerate(_REQUESTS):
+            place = index * (len(_TEXTS) // len(_REQUESTS) + 1)
             openings.insert(place, original.tokenizer.encode([{"role": "user", "content": request}]))
     return openings
 
 
-def _batch_size(original: FloatModel, model: Model, length: int) -> int:
+def _batch_size(model: Model, length: int) -> int:
     """Returns how many windows the cache holds at once, so that no round has to prefill one again."""
-    held = Inventory(original.model, original.model.parts)
-    values = sum(2 * each.key_heads * each.head_dim for each in held.attentions if not each.source)
-    batch = model.info.cache_bytes // max(1, values * model.info.cache_bits // 8 * (length + 4 * _ROUND_TOKENS))
-    return max(1, min(batch, _RECURRENT_WINDOWS) if held.deltas else batch)
+    backend = pipeline_of(model).engine.backend
+    assert backend is not None
+    limits = backend.limits
+    batch = min(limits.pages, limits.window_pages or limits.pages) * limits.page_tokens // (length + 4 * _ROUND_TOKENS)
+    return max(1, min(batch, _RECURRENT_WINDOWS) if limits.states else batch)
 
 
 def write_windows(
@@ -66,7 +119,7 @@ def write_windows(
     randoms = np.random.default_rng(seed).spawn(samples)
     rows = [openings[index % len(openings)][:length] for index in range(samples)]
     with _load(original, threads, scratch) as model:
-        batch = _batch_size(original, model, length)
+        batch = _batch_size(model, length)
         while short := [index for index, row in enumerate(rows) if len(row) < length][:batch]:
             progress(sum(map(len, rows)), samples * length)
             requests = [

@@ -70,7 +70,6 @@ def read_settings(options: Mapping[str, Any]) -> QuantizeConfig:
     target, length, size = given.get("target_bits"), given.get("sample_length"), given.get("group_size")
     if target is not None:
         target = checks.number("target_bits", target, min(BITS), max(BITS))
-    samples = given.get("samples", _SAMPLES)
     return QuantizeConfig(
         method=method,
         bits=_bits(given.get("bits"), target),
@@ -78,7 +77,7 @@ def read_settings(options: Mapping[str, Any]) -> QuantizeConfig:
         group_size=None if size is None else check_group_size(checks.integer("group_size", size, *_GROUP_BOUNDS)),
         symmetric=checks.boolean("symmetric", options["symmetric"]),
         act_order=checks.boolean("act_order", given.get("act_order", method == "gptq")),
-        samples=checks.integer("samples", samples, 1, _MAX_SAMPLES),
+        samples=checks.integer("samples", given.get("samples", _SAMPLES), 1, _MAX_SAMPLES),
         sample_length=None if length is None else checks.integer("sample_length", length, 2),
         seed=checks.integer("seed", given.get("seed", 0), 0, 2**64 - 1),
     )

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support import toys
+from support.described_gpus import redirect_torch
 from support.gpu import DEVICE, ON_GPU, assert_decodes_as_transformers
 from support.steps import fix_costs
 
@@ -95,7 +96,7 @@ def test_a_step_never_waits_for_the_device(toy, load, monkeypatch, name):
         monkeypatch.setattr(
             f"tokenloom.backends.torch.{module}.start", lambda kernel, *_, **__: launched.append(kernel)
         )
-    monkeypatch.setattr("tokenloom.backends.torch.guard.torch_device", lambda name: torch.device("meta"))
+    redirect_torch(monkeypatch, "meta")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(stage, "to_bytes", lambda logits: launched.append(logits.shape))
     load(toy(name), bits=4)

@@ -48,7 +48,6 @@ class Recorder:
 
     def __init__(self, config: BackendConfig) -> None:
         self._config = config
-        self._runtime = config.runtime
         self._ops: list[tuple[str, dict[str, Any]]] = []
         self._angles: dict[Rope, Rows] = {}
         self.matrices: dict[Matrix, PackedMatrix] = {}
@@ -89,7 +88,7 @@ class Recorder:
 
     def _angles_for(self, rotary: Rope) -> Rows:
         if rotary not in self._angles:
-            args = {"frequencies": rotary.frequencies(self._runtime.powers), "magnitude": float(rotary.gain)}
+            args = {"frequencies": rotary.frequencies(self._config.runtime.powers), "magnitude": float(rotary.gain)}
             self._angles[rotary] = self._record("angles", Rows(rotary.dim, False), args)
         return self._angles[rotary]
 
@@ -157,7 +156,7 @@ class Recorder:
             "sinks": self._vector(attention.sinks),
             **{f"{name}_norm": norm and self._norm(norm, dim) for name, norm in norms.items()},
             "angles": self._angles_for(attention.rotary) if attention.rotary else None,
-            "slopes": alibi_slopes(heads, self._runtime.powers) if attention.alibi else None,
+            "slopes": alibi_slopes(heads, self._config.runtime.powers) if attention.alibi else None,
             "element_bytes": bits // 8,
             "cache": self.caches[attention.source or attention],
         }
@@ -194,7 +193,7 @@ class Recorder:
                 value.data = stack.pop() if stack else reserve(size, "activations")
             return {"data": value.data, "width": value.width, "wanted_only": value.wanted_only}
 
-        program = self._runtime.program()
+        program = self._config.runtime.program()
         for index, (op, args) in enumerate(self._ops):
             program.add(op, {name: resolve(value) for name, value in args.items()})
             for rows in uses[index]:

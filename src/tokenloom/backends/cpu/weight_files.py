@@ -10,9 +10,8 @@ import json
 import os
 import shutil
 import time
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from tokenloom import _native
 from tokenloom.backends.cpu.packing import PackedMatrix, place
@@ -28,8 +27,7 @@ HEADER_BYTES = 2**16  # a whole page on every platform
 _FINISHED, _PARTIAL = ".packed", ".packing"
 
 
-@dataclass(frozen=True)
-class WeightFile:
+class WeightFile(NamedTuple):
     path: Path
     bytes: int
     source: str | None  # None if it is unfinished

@@ -4,8 +4,7 @@ import contextlib
 import gc
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -59,8 +58,7 @@ def capture_on(device: torch.device) -> Capture | None:
     return capture
 
 
-@dataclass(frozen=True)
-class _Graph:
+class _Graph(NamedTuple):
     rows: FixedBatch
     hidden: Tensor | None
     replay: Callable[[], object]

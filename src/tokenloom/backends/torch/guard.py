@@ -13,10 +13,6 @@ from tokenloom.inputs.sizes import format_bytes
 T = TypeVar("T")
 
 
-def torch_device(name: str) -> torch.device:
-    return torch.device(name)
-
-
 def is_out_of_memory(error: Exception) -> bool:
     """Whether memory ran out. The CPU's allocator, cuBLAS and Triton's loader each say so in a plain RuntimeError."""
     signs = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
@@ -39,7 +35,7 @@ def _on_gpu(device: torch.device) -> Iterator[None]:
 class TorchGuard:
     def __init__(self, name: str, threads: int) -> None:
         self.name = name
-        self.device = torch_device(name)
+        self.device = torch.device(name)
         self._threads = threads
         self._process = os.getpid()
 

@@ -1,7 +1,7 @@
 """The forward pass's operations in plain PyTorch."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -39,8 +39,8 @@ class StageTensors:
     weights: DeviceWeights
     mixers: dict[Attention, PagedLayer]
     dtype: torch.dtype
-    wide: Collection[int] = ()
-    deltas: dict[DeltaNet, tuple[DeltaParams, DeltaState]] = field(default_factory=dict)
+    wide: Collection[int]
+    deltas: dict[DeltaNet, tuple[DeltaParams, DeltaState]]
 
 
 class Epilogue(NamedTuple):

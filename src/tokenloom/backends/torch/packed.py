@@ -1,4 +1,4 @@
-"""Quantised matrices as they lie on a device. docs/gpu.md draws the layout."""
+"""Quantised matrices as they lie on a device. Rows come last, so neighbouring threads read neighbouring words."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

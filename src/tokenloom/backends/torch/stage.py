@@ -98,17 +98,12 @@ class TorchStage(Stage):
 
     def _cached(self, windowed: bool) -> list[Attention]:
         """Returns the attention layers that own pages of the windowed KV cache, or of the full one."""
-        return [
-            each
-            for each in self._inventory.attentions
-            if not each.source and bool(self._config.window_of(each)) == windowed
-        ]
+        owners = (each for each in self._inventory.attentions if not each.source)
+        return [each for each in owners if bool(self._config.window_of(each)) == windowed]
 
     def _page_bytes(self, windowed: bool) -> int:
-        sizes = (
-            2 * each.key_heads * each.head_dim * self._cache_type(each).itemsize for each in self._cached(windowed)
-        )
-        return PAGE_TOKENS * sum(sizes)
+        sizes = (each.key_heads * each.head_dim * self._cache_type(each).itemsize for each in self._cached(windowed))
+        return 2 * PAGE_TOKENS * sum(sizes)  # keys and values
 
     def _cache_type(self, attention: Attention) -> torch.dtype:
         return torch.float32 if self._config.cache_bits_of(attention) == 32 else torch.float16
@@ -143,11 +138,8 @@ class TorchStage(Stage):
             window = config.window_of(each)
             pages = (limits.window_pages if window else limits.pages) + 1  # the last is spare
             shape = 2, pages, PAGE_TOKENS, each.key_heads, each.head_dim
-            cache = (
-                mixers[each.source].cache
-                if each.source
-                else torch.empty(shape, dtype=self._cache_type(each), device=device)
-            )
+            dtype = self._cache_type(each)
+            cache = mixers[each.source].cache if each.source else torch.empty(shape, dtype=dtype, device=device)
             mixers[each] = PagedLayer(cache, HeadParams.of(each, window, config.runtime.powers, device))
         deltas = {
             each: (DeltaParams.of(each, device), DeltaState.zeros(each, limits.states, device)) for each in held.deltas
@@ -202,13 +194,10 @@ class TorchStage(Stage):
     def step(self, batch: Step, hidden: memoryview | None = None) -> list[Outcome]:
         return self._run(batch, hidden, lambda logits: sampling.answer(logits, batch))
 
-    def copy_page(self, source: int, target: int) -> None:
-        self._copy(source, target, windowed=False)
-
     def copy_window_page(self, source: int, target: int) -> None:
-        self._copy(source, target, windowed=True)
+        self.copy_page(source, target, windowed=True)
 
-    def _copy(self, source: int, target: int, windowed: bool) -> None:
+    def copy_page(self, source: int, target: int, windowed: bool = False) -> None:
         def copy() -> None:
             for each in self._cached(windowed):
                 cache = self._tensors.mixers[each].cache

@@ -1,23 +1,21 @@
 """What a checkpoint's config may ask of transformers, and what it says of the model's window."""
 
-import contextlib
 import json
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from tokenloom.backends.torch.guard import is_out_of_memory
 from tokenloom.backends.transformers.quiet import quietly
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.folder import CONFIG
 from tokenloom.checkpoint.packings import read_settings
 from tokenloom.checkpoint.tensor import Tensor
-from tokenloom.errors import CheckpointError, TokenloomError
+from tokenloom.errors import CheckpointError
 from tokenloom.models.own_code import own_class
 
 # These name code, kernels or other files, or change what a forward call returns.
@@ -34,21 +32,6 @@ _UNSTATED_WINDOW = 2048
 _WRAPPERS = ("llava", "llava_next", "llava_onevision", "mistral3")
 _WRAPPED = ("llama", "ministral", "ministral3", "mistral", "qwen2", "qwen3")
 NOT_CAUSAL = "lets a token see those after it, as an encoder does, so it cannot generate. Choose a causal model"
-
-
-@contextlib.contextmanager
-def wrapping_errors(path: Path, doing: str) -> Iterator[None]:
-    try:
-        yield
-    except (TokenloomError, MemoryError):
-        raise
-    except Exception as error:  # a model's code fails on a bad config in any way at all
-        if is_out_of_memory(error):
-            raise
-        reason = " ".join(str(error).split())[:500]
-        raise CheckpointError(
-            f"{path}: transformers {transformers.__version__} could not {doing}. {type(error).__name__}: {reason}"
-        ) from error
 
 
 def _cleaned(config: Config) -> dict[str, Any]:
@@ -99,7 +82,7 @@ def read_config(config: Config) -> Any:
                 f"{settings.path}: this {family!r} model is quantised ({settings.get('quant_method') or 'unnamed'}), "
                 "and the transformers back end reads only float weights. Use the model that it was made from"
             )
-    with tempfile.TemporaryDirectory() as folder, quietly(), wrapping_errors(config.path, "read this config"):
+    with tempfile.TemporaryDirectory() as folder, quietly(config.path, "read this config"):
         Path(folder, CONFIG).write_text(json.dumps(_cleaned(config)))
         own = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         if getattr(own.get_text_config(decoder=True), "attn_logit_softcapping", None):

@@ -53,10 +53,10 @@ class _Probe:
         draw = random.Random(0)
         self.tokens, self.others = ([draw.randrange(runner.vocab_size) for _ in range(length)] for _ in range(2))
         self.uncached = replace(runner, cache_name=None, positions=False)
-        self.whole = self.in_one(self.uncached, self.tokens)
+        self.whole = self.in_one(self.tokens)
 
-    def in_one(self, runner: ModelRunner, tokens: Sequence[int]) -> Tensor:
-        return runner.run(tokens, 0, None, len(tokens))[0]
+    def in_one(self, tokens: Sequence[int]) -> Tensor:
+        return self.uncached.run(tokens, 0, None, len(tokens))[0]
 
     def cache(self, runner: ModelRunner, length: int) -> Any:
         return runner.run(self.tokens[:length], 0, None, 0)[1]
@@ -101,7 +101,7 @@ def find_features(runner: ModelRunner, window: int, origin: Path) -> Features:
         raise CheckpointError(f"{origin} does not give one row of logits for each token, so it is no model of text")
     if not probe.whole.isfinite().all():
         raise not_finite()
-    changed = probe.in_one(probe.uncached, probe.tokens[:_HEAD] + probe.others[_HEAD:])
+    changed = probe.in_one(probe.tokens[:_HEAD] + probe.others[_HEAD:])
     # An encoder changes every row. Rounding may change a few, by sending a token to another expert.
     if all(_distance(new[None], old[None]) > rounding for new, old in zip(changed[:_HEAD], probe.whole, strict=False)):
         raise CheckpointError(f"{origin} {NOT_CAUSAL}")
@@ -112,4 +112,4 @@ def find_features(runner: ModelRunner, window: int, origin: Path) -> Features:
                 variant = replace(runner, positions=positions, given_cache=given_cache)
                 if features := _with_cache(probe, variant, rounding):
                     return features
-    return Features(replace(runner, cache_name=None, positions=False))
+    return Features(probe.uncached)

@@ -46,9 +46,8 @@ def seconds(call: Callable[[], object]) -> float:
 
 @cache
 def _kernels_digest() -> str:
-    return hashlib.sha256(
-        b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    ).hexdigest()
+    paths = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()
 
 
 def _time(tiling: T, run: Callable[[T], object]) -> float | None:
