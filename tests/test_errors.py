@@ -8,7 +8,6 @@ from tokenloom import errors
 from tokenloom.api.errors import ApiError, as_api_error
 from tokenloom.api.fields import Fields
 from tokenloom.inputs import checks
-from tokenloom.text.long_text import TooManyTokensError
 
 MESSAGE = f"<opt:bits> cannot be {errors.literal('<opt:seed>')}. Set <opt:bits=4>"
 
@@ -22,7 +21,6 @@ MESSAGE = f"<opt:bits> cannot be {errors.literal('<opt:seed>')}. Set <opt:bits=4
         errors.GenerationError(MESSAGE, code="not_finite"),
         errors.TokenloomWarning(MESSAGE),
         ApiError(404, "No model", code="model_not_found", field="model"),
-        TooManyTokensError(7),
     ],
     ids=lambda error: type(error).__name__,
 )

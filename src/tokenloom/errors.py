@@ -6,7 +6,8 @@ Python spells it, and the commands show its flag. Callers decide by an error's c
 
 import copyreg
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 _MARK = re.compile(r"<opt:(\w+)(?:=([^>]*))?>")
@@ -89,3 +90,12 @@ class GenerationError(TokenloomError):
     """A request failed while it ran. Other requests are not affected."""
 
     code = "generation_failed"
+
+
+@contextmanager
+def errors_within(context: str) -> Iterator[None]:
+    """Puts `context` and a colon before the message of any TokenloomError that the block raises."""
+    try:
+        yield
+    except TokenloomError as error:
+        raise error.within(context) from None

@@ -1,7 +1,8 @@
 """A loaded model: the calls that users make."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, Unpack, overload
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Unpack, overload
 
 from tokenloom.errors import TokenloomError
 from tokenloom.inputs import checks
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     import numpy.typing as npt
 
 
-class Model(Tokenizer):
+class Model(Tokenizer, AbstractContextManager["Model"]):
     """A model from `load`. Any number of threads may call it at once, and their requests share its steps."""
 
     def __init__(self, pipeline: Pipeline) -> None:
@@ -102,9 +103,6 @@ class Model(Tokenizer):
     def close(self) -> None:
         """Frees the weights, cache and threads. Requests that are still open fail."""
         self._pipeline.engine.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

@@ -1,6 +1,7 @@
 """Iterators over a generation's pieces."""
 
 from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager
 from typing import Self
 
 from tokenloom.engine.engine import Engine
@@ -60,7 +61,7 @@ class Stream(_Reader, Iterator[Piece]):
         return piece
 
 
-class AsyncStream(_Reader, AsyncIterator[Piece]):
+class AsyncStream(_Reader, AsyncIterator[Piece], AbstractAsyncContextManager["AsyncStream"]):
     """A stream for asyncio. Steps run on another thread, and cancelling a read closes the stream."""
 
     async def __anext__(self) -> Piece:
@@ -76,9 +77,6 @@ class AsyncStream(_Reader, AsyncIterator[Piece]):
 
     async def aclose(self) -> None:
         self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *exception: object) -> None:
         self.close()

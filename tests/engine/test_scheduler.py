@@ -8,10 +8,10 @@ from support.steps import engine_of, fix_engine_costs, spy
 
 import tokenloom
 from tokenloom.backends import Choice, Limits, Outcome
+from tokenloom.engine.draft_model import DraftModel
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.job import Job
 from tokenloom.engine.scheduler import SchedulingPolicy
-from tokenloom.engine.speculation.draft_model import DraftModel
 
 PAGE = 16
 KINDS = {"windowed": (40, 0), "recurrent": (0, 9), "both": (40, 9)}

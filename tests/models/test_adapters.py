@@ -17,7 +17,8 @@ from support.adapters import IDS, logits_of, write_adapter
 
 import tokenloom
 from tokenloom import ArgumentError, CheckpointError
-from tokenloom.loading.routing import read_model
+from tokenloom.loading.routing import read_native
+from tokenloom.loading.sources import resolve
 from tokenloom.models.lora import targets as lora_targets
 from tokenloom.models.lora.apply import adapt
 from tokenloom.models.lora.files import read_lora
@@ -174,7 +175,7 @@ def test_an_adapter_given_as_the_model(toy, adapter):
 
 def test_a_deltanet_in_ggufs_order_is_refused(toy, tmp_path):
     write_adapter(toys.oracle(toy("qwen3.5")), tmp_path, target_modules=["in_proj_z"])
-    checkpoint, model = read_model(toy("qwen3.5"))
+    checkpoint, model = read_native(resolve(toy("qwen3.5")))
     first = replace(model.layers[0], mixer=replace(model.layers[0].mixer, tiled=True))
     with pytest.raises(CheckpointError, match="GGUF stores in another order"):
         adapt(replace(model, layers=(first, *model.layers[1:])), checkpoint.weights, read_lora(tmp_path))

@@ -17,6 +17,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 import tokenloom
 from tokenloom.checkpoint.config import Config
 from tokenloom.loading import routing
+from tokenloom.loading.routing import read_native
+from tokenloom.loading.sources import resolve
 from tokenloom.models.architecture import MoeBlock
 from tokenloom.models.inventory import Inventory
 from tokenloom.models.rope_config import read_rotary
@@ -86,7 +88,7 @@ def test_a_tokenizer_that_is_only_tekken_is_refused_by_name(copy_of):
 
 
 def test_gemma_4s_per_layer_table_is_held_in_8_bits_beside_quantised_layers(toy):
-    model = routing.read_model(toy("gemma4"))[1]
+    model = read_native(resolve(toy("gemma4")))[1]
     fast, exact = (tokenloom.load(toy("gemma4"), bits=8, precision=precision) for precision in ("fast", "exact"))
     saved = exact.info.weight_bytes - fast.info.weight_bytes
     assert saved > 2.5 * (model.head.weight.size + model.layer_embedding.table.size)
@@ -96,7 +98,7 @@ def test_gemma_4s_per_layer_table_is_held_in_8_bits_beside_quantised_layers(toy)
 def test_mxfp4_is_exact(toy, tmp_path):
     model = formats.write_mxfp4(toy("gpt-oss"), tmp_path)
     assert distance(logits(tmp_path), expected(model)) < CLOSE
-    assert routing.read_model(tmp_path)[1].layers[0].mlp.experts.mlps[0].up.weight.bits == 4
+    assert read_native(resolve(tmp_path))[1].layers[0].mlp.experts.mlps[0].up.weight.bits == 4
 
 
 def test_halves_that_split_a_word_of_awq(tmp_path):
@@ -383,7 +385,7 @@ def test_bad_configs(copy_of, name, changes, message):
 
 
 def test_routers_and_gates_are_never_rounded(toy):
-    checkpoint, model = routing.read_model(toy("qwen3.5-moe"))
+    checkpoint, model = read_native(resolve(toy("qwen3.5-moe")))
     names = {checkpoint.weights.layers[each] for each in Inventory(model, model.parts).matrices if each.unrounded}
     assert {name.rpartition(".")[2] for name in names} == {"gate", "shared_expert_gate", "in_proj_a", "in_proj_b"}
 

@@ -21,7 +21,8 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_file import GgufFile
 from tokenloom.checkpoint.gguf_metadata import Metadata
 from tokenloom.checkpoint.layout import find_layout
-from tokenloom.loading.routing import read_model
+from tokenloom.loading.routing import read_native
+from tokenloom.loading.sources import resolve
 from tokenloom.models import FAMILIES
 
 LLAMA_CPP = os.environ.get("LLAMA_CPP")
@@ -120,7 +121,9 @@ def with_yarn_factor(source, folder, field, value):
 def test_yarns_gain_is_the_folders(folder_of, tmp_path, field, value):
     folder, path = with_yarn_factor(folder_of("qwen3"), tmp_path, field, value), tmp_path / "toy.gguf"
     reference = gguf_families.write(folder, path, edit=setting("qwen3.rope.scaling.yarn_attn_factor", value))
-    assert read_model(path)[1].layers[0].mixer.rotary.gain == pytest.approx(1.25 if value > 1 else 1.1386, abs=1e-4)
+    assert read_native(resolve(path))[1].layers[0].mixer.rotary.gain == pytest.approx(
+        1.25 if value > 1 else 1.1386, abs=1e-4
+    )
     assert_matches(path, logits_of(reference, IDS))
 
 

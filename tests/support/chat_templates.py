@@ -10,6 +10,7 @@ import tokenizers
 import transformers
 
 from tokenloom.pipeline.prompts import PromptEncoder
+from tokenloom.text.codec import Codec
 from tokenloom.text.reader import read_parts
 from tokenloom.tokenizer import Tokenizer
 
@@ -109,7 +110,7 @@ def source_of(name):
 def tokenizer_with(folder, template):
     """Cached, since compiling a template takes longer than most tests. Do not change the folder afterwards."""
     parts = read_parts(folder)
-    return Tokenizer(PromptEncoder(parts.codec(template), parts.vocabulary.size))
+    return Tokenizer(PromptEncoder(Codec(parts, template), parts.vocabulary.size))
 
 
 def write_tokenizer(folder, base, template):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from support import toys
 
 import tokenloom
+from tokenloom.text.codec import Codec
 from tokenloom.text.detokenizer import Detokenizer
 from tokenloom.text.reader import read_parts
 
@@ -64,7 +65,7 @@ def test_ids_past_the_tokenizer_have_no_text(model):
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_token_bytes_add_up_to_a_continuation(toy, name):
-    codec = read_parts(toy(name)).codec()
+    codec = Codec(read_parts(toy(name)))
 
     @given(text=st.text(st.characters(codec="utf-8", exclude_characters="▁<"), max_size=30))
     def check(text):
@@ -111,7 +112,7 @@ def test_content_as_a_list_of_text_parts(smol):
 
 def test_named_templates_object_tokens_and_tokens_listed_only_in_the_config(copy_of):
     folder = copy_of("gpt2")
-    size = read_parts(folder).codec().size
+    size = Codec(read_parts(folder)).size
     toys.edit_json(
         folder / "tokenizer_config.json",
         chat_template=[

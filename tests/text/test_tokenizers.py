@@ -23,6 +23,7 @@ from tokenloom.chat.format import chat_format
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_file import read_gguf_file
 from tokenloom.pipeline.prompts import PromptEncoder
+from tokenloom.text.codec import Codec
 from tokenloom.text.gguf import parts_from_gguf
 from tokenloom.text.pretokenizers import PRETOKENIZERS
 from tokenloom.text.reader import read_parts
@@ -114,7 +115,7 @@ def from_metadata(files):
     def rebuild(name, **changes):
         stored = read_gguf_file(files / name / "v.gguf").metadata
         changed = {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
-        codec = parts_from_gguf(Config(stored.path, stored.values | changed)).codec(None)
+        codec = Codec(parts_from_gguf(Config(stored.path, stored.values | changed)))
         return Tokenizer(PromptEncoder(codec, codec.size))
 
     return rebuild
@@ -293,7 +294,7 @@ def test_tokens_that_are_only_named_are_added(editable, name):
 @pytest.mark.parametrize("name", ["bytes", "merges"])
 def test_added_tokens_and_their_flags(editable, name):
     folder = editable(name)
-    size = read_parts(folder).codec().size
+    size = Codec(read_parts(folder)).size
     entries = [{"content": "<l>", "lstrip": True}, {"content": "<r>", "rstrip": True}, {"content": "<r>>"}]
     entries += [{"content": "zz", "single_word": True}, {"content": "]^-\\"}]
     ours, theirs = both(folder, added_tokens_decoder=dict(enumerate(entries, size)))
@@ -333,7 +334,9 @@ def test_both_files_name_end_tokens(editable, name, more):
 
 def test_unnamed_tokens_come_from_the_models_config(gpt2_folder, editable):
     template = "{{ bos_token }}|{{ eos_token }}"
-    assert chat_format(read_parts(gpt2_folder).codec(template)).template.render(HI, {}) == "<|endoftext|>|<|endoftext|>"
+    assert (
+        chat_format(Codec(read_parts(gpt2_folder), template)).template.render(HI, {}) == "<|endoftext|>|<|endoftext|>"
+    )
     folder = editable("bytes")
     for config, ids, text in [
         ({}, (1, [2, 0]), "<s>|</s>"),
@@ -342,13 +345,13 @@ def test_unnamed_tokens_come_from_the_models_config(gpt2_folder, editable):
     ]:
         write_json(folder / "tokenizer_config.json", **config)
         write_json(folder / "config.json", bos_token_id=ids[0], eos_token_id=ids[1])
-        assert chat_format(read_parts(folder).codec(template)).template.render(HI, {}) == text
+        assert chat_format(Codec(read_parts(folder), template)).template.render(HI, {}) == text
 
 
 def test_empty_names_give_way_to_the_models_own(editable):
     folder = editable("sentencepiece")
     write_json(folder / "tokenizer_config.json", bos_token="", eos_token="", unk_token="")
-    assert (load_tokenizer(folder).encode(""), read_parts(folder).codec().end_ids) == ([1], {2})
+    assert (load_tokenizer(folder).encode(""), Codec(read_parts(folder)).end_ids) == ([1], {2})
 
 
 def test_ids_may_have_gaps(editable):

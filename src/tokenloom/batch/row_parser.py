@@ -14,7 +14,7 @@ from tokenloom.api.openai.responses import read_response
 from tokenloom.batch.cells import as_integer, column_name, is_blank, option_value, spells_a_chat, without_nulls
 from tokenloom.batch.records import Row, UnreadableRow
 from tokenloom.chat.conversation import is_chat
-from tokenloom.errors import ArgumentError, TokenloomError
+from tokenloom.errors import ArgumentError, TokenloomError, errors_within
 from tokenloom.inputs import checks
 from tokenloom.inputs.strict_json import parse_json
 from tokenloom.options import OPTIONS
@@ -31,10 +31,8 @@ def read_row_options(names: object) -> tuple[str, ...]:
     if not isinstance(listed, list | tuple | set | frozenset):
         checks.refuse("row_options", names, "a list of names, such as ['max_tokens', 'system']")
     found = {column_name(checks.text("a name in <opt:row_options>", name)) for name in listed} - {""}
-    try:
+    with errors_within("<opt:row_options>"):
         checks.known_names(sorted(found), ROW_OPTIONS)
-    except ArgumentError as error:
-        raise error.within("<opt:row_options>") from None
     return tuple(sorted(found))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Self, TypeGuard
 
-from tokenloom.chat.json_text import as_json
+from tokenloom.chat.call_text import as_json
 from tokenloom.chat.tools import Tool
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
+from tokenloom.chat.call_text import short_id
 from tokenloom.chat.conversation import NEW_TURN, Call, Conversation, Ending, Message
-from tokenloom.chat.ids import short_id
 from tokenloom.chat.quoting import ESCAPE
 from tokenloom.chat.sandbox.errors import RejectedMessagesError, UnusableTemplateError
 from tokenloom.chat.template import ChatTemplate

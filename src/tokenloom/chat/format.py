@@ -15,7 +15,7 @@ from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
 from tokenloom.text.codec import Codec
 from tokenloom.text.control_tokens import COMMON_MARKERS, THINKING, THINKING_MARKERS, looks_special
-from tokenloom.text.long_text import PIECE, TooManyTokensError
+from tokenloom.text.long_text import PIECE, past_the_window
 
 _TAG = re.compile(r"<[^\s<>'\"]{1,60}>|\[/?[A-Z_ ]{1,60}\]")
 # Transformers takes these beside the variables, for itself.
@@ -81,7 +81,7 @@ class ChatFormat:
     def encode(
         self, conversation: Conversation, vocab_size: int, add_bos: bool, parse_special_tokens: bool, limit: int | None
     ) -> list[int]:
-        """Returns a conversation's token ids. Far past `limit` tokens, it raises TooManyTokensError."""
+        """Returns a conversation's token ids. Far past `limit` tokens, it is refused."""
         if limit is not None:
             self._refuse_early(conversation, vocab_size, limit)
         text, quoted = self.text(conversation, parse_special_tokens)
@@ -100,7 +100,7 @@ class ChatFormat:
             half = tuple(replace(message, reasoning=None) for message in messages[: len(messages) // 2])
             start = replace(conversation, messages=half, ending=Ending.NEW_TURN)
             if (tokens := len(self.encode(start, vocab_size, False, True, limit))) > limit:
-                raise TooManyTokensError(tokens)
+                raise past_the_window(f"at least {tokens}", limit)
 
     def _render(self, conversation: Conversation) -> str:
         return self.dialect.render(self._fitter.fit(conversation))

@@ -8,9 +8,8 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import TypeAlias
 
+from tokenloom.chat.call_text import as_json, call_id
 from tokenloom.chat.conversation import SYSTEM_ROLES, Call, Conversation, Message
-from tokenloom.chat.ids import call_id
-from tokenloom.chat.json_text import as_json
 
 Messages: TypeAlias = Sequence[Message]
 Repair: TypeAlias = Callable[[Messages], Messages]

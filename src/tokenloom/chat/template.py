@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from tokenloom.chat.json_text import as_json
+from tokenloom.chat.call_text import as_json
 from tokenloom.chat.sandbox.errors import RejectedMessagesError, UnusableTemplateError
 from tokenloom.errors import ArgumentError
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tokenloom.chat.call_text import as_json
 from tokenloom.chat.dialect import NUMBER, Dialect, number
-from tokenloom.chat.json_text import as_json
 
 _TYPES = ("string", "number", "integer", "boolean", "object")
 

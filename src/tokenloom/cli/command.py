@@ -8,8 +8,7 @@ import click
 from tokenloom.cli.completion import complete_values
 from tokenloom.cli.flags import LOAD_FLAGS, MODEL, altered
 from tokenloom.cli.generation_flags import GENERATION_FLAGS
-from tokenloom.cli.spelling import with_flags
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import MarkedMessage, TokenloomError, as_keyword
 
 SHARED = {"Generation options": GENERATION_FLAGS, "Load options": LOAD_FLAGS}
 ABOUT_MODEL = "MODEL is a hub id (owner/name), a folder or a file. MODEL:Q4_K_M chooses among GGUF files."
@@ -103,3 +102,17 @@ class Command(click.Command):
         names = [flag[2:] for flag in self._flags() if flag.startswith("--")]
         close = [each for each in names if each.startswith(name)] or difflib.get_close_matches(name, names, 1, 0.7)
         return f" Did you mean --{' or --'.join(close)}?" if 0 < len(close) < 4 else ""
+
+
+def with_flags(message: object) -> str:
+    """Returns an error's or warning's text with `cache_bytes` as `--cache-bytes`, and `bits=4` as `--bits 4`."""
+    if not (isinstance(message, MarkedMessage) and (context := click.get_current_context(silent=True))):
+        return str(message)
+    flags = {each.name: each.opts[-1] for each in context.command.params if isinstance(each, click.Option)}
+
+    def spell(name: str, value: str | None) -> str:
+        if name not in flags:
+            return as_keyword(name, value)
+        return flags[name] if value is None else flags[name] + " " + value.strip("'")
+
+    return message.spelled(spell)

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import click
 
-from tokenloom.cli.spelling import with_flags
+from tokenloom.cli.command import with_flags
 from tokenloom.errors import TokenloomError
 from tokenloom.system.terminal import note, report
 

@@ -9,7 +9,7 @@ import click
 from tokenloom.cli.command import command
 from tokenloom.cli.flags import ENCODING, JSON, LOAD_FLAGS, MODEL, flag, given, switch
 from tokenloom.cli.progress import ProgressReporter
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import errors_within
 from tokenloom.evaluate import DEFAULT_WINDOW
 from tokenloom.inputs.text_files import read_user_text
 from tokenloom.system.terminal import write_fields, write_json
@@ -54,10 +54,8 @@ def perplexity(source: str, path: str, against: str | None, as_json: bool, **val
     with ExitStack() as stack:
         model = stack.enter_context(load(source, **loading))
         shared = {name: loading[name] for name in _FOR_BOTH if name in loading}
-        try:
+        with errors_within("<opt:against>"):
             reference = None if against is None else stack.enter_context(load(against, **shared))
-        except TokenloomError as error:
-            raise error.within("<opt:against>") from None
         result = measure(model, text, against=reference, progress=stack.enter_context(ProgressReporter()), **options)
     if as_json:
         kept = asdict(result).items()

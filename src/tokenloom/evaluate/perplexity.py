@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import NoReturn, TypeAlias
 
-from tokenloom.errors import ArgumentError, GenerationError
+from tokenloom.errors import ArgumentError, GenerationError, errors_within
 from tokenloom.evaluate import DEFAULT_WINDOW
 from tokenloom.evaluate.windows import WindowSpan, first_tokens, halves, sliding, start_token
 from tokenloom.inputs import checks
@@ -69,15 +69,15 @@ def perplexity(
     stride = length if stride is None else checks.integer("stride", stride, 1, length)
     if against is not None:
         own, other = pipeline_of(model), pipeline_of(against)
-        _about_the_reference(
-            lambda: check_vocabulary(other.codec, other.info.vocab_size, own.codec, own.info.vocab_size)
-        )
+        with errors_within("<opt:against>"):
+            check_vocabulary(other.codec, other.info.vocab_size, own.codec, own.info.vocab_size)
     ids = first_tokens(model, text, None if max_tokens is None else int(max_tokens))
     spans = halves(ids, length) if second_halves else sliding(ids, length, stride)
     windows = _windows(ids, spans, start_token(model) if second_halves else [], progress)
     if against is None:
         return _alone(model, windows, length, stride)
-    _about_the_reference(lambda: checks.token_ids("the text", ids, against.info.vocab_size))
+    with errors_within("<opt:against>"):
+        checks.token_ids("the text", ids, against.info.vocab_size)
     return _compared(model, against, windows, length, stride)
 
 
@@ -107,13 +107,6 @@ def _window_length(asked: int | None, model: Model, against: Model | None) -> in
                 f"Lower <opt:context_length>, or load the model with a larger {option}"
             )
     return int(asked)
-
-
-def _about_the_reference(check: Callable[[], object]) -> None:
-    try:
-        check()
-    except ArgumentError as error:
-        raise error.within("<opt:against>") from None
 
 
 def _windows(ids: list[int], spans: list[WindowSpan], bos: list[int], progress: Progress | None) -> Iterator[_Window]:

@@ -19,7 +19,6 @@ from tokenloom.loading.options import LoadOptions, check_group_size
 from tokenloom.loading.sources import ResolvedSource
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.inventory import Inventory
-from tokenloom.models.long_context import for_length, reach
 
 
 class Assembly:
@@ -33,15 +32,17 @@ class Assembly:
             from tokenloom.models.lora.apply import adapt
 
             model, settings = adapt(model, checkpoint.weights, files.lora), (settings, files.lora.config.values)
-        model = for_length(model, options.context_length)
+        model = model.for_context(options.context_length)
         rounding = _rounding(model.typical_matrix, options.bits, options.group_size)
         held = rounding or model.typical_matrix
         self.options, self.vocab_size = options, model.vocab_size
         self.parameters = Inventory(model, model.parts).parameters
         self.bits, self.group_size = held.bits, held.group_size
-        self.context_length = length = options.context_window(model.context_length, not model.positions, reach(model))
+        self.context_length = options.context_window(model.context_length, not model.positions, model.longest_context)
         self.cache_bits = options.cache_bits or (32 if options.exact else 16)
-        self._config = BackendConfig(model, runtime, options.exact, rounding, length, self.cache_bits, settings)
+        self._config = BackendConfig(
+            model, runtime, options.exact, rounding, self.context_length, self.cache_bits, settings
+        )
 
     def load(self) -> Stage | Chain:
         config, options = with_head_outliers(self._config), self.options

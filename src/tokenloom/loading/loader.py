@@ -1,16 +1,15 @@
 """`load`, and the calls that read only a part of a model."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 from tokenloom.backends.cpu.runtime import Runtime, choose_isa
 from tokenloom.checkpoint.config import Config
+from tokenloom.engine.draft_model import DraftModel
 from tokenloom.engine.engine import Engine
-from tokenloom.engine.speculation.draft_model import DraftModel
-from tokenloom.errors import ArgumentError, TokenloomError
+from tokenloom.errors import ArgumentError, errors_within
 from tokenloom.inputs import checks
 from tokenloom.loading.assembly import Assembly
 from tokenloom.loading.options import LoadOptions
@@ -70,14 +69,14 @@ def load_pipeline(options: LoadOptions) -> Pipeline:
     generation_options = OptionReader(vocab_size, checkpoint.generation, options.speculate)
     check_tokenizer_fits(checkpoint, codec, vocab_size)
     end_ids = {id for id in checkpoint.end_ids | codec.end_ids if 0 <= id < vocab_size}
-    with _about_the_draft_model():
+    with errors_within("<opt:draft_model>"):
         draft = _read_draft(options, runtime, codec, vocab_size, assembly.bits)
 
     backend = assembly.load()
     if draft and not backend.limits.drafting_sequences:
         raise ArgumentError("<opt:draft_model> cannot be used: this model's cache cannot take back a wrong draft")
     if isinstance(draft, Assembly):
-        with _about_the_draft_model():
+        with errors_within("<opt:draft_model>"):
             draft = _load_draft(draft, backend.device.rpartition("+")[2], vocab_size)
     info = ModelInfo(
         family=checkpoint.config.get("model_type"),
@@ -100,14 +99,6 @@ def load_pipeline(options: LoadOptions) -> Pipeline:
         device_map=assembly.device_map,
     )
     return Pipeline(Engine(backend, draft, backend.states), codec, generation_options, end_ids, info)
-
-
-@contextmanager
-def _about_the_draft_model() -> Iterator[None]:
-    try:
-        yield
-    except TokenloomError as error:
-        raise error.within("<opt:draft_model>") from None
 
 
 def _read_draft(

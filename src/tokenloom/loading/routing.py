@@ -16,7 +16,7 @@ from tokenloom.checkpoint.packings import packing_for, read_settings
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import ArgumentError, CheckpointError, mention
 from tokenloom.loading.options import LoadOptions
-from tokenloom.loading.sources import ResolvedSource, Source, resolve
+from tokenloom.loading.sources import ResolvedSource, resolve
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.own_code import without_own_code
 from tokenloom.models.reading import read_checkpoint
@@ -120,8 +120,3 @@ def read_source(options: LoadOptions) -> tuple[ResolvedSource, Checkpoint, Archi
     _refuse_native_options(options)
     checkpoint, tensors = read_unpacked(files.folder, paths)
     return files, _as_stock(checkpoint, ignore_own_code), tensors
-
-
-def read_model(source: Source) -> tuple[Checkpoint, Architecture]:
-    """Reads a native family's checkpoint and description, for tools that look at a model without running it."""
-    return read_native(resolve(source))

@@ -50,7 +50,7 @@ class ResolvedSource:
             from tokenloom.text.gguf import parts_from_gguf
 
             parts = parts_from_gguf(tokenizer)
-        return (with_adapter(parts, self.adapter_folder) if self.adapter_folder else parts).codec(template)
+        return Codec(with_adapter(parts, self.adapter_folder) if self.adapter_folder else parts, template)
 
 
 def is_local(name: str) -> bool:

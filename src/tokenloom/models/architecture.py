@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tokenloom.checkpoint.matrix import Matrix
@@ -243,3 +243,24 @@ class Architecture:
             totals[part.weight.bits] += part.weight.size
         bits = totals.most_common(1)[0][0]
         return max((part.weight for part in parts if part.weight.bits == bits), key=lambda weight: weight.shape[1])
+
+    @property
+    def longest_context(self) -> int:
+        """The longest context that the model is made for. With YaRN, a config often states the original one."""
+        rotaries = [layer.mixer.rotary for layer in self.layers if isinstance(layer.mixer, Attention)]
+        return max([self.context_length, *(rotary.reach for rotary in rotaries if rotary)])
+
+    def for_context(self, asked: int | None) -> "Architecture":
+        """Switches a LongRoPE model to its long factors, if more than its original context is asked for."""
+        changed: dict[object, Attention] = {}
+        window = self.context_length
+        for mixer in (layer.mixer for layer in self.layers):
+            if isinstance(mixer, Attention) and mixer.rotary and (long_rope := mixer.rotary.long_rope):
+                if asked is None or asked <= long_rope.original:
+                    return self
+                rotary, window = replace(mixer.rotary, divisors=long_rope.divisors, long_rope=None), long_rope.longest
+                changed[mixer] = replace(mixer, rotary=rotary, source=changed.get(mixer.source))
+        if not changed:
+            return self
+        layers = tuple(replace(layer, mixer=changed.get(layer.mixer, layer.mixer)) for layer in self.layers)
+        return replace(self, layers=layers, context_length=window)

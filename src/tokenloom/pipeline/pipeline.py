@@ -24,7 +24,7 @@ from tokenloom.results import ModelInfo, Token
 from tokenloom.system import host
 from tokenloom.text.codec import Codec
 from tokenloom.text.control_tokens import has_channels
-from tokenloom.text.long_text import TooManyTokensError
+from tokenloom.text.long_text import past_the_window
 
 if TYPE_CHECKING:
     from datetime import datetime
@@ -66,8 +66,7 @@ class Pipeline:
         self, prompt: CheckedPrompt, add_special: bool | None = None, parse_special: bool | None = None
     ) -> list[int]:
         """Encodes a prompt, and refuses one that is empty or far past the context window."""
-        with self._refusing_long_text():
-            ids = self.encoder.encode(prompt, add_special, parse_special, self.info.context_length)
+        ids = self.encoder.encode(prompt, add_special, parse_special, self.info.context_length)
         if not ids or prompt == "":
             raise ArgumentError("The prompt is empty. Give some text, token ids or messages")
         return ids
@@ -80,7 +79,7 @@ class Pipeline:
             given = {**given, "split_reasoning": True}
         options, info = self.options.resolve(given), self.info
         if is_chat(prompt) and len(prompt) > info.context_length:
-            raise self._past_the_window(f"at least {len(prompt)}")
+            raise past_the_window(f"at least {len(prompt)}", info.context_length)
         checked = self.encoder.check(prompt, options.shown_tools, options.template_args)
         ids = self.prompt_ids(checked, options.add_special_tokens, options.parse_special_tokens)
         self._check_length(len(ids), 0 if options.max_tokens == 0 else 1)
@@ -109,8 +108,7 @@ class Pipeline:
         first = 1 if continuation is None else len(ids)
         if isinstance(continuation, str):
             text = checks.text("continuation", continuation)
-            with self._refusing_long_text():
-                ids += self.codec.encode_continuation(text, self.info.vocab_size, self.info.context_length)
+            ids += self.codec.encode_continuation(text, self.info.vocab_size, self.info.context_length)
         elif continuation is not None:
             ids += checks.token_ids("continuation", continuation, self.info.vocab_size)
         self._check_length(len(ids))
@@ -198,26 +196,12 @@ class Pipeline:
         bare = self.prompt_ids(closed, options.add_special_tokens, options.parse_special_tokens)
         return sum(1 for _ in takewhile(bool, map(eq, bare, ids[:-1])))
 
-    @contextmanager
-    def _refusing_long_text(self) -> Iterator[None]:
-        try:
-            yield
-        except TooManyTokensError as error:
-            raise self._past_the_window(f"at least {error.at_least}") from None
-
-    def _past_the_window(self, tokens: int | str, remark: str = "") -> ArgumentError:
-        return ArgumentError(
-            f"The prompt has {tokens} tokens and the context window is {self.info.context_length}{remark}. "
-            "Shorten it, or raise <opt:context_length> if the model allows",
-            code="context_length_exceeded",
-        )
-
     def _check_length(self, tokens: int, room: int = 0) -> None:
         if tokens + room <= (usable := self.info.usable_context_length):
             return
         reply = ", which leaves no room for a reply" if tokens <= usable else ""
         if tokens + room > self.info.context_length:
-            raise self._past_the_window(tokens, reply)
+            raise past_the_window(tokens, self.info.context_length, reply)
         raise ArgumentError(
             f"The prompt has {tokens} tokens and the cache holds {usable}{reply}. "
             "Shorten it, or raise <opt:cache_bytes>",

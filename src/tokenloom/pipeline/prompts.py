@@ -36,7 +36,7 @@ class PromptEncoder:
     def encode(
         self, prompt: CheckedPrompt, add_special: bool | None, parse_special: bool | None, limit: int | None = None
     ) -> list[int]:
-        """Returns a prompt's ids, or raises TooManyTokensError if there would be far more than `limit`.
+        """Returns a prompt's ids, or refuses it if there would be far more than `limit`.
 
         By default a string gets BOS and may spell special tokens, and a conversation has neither.
         """

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from tokenloom.errors import ArgumentError, TokenloomError
+from tokenloom.errors import ArgumentError, errors_within
 from tokenloom.inputs.strict_json import json_or_none
 from tokenloom.inputs.text_files import read_user_text
 from tokenloom.loading.sources import Source
@@ -91,10 +91,8 @@ def _joined_ids(original: FloatModel, records: Iterable[Record], subject: str) -
     encode = original.tokenizer.encode
     ids, end = [], sorted(id for id in original.codec.end_ids if id < original.model.vocab_size)[:1]
     for place, content in records:
-        try:
+        with errors_within(f"{subject}, {place}"):
             ids += encode(content) + end if isinstance(content, str) else _chat_ids(original, content)
-        except TokenloomError as error:
-            raise error.within(f"{subject}, {place}") from None
     return ids
 
 

@@ -35,15 +35,11 @@ class TokenizerParts:
     end_ids: frozenset[int]
     templates: tuple[str | None, str | None]  # the default one, and the one for requests with tools
 
-    def codec(self, template: str | None = None) -> "Codec":
-        """Returns the codec for these parts. `template` replaces both of the files' own."""
-        return Codec(self, template)
-
 
 class Codec:
-    """A tokenizer with its special tokens and the sources of its chat templates."""
+    """A tokenizer with its special tokens and chat templates. `template` replaces both of the files' templates."""
 
-    def __init__(self, parts: TokenizerParts, template: str | None) -> None:
+    def __init__(self, parts: TokenizerParts, template: str | None = None) -> None:
         self._inner = inner = parts.vocabulary
         self.special_tokens = dict(parts.special_tokens)
         self.bytes = TokenBytes(inner)
@@ -90,7 +86,7 @@ class Codec:
     ) -> list[int]:
         """Returns the ids of a prompt. One that starts with BOS gets no second one.
 
-        No control token starts at the positions in `quoted`. Far past `limit` tokens, it raises TooManyTokensError.
+        No control token starts at the positions in `quoted`. Far past `limit` tokens, it is refused.
         """
         if limit is not None and len(text) > MAX_TOKEN_CHARACTERS * limit:
             raise ArgumentError(

@@ -14,12 +14,12 @@ _CUT_TOKENS = 32  # more than a cut inside a word adds
 _WORD_END = re.compile(r"(?<=[^\W\d_]) ")
 
 
-class TooManyTokensError(ArgumentError):
-    """A text passed its limit before all of it was read."""
-
-    def __init__(self, at_least: int) -> None:
-        super().__init__(f"The text has at least {at_least} tokens", code="context_length_exceeded")
-        self.at_least = at_least
+def past_the_window(tokens: int | str, window: int, remark: str = "") -> ArgumentError:
+    return ArgumentError(
+        f"The prompt has {tokens} tokens and the context window is {window}{remark}. "
+        "Shorten it, or raise <opt:context_length> if the model allows",
+        code="context_length_exceeded",
+    )
 
 
 def _next_cut(encode: Encode, text: str, start: int) -> int:
@@ -33,18 +33,18 @@ def _next_cut(encode: Encode, text: str, start: int) -> int:
 
 
 def encode_in_pieces(encode: Encode, text: str, limit: int | None) -> list[int]:
-    """Returns the ids of the whole text, or raises TooManyTokensError rather than read far past `limit` tokens."""
+    """Returns the ids of the whole text, or refuses it rather than read far past a context window of `limit`."""
     ids: list[int] = []
     start = 0
     while start < len(text):
         if limit is not None and len(ids) > limit:
-            raise TooManyTokensError(len(ids))
+            raise past_the_window(f"at least {len(ids)}", limit)
         end = _next_cut(encode, text, start)
         if limit is not None and end - start > 2 * PIECE:  # no word ends here, so count it roughly first
             count = len(ids)
             for at in range(start, end, PIECE):
                 if (count := count + len(encode(at, min(at + PIECE, end))) - _CUT_TOKENS) > limit:
-                    raise TooManyTokensError(count)
+                    raise past_the_window(f"at least {count}", limit)
         ids += encode(start - _CONTEXT, end)[len(encode(start - _CONTEXT, start)) :] if start else encode(0, end)
         start = end
     return ids

@@ -5,7 +5,7 @@ Whatever already fits is passed on as it was written, and as soon as it arrives.
 
 from collections.abc import Sequence
 
-from tokenloom.chat.json_text import as_json, parse_string
+from tokenloom.chat.call_text import as_json, parse_string
 from tokenloom.chat.replies.scanner import Parser, ReplyBuffer, Scanner
 from tokenloom.chat.replies.value_types import ValueCursor, ValueSchema
 from tokenloom.inputs.strict_json import json_or_none

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from tokenloom.chat.json_text import as_json, parse_string
+from tokenloom.chat.call_text import as_json, parse_string
 from tokenloom.chat.replies.argument_values import copy_value, skip_value, unwrapped
 from tokenloom.chat.replies.scanner import Parser, Scanner
 from tokenloom.chat.replies.value_types import ValueSchema

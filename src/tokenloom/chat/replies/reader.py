@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tokenloom.chat.ids import call_id
+from tokenloom.chat.call_text import call_id
 from tokenloom.chat.replies.conventions.base import Convention
 from tokenloom.chat.replies.scanner import CopyText, Parser, ReplyBuffer, Scanner
 from tokenloom.chat.replies.thinking import ThinkingSection

@@ -5,7 +5,7 @@ import re
 from tokenloom.cli.chat.commands import Quit, handle_entry
 from tokenloom.cli.chat.entries import piped_entries
 from tokenloom.cli.chat.session import ChatSession
-from tokenloom.cli.spelling import with_flags
+from tokenloom.cli.command import with_flags
 from tokenloom.errors import ArgumentError, GenerationError, TokenloomError
 from tokenloom.system.terminal import DIM, RED, YELLOW, note
 

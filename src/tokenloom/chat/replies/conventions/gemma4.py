@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from tokenloom.chat.json_text import as_json, parse_string
+from tokenloom.chat.call_text import as_json, parse_string
 from tokenloom.chat.replies.argument_grammars import BareWriter
 from tokenloom.chat.replies.argument_values import copy_string, copy_typed, copy_value, typed_word
 from tokenloom.chat.replies.conventions.base import Convention

@@ -6,7 +6,7 @@ A string is written bare, so only the tool's schema tells the number 7 from the 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from tokenloom.chat.json_text import as_json
+from tokenloom.chat.call_text import as_json
 from tokenloom.chat.replies.argument_grammars import AnyOrderWriter, BareWriter
 from tokenloom.chat.replies.argument_values import copy_string, copy_typed
 from tokenloom.chat.replies.conventions.base import Convention

@@ -1,12 +1,12 @@
 """Drafts from a smaller model, as requests to its own engine."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Protocol
 
 from tokenloom.backends import Outcome
+from tokenloom.engine.engine import Engine
 from tokenloom.engine.job import Job
 from tokenloom.engine.speculation.costs import StepCosts
 from tokenloom.engine.speculation.speculator import Drafts, Proposal, Room
@@ -17,14 +17,6 @@ _CAUGHT_UP = 16  # with more tokens than this to prefill first, the time taken s
 _ASSUMED_RATE = 0.75
 _RATE_GAIN = 0.04
 _RECOVERY = 0.003  # in each step that leaves the draft model out, the rate drifts back, so that it is tried again
-
-
-class DraftEngine(Protocol):
-    """The part of `Engine` that runs a draft model's jobs."""
-
-    def submit(self, jobs: Iterable[Job]) -> None: ...
-    def wait(self, ready: Callable[[], bool]) -> None: ...
-    def cancel(self, jobs: Iterable[Job]) -> None: ...
 
 
 @dataclass(slots=True)
@@ -66,7 +58,7 @@ class _DraftJob(Job):
 class DraftModel:
     """A `Drafter` that runs a second model, and drafts equally deep for every job that has the room."""
 
-    engine: DraftEngine
+    engine: Engine
     window: int  # the most tokens that it can hold
     vocab_size: int  # the main model's
     decode_bytes: int
