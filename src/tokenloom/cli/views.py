@@ -60,11 +60,13 @@ class TextView:
 
     def finish(self) -> None:
         """Shows whatever is still held, and leaves the cursor on a new line."""
+        write("\n")
+        self._list_tokens()
 
+    def _list_tokens(self) -> None:
         def show(token: "Token") -> str:
             return f"{token.text!r} {math.exp(token.logprob):.4f}"
 
-        write("\n")
         if tokens := self._tokens:
             write("\n" + "".join(f"{show(t):<24}  {', '.join(map(show, t.top))}".rstrip() + "\n" for t in tokens))
 

@@ -1,6 +1,5 @@
 """`python -m tokenloom.evaluate`: lm-evaluation-harness's own command, with the `tokenloom` model registered."""
 
-import importlib
 import importlib.util
 import sys
 
