@@ -2,20 +2,17 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Unpack, overload
+from typing import Any, Literal, NoReturn, Unpack, overload
 
 from tokenloom.errors import TokenloomError
 from tokenloom.inputs import checks
 from tokenloom.options import Array, Options, Prompt, Request, offset_seed
 from tokenloom.pipeline.generation import Generation
 from tokenloom.pipeline.pipeline import Pipeline
+from tokenloom.pipeline.scoring import Logits
 from tokenloom.results import Completion, ModelInfo, Token
 from tokenloom.streams import AsyncStream, Stream
 from tokenloom.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    import numpy as np
-    import numpy.typing as npt
 
 
 class Model(Tokenizer, AbstractContextManager["Model"]):
@@ -94,7 +91,7 @@ class Model(Tokenizer, AbstractContextManager["Model"]):
         self._pipeline.run([job])
         return job.scores
 
-    def logits(self, token_ids: Sequence[int] | Array) -> "npt.NDArray[np.float32]":
+    def logits(self, token_ids: Sequence[int] | Array) -> Logits:
         """Returns logits, [tokens, vocabulary]. Row i is for the token that follows `token_ids[i]`."""
         job = self._pipeline.prepare_logits(checks.token_ids("token_ids", token_ids, self.info.vocab_size))
         self._pipeline.run([job])
