@@ -201,7 +201,7 @@ def test_the_oldest_dependencies_with_ray(with_extras):
 
 def test_the_oldest_libraries_of_text_and_terminals(tmp_path):
     """For the tests that call them inside pytest, where transformers needs newer versions of the rest."""
-    held = ("huggingface_hub", "numpy", "tokenizers")
+    held = ("huggingface_hub", "numpy", "regex", "tokenizers")
     overlay(
         tmp_path, "--no-deps", *pinned(each for each in PROJECT["project"]["dependencies"] if not each.startswith(held))
     )

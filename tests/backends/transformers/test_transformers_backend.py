@@ -437,10 +437,10 @@ def test_gguf_is_refused(toy, tmp_path):
 
 
 def test_a_native_family_can_hand_a_model_over(toy, monkeypatch):
-    def describe(config, weights):
+    def model(family):
         raise NotNativeError("It has a new field")
 
-    monkeypatch.setattr("tokenloom.models.families.llama.Llama.describe", describe)
+    monkeypatch.setattr("tokenloom.models.families.llama.Llama.model", model)
     with pytest.warns(UserWarning, match="It has a new field. It runs through transformers"):
         assert tokenloom.load(toy("llama"), threads=1).info.backend == "transformers"
 
