@@ -48,6 +48,8 @@ class Work:
     raw: bool = False
     drafted: int = 0
     allowed: bytes | None = None  # for each wanted row, equally many 32-bit words: a bit for each token to allow
+    # A bit for each token, as in a row of `allowed`. A back end may leave out the others' logits: for drafters.
+    shortlist: bytes | bytearray | None = None
     # Windowed layers have pages of their own. These go by position too, but those that no query sees mean nothing.
     window_pages: "array[int] | None" = None
     # Recurrent layers start from one state, or from zeros at position 0, and leave another as it is after `state_after`

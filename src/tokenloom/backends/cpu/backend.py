@@ -83,7 +83,7 @@ class CpuStage(Stage):
         args = _rows_of(work)
         if work.raw or not work.wanted:
             return args
-        options, args["allowed"] = None, work.allowed
+        options, args["allowed"], args["shortlist"] = None, work.allowed, work.shortlist
         if work.sampling and (options := work.sampling.prepared.get(self._vocab_size)) is None:
             options = work.sampling.prepared[self._vocab_size] = sampling.sampling_args(work.sampling, self._vocab_size)
         return args | sampling.answer_slots(work.wanted, options, work.top)

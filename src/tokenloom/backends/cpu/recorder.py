@@ -104,7 +104,10 @@ class Recorder:
 
     def linear(self, x: Rows, parts: Sequence[Linear], activation: str = "none", residual: Rows | None = None) -> Rows:
         out = Rows(sum(part.weight.shape[0] for part in parts), x.wanted_only)
-        return self._record("linear", out, {"in": x, "residual": residual, **self._product(parts, activation)})
+        model = self._config.model
+        head = parts[0] is model.head or bool(model.head_outliers and parts[0] is model.head_outliers.columns)
+        args = {"in": x, "residual": residual, "head": head, **self._product(parts, activation)}
+        return self._record("linear", out, args)
 
     def gated(self, x: Rows, gate: Linear, up: Linear, activation: str) -> Rows:
         out = Rows(up.weight.shape[0], x.wanted_only)
