@@ -42,10 +42,11 @@ dist:
 	build/release/tools/bin/python -m build --outdir dist build/release/source
 	build/release/tools/bin/twine check --strict dist/*
 
+# IK_LLAMA_BENCH is the path of ik_llama.cpp's llama-bench.
 LLAMA_BENCH ?= llama-bench
 race: .venv-dev/installed
 	$(DEV) pip install --quiet openvino-genai
-	$(DEV) python -m benchmarks.race $(LLAMA_BENCH) $(ARGS)
+	$(DEV) python -m benchmarks.race $(LLAMA_BENCH) $(IK_LLAMA_BENCH) $(ARGS)
 
 # These two use the Python that has your CUDA build of PyTorch, and no network.
 gpu-test:

@@ -16,7 +16,7 @@ from benchmarks import models
 from tokenloom.checkpoint import hub
 from tokenloom.checkpoint.safetensors import read_safetensors
 
-MODELS = models.HUB_MODELS | {"1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct", "gpt2": "openai-community/gpt2"}
+MODELS = models.HUB_MODELS | {"gpt2": "openai-community/gpt2"}
 
 
 def log_softmax(logits: npt.NDArray[Any]) -> npt.NDArray[np.float64]:

@@ -1,53 +1,124 @@
-"""Times llama.cpp with its own benchmark programs."""
+"""Times llama.cpp and its fork, ik_llama.cpp, with their own benchmark programs."""
 
 import json
 import subprocess
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.runners import DEPTH, NEW_TOKENS, PROMPT_TOKENS, SAMPLES, SEQUENCES
+from benchmarks.runners import DEPTH, WORKS, Workload
 
-
-def output_of(*command: object, **options: Any) -> str:
-    result = subprocess.run([str(part) for part in command], capture_output=True, text=True, **options)
-    if result.returncode:
-        sys.exit(f"{' '.join(map(str, command))} failed:\n{result.stderr}")
-    return str(result.stdout)
+_BYTE_CACHE = "-ctk q8_0 -ctv q8_0"
 
 
 class LlamaCpp:
-    """The first run of a work on a file tries flash attention on and off. Later ones keep to the better."""
+    """A work's first run on a file tries each setting once, at full size, so the search also gives samples."""
 
-    def __init__(self, llama_bench: Path, new_tokens: int = NEW_TOKENS) -> None:
-        self._bench, self._new_tokens = llama_bench, new_tokens
-        self._best: dict[tuple[Path, str], tuple[float, int]] = {}
-        self.version = self.cpu = ""
+    name = "llama.cpp"
+    _SETTINGS = ("-fa 0", "-fa 1")
+    _DEEP_SETTINGS: tuple[str, ...] = (*_SETTINGS, f"-fa 1 {_BYTE_CACHE}")
+    _NO_WARM_UP: tuple[str, ...] = ("--no-warmup",)
+
+    def __init__(self, llama_bench: Path) -> None:
+        self._bench = llama_bench.absolute()
+        self.build: dict[str, str] = {}
 
     def beside(self, name: str) -> Path | None:
         return path if (path := self._bench.with_name(name)).exists() else None
 
-    def run(self, file: Path, works: list[str], threads: int) -> dict[str, Any]:
-        settings = {work: [self._best[file, work][1]] if (file, work) in self._best else [0, 1] for work in works}
-        for flash in (0, 1):
-            for work, rate in self._rates(file, [work for work in works if flash in settings[work]], threads, flash):
-                self._best[file, work] = max(self._best.get((file, work), (0.0, 0)), (rate, flash))
-        rates = {work: self._best[file, work][0] for work in works if (file, work) in self._best}
-        return {"rates": rates, "version": self.version, "cpu": self.cpu}
+    def run(self, file: Path, works: Mapping[str, Workload], threads: int, known: Mapping[str, str]) -> dict[str, Any]:
+        """Gives each work's best rate and its flags. `known` has the flags that earlier runs found."""
+        trials: dict[str, dict[str, Workload]] = {}
+        for name, work in works.items():
+            for flags in [known[name]] if name in known else self._DEEP_SETTINGS if work.deep else self._SETTINGS:
+                trials.setdefault(flags, {})[name] = work
+        rates: dict[str, float] = {}
+        settings = {}
+        for flags, chosen in trials.items():
+            for name, rate in self._rates(["-m", file.absolute(), "-t", threads, "-ngl", 0], flags, chosen).items():
+                print(f"  {self.name} {flags}: {name} {rate:.4g}", file=sys.stderr, flush=True)
+                if rate > rates.get(name, 0):
+                    rates[name], settings[name] = rate, flags
+        return {"rates": rates, "settings": settings} | self.build
 
-    def _rates(self, file: Path, works: list[str], threads: int, flash: int) -> Iterator[tuple[str, float]]:
-        common = ["-m", file, "-t", threads, "-ngl", 0]
-        for deep, depth in (("", 0), ("deep ", DEPTH)):
-            prompt, new = PROMPT_TOKENS * (f"{deep}prefill" in works), self._new_tokens * (f"{deep}decode" in works)
-            if not prompt and not new:
-                continue
-            # The first sample is the warm-up.
-            sizes = ["-p", prompt, "-n", new, "-d", depth, "-r", SAMPLES, "--no-warmup"]
-            for run in json.loads(output_of(self._bench, *common, *sizes, "-fa", flash, "-o", "json")):
-                self.version, self.cpu = run["build_commit"], run["cpu_info"].strip()
-                yield deep + ("prefill" if run["n_prompt"] else "decode"), max(run["samples_ts"])
-        if "batch" in works and (batched := self.beside("llama-batched-bench")):
-            sizes = ["-c", 2048, "-npp", 1, "-ntg", self._new_tokens, "-npl", ",".join([str(SEQUENCES)] * SAMPLES)]
-            lines = output_of(batched, *common, *sizes, "-fa", "on" if flash else "off", "--output-format", "jsonl")
-            yield "batch", max(json.loads(line)["speed_tg"] for line in lines.splitlines() if line.startswith("{"))
+    def _rates(self, common: list[object], flags: str, works: dict[str, Workload]) -> dict[str, float]:
+        rates = {}
+        batched = self.beside("llama-batched-bench")
+        if batched and {"long-prefill", "deep-decode"} <= works.keys():  # one long prompt then serves both
+            ((rates["long-prefill"], rates["deep-decode"]),) = self._batched(common, flags, DEPTH, WORKS["deep-decode"])
+        for name, work in works.items():
+            if work.sequences == 1 and name not in rates:
+                rates[name] = self._single(common, flags, work)
+            elif work.sequences > 1 and batched:
+                rates[name] = max(decode for _, decode in self._batched(common, flags, 1, work))
+        return rates
+
+    def _sizes(self, work: Workload) -> list[object]:
+        if work.depth:
+            return ["-p", 0, "-n", work.new, "-d", work.depth]
+        # A short test comes first, as a warm-up: llama.cpp's own would run the whole prompt once more.
+        return ["-p", f"16,{work.prompt}" if work.prompt else 1, "-n", work.new]
+
+    def _single(self, common: list[object], flags: str, work: Workload) -> float:
+        options = [*self._sizes(work), "-r", work.samples, *self._NO_WARM_UP, *flags.split(), "-o", "json"]
+        output = run_program(self._bench, *common, *options).stdout
+        # Only the last test is read. The fork may print remarks of its own between them.
+        run, _ = json.JSONDecoder().raw_decode(output, output.rindex("{\n"))
+        self.build = {"version": run["build_commit"], "cpu": run["cpu_info"].split(", ")[-1].strip()}
+        return float(max(run["samples_ts"]))
+
+    def _batched_flags(self, flags: str) -> str:
+        return flags.replace("-fa 1", "-fa on").replace("-fa 0", "-fa off")
+
+    def _batched(self, common: list[object], flags: str, prompt: int, work: Workload) -> list[tuple[float, float]]:
+        """Gives each sample's prefill and decode rates, from the table that both projects print."""
+        context = max(2048, prompt + 256)
+        sizes = [
+            "-c",
+            context,
+            "-npp",
+            prompt,
+            "-ntg",
+            work.new,
+            "-npl",
+            ",".join([str(work.sequences)] * work.samples),
+        ]
+        with tempfile.TemporaryDirectory() as folder:  # for ik_llama.cpp's log file
+            program = self.beside("llama-batched-bench")
+            result = run_program(program, *common, *sizes, *self._batched_flags(flags).split(), cwd=folder)
+        lines = [line for line in (result.stdout + result.stderr).splitlines() if line.startswith("|")]
+        header, _, *rows = ([cell.strip() for cell in line.split("|")] for line in lines)
+        return [(float(row[header.index("S_PP t/s")]), float(row[header.index("S_TG t/s")])) for row in rows]
+
+
+class IkLlamaCpp(LlamaCpp):
+    """`-rtr` repacks the weights on loading, which helps some types and works and slows others."""
+
+    name = "ik_llama.cpp"
+    _SETTINGS = ("-fa 1 -rtr 0", "-fa 1 -rtr 1")
+    _DEEP_SETTINGS = (*_SETTINGS, *(f"{flags} {_BYTE_CACHE}" for flags in _SETTINGS))
+    _NO_WARM_UP = ()  # its own is one token
+
+    def _sizes(self, work: Workload) -> list[object]:
+        return ["-p", 0, "-n", 0, "-gp", f"{work.depth},{work.new}"] if work.depth else super()._sizes(work)
+
+    def _batched_flags(self, flags: str) -> str:
+        return flags.replace("-rtr 0", "").replace("-rtr 1", "-rtr")
+
+
+def peer_of(llama_bench: Path) -> LlamaCpp:
+    """Tells the two projects' programs apart by their help."""
+    text = subprocess.run([llama_bench, "--help"], capture_output=True, text=True, check=False).stdout
+    if "--n-prompt" not in text:
+        sys.exit(f"{llama_bench} is not a llama-bench")
+    return (IkLlamaCpp if "--run-time-repack" in text else LlamaCpp)(llama_bench)
+
+
+def run_program(*command: object, **options: Any) -> "subprocess.CompletedProcess[str]":
+    words = [str(part) for part in command]
+    result = subprocess.run(words, capture_output=True, text=True, errors="replace", **options)
+    if result.returncode:
+        sys.exit(f"{' '.join(words)} failed:\n{result.stderr}")
+    return result

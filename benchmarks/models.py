@@ -12,12 +12,11 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from benchmarks import large
 from tokenloom.checkpoint import hub
 from tokenloom.checkpoint.safetensors import read_safetensors
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-HUB_MODELS = {"135M": SMALL, "360M": "HuggingFaceTB/SmolLM2-360M-Instruct"}
+HUB_MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 NAMES = [*HUB_MODELS, "1B"]
 DEFAULT_STORE = Path(__file__).parent.parent / "build" / "benchmarks"
 
@@ -60,15 +59,6 @@ def folder_of(name: str, store: Path) -> Path:
         with whole_or_absent(store / name) as partial:
             _write_random_1b(partial)
     return store / name
-
-
-def gptq_1b(store: Path) -> Path:
-    """The 1B shape in 4-bit GPTQ, with groups of 128."""
-    if not (store / "1B-GPTQ").exists():
-        with whole_or_absent(store / "1B-GPTQ") as partial:
-            shutil.rmtree(partial, ignore_errors=True)
-            large.write_random_gptq(partial, large.ONE_B)
-    return store / "1B-GPTQ"
 
 
 def prefill_work(folder: Path) -> int:

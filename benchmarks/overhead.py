@@ -104,8 +104,8 @@ def neighbour_table(rounds: int = 5, threads: int | None = None) -> str:
                 neighbour.kill()
 
     lines = ["| Model | Alone, tokens/s | Beside a busy process | Kept |", "| --- | ---: | ---: | ---: |"]
-    for name, source in models.HUB_MODELS.items():
-        with tokenloom.load(source, bits=4, threads=threads, speculate=False) as model:
+    for name in ("135M", "360M"):
+        with tokenloom.load(models.HUB_MODELS[name], bits=4, threads=threads, speculate=False) as model:
             rates = [(rate(model), rate_in_company(model)) for _ in range(rounds)]
         alone, beside = (statistics.median(column) for column in zip(*rates, strict=True))
         lines.append(f"| {name} | {alone:.0f} | {beside:.0f} | {beside / alone:.0%} |")
