@@ -51,7 +51,7 @@ class Stream(_Reader, Iterator[Piece]):
 
     def __next__(self) -> Piece:
         try:
-            self._engine.wait(self._ready)
+            self._engine.wait(self._ready, (self._job,))
             piece = self._take()
         except BaseException:
             self.close()
@@ -66,7 +66,7 @@ class AsyncStream(_Reader, AsyncIterator[Piece], AbstractAsyncContextManager["As
 
     async def __anext__(self) -> Piece:
         try:
-            await until(self._engine, self._ready)
+            await until(self._engine, self._ready, (self._job,))
             piece = self._take()
         except BaseException:
             self.close()

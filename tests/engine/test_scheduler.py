@@ -239,6 +239,7 @@ def play(kind, seed):
         elif step == 100:
             for job in jobs:
                 job.sitting_out = False
+        engine.wait(lambda: True, live)  # as their readers would
         taken = len(engine.backend.steps)
         try:
             engine._step()

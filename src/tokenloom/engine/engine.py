@@ -6,7 +6,8 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import NamedTuple
 
 from tokenloom.backends import Backend, Outcome, States, Work
@@ -16,6 +17,7 @@ from tokenloom.engine.job import Job
 from tokenloom.engine.scheduler import Scheduler, SchedulingPolicy
 from tokenloom.engine.speculation.lookup import PromptLookup
 from tokenloom.engine.speculation.speculator import Drafter, Speculator
+from tokenloom.engine.waiters import Waiter, Waiters
 from tokenloom.errors import GenerationError, TokenloomError
 
 _IDLE_SECONDS = 0.5  # how long the thread that drives for async readers outlives them
@@ -44,13 +46,15 @@ class Engine:
         self.speculator = Speculator(backend, [PromptLookup(), drafter] if drafter else [PromptLookup()])
         self._policy = SchedulingPolicy()
         self._lock = threading.RLock()
-        self._sleepers: list[queue.SimpleQueue[None]] = []  # threads that wait for the driver's step to end
+        self._sleepers = Waiters()  # threads that wait while another drives
+        self._watchers = Waiters()  # async readers
+        self._changed: list[Job] = []  # computed or ended by the driver, since waiters were last told
         self._driver: int | None = None
         self._jobs: dict[Job, None] = {}  # all that are not done, oldest first
         self._inbox: deque[Job] = deque()  # submitted, cancelled or done, and not yet seen by a driver
+        self._awaited: deque[Job] = deque()  # set aside as paused, and waited for since
         self._consistent = True  # false while the bookkeeping is being changed
         self._accepting: Job | None = None
-        self._watchers: dict[Callable[[], None], Callable[[], bool]] = {}
         self._background: queue.SimpleQueue[None] | None = None  # calls the thread that drives for watchers
         self._closing = False
         _ENGINES.add(self)
@@ -76,21 +80,32 @@ class Engine:
                 self._inbox.append(job)
         self._update_if_idle()
 
-    def wait(self, ready: Callable[[], bool]) -> None:
-        """Returns once `ready()`, which steps must be able to make true. Drives whenever no one else does."""
+    def wait(self, ready: Callable[[], bool], jobs: Collection[Job] = ()) -> None:
+        """Returns once `ready()`, which steps must be able to make true. Drives whenever no one else does.
+
+        Any thread may call `ready`. Name the `jobs` that it depends on, and it is not called while they are queued.
+        A job that has paused goes on only once it is waited for again.
+        """
         me = threading.get_ident()
         if self._driver == me:
             raise GenerationError("The model was called from inside one of its own steps, such as by a signal handler")
+        sleeper = None
         try:
+            if self.scheduler.paused:
+                self._resume(jobs)
             while True:
                 with self._lock:
                     if ready():
+                        if self._sleepers.all:
+                            self._leave(sleeper)
                         return
                     if self._driver is None:
                         self._driver = me
-                    else:
+                    elif sleeper not in self._sleepers.all:
                         wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()
-                        self._sleepers.append(wakeup)
+                        sleeper = Waiter(ready, partial(_ring, wakeup), jobs)
+                        self._sleepers.add(sleeper)
+                        continue  # a finaliser may have ended its jobs meanwhile
                 if self._driver == me:
                     self._step()
                     self._hand_over(me)
@@ -98,27 +113,31 @@ class Engine:
                     wakeup.get()
         except BaseException:
             self._hand_over(me)
+            self._leave(sleeper)
             raise
 
-    def watch(self, ready: Callable[[], bool], wake: Callable[[], None]) -> None:
-        """Calls `wake` from any thread once `ready()`. A background thread drives meanwhile."""
+    def watch(self, ready: Callable[[], bool], wake: Callable[[], None], jobs: Collection[Job] = ()) -> None:
+        """Like `wait`, but calls `wake` from any thread once `ready()`. A background thread drives meanwhile."""
+        self._resume(jobs)
+        watcher = Waiter(ready, wake, jobs)
         with self._lock:
+            self._watchers.add(watcher)
             if ready():
+                self._watchers.remove(watcher)
                 return wake()
-            self._watchers[wake] = ready
             if self._background is None:
                 wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()
                 driver = threading.Thread(target=self._drive_for_watchers, args=[wakeup], name="tokenloom", daemon=True)
                 try:
                     driver.start()
                 except RuntimeError as error:
-                    del self._watchers[wake]
+                    self._watchers.remove(watcher)
                     raise GenerationError(
                         f"The system would not start a thread for astream ({error}). Use stream, which needs none"
                     ) from None
                 self._background = wakeup
-            elif self._background.empty():
-                self._background.put(None)
+            else:
+                _ring(self._background)
 
     def stats(self) -> EngineStats:
         """Counts jobs and pages without waiting, so it may be a step out of date."""
@@ -139,39 +158,47 @@ class Engine:
     def _drive_for_watchers(self, wakeup: "queue.SimpleQueue[None]") -> None:
         while True:
             try:
-                self.wait(lambda: not self._watchers)
+                self.wait(lambda: not self._watchers.all)
                 wakeup.get(timeout=_IDLE_SECONDS)
             except queue.Empty:
                 with self._lock:
-                    if not self._watchers:
+                    if not self._watchers.all:
                         self._background = None
                         return
             except Exception as error:  # there is no caller to raise it to
                 with self._lock:
-                    for job in list(self._jobs):
+                    for job in (jobs := list(self._jobs)):
                         job.fail(error)
                         self._inbox.append(job)
-                    self._notify()
+                    self._notify(jobs)
 
-    def _notify(self) -> None:
-        for wakeup in self._sleepers:
-            wakeup.put(None)
-        self._sleepers = []
-        for wake, ready in list(self._watchers.items()):
-            if ready():
-                wake()
-                self._watchers.pop(wake, None)
+    def _resume(self, jobs: Collection[Job]) -> None:
+        paused = self.scheduler.paused
+        self._awaited.extend([job for job in jobs if job in paused] if jobs else list(paused))
+
+    def _notify(self, changed: list[Job]) -> None:
+        self._watchers.notify(changed)
+        self._sleepers.notify(changed)
 
     def _hand_over(self, me: int) -> None:
         with self._lock:
             if self._driver == me:
                 self._driver = None
-            if self._sleepers or self._watchers:
-                self._notify()
+                if self._sleepers.all or self._watchers.all:
+                    self._notify(self._changed)
+                self._changed = []
+
+    def _leave(self, sleeper: Waiter | None = None) -> None:
+        """Ends a thread's stay in the engine. If that leaves no driver, the oldest sleeper is woken to take over."""
+        with self._lock:
+            if sleeper:
+                self._sleepers.remove(sleeper)
+            if self._driver is None and (oldest := next(iter(self._sleepers.all), None)):
+                oldest.wake()
 
     def _update_if_idle(self) -> None:
         me = threading.get_ident()
-        if self._driver == me:
+        if self._driver == me or not (self._inbox or self._closing or not self._consistent):
             return
         try:
             with self._lock:
@@ -180,8 +207,10 @@ class Engine:
                 self._driver = me
             self._update_queues()
             self._hand_over(me)
+            self._leave()
         except BaseException:
             self._hand_over(me)
+            self._leave()
             raise
 
     def _update_queues(self) -> None:
@@ -189,10 +218,12 @@ class Engine:
         if self.backend is None:
             return
         if self._closing:
+            self._changed += list(self._jobs)
             for job in list(self._jobs):
                 job.fail(_closed())
             self._jobs.clear()
             self._inbox.clear()
+            self._awaited.clear()
             self.scheduler = Scheduler(self.limits, KVCache(self.limits))
             self.speculator.drafters = []
             self.backend = self.states = None
@@ -202,13 +233,15 @@ class Engine:
         self._consistent = False
         while self._inbox:
             job = self._inbox.popleft()
-            if job.cancelled:
+            if job.cancelled or job.done:
+                self._changed.append(job)
                 job.done = True
-            if job.done:
                 self._jobs.pop(job, None)
+                self.scheduler.remove(job)
             else:
                 self.scheduler.add(job)
-        self.scheduler.sweep()
+        while self._awaited:
+            self.scheduler.resume(self._awaited.popleft())
         self._consistent = True
 
     def _reset_cache(self, backend: Backend) -> None:
@@ -224,7 +257,7 @@ class Engine:
     def _step(self) -> None:
         """Plans, computes and records a step. It leaves the CPU's caches cold, so each call costs microseconds."""
         started = time.perf_counter()
-        if self._inbox or self._closing or not self._consistent:
+        if self._inbox or self._awaited or self._closing or not self._consistent:
             self._update_queues()
         if self.backend is None:
             return
@@ -245,6 +278,7 @@ class Engine:
         if tokens:
             self.speculator.costs.record(tokens, finished - computing)
 
+        self._changed += step
         self._consistent = False
         for index, job in enumerate(step):
             work, outcome = batch[index], outcomes[index]
@@ -289,12 +323,16 @@ class Engine:
     def _after_fork(self) -> None:
         """Resets a child process's copy, whose only thread is the one that forked, and fails the parent's jobs."""
         self._lock = threading.RLock()
-        self._sleepers = []
+        self._sleepers, self._watchers = Waiters(), Waiters()
         self._driver = self._background = None
-        self._watchers = {}
         for job in list(self._jobs):
             job.fail(GenerationError("This request belongs to the parent process: make a new one after a fork"))
             self._inbox.append(job)
+
+
+def _ring(wakeup: "queue.SimpleQueue[None]") -> None:
+    if wakeup.empty():
+        wakeup.put(None)
 
 
 def _closed() -> TokenloomError:

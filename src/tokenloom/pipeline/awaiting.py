@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.generation import MAX_UNREAD
@@ -16,8 +16,8 @@ from tokenloom.results import Piece
 TICK_SECONDS = 0.025
 
 
-async def until(engine: Engine, ready: Callable[[], bool]) -> None:
-    """Returns once `ready()`, which is asked after every step. Another thread runs the steps."""
+async def until(engine: Engine, ready: Callable[[], bool], jobs: Collection[Job]) -> None:
+    """Like `Engine.wait`, but another thread runs the steps."""
     import asyncio
 
     loop, woken = asyncio.get_running_loop(), asyncio.Event()
@@ -26,14 +26,14 @@ async def until(engine: Engine, ready: Callable[[], bool]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(woken.set)
 
-    engine.watch(ready, wake)
+    engine.watch(ready, wake, jobs)
     await woken.wait()
 
 
 async def finish(pipeline: Pipeline, jobs: Sequence[Job]) -> None:
     """Runs the jobs to their end, and then raises the first one's error, if any failed."""
     with pipeline.running(jobs):
-        await until(pipeline.engine, lambda: all(job.done for job in jobs))
+        await until(pipeline.engine, lambda: all(job.done for job in jobs), jobs)
     for job in jobs:
         if job.error:
             raise job.error
@@ -56,7 +56,8 @@ class PieceReader:
 
     async def read(self) -> list[tuple[int, Piece]]:
         """Waits for new pieces, and returns each with its job's index. A job's error comes after its pieces."""
-        await until(self._engine, self._ready)
+        jobs = list(self.unfinished.values())
+        await until(self._engine, self._ready, jobs)
         self._due = (time.monotonic() // TICK_SECONDS + 1) * TICK_SECONDS
         pieces: list[tuple[int, Piece]] = []
         for index, job in list(self.unfinished.items()):

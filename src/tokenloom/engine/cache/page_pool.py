@@ -3,6 +3,7 @@
 import bisect
 import heapq
 from array import array
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -59,7 +60,7 @@ class PagePool:
         self._free: list[int] = []
         self.touched = 0  # pages that have ever been used
         # Oldest first. A page goes idle no later than its parent, so the oldest is always a leaf.
-        self._idle: dict[_Node, None] = {}
+        self._idle: OrderedDict[_Node, None] = OrderedDict()  # a plain dict finds its oldest key by a scan
 
     @property
     def available(self) -> int:
