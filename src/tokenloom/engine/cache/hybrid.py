@@ -10,7 +10,7 @@ from tokenloom.engine.cache.kv_cache import KVCache
 from tokenloom.engine.cache.snapshots import ID_BYTES, Snapshot, Snapshots, common_tokens
 from tokenloom.engine.job import Job
 
-_LOOKAHEAD = 32  # waiting jobs that a new one is compared with
+_LOOKAHEAD = 32  # the waiting jobs, and the running ones, that a new one is compared with
 _MOST_REPLAYED = 16  # so many tokens of a prompt cost less to compute twice than to give a step of their own
 
 
@@ -62,7 +62,9 @@ class HybridCache(KVCache):
                 return False
         if not self._open_table(job, start):
             return False
-        self._plan_snapshots(job, held, chain(self.allocations, islice(waiting, _LOOKAHEAD)))
+        self._plan_snapshots(
+            job, held, chain(islice(reversed(self.allocations), _LOOKAHEAD), islice(waiting, _LOOKAHEAD))
+        )
         self._resume(held, shared)
         self.allocations[job] = held
         return True
@@ -154,16 +156,23 @@ class HybridCache(KVCache):
         if not job.cacheable:
             return
         reusable = job.first_wanted if job.reusable_prefix is None else job.reusable_prefix
-        key, page_tokens = job.cache_key[:reusable].tobytes(), self._limits.page_tokens
-        keys = chain(self.snapshots.kept, (other.cache_key[:reusable].tobytes() for other in others))
-        least = key[: (held.resumed + page_tokens) * ID_BYTES]
-        for common in {common_tokens(key, other) for other in keys if other.startswith(least)}:
-            # Rounding down passes over the first words that two questions happen to share.
-            held.branch_points.add(common if common == reusable else common - common % page_tokens)
+        if held.resumed < reusable:
+            held.branch_points = self._branch_points(job.cache_key[:reusable].tobytes(), held.resumed, others)
         positions = {reusable, *held.branch_points}
         if not self._limits.states:  # then a snapshot cuts no step short, so the same prompt again gets one too
             positions.add(max(reusable, job.first_wanted))
         held.snapshot_at = sorted(due for due in positions if held.resumed < due <= job.cacheable)
+
+    def _branch_points(self, key: bytes, resumed: int, others: Iterable[Job]) -> set[int]:
+        """Returns where snapshots and other jobs part from `key`, if that is at its end or a page past `resumed`."""
+        length, page_tokens = len(key) // ID_BYTES, self._limits.page_tokens
+        keys = chain(self.snapshots.kept, (other.cache_key[:length].tobytes() for other in others))
+        least = key[: (resumed + page_tokens) * ID_BYTES]
+        if least == key:
+            return {length} if any(other.startswith(key) for other in keys) else set()
+        commons = {common_tokens(key, other) for other in keys if other.startswith(least)}
+        # Rounding down passes over the first words that two questions happen to share.
+        return {common if common == length else common - common % page_tokens for common in commons}
 
     def _take_snapshot(self, job: Job, held: _Allocation, length: int) -> None:
         key, first = job.cache_key[:length].tobytes(), self._first_page(length)

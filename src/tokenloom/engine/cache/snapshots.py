@@ -65,6 +65,7 @@ class Snapshot:
     states: Sequence[int]  # one, or none
     shared: bool = False  # several requests start with it
     transient: bool = False  # of no use once its sequence has a later one
+    needed: bytes | memoryview = b""  # the start of `key` that a sequence must share to resume from it
 
 
 class Snapshots:
@@ -82,6 +83,7 @@ class Snapshots:
             known.shared |= snapshot.shared
             self.refresh(known)
             return known
+        snapshot.needed = memoryview(snapshot.key)[: self._earliest(snapshot) * ID_BYTES]
         self.kept[snapshot.key] = snapshot
         self.pages.snapshot_refs.update(snapshot.pages)
         self.states.snapshot_refs.update(snapshot.states)
@@ -115,8 +117,7 @@ class Snapshots:
     def best(self, key: bytes) -> tuple[int, Snapshot | None]:
         """Returns the most tokens of `key` that can be resumed, and the snapshot to resume from."""
         most, best = 0, None
-        for snapshot in reversed(self.kept.values()):
-            size = max(self._earliest(snapshot), most + 1) * ID_BYTES
-            if size <= len(snapshot.key) and key.startswith(snapshot.key[:size]):
+        for snapshot in [each for each in reversed(self.kept.values()) if key.startswith(each.needed)]:
+            if (size := (most + 1) * ID_BYTES) <= len(snapshot.key) and key.startswith(snapshot.key[:size]):
                 most, best = common_tokens(key, snapshot.key), snapshot
         return most, best
