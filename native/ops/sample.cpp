@@ -3,7 +3,7 @@
 // A sequence with "ids" takes part. Each of its wanted rows gets 2 * top + draws slots there and in "logprobs":
 // the drawn tokens, then the model's likeliest, then the likeliest after the filters. Without "sampling", the one
 // "drawn" token is the next of the sequence's own. Without "logprobs", none are worked out. "allowed" is a
-// mask for each wanted row, all of one length.
+// mask for each wanted row, all of one length. A "tally" stands in for the first of the tokens before them.
 #include <optional>
 
 #include "ops.h"
@@ -34,7 +34,7 @@ class Sample final : public Op {
   struct Job {
     const float* logits;
     std::optional<SamplingOptions> options;
-    std::span<const int32_t> history;
+    History history;
     int top;
     std::span<int32_t> ids;
     float* logprobs;
@@ -50,9 +50,14 @@ class Sample final : public Op {
     float* logprobs = s.args->optional_array<float>("logprobs", slots * s.wanted);
 
     require(job.options || s.tokens.size() > static_cast<size_t>(end), "tokens", "no next token to score");
-    for (int32_t id : job.options ? s.tokens.first(end) : s.tokens.subspan(end + 1 - s.wanted, s.wanted)) {
-      require(id >= 0 && id < vocabulary, "tokens", "outside the vocabulary");
+    std::span<const int32_t> read;  // the tokens that serve as indices
+    if (!job.options) {
+      read = s.tokens.subspan(end + 1 - s.wanted, s.wanted);
+    } else if (job.options->penalised()) {
+      if (s.args->has("tally")) job.history.tally = Tally(s.args->record("tally"), vocabulary, end + 1 - s.wanted);
+      read = s.tokens.first(end).subspan(job.history.tally.length);
     }
+    for (int32_t id : read) require(id >= 0 && id < vocabulary, "tokens", "outside the vocabulary");
     std::span<const uint8_t> allowed;
     if (job.options && s.args->has("allowed")) {
       allowed = s.args->array<const uint8_t>("allowed", size_t{4} * ceil_div(vocabulary, 32) * s.wanted);
@@ -60,7 +65,7 @@ class Sample final : public Op {
     for (int i = 0; i < s.wanted; ++i) {
       if (!allowed.empty()) job.options->allowed = allowed.data() + i * (allowed.size() / s.wanted);
       job.logits = logits_[s.wanted_row + i];
-      job.history = s.tokens.first(end - s.wanted + i + 1);
+      job.history.tokens = s.tokens.first(end - s.wanted + i + 1);
       job.ids = ids.subspan(i * slots, slots);
       job.logprobs = logprobs ? logprobs + i * slots : nullptr;
       jobs_.push_back(job);
@@ -76,7 +81,7 @@ class Sample final : public Op {
     if (!sampler.open(job.logits)) {
       job.ids[0] = kNotFinite;
     } else if (!job.options) {
-      job.ids[0] = job.history.data()[job.history.size()];
+      job.ids[0] = job.history.tokens.data()[job.history.tokens.size()];
     } else if (!sampler.draw(*job.options, job.history, job.ids.first(draws), listing(draws + job.top))) {
       job.ids[0] = kAllBanned;
     }

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <numeric>
 
 #include "scalar_math.h"
 
@@ -28,6 +29,16 @@ constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
 constexpr float kLargest = std::numeric_limits<float>::max(), kLeast = std::numeric_limits<float>::min();
 
 float finite(float x) { return std::clamp(x, -kLargest, kLargest); }
+
+// Up to here comparisons rank candidates soonest. Past it a radix sort does, whose cost is linear.
+constexpr int kFewCandidates = 512;
+constexpr int kDigitBits = 11, kDigits = 1 << kDigitBits;
+
+// Rises as the logit falls. The addition makes both zeros, and the subnormals that count as zero, alike.
+uint32_t rank_key(float logit) {
+  const auto bits = std::bit_cast<int32_t>(logit + 0.0f);
+  return bits ^ (~bits >> 31 & 0x7fffffff);
+}
 
 // A grammar allows nearly everything or nearly nothing, so most words need no look at their bits.
 void ban_others(const uint8_t* allowed, std::span<float> logits) {
@@ -66,14 +77,24 @@ SamplingOptions::SamplingOptions(const Args& args, int vocabulary)
   for (float value : bias_values) require(value <= kLargest, "bias_values", "NaN or +infinity");
 }
 
+Tally::Tally(const Args& args, int vocabulary, int most_tokens)
+    : length(args.integer("length", 0, most_tokens)),
+      ids(args.array<const int32_t>("ids")),
+      counts(args.array<const int32_t>("counts", ids.size())) {
+  for (int32_t id : ids) require(id >= 0 && id < vocabulary, "ids", "outside the vocabulary");
+  for (int32_t count : counts) require(count >= 0 && count <= kMaxSize, "counts", "out of range");
+}
+
 Sampler::Sampler(const Kernels& kernels, int vocabulary)
     : kernels_(kernels),
       vocabulary_(vocabulary),
       adjusted_(vocabulary),
       weights_(vocabulary),
       counts_(vocabulary),
-      kept_(vocabulary) {
+      kept_(vocabulary),
+      sorting_(new uint64_t[size_t{2} * vocabulary]) {
   ranked_.reserve(vocabulary);
+  near_.reserve(vocabulary);
 }
 
 bool Sampler::open(const float* logits) {
@@ -82,27 +103,32 @@ bool Sampler::open(const float* logits) {
   return std::isfinite(peak_);
 }
 
-const float* Sampler::adjust(const SamplingOptions& o, std::span<const int32_t> history) {
-  const bool penalised = o.repetition_penalty != 1 || o.presence_penalty != 0 || o.frequency_penalty != 0;
-  if (!penalised && o.bias_ids.empty() && !o.allowed) return logits_;
+const float* Sampler::adjust(const SamplingOptions& o, const History& history) {
+  if (!o.penalised() && o.bias_ids.empty() && !o.allowed) return logits_;
   std::copy_n(logits_, vocabulary_, adjusted_.begin());
   if (o.allowed) ban_others(o.allowed, adjusted_);
   for (size_t i = 0; i < o.bias_ids.size(); ++i) {
     float& x = adjusted_[o.bias_ids[i]];
     x = x == -INFINITY || o.bias_values[i] == -INFINITY ? -INFINITY : finite(x + o.bias_values[i]);
   }
-  if (!penalised) return adjusted_.data();
+  if (!o.penalised()) return adjusted_.data();
 
-  // Bit 0 marks a token as seen; the rest counts how often it was generated.
-  for (size_t i = 0; i < history.size(); ++i) {
-    counts_[history[i]] = (counts_[history[i]] | 1) + (i < static_cast<size_t>(o.prompt_tokens) ? 0 : 2);
-  }
-  for (int32_t id : history) {
-    const int32_t count = std::exchange(counts_[id], 0);
+  const auto penalise = [&](int32_t id, int32_t generated) {
     float& x = adjusted_[id];
-    if (!count || x == -INFINITY) continue;
+    if (x == -INFINITY) return;
     x = finite(x > 0 ? x / o.repetition_penalty : x * o.repetition_penalty);
-    if (count > 1) x = finite(x - (o.presence_penalty + o.frequency_penalty * static_cast<float>(count / 2)));
+    if (generated) x = finite(x - (o.presence_penalty + o.frequency_penalty * static_cast<float>(generated)));
+  };
+  // Bit 0 marks a token as seen since the tally; the rest counts how often it was generated.
+  const auto& [tokens, tally] = history;
+  for (size_t i = tally.length; i < tokens.size(); ++i) {
+    counts_[tokens[i]] = (counts_[tokens[i]] | 1) + (i < static_cast<size_t>(o.prompt_tokens) ? 0 : 2);
+  }
+  for (size_t i = 0; i < tally.ids.size(); ++i) {
+    penalise(tally.ids[i], tally.counts[i] + std::exchange(counts_[tally.ids[i]], 0) / 2);
+  }
+  for (int32_t id : tokens.subspan(tally.length)) {
+    if (const int32_t count = std::exchange(counts_[id], 0)) penalise(id, count / 2);
   }
   return adjusted_.data();
 }
@@ -117,8 +143,29 @@ void Sampler::offer(Ranked candidate, size_t capacity) {
   std::push_heap(ranked_.begin(), ranked_.end());
 }
 
-// Keeps the `count` highest of the whole vocabulary, best first.
-void Sampler::keep_top(const float* logits, int count) {
+// Puts the highest first. Ties must come in order of id, and stay so.
+void Sampler::sort_by_logit(const float* logits, std::span<int32_t> ids) {
+  uint64_t *from = sorting_.get(), *to = from + ids.size();
+  for (size_t i = 0; i < ids.size(); ++i) from[i] = uint64_t{rank_key(logits[ids[i]])} << 32 | ids[i];
+  if (ids.size() <= kFewCandidates) {
+    std::sort(from, to);
+  } else {
+    for (int shift = 32; shift < 64; shift += kDigitBits, std::swap(from, to)) {
+      std::array<int, kDigits> places{};
+      for (size_t i = 0; i < ids.size(); ++i) ++places[from[i] >> shift & (kDigits - 1)];
+      std::exclusive_scan(places.begin(), places.end(), places.begin(), 0);
+      for (size_t i = 0; i < ids.size(); ++i) to[places[from[i] >> shift & (kDigits - 1)]++] = from[i];
+    }
+  }
+  for (size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<int32_t>(from[i]);
+}
+
+// Keeps the `count` highest of the whole vocabulary, best first if they must be `ordered`.
+void Sampler::keep_top(const float* logits, int count, bool ordered) {
+  if (count > kFewCandidates) {
+    kept_count_ = kernels_.collect(logits, 0, vocabulary_, -INFINITY, kept_.data());
+    return ordered ? rank_kept(logits, count) : keep_count(logits, count);
+  }
   constexpr int kStretch = 512;
   ranked_.clear();
   for (int begin = 0; begin < vocabulary_; begin += kStretch) {
@@ -126,16 +173,50 @@ void Sampler::keep_top(const float* logits, int count) {
     const int found = kernels_.collect(logits, begin, std::min(begin + kStretch, vocabulary_), floor, kept_.data());
     for (int i = 0; i < found; ++i) offer({logits[kept_[i]], kept_[i]}, count);
   }
+  keep_ranked();
+}
+
+// Keeps the candidates whose buckets are before `boundary`, and puts those in it into `near_`, best first.
+void Sampler::split(const float* logits, const auto& bucket, int boundary) {
+  int count = 0;
+  near_.clear();
+  for (int i = 0; i < kept_count_; ++i) {
+    const int32_t id = kept_[count] = kept_[i];
+    count += bucket(id) < boundary;
+    if (bucket(id) == boundary) near_.push_back(id);
+  }
+  kept_count_ = count;
+  sort_by_logit(logits, near_);
+}
+
+// Keeps the `count` highest of the candidates. A histogram over the logits' leading bits finds the boundary.
+void Sampler::keep_count(const float* logits, int count) {
+  if (count >= kept_count_) return;
+  const auto bucket = [&](int32_t id) { return static_cast<int>(rank_key(logits[id]) >> (32 - kDigitBits)); };
+  std::array<int, kDigits> histogram{};
+  for (int i = 0; i < kept_count_; ++i) ++histogram[bucket(kept_[i])];
+  int boundary = 0;
+  for (int sum = histogram[0]; sum < count;) sum += histogram[++boundary];
+  split(logits, bucket, boundary);
+  std::copy_n(near_.begin(), count - kept_count_, kept_.begin() + kept_count_);
+  kept_count_ = count;
+}
+
+// Keeps the `count` highest of the candidates, best first.
+void Sampler::rank_kept(const float* logits, int count) {
+  if (count > kFewCandidates) {
+    keep_count(logits, count);
+    return sort_by_logit(logits, std::span(kept_).first(kept_count_));
+  }
+  ranked_.clear();
+  for (int i = 0; i < kept_count_; ++i) offer({logits[kept_[i]], kept_[i]}, count);
+  keep_ranked();
+}
+
+void Sampler::keep_ranked() {
   std::sort_heap(ranked_.begin(), ranked_.end());
   kept_count_ = 0;
   for (const Ranked& r : ranked_) kept_[kept_count_++] = r.id;
-}
-
-// Leaves the `count` highest of the candidates in `ranked_`, best first.
-void Sampler::rank_kept(const float* logits, size_t count) {
-  ranked_.clear();
-  for (int i = 0; i < kept_count_; ++i) offer({logits[kept_[i]], kept_[i]}, count);
-  std::sort_heap(ranked_.begin(), ranked_.end());
 }
 
 // Keeps the fewest likeliest candidates that weigh `mass`. A histogram over the weights' leading bits finds the
@@ -151,24 +232,17 @@ void Sampler::keep_mass(const float* logits, double mass) {
   double sum = 0;
   for (; boundary < kBuckets - 1 && sum + histogram[boundary] < mass; ++boundary) sum += histogram[boundary];
 
-  ranked_.clear();
-  int count = 0;
-  for (int i = 0; i < kept_count_; ++i) {
-    const int32_t id = kept_[i];
-    if (bucket(id) < boundary) kept_[count++] = id;
-    if (bucket(id) == boundary) ranked_.push_back({logits[id], id});
+  split(logits, bucket, boundary);
+  for (int32_t id : near_) {
+    if (kept_count_ && sum >= mass) break;
+    kept_[kept_count_++] = id;
+    sum += weights_[id];
   }
-  std::sort(ranked_.begin(), ranked_.end());
-  for (const Ranked& r : ranked_) {
-    if (count && sum >= mass) break;
-    kept_[count++] = r.id;
-    sum += weights_[r.id];
-  }
-  kept_count_ = count;
 }
 
 // Leaves the surviving candidates in `kept_`, each with a positive weight. The likeliest weighs 1.
-void Sampler::filter(const SamplingOptions& o, const float* logits, float peak) {
+// Their order counts only where their weights are summed: for top-p, or because they are to be `listed`.
+void Sampler::filter(const SamplingOptions& o, const float* logits, float peak, bool listed) {
   if (o.temperature < kGreedyBelow || o.top_p == 0) {
     keep_top(logits, 1);
     weights_[kept_[0]] = 1;
@@ -177,9 +251,12 @@ void Sampler::filter(const SamplingOptions& o, const float* logits, float peak) 
   const bool top_k_last = o.top_k && o.top_p_first;
   double total = 0;
   if (o.top_k && !top_k_last) {
-    keep_top(logits, o.top_k);
-    for (int i = 0; i < kept_count_; ++i) {
-      total += kernels_.weigh(logits + kept_[i], 1, peak, o.temperature, &weights_[kept_[i]]);
+    keep_top(logits, o.top_k, listed || o.top_p < 1);
+    const bool many = kept_count_ > vocabulary_ / kLanes;
+    if (many) kernels_.weigh(logits, vocabulary_, peak, o.temperature, weights_.data());
+    for (int32_t id : std::span(kept_).first(kept_count_)) {
+      if (!many) kernels_.weigh(logits + id, 1, peak, o.temperature, &weights_[id]);
+      total += weights_[id];
     }
   } else {
     total = kernels_.weigh(logits, vocabulary_, peak, o.temperature, weights_.data());
@@ -188,11 +265,7 @@ void Sampler::filter(const SamplingOptions& o, const float* logits, float peak) 
     kept_count_ = kernels_.collect(weights_.data(), 0, vocabulary_, static_cast<float>(floor), kept_.data());
   }
   if (o.top_p < 1) keep_mass(logits, o.top_p * total * (1 - kMassSlack));
-  if (top_k_last) {
-    rank_kept(logits, o.top_k);
-    kept_count_ = 0;
-    for (const Ranked& r : ranked_) kept_[kept_count_++] = r.id;
-  }
+  if (top_k_last) rank_kept(logits, o.top_k);
   const float least = std::max(static_cast<float>(o.min_p * (1 - kMassSlack)), kLeast);
   const auto end =
       std::remove_if(kept_.begin(), kept_.begin() + kept_count_, [&](int32_t id) { return weights_[id] < least; });
@@ -216,20 +289,20 @@ void Sampler::race(uint64_t seed, size_t position, std::span<int32_t> drawn) {
   for (size_t i = 0; i < ranked_.size(); ++i) drawn[i] = ranked_[i].id;
 }
 
-bool Sampler::draw(const SamplingOptions& o, std::span<const int32_t> history, std::span<int32_t> drawn, Listing from) {
+bool Sampler::draw(const SamplingOptions& o, const History& history, std::span<int32_t> drawn, Listing from) {
   const float* logits = adjust(o, history);
   const float peak = logits == logits_ ? peak_ : kernels_.peak(logits, vocabulary_);
   if (peak == -INFINITY) return false;
-  filter(o, logits, peak);
-  race(o.seed, history.size(), drawn);
+  filter(o, logits, peak, !from.ids.empty());
+  race(o.seed, history.tokens.size(), drawn);
   if (from.ids.empty()) return true;
 
   double total = 0;
   for (int i = 0; i < kept_count_; ++i) total += weights_[kept_[i]];
-  rank_kept(logits, from.ids.size());
-  for (size_t i = 0; i < ranked_.size(); ++i) {
-    from.ids[i] = ranked_[i].id;
-    from.logprobs[i] = static_cast<float>(scalar::log(weights_[ranked_[i].id] / total));
+  rank_kept(logits, static_cast<int>(from.ids.size()));
+  for (int i = 0; i < kept_count_; ++i) {
+    from.ids[i] = kept_[i];
+    from.logprobs[i] = static_cast<float>(scalar::log(weights_[kept_[i]] / total));
   }
   return true;
 }

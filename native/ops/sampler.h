@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -16,6 +17,8 @@ constexpr int32_t kAllBanned = -3;  // the bias left nothing to choose
 struct SamplingOptions {
   SamplingOptions(const Args& args, int vocabulary);
 
+  bool penalised() const { return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0; }
+
   float temperature, repetition_penalty, presence_penalty, frequency_penalty;
   double top_p, min_p;
   int top_k;
@@ -26,6 +29,21 @@ struct SamplingOptions {
   std::span<const int32_t> bias_ids;
   std::span<const float> bias_values;
   const uint8_t* allowed = nullptr;  // a bit for each token that may be drawn, in whole 32-bit words
+};
+
+// What the penalties need of a sequence's first `length` tokens, which then need not be read.
+struct Tally {
+  Tally() = default;
+  Tally(const Args& args, int vocabulary, int most_tokens);
+
+  size_t length = 0;
+  std::span<const int32_t> ids, counts;  // each distinct id, and how often it follows the prompt
+};
+
+// The tokens before a row.
+struct History {
+  std::span<const int32_t> tokens;
+  Tally tally;
 };
 
 // Token ids with their log-probabilities.
@@ -43,7 +61,7 @@ class Sampler {
   bool open(const float* logits);
 
   // Draws without replacement, and lists the likeliest of what it drew from. False if every token is banned.
-  bool draw(const SamplingOptions& options, std::span<const int32_t> history, std::span<int32_t> drawn, Listing from);
+  bool draw(const SamplingOptions& options, const History& history, std::span<int32_t> drawn, Listing from);
 
   // The model's own log-probability of `token`, and its likeliest tokens.
   float describe(int32_t token, Listing top);
@@ -55,11 +73,15 @@ class Sampler {
     bool operator<(const Ranked& other) const { return key > other.key || (key == other.key && id < other.id); }
   };
 
-  const float* adjust(const SamplingOptions& options, std::span<const int32_t> history);
+  const float* adjust(const SamplingOptions& options, const History& history);
   void offer(Ranked candidate, size_t capacity);
-  void keep_top(const float* logits, int count);
-  void rank_kept(const float* logits, size_t count);
-  void filter(const SamplingOptions& options, const float* logits, float peak);
+  void sort_by_logit(const float* logits, std::span<int32_t> ids);
+  void keep_top(const float* logits, int count, bool ordered = true);
+  void split(const float* logits, const auto& bucket, int boundary);
+  void keep_count(const float* logits, int count);
+  void rank_kept(const float* logits, int count);
+  void keep_ranked();
+  void filter(const SamplingOptions& options, const float* logits, float peak, bool listed);
   void keep_mass(const float* logits, double mass);
   void race(uint64_t seed, size_t position, std::span<int32_t> drawn);
 
@@ -69,9 +91,11 @@ class Sampler {
   float peak_ = 0;
   std::vector<float> adjusted_, weights_;
   std::vector<int32_t> counts_;  // all zero between calls
-  std::vector<int32_t> kept_;    // the first `kept_count_` are the candidates
+  std::vector<int32_t> kept_;    // the first `kept_count_` are the candidates. Ties are always in order of id
   int kept_count_ = 0;
-  std::vector<Ranked> ranked_;  // best first once sorted; a heap with the worst on top while it fills
+  std::vector<int32_t> near_;            // the candidates at the boundary of top-k or top-p
+  std::vector<Ranked> ranked_;           // best first once sorted; a heap with the worst on top while it fills
+  std::unique_ptr<uint64_t[]> sorting_;  // twice the vocabulary, untouched until many candidates are sorted
 };
 
 }  // namespace tokenloom

@@ -2,6 +2,7 @@
 
 import json
 import random
+from array import array
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support.steps import force_drafts, limit_steps, spy
 
 import tokenloom
 from tokenloom import Request
+from tokenloom.engine import bans
 from tokenloom.tokenizer import codec_of
 
 EVERY_BACKEND = pytest.mark.backends("native", "torch", "transformers")
@@ -62,6 +64,21 @@ def test_same_bits_in_batches_with_drafts(toy, name, monkeypatch):
     model, rng = tokenloom.load(toy(name), threads=1), random.Random(0)
     force_drafts(model, lambda job: [rng.choice(FEW)])
     assert [reply.tokens for reply in model.generate_many(requests, **options)] == alone
+
+
+@pytest.mark.parametrize("size", [1, 2, 4, 32, 33])
+def test_a_long_sequence_is_indexed_and_may_still_change(size, monkeypatch):
+    rng, rule, search, searched = random.Random(0), bans.Bans(size, [], 2048), bans._repeats, []
+    monkeypatch.setattr(bans, "_repeats", lambda tokens, size: searched.append(len(tokens)) or search(tokens, size))
+    phrase = rng.choices(range(2048), k=40)
+    tokens = array("i", [id for _ in range(30) for id in (*phrase, rng.randrange(2048))])
+    for position in [*range(1, len(tokens), 41), *range(40, len(tokens), 41), *rng.choices(range(1, 1200), k=30)]:
+        tokens[rng.randrange(position)] = rng.randrange(2048)
+        ending = tokens[position - size + 1 : position]
+        repeats = {tokens[at] for at in range(size - 1, position) if tokens[at - size + 1 : at] == ending}
+        banned = ~int.from_bytes(rule.mask(tokens, position, None), "little")
+        assert {id for id in range(2048) if banned >> id & 1} == repeats
+    assert (max(searched) < 320 + size) == (size <= 32)
 
 
 def test_bans_inside_a_grammar(model):

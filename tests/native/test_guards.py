@@ -51,7 +51,8 @@ def valid_calls():
         "powers": {"base": 2.0, "exponents": np.ones(3), "out": np.ones(3)},
     }
     options = sampling.sampling_args(Sampling(1, top_k=3, repetition_penalty=2.0, bias={3: 1.0}), 48)
-    step = {"sequences": [sequence(5, 14, 2, **sampling.answer_slots(2, options, 2))]}
+    tally = {"length": 9, "ids": np.int32([3, 7]), "counts": np.int32([0, 2])}
+    step = {"sequences": [sequence(5, 14, 2, tally=tally, **sampling.answer_slots(2, options, 2))]}
     return {op: {"args": args, "step": step} for op, args in ops.items()}
 
 

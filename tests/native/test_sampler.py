@@ -1,6 +1,7 @@
 """The sampler, against worked examples and a plain float64 version."""
 
 import math
+from array import array
 from collections import Counter
 
 import numpy as np
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.native import PORTABLE, rows, run, sequence
 
-from tokenloom.backends import Sampling
+from tokenloom.backends import Sampling, Work
 from tokenloom.backends.cpu import sampling
 
 
@@ -119,6 +120,38 @@ def test_filters_agree_with_float64_and_across_kernels(runtime, seed, size, **op
     drawn = [choice.id, *choice.runners_up]
     assert len(set(drawn)) == len(drawn) == min(4, len(choice.sampled_from))
     assert set(drawn) <= survivors(choice).keys()
+
+
+@pytest.mark.parametrize("top_k", [513, 2000, 2999, 0])
+@pytest.mark.parametrize("top_p", [0.6, 1.0])
+@pytest.mark.parametrize("spread", [0, 1e-3, 1])
+def test_many_candidates_are_ranked_as_few_are(runtime, top_k, top_p, spread):
+    """With many ties, some of them between the two zeros. Candidates that are not listed need not be sorted."""
+    logits = np.float32(np.random.default_rng(0).normal(0, 2, 3000).round(1) * spread)
+    options = {"temperature": 1.0, "top_k": top_k, "top_p": top_p, "min_p": 0.0}
+    choice, expected = sample(runtime, logits, runners_up=99, **options), filtered_in_float64(logits, **options)
+    assert list(survivors(choice)) == list(expected)
+    assert list(survivors(choice).values()) == pytest.approx(list(expected.values()), rel=1e-4)
+    assert [id for id, _ in choice.top] == np.argsort(-logits, kind="stable").tolist()
+    (unlisted,) = sample_rows(runtime, logits, [Sampling(0, runners_up=2999, **options)])[0].choices
+    assert {unlisted.id, *unlisted.runners_up} == expected.keys()
+    assert [unlisted.id, *unlisted.runners_up[:99]] == [choice.id, *choice.runners_up]
+
+
+@pytest.mark.parametrize("prompt_tokens", [0, 300, 900])
+def test_a_tally_stands_in_for_the_history_that_it_covers(runtime, prompt_tokens):
+    """The sequence grows, shrinks and changes under one Sampling. What the sampler must read of it stays short."""
+    rng, penalties = np.random.default_rng(0), {"presence_penalty": 0.3, "frequency_penalty": 0.01}
+    logits, tokens = rng.normal(0, 2, (2, 400)).astype(np.float32), array("i", rng.integers(0, 400, 1200).tolist())
+    options = Sampling(0, prompt_tokens, repetition_penalty=1.2, **penalties)
+    for end, changed in [(100, 0), (330, 0), (700, 0), (700, 690), (700, 5), (1200, 0), (400, 0)]:
+        tokens[changed] = changed % 400
+        tallied = sampling.request(Work(tokens, array("i"), end - 2, 2, 2, options, 400), 400)
+        whole = sampling.answer_slots(2, tallied["sampling"], 400)
+        for fields in (tallied, whole):
+            run(runtime, "sample", {"in": rows(logits, True)}, sequence(2, end - 2, 2, tokens, **fields))
+        assert sampling.read_answers(2, tallied) == sampling.read_answers(2, whole)
+        assert end - tallied.get("tally", {"length": 0})["length"] <= 321
 
 
 def test_draws_follow_the_distribution_without_replacement():

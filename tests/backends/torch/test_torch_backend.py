@@ -132,7 +132,7 @@ def random_work(rng, size):
 
     options = Sampling(
         seed=pick(0, -1, 2**64 - 1, int(rng.integers(2**62))),
-        prompt_tokens=5,
+        prompt_tokens=pick(5, 5, 300),
         temperature=pick(0.0, 1e-4, 0.7, 1.0, 3.0),
         top_k=pick(0, 0, 1, 7, 10**30),
         top_p=pick(1.0, 1.0, 0.0, 1e-9, 0.5, 0.9),
@@ -144,9 +144,10 @@ def random_work(rng, size):
         top_p_first=pick(False, True),
         runners_up=pick(0, 0, 3),
     )
-    tokens = array("i", rng.integers(0, 9, 15).tolist())
+    start = pick(11, 11, 600)  # the longer has a tally
+    tokens = array("i", rng.integers(0, start - 2, start + 4).clip(max=size - 1).tolist())
     drawn = pick(options, options, options, None)
-    return Work(tokens, array("i", [0]), 11, 3, pick(0, 1, 3), drawn, pick(None, 0, 4) if drawn else pick(0, 4))
+    return Work(tokens, array("i", [0]), start, 3, pick(0, 1, 3), drawn, pick(None, 0, 4) if drawn else pick(0, 4))
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -4,7 +4,8 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-from tokenloom.backends import Choice, Outcome, Sampling, all_banned, not_finite
+from tokenloom.backends import Choice, Outcome, Sampling, Work, all_banned, not_finite
+from tokenloom.backends.history import tally_for
 
 _NOT_FINITE, _ALL_BANNED = -2, -3
 _LARGEST_FLOAT = 3.4e38
@@ -33,6 +34,19 @@ def answer_slots(rows: int, sampling: dict[str, Any] | None, top: int | None) ->
     """Returns the fields that ask the sampler about a sequence's wanted rows, with buffers for its answers."""
     slots = rows * (2 * (top or 0) + (sampling["draws"] if sampling else 1))
     return {"sampling": sampling, "top": top, "ids": _ID * slots, "logprobs": None if top is None else _LOGPROB * slots}
+
+
+def request(work: Work, vocab_size: int) -> dict[str, Any]:
+    """Returns all that the sampler needs to know of a sequence's wanted rows, with buffers for its answers."""
+    if not (sampling := work.sampling):
+        return answer_slots(work.wanted, None, work.top)
+    if (options := sampling.prepared.get(vocab_size)) is None:
+        options = sampling.prepared[vocab_size] = sampling_args(sampling, vocab_size)
+    fields = answer_slots(work.wanted, options, work.top)
+    fields["allowed"] = work.allowed
+    if (tally := tally_for(sampling, work.tokens, work.start + work.count - work.wanted + 1)).length:
+        fields["tally"] = {"length": tally.length, "ids": tally.ids, "counts": tally.counts}
+    return fields
 
 
 def read_answers(rows: int, slots: dict[str, Any]) -> Outcome:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tokenloom.backends import Choice, Outcome, Sampling, Step, Work, all_banned, not_finite
+from tokenloom.backends.history import is_penalised, tally_for
 from tokenloom.backends.torch.transfer import from_bytes, to_bytes, upload
 
 CHUNK_LOGITS = 2**22  # sampled at once
@@ -45,26 +46,34 @@ def _is_greedy(sampling: Sampling) -> bool:
     return sampling.temperature < _GREEDY_BELOW or sampling.top_p == 0
 
 
-def _is_penalised(sampling: Sampling) -> bool:
-    return sampling.repetition_penalty != 1 or bool(sampling.presence_penalty or sampling.frequency_penalty)
-
-
 def _finite(x: Tensor) -> Tensor:
     return x.clamp(_FLOAT.min, _FLOAT.max)
 
 
-def _adjusted(x: Tensor, s: Sampling, history: Sequence[int]) -> Tensor:
+def _history(x: Tensor, s: Sampling, row: _Row) -> tuple[Tensor, Tensor]:
+    """Returns the ids before the row, some of them repeated, and what each adds to its count after the prompt."""
+    tally = tally_for(s, row.work.tokens, row.position)
+    latest = upload(row.work.tokens[tally.length : row.position], torch.int64, x.device)
+    added = (torch.arange(tally.length, row.position, device=x.device) >= s.prompt_tokens).to(x.dtype)
+    if not tally.length:
+        return latest, added
+    if (known := s.prepared.get((x.device, "tally"))) is None or known[0] is not tally:
+        known = tally, upload(tally.ids, torch.int64, x.device), upload(tally.counts, x.dtype, x.device)
+        s.prepared[x.device, "tally"] = known
+    return torch.cat([known[1], latest]), torch.cat([known[2], added])
+
+
+def _adjusted(x: Tensor, s: Sampling, row: _Row) -> Tensor:
     if s.bias:
         if (bias := s.prepared.get((x.device, len(x)))) is None:
             values = [value if value > _FLOAT.min else -math.inf for value in s.bias.values()]
             bias = upload(list(s.bias), torch.int64, x.device), upload(values, torch.float32, x.device)
             s.prepared[x.device, len(x)] = bias
         x = x.index_add(0, *bias)
-    if _is_penalised(s):
-        ids = upload(history, torch.int64, x.device)
+    if is_penalised(s):
+        ids, added = _history(x, s, row)
         seen = torch.zeros_like(x, dtype=torch.bool).index_fill_(0, ids, True)
-        generated = ids[s.prompt_tokens :]
-        counts = torch.zeros_like(x).index_add_(0, generated, torch.ones_like(generated, dtype=x.dtype))
+        counts = torch.zeros_like(x).index_add_(0, ids, added)
         y = _finite(torch.where(x > 0, x / s.repetition_penalty, x * s.repetition_penalty))
         y = _finite(y - torch.where(counts > 0, s.presence_penalty + s.frequency_penalty * counts, 0))
         x = torch.where(seen & (x > -math.inf), y, x)
@@ -109,9 +118,9 @@ def _race(ids: Tensor, weights: Tensor, streams: Sequence[int], draws: int) -> T
 
 def _draw(logits: Tensor, rows: Sequence[_Row], top: int) -> dict[str, Tensor]:
     samplings = [row.work.sampling for row in rows if row.work.sampling]
-    if any(s.bias or _is_penalised(s) for s in samplings) or any(row.work.allowed for row in rows):
+    if any(s.bias or is_penalised(s) for s in samplings) or any(row.work.allowed for row in rows):
         triples = zip(logits, samplings, rows, strict=True)
-        logits = torch.stack([_adjusted(_masked(x, row), s, row.work.tokens[: row.position]) for x, s, row in triples])
+        logits = torch.stack([_adjusted(_masked(x, row), s, row) for x, s, row in triples])
     peak, best = logits.max(1, keepdim=True)
     if _is_greedy(samplings[0]):
         listing = {"from_ids": best, "from_logprobs": torch.zeros_like(peak)} if top else {}
