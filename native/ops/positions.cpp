@@ -32,7 +32,8 @@ class Powers final : public Op {
 // Each token's cosines, then its sines. The angle is rounded to float32 first, as it was when models were trained.
 class Angles final : public Op {
  public:
-  explicit Angles(const Args& args) : out_(args, "out"), magnitude_(args.optional_real("magnitude", 1)) {
+  explicit Angles(const Args& args)
+      : out_(args, "out"), magnitude_(args.optional_real("magnitude", 1)), ahead_(args.flag("ahead")) {
     const auto frequencies = args.array<const float>("frequencies");
     require(frequencies.size() * 2 == static_cast<size_t>(out_.width()) && !out_.wanted_only(), "out",
             "does not match the frequencies");
@@ -47,7 +48,7 @@ class Angles final : public Op {
       c.for_rows(s.count, 16, [&](int token, int) {
         float* out = out_[s.row + token];
         for (size_t i = 0; i < half; ++i) {
-          const auto [cosine, sine] = scalar::cos_sin(static_cast<float>(s.start + token) * frequencies_[i]);
+          const auto [cosine, sine] = scalar::cos_sin(static_cast<float>(s.start + token + ahead_) * frequencies_[i]);
           out[i] = static_cast<float>(cosine) * magnitude_;
           out[half + i] = static_cast<float>(sine) * magnitude_;
         }
@@ -58,6 +59,7 @@ class Angles final : public Op {
  private:
   Rows out_;
   float magnitude_;
+  bool ahead_;  // whether each token takes the next position's angles
   std::vector<float> frequencies_;
 };
 

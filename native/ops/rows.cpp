@@ -106,21 +106,36 @@ class Combine final : public Op {
   float scale_;
 };
 
+// Copies the columns from "start" on, or those that "order" lists. A negative one leaves the output's as it is.
 class Columns final : public Op {
  public:
   explicit Columns(const Args& args)
-      : in_(args, "in"), out_(args, "out"), start_(args.integer("start", 0, in_.width() - out_.width())) {}
+      : in_(args, "in"),
+        out_(args, "out"),
+        start_(args.has("order") ? 0 : args.integer("start", 0, in_.width() - out_.width())) {
+    if (!args.has("order")) return;
+    for (int32_t column : args.array<const int32_t>("order", out_.width()).first(out_.width())) {
+      require(column < in_.width(), "order", "out of range");
+      order_.push_back(column);
+    }
+  }
 
   void run(const Context& c) override {
     require_rows(c.batch, out_, {&in_});
     for (int row = 0; row < in_.count(c.batch); ++row) {
-      std::memmove(out_[row], in_[row] + start_, sizeof(float) * out_.width());
+      const float* in = in_[row];
+      float* out = out_[row];
+      if (order_.empty()) std::memmove(out, in + start_, sizeof(float) * out_.width());
+      for (size_t i = 0; i < order_.size(); ++i) {
+        if (order_[i] >= 0) out[i] = in[order_[i]];
+      }
     }
   }
 
  private:
   Rows in_, out_;
   int start_;
+  std::vector<int32_t> order_;
 };
 
 // Keeps the rows whose logits are wanted.

@@ -15,6 +15,7 @@ from support.gguf_files import KINDS, write_gguf
 
 import tokenloom
 from tokenloom import CheckpointError
+from tokenloom.checkpoint.gguf_choice import choose_head
 from tokenloom.checkpoint.layout import find_layout
 from tokenloom.models.reading import read_checkpoint
 
@@ -132,6 +133,21 @@ def test_a_drafting_head_is_never_chosen_and_a_model_that_keeps_its_own_is(tmp_p
     assert find_layout(tmp_path, files).files == files[-1:]
     with pytest.raises(CheckpointError, match=r"no GGUF file for 'Q8_0'.* choices are m-MTP-Q4_K_M\.gguf$"):
         find_layout(tmp_path, files, "Q8_0")
+
+
+@pytest.mark.parametrize(
+    ("model", "others", "head"),
+    [
+        ("m-4B-UD-Q4_K_XL.gguf", ["mtp-m-4B-BF16.gguf", "mtp-m-9B-Q4_0.gguf"], "mtp-m-4B-Q8_0.gguf"),
+        ("Q8_0/m-Q8_0-00001-of-00002.gguf", ["mtp-m-Q4_0.gguf", "n-Q8_0.gguf"], "MTP/mtp-m.Q8_0.gguf"),
+        ("renamed-Q8_0.gguf", ["renamed-F16.gguf", "mmproj-F16.gguf"], "mtp-m.gguf"),
+        ("m-2B-Q8_0.gguf", ["m-9B-Q8_0.gguf", "mtp-m-9B-Q8_0.gguf"], None),
+        ("m-Q8_0.gguf", ["m-MTP-Q8_0.gguf", "eagle3-m-Q8_0.gguf"], None),
+    ],
+)
+def test_the_head_that_goes_with_a_model(model, others, head):
+    heads = [head] if head else []
+    assert choose_head([model, *others, *heads], model) == heads
 
 
 def test_headers_tell_models_from_what_lies_beside_them_whatever_their_names(tmp_path):

@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 import peft
 import pytest
-from support import toys
+from support import gguf_families, toy_heads, toys
 from support.format_cases import case, source
 from support.gguf_files import write_gguf
 
@@ -191,6 +191,28 @@ def test_choosing_a_gguf_file(hub, tmp_path):
         assert not hub.downloads()
     assert (hub.run(bits(":Q8_0")).stdout, hub.downloads()) == ("8\n", {part.name for part in parts})
     assert (hub.run(f"{bits(':Q8_0')}; {bits(':toy.Q4_K_M.gguf')}").stdout, hub.requests) == ("8\n4\n", [])
+
+
+def test_a_drafting_head_beside_a_gguf_file_is_fetched_if_it_can_be(hub, tmp_path, request):
+    if not request.config.getoption("full"):
+        pytest.skip("needs --full")
+    pair, hub.folder = toy_heads.Mtp("qwen3.5", tmp_path / "toy"), tmp_path / "gguf"
+    hub.folder.mkdir()
+    gguf_families.write(pair.folder, hub.folder / "toy-Q8_0.gguf", "Q8_0")
+    pair.write_head_file(hub.folder / "mtp-toy-Q8_0.gguf", "Q8_0")
+    hub.unwanted, hub.withheld = {"mtp-toy-F16.gguf": b"x"}, ("mtp-toy-Q8_0.gguf",)
+    size = "print(tokenloom.load('owner/toy:Q8_0', {}).info.weight_bytes)".format
+
+    plain = hub.run(size("speculate=False")).stdout
+    assert not any("mtp" in each for each in hub.requests)
+    failed = hub.run(size(""))
+    assert (failed.stdout, "mtp-toy-Q8_0.gguf could not be fetched" in failed.stderr) == (plain, True)
+    assert (hub.run(size("")).stdout, hub.requests) == (plain, [])
+
+    hub.withheld = ()
+    whole = hub.run(size("revision='main'")).stdout
+    assert (int(whole) > int(plain), hub.downloads()) == (True, {"mtp-toy-Q8_0.gguf"})
+    assert (hub.run(size("")).stdout, hub.requests) == (whole, [])
 
 
 def test_an_adapter_comes_with_its_own_template(hub, toy, tmp_path):

@@ -240,7 +240,6 @@ def test_stacked_experts(toy, copy_of, name):
 @pytest.mark.parametrize(
     ("name", "extras"),
     [
-        ("qwen3.5", ["mtp.fc.weight", "mtp.layers.0.mlp.up_proj.weight"]),
         ("gemma4", ["model.layers.3.self_attn.k_proj.weight", "model.layers.4.self_attn.k_norm.weight"]),
         ("gpt-neox", [f"gpt_neox.layers.0.attention.{end}" for end in ("bias", "masked_bias", "rotary_emb.inv_freq")]),
     ],

@@ -135,17 +135,6 @@ def test_only_the_first_mistral_has_a_window(tmp_path, base, window):
     assert FAMILIES["llama"].gguf_config(Metadata(file, "llama"))["sliding_window"] == window
 
 
-def test_layers_that_predict_further_tokens_are_left_out(folder_of, tmp_path):
-    def edit(writer):
-        setting("qwen35.block_count", 5)(writer)
-        setting("qwen35.nextn_predict_layers", 1)(writer)
-        tensor("blk.4.attn_q.weight", 256, 64)(writer)
-        tensor("blk.4.nextn.eh_proj.weight", 64, 128)(writer)
-
-    reference = gguf_families.write(folder_of("qwen3.5"), tmp_path / "toy.gguf", edit=edit)
-    assert_matches(tmp_path / "toy.gguf", logits_of(reference, IDS))
-
-
 @pytest.mark.parametrize(
     ("name", "edit", "message"),
     [

@@ -122,7 +122,7 @@ def _experts(architecture, name, tensor):
     return {f"ffn_{part}_exps.{suffix}": values for part, values in parts.items()}
 
 
-def _rearranged(config, architecture, names, name, tensor):
+def rearranged(config, architecture, names, name, tensor):
     """By their GGUF names. Elements only move."""
     layer, part = match.groups() if (match := re.search(r"layers\.(\d+)\.(.*)", name)) else (None, name)
     if re.match(r"(mlp\.)?experts\.", part):
@@ -171,7 +171,7 @@ def write(folder, path, kind="F32", *, fused=False, edit=lambda writer: None):
             continue
         flat = _converted(architecture, name, tensor).flatten()
         places = torch.arange(tensor.numel()).reshape(tensor.shape)
-        for stored, at in _rearranged(config, architecture, names, name, places).items():
+        for stored, at in rearranged(config, architecture, names, name, places).items():
             is_large = at.ndim > 1 and stored.endswith(".weight") and not re.search("conv1d|gate_inp", stored)
             own = gguf.GGMLQuantizationType[kind if is_large else "F32"]
             data = gguf_files.encode(flat[at].numpy(), own.name, rng)

@@ -50,6 +50,7 @@ class Work:
     allowed: bytes | None = None  # for each wanted row, equally many 32-bit words: a bit for each token to allow
     # A bit for each token, as in a row of `allowed`. A back end may leave out the others' logits: for drafters.
     shortlist: bytes | bytearray | None = None
+    hidden: bytes | None = None  # for a drafting head: the float32 hidden state before the first token
     # Windowed layers have pages of their own. These go by position too, but those that no query sees mean nothing.
     window_pages: "array[int] | None" = None
     # Recurrent layers start from one state, or from zeros at position 0, and leave another as it is after `state_after`
@@ -81,6 +82,7 @@ class Outcome:
     choices: Sequence[Choice] = ()
     logits: memoryview | None = None
     error: Exception | None = None
+    hidden: bytes | None = None  # the rows' final hidden states in float32, if the back end was built to give them
 
 
 def not_finite() -> GenerationError:

@@ -1,5 +1,6 @@
 """The Checkpoint, which every format is read into."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ class Checkpoint:
     generation: Config  # sampling defaults and end tokens
     weights: Weights
     tokenizer: Path | Config  # a folder, or GGUF metadata
+    read_draft_weights: Callable[[], Weights] | None = None  # if `weights` leaves out those of a drafting head
 
     @property
     def end_ids(self) -> set[int]:

@@ -1,8 +1,10 @@
 """Reads a GGUF model, whole or split, into Transformers' config fields and tensor names."""
 
+import math
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tokenloom.checkpoint.checkpoint import Checkpoint
@@ -10,6 +12,7 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_file import GgufFile, GgufTensor, gguf_parts, read_gguf_file
 from tokenloom.checkpoint.gguf_mapping import GgufMapping
 from tokenloom.checkpoint.gguf_metadata import Metadata
+from tokenloom.checkpoint.gguf_types import TYPES
 from tokenloom.checkpoint.gguf_weights import data_of, rows_of, unstacked, weight_of
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor, check_apart
@@ -32,8 +35,10 @@ def _read_parts(path: Path, architectures: Collection[str]) -> GgufFile:
     # This refusal says more than one about a tensor of another family would.
     first.metadata.choice("general.architecture", among=architectures)
     for path, part in zip(paths, parts, strict=True):
-        extents = [(tensor.offset, len(data_of(tensor)), name) for name, tensor in part.tensors.items()]
-        check_apart(path, extents, part.metadata.count("general.alignment", default=32))
+        # A tensor of another type is refused when it is read, which one of a drafting head need not be.
+        extents = [(each.offset, len(data_of(each)), each.name) for each in part.tensors.values() if each.type in TYPES]
+        alignment = part.metadata.count("general.alignment", default=32)
+        check_apart(path, extents, alignment if len(extents) == len(part.tensors) else math.inf)
     if (first.metadata.get("split.count") or 1) != len(paths):
         raise CheckpointError(
             f"{paths[0]} says that it is one of {first.metadata.get('split.count')} parts, but its name does not. "
@@ -110,6 +115,25 @@ def _weights(family: type[GgufMapping], config: Config, metadata: Metadata) -> W
     return Weights(metadata.path, tensors, conversions=family.gguf_conversions)
 
 
+def _draft_weights(family: type[GgufMapping], config: Config, file: GgufFile) -> Weights:
+    """Reads the block that follows the model's last as Transformers' "mtp" tensors."""
+    index = config.count("num_hidden_layers")
+    block, layer = f"blk.{index}.", f"{family.layer_prefix}.{index}."
+    tensors: dict[str, Tensor | Matrix] = {}
+    for stored, tensor in file.tensors.items():
+        if stored.startswith(block) and (own := family.draft_names.get(stored.removeprefix(block))):
+            tensors[own] = weight_of(tensor)
+        elif stored.startswith(block):
+            translated = _translate(family, config, tensor)
+            tensors |= {name.replace(layer, "mtp.layers.0."): weight for name, weight in translated}
+    return Weights(file.metadata.path, tensors, conversions=family.gguf_conversions)
+
+
+def read_draft_file(path: Path, architecture: str, family: type[GgufMapping], config: Config) -> Weights:
+    """Reads a file that holds only a multi-token prediction block, for the model that `config` describes."""
+    return _draft_weights(family, config, _read_parts(path, [architecture]))
+
+
 def read_gguf(path: Path, families: Mapping[str, type[GgufMapping]]) -> Checkpoint:
     """Reads the model with the mapping that `families` has for its `general.architecture`."""
     file = _read_parts(path, families)
@@ -125,4 +149,5 @@ def read_gguf(path: Path, families: Mapping[str, type[GgufMapping]]) -> Checkpoi
     own.finish()
     sampling = {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
     generation = Config(path, sampling | {"suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens")})
-    return Checkpoint(config, generation, _weights(family, config, own), metadata)
+    draft_weights = partial(_draft_weights, family, config, file)
+    return Checkpoint(config, generation, _weights(family, config, own), metadata, draft_weights)

@@ -14,6 +14,7 @@ _SIDECAR = re.compile(rf"mmproj|^({_DRAFTERS})-")
 _DOUBTFUL = re.compile(rf"(^|[-._/])({_DRAFTERS}|draft|assistant|lora|adapter|vocab)[-._/]")
 _OTHER_TYPES = ("adapter", "imatrix", "mmproj")
 _OTHER_ARCHITECTURES = ("clip", "eagle3", "dflash", "gemma4-assistant")
+_TYPE = re.compile(r"(?<![a-z0-9])(?:ud-)?(?:i?q|b?f|mxfp)(\d{1,2})\w*")
 
 
 def _may_be_model(name: str) -> bool:
@@ -57,6 +58,27 @@ def _models_among(folder: Path, names: Sequence[str]) -> list[str]:
     verdicts = {name: _holds_model(folder / name) for name in names}
     possible = [name for name in names if verdicts[name] is not False]
     return [name for name in possible if verdicts[name] or not _DOUBTFUL.search(name.lower())] or possible
+
+
+def _stem_and_bits(name: str) -> tuple[str, int]:
+    """Returns a file's name without its type, part number and punctuation, and the type's bits."""
+    name = PurePosixPath(name.lower()).name
+    types = _TYPE.findall(name)
+    return re.sub(r"mtp|-\d{5}-of-\d{5}|gguf$|[-._]", "", _TYPE.sub("", name)), int(types[-1]) if types else 8
+
+
+def choose_head(files: Collection[str], model: str) -> list[str]:
+    """Lists the parts of the `mtp-` file that goes with `model`, if any does. Of several, the nearest in bits wins.
+
+    Where there are other models too, it must be named after this one.
+    """
+    stem, bits = _stem_and_bits(model)
+    names = sorted({first_part(name) for name in files if re.fullmatch(r"([^/]+/)?mtp-[^/]*\.gguf", name, re.I)})
+    heads = {name: _stem_and_bits(name) for name in names}
+    own = [name for name in heads if heads[name][0] == stem]
+    if not own and all(_stem_and_bits(name)[0] == stem for name in _candidates(files)):
+        own = names
+    return gguf_parts(min(own, key=lambda name: abs(heads[name][1] - bits))) if own else []
 
 
 def choose_gguf(folder: Path, files: Collection[str], choice: str | None, where: object) -> list[str]:

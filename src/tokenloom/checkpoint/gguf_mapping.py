@@ -18,6 +18,7 @@ class GgufMapping:
     tensor_names: ClassVar[Mapping[str, str]] = {}
     layer_names: ClassVar[Mapping[str, str]] = {}
     layer_prefix = "layers"
+    draft_names: ClassVar[Mapping[str, str]] = {}  # for what a multi-token prediction block has besides a layer's
     # For each tensor whose rows llama.cpp's converter reorders: how to undo it, and the config's head count.
     gguf_row_orders: ClassVar[Mapping[str, tuple[Callable[[int, int], list[int]], str]]] = {}
     gguf_shapes: ClassVar[Mapping[str, Callable[[tuple[int, ...]], tuple[int, ...]]]] = {}  # to Transformers' shape

@@ -119,6 +119,10 @@ def _update(repository: str, revision: str, commit: str, files: list[str], choos
     return snapshot
 
 
+def _is_offline() -> bool:
+    return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+
+
 def _cached_or_fetched(
     repository: str,
     revision: str | None,
@@ -132,8 +136,7 @@ def _cached_or_fetched(
     copies = ((each, hub_cache.noted_listing(each)) for each in hub_cache.snapshots(repository, revision or "main"))
     cached, noted = next((copy for copy in copies if is_complete(*copy)), (None, None))
     wants_latest = revision is not None and not hub_cache.COMMIT.fullmatch(revision)
-    offline = os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
-    if cached and (offline or (noted is not None and not wants_latest)):
+    if cached and (_is_offline() or (noted is not None and not wants_latest)):
         return cached
     latest = None
     try:
@@ -143,6 +146,28 @@ def _cached_or_fetched(
         if cached and not (wants_latest and latest):  # an update that was asked for must not fail unseen
             return cached
         raise CheckpointError(str(error)) from error.__cause__
+
+
+def fetch_optional(repository: str, snapshot: Path, files: Sequence[str], again: bool) -> bool:
+    """Adds files that a model can do without to its snapshot, and returns whether they are there.
+
+    A cached model must load without the network, so a download that has failed is tried only `again`.
+    """
+    if not (missing := [name for name in files if not (snapshot / name).exists()]):
+        return True
+    if _is_offline() or not (hub_cache.first_attempt(snapshot, missing[0]) or again):
+        return False
+    from huggingface_hub import hf_hub_download
+
+    for name in missing:
+        try:
+            hf_hub_download(repository, name, revision=snapshot.name, cache_dir=hub_cache.cache_folder())
+        except Exception as error:  # the client's failures share no base class
+            reason = " ".join(str(error).split())
+            raise CheckpointError(
+                f"{name} could not be fetched. Give <opt:revision='main'> to try again. The hub's client said: {reason}"
+            ) from error
+    return True
 
 
 def fetch_adapter(repository: str, config: str, weights: Sequence[str]) -> Path:

@@ -61,6 +61,15 @@ def move_ref(snapshot: Path, revision: str) -> None:
         write_whole(ref, [snapshot.name.encode()])
 
 
+def first_attempt(snapshot: Path, name: str) -> bool:
+    """Notes that one of the commit's files is being asked for. False if it was before, or the cache is read-only."""
+    try:
+        (_notes(snapshot) / f"tokenloom-asked-{quote(name, safe='')}").touch(exist_ok=False)
+    except OSError:
+        return False
+    return True
+
+
 def noted_listing(snapshot: Path) -> list[str] | None:
     """Returns the names of all the commit's files, downloaded or not, or None unless Tokenloom fetched it."""
     for folder in _NOTES:

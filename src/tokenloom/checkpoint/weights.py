@@ -64,6 +64,10 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._left
 
+    def anew(self) -> "Weights":
+        """Returns the same tensors, with none taken or ignored."""
+        return Weights(self.origin, self._all, self._packing, self.conversions)
+
     def has_layer(self, layer: str) -> bool:
         return f"{layer}.weight" in self or bool(self._packing and f"{layer}.{self._packing.codes}" in self)
 

@@ -282,6 +282,8 @@ class Engine:
         self._consistent = False
         for index, job in enumerate(step):
             work, outcome = batch[index], outcomes[index]
+            if outcome.hidden:
+                job.last_step = work, outcome.hidden
             if work.drafted:
                 outcome = _without_rejected(work, outcome)
             if outcome.error:

@@ -41,6 +41,7 @@ class Job(ABC):
         self.computed = 0  # the position from which all its layers can go on
         self.replay = 0  # tokens past that which a step has covered, but which its recurrent state has yet to take in
         self.reserved = 0  # while `end` is within this, the KV cache need not be asked for room
+        self.last_step: tuple[Work, bytes] | None = None  # with its hidden states, for a drafting head
 
     @property
     def paused(self) -> bool:

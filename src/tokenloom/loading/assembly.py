@@ -1,6 +1,7 @@
 """Assembles the native and torch back ends: places a model's parts, checks that they fit, and loads them."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from tokenloom.backends import Limits
 from tokenloom.backends.cpu.backend import CpuStage
@@ -19,6 +20,9 @@ from tokenloom.loading.options import LoadOptions, check_group_size
 from tokenloom.loading.sources import ResolvedSource
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.inventory import Inventory
+
+if TYPE_CHECKING:
+    from tokenloom.loading.draft_heads import HeadSource
 
 
 class Assembly:
@@ -44,7 +48,7 @@ class Assembly:
             model, runtime, options.exact, rounding, self.context_length, self.cache_bits, settings
         )
 
-    def load(self) -> Stage | Chain:
+    def load(self, head: "HeadSource | None" = None) -> Stage | Chain:
         config, options = with_head_outliers(self._config), self.options
         spans = placement.spans(_place(config, options))
         stages = [_stage(config, device, parts, options.backend) for device, parts in spans]
@@ -60,6 +64,8 @@ class Assembly:
             window_pages=size.window_pages,
             states=size.states,
         )
+        if head:
+            stages = head.added_to(stages, config, limits, pools[0])
         for stage in stages:
             stage.load(limits)
         places = [DISK if stage.mapped else stage.device for stage in stages]

@@ -17,6 +17,7 @@ from tokenloom.loading.placement import check_devices
 from tokenloom.loading.routing import read_source
 from tokenloom.loading.sources import Source, resolve
 from tokenloom.model import Model, pipeline_of
+from tokenloom.models import has_drafting_heads
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.reading import read_config
 from tokenloom.options import OptionReader
@@ -28,6 +29,8 @@ from tokenloom.text.compatibility import check_tokenizer_fits, check_vocabulary
 from tokenloom.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from tokenloom.backends.stages import Chain, Stage
+    from tokenloom.backends.transformers.backend import TransformersBackend
     from tokenloom.loading.transformers_assembly import TransformersAssembly
 
 P = ParamSpec("P")
@@ -72,7 +75,14 @@ def load_pipeline(options: LoadOptions) -> Pipeline:
     with errors_within("<opt:draft_model>"):
         draft = _read_draft(options, runtime, codec, vocab_size, assembly.bits)
 
-    backend = assembly.load()
+    backend: Stage | Chain | TransformersBackend
+    if isinstance(assembly, Assembly) and options.speculate and not draft and has_drafting_heads(checkpoint.config):
+        from tokenloom.loading import draft_heads
+
+        backend = assembly.load(draft_heads.own_head(options, files, checkpoint))
+        draft = draft_heads.drafter_of(backend, vocab_size)
+    else:
+        backend = assembly.load()
     if draft and not backend.limits.drafting_sequences:
         raise ArgumentError("<opt:draft_model> cannot be used: this model's cache cannot take back a wrong draft")
     if isinstance(draft, Assembly):

@@ -89,10 +89,18 @@ def family_of(config: Config) -> str:
     return text.choice("model_type", among=FAMILIES)
 
 
+def has_drafting_heads(config: Config) -> bool:
+    return FAMILIES[family_of(config)].drafting_heads
+
+
+def family_for(config: Config, weights: Weights) -> Family:
+    return FAMILIES[family_of(config)](_text_part(config), weights)
+
+
 def describe(config: Config, weights: Weights) -> Architecture:
     check_own_code(config)
-    if (text := _text_part(config)) is not config:
+    if _text_part(config) is not config:
         weights.ignore(TOWERS)
-    architecture = FAMILIES[family_of(config)](text, weights).model()
+    architecture = family_for(config, weights).model()
     weights.finish()
     return architecture

@@ -72,6 +72,7 @@ class Attention:
     gated: bool = False  # each query is followed by as many gates, whose sigmoids multiply its head's output
     values_are_keys: bool = False  # as they are before their norm, so `qkv` gives no values
     source: "Attention | None" = None  # an earlier layer, whose cache it reads. Then `qkv` gives only queries
+    ahead: bool = False  # with a `source`: its queries stand at the next position, which has no key yet
 
 
 @dataclass(frozen=True, eq=False)

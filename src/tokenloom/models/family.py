@@ -1,13 +1,16 @@
 """The base class of every family."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_mapping import GgufMapping
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.support import check_fields
+
+if TYPE_CHECKING:
+    from tokenloom.models.draft_head import DraftHead
 
 
 class Family(GgufMapping):
@@ -19,6 +22,7 @@ class Family(GgufMapping):
     gguf: ClassVar[str] = ""
     multimodal: ClassVar[str] = ""
     multimodal_ties_head = True  # unless that model's config says otherwise
+    drafting_heads = False  # whether its models may have one, inside their checkpoints or beside them
     covers = ""  # for its row in docs/models.md. A subclass that sets none shares its parent's row
     defaults: ClassVar[Mapping[str, Any]] = {}  # those of the family's config class in Transformers
     implemented: ClassVar[Mapping[str, tuple[object, ...]]] = {"is_causal": (True,)}  # the values that a field may have
@@ -32,3 +36,7 @@ class Family(GgufMapping):
 
     def model(self) -> Architecture:
         raise NotImplementedError
+
+    def draft_head(self, model: Architecture) -> "DraftHead | None":
+        """Reads the drafting head for `model` that the weights hold, if they hold one."""
+        return None

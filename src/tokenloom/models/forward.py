@@ -129,7 +129,11 @@ def run_layer(ops: Ops[X], layer: Layer, x: X, wanted_only: bool = False, inputs
 
 
 def head(ops: Ops[X], model: Architecture, x: X) -> X:
-    x = ops.norm(x, model.final_norm)
+    return logits_of(ops, model, ops.norm(x, model.final_norm))
+
+
+def logits_of(ops: Ops[X], model: Architecture, x: X) -> X:
+    """Projects final hidden states onto the vocabulary."""
     logits = _linear(ops, x, [model.head])
     if model.head_outliers:
         logits = ops.linear(x, [model.head_outliers.columns], residual=logits)
@@ -138,16 +142,26 @@ def head(ops: Ops[X], model: Architecture, x: X) -> X:
     return ops.combine(ops.combine(logits, scale=1 / model.soft_cap), "tanh", scale=model.soft_cap)
 
 
-def forward(ops: Ops[X], model: Architecture, parts: range, x: X | None = None) -> X:
-    """Runs some of `model.parts` on the hidden states before them. The head gives logits, [wanted, vocabulary].
-
-    Of the last layer, tokens that are not wanted need only their keys and values.
-    """
+def _before_head(ops: Ops[X], model: Architecture, parts: range, x: X | None, wanted_only: bool) -> X:
     embedded = embed(ops, model) if x is None else None
     layers = model.layers[max(parts.start - 1, 0) : parts.stop - 1]
     inputs = layer_inputs(ops, model, embedded) if layers else None
     x = embedded if x is None else x
     assert x is not None
     for layer in layers:
-        x = run_layer(ops, layer, x, layer is model.layers[-1], inputs)
+        x = run_layer(ops, layer, x, wanted_only and layer is model.layers[-1], inputs)
+    return x
+
+
+def final_hidden(ops: Ops[X], model: Architecture, wanted_only: bool) -> X:
+    """Runs a whole model up to its final norm, which gives the hidden states that the head projects."""
+    return ops.norm(_before_head(ops, model, model.parts, None, wanted_only), model.final_norm)
+
+
+def forward(ops: Ops[X], model: Architecture, parts: range, x: X | None = None) -> X:
+    """Runs some of `model.parts` on the hidden states before them. The head gives logits, [wanted, vocabulary].
+
+    Of the last layer, tokens that are not wanted need only their keys and values.
+    """
+    x = _before_head(ops, model, parts, x, wanted_only=True)
     return head(ops, model, x) if parts.stop == model.parts.stop else x

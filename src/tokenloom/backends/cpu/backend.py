@@ -1,23 +1,23 @@
 """Runs steps of a model, or of some of its parts, on the CPU."""
 
-from typing import Any
+from typing import Any, Literal
 
 from tokenloom.backends import Limits, Outcome, Step, Work
 from tokenloom.backends.cpu import sampling
 from tokenloom.backends.cpu.config import BackendConfig
-from tokenloom.backends.cpu.packing import beyond_limits, pack_in_memory
+from tokenloom.backends.cpu.packing import PackedMatrix, beyond_limits, pack_in_memory
 from tokenloom.backends.cpu.recorder import Recorder, Rows
 from tokenloom.backends.devices import CPU
 from tokenloom.backends.stages import Stage, step_rows
 from tokenloom.models.architecture import Attention
-from tokenloom.models.forward import forward
+from tokenloom.models.forward import final_hidden, forward, logits_of
 from tokenloom.system.mapping import reserve
 
 STEP_TOKENS = 512
 WORKING_BYTES = 64 * 2**20  # set aside for activations when checking that a model fits
 
 
-def _rows_of(work: Work) -> dict[str, Any]:
+def rows_of(work: Work) -> dict[str, Any]:
     args = {"tokens": work.tokens, "pages": work.pages, "start": work.start, "count": work.count, "wanted": work.wanted}
     if work.window_pages is not None:
         args["window_pages"] = work.window_pages
@@ -26,14 +26,59 @@ def _rows_of(work: Work) -> dict[str, Any]:
     return args
 
 
+def sequence_of(work: Work, vocab_size: int) -> dict[str, Any]:
+    args = rows_of(work)
+    if work.raw or not work.wanted:
+        return args
+    options, args["allowed"], args["shortlist"] = None, work.allowed, work.shortlist
+    if work.sampling and (options := work.sampling.prepared.get(vocab_size)) is None:
+        options = work.sampling.prepared[vocab_size] = sampling.sampling_args(work.sampling, vocab_size)
+    return args | sampling.answer_slots(work.wanted, options, work.top)
+
+
+def outcomes_of(batch: Step, sequences: list[dict[str, Any]], logits: Rows, hidden: Rows | None) -> list[Outcome]:
+    outcomes, row, hidden_row, row_bytes = [], 0, 0, 4 * logits.width
+    for work, sequence in zip(batch, sequences, strict=True):
+        if not work.wanted:
+            outcome = Outcome()
+        elif not work.raw:
+            outcome = sampling.read_answers(work.wanted, sequence)
+        else:
+            outcome = Outcome(logits=logits.memory[row * row_bytes : (row + work.wanted) * row_bytes])
+        if hidden:
+            hidden_row, size = hidden_row + (work.wanted if hidden.wanted_only else work.count), 4 * hidden.width
+            outcome.hidden = bytes(hidden.memory[(hidden_row - work.wanted) * size : hidden_row * size])
+        outcomes.append(outcome)
+        row += work.wanted
+    return outcomes
+
+
+def pack(matrices: list[PackedMatrix], config: BackendConfig, parts: range, mapped: bool) -> None:
+    if mapped:
+        from tokenloom.backends.cpu.weight_files import pack_in_file
+
+        pack_in_file(matrices, config.runtime, parts, config.settings)
+    else:
+        pack_in_memory(matrices, config.runtime)
+
+
 class CpuStage(Stage):
+    """With `hidden`, a whole model also keeps the final hidden states of those rows, and gives out the wanted ones."""
+
     name, device = "native", CPU
 
-    def __init__(self, config: BackendConfig, parts: range, mapped: bool) -> None:
+    def __init__(
+        self, config: BackendConfig, parts: range, mapped: bool, hidden: Literal["all", "wanted"] | None = None
+    ) -> None:
         model = config.model
         recorder = Recorder(config)
         self._input = Rows(model.width, wanted_only=parts[0] == model.parts[-1]) if parts[0] else None
-        self._output = forward(recorder, model, parts, self._input)
+        self._hidden = kept = final_hidden(recorder, model, hidden == "wanted") if hidden else None
+        if kept:
+            kept.pinned = True
+            self._output = logits_of(recorder, model, kept if kept.wanted_only else recorder.wanted(kept))
+        else:
+            self._output = forward(recorder, model, parts, self._input)
         if parts[-1] == model.parts[-1]:
             recorder.sample(self._output)
         self._unloaded = [(recorder, config, parts)]
@@ -41,13 +86,12 @@ class CpuStage(Stage):
             pool: [cache for cache in recorder.caches.values() if cache.pool == pool]
             for pool in ("pages", "window_pages", "states")
         }
-        self._vocab_size = model.vocab_size
 
         matrices = recorder.matrices.values()
         looked_up = {*model.tables} - {model.head.weight if parts[-1] == model.parts[-1] else None}
         self.mapped = mapped
         self.kernels = config.runtime.isa
-        self.weight_bytes = sum(matrix.bytes for matrix in matrices) + sum(4 * len(v) for v in recorder.vectors)
+        self.weight_bytes = recorder.weight_bytes
         self.decode_bytes = self.weight_bytes - sum(matrix.bytes for matrix in matrices if matrix.source in looked_up)
         self.decode_bytes -= recorder.unread_bytes
         self.working_bytes = WORKING_BYTES
@@ -67,53 +111,27 @@ class CpuStage(Stage):
             free = reserve(max(1, count * sum(cache.page_bytes for cache in caches)), "the cache")
             for cache in caches:
                 cache.data, free = free[: count * cache.page_bytes], free[count * cache.page_bytes :]
-        matrices = list(recorder.matrices.values())
-        if self.mapped:
-            from tokenloom.backends.cpu.weight_files import pack_in_file
-
-            pack_in_file(matrices, config.runtime, parts, config.settings)
-        else:
-            pack_in_memory(matrices, config.runtime)
+        pack(list(recorder.matrices.values()), config, parts, self.mapped)
         try:
             self._program = recorder.link(limits)
         except ValueError as error:
             raise beyond_limits(error) from None
 
-    def _sequence(self, work: Work) -> dict[str, Any]:
-        args = _rows_of(work)
-        if work.raw or not work.wanted:
-            return args
-        options, args["allowed"], args["shortlist"] = None, work.allowed, work.shortlist
-        if work.sampling and (options := work.sampling.prepared.get(self._vocab_size)) is None:
-            options = work.sampling.prepared[self._vocab_size] = sampling.sampling_args(work.sampling, self._vocab_size)
-        return args | sampling.answer_slots(work.wanted, options, work.top)
-
-    def _run(self, sequences: list[dict[str, Any]], hidden: memoryview | None) -> memoryview:
+    def _run(self, sequences: list[dict[str, Any]], hidden: memoryview | None) -> None:
         if hidden is not None:
             assert self._input is not None
-            assert self._input.data is not None
-            self._input.data[: len(hidden)] = hidden
+            self._input.memory[: len(hidden)] = hidden
         self._program.run({"sequences": sequences})
-        assert self._output.data is not None
-        return self._output.data
 
     def advance(self, batch: Step, hidden: memoryview | None) -> memoryview:
         rows = sum(work.wanted if self._output.wanted_only else work.count for work in batch)
-        return self._run([_rows_of(work) for work in batch], hidden)[: 4 * rows * self._output.width]
+        self._run([rows_of(work) for work in batch], hidden)
+        return self._output.memory[: 4 * rows * self._output.width]
 
     def step(self, batch: Step, hidden: memoryview | None = None) -> list[Outcome]:
-        sequences = [self._sequence(work) for work in batch]
-        logits = self._run(sequences, hidden)
-        outcomes, row, row_bytes = [], 0, 4 * self._vocab_size
-        for work, sequence in zip(batch, sequences, strict=True):
-            if not work.wanted:
-                outcomes.append(Outcome())
-            elif not work.raw:
-                outcomes.append(sampling.read_answers(work.wanted, sequence))
-            else:
-                outcomes.append(Outcome(logits=logits[row * row_bytes : (row + work.wanted) * row_bytes]))
-            row += work.wanted
-        return outcomes
+        sequences = [sequence_of(work, self._output.width) for work in batch]
+        self._run(sequences, hidden)
+        return outcomes_of(batch, sequences, self._output, self._hidden)
 
     def copy_page(self, source: int, target: int) -> None:
         for cache in self._caches["pages"]:

@@ -28,6 +28,12 @@ class Rows:
     width: int
     wanted_only: bool
     data: memoryview | None = None
+    pinned: bool = False  # it is written before a run or read after one, so no other buffer shares its memory
+
+    @property
+    def memory(self) -> memoryview:
+        assert self.data is not None
+        return self.data
 
 
 @dataclass(eq=False)
@@ -44,22 +50,33 @@ class LayerCache:
 
 
 class Recorder:
-    """Ops that record native operations. Nothing large is allocated until the program is linked."""
+    """Ops that record native operations. Nothing large is allocated until the program is linked.
 
-    def __init__(self, config: BackendConfig) -> None:
+    The matrices and caches that a `lender` already has are used in place, and are not listed here.
+    """
+
+    def __init__(self, config: BackendConfig, lender: "Recorder | None" = None) -> None:
         self._config = config
+        self._lent_matrices = lender.matrices if lender else {}
+        self._lent_caches = lender.caches if lender else {}
         self._ops: list[tuple[str, dict[str, Any]]] = []
-        self._angles: dict[Rope, Rows] = {}
+        self._angles: dict[tuple[Rope, bool], Rows] = {}
         self.matrices: dict[Matrix, PackedMatrix] = {}
         self.vectors: list[array[float]] = []
         self.caches: dict[Attention | DeltaNet, LayerCache] = {}
         self.unread_bytes = 0  # of experts, in a step of one token
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(matrix.bytes for matrix in self.matrices.values()) + sum(4 * len(each) for each in self.vectors)
 
     def _record(self, op: str, out: Rows, args: dict[str, Any]) -> Rows:
         self._ops.append((op, args | {"out": out}))
         return out
 
     def _matrix(self, matrix: Matrix) -> dict[str, Any]:
+        if matrix in self._lent_matrices:
+            return self._lent_matrices[matrix].args
         if matrix not in self.matrices:
             self.matrices[matrix] = PackedMatrix(matrix, self._config.rounding_of(matrix))
         return self.matrices[matrix].args
@@ -86,11 +103,11 @@ class Recorder:
         up = self._product(mlp.parts[:-1], mlp.activation, gated=mlp.gate is not None, limit=float(mlp.limit))
         return {"up": up, "down": self._product([mlp.down], "none")}
 
-    def _angles_for(self, rotary: Rope) -> Rows:
-        if rotary not in self._angles:
+    def _angles_for(self, rotary: Rope, ahead: bool) -> Rows:
+        if (rotary, ahead) not in self._angles:
             args = {"frequencies": rotary.frequencies(self._config.runtime.powers), "magnitude": float(rotary.gain)}
-            self._angles[rotary] = self._record("angles", Rows(rotary.dim, False), args)
-        return self._angles[rotary]
+            self._angles[rotary, ahead] = self._record("angles", Rows(rotary.dim, False), args | {"ahead": ahead})
+        return self._angles[rotary, ahead]
 
     def embed(self, table: Matrix, positions: Matrix | None) -> Rows:
         out = self._record("embed", Rows(table.packed_columns, False), {"table": self._matrix(table)})
@@ -136,9 +153,15 @@ class Recorder:
     def columns(self, x: Rows, start: int, count: int) -> Rows:
         return self._record("columns", Rows(count, x.wanted_only), {"in": x, "start": start})
 
+    def joined(self, left: Rows, right: Rows) -> Rows:
+        out, skip = Rows(left.width + right.width, left.wanted_only), array("i", [-1])
+        self._record("columns", out, {"in": left, "order": array("i", range(left.width)) + skip * right.width})
+        return self._record("columns", out, {"in": right, "order": skip * left.width + array("i", range(right.width))})
+
     def attention(self, qkv: Rows, attention: Attention, wanted_only: bool) -> Rows:
         heads, dim, bits = attention.heads, attention.head_dim, self._config.cache_bits_of(attention)
-        window = self._config.window_of(attention)
+        owner = attention.source or attention
+        window = self._config.window_of(owner)
         if not attention.source:
             token_bytes = (dim + _round_up(dim, _native.TILE_ROWS)) * bits // 8 + (8 if bits == 8 else 0)  # two scales
             page_bytes = attention.key_heads * _native.PAGE_TOKENS * token_bytes
@@ -154,14 +177,14 @@ class Recorder:
             "gated": attention.gated,
             "values_are_keys": attention.values_are_keys,
             "borrows": attention.source is not None,
-            "window": window or None,
+            "window": max(window - attention.ahead, 1) if window else None,
             "soft_cap": float(attention.soft_cap),
             "sinks": self._vector(attention.sinks),
             **{f"{name}_norm": norm and self._norm(norm, dim) for name, norm in norms.items()},
-            "angles": self._angles_for(attention.rotary) if attention.rotary else None,
+            "angles": self._angles_for(attention.rotary, attention.ahead) if attention.rotary else None,
             "slopes": alibi_slopes(heads, self._config.runtime.powers) if attention.alibi else None,
             "element_bytes": bits // 8,
-            "cache": self.caches[attention.source or attention],
+            "cache": self._lent_caches.get(owner) or self.caches[owner],
         }
         return self._record("attention", Rows(heads * dim, wanted_only), args)
 
@@ -193,13 +216,13 @@ class Recorder:
             if value.data is None:
                 size = 4 * value.width * (limits.step_rows if value.wanted_only else limits.step_tokens)
                 stack = spare[value.width, value.wanted_only]
-                value.data = stack.pop() if stack else reserve(size, "activations")
+                value.data = stack.pop() if stack and not value.pinned else reserve(size, "activations")
             return {"data": value.data, "width": value.width, "wanted_only": value.wanted_only}
 
         program = self._config.runtime.program()
         for index, (op, args) in enumerate(self._ops):
             program.add(op, {name: resolve(value) for name, value in args.items()})
             for rows in uses[index]:
-                if last_use[rows] == index:
+                if last_use[rows] == index and not rows.pinned:
                     spare[rows.width, rows.wanted_only].append(rows.data)
         return program

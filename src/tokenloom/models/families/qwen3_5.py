@@ -9,6 +9,7 @@ from tokenloom.checkpoint.gguf_metadata import FULL, ConfigFields, Metadata
 from tokenloom.checkpoint.weights import Conversions
 from tokenloom.models import parts
 from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Linear, MoeBlock
+from tokenloom.models.draft_head import DraftHead
 from tokenloom.models.families.qwen import gguf_experts
 from tokenloom.models.llama_like import LlamaLike
 
@@ -20,6 +21,7 @@ class Qwen35(LlamaLike, model_type="qwen3_5_text", gguf="qwen35", multimodal="qw
 
     covers = "Gated DeltaNet layers, gated attention"
     multimodal_ties_head = False
+    drafting_heads = True
     defaults = {
         "max_position_embeddings": 32768,
         "head_dim": 256,
@@ -54,6 +56,12 @@ class Qwen35(LlamaLike, model_type="qwen3_5_text", gguf="qwen35", multimodal="qw
         "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
         **{f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")},
     }
+    draft_names = {
+        "nextn.eh_proj.weight": "mtp.fc.weight",
+        "nextn.enorm.weight": "mtp.pre_fc_norm_embedding.weight",
+        "nextn.hnorm.weight": "mtp.pre_fc_norm_hidden.weight",
+        "nextn.shared_head_norm.weight": "mtp.norm.weight",
+    }
     gguf_shapes = {
         "ssm_conv1d": lambda shape: (shape[0], 1, math.prod(shape[1:])),
         "ffn_gate_inp_shexp": lambda shape: (1, math.prod(shape)),
@@ -83,13 +91,26 @@ class Qwen35(LlamaLike, model_type="qwen3_5_text", gguf="qwen35", multimodal="qw
             return {"attn_qkv": rows - gates, "attn_gate": gates}
         if name == "ssm_beta_alpha":
             return {"ssm_beta": rows // 2, "ssm_alpha": rows - rows // 2}
-        if name == "attn_qkv" and config.get("layer_types")[layer : layer + 1] != [FULL]:
+        if name == "attn_qkv" and config.get("layer_types")[layer : layer + 1] == [_LINEAR]:
             return {}  # a DeltaNet's stays whole
         return super().gguf_split(config, layer, name, rows)
 
     def model(self) -> Architecture:
-        self.weights.ignore(r"^(model\.)?mtp\.")  # a head that drafts tokens
+        self.weights.ignore(r"^(model\.)?mtp\.")  # `draft_head` reads these
         return super().model()
+
+    def draft_head(self, model: Architecture) -> DraftHead | None:
+        """The multi-token prediction layer, which is like a layer of full attention. Of several, the first serves."""
+        root, kinds = self.weights.prefix("model.mtp.", "mtp."), [type(layer.mixer) for layer in model.layers]
+        if not root or {*kinds} != {Attention, DeltaNet}:  # it keeps a hidden state beside the recurrent ones
+            return None
+        return DraftHead(
+            projection=self.linear(f"{root}fc", self.width, 2 * self.width),
+            layers=(self.layer(f"{root}layers.0", kinds.index(Attention)),),
+            final_norm=self.norm(f"{root}norm") if f"{root}norm.weight" in self.weights else model.final_norm,
+            embedding_norm=self.norm(f"{root}pre_fc_norm_embedding"),
+            hidden_norm=self.norm(f"{root}pre_fc_norm_hidden"),
+        )
 
     def mixer(self, name: str, index: int) -> Attention | DeltaNet:
         usual = _LINEAR if (index + 1) % self.config.count("full_attention_interval", default=4) else FULL

@@ -1,0 +1,111 @@
+"""Runs a drafting head beside a model that is wholly on the CPU."""
+
+from dataclasses import replace
+
+from tokenloom.backends import Limits, Outcome, Step
+from tokenloom.backends.cpu.backend import WORKING_BYTES, CpuStage, outcomes_of, pack, rows_of, sequence_of
+from tokenloom.backends.cpu.config import BackendConfig
+from tokenloom.backends.cpu.packing import Rounding
+from tokenloom.backends.cpu.recorder import Recorder, Rows
+from tokenloom.models.draft_head import DraftHead, head_logits, run_head
+from tokenloom.system.mapping import reserve
+
+
+class CpuHead:
+    """A head's two programs: its layers, and then its logits and the sampler.
+
+    Its keys and values have the model's page numbers. Those at a position come from that token and the model's hidden
+    state before it, so they depend on no later token, and are shared, copied and evicted with the model's own.
+    """
+
+    def __init__(self, described: DraftHead, config: BackendConfig, model: Recorder, limits: Limits) -> None:
+        if not config.exact:  # it only guesses
+            bits = (config.rounding or config.model.typical_matrix).bits
+            config = replace(config, rounding=Rounding(4 if bits <= 4 else 8))
+        layers, output = Recorder(config, model), Recorder(config, model)
+        self._before = Rows(config.model.width, wanted_only=False, pinned=True)
+        self._hidden = run_head(layers, described, config.model, self._before)
+        self._logits = head_logits(output, described, config.model, self._hidden)
+        self._hidden.pinned = True
+        output.sample(self._logits)
+        self._unloaded = [(layers, output, config)]
+        self._caches = list(layers.caches.values())
+        self._row_bytes = 4 * config.model.width
+
+        # A draft may run past its job's last page, into one of these.
+        self.spare_pages = range(limits.pages, limits.pages + limits.step_rows)
+        self.cache_bytes = self.spare_pages.stop * sum(cache.page_bytes for cache in self._caches)
+        self.cache_bytes += limits.states * self._row_bytes
+        self.working_bytes = WORKING_BYTES // 2
+        self.weight_bytes = layers.weight_bytes + output.weight_bytes
+        self.decode_bytes = self.weight_bytes - layers.unread_bytes
+        self.head_bytes = model.matrices[config.model.head.weight].bytes  # a shortlist spares most of them
+
+    def read_weights(self, limits: Limits, mapped: bool) -> None:
+        layers, output, config = self._unloaded[0]
+        for cache in self._caches:
+            cache.data = reserve(self.spare_pages.stop * cache.page_bytes, "the cache")
+        self._carried = reserve(max(limits.states, 1) * self._row_bytes, "the cache")
+        pack([*layers.matrices.values(), *output.matrices.values()], config, range(0), mapped)
+
+    def link(self, limits: Limits) -> None:
+        """Builds the programs, once the model's own matrices and caches have their data."""
+        layers, output, _ = self._unloaded.pop()
+        self._layers, self._output = layers.link(limits), output.link(limits)
+
+    def follow(self, batch: Step, hidden: memoryview) -> None:
+        """Caches keys and values for a step of the model, from all its rows of `hidden`.
+
+        A sequence's first row needs the hidden state before the step, which is kept with each recurrent state.
+        """
+        before, size, at = self._before.memory, self._row_bytes, 0
+        for work in batch:
+            end, last = at + work.count * size, at + (work.state_after - 1) * size
+            before[at : at + size] = self._carry(work.state_from) if work.start else bytes(size)
+            before[at + size : end] = hidden[at : end - size]
+            self._carry(work.state_to)[:] = hidden[last : last + size]
+            at = end
+        self._layers.run({"sequences": [rows_of(work) | {"wanted": 0} for work in batch]})
+
+    def _carry(self, state: int) -> memoryview:
+        return self._carried[state * self._row_bytes : (state + 1) * self._row_bytes]
+
+    def step(self, batch: Step) -> list[Outcome]:
+        """Draws a token for each Work, which has one row and its `hidden`."""
+        before = b"".join(work.hidden or b"" for work in batch)
+        self._before.memory[: len(before)] = before
+        self._layers.run({"sequences": [rows_of(work) for work in batch]})
+        sequences = [sequence_of(work, self._logits.width) for work in batch]
+        self._output.run({"sequences": sequences})
+        return outcomes_of(batch, sequences, self._logits, self._hidden)
+
+    def copy_page(self, source: int, target: int) -> None:
+        for cache in self._caches:
+            cache.page(target)[:] = cache.page(source)
+
+
+class StageWithHead(CpuStage):
+    """A whole model and its drafting head, whose weights must be read first. The model's results are as without it."""
+
+    def __init__(self, config: BackendConfig, mapped: bool, described: DraftHead, limits: Limits) -> None:
+        super().__init__(config, config.model.parts, mapped, hidden="all" if described.has_cache else "wanted")
+        self.head = CpuHead(described, config, self._unloaded[0][0], limits)
+        self.weight_bytes += self.head.weight_bytes
+
+    @property
+    def cache_bytes(self) -> int:
+        return super().cache_bytes + self.head.cache_bytes
+
+    def load(self, limits: Limits) -> None:
+        super().load(limits)
+        self.head.link(limits)
+
+    def step(self, batch: Step, hidden: memoryview | None = None) -> list[Outcome]:
+        outcomes = super().step(batch, hidden)
+        if self._hidden and not self._hidden.wanted_only:
+            self.head.follow(batch, self._hidden.memory)
+        return outcomes
+
+    def copy_page(self, source: int, target: int) -> None:
+        super().copy_page(source, target)
+        self.head.copy_page(source, target)
