@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -83,8 +84,7 @@ def check_tools(name: str, value: object) -> tuple[Tool, ...]:
         checks.refuse(name, value, f"a list of at most {MAX_TOOLS} functions")
     option = mention(name)
     tools = tuple(item if isinstance(item, Tool) else _tool(f"{option}[{i}]", item) for i, item in enumerate(value))
-    names = [tool.name for tool in tools]
-    if twice := [each for each in names if names.count(each) > 1]:
+    if twice := [each for each, count in Counter(tool.name for tool in tools).items() if count > 1]:
         raise ArgumentError(f"Two tools are named {twice[0]!r}. Rename one")
     return tools
 

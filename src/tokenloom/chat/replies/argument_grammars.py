@@ -6,6 +6,7 @@ A model that names an argument early must not lose those that the schema lists b
 import json
 from functools import lru_cache
 
+from tokenloom.chat.tools import MAX_TOOLS
 from tokenloom.grammar.combining import Case
 from tokenloom.grammar.json_grammar import JsonWriter, Member
 from tokenloom.grammar.lark import Lark
@@ -53,7 +54,7 @@ class BareWriter(AnyOrderWriter):
         return self.lark.terminal(f"({self.strings.content(case)}) & {self.lark.text_without(end)}")
 
 
-@lru_cache(64)
+@lru_cache(MAX_TOOLS)  # with fewer, a request's last tools would evict its first, and every look-up would miss
 def json_arguments_grammar(name: str, schema_text: str) -> str:
     """Returns the Lark grammar for arguments in JSON. `name` is what errors call the schema."""
     lark, schema = Lark(), json.loads(schema_text)

@@ -58,7 +58,7 @@ class ReplyReader:
         self._thoughts: list[str] = []
         self._thoughts_taken = 0
         self._calls: list[tuple[str, str, list[str]]] = []
-        self._deltas: list[ToolCallDelta] = []
+        self._calls_taken = self._arguments_taken = 0  # by pieces. The latter counts parts of the last call taken
 
     def feed(self, data: bytes, *, may_stop: bool = True, hidden: bool = False) -> tuple[str, str | None]:
         self._may_stop = may_stop
@@ -80,8 +80,19 @@ class ReplyReader:
     def add_to_piece(self, piece: Piece) -> Piece:
         """Returns the piece with the thinking and the calls' deltas that came since the last piece."""
         thoughts, self._thoughts_taken = self._thoughts[self._thoughts_taken :], len(self._thoughts)
-        deltas, self._deltas = self._deltas, []
-        return replace(piece, reasoning="".join(thoughts), tool_calls=deltas)
+        return replace(piece, reasoning="".join(thoughts), tool_calls=self._take_deltas())
+
+    def _take_deltas(self) -> list[ToolCallDelta]:
+        """Returns one delta for each call that has begun or grown since the last piece."""
+        deltas = []
+        for index in range(max(self._calls_taken - 1, 0), len(self._calls)):
+            id, name, parts = self._calls[index]
+            if index == self._calls_taken:
+                deltas.append(ToolCallDelta(index, id, name, "".join(parts)))
+            elif more := parts[self._arguments_taken :]:
+                deltas.append(ToolCallDelta(index, None, None, "".join(more)))
+            self._calls_taken, self._arguments_taken = index + 1, len(parts)
+        return deltas
 
     def add_to_completion(self, completion: Completion) -> Completion:
         """Adds thinking and calls to a completion. Its finish reason is "tool_calls" only if all arguments parse."""
@@ -92,7 +103,7 @@ class ReplyReader:
         return replace(completion, finish_reason=reason, reasoning="".join(self._thoughts), tool_calls=calls)
 
     def _advance(self, characters: str) -> tuple[str, str | None]:
-        self._buffer.text += characters
+        self._buffer.append(characters)
         next(self._parser, None)
         found, self._scan.found = self._scan.found, []
         shown = ""
@@ -105,19 +116,11 @@ class ReplyReader:
             elif kind == "reasoning":
                 self._thoughts.append(text)
             elif kind == "arguments":
-                self._add_arguments(text)
+                self._calls[-1][2].append(text)
             else:
-                id = call_id(self._origin, len(self._calls))
-                self._deltas.append(ToolCallDelta(len(self._calls), id, text, ""))
-                self._calls.append((id, text, []))
+                self._calls.append((call_id(self._origin, len(self._calls)), text, []))
                 shown, self._answer = shown + self._answer.flush(), Detokenizer(self._stops)
         return shown, None
-
-    def _add_arguments(self, text: str) -> None:
-        """Appends to the last call's arguments, keeping one delta for each call in a piece."""
-        self._calls[-1][2].append(text)
-        last = self._deltas.pop() if self._deltas else ToolCallDelta(len(self._calls) - 1, None, None, "")
-        self._deltas.append(ToolCallDelta(last.index, last.id, last.name, last.arguments + text))
 
 
 def _read(

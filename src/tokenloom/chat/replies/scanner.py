@@ -10,6 +10,8 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias, TypeVar
 
+from tokenloom.chat.replies.fences import abridged
+
 _WORD = re.compile(r"\w\w", re.ASCII)
 _T = TypeVar("_T")
 Parser: TypeAlias = Generator[None, None, _T]
@@ -24,6 +26,11 @@ class ReplyBuffer:
     ended: bool = False
     cut: bool = False
 
+    def append(self, characters: str) -> None:
+        text, self.text = self.text, ""
+        text += characters  # CPython extends a string without copying it only if a local name alone holds it
+        self.text = text
+
 
 class Scanner:
     """A position in a reply. A parser goes back by setting `at`, and reports with `emit`. `tools` has their schemas.
@@ -37,7 +44,7 @@ class Scanner:
         self.calls = 0
         self.found: list[tuple[Kind, str]] = []
         self.starved = False  # set when a parser wants more than the whole reply holds
-        self.said = ""  # the answer's text since its start, or since the last call
+        self.said = ""  # the answer's text since its start, or since the last call, `abridged`
         self.given = 0  # characters at the start that came from the prompt, and are not emitted as text
         self._buffer = buffer
         self._end: int | None = None
@@ -65,7 +72,7 @@ class Scanner:
             self.calls, self.said, self.given = self.calls + 1, "", 0
         elif kind == "text":
             text, self.given = text[self.given :], max(0, self.given - len(text))
-            self.said += text
+            self.said = abridged(self.said + text)
         if text:
             self.found.append((kind, text))
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenloom.chat.replies.conventions.base import Convention
+from tokenloom.chat.replies.fences import is_in_code
 from tokenloom.chat.replies.scanner import Kind, Parser, Scanner
 from tokenloom.chat.replies.value_types import is_valid
 from tokenloom.inputs.strict_json import json_or_none
 
-_FENCE = re.compile(r"^ {0,3}(?:```|~~~)|```\w*$", re.MULTILINE)
 _ARGUMENTS_KEY = re.compile(r'"(arguments|parameters)"\s*:')
 
 
@@ -33,8 +33,7 @@ class StrayCalls:
         """Copies an answer up to one of `ends`, and reports the unmarked calls in it."""
         while (yield from self._reach(scan, "text", ends, self.openings)):
             tried: list[Scanner] = []
-            is_code = len(_FENCE.findall(scan.said)) % 2
-            if not is_code and (calls := (yield from self._in_answer(scan, tried))):
+            if not is_in_code(scan.said) and (calls := (yield from self._in_answer(scan, tried))):
                 yield from self._adopt(scan, calls)
             else:
                 yield from _pass_on(scan, "text", tried, ends)
@@ -96,10 +95,13 @@ class StrayCalls:
         if not has_marker and not (yield from call.sees_opening(self.openings)):
             return None
         yield from call.skip_spaces()
-        start, barriers = call.at, self.convention.barriers(ends)
+        start = searched = call.at
+        barriers = self.convention.barriers(ends)
 
         def overran() -> bool:
-            return any(call.text.find(each, start + 1, call.at) >= 0 for each in barriers)
+            nonlocal searched
+            since, searched = searched, call.at
+            return any(call.text.find(each, max(start + 1, since - len(each)), call.at) >= 0 for each in barriers)
 
         call.starved = False
         for _ in self.convention.read_calls(call):
