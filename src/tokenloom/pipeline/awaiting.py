@@ -3,6 +3,8 @@
 import contextlib
 import time
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.generation import MAX_UNREAD
@@ -10,6 +12,9 @@ from tokenloom.engine.job import Job
 from tokenloom.pipeline.generation import Generation
 from tokenloom.pipeline.pipeline import Pipeline
 from tokenloom.results import Piece
+
+if TYPE_CHECKING:
+    import asyncio
 
 # Waking the event loop takes a core from the compute threads. So pieces that come faster than this go out together,
 # and those of all requests at the same moment.
@@ -20,14 +25,19 @@ async def until(engine: Engine, ready: Callable[[], bool], jobs: Collection[Job]
     """Like `Engine.wait`, but another thread runs the steps."""
     import asyncio
 
-    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+    woken = asyncio.get_running_loop().create_future()
+    engine.watch(ready, partial(_wake, woken), jobs)
+    await woken
 
-    def wake() -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(woken.set)
 
-    engine.watch(ready, wake, jobs)
-    await woken.wait()
+def _wake(woken: "asyncio.Future[None]") -> None:
+    with contextlib.suppress(RuntimeError):  # the loop has closed
+        woken.get_loop().call_soon_threadsafe(_settle, woken)
+
+
+def _settle(woken: "asyncio.Future[None]") -> None:
+    if not woken.done():  # it may have been cancelled, or woken twice
+        woken.set_result(None)
 
 
 async def finish(pipeline: Pipeline, jobs: Sequence[Job]) -> None:

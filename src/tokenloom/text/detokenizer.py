@@ -45,9 +45,8 @@ class Detokenizer:
     """
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
         self._decoder = _Utf8Decoder("replace")
-        self._shown, self._spelt = _StopFinder(stops), _StopFinder(stops)
+        self._finders = (_StopFinder(stops), _StopFinder(stops)) if stops else None
         self._held = ""
         self._given = 0  # characters that came before those held
 
@@ -57,20 +56,21 @@ class Detokenizer:
         `hidden` says that the data spells a special token that is not to be shown.
         """
         text = "" if hidden else self._decoder.decode(data)
-        if not self._stops:
+        if not self._finders:
             return text, None
+        shown, spelt = self._finders
         end = self._given + len(self._held)
         self._held += text
         if hidden:
             spelling = data.decode(errors="replace")
-            found = self._spelt.add(spelling, (None if at else end for at in range(len(spelling))))
+            found = spelt.add(spelling, (None if at else end for at in range(len(spelling))))
         else:
             places = range(end, end + len(text))
-            found = self._shown.add(text, places) + self._spelt.add(text, places)
+            found = shown.add(text, places) + spelt.add(text, places)
         if found and may_stop:
             place, _, stop = min(found)
             return self.flush() if hidden and place == end else self._give(place), stop
-        starts = [place for place in self._shown.places[:1] + self._spelt.places[:1] if place is not None]
+        starts = [place for place in shown.places[:1] + spelt.places[:1] if place is not None]
         return self._give(min(starts, default=end + len(text))), None
 
     def flush(self) -> str:

@@ -116,8 +116,11 @@ class Snapshots:
 
     def best(self, key: bytes) -> tuple[int, Snapshot | None]:
         """Returns the most tokens of `key` that can be resumed, and the snapshot to resume from."""
-        most, best = 0, None
-        for snapshot in [each for each in reversed(self.kept.values()) if key.startswith(each.needed)]:
-            if (size := (most + 1) * ID_BYTES) <= len(snapshot.key) and key.startswith(snapshot.key[:size]):
+        most, best, longer = 0, None, key[:ID_BYTES]
+        for snapshot in reversed(self.kept.values()) if key else ():
+            if snapshot.key.startswith(longer) and key.startswith(snapshot.needed):
                 most, best = common_tokens(key, snapshot.key), snapshot
+                if most * ID_BYTES == len(key):
+                    break
+                longer = key[: (most + 1) * ID_BYTES]
         return most, best
