@@ -1,6 +1,7 @@
 """The command, run as a user runs it."""
 
 import fcntl
+import json
 import math
 import os
 import pty
@@ -12,7 +13,7 @@ import sys
 import pytest
 from support import toys
 from support.adapters import write_adapter
-from support.commands import COMMAND, run, run_json
+from support.commands import COMMAND, run, run_command, run_json
 
 import tokenloom
 
@@ -236,3 +237,22 @@ def test_bench(toy):
     used = result["decode_rate"] * result["info"]["decode_bytes"]
     assert result["bandwidth_share"] == pytest.approx(used / result["memory_bandwidth"])
     assert "room for 319 new tokens" in run("bench", toy("gpt2"), "--new-tokens", 400)[2]
+
+
+def test_bench_compares_numbers_of_threads(toy, monkeypatch, capsys):
+    def bench(threads, *flags):
+        status = run_command(["bench", toy("gpt2"), "--repeats", 1, "--new-tokens", 2, "--threads", threads, *flags])
+        return status, *capsys.readouterr()
+
+    monkeypatch.setattr("tokenloom.evaluate.speed.memory_bandwidth", lambda device, threads: threads * 1e9)
+    monkeypatch.setattr(
+        "tokenloom.evaluate.speed.Stopwatch.prefill_rate", lambda self, _: 10 + self._model.info.threads
+    )
+    assert json.loads(bench(3, "--json")[1])["info"]["threads"] == 3
+    results = json.loads(bench("2,1", "--json")[1])
+    assert [(each["info"]["threads"], each["memory_bandwidth"]) for each in results] == [(2, 2e9), (1, 1e9)]
+    rows = [line.split() for line in bench("1,3")[1].splitlines()[-2:]]
+    assert [[*row[:3], row[-1]] for row in rows] == [["1", "11.0", "1.00", "1.0"], ["3", "13.0", "1.18", "3.0"]]
+    for wrong, message in [("1,,2", "numbers such as 1,2,4"), ("1,0", "--threads must be")]:
+        status, _, error = bench(wrong)
+        assert (status, message in error, "Measuring" in error) == (2, True, False)

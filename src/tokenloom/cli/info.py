@@ -24,9 +24,9 @@ def describe_window(info: "ModelInfo") -> str:
     return f"{usable} tokens{limited}"
 
 
-def describe_backend(info: "ModelInfo") -> str:
-    threads = f"{info.threads} thread{'s' if info.threads > 1 else ''}"
-    return f"{info.backend} on {info.device}, {info.kernels} kernels, {threads}, {info.precision} precision"
+def describe_backend(info: "ModelInfo", with_threads: bool = True) -> str:
+    threads = f"{info.threads} thread{'s' if info.threads > 1 else ''}, " if with_threads else ""
+    return f"{info.backend} on {info.device}, {info.kernels} kernels, {threads}{info.precision} precision"
 
 
 def describe_placement(info: "ModelInfo") -> str:
