@@ -1,7 +1,9 @@
 // The Python binding: it turns dicts into Args and releases the GIL.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <deque>
 
@@ -114,7 +116,7 @@ NB_MODULE(_native, module) {
   });
   module.def("tile_bytes", [](nb::dict layout) { return parse_layout(Borrowed().convert(layout)).tile_bytes; });
 
-  nb::class_<Pool>(module, "Pool").def(nb::init<int>());
+  nb::class_<Pool>(module, "Pool").def(nb::init<int>()).def(nb::init<int, std::vector<Pool::Group>>());
   nb::class_<BoundProgram>(module, "Program")
       .def(nb::init<std::shared_ptr<Pool>, const std::string&>())
       .def("add", &BoundProgram::add)

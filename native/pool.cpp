@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <sched.h>
 #include <signal.h>
 #include <unistd.h>
 
@@ -24,6 +25,19 @@ void relax() {
   _mm_pause();
 #else
   asm volatile("yield");
+#endif
+}
+
+// Narrows this thread's affinity to `cpus`. It is never widened, since a forked child may have been given other CPUs.
+void keep_to([[maybe_unused]] const std::vector<int>& cpus) {
+#if defined(__linux__)
+  if (cpus.empty()) return;
+  cpu_set_t allowed[8], kept[8] = {};  // for the 8,192 CPUs that Linux can have
+  if (sched_getaffinity(0, sizeof allowed, allowed) != 0) return;
+  for (int cpu : cpus) {
+    if (CPU_ISSET_S(cpu, sizeof allowed, allowed)) CPU_SET_S(cpu, sizeof kept, kept);
+  }
+  sched_setaffinity(0, sizeof kept, kept);  // an empty set is refused, and changes nothing
 #endif
 }
 
@@ -81,11 +95,17 @@ struct Pool::Crew {
     for (std::thread& worker : workers) worker.join();
   }
 
-  void work(int worker, Idler& idler) {
-    const size_t count = shares.size();
+  // A worker's group is the `size` workers from `first`.
+  struct Seat {
+    int worker, first, size;
+  };
+
+  void work(const Seat& seat, Idler& idler) {
+    const auto [worker, first, size] = seat;
+    const int count = static_cast<int>(shares.size());
     int finished = 0;
-    for (size_t i = 0; i < count; ++i) {
-      Share& share = shares[(worker + i) % count];
+    for (int i = 0; i < count; ++i) {
+      Share& share = shares[i < size ? first + (worker - first + i) % size : (first + i) % count];
       while (share.left.load(std::memory_order_relaxed) > 0) {
         const int left = share.left.fetch_sub(1, std::memory_order_acquire);
         if (left <= 0) break;
@@ -97,16 +117,18 @@ struct Pool::Crew {
     if (finished) done.fetch_add(finished, std::memory_order_release);
   }
 
-  void serve(int worker) {
+  void serve(Seat seat, const std::vector<int>& cpus) {
+    keep_to(cpus);
     sigset_t signals;  // Ctrl-C belongs to the caller's thread
     sigemptyset(&signals);
     sigaddset(&signals, SIGINT);
     pthread_sigmask(SIG_BLOCK, &signals, nullptr);
     const FloatMode mode;
-    const auto called = [&] { return shares[worker].left.load() > 0 || stopping.load(std::memory_order_relaxed); };
+    const Share& own = shares[seat.worker];
+    const auto called = [&] { return own.left.load() > 0 || stopping.load(std::memory_order_relaxed); };
     Idler idler;
     while (!stopping.load()) {
-      work(worker, idler);
+      work(seat, idler);
       if (idler.spin(called)) continue;
       const uint64_t seen = jobs.load();
       const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
@@ -129,8 +151,15 @@ struct Pool::Crew {
   std::vector<std::thread> workers;
 };
 
-Pool::Pool(int threads) : threads_(threads), owner_(getpid()) {
+Pool::Pool(int threads, std::vector<Group> groups) : threads_(threads), groups_(std::move(groups)), owner_(getpid()) {
   require(threads >= 1 && threads <= kMaxThreads, "threads", "out of range");
+  if (groups_.empty()) groups_.push_back({threads, {}});
+  int64_t workers = 0;
+  for (const auto& [size, cpus] : groups_) {
+    require(size >= 1, "groups", "one has no workers");
+    workers += size;
+  }
+  require(workers == threads, "groups", "do not add up to the threads");
   crew_ = std::make_unique<Crew>(threads);
 }
 
@@ -147,8 +176,12 @@ std::unique_lock<std::mutex> Pool::reserve() {
   }
   std::unique_lock lock(crew_->caller_mutex);
   forecasts_ = {};
-  for (int worker = static_cast<int>(crew_->workers.size()) + 1; worker < threads_; ++worker) {
-    crew_->workers.emplace_back(&Crew::serve, crew_.get(), worker);
+  int first = 0, worker = static_cast<int>(crew_->workers.size()) + 1;
+  for (const auto& [size, cpus] : groups_) {
+    for (; worker < first + size; ++worker) {
+      crew_->workers.emplace_back(&Crew::serve, crew_.get(), Crew::Seat{worker, first, size}, cpus);
+    }
+    first += size;
   }
   return lock;
 }
@@ -170,7 +203,7 @@ void Pool::spread(int count, Call call, const void* task) {
     crew.wake.notify_all();
   }
   Idler idler;
-  crew.work(0, idler);
+  crew.work({0, 0, groups_[0].first}, idler);
   while (!idler.spin([&] { return crew.done.load(std::memory_order_acquire) == count; })) std::this_thread::yield();
 }
 

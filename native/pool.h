@@ -6,6 +6,8 @@
 #include <memory>
 #include <mutex>
 #include <span>
+#include <utility>
+#include <vector>
 
 namespace tokenloom {
 
@@ -18,12 +20,17 @@ struct Forecast {
 // Runs numbered tasks on the calling thread, as worker 0, and `threads - 1` others.
 //
 // Each worker starts on its own run of consecutive tasks, so that it streams through memory, and then takes what the
-// others have left. A job ends when its tasks have: a worker that never got a core holds nobody up.
+// others have left, in its own group first. A job ends when its tasks have: a worker that never got a core holds nobody
+// up.
 class Pool {
  public:
   static constexpr int kMaxThreads = 1024;
 
-  explicit Pool(int threads);
+  // A number of consecutive workers that share a NUMA node, and the CPUs that they keep to. The calling thread counts
+  // in the first group, but its affinity is never changed.
+  using Group = std::pair<int, std::vector<int>>;
+
+  explicit Pool(int threads, std::vector<Group> groups = {});
   ~Pool();
 
   int threads() const { return threads_; }
@@ -60,6 +67,7 @@ class Pool {
   void spread(int count, Call call, const void* task);
 
   int threads_;
+  std::vector<Group> groups_;
   std::span<const Forecast> forecasts_;
   int64_t tasks_ = 0;
   pid_t owner_;

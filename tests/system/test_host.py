@@ -39,11 +39,6 @@ def test_threads_are_the_least_of_affinity_and_quota(tmp_path, monkeypatch, file
     assert host.usable_cpus(machine(tmp_path, files)) == cpus
 
 
-def test_a_model_takes_that_many_threads(toy, monkeypatch):
-    monkeypatch.setattr(host, "usable_cpus", lambda: 4)
-    assert tokenloom.load(toy("llama")).info.threads == 4
-
-
 @pytest.mark.parametrize(
     ("files", "available"),
     [

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _FORMATS = ("jsonl", "csv", "lines", "parquet")
 _OWN_HELP = {
     "seed": "Row i, from 0, uses N+i. Unset or -1 is 0.",
-    "threads": "Default: every usable CPU. On Ray, the CPUs of each worker.",
+    "threads": "Default: one for each performance core. On Ray, the CPUs of each worker.",
 }
 
 

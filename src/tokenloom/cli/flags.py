@@ -69,7 +69,7 @@ LOAD_FLAGS = [
     flag("--bits", int, "2|3|4|8", "Quantise while loading: smaller and faster, but less accurate."),
     flag("--group-size", int, "N", "Weights per scale, or -1 for a row. Default: 32."),
     flag("--precision", str, "fast|exact", "exact is float32 throughout. Default: fast."),
-    flag("--threads", int, "N", "Default: every usable CPU."),
+    flag("--threads", int, "N", "Default: one for each performance core."),
     flag("--context-length", int, "N", "Most tokens in prompt and reply. Default: the model's own."),
     flag("--cache-bytes", _size, "SIZE", "The KV cache's limit, such as 2GB."),
     flag("--cache-bits", int, "8|16|32", "The KV cache's width. Default: 16, or 32 if exact."),

@@ -15,7 +15,7 @@ from tokenloom.inputs import checks
 from tokenloom.inputs.sizes import parse_bytes
 from tokenloom.loading.sources import Source
 from tokenloom.model import Model
-from tokenloom.system import host
+from tokenloom.system import cores, host
 
 _INTEGERS: dict[str, tuple[int, int | None]] = {
     "bits": (2, 32),
@@ -87,9 +87,9 @@ class LoadOptions:
 
 
 def check_threads(threads: object) -> int:
-    """Returns the number of threads to use, by default one for each usable CPU."""
+    """Returns the number of threads to use, by default one for each usable performance core."""
     if threads is None:
-        return min(host.usable_cpus(), _native.MAX_THREADS)
+        return min(cores.performance_cores(), host.usable_cpus(), _native.MAX_THREADS)
     return checks.integer("threads", threads, 1, _native.MAX_THREADS)
 
 

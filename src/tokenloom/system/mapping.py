@@ -2,6 +2,8 @@
 
 import contextlib
 import mmap
+import os
+from collections.abc import Sequence
 from typing import BinaryIO
 
 from tokenloom.errors import OutOfMemoryError
@@ -26,6 +28,32 @@ def prefer_huge_pages(memory: memoryview) -> None:
     if isinstance(memory.obj, mmap.mmap) and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
             memory.obj.madvise(mmap.MADV_HUGEPAGE)
+
+
+def avoid_huge_pages(memory: memoryview) -> None:
+    """Keeps a whole reservation in small pages, even where Linux gives huge ones unasked."""
+    if isinstance(memory.obj, mmap.mmap) and hasattr(mmap, "MADV_NOHUGEPAGE"):
+        with contextlib.suppress(OSError):
+            memory.obj.madvise(mmap.MADV_NOHUGEPAGE)
+
+
+def touch_from(cpus: Sequence[int], parts: Sequence[memoryview], threads: int) -> None:
+    """Zeroes untouched memory from threads on `cpus`, so that Linux takes its pages from their NUMA node.
+
+    Unlike mbind, this works in a container, gives way when the node is full, and leaves numactl's policy in force.
+    """
+    import ctypes
+    from concurrent.futures import ThreadPoolExecutor
+
+    def confine() -> None:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, cpus)  # of this thread alone
+
+    def touch(part: memoryview) -> None:
+        ctypes.memset(ctypes.byref(ctypes.c_char.from_buffer(part)), 0, len(part))  # it releases the GIL
+
+    with ThreadPoolExecutor(threads, "tokenloom-touch", confine) as pool:
+        list(pool.map(touch, filter(len, parts)))
 
 
 def map_file(file: BinaryIO, access: str = "read", start: int = 0, size: int = 0) -> mmap.mmap:

@@ -1,6 +1,6 @@
 """Planning and filling the packed matrices. docs/weights.md describes the formats."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ from tokenloom import _native
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.checkpoint.matrix import GROUP_MULTIPLE, WHOLE_ROW, Matrix, View
 from tokenloom.errors import CheckpointError
-from tokenloom.system.mapping import prefer_huge_pages, reserve
+from tokenloom.system.mapping import avoid_huge_pages, prefer_huge_pages, reserve, touch_from
 
 GRIDS: dict[int, dict[str, Any]] = {
     2: {"offset": "zero_point", "small_bits": 4},
@@ -50,6 +50,18 @@ class PackedMatrix:
         except ValueError as error:
             raise beyond_limits(error) from None
         self.bytes = -(-self._bytes_for(rows) // 64) * 64
+        self.tiles = -(-rows // _native.TILE_ROWS)
+        self.stacked = (0, self.tiles)  # the tiles before it in its product, and all of that product's
+
+    def read_by(self, workers: range, threads: int) -> memoryview:
+        """Returns the rows that some consecutive workers start on in decoding, to within one task.
+
+        The pool gives each worker an equal run of a product's tasks, and those go through its rows in order.
+        """
+        before, total = self.stacked
+        first, end = (min(max(total * at // threads - before, 0), self.tiles) for at in (workers.start, workers.stop))
+        memory: memoryview = self.args["data"]
+        return memory[first * self._tile_bytes : end * self._tile_bytes]
 
     def _bytes_for(self, rows: int) -> int:
         return -(-rows // _native.TILE_ROWS) * self._tile_bytes
@@ -83,17 +95,38 @@ def beyond_limits(error: ValueError) -> CheckpointError:
     return CheckpointError(f"This model's shape is beyond the native back end's limits ({error})")
 
 
+def stack(matrices: Sequence[PackedMatrix]) -> None:
+    """Notes that one product goes through these matrices in turn, as if they were one."""
+    before, total = 0, sum(matrix.tiles for matrix in matrices)
+    for matrix in matrices:
+        matrix.stacked = (before, total)
+        before += matrix.tiles
+
+
 def place(matrices: list[PackedMatrix], memory: memoryview) -> None:
     """Gives the matrices consecutive parts of `memory`, in the order that a step reads them."""
     for matrix in matrices:
         matrix.args["data"], memory = memory[: matrix.bytes], memory[matrix.bytes :]
 
 
+def _spread_over_nodes(matrices: list[PackedMatrix], runtime: Runtime) -> None:
+    """Puts each row's memory on the NUMA node of the workers that read it. Packing divides rows in another way."""
+    first = 0
+    for group in runtime.groups:
+        workers = range(first, first + group.workers)
+        touch_from(group.cpus, [matrix.read_by(workers, runtime.threads) for matrix in matrices], group.workers)
+        first = workers.stop
+
+
 def pack_in_memory(matrices: list[PackedMatrix], runtime: Runtime) -> None:
     memory = reserve(sum(matrix.bytes for matrix in matrices), "the weights")
-    if len(memory) >= HUGE_PAGES_FIRST:
-        prefer_huge_pages(memory)
     place(matrices, memory)
+    if several_nodes := len(runtime.groups) > 1:
+        avoid_huge_pages(memory)  # a node's rows of a matrix are often smaller than one
+        _spread_over_nodes(matrices, runtime)
+    elif len(memory) >= HUGE_PAGES_FIRST:
+        prefer_huge_pages(memory)
     for matrix in matrices:
         matrix.pack(runtime, matrix.args["data"])
-    prefer_huge_pages(memory)
+    if not several_nodes:
+        prefer_huge_pages(memory)

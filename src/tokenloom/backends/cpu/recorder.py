@@ -9,7 +9,7 @@ from typing import Any
 from tokenloom import _native
 from tokenloom.backends import Limits
 from tokenloom.backends.cpu.config import BackendConfig
-from tokenloom.backends.cpu.packing import PackedMatrix
+from tokenloom.backends.cpu.packing import PackedMatrix, stack
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.models.architecture import Attention, DeltaNet, Experts, Linear, Mlp, Norm
@@ -97,6 +97,8 @@ class Recorder:
             {"matrix": self._matrix(part.weight), "order": part.weight.order, "bias": self._vector(part.bias)}
             for part in parts
         ]
+        if not options.get("gated"):
+            stack([self.matrices[part.weight] for part in parts])
         return {"parts": matrices, "exact": self._config.exact, "activation": activation, **options}
 
     def _expert(self, mlp: Mlp) -> dict[str, Any]:

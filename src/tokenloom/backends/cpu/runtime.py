@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenloom import _native
 from tokenloom.errors import ArgumentError
+from tokenloom.system.cores import WorkerGroup, worker_groups
 
 _LADDERS = (
     ("portable", "avx2", "avxvnni", "avx512bw", "avx512vnni", "avx512bf16", "amx"),
@@ -32,10 +33,13 @@ def choose_isa() -> str:
 class Runtime:
     """A thread pool, and the native programs that share it. Arguments are scalars, arrays, dicts and lists of dicts."""
 
+    groups: Sequence[WorkerGroup] = ()
+
     def __init__(self, threads: int, isa: str) -> None:
         self.threads = threads
         self.isa = isa
-        self._pool = _native.Pool(threads)
+        self.groups = worker_groups(threads)
+        self._pool = _native.Pool(threads, self.groups)
         try:
             self.program().run({})  # starts the workers
         except RuntimeError as error:
