@@ -1,5 +1,6 @@
 """Drafting heads compute what transformers' do, have their drafts accepted, and change no result."""
 
+import copy
 import functools
 import json
 import os
@@ -18,13 +19,15 @@ from support import gguf_families, llama_cpp_converter, toy_heads, toys
 from support.steps import assert_idle, backend_of, engine_of, fix_costs, limit_steps, spy
 
 import tokenloom
-from tokenloom import Request
+from tokenloom import ArgumentError, CheckpointError, OutOfMemoryError, Request
 from tokenloom.engine.scheduler import Scheduler
 
 LLAMA_CPP = os.environ.get("LLAMA_CPP")
-PROMPT = toys.random_ids(29)
+PROMPT = [id % toy_heads.WORDS for id in toys.random_ids(29)]
 FREE = {"max_tokens": 40, "ignore_eos": True, "seed": 1, "logprobs": 1}
-TRAINED = ["qwen3.5"]
+TRAINED = ["qwen3.5", "gemma4"]
+CLUSTERS = {"use_ordered_embeddings": True, "num_centroids": 32, "centroid_intermediate_top_k": 5}
+ASSISTANTS = {"clustered": CLUSTERS, "unified": {"kind": "gemma4_unified", "tie_word_embeddings": False}}
 
 
 @pytest.fixture(scope="module")
@@ -33,13 +36,18 @@ def pair(tmp_path_factory):
 
     @functools.cache
     def make(name):
-        return toy_heads.Mtp(name, tmp_path_factory.mktemp(name), trained=name in TRAINED)
+        kind, folder = toy_heads.Mtp if "qwen" in name else toy_heads.Assistant, tmp_path_factory.mktemp(name)
+        return (
+            kind("gemma4-moe", folder, **ASSISTANTS[name])
+            if name in ASSISTANTS
+            else kind(name, folder, name in TRAINED)
+        )
 
     return make
 
 
 def load(pair, **options):
-    return tokenloom.load(pair.folder, threads=1, **options)
+    return tokenloom.load(pair.folder, threads=1, **pair.options | options)
 
 
 def has_head(model):
@@ -64,7 +72,7 @@ def watch_head(model):
 def assert_as_reference(pair, rows, count=6, atol=1e-3):
     assert {0, 1} <= {drafted for _, drafted, _ in rows}
     for ids, drafted, logits in [rows[-1], *random.Random(0).sample(rows, count)]:
-        np.testing.assert_allclose(logits, pair.draft_logits(ids, drafted), atol=atol)
+        np.testing.assert_allclose(np.where(logits < -1e9, np.nan, logits), pair.draft_logits(ids, drafted), atol=atol)
 
 
 def assert_drafts_as_reference(pair, source, atol=1e-3, **options):
@@ -74,13 +82,18 @@ def assert_drafts_as_reference(pair, source, atol=1e-3, **options):
     assert_as_reference(pair, rows, 3, atol)
 
 
+def convert(commands):
+    command = [sys.executable, "-B", llama_cpp_converter.__file__, LLAMA_CPP, json.dumps(commands)]
+    assert not subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
 def results(completions):
     return [(each.token_ids, each.tokens, each.finish_reason) for each in completions]
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe"])
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe", "gemma4", *ASSISTANTS])
 def test_a_head_in_a_folder_computes_what_transformers_does(pair, name):
-    assert_drafts_as_reference(pair(name), pair(name).folder)
+    assert_drafts_as_reference(pair(name), pair(name).folder, **pair(name).options)
 
 
 @pytest.mark.parametrize("name", TRAINED)
@@ -112,9 +125,9 @@ def test_a_head_keeps_its_place_through_batches_chunks_cache_hits_and_preemption
         return plan(*arguments)
 
     scheduler.plan = plan_after_preempting
-    prompts = [PROMPT + toys.random_ids(3 + 9 * i, seed=i + 1) for i in range(3)]
+    prompts = [PROMPT + PROMPT[: -4 - 9 * i : -1] + [i] for i in range(3)]
     for _ in range(2):
-        requests = [Request(each, **FREE, temperature=i / 2) for i, each in enumerate(prompts)]
+        requests = [Request(each, **FREE, temperature=i / 2, frequency_penalty=i / 4) for i, each in enumerate(prompts)]
         completions = model.generate_many(requests)
         assert results(completions) == results(plain.generate_many(requests))
         prompts = [[*prompt, *each.token_ids, 9] for prompt, each in zip(prompts, completions, strict=True)]
@@ -158,11 +171,80 @@ def test_heads_through_llama_cpps_converter(pair, tmp_path):
             [str(folder), "--outtype=f32", f"--outfile={folder / to}", *flags] for to, flags in outputs.items()
         ]
     commands.sort(key=lambda command: "--mtp" in command)  # that flag holds for the rest of the process
-    command = [sys.executable, "-B", llama_cpp_converter.__file__, LLAMA_CPP, json.dumps(commands)]
-    assert not subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    convert(commands)
     for name in names:
         for source in ("in.gguf", "fused.gguf", "apart"):
             assert_drafts_as_reference(pair(name), tmp_path / name / source)
+
+
+@pytest.mark.skipif(not LLAMA_CPP, reason="LLAMA_CPP does not name llama.cpp's source folder")
+def test_an_assistant_through_llama_cpps_converter(pair, tmp_path):
+    commands, names = [], ["gemma4", "clustered"]
+    for name in names:
+        folder = shutil.copytree(pair(name).folder / "assistant", tmp_path / name)
+        toys.write_tokenizer(folder, sentencepiece_style=True)
+        stored = json.loads((folder / "tokenizer.json").read_text())["model"]  # the converter drops rows that it lacks
+        stored["vocab"] |= {f"filler{id}": id for id in range(len(stored["vocab"]), 512)}
+        toys.edit_json(folder / "tokenizer.json", model=stored)
+        toys.edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+        commands.append([str(folder), "--outtype=f32", f"--outfile={folder}.gguf"])
+    convert(commands)
+    dense = copy.deepcopy(pair("clustered"))
+    dense.head.config.use_ordered_embeddings = False  # the converter leaves the centroids out
+    for name, reference in zip(names, [pair("gemma4"), dense], strict=True):
+        assert_drafts_as_reference(reference, reference.folder, draft_model=tmp_path / f"{name}.gguf")
+
+
+def test_an_assistant_in_gguf_is_given_or_found_beside_its_model(pair, tmp_path):
+    toy, own = pair("gemma4"), tmp_path / "own"
+    own.mkdir()
+    gguf_families.write(shutil.copytree(toy.folder, tmp_path / "copy"), tmp_path / "toy.gguf")
+    for path in (own / "toy-assistant-F32.gguf", own / "toy-assistant-F16.gguf", tmp_path / "mtp-toy.gguf"):
+        toy.write_head_file(path)
+    assert_drafts_as_reference(toy, tmp_path / "toy.gguf")
+    assert_drafts_as_reference(toy, toy.folder, draft_model=f"{own}:F32")
+    assert has_head(tokenloom.load(toy.folder, draft_model=f"{tmp_path}:mtp-toy.gguf"))
+
+
+def test_a_head_is_no_model_and_drafts_only_for_its_own(pair, toy, tmp_path):
+    pair("qwen3.5").write_head_file(mtp := tmp_path / "mtp.gguf")
+    pair("gemma4").write_head_file(in_gguf := tmp_path / "assistant.gguf")
+    assistant = pair("gemma4").folder / "assistant"
+    assert has_head(tokenloom.load(pair("qwen3.5").folder, draft_model=mtp))
+    for head in (mtp, in_gguf, assistant):
+        with pytest.raises(CheckpointError, match=r"is a drafting head, not a model.* draft_model"):
+            tokenloom.load(head)
+    for source, head, message in [
+        (toy("llama"), assistant, "for another family"),
+        (toy("gemma4"), assistant, "vocabulary size is 512, and this one's is 397"),
+        (pair("unified").folder, in_gguf, r"KV heads is \(2, 64\), and this one's is \(1, 64\)"),
+        (pair("gemma4").folder, mtp, "general.architecture"),
+        (pair("qwen3.5").folder, in_gguf, "general.architecture"),
+    ]:
+        with pytest.raises((ArgumentError, CheckpointError), match=f"^draft_model: .*{message}"):
+            tokenloom.load(source, draft_model=head)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"backend": "torch"}, ArgumentError, "native back end"),
+        ({"backend": "transformers"}, ArgumentError, "native back end"),
+        ({"max_memory": {"cpu": "80MB"}}, OutOfMemoryError, "It needs"),
+    ],
+)
+def test_an_assistant_that_cannot_run_is_refused(pair, options, error, message):
+    with pytest.raises(error, match=f"^draft_model: .*{message}"):
+        load(pair("gemma4"), **options)
+
+
+def test_an_ordering_that_misses_a_token_is_refused(pair, tmp_path):
+    folder = shutil.copytree(pair("clustered").folder / "assistant", tmp_path / "assistant")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["masked_embedding.token_ordering"][7] = -1
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(CheckpointError, match="does not list each token once"):
+        load(pair("clustered"), draft_model=folder)
 
 
 def assert_answers_as_without_a_head(source, model, **options):

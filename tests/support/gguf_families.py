@@ -74,7 +74,7 @@ def _rope(config, head_dim):
     return keys, {name: np.float32(values) for name, values in tensors.items()}
 
 
-def _metadata(model, architecture):
+def metadata(model, architecture):
     config = model.config.to_dict()
     keys = {key: config[name] for key, names in _KEYS.items() for name in names.split() if config.get(name) is not None}
     if architecture == "gemma4":
@@ -164,7 +164,7 @@ def write(folder, path, kind="F32", *, fused=False, edit=lambda writer: None):
     architecture = "llama" if config.model_type == "mistral" else FAMILIES[config.model_type].gguf
     (known,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(known, config.num_hidden_layers)
-    keys, vectors = _metadata(model, architecture)
+    keys, vectors = metadata(model, architecture)
     tensors = {name: (values, gguf.GGMLQuantizationType.F32) for name, values in vectors.items()}
     for name, tensor in model.state_dict().items():
         if name == "lm_head.weight" and config.tie_word_embeddings:

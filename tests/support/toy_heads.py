@@ -1,16 +1,19 @@
 """Toys with drafting heads, random or trained, and what transformers says that those heads compute."""
 
+import copy
 import re
+from types import SimpleNamespace
 
 import gguf
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpLayer
 
 from support import gguf_families, gguf_files, toys
 
-_WORDS = 64  # the first ids
-_NEXT = torch.randperm(_WORDS, generator=torch.Generator().manual_seed(0))
+WORDS = 64  # the first ids
+_NEXT = torch.randperm(WORDS, generator=torch.Generator().manual_seed(0))
 # MtpLayer's names, and those in Qwen3.5's checkpoints and in GGUF.
 _MTP_NAMES = {
     "eh_proj": ("fc", "eh_proj"),
@@ -23,9 +26,9 @@ _MTP_NAMES = {
 
 def texts(count, length):
     """In the trained toys' language each token has a usual successor, and one time in ten the id next to that."""
-    ids = [torch.randint(_WORDS, [count])]
+    ids = [torch.randint(WORDS, [count])]
     while len(ids) < length:
-        ids.append((_NEXT[ids[-1]] + (torch.rand(count) < 0.1)) % _WORDS)
+        ids.append((_NEXT[ids[-1]] + (torch.rand(count) < 0.1)) % WORDS)
     return torch.stack(ids, 1)
 
 
@@ -47,6 +50,7 @@ class Mtp:
         small = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
         toys.write_toy(name, folder, **small)
         self.folder, self.model = folder, toys.oracle(folder)
+        self.options = {}  # for `load`
         last = self.model.model.layers[-1]
         self.layer = MtpLayer(self.model.config, type(last), type(last.input_layernorm), 1).eval()
         for parameter in self.layer.parameters():
@@ -104,4 +108,79 @@ class Mtp:
     def write_head_file(self, path, kind="F32"):
         writer = gguf.GGUFWriter(path, "qwen35")
         self.add_to_gguf(writer, kind)
+        gguf_files.finish(writer)
+
+
+class Assistant:
+    """A Gemma 4 toy, which it writes to `folder`, and transformers' assistant for it, which goes one level down."""
+
+    def __init__(self, name, folder, trained=False, kind="gemma4", **settings):
+        vocabulary = {"vocab_size": 512, "vocab_size_per_layer_input": 512}  # clusters must divide it
+        toys.write_toy(name, folder, **vocabulary, final_logit_softcapping=30.0)
+        self.folder, self.model = folder, toys.oracle(folder)
+        self.options = {"draft_model": folder / "assistant"}
+        text = copy.deepcopy(toys.FAMILY_TOYS[name][1]) | {"model_type": f"{kind}_text", "vocab_size": 512}
+        text |= {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2, "num_kv_shared_layers": 2}
+        text |= {"layer_types": ["sliding_attention", "full_attention"]}
+        text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+        text |= {"use_double_wide_mlp": False, "enable_moe_block": False}
+        settings |= {"text_config": text, "backbone_hidden_size": self.model.config.hidden_size}
+        config = transformers.AutoConfig.for_model(f"{kind}_assistant", **settings)
+        self.head = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+        for key, values in self.head.state_dict().items():
+            if key.endswith("token_ordering"):
+                values.copy_(torch.randperm(len(values)))
+            else:
+                torch.nn.init.normal_(values, 0.7 * (values.ndim == 1), 0.15)
+        if trained:
+            train([self.model, self.head], self._both)
+            self.model.save_pretrained(folder)
+        self.head.save_pretrained(folder / "assistant")
+
+    def _joined(self, ids, before):
+        return torch.cat([self.model.get_input_embeddings()(ids), before], -1)
+
+    def _both(self, ids):
+        """Every position at once, which the assistant's own class cannot mask."""
+        out, places = self.model.model(ids, return_shared_kv_states=True, use_cache=False), torch.arange(ids.shape[1])
+        x = self.head.pre_projection(self._joined(ids, out.last_hidden_state.roll(1, 1)))
+        back = (places[:, None] - places)[None, None]
+        reaches = {"full_attention": len(places), "sliding_attention": toys.WINDOW}
+        masks = {kind: -1e9 * ((back < 1) | (back >= reach)) for kind, reach in reaches.items()}
+        x = self.head.model(
+            inputs_embeds=x, attention_mask=masks, shared_kv_states=out.shared_kv_states, use_cache=False
+        ).last_hidden_state
+        return self.model.lm_head(out.last_hidden_state), self.head.lm_head(x)
+
+    @torch.no_grad()
+    def draft_logits(self, ids, drafted):
+        """The head's logits after `ids`, of which the last `drafted` are its own guesses. NaN where it scores none."""
+        ids, place = torch.tensor([ids]), len(ids) - 1 - drafted
+        out = self.model.model(ids[:, :place], return_shared_kv_states=True, use_cache=False)
+        shared, before = dict(out.shared_kv_states), out.last_hidden_state[:, -1:]
+        # As in llama.cpp, the window counts the query's own position. Transformers keeps a key or two more.
+        shared["sliding_attention"] = [each[:, :, 1 - toys.WINDOW :] for each in shared["sliding_attention"]]
+        for token in ids[:, place:].split(1, 1):
+            out = self.head(
+                inputs_embeds=self._joined(token, before), position_ids=torch.tensor([[place]]), shared_kv_states=shared
+            )
+            before = out.last_hidden_state
+        logits = out.logits[0, 0]
+        return logits.masked_fill((logits == logits.min()) & self.head.config.use_ordered_embeddings, torch.nan).numpy()
+
+    def write_head_file(self, path):
+        config, writer = self.head.config, gguf.GGUFWriter(path, "gemma4-assistant")
+        text = SimpleNamespace(config=config.text_config, model=self.head.model)
+        keys, tensors = gguf_families.metadata(text, "gemma4")
+        keys |= {"embedding_length_out": config.backbone_hidden_size, "nextn_predict_layers": keys["block_count"]}
+        for key, value in keys.items():
+            writer.add_key_value(f"{writer.arch}.{key}", value, gguf.GGUFValueType.get_type(value))
+        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GEMMA4, keys["block_count"])
+        for name, values in self.head.state_dict().items():
+            if name.startswith("model."):
+                tensors |= gguf_families.rearranged(text.config, "gemma4", names, name, values.numpy())
+            elif "_projection" in name:
+                tensors[f"nextn.{name}"] = values.numpy()
+        for name, values in tensors.items():
+            writer.add_tensor(name, values)
         gguf_files.finish(writer)

@@ -8,6 +8,15 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.folder import GENERATION_CONFIG
 from tokenloom.checkpoint.generation_config import one_token_bias
 from tokenloom.checkpoint.weights import Weights
+from tokenloom.errors import CheckpointError
+
+
+class DraftHeadError(CheckpointError):
+    """What was read as a model is a drafting head."""
+
+    @classmethod
+    def at(cls, path: Path) -> "DraftHeadError":
+        return cls(f"{path} is a drafting head, not a model. Name its model, and give this as <opt:draft_model>")
 
 
 @dataclass(frozen=True)

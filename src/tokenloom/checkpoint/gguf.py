@@ -7,8 +7,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tokenloom.checkpoint.checkpoint import Checkpoint
+from tokenloom.checkpoint.checkpoint import Checkpoint, DraftHeadError
 from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.gguf_choice import ASSISTANT
 from tokenloom.checkpoint.gguf_file import GgufFile, GgufTensor, gguf_parts, read_gguf_file
 from tokenloom.checkpoint.gguf_mapping import GgufMapping
 from tokenloom.checkpoint.gguf_metadata import Metadata
@@ -29,9 +30,12 @@ _SAMPLING = {
 }
 
 
-def _read_parts(path: Path, architectures: Collection[str]) -> GgufFile:
+def read_parts(path: Path, architectures: Collection[str], heads: Collection[str] = ()) -> GgufFile:
+    """Reads a file of one of the `architectures`. One of the `heads` is refused as no model."""
     paths = [path.with_name(name) for name in gguf_parts(path.name)]
     first, *others = parts = [read_gguf_file(path) for path in paths]
+    if first.metadata.get("general.architecture") in heads:
+        raise DraftHeadError.at(path)
     # This refusal says more than one about a tensor of another family would.
     first.metadata.choice("general.architecture", among=architectures)
     for path, part in zip(paths, parts, strict=True):
@@ -115,7 +119,7 @@ def _weights(family: type[GgufMapping], config: Config, metadata: Metadata) -> W
     return Weights(metadata.path, tensors, conversions=family.gguf_conversions)
 
 
-def _draft_weights(family: type[GgufMapping], config: Config, file: GgufFile) -> Weights:
+def draft_weights(family: type[GgufMapping], config: Config, file: GgufFile) -> Weights:
     """Reads the block that follows the model's last as Transformers' "mtp" tensors."""
     index = config.count("num_hidden_layers")
     block, layer = f"blk.{index}.", f"{family.layer_prefix}.{index}."
@@ -129,16 +133,16 @@ def _draft_weights(family: type[GgufMapping], config: Config, file: GgufFile) ->
     return Weights(file.metadata.path, tensors, conversions=family.gguf_conversions)
 
 
-def read_draft_file(path: Path, architecture: str, family: type[GgufMapping], config: Config) -> Weights:
-    """Reads a file that holds only a multi-token prediction block, for the model that `config` describes."""
-    return _draft_weights(family, config, _read_parts(path, [architecture]))
-
-
 def read_gguf(path: Path, families: Mapping[str, type[GgufMapping]]) -> Checkpoint:
     """Reads the model with the mapping that `families` has for its `general.architecture`."""
-    file = _read_parts(path, families)
-    metadata = file.metadata
+    return checkpoint_of(read_parts(path, families, heads=[ASSISTANT]), families)
+
+
+def checkpoint_of(file: GgufFile, families: Mapping[str, type[GgufMapping]]) -> Checkpoint:
+    metadata, path = file.metadata, file.metadata.path
     name = metadata.get("general.architecture")
+    if metadata.get(f"{name}.nextn_predict_layers") and not any(each.startswith("blk.0.") for each in file.tensors):
+        raise DraftHeadError.at(path)
     if metadata.get("general.type") == "adapter" or "token_embd.weight" not in file.tensors:
         raise CheckpointError(
             f"{path} has no tensor 'token_embd.weight'. It may be an adapter, a projector or a vocabulary"
@@ -149,5 +153,5 @@ def read_gguf(path: Path, families: Mapping[str, type[GgufMapping]]) -> Checkpoi
     own.finish()
     sampling = {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
     generation = Config(path, sampling | {"suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens")})
-    draft_weights = partial(_draft_weights, family, config, file)
-    return Checkpoint(config, generation, _weights(family, config, own), metadata, draft_weights)
+    read_draft_weights = partial(draft_weights, family, config, file)
+    return Checkpoint(config, generation, _weights(family, config, own), metadata, read_draft_weights)

@@ -1,19 +1,21 @@
 """Finds which of a folder's or a repository's GGUF files are models, and which of those a choice means."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from tokenloom.checkpoint.gguf_file import first_part, gguf_parts, read_gguf_file
 from tokenloom.errors import CheckpointError
 
+ASSISTANT = "gemma4-assistant"
 _DRAFTERS = "mtp|eagle3|dflash|dspark"
 # llama.cpp's names for image projectors and drafting heads.
 _SIDECAR = re.compile(rf"mmproj|^({_DRAFTERS})-")
 # A model may have one of these words in its name too, as one that keeps its drafting head often does.
 _DOUBTFUL = re.compile(rf"(^|[-._/])({_DRAFTERS}|draft|assistant|lora|adapter|vocab)[-._/]")
 _OTHER_TYPES = ("adapter", "imatrix", "mmproj")
-_OTHER_ARCHITECTURES = ("clip", "eagle3", "dflash", "gemma4-assistant")
+_OTHER_ARCHITECTURES = ("clip", "eagle3", "dflash")
 _TYPE = re.compile(r"(?<![a-z0-9])(?:ud-)?(?:i?q|b?f|mxfp)(\d{1,2})\w*")
 
 
@@ -33,29 +35,33 @@ def has_gguf(files: Collection[str]) -> bool:
     return bool(_candidates(files))
 
 
-def _holds_model(path: Path) -> bool | None:
+def _holds_model(folder: Path, assistants_count: bool, name: str) -> bool | None:
     """Whether a file's header shows a model. None if it has not been downloaded, or is damaged."""
     try:
-        file = read_gguf_file(path)
+        file = read_gguf_file(path := folder / name)
     except CheckpointError:
         return None
     kind, architecture = map(file.metadata.get, ("general.type", "general.architecture"))
-    if kind in _OTHER_TYPES or architecture in _OTHER_ARCHITECTURES:
+    if (
+        kind in _OTHER_TYPES
+        or architecture in _OTHER_ARCHITECTURES
+        or (architecture == ASSISTANT and not assistants_count)
+    ):
         return False
     # A vocabulary has no layers, and a drafting head has only one that follows the model's.
-    return len(gguf_parts(path.name)) > 1 or any(name.startswith("blk.0.") for name in file.tensors)
+    return len(gguf_parts(path.name)) > 1 or any(each.startswith("blk.0.") for each in file.tensors)
 
 
-def _is_shown_sidecar(folder: Path, name: str) -> bool:
+def _is_shown_sidecar(holds_model: Callable[[str], bool | None], name: str) -> bool:
     """Whether the header confirms a doubt about the name. Such a file may be the only one of its type."""
-    return _DOUBTFUL.search(name.lower()) is not None and _holds_model(folder / name) is False
+    return _DOUBTFUL.search(name.lower()) is not None and holds_model(name) is False
 
 
-def _models_among(folder: Path, names: Sequence[str]) -> list[str]:
+def _models_among(holds_model: Callable[[str], bool | None], names: Sequence[str]) -> list[str]:
     """Keeps the models, by their headers. With no header, a doubtful name counts only if nothing else does."""
     if len(names) < 2:
         return list(names)
-    verdicts = {name: _holds_model(folder / name) for name in names}
+    verdicts = {name: holds_model(name) for name in names}
     possible = [name for name in names if verdicts[name] is not False]
     return [name for name in possible if verdicts[name] or not _DOUBTFUL.search(name.lower())] or possible
 
@@ -84,20 +90,24 @@ def choose_head(files: Collection[str], model: str) -> list[str]:
 def choose_gguf(folder: Path, files: Collection[str], choice: str | None, where: object) -> list[str]:
     """Lists the parts of the one model that `choice`, a type or a name, means. `where` is for errors."""
     candidates = _candidates(files)
+    if choice and choice in files and choice.endswith(".gguf") and choice not in candidates:  # such as a drafting head
+        return gguf_parts(choice)
+    # Assistants have repositories of their own, from which `draft_model` chooses.
+    holds_model = partial(_holds_model, folder, all("assistant" in name.lower() for name in candidates))
     if choice is not None:
         word, end = re.escape(choice), r"((-\d{5}-of-\d{5})?\.gguf)?$"
         whole, last, inner = (
             [name for name in candidates if re.search(pattern, name, re.IGNORECASE)]
             for pattern in (f"^{word}{end}", f"(^|[-._/]){word}{end}", f"(^|[-._/]){word}[-./]")
         )
-        typed = (name for name in sorted({*last, *inner}) if not _is_shown_sidecar(folder, name))
-        models = _models_among(folder, whole or list(typed))
+        typed = (name for name in sorted({*last, *inner}) if not _is_shown_sidecar(holds_model, name))
+        models = _models_among(holds_model, whole or list(typed))
         matches = [name for name in models if name in last] or models  # the closest match wins
     else:
-        matches = _models_among(folder, candidates)
+        matches = _models_among(holds_model, candidates)
     if len(matches) == 1:
         return gguf_parts(matches[0])
-    if not (listed := matches or _models_among(folder, candidates)):
+    if not (listed := matches or _models_among(holds_model, candidates)):
         raise CheckpointError(f"{where} has no GGUF files of a model" + (f" to choose {choice!r} from" * bool(choice)))
     problem = f"has no GGUF file for {choice!r}" if not matches else "has several GGUF files"
     raise CheckpointError(

@@ -32,6 +32,7 @@ class Metadata(Config):
         super().__init__(file.metadata.path, {key.removeprefix(self._prefix): value for key, value in own.items()})
         self.tensors = file.tensors
         self.taken: set[str] = set()  # tensors that became part of the config
+        self.only_drafts = False  # whether the file is a drafting head, all of whose layers predict further tokens
         self._read: set[str] = set()
 
     def get(self, name: str) -> Any:
@@ -51,7 +52,7 @@ class Metadata(Config):
 
     def layers(self) -> int:
         """Counts the layers, without the multi-token prediction layers at the end."""
-        blocks, extra = self.count("block_count"), self.size("nextn_predict_layers")
+        blocks, extra = self.count("block_count"), 0 if self.only_drafts else self.size("nextn_predict_layers")
         if extra >= blocks:
             self.refuse("nextn_predict_layers", "less than block_count")
         return blocks - extra

@@ -155,7 +155,8 @@ def fetch_optional(repository: str, snapshot: Path, files: Sequence[str], again:
     """
     if not (missing := [name for name in files if not (snapshot / name).exists()]):
         return True
-    if _is_offline() or not (hub_cache.first_attempt(snapshot, missing[0]) or again):
+    mark = hub_cache.failure_mark(snapshot, files[0])
+    if _is_offline() or not os.access(snapshot, os.W_OK) or (mark.exists() and not again):
         return False
     from huggingface_hub import hf_hub_download
 
@@ -163,6 +164,8 @@ def fetch_optional(repository: str, snapshot: Path, files: Sequence[str], again:
         try:
             hf_hub_download(repository, name, revision=snapshot.name, cache_dir=hub_cache.cache_folder())
         except Exception as error:  # the client's failures share no base class
+            with contextlib.suppress(OSError):
+                mark.touch()
             reason = " ".join(str(error).split())
             raise CheckpointError(
                 f"{name} could not be fetched. Give <opt:revision='main'> to try again. The hub's client said: {reason}"

@@ -61,13 +61,9 @@ def move_ref(snapshot: Path, revision: str) -> None:
         write_whole(ref, [snapshot.name.encode()])
 
 
-def first_attempt(snapshot: Path, name: str) -> bool:
-    """Notes that one of the commit's files is being asked for. False if it was before, or the cache is read-only."""
-    try:
-        (_notes(snapshot) / f"tokenloom-asked-{quote(name, safe='')}").touch(exist_ok=False)
-    except OSError:
-        return False
-    return True
+def failure_mark(snapshot: Path, name: str) -> Path:
+    """Returns the note that exists once a download of one of the commit's files has failed."""
+    return _notes(snapshot) / f"tokenloom-failed-{quote(name, safe='')}"
 
 
 def noted_listing(snapshot: Path) -> list[str] | None:

@@ -1,7 +1,7 @@
 """Assembles the native and torch back ends: places a model's parts, checks that they fit, and loads them."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from tokenloom.backends import Limits
 from tokenloom.backends.cpu.backend import CpuStage
@@ -21,8 +21,8 @@ from tokenloom.loading.sources import ResolvedSource
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.inventory import Inventory
 
-if TYPE_CHECKING:
-    from tokenloom.loading.draft_heads import HeadSource
+# Given a model's unloaded stages, once their cache is sized, and the first one's memory: the stages to load instead.
+Amend: TypeAlias = Callable[[list[Stage], BackendConfig, Limits, memory.DeviceMemory], list[Stage]]
 
 
 class Assembly:
@@ -48,7 +48,7 @@ class Assembly:
             model, runtime, options.exact, rounding, self.context_length, self.cache_bits, settings
         )
 
-    def load(self, head: "HeadSource | None" = None) -> Stage | Chain:
+    def load(self, amend: Amend | None = None) -> Stage | Chain:
         config, options = with_head_outliers(self._config), self.options
         spans = placement.spans(_place(config, options))
         stages = [_stage(config, device, parts, options.backend) for device, parts in spans]
@@ -64,8 +64,7 @@ class Assembly:
             window_pages=size.window_pages,
             states=size.states,
         )
-        if head:
-            stages = head.added_to(stages, config, limits, pools[0])
+        stages = amend(stages, config, limits, pools[0]) if amend else stages
         for stage in stages:
             stage.load(limits)
         places = [DISK if stage.mapped else stage.device for stage in stages]

@@ -6,9 +6,11 @@ from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 from tokenloom.backends.cpu.runtime import Runtime, choose_isa
+from tokenloom.checkpoint.checkpoint import DraftHeadError
 from tokenloom.checkpoint.config import Config
 from tokenloom.engine.draft_model import DraftModel
 from tokenloom.engine.engine import Engine
+from tokenloom.engine.speculation.speculator import Drafter
 from tokenloom.errors import ArgumentError, errors_within
 from tokenloom.inputs import checks
 from tokenloom.loading.assembly import Assembly
@@ -72,15 +74,20 @@ def load_pipeline(options: LoadOptions) -> Pipeline:
     generation_options = OptionReader(vocab_size, checkpoint.generation, options.speculate)
     check_tokenizer_fits(checkpoint, codec, vocab_size)
     end_ids = {id for id in checkpoint.end_ids | codec.end_ids if 0 <= id < vocab_size}
-    with errors_within("<opt:draft_model>"):
-        draft = _read_draft(options, runtime, codec, vocab_size, assembly.bits)
+    draft: Drafter | Assembly | None = None
+    try:
+        with errors_within("<opt:draft_model>"):
+            draft = _read_draft(options, runtime, codec, vocab_size, assembly.bits)
+        with_head = isinstance(assembly, Assembly) and options.speculate and not draft
+        with_head = with_head and has_drafting_heads(checkpoint.config)
+    except DraftHeadError:
+        with_head = True
 
     backend: Stage | Chain | TransformersBackend
-    if isinstance(assembly, Assembly) and options.speculate and not draft and has_drafting_heads(checkpoint.config):
-        from tokenloom.loading import draft_heads
+    if with_head:
+        from tokenloom.loading.draft_heads import load_with_head
 
-        backend = assembly.load(draft_heads.own_head(options, files, checkpoint))
-        draft = draft_heads.drafter_of(backend, vocab_size)
+        backend, draft = load_with_head(assembly, files, checkpoint)
     else:
         backend = assembly.load()
     if draft and not backend.limits.drafting_sequences:

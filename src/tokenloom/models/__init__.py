@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 
+from tokenloom.checkpoint.checkpoint import DraftHeadError
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.errors import CheckpointError
@@ -82,6 +83,8 @@ def check_own_code(config: Config) -> None:
 
 def family_of(config: Config) -> str:
     """Returns the `model_type` of the text model, or raises NotNativeError."""
+    if config.get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant"):
+        raise DraftHeadError.at(config.path.parent)
     text = _text_part(config)
     if isinstance(name := text.get("model_type"), str) and name not in FAMILIES:
         field = "model_type" if text is config else "text_config's model_type"

@@ -1,6 +1,7 @@
 """Drafting heads: a few layers that guess the next token from the last one and the model's hidden state before it."""
 
-from dataclasses import dataclass
+from array import array
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from tokenloom.models.architecture import Architecture, Attention, Layer, Linear, Norm
@@ -8,24 +9,42 @@ from tokenloom.models.forward import Ops, X, embed, logits_of, run_layer
 
 
 @dataclass(frozen=True)
+class Clusters:
+    """An output head's rows in equal runs, one for each centroid. Only those of the `chosen` best need be scored."""
+
+    centroids: Linear
+    chosen: int
+    places: "array[int]"  # each token's row
+
+
+@dataclass(frozen=True)
 class DraftHead:
-    """It borrows its model's embedding and output head. `projection` takes an embedding and a hidden state, joined."""
+    """`projection` takes a token's embedding in the model and a hidden state, joined."""
 
     projection: Linear
     layers: tuple[Layer, ...]
     final_norm: Norm
     embedding_norm: Norm | None = None
     hidden_norm: Norm | None = None
+    back_projection: Linear | None = None  # makes its hidden state stand for the model's, if their widths differ
+    head: Linear | None = None  # or else it borrows the model's
+    clusters: Clusters | None = None
 
     @property
     def has_cache(self) -> bool:
         """Whether it keeps keys and values for every token. Otherwise it reads the model's."""
         return any(isinstance(layer.mixer, Attention) and not layer.mixer.source for layer in self.layers)
 
+    def output_of(self, model: Architecture) -> Architecture:
+        """Returns the model with the output head that drafts come from."""
+        return replace(model, head=self.head, head_outliers=None, soft_cap=0.0) if self.head else model
+
 
 class HeadOps(Ops[X], Protocol):
     def joined(self, left: X, right: X) -> X:
         """Returns the two side by side."""
+
+    def reordered(self, x: X, columns: "array[int]") -> X: ...
 
 
 def run_head(ops: HeadOps[X], head: DraftHead, model: Architecture, before: X) -> X:
@@ -40,4 +59,5 @@ def run_head(ops: HeadOps[X], head: DraftHead, model: Architecture, before: X) -
 
 
 def head_logits(ops: HeadOps[X], head: DraftHead, model: Architecture, x: X) -> X:
-    return logits_of(ops, model, x)
+    logits = logits_of(ops, head.output_of(model), x)
+    return ops.reordered(logits, head.clusters.places) if head.clusters else logits

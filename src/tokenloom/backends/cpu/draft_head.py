@@ -1,8 +1,9 @@
 """Runs a drafting head beside a model that is wholly on the CPU."""
 
+import heapq
 from dataclasses import replace
 
-from tokenloom.backends import Limits, Outcome, Step
+from tokenloom.backends import Limits, Outcome, Step, Work
 from tokenloom.backends.cpu.backend import WORKING_BYTES, CpuStage, outcomes_of, pack, rows_of, sequence_of
 from tokenloom.backends.cpu.config import BackendConfig
 from tokenloom.backends.cpu.packing import Rounding
@@ -11,22 +12,44 @@ from tokenloom.models.draft_head import DraftHead, head_logits, run_head
 from tokenloom.system.mapping import reserve
 
 
+def _anchored(work: Work) -> Work:
+    """Moves a row to the last position that the model has cached. A head with no cache makes a whole draft there."""
+    back = work.drafted + 1
+    return Work(work.tokens[back:], work.pages, work.start - back, 1, 1, window_pages=work.window_pages)
+
+
+def _best_clusters(scores: Rows, chosen: int, row: int, vocab_size: int) -> bytearray:
+    """Returns a shortlist of the output head's rows in the clusters that score best, rounded out to whole bytes."""
+    own = scores.memory.cast("f")[row * scores.width : (row + 1) * scores.width]
+    bits, size = bytearray(-(-vocab_size // 32) * 4), vocab_size // scores.width
+    for cluster in heapq.nlargest(chosen, range(scores.width), key=own.__getitem__):
+        first, end = cluster * size // 8, -(-(cluster + 1) * size // 8)
+        bits[first:end] = b"\xff" * (end - first)
+    return bits
+
+
 class CpuHead:
     """A head's two programs: its layers, and then its logits and the sampler.
 
-    Its keys and values have the model's page numbers. Those at a position come from that token and the model's hidden
-    state before it, so they depend on no later token, and are shared, copied and evicted with the model's own.
+    If it has keys and values, they have the model's page numbers. Those at a position come from that token and the
+    model's hidden state before it. So they depend on no later token, and are shared and evicted with the model's own.
     """
 
     def __init__(self, described: DraftHead, config: BackendConfig, model: Recorder, limits: Limits) -> None:
         if not config.exact:  # it only guesses
             bits = (config.rounding or config.model.typical_matrix).bits
             config = replace(config, rounding=Rounding(4 if bits <= 4 else 8))
-        layers, output = Recorder(config, model), Recorder(config, model)
+        scored = described.output_of(config.model)
+        layers, output = Recorder(config, model), Recorder(replace(config, model=scored), model)
         self._before = Rows(config.model.width, wanted_only=False, pinned=True)
-        self._hidden = run_head(layers, described, config.model, self._before)
-        self._logits = head_logits(output, described, config.model, self._hidden)
-        self._hidden.pinned = True
+        final = run_head(layers, described, config.model, self._before)
+        self._hidden = layers.linear(final, [described.back_projection]) if described.back_projection else final
+        final.pinned = self._hidden.pinned = True
+        self._clusters = None
+        if clusters := described.clusters:
+            self._clusters = layers.linear(final, [clusters.centroids]), clusters.chosen
+            self._clusters[0].pinned = True
+        self._logits = head_logits(output, described, config.model, final)
         output.sample(self._logits)
         self._unloaded = [(layers, output, config)]
         self._caches = list(layers.caches.values())
@@ -38,8 +61,10 @@ class CpuHead:
         self.cache_bytes += limits.states * self._row_bytes
         self.working_bytes = WORKING_BYTES // 2
         self.weight_bytes = layers.weight_bytes + output.weight_bytes
-        self.decode_bytes = self.weight_bytes - layers.unread_bytes
-        self.head_bytes = model.matrices[config.model.head.weight].bytes  # a shortlist spares most of them
+        self.decode_bytes = layers.weight_bytes - layers.unread_bytes
+        self.head_bytes = (output if described.head else model).matrices[scored.head.weight].bytes
+        if clusters:
+            self.head_bytes = self.head_bytes * clusters.chosen // clusters.centroids.weight.shape[0]
 
     def read_weights(self, limits: Limits, mapped: bool) -> None:
         layers, output, config = self._unloaded[0]
@@ -74,8 +99,11 @@ class CpuHead:
         """Draws a token for each Work, which has one row and its `hidden`."""
         before = b"".join(work.hidden or b"" for work in batch)
         self._before.memory[: len(before)] = before
-        self._layers.run({"sequences": [rows_of(work) for work in batch]})
+        self._layers.run({"sequences": [rows_of(work if self._caches else _anchored(work)) for work in batch]})
         sequences = [sequence_of(work, self._logits.width) for work in batch]
+        if self._clusters:
+            for row, sequence in enumerate(sequences):
+                sequence["shortlist"] = _best_clusters(*self._clusters, row, self._logits.width)
         self._output.run({"sequences": sequences})
         return outcomes_of(batch, sequences, self._logits, self._hidden)
 

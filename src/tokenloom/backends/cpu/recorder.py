@@ -155,6 +155,9 @@ class Recorder:
     def columns(self, x: Rows, start: int, count: int) -> Rows:
         return self._record("columns", Rows(count, x.wanted_only), {"in": x, "start": start})
 
+    def reordered(self, x: Rows, columns: "array[int]") -> Rows:
+        return self._record("columns", Rows(len(columns), x.wanted_only), {"in": x, "order": columns})
+
     def joined(self, left: Rows, right: Rows) -> Rows:
         out, skip = Rows(left.width + right.width, left.wanted_only), array("i", [-1])
         self._record("columns", out, {"in": left, "order": array("i", range(left.width)) + skip * right.width})

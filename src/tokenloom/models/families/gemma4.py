@@ -66,6 +66,7 @@ class Gemma4(Gemma3, model_type="gemma4_text", gguf="gemma4", multimodal="gemma4
         "hidden_size_per_layer_input": 256,
     }
     implemented = {"is_causal": (True,), "use_bidirectional_attention": ("vision",), "attn_logit_softcapping": ()}
+    drafting_heads = True
     norm_offset = 0.0
     tensor_names = {**Gemma3.tensor_names, "per_layer_token_embd": "embed_tokens_per_layer"} | {
         "per_layer_model_proj": "per_layer_model_projection",

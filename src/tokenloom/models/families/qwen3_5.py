@@ -91,7 +91,7 @@ class Qwen35(LlamaLike, model_type="qwen3_5_text", gguf="qwen35", multimodal="qw
             return {"attn_qkv": rows - gates, "attn_gate": gates}
         if name == "ssm_beta_alpha":
             return {"ssm_beta": rows // 2, "ssm_alpha": rows - rows // 2}
-        if name == "attn_qkv" and config.get("layer_types")[layer : layer + 1] == [_LINEAR]:
+        if name == "attn_qkv" and (config.get("layer_types") or [])[layer : layer + 1] == [_LINEAR]:
             return {}  # a DeltaNet's stays whole
         return super().gguf_split(config, layer, name, rows)
 
