@@ -30,10 +30,8 @@ def sequence_of(work: Work, vocab_size: int) -> dict[str, Any]:
     args = rows_of(work)
     if work.raw or not work.wanted:
         return args
-    options, args["allowed"], args["shortlist"] = None, work.allowed, work.shortlist
-    if work.sampling and (options := work.sampling.prepared.get(vocab_size)) is None:
-        options = work.sampling.prepared[vocab_size] = sampling.sampling_args(work.sampling, vocab_size)
-    return args | sampling.answer_slots(work.wanted, options, work.top)
+    args["shortlist"] = work.shortlist
+    return args | sampling.request(work, vocab_size)
 
 
 def outcomes_of(batch: Step, sequences: list[dict[str, Any]], logits: Rows, hidden: Rows | None) -> list[Outcome]:
