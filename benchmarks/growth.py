@@ -165,7 +165,7 @@ def _option(size: int, name: str, value: Callable[[int], object] = int, **option
 
 
 CASES = {
-    "concurrent astreams": Case("full", 2000, astreams),
+    "concurrent astreams": Case("full", 1000, astreams),
     "threads that stream": Case("full", 100, partial(threads, streamed=True)),
     "threads that generate": Case("full", 100, partial(threads, streamed=False)),
     "open streams, read in turn": Case("full", 200, streams_in_turn),
