@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tokenloom.cli.command import command
-from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, load_from
+from tokenloom.cli.flags import JSON, LOAD_FLAGS, MODEL, flag, given
 from tokenloom.cli.info import describe_backend, describe_weights
 from tokenloom.errors import ArgumentError
 from tokenloom.system.terminal import note, write, write_fields, write_json
@@ -44,13 +44,14 @@ def bench(prompt_tokens: int | None, new_tokens: int | None, repeats: int, as_js
     tokenloom bench HuggingFaceTB/SmolLM2-135M-Instruct --bits 4 --threads 1,2,4
     """
     from tokenloom.evaluate.speed import measure
+    from tokenloom.loading.loader import load
     from tokenloom.loading.options import check_threads
 
     if values["draft_model"] is not None:
         raise ArgumentError("bench measures without speculation. Leave out --draft-model")
     counts, runs = [check_threads(count) for count in values["threads"] or [None]], []
     for threads in counts:
-        with load_from(values | {"threads": threads}) as model:
+        with load(values["source"], speculate=False, **given(LOAD_FLAGS, values | {"threads": threads})) as model:
             info = model.info
             room = max(1, info.usable_context_length - 1)
             note("Measuring..." if len(counts) == 1 else f"Measuring with --threads {threads}...")

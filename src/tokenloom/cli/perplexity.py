@@ -52,10 +52,10 @@ def perplexity(source: str, path: str, against: str | None, as_json: bool, **val
     text = read_user_text(path, "text file", values["encoding"])
     loading = given(_FLAGS, values)
     with ExitStack() as stack:
-        model = stack.enter_context(load(source, **loading))
+        model = stack.enter_context(load(source, speculate=False, **loading))
         shared = {name: loading[name] for name in _FOR_BOTH if name in loading}
         with errors_within("<opt:against>"):
-            reference = None if against is None else stack.enter_context(load(against, **shared))
+            reference = None if against is None else stack.enter_context(load(against, speculate=False, **shared))
         result = measure(model, text, against=reference, progress=stack.enter_context(ProgressReporter()), **options)
     if as_json:
         kept = asdict(result).items()
