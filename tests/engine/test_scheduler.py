@@ -104,7 +104,7 @@ class Generating(Job):
         self.length, self.forced, self.room, self.sitting_out = len(prompt), forced, room, False
 
     paused = property(lambda self: self.sitting_out)
-    draft_room = property(lambda self: 0 if self.forced else min(self.room, len(self.expected) - self.length - 1))
+    draft_room = property(lambda self: min(self.room, len(self.expected) - self.end - 1))
 
     def accept(self, outcome, seconds):
         for choice in outcome.choices:
@@ -144,7 +144,7 @@ def engine_for(kind, draft=None, **changes):
 def drafter(kind, wrong, **changes):
     engine = engine_for(kind, **changes)
     engine.backend.wrong = wrong
-    return DraftModel(engine, engine.limits.longest_text, 5, 1)
+    return DraftModel(engine, engine.limits.longest_text, 1000, 1, 1000, ())
 
 
 def run(engine, *jobs):
@@ -208,7 +208,7 @@ def random_job(rng, texts, longest):
 
 def play(kind, seed):
     rng = random.Random(seed)
-    other = rng.choice(list(KINDS))
+    other = rng.choice(["paged", *KINDS])
     draft = drafter(other, rng.choice([2, 9, 0]), **random_limits(rng, other)) if seed % 2 else None
     engine = engine_for(kind, draft, **random_limits(rng, kind))
     engine.set_policy(SchedulingPolicy(prefill_chunk=rng.choice([None, 5])))

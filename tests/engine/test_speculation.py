@@ -124,8 +124,8 @@ def test_a_rejected_draft_that_gives_nan_fails_nothing(copy_of):
 @given(st.lists(st.sampled_from([0, 1, 0xD800, 70_000]), min_size=2, max_size=45), st.integers(1, 44))
 def test_lookup_continues_the_latest_of_the_longest_matches(tokens, seen):
     lookup, tokens = NgramMatcher(), array("i", tokens)
-    lookup.chances(tokens[:seen], 9)
-    chances = lookup.chances(tokens, 9)
+    lookup.draft(tokens[:seen], 9)
+    draft, chances = lookup.draft(tokens, 50) or ([], [])
     assert chances == sorted(chances, reverse=True)
 
     def matched(end):
@@ -133,8 +133,9 @@ def test_lookup_continues_the_latest_of_the_longest_matches(tokens, seen):
 
     length, source = max((matched(end), end) for end in range(1, len(tokens)))
     if 0 < length < 32:
-        assert lookup.draft(tokens, 50) == (list(tokens[source:]) * 50)[:50]
+        assert draft == (list(tokens[source:]) * 50)[: len(chances)]
     assert length or not chances
+    assert chances or length < 16
 
 
 def test_a_real_model_quotes_in_few_steps(smol_folder):
@@ -246,7 +247,7 @@ def test_a_batch_that_is_preempted(toy, plain, draft):
 @pytest.mark.backends("native", "torch")
 def test_a_draft_model_draws_with_the_same_noise(toy, plain, options):
     """Independent draws from this model would agree a few times in a hundred."""
-    model = fix_costs(tokenloom.load(toy("llama"), draft_model=toy("llama")))
+    model = fix_costs(tokenloom.load(toy("llama"), draft_model=tokenloom.load(toy("llama"))))
     steps = spy(model)
     assert model.generate(PROMPT, **FREE, **options).token_ids == plain.generate(PROMPT, **FREE, **options).token_ids
     assert len(steps) < 20

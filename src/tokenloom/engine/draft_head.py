@@ -2,14 +2,14 @@
 
 import sys
 from array import array
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from tokenloom.backends import Outcome, Step, Work
-from tokenloom.engine.draft_model import DraftModel
-from tokenloom.engine.draft_model import _DraftJob as DraftJob
 from tokenloom.engine.job import Job
-from tokenloom.engine.speculation.costs import StepCosts
-from tokenloom.engine.speculation.speculator import Proposal, Room
+from tokenloom.engine.speculation.shortlist import frequent_tokens
+from tokenloom.engine.speculation.speculator import Budget, Draft, Room
+from tokenloom.engine.speculation.stepwise import DraftJob, StepwiseDrafter
 
 
 class Head(Protocol):
@@ -26,35 +26,42 @@ def _resumed(job: Job) -> Work | None:
     if not job.last_step:
         return None
     work, hidden = job.last_step
-    row, size = job.end - 2 - (work.start + work.count - work.wanted), len(hidden) // work.wanted
+    row, size = job.first_wanted - 1 - (work.start + work.count - work.wanted), len(hidden) // work.wanted
     if not 0 <= row < work.wanted:
         return None
     before = hidden[row * size : (row + 1) * size]
-    return Work(job.tokens, work.pages, job.end - 1, 1, 1, hidden=before, window_pages=work.window_pages)
+    return Work(job.tokens, work.pages, job.first_wanted, 1, 1, hidden=before, window_pages=work.window_pages)
 
 
-class HeadDrafter(DraftModel):
+class HeadDrafter(StepwiseDrafter):
     """A `Drafter` that takes each job on from where its last step left it, so it has no prompt to read."""
 
-    def __init__(self, head: Head, vocab_size: int) -> None:
-        self.head, self.vocab_size, self.window = head, vocab_size, sys.maxsize
-        self.decode_bytes = head.decode_bytes + head.head_bytes
+    def __init__(self, head: Head, vocab_size: int, special_ids: Collection[int]) -> None:
+        decode_bytes = head.decode_bytes + head.head_bytes * frequent_tokens(vocab_size) // vocab_size
+        super().__init__(decode_bytes, sys.maxsize, vocab_size, vocab_size, special_ids)
+        self.head = head
 
-    def propose(self, room: Room, jobs: int, size: int, costs: StepCosts, rate_to_beat: float) -> Proposal | None:
-        room = {job: most for job, most in room.items() if job.last_step}
-        return super().propose(room, jobs, size, costs, rate_to_beat)
+    def propose(self, room: Room, budget: Budget, drafts: dict[Job, Draft]) -> None:
+        if room := {job: most for job, most in room.items() if job.last_step}:
+            super().propose(room, budget, drafts)
 
-    def _run(self, jobs: dict[Job, DraftJob]) -> bool:
+    def run(self, jobs: Sequence[DraftJob]) -> bool:
         step = {}
-        for (parent, job), spare in zip(jobs.items(), self.head.spare_pages, strict=False):
-            if not job.done and (work := _resumed(parent)):
+        for job, spare in zip(jobs, self.head.spare_pages, strict=False):
+            if work := _resumed(job.parent):
                 work.tokens, work.pages = job.tokens, work.pages + array("i", [spare])
                 step[job] = work
         while step:
             for job, work in step.items():
                 job.describe(work)
             for (job, work), outcome in zip(step.items(), self.head.step([*step.values()]), strict=True):
-                job.fail(outcome.error) if outcome.error else job.accept(outcome, 0.0)
+                if outcome.error:
+                    job.fail(outcome.error)
+                elif work.start == job.first_wanted:  # or else a grammar has forced the next token
+                    job.accept(outcome, 0.0)
                 work.start, work.drafted, work.hidden = work.start + 1, work.drafted + 1, outcome.hidden
-            step = {job: work for job, work in step.items() if not job.done}
+            step = {job: work for job, work in step.items() if job.active}
         return True
+
+    def finish(self, job: Job) -> None:
+        pass

@@ -15,7 +15,7 @@ from tokenloom.engine.cache import create_cache
 from tokenloom.engine.cache.kv_cache import KVCache
 from tokenloom.engine.job import Job
 from tokenloom.engine.scheduler import Scheduler, SchedulingPolicy
-from tokenloom.engine.speculation.lookup import PromptLookup
+from tokenloom.engine.speculation.lookup import TextLookup
 from tokenloom.engine.speculation.speculator import Drafter, Speculator
 from tokenloom.engine.waiters import Waiter, Waiters
 from tokenloom.errors import GenerationError, TokenloomError
@@ -43,7 +43,7 @@ class Engine:
         self.limits = backend.limits
         self.states = states
         self.scheduler = Scheduler(self.limits, create_cache(backend, states))
-        self.speculator = Speculator(backend, [PromptLookup(), drafter] if drafter else [PromptLookup()])
+        self.speculator = Speculator(backend, [TextLookup(), drafter] if drafter else [TextLookup()])
         self._policy = SchedulingPolicy()
         self._lock = threading.RLock()
         self._sleepers = Waiters()  # threads that wait while another drives
@@ -221,6 +221,7 @@ class Engine:
             self._changed += list(self._jobs)
             for job in list(self._jobs):
                 job.fail(_closed())
+                self.speculator.finish(job)
             self._jobs.clear()
             self._inbox.clear()
             self._awaited.clear()
@@ -236,6 +237,7 @@ class Engine:
             if job.cancelled or job.done:
                 self._changed.append(job)
                 job.done = True
+                self.speculator.finish(job)
                 self._jobs.pop(job, None)
                 self.scheduler.remove(job)
             else:
@@ -296,7 +298,7 @@ class Engine:
                     job.fail(error)
                 self._accepting = None
                 # What was computed past the tokens that the job kept is overwritten before anything reads it.
-                kept = len(job.tokens) - 1 - work.start if work.drafted else work.count
+                kept = job.first_wanted - work.start if work.drafted else work.count
                 self.scheduler.cache.advance(job, work, kept)
             if job.done:
                 self._inbox.append(job)
@@ -307,8 +309,8 @@ class Engine:
     def _add_drafts(self, step: dict[Job, Work]) -> int:
         """If the step only decodes, adds the drafts that are worth checking and returns its size. Otherwise 0."""
         size = 0
-        for work in step.values():
-            if work.count != 1 + work.replayed or work.wanted != 1:
+        for job, work in step.items():  # a job wants several rows if its grammar has forced some tokens
+            if work.count != work.wanted + work.replayed or work.start + work.count != job.end or not work.wanted:
                 return 0
             size += work.count
         if size > self.speculator.costs.most_tokens:

@@ -3,8 +3,10 @@
 import math
 import time
 from abc import abstractmethod
+from array import array
 from collections.abc import Callable, Sequence, Set, Sized
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Literal, TypeAlias
 
 from tokenloom.backends import Choice, Outcome, Sampling, Work
@@ -73,21 +75,42 @@ class GenerationJob(Job):
 
     @property
     def draft_room(self) -> int:
-        if not (self._decoding.speculate and self.generated) or self._constraint:  # drafts never delay the first token
+        if not (self._decoding.speculate and self.generated):  # drafts never delay the first token
             return 0
         left, room = self._sampling_end - self.generated, MAX_UNREAD - len(self._unread)
-        return (left if left < room else room) - 1
+        if self._constraint and self._constraint.closed:
+            return 0
+        return (left if left < room else room) - (self.end - self.first_wanted)
+
+    @property
+    def draftable_reply(self) -> Sequence[int]:
+        return self.tokens[self.prompt_tokens : self.first_wanted + 1] if self._decoding.speculate else ()
+
+    def fit_draft(self, draft: Sequence[int]) -> Sequence[int]:
+        draft = list(takewhile(lambda token: token not in self._decoding.end_ids, draft))
+        if not self._constraint:
+            return draft
+        forced = self._constraint.forced
+        states = self._constraint.follow([*forced, *draft])
+        return [*draft[: len(states) - 1 - len(forced)], *states[-1].forced_ahead]
+
+    def allowed_after(self, tokens: "array[int]") -> bytes | None:
+        grammar = self._constraint.follow(tokens[self.first_wanted + 1 :])[-1].mask(0) if self._constraint else None
+        return bans.mask(tokens, len(tokens), grammar) if (bans := self._decoding.bans) else grammar
 
     def describe(self, work: Work) -> None:
         work.sampling, work.top = self.sampling, self.top
-        if bans := self._decoding.bans:
-            first, grammar = work.start + work.count - work.wanted + 1, self._constraint
-            work.allowed = b"".join(
-                bans.mask(work.tokens, first + row, grammar.mask(row) if grammar else None)
-                for row in range(work.wanted)
-            )
-        elif self._constraint:
-            work.allowed = b"".join(map(self._constraint.mask, range(work.wanted)))
+        bans, constraint = self._decoding.bans, self._constraint
+        if not (bans or constraint):
+            return
+        first, masks = work.start + work.count - work.wanted + 1, []
+        if constraint and work.drafted:
+            masks = [state.mask(0) for state in constraint.follow(work.tokens[first:])]
+        elif constraint:
+            masks = [constraint.mask(row) for row in range(work.wanted)]
+        if bans:
+            masks = [bans.mask(work.tokens, first + row, masks[row] if masks else None) for row in range(work.wanted)]
+        work.allowed = b"".join(masks)
 
     def accept(self, outcome: Outcome, seconds: float) -> None:
         if self.generated:
@@ -108,7 +131,7 @@ class GenerationJob(Job):
             if choice.id in decoding.end_ids:
                 stop = "end_token"
             elif constraint:
-                constraint.take(choice.id)
+                constraint = self._constraint = constraint.take(choice.id)
                 stop = "grammar" if self._is_complete() else stop
             self.report(choice, stop)
             if self.done:
@@ -117,8 +140,8 @@ class GenerationJob(Job):
             self._append_forced(constraint)
 
     def _append_forced(self, constraint: Constraint) -> None:
-        count = min(len(constraint.forced) - constraint.closed, self._sampling_end - self.generated - 1)
-        self.tokens.extend(list(constraint.forced)[self.end - self.first_wanted - 1 : count])
+        most = self._sampling_end - self.generated - 1
+        self.tokens.extend(constraint.forced_ahead[self.end - self.first_wanted - 1 : most])
         self.end = len(self.tokens)
 
     def _is_complete(self) -> bool:

@@ -3,7 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from tokenloom.backends import Outcome, Sampling, Work
@@ -28,6 +28,8 @@ class Job(ABC):
         self.cacheable = sys.maxsize  # tokens after so many stay out of the prefix cache
         self.reusable_prefix: int | None = None  # tokens that a later request may well share. None is `first_wanted`
         self.cached_tokens: int | None = None  # found in the prefix cache when it first ran
+        # Jobs of one tenant draft from each other's replies, which their speed then reveals. None shares with no one.
+        self.tenant: Hashable | None = "local"
         self.drafting: dict[type, Any] = {}  # what each kind of drafter has learned about it
         self.cancelled = False
         self.error: BaseException | None = None
@@ -52,6 +54,19 @@ class Job(ABC):
     def draft_room(self) -> int:
         """How many drafted tokens may follow the job's last token in the next step."""
         return 0
+
+    @property
+    def draftable_reply(self) -> Sequence[int]:
+        """The tokens that it has generated, if later jobs may draft from them."""
+        return ()
+
+    def fit_draft(self, draft: Sequence[int]) -> Sequence[int]:
+        """Returns as much of a draft as the job could take and go on from, and then any tokens that would be forced."""
+        return draft
+
+    def allowed_after(self, tokens: "array[int]") -> bytes | None:
+        """Returns any mask for the token after `tokens`, which are the job's own and then a fitted draft."""
+        return None
 
     def describe(self, work: Work) -> None:
         """Tells the back end, through `work`, what to do with the wanted rows."""

@@ -91,7 +91,8 @@ class Scheduler:
 
     def add_draft(self, job: Job, work: Work, draft: Sequence[int]) -> None:
         """Appends a draft to a decoding job's work, if the cache has room. The job's own tokens are not touched."""
-        if self.cache.reserve_draft(job, work, len(draft)):
+        draft = job.fit_draft(draft)[: len(draft)]
+        if draft and self.cache.reserve_draft(job, work, len(draft)):
             work.tokens = job.tokens + array("i", draft)
             work.drafted = len(draft)
             work.count += len(draft)

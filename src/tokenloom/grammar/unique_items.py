@@ -167,6 +167,12 @@ class UniquenessFilter:
         self._text, self._commas = b"", 0
         self._items: list[_Item] = []
 
+    def copy_for(self, matcher: "LLMatcher") -> "UniquenessFilter":
+        """Returns a filter in the same state, for a copy of the matcher."""
+        other = UniquenessFilter(matcher, self._index)
+        other._text, other._commas, other._items = self._text, self._commas, self._items.copy()
+        return other
+
     def _marks(self) -> list[str]:
         return [name for name, _ in self._matcher.get_captures() if name.startswith(DISTINCT)]
 

@@ -1,6 +1,7 @@
 """Finds a model's drafting head, and adds it to the model's stage if there is room."""
 
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 
 from tokenloom import models
@@ -29,7 +30,7 @@ _NOT_NATIVE = "This is a drafting head, which needs the whole model on the nativ
 
 
 def load_with_head(
-    assembly: object, files: ResolvedSource, checkpoint: Checkpoint
+    assembly: object, files: ResolvedSource, checkpoint: Checkpoint, special_ids: Collection[int]
 ) -> tuple[Stage | Chain, HeadDrafter | None]:
     """Loads a model with the head that `draft_model` names, which must work, or else with its own, if that does."""
     if not isinstance(assembly, Assembly):
@@ -53,7 +54,9 @@ def load_with_head(
         return stages
 
     backend = assembly.load(add_head)
-    return backend, HeadDrafter(backend.head, assembly.vocab_size) if isinstance(backend, StageWithHead) else None
+    if not isinstance(backend, StageWithHead):
+        return backend, None
+    return backend, HeadDrafter(backend.head, assembly.vocab_size, special_ids)
 
 
 def _with_head(head: DraftHead, mapped: bool, config: BackendConfig, limits: Limits, memory: DeviceMemory) -> Stage:

@@ -21,6 +21,7 @@ from tokenloom.loading.sources import Source, resolve
 from tokenloom.model import Model, pipeline_of
 from tokenloom.models import has_drafting_heads
 from tokenloom.models.architecture import Architecture
+from tokenloom.models.inventory import Inventory
 from tokenloom.models.reading import read_config
 from tokenloom.options import OptionReader
 from tokenloom.pipeline.pipeline import Pipeline
@@ -36,6 +37,9 @@ if TYPE_CHECKING:
     from tokenloom.loading.transformers_assembly import TransformersAssembly
 
 P = ParamSpec("P")
+# At 4 bits a draft model is a quarter faster than at 8, and 4% fewer of its drafts are accepted. That pays unless the
+# main model has so many times its bytes.
+_TINY_DRAFT = 20
 
 
 def _with_parameters_of(kind: Callable[P, object]) -> Callable[[Any], Callable[P, Model]]:
@@ -77,7 +81,7 @@ def load_pipeline(options: LoadOptions) -> Pipeline:
     draft: Drafter | Assembly | None = None
     try:
         with errors_within("<opt:draft_model>"):
-            draft = _read_draft(options, runtime, codec, vocab_size, assembly.bits)
+            draft = _read_draft(options, runtime, codec, vocab_size, assembly.parameters * assembly.bits // 8)
         with_head = isinstance(assembly, Assembly) and options.speculate and not draft
         with_head = with_head and has_drafting_heads(checkpoint.config)
     except DraftHeadError:
@@ -87,14 +91,14 @@ def load_pipeline(options: LoadOptions) -> Pipeline:
     if with_head:
         from tokenloom.loading.draft_heads import load_with_head
 
-        backend, draft = load_with_head(assembly, files, checkpoint)
+        backend, draft = load_with_head(assembly, files, checkpoint, codec.control_tokens)
     else:
         backend = assembly.load()
     if draft and not backend.limits.drafting_sequences:
         raise ArgumentError("<opt:draft_model> cannot be used: this model's cache cannot take back a wrong draft")
     if isinstance(draft, Assembly):
         with errors_within("<opt:draft_model>"):
-            draft = _load_draft(draft, backend.device.rpartition("+")[2], vocab_size)
+            draft = _load_draft(draft, backend.device.rpartition("+")[2], vocab_size, codec)
     info = ModelInfo(
         family=checkpoint.config.get("model_type"),
         parameters=assembly.parameters,
@@ -119,7 +123,7 @@ def load_pipeline(options: LoadOptions) -> Pipeline:
 
 
 def _read_draft(
-    main: LoadOptions, runtime: Runtime, codec: Codec, vocab_size: int, bits: int
+    main: LoadOptions, runtime: Runtime, codec: Codec, vocab_size: int, weight_bytes: int
 ) -> DraftModel | Assembly | None:
     """Reads and checks the draft model. It shares the main model's threads, and is quantised, as it only guesses."""
     if (given := main.draft_model) is None:
@@ -127,19 +131,21 @@ def _read_draft(
     if isinstance(given, Model):
         loaded, info = pipeline_of(given), given.info
         check_vocabulary(loaded.codec, info.vocab_size, codec, vocab_size)
-        return DraftModel(loaded.engine, info.usable_context_length, vocab_size, info.decode_bytes)
+        window = info.usable_context_length
+        return DraftModel(loaded.engine, window, vocab_size, info.decode_bytes, info.vocab_size, codec.control_tokens)
     files, checkpoint, draft = read_source(LoadOptions(given, backend="native", ignore_own_code=True))
     assert isinstance(draft, Architecture)
     check_vocabulary(files.read_codec(checkpoint.tokenizer), draft.vocab_size, codec, vocab_size)
-    rounded = None if draft.typical_matrix.encoding.bits else 4 if bits <= 4 else 8
+    tiny = _TINY_DRAFT * Inventory(draft, draft.parts).parameters <= weight_bytes
+    rounded = None if draft.typical_matrix.encoding.bits else 8 if tiny else 4
     return Assembly(LoadOptions(given, bits=rounded, cache_bytes=main.cache_bytes), checkpoint, draft, runtime, files)
 
 
-def _load_draft(draft: Assembly, device: str, vocab_size: int) -> DraftModel:
+def _load_draft(draft: Assembly, device: str, vocab_size: int, codec: Codec) -> DraftModel:
     draft.options = replace(draft.options, device=device)
     backend = draft.load()
     window = min(draft.context_length, backend.limits.longest_text)
-    return DraftModel(Engine(backend), window, vocab_size, backend.decode_bytes)
+    return DraftModel(Engine(backend), window, vocab_size, backend.decode_bytes, draft.vocab_size, codec.control_tokens)
 
 
 def load_tokenizer(source: Source, *, revision: str | None = None) -> Tokenizer:

@@ -155,7 +155,7 @@ class Pipeline:
 
         try:
             self.engine.submit(jobs)
-            self.engine.wait(finished)
+            self.engine.wait(finished, jobs)
         finally:
             self.engine.cancel(jobs)
         return failures[0] if failures else None
@@ -180,7 +180,7 @@ class Pipeline:
         try:
             self.engine.submit([job])
             while True:
-                self.engine.wait(lambda: job.done or job.paused)
+                self.engine.wait(lambda: job.done or job.paused, [job])
                 if job.error:
                     raise job.error
                 if (rows := job.rows) is None:

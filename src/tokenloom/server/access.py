@@ -33,7 +33,7 @@ class AccessMiddleware:
             if origin and scope["method"] == "OPTIONS":
                 app = _preflight(headers)
             elif not (scope["path"] in ("/", "/health") or scope["path"].startswith("/page/")):
-                self._check_key(headers.get("authorization", ""))
+                scope["tenant"] = self._tenant(headers.get("authorization", ""))
         except ApiError as error:
             app = error_response(self._api, error)
         await app(scope, receive, send)
@@ -52,13 +52,15 @@ class AccessMiddleware:
             raise ApiError(403, f"Pages from {origin!r:.100} are not allowed. Start the server with --allow-origin")
         return origin
 
-    def _check_key(self, authorization: str) -> None:
+    def _tenant(self, authorization: str) -> str | None:
+        """Checks the key, and returns the caller's `Job.tenant`. With no key, even on loopback, it may be anyone."""
         if self._key is None:
-            return
+            return None
         scheme, _, key = authorization.partition(" ")
         if not hmac.compare_digest(key.strip().encode(), self._key.encode()) or scheme.lower() != "bearer":
             message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY"
             raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        return self._key
 
 
 def _preflight(asked: Headers) -> Response:

@@ -82,20 +82,24 @@ class PostResponse(Response):
             async with asyncio.timeout(None) as connected:
                 watcher = asyncio.create_task(_expire_on_hang_up(request.receive, connected))
                 try:
-                    reply = await self._service.in_thread(lambda: self._prepare(body))
+                    reply = await self._service.in_thread(lambda: self._prepare(body, request.scope["tenant"]))
                     return await self._generate(reply) if isinstance(reply, Reply) else reply
                 finally:
                     watcher.cancel()
         except TimeoutError:
             raise ClientDisconnect from None
 
-    def _prepare(self, body: bytes) -> Reply | Response:
+    def _prepare(self, body: bytes, tenant: str | None) -> Reply | Response:
         service, fields = self._service, Fields(parse_json(body, "The body"))
         name = fields.get("model", checks.text)
         if service.config.served_name and name is not None:
             service.served.check_name(name)
         reply = self._endpoint(service.served, fields)
-        return reply if isinstance(reply, Reply) else json_response(reply)
+        if not isinstance(reply, Reply):
+            return json_response(reply)
+        for job in reply.jobs:
+            job.tenant = tenant
+        return reply
 
     async def _generate(self, reply: Reply) -> Response | str:
         service, pipeline = self._service, reply.served.pipeline

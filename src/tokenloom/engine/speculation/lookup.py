@@ -1,13 +1,13 @@
-"""Prompt lookup: drafts what followed the last time that a sequence ended as it does now."""
+"""Text drafts: what followed the last time that a sequence, or an earlier reply, ended as the sequence does now."""
 
 from array import array
-from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import cycle, islice, takewhile
 
 from tokenloom.engine.job import Job
-from tokenloom.engine.speculation.costs import StepCosts
-from tokenloom.engine.speculation.speculator import Proposal, Room
+from tokenloom.engine.speculation.history import GAP, History
+from tokenloom.engine.speculation.speculator import Budget, Draft, Room
 
 # How often a match breaks off at the next token, by its length, in ordinary replies. 0 stands for no match.
 _MISSES = [1.0, 0.88, 0.65, 0.5, 0.35, 0.3, *[0.2] * 4, *[0.12] * 6, *[0.07] * 16, 0.05]
@@ -16,6 +16,7 @@ _TRUST = 2.0  # the table weighs as much as so many misses
 _MEMORY = 12.0  # older misses than this many fade
 _HOPELESS = 0.15
 _CHARACTERS = 0x110000
+_TENANTS = 16  # whose replies are kept
 
 
 @dataclass(slots=True)
@@ -31,22 +32,44 @@ class _MissRate:
         self.factor += (missed - self.factor * expected) / self._expected
 
 
+class _Odds:
+    """How one request's matches in one source go on. Each is scored at every token, whether or not it was drafted."""
+
+    def __init__(self) -> None:
+        # By match length. Matches of like lengths share a rate, so a request that copies is soon recognised.
+        self._rates = [_MissRate()] * 2 + [_MissRate()] + [_MissRate()] * (_LONGEST - 2)
+
+    def score(self, length: int, hit: bool) -> None:
+        self._rates[length].add(not hit, _MISSES[length])
+
+    def chances(self, length: int, most: int) -> list[float]:
+        """Returns, for each of up to `most` tokens after a match, the chance that it and all before it are right."""
+        chances: list[float] = []
+        chance = 1.0
+        while len(chances) < most:
+            chance *= 1 - self._rates[length].factor * _MISSES[length]
+            if chance < _HOPELESS:
+                break
+            chances.append(chance)
+            length += length < _LONGEST
+        return chances
+
+
 class NgramMatcher:
-    """Follows one growing sequence, scoring its own prediction at every token, whether or not that was drafted.
+    """Follows one growing sequence through its own earlier tokens.
 
     A match that goes on is followed at no cost. A new one takes one pass of `str.rfind` over the tokens, a character
     each, which is far less than attention spends on them and needs no index of the prompt.
     """
 
     def __init__(self) -> None:
-        # By match length. Matches of like lengths share a rate, so a request that copies is soon recognised.
-        self._rates = [_MissRate()] * 2 + [_MissRate()] + [_MissRate()] * (_LONGEST - 2)
+        self._odds = _Odds()
         # The tokens seen, the place of the one expected next, and how many before that place match the last ones.
         # It is one value so that an interrupt cannot leave it half changed.
         self._state = "", 0, 0
 
-    def chances(self, tokens: "array[int]", most: int) -> list[float]:
-        """Returns, for each of up to `most` drafted tokens, the chance that it and all before it are right."""
+    def draft(self, tokens: "array[int]", most: int) -> Draft | None:
+        """Continues the longest match. One that runs into the end is a loop, and repeats."""
         text, source, length = self._state
         if not text:
             text = "".join([chr(token % _CHARACTERS) for token in tokens[:-1]])
@@ -55,50 +78,62 @@ class NgramMatcher:
             text += character
             hit = length > 0 and text[source] == character
             if length:
-                self._rates[length].add(not hit, _MISSES[length])
+                self._odds.score(length, hit)
             source, length = (source + 1, length + (length < _LONGEST)) if hit else _longest_match(text)
         self._state = text, source, length
-
-        chances: list[float] = []
-        chance = 1.0
-        while length and len(chances) < most:
-            chance *= 1 - self._rates[length].factor * _MISSES[length]
-            if chance < _HOPELESS:
-                break
-            chances.append(chance)
-            length += length < _LONGEST
-        return chances
-
-    def draft(self, tokens: "array[int]", count: int) -> list[int]:
-        """Continues the match that `chances` found. One that runs into the end is a loop, and repeats."""
-        source = self._state[1]
-        return list(islice(cycle(tokens[source : source + count]), count))
+        if not (length and (chances := self._odds.chances(length, most))):
+            return None
+        return Draft(list(islice(cycle(tokens[source : source + len(chances)]), len(chances))), chances)
 
 
-class PromptLookup:
-    """A `Drafter` that needs no model. It gives a step's room to the likeliest tokens of any job."""
+class HistoryMatcher:
+    """Follows one growing sequence through earlier replies."""
+
+    def __init__(self) -> None:
+        self._odds = _Odds()
+        self._state = 0, 0, 0  # how many tokens it has seen, and then as in NgramMatcher
+
+    def draft(self, history: History, tokens: "array[int]", most: int) -> Draft | None:
+        seen, source, length = self._state
+        while length and seen < len(tokens):
+            self._odds.score(length, hit := history.tokens[source] == tokens[seen])
+            seen, source, length = seen + 1, source + 1, length + (length < _LONGEST) if hit else 0
+        if not length:
+            source, length = history.match(tokens, _LONGEST)
+        self._state = len(tokens), source, length
+        if not (length and (chances := self._odds.chances(length, most))):
+            return None
+        draft = list(takewhile(GAP.__ne__, history.tokens[source : source + len(chances)]))
+        return Draft(draft, chances[: len(draft)]) if draft else None
+
+
+class TextLookup:
+    """A `Drafter` that needs no model. A job drafts from its own text, and from the replies of its tenant alone."""
 
     decode_bytes = 0
 
-    def propose(self, room: Room, jobs: int, size: int, costs: StepCosts, rate_to_beat: float) -> Proposal | None:
-        candidates: list[tuple[float, int, Job]] = []  # the index settles ties
-        for index, job in enumerate(room):
-            if PromptLookup not in job.drafting:
-                job.drafting[PromptLookup] = NgramMatcher()
-            for chance in job.drafting[PromptLookup].chances(job.tokens, room[job]):
-                candidates.append((chance, index, job))
-        if not candidates:  # as in most steps
-            return None
-        candidates.sort(reverse=True)
-        taken, expected = 0, float(jobs)
-        for count, (chance, _, _) in enumerate(candidates[: costs.most_tokens - size], 1):
-            expected += chance
-            if (rate := expected / costs.relative[size + count]) > rate_to_beat:
-                rate_to_beat, taken = rate, count
-        if not taken:
-            return None
-        lengths = Counter(job for _, _, job in candidates[:taken])
-        return rate_to_beat, {job: job.drafting[PromptLookup].draft(job.tokens, lengths[job]) for job in lengths}
+    def __init__(self) -> None:
+        self._histories: dict[Hashable, History] = {}  # the one that was added to last comes last
+
+    def propose(self, room: Room, budget: Budget, drafts: dict[Job, Draft]) -> None:
+        for job, most in room.items():
+            if TextLookup not in job.drafting:
+                job.drafting[TextLookup] = NgramMatcher(), HistoryMatcher()
+            own, earlier = job.drafting[TextLookup]
+            draft, history = own.draft(job.tokens, most), self._histories.get(job.tenant)
+            if history and (other := earlier.draft(history, job.tokens, most)):
+                draft = draft if draft and sum(draft.chances) >= sum(other.chances) else other
+            if draft:
+                drafts[job] = draft
+
+    def finish(self, job: Job) -> None:
+        if job.tenant is None or History in job.drafting or not (reply := job.draftable_reply):
+            return
+        job.drafting[History] = True
+        history = self._histories[job.tenant] = self._histories.pop(job.tenant, None) or History()
+        history.add(reply)
+        if len(self._histories) > _TENANTS:
+            del self._histories[next(iter(self._histories))]
 
 
 def _longest_match(text: str) -> tuple[int, int]:

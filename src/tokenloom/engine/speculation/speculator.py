@@ -1,17 +1,47 @@
 """Chooses the drafts that a decode step checks. They change its speed, never its results."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Protocol, TypeAlias
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
 
 from tokenloom.backends import Backend
 from tokenloom.engine.job import Job
 from tokenloom.engine.speculation.costs import StepCosts
 
-_MARGIN = 1.03  # drafts must promise this gain, since the estimates are rough
+_MARGIN = 0.03  # drafts must promise so many tokens for each job beyond their cost, since the estimates are rough
+_SPEEDUP_GAIN = 0.15
 
 Room: TypeAlias = Mapping[Job, int]  # the most tokens that may be drafted for each job
-Drafts: TypeAlias = Mapping[Job, Sequence[int]]
-Proposal: TypeAlias = tuple[float, Drafts]  # with their rate: the tokens expected in a unit of `StepCosts.relative`
+
+
+class Draft(NamedTuple):
+    tokens: Sequence[int]
+    chances: Sequence[float]  # for each token, that it and all before it are right
+
+
+@dataclass(slots=True)
+class Budget:
+    """Prices one step's drafts in tokens. Time is in the units of `StepCosts.relative`."""
+
+    costs: StepCosts
+    size: int  # the step's tokens without drafts
+    rate: float  # the tokens that a unit of time has lately made, and so what it is worth
+    least_gain: float
+    spent: float = 0.0  # on drafting
+
+    def checking(self, count: int, beside: int = 0) -> float:
+        """Returns the price of checking `count` drafted tokens in a step that has `beside` already."""
+        size, relative = self.size + beside, self.costs.relative
+        return self.rate * (relative[size + count] - relative[size]) if size + count < len(relative) else float("inf")
+
+    def best(self, chances: Sequence[float]) -> tuple[float, int]:
+        """Returns the most that checking the first few of some tokens gains, and how many. Put the likeliest first."""
+        best, expected = (self.least_gain, 0), 0.0
+        for count, chance in enumerate(chances, 1):
+            expected += chance
+            if (gain := expected - self.checking(count)) > best[0]:
+                best = gain, count
+        return best
 
 
 class Drafter(Protocol):
@@ -19,33 +49,54 @@ class Drafter(Protocol):
 
     decode_bytes: int  # of weights that it reads for each token, from which its cost is first estimated
 
-    def propose(self, room: Room, jobs: int, size: int, costs: StepCosts, rate_to_beat: float) -> Proposal | None:
-        """Drafts at the lengths within `room` that promise the best rate, if that is above `rate_to_beat`.
+    def propose(self, room: Room, budget: Budget, drafts: dict[Job, Draft]) -> None:
+        """Adds to the earlier drafters' `drafts`, or betters them, before each step that could take any."""
 
-        It is called before each step that could take drafts. Without them, the step has `size` tokens of `jobs` jobs.
-        """
+    def finish(self, job: Job) -> None:
+        """Hears that a job has ended, perhaps more than once."""
 
 
 class Speculator:
-    """Takes the drafts that promise most tokens a second, over all the jobs in a step. Put cheap drafters first."""
+    """Gives a step's room to the likeliest drafted tokens of any job, while they pay. Put cheap drafters first."""
 
     def __init__(self, backend: Backend, drafters: Sequence[Drafter]) -> None:
         draft_share = sum(drafter.decode_bytes for drafter in drafters) / backend.decode_bytes
         self.costs = StepCosts(min(backend.limits.step_tokens, backend.limits.step_rows), draft_share)
         self.drafters = drafters
         self._most_jobs = backend.limits.drafting_sequences
+        self._tokens = self._time = 1.0  # expected of the latest steps, as multiples of the same steps without drafts
 
-    def propose(self, jobs: Collection[Job], size: int) -> Drafts:
-        """Drafts for some of `jobs`, each of which has one new token. With those replayed, the step has `size`."""
+    def propose(self, jobs: Collection[Job], size: int) -> Mapping[Job, Sequence[int]]:
+        """Drafts for some of `jobs`, whose step has `size` tokens so far."""
         if (count := len(jobs)) > self._most_jobs:
             return {}
         room = {}
         for job in jobs:
             if (most := job.draft_room) > 0:
                 room[job] = most
-        drafts: Drafts = {}
-        if room:
-            rate = _MARGIN * count / self.costs.relative[size]
-            for drafter in self.drafters:
-                rate, drafts = drafter.propose(room, count, size, self.costs, rate) or (rate, drafts)
-        return drafts
+        if not room:
+            return {}
+        relative, drafts = self.costs.relative, dict[Job, Draft]()
+        budget = Budget(self.costs, size, max(self._tokens / self._time, 1) * count / relative[count], _MARGIN * count)
+        for drafter in self.drafters:
+            drafter.propose(room, budget, drafts)
+        chosen, taken, expected = _choose(drafts, budget) if drafts else ({}, 0, 0.0)
+        self._tokens += (1 + expected / count - self._tokens) * _SPEEDUP_GAIN
+        added = relative[size + taken] - relative[size] + budget.spent
+        self._time += (1 + max(added, 0) / relative[count] - self._time) * _SPEEDUP_GAIN
+        return chosen
+
+    def finish(self, job: Job) -> None:
+        for drafter in self.drafters:
+            drafter.finish(job)
+
+
+def _choose(drafts: Mapping[Job, Draft], budget: Budget) -> tuple[dict[Job, Sequence[int]], int, float]:
+    """Returns the starts of the drafts that are worth checking, their tokens, and how many of those should be right."""
+    ranked = [(chance, job) for job, draft in drafts.items() for chance in draft.chances]
+    ranked.sort(key=lambda each: -each[0])
+    chances = [chance for chance, _ in ranked]
+    taken, lengths = budget.best(chances)[1], dict[Job, int]()
+    for _, job in ranked[:taken]:
+        lengths[job] = lengths.get(job, 0) + 1
+    return {job: drafts[job].tokens[:length] for job, length in lengths.items()}, taken, sum(chances[:taken])
