@@ -98,7 +98,7 @@ class Recorder:
             for part in parts
         ]
         if not options.get("gated"):
-            stack([self.matrices[part.weight] for part in parts])
+            stack([self.matrices[part.weight] for part in parts if part.weight in self.matrices])
         return {"parts": matrices, "exact": self._config.exact, "activation": activation, **options}
 
     def _expert(self, mlp: Mlp) -> dict[str, Any]:
