@@ -1,0 +1,123 @@
+"""Under a grammar, drafts of every kind are accepted, and change nothing but the number of steps."""
+
+import dataclasses
+import functools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import toys
+from support.steps import assert_idle, engine_of, fix_costs, force_drafts, spy
+
+import tokenloom
+from benchmarks.structured import SCHEMAS
+from tokenloom import Request
+from tokenloom.grammar import constraint
+from tokenloom.tokenizer import codec_of
+
+PROMPT = toys.random_ids(13)
+WORDS = {"regex": "([a-d]{4} over the lazy dog ){4}[0-9]{3} and that is all"}
+GRAMMARS = [
+    WORDS,
+    {"regex": "[a-c ]{3,40}"},  # the model may end it
+    {"grammar": 'root ::= "(" root ")" root? | [xy]+ "--"'},
+    {"grammar": 'start: (word ", and then ")~3\nword[max_tokens=4]: /[a-z]+/'},  # llguidance cannot roll this back
+    {"json_schema": SCHEMAS["a shop's order"]},
+    {"json_schema": {"type": "array", "items": {"enum": ["tea", "ten", 1, 12]}, "uniqueItems": True, "minItems": 3}},
+    {"grammar": 'start: /[ab]{6}/ ("x" endless | /[ab]{4}/)\nendless: "z" endless'},  # it fails after an x
+]
+OPTIONS = st.fixed_dictionaries(
+    {"seed": st.integers(0, 99), "max_tokens": st.sampled_from([9, 30, 60, 60])},
+    optional={
+        "temperature": st.just(0),
+        "min_tokens": st.integers(0, 9),
+        "repetition_penalty": st.just(1.5),
+        "no_repeat_ngram_size": st.just(3),
+        "logprobs": st.integers(0, 2),
+        "stop": st.just("lazy"),
+        "stop_ids": st.just([3 + ord("c")]),
+    },
+)
+
+
+@pytest.fixture(scope="module")
+def models(toy):
+    """A toy and its drafter by their names, with drafts nearly free."""
+
+    @functools.cache
+    def load(name, draft=None):
+        return fix_costs(tokenloom.load(toy(name), threads=1, draft_model=draft and toy(draft)))
+
+    return load
+
+
+def written(model, **options):
+    """A reply's pieces, and its completion or error. Whitespace is made rare, so that JSON gets somewhere."""
+    bias = {id: -9 for id in range(toys.VOCAB_SIZE) if codec_of(model).bytes[id].isspace()}
+    pieces = []
+    try:
+        for piece in model.stream(PROMPT, logit_bias=bias, **options):
+            pieces.append((piece.text, piece.token_ids, piece.tokens))
+    except tokenloom.GenerationError as error:
+        return pieces, str(error)
+    return pieces, dataclasses.replace(piece.completion, timings=None, usage=None)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3.5"])
+@given(
+    grammar=st.sampled_from(GRAMMARS),
+    options=OPTIONS,
+    wrong=st.dictionaries(st.integers(1, 59), st.sampled_from([2, *(3 + byte for byte in b'ab1,"x) ')]), max_size=12),
+    length=st.integers(1, 31),
+)
+def test_whatever_is_drafted_under_a_grammar_the_pieces_are_the_same(models, name, grammar, options, wrong, length):
+    """Wrong tokens are often ones that the grammar allows, and so lead it astray."""
+    model = models(name)
+    expected = written(model, speculate=False, **grammar, **options)
+    reply = [wrong.get(at, ids[0]) for at, (_, ids, _) in enumerate(expected[0])] + [3 + ord("a")] * length
+    force_drafts(model, lambda job: reply[len(job.tokens) - len(PROMPT) :][:length])
+    assert written(model, **grammar, **options) == expected
+    assert_idle(model)
+
+
+@pytest.mark.parametrize("draft", ["llama", "llama3"], ids=["right", "wrong"])
+@settings(max_examples=25)
+@given(grammar=st.sampled_from(GRAMMARS), options=OPTIONS)
+def test_a_draft_model_under_a_grammar_changes_nothing(models, draft, grammar, options):
+    model = models("llama", draft)
+    assert written(model, **grammar, **options) == written(model, speculate=False, **grammar, **options)
+
+
+@pytest.mark.parametrize("drafter", ["model", "text"])
+def test_drafts_run_through_and_past_forced_text(toy, drafter):
+    draft = tokenloom.load(toy("llama")) if drafter == "model" else None
+    model = fix_costs(tokenloom.load(toy("llama"), draft_model=draft))
+    steps = spy(model)
+    expected = written(model, seed=0, speculate=drafter == "text", **WORDS)
+    plain = len(steps)
+    assert written(model, seed=0, **WORDS) == expected
+    assert len(steps) - plain <= 7
+    assert plain >= 15
+
+
+def test_a_draft_model_takes_no_step_for_a_forced_token(toy):
+    draft = tokenloom.load(toy("llama"))
+    model, steps = fix_costs(tokenloom.load(toy("llama"), draft_model=draft)), spy(draft)
+    engine_of(model).speculator.drafters.pop(0)
+    assert len(model.generate(PROMPT, seed=0, **WORDS).token_ids) > 2 * len(steps) > 10
+
+
+def test_one_requests_forced_text_stops_no_others_drafts(model):
+    loop = Request([70] * 9, logit_bias={70: 100}, max_tokens=200, ignore_eos=True)
+    steps = spy(fix_costs(model))
+    model.generate_many([loop, Request(PROMPT, regex="([ab] over the lazy dog ){9}", speculate=False)], seed=0)
+    drafting, forced = zip(*((first, second) for (_, first), (_, second) in steps[1:5]), strict=True)
+    assert min(drafting) > 1 < max(forced)
+
+
+def test_nothing_is_drafted_where_masks_are_slow(model, monkeypatch):
+    monkeypatch.setattr(constraint, "_SLOW_MASK", -1)
+    force_drafts(model, lambda job: [3 + ord("a")] * 5)
+    steps = spy(model)
+    model.generate(PROMPT, regex="[ab]{20}", seed=0)
+    assert {count for ((_, count),) in steps[1:]} == {1}
