@@ -1,16 +1,19 @@
-"""Measures decoding with and without speculation on SmolLM2-360M, and checks that the output is the same."""
+"""Measures decoding with and without speculation, on prompts that are new to the model, and compares the replies."""
 
 import argparse
+import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import tokenloom
 from benchmarks import models
+from tokenloom.model import pipeline_of
 
-WEIGHTS = {"bits=4": 4, "bits=8": 8, "bfloat16": None}
-NEW_TOKENS = 256
+KINDS = ["Q4_K_M", "Q8_0"]
+DRAFTERS = {"text": None, "135M": models.SMALL}
 
 PASSAGE = (
     "The mill at Harrow Bridge was built in 1791 by a wool merchant named Edith Calloway, who had grown tired of "
@@ -42,68 +45,110 @@ QUESTIONS = [
     "Tell me a story about a lighthouse keeper.",
     "What should I think about before adopting a dog?",
 ]
+LETTER = (
+    "Write a short, formal email to {}, confirming that order {} has shipped, and how to track or return it. "
+    "Sign it as the support team of Harrow Wool."
+)
+EVENT = {"year": {"type": "integer"}, "person": {"type": "string"}, "what_happened": {"type": "string"}}
+EVENTS = {
+    "type": "array",
+    "items": {"type": "object", "properties": EVENT, "required": list(EVENT), "additionalProperties": False},
+    "minItems": 3,
+}
 GREEDY = {"temperature": 0}
-SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "seed": 1}
+SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
 
 
 @dataclass(frozen=True)
 class Task:
+    """`earlier` is asked before each of the prompts, and is not timed."""
+
     name: str
     prompts: Sequence[str]
     options: dict[str, Any]
+    earlier: str | None = None
 
 
-TASKS = [
-    Task("Quote a passage", [f"Repeat this text word for word.\n\n{PASSAGE}"], GREEDY),
-    Task("Correct its spelling", [f"Correct the spelling mistakes in this text.\n\n{MISSPELT}"], GREEDY),
-    Task("Edit a function", [f"```python\n{CODE}```\nRewrite this code with `totals` renamed to `sums`."], GREEDY),
-    Task("Open chat, greedy", QUESTIONS, GREEDY),
-    Task("Open chat, sampled", QUESTIONS, SAMPLED),
-]
+TASKS = {
+    "quote": Task("Quote a passage", [f"Repeat this text word for word.\n\n{PASSAGE}"], GREEDY),
+    "spelling": Task("Correct its spelling", [f"Correct the spelling mistakes in this text.\n\n{MISSPELT}"], GREEDY),
+    "edit": Task(
+        "Edit a function", [f"```python\n{CODE}```\nRewrite this code with `totals` renamed to `sums`."], GREEDY
+    ),
+    "schema": Task(
+        "Extract, under a schema",
+        [f"{PASSAGE}\n\nList the events in JSON, each with its {', '.join(EVENT)}."],
+        GREEDY | {"json_schema": EVENTS},
+    ),
+    "earlier": Task(
+        "A letter like an earlier one",
+        [LETTER.format("Mr Okafor", 88213)],
+        GREEDY,
+        LETTER.format("Ms Lindqvist", 41770),
+    ),
+    "greedy": Task("Open chat, greedy", QUESTIONS, GREEDY),
+    "sampled": Task("Open chat, sampled", QUESTIONS, SAMPLED),
+}
 
 
-def _rates(model: tokenloom.Model, task: Task) -> tuple[float, float]:
-    """Tokens a second after the first, by the wall clock: without speculation and with it."""
-    tokens, seconds = 0, [0.0, 0.0]
-    for prompt in task.prompts:
-        messages = [{"role": "user", "content": prompt}]
-        replies = [
-            model.generate(messages, max_tokens=NEW_TOKENS, speculate=speculate, **task.options)
-            for speculate in (False, True)
-        ]
-        if replies[0].token_ids != replies[1].token_ids:
-            raise RuntimeError(f"Speculation changed the reply to {prompt!r}")
-        tokens += len(replies[0].token_ids) - 1
-        for index, reply in enumerate(replies):
-            seconds[index] += reply.timings.total_seconds - reply.timings.first_token_seconds
-    return tokens / seconds[0], tokens / seconds[1]
+class Session:
+    """Asks a model for replies that nothing in it knows: each has its own first message, seed and tenant."""
+
+    def __init__(self, model: tokenloom.Model, tokens: int) -> None:
+        self._pipeline, self._tokens, self._numbers = pipeline_of(model), tokens, itertools.count()
+        self._reply("What is a loom?", next(self._numbers), GREEDY | {"max_tokens": 32})  # it learns the steps' costs
+
+    def _reply(self, prompt: str, number: int, options: dict[str, Any]) -> tokenloom.Completion:
+        system = {"role": "system", "content": f"Conversation {number}. You are a helpful assistant."}
+        options = {"max_tokens": self._tokens, "seed": number} | options
+        job = self._pipeline.prepare([system, {"role": "user", "content": prompt}], options)
+        job.tenant = number
+        self._pipeline.run([job])
+        assert job.completion
+        return job.completion
+
+    def rates(self, task: Task) -> tuple[float, float]:
+        """Tokens a second after the first, by the wall clock: without speculation and with it."""
+        tokens, seconds = 0, {True: 0.0, False: 0.0}
+        for prompt, number in zip(task.prompts, self._numbers, strict=False):
+            if task.earlier:
+                self._reply(task.earlier, number, task.options)
+            replies = {each: self._reply(prompt, number, task.options | {"speculate": each}) for each in (True, False)}
+            if replies[True].token_ids != replies[False].token_ids:
+                raise RuntimeError(f"Speculation changed the reply to {prompt!r}")
+            tokens += len(replies[True].token_ids) - 1
+            for speculate, reply in replies.items():
+                seconds[speculate] += reply.timings.total_seconds - reply.timings.first_token_seconds
+        return tokens / seconds[False], tokens / seconds[True]
 
 
-def _row(model: tokenloom.Model, weights: str, name: str, task: Task, rounds: int) -> str:
-    rates = [_rates(model, task) for _ in range(rounds)]
-    plain, fast = (statistics.median(column) for column in zip(*rates, strict=True))
-    ratio = statistics.median(after / before for before, after in rates)
-    return f"| {weights} | {name} | {plain:.0f} | {fast:.0f} | {ratio:.2f} |"
-
-
-def table(weights: Sequence[str] = tuple(WEIGHTS), rounds: int = 3, threads: int | None = None) -> str:
-    """Tabulates the rounds' medians. The last row for each kind of weights has SmolLM2-135M as its draft model."""
-    lines = ["| Weights | Task | Without, tokens/s | With | Times |", "| --- | --- | ---: | ---: | ---: |"]
-    source = models.HUB_MODELS["360M"]
-    for name in weights:
-        with tokenloom.load(source, bits=WEIGHTS[name], threads=threads) as model:
-            lines += [_row(model, name, task.name, task, rounds) for task in TASKS]
-        with tokenloom.load(source, bits=WEIGHTS[name], threads=threads, draft_model=models.SMALL) as model:
-            lines.append(_row(model, name, f"{TASKS[-1].name}, with a draft model", TASKS[-1], rounds))
-    return "\n".join(lines)
+def rows(args: argparse.Namespace) -> Iterator[str]:
+    """Tabulates the rounds' medians."""
+    yield "| Model | Drafts | Task | Without, tokens/s | With | Times |\n| --- | --- | --- | ---: | ---: | ---: |"
+    for kind, drafter in itertools.product(args.formats, args.drafters):
+        source = models.gguf_of(args.model, kind, args.store, args.llama_quantize)
+        with tokenloom.load(source, threads=args.threads, draft_model=DRAFTERS[drafter]) as model:
+            session = Session(model, args.tokens)
+            for task in map(TASKS.__getitem__, args.tasks):
+                rates = [session.rates(task) for _ in range(args.rounds)]
+                plain, fast = (statistics.median(column) for column in zip(*rates, strict=True))
+                ratio = statistics.median(after / before for before, after in rates)
+                yield f"| {args.model} {kind} | {drafter} | {task.name} | {plain:.1f} | {fast:.1f} | {ratio:.2f} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=list(WEIGHTS))
+    parser.add_argument("llama_quantize", type=Path, help="llama.cpp's llama-quantize, which writes the GGUF files")
+    parser.add_argument("--model", choices=models.HUB_MODELS, default="1.7B")
+    parser.add_argument("--formats", nargs="+", default=KINDS)
+    parser.add_argument("--drafters", nargs="+", choices=DRAFTERS, default=list(DRAFTERS))
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--tokens", type=int, default=256, help="the most in a reply")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int)
-    print(table(**vars(parser.parse_args())))
+    parser.add_argument("--store", type=Path, default=models.DEFAULT_STORE)
+    for row in rows(parser.parse_args()):
+        print(row, flush=True)
 
 
 if __name__ == "__main__":

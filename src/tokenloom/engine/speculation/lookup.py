@@ -130,7 +130,8 @@ class TextLookup:
         if job.tenant is None or History in job.drafting or not (reply := job.draftable_reply):
             return
         job.drafting[History] = True
-        history = self._histories[job.tenant] = self._histories.pop(job.tenant, None) or History()
+        history = self._histories.pop(job.tenant) if job.tenant in self._histories else History()
+        self._histories[job.tenant] = history
         history.add(reply)
         if len(self._histories) > _TENANTS:
             del self._histories[next(iter(self._histories))]
