@@ -89,15 +89,17 @@ def astreams(model: Model, count: int) -> None:
 
 
 def threads(model: Model, count: int, streamed: bool) -> None:
-    together = threading.Barrier(count)
+    gate = threading.Lock()  # a Barrier would wake them all at once, and CPython's cost for that is not linear
 
     def read(prompt: list[int]) -> object:
-        together.wait()
-        options = {"max_tokens": 16, **PLAIN}
+        with gate:
+            options = {"max_tokens": 16, **PLAIN}
         return list(model.stream(prompt, **options)) if streamed else model.generate(prompt, **options)
 
     with ThreadPoolExecutor(count) as pool:
-        list(pool.map(read, _prompts(count)))
+        with gate:
+            replies = pool.map(read, _prompts(count))
+        list(replies)
 
 
 def streams_in_turn(model: Model, count: int) -> None:
