@@ -62,7 +62,9 @@ def watch_head(model):
     def watching(batch):
         for work in batch:
             (outcome,) = step([replace(work, raw=True)])
-            rows.append((work.tokens.tolist(), work.drafted, np.frombuffer(outcome.logits, np.float32).copy()))
+            rows.append(
+                (work.tokens[: work.start + 1].tolist(), work.drafted, np.frombuffer(outcome.logits, np.float32).copy())
+            )
         return step(batch)
 
     head.step = watching
@@ -136,6 +138,17 @@ def test_a_head_keeps_its_place_through_batches_chunks_cache_hits_and_preemption
     assert len(preempted) > 2
     assert_as_reference(pair(name), rows, 30)
     assert_idle(model)
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_a_head_drafts_on_through_tokens_that_a_grammar_forces(pair, name):
+    options = {"regex": "([a-z]{2}, the quick brown fox){4}", "seed": 1, "temperature": 50, "logprobs": 1}
+    model = load(pair(name), precision="exact")
+    plain = tokenloom.load(pair(name).folder, precision="exact", speculate=False)
+    rows, steps, plain_steps = watch_head(model), spy(model), spy(plain)
+    assert results([model.generate(PROMPT, **options)]) == results([plain.generate(PROMPT, **options)])
+    assert len(steps) < len(plain_steps)
+    assert_as_reference(pair(name), rows)
 
 
 @pytest.mark.parametrize(("name", "fused"), [("qwen3.5", False), ("qwen3.5-moe", True)])
