@@ -17,14 +17,17 @@ from tokenloom.tokenizer import codec_of
 
 PROMPT = toys.random_ids(13)
 WORDS = {"regex": "([a-d]{4} over the lazy dog ){4}[0-9]{3} and that is all"}
+ENDLESS = {"grammar": 'start: /[ab]{6}/ ("x" endless | /[ab]{4}/)\nendless: "z" endless'}  # it fails after an x
+DIGIT = {"type": "integer", "minimum": 1, "maximum": 6}
+UNIQUE = {"json_schema": {"type": "array", "items": DIGIT, "uniqueItems": True, "minItems": 5, "maxItems": 5}}
 GRAMMARS = [
     WORDS,
     {"regex": "[a-c ]{3,40}"},  # the model may end it
     {"grammar": 'root ::= "(" root ")" root? | [xy]+ "--"'},
     {"grammar": 'start: (word ", and then ")~3\nword[max_tokens=4]: /[a-z]+/'},  # llguidance cannot roll this back
     {"json_schema": SCHEMAS["a shop's order"]},
-    {"json_schema": {"type": "array", "items": {"enum": ["tea", "ten", 1, 12]}, "uniqueItems": True, "minItems": 3}},
-    {"grammar": 'start: /[ab]{6}/ ("x" endless | /[ab]{4}/)\nendless: "z" endless'},  # it fails after an x
+    UNIQUE,
+    ENDLESS,
 ]
 OPTIONS = st.fixed_dictionaries(
     {"seed": st.integers(0, 99), "max_tokens": st.sampled_from([9, 30, 60, 60])},
@@ -86,6 +89,27 @@ def test_whatever_is_drafted_under_a_grammar_the_pieces_are_the_same(models, nam
 def test_a_draft_model_under_a_grammar_changes_nothing(models, draft, grammar, options):
     model = models("llama", draft)
     assert written(model, **grammar, **options) == written(model, speculate=False, **grammar, **options)
+
+
+def draft_text(model, text):
+    """Drafts a text a byte at a time, whatever the reply has been so far."""
+    force_drafts(model, lambda job: [3 + byte for byte in text[len(job.tokens) - len(PROMPT) :]])
+
+
+def test_drafts_cannot_repeat_a_unique_item(model):
+    options = UNIQUE | {"logit_bias": {3 + ord("1"): 30, 3 + ord(","): 30, 3 + ord("["): 30}, "temperature": 0}
+    expected = model.generate(PROMPT, speculate=False, **options).text
+    for text in (b"[1,1,1,1,1]", expected.encode()):
+        draft_text(model, text)
+        assert model.generate(PROMPT, **options).text == expected
+
+
+def test_a_draft_that_the_grammar_cannot_go_on_from_fails_only_if_it_is_drawn(model):
+    draft_text(model, b"aaaaaaxzz")
+    a, x = 3 + ord("a"), 3 + ord("x")
+    assert model.generate(PROMPT, logit_bias={a: 99}, **ENDLESS).text == "a" * 10
+    with pytest.raises(tokenloom.GenerationError, match="cannot go on"):
+        model.generate(PROMPT, logit_bias={a: 50, x: 99}, **ENDLESS)
 
 
 @pytest.mark.parametrize("drafter", ["model", "text"])

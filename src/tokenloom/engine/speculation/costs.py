@@ -6,7 +6,7 @@ from itertools import pairwise
 _SLOPE = 0.15  # a further token's assumed share of a one-token step. It is low, so that longer steps get tried
 _CLIP = 2.0  # the most that one step counts as off by: a thread that loses its core makes a wild outlier
 _PACE_GAIN = 0.3
-_LEAST_GAIN = 0.1
+_LEAST_GAIN = 0.04
 _MEMORY = 1024  # steps. An estimate that came out too high would never be tried, and so never corrected
 
 

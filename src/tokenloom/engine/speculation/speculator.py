@@ -8,7 +8,7 @@ from tokenloom.backends import Backend
 from tokenloom.engine.job import Job
 from tokenloom.engine.speculation.costs import StepCosts
 
-_MARGIN = 0.03  # drafts must promise so many tokens for each job beyond their cost, since the estimates are rough
+_MARGIN = 0.015  # drafts must promise so many tokens for each job beyond their cost, since the estimates are rough
 _SPEEDUP_GAIN = 0.15
 
 Room: TypeAlias = Mapping[Job, int]  # the most tokens that may be drafted for each job
