@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 CAPACITY = 2**17  # tokens. With their index, they take 2.5 MB
 _SLOTS = 4 * CAPACITY
-_INDEXED_LENGTHS = (16, 6, 3)  # a match of two tokens goes on only one time in eight
+_INDEXED_LENGTHS = (3, 6, 16)  # a match of two tokens goes on only one time in eight
 GAP = -1  # stands between replies
 
 
@@ -32,11 +32,12 @@ class History:
 
     def match(self, tokens: Sequence[int], longest: int) -> tuple[int, int]:
         """Finds an ending of `tokens` in a reply. Returns where it ended there and its length, or zeros."""
-        ring, most = self.tokens, min(longest, len(tokens))
+        ring, most, best = self.tokens, min(longest, len(tokens)), (0, 0)
         for least in _INDEXED_LENGTHS:
             end, length = self._ends[hash(tuple(tokens[-least:])) % _SLOTS], 0
             while length < most and ring[end - length - 1] == tokens[-length - 1]:
                 length += 1
-            if length >= least:
-                return end, length
-        return 0, 0
+            if length < least:  # as in most steps, at the first try
+                break
+            best = end, length
+        return best

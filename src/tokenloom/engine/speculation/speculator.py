@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import NamedTuple, Protocol, TypeAlias
 
 from tokenloom.backends import Backend
@@ -76,7 +77,8 @@ class Speculator:
                 room[job] = most
         if not room:
             return {}
-        relative, drafts = self.costs.relative, dict[Job, Draft]()
+        relative = self.costs.relative
+        drafts: dict[Job, Draft] = {}
         budget = Budget(self.costs, size, max(self._tokens / self._time, 1) * count / relative[count], _MARGIN * count)
         for drafter in self.drafters:
             drafter.propose(room, budget, drafts)
@@ -94,7 +96,7 @@ class Speculator:
 def _choose(drafts: Mapping[Job, Draft], budget: Budget) -> tuple[dict[Job, Sequence[int]], int, float]:
     """Returns the starts of the drafts that are worth checking, their tokens, and how many of those should be right."""
     ranked = [(chance, job) for job, draft in drafts.items() for chance in draft.chances]
-    ranked.sort(key=lambda each: -each[0])
+    ranked.sort(key=itemgetter(0), reverse=True)
     chances = [chance for chance, _ in ranked]
     taken, lengths = budget.best(chances)[1], dict[Job, int]()
     for _, job in ranked[:taken]:
