@@ -16,8 +16,9 @@
 namespace tokenloom {
 
 extern const FloatKernels floats_portable, floats_avx2, floats_avx512, floats_avx512bf16, floats_neon;
-extern const Multiplier integers_portable, integers_avx2, integers_avxvnni, integers_avx512, integers_avx512vnni,
-    tiles_amx, integers_neon, integers_i8mm;
+extern const IntegerKernels integers_portable, integers_avx2, integers_avxvnni, integers_avx512, integers_avx512vnni,
+    integers_neon, integers_i8mm;
+extern const Multiplier tiles_amx;
 
 namespace {
 
@@ -55,7 +56,7 @@ std::vector<Isa> detect() {
           {"avx512bw", {floats_avx512, integers_avx512}, avx512},
           {"avx512vnni", {floats_avx512, integers_avx512vnni}, vnni},
           {"avx512bf16", {floats_avx512bf16, integers_avx512vnni}, vnni && __builtin_cpu_supports("avx512bf16")},
-          {"amx", {floats_avx512, tiles_amx}, vnni && has_amx(), enable_amx}};
+          {"amx", {floats_avx512, {tiles_amx, integers_avx512vnni.integer_attention}}, vnni && has_amx(), enable_amx}};
 }
 #else
 #if defined(__APPLE__)

@@ -12,9 +12,10 @@ namespace tokenloom {
 constexpr int kLanes = 16;      // virtual vector width; also the rows of a tile and the columns of a step
 constexpr int kStripTiles = 4;  // tiles that one call of `multiply` covers at most
 constexpr int kStripRows = kStripTiles * kLanes;
-constexpr int kMaxBlock = 128;     // columns of the longest integer sum
-constexpr int kPageTokens = 16;    // positions in a cache page
-constexpr int kSpan = 256;         // keys in one softmax span. Changing it changes the bits.
+constexpr int kMaxBlock = 128;   // columns of the longest integer sum
+constexpr int kPageTokens = 16;  // positions in a cache page
+constexpr int kSpan = 256;       // keys in one softmax span. Changing it changes the bits.
+constexpr int kMaxHeadDim = 4096;
 constexpr int kDeltaColumns = 32;  // of a recurrent state, stored together
 constexpr int kMaxTaps = 16;
 constexpr int kOutlierChunk = 4 * kLanes;  // columns that are searched for outliers together
@@ -29,6 +30,21 @@ enum class Offset { centre, zero_point, minimum };
 enum class Activation { none, silu, gelu_tanh, gelu, relu, gelu_quick, sigmoid, tanh };
 enum class Operand { f32, bf16, int8 };
 
+// The formats that have sub-scales. A float16 scale covers kGroupColumns, and an activation scale kGroupBlock.
+constexpr int kGroupColumns = 256, kGroupBlock = 32;
+struct Grouping {
+  int bits, value_bits, sub_block, small_bits;
+  Offset offset;
+};
+constexpr Grouping kGroupings[] = {
+    {2, 2, 16, 4, Offset::minimum},  // Q2_K
+    {3, 3, 16, 6, Offset::centre},   // Q3_K
+    {4, 4, 32, 6, Offset::minimum},  // Q4_K
+    {5, 5, 32, 6, Offset::minimum},  // Q5_K
+    {6, 6, 16, 8, Offset::centre},   // Q6_K
+    {4, 8, 32, 6, Offset::centre},   // IQ4_XS
+};
+
 // A packed matrix. docs/weights.md gives the layout.
 struct Matrix {
   uint8_t* data;
@@ -36,7 +52,7 @@ struct Matrix {
   int bits;       // of a code; 0 for float weights
   Number number;  // of the float weights, or of the scales
   int group;      // columns that share a scale
-  int block;      // columns that share a sub-scale and an activation scale
+  int block;      // columns that share a sub-scale, or else an activation scale
   Offset offset;
   int small_bits;  // of a zero point or a sub-scale: 4, 6 or 8
   bool has_sub_scales;
@@ -48,8 +64,9 @@ struct Matrix {
   int value_bits;  // of a code, or of its entry in the table
   int centre;      // subtracted from every value inside the integer sum
   int blocks_per_group;
+  int grouping;  // its place in kGroupings, if it has sub-scales
   int step_bytes, header_bytes;
-  int offsets_at, sub_scales_at, sub_minimums_at;  // within a group's header
+  int offsets_at, sub_scales_at;  // within a group's header
   size_t tile_bytes;
 };
 
@@ -62,6 +79,7 @@ struct Operands {
   Operand kind;
   int columns, block, centre;
   int code_bits;  // of the values that they meet
+  int sub_block;  // or 0 if those have no sub-scales
   int tokens;
   size_t token_bytes;
 };
@@ -139,17 +157,16 @@ struct DeltaStep {
   float decay, strength;
 };
 
-// One key head of one sequence. A page holds keys as [dim][kPageTokens], then values as [kPageTokens][padded_dim]. If
-// they are bytes, a float32 scale for each key and then for each value follows.
+// One key head of one sequence. kernels/attention.h and attention_int.h give the layouts of a page.
 struct Head {
   uint8_t* cache;  // this head's part of page 0
   size_t page_bytes;
   const int32_t* pages;
-  int element_bytes;  // 4 for float32, 2 for float16, 1 for int8
+  int element_bytes;  // 4 for float32, or 2 or 1 for integers
   int dim, padded_dim;
   int group;  // query heads that share it. Query row i is head i % group at position start + i / group.
   int start;
-  const float* queries;  // [rows][dim], already scaled
+  const float* queries;  // [rows][padded_dim], scaled and prepared
   const float* slopes;   // [group] ALiBi slopes, or null
   int window;            // keys that a query sees, its own included
   float soft_cap;        // or 0
@@ -167,8 +184,18 @@ struct Multiplier {
   bool (*pays)();                   // whether it beats the next simpler one on this CPU
 };
 
+// Attention over one kind of cache.
+struct Attender {
+  void (*prepare)(const Head& head, float* query);  // in place
+  void (*remember)(const Head& head, int position, const float* key, const float* value);
+  // A partial result is padded_dim weighted values, then their peak score and total weight, padded to kLanes more.
+  // Every row must see some key of the span.
+  void (*attend)(const Head& head, int span, int row, int rows, float* partials);
+};
+
 struct FloatKernels {
   Multiplier floats;
+  Attender float_attention;
 
   // Each packs one tile. `lanes` is scratch for kLanes words per column of every source, with columns rounded up,
   // and for the rows of any blocks with three words more. Floats need a step more.
@@ -196,10 +223,6 @@ struct FloatKernels {
 
   // `angles` is dim / 2 cosines and then as many sines, or null to only scale.
   void (*rotate)(const float* in, float* out, int dim, const float* angles, float scale);
-  void (*remember)(const Head& head, int position, const float* key, const float* value);
-  // A partial result is padded_dim weighted values, then their peak score and total weight, padded to kLanes more.
-  // Every row must see some key of the span.
-  void (*attend)(const Head& head, int span, int row, int rows, float* partials);
   void (*merge)(float* into, const float* from, int padded_dim);
   void (*conclude)(const float* partial, float* out, int dim, int padded_dim, const float* sink);
 
@@ -212,9 +235,12 @@ struct FloatKernels {
   uint32_t (*read_memory)(const uint8_t* data, size_t bytes, int streams);
 };
 
-// The two halves are compiled apart, since several instruction sets differ in only one of them.
-struct Kernels : FloatKernels {
+struct IntegerKernels {
   Multiplier integers;
+  Attender integer_attention;
 };
+
+// The two halves are compiled apart, since several instruction sets differ in only one of them.
+struct Kernels : FloatKernels, IntegerKernels {};
 
 }  // namespace tokenloom

@@ -15,16 +15,14 @@ void parse_codes(const Args& args, Matrix& m) {
 
   m.block = kMaxBlock;
   if (m.has_sub_scales) {
-    m.block = args.integer("sub_block", kLanes, kMaxBlock);
-    require(kMaxBlock % m.block == 0 && m.group % m.block == 0, "sub_block", "must divide 128 and the group");
-    require(m.offset != Offset::zero_point, "sub_block", "cannot go with zero points");
+    m.block = args.integer("sub_block", kLanes, kGroupBlock);
   } else if (m.group < m.columns) {
     while (m.group % m.block) m.block /= 2;
   }
 
   if (m.has_sub_scales || m.offset == Offset::zero_point) {
     m.small_bits = args.integer("small_bits", 4, 8);
-    require(m.small_bits % 2 == 0, "small_bits", "must be 4, 6 or 8");
+    require(m.has_sub_scales || m.small_bits % 4 == 0, "small_bits", "must be 4 or 8");
   }
   if (m.has_table) {
     require(m.bits == 4 && m.offset == Offset::centre, "table", "needs 4-bit codes and no offset");
@@ -35,17 +33,28 @@ void parse_codes(const Args& args, Matrix& m) {
   }
 }
 
+int find_grouping(const Matrix& m) {
+  const Grouping* found = std::find_if(std::begin(kGroupings), std::end(kGroupings), [&](const Grouping& g) {
+    return g.bits == m.bits && g.value_bits == m.value_bits && g.sub_block == m.block && g.small_bits == m.small_bits &&
+           g.offset == m.offset;
+  });
+  require(found != std::end(kGroupings) && m.group == kGroupColumns && m.number == Number::f16, "sub_block",
+          "no kernel has this format");
+  require(m.columns % kGroupColumns == 0, "columns", "must be whole groups");
+  return static_cast<int>(found - kGroupings);
+}
+
 void derive_headers(Matrix& m) {
   m.blocks_per_group = ceil_div(m.group, m.block);
   if (!m.has_table) m.value_bits = m.bits;
   m.centre = m.offset == Offset::centre ? 1 << (m.value_bits - 1) : 0;
 
   const int floats = kLanes * bytes_of(m.number), smalls = kLanes * m.small_bits / 8;
-  const int sub_scales = m.has_sub_scales ? m.blocks_per_group * smalls : 0;
+  const int sub_scales = m.has_sub_scales ? m.blocks_per_group * smalls * (m.offset == Offset::minimum ? 2 : 1) : 0;
   m.offsets_at = floats;
   m.sub_scales_at = floats + (m.offset == Offset::minimum ? floats : m.offset == Offset::zero_point ? smalls : 0);
-  m.sub_minimums_at = m.sub_scales_at + sub_scales;
-  m.header_bytes = m.sub_minimums_at + (m.offset == Offset::minimum ? sub_scales : 0);
+  m.header_bytes = m.sub_scales_at + round_up(sub_scales, 64);
+  if (m.has_sub_scales) m.grouping = find_grouping(m);
 }
 
 }  // namespace

@@ -63,6 +63,15 @@ using HalfWords = Words;
 INLINE HalfWords half_from_bytes(const uint8_t* p) { return from_bytes(p); }
 #endif
 
+// GCC 12 would load a plane again for each of its fields.
+INLINE U load_once(const uint8_t* plane) {
+  U words = load_words(plane);
+#if defined(__x86_64__)
+  UNROLL for (int i = 0; i < kParts; ++i) asm("" : "+v"(words.part[i]));
+#endif
+  return words;
+}
+
 // A kind of code: how many bits are stored, and how many the value has. If those differ, there is a table.
 template <int Stored, int ValueBits = Stored>
 struct Codes {
@@ -79,7 +88,7 @@ struct Codes {
       if (!f.bits || f.quad != q) continue;
       const uint8_t* plane = step + 64 * f.plane;
       const auto half = [&](int lane) INLINED { return read<HalfWords>(plane + 4 * lane); };
-      codes = codes | move_field(f.plane == Stored / 2 ? both_nibbles(half) : load_words(plane), f.bits, f.at, f.from);
+      codes = codes | move_field(f.plane == Stored / 2 ? both_nibbles(half) : load_once(plane), f.bits, f.at, f.from);
     }
     return ValueBits != Stored ? look_up(m.table, codes) : codes;
   }
@@ -113,13 +122,10 @@ INLINE F load_number(const uint8_t* p, Number number) {
   return as_float(load_words(words) << 16);
 }
 
-// Sixteen unsigned integers of 4, 6 or 8 bits.
-INLINE U load_small(const uint8_t* p, int bits) {
+// Sixteen zero points of 4 or 8 bits.
+INLINE U load_zero_points(const uint8_t* p, int bits) {
   if (bits == 8) return load_bytes(p);
-  const U low = both_nibbles([&](int lane) INLINED { return half_from_bytes(p + lane); }) & 15u;
-  if (bits == 4) return low;
-  static constexpr uint32_t kShifts[kLanes] = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
-  return low | (splat(read<uint32_t>(p + 8)) >> load_words(kShifts) << 4 & 0x30u);
+  return both_nibbles([&](int lane) INLINED { return half_from_bytes(p + lane); }) & 15u;
 }
 
 // Steps through the blocks of a quantised tile. Positions are byte offsets, so one walk serves several tiles.
@@ -147,22 +153,28 @@ struct Walk {
     const F scale = load_number(tile + header, m.number);
     if (!m.has_sub_scales) return scale;
     const uint32_t bias = m.offset == Offset::centre ? 1 << (m.small_bits - 1) : 0;
-    return scale * to_float(small(m, tile, m.sub_scales_at) - bias);
+    return scale * to_float(small(m, tile, index) - bias);
   }
 
   INLINE F offset(const Matrix& m, const uint8_t* tile, F scale) const {
     if (m.offset == Offset::zero_point) return scale * to_float(U{} - zero_point(m, tile));
     const F minimum = load_number(tile + header + m.offsets_at, m.number);
-    return m.has_sub_scales ? minimum * to_float(small(m, tile, m.sub_minimums_at)) : minimum;
+    return m.has_sub_scales ? minimum * to_float(small(m, tile, m.blocks_per_group + index)) : minimum;
   }
 
   INLINE U zero_point(const Matrix& m, const uint8_t* tile) const {
-    return load_small(tile + header + m.offsets_at, m.small_bits);
+    return load_zero_points(tile + header + m.offsets_at, m.small_bits);
   }
 
  private:
-  INLINE U small(const Matrix& m, const uint8_t* tile, int at) const {
-    return load_small(tile + header + at + index * 2 * m.small_bits, m.small_bits);
+  // A group's sub-scales and then its sub-minimums are packed like the columns of steps.
+  INLINE U small(const Matrix& m, const uint8_t* tile, unsigned column) const {
+    const uint8_t* const steps = tile + header + m.sub_scales_at;
+    const unsigned quad = column / 4, bits = m.small_bits;
+    const U bytes = bits == 4                ? load_words(steps + 64 * (quad / 2)) >> quad % 2 * 4
+                    : bits == 6 && quad == 3 ? Codes<6>::quad(m, steps, 3)
+                                             : load_words(steps + 64 * quad);
+    return bytes >> column % 4 * 8 & ((1u << bits) - 1);
   }
 };
 

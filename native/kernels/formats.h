@@ -1,4 +1,5 @@
-// The formats that the integer kernels are compiled for. Knowing a format changes speed and never results.
+// The formats without sub-scales that the integer kernels are compiled for.
+// Knowing a format changes speed and never results.
 #pragma once
 
 #include "decode.h"
@@ -6,11 +7,11 @@
 namespace tokenloom {
 namespace {
 
-// A block is multiplied in unrolled runs of `Steps` steps. With `Single`, it is one run, and `Offsets` is known.
-template <int Steps, bool Single, bool Offsets = false>
+// A block is multiplied in unrolled runs of `Steps` steps. With `Single`, it is one run, and has no offset.
+template <int Steps, bool Single>
 struct Runs {
   static constexpr int kSteps = Steps;
-  static constexpr bool kSingle = Single, kOffsets = Offsets;
+  static constexpr bool kSingle = Single;
 };
 
 // Any headers and blocks, if they are whole runs.
@@ -22,29 +23,31 @@ struct AnyFormat {
   static INLINE bool fits(const Matrix& m) {
     return C::fit(m) && m.block % (Steps * kLanes) == 0 && m.steps % Steps == 0;
   }
-  static INLINE Matrix pin(Matrix m) { return m; }
+  static INLINE Matrix pin(Matrix m) {
+    m.has_sub_scales = false;
+    return m;
+  }
 };
 
-// Float16 scales for each block, or with `SmallBits` for each 256 columns, with a sub-scale for each block.
-template <class C, int Block, Offset O = Offset::centre, int SmallBits = 0>
+// Centred codes with a float16 scale for each 32 columns.
+template <class C>
 struct KnownFormat {
   using Codes = C;
-  using Run = Runs<Block / kLanes, true, O != Offset::centre>;
-  static constexpr int kGroup = SmallBits ? 256 : Block;
+  static constexpr int kBlock = 32;
+  using Run = Runs<kBlock / kLanes, true>;
 
   static INLINE bool fits(const Matrix& m) {
-    return C::fit(m) && m.number == Number::f16 && m.block == Block && m.group == kGroup && m.offset == O &&
-           m.small_bits == SmallBits && m.columns % Block == 0;
+    return C::fit(m) && m.number == Number::f16 && m.group == kBlock && m.offset == Offset::centre &&
+           m.columns % kBlock == 0 && m.block == kBlock;
   }
 
   // A copy in which the compiler knows the fields that the inner loops would branch on.
   static INLINE Matrix pin(Matrix m) {
     m.number = Number::f16;
-    m.block = Block;
-    m.blocks_per_group = kGroup / Block;
-    m.offset = O;
-    m.small_bits = SmallBits;
-    m.has_sub_scales = SmallBits != 0;
+    m.block = kBlock;
+    m.blocks_per_group = 1;
+    m.offset = Offset::centre;
+    m.has_sub_scales = false;
     return m;
   }
 };
@@ -54,22 +57,15 @@ INLINE bool with_first_fit(const Matrix& m, Function f) {
   return ((Formats::fits(m) && (f.template operator()<Formats>(), true)) || ...);
 }
 
-// Calls `f.template operator()<Format>()` for a quantised matrix.
+// Calls `f.template operator()<Format>()` for a quantised matrix without sub-scales.
 template <class Function>
 INLINE void with_format(const Matrix& m, Function f) {
 #if !defined(TOKENLOOM_PORTABLE)
-  constexpr Offset kCentre = Offset::centre, kMinimum = Offset::minimum;
-  if (with_first_fit<KnownFormat<Codes<4>, 32>,                 // Q4_0
-                     KnownFormat<Codes<5>, 32>,                 // Q5_0
-                     KnownFormat<Codes<8>, 32>,                 // Q8_0, and bits=8
-                     KnownFormat<Codes<4, 6>, 32>,              // bits=4
-                     KnownFormat<Codes<2>, 16, kMinimum, 4>,    // Q2_K
-                     KnownFormat<Codes<3>, 16, kCentre, 6>,     // Q3_K
-                     KnownFormat<Codes<4>, 32, kMinimum, 6>,    // Q4_K
-                     KnownFormat<Codes<5>, 32, kMinimum, 6>,    // Q5_K
-                     KnownFormat<Codes<6>, 16, kCentre, 8>,     // Q6_K
-                     KnownFormat<Codes<4, 8>, 32, kCentre, 6>,  // IQ4_XS
-                     AnyFormat<Codes<4>, 2>>(m, f)) {           // GPTQ, AWQ and Q4_1
+  if (with_first_fit<KnownFormat<Codes<4>>,            // Q4_0
+                     KnownFormat<Codes<5>>,            // Q5_0
+                     KnownFormat<Codes<8>>,            // Q8_0, and bits=8
+                     KnownFormat<Codes<4, 6>>,         // bits=4
+                     AnyFormat<Codes<4>, 2>>(m, f)) {  // GPTQ, AWQ and Q4_1
     return;
   }
 #endif

@@ -58,17 +58,32 @@ INLINE void quantise(const float* row, const Operands o, uint32_t centre, uint8_
   }
 }
 
-// Seven or eight tokens go in two even bands. Narrow sums over long blocks need registers for the wide ones too.
+// Few tokens are multiplied straight from the packed codes. For more, it pays to unpack those into a panel first.
+INLINE bool is_direct(const Operands& o) { return o.tokens <= (o.code_bits == 8 ? kDirectBand : kDirectTokens); }
+
+// Direct bands are even, as are those of seven or eight tokens. Narrow sums over long blocks need registers for the
+// wide ones too.
 inline int int_band(const Operands& o) {
-  const int bits = dot_class(o.code_bits), widest = widest_band(bits);
+  const int bits = dot_class(o.code_bits), widest = widest_band(bits),
+            bands = (o.tokens + kDirectBand - 1) / kDirectBand;
+  if (is_direct(o)) return bands > 1 ? (o.tokens + bands - 1) / bands : kDirectBand;
   if (o.tokens == 7 || o.tokens == 8) return least(widest, 4);
   return kParts == 2 && narrow_quads(bits) && o.block > 32 ? least(widest, 5) : widest;
+}
+
+template <class Multiply>
+INLINE void each_direct_band(const Operands& o, float* sums, Multiply multiply) {
+  for (int t = 0, band = o.tokens <= kDirectBand ? kDirectBand : int_band(o); t < o.tokens; t += band) {
+    with_count<kDirectBand>(least(band, o.tokens - t), [&]<int T>() INLINED {
+      multiply.template operator()<T>(o.data + t * o.token_bytes, sums + t * kStripRows);
+    });
+  }
 }
 
 // Whether the values are stored in 16 bits, for panels.h's ShortPanel.
 INLINE bool as_shorts([[maybe_unused]] const Operands& o) {
 #if defined(TOKENLOOM_SHORT_OPERANDS)
-  return o.code_bits == 8 && o.tokens > kDirectTokens;
+  return o.code_bits == 8 && !is_direct(o);
 #else
   return false;
 #endif
@@ -79,13 +94,15 @@ inline size_t int_token_bytes(const Operands& o) {
   return cells * kCellBytes * (as_shorts(o) ? 2 : 1);
 }
 
-inline void prepare_int(const float* row, const Operands& o, int token) {
+// Calls `round(centre, first cell, stride, store_step)`, for `quantise` or its like.
+template <class Round>
+INLINE void lay_out(const Operands& o, int token, Round round) {
   const int band = int_band(o), place = token % band, width = least(band, o.tokens - (token - place));
   const int cell_bytes = as_shorts(o) ? 2 * kCellBytes : kCellBytes, stride = width * cell_bytes;
   uint8_t* first = o.data + (token - place) * o.token_bytes + place * cell_bytes;
 #if defined(TOKENLOOM_SHORT_OPERANDS)
   if (as_shorts(o)) {
-    return quantise(row, o, o.centre, first, stride, [&](uint8_t*& cell, U values) INLINED {
+    return round(o.centre, first, stride, [&](uint8_t*& cell, U values) INLINED {
       cell += stride;
       UNROLL for (int i = 0; i < kParts; ++i) {
         const Words x = values.part[i];
@@ -96,11 +113,10 @@ inline void prepare_int(const float* row, const Operands& o, int token) {
     });
   }
 #endif
-  quantise(row, o, o.centre - (o.code_bits == 8 && kSignedBytes ? 128 : 0), first, stride,
-           [&](uint8_t*& cell, U values) INLINED {
-             store_bytes(cell += stride, values);
-             return U{};
-           });
+  round(o.centre - (o.code_bits == 8 && kSignedBytes ? 128 : 0), first, stride, [&](uint8_t*& cell, U values) INLINED {
+    store_bytes(cell += stride, values);
+    return U{};
+  });
 }
 
 }  // namespace

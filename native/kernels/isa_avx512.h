@@ -9,7 +9,7 @@
 namespace tokenloom {
 namespace {
 
-constexpr int kFloatTiles = 4, kFloatBand = 6, kLoneTiles = 4, kIntTiles = 2, kDirectTokens = 4;
+constexpr int kFloatTiles = 4, kFloatBand = 6, kLoneTiles = 4, kIntTiles = 2, kDirectBand = 4;
 constexpr int widest_band(int) { return 6; }
 constexpr int kAttentionSums = 24, kAttentionRows = 6;
 
@@ -17,7 +17,8 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c
 INLINE Floats from_halves(const uint8_t* p) { return _mm512_cvtph_ps(read<__m256i>(p)); }
 INLINE void to_halves(uint8_t* p, Floats x) { write(p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE Words from_bytes(const uint8_t* p) { return (Words)_mm512_cvtepu8_epi32(read<__m128i>(p)); }
-INLINE Words from_signed_bytes(const uint8_t* p) { return (Words)_mm512_cvtepi8_epi32(read<__m128i>(p)); }
+INLINE Shorts shorts_from_bytes(const uint8_t* p) { return (Shorts)_mm512_cvtepi8_epi16(read<__m256i>(p)); }
+INLINE void to_shorts(uint8_t* p, Words x) { write(p, _mm512_cvtepi32_epi16((__m512i)x)); }
 INLINE void to_bytes(uint8_t* p, Words x) { write(p, _mm512_cvtepi32_epi8((__m512i)x)); }
 
 INLINE Words look_up(const uint8_t* table, Words indices) {
@@ -32,6 +33,8 @@ INLINE Shorts multiply_signed_bytes(Words a, Words b) {
       _mm512_mask_sub_epi8((__m512i)b, _mm512_movepi8_mask((__m512i)a), _mm512_setzero_si512(), (__m512i)b);
   return multiply_bytes((Words)_mm512_abs_epi8((__m512i)a), (Words)signed_b);
 }
+
+INLINE Words pick_bytes(Words bytes, Words picks) { return (Words)_mm512_shuffle_epi8((__m512i)bytes, (__m512i)picks); }
 
 #if defined(__AVX512BF16__)
 #define TOKENLOOM_DOT_PAIRS

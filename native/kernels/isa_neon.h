@@ -9,7 +9,7 @@
 namespace tokenloom {
 namespace {
 
-constexpr int kFloatTiles = 1, kFloatBand = 5, kLoneTiles = 2, kIntTiles = 1, kDirectTokens = 2;
+constexpr int kFloatTiles = 1, kFloatBand = 5, kLoneTiles = 2, kIntTiles = 1, kDirectBand = 2, kDirectTokens = 2;
 constexpr int widest_band(int) { return 4; }
 constexpr int kAttentionSums = 5, kAttentionRows = 5;
 
@@ -26,9 +26,8 @@ INLINE void to_halves(uint8_t* p, Floats x) { vst1_u8(p, vreinterpret_u8_f16(vcv
 INLINE Words from_bytes(const uint8_t* p) {
   return (Words)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(read<uint32_t>(p)))));
 }
-INLINE Words from_signed_bytes(const uint8_t* p) {
-  return (Words)vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(p)))));
-}
+INLINE Shorts shorts_from_bytes(const uint8_t* p) { return (Shorts)vmovl_s8(read<int8x8_t>(p)); }
+INLINE void to_shorts(uint8_t* p, Words x) { write(p, vmovn_u32((uint32x4_t)x)); }
 
 INLINE void to_bytes(uint8_t* p, Words x) {
   const uint16x4_t shorts = vmovn_u32((uint32x4_t)x);
@@ -46,6 +45,12 @@ INLINE Words dot(Words sum, const Words (&codes)[4], const uint8_t* cell) {
   total = vdotq_laneq_s32(total, (int8x16_t)codes[1], operands, 1);
   total = vdotq_laneq_s32(total, (int8x16_t)codes[2], operands, 2);
   return (Words)vdotq_laneq_s32(total, (int8x16_t)codes[3], operands, 3);
+}
+
+INLINE Words dot_shorts(Words sum, Shorts pairs, const int16_t* pair) {
+  const int16x4_t factors = vreinterpret_s16_u32(vdup_n_u32(read<uint32_t>(pair)));
+  const int32x4_t first = vmlal_lane_s16((int32x4_t)sum, vmovn_s32((int32x4_t)pairs), factors, 0);
+  return (Words)vmlal_lane_s16(first, vshrn_n_s32((int32x4_t)pairs, 16), factors, 1);
 }
 
 #if defined(__ARM_FEATURE_MATMUL_INT8)

@@ -7,7 +7,7 @@
 namespace tokenloom {
 namespace {
 
-constexpr int kFloatTiles = 1, kFloatBand = 2, kLoneTiles = 1, kIntTiles = 1, kDirectTokens = 1;
+constexpr int kFloatTiles = 1, kFloatBand = 2, kLoneTiles = 1, kIntTiles = 1, kDirectBand = 1, kDirectTokens = 1;
 constexpr int widest_band(int) { return 2; }
 constexpr int kAttentionSums = 2, kAttentionRows = 2;
 
@@ -62,7 +62,12 @@ INLINE void to_halves(uint8_t* p, Floats x) {
 }
 
 INLINE Words from_bytes(const uint8_t* p) { return Words{p[0], p[1], p[2], p[3]}; }
-INLINE Words from_signed_bytes(const uint8_t* p) { return (from_bytes(p) ^ 0x80) - 0x80; }
+INLINE Shorts shorts_from_bytes(const uint8_t* p) {
+  typedef int8_t Signed __attribute__((vector_size(8)));
+  return __builtin_convertvector(read<Signed>(p), Shorts);
+}
+
+INLINE void to_shorts(uint8_t* p, Words x) { write(p, __builtin_convertvector(x, Halves)); }
 
 INLINE void to_bytes(uint8_t* p, Words x) {
   for (int i = 0; i < kPartLanes; ++i) p[i] = static_cast<uint8_t>(x[i]);
@@ -72,6 +77,10 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
   Bytes bytes = (Bytes)indices;
   for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
   return (Words)bytes;
+}
+
+INLINE Words dot_shorts(Words sum, Shorts pairs, const int16_t* pair) {
+  return sum + (Words)(((Ints)((Words)pairs << 16) >> 16) * pair[0]) + (Words)(((Ints)pairs >> 16) * pair[1]);
 }
 
 template <int Bits>

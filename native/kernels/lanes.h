@@ -59,8 +59,18 @@ INLINE F abs(F a) { return as_float(bits_of(a) & 0x7fffffffu); }
 // Both give `b` when either is NaN.
 INLINE F max(F a, F b) { EACH_PART(F, a.part[i] > b.part[i] ? a.part[i] : b.part[i]); }
 INLINE F min(F a, F b) { EACH_PART(F, a.part[i] < b.part[i] ? a.part[i] : b.part[i]); }
-INLINE F clamp(F x, float low, float high) { return min(splat(high), max(splat(low), x)); }
+// Against a constant that it knows, GCC 12 would compare and blend.
+INLINE F bound(float x) {
+  asm("" : "+r"(x));
+  return splat(x);
+}
+INLINE F clamp(F x, float low, float high) { return min(bound(high), max(bound(low), x)); }
 INLINE U max(U a, U b) { EACH_PART(U, a.part[i] > b.part[i] ? a.part[i] : b.part[i]); }
+
+template <class Part>
+INLINE Lanes<Part> pinned(Lanes<Part> x) {
+  EACH_PART(Lanes<Part>, pinned(x.part[i]));
+}
 
 INLINE F load(const float* p) { EACH_PART(F, read<Floats>(p + i * kPartLanes)); }
 INLINE U load_words(const void* p) { EACH_PART(U, read<Words>(static_cast<const uint8_t*>(p) + i * sizeof(Words))); }
@@ -77,6 +87,9 @@ INLINE void store_halves(uint8_t* p, F x) {
 }
 INLINE void store_bytes(uint8_t* p, U x) {
   UNROLL for (int i = 0; i < kParts; ++i) to_bytes(p + i * kPartLanes, x.part[i]);
+}
+INLINE void store_shorts(int16_t* p, U x) {
+  UNROLL for (int i = 0; i < kParts; ++i) to_shorts(reinterpret_cast<uint8_t*>(p + i * kPartLanes), x.part[i]);
 }
 
 // The first `count` lanes, if that is fewer than all; the others load as `fill`.
@@ -143,9 +156,22 @@ INLINE U for_dot(U codes) {
   return Bits == 8 && kSignedBytes ? codes ^ 0x80808080u : codes;
 }
 
+// These three are templates since only some instruction sets have them.
 template <int Bits, class Part>
 INLINE U widen(Lanes<Part> narrow) {
   EACH_PART(U, widen(narrow.part[i]));
+}
+template <int Bits, class Part>
+INLINE U widen_by(Lanes<Part> narrow, U factors) {
+  EACH_PART(U, widen_by(narrow.part[i], factors.part[i]));
+}
+template <int Bias, class Part>
+INLINE U spread_bytes(Lanes<Part> bytes, size_t index, bool paired) {
+  EACH_PART(U, spread_bytes(bytes.part[i], index, paired, Bias));
+}
+
+INLINE U dot_shorts(U sum, U pairs, const int16_t* pair) {
+  EACH_PART(U, dot_shorts(sum.part[i], (Shorts)pairs.part[i], pair));
 }
 
 #if defined(TOKENLOOM_DOT_PAIRS)

@@ -1,9 +1,10 @@
-// Quantised weights times int8 activations. Each output is, block by block in column order:
+// Quantised weights times int8 activations. Without sub-scales, each output is, block by block in column order:
 //   sum = fma(float(integer dot product) * activation scale, weight scale, sum)
 //   sum = fma(activation total, weight offset, sum)        if the format has offsets
 #pragma once
 
 #include "formats.h"
+#include "multiply_grouped.h"
 #include "panels.h"
 #include "strip.h"
 
@@ -30,16 +31,12 @@ INLINE void add_block(F (&sums)[T][R], Reader& weights, int steps, bool has_offs
     cells += Run::kSteps * T * Reader::kCell;
   } while (!Run::kSingle && (steps -= Run::kSteps));
 
-  F scales[R], offsets[R] = {};
-  UNROLL for (int r = 0; r < R; ++r) {
-    scales[r] = weights.scale(r);
-    if (Run::kOffsets) offsets[r] = weights.offset(r, scales[r]);
-  }
+  F scales[R];
+  UNROLL for (int r = 0; r < R; ++r) scales[r] = weights.scale(r);
   UNROLL for (int t = 0; t < T; ++t) {
     UNROLL for (int r = 0; r < R; ++r) {
       const F seeded = as_float(kSeedLast ? dots[t][r] + factors(t)->seed : dots[t][r]);
       sums[t][r] = fma(fma(seeded, splat(factors(t)->scale), splat(factors(t)->unround)), scales[r], sums[t][r]);
-      if (Run::kOffsets) sums[t][r] = fma(splat(factors(t)->total), offsets[r], sums[t][r]);
     }
   }
   if (Run::kSingle || !has_offsets) return;
@@ -154,7 +151,7 @@ template <class Panel, class Run, int T>
 __attribute__((noinline)) void multiply_panel(Pass& pass, const uint8_t* cells, float* out) {
   PanelReader<Panel, Run::kSteps> weights{pass.panel, pass.lookahead};
   const int block_steps = pass.block_steps;
-  const bool has_offsets = Run::kSingle ? Run::kOffsets : pass.has_offsets;
+  const bool has_offsets = !Run::kSingle && pass.has_offsets;
   F sums[T][kIntTiles];
   load_sums(sums, out, pass.fresh);
   for (int left = pass.steps; left;) {
@@ -192,12 +189,31 @@ __attribute__((noinline)) void multiply_panels(const Matrix& m, int tile, int ti
   each_panel<kIntTiles>(m, tile, tiles, kIntPanelSteps, unpack, calls, pass);
 }
 
+template <class Format>
+INLINE void multiply_blocks(const Matrix& m, int tile, int tiles, const Operands& o, int token, int tokens, float* sums,
+                            uint8_t* panel) {
+  if (!is_direct(o)) return multiply_panels<Format>(m, tile, tiles, o, token, tokens, sums, panel);
+  each_direct_band(o, sums, [&]<int T>(const uint8_t* cells, float* out) INLINED {
+    multiply_direct<Format, T>(m, tile, tiles, cells, out);
+  });
+}
+
 void multiply_int(const Matrix& m, int tile, int tiles, const Operands& o, int token, int tokens, float* sums,
                   uint8_t* panel) {
-  with_format(m, [&]<class Format>() INLINED {
-    if (o.tokens > kDirectTokens) return multiply_panels<Format>(m, tile, tiles, o, token, tokens, sums, panel);
-    with_count<kDirectTokens>(tokens,
-                              [&]<int T>() INLINED { multiply_direct<Format, T>(m, tile, tiles, o.data, sums); });
+  if (m.has_sub_scales) {
+    with_grouping(
+        m, [&]<class Format>() INLINED { multiply_groups<Format>(m, tile, tiles, o, token, tokens, sums, panel); });
+  } else {
+    with_format(
+        m, [&]<class Format>() INLINED { multiply_blocks<Format>(m, tile, tiles, o, token, tokens, sums, panel); });
+  }
+}
+
+void prepare_int(const float* row, const Operands& o, int token) {
+  lay_out(o, token, [&](uint32_t centre, uint8_t* cell, int stride, auto store_step) INLINED {
+    if (!o.sub_block) return quantise(row, o, centre, cell, stride, store_step);
+    quantise_groups(row, o, centre, !is_direct(o) && pairs_sub_blocks(o.code_bits, o.sub_block), cell, stride,
+                    store_step);
   });
 }
 

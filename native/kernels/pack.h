@@ -73,15 +73,9 @@ INLINE void store_raw(uint8_t* to, const uint32_t* lanes, Number number) {
   __builtin_memcpy(to, halves, sizeof halves);
 }
 
-void store_small(uint8_t* to, const uint32_t* lanes, int bits) {
-  if (bits == 8) {
-    for (int i = 0; i < kLanes; ++i) to[i] = static_cast<uint8_t>(lanes[i]);
-    return;
-  }
-  for (int i = 0; i < 8; ++i) to[i] = static_cast<uint8_t>((lanes[i] & 15) | lanes[i + 8] << 4);
-  uint32_t high = 0;
-  for (int i = 0; i < kLanes; ++i) high |= (lanes[i] >> 4 & 3) << 2 * i;
-  if (bits == 6) write(to + 8, high);
+void store_zero_points(uint8_t* to, const uint32_t* lanes, int bits) {
+  for (int i = 0; i < 2 * bits; ++i)
+    to[i] = static_cast<uint8_t>(bits == 8 ? lanes[i] : (lanes[i] & 15) | lanes[i + 8] << 4);
 }
 
 template <int Bits>
@@ -110,6 +104,22 @@ INLINE void store_step(const Matrix& m, uint8_t* step, Code code) {
   for (int q = 0; q < 4; ++q)
     quads[q] = code(4 * q) | code(4 * q + 1) << 8 | code(4 * q + 2) << 16 | code(4 * q + 3) << 24;
   store_quads(m, step, quads);
+}
+
+// Packs a group's sub-scales and any sub-minimums as if they were columns of codes, in as many planes as they reach.
+void store_sub_scales(const Matrix& m, uint8_t* header, const uint32_t* sub_scales, const uint32_t* sub_minimums) {
+  Matrix smalls{};
+  smalls.bits = m.small_bits;
+  const int each = m.blocks_per_group, count = m.offset == Offset::minimum ? 2 * each : each;
+  uint8_t steps[2 * kLanes * kLanes];
+  for (int first = 0; first < count; first += kLanes) {
+    store_step(smalls, steps + first * 2 * m.small_bits, [&](int i) INLINED {
+      if ((i += first) >= count) return U{};
+      return load_words(i < each ? sub_scales + i * kLanes : sub_minimums + (i - each) * kLanes) &
+             ((1u << m.small_bits) - 1);
+    });
+  }
+  __builtin_memcpy(header + m.sub_scales_at, steps, m.header_bytes - m.sub_scales_at);
 }
 
 // As `read_lanes`, for the matrix's columns in their order, and converted to float32 if `widened`.
@@ -212,13 +222,10 @@ void pack_codes(const CodeSources& from, const Matrix& m, int tile, uint32_t* bl
       __builtin_memset(header, 0, m.header_bytes);
       store_raw(header, scales + group * kLanes, m.number);
       if (m.offset == Offset::minimum) store_raw(header + m.offsets_at, offsets + group * kLanes, m.number);
-      if (m.offset == Offset::zero_point) store_small(header + m.offsets_at, offsets + group * kLanes, m.small_bits);
+      if (m.offset == Offset::zero_point)
+        store_zero_points(header + m.offsets_at, offsets + group * kLanes, m.small_bits);
+      if (m.has_sub_scales) store_sub_scales(m, header, sub_scales + block * kLanes, sub_minimums + block * kLanes);
     }
-    const int small_at = walk.index * 2 * m.small_bits;
-    if (from.sub_scales.columns)
-      store_small(header + m.sub_scales_at + small_at, sub_scales + block * kLanes, m.small_bits);
-    if (from.sub_minimums.columns)
-      store_small(header + m.sub_minimums_at + small_at, sub_minimums + block * kLanes, m.small_bits);
 
     for (int step = 0; step < steps; ++step, column += kLanes, walk.codes += m.step_bytes) {
       if (from.code_bits == 8 && !from.order && column + kLanes <= m.columns) {  // the words are quads already

@@ -3,12 +3,13 @@
 // An isa_*.h header sets the width, includes this, and defines over these types:
 //   fma                      fused multiply-add
 //   from_halves, to_halves   float16 in memory, rounding to nearest even
-//   from_bytes, from_signed_bytes, to_bytes    bytes in memory to lanes; lanes within -127 to 127 to signed bytes
+//   from_bytes, shorts_from_bytes   unsigned bytes in memory to lanes; signed ones to pairs of 16-bit integers
+//   to_bytes, to_shorts      lanes to signed integers in memory, which they must fit
+//   dot_shorts               adds to each lane its pair of 16-bit integers times a pair in memory, exactly
 //   look_up                  each byte replaced by its entry in a 16-byte table
 //   dot<Bits>                adds to each lane its 4 bytes of each of dot_quads(Bits) code vectors times 4 signed
-//   bytes,
-//                            exactly. With kSignedBytes, 8-bit codes come with their top bit flipped and count as
-//                            signed.
+//                            bytes, exactly. With kSignedBytes, 8-bit codes come with their top bit flipped and count
+//                            as signed.
 //   dot_class(bits)          the Bits that serves codes of that width
 //   narrow_quads(Bits)       if not 0, `dot` keeps two 16-bit sums a lane, good for so many quads, which `widen` adds
 // and the register tile sizes, which change speed and never results.

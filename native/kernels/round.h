@@ -92,7 +92,7 @@ void round_tile(const Matrix& m, Levels levels, const float* weights, uint8_t* t
     if (m.offset == Offset::zero_point) {
       uint32_t zeros[kLanes];
       store(zeros, nearest_int(grid.zero));
-      store_small(to + m.offsets_at, zeros, m.small_bits);
+      store_zero_points(to + m.offsets_at, zeros, m.small_bits);
     }
     to += m.header_bytes;
     for (int column = first; column < first + columns; column += kLanes, to += m.step_bytes) {

@@ -3,16 +3,17 @@
 // A panel's run of 32 columns is already the instruction's second operand. Activations are stored plus 128, because
 // the emulator that tests this has only the unsigned form right; each run ends with what takes that out again.
 #include "formats.h"
+#include "multiply_grouped.h"
 #include "panels.h"
 #include "peaks.h"
 
 namespace tokenloom {
 
-extern const Multiplier integers_avx512vnni;
+extern const IntegerKernels integers_avx512vnni;
 
 namespace {
 
-constexpr const Multiplier& kVectors = integers_avx512vnni;
+constexpr const Multiplier& kVectors = integers_avx512vnni.integers;
 constexpr int kBand = 16, kRunColumns = 32, kBandCell = kBand * kRunColumns, R = kIntTiles;
 static_assert(R == 2);
 
@@ -104,8 +105,38 @@ void multiply_band(const Matrix& m, const uint8_t* panel, int steps, const uint8
   }
 }
 
+// The same with the sums of multiply_grouped.h, for one group whose sub-blocks are runs.
+template <class Format>
+void multiply_group(const UnpackedGroup<Format, TilePanel>& weights, const uint8_t* cells, int tokens, float* out) {
+  alignas(64) uint32_t dots[2][R * kBand * kLanes];
+  F parts[kBand][R] = {};
+  for (int next = 0, block = -1; block < kGroupBlocks; block = next++) {
+    if (next < kGroupBlocks) {
+      const uint8_t* values = cells + next * 2 * kBandCell;
+      next % 2 ? multiply_block<1>(weights.at(next, 0), values, 1, dots[1])
+               : multiply_block<0>(weights.at(next, 0), values, 1, dots[0]);
+    }
+    for (int r = 0; block >= 0 && r < R; ++r) {
+      const U term = load_words(weights.at(block, 0) + r * kRunBytes + 512);
+      const F sub_scale = as_float(weights.sub_scale(r, block, 0));
+      for (int t = 0; t < tokens; ++t) {
+        const GroupFactors& factors = group_factors(cells + block * 2 * kBandCell + t * kRunColumns);
+        const U seeded = load_words(dots[block % 2] + (r * kBand + t) * kLanes) + term +
+                         (Format::kMinimums ? kRounderBits : factors.seeds[0]);
+        parts[t][r] = fma(times_sub_scale(seeded, sub_scale), splat(factors.scale), parts[t][r]);
+      }
+    }
+  }
+  for (int t = 0; t < tokens; ++t) {
+    UNROLL for (int r = 0; r < R; ++r) finish_group<Format, 1>(
+        weights, r, [&](int) INLINED { return parts[t][r]; }, cells + t * kRunColumns, 0, 2 * kBandCell,
+        out + t * kStripRows);
+  }
+}
+
 bool on_tiles(const Operands& o) {
-  return o.tokens >= kBand && o.block % kRunColumns == 0 && (o.columns + kLanes - 1) / kLanes % 2 == 0;
+  return o.tokens >= kBand && o.block % kRunColumns == 0 && o.sub_block % kRunColumns == 0 &&
+         (o.columns + kLanes - 1) / kLanes % 2 == 0;
 }
 
 // A band is always 16 tokens wide. A cell is a token's Factors, or its values for a run.
@@ -118,10 +149,20 @@ void prepare(const float* row, const Operands& o, int token) {
   if (!on_tiles(o)) return kVectors.prepare(row, o, token);
   uint8_t* first = o.data + (token - token % kBand) * o.token_bytes + token % kBand * kRunColumns;
   bool second = true;
-  quantise(row, o, o.centre, first, kBandCell, [&](uint8_t*& cell, U values) INLINED {
+  const auto store_step = [&](uint8_t*& cell, U values) INLINED {
     second = !second;
     store_bytes(second ? cell + kLanes : cell += kBandCell, values + 128u);
     return U{};
+  };
+  o.sub_block ? quantise_groups(row, o, o.centre, false, first, kBandCell, store_step)
+              : quantise(row, o, o.centre, first, kBandCell, store_step);
+}
+
+// Calls `f.template operator()<Format>()` for the formats with sub-scales that `on_tiles` lets in.
+template <class Function>
+INLINE void with_whole_blocks(const Matrix& m, Function f) {
+  with_grouping(m, [&]<class Format>() INLINED {
+    if constexpr (Format::kIs.sub_block == kRunColumns) f.template operator()<Format>();
   });
 }
 
@@ -132,15 +173,29 @@ void multiply(const Matrix& m, int tile, int tiles, const Operands& o, int token
   asm volatile("ldtilecfg %0" : : "m"(kShapes));
   __builtin_memset(sums, 0, sizeof(float) * tokens * kStripRows);
   const auto unpack = [&](const Tiles<R>& group, Walk& walk, int steps) {
+    if (m.has_sub_scales) {
+      return with_whole_blocks(
+          m, [&]<class Format>() INLINED { UnpackedGroup<Format, TilePanel>::unpack(m, group, walk, steps, panel); });
+    }
     with_codes(m, [&]<class C>() INLINED { unpack_panel<AnyFormat<C, 2>, TilePanel>(m, group, walk, steps, panel); });
   };
   const auto calls = [&](int) { return (tokens + kBand - 1) / kBand; };
   const auto pass = [&](int i, int step, int steps, Lookahead<R> lookahead) {
-    const size_t cell = step / 2 + step * kLanes / m.block;
+    const size_t cell = step / 2 + step * kLanes / o.block;
     for (int t = 0; t < tokens; t += kBand) {
       lookahead.advance();
       const uint8_t* cells = o.data + (token + t) * o.token_bytes + cell * kBandCell;
-      multiply_band(m, panel, steps, cells, least(kBand, tokens - t), sums + t * kStripRows + i * kLanes);
+      float* const out = sums + t * kStripRows + i * kLanes;
+      if (!m.has_sub_scales) {
+        multiply_band(m, panel, steps, cells, least(kBand, tokens - t), out);
+        continue;
+      }
+      with_whole_blocks(m, [&]<class Format>() INLINED {
+        for (int g = 0; g < steps / kGroupSteps; ++g) {
+          multiply_group<Format>({panel + g * UnpackedGroup<Format, TilePanel>::kBytes},
+                                 cells + g * 2 * kGroupBlocks * kBandCell, least(kBand, tokens - t), out);
+        }
+      });
     }
   };
   each_panel<R>(m, tile, tiles, kIntPanelSteps, unpack, calls, pass);
@@ -159,7 +214,7 @@ bool pays() {
       static_cast<uint8_t*>(__builtin_calloc(1, 64 + kPanelBytes + kTokens * (2 * kColumns + 4 * kStripRows)));
   if (!memory) return false;
   uint8_t* panel = memory + (-reinterpret_cast<uintptr_t>(memory) & 63);
-  Operands o{panel + kPanelBytes, Operand::int8, kColumns, 32, 8, 4, kTokens, 0};
+  Operands o{panel + kPanelBytes, Operand::int8, kColumns, 32, 8, 4, 0, kTokens, 0};
   float* sums = reinterpret_cast<float*>(o.data + 2 * kColumns * kTokens);
   const auto race = [&](auto bytes, auto run) {
     o.token_bytes = bytes(o);

@@ -11,7 +11,6 @@
 namespace tokenloom {
 namespace {
 
-constexpr int kMaxHeadDim = 4096;
 constexpr int kRowsPerTask = 48;  // query rows that reuse a span while it is in cache
 constexpr int kSplitTokens = 32;  // a sequence with no more tokens than this, such as a draft, gets a task per span
 
@@ -39,8 +38,8 @@ class Attention final : public Op {
         value_norm_(head_norm(args, "value_norm")),
         sinks_(args.optional_array<const float>("sinks", heads_)),
         slopes_(args.optional_array<const float>("slopes", heads_)),
-        head_bytes_(kPageTokens *
-                    ((dim_ + padded_dim_) * element_bytes_ + (element_bytes_ == 1 ? 2 * sizeof(float) : 0))),
+        head_bytes_(kPageTokens * (element_bytes_ == 4 ? (dim_ + padded_dim_) * sizeof(float)
+                                                       : 2 * (padded_dim_ * element_bytes_ + sizeof(float)))),
         cache_(args.array<uint8_t>("cache")) {
     require(element_bytes_ != 3, "element_bytes", "must be 1, 2 or 4");
     require(heads_ % key_heads_ == 0, "key_heads", "must divide the heads");
@@ -58,7 +57,7 @@ class Attention final : public Op {
   void run(const Context& c) override {
     check(c.batch);
     const size_t partials = plan(c.batch);
-    const size_t query_floats = (static_cast<size_t>(c.batch.tokens) * heads_ * dim_ + kLanes - 1) / kLanes * kLanes;
+    const size_t query_floats = static_cast<size_t>(c.batch.tokens) * heads_ * padded_dim_;
     queries_ = reinterpret_cast<float*>(c.shared.reserve((query_floats + partials * partial_floats_) * sizeof(float)));
     partials_ = queries_ + query_floats;
     const WorkerScratch scratch = c.per_worker(2 * kRowsPerTask * partial_floats_ * sizeof(float));
@@ -86,6 +85,9 @@ class Attention final : public Op {
     return args.has(name) ? std::optional(Normaliser(args.record(name), dim_)) : std::nullopt;
   }
 
+  const Attender& attender(const Kernels& k) const {
+    return element_bytes_ == 4 ? k.float_attention : k.integer_attention;
+  }
   std::span<const int32_t> pages_of(const Sequence& s) const { return window_ ? s.window_pages : s.pages; }
   int oldest_key(int position) const { return window_ ? std::max(0, position + 1 - window_) : 0; }
 
@@ -129,7 +131,8 @@ class Attention final : public Op {
   }
 
   float* queries(const Sequence& s, int key_head) const {
-    return queries_ + (static_cast<size_t>(s.row) * heads_ + static_cast<size_t>(key_head) * s.count * group_) * dim_;
+    return queries_ +
+           (static_cast<size_t>(s.row) * heads_ + static_cast<size_t>(key_head) * s.count * group_) * padded_dim_;
   }
 
   Head head(const Sequence& s, int key_head) const {
@@ -161,15 +164,16 @@ class Attention final : public Op {
     const int row = s.row + token, query_stride = interleaved_ ? 3 : 1 + gated_;
     for (int h = 0; h < key_heads_; ++h) {
       for (int g = 0; g < group_; ++g) {
-        float* query = queries(s, h) + static_cast<size_t>(token * group_ + g) * dim_;
+        float* query = queries(s, h) + static_cast<size_t>(token * group_ + g) * padded_dim_;
         turn(k, query_norm_, in_[row] + (h * group_ + g) * query_stride * dim_, query, row, scale_);
+        attender(k).prepare(head(s, h), query);
       }
       if (borrows_) continue;
       const float* key = in_[row] + (interleaved_ ? 3 * h + 1 : heads_ * query_stride + h) * dim_;
       const float* value = key + (interleaved_ ? 1 : values_are_keys_ ? 0 : key_heads_) * dim_;
       turn(k, key_norm_, key, scratch, row, 1);
-      k.remember(head(s, h), s.start + token, scratch,
-                 value_norm_ ? value_norm_->apply(k, value, scratch + dim_) : value);
+      attender(k).remember(head(s, h), s.start + token, scratch,
+                           value_norm_ ? value_norm_->apply(k, value, scratch + dim_) : value);
     }
   }
 
@@ -182,7 +186,8 @@ class Attention final : public Op {
     int first = 0, end = t.rows;
     while (last_span(t, first) < span) ++first;
     while (first_span(t, end - 1) > span) --end;
-    k.attend(head(*t.sequence, t.key_head), span, t.row + first, end - first, partials + first * partial_floats_);
+    attender(k).attend(head(*t.sequence, t.key_head), span, t.row + first, end - first,
+                       partials + first * partial_floats_);
     return {first, end};
   }
 

@@ -49,7 +49,8 @@ void Product::add_part(const Args& args, bool exact, int in_width) {
   o.columns = m.columns;
   if (!exact && m.bits) {
     o.kind = Operand::int8;
-    o.block = m.block;
+    o.block = m.has_sub_scales ? kGroupBlock : m.block;
+    o.sub_block = m.has_sub_scales ? m.block : 0;
     o.centre = m.centre;
     o.code_bits = m.value_bits;
     input.group = m.group;
@@ -67,8 +68,8 @@ void Product::add_part(const Args& args, bool exact, int in_width) {
   widest_input_ = std::max(widest_input_, m.columns);
   const auto same = std::find_if(inputs_.begin(), inputs_.end(), [&](const Input& other) {
     const Operands& p = other.operands;
-    return p.kind == o.kind && p.block == o.block && p.centre == o.centre && p.code_bits == o.code_bits &&
-           other.group == input.group && other.order == input.order;
+    return p.kind == o.kind && p.block == o.block && p.sub_block == o.sub_block && p.centre == o.centre &&
+           p.code_bits == o.code_bits && other.group == input.group && other.order == input.order;
   });
   const size_t index = same - inputs_.begin();
   if (same == inputs_.end()) inputs_.push_back(std::move(input));

@@ -1,5 +1,5 @@
-// Runs a set of kernels on a CPU that lacks one of its instructions: vdpbf16ps on AVX-512, or AVX-VNNI's vpdpbusd on
-// AVX2. Each use traps, and the handler does what Intel's manual specifies to the saved registers.
+// Runs a set of kernels on a CPU that lacks one of its instructions: vdpbf16ps on AVX-512, or AVX-VNNI's dot products
+// on AVX2. Each use traps, and the handler does what Intel's manual specifies to the saved registers.
 #if defined(__x86_64__) && defined(__linux__)
 #include <cpuid.h>
 #include <signal.h>
@@ -54,9 +54,9 @@ bool vdpbf16ps(const uint8_t* code, uint8_t* area) {
   return true;
 }
 
-// VEX.256.66.0F38.W0 50 /r, with three registers
-bool vpdpbusd(const uint8_t* code, uint8_t* area) {
-  if (code[0] != 0xc4 || (code[1] & 31) != 2 || (code[2] & 0x87) != 5 || code[3] != 0x50 || code[4] < 0xc0) {
+// vpdpbusd and vpdpwssd: VEX.256.66.0F38.W0 50 /r and 52 /r, with three registers
+bool vnni(const uint8_t* code, uint8_t* area) {
+  if (code[0] != 0xc4 || (code[1] & 31) != 2 || (code[2] & 0x87) != 5 || (code[3] | 2) != 0x52 || code[4] < 0xc0) {
     return false;
   }
   const int sum = (code[4] >> 3 & 7) | (~code[1] >> 4 & 8);
@@ -64,7 +64,11 @@ bool vpdpbusd(const uint8_t* code, uint8_t* area) {
   for (int i = 0; i < 8; ++i) {
     const uint32_t x = lane(area, a, i), y = lane(area, b, i);
     uint32_t& total = lane(area, sum, i);
-    for (int shift : {0, 8, 16, 24}) total += static_cast<uint8_t>(x >> shift) * static_cast<int8_t>(y >> shift);
+    if (code[3] == 0x50) {
+      for (int shift : {0, 8, 16, 24}) total += static_cast<uint8_t>(x >> shift) * static_cast<int8_t>(y >> shift);
+    } else {
+      for (int shift : {0, 16}) total += static_cast<int16_t>(x >> shift) * static_cast<int16_t>(y >> shift);
+    }
   }
   return true;
 }
@@ -73,7 +77,7 @@ void on_illegal_instruction(int, siginfo_t*, void* context) {
   mcontext_t& machine = static_cast<ucontext_t*>(context)->uc_mcontext;
   const auto* code = reinterpret_cast<const uint8_t*>(machine.gregs[REG_RIP]);
   auto* area = reinterpret_cast<uint8_t*>(machine.fpregs);
-  const int length = vdpbf16ps(code, area) ? 6 : vpdpbusd(code, area) ? 5 : 0;
+  const int length = vdpbf16ps(code, area) ? 6 : vnni(code, area) ? 5 : 0;
   if (!length) std::abort();
   machine.gregs[REG_RIP] += length;
 }

@@ -38,7 +38,8 @@ class Shape:
         """Feeds the tokens in chunks, through shuffled pages that start out full of NaN."""
         count = -(-len(qkv) // 16)
         pages = np.random.default_rng(1).permutation(count + 2)[:count]
-        page_bytes = self.key_heads * 16 * ((self.dim + -(-self.dim // 16) * 16) * width + 8 * (width == 1))
+        padded = -(-self.dim // 16) * 16
+        page_bytes = self.key_heads * 16 * (4 * (self.dim + padded) if width == 4 else 2 * padded * width + 8)
         fixed = vars(self) | {"scale": self.dim**-0.5, "element_bytes": width}
         fixed["slopes"] = self.slopes() if self.alibi else None
         fixed["cache"] = np.full((count + 2) * page_bytes, 255, np.uint8)
@@ -99,7 +100,7 @@ SHAPES = [
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize(("width", "tolerance"), [(4, 2e-5), (2, 4e-3), (1, 5e-2)])
+@pytest.mark.parametrize(("width", "tolerance"), [(4, 2e-5), (2, 1e-3), (1, 5e-2)])
 def test_portable_attention_agrees_with_float64(shape, width, tolerance):
     qkv = shape.inputs(530)
     np.testing.assert_allclose(shape.attend(PORTABLE, qkv, [530], width), shape.in_float64(qkv), atol=tolerance)
@@ -120,33 +121,38 @@ def test_attending_for_the_wanted_rows_alone(runtime, wanted):
     assert_same_bits(shape.attend(runtime, qkv, [530], 2, wanted), shape.attend(PORTABLE, qkv, [530], 2)[-wanted:])
 
 
-def test_a_later_nan_does_not_reach_earlier_tokens(runtime):
-    shape = Shape(2, 1, 16)
-    qkv = shape.inputs(9)
-    clean = shape.attend(runtime, qkv, [9], 2)
-    qkv[7] = np.nan
-    spoiled = shape.attend(runtime, qkv, [9], 2)
+@pytest.mark.parametrize("width", [4, 2, 1])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("spoiled_part", [slice(None), slice(35, 36), slice(50, 51)], ids=["all", "key", "value"])
+@pytest.mark.parametrize(("window", "last"), [(None, 20), (4, 11)])
+def test_a_nan_reaches_only_the_tokens_that_see_it(runtime, width, poison, spoiled_part, window, last):
+    shape = Shape(2, 1, 16, window=window)
+    qkv = np.abs(shape.inputs(20))
+    clean = shape.attend(runtime, qkv, [20], width)
+    qkv[7, spoiled_part] = poison
+    spoiled = shape.attend(runtime, qkv, [20], width)
     assert_same_bits(spoiled[:7], clean[:7])
-    assert np.isnan(spoiled[7:]).all()
+    assert_same_bits(spoiled[last:], clean[last:])
+    assert not np.isfinite(spoiled[7:last]).all(axis=1).any()
 
 
-def test_a_nan_that_has_left_the_window_is_forgotten(runtime):
-    shape = Shape(2, 1, 16, window=4)
-    qkv = shape.inputs(20)
-    clean = shape.attend(runtime, qkv, [20], 2)
-    qkv[7] = np.nan
-    spoiled = shape.attend(runtime, qkv, [20], 2)
-    assert_same_bits(spoiled[11:], clean[11:])
-    assert np.isnan(spoiled[7:11]).all()
-
-
-def test_values_are_rounded_to_nearest_and_clamped_in_the_cache(runtime):
-    halves = np.arange(0, 0x7C00, 31, dtype=np.uint16).view(np.float16)
-    ties = (halves.astype(np.float32) + np.nextafter(halves, np.float16(np.inf)).astype(np.float32)) / 2
-    values = np.concatenate([ties, -np.nextafter(ties, np.float32(1e9)), np.float32([1e9, -1e9, 65519])])
+@pytest.mark.parametrize("size", [1e-20, 1, 1e20])
+@pytest.mark.parametrize(("width", "largest"), [(2, 16383), (1, 127)])
+def test_values_of_any_size_are_rounded_to_nearest_in_the_cache(runtime, size, width, largest):
+    values = np.random.default_rng(0).uniform(-size, size, 1000).astype(np.float32)
     qkv = np.concatenate([np.zeros(2 * len(values), np.float32), values])[None]
-    out = Shape(1, 1, len(values)).attend(runtime, qkv, [1], 2)
-    np.testing.assert_array_equal(out[0], values.clip(-65504, 65504).astype(np.float16))
+    out = Shape(1, 1, len(values)).attend(runtime, qkv, [1], width)
+    assert np.abs(out[0] - values).max() <= 0.51 * size / largest
+
+
+@pytest.mark.parametrize("dim", [8, 512])
+@pytest.mark.parametrize("width", [2, 1])
+@pytest.mark.parametrize("chunks", [[260], [256, 1, 3]], ids=str)
+def test_integer_sums_do_not_overflow(runtime, dim, width, chunks):
+    """Every element is as large as any, and every weight. One key then points the other way, and must lose."""
+    shape, qkv = Shape(1, 1, dim), np.full((260, 3 * dim), 2, np.float32)
+    qkv[257, dim:] = -2
+    np.testing.assert_allclose(shape.attend(runtime, qkv, chunks, width), shape.in_float64(qkv), rtol=2e-3)
 
 
 @pytest.mark.parametrize("width", [1, 16, 77])

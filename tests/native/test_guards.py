@@ -26,10 +26,10 @@ def valid_calls():
         return rows(rng.standard_normal((2 if wanted_only else 5, width)).astype(np.float32), wanted_only)
 
     def matrix(name):
-        return native.random_matrix(PORTABLE, rng, FORMATS[name], 20, 48)[0]
+        return native.random_matrix(PORTABLE, rng, FORMATS[name], 20, native.fitting(name, 48))[0]
 
     vector, source = np.ones(48, np.float32), native.view(np.ones((20, 48), np.float32))
-    part = {"matrix": matrix("4-bit-sub-minimums"), "bias": vector[:20], "order": np.arange(48, dtype=np.int32)}
+    part = {"matrix": matrix("4-bit-sub-minimums"), "bias": vector[:20], "order": np.arange(256, dtype=np.int32) % 48}
     heads = {"heads": 4, "key_heads": 1, "dim": 8, "scale": 1.0, "element_bytes": 2, "slopes": vector[:4]}
     sources = dict.fromkeys(["words", "scales", "offsets", "sub_scales", "sub_minimums"], source)
     blocks = native.empty_matrix(FORMATS["4-bit"], 20, 96)
@@ -41,7 +41,7 @@ def valid_calls():
         "linear": {"in": buffer(48), "out": buffer(40), "residual": buffer(40), "activation": "silu", "gated": False}
         | {"parts": [part, {"matrix": matrix("bfloat16")}], "exact": False},
         "attention": heads
-        | {"in": buffer(48), "out": buffer(32), "angles": buffer(8), "cache": np.zeros(1536, np.uint8)},
+        | {"in": buffer(48), "out": buffer(32), "angles": buffer(8), "cache": np.zeros(2304, np.uint8)},
         "sample": {"in": buffer(48, True)},
         "pack_floats": {"from": source, "number": "float32", "to": matrix("4-bit")},
         "pack_codes": sources | {"to": matrix("2-bit-sub-minimums"), "code_bits": 2, "order": part["order"]},

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from support import native
-from support.native import CODE_FORMATS, FORMATS, PORTABLE, assert_same_bits, linear, random_matrix
+from support.native import CODE_FORMATS, FORMATS, PORTABLE, assert_same_bits, fitting, linear, random_matrix
 
 from tokenloom import _native
 from tokenloom.backends.cpu.packing import Rounding
@@ -33,19 +33,24 @@ def as_the_kernel_sees(x, format):
     """Activations without outliers, after `fast` precision's rounding."""
     if not format["bits"]:
         return native.stored_as(x, "bfloat16" if format["number"] == "bfloat16" else "float32")[1]
-    block = format.get("sub_block") or (128 if format["group"] >= x.shape[1] else math.gcd(format["group"], 128))
+    block = 128 if format["group"] >= x.shape[1] else math.gcd(format["group"], 128)
+    block, kept = (32, 0xFFFFFFFF) if "sub_block" in format else (block, 0xFFFFFFFC)
     blocks = []
     for part in np.split(x, range(block, x.shape[1], block), axis=1):
-        scale = ((np.abs(part).max(axis=1, keepdims=True) * np.float32(1 / 127)).view(np.uint32) & 0xFFFFFFFC).view(
-            "f4"
-        )
+        scale = ((np.abs(part).max(axis=1, keepdims=True) * np.float32(1 / 127)).view(np.uint32) & kept).view("f4")
         blocks.append(np.rint(part * (1 / scale)).astype(np.float64) * scale)
     return np.hstack(blocks)
+
+
+def tolerance(name, exact=False):
+    """A few float32 roundings of the terms. With sub-minimums, `fast` also rounds totals to 16 bits."""
+    return 1e-5 if "sub-minimums" in name and not exact else 1e-6
 
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("shape", [(1, 1), (37, 583)])
 def test_packing_is_exact_and_the_same_everywhere(runtime, name, shape):
+    shape = shape[0], fitting(name, shape[1])
     matrix, weights = random_matrix(runtime, np.random.default_rng(1), FORMATS[name], *shape)
     np.testing.assert_array_equal(native.read_back(runtime, matrix), weights.astype(np.float32))
     assert_same_bits(
@@ -85,21 +90,22 @@ def test_packed_sizes_are_those_of_the_files(name, bytes_per_256):
 @pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("name", FORMATS)
 def test_portable_products_agree_with_float64(rng, name, exact):
-    matrix, weights = random_matrix(PORTABLE, rng, FORMATS[name], 70, 1100)
-    x = activations(rng, 5, 1100)
+    matrix, weights = random_matrix(PORTABLE, rng, FORMATS[name], 70, fitting(name, 1100))
+    x = activations(rng, 5, fitting(name, 1100))
     seen = x.astype(np.float64) if exact else as_the_kernel_sees(x, FORMATS[name])
     error = np.abs(linear(PORTABLE, x, [matrix], exact) - seen @ weights.T)
-    assert (error <= 1e-6 * (np.abs(seen) @ np.abs(weights).T)).all()  # a few float32 roundings of the terms
+    assert (error <= tolerance(name, exact) * (np.abs(seen) @ np.abs(weights).T)).all()
 
 
 @pytest.mark.parametrize("name", [*CODE_FORMATS, "bfloat16"])
 @pytest.mark.parametrize("columns", [72, 1024, 1100])
 def test_outliers_are_not_rounded_and_leave_their_neighbours_alone(rng, name, columns):
+    columns = fitting(name, columns)
     matrix, weights = random_matrix(PORTABLE, rng, FORMATS[name], 70, columns)
     x, planted = with_outliers(rng, 6, columns)
     seen = np.where(planted, x, as_the_kernel_sees(np.where(planted, 0, x), FORMATS[name]))
     error = np.abs(linear(PORTABLE, x, [matrix]) - seen @ weights.T)
-    assert (error <= 1e-6 * (np.abs(seen) @ np.abs(weights).T)).all()
+    assert (error <= tolerance(name) * (np.abs(seen) @ np.abs(weights).T)).all()
 
 
 def test_only_so_many_outliers_are_kept_and_they_are_the_largest(runtime, rng):
@@ -119,19 +125,20 @@ def test_only_so_many_outliers_are_kept_and_they_are_the_largest(runtime, rng):
 @pytest.mark.parametrize("name", FORMATS)
 def test_products_do_not_depend_on_the_kernels_or_the_batch(runtime, rng, name, exact, columns):
     """The common formats have kernels of their own, for rows of whole blocks."""
+    columns = fitting(name, columns)
     matrix, _ = random_matrix(PORTABLE, rng, FORMATS[name], 83, columns)
     x = np.vstack([with_outliers(rng, 14, columns)[0], activations(rng, 3, columns)])[rng.permutation(17)]
     x[-1, rng.permutation(columns)[:24]] *= 300
     expected = linear(PORTABLE, x, [matrix], exact)
-    for tokens in (1, 2, 3, 4, 5, 6, 7, 17):
+    for tokens in (1, 2, 3, 4, 5, 6, 7, 9, 10, 14, 15, 17):
         assert_same_bits(linear(runtime, x[-tokens:], [matrix], exact), expected[-tokens:])
 
 
-@pytest.mark.parametrize("name", ["4-bit", "8-bit", "bfloat16"])
+@pytest.mark.parametrize("name", ["4-bit", "8-bit", "2-bit-sub-minimums", "bfloat16"])
 @pytest.mark.parametrize("tokens", [265, 530])
 def test_several_slabs_of_tokens(runtime, rng, name, tokens):
-    matrix, _ = random_matrix(PORTABLE, rng, FORMATS[name], 70, 60)
-    x = with_outliers(rng, tokens, 60)[0]
+    matrix, _ = random_matrix(PORTABLE, rng, FORMATS[name], 70, fitting(name, 60))
+    x = with_outliers(rng, tokens, fitting(name, 60))[0]
     alone = np.vstack([linear(PORTABLE, row[None], [matrix]) for row in x])
     assert_same_bits(linear(runtime, x, [matrix]), alone)
 
@@ -147,6 +154,13 @@ def test_extreme_codes_do_not_saturate(runtime, rng, name, tokens):
     assert (error <= 1e-5 * np.abs(x) @ np.abs(weights).T + 1e-2).all()
 
 
+def test_sub_scales_need_whole_groups_and_a_known_format():
+    with pytest.raises(ValueError, match="whole groups"):
+        native.empty_matrix(FORMATS["4-bit-sub-minimums"], 16, 288)
+    with pytest.raises(ValueError, match="no kernel has this format"):
+        native.empty_matrix(FORMATS["4-bit-sub-minimums"] | {"sub_block": 16}, 16, 256)
+
+
 def test_fused_multiply_add_rounds_once(runtime):
     """Each sum is a hair from a tie, and rounding it to float64 first would land on the tie."""
     small = np.float32([1 + 2**-23, -1 - 2**-23])
@@ -156,11 +170,11 @@ def test_fused_multiply_add_rounds_once(runtime):
     assert linear(runtime, np.float32([[1 - 2**-23, 1]]), [matrix]).tolist() == [[1 + 2**-23] * 2]
 
 
-@pytest.mark.parametrize("name", ["4-bit", "8-bit", "bfloat16", "float16"])
+@pytest.mark.parametrize("name", ["4-bit", "8-bit", "4-bit-sub-minimums", "6-bit-sub-scales", "bfloat16", "float16"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_bad_activation_spoils_its_own_token_only(runtime, rng, name, poison):
-    matrix, _ = random_matrix(PORTABLE, rng, FORMATS[name], 20, 64)
-    x = activations(rng, 3, 64)
+    matrix, _ = random_matrix(PORTABLE, rng, FORMATS[name], 20, fitting(name, 64))
+    x = activations(rng, 3, fitting(name, 64))
     clean = linear(runtime, x, [matrix])
     x[1, 40] = poison
     spoiled = linear(runtime, x, [matrix])

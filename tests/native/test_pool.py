@@ -36,5 +36,5 @@ def test_long_attention_keeps_64_cores_busy_on_one_token(key_heads, depth):
         "key_heads": key_heads,
         "dim": 128,
     }
-    args |= {"scale": 1.0, "element_bytes": 2, "cache": np.zeros((depth + 16) * key_heads * 512, np.uint8)}
+    args |= {"scale": 1.0, "element_bytes": 2, "cache": np.zeros((depth + 16) * key_heads * 520, np.uint8)}
     assert pieces("attention", args, sequence(1, depth)) >= 64

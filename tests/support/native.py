@@ -32,6 +32,11 @@ CODE_FORMATS = {
 FORMATS = FLOAT_FORMATS | CODE_FORMATS
 
 
+def fitting(name, columns):
+    """The nearest width, from `columns` up, that a format can have. Those with sub-scales come in whole groups."""
+    return -(-columns // 256) * 256 if "sub_block" in FORMATS[name] else columns
+
+
 def to_bfloat16(x):
     bits = np.asarray(x, np.float32).view(np.uint32)
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)

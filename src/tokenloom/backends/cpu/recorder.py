@@ -168,7 +168,8 @@ class Recorder:
         owner = attention.source or attention
         window = self._config.window_of(owner)
         if not attention.source:
-            token_bytes = (dim + _round_up(dim, _native.TILE_ROWS)) * bits // 8 + (8 if bits == 8 else 0)  # two scales
+            padded = _round_up(dim, _native.TILE_ROWS)
+            token_bytes = 4 * (dim + padded) if bits == 32 else 2 * (padded * bits // 8 + 4)  # integers have a scale
             page_bytes = attention.key_heads * _native.PAGE_TOKENS * token_bytes
             self.caches[attention] = LayerCache(page_bytes, "window_pages" if window else "pages")
         norms = {"query": attention.query_norm, "key": attention.key_norm, "value": attention.value_norm}

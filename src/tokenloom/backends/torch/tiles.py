@@ -60,28 +60,19 @@ def _codes(steps: Tensor, bits: int) -> Tensor:
     return quads.flatten(-2)
 
 
-def _smalls(data: Tensor, bits: int) -> Tensor:
-    """Unpacks sixteen zero points or sub-scales from their bytes, as [..., 16]."""
-    if bits == 8:
-        return data
-    if bits == 4:
-        return _nibbles(data)
-    tops = torch.stack([data[..., 8:] >> shift & 3 for shift in range(0, 8, 2)], -1).flatten(-2)
-    return _nibbles(data[..., :8]) | tops << 4
-
-
 def read_packed(data: Tensor, layout: Mapping[str, Any]) -> Packed:
     """Reads the bytes of quantised tiles. The planes are views, in no useful order in memory."""
     f, rows, number = format_of(layout), layout["rows"], getattr(torch, layout["number"])
     tiles, steps, small_bits = -(-rows // _LANES), -(-layout["columns"] // STEP), layout.get("small_bits") or 0
     groups, step_bytes = -(-steps // f.group_steps), _LANES * STEP * f.bits // 8
     floats, smalls = _LANES * number.itemsize, _LANES * small_bits // 8
-    subs = f.sub_steps and f.group_steps // f.sub_steps * smalls
+    blocks = f.sub_steps and f.group_steps // f.sub_steps
+    subs = blocks * (2 if f.offset == "minimum" else 1)
     offsets = {"centre": 0, "zero_point": smalls, "minimum": floats}[f.offset]
-    sizes = [floats, offsets, subs, subs if f.offset == "minimum" else 0, min(f.group_steps, steps) * step_bytes]
+    sizes = [floats, offsets, -(-subs * smalls // 64) * 64, min(f.group_steps, steps) * step_bytes]
     data = data.view(tiles, -1)
     whole = torch.nn.functional.pad(data, (0, groups * sum(sizes) - data.shape[1]))  # the last group may be short
-    scales, offset, sub_scales, sub_minimums, codes = whole.view(tiles, groups, -1).split(sizes, -1)
+    scales, offset, sub_planes, codes = whole.view(tiles, groups, -1).split(sizes, -1)
 
     def by_row(values: Tensor) -> Tensor:
         """Reshapes [tiles, n, lanes, ...] to [n, rows, ...]."""
@@ -90,8 +81,16 @@ def read_packed(data: Tensor, layout: Mapping[str, Any]) -> Packed:
     def read_numbers(part: Tensor) -> Tensor:
         return by_row(part.clone(memory_format=torch.contiguous_format).view(number))
 
-    def read_smalls(part: Tensor) -> Tensor | None:
-        return by_row(_smalls(part.reshape(tiles, -1, smalls), small_bits)) if part.numel() else None
+    def read_zero_points() -> Tensor | None:
+        return by_row(_nibbles(offset) if small_bits == 4 else offset) if offsets else None
+
+    def read_subs(first: int) -> Tensor | None:
+        """Sub-scales and then sub-minimums are packed like the columns of steps."""
+        if first >= subs:
+            return None
+        padded = torch.nn.functional.pad(sub_planes, (0, -sub_planes.shape[-1] % (STEP * smalls)))
+        columns = _codes(padded.unflatten(-1, (-1, STEP * smalls)), small_bits).transpose(-1, -2).flatten(2, 3)
+        return by_row(columns[:, :, first : first + blocks].flatten(1, 2))
 
     low, high = code_planes(by_row(_codes(codes.reshape(tiles, -1, step_bytes)[:, :steps], f.bits)), f)
     assert low is not None
@@ -99,9 +98,9 @@ def read_packed(data: Tensor, layout: Mapping[str, Any]) -> Packed:
         low,
         read_numbers(scales),
         high,
-        read_numbers(offset) if f.offset == "minimum" else read_smalls(offset),
-        read_smalls(sub_scales),
-        read_smalls(sub_minimums),
+        read_numbers(offset) if f.offset == "minimum" else read_zero_points(),
+        read_subs(0),
+        read_subs(blocks),
         from_bytes(layout["table"], torch.int8).float().to(data.device) if f.has_table else None,
     )
     return Packed(f, planes, layout["columns"])

@@ -1,0 +1,104 @@
+// Laying activations out for matrices with sub-scales. The cells are those of int_operands.h, with other factors.
+#pragma once
+
+#include "int_operands.h"
+
+namespace tokenloom {
+namespace {
+
+constexpr int kGroupBlocks = kGroupColumns / kGroupBlock, kGroupSteps = kGroupColumns / kLanes;
+
+struct GroupFactors {
+  union {
+    uint32_t seeds[2];  // with centred codes: what the sum of each step, or of both, starts from
+    float total_scale;  // with sub-minimums
+  };
+  float scale;
+  // Block i of a group holds the totals of two sub-blocks' activations: those of `first_of_pair(i)` and of two later.
+  int16_t totals[2];
+};
+static_assert(sizeof(GroupFactors) == kCellBytes);
+
+constexpr int first_of_pair(int i) { return i / 2 * 4 + i % 2; }
+
+// Without a dot-product instruction, x86 sums each half of a lane in 16 bits, and the instruction that adds the halves
+// applies the sub-scale for nothing. Codes of 8 bits are too wide for that.
+constexpr bool scales_halves(int bits) { return narrow_quads(4) > 0 && bits <= 6; }
+
+// If so, a panel may give the halves of a lane to the two sub-blocks of a block, and widen them both at once.
+constexpr bool pairs_sub_blocks(int bits, int sub_block) { return scales_halves(bits) && bits <= 4 && sub_block == 16; }
+
+// The sums of a step's values that meet the low and the high halves of lanes.
+struct HalfSums {
+  int32_t low, high;
+};
+
+INLINE HalfSums half_sums(U values) {
+  static constexpr uint32_t kHigh[kLanes] = {0, 0, ~0u, ~0u, 0, 0, ~0u, ~0u, 0, 0, ~0u, ~0u, 0, 0, ~0u, ~0u};
+  const int32_t both = sum_of(values + (((values << 16) - values) & load_words(kHigh)));
+  const int32_t low = static_cast<int16_t>(both);
+  return {low, (both - low) >> 16};
+}
+
+// Rounds one group's totals to 16 bits, which adds far less error than rounding the activations did.
+INLINE void store_totals(const float (&totals)[kLanes], int count, uint8_t* cell, int block_bytes) {
+  const float scale = __builtin_bit_cast(float, max_of(bits_of(abs(load(totals))))) * (1.0f / 32767);
+  uint32_t rounded[kLanes];
+  store(rounded, nearest_int(load(totals) * (scale > 0 ? 1 / scale : 0)));
+  reinterpret_cast<GroupFactors*>(cell)->total_scale = scale;
+  for (int i = 0; i < count / 2; ++i, cell += block_bytes) {
+    for (int j = 0; j < 2; ++j)
+      reinterpret_cast<GroupFactors*>(cell)->totals[j] = static_cast<int16_t>(rounded[first_of_pair(i) + 2 * j]);
+  }
+}
+
+// As `quantise`. `paired` interleaves the two steps of a block, two values at a time.
+template <class StoreStep>
+INLINE void quantise_groups(const float* row, const Operands o, uint32_t centre, bool paired, uint8_t* cell, int stride,
+                            StoreStep store_step) {
+  const bool whole = o.sub_block == kGroupBlock;
+  const auto halves = [&](int32_t low, int32_t high)
+                          INLINED { return (-centre * low & 0xffff) | -centre * high << 16; };
+  for (const float* end = row + o.columns; row < end; row += kGroupColumns) {
+    uint32_t largest[kLanes] = {};
+    for (int b = 0; b < kGroupBlocks; ++b) {
+      const float* block = row + b * kGroupBlock;
+      largest[b] = max_of(max(bits_of(abs(load(block))), bits_of(abs(load(block + kLanes)))));
+    }
+    float scales[kLanes], inverses[kLanes], totals[kLanes] = {};
+    store(scales, as_float(load_words(largest)) * (1.0f / 127));
+    store(inverses, select(load(scales) > 0.0f, splat(1.0f) / load(scales), F{}));
+
+    uint8_t* const first = cell;
+    for (int b = 0; b < kGroupBlocks; ++b, cell += stride) {
+      GroupFactors& factors = *reinterpret_cast<GroupFactors*>(cell);
+      HalfSums sums[2];
+      uint32_t total[2], surplus[2];
+      UNROLL for (int s = 0; s < 2; ++s) {
+        prefetch(row, sizeof(float) * (kGroupColumns + b * kGroupBlock + s * kLanes));
+        const U values = nearest_int(load(row + b * kGroupBlock + s * kLanes) * inverses[b]);
+        surplus[s] = sum_of(store_step(cell, values));
+        sums[s] = half_sums(values);
+        total[s] = sums[s].low + sums[s].high;
+      }
+      if (whole) total[0] += total[1], surplus[0] += surplus[1];
+      factors.scale = scales[b];
+      for (int s = 0; s < 2; ++s) {
+        factors.seeds[s] = !scales_halves(o.code_bits) ? kRounderBits - centre * total[s] - surplus[s]
+                           : paired                    ? halves(total[0], total[1])
+                                                       : halves(sums[s].low, sums[s].high);
+        if (!whole || !s)
+          totals[whole ? b : 2 * b + s] = static_cast<float>(static_cast<int32_t>(total[s])) * scales[b];
+      }
+      if (!paired) continue;
+      typedef uint16_t Twos __attribute__((vector_size(kCellBytes)));
+      const Twos x = read<Twos>(cell - stride), y = read<Twos>(cell);
+      write(cell - stride, __builtin_shufflevector(x, y, 0, 8, 1, 9, 2, 10, 3, 11));
+      write(cell, __builtin_shufflevector(x, y, 4, 12, 5, 13, 6, 14, 7, 15));
+    }
+    if (!o.centre) store_totals(totals, kGroupColumns / o.sub_block, first, (cell - first) / kGroupBlocks);
+  }
+}
+
+}  // namespace
+}  // namespace tokenloom

@@ -1,0 +1,300 @@
+// Weights with sub-scales times int8 activations. Each output is, group by group in column order:
+//   part = fma(float(sub-scales times integer dot products), activation scale, part)      for each block, from 0
+//   sum = fma(part, weight scale, sum)
+//   sum = fma(float(sub-minimums times activation totals) * their scale, minimum, sum)    if the format has minimums
+// The integers stay within 2^24, so integer and float instructions give them alike.
+#pragma once
+
+#include "grouped_operands.h"
+#include "panels.h"
+
+namespace tokenloom {
+namespace {
+
+template <int Index>
+struct Grouped {
+  static constexpr Grouping kIs = kGroupings[Index];
+  using Codes = tokenloom::Codes<kIs.bits, kIs.value_bits>;
+  using Smalls = tokenloom::Codes<kIs.small_bits>;
+  static constexpr bool kMinimums = kIs.offset == Offset::minimum;
+  static constexpr int kSubBlocks = kGroupColumns / kIs.sub_block, kPairs = kMinimums ? kSubBlocks / 2 : 0;
+  static constexpr int kBias = kMinimums ? 0 : 1 << (kIs.small_bits - 1);
+  static constexpr int kSmallsAt = kMinimums ? 64 : 32;
+  static constexpr int kHeaderBytes = kSmallsAt + ((kSubBlocks + 2 * kPairs) * 2 * kIs.small_bits + 63) / 64 * 64;
+  static constexpr int kBytes = kHeaderBytes + kGroupSteps * Codes::kStepBytes;
+  static constexpr bool kHalves = scales_halves(kIs.value_bits);
+  static_assert(!kHalves || (kMinimums ? kIs.value_bits <= 5 : kIs.sub_block == kLanes), "16-bit sums would overflow");
+
+  // A block is multiplied in one run or two, each with a vector of sub-scales.
+  static constexpr int runs(bool paired) {
+    return paired || (kIs.sub_block == kGroupBlock && (!kHalves || kIs.value_bits <= 4)) ? 1 : 2;
+  }
+};
+
+template <int Index = 0, class Function>
+INLINE void with_grouping(const Matrix& m, Function f) {
+  if constexpr (Index + 1 < static_cast<int>(sizeof kGroupings / sizeof *kGroupings)) {
+    if (m.grouping != Index) return with_grouping<Index + 1>(m, f);
+  }
+  f.template operator()<Grouped<Index>>();
+}
+
+// Reads one group of one tile, unpacking as it goes.
+template <class Format, bool Paired = false>
+struct PackedGroup {
+  using C = typename Format::Codes;
+  using Panel = PlainPanel<dot_class(C::kBits)>;
+  static constexpr int kRuns = Format::runs(Paired), kSteps = 2 / kRuns;
+  const Matrix& m;
+  const uint8_t* header;
+  U sub_scales[Format::kSubBlocks / 4];
+
+  INLINE PackedGroup(const Matrix& matrix, const uint8_t* group) : m(matrix), header(group) {
+    UNROLL for (int q = 0; q < Format::kSubBlocks / 4; ++q) sub_scales[q] = smalls(q);
+  }
+
+  INLINE U smalls(int q) const {
+    return Format::Smalls::quad(m, header + Format::kSmallsAt + q / 4 * Format::Smalls::kStepBytes, q % 4);
+  }
+
+  INLINE U quad(int, size_t block, int run, int i) const {
+    const uint8_t* const codes = header + Format::kHeaderBytes + 2 * block * C::kStepBytes;
+    if (!Paired) return C::quad(m, codes + (run + i / 4) * C::kStepBytes, i % 4);
+    const U first = C::quad(m, codes, i / 2), second = C::quad(m, codes + C::kStepBytes, i / 2);
+    return i % 2 ? first >> 16 | (second & 0xffff0000u) : (first & 0xffffu) | second << 16;
+  }
+
+  template <int T>
+  INLINE void add_run(U (&dots)[T][1], size_t block, int run, const uint8_t* cells) const {
+    add_dots<Panel::kBits, kSteps>(
+        dots, [&](int, int i) INLINED { return for_dot<C::kBits>(quad(0, block, run, i)); }, cells);
+  }
+
+  // In each half of a lane, or else as a float.
+  INLINE U sub_scale(int, size_t block, int run) const {
+    const size_t index = Format::kSubBlocks == kGroupBlocks ? block : 2 * block + run;
+    if constexpr (Format::kHalves) {
+      return spread_bytes<Format::kBias>(sub_scales[index / 4], index % 4, Paired);
+    } else {
+      return bits_of(to_float((sub_scales[index / 4] >> static_cast<int>(index % 4 * 8) & 0xffu) - Format::kBias));
+    }
+  }
+  INLINE U sub_minimums(int, int pair) const {
+    const int q = Format::kSubBlocks / 4 + pair / 2, shift = pair % 2 * 8;
+    if (Format::kIs.small_bits == 6) return smalls(q) >> shift & 0x003f003fu;
+    return load_once(header + Format::kSmallsAt + 64 * (q / 2)) >> (shift + q % 2 * 4) & 0x000f000fu;
+  }
+  INLINE F scale(int) const { return load_halves(header); }
+  INLINE F minimum(int) const { return load_halves(header + 32); }
+};
+
+// One group of R tiles in a panel. For each run: each tile's codes, then each tile's sub-scales. After all the runs,
+// for each tile: its scales, its minimums and its pairs of sub-minimums.
+template <class Format, class PanelType>
+struct UnpackedGroup {
+  using Panel = PanelType;
+  static constexpr bool kPaired = pairs_sub_blocks(Format::kIs.value_bits, Format::kIs.sub_block);
+  static constexpr int R = kIntTiles, kRuns = Format::runs(kPaired), kSteps = 2 / kRuns;
+  static constexpr int kCodeBytes = Panel::run_bytes(kSteps), kRunBytes = R * (kCodeBytes + 64);
+  static constexpr int kTailAt = kGroupBlocks * kRuns * kRunBytes, kTailBytes = 64 * (2 + Format::kPairs);
+  static constexpr int kBytes = kTailAt + R * kTailBytes;
+  static_assert(kIntPanelSteps / kGroupSteps * kBytes <= kPanelBytes);
+  const uint8_t* panel;
+
+  static __attribute__((noinline)) void unpack(const Matrix& m, const Tiles<R>& tiles, Walk& walk, int steps,
+                                               uint8_t* panel) {
+    for (; steps; steps -= kGroupSteps, walk.codes += Format::kBytes, panel += kBytes) {
+      for (int r = 0; r < R; ++r) {
+        const PackedGroup<Format, kPaired> from(m, tiles.tile[r] + walk.codes);
+        uint8_t* to = panel;
+        for (size_t block = 0; block < kGroupBlocks; ++block) {
+          UNROLL for (int run = 0; run < kRuns; ++run, to += kRunBytes) {
+            Panel::template store_run<kSteps>(to + r * kCodeBytes,
+                                              [&](int i) INLINED { return from.quad(0, block, run, i); });
+            store(to + R * kCodeBytes + 64 * r, from.sub_scale(0, block, run));
+          }
+        }
+        to += r * kTailBytes;
+        store(to, from.scale(0));
+        if (Format::kMinimums) store(to + 64, from.minimum(0));
+        UNROLL for (int pair = 0; pair < Format::kPairs; ++pair)
+            store(to + 64 * (2 + pair), from.sub_minimums(0, pair));
+      }
+    }
+  }
+
+  INLINE const uint8_t* at(size_t block, int run) const { return panel + (block * kRuns + run) * kRunBytes; }
+  INLINE U quad(int r, size_t block, int run, int i) const {
+    return load_words(at(block, run) + r * kCodeBytes + 64 * i);
+  }
+  template <int T>
+  INLINE void add_run(U (&dots)[T][R], size_t block, int run, const uint8_t* cells) const {
+    Panel::template add_run<kSteps>(dots, at(block, run), cells);
+  }
+  INLINE U sub_scale(int r, size_t block, int run) const {
+    return load_words(at(block, run) + R * kCodeBytes + 64 * r);
+  }
+  INLINE U tail(int r, int i) const { return load_words(panel + kTailAt + r * kTailBytes + 64 * i); }
+  INLINE F scale(int r) const { return as_float(tail(r, 0)); }
+  INLINE F minimum(int r) const { return as_float(tail(r, 1)); }
+  INLINE U sub_minimums(int r, int pair) const { return tail(r, 2 + pair); }
+};
+
+INLINE const GroupFactors& group_factors(const uint8_t* cell) { return *reinterpret_cast<const GroupFactors*>(cell); }
+
+// Adds a block to `parts`, where 16-bit sums take the sub-scales as they are widened. A centred sum may wrap on its
+// way.
+template <class Format, int T, int R, class Reader>
+INLINE void add_block_by_halves(F (&parts)[T][R], const Reader& weights, size_t block, const uint8_t* cells) {
+  constexpr int kQuads = 4 * Reader::kSteps;
+  const auto factors = [&](int t) INLINED { return &group_factors(cells + t * kCellBytes); };
+  U scaled[T][R];
+  UNROLL for (int run = 0; run < Reader::kRuns; ++run) {
+    U narrow[T][R];
+    UNROLL for (int i = 0; i < kQuads; ++i) {
+      U quads[R][dot_quads(4)];
+      UNROLL for (int r = 0; r < R; ++r) quads[r][0] = weights.quad(r, block, run, i);
+      UNROLL for (int t = 0; t < T; ++t) {
+        UNROLL for (int r = 0; r < R; ++r) {
+          if (!i) narrow[t][r] = Format::kMinimums ? U{} : splat(factors(t)->seeds[run]);
+          narrow[t][r] = dot<4>(narrow[t][r], quads[r], cells + ((1 + run + i / 4) * T + t) * kCellBytes + i % 4 * 4);
+        }
+      }
+    }
+    UNROLL for (int r = 0; r < R; ++r) {
+      const U sub_scales = weights.sub_scale(r, block, run);
+      UNROLL for (int t = 0; t < T; ++t) {
+        const U wide = widen_by<Format::Codes::kBits>(narrow[t][r], sub_scales);
+        scaled[t][r] = run ? scaled[t][r] + wide : wide;
+      }
+    }
+  }
+  F floats[T][R];
+  UNROLL for (int i = 0; i < T * R; ++i) floats[i / R][i % R] = pinned(to_float(scaled[i / R][i % R]));
+  UNROLL for (int t = 0; t < T; ++t) {
+    UNROLL for (int r = 0; r < R; ++r) parts[t][r] = fma(floats[t][r], splat(factors(t)->scale), parts[t][r]);
+  }
+}
+
+// A sum that started from kRounderBits, times its sub-scale.
+INLINE F times_sub_scale(U seeded, F sub_scale) { return fma(as_float(seeded), sub_scale, sub_scale * -kRounder); }
+
+// Adds a block to `parts`, with whole sums and float sub-scales.
+template <class Format, int T, int R, class Reader>
+INLINE void add_block_by_floats(F (&parts)[T][R], const Reader& weights, size_t block, const uint8_t* cells) {
+  constexpr int kCell = Reader::Panel::kCell;
+  F scaled[T][R];
+  UNROLL for (int run = 0; run < Reader::kRuns; ++run) {
+    U dots[T][R];
+    UNROLL for (int r = 0; r < R; ++r) {
+      if (r) cells = afresh(cells);
+      UNROLL for (int t = 0; t < T; ++t) dots[t][r] =
+          splat(Format::kMinimums ? kRounderBits : group_factors(cells + t * kCell).seeds[run]);
+    }
+    weights.add_run(dots, block, run, cells + (1 + run) * T * kCell);
+    UNROLL for (int r = 0; r < R; ++r) {
+      const F sub_scale = as_float(weights.sub_scale(r, block, run));
+      UNROLL for (int t = 0; t < T; ++t) {
+        scaled[t][r] = run ? fma(as_float(dots[t][r]) - kRounder, sub_scale, scaled[t][r])
+                           : times_sub_scale(dots[t][r], sub_scale);
+        if (run == Reader::kRuns - 1)
+          parts[t][r] = fma(scaled[t][r], splat(group_factors(cells + t * kCell).scale), parts[t][r]);
+      }
+    }
+  }
+}
+
+// Adds a group's parts and minimums to T tokens' sums of tile `r`. A token's cells for the blocks are `stride` apart.
+template <class Format, int T, class Reader, class Part>
+INLINE void finish_group(const Reader& weights, int r, Part part, const uint8_t* cells, int cell_bytes, int stride,
+                         float* out) {
+  U lows[T] = {};
+  UNROLL for (int pair = 0; pair < Format::kPairs; ++pair) {
+    const U sub_minimums = weights.sub_minimums(r, pair);
+    UNROLL for (int t = 0; t < T; ++t) lows[t] =
+        dot_shorts(lows[t], sub_minimums, group_factors(cells + pair * stride + t * cell_bytes).totals);
+  }
+  const F scale = weights.scale(r), minimum = Format::kMinimums ? weights.minimum(r) : F{};
+  UNROLL for (int t = 0; t < T; ++t, out += kStripRows) {
+    F sum = fma(part(t), scale, load(out + r * kLanes));
+    if (Format::kMinimums)
+      sum = fma(to_float(lows[t]) * group_factors(cells + t * cell_bytes).total_scale, minimum, sum);
+    store(out + r * kLanes, sum);
+  }
+}
+
+// `fetch()` is called once for each block.
+template <class Format, int T, int R, class Reader, class Fetch>
+INLINE void add_group(const Reader& weights, const uint8_t* cells, float* out, Fetch fetch) {
+  constexpr int kCell = Reader::Panel::kCell, kStride = 3 * T * kCell;
+  F parts[T][R] = {};
+  _Pragma("GCC unroll 1") for (size_t block = 0; block < kGroupBlocks; ++block) {
+    fetch();
+    if constexpr (Format::kHalves) {
+      add_block_by_halves<Format>(parts, weights, block, cells + block * kStride);
+    } else {
+      add_block_by_floats<Format>(parts, weights, block, cells + block * kStride);
+    }
+  }
+  UNROLL for (int r = 0; r < R; ++r)
+      finish_group<Format, T>(weights, r, [&](int t) INLINED { return parts[t][r]; }, cells, kCell, kStride, out);
+}
+
+// One band, straight from the packed codes. Meanwhile every tile's next group is fetched, a block of each in turn.
+template <class Format, int T>
+__attribute__((noinline)) void multiply_groups_direct(const Matrix& m, int first, int tiles, const uint8_t* cells,
+                                                      float* out) {
+  constexpr int kShare = Format::kBytes / kGroupBlocks, kLines = (kShare + 63) / 64;
+  const size_t tile_bytes = m.tile_bytes, strip_bytes = tiles * tile_bytes;
+  const uint8_t* const strip = m.data + first * tile_bytes;
+  for (size_t at = 0; at < tile_bytes; at += Format::kBytes, cells += 3 * kGroupBlocks * T * kCellBytes) {
+    size_t ahead = at + Format::kBytes < tile_bytes ? at + Format::kBytes : strip_bytes, turn = 0;
+    _Pragma("GCC unroll 1") for (int r = 0; r < tiles; ++r) {
+      const PackedGroup<Format> weights(m, strip + r * tile_bytes + at);
+      add_group<Format, T, 1>(weights, afresh(cells), out + r * kLanes, [&]() INLINED {
+        UNROLL for (int line = 0; line < kLines; ++line) prefetch(strip, ahead + turn + 64 * line);
+        if ((turn += tile_bytes) == strip_bytes) turn = 0, ahead += kShare;
+      });
+    }
+  }
+}
+
+template <class Format, class Reader, int T>
+__attribute__((noinline)) void multiply_groups_panel(Reader weights, int steps, const uint8_t* cells, float* out,
+                                                     Lookahead<kIntTiles>& shared) {
+  Lookahead<kIntTiles> lookahead = shared;
+  for (; steps; steps -= kGroupSteps, weights.panel += Reader::kBytes) {
+    add_group<Format, T, kIntTiles>(weights, cells, out, [&]() INLINED { lookahead.advance(); });
+    cells += 3 * kGroupBlocks * T * Reader::Panel::kCell;
+  }
+  shared = lookahead;
+}
+
+template <class Format>
+__attribute__((noinline)) void multiply_groups(const Matrix& m, int tile, int tiles, const Operands& o, int token,
+                                               int tokens, float* sums, uint8_t* panel) {
+  __builtin_memset(sums, 0, sizeof(float) * tokens * kStripRows);
+  if (is_direct(o)) {
+    return each_direct_band(o, sums, [&]<int T>(const uint8_t* cells, float* out) INLINED {
+      multiply_groups_direct<Format, T>(m, tile, tiles, cells, out);
+    });
+  }
+  const int band = int_band(o);
+  using Reader = UnpackedGroup<Format, PanelFor<Format::kHalves ? 4 : dot_class(Format::Codes::kBits)>>;
+  const auto unpack = [&](const Tiles<kIntTiles>& some, Walk& walk, int steps) {
+    Reader::unpack(m, some, walk, steps, panel);
+  };
+  const auto calls = [&](int steps) { return (tokens + band - 1) / band * steps / 2; };
+  const auto pass = [&](int i, int step, int steps, Lookahead<kIntTiles> lookahead) {
+    for (int t = 0; t < tokens; t += band) {
+      with_count<widest_band(dot_class(Format::Codes::kBits))>(least(band, tokens - t), [&]<int T>() INLINED {
+        const uint8_t* cells = o.data + (token + t) * o.token_bytes + step / 2 * 3 * T * Reader::Panel::kCell;
+        multiply_groups_panel<Format, Reader, T>({panel}, steps, cells, sums + t * kStripRows + i * kLanes, lookahead);
+      });
+    }
+  };
+  each_panel<kIntTiles>(m, tile, tiles, kIntPanelSteps, unpack, calls, pass);
+}
+
+}  // namespace
+}  // namespace tokenloom
