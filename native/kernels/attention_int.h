@@ -37,7 +37,7 @@ INLINE void with_pairs(const Head& h, Function f) {
   h.element_bytes == 1 ? f.template operator()<Pairs<int8_t>>() : f.template operator()<Pairs<int16_t>>();
 }
 
-// Calls `use(i, shorts)` for each vector of a rounded row, and returns its scale, which NaN or infinity reaches.
+// Calls `use(i, shorts)` for each vector of a rounded row, and returns its scale, or NaN if the row is not finite.
 template <class Use>
 INLINE float round_row(const float* row, int dim, float largest, float longest, Use use) {
   const auto inverse_of = [](float scale) { return scale > 0 ? 1 / scale : 0; };
@@ -58,7 +58,7 @@ INLINE float round_row(const float* row, int dim, float largest, float longest, 
     store_shorts(shorts, nearest_int(min(max(load(row + i, dim - i) * inverse, bound(-largest)), bound(largest))));
     use(i, shorts);
   }
-  return scale;
+  return scale + (scale - scale);
 }
 
 // In place: padded_dim shorts, and then the scale.

@@ -88,7 +88,10 @@ struct Codes {
       if (!f.bits || f.quad != q) continue;
       const uint8_t* plane = step + 64 * f.plane;
       const auto half = [&](int lane) INLINED { return read<HalfWords>(plane + 4 * lane); };
-      codes = codes | move_field(f.plane == Stored / 2 ? both_nibbles(half) : load_once(plane), f.bits, f.at, f.from);
+      codes = codes | move_field(f.plane == Stored / 2 ? both_nibbles(half)
+                                 : Stored == 8         ? load_words(plane)
+                                                       : load_once(plane),
+                                 f.bits, f.at, f.from);
     }
     return ValueBits != Stored ? look_up(m.table, codes) : codes;
   }

@@ -45,6 +45,7 @@ struct PackedGroup {
   using C = typename Format::Codes;
   using Panel = PlainPanel<dot_class(C::kBits)>;
   static constexpr int kRuns = Format::runs(Paired), kSteps = 2 / kRuns;
+  static constexpr bool kPacked = true;
   const Matrix& m;
   const uint8_t* header;
   U sub_scales[Format::kSubBlocks / 4];
@@ -57,10 +58,13 @@ struct PackedGroup {
     return Format::Smalls::quad(m, header + Format::kSmallsAt + q / 4 * Format::Smalls::kStepBytes, q % 4);
   }
 
+  INLINE const uint8_t* step(size_t block, int index) const {
+    return header + Format::kHeaderBytes + (2 * block + index) * C::kStepBytes;
+  }
+
   INLINE U quad(int, size_t block, int run, int i) const {
-    const uint8_t* const codes = header + Format::kHeaderBytes + 2 * block * C::kStepBytes;
-    if (!Paired) return C::quad(m, codes + (run + i / 4) * C::kStepBytes, i % 4);
-    const U first = C::quad(m, codes, i / 2), second = C::quad(m, codes + C::kStepBytes, i / 2);
+    if (!Paired) return C::quad(m, step(block, run + i / 4), i % 4);
+    const U first = C::quad(m, step(block, 0), i / 2), second = C::quad(m, step(block, 1), i / 2);
     return i % 2 ? first >> 16 | (second & 0xffff0000u) : (first & 0xffffu) | second << 16;
   }
 
@@ -93,7 +97,7 @@ struct PackedGroup {
 template <class Format, class PanelType>
 struct UnpackedGroup {
   using Panel = PanelType;
-  static constexpr bool kPaired = pairs_sub_blocks(Format::kIs.value_bits, Format::kIs.sub_block);
+  static constexpr bool kPacked = false, kPaired = pairs_sub_blocks(Format::kIs.value_bits, Format::kIs.sub_block);
   static constexpr int R = kIntTiles, kRuns = Format::runs(kPaired), kSteps = 2 / kRuns;
   static constexpr int kCodeBytes = Panel::run_bytes(kSteps), kRunBytes = R * (kCodeBytes + 64);
   static constexpr int kTailAt = kGroupBlocks * kRuns * kRunBytes, kTailBytes = 64 * (2 + Format::kPairs);
@@ -142,6 +146,19 @@ struct UnpackedGroup {
 
 INLINE const GroupFactors& group_factors(const uint8_t* cell) { return *reinterpret_cast<const GroupFactors*>(cell); }
 
+// One token's 16-bit sums over a step of 2-bit codes. Odd quads stay where they lie, and their sum is shifted instead.
+INLINE U dot_in_place(const uint8_t* step, const uint8_t* cell) {
+  const U plane = load_once(step), planes[2] = {plane, plane >> 4};
+  U sums[2] = {};
+  UNROLL for (int q = 0; q < 4; ++q) {
+    const U codes[dot_quads(4)] = {planes[q / 2] & (3 * kEachByte << q % 2 * 2)};
+    sums[q % 2] = dot<4>(sums[q % 2], codes, cell + 4 * q);
+  }
+  UNROLL for (int p = 0; p < kParts; ++p) sums[0].part[p] =
+      (Words)((Shorts)sums[0].part[p] + ((Shorts)sums[1].part[p] >> 2));
+  return sums[0];
+}
+
 // Adds a block to `parts`, where 16-bit sums take the sub-scales as they are widened. A centred sum may wrap on its
 // way.
 template <class Format, int T, int R, class Reader>
@@ -151,7 +168,9 @@ INLINE void add_block_by_halves(F (&parts)[T][R], const Reader& weights, size_t 
   U scaled[T][R];
   UNROLL for (int run = 0; run < Reader::kRuns; ++run) {
     U narrow[T][R];
-    UNROLL for (int i = 0; i < kQuads; ++i) {
+    constexpr bool kInPlace = T == 1 && Reader::kPacked && Format::Codes::kBits == 2;
+    if constexpr (kInPlace) narrow[0][0] = dot_in_place(weights.step(block, run), cells + (1 + run) * kCellBytes);
+    UNROLL for (int i = 0; i < (kInPlace ? 0 : kQuads); ++i) {
       U quads[R][dot_quads(4)];
       UNROLL for (int r = 0; r < R; ++r) quads[r][0] = weights.quad(r, block, run, i);
       UNROLL for (int t = 0; t < T; ++t) {
@@ -228,12 +247,17 @@ template <class Format, int T, int R, class Reader, class Fetch>
 INLINE void add_group(const Reader& weights, const uint8_t* cells, float* out, Fetch fetch) {
   constexpr int kCell = Reader::Panel::kCell, kStride = 3 * T * kCell;
   F parts[T][R] = {};
-  _Pragma("GCC unroll 1") for (size_t block = 0; block < kGroupBlocks; ++block) {
-    fetch();
-    if constexpr (Format::kHalves) {
-      add_block_by_halves<Format>(parts, weights, block, cells + block * kStride);
-    } else {
-      add_block_by_floats<Format>(parts, weights, block, cells + block * kStride);
+  // A lone token has so little else to do that finding its sub-scales counts. Unrolled, their places are constants.
+  constexpr size_t kUnrolled = T == 1 && Reader::kPacked && kDirectBand > 1 ? kGroupBlocks : 1;
+  _Pragma("GCC unroll 1") for (size_t first = 0; first < kGroupBlocks / kUnrolled; ++first) {
+    UNROLL for (size_t i = 0; i < kUnrolled; ++i) {
+      const size_t block = first * kUnrolled + i;
+      fetch();
+      if constexpr (Format::kHalves) {
+        add_block_by_halves<Format>(parts, weights, block, cells + block * kStride);
+      } else {
+        add_block_by_floats<Format>(parts, weights, block, cells + block * kStride);
+      }
     }
   }
   UNROLL for (int r = 0; r < R; ++r)
