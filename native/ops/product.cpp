@@ -177,7 +177,17 @@ void Product::prepare(const Kernels& k, const float* row, int token, uint8_t* sc
 
 void Product::compute(const Kernels& k, int task, float* out, const float* residual, uint8_t* scratch) const {
   const int slab = task < strips_ ? 0 : task / strips_;  // decoding is spared a division
-  const Strip strip = find_strip(task - slab * strips_);
+  compute(k, find_strip(task - slab * strips_), slab, out, residual, scratch);
+}
+
+void Product::compute_tiles(const Kernels& k, int tile, int tiles, float* out, const float* residual,
+                            uint8_t* scratch) const {
+  for (int slab = 0; slab * slab_ < tokens_; ++slab)
+    compute(k, {&parts_[0], tile, tiles}, slab, out, residual, scratch);
+}
+
+void Product::compute(const Kernels& k, Strip strip, int slab, float* out, const float* residual,
+                      uint8_t* scratch) const {
   const Part& part = *strip.part;
   const int token = slab * slab_, tokens = std::min(slab_, tokens_ - token), row = strip.tile * kLanes;
   const auto sum = [&](const Part& p, float* sums) {

@@ -21,6 +21,8 @@ class Product {
 
   void prepare(const Kernels& k, const float* row, int token, uint8_t* scratch) const;
   void compute(const Kernels& k, int task, float* out, const float* residual, uint8_t* scratch) const;
+  // In place of the tasks: up to a strip of the first matrix, for every token.
+  void compute_tiles(const Kernels& k, int tile, int tiles, float* out, const float* residual, uint8_t* scratch) const;
 
  private:
   // One way of presenting the input. Parts with the same needs share it.
@@ -54,6 +56,7 @@ class Product {
   void add_part(const Args& args, bool exact, int in_width);
   void divide(int threads, int tokens);  // into strips
   Strip find_strip(int index) const;
+  void compute(const Kernels& k, Strip strip, int slab, float* out, const float* residual, uint8_t* scratch) const;
 
   Activation activation_;
   bool gated_;  // activation(first matrix) * second matrix

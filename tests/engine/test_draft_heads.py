@@ -74,8 +74,7 @@ def watch_head(model):
 def assert_as_reference(pair, rows, count=6, atol=1e-3):
     assert {0, 1} <= {drafted for _, drafted, _ in rows}
     for ids, drafted, logits in [rows[-1], *random.Random(0).sample(rows, count)]:
-        expected = pair.draft_logits(ids, drafted)
-        np.testing.assert_allclose(np.where(np.isnan(expected), np.nan, logits), expected, atol=atol)
+        np.testing.assert_allclose(np.where(logits < -1e9, np.nan, logits), pair.draft_logits(ids, drafted), atol=atol)
 
 
 def assert_drafts_as_reference(pair, source, atol=1e-3, **options):
