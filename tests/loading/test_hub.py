@@ -205,6 +205,9 @@ def test_a_drafting_head_beside_a_gguf_file_is_fetched_if_it_can_be(hub, tmp_pat
 
     plain = hub.run(size("speculate=False")).stdout
     assert not any("mtp" in each for each in hub.requests)
+    for cached in ("", f"revision={hub.commit!r}"):
+        assert (hub.run(size(cached)).stdout, hub.requests) == (plain, [])
+    shutil.rmtree(tmp_path / "home")
     failed = hub.run(size(""))
     assert (failed.stdout, "mtp-toy-Q8_0.gguf could not be fetched" in failed.stderr) == (plain, True)
     assert (hub.run(size("")).stdout, hub.requests) == (plain, [])

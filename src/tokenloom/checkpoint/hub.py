@@ -31,6 +31,7 @@ _SMALL_FILES = [
 
 # From a commit's folder, which has its small files, and the names of all its files: the others to download.
 _Choose: TypeAlias = Callable[[Path, list[str]], list[str]]
+_FETCHED: set[Path] = set()  # the snapshots for which this process has had to ask the hub
 
 
 class _HubError(Exception):
@@ -116,11 +117,8 @@ def _update(repository: str, revision: str, commit: str, files: list[str], choos
         with _asking(repository):  # on this thread: snapshot_download makes Ctrl-C wait for the end of the file
             hf_hub_download(repository, name, revision=commit, cache_dir=hub_cache.cache_folder())
     hub_cache.move_ref(snapshot, revision)
+    _FETCHED.add(snapshot)
     return snapshot
-
-
-def _is_offline() -> bool:
-    return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
 
 
 def _cached_or_fetched(
@@ -136,7 +134,8 @@ def _cached_or_fetched(
     copies = ((each, hub_cache.noted_listing(each)) for each in hub_cache.snapshots(repository, revision or "main"))
     cached, noted = next((copy for copy in copies if is_complete(*copy)), (None, None))
     wants_latest = revision is not None and not hub_cache.COMMIT.fullmatch(revision)
-    if cached and (_is_offline() or (noted is not None and not wants_latest)):
+    offline = os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+    if cached and (offline or (noted is not None and not wants_latest)):
         return cached
     latest = None
     try:
@@ -148,24 +147,22 @@ def _cached_or_fetched(
         raise CheckpointError(str(error)) from error.__cause__
 
 
-def fetch_optional(repository: str, snapshot: Path, files: Sequence[str], again: bool) -> bool:
+def fetch_optional(repository: str, snapshot: Path, files: Sequence[str]) -> bool:
     """Adds files that a model can do without to its snapshot, and returns whether they are there.
 
-    A cached model must load without the network, so a download that has failed is tried only `again`.
+    A cached model must load without the network, so they come only along with the model or an update of it.
     """
     if not (missing := [name for name in files if not (snapshot / name).exists()]):
         return True
-    mark = hub_cache.failure_mark(snapshot, files[0])
-    if _is_offline() or not os.access(snapshot, os.W_OK) or (mark.exists() and not again):
+    if snapshot not in _FETCHED:
         return False
+    _FETCHED.discard(snapshot)
     from huggingface_hub import hf_hub_download
 
     for name in missing:
         try:
             hf_hub_download(repository, name, revision=snapshot.name, cache_dir=hub_cache.cache_folder())
         except Exception as error:  # the client's failures share no base class
-            with contextlib.suppress(OSError):
-                mark.touch()
             reason = " ".join(str(error).split())
             raise CheckpointError(
                 f"{name} could not be fetched. Give <opt:revision='main'> to try again. The hub's client said: {reason}"

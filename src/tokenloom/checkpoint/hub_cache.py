@@ -61,11 +61,6 @@ def move_ref(snapshot: Path, revision: str) -> None:
         write_whole(ref, [snapshot.name.encode()])
 
 
-def failure_mark(snapshot: Path, name: str) -> Path:
-    """Returns the note that exists once a download of one of the commit's files has failed."""
-    return _notes(snapshot) / f"tokenloom-failed-{quote(name, safe='')}"
-
-
 def noted_listing(snapshot: Path) -> list[str] | None:
     """Returns the names of all the commit's files, downloaded or not, or None unless Tokenloom fetched it."""
     for folder in _NOTES:

@@ -86,8 +86,8 @@ def _file_beside(options: LoadOptions, files: ResolvedSource) -> Path | None:
     on_hub = not files.file and not is_local(str(options.source))
     if not (parts := choose_head((on_hub and hub_cache.noted_listing(folder)) or local_files(folder), model)):
         return None
-    repository, again = str(options.source).partition(":")[0], options.revision is not None
-    return folder / parts[0] if not on_hub or hub.fetch_optional(repository, folder, parts, again) else None
+    repository = str(options.source).partition(":")[0]
+    return folder / parts[0] if not on_hub or hub.fetch_optional(repository, folder, parts) else None
 
 
 def _given(source: Source, checkpoint: Checkpoint, model: Architecture) -> DraftHead:
