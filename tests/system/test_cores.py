@@ -1,12 +1,15 @@
 """The choice of threads and their CPUs on described machines, and its effects on this one."""
 
+import ctypes
 import itertools
 import mmap
 import os
+import struct
 import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -122,10 +125,27 @@ def test_a_model_takes_that_many_threads_within_its_quota(describe, toy, quota, 
     assert check_threads(None) == tokenloom.load(toy("llama")).info.threads == threads
 
 
-@pytest.mark.parametrize(("fast", "physical", "threads"), [(8, 10, 8), (2, 6, 6), (0, 4, 4)])
-def test_macos(monkeypatch, fast, physical, threads):
+@pytest.mark.parametrize(
+    ("physical", "levels", "threads"),
+    [
+        (10, {"Performance": 8, "Efficiency": 2}, 8),
+        (6, {"Performance": 2, "Efficiency": 4}, 6),
+        (10, {"Super": 4, "Efficiency": 6}, 4),
+        (18, {"Super": 6, "Performance": 12}, 18),
+        (4, {}, 4),
+    ],
+)
+def test_macos(monkeypatch, physical, levels, threads):
+    values = {"hw.physicalcpu": struct.pack("i", physical)}
+    for level, (name, count) in enumerate(levels.items()):
+        values[f"hw.perflevel{level}.name"] = f"{name}\0".encode()
+        values[f"hw.perflevel{level}.physicalcpu"] = struct.pack("i", count)
+
+    def sysctlbyname(name, out, *others):
+        ctypes.memmove(out, value := values.get(name.decode(), b""), len(value))
+
     monkeypatch.setattr(sys, "platform", "darwin")
-    monkeypatch.setattr(cores, "_sysctl", {"hw.perflevel0.physicalcpu": fast, "hw.physicalcpu": physical}.get)
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: SimpleNamespace(sysctlbyname=sysctlbyname))
     assert cores.performance_cores() == threads
 
 

@@ -74,20 +74,26 @@ def _fast(cores: Sequence[_Core]) -> Sequence[_Core]:
     return fast if len(fast) >= _FEW_CORES else [core for core in cores if 3 * core.capacity >= best]
 
 
-def _sysctl(name: str) -> int:
-    """Reads one of macOS's numbers, or gives 0."""
+def _sysctl(name: str) -> bytes:
+    """Reads one of macOS's short texts or little-endian numbers, without the zeros at its end. It may be empty."""
     import ctypes
 
-    value, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
-    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
-    return value.value
+    value, size = ctypes.create_string_buffer(64), ctypes.c_size_t(64)
+    ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
+    return value.raw.rstrip(b"\0")
+
+
+def _mac_cores(name: str) -> int:
+    return int.from_bytes(_sysctl(f"{name}.physicalcpu"), "little")
 
 
 def performance_cores() -> int:
     """Counts the physical performance cores in this thread's affinity mask, and the next fastest if those are few."""
     if sys.platform == "darwin":
-        fast = _sysctl("hw.perflevel0.physicalcpu")
-        return fast if fast >= _FEW_CORES else _sysctl("hw.physicalcpu") or len(_cores())
+        fast = _mac_cores("hw.perflevel0")
+        if _sysctl("hw.perflevel1.name") == b"Performance":  # as in the M5 Pro, whose first level is a few super cores
+            fast += _mac_cores("hw.perflevel1")
+        return fast if fast >= _FEW_CORES else _mac_cores("hw") or len(_cores())
     return len(_fast(_cores()))
 
 
