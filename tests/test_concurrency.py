@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -285,6 +286,32 @@ def test_ctrl_c_at_random_moments_leaves_the_model_sound(cramped, backend_in_use
         with alarm_raises(KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
             generate_until_the_alarm(PROMPTS[attempt % 12])
         assert_sound(cramped, bystander, attempt % 12)
+
+
+@pytest.mark.backends("native")
+def test_a_signal_handler_can_call_the_model_while_its_thread_waits_for_another(toy, solo):
+    model, main, driving, answers = tokenloom.load(toy("llama")), threading.get_ident(), threading.Event(), []
+
+    def signal_the_waiting_thread(batch):
+        if not driving.is_set():
+            driving.set()
+            while len(engine_of(model)._sleepers.all) < 2:
+                if engine_of(model)._sleepers.all:
+                    signal.pthread_kill(main, signal.SIGUSR1)
+                time.sleep(0.01)
+
+    def handler(number, frame):
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        answers.append(model.generate(PROMPTS[1], **FREE).token_ids)
+
+    spy(model, signal_the_waiting_thread)
+    previous = signal.signal(signal.SIGUSR1, handler)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(model.generate, PROMPTS[0], max_tokens=1)
+        driving.wait()
+        answers.append(model.generate(PROMPTS[2], **FREE).token_ids)
+    signal.signal(signal.SIGUSR1, previous)
+    assert answers == solo[1:3]
 
 
 @pytest.mark.timeout(120, method="thread")

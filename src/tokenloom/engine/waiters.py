@@ -23,12 +23,14 @@ class Waiters:
     """
 
     def __init__(self) -> None:
-        self.all: OrderedDict[Waiter, None] = OrderedDict()  # a plain dict finds its oldest key by a scan
+        # Newest first, and the first is asked to drive: a wait that a signal handler's has interrupted cannot.
+        self.all: OrderedDict[Waiter, None] = OrderedDict()
         self._by_job: dict[Job, dict[Waiter, None]] = {}
         self._asked: dict[Waiter, None] = {}
 
     def add(self, waiter: Waiter) -> None:
         self.all[waiter] = None
+        self.all.move_to_end(waiter, last=False)
         for job in waiter.jobs:
             self._by_job.setdefault(job, {})[waiter] = None
         if not waiter.jobs:
