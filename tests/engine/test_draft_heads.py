@@ -16,6 +16,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import gguf_families, llama_cpp_converter, toy_heads, toys
+from support.commands import run
 from support.steps import assert_idle, backend_of, engine_of, fix_costs, limit_steps, spy
 
 import tokenloom
@@ -352,3 +353,22 @@ def test_other_back_ends_leave_a_head_out_in_silence(pair, options, monkeypatch,
 
 def test_a_draft_model_takes_the_heads_place(pair):
     assert not has_head(tokenloom.load(pair("qwen3.5").folder, draft_model=pair("qwen3.5").folder))
+
+
+@pytest.mark.parametrize("command", ["generate", "batch"])
+def test_a_command_that_does_not_speculate_reads_no_head(pair, tmp_path, command):
+    folder = with_tensors(pair, tmp_path, {"mtp.fc.weight": None})
+    (tmp_path / "in.txt").write_text("Hi")
+    arguments = ["Hi"] if command == "generate" else [tmp_path / "in.txt", "-o", tmp_path / "out.jsonl", "--force"]
+    for flags in ([], ["--no-speculate"]):
+        status, _, err = run(command, folder, *arguments, "--max-tokens", 1, *flags)
+        assert (status, "drafting head is left out" in err) == (0, not flags)
+
+
+def test_a_quantised_copy_keeps_its_head(pair, tmp_path):
+    tokenloom.quantize(pair("qwen3.5").folder, tmp_path / "copy", method="nearest", group_size=32, threads=1)
+    model = tokenloom.load(tmp_path / "copy", threads=1)
+    watch_head(model)
+    steps = spy(model)
+    assert_answers_as_without_a_head(tmp_path / "copy", model)
+    assert len(steps) < FREE["max_tokens"] / 2

@@ -44,7 +44,8 @@ class RowRunner:
     """Loads a model and runs rows on it. Several threads may run rows at once, and share the model's steps."""
 
     def __init__(self, config: RunnerConfig) -> None:
-        self.pipeline = pipeline = pipeline_of(load(config.model, **config.loading))
+        loading = {"speculate": config.options.get("speculate") is not False, **config.loading}
+        self.pipeline = pipeline = pipeline_of(load(config.model, **loading))
         if config.chat and not pipeline.info.has_chat_template:
             raise ArgumentError("This model has no chat template, so prompts cannot be sent to it as a chat")
         pipeline.fix_clock(config.now)

@@ -53,7 +53,7 @@ def batch(source: str, input: str, output: str, as_json: bool, **values: Any) ->
     from tokenloom.batch.spec import JobSpec
 
     if values["workers"] and values["ray"] is None:
-        raise ArgumentError("--workers is for --ray. On one machine, one model uses every CPU")
+        raise ArgumentError("--workers is for --ray. On one machine, one model runs all the rows")
     if values["chat"] is False and values["system"] is not None:
         raise ArgumentError("--system needs the chat template, and --raw leaves it out")
     config = RunnerConfig(source, given(LOAD_FLAGS, values), given(GENERATION_FLAGS, values), interactive=True)

@@ -95,4 +95,4 @@ def given(flags: list[click.Option], values: dict[str, Any]) -> dict[str, Any]:
 def load_from(values: dict[str, Any]) -> "Model":
     from tokenloom.loading.loader import load
 
-    return load(values["source"], **given(LOAD_FLAGS, values))
+    return load(values["source"], speculate=values.get("speculate") is not False, **given(LOAD_FLAGS, values))
