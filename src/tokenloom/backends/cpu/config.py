@@ -10,7 +10,9 @@ from tokenloom.models.architecture import Architecture, Attention
 HEAD_ROUNDING = Rounding(8)
 SPLIT_HEAD_ROUNDING = Rounding(8, 64)  # its other columns are alike, and fewer scales pay for the outliers' bytes
 HEAD_OUTLIER_ROUNDING = Rounding(16)
-_LARGE_BIAS = 32  # from here on, float16's steps are 1/32 or more, and blur what the token adds to a key or value
+_LARGE_BIAS = (
+    32  # from here on, the steps of a 16-bit cache are large enough to blur what the token adds to a key or value
+)
 
 
 def has_large_bias(attention: Attention) -> bool:
