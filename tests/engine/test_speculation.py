@@ -268,7 +268,7 @@ def test_a_draft_model_that_keeps_losing_its_cache_is_charged_for_it(toy):
     engine_of(model).speculator.costs.record_draft = lambda count, seconds: charged.append(count)
     steps = spy(draft)
     model.generate_many([toys.random_ids(120, seed) for seed in range(3)], **FREE | {"max_tokens": 60})
-    assert sum(count > 16 for step in steps for _, count in step) > 6
+    assert sum(count > 16 for step in steps for _, count in step) > 3  # each prompt once, and some again
     assert 3 in charged
 
 

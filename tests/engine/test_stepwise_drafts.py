@@ -85,6 +85,16 @@ def test_a_long_match_in_the_text_spares_the_draft_model(main, draft):
     assert not drafting
 
 
+def test_a_short_match_gives_way_to_a_drafter_that_contradicts_it(main, draft):
+    options = FREE | {"max_tokens": 6, "temperature": 1e9}  # the noise alone decides, whatever the prompt
+    reply = main.generate([5] * 30, speculate=False, **options).token_ids
+    mislead(draft, lambda position: False, lambda wrong: 0.3)
+    works, decoy = [], reply[1] ^ 1
+    spy(main, works.extend)
+    assert main.generate([8, 9, reply[0], decoy, *range(20, 44), 8, 9], **options).token_ids == reply
+    assert works[1].tokens[31] == reply[1]
+
+
 def listed(bits):
     return set(np.flatnonzero(np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")).tolist())
 

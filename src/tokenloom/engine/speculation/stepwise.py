@@ -171,8 +171,16 @@ class StepwiseDrafter(ABC):
             budget.spent += steps * _drafting_time(budget, len(jobs))
         for job, (acceptance, _) in zip(jobs, wanted.values(), strict=True):
             acceptance.pending, acceptance.given_up, acceptance.prefilled = job.draws, not job.draws, True
-            if sum(job.chances) > (sum(drafts[job.parent].chances) if job.parent in drafts else 0):
-                drafts[job.parent] = Draft(job.tokens[job.start :], job.chances)
+            if job.chances:
+                draft = Draft(job.tokens[job.start :], job.chances)
+                drafts[job.parent] = _better(draft, drafts.get(job.parent), acceptance.rate)
+
+
+def _better(own: Draft, text: Draft | None, rate: float) -> Draft:
+    """Chooses between two drafts. A match in the text is seldom right if a good drafter has drawn another token."""
+    if text and text.tokens[0] != own.tokens[0]:
+        text = Draft(text.tokens, [chance * (1 - rate) for chance in text.chances])
+    return text if text and sum(text.chances) > sum(own.chances) else own
 
 
 def _drafting_time(budget: Budget, jobs: int) -> float:
