@@ -31,6 +31,7 @@ def load(folder, **options):
 @pytest.mark.parametrize("name", native.FORMATS)
 @pytest.mark.parametrize("shape", [(1, 16), (37, 777)])
 def test_every_packed_format_reaches_the_device_unchanged(name, shape):
+    shape = shape[0], native.fitting(name, shape[1])
     weight, expected = random_packed(np.random.default_rng(0), native.FORMATS[name], *shape)
     found = weight.decode().T if isinstance(weight, Packed) else weight
     np.testing.assert_allclose(as_float64(found), expected, rtol=1e-6, atol=1e-5)

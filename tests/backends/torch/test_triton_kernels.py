@@ -55,10 +55,10 @@ def poisoned(tokens, outputs, dtype):
 @pytest.mark.parametrize("name", native.CODE_FORMATS)
 @TYPES
 def test_each_kernel_reads_each_format(name, dtype):
-    rng = np.random.default_rng(0)
-    weight, values = random_packed(rng, native.CODE_FORMATS[name], 37, 304)
+    rng, width = np.random.default_rng(0), native.fitting(name, 304)
+    weight, values = random_packed(rng, native.CODE_FORMATS[name], 37, width)
     for tokens, index in (1, 0), (3, 0), (65, -1):
-        x, way = normal(rng, dtype, tokens, 304, scale=0.01), tilings(tokens, weight, dtype == torch.float32)[index]
+        x, way = normal(rng, dtype, tokens, width, scale=0.01), tilings(tokens, weight, dtype == torch.float32)[index]
         found = launch(way, x, weight, Target(poisoned(tokens, 37, torch.float32), None, None), "none", False)
         assert_close(found, as_float64(x) @ values.T, dtype)
 
