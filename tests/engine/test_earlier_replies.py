@@ -49,7 +49,7 @@ def test_only_the_latest_tenants_are_remembered(steps_for, monkeypatch):
     assert [steps_for(tenant) < 40 for tenant in "abacab"] == [False, False, True, False, True, False]
 
 
-@pytest.mark.parametrize("key", ["sesame", None])
+@pytest.mark.parametrize("key", ["sesame", "local", None])
 def test_a_server_shares_replies_only_under_a_key(model, key):
     steps = spy(fix_costs(model, lambda count: 0.7 + 0.3 * count))
     model.generate(PROMPT, **FREE)  # the program that holds the model is no client
@@ -57,7 +57,7 @@ def test_a_server_shares_replies_only_under_a_key(model, key):
     for _ in range(2):
         steps.clear()
         answer = client.post(
-            "/v1/completions", json={"prompt": PROMPT} | FREE, headers={"Authorization": "Bearer sesame"}
+            "/v1/completions", json={"prompt": PROMPT} | FREE, headers={"Authorization": f"Bearer {key}"}
         )
         assert answer.status_code == 200
         counts.append(len(steps))

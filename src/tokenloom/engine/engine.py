@@ -189,12 +189,12 @@ class Engine:
                 self._changed = []
 
     def _leave(self, sleeper: Waiter | None = None) -> None:
-        """Ends a thread's stay in the engine. If that leaves no driver, the oldest sleeper is woken to take over."""
+        """Ends a thread's stay in the engine. If that leaves no driver, the newest sleeper is woken to take over."""
         with self._lock:
             if sleeper:
                 self._sleepers.remove(sleeper)
-            if self._driver is None and (oldest := next(iter(self._sleepers.all), None)):
-                oldest.wake()
+            if self._driver is None and (newest := next(iter(self._sleepers.all), None)):
+                newest.wake()
 
     def _update_if_idle(self) -> None:
         me = threading.get_ident()
@@ -288,18 +288,19 @@ class Engine:
                 job.last_step = work, outcome.hidden
             if work.drafted:
                 outcome = _without_rejected(work, outcome)
-            if outcome.error:
-                job.fail(outcome.error)
-            else:
+            if outcome.choices or not outcome.error:  # rows before an error count, as they would in steps of their own
                 self._accepting = job
                 try:
                     job.accept(outcome, finished - started)
                 except TokenloomError as error:
                     job.fail(error)
                 self._accepting = None
+            if not outcome.error:
                 # What was computed past the tokens that the job kept is overwritten before anything reads it.
                 kept = job.first_wanted - work.start if work.drafted else work.count
                 self.scheduler.cache.advance(job, work, kept)
+            elif not job.done:
+                job.fail(outcome.error)
             if job.done:
                 self._inbox.append(job)
         self._consistent = True

@@ -60,7 +60,7 @@ class AccessMiddleware:
         if not hmac.compare_digest(key.strip().encode(), self._key.encode()) or scheme.lower() != "bearer":
             message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY"
             raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-        return self._key
+        return f"key {self._key}"  # no key can spell the tenant of the program's own calls
 
 
 def _preflight(asked: Headers) -> Response:
