@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import random
 
 import pytest
 from hypothesis import given, settings
@@ -12,7 +13,7 @@ from support.steps import assert_idle, engine_of, fix_costs, force_drafts, spy
 import tokenloom
 from benchmarks.structured import SCHEMAS
 from tokenloom import Request
-from tokenloom.grammar import constraint
+from tokenloom.grammar import compiler, constraint
 from tokenloom.tokenizer import codec_of
 
 PROMPT = toys.random_ids(13)
@@ -110,6 +111,43 @@ def test_a_draft_that_the_grammar_cannot_go_on_from_fails_only_if_it_is_drawn(mo
     assert model.generate(PROMPT, logit_bias={a: 99}, **ENDLESS).text == "a" * 10
     with pytest.raises(tokenloom.GenerationError, match="cannot go on"):
         model.generate(PROMPT, logit_bias={a: 50, x: 99}, **ENDLESS)
+
+
+def spellings(model, characters):
+    """Every token that has one of the characters, as words to ban."""
+    return [[id] for id in range(3, toys.VOCAB_SIZE) if set(characters) & set(codec_of(model).bytes[id])]
+
+
+@pytest.mark.parametrize("stop", [None, "lazy"])
+def test_forced_tokens_before_a_banned_one_arrive_with_or_without_drafts(model, stop):
+    options = {"regex": "a[ab]{2}, lazy dog![ab]", "bad_words_ids": spellings(model, b"!b"), "stop": stop, "seed": 0}
+    pieces, end = written(model, speculate=False, **options)
+    assert "".join(piece for piece, _, _ in pieces) == ("aaa, " if stop else "aaa, lazy dog")
+    assert end.finish_reason == "stop" if stop else "every token" in end.lower()
+    force_drafts(model, lambda job: [ids[0] for _, ids, _ in pieces][job.generated :])
+    assert written(model, **options) == (pieces, end)
+    assert_idle(model)
+
+
+@pytest.fixture
+def small_lexer(model, monkeypatch):
+    """A grammar whose lexer gains a few states with each token, and has room for one reply's."""
+    monkeypatch.setattr(compiler, "LLParserLimits", functools.partial(compiler.LLParserLimits, max_lexer_states=300))
+    return {"regex": "[ab]*a[ab]{14}c", "temperature": 1e9, "bad_words_ids": spellings(model, b"c"), "max_tokens": 40}
+
+
+def test_wrong_drafts_that_exhaust_the_lexer_fail_nothing(model, small_lexer):
+    expected, rng = written(model, seed=0, speculate=False, **small_lexer), random.Random(0)
+    assert expected[1].finish_reason == "length"
+    force_drafts(model, lambda job: [3 + byte for byte in rng.choices(b"ab", k=30)])
+    assert written(model, seed=0, **small_lexer) == expected
+
+
+def test_a_lexer_is_exhausted_only_by_the_reply_itself(model, small_lexer):
+    for seed in range(12):
+        assert len(model.generate(PROMPT, seed=seed, speculate=False, **small_lexer).token_ids) == 40
+        if seed == 8:
+            assert "too many states" in written(model, seed=0, **small_lexer | {"max_tokens": 230})[1]
 
 
 @pytest.mark.parametrize("drafter", ["model", "text"])

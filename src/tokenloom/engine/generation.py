@@ -6,12 +6,14 @@ from abc import abstractmethod
 from array import array
 from collections.abc import Callable, Sequence, Set, Sized
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import takewhile
 from typing import Literal, TypeAlias
 
 from tokenloom.backends import Choice, Outcome, Sampling, Work
 from tokenloom.engine.bans import Bans
 from tokenloom.engine.job import Job
+from tokenloom.errors import GenerationError
 from tokenloom.grammar.constraint import Constraint
 
 MAX_UNREAD = 32  # a stream this far ahead of its reader sits out steps. It also bounds a draft's length
@@ -131,13 +133,21 @@ class GenerationJob(Job):
             if choice.id in decoding.end_ids:
                 stop = "end_token"
             elif constraint:
-                constraint = self._constraint = constraint.take(choice.id)
+                constraint = self._constraint = self._state_after(constraint, choice.id)
                 stop = "grammar" if self._is_complete() else stop
             self.report(choice, stop)
             if self.done:
                 return
         if constraint:
             self._append_forced(constraint)
+
+    def _state_after(self, constraint: Constraint, token: int) -> Constraint:
+        try:
+            return constraint.take(token)
+        except GenerationError:
+            if not (alone := constraint.restarted()):
+                raise
+        return reduce(Constraint.take, self.tokens[self.prompt_tokens : self.first_wanted + 1], alone)
 
     def _append_forced(self, constraint: Constraint) -> None:
         most = self._sampling_end - self.generated - 1

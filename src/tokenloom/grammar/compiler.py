@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tokenloom.errors import ArgumentError, GenerationError, TokenloomError, mention
-from tokenloom.grammar.constraint import Constraint, reason
+from tokenloom.grammar.constraint import Constraint, lexer_failed, reason
 from tokenloom.grammar.cost_check import check_cost
 from tokenloom.grammar.grammars import Grammar
 from tokenloom.grammar.json_grammar import DISTINCT
@@ -68,11 +68,13 @@ class Compiler:
         self._vocabulary = vocabulary = _MatcherVocabulary(codec, vocab_size, end_ids)
         tokenizer = LLTokenizer(TokenizerWrapper(vocabulary))
         self.index = TokenIndex(vocabulary.tokens)
-        self._compiled = lru_cache(_REMEMBERED)(partial(_compile, tokenizer))
+        self._compile = partial(_compile, tokenizer)
+        self._compiled = lru_cache(_REMEMBERED)(self._compile)
         self._copying = threading.Lock()
 
-    def start(self, grammar: Grammar, end_ids: Collection[int], banned: Set[int]) -> Constraint:
-        compiled = self._compiled(grammar)
+    def start(self, grammar: Grammar, end_ids: Collection[int], banned: Set[int], alone: bool = False) -> Constraint:
+        compiled = self._compile(grammar) if alone else self._compiled(grammar)
+        start_alone = None if alone else partial(self.start, grammar, end_ids, banned, True)
         with self._copying:
             matcher = compiled.deep_copy()
         try:
@@ -80,7 +82,10 @@ class Compiler:
                 uniqueness = UniquenessFilter(matcher, self.index) if DISTINCT in grammar.lark else None
                 written = self._vocabulary(grammar.written.encode()) if grammar.written else []
                 fits = matcher.validate_tokens(written) == len(written) and matcher.consume_tokens(written)
-                return Constraint(matcher, end_ids, banned, uniqueness, written if fits else ())
+                return Constraint(matcher, end_ids, banned, uniqueness, written if fits else (), start_alone)
         except GenerationError:
             pass
+        if start_alone and lexer_failed(matcher):
+            self._compiled.cache_clear()
+            return start_alone()
         raise ArgumentError(f"{mention(grammar.option)} cannot be used: {_explained(reason(matcher), grammar)}")

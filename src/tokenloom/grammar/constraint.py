@@ -3,7 +3,7 @@
 import copy
 import time
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Sequence, Set
 from typing import TYPE_CHECKING
 
 from tokenloom.errors import GenerationError
@@ -20,6 +20,11 @@ def reason(matcher: "LLMatcher") -> str:
     return " ".join(matcher.get_error().split("<non-verbose/>")[0].split())[:400]
 
 
+def lexer_failed(matcher: "LLMatcher") -> bool:
+    """All copies of a matcher share one lexer. Once any has taken it past a limit, it fails for all, and for good."""
+    return reason(matcher).startswith("lexer error")
+
+
 def _with_bits(mask: bytes, ids: Collection[int]) -> bytes:
     bits = bytearray(mask)
     for id in ids:
@@ -30,7 +35,8 @@ def _with_bits(mask: bytes, ids: Collection[int]) -> bytes:
 class Constraint:
     """One reply's state in its grammar. `forced` are the tokens that must come next; the matcher is past them.
 
-    Drafted tokens lead to copies, so a wrong draft leaves no trace, and a right one's masks are worked out only once.
+    Drafted tokens lead to copies, so a right draft's masks are worked out only once. `start_alone` starts the reply
+    again with a lexer of its own. Such a state has no `start_alone` itself, and takes no drafts.
     """
 
     def __init__(
@@ -40,11 +46,13 @@ class Constraint:
         banned: Set[int],
         uniqueness: "UniquenessFilter | None",
         taken: Sequence[int],
+        start_alone: "Callable[[], Constraint] | None",
     ) -> None:
         self._matcher = matcher
         self._end_ids = end_ids
         self._banned = banned
         self._uniqueness = uniqueness
+        self._start_alone = start_alone
         self.forced: deque[int] = deque()
         self._next: tuple[int, Constraint] | None = None  # the last token drafted here, and the state after it
         self._look_ahead(*taken)
@@ -75,6 +83,10 @@ class Constraint:
             self._look_ahead(token)
         return self
 
+    def restarted(self) -> "Constraint | None":
+        """After `take` has failed: the reply's first state anew, if a draft or another reply may be to blame."""
+        return self._start_alone() if self._start_alone and lexer_failed(self._matcher) else None
+
     def follow(self, tokens: Iterable[int]) -> list["Constraint"]:
         """Returns this state and that after each token, for as long as the reply could take them and go on."""
         states = [self]
@@ -87,7 +99,7 @@ class Constraint:
     def _after(self, token: int) -> "Constraint | None":
         if self._next and self._next[0] == token:
             return self._next[1]
-        if token != self.forced[0] if self.forced else self._slow or not self._free[token // 8] >> token % 8 & 1:
+        if token != self.forced[0] if self.forced else not (self._drafts and self._free[token // 8] >> token % 8 & 1):
             return None
         state = copy.copy(self)
         state.forced = self.forced.copy()
@@ -107,10 +119,10 @@ class Constraint:
                 break
             self.forced.append(token)
         self._free = matcher.compute_bitmask()
-        if matcher.is_error():
-            raise GenerationError(f"The grammar cannot go on: {reason(matcher)}")
         if matcher.is_accepting():
             self._free = _with_bits(self._free, self._end_ids)
-        if self._uniqueness:
+        if self._uniqueness and not matcher.is_error():
             self._free = self._uniqueness.narrowed([*taken, *self.forced], self._free)
-        self._slow = time.thread_time() - started > _SLOW_MASK
+        if matcher.is_error():
+            raise GenerationError(f"The grammar cannot go on: {reason(matcher)}")
+        self._drafts = self._start_alone is not None and time.thread_time() - started <= _SLOW_MASK
