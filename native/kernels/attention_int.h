@@ -119,6 +119,7 @@ struct PlainProducts {
 
 #if defined(TOKENLOOM_SHORT_OPERANDS)
 // Winograd's inner product, as in panels.h. The cache's own terms are worked out once for all the rows of a call.
+// Unseen slots cancel only if they are within kLargestShort, so a page may hold nothing but zeros and rounded rows.
 template <class C>
 struct HalvedProducts {
   using Cache = C;

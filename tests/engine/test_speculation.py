@@ -8,6 +8,7 @@ import subprocess
 import sys
 import weakref
 from array import array
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -260,6 +261,22 @@ def test_a_draft_model_that_does_not_pay_is_mostly_left_out(toy, plain, name, dr
     steps, options = spy(draft), FREE | {"max_tokens": 600, "temperature": 0.3, "frequency_penalty": 1}
     assert model.generate(PROMPT, **options).token_ids == plain.generate(PROMPT, **options).token_ids
     assert len(steps) < (100 if draft_share < 1 else 1)
+
+
+def test_a_step_is_charged_for_fitting_its_drafts_but_not_for_a_draft_model(toy, monkeypatch):
+    """By a clock on which a text match takes one second, and the draft model a hundred."""
+    model, ticks, charged = fix_costs(tokenloom.load(toy("llama"), draft_model=toy("llama"))), [], []
+    speculator = engine_of(model).speculator
+    speculator.costs.record = lambda count, seconds: charged.append(seconds)
+    text, draft_model = speculator.drafters
+    monkeypatch.setattr(text, "propose", lambda *_: ticks.append(1))
+    monkeypatch.setattr(draft_model, "run", lambda jobs, run=draft_model.run: ticks.append(100) or run(jobs))
+    for module in ("engine", "speculation.stepwise"):
+        monkeypatch.setattr(f"tokenloom.engine.{module}.time", SimpleNamespace(perf_counter=lambda: sum(ticks)))
+    model.generate(toys.random_ids(12), **FREE | {"max_tokens": 20})
+    assert 100 in ticks
+    assert 1 in charged
+    assert set(charged) <= {0, 1}
 
 
 def test_a_draft_model_that_keeps_losing_its_cache_is_charged_for_it(toy):

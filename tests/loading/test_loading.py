@@ -185,7 +185,7 @@ def test_a_model_does_not_depend_on_its_files_once_loaded(copy_of):
         ({"backend": "jax"}, "backend must be 'native'"),
         ({"context_length": 0}, "context_length"),
         ({"context_length": 321}, "321, but this model has learned only 320 positions"),
-        ({"cache_bytes": 100}, "at least 13312"),
+        ({"cache_bytes": 100}, "at least 17408"),
         ({"chat_template": "chatml"}, "Jinja"),
         ({"revision": "main"}, "for models on the hub"),
     ],

@@ -270,15 +270,15 @@ class Engine:
             return
         # Ctrl-C nearly always surfaces in a draft model or the back end, where it has changed nothing: the step is
         # simply planned again.
+        planned = time.perf_counter()
         tokens, batch = self._add_drafts(step), [*step.values()]
-        computing = time.perf_counter()
         try:
             outcomes = self.backend.step(batch)
         except Exception as error:
             outcomes = _compute_apart(self.backend, batch, error)
         finished = time.perf_counter()
-        if tokens:
-            self.speculator.costs.record(tokens, finished - computing)
+        if tokens:  # a draft's cost includes its masks, which take longer as a constrained reply grows
+            self.speculator.costs.record(tokens, finished - planned - self.speculator.model_seconds)
 
         self._changed += step
         self._consistent = False

@@ -29,6 +29,7 @@ class Budget:
     rate: float  # the tokens that a unit of time has lately made, and so what it is worth
     least_gain: float
     spent: float = 0.0  # on drafting
+    model_seconds: float = 0.0  # the same by the clock
 
     def checking(self, count: int, beside: int = 0) -> float:
         """Returns the price of checking `count` drafted tokens in a step that has `beside` already."""
@@ -64,11 +65,13 @@ class Speculator:
         draft_share = sum(drafter.decode_bytes for drafter in drafters) / backend.decode_bytes
         self.costs = StepCosts(min(backend.limits.step_tokens, backend.limits.step_rows), draft_share)
         self.drafters = drafters
+        self.model_seconds = 0.0  # that drafting models took in the last `propose`. They have a cost of their own
         self._most_jobs = backend.limits.drafting_sequences
         self._tokens = self._time = 1.0  # expected of the latest steps, as multiples of the same steps without drafts
 
     def propose(self, jobs: Collection[Job], size: int) -> Mapping[Job, Sequence[int]]:
         """Drafts for some of `jobs`, whose step has `size` tokens so far."""
+        self.model_seconds = 0.0
         if (count := len(jobs)) > self._most_jobs:
             return {}
         room = {}
@@ -82,6 +85,7 @@ class Speculator:
         budget = Budget(self.costs, size, max(self._tokens / self._time, 1) * count / relative[count], _MARGIN * count)
         for drafter in self.drafters:
             drafter.propose(room, budget, drafts)
+        self.model_seconds = budget.model_seconds
         chosen, taken, expected = _choose(drafts, budget) if drafts else ({}, 0, 0.0)
         self._tokens += (1 + expected / count - self._tokens) * _SPEEDUP_GAIN
         added = relative[size + taken] - relative[size] + budget.spent

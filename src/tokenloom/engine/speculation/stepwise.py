@@ -165,9 +165,11 @@ class StepwiseDrafter(ABC):
         shared = _Round(budget, self._vocab_size, 4 * -(-self._widest // 32), len(wanted))
         jobs = [DraftJob(parent, most, acceptance, shared) for parent, (acceptance, most) in wanted.items()]
         timely = self.run(jobs) or all(each.prefilled for each, _ in wanted.values())  # a second prefill is a cost too
+        seconds = time.perf_counter() - started
+        budget.model_seconds += seconds
         if steps := sum(len(job.draws) for job in jobs) / len(jobs):
             if timely:
-                budget.costs.record_draft(len(jobs), (time.perf_counter() - started) / steps)
+                budget.costs.record_draft(len(jobs), seconds / steps)
             budget.spent += steps * _drafting_time(budget, len(jobs))
         for job, (acceptance, _) in zip(jobs, wanted.values(), strict=True):
             acceptance.pending, acceptance.given_up, acceptance.prefilled = job.draws, not job.draws, True
