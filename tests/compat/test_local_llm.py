@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from support import formats, toys
+from support.steps import force_drafts
 
 from tokenloom import ArgumentError
 from tokenloom.compat import local_llm
@@ -122,6 +123,7 @@ def test_an_error_while_streaming_reaches_the_reader(parrot, monkeypatch):
 def test_the_statistics_count_new_tokens_and_leave_out_the_first(parrot, monkeypatch):
     """By a clock on which a step takes one second, and the reader a hundred."""
     llm, reading = HFModel(parrot("a😊b")), []
+    force_drafts(llm.model.native, lambda job: [])  # or the second reply would be drafted from the first
     steps = count_steps(llm.model.native, monkeypatch)
     clock = type("Clock", (), {"perf_counter": staticmethod(lambda: len(steps) + 100.0 * len(reading))})
     monkeypatch.setattr(local_llm, "time", clock)
