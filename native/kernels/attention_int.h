@@ -127,14 +127,16 @@ struct HalvedProducts {
 
   template <int T, class Vectors, class Factors>
   static INLINE void add(U (&sums)[T][1], Vectors vectors, Factors factors) {
-    Shorts cached[2][kParts];
-    UNROLL for (int i = 0; i < 2 * kParts; ++i) cached[i / kParts][i % kParts] = C::load(vectors(0), i);
+    // A row that is NaN has weights of any size.
+    typedef uint16_t Wrapping __attribute__((vector_size(TOKENLOOM_PART_BYTES)));
+    Wrapping cached[2][kParts];
+    UNROLL for (int i = 0; i < 2 * kParts; ++i) cached[i / kParts][i % kParts] = (Wrapping)C::load(vectors(0), i);
     UNROLL for (int t = 0; t < T; ++t) {
-      const Shorts low = (Shorts)(Words{} + read<uint32_t>(factors(t))),
-                   high = (Shorts)(Words{} + read<uint32_t>(factors(t) + 2));
+      const Wrapping low = (Wrapping)(Words{} + read<uint32_t>(factors(t))),
+                     high = (Wrapping)(Words{} + read<uint32_t>(factors(t) + 2));
       UNROLL for (int p = 0; p < kParts; ++p) {
         Words& sum = sums[t][0].part[p];
-        sum = pinned(sum + multiply_shorts(cached[0][p] + high, cached[1][p] + low));
+        sum = pinned(sum + multiply_shorts((Shorts)(cached[0][p] + high), (Shorts)(cached[1][p] + low)));
       }
     }
   }
