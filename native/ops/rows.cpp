@@ -73,7 +73,7 @@ class Norm final : public Op {
   Normaliser norm_;
 };
 
-// (activation(in) * times + plus) * scale. An input one wide stands for a whole row.
+// (activation(in) * times + plus) * scale. If the input is narrower, each of its columns stands for a run.
 class Combine final : public Op {
  public:
   explicit Combine(const Args& args)
@@ -83,19 +83,20 @@ class Combine final : public Op {
         plus_(out_.twin(args, "plus")),
         activation_(parse_activation(args)),
         scale_(static_cast<float>(args.real("scale", -1e30, 1e30))) {
-    require(in_.width() == out_.width() || in_.width() == 1, "out", "not as wide as the input");
+    require(out_.width() % in_.width() == 0, "out", "not a multiple of the input's width");
   }
 
   void run(const Context& c) override {
     constexpr int kPiece = 2048;  // a row of logits is worth sharing out
     require_rows(c.batch, out_, {&in_, present(times_), present(plus_)});
-    const int pieces = ceil_div(out_.width(), kPiece), one = in_.width() == 1;
+    const int run = out_.width() / in_.width(), length = run > 1 && in_.width() > 1 ? run : kPiece;
+    const int pieces = ceil_div(out_.width(), length);
     require(int64_t{out_.count(c.batch)} * pieces <= kMaxSize, "sequences", "too many tokens for one step");
     c.for_rows(out_.count(c.batch) * pieces, kRowsPerTask, [&](int piece, int) {
-      const int row = piece / pieces, at = piece % pieces * kPiece;
+      const int row = piece / pieces, at = piece % pieces * length;
       const auto of = [&](const std::optional<Rows>& rows) { return rows ? (*rows)[row] + at : nullptr; };
-      c.kernels.combine({in_[row] + (one ? 0 : at), of(times_), of(plus_), out_[row] + at,
-                         std::min(kPiece, out_.width() - at), one != 0, activation_, scale_});
+      c.kernels.combine({in_[row] + at / run, of(times_), of(plus_), out_[row] + at,
+                         std::min(length, out_.width() - at), run > 1, activation_, scale_});
     });
   }
 

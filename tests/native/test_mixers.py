@@ -17,7 +17,7 @@ def normal(rng, *shape):
     ("activation", "function"),
     [("sigmoid", sigmoid), ("tanh", np.tanh), ("gelu_quick", lambda x: x * sigmoid(1.702 * x))],
 )
-@pytest.mark.parametrize("width", [1, 2077])
+@pytest.mark.parametrize("width", [1, 31, 2077])
 def test_combining_rows(runtime, activation, function, width):
     rng = np.random.default_rng(0)
     x, times, plus = 3 * normal(rng, 3, width), normal(rng, 3, 2077), normal(rng, 3, 2077)
@@ -29,7 +29,8 @@ def test_combining_rows(runtime, activation, function, width):
         run(on, "combine", args | {"activation": activation, "scale": 0.5}, sequence(3))
         return out
 
-    np.testing.assert_allclose(combine(runtime), (function(x.astype(np.float64)) * times + plus) / 2, atol=5e-6)
+    spread = function(x.astype(np.float64)).repeat(2077 // width, 1)
+    np.testing.assert_allclose(combine(runtime), (spread * times + plus) / 2, atol=5e-6)
     assert_same_bits(combine(runtime), combine(PORTABLE))
 
 

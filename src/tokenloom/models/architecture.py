@@ -1,13 +1,17 @@
 """The description of a model that every back end runs. Matrices are [outputs, inputs]."""
 
+from abc import ABC, abstractmethod
 from array import array
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar, Literal, TypeAlias
 
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.models.positions import Rope
+
+CacheKind: TypeAlias = Literal["paged", "windowed", "recurrent", "none"]
 
 
 @dataclass(frozen=True)
@@ -73,39 +77,59 @@ class Attention:
     values_are_keys: bool = False  # as they are before their norm, so `qkv` gives no values
     source: "Attention | None" = None  # an earlier layer, whose cache it reads. Then `qkv` gives only queries
     ahead: bool = False  # with a `source`: its queries stand at the next position, which has no key yet
+    head_gate: Linear | None = None  # an output for each head, whose sigmoid multiplies the head's
+
+    @property
+    def cache(self) -> CacheKind:
+        return "none" if self.source else "windowed" if self.window else "paged"
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [*self.qkv, self.output]
 
 
-@dataclass(frozen=True, eq=False)
-class DeltaNet:
-    """Gated DeltaNet. The outputs of `inputs` are queries, keys, values, gates, then each value head's b and a.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Recurrent(ABC):
+    """A mixer whose cache is one state for each sequence: its convolution's last inputs, and a matrix for each head.
 
-    Queries, keys and values go through a causal convolution and SiLU. Queries and keys are scaled to unit length
-    (epsilon 1e-6), and queries by key_dim ** -0.5. Each value head has a state S, [key_dim, value_dim]:
-
-        S *= exp(rate * softplus(a + decay_bias));  S += outer(key, sigmoid(b) * (value - key @ S))
-        out = norm(query @ S) * silu(gate)
+    models/recurrent.py has the kinds. A native operation gets a kind's numbers and tensors under their fields' names.
     """
+
+    kind: ClassVar[str]
+    cache: ClassVar[CacheKind] = "recurrent"
 
     inputs: tuple[Linear, ...]
     output: Linear
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
     convolution: Tensor  # [channels, taps] once flattened, the oldest tap first
-    rates: Tensor  # negative, or with `log_rates` the logarithms of their magnitudes
-    decay_bias: Tensor
-    norm: Norm
-    log_rates: bool = True
-    tiled: bool = False  # value head i uses key head i % key_heads, and otherwise i // (value_heads / key_heads)
+    norm: Norm | None = None
 
     @property
-    def channels(self) -> int:
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+    @abstractmethod
+    def channels(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def memory_shape(self) -> tuple[int, int, int]:
+        """The state's heads, and the rows and columns of each."""
 
     @property
     def taps(self) -> int:
         return self.convolution.size // self.channels
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [*self.inputs, self.output]
+
+    @property
+    def numbers(self) -> dict[str, float]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, int | float)}
+
+    @property
+    def vectors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+
+Mixer: TypeAlias = Attention | Recurrent
 
 
 @dataclass(frozen=True)
@@ -145,6 +169,8 @@ class MoeBlock:
     experts_norm: Norm | None = None
     after_experts: Norm | None = None
     after_shared: Norm | None = None
+    to_latent: Linear | None = None  # with these two, the routed experts work at a narrower width
+    from_latent: Linear | None = None
 
 
 @dataclass(frozen=True)
@@ -160,12 +186,15 @@ class LayerInput:
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """A decoder layer: a mixer, then an MLP. `after_mixer` and `after_mlp` norm what each adds to the residual."""
+    """A decoder layer: a mixer, then an MLP. Either may be absent, and so may the norm before each.
 
-    mixer_norm: Norm
-    mixer: Attention | DeltaNet
-    mlp_norm: Norm
-    mlp: Mlp | MoeBlock
+    `after_mixer` and `after_mlp` norm what each adds to the residual.
+    """
+
+    mixer_norm: Norm | None = None
+    mixer: Mixer | None = None
+    mlp_norm: Norm | None = None
+    mlp: Mlp | MoeBlock | None = None
     residual_after_norm: bool = False
     parallel: bool = False  # the MLP reads the layer's input
     after_mixer: Norm | None = None
@@ -174,12 +203,15 @@ class Layer:
     scale: float = 1.0  # of its output
 
     @property
+    def mlps(self) -> list[Mlp]:
+        """The one MLP, or every expert."""
+        mlp = self.mlp
+        return list(filter(None, [*mlp.experts.mlps, mlp.shared] if isinstance(mlp, MoeBlock) else [mlp]))
+
+    @property
     def linears(self) -> list[Linear]:
         """The projections of the mixer and of every MLP, without routers."""
-        mixer, mlp = self.mixer, self.mlp
-        mlps = [mlp] if isinstance(mlp, Mlp) else [*mlp.experts.mlps, *filter(None, [mlp.shared])]
-        inputs = mixer.qkv if isinstance(mixer, Attention) else mixer.inputs
-        return [*inputs, mixer.output, *(part for each in mlps for part in each.parts)]
+        return [*(self.mixer.linears if self.mixer else ()), *(part for mlp in self.mlps for part in mlp.parts)]
 
 
 @dataclass(frozen=True)

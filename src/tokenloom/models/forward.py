@@ -5,7 +5,17 @@ from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
 from tokenloom.checkpoint.matrix import Matrix
-from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Experts, Layer, Linear, Mlp, MoeBlock, Norm
+from tokenloom.models.architecture import (
+    Architecture,
+    Attention,
+    Experts,
+    Layer,
+    Linear,
+    Mlp,
+    MoeBlock,
+    Norm,
+    Recurrent,
+)
 
 X = TypeVar("X")
 
@@ -28,7 +38,7 @@ class Ops(Protocol[X]):
     def attention(self, qkv: X, attention: Attention, wanted_only: bool) -> X:
         """Caches every token's keys and values, then attends."""
 
-    def delta(self, inputs: X, delta: DeltaNet) -> X:
+    def recur(self, inputs: X, mixer: Recurrent) -> X:
         """Takes each sequence's state through its tokens."""
 
     def experts(self, x: X, scores: X, experts: Experts, residual: X | None = None) -> X:
@@ -37,7 +47,7 @@ class Ops(Protocol[X]):
     def combine(
         self, x: X, activation: str = "none", times: X | None = None, plus: X | None = None, scale: float = 1.0
     ) -> X:
-        """Returns `(activation(x) * times + plus) * scale`. An `x` one wide stands for a whole row."""
+        """Returns `(activation(x) * times + plus) * scale`. Each column of a narrower `x` stands for a run."""
 
     def columns(self, x: X, start: int, count: int) -> X: ...
 
@@ -93,9 +103,19 @@ def _mixture(ops: Ops[X], mix: MoeBlock, x: X, h: X, residual: X | None) -> X:
         residual = _mlp(ops, mix.shared, h, residual)
     scores = _linear(ops, ops.norm(x, mix.router_norm) if mix.router_norm else h, [mix.experts.router])
     h = ops.norm(x, mix.experts_norm) if mix.experts_norm else h
+    if mix.to_latent and mix.from_latent:
+        routed = ops.experts(_linear(ops, h, [mix.to_latent]), scores, mix.experts)
+        return _linear(ops, routed, [mix.from_latent], residual=residual)
     if mix.after_experts:
         return ops.norm(ops.experts(h, scores, mix.experts), mix.after_experts, residual)
     return ops.experts(h, scores, mix.experts, residual)
+
+
+def _attend(ops: Ops[X], attention: Attention, h: X, wanted_only: bool) -> X:
+    out = ops.attention(_linear(ops, h, attention.qkv), attention, wanted_only)  # [rows, heads * head_dim]
+    if not attention.head_gate:
+        return out
+    return ops.combine(_linear(ops, ops.wanted(h) if wanted_only else h, [attention.head_gate]), "sigmoid", times=out)
 
 
 def run_layer(ops: Ops[X], layer: Layer, x: X, wanted_only: bool = False, inputs: X | None = None) -> X:
@@ -104,20 +124,25 @@ def run_layer(ops: Ops[X], layer: Layer, x: X, wanted_only: bool = False, inputs
     def kept(rows: X) -> X:
         return ops.wanted(rows) if wanted_only else rows
 
-    mixer, h = layer.mixer, ops.norm(x, layer.mixer_norm)
-    residual = kept(h if layer.residual_after_norm else x)
-    if isinstance(mixer, Attention):
-        h = ops.attention(_linear(ops, h, mixer.qkv), mixer, wanted_only)  # [rows, heads * head_dim]
+    if mixer := layer.mixer:
+        h = ops.norm(x, layer.mixer_norm) if layer.mixer_norm else x
+        residual = kept(h if layer.residual_after_norm else x)
+        if isinstance(mixer, Attention):
+            h = _attend(ops, mixer, h, wanted_only)
+        else:
+            h = kept(ops.recur(_linear(ops, h, mixer.inputs), mixer))
+        x = _linear(ops, h, [mixer.output], residual=None if layer.after_mixer else residual)
+        x = ops.norm(x, layer.after_mixer, residual) if layer.after_mixer else x
     else:
-        h = kept(ops.delta(_linear(ops, h, mixer.inputs), mixer))
-    x = _linear(ops, h, [mixer.output], residual=None if layer.after_mixer else residual)
-    x = ops.norm(x, layer.after_mixer, residual) if layer.after_mixer else x
+        x = residual = kept(x)
 
-    mlp, h = layer.mlp, ops.norm(residual if layer.parallel else x, layer.mlp_norm)
-    residual = h if layer.residual_after_norm else x
-    added = None if layer.after_mlp else residual
-    x = _mlp(ops, mlp, h, added) if isinstance(mlp, Mlp) else _mixture(ops, mlp, x, h, added)
-    x = ops.norm(x, layer.after_mlp, residual) if layer.after_mlp else x
+    if mlp := layer.mlp:
+        h = residual if layer.parallel else x
+        h = ops.norm(h, layer.mlp_norm) if layer.mlp_norm else h
+        residual = h if layer.residual_after_norm else x
+        added = None if layer.after_mlp else residual
+        x = _mlp(ops, mlp, h, added) if isinstance(mlp, Mlp) else _mixture(ops, mlp, x, h, added)
+        x = ops.norm(x, layer.after_mlp, residual) if layer.after_mlp else x
 
     if (own := layer.own_input) and inputs is not None:
         width = own.gate.weight.shape[0]

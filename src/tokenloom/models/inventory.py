@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
-from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Experts, Linear, Norm
+from tokenloom.models.architecture import Architecture, Attention, Experts, Linear, Norm, Recurrent
 from tokenloom.models.forward import forward
 
 
@@ -17,7 +17,7 @@ class Inventory:
         self.vectors: list[Tensor] = []
         self.attentions: list[Attention] = []
         self.norms: list[Norm] = []
-        self.deltas: list[DeltaNet] = []
+        self.recurrents: list[Recurrent] = []
         self.mixtures: list[Experts] = []
         forward(self, model, parts, None if parts[0] == 0 else True)
 
@@ -57,10 +57,10 @@ class Inventory:
             self.norm(qkv, norm)
         return qkv
 
-    def delta(self, inputs: bool, delta: DeltaNet) -> bool:
-        self.deltas.append(delta)
-        self.vectors += [delta.convolution, delta.rates, delta.decay_bias]
-        return self.norm(inputs, delta.norm)
+    def recur(self, inputs: bool, mixer: Recurrent) -> bool:
+        self.recurrents.append(mixer)
+        self.vectors += mixer.vectors.values()
+        return self.norm(inputs, mixer.norm) if mixer.norm else inputs
 
     def experts(self, x: bool, scores: bool, experts: Experts, residual: bool | None = None) -> bool:
         self.mixtures.append(experts)

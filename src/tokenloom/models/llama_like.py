@@ -8,7 +8,7 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import FULL, SLIDING, ConfigFields, Metadata
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.models import parts
-from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Experts, Layer, Linear, Mlp, MoeBlock, Norm
+from tokenloom.models.architecture import Architecture, Attention, Experts, Layer, Linear, Mixer, Mlp, MoeBlock, Norm
 from tokenloom.models.experts import read_experts
 from tokenloom.models.family import Family
 from tokenloom.models.positions import Rope
@@ -100,7 +100,7 @@ class LlamaLike(Family):
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False, unrounded: bool = False) -> Linear:
         return parts.linear(self.weights, name, outputs, inputs, bias, unrounded)
 
-    def mixer(self, name: str, index: int) -> Attention | DeltaNet:
+    def mixer(self, name: str, index: int) -> Mixer:
         return self.attention(f"{name}.self_attn", index)
 
     def attention(self, name: str, index: int) -> Attention:

@@ -14,7 +14,7 @@ from torch import Tensor
 from tokenloom.backends.torch import functions
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.models import forward
-from tokenloom.models.architecture import Attention, DeltaNet, Experts, Linear, Mlp, Norm
+from tokenloom.models.architecture import Attention, Experts, Linear, Mlp, Norm, Recurrent
 from tokenloom.quantizer.calibration import StepProgress
 from tokenloom.quantizer.grids import Rounded
 from tokenloom.quantizer.hessian import Hessian, add_moments
@@ -101,8 +101,8 @@ class _GptqOps:
             caches[attention] = self.stored(Activations(cached), torch.float32)
         return Activations(at)
 
-    def delta(self, inputs: Activations, delta: DeltaNet) -> Activations:
-        return self._lazy("delta", inputs, delta)
+    def recur(self, inputs: Activations, mixer: Recurrent) -> Activations:
+        return self._lazy("recur", inputs, mixer)
 
     def experts(
         self, x: Activations, scores: Activations, experts: Experts, residual: Activations | None = None

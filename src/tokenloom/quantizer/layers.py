@@ -10,14 +10,14 @@ from torch.nn import functional
 
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.backends.torch import functions
-from tokenloom.backends.torch.constants import DeltaParams, HeadParams, read_factors, read_vector
-from tokenloom.backends.torch.delta import DeltaState, recur
+from tokenloom.backends.torch.constants import HeadParams, RecurrentParams, read_factors, read_vector
+from tokenloom.backends.torch.recurrent import State, recur
 from tokenloom.backends.torch.weights import read_runs, stack
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor as StoredTensor
 from tokenloom.errors import CheckpointError
 from tokenloom.models import forward
-from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Experts, Linear, Mlp, Norm
+from tokenloom.models.architecture import Architecture, Attention, Experts, Linear, Mlp, Norm, Recurrent
 from tokenloom.quantizer.calibration import TokenWindows
 from tokenloom.quantizer.grids import Grid
 
@@ -108,13 +108,14 @@ class DenseOps:
         split = self.split(qkv, attention)
         return split.gated(functions.attend(*split[:3], self._heads(attention), attention.soft_cap))
 
-    def delta(self, inputs: Tensor, delta: DeltaNet) -> Tensor:
+    def recur(self, inputs: Tensor, mixer: Recurrent) -> Tensor:
         device = self._device
-        return recur(inputs, delta, DeltaParams.of(delta, device), DeltaState.zeros(delta, len(inputs), device))[0]
+        return recur(inputs, mixer, RecurrentParams.of(mixer, device), State.zeros(mixer, len(inputs), device))[0]
 
     def hidden(self, mlp: Mlp, x: Tensor) -> Tensor:
         """Returns the input of an expert's down projection."""
-        assert mlp.gate
+        if not mlp.gate:
+            return self.linear(x, [mlp.up], mlp.activation)
         return self.gated(x, mlp.gate, mlp.up, mlp.activation, mlp.limit)
 
     def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:

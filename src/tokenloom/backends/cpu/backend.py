@@ -9,7 +9,6 @@ from tokenloom.backends.cpu.packing import PackedMatrix, beyond_limits, pack_in_
 from tokenloom.backends.cpu.recorder import Recorder, Rows
 from tokenloom.backends.devices import CPU
 from tokenloom.backends.stages import Stage, step_rows
-from tokenloom.models.architecture import Attention
 from tokenloom.models.forward import final_hidden, forward, logits_of
 from tokenloom.system.mapping import reserve
 
@@ -81,8 +80,8 @@ class CpuStage(Stage):
             recorder.sample(self._output)
         self._unloaded = [(recorder, config, parts)]
         self._caches = {
-            pool: [cache for cache in recorder.caches.values() if cache.pool == pool]
-            for pool in ("pages", "window_pages", "states")
+            kind: [cache for cache in recorder.caches.values() if cache.kind == kind]
+            for kind in ("paged", "windowed", "recurrent")
         }
 
         matrices = recorder.matrices.values()
@@ -96,16 +95,16 @@ class CpuStage(Stage):
         self.page_bytes, self.window_page_bytes, self.state_bytes = (
             sum(cache.page_bytes for cache in caches) for caches in self._caches.values()
         )
-        attentions = [each for each in recorder.caches if isinstance(each, Attention)]
-        self.window = max(map(config.window_of, attentions), default=0)
+        self.window = max((cache.window for cache in recorder.caches.values()), default=0)
         self.step_tokens = STEP_TOKENS
         self.step_rows = step_rows(model.vocab_size, STEP_TOKENS)
 
     def load(self, limits: Limits) -> None:
         recorder, config, parts = self._unloaded.pop()  # they hold the checkpoint's files open
         self.limits = limits
-        for pool, caches in self._caches.items():
-            count = getattr(limits, pool)
+        for count, caches in zip(
+            (limits.pages, limits.window_pages, limits.states), self._caches.values(), strict=True
+        ):
             free = reserve(max(1, count * sum(cache.page_bytes for cache in caches)), "the cache")
             for cache in caches:
                 cache.data, free = free[: count * cache.page_bytes], free[count * cache.page_bytes :]
@@ -132,9 +131,9 @@ class CpuStage(Stage):
         return outcomes_of(batch, sequences, self._output, self._hidden)
 
     def copy_page(self, source: int, target: int) -> None:
-        for cache in self._caches["pages"]:
+        for cache in self._caches["paged"]:
             cache.page(target)[:] = cache.page(source)
 
     def copy_window_page(self, source: int, target: int) -> None:
-        for cache in self._caches["window_pages"]:
+        for cache in self._caches["windowed"]:
             cache.page(target)[:] = cache.page(source)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tokenloom.backends.cpu.packing import Rounding
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.checkpoint.matrix import Matrix
-from tokenloom.models.architecture import Architecture, Attention
+from tokenloom.models.architecture import Architecture, Attention, CacheKind
 
 HEAD_ROUNDING = Rounding(8)
 SPLIT_HEAD_ROUNDING = Rounding(8, 64)  # its other columns are alike, and fewer scales pay for the outliers' bytes
@@ -40,6 +40,9 @@ class BackendConfig:
     def window_of(self, attention: Attention) -> int:
         """Returns a layer's sliding window, or 0 if no text can outgrow it."""
         return attention.window if attention.window < self.context_length else 0
+
+    def cache_of(self, attention: Attention) -> CacheKind:
+        return "paged" if attention.cache == "windowed" and not self.window_of(attention) else attention.cache
 
     def cache_bits_of(self, attention: Attention) -> int:
         return 32 if has_large_bias(attention) else self.cache_bits

@@ -12,7 +12,7 @@ from tokenloom.backends.cpu.config import BackendConfig
 from tokenloom.backends.cpu.packing import PackedMatrix, stack
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
-from tokenloom.models.architecture import Attention, DeltaNet, Experts, Linear, Mlp, Norm
+from tokenloom.models.architecture import Attention, CacheKind, Experts, Linear, Mixer, Mlp, Norm, Recurrent
 from tokenloom.models.positions import Rope, alibi_slopes
 from tokenloom.system.mapping import reserve
 
@@ -41,7 +41,8 @@ class LayerCache:
     """One layer's part of every page, of every window page or of every recurrent state."""
 
     page_bytes: int
-    pool: str  # the field of Limits that counts them
+    kind: CacheKind
+    window: int = 0
     data: memoryview | None = None
 
     def page(self, index: int) -> memoryview:
@@ -63,7 +64,7 @@ class Recorder:
         self._angles: dict[tuple[Rope, bool], Rows] = {}
         self.matrices: dict[Matrix, PackedMatrix] = {}
         self.vectors: list[array[float]] = []
-        self.caches: dict[Attention | DeltaNet, LayerCache] = {}
+        self.caches: dict[Mixer, LayerCache] = {}
         self.unread_bytes = 0  # of experts, in a step of one token
 
     @property
@@ -171,7 +172,7 @@ class Recorder:
             padded = _round_up(dim, _native.TILE_ROWS)
             token_bytes = 4 * (dim + padded) if bits == 32 else 2 * (padded * bits // 8 + 4)  # integers have a scale
             page_bytes = attention.key_heads * _native.PAGE_TOKENS * token_bytes
-            self.caches[attention] = LayerCache(page_bytes, "window_pages" if window else "pages")
+            self.caches[attention] = LayerCache(page_bytes, self._config.cache_of(attention), window)
         norms = {"query": attention.query_norm, "key": attention.key_norm, "value": attention.value_norm}
         args = {
             "in": qkv,
@@ -194,15 +195,15 @@ class Recorder:
         }
         return self._record("attention", Rows(heads * dim, wanted_only), args)
 
-    def delta(self, inputs: Rows, delta: DeltaNet) -> Rows:
-        history = _round_up((delta.taps - 1) * delta.channels, _native.TILE_ROWS)
-        matrices = delta.value_heads * delta.key_dim * _round_up(delta.value_dim, _native.DELTA_COLUMNS)
-        self.caches[delta] = LayerCache(4 * (history + matrices), "states")
-        sizes = ("key_heads", "value_heads", "key_dim", "value_dim", "taps", "tiled", "log_rates")
-        args = {name: getattr(delta, name) for name in sizes}
-        args |= {name: self._vector(getattr(delta, name)) for name in ("convolution", "rates", "decay_bias")}
-        args |= {"in": inputs, "norm": self._norm(delta.norm, delta.value_dim), "states": self.caches[delta]}
-        return self._record("delta", Rows(delta.value_heads * delta.value_dim, False), args)
+    def recur(self, inputs: Rows, mixer: Recurrent) -> Rows:
+        history = _round_up((mixer.taps - 1) * mixer.channels, _native.TILE_ROWS)
+        heads, rows, columns = mixer.memory_shape
+        floats = history + heads * rows * _round_up(columns, _native.DELTA_COLUMNS)
+        self.caches[mixer] = LayerCache(4 * floats, mixer.cache)
+        args = {"in": inputs, "states": self.caches[mixer], "taps": mixer.taps, **mixer.numbers}
+        args |= {name: self._vector(tensor) for name, tensor in mixer.vectors.items()}
+        args["norm"] = mixer.norm and self._norm(mixer.norm, columns)
+        return self._record(mixer.kind, Rows(mixer.output.weight.shape[1], False), args)
 
     def wanted(self, x: Rows) -> Rows:
         return self._record("select", Rows(x.width, True), {"in": x})

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tokenloom.backends.torch.transfer import from_bytes
 from tokenloom.checkpoint.tensor import Tensor as StoredTensor
-from tokenloom.models.architecture import Attention, DeltaNet, Norm
+from tokenloom.models.architecture import Attention, Norm, Recurrent
 from tokenloom.models.positions import Powers, alibi_slopes
 
 
@@ -54,16 +54,15 @@ class HeadParams:
 
 
 @dataclass(frozen=True)
-class DeltaParams:
-    """A DeltaNet layer's small tensors."""
+class RecurrentParams:
+    """A recurrent layer's small tensors."""
 
     taps: Tensor  # [taps, channels]
-    rates: Tensor  # negative
-    decay_bias: Tensor
+    vectors: dict[str, Tensor]  # the others, by the names of their fields
     gain: Tensor | None
 
     @classmethod
-    def of(cls, delta: DeltaNet, device: torch.device) -> Self:
-        taps, rates, bias = (read_vector(each, device) for each in (delta.convolution, delta.rates, delta.decay_bias))
-        rates = -rates.exp() if delta.log_rates else rates
-        return cls(taps.view(delta.channels, -1).T.contiguous(), rates, bias, read_factors(delta.norm, device))
+    def of(cls, mixer: Recurrent, device: torch.device) -> Self:
+        vectors = {name: read_vector(tensor, device) for name, tensor in mixer.vectors.items()}
+        taps = vectors.pop("convolution").view(mixer.channels, -1).T.contiguous()
+        return cls(taps, vectors, read_factors(mixer.norm, device) if mixer.norm else None)

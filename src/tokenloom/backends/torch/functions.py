@@ -40,6 +40,8 @@ def combine(
     x: Tensor, activation: str = "none", times: Tensor | None = None, plus: Tensor | None = None, scale: float = 1.0
 ) -> Tensor:
     y = ACTIVATIONS[activation](x.float())
+    if times is not None and 1 < y.shape[-1] < times.shape[-1]:
+        y = y.repeat_interleave(times.shape[-1] // y.shape[-1], -1)
     y = y if times is None else y * times
     y = y if plus is None else y + plus
     return y if scale == 1 else y * scale

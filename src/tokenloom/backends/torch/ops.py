@@ -10,13 +10,13 @@ from torch import Tensor
 from tokenloom.backends.stages import PAGE_TOKENS
 from tokenloom.backends.torch import functions
 from tokenloom.backends.torch.batch import Batch, SequenceRows
-from tokenloom.backends.torch.constants import DeltaParams, HeadParams
-from tokenloom.backends.torch.delta import DeltaState, recur
+from tokenloom.backends.torch.constants import HeadParams, RecurrentParams
 from tokenloom.backends.torch.packed import Packed
 from tokenloom.backends.torch.ranges import narrowed
+from tokenloom.backends.torch.recurrent import State, recur
 from tokenloom.backends.torch.weights import DeviceWeights, Product, Weight
 from tokenloom.checkpoint.matrix import Matrix
-from tokenloom.models.architecture import Attention, DeltaNet, Experts, Linear, Mlp, Norm
+from tokenloom.models.architecture import Attention, Experts, Linear, Mlp, Norm, Recurrent
 from tokenloom.models.positions import Rope
 
 DECODED_WEIGHTS = {"cpu": 2**20, "cuda": 2**25}  # at a time: within a CPU's cache, or enough to keep a GPU busy
@@ -40,7 +40,7 @@ class StageTensors:
     mixers: dict[Attention, PagedLayer]
     dtype: torch.dtype
     wide: Collection[int]
-    deltas: dict[DeltaNet, tuple[DeltaParams, DeltaState]]
+    recurrents: dict[Recurrent, tuple[RecurrentParams, State]]
 
 
 class Epilogue(NamedTuple):
@@ -87,16 +87,16 @@ class TorchOps:
         out = self._attend(qkv, attention, mixer, self._ropes[attention.rotary], self._tensors.dtype)
         return self.wanted(out) if wanted_only else out
 
-    def delta(self, inputs: Tensor, delta: DeltaNet) -> Tensor:
-        """Runs a DeltaNet layer, batching the sequences whose steps are alike, as when they decode."""
+    def recur(self, inputs: Tensor, mixer: Recurrent) -> Tensor:
+        """Runs a recurrent layer, batching the sequences whose steps are alike, as when they decode."""
         alike: dict[tuple[int, int, bool], list[SequenceRows]] = {}
         for run in self._batch.runs:
             alike.setdefault((run.work.count, run.work.state_after, run.work.start == 0), []).append(run)
         outputs: dict[int, Tensor] = {}
         for runs in (every[at : at + STATES] for every in alike.values() for at in range(0, len(every), STATES)):
-            outputs.update(zip((run.row for run in runs), self._recur(inputs, delta, runs), strict=True))
+            outputs.update(zip((run.row for run in runs), self._recur(inputs, mixer, runs), strict=True))
         out = torch.cat([outputs[run.row] for run in self._batch.runs])
-        return out if id(delta) in self._tensors.wide else out.to(self._tensors.dtype)
+        return out if id(mixer) in self._tensors.wide else out.to(self._tensors.dtype)
 
     def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
         scales = self._tensors.weights.vectors[experts.scales] if experts.scales else None
@@ -111,23 +111,24 @@ class TorchOps:
     def wanted(self, x: Tensor) -> Tensor:
         return x if self._batch.wanted is None else x.index_select(0, self._batch.wanted)
 
-    def _recur(self, inputs: Tensor, delta: DeltaNet, runs: Sequence[SequenceRows]) -> Tensor:
-        (own, held), first = self._tensors.deltas[delta], runs[0].work
+    def _recur(self, inputs: Tensor, mixer: Recurrent, runs: Sequence[SequenceRows]) -> Tensor:
+        (own, held), first = self._tensors.recurrents[mixer], runs[0].work
         rows = torch.stack([inputs[run.row : run.row + run.work.count] for run in runs])
         if first.start:
-            state = DeltaState(*(torch.stack([part[run.work.state_from] for run in runs]) for part in held))
+            state = State(*(torch.stack([part[run.work.state_from] for run in runs]) for part in held))
         else:
-            state = DeltaState.zeros(delta, len(runs), inputs.device)
-        out, state = recur(rows[:, : first.state_after], delta, own, state)
+            state = State.zeros(mixer, len(runs), inputs.device)
+        out, state = recur(rows[:, : first.state_after], mixer, own, state)
         for kept, part in zip(held, state, strict=True):
             kept[[run.work.state_to for run in runs]] = part
         if first.state_after == first.count:
             return out
-        return torch.cat([out, recur(rows[:, first.state_after :], delta, own, state)[0]], 1)
+        return torch.cat([out, recur(rows[:, first.state_after :], mixer, own, state)[0]], 1)
 
     def _expert(self, mlp: Mlp, x: Tensor) -> Tensor:
-        assert mlp.gate
-        if mlp.limit:
+        if not mlp.gate:
+            h = self.linear(x, [mlp.up], mlp.activation)
+        elif mlp.limit:
             gates, ups = self._products(x, (mlp.gate, mlp.up), Epilogue(torch.float32)).chunk(2, 1)
             h = functions.gate(gates, ups, mlp.activation, mlp.limit).to(x.dtype)
         else:

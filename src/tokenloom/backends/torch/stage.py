@@ -15,11 +15,11 @@ from tokenloom.backends.devices import is_gpu, is_installed
 from tokenloom.backends.stages import LOGIT_BYTES, PAGE_TOKENS, Stage, step_rows
 from tokenloom.backends.torch import graphs, sampling
 from tokenloom.backends.torch.batch import Batch, ragged
-from tokenloom.backends.torch.constants import DeltaParams, HeadParams
-from tokenloom.backends.torch.delta import DeltaState, state_bytes
+from tokenloom.backends.torch.constants import HeadParams, RecurrentParams
 from tokenloom.backends.torch.guard import TorchGuard
 from tokenloom.backends.torch.ops import DECODED_WEIGHTS, STATES, PagedLayer, StageTensors, TorchOps
 from tokenloom.backends.torch.ranges import wide_results
+from tokenloom.backends.torch.recurrent import State, state_bytes
 from tokenloom.backends.torch.transfer import from_bytes, to_bytes
 from tokenloom.backends.torch.weights import DeviceWeights, matrix_bytes
 from tokenloom.errors import ArgumentError, TokenloomError
@@ -85,7 +85,7 @@ class TorchStage(Stage):
         self.weight_bytes = products + sum(matrix_bytes(config, table, None) for table in tables)
         self.window = max(map(config.window_of, held.attentions), default=0)
         self.page_bytes, self.window_page_bytes = self._page_bytes(windowed=False), self._page_bytes(windowed=True)
-        self.state_bytes = sum(map(state_bytes, held.deltas))
+        self.state_bytes = sum(map(state_bytes, held.recurrents))
         self.step_tokens = STEP_TOKENS[kind]
         self.step_rows = step_rows(vocab_size, 512, _LOGIT_BYTES[kind])
         self.working_bytes = self._working_bytes(DECODED_WEIGHTS[kind])
@@ -98,8 +98,8 @@ class TorchStage(Stage):
 
     def _cached(self, windowed: bool) -> list[Attention]:
         """Returns the attention layers that own pages of the windowed KV cache, or of the full one."""
-        owners = (each for each in self._inventory.attentions if not each.source)
-        return [each for each in owners if bool(self._config.window_of(each)) == windowed]
+        kind = "windowed" if windowed else "paged"
+        return [each for each in self._inventory.attentions if self._config.cache_of(each) == kind]
 
     def _page_bytes(self, windowed: bool) -> int:
         sizes = (each.key_heads * each.head_dim * self._cache_type(each).itemsize for each in self._cached(windowed))
@@ -118,8 +118,8 @@ class TorchStage(Stage):
         decoding = max(2 * largest, 12 * min(decoded_weights, largest)) if self._config.quantised else 0
         logits = self.step_rows * model.vocab_size
         sampled = sampling.BYTES_PER_LOGIT * min(logits, sampling.CHUNK_LOGITS)
-        deltas = self._inventory.deltas
-        recurring = max((80 * self.step_tokens * d.channels + 4 * STATES * state_bytes(d) for d in deltas), default=0)
+        mixers = self._inventory.recurrents
+        recurring = max((80 * self.step_tokens * m.channels + 4 * STATES * state_bytes(m) for m in mixers), default=0)
         layer = max(10 * self.step_tokens * widest + decoding, recurring)
         carried = 4 * self.step_tokens * model.layer_embedding.table.shape[1] if model.layer_embedding else 0
         return max(layer + carried, sampled) + 8 * logits + self.page_bytes + self.window_page_bytes
@@ -141,11 +141,12 @@ class TorchStage(Stage):
             dtype = self._cache_type(each)
             cache = mixers[each.source].cache if each.source else torch.empty(shape, dtype=dtype, device=device)
             mixers[each] = PagedLayer(cache, HeadParams.of(each, window, config.runtime.powers, device))
-        deltas = {
-            each: (DeltaParams.of(each, device), DeltaState.zeros(each, limits.states, device)) for each in held.deltas
+        recurrents = {
+            each: (RecurrentParams.of(each, device), State.zeros(each, limits.states, device))
+            for each in held.recurrents
         }
         wide = wide_results(config.model, held, self._dtype)
-        self._tensors = StageTensors(weights, mixers, self._dtype, wide, deltas)
+        self._tensors = StageTensors(weights, mixers, self._dtype, wide, recurrents)
 
     def _start_triton(self) -> None:
         """Decodes a token, to compile, tune and capture. Triton can be there and fail, as without a C compiler."""
@@ -156,7 +157,7 @@ class TorchStage(Stage):
             from tokenloom.backends.torch.triton_ops import TritonOps
 
             self._ops = TritonOps
-            if not (held.mixtures or held.deltas) and (capture := graphs.capture_on(device)):
+            if not (held.mixtures or held.recurrents) and (capture := graphs.capture_on(device)):
                 pages_each = min(self.limits.pages, -(-self._config.context_length // PAGE_TOKENS))
                 self._graphs = graphs.Graphs(capture, pages_each, filler, device)
             hidden = memoryview(bytes(4 * self._config.model.width)) if self._parts[0] else None

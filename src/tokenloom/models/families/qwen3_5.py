@@ -8,10 +8,11 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import FULL, ConfigFields, Metadata
 from tokenloom.checkpoint.weights import Conversions
 from tokenloom.models import parts
-from tokenloom.models.architecture import Architecture, Attention, DeltaNet, Linear, MoeBlock
+from tokenloom.models.architecture import Architecture, Attention, Linear, Mixer, MoeBlock
 from tokenloom.models.draft_head import DraftHead
 from tokenloom.models.families.qwen import gguf_experts
 from tokenloom.models.llama_like import LlamaLike
+from tokenloom.models.recurrent import DeltaNet
 
 _LINEAR = "linear_attention"
 
@@ -112,7 +113,7 @@ class Qwen35(LlamaLike, model_type="qwen3_5_text", gguf="qwen35", multimodal="qw
             hidden_norm=self.norm(f"{root}pre_fc_norm_hidden"),
         )
 
-    def mixer(self, name: str, index: int) -> Attention | DeltaNet:
+    def mixer(self, name: str, index: int) -> Mixer:
         usual = _LINEAR if (index + 1) % self.config.count("full_attention_interval", default=4) else FULL
         if self.kind(index, usual) == _LINEAR:
             return self.delta(f"{name}.linear_attn")

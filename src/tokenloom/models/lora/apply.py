@@ -12,12 +12,13 @@ from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.checkpoint.weights import HEADS, Weights
 from tokenloom.models import TOWERS
 from tokenloom.models import architecture as arch
-from tokenloom.models.architecture import Adapter, Architecture, DeltaNet, Experts, Linear
+from tokenloom.models.architecture import Adapter, Architecture, Experts, Linear
 from tokenloom.models.lora.files import CONFIG, MERGE, Lora, LoraPair
 from tokenloom.models.lora.saved_tables import Floats, widened, with_saved_tables
+from tokenloom.models.recurrent import DeltaNet
 
 _ROOT = re.compile(r"^((model|language_model|transformer|gpt_neox)\.)*")
-_HOLDERS = (arch.Layer, arch.Attention, DeltaNet, arch.Mlp, arch.MoeBlock, arch.LayerInput, arch.LayerEmbedding)
+_HOLDERS = (arch.Layer, arch.Attention, arch.Recurrent, arch.Mlp, arch.MoeBlock, arch.LayerInput, arch.LayerEmbedding)
 _SHOWN = 3  # differences in a message
 
 

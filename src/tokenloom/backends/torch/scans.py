@@ -1,0 +1,38 @@
+"""The recurrences of DeltaNet and its kin in plain PyTorch, a chunk of tokens at a time."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+CHUNK_TOKENS = 64
+
+
+def delta_rule(parts: list[Tensor], memory: Tensor) -> tuple[Tensor, Tensor]:
+    """Runs the delta rule on queries, keys, values, strengths and log decays, each [sequences, tokens, heads, width].
+
+    What a token writes depends linearly on what those before it in its chunk wrote, and on the memory at the chunk's
+    start. One triangular solve unrolls that for all chunks, so only the memory is passed along in a loop.
+    """
+    tokens = parts[0].shape[1]
+    size = min(tokens, CHUNK_TOKENS)
+    queries, keys, values, strengths, decays = (  # [chunks, sequences, heads, size, width]
+        functional.pad(x, (0, 0, 0, 0, 0, -tokens % size)).unflatten(1, (-1, size)).permute(1, 0, 3, 2, 4)
+        for x in parts
+    )
+    # Summed from each token on: a difference of running sums would lose a slow decay that follows a fast one.
+    between = decays.expand(*decays.shape[:-1], size).tril(-1).cumsum(-2).exp().tril()
+    since_start = decays.cumsum(-2).exp()
+    written, recalled = torch.linalg.solve_triangular(
+        strengths * between * (keys @ keys.mT),
+        strengths * torch.cat([values, since_start * keys], -1),
+        upper=False,
+        unitriangular=True,
+    ).tensor_split([values.shape[-1]], -1)
+    scores = between * (queries @ keys.mT)
+    faded_queries, faded_keys = since_start * queries, keys.mT * between[..., -1:, :]
+    outputs = []
+    for chunk in range(len(keys)):
+        updates = written[chunk] - recalled[chunk] @ memory
+        outputs.append(faded_queries[chunk] @ memory + scores[chunk] @ updates)
+        memory = since_start[chunk, ..., -1:, :] * memory + faded_keys[chunk] @ updates
+    return torch.cat(outputs, 2).transpose(1, 2)[:, :tokens], memory
