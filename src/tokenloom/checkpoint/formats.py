@@ -46,7 +46,8 @@ def read_transformers(folder: Path, file: Path | None, paths: list[Path]) -> Che
     generation = _generation(folder, config)
     tensors = read_shards(paths)
     own_settings = file is None or place != folder or os.path.samefile(file.parent, folder)
-    weights = Weights(paths[0] if len(paths) == 1 else folder, tensors, packing_for(settings, tensors, own_settings))
+    origin, packing = paths[0] if len(paths) == 1 else folder, packing_for(settings, tensors, own_settings)
+    weights = packing.open(origin, tensors) if packing else Weights(origin, tensors)
     return Checkpoint(config, generation, weights, folder)
 
 

@@ -44,9 +44,17 @@ def _shards(index: Config) -> list[str]:
     return sorted(set(shards))
 
 
+def _mlx_shards(files: Collection[str]) -> list[str]:
+    """Finds a whole set of shards. mlx-lm reads no index, and mlx-vlm used to copy in that of the source model."""
+    found = sorted(name for name in files if re.fullmatch(r"model-\d{5}-of-\d{5}\.safetensors", name))
+    return found if all(name.endswith(f"-of-{len(found):05}.safetensors") for name in found) else []
+
+
 def _transformers(folder: Path, files: Collection[str]) -> list[str]:
     """Finds the weights of a Transformers folder. Only a quantised one may give them names of its own."""
     settings = read_settings(Config.read(folder / names.CONFIG), folder)
+    if settings.get("quant_method") == "mlx" and "model.safetensors" not in files and (shards := _mlx_shards(files)):
+        return shards
     stem = settings.get("model_file_base_name")
     for _, usual, suffixes, _ in CONTAINERS:
         endings = tuple(suffix + index for suffix in suffixes for index in ("", _INDEX))

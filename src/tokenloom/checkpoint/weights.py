@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, NoReturn, Protocol
+from typing import NamedTuple, NoReturn
 
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import FLOAT_TYPES, Tensor
@@ -15,12 +15,21 @@ MISMATCH = "The config and the weights may belong to different models"
 _RECOMPUTED = re.compile(r"(^|\.)(inv_freq|cos_cached|sin_cached|(attn|attention)\.(masked_)?bias)$")  # old buffers
 
 
-class Packing(Protocol):
-    """A way to store a quantised layer, whose codes are in the tensor `LAYER.CODES`."""
+class Packing:
+    """A way to store quantised layers. A layer is stored so if it has a tensor `LAYER.MARK`, for one of the `marks`."""
 
-    codes: str
+    marks: tuple[str, ...]
 
-    def read(self, weights: "Weights", layer: str, outputs: int, inputs: int) -> Matrix: ...
+    def open(self, origin: Path, tensors: Mapping[str, Tensor]) -> "Weights":
+        """Makes the weights of a file's tensors. A format that has extra or renamed ones sees to them here."""
+        return Weights(origin, tensors, self)
+
+    def read(self, weights: "Weights", layer: str, outputs: int, inputs: int) -> Matrix:
+        raise NotImplementedError
+
+    def read_stack(self, weights: "Weights", name: str, shape: tuple[int, int, int], transposed: bool) -> list[Matrix]:
+        """Takes a stack [experts, outputs, inputs] if it is quantised, or else returns no matrices."""
+        return []
 
 
 class Conversions(NamedTuple):
@@ -59,17 +68,20 @@ class Weights:
         self._all = tensors
         self._left = dict(tensors)
         self._missing_prefix = ""
-        self._packing = packing
+        self.packing = packing
 
     def __contains__(self, name: str) -> bool:
         return name in self._left
 
     def anew(self) -> "Weights":
         """Returns the same tensors, with none taken or ignored."""
-        return Weights(self.origin, self._all, self._packing, self.conversions)
+        return Weights(self.origin, self._all, self.packing, self.conversions)
 
     def has_layer(self, layer: str) -> bool:
-        return f"{layer}.weight" in self or bool(self._packing and f"{layer}.{self._packing.codes}" in self)
+        return f"{layer}.weight" in self or self._is_packed(layer)
+
+    def _is_packed(self, layer: str) -> bool:
+        return self.packing is not None and any(f"{layer}.{mark}" in self for mark in self.packing.marks)
 
     def prefix(self, *prefixes: str) -> str:
         """Returns the first of these prefixes that the names have. A model saved without its head lacks the last."""
@@ -90,10 +102,20 @@ class Weights:
     def refuse(self, name: str, problem: str) -> NoReturn:
         raise CheckpointError(f"{self.origin}: {name!r} {problem}")
 
-    def _pop(self, name: str, shape: tuple[int | None, ...]) -> Tensor | Matrix:
-        found = self._left.pop(name, None)
-        if found is None:
+    def _find(self, name: str) -> Tensor | Matrix:
+        if name not in self._left:
             raise CheckpointError(f"{self.origin} has no tensor {name!r}. {MISMATCH}")
+        return self._left[name]
+
+    def peek(self, name: str) -> Tensor:
+        """Returns a tensor without taking it, for when its type or shape tells how to read it."""
+        found = self._find(name)
+        assert isinstance(found, Tensor)
+        return found
+
+    def _pop(self, name: str, shape: tuple[int | None, ...]) -> Tensor | Matrix:
+        found = self._find(name)
+        del self._left[name]
         if len(found.shape) != len(shape) or any(
             n not in (size, None) or not size for size, n in zip(found.shape, shape, strict=True)
         ):
@@ -109,14 +131,17 @@ class Weights:
             self.refuse(name, f"is {found.dtype}, and Tokenloom reads it only in {', '.join(types)}")
         return found
 
+    def take_any_shape(self, name: str, types: Collection[str] = FLOAT_TYPES) -> Tensor:
+        return self.take(name, *(None for _ in self.peek(name).shape), types=types)
+
     def matrix(
         self, layer: str, outputs: int, inputs: int, *, transposed: bool = False, unrounded: bool = False
     ) -> Matrix:
         """Takes a layer's matrix. `transposed` says how a plain one is stored: others are never transposed."""
-        name, packing = f"{layer}.weight", self._packing
+        name = f"{layer}.weight"
         found: Tensor | Matrix | None
-        if packing and f"{layer}.{packing.codes}" in self:
-            found = packing.read(self, layer, outputs, inputs)
+        if self.packing and self._is_packed(layer):
+            found = self.packing.read(self, layer, outputs, inputs)
         elif isinstance(found := self._left.get(name), Matrix):
             self._pop(name, (outputs, inputs))
         else:

@@ -6,7 +6,7 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.matrix import Matrix, View
 from tokenloom.checkpoint.packings import groups
 from tokenloom.checkpoint.packings.groups import WORDS, Values
-from tokenloom.checkpoint.weights import Weights
+from tokenloom.checkpoint.weights import Packing, Weights
 
 _NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
 
@@ -24,8 +24,8 @@ def _along_inputs(words: Values) -> Values:
     return np.stack([rows[nibble] for nibble in _NIBBLE_OF_OUTPUT], axis=-1).reshape(len(rows[0]), -1).T
 
 
-class Awq:
-    codes = "qweight"
+class Awq(Packing):
+    marks = ("qweight",)
 
     def __init__(self, settings: Config, *_: object) -> None:
         for name in ("version", "checkpoint_format", "format"):

@@ -6,7 +6,7 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.matrix import Matrix, View
 from tokenloom.checkpoint.packings import groups
 from tokenloom.checkpoint.packings.groups import WORDS, Values, words_for
-from tokenloom.checkpoint.weights import Weights
+from tokenloom.checkpoint.weights import Packing, Weights
 
 BITS = (4, 8)
 
@@ -33,8 +33,8 @@ def _schemes(settings: Config) -> list[Config]:
     return schemes
 
 
-class CompressedTensors:
-    codes = "weight_packed"
+class CompressedTensors(Packing):
+    marks = ("weight_packed",)
 
     def __init__(self, settings: Config, *_: object) -> None:
         schemes = _schemes(settings)

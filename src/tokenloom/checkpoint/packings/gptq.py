@@ -12,7 +12,7 @@ from tokenloom.checkpoint.packings import groups
 from tokenloom.checkpoint.packings.gptq_zeros import BITS, ZeroFormat, infer_version_1, infer_zero_format
 from tokenloom.checkpoint.packings.groups import WORDS, words_for
 from tokenloom.checkpoint.tensor import Tensor
-from tokenloom.checkpoint.weights import HEADS, Weights
+from tokenloom.checkpoint.weights import HEADS, Packing, Weights
 from tokenloom.errors import CheckpointError
 
 _LABELS = ("checkpoint_format", "format")
@@ -36,10 +36,10 @@ def _zero_format(settings: Config, bits: int | None, tensors: Mapping[str, Tenso
     return shown or stated
 
 
-class Gptq:
+class Gptq(Packing):
     """Reads the layers of a file that holds `tensors`. `own_settings` says that the settings came with that file."""
 
-    codes = "qweight"
+    marks = ("qweight",)
 
     def __init__(self, settings: Config, tensors: Mapping[str, Tensor], own_settings: bool) -> None:
         self.indexed = any(name.endswith(".g_idx") for name in tensors)  # packers store it for every layer or for none
