@@ -1,11 +1,13 @@
-"""Tokenizers whose files state the wrong way to split words, or none."""
+"""How words are split: by each name that GGUF has for it, and where a file states the wrong way, or none."""
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
 import pytest
+import tiktoken
 import tokenizers
 import transformers
 from support import toys
@@ -21,6 +23,8 @@ from tokenloom.text.pretokenizers import PRETOKENIZERS
 
 LLAMA_CPP = os.environ.get("LLAMA_CPP")
 TEXT = "'The' weft's eBay costs 12345 in x  1!/\n"
+MIXED = TEXT + "I'LL pay 1234567 for HTMLParser's e\u0301, 世界abc、「かな」한글ㄅ！…ไทย  \r\n\n\t#x1_y ($9.50)"  # noqa: RUF001
+needs_llama_cpp = pytest.mark.skipif(not LLAMA_CPP, reason="LLAMA_CPP does not name llama.cpp's source folder")
 _ALPHABET = sorted(pre_tokenizers.ByteLevel.alphabet())
 
 
@@ -74,15 +78,48 @@ def test_a_published_vocabulary_tells_its_split(smol_folder, gpt2_folder, pre):
         assert parts.vocabulary.encode(TEXT) == expected
 
 
-@pytest.mark.skipif(not LLAMA_CPP, reason="LLAMA_CPP does not name llama.cpp's source folder")
+def words(patterns, text):
+    stages = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
+    return [word for word, _ in pre_tokenizers.Sequence(stages).pre_tokenize_str(text)]
+
+
+@needs_llama_cpp
+def test_each_name_has_llama_cpps_patterns_and_flags():
+    source = re.sub(r"(?m)^\s*//.*", "", Path(LLAMA_CPP, "src/llama-vocab.cpp").read_text(encoding="utf-8"))
+    kind, string = r"LLAMA_VOCAB_PRE_TYPE_\w+", r'"(?:[^"\\]|\\.)*"'
+    cases = re.findall(rf"((?:case {kind}:\s*)+)regex_exprs = \{{((?:\s*{string},?)+)", source)
+    patterns = {
+        each: [*map(json.loads, re.findall(string, listed))]
+        for kinds, listed in cases
+        for each in re.findall(kind, kinds)
+    }
+    for name in PRETOKENIZERS.keys() - {"default", "kimi-k2"}:
+        ours, branch = PRETOKENIZERS[name], source.partition(f'tokenizer_pre == "{name}"')[2].partition("}")[0]
+        assert words(ours.patterns, MIXED) == words(patterns[re.search(kind, branch)[0]], MIXED), name
+        assert (ours.whole_words, ours.add_bos) == ("ignore_merges = true" in branch, "add_bos = true" in branch), name
+
+
+def test_kimis_split_is_that_of_its_own_tokenizer():
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+    cased = [rf"[^\r\n\p{{L}}\p{{N}}]?{upper}{a}{lower}{b}(?i:'s|'t|'re|'ve|'m|'ll|'d)?" for a, b in ("*+", "+*")]
+    published = [r"[\p{Han}]+", *cased, r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", r"\s*[\r\n]+|\s+(?!\S)|\s+"]
+    data = MIXED.encode()  # with every part of the text as a token, each word is one
+    ranks = {part: rank for rank, part in enumerate({data[i:j] for j in range(len(data) + 1) for i in range(j)})}
+    theirs = tiktoken.Encoding("kimi", pat_str="|".join(published), mergeable_ranks=ranks, special_tokens={})
+    assert words(PRETOKENIZERS["kimi-k2"].patterns, MIXED) == [theirs.decode([id]) for id in theirs.encode(MIXED)]
+
+
+@needs_llama_cpp
 @pytest.mark.parametrize(
-    "name", ["llama-bpe", "qwen2", "gpt-2", "mpt", "starcoder", "refact", "falcon", "deepseek-coder", "deepseek-llm"]
+    "name",
+    ["llama-bpe", "qwen2", "qwen35", "gpt-2", "mpt", "starcoder", "refact", "falcon", "deepseek-coder", "deepseek-llm"],
 )
 def test_llama_cpps_vocabularies_without_the_name_of_their_split(name):
     path, between = Path(LLAMA_CPP, "models", f"ggml-vocab-{name}.gguf"), "\n__ggml_vocab_test__\n"
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(between).split(between)
     stored = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
-    parts = parts_from_gguf(Config(path, {**read_gguf_file(path).metadata.values, "tokenizer.ggml.pre": None}))
+    unnamed = {} if name == "qwen35" else {"tokenizer.ggml.pre": None}  # that file has Qwen2's vocabulary
+    parts = parts_from_gguf(Config(path, {**read_gguf_file(path).metadata.values, **unnamed}))
     assert [parts.vocabulary.encode(text) for text in texts] == stored
 
 

@@ -16,10 +16,17 @@ _ENDINGS = "'s|'t|'re|'ve|'m|'ll|'d"
 _GPT2 = _ENDINGS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _BLOOM = r" ?[^(\s|.,!?…\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
 _DIGIT, _DIGITS, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}", "[0-9][0-9][0-9]"
+_DIGITS_FROM_THE_RIGHT = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_ANY_ENDING = f"(?i:{_ENDINGS})?"
+_HAN_AND_KANA = r"[\u4e00-\u9fa5\u3040-\u30ff]+"
+_YOUTU_ASIAN = (
+    r"[\uac00-\ud7a3\u3131-\u318e]+|[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c\u3001-\u303f"
+    rf"\ufe30-\ufe4f]+|[\u3105-\u312f]+|{_HAN_AND_KANA}"
+)
 _DEEPSEEK_ASIAN = r"[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _DEEPSEEK_LETTERS = (
     "A-Za-z\u00b5\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af\u0370-\u0373\u0376"
@@ -39,9 +46,15 @@ def _by_letters(digits: str, letters: str = r"\p{L}+", symbols: str = _SYMBOLS +
     return (f"(?i:{_ENDINGS})|{_LEAD}{letters}|{digits}|{symbols}|{_SPACES}",)
 
 
+def _cased_words(ending: str, upper: str = _UPPER, lower: str = _LOWER) -> str:
+    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+
+
 def _by_case(digits: str, ending: str = "") -> tuple[str]:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return (rf"{words}|{digits}|{_SYMBOLS}[\r\n/]*|{_SPACES}",)
+    return (rf"{_cased_words(ending)}|{digits}|{_SYMBOLS}[\r\n/]*|{_SPACES}",)
+
+
+_KIMI_WORDS = _cased_words(_ANY_ENDING, *(rf"[{letters}&&[^\p{{Han}}]]" for letters in (_UPPER, _LOWER)))
 
 
 _GROUPS = {
@@ -51,11 +64,19 @@ _GROUPS = {
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": PreTokenizer(_by_letters(_DIGITS), True, True),
     "dbrx smaug-bpe chatglm-bpe": PreTokenizer(_by_letters(_DIGITS)),
     "glm4 glm5": PreTokenizer(_by_letters(_DIGITS), whole_words=True),
-    "qwen2 deepseek-r1-qwen stablelm2 megrez hunyuan kormo solar-open grok-2": PreTokenizer(_by_letters(_DIGIT)),
+    "minicpm5": PreTokenizer((_DIGITS, *_by_letters(r"\p{N}+")), whole_words=True),
+    "qwen2 deepseek-r1-qwen stablelm2 megrez hunyuan kormo solar-open grok-2 f2llmv2 domyn-edge": PreTokenizer(
+        _by_letters(_DIGIT)
+    ),
+    "ufakzeka": PreTokenizer((rf"{_LEAD}\p{{L}}+|{_DIGIT}|{_SYMBOLS}[\r\n]*|{_SPACES}",)),
     "qwen35": PreTokenizer(_by_letters(_DIGIT, r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")),
     "seed-coder": PreTokenizer(_by_letters(_DIGIT, symbols=_SYMBOLS)),
-    "tekken pixtral": PreTokenizer(_by_case(_DIGIT), True, True),
-    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer(_by_case(_DIGITS, f"(?i:{_ENDINGS})?")),
+    "tekken pixtral nemotron-3.5-embed": PreTokenizer(_by_case(_DIGIT), True, True),
+    "tekken-num3": PreTokenizer(_by_case(_DIGITS_FROM_THE_RIGHT), True, True),
+    "gpt-4o llama4 kanana2 minimax-m2 talkie": PreTokenizer(_by_case(_DIGITS, _ANY_ENDING)),
+    "youtu": PreTokenizer((_YOUTU_ASIAN, *_by_case(_DIGIT, _ANY_ENDING)), whole_words=True),
+    # As Kimi's own tiktoken does it. llama.cpp does not split by case, and merges even a word that is a token.
+    "kimi-k2": PreTokenizer((rf"\p{{Han}}+|{_KIMI_WORDS}|{_DIGITS}|{_SYMBOLS}[\r\n]*|{_SPACES}",), whole_words=True),
     "bloom poro-chat gpt3-finnish": PreTokenizer((_BLOOM,)),
     "viking": PreTokenizer((_BLOOM, _DIGIT)),
     "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, _THREE_DIGITS)),
@@ -70,10 +91,10 @@ _GROUPS = {
             r"\p{N}+",
         )
     ),
-    "deepseek-v3 hunyuan-dense": PreTokenizer(
+    "deepseek-v3 hunyuan-dense joyai-llm hy_v4": PreTokenizer(
         (
             _DIGITS,
-            r"[\u4e00-\u9fa5\u3040-\u30ff]+",
+            _HAN_AND_KANA,
             r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
         )
     ),
