@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "ops.h"
+#include "scalar_math.h"
 
 namespace tokenloom {
 namespace {
@@ -26,6 +27,8 @@ class Attention final : public Op {
         padded_dim_(round_up(dim_, kLanes)),
         partial_floats_(padded_dim_ + kLanes),
         scale_(static_cast<float>(args.real("scale", 0, 1e30))),
+        growth_(args.has("growth") ? args.record("growth").real("rate", 0, 1e30) : 0),
+        growth_period_(growth_ ? args.record("growth").integer("period", 1) : 1),
         element_bytes_(args.integer("element_bytes", 1, 4)),
         interleaved_(args.flag("interleaved")),
         gated_(args.flag("gated")),
@@ -159,13 +162,18 @@ class Attention final : public Op {
     if (turned < dim_) k.rotate(in + turned, out + turned, dim_ - turned, nullptr, scale);
   }
 
+  float query_scale(int position) const {
+    return growth_ ? static_cast<float>(scale_ * (1 + growth_ * scalar::log(1 + position / growth_period_))) : scale_;
+  }
+
   // Puts one token's queries in place, and writes its keys and values to the cache.
   void take_in(const Kernels& k, const Sequence& s, int token, float* scratch) const {
     const int row = s.row + token, query_stride = interleaved_ ? 3 : 1 + gated_;
+    const float scale = query_scale(s.start + token);
     for (int h = 0; h < key_heads_; ++h) {
       for (int g = 0; g < group_; ++g) {
         float* query = queries(s, h) + static_cast<size_t>(token * group_ + g) * padded_dim_;
-        turn(k, query_norm_, in_[row] + (h * group_ + g) * query_stride * dim_, query, row, scale_);
+        turn(k, query_norm_, in_[row] + (h * group_ + g) * query_stride * dim_, query, row, scale);
         attender(k).prepare(head(s, h), query);
       }
       if (borrows_) continue;
@@ -239,6 +247,8 @@ class Attention final : public Op {
   std::optional<Rows> angles_;
   int heads_, key_heads_, group_, dim_, padded_dim_, partial_floats_;
   float scale_;
+  double growth_;  // of the scale, with the logarithm of the periods before a query
+  int growth_period_;
   int element_bytes_;
   bool interleaved_;
   bool gated_;            // each query is followed by its gates

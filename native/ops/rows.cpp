@@ -123,14 +123,14 @@ class Columns final : public Op {
 
   void run(const Context& c) override {
     require_rows(c.batch, out_, {&in_});
-    for (int row = 0; row < in_.count(c.batch); ++row) {
+    c.for_rows(in_.count(c.batch), kRowsPerTask, [&](int row, int) {
       const float* in = in_[row];
       float* out = out_[row];
       if (order_.empty()) std::memmove(out, in + start_, sizeof(float) * out_.width());
       for (size_t i = 0; i < order_.size(); ++i) {
         if (order_[i] >= 0) out[i] = in[order_[i]];
       }
-    }
+    });
   }
 
  private:

@@ -140,6 +140,10 @@ def routing_with(change):
     return in_layers(changed)
 
 
+def sigmoid_with(**fields):
+    return routing_with(lambda experts: replace(experts, sigmoid=replace(experts.sigmoid, **fields)))
+
+
 WINDOWED = ("qwen2", "qwen3", "mistral", "gemma2", "gemma3", "gemma4-moe", "phi3", "smollm3", "mixtral", "gpt-oss")
 OMISSIONS = {
     **{f"{name} window": without("mixer", window=toys.WINDOW + 1) for name in WINDOWED},
@@ -165,6 +169,17 @@ OMISSIONS = {
     "gpt-oss limit": routing_with(lambda e: replace(e, mlps=tuple(replace(mlp, limit=1e3) for mlp in e.mlps))),
     "qwen3.5 head-order": without("mixer", tiled=True),
     "qwen3.5-moe shared-gate": without("mlp", shared_gate=None),
+    "ministral3 growth": without("mixer", growth=None),
+    "ministral3 yarn-gain": rotating(gain=1.0),
+    "granite embedding-multiplier": lambda model: replace(model, embedding_scale=1 / 0.3),
+    "granite residual-epsilon": without("mlp_norm", epsilon=0.02),
+    "granite score-multiplier": without("mixer", scale=0.25),
+    "granite-moe shared": without("mlp", shared=None),
+    "qwen3-next order": without("mixer", order=None),
+    "glm4-moe routing-bias": sigmoid_with(bias=None),
+    "glm4-moe groups": sigmoid_with(chosen_groups=4),
+    "glm4-moe routing-scale": sigmoid_with(scale=1.0),
+    "minimax-m2 joint-norms": without("mixer", joint_norms=None),
 }
 
 
@@ -213,6 +228,9 @@ OTHER_CONFIGS = [
     ("qwen3-moe", older(num_local_experts=None, num_experts=6, norm_topk_prob=None)),
     ("gpt-oss", older(swiglu_limit=2.0, max_position_embeddings=None)),
     ("qwen3.5", older(full_attention_interval=2, partial_rotary_factor=None)),
+    ("ministral3", older()),
+    ("glm4-moe", older(norm_topk_prob=False, n_group=None, topk_group=None, partial_rotary_factor=None)),
+    ("minimax-m2", older(partial_rotary_factor=None, rotary_dim=8)),
 ]
 
 
@@ -241,6 +259,7 @@ def test_stacked_experts(toy, copy_of, name):
     ("name", "extras"),
     [
         ("gemma4", ["model.layers.3.self_attn.k_proj.weight", "model.layers.4.self_attn.k_norm.weight"]),
+        ("glm4-moe", [f"model.layers.2.{name}.weight" for name in ("enorm", "eh_proj", "self_attn.q_proj")]),
         ("gpt-neox", [f"gpt_neox.layers.0.attention.{end}" for end in ("bias", "masked_bias", "rotary_emb.inv_freq")]),
     ],
 )
@@ -339,7 +358,9 @@ def test_frequencies_at_real_sizes(tmp_path, rope):
         ("qwen3", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ("mistral", {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ("mistral", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("mistral", {"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}, "text_config"),
+        ("mistral", {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "text_config"),
+        ("glm4-moe", {"scoring_func": "softmax"}, "scoring_func"),
+        ("minimax-m2", {"qk_norm_type": "per_head"}, "qk_norm_type"),
         ("gemma2", {"hidden_activation": "mish"}, "hidden_activation"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
@@ -375,6 +396,9 @@ def test_it_then_runs_through_transformers(copy_of):
         ("mixtral", {"num_experts_per_tok": 5}, "at most the number of experts, 4"),
         ("gpt-oss", {"num_local_experts": 2**31 - 1}, "router.weight' has the shape"),
         ("qwen3.5", {"linear_num_key_heads": 3}, "share the key heads evenly"),
+        ("glm4-moe", {"n_group": 3}, "n_group is 3"),
+        ("glm4-moe", {"topk_group": 1}, "enough groups to hold 3 experts"),
+        ("granite", {"residual_multiplier": 0}, "residual_multiplier is 0"),
     ],
 )
 def test_bad_configs(copy_of, name, changes, message):

@@ -37,6 +37,8 @@ STORABLE = {
     **dict.fromkeys(["qwen2", "qwen3", "smollm3"], _NO_WINDOW),
     "qwen3-moe": _NO_WINDOW | {"mlp_only_layers": []},
     "mistral": {"sliding_window": None},
+    "ministral3": {"sliding_window": None},
+    "qwen3-next": {"mlp_only_layers": [], "norm_topk_prob": True},
     "mixtral": {"sliding_window": None},
     "gemma2": {"query_pre_attn_scalar": 32},
     "gemma3": {"query_pre_attn_scalar": 32} | _GEMMA3_LAYERS,
@@ -98,6 +100,10 @@ def setting(key, value):
     return lambda writer: writer.kv_data[0].update({key: gguf.GGUFValue(value, gguf.GGUFValueType.get_type(value))})
 
 
+def dropping(key):
+    return lambda writer: writer.kv_data[0].pop(key)
+
+
 def tensor(name, *shape):
     def edit(writer):
         writer.tensors[0].pop(name, None)
@@ -147,6 +153,10 @@ def test_only_the_first_mistral_has_a_window(tmp_path, base, window):
         ("mixtral", setting("llama.expert_weights_scale", 2.5), r"expert_weights_scale is 2\.5"),
         ("mixtral", tensor("blk.0.ffn_up_exps.scale", 4), r"such as 'blk\.0\.ffn_up_exps\.scale'"),
         ("mixtral", tensor("blk.0.ffn_up_exps.weight", 5000, 1, 1), "no stack of up to"),
+        ("glm4-moe", setting("glm4moe.expert_gating_func", 1), "expert_gating_func is 1, but must be sigmoid"),
+        ("glm4-moe", dropping("glm4moe.expert_group_used_count"), "expert_group_used_count is missing"),
+        ("granite", dropping("granite.attention.scale"), r"attention\.scale is missing"),
+        ("minimax-m2", dropping("minimax-m2.rope.dimension_count"), "dimension_count is missing"),
         ("gemma4", setting("gemma4.attention.head_count_kv", [2, 1, 2, 2, 2]), "the same in layers of the same kind"),
         ("gemma4", setting("gemma4.feed_forward_length", [96]), "one for each layer"),
         ("gemma3", lambda writer: writer.kv_data[0].pop("gemma3.rope.freq_base"), "freq_base is missing"),
@@ -159,6 +169,15 @@ def test_what_is_not_implemented_is_refused_by_name(folder_of, tmp_path, name, e
     gguf_families.write(folder_of(name), tmp_path / "toy.gguf", edit=edit)
     with pytest.raises(CheckpointError, match=message):
         tokenloom.load(tmp_path / "toy.gguf")
+
+
+def test_a_granite_4_without_mamba_layers_keeps_the_hybrids_keys(folder_of, tmp_path):
+    keys = {"attention.head_count_kv": [2, 2], "rope.scaling.finetuned": True, "ssm.conv_kernel": 4}
+    keys |= {"ssm.inner_size": 128, "expert_count": 0, "expert_shared_feed_forward_length": 96}
+    edits = [setting(f"granite.{key}", value) for key, value in keys.items()]
+    path = tmp_path / "toy.gguf"
+    reference = gguf_families.write(folder_of("granite"), path, edit=lambda writer: [each(writer) for each in edits])
+    assert_matches(path, logits_of(reference, IDS))
 
 
 def test_gemma4s_tokenizer(tmp_path):
@@ -192,14 +211,14 @@ def test_llama_cpps_vocabularies(name):
 def _convertible(name, source, folder):
     """The command line for a copy that has what a published checkpoint has."""
     shutil.copytree(source, folder)
-    toys.write_tokenizer(folder, sentencepiece_style=name.startswith(("gemma4", "mi")))
+    toys.write_tokenizer(folder, sentencepiece_style=name.startswith(("gemma4", "mis", "mix")))
     toys.edit_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
     if name in ("gemma2", "gemma3", "phi3"):
         (folder / "tokenizer.json").unlink()
         vocabularies.write_sentencepiece(folder / "tokenizer.model", toys.VOCAB_SIZE)
     if name == "gpt-neox":  # the converter needs rotary_pct, which Transformers 5 removes from a config that it knows
         toys.edit_json(folder / "config.json", model_type=None, rotary_pct=toys.FAMILY_TOYS[name][1]["rotary_pct"])
-    return [str(folder), "--outtype", "f32", *["--no-mtp"] * name.startswith("qwen3.5")]
+    return [str(folder), "--outtype", "f32", *["--no-mtp"] * name.startswith(("qwen3.5", "qwen3-next"))]
 
 
 @pytest.fixture(scope="module")

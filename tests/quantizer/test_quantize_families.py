@@ -15,7 +15,7 @@ from tokenloom.quantizer import rounding, run, sensitivity
 
 IDS = toys.random_ids(64, seed=1)
 QUICK = ("gemma4", "phi3", "gpt-oss", "qwen3.5-moe")
-FLOAT = r"embed|lm_head|norm|router|\.gate\.|shared_expert_gate|in_proj_[ab]\.|per_layer_model_projection"
+FLOAT = r"embed|lm_head|norm|router|\.gate\.|shared_expert_gate|in_proj_(a|b|ba)\.|kv_b_proj|per_layer_model_projection"
 
 
 @pytest.fixture(autouse=True)
@@ -36,8 +36,10 @@ def checked_logits(source, folder):
     state = dict(oracle.state_dict())
     targets = {name.removesuffix(".weight"): tensor for name, tensor in state.items()}
     targets |= formats._unstack_experts(oracle, state)
+    for stored, part in ("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj"):
+        targets |= {name.replace(part, stored): tensor for name, tensor in targets.items()}
     for name, weight in layers.items():
-        targets[name.replace("block_sparse_moe", "mlp")].copy_(weight.T)
+        targets[name if name in targets else name.replace("block_sparse_moe", "mlp")].copy_(weight.T)
     assert [name for name, tensor in rest.items() if tensor.ndim == 2 and not re.search(FLOAT, name)] == []
     assert [name for name in layers if re.search(FLOAT, f"{name}.")] == []
     found = exact_logits(folder)

@@ -27,10 +27,20 @@ _KEYS = {
     "final_logit_softcapping": "final_logit_softcapping",
     "use_parallel_residual": "use_parallel_residual",
     "embedding_length_per_layer_input": "hidden_size_per_layer_input",
-    "expert_count": "num_experts num_local_experts",
+    "expert_count": "num_experts num_local_experts n_routed_experts",
     "expert_used_count": "num_experts_per_tok top_k_experts",
     "expert_feed_forward_length": "moe_intermediate_size",
-    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size shared_intermediate_size",
+    "expert_shared_count": "n_shared_experts",
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
+    "expert_weights_scale": "routed_scaling_factor",
+    "expert_weights_norm": "norm_topk_prob",
+    "leading_dense_block_count": "first_k_dense_replace",
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
     "ssm.conv_kernel": "linear_conv_kernel_dim",
     "ssm.state_size": "linear_key_head_dim",
     "ssm.group_count": "linear_num_key_heads",
@@ -39,6 +49,9 @@ _KEYS = {
 # Where the package's map needs the converter's help.
 _PARTS = {
     "mlp.gate.weight": "ffn_gate_inp.weight",
+    "block_sparse_moe.router.weight": "ffn_gate_inp.weight",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    "mlp.e_score_correction_bias": "exp_probs_b.bias",
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
     "linear_attn.dt_bias": "ssm_dt.bias",
@@ -64,6 +77,9 @@ def _rope(config, head_dim):
         keys |= {"rope.scaling.type": kind, "rope.scaling.factor": rope["factor"]}
     if kind in ("yarn", "longrope"):
         keys["rope.scaling.original_context_length"] = original = rope["original_max_position_embeddings"]
+    if "llama_4_scaling_beta" in rope:
+        keys["attention.temperature_scale"] = rope["llama_4_scaling_beta"]
+        keys["rope.scaling.yarn_log_multiplier"] = rope["mscale_all_dim"]
     if kind == "longrope":
         stretch = config["max_position_embeddings"] / original
         keys["rope.scaling.attn_factor"] = float(np.sqrt(1 + np.log(stretch) / np.log(original)))
@@ -87,11 +103,11 @@ def metadata(model, architecture):
         heads = config["num_attention_heads"]
         keys["attention.head_count_kv"] = [heads // layer.self_attn.num_key_value_groups for layer in layers]
         keys["feed_forward_length"] = [layer.mlp.up_proj.out_features for layer in layers]
-    elif architecture == "gpt-oss":
+    elif architecture in ("gpt-oss", "minimax-m2"):
         keys["expert_feed_forward_length"] = config["intermediate_size"]
     elif architecture == "smollm3":
         keys["attention.rope_pattern"] = [bool(each) for each in config["no_rope_layers"]]
-    elif architecture.startswith("qwen35"):
+    elif architecture.startswith(("qwen35", "qwen3next")):
         keys["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
         keys["full_attention_interval"] = config["layer_types"].index("full_attention") + 1
     rope, tensors = _rope(
@@ -125,12 +141,16 @@ def _experts(architecture, name, tensor):
 def rearranged(config, architecture, names, name, tensor):
     """By their GGUF names. Elements only move."""
     layer, part = match.groups() if (match := re.search(r"layers\.(\d+)\.(.*)", name)) else (None, name)
-    if re.match(r"(mlp\.)?experts\.", part):
+    if re.match(r"(mlp\.|block_sparse_moe\.)?experts\.", part):
         return {f"blk.{layer}.{each}": values for each, values in _experts(architecture, part, tensor).items()}
-    if architecture in ("llama", "smollm3") and re.search("[qk]_proj", part):
+    if part == "shared_mlp.input_linear.weight":
+        return {f"blk.{layer}.ffn_{each}_shexp.weight": tensor.chunk(2)[i] for i, each in enumerate(("gate", "up"))}
+    if architecture.startswith(("llama", "smollm3", "mistral3", "granite")) and re.search("[qk]_proj", part):
         tensor = rotary_pairs(tensor, config.num_attention_heads if "q_proj" in part else config.num_key_value_heads)
     elif "query_key_value" in part:
         tensor = torch.cat(tensor.reshape(config.num_attention_heads, 3, -1).unbind(1)).reshape(tensor.shape)
+    elif architecture == "qwen3next" and "linear_attn" in part:  # as in the first files, which kept in_proj_qkvz whole
+        tensor = tensor.squeeze()
     elif "linear_attn" in part and "norm" not in part:
         tensor = _tiled(config, part, tensor)
     elif "shared_expert_gate" in part:
@@ -141,7 +161,7 @@ def rearranged(config, architecture, names, name, tensor):
 
 
 def _converted(architecture, name, tensor):
-    adds_one = architecture in ("gemma2", "gemma3", "qwen35", "qwen35moe") and "linear_attn" not in name
+    adds_one = architecture in ("gemma2", "gemma3", "qwen35", "qwen35moe", "qwen3next") and "linear_attn" not in name
     if adds_one and name.endswith("norm.weight"):
         return tensor + 1
     return -tensor.exp() if name.endswith("A_log") else tensor

@@ -12,7 +12,9 @@ if __name__ == "__main__":
     sys.path[:1] = [sys.argv[1], f"{sys.argv[1]}/gguf-py"]
     converter = importlib.import_module("convert_hf_to_gguf")
     # It knows a pre-tokenizer by a hash of the ids that a published vocabulary gives.
-    importlib.import_module("conversion.base").TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+    text_model = importlib.import_module("conversion.base").TextModel
+    text_model.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+    text_model._set_vocab_glm = text_model._set_vocab_gpt2  # the same, but for special tokens that a toy lacks
     for arguments in json.loads(sys.argv[2]):
         sys.argv[1:] = arguments
         try:

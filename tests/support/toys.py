@@ -104,6 +104,24 @@ _QWEN35 = _WIDE_HEADS | {
         "mrope_interleaved": True,
     },
 }
+_GRANITE = _BASE | {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.125,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 2.0,
+    "rms_norm_eps": 0.02,  # large enough to show whether it allows for the residual multiplier
+}
+_SIGMOID_EXPERTS = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 1.5,
+    "norm_topk_prob": True,
+}
+_MINISTRAL3_ROPE = _YARN | {"original_max_position_embeddings": 16, "mscale": 1.0, "mscale_all_dim": 0.5}
 
 # Each has all its family's features switched on.
 FAMILY_TOYS = {
@@ -169,8 +187,30 @@ FAMILY_TOYS = {
     ),
     "qwen3.5": ("qwen3_5_text", _QWEN35, "float32"),
     "qwen3.5-moe": ("qwen3_5_moe_text", _QWEN35 | _EXPERTS | {"shared_expert_intermediate_size": 64}, "float32"),
+    "ministral3": (
+        "ministral3",
+        _WIDE_HEADS | {"sliding_window": WINDOW, "rope_parameters": _MINISTRAL3_ROPE | {"llama_4_scaling_beta": 0.2}},
+        "float32",
+    ),
+    "granite": ("granite", _GRANITE | {"attention_bias": True, "mlp_bias": True}, "float32"),
+    "granite-moe": ("granitemoeshared", _GRANITE | {"num_local_experts": 4, "shared_intermediate_size": 32}, "float32"),
+    "qwen3-next": (
+        "qwen3_next",
+        _QWEN35
+        | _EXPERTS
+        | {"num_hidden_layers": 2, "layer_types": [_LINEAR, _FULL], "linear_key_head_dim": 16}
+        | {"shared_expert_intermediate_size": 64, "mlp_only_layers": [1], "norm_topk_prob": False}
+        | {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}},
+        "float32",
+    ),
+    "glm4-moe": ("glm4_moe", _WIDE_HEADS | _SIGMOID_EXPERTS | {"attention_bias": True, "use_qk_norm": True}, "float32"),
+    "minimax-m2": (
+        "minimax_m2",
+        _WIDE_HEADS | {"num_local_experts": 4, "num_experts_per_tok": 2, "rotary_dim": 16},
+        "float32",
+    ),
 }
-ZERO_CENTRED = ("Gemma2RMSNorm", "Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")
+ZERO_CENTRED = ("Gemma2RMSNorm", "Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm", "Qwen3NextRMSNorm")
 
 
 def write_tokenizer(folder, sentencepiece_style):
@@ -224,7 +264,7 @@ def write_toy(name, folder, **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | changes))
     model = transformers.AutoModelForCausalLM.from_config(config)
-    scalars = [(key, buffer) for key, buffer in model.named_buffers() if key.endswith("layer_scalar")]
+    scalars = [(key, buffer) for key, buffer in model.named_buffers() if key.endswith(("layer_scalar", "_bias"))]
     for key, parameter in [*model.named_parameters(), *scalars]:
         torch.nn.init.normal_(parameter, *_spread(model, key, parameter))
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="200KB" if name == "llama3" else "1GB")

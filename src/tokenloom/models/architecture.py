@@ -5,7 +5,7 @@ from array import array
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, Literal, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
@@ -50,6 +50,13 @@ class Norm:
         return array("f", [(self.offset + value) * self.gain for value in stored])
 
 
+class QueryGrowth(NamedTuple):
+    """Multiplies queries by `1 + rate * ln(1 + position // period)`, in a layer with no query norm or gates."""
+
+    rate: float
+    period: int
+
+
 @dataclass(frozen=True, eq=False)
 class Attention:
     """Causal self-attention.
@@ -78,6 +85,8 @@ class Attention:
     source: "Attention | None" = None  # an earlier layer, whose cache it reads. Then `qkv` gives only queries
     ahead: bool = False  # with a `source`: its queries stand at the next position, which has no key yet
     head_gate: Linear | None = None  # an output for each head, whose sigmoid multiplies the head's
+    joint_norms: tuple[Norm, Norm] | None = None  # of all a token's queries as one, and of all its keys
+    growth: QueryGrowth | None = None
 
     @property
     def cache(self) -> CacheKind:
@@ -102,6 +111,7 @@ class Recurrent(ABC):
     output: Linear
     convolution: Tensor  # [channels, taps] once flattened, the oldest tap first
     norm: Norm | None = None
+    order: "array[int] | None" = None  # in which to take the outputs of `inputs`, if they are stored in another
 
     @property
     @abstractmethod
@@ -147,15 +157,30 @@ class Mlp:
         return [part for part in (self.gate, self.up, self.down) if part]
 
 
+@dataclass(frozen=True)
+class SigmoidRouting:
+    """Weighs experts by the sigmoids of their scores, and ranks them by those plus `bias`.
+
+    They lie in equal `groups`, which rank by the sum of their two best. A token chooses within the `chosen_groups`.
+    """
+
+    bias: Tensor | None
+    groups: int
+    chosen_groups: int
+    scale: float  # of every weight
+    epsilon: float  # added to the sum that normalises them
+
+
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """Routed experts. A token takes the `chosen` best, weighed by a softmax: of only their scores if `normalised`."""
+    """Routed experts. A token takes the `chosen` best, weighed by a softmax or `sigmoid`, and perhaps `normalised`."""
 
     router: Linear
     mlps: tuple[Mlp, ...]
     chosen: int
     normalised: bool = True
     scales: Tensor | None = None  # multiply the weights
+    sigmoid: SigmoidRouting | None = None
 
 
 @dataclass(frozen=True)

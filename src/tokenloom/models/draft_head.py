@@ -2,7 +2,6 @@
 
 from array import array
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from tokenloom.models.architecture import Architecture, Attention, Layer, Linear, Norm
 from tokenloom.models.forward import Ops, X, embed, logits_of, run_layer
@@ -40,14 +39,7 @@ class DraftHead:
         return replace(model, head=self.head, head_outliers=None, soft_cap=0.0) if self.head else model
 
 
-class HeadOps(Ops[X], Protocol):
-    def joined(self, left: X, right: X) -> X:
-        """Returns the two side by side."""
-
-    def reordered(self, x: X, columns: "array[int]") -> X: ...
-
-
-def run_head(ops: HeadOps[X], head: DraftHead, model: Architecture, before: X) -> X:
+def run_head(ops: Ops[X], head: DraftHead, model: Architecture, before: X) -> X:
     """Returns the wanted rows' final hidden states. `before` has, for each token, that of the token before it."""
     embedded = embed(ops, model)
     embedded = ops.norm(embedded, head.embedding_norm) if head.embedding_norm else embedded
@@ -58,6 +50,6 @@ def run_head(ops: HeadOps[X], head: DraftHead, model: Architecture, before: X) -
     return ops.norm(x, head.final_norm)
 
 
-def head_logits(ops: HeadOps[X], head: DraftHead, model: Architecture, x: X) -> X:
+def head_logits(ops: Ops[X], head: DraftHead, model: Architecture, x: X) -> X:
     logits = logits_of(ops, head.output_of(model), x)
     return ops.reordered(logits, head.clusters.places) if head.clusters else logits

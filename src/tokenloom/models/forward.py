@@ -1,6 +1,7 @@
 """The forward pass, written once for every family and back end."""
 
 import math
+from array import array
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
@@ -50,6 +51,11 @@ class Ops(Protocol[X]):
         """Returns `(activation(x) * times + plus) * scale`. Each column of a narrower `x` stands for a run."""
 
     def columns(self, x: X, start: int, count: int) -> X: ...
+
+    def reordered(self, x: X, columns: "array[int]") -> X: ...
+
+    def joined(self, left: X, right: X) -> X:
+        """Returns the two side by side."""
 
     def wanted(self, x: X) -> X:
         """Keeps the rows whose logits are wanted."""
@@ -112,7 +118,13 @@ def _mixture(ops: Ops[X], mix: MoeBlock, x: X, h: X, residual: X | None) -> X:
 
 
 def _attend(ops: Ops[X], attention: Attention, h: X, wanted_only: bool) -> X:
-    out = ops.attention(_linear(ops, h, attention.qkv), attention, wanted_only)  # [rows, heads * head_dim]
+    qkv = _linear(ops, h, attention.qkv)
+    if attention.joint_norms:
+        queries, keys = attention.heads * attention.head_dim, attention.key_heads * attention.head_dim
+        normed = ops.norm(ops.columns(qkv, 0, queries), attention.joint_norms[0])
+        normed = ops.joined(normed, ops.norm(ops.columns(qkv, queries, keys), attention.joint_norms[1]))
+        qkv = ops.joined(normed, ops.columns(qkv, queries + keys, keys))
+    out = ops.attention(qkv, attention, wanted_only)  # [rows, heads * head_dim]
     if not attention.head_gate:
         return out
     return ops.combine(_linear(ops, ops.wanted(h) if wanted_only else h, [attention.head_gate]), "sigmoid", times=out)
@@ -130,7 +142,8 @@ def run_layer(ops: Ops[X], layer: Layer, x: X, wanted_only: bool = False, inputs
         if isinstance(mixer, Attention):
             h = _attend(ops, mixer, h, wanted_only)
         else:
-            h = kept(ops.recur(_linear(ops, h, mixer.inputs), mixer))
+            h = _linear(ops, h, mixer.inputs)
+            h = kept(ops.recur(ops.reordered(h, mixer.order) if mixer.order else h, mixer))
         x = _linear(ops, h, [mixer.output], residual=None if layer.after_mixer else residual)
         x = ops.norm(x, layer.after_mixer, residual) if layer.after_mixer else x
     else:

@@ -1,5 +1,6 @@
 """Lists what a run of a model's parts uses, by following the forward pass."""
 
+from array import array
 from collections.abc import Sequence
 
 from tokenloom.checkpoint.matrix import Matrix
@@ -64,7 +65,7 @@ class Inventory:
 
     def experts(self, x: bool, scores: bool, experts: Experts, residual: bool | None = None) -> bool:
         self.mixtures.append(experts)
-        self.vectors += filter(None, [experts.scales])
+        self.vectors += filter(None, [experts.scales, experts.sigmoid and experts.sigmoid.bias])
         for mlp in experts.mlps:
             self.linear(x, mlp.parts[:-1])
             self.linear(x, [mlp.down])
@@ -77,6 +78,12 @@ class Inventory:
 
     def columns(self, x: bool, start: int, count: int) -> bool:
         return x
+
+    def reordered(self, x: bool, columns: "array[int]") -> bool:
+        return x
+
+    def joined(self, left: bool, right: bool) -> bool:
+        return left
 
     def wanted(self, x: bool) -> bool:
         return x

@@ -9,7 +9,7 @@ from tokenloom.checkpoint.gguf_metadata import FULL, SLIDING, ConfigFields, Meta
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.models import parts
 from tokenloom.models.architecture import Architecture, Attention, Experts, Layer, Linear, Mixer, Mlp, MoeBlock, Norm
-from tokenloom.models.experts import read_experts
+from tokenloom.models.experts import Stacks, read_experts
 from tokenloom.models.family import Family
 from tokenloom.models.positions import Rope
 from tokenloom.models.rope_config import read_rotary
@@ -136,8 +136,10 @@ class LlamaLike(Family):
 
     @cached_property
     def _rotary(self) -> Rope:
-        rotary = read_rotary(self.config, self.head_dim, self.context_length, partial=self.partial_rotary)
-        return self.with_stored_divisors(rotary)
+        return self.with_stored_divisors(self.read_rotary())
+
+    def read_rotary(self) -> Rope:
+        return read_rotary(self.config, self.head_dim, self.context_length, partial=self.partial_rotary)
 
     def with_stored_divisors(self, rotary: Rope) -> Rope:
         name = "rope_divisors.weight"
@@ -181,10 +183,14 @@ class LlamaLike(Family):
         )
 
     def experts(self, router: str, name: str, inner_field: str, chosen_field: str = "num_experts_per_tok") -> Experts:
-        count, chosen = self.config.count("num_local_experts", "num_experts"), self.config.count(chosen_field)
+        count = self.config.count("num_local_experts", "n_routed_experts", "num_experts")
+        chosen = self.config.count(chosen_field)
         if chosen > count:
             self.config.refuse(chosen_field, f"at most the number of experts, {count}")
         scores = self.linear(router, count, self.width, bias=self.interleaved_experts, unrounded=True)
         inner = self.config.count(inner_field)
-        mlps = read_experts(self.weights, name, count, self.width, inner, self.activation, self.interleaved_experts)
+        mlps = read_experts(self.weights, name, count, self.width, inner, self.activation, self.stacks(name))
         return Experts(scores, mlps, chosen)
+
+    def stacks(self, name: str) -> Stacks:
+        return Stacks(f"{name}.gate_up_proj", f"{name}.down_proj", self.interleaved_experts, self.interleaved_experts)

@@ -8,9 +8,14 @@ from tokenloom.checkpoint.hub_cache import noted_listing
 
 _ROLES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelWithLMHead", "AutoModel")
 _CLASS_ENDING = re.compile(r"(forcausallm|forconditionalgeneration|(lmhead)?model)$")
-# Published modules whose class of the family's name computes what the stock one does: Microsoft's, which
-# transformers took in, and Together's, which only calls FlashAttention.
-_PUBLISHED = {"phi3": ("modeling_phi3",), "llama": ("modeling_flash_llama",)}
+# Published modules whose class of the family's name computes what the stock one does: those that
+# transformers took in, and Together's Llama, which only calls FlashAttention.
+_PUBLISHED = {
+    "phi3": ("modeling_phi3",),
+    "deepseek_v3": ("modeling_deepseek",),
+    "minimax_m2": ("modeling_minimax_m2",),
+    "llama": ("modeling_flash_llama",),
+}
 
 
 def named_class(config: Config) -> str | None:

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
 from tokenloom.models.positions import LongRope, Rope
 from tokenloom.models.support import check_fields, native_choice
 
@@ -22,6 +23,10 @@ def rope_section(config: Config) -> Config:
     return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
 
 
+def yarn_gain(factor: float, strength: float = 1) -> float:
+    return 1 + 0.1 * strength * _log(max(factor, 1))
+
+
 def _llama3(rope: Config, plain: Rope, original: int) -> Rope:
     low, high = rope.number("low_freq_factor", default=1), rope.number("high_freq_factor", default=4)
     if high <= low:
@@ -38,15 +43,13 @@ def _yarn(rope: Config, plain: Rope, original: int, longest: int) -> Rope:
         turns = rope.number(name, low=1e-6) if rope.get(name) else default
         return plain.dim * _log(original / (turns * math.tau)) / (2 * _log(plain.base))
 
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * _log(max(factor, 1))
-
     first, last = index_turning("beta_fast", 32), index_turning("beta_slow", 1)
     if rope.flag("truncate", default=True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, plain.dim - 1)
     above, below = rope.number("mscale", default=0), rope.number("mscale_all_dim", default=0)
-    stated = rope.number("attention_factor", default=gain(above) / gain(below) if above and below else gain(1))
+    usual = yarn_gain(factor, above) / yarn_gain(factor, below) if above and below else yarn_gain(factor)
+    stated = rope.number("attention_factor", default=usual)
     blended = (first, last + 0.001 * (first == last))
     return replace(plain, factor=factor, blended=blended, gain=stated, reach=round(factor * original))
 
@@ -87,3 +90,10 @@ def read_rotary(
     if kind == "llama3":
         return _llama3(rope, plain, original)
     return (_yarn if kind == "yarn" else _longrope)(rope, plain, original, context_length)
+
+
+def gguf_yarn_gain(metadata: Metadata, rope: ConfigFields, gain: float) -> ConfigFields:
+    """Gives YaRN the gain that `mscale` and `mscale_all_dim` come to, unless the file states one outright."""
+    if metadata.number("rope.scaling.yarn_attn_factor", default=1) > 1:
+        return rope
+    return rope | {"attention_factor": gain * metadata.number("rope.scaling.attn_factor", default=1)}

@@ -3,6 +3,7 @@
 The calibration set takes two paths through each layer: the original one, and the one quantised so far.
 """
 
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -109,8 +110,8 @@ class _GptqOps:
     ) -> Activations:
         """Quantises each expert on the tokens that the quantised path routes to it, and then runs the MoE."""
         paths, tokens = self._paths, self._computed(x, torch.bfloat16)
-        every, scales = self._computed(scores, torch.float32), paths[ORIGINAL].vector(experts.scales)
-        chosen, weights = functions.route(every[QUANTISED], experts, None if scales is None else scales.cpu())
+        every = self._computed(scores, torch.float32)
+        chosen, weights = functions.route(every[QUANTISED], experts, paths[ORIGINAL].vectors)
         routed = {id(mlp): (rows, shares) for mlp, rows, shares in functions.by_expert(chosen, weights, experts)}
         unused = torch.empty(0, dtype=torch.int64), weights.new_empty(0, 1)
         for mlp in experts.mlps:
@@ -130,6 +131,12 @@ class _GptqOps:
 
     def columns(self, x: Activations, start: int, count: int) -> Activations:
         return self._lazy("columns", x, start, count, costly=x.costly)
+
+    def reordered(self, x: Activations, columns: "array[int]") -> Activations:
+        return self._lazy("reordered", x, columns, costly=x.costly)
+
+    def joined(self, left: Activations, right: Activations) -> Activations:
+        return self._lazy("joined", left, right, costly=left.costly or right.costly)
 
     def wanted(self, x: Activations) -> Activations:
         return x

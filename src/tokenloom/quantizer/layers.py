@@ -47,7 +47,7 @@ class DenseOps:
         self._runtime = runtime
         self._device = device
         self._ids = ids
-        self._vectors = cache(partial(read_vector, device=device))
+        self.vectors = cache(partial(read_vector, device=device))
         self._factors = cache(partial(read_factors, device=device))
         self._heads = cache(lambda attention: HeadParams.of(attention, attention.window, runtime.powers, device))
         self.weights: dict[Matrix, Tensor] = {}
@@ -61,7 +61,7 @@ class DenseOps:
         return self.weights[matrix]
 
     def vector(self, stored: StoredTensor | None) -> Tensor | None:
-        return self._vectors(stored) if stored else None
+        return self.vectors(stored) if stored else None
 
     def _look_up(self, table: Matrix, rows: Tensor) -> Tensor:
         found, first = torch.empty(*rows.shape, table.shape[1], dtype=torch.float32), 0
@@ -97,6 +97,7 @@ class DenseOps:
 
     def split(self, qkv: Tensor, attention: Attention) -> functions.Qkv:
         heads, positions = self._heads(attention), torch.arange(qkv.shape[1], device=self._device)
+        qkv = functions.grown(qkv, positions, attention)
         split = functions.split_heads(qkv, attention, heads, functions.angles(positions, heads))
         if attention.source:
             keys, values = self.caches[attention.source].unflatten(-1, (2, -1, attention.head_dim)).unbind(-3)
@@ -122,10 +123,12 @@ class DenseOps:
         def run(mlp: Mlp, rows: Tensor) -> Tensor:
             return self.linear(self.hidden(mlp, rows), [mlp.down])
 
-        total = functions.mix(x, scores, experts, self.vector(experts.scales), run)
+        total = functions.mix(x, scores, experts, self.vectors, run)
         return total if residual is None else total + residual
 
     combine = staticmethod(functions.combine)
+    reordered = staticmethod(functions.reordered)
+    joined = staticmethod(functions.joined)
 
     def columns(self, x: Tensor, start: int, count: int) -> Tensor:
         return x[..., start : start + count]

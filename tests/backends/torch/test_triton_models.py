@@ -10,6 +10,9 @@ from support.steps import fix_costs
 
 import tokenloom
 from tokenloom.backends.torch import graphs, stage
+from tokenloom.loading.routing import read_native
+from tokenloom.loading.sources import resolve
+from tokenloom.models.inventory import Inventory
 
 pytest.importorskip("triton")
 from tokenloom.backends.torch.kernels import attention
@@ -85,7 +88,9 @@ def test_a_family_matches_transformers_and_only_dense_ones_replay(toy, load, rep
     if not (ON_GPU or request.config.getoption("full")):
         pytest.skip("needs --full")
     assert_decodes_as_transformers(load(toy(name), precision="exact"), toy(name), toys.random_ids(36), 36, 3)
-    assert bool(replays) != name.endswith(("moe", "mixtral", "gpt-oss", "qwen3.5"))
+    model = read_native(resolve(toy(name)))[1]
+    held = Inventory(model, model.parts)
+    assert bool(replays) != bool(held.mixtures or held.recurrents)
 
 
 @pytest.mark.parametrize("name", ["llama3", "gemma4"])

@@ -304,6 +304,7 @@ def test_a_multimodal_model_whose_text_part_alone_is_causal(tmp_path, family, ti
     vision = {"model_type": "pixtral", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     rope = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 8}
     text = {"model_type": "ministral3", "head_dim": 8, "rope_parameters": rope | {"llama_4_scaling_beta": 0.5}}
+    text["hidden_act"] = "mish"  # which is not native
     parts = {"text_config": BASE | GROUPED | text, "vision_config": vision | {"num_attention_heads": 2}}
     config = transformers.AutoConfig.for_model(family, tie_word_embeddings=tied, **parts)
     whole = transformers.AutoModelForImageTextToText.from_config(config).eval()

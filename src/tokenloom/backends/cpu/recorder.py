@@ -142,6 +142,7 @@ class Recorder:
             "chosen": experts.chosen,
             "normalised": experts.normalised,
             "scales": self._vector(experts.scales),
+            "sigmoid": experts.sigmoid and vars(experts.sigmoid) | {"bias": self._vector(experts.sigmoid.bias)},
         }
         held = sum(self.matrices[part.weight].bytes for mlp in experts.mlps for part in mlp.parts)
         self.unread_bytes += held - held * experts.chosen // len(experts.mlps)
@@ -180,6 +181,7 @@ class Recorder:
             "key_heads": attention.key_heads,
             "dim": dim,
             "scale": attention.scale,
+            "growth": attention.growth and attention.growth._asdict(),
             "interleaved": attention.interleaved,
             "gated": attention.gated,
             "values_are_keys": attention.values_are_keys,

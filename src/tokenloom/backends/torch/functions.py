@@ -1,15 +1,19 @@
 """The model's mathematics in plain PyTorch, in float32."""
 
+from array import array
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from tokenloom.backends.torch.constants import HeadParams
-from tokenloom.models.architecture import Attention, Experts, Mlp, Norm
+from tokenloom.checkpoint.tensor import Tensor as StoredTensor
+from tokenloom.models.architecture import Attention, Experts, Mlp, Norm, SigmoidRouting
+
+Vectors: TypeAlias = Callable[[StoredTensor], Tensor]  # gives a stored vector, on any device
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -53,11 +57,36 @@ def gate(gates: Tensor, ups: Tensor, activation: str, limit: float = 0.0) -> Ten
     return ACTIVATIONS[activation](gates) * ups
 
 
-def route(scores: Tensor, experts: Experts, scales: Tensor | None) -> tuple[Tensor, Tensor]:
+def reordered(x: Tensor, columns: "array[int]") -> Tensor:
+    return x.index_select(-1, torch.frombuffer(columns, dtype=torch.int32).to(x.device))
+
+
+def joined(left: Tensor, right: Tensor) -> Tensor:
+    return torch.cat([left, right], -1)
+
+
+def _within_best_groups(ranks: Tensor, routing: SigmoidRouting) -> Tensor:
+    if routing.chosen_groups == routing.groups:
+        return ranks
+    grouped = ranks.unflatten(-1, (routing.groups, -1))
+    sums = grouped.topk(2).values.sum(-1)
+    barred = torch.full_like(sums, -torch.inf).scatter_(-1, sums.topk(routing.chosen_groups).indices, 0)
+    return (grouped + barred[..., None]).flatten(-2)
+
+
+def route(scores: Tensor, experts: Experts, vectors: Vectors) -> tuple[Tensor, Tensor]:
     """Returns the experts that each token is routed to, and their weights. Both are [..., chosen]."""
-    best, chosen = scores.topk(experts.chosen)
-    weights = best.softmax(-1) if experts.normalised else scores.softmax(-1).gather(-1, chosen)
-    return chosen, weights if scales is None else weights * scales[chosen]
+    if routing := experts.sigmoid:
+        every = scores.sigmoid()
+        ranks = every + vectors(routing.bias).to(scores.device) if routing.bias else every
+        chosen = _within_best_groups(ranks, routing).topk(experts.chosen).indices
+        weights = every.gather(-1, chosen)
+        weights = weights / (weights.sum(-1, keepdim=True) + routing.epsilon) if experts.normalised else weights
+        weights = weights * routing.scale
+    else:
+        best, chosen = scores.topk(experts.chosen)
+        weights = best.softmax(-1) if experts.normalised else scores.softmax(-1).gather(-1, chosen)
+    return chosen, weights * vectors(experts.scales).to(scores.device)[chosen] if experts.scales else weights
 
 
 def by_expert(chosen: Tensor, weights: Tensor, experts: Experts) -> Iterator[tuple[Mlp, Tensor, Tensor]]:
@@ -69,13 +98,11 @@ def by_expert(chosen: Tensor, weights: Tensor, experts: Experts) -> Iterator[tup
     return (group for group in groups if len(group[1]))
 
 
-def mix(
-    x: Tensor, scores: Tensor, experts: Experts, scales: Tensor | None, run: Callable[[Mlp, Tensor], Tensor]
-) -> Tensor:
+def mix(x: Tensor, scores: Tensor, experts: Experts, vectors: Vectors, run: Callable[[Mlp, Tensor], Tensor]) -> Tensor:
     """Computes an MoE layer. `run` gives one expert's outputs for some rows, in float32."""
     tokens = x.flatten(0, -2)
     total = torch.zeros_like(tokens, dtype=torch.float32)
-    for mlp, rows, shares in by_expert(*route(scores, experts, scales), experts):
+    for mlp, rows, shares in by_expert(*route(scores, experts, vectors), experts):
         total.index_add_(0, rows, run(mlp, tokens[rows]) * shares)
     return total.view(x.shape)
 
@@ -87,6 +114,14 @@ def angles(positions: Tensor, heads: HeadParams) -> Tensor | None:
     turned = positions[:, None].float() * heads.frequencies
     rope = torch.cat([turned.cos(), turned.sin()], 1)
     return rope if heads.magnitude == 1 else rope * heads.magnitude
+
+
+def grown(qkv: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+    """Applies any growth of the queries with their positions."""
+    if not attention.growth:
+        return qkv
+    (rate, period), (queries, rest) = attention.growth, qkv.tensor_split([attention.heads * attention.head_dim], -1)
+    return joined(queries * (1 + rate * (positions[:, None] // period).float().log1p()), rest)
 
 
 class Qkv(NamedTuple):

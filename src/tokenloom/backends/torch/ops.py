@@ -84,6 +84,7 @@ class TorchOps:
         mixer = self._tensors.mixers[attention]
         if attention.rotary not in self._ropes:
             self._ropes[attention.rotary] = functions.angles(self._batch.positions, mixer.heads)
+        qkv = functions.grown(qkv, self._batch.positions, attention)
         out = self._attend(qkv, attention, mixer, self._ropes[attention.rotary], self._tensors.dtype)
         return self.wanted(out) if wanted_only else out
 
@@ -99,14 +100,15 @@ class TorchOps:
         return out if id(mixer) in self._tensors.wide else out.to(self._tensors.dtype)
 
     def experts(self, x: Tensor, scores: Tensor, experts: Experts, residual: Tensor | None = None) -> Tensor:
-        scales = self._tensors.weights.vectors[experts.scales] if experts.scales else None
-        total = functions.mix(x, scores, experts, scales, self._expert)
+        total = functions.mix(x, scores, experts, self._tensors.weights.vectors.__getitem__, self._expert)
         return total if residual is None else total + residual
 
     combine = staticmethod(functions.combine)
+    reordered = staticmethod(functions.reordered)
+    joined = staticmethod(functions.joined)
 
     def columns(self, x: Tensor, start: int, count: int) -> Tensor:
-        return x[:, start : start + count]
+        return x[:, start : start + count].contiguous()
 
     def wanted(self, x: Tensor) -> Tensor:
         return x if self._batch.wanted is None else x.index_select(0, self._batch.wanted)

@@ -39,6 +39,7 @@ def _beyond_float16(model: Architecture, held: Inventory) -> Iterator[object]:
     yield from (part for layer in model.layers for mlp in layer.mlps for part in (mlp.gate, mlp.up))
     yield from held.recurrents
     yield from (each.qkv[0] for each in held.attentions if each.query_norm or each.key_norm or each.value_norm)
+    yield from (each.qkv[0] for each in held.attentions if each.joint_norms)
     yield from (parts[0].adapter.a for parts in held.products if parts[0].adapter)
     yield from (norm for norm in held.norms if _largest_output(norm, model.width) > _LARGEST)
 

@@ -1,9 +1,11 @@
-"""Qwen2 and 2.5, Qwen3, and Qwen3 MoE."""
+"""Qwen2 and 2.5, Qwen3 with and without experts, and the text part of Qwen3-VL."""
 
 from dataclasses import replace
 
+from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
 from tokenloom.models.architecture import Mlp, MoeBlock
+from tokenloom.models.experts import Stacks
 from tokenloom.models.llama_like import LlamaLike
 
 
@@ -33,6 +35,12 @@ def gguf_experts(metadata: Metadata) -> ConfigFields:
     }
 
 
+def is_dense(config: Config, index: int) -> bool:
+    """Whether a layer of a model with experts has none."""
+    listed = config.numbers("mlp_only_layers") if config.get("mlp_only_layers") else ()
+    return index in listed or bool((index + 1) % config.count("decoder_sparse_step", default=1))
+
+
 class Qwen3Moe(Qwen3, model_type="qwen3_moe", gguf="qwen3moe"):
     covers = "experts"
     defaults = {**Qwen2.defaults, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
@@ -45,8 +53,37 @@ class Qwen3Moe(Qwen3, model_type="qwen3_moe", gguf="qwen3moe"):
         return self.config.count("sliding_window") if self.slides else 0
 
     def mlp(self, name: str, index: int) -> Mlp | MoeBlock:
-        dense = self.config.numbers("mlp_only_layers") if self.config.get("mlp_only_layers") else ()
-        if index in dense or (index + 1) % self.config.count("decoder_sparse_step", default=1):
+        if is_dense(self.config, index):
             return super().mlp(name, index)
         experts = self.experts(f"{name}.mlp.gate", f"{name}.mlp.experts", "moe_intermediate_size")
         return MoeBlock(replace(experts, normalised=self.config.flag("norm_topk_prob", default=False)))
+
+
+class Qwen3Vl(Qwen3, model_type="qwen3_vl_text", gguf="qwen3vl", multimodal="qwen3_vl"):
+    """The three sections of its RoPE are not read: they differ only for images."""
+
+    multimodal_ties_head = False
+    defaults = {"max_position_embeddings": 128000, "head_dim": 128, "num_key_value_heads": 32, "rope_theta": 5e5}
+    window = LlamaLike.window
+
+
+class Qwen3VlMoe(Qwen3Moe, model_type="qwen3_vl_moe_text", gguf="qwen3vlmoe", multimodal="qwen3_vl_moe"):
+    multimodal_ties_head = False
+    defaults = {
+        "max_position_embeddings": 128000,
+        "num_key_value_heads": 16,
+        "rope_theta": 5e5,
+        "num_experts": 60,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1408,
+        "norm_topk_prob": True,
+    }
+    implemented = {**Qwen3Moe.implemented, "norm_topk_prob": (True,)}
+    window = LlamaLike.window
+
+    def stacks(self, name: str) -> Stacks:
+        """Published stacks are transposed, and others may not be. One of the two can be square."""
+        stacks, inner = super().stacks(name), self.config.count("moe_intermediate_size")
+        stack, outputs = (stacks.gate_up, 2 * inner) if inner == self.width else (stacks.down, self.width)
+        transposed = stack in self.weights and self.weights.stored()[stack].shape[2:] == (outputs,)
+        return stacks._replace(transposed=transposed)

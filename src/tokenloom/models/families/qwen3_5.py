@@ -8,7 +8,7 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import FULL, ConfigFields, Metadata
 from tokenloom.checkpoint.weights import Conversions
 from tokenloom.models import parts
-from tokenloom.models.architecture import Architecture, Attention, Linear, Mixer, MoeBlock
+from tokenloom.models.architecture import Architecture, Attention, Linear, Mixer, Mlp, MoeBlock
 from tokenloom.models.draft_head import DraftHead
 from tokenloom.models.families.qwen import gguf_experts
 from tokenloom.models.llama_like import LlamaLike
@@ -122,6 +122,14 @@ class Qwen35(LlamaLike, model_type="qwen3_5_text", gguf="qwen35", multimodal="qw
     def qkv(self, name: str) -> tuple[Linear, ...]:
         return self.projections(name, self.head_dim, q=2 * self.heads, k=self.key_heads, v=self.key_heads)
 
+    def delta_inputs(self, name: str, channels: int, values: int, heads: int) -> tuple[Linear, ...]:
+        return (
+            self.linear(f"{name}.in_proj_qkv", channels, self.width),
+            self.linear(f"{name}.in_proj_z", values, self.width),
+            self.linear(f"{name}.in_proj_b", heads, self.width, unrounded=True),
+            self.linear(f"{name}.in_proj_a", heads, self.width, unrounded=True),
+        )
+
     def delta(self, name: str) -> DeltaNet:
         config, weights = self.config, self.weights
         key_heads, value_heads = config.count("linear_num_key_heads"), config.count("linear_num_value_heads")
@@ -130,12 +138,7 @@ class Qwen35(LlamaLike, model_type="qwen3_5_text", gguf="qwen35", multimodal="qw
         values = value_heads * value_dim
         channels = 2 * key_heads * key_dim + values
         return DeltaNet(
-            inputs=(
-                self.linear(f"{name}.in_proj_qkv", channels, self.width),
-                self.linear(f"{name}.in_proj_z", values, self.width),
-                self.linear(f"{name}.in_proj_b", value_heads, self.width, unrounded=True),
-                self.linear(f"{name}.in_proj_a", value_heads, self.width, unrounded=True),
-            ),
+            inputs=self.delta_inputs(name, channels, values, value_heads),
             output=self.linear(f"{name}.out_proj", self.width, values),
             key_heads=key_heads,
             value_heads=value_heads,
@@ -160,10 +163,11 @@ class Qwen35Moe(Qwen35, model_type="qwen3_5_moe_text", gguf="qwen35moe", multimo
         shared = metadata.count("expert_shared_feed_forward_length", "feed_forward_length")
         return super().gguf_config(metadata) | gguf_experts(metadata) | {"shared_expert_intermediate_size": shared}
 
-    def mlp(self, name: str, index: int) -> MoeBlock:
+    def mlp(self, name: str, index: int) -> Mlp | MoeBlock:
         inner = self.config.count("shared_expert_intermediate_size", default=512)
+        experts = self.experts(f"{name}.mlp.gate", f"{name}.mlp.experts", "moe_intermediate_size")
         return MoeBlock(
-            self.experts(f"{name}.mlp.gate", f"{name}.mlp.experts", "moe_intermediate_size"),
+            replace(experts, normalised=self.config.flag("norm_topk_prob", default=True)),
             shared=self.gated_mlp(f"{name}.mlp.shared_expert", inner),
             shared_gate=self.linear(f"{name}.mlp.shared_expert_gate", 1, self.width, unrounded=True),
         )
