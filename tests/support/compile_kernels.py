@@ -87,7 +87,7 @@ def main(capability, everything=None):
     if everything:
         for format in native.CODE_FORMATS:
             products(format, torch.float16, False)
-        for activation in ("gelu", "gelu_tanh", "relu", "gelu_quick", "sigmoid", "tanh"):
+        for activation in ("gelu", "gelu_tanh", "relu", "relu2", "gelu_quick", "sigmoid", "tanh"):
             products("3-bit", torch.float32, False, activation=activation)
         layer(torch.float16, torch.float16, 32, 8, 128)
         for dim in (256, 512):

@@ -24,7 +24,8 @@ X = TypeVar("X")
 class Ops(Protocol[X]):
     """What a back end provides. An X is [rows, width], with a row for each token of the step, or each wanted one.
 
-    An activation is none, silu, gelu, gelu_tanh, gelu_quick (x * sigmoid(1.702 x)), relu, sigmoid or tanh.
+    An activation is none, silu, gelu, gelu_tanh, gelu_quick (x * sigmoid(1.702 x)), relu, relu2 (its square), sigmoid
+    or tanh.
     """
 
     def embed(self, table: Matrix, positions: Matrix | None) -> X: ...

@@ -15,7 +15,7 @@ from tokenloom.models.positions import Rope
 from tokenloom.models.rope_config import read_rotary
 from tokenloom.models.support import NotNativeError
 
-_ROOTS = ("model.language_model.", "language_model.model.", "model.")
+_ROOTS = ("model.language_model.", "language_model.model.", "backbone.", "model.")
 
 
 class LlamaLike(Family):
@@ -28,6 +28,8 @@ class LlamaLike(Family):
     head_norms = False
     partial_rotary = False
     interleaved_experts = False
+    embedding_name, final_norm_name = "embed_tokens", "norm"
+    attention_output_name, head_norm_name = "o_proj", "norm"  # the second follows "q_" and "k_"
     tensor_names = {"token_embd": "embed_tokens", "output_norm": "norm"}
     layer_names = (
         {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm", "attn_output": "self_attn.o_proj"}
@@ -73,14 +75,14 @@ class LlamaLike(Family):
         weights.ignore(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
 
     def model(self) -> Architecture:
-        embedding = self.weights.table(f"{self.root}embed_tokens", self.config.count("vocab_size"), self.width)
+        embedding = self.weights.table(self.root + self.embedding_name, self.config.count("vocab_size"), self.width)
         head = "language_model.lm_head" if self.weights.has_layer("language_model.lm_head") else "lm_head"
         layers = tuple(self.layer(f"{self.root}layers.{i}", i) for i in range(self.depth))
         rotaries = [layer.mixer.rotary for layer in layers if isinstance(layer.mixer, Attention)]
         return Architecture(
             embedding=embedding,
             layers=layers,
-            final_norm=self.norm(f"{self.root}norm"),
+            final_norm=self.norm(self.root + self.final_norm_name),
             head=parts.head(self.config, self.weights, embedding, tied_by_default=False, name=head),
             context_length=next((r.long_rope.original for r in rotaries if r and r.long_rope), self.context_length),
         )
@@ -105,18 +107,18 @@ class LlamaLike(Family):
 
     def attention(self, name: str, index: int) -> Attention:
         parts.divide(self.config, self.heads, self.key_heads, "the heads must share the key heads evenly")
-        rotary = self.rotary(index)
+        rotary, output = self.rotary(index), f"{name}.{self.attention_output_name}"
         return Attention(
             self.qkv(name),
-            self.linear(f"{name}.o_proj", self.width, self.heads * self.head_dim, self.has_bias("o")),
+            self.linear(output, self.width, self.heads * self.head_dim, self.has_bias("o")),
             self.heads,
             self.key_heads,
             self.head_dim,
             1 / math.sqrt(self.head_dim),
             rotary=rotary,
             window=self.window(index),
-            query_norm=self.norm(f"{name}.q_norm", self.head_dim) if self.head_norms else None,
-            key_norm=self.norm(f"{name}.k_norm", self.head_dim) if self.head_norms else None,
+            query_norm=self.norm(f"{name}.q_{self.head_norm_name}", self.head_dim) if self.head_norms else None,
+            key_norm=self.norm(f"{name}.k_{self.head_norm_name}", self.head_dim) if self.head_norms else None,
         )
 
     def qkv(self, name: str) -> tuple[Linear, ...]:

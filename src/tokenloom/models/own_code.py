@@ -14,6 +14,7 @@ _PUBLISHED = {
     "phi3": ("modeling_phi3",),
     "deepseek_v3": ("modeling_deepseek",),
     "minimax_m2": ("modeling_minimax_m2",),
+    "nemotron_h": ("modeling_nemotron_h",),
     "llama": ("modeling_flash_llama",),
 }
 

@@ -17,7 +17,7 @@ from tokenloom.models.lora.files import CONFIG, MERGE, Lora, LoraPair
 from tokenloom.models.lora.saved_tables import Floats, widened, with_saved_tables
 from tokenloom.models.recurrent import DeltaNet
 
-_ROOT = re.compile(r"^((model|language_model|transformer|gpt_neox)\.)*")
+_ROOT = re.compile(r"^((model|language_model|transformer|gpt_neox|backbone)\.)*")
 _HOLDERS = (arch.Layer, arch.Attention, arch.Recurrent, arch.Mlp, arch.MoeBlock, arch.LayerInput, arch.LayerEmbedding)
 _SHOWN = 3  # differences in a message
 
@@ -33,6 +33,7 @@ class _PairRows(NamedTuple):
 def _short(module: str) -> str:
     """Shortens a module's name to be the same with a head or without, and alone or in a multimodal model."""
     name = _ROOT.sub("", module).replace(".block_sparse_moe.", ".mlp.")  # Mixtral's files keep the older name
+    name = name.replace(".self_attn.gate_proj", ".self_attn.g_proj")  # and so do LFM3's
     return HEADS[0] if name in HEADS else name
 
 

@@ -66,6 +66,8 @@ def _activate(x, ACTIVATION: tl.constexpr):
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067812)
     elif ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
     elif ACTIVATION == "gelu_quick":
         x *= tl.sigmoid(1.702 * x)
     elif ACTIVATION == "sigmoid":
