@@ -17,6 +17,7 @@ std::unique_ptr<Op> make_linear(const Args&);
 std::unique_ptr<Op> make_norm(const Args&);
 std::unique_ptr<Op> make_pack_codes(const Args&);
 std::unique_ptr<Op> make_pack_floats(const Args&);
+std::unique_ptr<Op> make_per_head(const Args&);
 std::unique_ptr<Op> make_powers(const Args&);
 std::unique_ptr<Op> make_read_memory(const Args&);
 std::unique_ptr<Op> make_sample(const Args&);

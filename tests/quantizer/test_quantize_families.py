@@ -25,9 +25,10 @@ def calibration(monkeypatch):
     monkeypatch.setattr(run.Quantizer, "_own_windows", lambda *_: np.reshape(toys.random_ids(32 * 64), (32, 64)))
 
 
-def exact_logits(folder):
+def exact_logits(folder, ids=IDS):
+    """In runs as long as the calibration's windows."""
     with tokenloom.load(folder, precision="exact", threads=1) as model:
-        return model.logits(IDS)
+        return np.vstack([model.logits(ids[at : at + 64]) for at in range(0, len(ids), 64)])
 
 
 def checked_logits(source, folder):
@@ -52,10 +53,12 @@ def checked_logits(source, folder):
 def test_gptq_comes_closer_than_nearest(toy, tmp_path, name, request):
     if name not in QUICK and not request.config.getoption("full"):
         pytest.skip("needs --full")
-    expected, divergence = exact_logits(toy(name)), {}
+    many = toys.random_ids(640, seed=2)  # fewer would leave it to chance
+    expected, divergence = exact_logits(toy(name), many), {}
     for method in ("nearest", "gptq"):
         tokenloom.quantize(toy(name), tmp_path / method, method=method, threads=1)
-        divergence[method] = mean_kl(expected, checked_logits(toy(name), tmp_path / method))
+        checked_logits(toy(name), tmp_path / method)
+        divergence[method] = mean_kl(expected, exact_logits(tmp_path / method, many))
     assert divergence["gptq"] < divergence["nearest"]
 
 

@@ -58,6 +58,27 @@ class QueryGrowth(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
+class Latent:
+    """Multi-head latent attention, in its absorbed form: one cached key serves every head, as its value too.
+
+    `qkv` gives the queries, or what `query_norm` and `queries` make them from, and then the key. Each ends with the
+    part that is rotated. A head's matrix in `keys` takes the rest of its query to the width of the rest of the key,
+    which is the latent: `key_norm` is of that alone. Its matrix in `values` takes the mixed latents to its output.
+    """
+
+    keys: tuple[Matrix, ...]
+    values: tuple[Matrix, ...]
+    paired: bool  # RoPE rotates neighbours together
+    keys_transposed: bool = False  # they are quantised the other way round, so a back end decodes them
+    query_norm: Norm | None = None
+    queries: Linear | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.values[0].shape[1]
+
+
+@dataclass(frozen=True, eq=False)
 class Attention:
     """Causal self-attention.
 
@@ -87,6 +108,7 @@ class Attention:
     head_gate: Linear | None = None  # an output for each head, whose sigmoid multiplies the head's
     joint_norms: tuple[Norm, Norm] | None = None  # of all a token's queries as one, and of all its keys
     growth: QueryGrowth | None = None
+    latent: Latent | None = None
 
     @property
     def cache(self) -> CacheKind:
@@ -94,7 +116,7 @@ class Attention:
 
     @property
     def linears(self) -> list[Linear]:
-        return [*self.qkv, self.output]
+        return [*self.qkv, *filter(None, [self.latent and self.latent.queries]), self.output]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -40,6 +40,9 @@ class Ops(Protocol[X]):
     def attention(self, qkv: X, attention: Attention, wanted_only: bool) -> X:
         """Caches every token's keys and values, then attends."""
 
+    def latent_attention(self, queries: X, key: X, attention: Attention, wanted_only: bool) -> X:
+        """The same, with the matrices of each head before and after it."""
+
     def recur(self, inputs: X, mixer: Recurrent) -> X:
         """Takes each sequence's state through its tokens."""
 
@@ -120,6 +123,12 @@ def _mixture(ops: Ops[X], mix: MoeBlock, x: X, h: X, residual: X | None) -> X:
 
 def _attend(ops: Ops[X], attention: Attention, h: X, wanted_only: bool) -> X:
     qkv = _linear(ops, h, attention.qkv)
+    if latent := attention.latent:
+        queries, key = attention.qkv[0].weight.shape[0], attention.head_dim
+        h = ops.columns(qkv, 0, queries)
+        if latent.query_norm and latent.queries:
+            h = _linear(ops, ops.norm(h, latent.query_norm), [latent.queries])
+        return ops.latent_attention(h, ops.columns(qkv, queries, key), attention, wanted_only)
     if attention.joint_norms:
         queries, keys = attention.heads * attention.head_dim, attention.key_heads * attention.head_dim
         normed = ops.norm(ops.columns(qkv, 0, queries), attention.joint_norms[0])

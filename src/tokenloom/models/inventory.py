@@ -15,6 +15,7 @@ class Inventory:
     def __init__(self, model: Architecture, parts: range) -> None:
         self.tables: list[Matrix] = []
         self.products: list[tuple[Linear, ...]] = []
+        self.per_head: list[Matrix] = []  # of latent attention, which are in no product
         self.vectors: list[Tensor] = []
         self.attentions: list[Attention] = []
         self.norms: list[Norm] = []
@@ -28,7 +29,7 @@ class Inventory:
 
     @property
     def matrices(self) -> list[Matrix]:
-        return list(dict.fromkeys([*self.tables, *self.multiplied]))
+        return list(dict.fromkeys([*self.tables, *self.multiplied, *self.per_head]))
 
     @property
     def parameters(self) -> int:
@@ -57,6 +58,11 @@ class Inventory:
         for norm in filter(None, (attention.query_norm, attention.key_norm, attention.value_norm)):
             self.norm(qkv, norm)
         return qkv
+
+    def latent_attention(self, queries: bool, key: bool, attention: Attention, wanted_only: bool) -> bool:
+        assert attention.latent
+        self.per_head += [*attention.latent.keys, *attention.latent.values]
+        return self.attention(key, attention, wanted_only)
 
     def recur(self, inputs: bool, mixer: Recurrent) -> bool:
         self.recurrents.append(mixer)

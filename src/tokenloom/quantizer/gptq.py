@@ -102,6 +102,11 @@ class _GptqOps:
             caches[attention] = self.stored(Activations(cached), torch.float32)
         return Activations(at)
 
+    def latent_attention(
+        self, queries: Activations, key: Activations, attention: Attention, wanted_only: bool
+    ) -> Activations:
+        return self._lazy("latent_attention", queries, key, attention, False)
+
     def recur(self, inputs: Activations, mixer: Recurrent) -> Activations:
         return self._lazy("recur", inputs, mixer)
 

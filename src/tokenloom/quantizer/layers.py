@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.backends.torch import functions
-from tokenloom.backends.torch.constants import HeadParams, RecurrentParams, read_factors, read_vector
+from tokenloom.backends.torch.constants import HeadParams, LatentParams, RecurrentParams, read_factors, read_vector
 from tokenloom.backends.torch.recurrent import State, recur
 from tokenloom.backends.torch.weights import read_runs, stack
 from tokenloom.checkpoint.matrix import Matrix
@@ -50,6 +50,7 @@ class DenseOps:
         self.vectors = cache(partial(read_vector, device=device))
         self._factors = cache(partial(read_factors, device=device))
         self._heads = cache(lambda attention: HeadParams.of(attention, attention.window, runtime.powers, device))
+        self._latents = cache(lambda latent: LatentParams.of(latent, runtime, device))
         self.weights: dict[Matrix, Tensor] = {}
         self.caches: dict[Attention, Tensor] = {}
 
@@ -108,6 +109,13 @@ class DenseOps:
     def attention(self, qkv: Tensor, attention: Attention, wanted_only: bool) -> Tensor:
         split = self.split(qkv, attention)
         return split.gated(functions.attend(*split[:3], self._heads(attention), attention.soft_cap))
+
+    def latent_attention(self, queries: Tensor, key: Tensor, attention: Attention, wanted_only: bool) -> Tensor:
+        """Its heads' matrices are never quantised: those of the keys are used transposed."""
+        heads, matrices = self._heads(attention), self._latents(attention.latent)
+        rope = functions.angles(torch.arange(key.shape[1], device=self._device), heads)
+        split = functions.absorbed_heads(queries, key, attention, heads, matrices, rope)
+        return functions.latent_outputs(functions.attend(*split[:3], heads, attention.soft_cap), matrices)
 
     def recur(self, inputs: Tensor, mixer: Recurrent) -> Tensor:
         device = self._device

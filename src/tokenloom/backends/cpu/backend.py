@@ -91,7 +91,7 @@ class CpuStage(Stage):
         self.weight_bytes = recorder.weight_bytes
         self.decode_bytes = self.weight_bytes - sum(matrix.bytes for matrix in matrices if matrix.source in looked_up)
         self.decode_bytes -= recorder.unread_bytes
-        self.working_bytes = WORKING_BYTES
+        self.working_bytes = WORKING_BYTES + 3 * 4 * STEP_TOKENS * recorder.latent_width  # in, prepared and out
         self.page_bytes, self.window_page_bytes, self.state_bytes = (
             sum(cache.page_bytes for cache in caches) for caches in self._caches.values()
         )

@@ -9,7 +9,7 @@ from typing import Any
 from tokenloom import _native
 from tokenloom.backends import Limits
 from tokenloom.backends.cpu.config import BackendConfig
-from tokenloom.backends.cpu.packing import PackedMatrix, stack
+from tokenloom.backends.cpu.packing import PackedMatrix, Rounding, stack
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.models.architecture import Attention, CacheKind, Experts, Linear, Mixer, Mlp, Norm, Recurrent
@@ -19,6 +19,11 @@ from tokenloom.system.mapping import reserve
 
 def _round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
+
+
+def _key_bytes(dim: int, bits: int) -> int:
+    """Returns the size of a cached key. Integers are padded, and have a scale. A value is always padded."""
+    return 4 * dim if bits == 32 else _round_up(dim, _native.TILE_ROWS) * bits // 8 + 4
 
 
 @dataclass(eq=False)
@@ -66,6 +71,7 @@ class Recorder:
         self.vectors: list[array[float]] = []
         self.caches: dict[Mixer, LayerCache] = {}
         self.unread_bytes = 0  # of experts, in a step of one token
+        self.latent_width = 0  # of all a token's queries, in the widest layer of latent attention
 
     @property
     def weight_bytes(self) -> int:
@@ -170,8 +176,7 @@ class Recorder:
         owner = attention.source or attention
         window = self._config.window_of(owner)
         if not attention.source:
-            padded = _round_up(dim, _native.TILE_ROWS)
-            token_bytes = 4 * (dim + padded) if bits == 32 else 2 * (padded * bits // 8 + 4)  # integers have a scale
+            token_bytes = _key_bytes(dim, bits) + _key_bytes(_round_up(dim, _native.TILE_ROWS), bits)
             page_bytes = attention.key_heads * _native.PAGE_TOKENS * token_bytes
             self.caches[attention] = LayerCache(page_bytes, self._config.cache_of(attention), window)
         norms = {"query": attention.query_norm, "key": attention.key_norm, "value": attention.value_norm}
@@ -196,6 +201,43 @@ class Recorder:
             "cache": self._lent_caches.get(owner) or self.caches[owner],
         }
         return self._record("attention", Rows(heads * dim, wanted_only), args)
+
+    def _transposed(self, matrix: Matrix) -> Matrix:
+        from tokenloom.backends.cpu.decoding import transposed  # it needs NumPy
+
+        floats = transposed(matrix, self._config.runtime)
+        self.matrices[floats] = PackedMatrix(floats, None if self._config.exact else Rounding(16))
+        return floats
+
+    def _per_head(self, x: Rows, matrices: Sequence[Matrix]) -> Rows:
+        (rows, columns), heads = matrices[0].shape, [self._product([Linear(each)], "none") for each in matrices]
+        args = {"in": x, "heads": heads, "columns": columns}
+        return self._record("per_head", Rows(len(heads) * rows, x.wanted_only), args)
+
+    def latent_attention(self, queries: Rows, key: Rows, attention: Attention, wanted_only: bool) -> Rows:
+        latent, rotary, bits = attention.latent, attention.rotary, self._config.cache_bits_of(attention)
+        assert latent
+        assert rotary
+        page_bytes = _native.PAGE_TOKENS * (_key_bytes(latent.rank, bits) + _key_bytes(rotary.dim, bits))
+        self.caches[attention] = LayerCache(page_bytes, attention.cache)
+        self.latent_width = max(self.latent_width, attention.heads * attention.head_dim)
+        keys = [self._transposed(each) for each in latent.keys] if latent.keys_transposed else latent.keys
+        args = {
+            "in": self._per_head(queries, keys),
+            "queries": queries,
+            "key": key,
+            "heads": attention.heads,
+            "key_heads": 1,
+            "dim": latent.rank,
+            "scale": attention.scale,
+            "paired": latent.paired,
+            "key_norm": attention.key_norm and self._norm(attention.key_norm, latent.rank),
+            "angles": self._angles_for(rotary, False),
+            "element_bytes": bits // 8,
+            "cache": self.caches[attention],
+        }
+        mixed = self._record("attention", Rows(attention.heads * latent.rank, wanted_only), args)
+        return self._per_head(mixed, latent.values)
 
     def recur(self, inputs: Rows, mixer: Recurrent) -> Rows:
         history = _round_up((mixer.taps - 1) * mixer.channels, _native.TILE_ROWS)

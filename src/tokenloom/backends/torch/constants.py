@@ -1,15 +1,20 @@
-"""The small tensors that a layer needs beside its matrices, in float32 on a device."""
+"""The small tensors that a layer needs beside the matrices of its products, on a device."""
 
 from array import array
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from tokenloom.backends.cpu.decoding import decoded
+from tokenloom.backends.cpu.packing import Rounding
+from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.backends.torch.transfer import from_bytes
+from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor as StoredTensor
-from tokenloom.models.architecture import Attention, Norm, Recurrent
+from tokenloom.models.architecture import Attention, Latent, Norm, Recurrent
 from tokenloom.models.positions import Powers, alibi_slopes
 
 
@@ -66,3 +71,27 @@ class RecurrentParams:
         vectors = {name: read_vector(tensor, device) for name, tensor in mixer.vectors.items()}
         taps = vectors.pop("convolution").view(mixer.channels, -1).T.contiguous()
         return cls(taps, vectors, read_factors(mixer.norm, device) if mixer.norm else None)
+
+
+@dataclass(frozen=True)
+class LatentParams:
+    """The matrices of latent attention's heads, decoded and stacked. Both are [heads, outputs, inputs]."""
+
+    keys: Tensor
+    values: Tensor
+
+    @classmethod
+    def of(
+        cls,
+        latent: Latent,
+        runtime: Runtime,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        rounding_of: Callable[[Matrix], Rounding | None] = lambda matrix: None,
+    ) -> Self:
+        def stacked(matrices: Sequence[Matrix]) -> Tensor:
+            floats = [torch.from_numpy(decoded(each, rounding_of(each), runtime)) for each in matrices]
+            return torch.stack(floats).to(device, dtype)
+
+        keys = stacked(latent.keys)
+        return cls(keys.mT if latent.keys_transposed else keys, stacked(latent.values))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom.backends.torch.constants import HeadParams
+from tokenloom.backends.torch.constants import HeadParams, LatentParams
 from tokenloom.checkpoint.tensor import Tensor as StoredTensor
 from tokenloom.models.architecture import Attention, Experts, Mlp, Norm, SigmoidRouting
 
@@ -165,6 +165,30 @@ def split_heads(qkv: Tensor, attention: Attention, heads: HeadParams, rope: Tens
     return Qkv(_rotate(queries, rope) * attention.scale, _rotate(keys, rope), values, raw.gates)
 
 
+def _per_head(x: Tensor, matrices: Tensor) -> Tensor:
+    return torch.einsum("...hi,hoi->...ho", x.to(matrices.dtype), matrices).float()
+
+
+def absorbed_heads(
+    queries: Tensor, key: Tensor, attention: Attention, heads: HeadParams, matrices: LatentParams, rope: Tensor | None
+) -> Qkv:
+    """Does for latent attention what `split_heads` does for others. Its one head's values are the start of its keys."""
+    latent, (rank, plain_dim) = attention.latent, matrices.keys.shape[1:]
+    assert latent
+
+    def rotated(x: Tensor) -> Tensor:
+        return _rotate(joined(x[..., 0::2], x[..., 1::2]) if latent.paired else x, rope)
+
+    queries, key = queries.float().unflatten(-1, (attention.heads, -1)), key.float()[..., None, :]
+    queries = joined(_per_head(queries[..., :plain_dim], matrices.keys), rotated(queries[..., plain_dim:]))
+    values = normalise(key[..., :rank], attention.key_norm, heads.gains[1]) if attention.key_norm else key[..., :rank]
+    return Qkv(queries * attention.scale, joined(values, rotated(key[..., rank:])), values, None)
+
+
+def latent_outputs(mixed: Tensor, matrices: LatentParams) -> Tensor:
+    return _per_head(mixed.unflatten(-1, (len(matrices.values), matrices.values.shape[2])), matrices.values).flatten(-2)
+
+
 def _mask(queries: Tensor, length: int, heads: HeadParams) -> Tensor:
     """Returns the causal mask, with any window and ALiBi, to add to the scores."""
     places = torch.arange(length, device=queries.device)
@@ -175,7 +199,7 @@ def _mask(queries: Tensor, length: int, heads: HeadParams) -> Tensor:
 
 
 def _attend_by_hand(queries: Tensor, keys: Tensor, values: Tensor, heads: HeadParams, soft_cap: float) -> Tensor:
-    """Computes attention with a soft cap or sinks, which PyTorch's own lacks."""
+    """Computes attention with a soft cap or sinks, which PyTorch's own lacks, or a latent key, which it would copy."""
     groups = keys.shape[2], -1
     scores = torch.einsum("sqhgd,skhd->shgqk", queries.unflatten(2, groups), keys).flatten(1, 2)
     scores = (soft_cap * (scores / soft_cap).tanh() if soft_cap else scores) + _mask(queries, keys.shape[1], heads)
@@ -187,7 +211,7 @@ def _attend_by_hand(queries: Tensor, keys: Tensor, values: Tensor, heads: HeadPa
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: HeadParams, soft_cap: float) -> Tensor:
     """Returns attention's [sequences, tokens, heads * head_dim]. The queries are at the keys' last positions."""
-    if soft_cap or heads.sinks is not None:
+    if soft_cap or heads.sinks is not None or keys.shape[-1] != values.shape[-1]:
         return _attend_by_hand(queries.float(), keys.float(), values.float(), heads, soft_cap)
     count, length = queries.shape[1], keys.shape[1]
     masked = heads.slopes is not None or 1 < count < length or 0 < heads.window < length

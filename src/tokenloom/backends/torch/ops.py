@@ -10,7 +10,7 @@ from torch import Tensor
 from tokenloom.backends.stages import PAGE_TOKENS
 from tokenloom.backends.torch import functions
 from tokenloom.backends.torch.batch import Batch, SequenceRows
-from tokenloom.backends.torch.constants import HeadParams, RecurrentParams
+from tokenloom.backends.torch.constants import HeadParams, LatentParams, RecurrentParams
 from tokenloom.backends.torch.packed import Packed
 from tokenloom.backends.torch.ranges import narrowed
 from tokenloom.backends.torch.recurrent import State, recur
@@ -26,10 +26,14 @@ STATES = 16  # sequences that go through a recurrent layer at a time
 
 @dataclass(frozen=True)
 class PagedLayer:
-    """An attention layer's KV cache, [keys or values, pages, PAGE_TOKENS, key_heads, head_dim], and its constants."""
+    """An attention layer's KV cache, [keys or values, pages, PAGE_TOKENS, key_heads, head_dim], and its constants.
+
+    With a `latent`, the cache has only keys.
+    """
 
     cache: Tensor
     heads: HeadParams
+    latent: LatentParams | None = None
 
 
 @dataclass(frozen=True)
@@ -82,11 +86,17 @@ class TorchOps:
 
     def attention(self, qkv: Tensor, attention: Attention, wanted_only: bool) -> Tensor:
         mixer = self._tensors.mixers[attention]
-        if attention.rotary not in self._ropes:
-            self._ropes[attention.rotary] = functions.angles(self._batch.positions, mixer.heads)
         qkv = functions.grown(qkv, self._batch.positions, attention)
-        out = self._attend(qkv, attention, mixer, self._ropes[attention.rotary], self._tensors.dtype)
+        out = self._attend(qkv, attention, mixer, self._rope(attention), self._tensors.dtype)
         return self.wanted(out) if wanted_only else out
+
+    def latent_attention(self, queries: Tensor, key: Tensor, attention: Attention, wanted_only: bool) -> Tensor:
+        mixer = self._tensors.mixers[attention]
+        assert mixer.latent
+        split = functions.absorbed_heads(queries, key, attention, mixer.heads, mixer.latent, self._rope(attention))
+        mixed = self._attend_heads(split, attention, mixer, torch.float32)
+        out = functions.latent_outputs(self.wanted(mixed) if wanted_only else mixed, mixer.latent)
+        return out.to(self._tensors.dtype)
 
     def recur(self, inputs: Tensor, mixer: Recurrent) -> Tensor:
         """Runs a recurrent layer, batching the sequences whose steps are alike, as when they decode."""
@@ -112,6 +122,12 @@ class TorchOps:
 
     def wanted(self, x: Tensor) -> Tensor:
         return x if self._batch.wanted is None else x.index_select(0, self._batch.wanted)
+
+    def _rope(self, attention: Attention) -> Tensor | None:
+        if attention.rotary not in self._ropes:
+            heads = self._tensors.mixers[attention].heads
+            self._ropes[attention.rotary] = functions.angles(self._batch.positions, heads)
+        return self._ropes[attention.rotary]
 
     def _recur(self, inputs: Tensor, mixer: Recurrent, runs: Sequence[SequenceRows]) -> Tensor:
         (own, held), first = self._tensors.recurrents[mixer], runs[0].work
@@ -170,10 +186,15 @@ class TorchOps:
     def _attend(
         self, qkv: Tensor, attention: Attention, mixer: PagedLayer, rope: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
+        return self._attend_heads(functions.split_heads(qkv, attention, mixer.heads, rope), attention, mixer, dtype)
+
+    def _attend_heads(
+        self, split: functions.Qkv, attention: Attention, mixer: PagedLayer, dtype: torch.dtype
+    ) -> Tensor:
         cache, heads, paging = mixer.cache, mixer.heads, self._batch.pagings[bool(mixer.heads.window)]
-        split, largest = functions.split_heads(qkv, attention, heads, rope), torch.finfo(cache.dtype).max
+        largest = torch.finfo(cache.dtype).max
         if not attention.source:
-            fresh = torch.stack([split.keys, split.values]).clamp(-largest, largest)
+            fresh = torch.stack([split.keys, split.values][: len(cache)]).clamp(-largest, largest)
             cache.flatten(1, 2)[:, paging.slots] = fresh.to(cache.dtype)
         inner = torch.float32 if dtype == torch.float32 or heads.slopes is not None else cache.dtype
         outputs = []
@@ -182,7 +203,8 @@ class TorchOps:
             first = max(0, work.start + 1 - (heads.window or end))  # the first key that any query sees
             pages = paging.pages[page_start:][first // PAGE_TOKENS : -(-end // PAGE_TOKENS)]
             held = cache.index_select(1, pages).flatten(1, 2)[:, None, first % PAGE_TOKENS :]
-            keys, values = held[:, :, : end - first].to(inner)
+            held = held[:, :, : end - first].to(inner)
+            keys, values = held[0], held[-1, ..., : split.values.shape[-1]]
             seen, block = work.start - first, max(1, SCORES // (attention.heads * (end - first)))
             for own in split.queries[None, row : row + work.count].to(inner).split(block, 1):
                 seen += own.shape[1]

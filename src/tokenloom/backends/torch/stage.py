@@ -1,5 +1,6 @@
 """Runs steps of a model, or of some of its parts, in PyTorch."""
 
+import math
 import os
 import warnings
 from array import array
@@ -15,7 +16,7 @@ from tokenloom.backends.devices import is_gpu, is_installed
 from tokenloom.backends.stages import LOGIT_BYTES, PAGE_TOKENS, Stage, step_rows
 from tokenloom.backends.torch import graphs, sampling
 from tokenloom.backends.torch.batch import Batch, ragged
-from tokenloom.backends.torch.constants import HeadParams, RecurrentParams
+from tokenloom.backends.torch.constants import HeadParams, LatentParams, RecurrentParams
 from tokenloom.backends.torch.guard import TorchGuard
 from tokenloom.backends.torch.ops import DECODED_WEIGHTS, STATES, PagedLayer, StageTensors, TorchOps
 from tokenloom.backends.torch.ranges import wide_results
@@ -62,6 +63,10 @@ def _working_type(config: BackendConfig, device: torch.device, narrow: bool) -> 
     return torch.float16 if dtype == torch.bfloat16 and _before_ampere(device) else dtype
 
 
+def _cache_shape(attention: Attention, pages: int) -> tuple[int, ...]:
+    return 1 if attention.latent else 2, pages, PAGE_TOKENS, attention.key_heads, attention.head_dim
+
+
 class TorchStage(Stage):
     name = "torch"
 
@@ -79,6 +84,7 @@ class TorchStage(Stage):
         kind, vocab_size = "cuda" if is_gpu(device) else "cpu", config.model.vocab_size
         multiplied = held.multiplied
         products = sum(matrix_bytes(config, matrix, self._dtype) for matrix in multiplied)
+        products += sum(self._dtype.itemsize * matrix.size for matrix in held.per_head)
         products += sum(4 * vector.size for vector in held.vectors)
         self.decode_bytes = products - sum(map(self._unread_bytes, held.mixtures))
         tables = set(held.tables).difference(multiplied)
@@ -102,8 +108,9 @@ class TorchStage(Stage):
         return [each for each in self._inventory.attentions if self._config.cache_of(each) == kind]
 
     def _page_bytes(self, windowed: bool) -> int:
-        sizes = (each.key_heads * each.head_dim * self._cache_type(each).itemsize for each in self._cached(windowed))
-        return 2 * PAGE_TOKENS * sum(sizes)  # keys and values
+        return sum(
+            math.prod(_cache_shape(each, 1)) * self._cache_type(each).itemsize for each in self._cached(windowed)
+        )
 
     def _cache_type(self, attention: Attention) -> torch.dtype:
         return torch.float32 if self._config.cache_bits_of(attention) == 32 else torch.float16
@@ -114,6 +121,7 @@ class TorchStage(Stage):
         heads = model.head, model.head_outliers and model.head_outliers.columns
         layers = [parts for parts in self._inventory.products if parts[0] not in heads]
         widest = max([model.width, *(sum(part.weight.shape[0] for part in parts) for parts in layers)])
+        widest = max([widest, *(2 * each.heads * each.head_dim for each in self._inventory.attentions if each.latent)])
         largest = max([0, *(sum(part.weight.size for part in parts) for parts in layers)])
         decoding = max(2 * largest, 12 * min(decoded_weights, largest)) if self._config.quantised else 0
         logits = self.step_rows * model.vocab_size
@@ -137,10 +145,12 @@ class TorchStage(Stage):
         for each in held.attentions:
             window = config.window_of(each)
             pages = (limits.window_pages if window else limits.pages) + 1  # the last is spare
-            shape = 2, pages, PAGE_TOKENS, each.key_heads, each.head_dim
-            dtype = self._cache_type(each)
+            shape, dtype = _cache_shape(each, pages), self._cache_type(each)
             cache = mixers[each.source].cache if each.source else torch.empty(shape, dtype=dtype, device=device)
-            mixers[each] = PagedLayer(cache, HeadParams.of(each, window, config.runtime.powers, device))
+            latent = each.latent and LatentParams.of(
+                each.latent, config.runtime, device, self._dtype, config.rounding_of
+            )
+            mixers[each] = PagedLayer(cache, HeadParams.of(each, window, config.runtime.powers, device), latent)
         recurrents = {
             each: (RecurrentParams.of(each, device), State.zeros(each, limits.states, device))
             for each in held.recurrents
@@ -157,7 +167,7 @@ class TorchStage(Stage):
             from tokenloom.backends.torch.triton_ops import TritonOps
 
             self._ops = TritonOps
-            if not (held.mixtures or held.recurrents) and (capture := graphs.capture_on(device)):
+            if not (held.mixtures or held.recurrents or held.per_head) and (capture := graphs.capture_on(device)):
                 pages_each = min(self.limits.pages, -(-self._config.context_length // PAGE_TOKENS))
                 self._graphs = graphs.Graphs(capture, pages_each, filler, device)
             hidden = memoryview(bytes(4 * self._config.model.width)) if self._parts[0] else None

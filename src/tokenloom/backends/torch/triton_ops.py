@@ -15,7 +15,7 @@ from tokenloom.models.architecture import Attention, Norm
 
 
 class TritonOps(TorchOps):
-    """Ops that a CUDA graph can capture, but for `experts`, which waits for the device, and `recur`."""
+    """Ops that a CUDA graph can capture, but for `experts`, `recur` and `latent_attention`."""
 
     def _normalise(self, x: Tensor, norm: Norm, factors: Tensor | None, bias: Tensor | None, after: Epilogue) -> Tensor:
         width = x.shape[1] if factors is None else len(factors)

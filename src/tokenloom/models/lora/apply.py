@@ -18,7 +18,16 @@ from tokenloom.models.lora.saved_tables import Floats, widened, with_saved_table
 from tokenloom.models.recurrent import DeltaNet
 
 _ROOT = re.compile(r"^((model|language_model|transformer|gpt_neox|backbone)\.)*")
-_HOLDERS = (arch.Layer, arch.Attention, arch.Recurrent, arch.Mlp, arch.MoeBlock, arch.LayerInput, arch.LayerEmbedding)
+_HOLDERS = (
+    arch.Layer,
+    arch.Attention,
+    arch.Recurrent,
+    arch.Mlp,
+    arch.MoeBlock,
+    arch.LayerInput,
+    arch.LayerEmbedding,
+    arch.Latent,
+)
 _SHOWN = 3  # differences in a message
 
 
@@ -142,6 +151,8 @@ class _Injector:
         left = [module for module in self._modules.values() if module not in self._used]
         if experts := [module for module in left if "experts" in module.split(".")]:
             self._lora.refuse(f"adapts experts, such as {experts[0]!r}, which Tokenloom does not apply. {MERGE}")
+        if latents := [module for module in left if module.endswith(".kv_b_proj")]:
+            self._lora.refuse(f"adapts {latents[0]!r}, which latent attention never runs as one product. {MERGE}")
         absent = [
             f"{name} is {list(self._lora.updates[name].shape)} in the adapter and not in the model" for name in left
         ]
