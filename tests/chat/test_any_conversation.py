@@ -5,7 +5,7 @@ import json
 import random
 
 import pytest
-from support.chat_templates import OWN, PUBLISHED, source_of, write_tokenizer
+from support.chat_templates import MORE_PUBLISHED, OWN, PUBLISHED, source_of, write_tokenizer
 
 import tokenloom
 
@@ -62,8 +62,10 @@ class Writer:
         return messages, [{"type": "function", "function": function}] if offers else None
 
 
-@pytest.fixture(scope="module", params=[*OWN, *PUBLISHED])
+@pytest.fixture(scope="module", params=[*OWN, *PUBLISHED, *MORE_PUBLISHED])
 def name(request):
+    if request.param in MORE_PUBLISHED and not request.config.getoption("full"):
+        pytest.skip("needs --full")
     return request.param
 
 

@@ -2,28 +2,41 @@
 
 import json
 import random
+import re
 from dataclasses import replace
 
+import jsonschema
 import pytest
 from support.actors import ASK, Actor, parsed, write_model
 from support.chat_templates import source_of
-from support.tool_templates import ENDS, JSON_TEMPLATES, MARKERS, OWN, PLAIN, SCHEMA
+from support.tool_templates import ENDS, JSON_TEMPLATES, LEARNT, LEARNT_MARKERS, MARKERS, OWN, PLAIN, SCHEMA
 
+import tokenloom
 from tokenloom import ArgumentError
 from tokenloom.model import pipeline_of
 from tokenloom.pipeline.reply_plan import plan_reply
 
-EVERY_MARKER = [*MARKERS, "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"]
+EVERY_MARKER = [*MARKERS, *LEARNT_MARKERS, "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"]
 TOOLS = [{"name": "cut", "parameters": SCHEMA}, {"name": "wait"}]
 STRICT = [TOOLS[0] | {"strict": True}, TOOLS[1]]
 GOOD = {"code": "xy", "count": 7}
 NEXT = "<|end|><|start|>assistant"
 
 
-def in_xml(name, arguments):
-    values = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
-    inside = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
-    return f"\n<function={name}>\n{inside}</function>\n</tool_call>"
+def in_tags(call, argument):
+    def fields(key, value):
+        is_string = isinstance(value, str)
+        return argument.format(key, value if is_string else json.dumps(value), json.dumps(is_string))
+
+    return lambda name, arguments: call % (name, "".join(fields(*item) for item in arguments.items()))
+
+
+in_xml = in_tags("\n<function=%s>\n%s</function>\n</tool_call>", "<parameter={}>\n{}\n</parameter>\n")
+
+
+def in_python(name, arguments):
+    listed = (f"{key}={json.dumps(value) if value is True else repr(value)}" for key, value in arguments.items())
+    return f"[{name}({', '.join(listed)})]<|done|>"
 
 
 def in_gemma(value):
@@ -47,7 +60,15 @@ FORMS = {  # the opening marker, and the rest of a call
     "qwen": ("<tool_call>", in_xml),
     "gemma": ("<|tool_call>", lambda name, arguments: f"call:{name}{in_gemma(arguments)}<tool_call|>"),
     "oss": ("<|channel|>", in_json("commentary to=functions.%s <|constrain|>json<|message|>%s")),
+    "python": ("<|calls|>", in_python),
+    "pairs": ("<tool_call>", in_tags("%s%s</tool_call>", "<k>{}</k><v>{}</v>")),
+    "indexed": ("<|calls|>", in_json("<|one|>functions.%s:0<|is|>%s<|on|><|done|>")),
+    "typed": (
+        "<:M:calls>",
+        in_tags('\n<:M:call name="%s">\n%s</:M:call>\n</:M:calls>', '<:M:p name="{0}" string="{2}">{1}</:M:p>\n'),
+    ),
 }
+ONLY_WITH_FULL = ("pairs", "indexed", "typed")
 THINKING = {"gemma": ("<|channel>thought\n", "<channel|>"), "oss": ("<|channel|>analysis<|message|>", NEXT)}
 
 
@@ -61,7 +82,7 @@ class Writer(Actor):
     """Knows how its convention writes calls, thinking and answers."""
 
     def __init__(self, folder, family):
-        super().__init__(folder, (JSON_TEMPLATES | OWN)[family].replace("assistant<think>\n", "assistant"))
+        super().__init__(folder, (JSON_TEMPLATES | OWN | LEARNT)[family].replace("assistant<think>\n", "assistant"))
         self.family, (self.marker, self._spell) = family, FORMS[family]
         self.think, self.thought = THINKING.get(family, ("<think>\n", "\n</think>\n\n"))
         self.answer, self.answered = ("<|channel|>final<|message|>", NEXT) if family == "oss" else ("", "")
@@ -83,6 +104,8 @@ class Writer(Actor):
 
 @pytest.fixture(scope="module", params=FORMS)
 def writer(request, folder):
+    if request.param in ONLY_WITH_FULL and not request.config.getoption("full"):
+        pytest.skip("needs --full")
     return Writer(folder, request.param)
 
 
@@ -101,7 +124,7 @@ def test_a_whole_call_needs_no_opening_marker(writer):
 
 
 def test_text_that_only_resembles_a_call_stays_text(writer):
-    bare = writer.bare().removesuffix("\n</tool_call>").removesuffix("<tool_call|>")
+    bare = re.sub(r"\n?(</tool_call>|<tool_call\|>|<\|done\|>|</:M:calls>)\Z", "", writer.bare())
     texts = [f"Write `{bare}` to cut.", f"Like so:\n```\n{bare}\n```", f"So:\n{writer.bare(name='rip')}"]
     texts += [f"Like so:\n~~~\n{bare}\n~~~", f"Like so: ```xml\n{bare}\n```"]
     for text in (*texts, f"So:\n{bare[: bare.index('7')]}", 'He is\n{"name": "wait"}', "I recall: a <"):
@@ -136,6 +159,9 @@ BUT_OSS = pytest.mark.parametrize("writer", [family for family in FORMS if famil
 
 @BUT_OSS  # its grammar knows only messages with whole headers
 def test_such_calls_keep_the_requests_promises(writer):
+    if writer.family == "typed":
+        pytest.skip("every tag holds a token of the opening marker, so the grammar writes that marker")
+
     def calls(text, **options):
         return parsed(writer.say(text, **{"tools": STRICT} | options))
 
@@ -193,6 +219,29 @@ def test_required_calls_take_arguments_in_any_order(writer):
     twice = writer.call({"fine": True, **GOOD, "FINE": True}).replace("FINE", "fine")
     for text in (twice, writer.call({"fine": True, "count": 7})):
         assert not writer.can_say(text, tools=TOOLS, tool_choice="required")
+
+
+@pytest.mark.parametrize("writer", LEARNT, indirect=True)
+def test_a_random_model_is_held_to_a_learnt_convention(folder, writer):
+    options = {"tools": TOOLS, "tool_choice": {"name": "cut"}, "split_reasoning": False, "max_tokens": 600}
+    with tokenloom.load(folder, chat_template=LEARNT[writer.family], threads=1) as model:
+        replies = model.generate_many([ASK] * 6, temperature=1, seed=0, **options)
+    for reply in replies:
+        ((_, arguments),) = parsed(reply)
+        jsonschema.validate(arguments, SCHEMA)
+
+
+@pytest.mark.parametrize("writer", LEARNT, indirect=True)
+def test_a_learnt_convention_takes_sets_patterns_and_other_keys(writer):
+    properties = {"x": {"type": "array", "uniqueItems": True}, "y": {"type": "string", "pattern": "^a*$"}}
+    tools = [{"name": "cut", "parameters": {"properties": properties, "additionalProperties": {"type": "integer"}}}]
+
+    def allowed(arguments):
+        text = writer.call(arguments).replace("'", '"')
+        return writer.can_say(text, tools=tools, tool_choice="required")
+
+    good = [{"x": ["a, b", "a,b"], "y": "aa"}, {"y": ""}, {"some-key": 1}, {}]
+    assert [*filter(allowed, [*good, {"x": ["a", "a"]}, {"y": "ab"}, {"z": "a"}])] == good
 
 
 def test_a_tool_with_very_many_arguments(folder):

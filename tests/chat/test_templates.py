@@ -124,6 +124,11 @@ def test_arguments_that_cannot_be_honoured(shown, template, variables, message):
         shown(template, HI, **variables)
 
 
+def test_a_list_in_a_namespace_can_be_a_queue(shown):
+    start = "{% set old = [1] %}{% set ns = namespace(ids=old) %}{% set _ = ns.ids.append(2) %}"
+    assert shown(start + "{% set id = ns.ids.pop(0) %}{{ [id, ns.ids, old, _] }}", HI) == "[1, [2], [1], None]"
+
+
 @pytest.mark.parametrize(
     ("template", "message"),
     [

@@ -292,7 +292,7 @@ def test_errors_mark_the_option_for_a_command_to_spell(hermes, options, message)
 
 def test_what_a_model_cannot_do_is_refused(folder):
     with pytest.raises(ArgumentError, match="in a way that tools cannot read"):
-        Actor(folder, with_calls(each_call("<tool_call><function=NAME>JSON"))).say("", tools=TOOLS)
+        Actor(folder, with_calls(each_call("NAME wants JSON"))).say("", tools=TOOLS)
     with pytest.raises(ArgumentError, match="could not be told from an answer in this model"):
         Actor(folder, JSON_TEMPLATES["llama"]).say("", tools=TOOLS, json_schema={})
 

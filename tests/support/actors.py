@@ -17,7 +17,9 @@ ASK = [{"role": "user", "content": "Hi"}]
 def write_model(path, added):
     """Writes the smallest Llama, with the tokens `added`, each mapped to whether it is special."""
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.LlamaConfig(vocab_size=toys.VOCAB_SIZE + 30, max_position_embeddings=4096, **sizes)
+    config = transformers.LlamaConfig(
+        vocab_size=toys.VOCAB_SIZE + max(30, len(added)), max_position_embeddings=4096, **sizes
+    )
     transformers.set_seed(0)
     transformers.LlamaForCausalLM(config).save_pretrained(path)
     toys.write_tokenizer(path, sentencepiece_style=False)

@@ -88,6 +88,13 @@ PUBLISHED = """
     microsoft-Phi-3.5-mini-instruct mistralai-Ministral-3-14B-Reasoning-2512 mistralai-Mistral-Nemo-Instruct-2407
     openai-gpt-oss-120b openbmb-MiniCPM5-1B unsloth-Apriel-1.5 unsloth-mistral-Devstral-Small-2507
 """.split()  # noqa: SIM905
+# More of those, which the random conversations try only with --full.
+MORE_PUBLISHED = """
+    Apriel-1.6-15b-Thinker-fixed GLM-4.6 GLM-4.7-Flash GigaChat3-10B-A1.8B GigaChat3.1-10B-A1.8B Kimi-K2-Instruct
+    Kimi-K2-Thinking LFM2-8B-A1B LFM2.5-8B-A1B LFM2.5-Instruct LFM2.5-VL LFM3 MiniMax-M2 NVIDIA-Nemotron-Nano-v2
+    NVIDIA-Nemotron-3-Nano-30B-A3B-BF16 deepseek-ai-DeepSeek-V3.1 deepseek-ai-DeepSeek-V3.2 moonshotai-Kimi-K2
+    ibm-granite-granite-3.3-2B-Instruct ibm-granite-granite-4.0 ibm-granite-granite-4.1 llm-jp-llm-jp-4.1-8b-thinking
+""".split()  # noqa: SIM905
 
 _MARKER = re.compile(
     r"<[|\uff5c][^<>\s'+]+>|<[^<>\s'+]+\|>|\[/?[A-Z_]{4,}\]|<\w+_of_turn>|</?(?:think|tool_call|tool_response)>"
@@ -97,13 +104,14 @@ _SHOWN = re.compile(
 )  # not special, as published
 
 
-def source_of(name):
-    if name in OWN:
-        return OWN[name]
-    path = Path(os.environ.get("LLAMA_CPP", ""), "models/templates", f"{name}.jinja")
-    if not path.exists():
+def published_folder():
+    if not (folder := Path(os.environ.get("LLAMA_CPP", ""), "models/templates")).exists():
         pytest.skip("LLAMA_CPP does not name llama.cpp's source")
-    return path.read_text(encoding="utf-8")
+    return folder
+
+
+def source_of(name):
+    return OWN[name] if name in OWN else (published_folder() / f"{name}.jinja").read_text(encoding="utf-8")
 
 
 @functools.cache

@@ -54,6 +54,30 @@ JSON_TEMPLATES = {
     "args": with_calls(each_call("[TOOL_CALLS]NAME[ARGS]{{ c.function.arguments }}")),
     "ids": with_calls(each_call(NINE + "[TOOL_CALLS]NAME[CALL_ID]{{ c.id }}[ARGS]JSON")),
 }
+_ITEMS = "{% for k, v in c.function.arguments | items %}"
+_BARE, _COMMA = "{{ v if v is string else v | tojson }}", "{{ ', ' if not loop.first }}"
+LEARNT = {  # as LFM2, GLM, Kimi and DeepSeek V3.2 write calls
+    "python": with_calls(
+        "<|calls|>["
+        + each_call(_COMMA + "NAME(" + _ITEMS + _COMMA + "{{ k }}={{ v | tojson }}{% endfor %})")
+        + "]<|done|>"
+    ),
+    "pairs": with_calls(
+        each_call("<tool_call>NAME" + _ITEMS + "<k>{{ k }}</k><v>" + _BARE + "</v>{% endfor %}</tool_call>")
+    ),
+    "indexed": with_calls(
+        "<|calls|>" + each_call("<|one|>functions.NAME:{{ loop.index0 }}<|is|>JSON<|on|>") + "<|done|>"
+    ),
+    "typed": with_calls(
+        "<:M:calls>\n"
+        + each_call(
+            '<:M:call name="NAME">\n' + _ITEMS + '<:M:p name="{{ k }}" string="{{ (v is string) | tojson }}">'
+            + _BARE + "</:M:p>\n{% endfor %}</:M:call>\n"
+        )
+        + "</:M:calls>"
+    ),
+}  # fmt: skip
+LEARNT_MARKERS = ["<|calls|>", "<|done|>", "<k>", "</k>", "<v>", "</v>", "<|one|>", "<|is|>", "<|on|>", ":M:"]
 PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}<go>"
 
 

@@ -4,14 +4,19 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from tokenloom.chat.call_layout import HERMES, UNWRITTEN, CallLayout, Style
 from tokenloom.chat.call_text import short_id
 from tokenloom.chat.conversation import NEW_TURN, Call, Conversation, Ending, Message
 from tokenloom.chat.quoting import ESCAPE
+from tokenloom.chat.repairs import ids_from_names
 from tokenloom.chat.sandbox.errors import RejectedMessagesError, UnusableTemplateError
 from tokenloom.chat.template import ChatTemplate
 from tokenloom.chat.tools import NO_PARAMETERS
+
+if TYPE_CHECKING:
+    from tokenloom.chat.layout_learning import Sample
 
 JsonObject: TypeAlias = dict[str, Any]
 
@@ -22,6 +27,7 @@ FUNCTION = {"name": NAME, "description": "A probe", "parameters": _PARAMETERS}
 NUMBER = re.compile(r"97531\d{8}")
 _TEXT = "8642097531"
 _USER = {"role": "user", "content": "Hi"}
+_KIMIS_MARKER = "<|tool_call_argument_begin|>"
 _SPLICE = re.compile(rf"{ESCAPE}(\d+){ESCAPE}")
 
 
@@ -73,7 +79,9 @@ class Dialect:
         variables = {**conversation.variables, NEW_TURN: conversation.ending is Ending.NEW_TURN}
         if conversation.tools:
             variables["tools"] = [_as_tool(self._completed(function)) for function in conversation.tools]
-        messages = conversation.messages
+        messages: Sequence[Message] = conversation.messages
+        if any(message.calls for message in messages) and self.template.mentions(_KIMIS_MARKER):
+            messages = ids_from_names(messages, counts_on=self.links_results)
         text = self.template.render([self._message(at, message) for at, message in enumerate(messages)], variables)
         if self._splices(messages):
             before_call = re.compile(f"({re.escape(self._call_opening)}){_SPLICE.pattern}")
@@ -163,6 +171,34 @@ class Dialect:
     def links_results(self) -> bool:
         """Whether the template shows a call's id both in the call and in its result."""
         return self.sample_call.count(ID) > 1
+
+    @cached_property
+    def learnt_sample(self) -> "Sample | None":
+        """The layout of the calls that the template writes, if it has one that can be learnt."""
+        from tokenloom.chat.layout_learning import learn_layout
+
+        def render(messages: Sequence[Message]) -> str:
+            try:
+                return self.render(Conversation(tuple(messages), (FUNCTION,), {}, Ending.NEW_TURN))
+            except RejectedMessagesError:
+                return ""
+
+        return learn_layout(render, NAME, self.template.source) if self.sample_call else None
+
+    @property
+    def unwritten_layout(self) -> CallLayout | None:
+        """The layout of the model's calls, if it is known though the template lists tools and leaves calls out."""
+        known = [layout for words, layout in UNWRITTEN.items() if self.template.mentions(words)]
+        return known[0] if known and self.shows_tools and not self.sample_call else None
+
+    @cached_property
+    def call_layout(self) -> CallLayout | None:
+        """The layout in which the model is to write calls, if it is known."""
+        learnt = self.learnt_sample and self.learnt_sample.layout
+        if not self.shows_tools:  # Tokenloom then lists them itself. DeepSeek's templates leave that to the caller
+            return learnt if learnt and learnt.style is Style.JSON else HERMES
+        is_hermes = '<tool_call>{"name":' in "".join((self.sample_call or self.offer).split())
+        return learnt or self.unwritten_layout or (HERMES if is_hermes else None)
 
     @cached_property
     def _call_form(self) -> tuple[CallForm, str]:

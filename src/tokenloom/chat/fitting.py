@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from tokenloom.chat import repairs
+from tokenloom.chat.call_layout import HERMES
 from tokenloom.chat.conversation import ROLES, Call, Conversation, Message
 from tokenloom.chat.dialect import FUNCTION, KEY, NAME, NUMBER, Dialect, number
 from tokenloom.chat.repairs import Repair, repaired
@@ -84,7 +85,12 @@ class Fitter:
             messages = (replace(m, role="system") if m.role == "developer" else m for m in conversation.messages)
             conversation = replace(conversation, messages=tuple(messages))
         if conversation.tools and not self._dialect.shows_tools:
-            conversation = repairs.tools_as_text(conversation)
+            conversation = repairs.tools_as_text(conversation, self._dialect.call_layout or HERMES)
+        has_calls = any(message.calls for message in conversation.messages)
+        if has_calls and (layout := self._dialect.unwritten_layout):
+            conversation = replace(
+                conversation, messages=tuple(repairs.calls_in_content(conversation.messages, layout))
+            )
         if any(len(message.calls) > 1 for message in conversation.messages) and not self._dialect.links_results:
             conversation = replace(conversation, messages=tuple(repairs.results_in_call_order(conversation.messages)))
         conversation = replace(conversation, tools=tuple(map(self._fit_tool, conversation.tools)))

@@ -8,27 +8,23 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import TypeAlias
 
+from tokenloom.chat.call_layout import HERMES, CallLayout, Style
 from tokenloom.chat.call_text import as_json, call_id
 from tokenloom.chat.conversation import SYSTEM_ROLES, Call, Conversation, Message
 
 Messages: TypeAlias = Sequence[Message]
 Repair: TypeAlias = Callable[[Messages], Messages]
 
-# Where a template leaves out tools, calls or results, they are written as plain text in Hermes's convention.
+# Where a template leaves out tools, calls or results, they are written as plain text.
 _OFFER = """You can call these functions:
 <tools>
-{}
+{tools}
 </tools>
 
 To call one, write its name and its arguments as JSON, like this:
-<tool_call>
-{{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
-</tool_call>
-Its result will come back in <tool_response> tags. If you need no function, just answer."""
-
-
-def _call_as_text(call: Call) -> str:
-    return f'<tool_call>\n{{"name": {as_json(call.name)}, "arguments": {call.text}}}\n</tool_call>'
+{example}
+{results}If you need no function, just answer."""
+_EXAMPLE = Call.from_text("the function's name", as_json({"an argument's name": "its value"}), None)
 
 
 def _result_as_text(result: Message) -> str:
@@ -103,6 +99,19 @@ def link_results(messages: Messages) -> Messages:
     return linked
 
 
+def ids_from_names(messages: Messages, counts_on: bool) -> Messages:
+    """Gives calls and results Kimi's ids, `functions.name:0`. Each turn counts from 0, unless `counts_on`."""
+    renamed: list[Message] = []
+    count = 0
+    for message, results in _rounds(messages):
+        calls = tuple(replace(call, id=f"functions.{call.name}:{at}") for at, call in enumerate(message.calls, count))
+        renamed.append(replace(message, calls=calls) if calls else message)
+        answered = _answered(message.calls, results)
+        renamed += [replace(result, call_id=calls[at].id) for result, at in zip(results, answered, strict=True)]
+        count += len(calls) * counts_on
+    return renamed
+
+
 def results_in_call_order(messages: Messages) -> Messages:
     """Sorts results by their calls, for a template that shows no ids to tell which call each answers."""
     ordered: list[Message] = []
@@ -132,13 +141,13 @@ def stray_results_as_text(messages: Messages) -> Messages:
 
 
 def calls_as_text(messages: Messages) -> Messages:
-    """Writes calls and results as text. Results share a turn with a user's next message, so that roles alternate."""
+    """Writes calls and results in Hermes's way. Results share a turn with a user's next message, so roles alternate."""
     written: list[Message] = []
     after_result = False
     for message in results_in_call_order(messages):
         is_result = message.role == "tool"
         if message.calls:
-            texts = [message.content, *map(_call_as_text, message.calls)]
+            texts = [message.content, HERMES.write(message.calls)]
             message = replace(message, content="\n".join(filter(None, texts)), calls=())
         if is_result:
             message = Message("user", _result_as_text(message))
@@ -149,15 +158,27 @@ def calls_as_text(messages: Messages) -> Messages:
     return written
 
 
-def tools_as_text(conversation: Conversation) -> Conversation:
-    """Lists the tools in the system message, and writes calls and results as text."""
-    offer = _OFFER.format("\n".join(map(as_json, conversation.tools)))
+def calls_in_content(messages: Messages, layout: CallLayout) -> Messages:
+    """Writes calls in the model's own layout, for a template that has a place for their results only."""
+    messages = results_in_call_order(arguments_as_objects(messages) if layout.style is Style.PYTHON else messages)
+    return [
+        replace(each, content=each.content + layout.write(each.calls), calls=()) if each.calls else each
+        for each in messages
+    ]
+
+
+def tools_as_text(conversation: Conversation, layout: CallLayout) -> Conversation:
+    """Lists the tools in the system message, and writes calls as text."""
+    results = "Its result will come back in <tool_response> tags. " if layout is HERMES else ""
+    tools = "\n".join(map(as_json, conversation.tools))
+    offer = _OFFER.format(tools=tools, example=layout.write([_EXAMPLE]), results=results)
     first, *rest = conversation.messages
     if first.role in SYSTEM_ROLES:
         messages = [replace(first, content=f"{first.content}\n\n{offer}"), *rest]
     else:
         messages = [Message("system", offer), first, *rest]
-    return replace(conversation, messages=tuple(calls_as_text(messages)), tools=())
+    written = calls_as_text(messages) if layout is HERMES else calls_in_content(messages, layout)
+    return replace(conversation, messages=tuple(written), tools=())
 
 
 def merge_neighbours(messages: Messages) -> Messages:

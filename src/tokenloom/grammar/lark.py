@@ -1,8 +1,10 @@
 """Collects the rules and terminals of a grammar in llguidance's Lark."""
 
 import json
+import re
 from collections.abc import Sequence
 from functools import cache
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from tokenloom.grammar.ranges import literal_regex
@@ -22,6 +24,7 @@ class Lark:
         self._codec = codec
         self.lines: list[str] = []
         self._terminals: dict[str, str] = {}
+        self._parts: dict[str, list[str]] = {}
 
     def terminal(self, expression: str) -> str:
         if expression not in self._terminals:
@@ -49,12 +52,28 @@ class Lark:
         """Returns a rule that matches a whole other grammar."""
         return self.rule(f"%lark {{\n{grammar}\n}}")
 
-    def _special(self, marker: str) -> str | None:
-        codec = self._codec
-        return f"<[{id}]>" if codec and (id := codec.token_to_id(marker)) in codec.special_ids else None
+    def parts(self, marker: str) -> Sequence[str]:
+        """Returns expressions for the special tokens in a marker and for the ordinary text around them."""
+        if marker not in self._parts:
+            inside = {}
+            if codec := self._codec:
+                # A token may end in whitespace that the marker leaves out. The shortest spelling comes last, and wins.
+                tokens = [(token, id) for id, token in codec.control_tokens.items() if token.strip() in marker]
+                tokens.sort(key=lambda pair: -len(pair[0]))
+                inside = {token.strip(): id for token, id in tokens if id in codec.special_ids and token.strip()}
+            texts = re.split(f"({'|'.join(map(re.escape, inside))})", marker) if inside else [marker]
+            self._parts[marker] = [f"<[{inside[text]}]>" if text in inside else literal(text) for text in texts if text]
+        return self._parts[marker]
+
+    def joined(self, parts: Sequence[str]) -> str:
+        """Matches special tokens and terminals' expressions in a row. Each run of the latter is one lexeme."""
+        runs = ((special, list(run)) for special, run in groupby(parts, is_special))
+        return " ".join(
+            " ".join(run) if special or not run[1:] else self.terminal(" ".join(run)) for special, run in runs
+        )
 
     def marker(self, marker: str) -> str:
-        return self._special(marker) or literal(marker)
+        return " ".join(self.parts(marker))
 
     def text_without(self, marker: str, *openings: str) -> str:
         """Matches any text that neither holds the marker nor starts with one of the regexes `openings`."""
@@ -63,19 +82,28 @@ class Lark:
 
     def through(self, text: str, marker: str, may_be_empty: bool = True) -> str:
         """Matches text and then a marker. An ordinary marker shares the text's lexeme: the lexer never goes back."""
-        special = self._special(marker)
-        return f"{text}{'?' * may_be_empty} {special}" if special else self.terminal(f"{text} {literal(marker)}")
+        parts = self.parts(marker)
+        return self.joined([text + "?" * (may_be_empty and is_special(parts[0])), *parts])
 
-    def between(self, opener: str, text: str, closer: str) -> str:
-        """Matches text between markers. With ordinary ones it is one lazy lexeme, which beats any with its start."""
-        if self._special(opener) or self._special(closer):
-            return f"{self.marker(opener)} {self.through(text, closer)}"
-        return self.rule(self.terminal(f"{literal(opener)} {text} {literal(closer)}"), "[lazy]")
+    def between(self, opener: Sequence[str], text: str, closer: str) -> str:
+        """Matches text between an opener's parts and a marker.
 
-    def mentions(self, text: str, markers: Sequence[str]) -> str:
-        """Matches runs of `text` that each end in a marker that is a special token. Empty if none of them is one."""
-        special = " | ".join(filter(None, map(self._special, markers)))
+        With no special token it is one lazy lexeme, which beats any with its start.
+        """
+        if any(map(is_special, [*opener, *self.parts(closer)])):
+            return f"{self.joined(opener)} {self.through(text, closer)}"
+        return self.rule(self.joined([*opener, text, literal(closer)]), "[lazy]")
+
+    def mentions(self, text: str, markers: Sequence[str], but: str = "") -> str:
+        """Matches runs of `text` that each end in a special token of the markers, and not of `but`. May be empty."""
+        parts = dict.fromkeys(part for marker in markers for part in self.parts(marker))
+        special = " | ".join(part for part in parts if is_special(part) and part not in self.parts(but))
         return f"({text}? ({special}))*" if special else ""
+
+
+def is_special(part: str) -> bool:
+    """Whether one of `Lark.parts` is a special token."""
+    return part.startswith("<[")
 
 
 def literal(text: str) -> str:

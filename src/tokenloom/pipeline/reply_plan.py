@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from tokenloom.chat.format import chat_format
 from tokenloom.chat.replies.conventions.base import Convention
-from tokenloom.chat.replies.conventions.detection import convention_of
-from tokenloom.chat.replies.conventions.harmony import CHANNEL, Harmony
+from tokenloom.chat.replies.conventions.detection import convention_of, convention_without_tools
+from tokenloom.chat.replies.conventions.harmony import Harmony
 from tokenloom.chat.replies.reader import Prefill, ReplyReader
 from tokenloom.chat.replies.scanner import CopyText, ReplyBuffer, Scanner
 from tokenloom.chat.replies.stray_calls import StrayCalls
@@ -67,7 +67,10 @@ def _grammar(
     else:
         return grammar
     mentions = convention.markers if convention else ()
-    lead = thinking.rule(lark, mentions) if thinking else convention.lead_rule(lark) if convention else ""
+    if thinking:
+        lead = thinking.rule(lark, mentions, _is_free(options))
+    else:
+        lead = convention.lead_rule(lark) if convention else ""
     # Such a reply may end with a call, which the reader then checks.
     unclosed = f" | {thinking.unclosed_rule(lark, mentions)}" if thinking and _is_free(options) else ""
     return Grammar(option, lark.grammar(f"{lead} ({answer}){unclosed}"))
@@ -107,13 +110,13 @@ def plan_reply(
     `new_turn` says that they end by opening an assistant's turn. `begun` is the content of a continued turn instead.
     """
     tools = callable_tools(options.tools, options.tool_choice)
-    convention = convention_of(chat_format(codec, with_tools=True).dialect) if tools else None
+    if tools:
+        convention: Convention | None = convention_of(chat_format(codec, with_tools=True).dialect)
+    else:
+        convention = convention_without_tools(codec.template or "") if options.split_reasoning else None
+    convention = convention and convention.after(codec, ids, options.split_reasoning)
     thinking, is_constrained = None, options.output_grammar or _constrains_calls(options, tools)
-    if isinstance(convention, Harmony) or (
-        options.split_reasoning and not tools and codec.template and CHANNEL in codec.template
-    ):
-        convention = Harmony.after(codec, ids, options.split_reasoning)
-    elif options.split_reasoning:
+    if options.split_reasoning and not isinstance(convention, Harmony):
         thinking = find_thinking(codec, bool(tools), ids, new_turn, begun)
         if thinking and not thinking.expected and is_constrained:
             thinking = None

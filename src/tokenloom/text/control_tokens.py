@@ -5,7 +5,13 @@ from collections.abc import Iterable
 
 from tokenloom.text.vocabulary import AddedTokens
 
-THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>"))  # openers and closers
+THINKING = (  # openers and closers
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<|channel>", "<channel|>"),
+    ("<seed:think>", "</seed:think>"),
+    ("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),  # Apriel's
+)
 THINKING_LABELS = {"<|channel>": "thought"}  # ordinary text that follows the opener
 THINKING_MARKERS = tuple(marker for pair in THINKING for marker in pair)
 # Models know these even where their template does not write them.
@@ -20,8 +26,8 @@ def looks_special(token: str) -> bool:
 
 
 def has_channels(template: str | None) -> bool:
-    """Whether a template has channels, as gpt-oss's and Gemma 4's do. Their replies are unreadable unless split."""
-    return template is not None and ("<|channel|>" in template or "<|channel>" in template)
+    """Whether a template has channels, as gpt-oss's, Gemma 4's and Functionary's do. Its replies must be split."""
+    return template is not None and any(marker in template for marker in ("<|channel|>", "<|channel>", ">>>all"))
 
 
 def marker_ids(added: AddedTokens, templates: Iterable[str]) -> set[int]:

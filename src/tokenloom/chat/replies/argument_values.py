@@ -3,6 +3,7 @@
 Whatever already fits is passed on as it was written, and as soon as it arrives.
 """
 
+import re
 from collections.abc import Sequence
 
 from tokenloom.chat.call_text import as_json, parse_string
@@ -13,6 +14,8 @@ from tokenloom.inputs.strict_json import json_or_none
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
 _CONTAINERS = {"{": "object", "[": "array"}
 _QUOTES = "\"'"
+_HEX_DIGITS = {"x": 2, "U": 8}  # after the escapes that JSON lacks
+_CODE_POINT = re.compile(r"x[\da-fA-F]{2}|U(?!0000[dD][89a-fA-F])00(0[\da-fA-F]|10)[\da-fA-F]{4}", re.ASCII)
 _MOST_WRAPPINGS = 4  # of a value in a string in a string
 
 
@@ -36,6 +39,19 @@ def skip_value(scan: Scanner, markers: Sequence[str]) -> Parser[str]:
     return scan.since(start)
 
 
+def read_python_escape(scan: Scanner) -> Parser[str]:
+    """Reads what follows a backslash in one of Python's strings, and returns the escape as JSON would have it."""
+    letter, start, digits = (yield from scan.take()), scan.at, ""
+    for _ in range(_HEX_DIGITS.get(letter, 0)):
+        digits += yield from scan.take()
+    if _CODE_POINT.fullmatch(letter + digits):
+        return as_json(chr(int(digits, 16)))[1:-1]
+    scan.at = start
+    if letter in '"\\bfnrtu':
+        return f"\\{letter}"
+    return letter if letter == "'" else as_json(f"\\{letter}")[1:-1]
+
+
 def _read_string(scan: Scanner, emit: bool) -> Parser[str]:
     """Reads a string in either kind of quotes, and returns it as JSON. Raw line breaks and tabs are escaped."""
     quote, parts = (yield from scan.take()), ['"']
@@ -44,7 +60,9 @@ def _read_string(scan: Scanner, emit: bool) -> Parser[str]:
             scan.emit("arguments", parts[-1])
         if quote == "" or not (character := (yield from scan.take())):
             return "".join(parts)
-        if character == "\\":
+        if character == "\\" and quote == "'":
+            parts.append((yield from read_python_escape(scan)))
+        elif character == "\\":
             escaped = yield from scan.take()
             parts.append("'" if escaped == "'" else character + escaped)
         elif character == quote:
@@ -60,7 +78,7 @@ def copy_value(scan: Scanner, markers: Sequence[str], expected: ValueSchema, wra
     while not (yield from scan.sees(*markers)) and (character := (yield from scan.peek())):
         if character.isspace():
             scan.emit("arguments", (yield from scan.take()))
-        elif character in _CONTAINERS and cursor.depth and _wants_text(cursor.expected, _CONTAINERS[character]):
+        elif character in _CONTAINERS and _wants_text(cursor.expected, _CONTAINERS[character]):
             text = yield from skip_value(scan, markers)
             scan.emit("arguments", as_json(text) if (yield from scan.peek()) else text)
         elif character in "{}[],:":

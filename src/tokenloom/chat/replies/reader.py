@@ -29,6 +29,12 @@ def _stops_anywhere(codec: Codec, stops: Sequence[str], markers: Sequence[str]) 
     return [stop for stop in stops if stop.strip() not in markers and any(data in stop.encode() for data in special)]
 
 
+def _with_tokens(codec: Codec, markers: Sequence[str]) -> tuple[str, ...]:
+    """Adds the control tokens that are parts of the markers, as in DeepSeek's DSML, or that end in whitespace too."""
+    joined = "\0".join(markers)
+    return *markers, *(token for token in codec.control_tokens.values() if token.strip() and token.strip() in joined)
+
+
 class ReplyReader:
     """A Detokenizer that returns only the answer's text, and collects thinking and calls. `origin` seeds call ids."""
 
@@ -43,7 +49,7 @@ class ReplyReader:
         stops: Sequence[str],
         origin: object,
     ) -> None:
-        self.markers = convention.markers if convention else ()
+        self.markers = _with_tokens(codec, convention.markers) if convention else ()
         self.markers += (thinking.opener, thinking.closer) if thinking else ()
         self.ends = convention.ends if convention else ()
         self._buffer = ReplyBuffer(prefill.call)

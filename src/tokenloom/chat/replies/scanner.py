@@ -148,6 +148,14 @@ class Scanner:
         yield from ahead.skip_spaces()
         return not (yield from ahead.peek())
 
+    def is_next(self, *markers: str) -> Parser[bool]:
+        """Whether one of the markers comes next, perhaps after whitespace. Nothing is consumed."""
+        start = self.at
+        yield from self.skip_spaces()
+        found = yield from self.sees(*markers)
+        self.at = start
+        return bool(found)
+
     def accept(self, marker: str) -> Parser[bool]:
         """Consumes whitespace and the marker if that comes next, and otherwise nothing."""
         start = self.at

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from tokenloom.chat.replies.scanner import CopyText, Parser, Scanner
-from tokenloom.grammar.lark import Lark, literal
+from tokenloom.grammar.lark import Lark, is_special
 from tokenloom.grammar.ranges import literal_regex
 from tokenloom.text.codec import Codec
 from tokenloom.text.control_tokens import THINKING, THINKING_LABELS
 
 _GAP = 2  # newlines between the thinking and the answer
+_LONGEST_OPENING = 32  # tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,7 @@ class ThinkingSection:
     opened: bool  # by the prompt
     expected: bool  # a constraint leaves room for it
     begun: bool  # the prompt holds some of it, so the reply's first space is part of it
+    may_break_line: bool = False  # before the opener, as GLM does, whose prompt ends with its role
 
     def read(self, scan: Scanner, copy_text: CopyText) -> Parser[None]:
         if not self.begun:
@@ -38,22 +40,33 @@ class ThinkingSection:
         """Returns a regex for the start of text that would be read as thinking."""
         return rf"\s*{literal_regex(self.opener)}"
 
-    def rule(self, lark: Lark, mentions: Sequence[str]) -> str:
-        """Returns Lark for thinking and its end. It may hold the markers in `mentions`, even as special tokens."""
+    @property
+    def _line_break(self) -> list[str]:
+        return ['"\\n"?'] * self.may_break_line
+
+    def rule(self, lark: Lark, mentions: Sequence[str], is_free: bool) -> str:
+        """Returns Lark for thinking and its end. It may hold the markers in `mentions`, even as special tokens.
+
+        If the answer `is_free`, its lexeme would take a line break before the opener, so the opener's takes that too.
+        """
         text, gap = lark.text_without(self.closer), f"/\\n{{1,{_GAP}}}/?"
-        if before := lark.mentions(text, mentions):
-            thinking = f"{before} {lark.through(text, self.closer)} {gap}"
-            return thinking if self.opened else f"({lark.marker(self.opener)} {thinking})?"
+        before = lark.mentions(text, mentions)
         if self.opened:
-            return f"{lark.through(text, self.closer)} {gap}"
-        return f"({lark.between(self.opener, text, self.closer)} {gap})?"
+            return f"{before} {lark.through(text, self.closer)} {gap}"
+        opener = [*self._line_break * is_free, *lark.parts(self.opener)]
+        if before:
+            thinking = f"{lark.joined(opener)} {before} {lark.through(text, self.closer)}"
+        else:
+            thinking = lark.between(opener, text, self.closer)
+        return f"({' '.join([*self._line_break * (not is_free), thinking, gap])})?"
 
     def unclosed_rule(self, lark: Lark, mentions: Sequence[str]) -> str:
         """Returns Lark for a reply that is all thinking, with no closing marker."""
-        text, opener = lark.text_without(self.closer), "" if self.opened else lark.marker(self.opener)
-        if (before := lark.mentions(text, mentions)) or opener != literal(self.opener):
-            return f"{opener} {before} {text}?"
-        return lark.terminal(f"{opener} {text}")
+        text = lark.text_without(self.closer)
+        opener = [] if self.opened else [*self._line_break, *lark.parts(self.opener)]
+        if (before := lark.mentions(text, mentions)) or not opener or any(map(is_special, opener)):
+            return f"{lark.joined(opener)} {before} {text}?"
+        return lark.joined([*opener, text])
 
 
 def find_thinking(
@@ -69,8 +82,9 @@ def find_thinking(
     opener, closer = (known or THINKING)[0]
     opening, begun = opener + THINKING_LABELS.get(opener, ""), begun.strip()
     ends = codec.special_ids - {codec.token_to_id(opener), codec.token_to_id(closer)}
-    turn = [*takewhile(lambda id: id not in ends, reversed(prompt[-16:] if new_turn else prompt))][::-1]
-    tail = b"".join(codec.bytes[id] for id in turn).decode(errors="replace").rstrip()
+    turn = [*takewhile(lambda id: id not in ends, reversed(prompt[-_LONGEST_OPENING:] if new_turn else prompt))][::-1]
+    text = b"".join(codec.bytes[id] for id in turn).decode(errors="replace")
+    tail = text.rstrip()
     if new_turn:
         opened = tail.endswith(opening)
     elif begun:
@@ -80,4 +94,5 @@ def find_thinking(
     else:
         opened = tail.rfind(opener) > tail.rfind(closer)
     expected = opened or (bool(known) and not tail.endswith(closer))
-    return ThinkingSection(opener, closer, opened, expected, begun=opened and not tail.endswith((opener, opening)))
+    is_begun = opened and not tail.endswith((opener, opening))
+    return ThinkingSection(opener, closer, opened, expected, is_begun, may_break_line=text == tail)

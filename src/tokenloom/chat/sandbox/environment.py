@@ -16,6 +16,7 @@ from tokenloom.chat.sandbox import costs
 from tokenloom.chat.sandbox.budget import CHARACTERS_PER_STEP, ITEM, MAX_BITS, MAX_DEPTH, Budget
 from tokenloom.chat.sandbox.errors import RejectedMessagesError, exceeded
 from tokenloom.chat.sandbox.idle_loops import end_idle_loops
+from tokenloom.chat.sandbox.list_updates import assign_list_updates
 
 _budget: ContextVar[Budget] = ContextVar("budget")
 
@@ -316,6 +317,8 @@ def compile_template(source: str) -> jinja2.Template:
         raise ValueError("it uses blocks or other files")
     for constant in tree.find_all(nodes.Const):
         _small(constant.value)
+    if ".append(" in source:
+        assign_list_updates(tree)
     return environment.from_string(_Metering().visit(end_idle_loops(tree)).set_environment(environment))
 
 

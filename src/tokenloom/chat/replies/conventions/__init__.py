@@ -1,1 +1,1 @@
-"""Tool-call conventions. To add one, write a module like `hermes.py` and list its class in `detection.py`."""
+"""Tool-call conventions. Most are learnt from the chat template. `detection.py` lists those that need a module."""

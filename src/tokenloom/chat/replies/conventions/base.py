@@ -3,18 +3,19 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
-from tokenloom.chat.replies.argument_grammars import BareWriter, json_arguments_grammar
+from tokenloom.chat.replies.argument_grammars import WriterFactory, json_arguments_grammar
 from tokenloom.chat.replies.scanner import CopyText, Parser, Scanner
 from tokenloom.grammar.grammars import schema_text
 from tokenloom.grammar.lark import Lark
+from tokenloom.text.codec import Codec
 
 
 class Convention(ABC):
-    # How a template writes the call NAME(KEY="VALUE") with the id ID, without whitespace.
+    # How a template writes the call NAME(KEY="VALUE"), without whitespace, if the convention is not learnt from it.
     sample: str
-    # The first starts a call. The parser is shown them even when they are special tokens.
+    # The first starts a call. The parser is shown the special tokens in them.
     markers: tuple[str, ...]
     # Whether a call can be told from JSON that is an answer.
     always_marked = True
@@ -25,7 +26,11 @@ class Convention(ABC):
     # Tokens that end a reply, whether or not the checkpoint lists them.
     ends: tuple[str, ...] = ()
     # Writes the grammar of a call's arguments, unless they are JSON.
-    writer: type[BareWriter] | None = None
+    writer: WriterFactory | None = None
+
+    def after(self, codec: Codec, prompt: Sequence[int], splits: bool) -> Self:
+        """Returns the convention for the reply to a prompt. `splits` says that thinking is to be set apart."""
+        return self
 
     @abstractmethod
     def read_calls(self, scan: Scanner) -> Parser[bool]:
@@ -71,7 +76,7 @@ class Convention(ABC):
         """Returns Lark for any text that starts with none of the regexes `not_opening`, and then perhaps calls."""
         text = lark.text_without(self.markers[0], *not_opening)
         calls = f"{lark.through(text, self.markers[0])} {self.rule(lark, arguments, parallel)}"
-        return f"{lark.mentions(text, self.markers[1:])} ({text}? | {calls})"
+        return f"{lark.mentions(text, self.markers, but=self.markers[0])} ({text}? | {calls})"
 
     def read_answer(self, scan: Scanner, copy_text: CopyText) -> Parser[None]:
         while True:

@@ -23,20 +23,23 @@ _HEADERS = (CHANNEL, START, " to=", *(channel + MESSAGE for channel in ("analysi
 
 
 class Harmony(Convention):
-    """gpt-oss's channels. Analysis is read as thinking if `splits`. `opened` is a header that the prompt wrote."""
+    """gpt-oss's channels. Analysis is read as thinking if `splits`. `opened` is a header that the prompt wrote.
+
+    LLM-jp's variant is `spaced`: its tokenizer puts a space after each marker, and a reply may hold several calls.
+    """
 
     sample = f'to=functions.NAME{CHANNEL}commentaryjson{MESSAGE}{{"KEY":"VALUE"}}'
     markers = (START, CHANNEL, CONSTRAIN, MESSAGE, END)
     ends = ("<|call|>", "<|return|>")
 
-    def __init__(self, splits: bool = True, opened: str = "") -> None:
-        self._splits, self._opened = splits, opened
+    def __init__(self, splits: bool = True, opened: str = "", spaced: bool = False) -> None:
+        self._splits, self._opened, self._spaced = splits, opened, spaced
 
-    @classmethod
-    def after(cls, codec: Codec, prompt: Sequence[int], splits: bool) -> Self:
+    def after(self, codec: Codec, prompt: Sequence[int], splits: bool) -> Self:
         text = b"".join(codec.bytes[id] for id in prompt).decode(errors="replace")
         header, marker, body = text.rpartition(START)[2].partition(MESSAGE)
-        return cls(splits, header if marker and END not in body else "")
+        spaced = f"{CONSTRAIN} json" in (codec.template or "")
+        return type(self)(splits, header if marker and END not in body else "", spaced)
 
     def openings(self, names: Collection[str]) -> Sequence[str]:
         return [lead + _TO.lstrip() for lead in ("", "commentary ", "assistant ")]
@@ -58,6 +61,8 @@ class Harmony(Convention):
             header = yield from _read_header(scan)
             if _RECIPIENT.search(header) and not _ANALYSIS.search(header):
                 scan.emit("text", scan.since(start))
+            elif self._spaced:
+                scan.at += len((yield from scan.sees(" ")))
             yield from self._read_body(scan, header, said, copy_text)
 
     def read_calls(self, scan: Scanner) -> Parser[bool]:
@@ -80,33 +85,52 @@ class Harmony(Convention):
     def _in_answer(self) -> bool:
         return bool(self._opened) and not _ANALYSIS.search(self._opened)
 
+    def _marker(self, lark: Lark, marker: str) -> str:
+        spaces = "/ {1,2}/?" if marker == CONSTRAIN else '" "?'
+        return f"{lark.marker(marker)} {spaces}" if self._spaced else lark.marker(marker)
+
+    def _header(self, lark: Lark, channel: str) -> str:
+        return f"{self._marker(lark, CHANNEL)} {literal(channel)} {lark.marker(MESSAGE)}"
+
+    def _json_message(self, lark: Lark) -> str:
+        """Returns Lark for the end of a header, which may say that JSON follows."""
+        return f'(" " ({self._marker(lark, CONSTRAIN)})? "json")? {self._marker(lark, MESSAGE)}'
+
+    def _next_message(self, lark: Lark) -> str:
+        return f'{self._marker(lark, START)} "assistant"'
+
+    def _to_next_message(self, lark: Lark) -> str:
+        return f"{lark.through(_body(lark), END)} {self._next_message(lark)}"
+
     def lead_rule(self, lark: Lark) -> str:
         if _ANALYSIS.search(self._opened):
-            return _to_next_message(lark)
-        return f"({_header(lark, 'analysis')} {_to_next_message(lark)})?" if self._splits and not self._opened else ""
+            return self._to_next_message(lark)
+        if self._splits and not self._opened:
+            return f"({self._header(lark, 'analysis')} {self._to_next_message(lark)})?"
+        return ""
 
     def answer_rule(self, lark: Lark, answer: str) -> str:
         if self._in_answer:
             return answer
-        return f'{lark.marker(CHANNEL)} "final" (" " {_json(lark)})? {lark.marker(MESSAGE)} {answer}'
+        return f'{self._marker(lark, CHANNEL)} "final" {self._json_message(lark)} {answer}'
 
     def rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
-        """Returns Lark for a call's whole message. Models name the function after the channel, the template before."""
-        channel, message = f'{lark.marker(CHANNEL)} "commentary"', f'(" " {_json(lark)})? {lark.marker(MESSAGE)}'
-        message += f" {lark.gap()}"
+        """Returns Lark for calls' whole messages. Models name the function after the channel, the template before."""
+        channel, message = f'{self._marker(lark, CHANNEL)} "commentary"', f"{self._json_message(lark)} {lark.gap()}"
         to = {name: literal(_TO + name) for name in arguments}
         calls = [f"({channel} {to[name]} | {to[name]} {channel}) {message} {rule}" for name, rule in arguments.items()]
-        return lark.rule(" | ".join(calls))
+        call = lark.rule(" | ".join(calls))
+        return f"{call} ({lark.marker(END)} {self._next_message(lark)} {call})*" if parallel and self._spaced else call
 
     def calls_rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool) -> str:
-        """Returns Lark for one call, which ends the reply. An answer that the prompt has begun must end first."""
+        """Returns Lark for the calls, which end the reply. An answer that the prompt has begun must end first."""
         call = self.rule(lark, arguments, parallel)
-        return f'{lark.marker(END)} {lark.marker(START)} "assistant" {call}' if self._in_answer else call
+        return f"{lark.marker(END)} {self._next_message(lark)} {call}" if self._in_answer else call
 
     def free_rule(self, lark: Lark, arguments: Mapping[str, str], parallel: bool, *not_opening: str) -> str:
         if self._in_answer:
-            return f"{_body(lark)}? | {_to_next_message(lark)} {self.rule(lark, arguments, parallel)}"
-        preamble = f"({_header(lark, 'commentary')} {_to_next_message(lark)})?"
+            return f"{_body(lark)}? | {self._to_next_message(lark)} {self.rule(lark, arguments, parallel)}"
+        preamble = f"({self._header(lark, 'commentary')} {self._to_next_message(lark)})?"
         answer = self.answer_rule(lark, f"{_body(lark)}?")
         return f"{preamble} ({answer} | {self.calls_rule(lark, arguments, parallel)})"
 
@@ -117,17 +141,5 @@ def _read_header(scan: Scanner) -> Parser[str]:
     return header
 
 
-def _header(lark: Lark, channel: str) -> str:
-    return f"{lark.marker(CHANNEL)} {literal(channel)} {lark.marker(MESSAGE)}"
-
-
-def _json(lark: Lark) -> str:
-    return f'{lark.marker(CONSTRAIN)}? "json"'
-
-
 def _body(lark: Lark) -> str:
     return lark.text_without(END, *(f"(?s:.*){literal_regex(marker)}" for marker in (START, CHANNEL)))
-
-
-def _to_next_message(lark: Lark) -> str:
-    return f'{lark.through(_body(lark), END)} {lark.marker(START)} "assistant"'
