@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 
 import pytest
 from support.chat_templates import MORE_PUBLISHED, OWN, PUBLISHED, source_of, write_tokenizer
@@ -127,11 +128,13 @@ def _with_dict_arguments(message):
     return message | {"tool_calls": calls} if calls else message
 
 
-def test_what_a_template_takes_whole_keeps_transformers_ids(tokenizers, seeds):
+def test_what_a_template_takes_whole_keeps_transformers_ids(name, tokenizers, seeds):
     ours, theirs, _ = tokenizers
     for seed in seeds:
         messages, tools = (writer := Writer(seed, lambda role: "a <b> [c] é")).conversation()
-        if "developer" not in theirs.chat_template:
+        if name == "moonshotai-Kimi-K2" and any("tool_calls" in each for each in messages):
+            continue  # results get the ids that the template gives their calls
+        if not re.search("[\"']developer[\"']", theirs.chat_template):
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         try:
             given = [_with_dict_arguments(message) for message in messages]

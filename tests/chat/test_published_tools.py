@@ -254,6 +254,7 @@ DSML_ARGUMENT = deepseek('<|DSML|parameter name="%s" string="%s">null</|DSML|par
         (*lfm("code='print('a', 'b')', note='''x\"'y''' ,"), {"code": "print('a', 'b')", "note": "x\"'y"}),
         (*lfm("fine = true, x=[None, {'a': 'it\\'s\\x00'}]"), {"fine": True, "x": [None, {"a": "it's\0"}]}),
         (*lfm("count='7', code=[1], note=celsius"), {"count": 7, "code": "[1]", "note": "celsius"}),
+        ("LFM2-8B-A1B", "<|tool_call_start|>" + "[cut(count=7)]<|tool_call_end|>" * 2, {"count": 7}),
         ("LFM2-8B-A1B", '<|tool_call_start|>[{"name": "cut", "arguments": {"count": 7}}]', {"count": 7}),
         ("ibm-granite-granite-3.3-2B-Instruct", '[{"name": "cut", "arguments": {"count": 7}}]', {"count": 7}),
         ("Kimi-K2-Thinking", KIMI_CALL, {"count": 7}),

@@ -23,6 +23,8 @@ class Convention(ABC):
     closer: str | None = None
     # Whether a call that lacks its first marker still looks like nothing else. JSON may be an answer.
     unmistakable = True
+    # Whether a model may write its calls once more, without the first marker, as LFM2 does. They count once.
+    echoes = False
     # Tokens that end a reply, whether or not the checkpoint lists them.
     ends: tuple[str, ...] = ()
     # Writes the grammar of a call's arguments, unless they are JSON.
@@ -86,6 +88,8 @@ class Convention(ABC):
                 break
             after, scan.starved = scan.at, False
             if (yield from self.read_calls(scan)):
+                if self.echoes:
+                    yield from scan.accept(scan.since(after).strip())
                 while self.closer and (yield from scan.accept(self.closer)):
                     pass
                 continue

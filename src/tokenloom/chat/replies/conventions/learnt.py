@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from tokenloom.chat.call_layout import CallLayout, Pieces, is_tag
+from tokenloom.chat.call_layout import CallLayout, Pieces, Style, is_tag
 from tokenloom.chat.replies.conventions.base import Convention
 from tokenloom.chat.replies.notations.base import Notation, accept_all, markup_rule
 from tokenloom.chat.replies.scanner import Parser, Scanner
@@ -21,6 +21,7 @@ class LearntCalls(Convention):
         closers = (*self._frame.closer, *self._frame.section_closer)
         self.closer = closers[-1] if closers and is_tag(closers[-1]) else None
         self.ends = (layout.calls_end,) if layout.calls_end else ()
+        self.echoes = layout.style is Style.PYTHON
         self.unmistakable, self.writer = notation.unmistakable, notation.writer
 
     def openings(self, names: Collection[str]) -> Sequence[str]:
