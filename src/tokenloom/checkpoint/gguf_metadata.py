@@ -12,15 +12,22 @@ from tokenloom.errors import CheckpointError
 ConfigFields: TypeAlias = dict[str, Any]
 FULL, SLIDING = "full_attention", "sliding_attention"  # as in a config's `layer_types`
 
-_MATHEMATICS = r"^(attention|rope|ssm)\.|^expert|scale|capping|clamp|activation|residual"
-# These repeat what the tensors' shapes say, or matter only beside another key, or only to images.
+# Keys that cannot change a text model's answer, if its family does not read them.
 _HARMLESS = (
-    r"attention\.(head_count_kv|layer_norm_(rms_)?epsilon)|expert_(shared_)?feed_forward_length"
-    r"|rope\.(dimension_sections|section_order|freq_base_swa|scaling\.(finetuned|original_context_length))"
-    r"|(vision|audio|mm)\..*"
+    # They repeat what the tensors show.
+    r"vocab_size|embedding_length_out|(expert_(shared_)?)?feed_forward_length|leading_dense_block_count"
+    r"|moe_latent_size|nextn_predict_layers|shortconv\.l_cache|attention\.head_count_kv|tensor_data_layout"
+    # They matter only beside a key that would be read, or only in another use of the model.
+    r"|context_length|full_attention_interval|attention\.layer_norm_(rms_)?epsilon|pooling_type|classifier\..*"
+    r"|rope\.scaling\.(finetuned|original_context_length|yarn_beta_fast|yarn_beta_slow|yarn_truncate)"
+    # They are for images and sound.
+    r"|(vision|audio|mm)\..*|.*_token_(id|index)|.*(mrope|deepstack|spatial).*|rope\.(dimension_sections|section_order)"
 )
-_ONE_IS_NEUTRAL = r".*(_scale|_factor|group_count|group_used_count|gating_func)|attention\.causal"
-_ROTATED_WEIGHTS = "prism.hadamard.version"
+_ONE_IS_NEUTRAL = r".*(_scale|_factor|group_count|group_used_count|gating_func)|num_loops|loop\.count"
+_MUST_BE_ONE = ("attention.causal", "attention.rope_pattern", "expert_weights_norm", "rope.scaling.yarn_ext_factor")
+_ROTATED_WEIGHTS = "prism.hadamard."  # ternary weights that need a Hadamard transform of their inputs
+# Converters leave out a RoPE base of 10,000 for these. A file of another architecture that has none has lost it.
+_BASE_MAY_BE_ABSENT = ("llama.", "gemma2.", "gptneox.", "phi3.")
 
 
 class Metadata(Config):
@@ -118,7 +125,8 @@ class Metadata(Config):
 
     def rope(self, truncate: bool = True) -> ConfigFields:
         """Reads `rope_parameters`. `truncate` is the family's own choice for YaRN, which older files do not store."""
-        base = {"rope_theta": self.number("rope.freq_base", default=10000, low=1)}
+        usual = 10000 if self._prefix in _BASE_MAY_BE_ABSENT else None
+        base = {"rope_theta": self.number("rope.freq_base", default=usual, low=1)}
         kind = self.choice("rope.scaling.type", among=("none", "linear", "yarn", "longrope"), default="linear")
         factor = self.number("rope.scaling.factor", "rope.scale_linear", default=1) or 1
         if kind == "longrope" or "rope_factors_long.weight" in self.tensors:
@@ -156,13 +164,22 @@ class Metadata(Config):
             self.refuse("rope.dimension_count", f"even, and at most the head size, {head_dim}")
         return rope | {"partial_rotary_factor": min((rotated + 0.25) / head_dim, 1)}
 
+    def _changes_nothing(self, name: str, stored: Any) -> bool:
+        values = stored if isinstance(stored, list) else [stored]
+        if re.fullmatch(_HARMLESS, name) or (name.startswith("expert") and not self.values.get("expert_count")):
+            return True
+        if name == "rope.freq_base_swa":
+            return stored == self.values.get("rope.freq_base") or not self.values.get("attention.sliding_window")
+        is_one = all(value == 1 for value in values)
+        if name in _MUST_BE_ONE:
+            return is_one
+        return not any(values) or (is_one and re.fullmatch(_ONE_IS_NEUTRAL, name) is not None)
+
     def finish(self) -> None:
-        """Refuses any key that would change the mathematics and was not read."""
-        if self._file.metadata.get(_ROTATED_WEIGHTS) is not None:
-            self._file.metadata.refuse(_ROTATED_WEIGHTS, "absent: Tokenloom does not read rotated weights")
+        """Refuses any key that was not read, unless it is off or is known to change nothing."""
+        for key in self._file.metadata.values:
+            if key.startswith(_ROTATED_WEIGHTS):
+                self._file.metadata.refuse(key, "absent: Tokenloom does not apply these weights' Hadamard transform")
         for name, value in self.values.items():
-            if name in self._read or not re.search(_MATHEMATICS, name) or re.fullmatch(_HARMLESS, name):
-                continue
-            is_off = not value and name != "attention.causal"
-            if not is_off and not (value == 1 and re.fullmatch(_ONE_IS_NEUTRAL, name)):
+            if name not in self._read and not self._changes_nothing(name, value):
                 self.refuse(name, "absent: Tokenloom does not implement it for this architecture")

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.ollama.tokenizers import with_usual_tokenizer
 from tokenloom.errors import CheckpointError
 from tokenloom.text import byte_level, sentence_pieces
 from tokenloom.text.codec import TokenizerParts
@@ -21,6 +22,7 @@ _MAX_FLOAT32 = 3.4028234663852886e38
 
 # Each special token's name in a chat template, and its name in the file, misspelling included.
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator", "mask": "mask"}
+_NORMALIZERS = ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces", "precompiled_charsmap")
 _LLAMA_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # Files often name only one of their end tokens, so the rest are known by their text.
@@ -61,9 +63,9 @@ def _around(metadata: Config, name: str, id: int | None, default: bool, always: 
 def _split(metadata: Config, tokens: list[str]) -> PreTokenizer:
     """Finds the pre-tokenizer. Old files name none, and converters write "default" for one that they do not know."""
     key = _KEY + "pre"
-    if metadata.get(key) in (None, "", "default") and (published := published_pretokenizer(tokens)):
-        return published
-    if metadata.get(key) in (None, ""):
+    if metadata.get(key) in (None, "", "default"):
+        if published := published_pretokenizer(tokens):
+            return published
         raise CheckpointError(
             f"{metadata.path} does not name its pre-tokenizer ({key}), and its vocabulary is not one that Tokenloom "
             "knows, so text would be split unlike in training. Convert the model again with a newer llama.cpp"
@@ -107,8 +109,18 @@ def _template(metadata: Config, key: str) -> str | None:
     return stored
 
 
+def _check_normalizers(metadata: Config, model: str) -> None:
+    for name in (*_NORMALIZERS, *["normalizer.nfc"] * (model != "gpt2")):
+        if metadata.get(_KEY + name):
+            metadata.refuse(_KEY + name, "absent: Tokenloom does not implement it for this kind of tokenizer")
+    scheme = "always" if model == "llama" and metadata.flag(_KEY + "add_space_prefix", default=True) else "never"
+    metadata.choice(_KEY + "metaspace.prepend_scheme", among=[scheme], default=scheme)
+
+
 def parts_from_gguf(metadata: Config) -> TokenizerParts:
+    metadata = with_usual_tokenizer(metadata)
     model = metadata.choice(_KEY + "model", among=("llama", "gpt2", "gemma4"))
+    _check_normalizers(metadata, model)
     is_llama = model == "llama"
     tokens = _array(metadata, "tokens", {str}, "a list of strings")
     size = len(tokens)
@@ -148,5 +160,6 @@ def parts_from_gguf(metadata: Config) -> TokenizerParts:
     vocabulary = ListedVocabulary(dict(enumerate(tokens)), added, segmenter, (before, after), silent)
     special_tokens = {f"{name}_token": tokens[id] for name, key in _NAMED.items() if (id := named[key]) is not None}
     end_ids = ends_by_text | {id for name in _END_KEYS if (id := named[name]) is not None}
+    end_ids |= {id for id in metadata.token_ids(_KEY + "eos_token_ids") if 0 <= id < size}  # as Ollama lists them
     templates = _template(metadata, _TEMPLATE), _template(metadata, f"{_TEMPLATE}.tool_use")
     return TokenizerParts(vocabulary, special_tokens, frozenset(end_ids), templates)

@@ -104,8 +104,7 @@ class Gemma3(Gemma2, model_type="gemma3_text", gguf="gemma3", multimodal="gemma3
     @classmethod
     def gguf_config(cls, metadata: Metadata) -> ConfigFields:
         config = cls.gguf_scaled(metadata, layers_of_27b=62) | metadata.windows(period=6)
-        base = metadata.number("rope.freq_base", low=1)  # no default: a file that lacks it lacks its scaling too
-        ropes = {FULL: config["rope_parameters"] | {"rope_theta": base}, SLIDING: gguf_local_rope(metadata)}
+        ropes = {FULL: config["rope_parameters"], SLIDING: gguf_local_rope(metadata)}
         return config | {"rope_parameters": ropes} | gguf_cap(metadata, "final_logit_softcapping")
 
     def __init__(self, config: Config, weights: Weights) -> None:

@@ -30,6 +30,8 @@ class GptOss(LlamaLike, model_type="gpt_oss", gguf="gpt-oss"):
     @classmethod
     def gguf_config(cls, metadata: Metadata) -> ConfigFields:
         config = super().gguf_config(metadata) | metadata.experts() | metadata.windows(period=2)
+        metadata.count("attention.sliding_window")  # a file without these two has lost them
+        metadata.choice("rope.scaling.type", among=("none", "linear", "yarn"))
         inner = metadata.count("expert_feed_forward_length")
         return config | {"intermediate_size": inner, "rope_parameters": metadata.rope(truncate=False)}
 
