@@ -53,6 +53,8 @@ def model_digests(source: Source, loading: Mapping[str, Any]) -> dict[str, str]:
         if (beside := settings_folder(place.folder, place.file)) != place.folder:
             settings = [beside / name for name in (CONFIG, *SETTINGS_FILES)]
             files["quantisation settings"] = [path for path in settings if path.exists()]
+    if place.ollama:
+        files |= {f"Ollama {kind}": [path] for kind, path in place.ollama.settings.items()}
     if folder := place.adapter_folder:
         files["adapter"] = [folder / name for name in (lora.CONFIG, *lora.WEIGHTS) if (folder / name).exists()]
         files |= {f"adapter's {name}": [folder / name] for name in hub.small_files(local_files(folder))}

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary, proxy
 from tokenloom.chat.conversation import Conversation, Ending, Message
 from tokenloom.chat.dialect import Dialect
 from tokenloom.chat.fitting import Fitter
+from tokenloom.chat.opening import with_opening
 from tokenloom.chat.prefill import render_open
 from tokenloom.chat.quoting import Quoter, unquote
 from tokenloom.chat.template import ChatTemplate
@@ -73,6 +74,8 @@ class ChatFormat:
             raise ArgumentError(
                 "A message has a function_call, which the chat template leaves out. Give it in tool_calls"
             )
+        if self._codec.opening:
+            conversation = with_opening(conversation, self._codec.opening)
         quoter = Quoter(None) if parse_special_tokens else self._quoter
         marked, source = quoter.quote(conversation, self._codec.special_tokens), self.template.source
         text, quoted = unquote(render_open(marked, self._render, source) if marked.is_open else self._render(marked))

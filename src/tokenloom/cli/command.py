@@ -11,7 +11,7 @@ from tokenloom.cli.generation_flags import GENERATION_FLAGS
 from tokenloom.errors import MarkedMessage, TokenloomError, as_keyword
 
 SHARED = {"Generation options": GENERATION_FLAGS, "Load options": LOAD_FLAGS}
-ABOUT_MODEL = "MODEL is a hub id (owner/name), a folder or a file. MODEL:Q4_K_M chooses among GGUF files."
+ABOUT_MODEL = "MODEL is a hub id (owner/name), a folder, a file or ollama:NAME. MODEL:Q4_K_M chooses among GGUF files."
 
 
 def spell(option: click.Option) -> str:

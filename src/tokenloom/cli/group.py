@@ -41,7 +41,7 @@ commands = click.Group(
     tokenloom generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
     tokenloom chat HuggingFaceTB/SmolLM2-135M-Instruct
 
-    A MODEL is a hub id, a folder or a file (GGUF or weights).
+    A MODEL is a hub id, a folder, a file (GGUF or weights) or ollama:NAME.
     """,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )

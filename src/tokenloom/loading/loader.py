@@ -54,7 +54,7 @@ def _with_parameters_of(kind: Callable[P, object]) -> Callable[[Any], Callable[P
 
 @_with_parameters_of(LoadOptions)
 def load(source: Source, **options: Any) -> Model:
-    """Loads a hub id, a folder or a file. docs/python.md describes the options."""
+    """Loads a hub id, a folder, a file or "ollama:NAME". docs/python.md describes the options."""
     checks.known_names(options, [field.name for field in fields(LoadOptions) if field.kw_only])
     return Model(load_pipeline(LoadOptions(source, **options)))
 
@@ -64,6 +64,10 @@ def load_pipeline(options: LoadOptions) -> Pipeline:
     check_devices(options)
     runtime = Runtime(options.thread_count, choose_isa())
     files, checkpoint, described = read_source(options)
+    if files.ollama:
+        from tokenloom.checkpoint.ollama.parameters import with_parameters
+
+        checkpoint = with_parameters(checkpoint, files.ollama)
     checkpoint = checkpoint.with_generation_of(files.adapter_folder) if files.adapter_folder else checkpoint
     checkpoint.check_generation()
     codec = files.read_codec(checkpoint.tokenizer, options.chat_template)

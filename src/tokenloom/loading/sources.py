@@ -1,22 +1,23 @@
-"""From what a user names to files on this machine. A new kind of source is a branch in `_find`."""
+"""From what a user names to files on this machine. A source is a path, a hub id or the name of an Ollama model."""
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from tokenloom.checkpoint import hub
+from tokenloom.checkpoint import hub, ollama
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.formats import find_files, find_tokenizer
 from tokenloom.errors import ArgumentError, CheckpointError
 from tokenloom.inputs import checks
 from tokenloom.text.adapter_tokenizer import with_adapter
-from tokenloom.text.codec import Codec
+from tokenloom.text.codec import Codec, Opening
 from tokenloom.text.reader import read_parts
 
 if TYPE_CHECKING:
+    from tokenloom.checkpoint.ollama.manifest import OllamaModel
     from tokenloom.models.lora.files import Lora
 
 Source: TypeAlias = str | os.PathLike[str]
@@ -30,7 +31,8 @@ class ResolvedSource:
     folder: Path
     file: Path | None  # the weights, if a file was named
     choice: str | None  # picks among the folder's GGUF files
-    lora: "Lora | None"
+    lora: "Lora | None" = None
+    ollama: "OllamaModel | None" = None
 
     @cached_property
     def layout(self) -> tuple[str, list[Path]]:
@@ -50,13 +52,19 @@ class ResolvedSource:
             from tokenloom.text.gguf import parts_from_gguf
 
             parts = parts_from_gguf(tokenizer)
-        return Codec(with_adapter(parts, self.adapter_folder) if self.adapter_folder else parts, template)
+        opening = None
+        if self.ollama and isinstance(tokenizer, Config):
+            from tokenloom.loading.ollama_chat import with_templates
+
+            parts = with_templates(parts, self.ollama, tokenizer)
+            opening = Opening(self.ollama.text("system"), self.ollama.messages())
+        return Codec(with_adapter(parts, self.adapter_folder) if self.adapter_folder else parts, template, opening)
 
 
 def is_local(name: str) -> bool:
     """Whether a source names a file or a folder on this machine, perhaps with a choice of GGUF file after a colon."""
     path = os.path.expanduser(name)
-    return os.path.exists(path) or os.path.isdir(path.rpartition(":")[0])
+    return not name.startswith(ollama.PREFIX) and (os.path.exists(path) or os.path.isdir(path.rpartition(":")[0]))
 
 
 def resolve(
@@ -76,10 +84,11 @@ def resolve(
     lora = None if adapter is None else _read_adapter(adapter)
     if weights_file is None:
         fetch = partial(hub.fetch, weights=weights, vet=check_config, vet_format=check_format)
-        return ResolvedSource(*_find(source, revision, fetch), lora)
+        return replace(_find(source, revision, fetch), lora=lora)
     file = checks.path("weights_file", weights_file)
-    folder, named, choice = _find(source, revision, partial(hub.fetch, weights=False))
-    if named or choice:
+    found = _find(source, revision, partial(hub.fetch, weights=False))
+    folder = found.folder
+    if found.file or found.choice:
         raise ArgumentError(
             f"{source} already names a file. With <opt:weights_file>, name the folder that holds the config"
         )
@@ -87,26 +96,34 @@ def resolve(
     return ResolvedSource(folder, folder / file if is_beside else file, None, lora)
 
 
-def _find(
-    source: Source, revision: str | None, fetch: Callable[[str, str | None, str | None], Path]
-) -> tuple[Path, Path | None, str | None]:
-    """Returns the folder, the file and the choice that a source names. `fetch` downloads from the hub."""
+def _check_no_revision(revision: str | None, source: object) -> None:
+    if revision is not None:
+        raise ArgumentError(f"<opt:revision> is for models on the hub, but {source} is on this machine")
+
+
+def _find(source: Source, revision: str | None, fetch: Callable[..., Path]) -> ResolvedSource:
+    """Finds the files that a source names. `fetch` downloads from the hub."""
     path, choice = _path("source", source), None
+    if isinstance(source, str) and source.startswith(ollama.PREFIX):
+        from tokenloom.checkpoint.ollama.manifest import read_model
+
+        _check_no_revision(revision, source)
+        model = read_model(source)
+        return ResolvedSource(model.weights.parent, model.weights, None, ollama=model)
     name, colon, after = os.fspath(source).rpartition(":")
     if colon and name and after and not after.startswith("//") and not os.path.exists(path):
         path, choice = _path("source", name), after
     else:
         name = os.fspath(source)
     if os.path.exists(path) and (choice is None or path.is_dir()):
-        if revision is not None:
-            raise ArgumentError(f"<opt:revision> is for models on the hub, but {path} is on this machine")
-        return (path, None, choice) if path.is_dir() else (path.parent, path, None)
+        _check_no_revision(revision, path)
+        return ResolvedSource(path, None, choice) if path.is_dir() else ResolvedSource(path.parent, path, None)
     is_file_name = name.endswith((".gguf", ".safetensors", ".pt", ".pth", ".bin"))
     if not isinstance(source, str) or not hub.is_repository_id(name) or (is_file_name and "/" not in name):
         raise CheckpointError(f"{source} does not exist. Give a model's folder or file, or a hub id such as owner/name")
     if revision is not None:
         checks.text("revision", revision)
-    return fetch(name, revision, choice), None, choice
+    return ResolvedSource(fetch(name, revision, choice), None, choice)
 
 
 def _read_adapter(adapter: Source) -> "Lora":

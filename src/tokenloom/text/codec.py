@@ -36,10 +36,19 @@ class TokenizerParts:
     templates: tuple[str | None, str | None]  # the default one, and the one for requests with tools
 
 
+@dataclass(frozen=True)
+class Opening:
+    """What a model puts at the start of each chat."""
+
+    system: str  # unless the chat has its own
+    messages: tuple[tuple[str, str], ...]  # roles and texts
+
+
 class Codec:
     """A tokenizer with its special tokens and chat templates. `template` replaces both of the files' templates."""
 
-    def __init__(self, parts: TokenizerParts, template: str | None = None) -> None:
+    def __init__(self, parts: TokenizerParts, template: str | None = None, opening: Opening | None = None) -> None:
+        self.opening = opening
         self._inner = inner = parts.vocabulary
         self.special_tokens = dict(parts.special_tokens)
         self.bytes = TokenBytes(inner)

@@ -28,7 +28,7 @@ class Harmony(Convention):
     LLM-jp's variant is `spaced`: its tokenizer puts a space after each marker, and a reply may hold several calls.
     """
 
-    sample = f'to=functions.NAME{CHANNEL}commentaryjson{MESSAGE}{{"KEY":"VALUE"}}'
+    sample = f'json{MESSAGE}{{"KEY":"VALUE"}}<|call|>'  # the recipient may come before the channel or after it
     markers = (START, CHANNEL, CONSTRAIN, MESSAGE, END)
     ends = ("<|call|>", "<|return|>")
 
