@@ -25,9 +25,10 @@ constexpr size_t kStreamAhead = 1024;      // bytes that a kernel which waits on
 // The values that weights rounded to 4 bits take. They crowd near zero, as weights do, and they fit in 6 bits.
 constexpr int8_t kRoundingTable[16] = {-32, -26, -21, -16, -12, -9, -6, -3, 0, 3, 6, 9, 12, 16, 21, 26};
 
-enum class Number { f32, f16, bf16 };
+enum class Number { f32, f16, bf16, e4m3 };  // the last is never that of float weights
 enum class Offset { centre, zero_point, minimum };
-enum class Activation { none, silu, gelu_tanh, gelu, relu, gelu_quick, sigmoid, tanh };
+enum class Activation { none, silu, gelu_tanh, gelu, relu, gelu_quick, sigmoid, tanh, relu2 };
+enum class Coding { plain, octets, quads, trits };  // what a stored code stands for: one weight, 8, 4 or 5
 enum class Operand { f32, bf16, int8 };
 
 // The formats that have sub-scales. A float16 scale covers kGroupColumns, and an activation scale kGroupBlock.
@@ -35,6 +36,8 @@ constexpr int kGroupColumns = 256, kGroupBlock = 32;
 struct Grouping {
   int bits, value_bits, sub_block, small_bits;
   Offset offset;
+  Coding coding = Coding::plain;
+  int index_bits = 0, planes = 0;  // of the other codings: those of an index into the codebook, and of a group
 };
 constexpr Grouping kGroupings[] = {
     {2, 2, 16, 4, Offset::minimum},  // Q2_K
@@ -43,7 +46,17 @@ constexpr Grouping kGroupings[] = {
     {5, 5, 32, 6, Offset::minimum},  // Q5_K
     {6, 6, 16, 8, Offset::centre},   // Q6_K
     {4, 8, 32, 6, Offset::centre},   // IQ4_XS
+
+    {1, 5, 32, 4, Offset::centre, Coding::octets, 12, 12},  // IQ1_S
+    {1, 5, 16, 4, Offset::centre, Coding::octets, 12, 12},  // IQ1_M
+    {2, 7, 32, 4, Offset::centre, Coding::octets, 8, 16},   // IQ2_XXS
+    {2, 7, 16, 4, Offset::centre, Coding::octets, 9, 17},   // IQ2_XS
+    {2, 7, 16, 4, Offset::centre, Coding::octets, 10, 18},  // IQ2_S
+    {3, 6, 32, 4, Offset::centre, Coding::quads, 8, 24},    // IQ3_XXS
+    {3, 5, 32, 4, Offset::centre, Coding::quads, 9, 26},    // IQ3_S
+    {1, 5, 32, 4, Offset::centre, Coding::trits, 0, 13},    // TQ1_0
 };
+constexpr int kLargest7BitValue = 43;  // in magnitude
 
 // A packed matrix. docs/weights.md gives the layout.
 struct Matrix {
@@ -57,7 +70,12 @@ struct Matrix {
   int small_bits;  // of a zero point or a sub-scale: 4, 6 or 8
   bool has_sub_scales;
   bool has_table;
-  uint8_t table[16];  // values plus `centre`
+  uint8_t table[16];    // values plus `centre`
+  const float* levels;  // or null. What the table's values were rounded from, for the float kernels
+  bool e4m3;            // the codes are 8-bit floats
+  Coding coding;
+  const uint32_t* codebook;
+  float factor;  // multiplies every weight. Only `read_row` applies it: the other kernels leave it to their caller
 
   // Derived:
   int tiles, steps;
@@ -70,7 +88,8 @@ struct Matrix {
   size_t tile_bytes;
 };
 
-void derive_fields(Matrix& m);  // in matrix.cpp. With a table, `value_bits` must be set already
+void derive_fields(
+    Matrix& m);  // in matrix.cpp. With a table, `value_bits` must be set already, and with sub-scales `grouping`
 
 // Activations, laid out for a Multiplier. Tokens go in bands, as many as a register tile holds (the last band may be
 // narrower), and a band is one stream of cells with its tokens side by side.
@@ -80,6 +99,7 @@ struct Operands {
   int columns, block, centre;
   int code_bits;  // of the values that they meet
   int sub_block;  // or 0 if those have no sub-scales
+  bool coded;     // their coding is not plain, so they are slow to unpack
   int tokens;
   size_t token_bytes;
 };
@@ -127,6 +147,7 @@ struct CodeSources {
   Source scales, offsets, sub_scales, sub_minimums;
   Source blocks;  // the bytes that the others are gathered from, if they are
   int block_bytes;
+  bool parity;  // each octet's last sign is missing, and makes the count of negative ones even
 };
 
 // out = activation(sums + bias) * (gate_sums + gate_bias) + residual, without the parts that are null.
@@ -155,6 +176,15 @@ struct DeltaStep {
   float *to, *out;
   int key_dim, value_dim;
   float decay, strength;
+};
+
+// Some tokens through one head's state of Mamba-2, laid out as in DeltaStep. `from` and `to` may be the same.
+struct Scan {
+  const float *from, *x, *b, *c, *step;  // all but `from` are the first token's
+  float *to, *out;
+  size_t stride, step_stride, out_stride;  // between tokens: of x, b and c; of step; and of out
+  int tokens, state_size, dim;
+  float rate, step_bias, least_step, most_step, skip;
 };
 
 // One key head of one sequence. kernels/attention.h and attention_int.h give the layouts of a page.
@@ -217,9 +247,11 @@ struct FloatKernels {
                     bool centred);
 
   void (*combine)(const Combination& combination);
-  // out = silu(the sum over taps of inputs[tap] * filters[tap])
-  void (*convolve)(const float* const* inputs, const float* filters, int taps, int channels, float* out);
+  // out = activation(bias + the sum over taps of inputs[tap] * filters[tap]). `bias` may be null.
+  void (*convolve)(const float* const* inputs, const float* filters, const float* bias, int taps, int channels,
+                   Activation activation, float* out);
   void (*delta)(const DeltaStep& step);
+  void (*scan)(const Scan& scan);
 
   // `angles` is dim / 2 cosines and then as many sines, or null to only scale.
   void (*rotate)(const float* in, float* out, int dim, const float* angles, float scale);

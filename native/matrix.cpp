@@ -1,17 +1,75 @@
 #include "matrix.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace tokenloom {
 namespace {
 
+// The fewest of these bits that hold the table's values, once centred. Its entries are then stored that way.
+void parse_table(const Args& args, Matrix& m, std::initializer_list<int> widths) {
+  const auto table = args.array<const int8_t>("table", 16).first(16);
+  const auto [lowest, highest] = std::minmax_element(table.begin(), table.end());
+  const int* bits = std::find_if(widths.begin(), widths.end(), [&](int bits) {
+    return bits == 7 ? std::max<int>(-*lowest, *highest) <= kLargest7BitValue
+                     : std::max<int>(-*lowest - 1, *highest) < 1 << (bits - 1);
+  });
+  require(bits != widths.end() && m.offset == Offset::centre, "table", "has too large a value, or an offset");
+  m.value_bits = *bits;
+  for (int i = 0; i < 16; ++i) m.table[i] = static_cast<uint8_t>(table[i] + (1 << (m.value_bits - 1)));
+}
+
+// Returns the bits of an index.
+int parse_codebook(const Args& args, Matrix& m) {
+  const auto book = args.array<const uint32_t>("codebook", 1);
+  const auto is_quad = [](uint32_t entry) { return !(entry & 0xf0f0f0f0); };
+  require(std::has_single_bit(book.size()), "codebook", "must have an entry for every index");
+  require(m.coding == Coding::octets || std::all_of(book.begin(), book.end(), is_quad), "codebook",
+          "has too wide a code");
+  m.codebook = book.data();
+  return std::countr_zero(book.size());
+}
+
+int find_grouping(const Matrix& m, int index_bits) {
+  const Grouping* found = std::find_if(std::begin(kGroupings), std::end(kGroupings), [&](const Grouping& g) {
+    return g.bits == m.bits && g.value_bits == m.value_bits && g.sub_block == m.block && g.small_bits == m.small_bits &&
+           g.offset == m.offset && g.coding == m.coding && g.index_bits == index_bits;
+  });
+  require(found != std::end(kGroupings) && m.group == kGroupColumns && m.number == Number::f16, "sub_block",
+          "no kernel has this format");
+  require(m.columns % kGroupColumns == 0, "columns", "must be whole groups");
+  return static_cast<int>(found - kGroupings);
+}
+
+// What the codes stand for.
+void parse_values(const Args& args, Matrix& m) {
+  if (args.has("coding")) m.coding = args.choice<Coding>("coding", {"plain", "octets", "quads", "trits"});
+  m.has_table = args.has("table");
+  m.e4m3 = args.flag("e4m3");
+  m.levels = args.optional_array<const float>("levels", 16);
+  m.value_bits = m.bits;
+  if (m.coding != Coding::plain) {
+    require(m.has_sub_scales, "coding", "needs sub-scales");
+    parse_table(args, m, {5, 6, 7});
+  } else if (m.bits == 1) {
+    parse_table(args, m, {2});
+  } else if (m.has_table) {
+    require(m.bits == 4, "table", "needs codes of 1 or 4 bits");
+    parse_table(args, m, {6, 8});
+  }
+  const bool simple = m.offset == Offset::centre && !m.has_sub_scales;
+  require(!m.e4m3 || (simple && m.bits == 8 && m.number != Number::e4m3), "e4m3", "needs 8 bits and one wider scale");
+  require(!m.levels || (simple && m.bits == 4 && m.has_table), "levels", "need 4 bits, a table and one scale");
+  const bool has_book = m.coding == Coding::octets || m.coding == Coding::quads;
+  if (m.has_sub_scales) m.grouping = find_grouping(m, has_book ? parse_codebook(args, m) : 0);
+}
+
 void parse_codes(const Args& args, Matrix& m) {
-  require(m.bits != 1 && m.bits != 7, "bits", "must be 2, 3, 4, 5, 6 or 8");
+  require(m.bits != 7, "bits", "must be 1 to 6, or 8");
   m.group = args.integer("group", kLanes);
   require(m.group % kLanes == 0, "group", "must be a multiple of 16");
   m.offset = args.choice<Offset>("offset", {"centre", "zero_point", "minimum"});
   m.has_sub_scales = args.has("sub_block");
-  m.has_table = args.has("table");
 
   m.block = kMaxBlock;
   if (m.has_sub_scales) {
@@ -24,24 +82,7 @@ void parse_codes(const Args& args, Matrix& m) {
     m.small_bits = args.integer("small_bits", 4, 8);
     require(m.has_sub_scales || m.small_bits % 4 == 0, "small_bits", "must be 4 or 8");
   }
-  if (m.has_table) {
-    require(m.bits == 4 && m.offset == Offset::centre, "table", "needs 4-bit codes and no offset");
-    const auto table = args.array<const int8_t>("table", 16).first(16);
-    m.value_bits =
-        std::all_of(table.begin(), table.end(), [](int value) { return value >= -32 && value < 32; }) ? 6 : 8;
-    for (int i = 0; i < 16; ++i) m.table[i] = static_cast<uint8_t>(table[i] + (1 << (m.value_bits - 1)));
-  }
-}
-
-int find_grouping(const Matrix& m) {
-  const Grouping* found = std::find_if(std::begin(kGroupings), std::end(kGroupings), [&](const Grouping& g) {
-    return g.bits == m.bits && g.value_bits == m.value_bits && g.sub_block == m.block && g.small_bits == m.small_bits &&
-           g.offset == m.offset;
-  });
-  require(found != std::end(kGroupings) && m.group == kGroupColumns && m.number == Number::f16, "sub_block",
-          "no kernel has this format");
-  require(m.columns % kGroupColumns == 0, "columns", "must be whole groups");
-  return static_cast<int>(found - kGroupings);
+  parse_values(args, m);
 }
 
 void derive_headers(Matrix& m) {
@@ -54,7 +95,6 @@ void derive_headers(Matrix& m) {
   m.offsets_at = floats;
   m.sub_scales_at = floats + (m.offset == Offset::minimum ? floats : m.offset == Offset::zero_point ? smalls : 0);
   m.header_bytes = m.sub_scales_at + round_up(sub_scales, 64);
-  if (m.has_sub_scales) m.grouping = find_grouping(m);
 }
 
 }  // namespace
@@ -63,6 +103,7 @@ void derive_fields(Matrix& m) {
   m.tiles = ceil_div(m.rows, kLanes);
   m.steps = ceil_div(m.columns, kLanes);
   m.step_bytes = kLanes * kLanes * (m.bits ? m.bits : 8 * bytes_of(m.number)) / 8;
+  if (m.coding != Coding::plain) m.step_bytes = 64 * kGroupings[m.grouping].planes / (kGroupColumns / kLanes);
   m.tile_bytes = static_cast<size_t>(m.steps) * m.step_bytes;
   if (!m.bits) return;
   derive_headers(m);
@@ -78,7 +119,9 @@ Matrix parse_layout(const Args& args) {
   m.rows = args.integer("rows", 1);
   m.columns = args.integer("columns", 1);
   m.bits = args.integer("bits", 0, 8);
-  m.number = parse_number(args, "number");
+  m.number =
+      m.bits ? args.choice<Number>("number", {"float32", "float16", "bfloat16", "e4m3"}) : parse_number(args, "number");
+  m.factor = args.has("factor") ? static_cast<float>(args.real("factor", -1e30, 1e30)) : 1;
   if (m.bits) parse_codes(args, m);
   derive_fields(m);
   return m;

@@ -7,7 +7,7 @@ namespace tokenloom {
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
-constexpr int bytes_of(Number number) { return number == Number::f32 ? 4 : 2; }
+constexpr int bytes_of(Number number) { return number == Number::f32 ? 4 : number == Number::e4m3 ? 1 : 2; }
 
 Number parse_number(const Args& args, std::string_view name);
 

@@ -40,7 +40,6 @@ INLINE void with_pairs(const Head& h, Function f) {
 // Calls `use(i, shorts)` for each vector of a rounded row, and returns its scale, or NaN if the row is not finite.
 template <class Use>
 INLINE float round_row(const float* row, int dim, float largest, float longest, Use use) {
-  const auto inverse_of = [](float scale) { return scale > 0 ? 1 / scale : 0; };
   U magnitudes{};
   for (int i = 0; i < dim; i += kLanes) magnitudes = max(magnitudes, bits_of(abs(load(row + i, dim - i))));
   float scale = __builtin_bit_cast(float, max_of(magnitudes)) * (1 / largest), inverse = inverse_of(scale);
@@ -128,7 +127,6 @@ struct HalvedProducts {
   template <int T, class Vectors, class Factors>
   static INLINE void add(U (&sums)[T][1], Vectors vectors, Factors factors) {
     // A row that is NaN has weights of any size.
-    typedef uint16_t Wrapping __attribute__((vector_size(TOKENLOOM_PART_BYTES)));
     Wrapping cached[2][kParts];
     UNROLL for (int i = 0; i < 2 * kParts; ++i) cached[i / kParts][i % kParts] = (Wrapping)C::load(vectors(0), i);
     UNROLL for (int t = 0; t < T; ++t) {
@@ -272,7 +270,7 @@ inline float weigh_values(const Span span, int row, size_t scales_at, float* sco
   statistics[1] = sum_of(totals);
   const float by_top = max_of(tops) * (1 / kLargestShort), by_mass = sum_of(masses) * (1 / kLargestTotal);
   const float scale = by_top > by_mass ? by_top : by_mass;  // NaN if the mass is
-  const F inverse = splat(scale > 0 ? 1 / scale : 0);
+  const F inverse = splat(inverse_of(scale));
   for (int i = first; i < end; i += kLanes)
     store_shorts(weights + i, bits_of(fma(load(scores + i), inverse, splat(kRounder))) - kRounderBits);
   return scale;

@@ -18,6 +18,8 @@ struct Field {
 template <int Bits>
 constexpr Field kFields[6] = {};
 template <>
+constexpr Field kFields<1>[6] = {{0, 0, 1, 0, 0}, {1, 0, 1, 0, 1}, {2, 0, 1, 0, 2}, {3, 0, 1, 0, 3}};
+template <>
 constexpr Field kFields<2>[6] = {{0, 0, 2, 0, 0}, {1, 0, 2, 0, 2}, {2, 0, 2, 0, 4}, {3, 0, 2, 0, 6}};
 template <>
 constexpr Field kFields<3>[6] = {{0, 0, 3, 0, 0}, {1, 0, 3, 0, 3}, {2, 0, 2, 0, 6}, {2, 2, 1, 1, 3}, {3, 0, 3, 1, 0}};
@@ -97,10 +99,12 @@ struct Codes {
   }
 };
 
-// Calls `f.template operator()<Codes>()` for a quantised matrix.
+// Calls `f.template operator()<Codes>()` for a quantised matrix whose coding is plain.
 template <class Function>
 INLINE void with_codes(const Matrix& m, Function f) {
   switch (m.bits) {
+    case 1:
+      return f.template operator()<Codes<1, 2>>();
     case 2:
       return f.template operator()<Codes<2>>();
     case 3:
@@ -120,6 +124,7 @@ INLINE void with_codes(const Matrix& m, Function f) {
 INLINE F load_number(const uint8_t* p, Number number) {
   if (number == Number::f16) return load_halves(p);
   if (number == Number::f32) return as_float(load_words(p));
+  if (number == Number::e4m3) return load_e4m3(p) * kE4m3Unit;
   uint32_t words[kLanes];
   for (int i = 0; i < kLanes; ++i) words[i] = read<uint16_t>(p + 2 * i);
   return as_float(load_words(words) << 16);
@@ -155,6 +160,7 @@ struct Walk {
   INLINE F scale(const Matrix& m, const uint8_t* tile) const {
     const F scale = load_number(tile + header, m.number);
     if (!m.has_sub_scales) return scale;
+    if (m.coding != Coding::plain) return scale * to_float(small(m, tile, index) << 1 | 1u);
     const uint32_t bias = m.offset == Offset::centre ? 1 << (m.small_bits - 1) : 0;
     return scale * to_float(small(m, tile, index) - bias);
   }

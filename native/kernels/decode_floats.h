@@ -1,7 +1,7 @@
 // Reading any packed matrix as float32.
 #pragma once
 
-#include "decode.h"
+#include "codebooks.h"
 
 namespace tokenloom {
 namespace {
@@ -32,7 +32,7 @@ INLINE void with_number(Number number, Function f) {
   }
 }
 
-// Calls `use(weights)` for each of the next `steps` steps of a quantised tile, where `weights(column)` decodes one.
+// Calls `use(weights)` for each of the next `steps` steps of integer codes, where `weights(column)` decodes one.
 template <class Use>
 INLINE void each_step(const Matrix& m, const uint8_t* tile, Walk& walk, int steps, Use use) {
   while (steps) {
@@ -42,11 +42,39 @@ INLINE void each_step(const Matrix& m, const uint8_t* tile, Walk& walk, int step
     const F minimum = m.offset == Offset::minimum ? walk.offset(m, tile, scale) : F{};
     for (int step = 0; step < block_steps; ++step, walk.codes += m.step_bytes) {
       U quads[4];
-      with_codes(m, [&]<class C>()
-                        INLINED { UNROLL for (int q = 0; q < 4; ++q) quads[q] = C::quad(m, tile + walk.codes, q); });
+      if (m.coding == Coding::plain) {
+        with_codes(m, [&]<class C>()
+                          INLINED { UNROLL for (int q = 0; q < 4; ++q) quads[q] = C::quad(m, tile + walk.codes, q); });
+      } else {
+        const int first = 4 * (walk.index * block_steps + step);
+        for (int q = 0; q < 4; ++q) quads[q] = coded_quad(m, tile + walk.header + m.header_bytes, first + q);
+      }
       use([&](int column) INLINED {
         return fma(scale, to_float((quads[column / 4] >> (column % 4 * 8) & 0xffu) - zero), minimum);
       });
+    }
+    steps -= block_steps;
+  }
+}
+
+// As `decode_floats`, for codes that stand for floats.
+void decode_float_codes(const Matrix& m, const uint8_t* tile, Walk& walk, int steps, float* out, int stride) {
+  while (steps) {
+    const int block_steps = walk.enter(m);
+    const F scale = walk.scale(m, tile) * (m.e4m3 ? kE4m3Unit : 1);
+    for (int step = 0; step < block_steps; ++step, walk.codes += m.step_bytes) {
+      const uint8_t* const codes = tile + walk.codes;
+      if (m.e4m3) {
+        UNROLL for (int column = 0; column < kLanes; ++column, out += stride)
+            store(out, load_e4m3(codes + column * kLanes) * scale);
+        continue;
+      }
+      for (int q = 0; q < 4; ++q) {
+        uint8_t quad[4 * kLanes];
+        store(quad, move_field(load_words(codes + 64 * (q / 2)), 4, q % 2 * 4, 0));
+        for (int column = 0; column < 4; ++column, out += stride)
+          store(out, as_float(gather(reinterpret_cast<const uint32_t*>(m.levels), quad + column)) * scale);
+      }
     }
     steps -= block_steps;
   }
@@ -67,6 +95,7 @@ void decode_floats(const Matrix& m, const uint8_t* tile, Walk& walk, int steps, 
       }
     });
   }
+  if (m.e4m3 || m.levels) return decode_float_codes(m, tile, walk, steps, out, stride);
   each_step(m, tile, walk, steps, [&](auto weights) INLINED {
     UNROLL for (int column = 0; column < kLanes; ++column, out += stride) store(out, weights(column));
   });
@@ -79,7 +108,7 @@ void read_row(const Matrix& m, int row, float* out, bool add) {
   for (int column = 0; column < m.columns; column += kMaxBlock) {
     decode_floats(m, tile, walk, least(kMaxBlock / kLanes, m.steps - column / kLanes), decoded, kLanes);
     for (int i = 0; i < least(kMaxBlock, m.columns - column); ++i) {
-      const float value = decoded[i * kLanes + row % kLanes];
+      const float value = decoded[i * kLanes + row % kLanes] * m.factor;
       out[column + i] = add ? out[column + i] + value : value;
     }
   }

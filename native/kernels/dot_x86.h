@@ -73,7 +73,6 @@ INLINE Words dot(Words sum, const Words (&codes)[dot_quads(Bits)], const uint8_t
   } else if constexpr (Bits == 6) {
     return pinned(sum + widen((Words)(multiply_bytes(codes[0], operands(0)) + multiply_bytes(codes[1], operands(1)))));
   } else {
-    typedef uint16_t Wrapping __attribute__((vector_size(TOKENLOOM_PART_BYTES)));
     return pinned((Words)((Wrapping)sum + (Wrapping)multiply_bytes(codes[0], operands(0))));
   }
 }

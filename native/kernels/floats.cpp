@@ -30,6 +30,7 @@ const FloatKernels TOKENLOOM_TABLE = {
     .combine = combine,
     .convolve = convolve,
     .delta = delta,
+    .scan = scan,
     .rotate = rotate,
     .merge = merge,
     .conclude = conclude,

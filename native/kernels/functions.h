@@ -44,6 +44,8 @@ INLINE F activate(F x, Activation activation) {
       return gelu(x);
     case Activation::relu:
       return max(splat(0.0f), x);
+    case Activation::relu2:
+      return max(splat(0.0f), x) * max(splat(0.0f), x);
     case Activation::gelu_quick:
       return gated_by(x, x * 1.702f);
     case Activation::sigmoid:

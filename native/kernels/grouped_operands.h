@@ -23,10 +23,31 @@ constexpr int first_of_pair(int i) { return i / 2 * 4 + i % 2; }
 
 // Without a dot-product instruction, x86 sums each half of a lane in 16 bits, and the instruction that adds the halves
 // applies the sub-scale for nothing. Codes of 8 bits are too wide for that.
-constexpr bool scales_halves(int bits) { return narrow_quads(4) > 0 && bits <= 6; }
+constexpr bool scales_halves(int bits) { return narrow_quads(4) > 0 && bits <= 7; }
 
 // If so, a panel may give the halves of a lane to the two sub-blocks of a block, and widen them both at once.
 constexpr bool pairs_sub_blocks(int bits, int sub_block) { return scales_halves(bits) && bits <= 4 && sub_block == 16; }
+
+// Whether a block's two steps are summed together, for centred codes.
+constexpr bool is_one_run(int bits, int sub_block) {
+  return sub_block == kGroupBlock && (!scales_halves(bits) || bits <= 5);
+}
+
+// Marks the columns of a step that meet the high halves of lanes.
+INLINE U high_halves() {
+  static constexpr uint32_t kHigh[kLanes] = {0, 0, ~0u, ~0u, 0, 0, ~0u, ~0u, 0, 0, ~0u, ~0u, 0, 0, ~0u, ~0u};
+  return load_words(kHigh);
+}
+
+// The bits of the magnitude that a step needs to be rounded to 127. With 7-bit values that is seldom more than its
+// largest: so much that each half's eight products, whatever the weights and the rounding, fit a 16-bit sum.
+INLINE U reach_of(F step, int code_bits) {
+  const U magnitudes = bits_of(abs(step));
+  if (code_bits != 7) return magnitudes;
+  const U high = magnitudes & high_halves();
+  const F sums = max(splat(sum_of(as_float(high))), splat(sum_of(as_float(magnitudes ^ high))));
+  return max(magnitudes, bits_of(abs(sums * (127.0f / (32767 / kLargest7BitValue - 4)))));
+}
 
 // The sums of a step's values that meet the low and the high halves of lanes.
 struct HalfSums {
@@ -34,8 +55,7 @@ struct HalfSums {
 };
 
 INLINE HalfSums half_sums(U values) {
-  static constexpr uint32_t kHigh[kLanes] = {0, 0, ~0u, ~0u, 0, 0, ~0u, ~0u, 0, 0, ~0u, ~0u, 0, 0, ~0u, ~0u};
-  const int32_t both = sum_of(values + (((values << 16) - values) & load_words(kHigh)));
+  const int32_t both = sum_of(values + (((values << 16) - values) & high_halves()));
   const int32_t low = static_cast<int16_t>(both);
   return {low, (both - low) >> 16};
 }
@@ -44,7 +64,7 @@ INLINE HalfSums half_sums(U values) {
 INLINE void store_totals(const float (&totals)[kLanes], int count, uint8_t* cell, int block_bytes) {
   const float scale = __builtin_bit_cast(float, max_of(bits_of(abs(load(totals))))) * (1.0f / 32767);
   uint32_t rounded[kLanes];
-  store(rounded, nearest_int(load(totals) * (scale > 0 ? 1 / scale : 0)));
+  store(rounded, nearest_int(load(totals) * inverse_of(scale)));
   reinterpret_cast<GroupFactors*>(cell)->total_scale = scale;
   for (int i = 0; i < count / 2; ++i, cell += block_bytes) {
     for (int j = 0; j < 2; ++j)
@@ -56,14 +76,13 @@ INLINE void store_totals(const float (&totals)[kLanes], int count, uint8_t* cell
 template <class StoreStep>
 INLINE void quantise_groups(const float* row, const Operands o, uint32_t centre, bool paired, uint8_t* cell, int stride,
                             StoreStep store_step) {
-  const bool whole = o.sub_block == kGroupBlock;
-  const auto halves = [&](int32_t low, int32_t high)
-                          INLINED { return (-centre * low & 0xffff) | -centre * high << 16; };
+  const bool whole = o.sub_block == kGroupBlock, one_run = is_one_run(o.code_bits, o.sub_block);
+  const auto seed_of = [&](HalfSums sums) INLINED { return (-centre * sums.low & 0xffff) | -centre * sums.high << 16; };
   for (const float* end = row + o.columns; row < end; row += kGroupColumns) {
     uint32_t largest[kLanes] = {};
     for (int b = 0; b < kGroupBlocks; ++b) {
       const float* block = row + b * kGroupBlock;
-      largest[b] = max_of(max(bits_of(abs(load(block))), bits_of(abs(load(block + kLanes)))));
+      largest[b] = max_of(max(reach_of(load(block), o.code_bits), reach_of(load(block + kLanes), o.code_bits)));
     }
     float scales[kLanes], inverses[kLanes], totals[kLanes] = {};
     store(scales, as_float(load_words(largest)) * (1.0f / 127));
@@ -72,23 +91,25 @@ INLINE void quantise_groups(const float* row, const Operands o, uint32_t centre,
     uint8_t* const first = cell;
     for (int b = 0; b < kGroupBlocks; ++b, cell += stride) {
       GroupFactors& factors = *reinterpret_cast<GroupFactors*>(cell);
-      HalfSums sums[2];
-      uint32_t total[2], surplus[2];
+      U values[2], surplus[2];
       UNROLL for (int s = 0; s < 2; ++s) {
         prefetch(row, sizeof(float) * (kGroupColumns + b * kGroupBlock + s * kLanes));
-        const U values = nearest_int(load(row + b * kGroupBlock + s * kLanes) * inverses[b]);
-        surplus[s] = sum_of(store_step(cell, values));
-        sums[s] = half_sums(values);
-        total[s] = sums[s].low + sums[s].high;
+        values[s] = nearest_int(load(row + b * kGroupBlock + s * kLanes) * inverses[b]);
+        surplus[s] = store_step(cell, values[s]);
       }
-      if (whole) total[0] += total[1], surplus[0] += surplus[1];
+      const bool together = o.centre ? one_run : whole;
+      if (together) values[0] = values[0] + values[1], surplus[0] = surplus[0] + surplus[1];
+      const auto total = [&](int s) INLINED { return static_cast<int32_t>(sum_of(values[s])); };
       factors.scale = scales[b];
-      for (int s = 0; s < 2; ++s) {
-        factors.seeds[s] = !scales_halves(o.code_bits) ? kRounderBits - centre * total[s] - surplus[s]
-                           : paired                    ? halves(total[0], total[1])
-                                                       : halves(sums[s].low, sums[s].high);
-        if (!whole || !s)
-          totals[whole ? b : 2 * b + s] = static_cast<float>(static_cast<int32_t>(total[s])) * scales[b];
+      UNROLL for (int s = 0; s < 2; ++s) {
+        if (s && together) break;
+        if (!o.centre) {
+          totals[whole ? b : 2 * b + s] = static_cast<float>(total(s)) * scales[b];
+        } else if (!scales_halves(o.code_bits)) {
+          factors.seeds[s] = kRounderBits - centre * total(s) - sum_of(surplus[s]);
+        } else {
+          factors.seeds[s] = seed_of(paired ? HalfSums{total(0), total(1)} : half_sums(values[s]));
+        }
       }
       if (!paired) continue;
       typedef uint16_t Twos __attribute__((vector_size(kCellBytes)));

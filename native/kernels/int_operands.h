@@ -59,7 +59,9 @@ INLINE void quantise(const float* row, const Operands o, uint32_t centre, uint8_
 }
 
 // Few tokens are multiplied straight from the packed codes. For more, it pays to unpack those into a panel first.
-INLINE bool is_direct(const Operands& o) { return o.tokens <= (o.code_bits == 8 ? kDirectBand : kDirectTokens); }
+INLINE bool is_direct(const Operands& o) {
+  return o.tokens <= (o.coded ? 1 : o.code_bits == 8 ? kDirectBand : kDirectTokens);
+}
 
 // Direct bands are even, as are those of seven or eight tokens. Narrow sums over long blocks need registers for the
 // wide ones too.
@@ -73,7 +75,7 @@ inline int int_band(const Operands& o) {
 
 template <class Multiply>
 INLINE void each_direct_band(const Operands& o, float* sums, Multiply multiply) {
-  for (int t = 0, band = o.tokens <= kDirectBand ? kDirectBand : int_band(o); t < o.tokens; t += band) {
+  for (int t = 0, band = int_band(o); t < o.tokens; t += band) {
     with_count<kDirectBand>(least(band, o.tokens - t), [&]<int T>() INLINED {
       multiply.template operator()<T>(o.data + t * o.token_bytes, sums + t * kStripRows);
     });

@@ -75,6 +75,18 @@ INLINE Lanes<Part> pinned(Lanes<Part> x) {
 INLINE F load(const float* p) { EACH_PART(F, read<Floats>(p + i * kPartLanes)); }
 INLINE U load_words(const void* p) { EACH_PART(U, read<Words>(static_cast<const uint8_t*>(p) + i * sizeof(Words))); }
 INLINE F load_halves(const uint8_t* p) { EACH_PART(F, from_halves(p + 2 * i * kPartLanes)); }
+// Sixteen E4M3 floats, divided by kE4m3Unit: their bits, in place in a float16. NaN is read as 480.
+constexpr float kE4m3Unit = 256;
+INLINE F load_e4m3(const uint8_t* p) {
+  uint8_t halves[2 * kLanes];
+#if TOKENLOOM_PART_BYTES == 64
+  write(halves, _mm256_slli_epi16(_mm256_cvtepi8_epi16(read<__m128i>(p)), 7) & _mm256_set1_epi32(0xbf80bf80));
+#else
+  UNROLL for (int i = 0; i < kLanes; i += 2 * kPartLanes)
+      write(halves + 2 * i, (Wrapping)shorts_from_bytes(p + i) << 7 & 0xbf80);
+#endif
+  return load_halves(halves);
+}
 INLINE U load_bytes(const uint8_t* p) { EACH_PART(U, from_bytes(p + i * kPartLanes)); }
 INLINE U look_up(const uint8_t* table, U indices) { EACH_PART(U, look_up(table, indices.part[i])); }
 
@@ -161,7 +173,7 @@ template <int Bits, class Part>
 INLINE U widen(Lanes<Part> narrow) {
   EACH_PART(U, widen(narrow.part[i]));
 }
-template <int Bits, class Part>
+template <class Part>
 INLINE U widen_by(Lanes<Part> narrow, U factors) {
   EACH_PART(U, widen_by(narrow.part[i], factors.part[i]));
 }
@@ -186,6 +198,8 @@ constexpr float kInfinity = __builtin_inff();
 
 INLINE F nearest(F x) { return (x + kRounder) - kRounder; }
 INLINE U nearest_int(F x) { return bits_of(x + kRounder) - kRounderBits; }
+
+INLINE float inverse_of(float scale) { return scale > 0 ? 1 / scale : 0; }
 
 INLINE int least(int a, int b) { return a < b ? a : b; }
 INLINE int most(int a, int b) { return a > b ? a : b; }

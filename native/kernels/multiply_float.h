@@ -71,6 +71,34 @@ void multiply_codes_direct(const Matrix& matrix, int tile, int tiles, const floa
   }
 }
 
+// The same for 8-bit floats. They are quick to decode, so it takes several tiles' chains to keep the adders busy.
+void multiply_e4m3_direct(const Matrix& matrix, int tile, int tiles, const float* values, float* out) {
+  constexpr int R = kLoneTiles, kStepBytes = kLanes * kLanes;
+  const Matrix m = matrix;
+  for (int i = 0; i < tiles; i += R) {
+    const Tiles<R> group(m, tile + i, tiles - i);
+    const float* x = values;
+    F sums[1][R] = {};
+    for (Walk walk(m); walk.steps_left;) {
+      int steps = walk.enter(m);
+      float scales[R][kLanes];  // in memory, which leaves the registers to the sums
+      for (int r = 0; r < R; ++r) store(scales[r], walk.scale(m, group.tile[r]) * kE4m3Unit);
+      for (; steps; --steps, walk.codes += kStepBytes) {
+        const size_t ahead = group.ahead(m, walk.codes, kStreamAhead);
+        _Pragma("GCC unroll 1") for (size_t at = 0; at < kStepBytes; at += 64, x += 4) {
+          UNROLL for (int r = 0; r < R; ++r) prefetch(group.tile[r], ahead + at);
+          UNROLL for (int i = 0; i < 4 * R; ++i) {
+            const int column = i / R ^ 1, r = i % R;
+            const F weights = load_e4m3(group.tile[r] + walk.codes + at + column * kLanes) * load(scales[r]);
+            sums[0][r] = pinned(fma(weights, splat(x[column]), sums[0][r]));
+          }
+        }
+      }
+    }
+    store_sums(out + i * kLanes, sums);
+  }
+}
+
 template <int T>
 __attribute__((noinline)) void float_panel_tile(const float* panel, Lookahead<kFloatTiles>& shared, int steps,
                                                 const uint8_t* cells, float* sums, bool fresh) {
@@ -150,8 +178,10 @@ void multiply_float(const Matrix& m, int tile, int tiles, const Operands& o, int
 #if defined(TOKENLOOM_DOT_PAIRS)
   if (o.kind == Operand::bf16) return multiply_pairs(m, tile, tiles, o, token, tokens, sums);
 #endif
-  if (m.bits && o.tokens == 1)
-    return multiply_codes_direct(m, tile, tiles, reinterpret_cast<const float*>(o.data), sums);
+  if (m.bits && o.tokens == 1 && !m.levels) {
+    const float* const values = reinterpret_cast<const float*>(o.data);
+    return (m.e4m3 ? multiply_e4m3_direct : multiply_codes_direct)(m, tile, tiles, values, sums);
+  }
   if (m.bits || tokens > kFloatBand) {
     return multiply_float_panels(m, tile, tiles, o, token, tokens, sums, reinterpret_cast<float*>(panel));
   }

@@ -5,29 +5,48 @@
 // The integers stay within 2^24, so integer and float instructions give them alike.
 #pragma once
 
+#include "codebooks.h"
 #include "grouped_operands.h"
 #include "panels.h"
 
 namespace tokenloom {
 namespace {
 
+// The quads of plain codes, read as CodedQuads reads the others'.
+template <class C>
+struct PlainQuads {
+  struct Room {};
+  const uint8_t* steps;
+
+  INLINE PlainQuads(const uint8_t* first, Room&) : steps(first) {}
+  INLINE const uint8_t* step(size_t block, int index) const { return steps + (2 * block + index) * C::kStepBytes; }
+  INLINE U quad(const Matrix& m, size_t block, int q) const { return C::quad(m, step(block, q / 4), q % 4); }
+};
+
+template <int Index, bool Coded = kGroupings[Index].coding != Coding::plain>
+struct QuadsOf : PlainQuads<Codes<kGroupings[Index].bits, kGroupings[Index].value_bits>> {};
+template <int Index>
+struct QuadsOf<Index, true> : CodedQuads<Index> {};
+
 template <int Index>
 struct Grouped {
   static constexpr Grouping kIs = kGroupings[Index];
-  using Codes = tokenloom::Codes<kIs.bits, kIs.value_bits>;
-  using Smalls = tokenloom::Codes<kIs.small_bits>;
-  static constexpr bool kMinimums = kIs.offset == Offset::minimum;
+  using Quads = QuadsOf<Index>;
+  using Smalls = Codes<kIs.small_bits>;
+  static constexpr bool kMinimums = kIs.offset == Offset::minimum, kCoded = kIs.coding != Coding::plain;
   static constexpr int kSubBlocks = kGroupColumns / kIs.sub_block, kPairs = kMinimums ? kSubBlocks / 2 : 0;
-  static constexpr int kBias = kMinimums ? 0 : 1 << (kIs.small_bits - 1);
+  static constexpr int kBias = kMinimums || kCoded ? 0 : 1 << (kIs.small_bits - 1);
   static constexpr int kSmallsAt = kMinimums ? 64 : 32;
   static constexpr int kHeaderBytes = kSmallsAt + ((kSubBlocks + 2 * kPairs) * 2 * kIs.small_bits + 63) / 64 * 64;
-  static constexpr int kBytes = kHeaderBytes + kGroupSteps * Codes::kStepBytes;
+  static constexpr int kBytes = kHeaderBytes + 64 * (kCoded ? kIs.planes : 8 * kIs.bits);
   static constexpr bool kHalves = scales_halves(kIs.value_bits);
-  static_assert(!kHalves || (kMinimums ? kIs.value_bits <= 5 : kIs.sub_block == kLanes), "16-bit sums would overflow");
+  static constexpr bool kPaired = pairs_sub_blocks(kIs.value_bits, kIs.sub_block);  // in a panel
+  static constexpr int kDotBits = kHalves ? 4 : dot_class(kIs.value_bits);
+  static_assert(!kHalves || !kMinimums || kIs.value_bits <= 5, "16-bit sums would overflow");
 
-  // A block is multiplied in one run or two, each with a vector of sub-scales.
+  // A block is multiplied in one run or two, each with a vector of sub-scales. Uncentred sums need a bit more.
   static constexpr int runs(bool paired) {
-    return paired || (kIs.sub_block == kGroupBlock && (!kHalves || kIs.value_bits <= 4)) ? 1 : 2;
+    return paired || is_one_run(kIs.value_bits + kMinimums, kIs.sub_block) ? 1 : 2;
   }
 };
 
@@ -42,36 +61,37 @@ INLINE void with_grouping(const Matrix& m, Function f) {
 // Reads one group of one tile, unpacking as it goes.
 template <class Format, bool Paired = false>
 struct PackedGroup {
-  using C = typename Format::Codes;
-  using Panel = PlainPanel<dot_class(C::kBits)>;
-  static constexpr int kRuns = Format::runs(Paired), kSteps = 2 / kRuns;
-  static constexpr bool kPacked = true;
+  using Panel = PlainPanel<Format::kDotBits>;
+  using Room = typename Format::Quads::Room;
+  static constexpr int kRuns = Format::runs(Paired), kSteps = 2 / kRuns, kPairs = Format::kPairs;
+  static constexpr bool kHalves = Format::kHalves;
+  // Whether a lone token's odd quads stay in place, and whether its blocks are short enough to unroll.
+  static constexpr bool kInPlace = Format::kIs.value_bits == 2, kUnrolled = !Format::kCoded;
   const Matrix& m;
   const uint8_t* header;
+  const typename Format::Quads quads;
   U sub_scales[Format::kSubBlocks / 4];
 
-  INLINE PackedGroup(const Matrix& matrix, const uint8_t* group) : m(matrix), header(group) {
-    UNROLL for (int q = 0; q < Format::kSubBlocks / 4; ++q) sub_scales[q] = smalls(q);
+  INLINE PackedGroup(const Matrix& matrix, const uint8_t* group, Room& room)
+      : m(matrix), header(group), quads{{group + Format::kHeaderBytes, room}} {
+    UNROLL for (int q = 0; q < Format::kSubBlocks / 4; ++q) sub_scales[q] =
+        Format::kCoded ? smalls(q) << 1 | kEachByte : smalls(q);
   }
 
   INLINE U smalls(int q) const {
     return Format::Smalls::quad(m, header + Format::kSmallsAt + q / 4 * Format::Smalls::kStepBytes, q % 4);
   }
 
-  INLINE const uint8_t* step(size_t block, int index) const {
-    return header + Format::kHeaderBytes + (2 * block + index) * C::kStepBytes;
-  }
-
   INLINE U quad(int, size_t block, int run, int i) const {
-    if (!Paired) return C::quad(m, step(block, run + i / 4), i % 4);
-    const U first = C::quad(m, step(block, 0), i / 2), second = C::quad(m, step(block, 1), i / 2);
+    if (!Paired) return quads.quad(m, block, 4 * run + i);
+    const U first = quads.quad(m, block, i / 2), second = quads.quad(m, block, 4 + i / 2);
     return i % 2 ? first >> 16 | (second & 0xffff0000u) : (first & 0xffffu) | second << 16;
   }
 
   template <int T>
   INLINE void add_run(U (&dots)[T][1], size_t block, int run, const uint8_t* cells) const {
     add_dots<Panel::kBits, kSteps>(
-        dots, [&](int, int i) INLINED { return for_dot<C::kBits>(quad(0, block, run, i)); }, cells);
+        dots, [&](int, int i) INLINED { return for_dot<Format::kIs.value_bits>(quad(0, block, run, i)); }, cells);
   }
 
   // In each half of a lane, or else as a float.
@@ -93,25 +113,27 @@ struct PackedGroup {
 };
 
 // One group of R tiles in a panel. For each run: each tile's codes, then each tile's sub-scales. After all the runs,
-// for each tile: its scales, its minimums and its pairs of sub-minimums.
-template <class Format, class PanelType>
+// for each tile: its scales, its minimums and its pairs of sub-minimums. Formats that unpack alike share their kernels.
+template <class PanelType, int Runs, int Pairs, bool Halves>
 struct UnpackedGroup {
   using Panel = PanelType;
-  static constexpr bool kPacked = false, kPaired = pairs_sub_blocks(Format::kIs.value_bits, Format::kIs.sub_block);
-  static constexpr int R = kIntTiles, kRuns = Format::runs(kPaired), kSteps = 2 / kRuns;
+  static constexpr bool kHalves = Halves, kInPlace = false, kUnrolled = false;
+  static constexpr int R = kIntTiles, kRuns = Runs, kSteps = 2 / kRuns, kPairs = Pairs;
   static constexpr int kCodeBytes = Panel::run_bytes(kSteps), kRunBytes = R * (kCodeBytes + 64);
-  static constexpr int kTailAt = kGroupBlocks * kRuns * kRunBytes, kTailBytes = 64 * (2 + Format::kPairs);
+  static constexpr int kTailAt = kGroupBlocks * kRuns * kRunBytes, kTailBytes = 64 * (2 + kPairs);
   static constexpr int kBytes = kTailAt + R * kTailBytes;
   static_assert(kIntPanelSteps / kGroupSteps * kBytes <= kPanelBytes);
   const uint8_t* panel;
 
+  template <class Format>
   static __attribute__((noinline)) void unpack(const Matrix& m, const Tiles<R>& tiles, Walk& walk, int steps,
                                                uint8_t* panel) {
     for (; steps; steps -= kGroupSteps, walk.codes += Format::kBytes, panel += kBytes) {
       for (int r = 0; r < R; ++r) {
-        const PackedGroup<Format, kPaired> from(m, tiles.tile[r] + walk.codes);
+        typename Format::Quads::Room room;
+        const PackedGroup<Format, Format::kPaired> from(m, tiles.tile[r] + walk.codes, room);
         uint8_t* to = panel;
-        for (size_t block = 0; block < kGroupBlocks; ++block) {
+        _Pragma("GCC unroll 1") for (size_t block = 0; block < kGroupBlocks; ++block) {
           UNROLL for (int run = 0; run < kRuns; ++run, to += kRunBytes) {
             Panel::template store_run<kSteps>(to + r * kCodeBytes,
                                               [&](int i) INLINED { return from.quad(0, block, run, i); });
@@ -144,6 +166,9 @@ struct UnpackedGroup {
   INLINE U sub_minimums(int r, int pair) const { return tail(r, 2 + pair); }
 };
 
+template <class Format, class Panel>
+using Unpacked = UnpackedGroup<Panel, Format::runs(Format::kPaired), Format::kPairs, Format::kHalves>;
+
 INLINE const GroupFactors& group_factors(const uint8_t* cell) { return *reinterpret_cast<const GroupFactors*>(cell); }
 
 // One token's 16-bit sums over a step of 2-bit codes. Odd quads stay where they lie, and their sum is shifted instead.
@@ -161,21 +186,21 @@ INLINE U dot_in_place(const uint8_t* step, const uint8_t* cell) {
 
 // Adds a block to `parts`, where 16-bit sums take the sub-scales as they are widened. A centred sum may wrap on its
 // way.
-template <class Format, int T, int R, class Reader>
+template <int T, int R, class Reader>
 INLINE void add_block_by_halves(F (&parts)[T][R], const Reader& weights, size_t block, const uint8_t* cells) {
   constexpr int kQuads = 4 * Reader::kSteps;
   const auto factors = [&](int t) INLINED { return &group_factors(cells + t * kCellBytes); };
   U scaled[T][R];
   UNROLL for (int run = 0; run < Reader::kRuns; ++run) {
     U narrow[T][R];
-    constexpr bool kInPlace = T == 1 && Reader::kPacked && Format::Codes::kBits == 2;
-    if constexpr (kInPlace) narrow[0][0] = dot_in_place(weights.step(block, run), cells + (1 + run) * kCellBytes);
+    constexpr bool kInPlace = T == 1 && Reader::kInPlace;
+    if constexpr (kInPlace) narrow[0][0] = dot_in_place(weights.quads.step(block, run), cells + (1 + run) * kCellBytes);
     UNROLL for (int i = 0; i < (kInPlace ? 0 : kQuads); ++i) {
       U quads[R][dot_quads(4)];
       UNROLL for (int r = 0; r < R; ++r) quads[r][0] = weights.quad(r, block, run, i);
       UNROLL for (int t = 0; t < T; ++t) {
         UNROLL for (int r = 0; r < R; ++r) {
-          if (!i) narrow[t][r] = Format::kMinimums ? U{} : splat(factors(t)->seeds[run]);
+          if (!i) narrow[t][r] = Reader::kPairs ? U{} : splat(factors(t)->seeds[run]);
           narrow[t][r] = dot<4>(narrow[t][r], quads[r], cells + ((1 + run + i / 4) * T + t) * kCellBytes + i % 4 * 4);
         }
       }
@@ -183,7 +208,7 @@ INLINE void add_block_by_halves(F (&parts)[T][R], const Reader& weights, size_t 
     UNROLL for (int r = 0; r < R; ++r) {
       const U sub_scales = weights.sub_scale(r, block, run);
       UNROLL for (int t = 0; t < T; ++t) {
-        const U wide = widen_by<Format::Codes::kBits>(narrow[t][r], sub_scales);
+        const U wide = widen_by(narrow[t][r], sub_scales);
         scaled[t][r] = run ? scaled[t][r] + wide : wide;
       }
     }
@@ -199,7 +224,7 @@ INLINE void add_block_by_halves(F (&parts)[T][R], const Reader& weights, size_t 
 INLINE F times_sub_scale(U seeded, F sub_scale) { return fma(as_float(seeded), sub_scale, sub_scale * -kRounder); }
 
 // Adds a block to `parts`, with whole sums and float sub-scales.
-template <class Format, int T, int R, class Reader>
+template <int T, int R, class Reader>
 INLINE void add_block_by_floats(F (&parts)[T][R], const Reader& weights, size_t block, const uint8_t* cells) {
   constexpr int kCell = Reader::Panel::kCell;
   F scaled[T][R];
@@ -208,7 +233,7 @@ INLINE void add_block_by_floats(F (&parts)[T][R], const Reader& weights, size_t 
     UNROLL for (int r = 0; r < R; ++r) {
       if (r) cells = afresh(cells);
       UNROLL for (int t = 0; t < T; ++t) dots[t][r] =
-          splat(Format::kMinimums ? kRounderBits : group_factors(cells + t * kCell).seeds[run]);
+          splat(Reader::kPairs ? kRounderBits : group_factors(cells + t * kCell).seeds[run]);
     }
     weights.add_run(dots, block, run, cells + (1 + run) * T * kCell);
     UNROLL for (int r = 0; r < R; ++r) {
@@ -224,44 +249,44 @@ INLINE void add_block_by_floats(F (&parts)[T][R], const Reader& weights, size_t 
 }
 
 // Adds a group's parts and minimums to T tokens' sums of tile `r`. A token's cells for the blocks are `stride` apart.
-template <class Format, int T, class Reader, class Part>
+template <int T, class Reader, class Part>
 INLINE void finish_group(const Reader& weights, int r, Part part, const uint8_t* cells, int cell_bytes, int stride,
                          float* out) {
   U lows[T] = {};
-  UNROLL for (int pair = 0; pair < Format::kPairs; ++pair) {
+  UNROLL for (int pair = 0; pair < Reader::kPairs; ++pair) {
     const U sub_minimums = weights.sub_minimums(r, pair);
     UNROLL for (int t = 0; t < T; ++t) lows[t] =
         dot_shorts(lows[t], sub_minimums, group_factors(cells + pair * stride + t * cell_bytes).totals);
   }
-  const F scale = weights.scale(r), minimum = Format::kMinimums ? weights.minimum(r) : F{};
+  const F scale = weights.scale(r), minimum = Reader::kPairs ? weights.minimum(r) : F{};
   UNROLL for (int t = 0; t < T; ++t, out += kStripRows) {
     F sum = fma(part(t), scale, load(out + r * kLanes));
-    if (Format::kMinimums)
+    if (Reader::kPairs > 0)
       sum = fma(to_float(lows[t]) * group_factors(cells + t * cell_bytes).total_scale, minimum, sum);
     store(out + r * kLanes, sum);
   }
 }
 
 // `fetch()` is called once for each block.
-template <class Format, int T, int R, class Reader, class Fetch>
+template <int T, int R, class Reader, class Fetch>
 INLINE void add_group(const Reader& weights, const uint8_t* cells, float* out, Fetch fetch) {
   constexpr int kCell = Reader::Panel::kCell, kStride = 3 * T * kCell;
   F parts[T][R] = {};
   // A lone token has so little else to do that finding its sub-scales counts. Unrolled, their places are constants.
-  constexpr size_t kUnrolled = T == 1 && Reader::kPacked && kDirectBand > 1 ? kGroupBlocks : 1;
+  constexpr size_t kUnrolled = T == 1 && Reader::kUnrolled && kDirectBand > 1 ? kGroupBlocks : 1;
   _Pragma("GCC unroll 1") for (size_t first = 0; first < kGroupBlocks / kUnrolled; ++first) {
     UNROLL for (size_t i = 0; i < kUnrolled; ++i) {
       const size_t block = first * kUnrolled + i;
       fetch();
-      if constexpr (Format::kHalves) {
-        add_block_by_halves<Format>(parts, weights, block, cells + block * kStride);
+      if constexpr (Reader::kHalves) {
+        add_block_by_halves(parts, weights, block, cells + block * kStride);
       } else {
-        add_block_by_floats<Format>(parts, weights, block, cells + block * kStride);
+        add_block_by_floats(parts, weights, block, cells + block * kStride);
       }
     }
   }
   UNROLL for (int r = 0; r < R; ++r)
-      finish_group<Format, T>(weights, r, [&](int t) INLINED { return parts[t][r]; }, cells, kCell, kStride, out);
+      finish_group<T>(weights, r, [&](int t) INLINED { return parts[t][r]; }, cells, kCell, kStride, out);
 }
 
 // One band, straight from the packed codes. Meanwhile every tile's next group is fetched, a block of each in turn.
@@ -274,8 +299,9 @@ __attribute__((noinline)) void multiply_groups_direct(const Matrix& m, int first
   for (size_t at = 0; at < tile_bytes; at += Format::kBytes, cells += 3 * kGroupBlocks * T * kCellBytes) {
     size_t ahead = at + Format::kBytes < tile_bytes ? at + Format::kBytes : strip_bytes, turn = 0;
     _Pragma("GCC unroll 1") for (int r = 0; r < tiles; ++r) {
-      const PackedGroup<Format> weights(m, strip + r * tile_bytes + at);
-      add_group<Format, T, 1>(weights, afresh(cells), out + r * kLanes, [&]() INLINED {
+      typename Format::Quads::Room room;
+      const PackedGroup<Format> weights(m, strip + r * tile_bytes + at, room);
+      add_group<T, 1>(weights, afresh(cells), out + r * kLanes, [&]() INLINED {
         UNROLL for (int line = 0; line < kLines; ++line) prefetch(strip, ahead + turn + 64 * line);
         if ((turn += tile_bytes) == strip_bytes) turn = 0, ahead += kShare;
       });
@@ -283,12 +309,12 @@ __attribute__((noinline)) void multiply_groups_direct(const Matrix& m, int first
   }
 }
 
-template <class Format, class Reader, int T>
+template <class Reader, int T>
 __attribute__((noinline)) void multiply_groups_panel(Reader weights, int steps, const uint8_t* cells, float* out,
                                                      Lookahead<kIntTiles>& shared) {
   Lookahead<kIntTiles> lookahead = shared;
   for (; steps; steps -= kGroupSteps, weights.panel += Reader::kBytes) {
-    add_group<Format, T, kIntTiles>(weights, cells, out, [&]() INLINED { lookahead.advance(); });
+    add_group<T, kIntTiles>(weights, cells, out, [&]() INLINED { lookahead.advance(); });
     cells += 3 * kGroupBlocks * T * Reader::Panel::kCell;
   }
   shared = lookahead;
@@ -300,20 +326,20 @@ __attribute__((noinline)) void multiply_groups(const Matrix& m, int tile, int ti
   __builtin_memset(sums, 0, sizeof(float) * tokens * kStripRows);
   if (is_direct(o)) {
     return each_direct_band(o, sums, [&]<int T>(const uint8_t* cells, float* out) INLINED {
-      multiply_groups_direct<Format, T>(m, tile, tiles, cells, out);
+      multiply_groups_direct<Format, Format::kCoded ? 1 : T>(m, tile, tiles, cells, out);
     });
   }
   const int band = int_band(o);
-  using Reader = UnpackedGroup<Format, PanelFor<Format::kHalves ? 4 : dot_class(Format::Codes::kBits)>>;
+  using Reader = Unpacked<Format, PanelFor<Format::kDotBits>>;
   const auto unpack = [&](const Tiles<kIntTiles>& some, Walk& walk, int steps) {
-    Reader::unpack(m, some, walk, steps, panel);
+    Reader::template unpack<Format>(m, some, walk, steps, panel);
   };
   const auto calls = [&](int steps) { return (tokens + band - 1) / band * steps / 2; };
   const auto pass = [&](int i, int step, int steps, Lookahead<kIntTiles> lookahead) {
     for (int t = 0; t < tokens; t += band) {
-      with_count<widest_band(dot_class(Format::Codes::kBits))>(least(band, tokens - t), [&]<int T>() INLINED {
+      with_count<widest_band(dot_class(Format::kIs.value_bits))>(least(band, tokens - t), [&]<int T>() INLINED {
         const uint8_t* cells = o.data + (token + t) * o.token_bytes + step / 2 * 3 * T * Reader::Panel::kCell;
-        multiply_groups_panel<Format, Reader, T>({panel}, steps, cells, sums + t * kStripRows + i * kLanes, lookahead);
+        multiply_groups_panel<Reader, T>({panel}, steps, cells, sums + t * kStripRows + i * kLanes, lookahead);
       });
     }
   };

@@ -103,6 +103,20 @@ struct CodeColumn {
   }
 };
 
+struct CodedColumn {
+  template <class Use>
+  static INLINE void each(const Matrix& m, const uint8_t* tile, int tiles, Outlier o, Use use) {
+    const int column = o.column % kGroupColumns;
+    Walk walk(m);
+    walk.header = o.group * (m.header_bytes + size_t{kGroupColumns} / kLanes * m.step_bytes);
+    walk.index = column >> __builtin_ctz(m.block);
+    for (int r = 0; r < tiles; ++r, tile += m.tile_bytes) {
+      const U codes = coded_quad(m, tile + walk.header + m.header_bytes, column / 4) >> column % 4 * 8 & 0xffu;
+      use(r, walk.scale(m, tile) * to_float(codes - static_cast<uint32_t>(m.centre)));
+    }
+  }
+};
+
 INLINE void add_times(float* sums, F weights, float value) { store(sums, fma(weights, splat(value), load(sums))); }
 
 // One token is bound by memory, which meanwhile goes on with the next strip.
@@ -149,6 +163,7 @@ void add_outliers(const Matrix& m, int tile, int tiles, const Outliers& o, int t
     add_to_many<Column>(m, strip, tiles, o, tokens, sums, reinterpret_cast<float*>(panel));
   };
   if (!m.bits) return add(BfloatColumn{});
+  if (m.coding != Coding::plain) return add(CodedColumn{});
   const bool plain = m.offset == Offset::centre && m.number == Number::f16 && !m.has_sub_scales;
   with_codes(m, [&]<class C>() INLINED { plain ? add(CodeColumn<C, true>{}) : add(CodeColumn<C, false>{}); });
 }

@@ -1,7 +1,7 @@
 // Writing the packed family. Each function reads a tile's rows into lanes, one vector per column, and works from there.
 #pragma once
 
-#include "decode.h"
+#include "codebooks.h"
 
 namespace tokenloom {
 namespace {
@@ -68,6 +68,7 @@ uint32_t* read_lanes(const Source& s, int tile, uint32_t* lanes) {
 
 INLINE void store_raw(uint8_t* to, const uint32_t* lanes, Number number) {
   if (number == Number::f32) return store(to, load_words(lanes));
+  if (number == Number::e4m3) return store_bytes(to, (load_words(lanes) ^ 0x80u) - 0x80u);
   uint16_t halves[kLanes];
   for (int i = 0; i < kLanes; ++i) halves[i] = static_cast<uint16_t>(lanes[i]);
   __builtin_memcpy(to, halves, sizeof halves);
@@ -202,6 +203,39 @@ uint32_t* gather_lanes(const Source& s, const uint32_t* blocks, size_t block_byt
   return lanes + whole_steps(s.columns) * kLanes;
 }
 
+// Writes a step of 8-bit floats, column by column. The kernels cannot read NaN, so a row that has one gets it as its
+// scale.
+void store_e4m3_step(const Matrix& m, uint8_t* step, uint8_t* scales, const uint32_t* words, int columns) {
+  U carries{};
+  for (int i = 0; i < kLanes; ++i) {
+    uint32_t codes[kLanes];
+    store(codes, i < columns ? load_words(words + i / 4 * kLanes) >> i % 4 * 8 & 0xffu : U{});
+    store_raw(step + i * kLanes, codes, Number::e4m3);
+    carries = carries | ((load_words(codes) & 0x7fu) + 1u);
+  }
+  uint32_t is_nan[kLanes];
+  store(is_nan, carries >> 7);
+  if (!sum_of(carries >> 7)) return;
+  const int bytes = m.offsets_at / kLanes;
+  for (int r = 0; r < kLanes; ++r) {
+    if (is_nan[r]) __builtin_memset(scales + r * bytes, 0xff, bytes);
+  }
+}
+
+// A coded group's words are its planes already.
+void store_coded_group(const Matrix& m, uint8_t* planes, const uint32_t* words, bool parity) {
+  const Grouping g = kGroupings[m.grouping];
+  for (int p = 0; p < g.planes; ++p) {
+    U plane = load_words(words + p * kLanes);
+    if (parity && p >= first_sign_plane(g)) {
+      U odd = plane ^ plane >> 16;
+      odd = odd ^ odd >> 8;
+      plane = plane | (odd ^ odd >> 4) << 28;
+    }
+    store(planes + 64 * p, plane);
+  }
+}
+
 void pack_codes(const CodeSources& from, const Matrix& m, int tile, uint32_t* blocks) {
   const auto fill = [&](const Source& s, uint32_t* lanes) {
     return s.moves ? gather_lanes(s, blocks, from.block_bytes, lanes) : read_lanes(s, tile, lanes);
@@ -225,9 +259,16 @@ void pack_codes(const CodeSources& from, const Matrix& m, int tile, uint32_t* bl
       if (m.offset == Offset::zero_point)
         store_zero_points(header + m.offsets_at, offsets + group * kLanes, m.small_bits);
       if (m.has_sub_scales) store_sub_scales(m, header, sub_scales + block * kLanes, sub_minimums + block * kLanes);
+      if (m.coding != Coding::plain)
+        store_coded_group(m, to + walk.codes, words + group * kGroupings[m.grouping].planes * kLanes, from.parity);
     }
 
     for (int step = 0; step < steps; ++step, column += kLanes, walk.codes += m.step_bytes) {
+      if (m.coding != Coding::plain) continue;
+      if (m.e4m3) {
+        store_e4m3_step(m, to + walk.codes, header, words + column / 4 * kLanes, m.columns - column);
+        continue;
+      }
       if (from.code_bits == 8 && !from.order && column + kLanes <= m.columns) {  // the words are quads already
         U quads[4];
         UNROLL for (int q = 0; q < 4; ++q) quads[q] = load_words(words + (column / 4 + q) * kLanes);

@@ -30,6 +30,8 @@ typedef float Floats __attribute__((vector_size(TOKENLOOM_PART_BYTES)));
 typedef uint32_t Words __attribute__((vector_size(TOKENLOOM_PART_BYTES)));
 typedef int32_t Ints __attribute__((vector_size(TOKENLOOM_PART_BYTES)));
 typedef int16_t Shorts __attribute__((vector_size(TOKENLOOM_PART_BYTES)));
+typedef uint16_t Wrapping __attribute__((vector_size(TOKENLOOM_PART_BYTES)));  // shorts that may overflow
+typedef int8_t SignedBytes __attribute__((vector_size(TOKENLOOM_PART_BYTES)));
 typedef uint8_t Bytes __attribute__((vector_size(TOKENLOOM_PART_BYTES)));
 
 constexpr int kPartLanes = TOKENLOOM_PART_BYTES / 4;

@@ -106,8 +106,8 @@ void multiply_band(const Matrix& m, const uint8_t* panel, int steps, const uint8
 }
 
 // The same with the sums of multiply_grouped.h, for one group whose sub-blocks are runs.
-template <class Format>
-void multiply_group(const UnpackedGroup<Format, TilePanel>& weights, const uint8_t* cells, int tokens, float* out) {
+template <class Reader>
+void multiply_group(const Reader& weights, const uint8_t* cells, int tokens, float* out) {
   alignas(64) uint32_t dots[2][R * kBand * kLanes];
   F parts[kBand][R] = {};
   for (int next = 0, block = -1; block < kGroupBlocks; block = next++) {
@@ -122,13 +122,13 @@ void multiply_group(const UnpackedGroup<Format, TilePanel>& weights, const uint8
       for (int t = 0; t < tokens; ++t) {
         const GroupFactors& factors = group_factors(cells + block * 2 * kBandCell + t * kRunColumns);
         const U seeded = load_words(dots[block % 2] + (r * kBand + t) * kLanes) + term +
-                         (Format::kMinimums ? kRounderBits : factors.seeds[0]);
+                         (Reader::kPairs ? kRounderBits : factors.seeds[0]);
         parts[t][r] = fma(times_sub_scale(seeded, sub_scale), splat(factors.scale), parts[t][r]);
       }
     }
   }
   for (int t = 0; t < tokens; ++t) {
-    UNROLL for (int r = 0; r < R; ++r) finish_group<Format, 1>(
+    UNROLL for (int r = 0; r < R; ++r) finish_group<1>(
         weights, r, [&](int) INLINED { return parts[t][r]; }, cells + t * kRunColumns, 0, 2 * kBandCell,
         out + t * kStripRows);
   }
@@ -174,8 +174,9 @@ void multiply(const Matrix& m, int tile, int tiles, const Operands& o, int token
   __builtin_memset(sums, 0, sizeof(float) * tokens * kStripRows);
   const auto unpack = [&](const Tiles<R>& group, Walk& walk, int steps) {
     if (m.has_sub_scales) {
-      return with_whole_blocks(
-          m, [&]<class Format>() INLINED { UnpackedGroup<Format, TilePanel>::unpack(m, group, walk, steps, panel); });
+      return with_whole_blocks(m, [&]<class Format>() INLINED {
+        Unpacked<Format, TilePanel>::template unpack<Format>(m, group, walk, steps, panel);
+      });
     }
     with_codes(m, [&]<class C>() INLINED { unpack_panel<AnyFormat<C, 2>, TilePanel>(m, group, walk, steps, panel); });
   };
@@ -192,8 +193,9 @@ void multiply(const Matrix& m, int tile, int tiles, const Operands& o, int token
       }
       with_whole_blocks(m, [&]<class Format>() INLINED {
         for (int g = 0; g < steps / kGroupSteps; ++g) {
-          multiply_group<Format>({panel + g * UnpackedGroup<Format, TilePanel>::kBytes},
-                                 cells + g * 2 * kGroupBlocks * kBandCell, least(kBand, tokens - t), out);
+          using Reader = Unpacked<Format, TilePanel>;
+          multiply_group(Reader{panel + g * Reader::kBytes}, cells + g * 2 * kGroupBlocks * kBandCell,
+                         least(kBand, tokens - t), out);
         }
       });
     }
@@ -214,7 +216,7 @@ bool pays() {
       static_cast<uint8_t*>(__builtin_calloc(1, 64 + kPanelBytes + kTokens * (2 * kColumns + 4 * kStripRows)));
   if (!memory) return false;
   uint8_t* panel = memory + (-reinterpret_cast<uintptr_t>(memory) & 63);
-  Operands o{panel + kPanelBytes, Operand::int8, kColumns, 32, 8, 4, 0, kTokens, 0};
+  Operands o{panel + kPanelBytes, Operand::int8, kColumns, 32, 8, 4, 0, false, kTokens, 0};
   float* sums = reinterpret_cast<float*>(o.data + 2 * kColumns * kTokens);
   const auto race = [&](auto bytes, auto run) {
     o.token_bytes = bytes(o);

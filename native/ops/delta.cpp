@@ -80,7 +80,7 @@ class Delta final : public Op {
                               : zeros_.data();
     }
     float* mixed = mixed_ + static_cast<size_t>(row) * channels_;
-    k.convolve(inputs, filters_.data(), taps_, channels_, mixed);
+    k.convolve(inputs, filters_.data(), nullptr, taps_, channels_, Activation::silu, mixed);
     const auto epsilon = static_cast<float>(kUnitEpsilon / key_dim_);  // a unit vector is an RMS norm, scaled
     for (int h = 0; h < 2 * key_heads_; ++h, mixed += key_dim_) {
       k.normalise(mixed, mixed, key_dim_, (h < key_heads_ ? query_factors_ : key_factors_).data(), nullptr, epsilon,

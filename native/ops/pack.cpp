@@ -39,6 +39,7 @@ class PackFloats final : public Op {
     from_.order = order_.empty() ? nullptr : order_.data();
     const auto is_entry = [&](int value, int entry) { return value + to_.centre == entry; };
     const bool roundable = to_.number == Number::f16 && to_.offset != Offset::minimum && !to_.has_sub_scales &&
+                           to_.bits > 1 && !to_.e4m3 && !to_.levels &&
                            (!to_.has_table || std::equal(kRoundingTable, kRoundingTable + 16, to_.table, is_entry)) &&
                            (to_.offset == Offset::centre || to_.small_bits >= to_.bits);
     require(to_.bits ? roundable : to_.number == from_.number || to_.number == Number::f16, "to",
@@ -75,9 +76,13 @@ class PackCodes final : public Op {
     from_.code_bits = args.integer("code_bits", to_.bits, 8);
     const int codes = parse_order(args, to_.columns, order_);
     from_.order = order_.empty() ? nullptr : order_.data();
-    from_.words = parse_field(args, "words", ceil_div(codes * from_.code_bits, 32), 4);
+    const bool coded = to_.coding != Coding::plain;
+    require(!from_.order || !(coded || to_.e4m3), "order", "needs plain integer codes");
+    from_.parity = args.flag("parity");
 
     const int groups = ceil_div(to_.columns, to_.group), blocks = ceil_div(to_.columns, to_.block);
+    const int words = coded ? groups * kGroupings[to_.grouping].planes : ceil_div(codes * from_.code_bits, 32);
+    from_.words = parse_field(args, "words", words, 4);
     from_.scales = parse_field(args, "scales", groups, bytes_of(to_.number));
     if (to_.offset != Offset::centre) {
       const int bytes = to_.offset == Offset::minimum ? bytes_of(to_.number) : 1;

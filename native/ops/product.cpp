@@ -24,8 +24,8 @@ void fetch_first_strip(const Matrix& m) {
 }  // namespace
 
 Activation parse_activation(const Args& args) {
-  return args.choice<Activation>("activation",
-                                 {"none", "silu", "gelu_tanh", "gelu", "relu", "gelu_quick", "sigmoid", "tanh"});
+  return args.choice<Activation>(
+      "activation", {"none", "silu", "gelu_tanh", "gelu", "relu", "gelu_quick", "sigmoid", "tanh", "relu2"});
 }
 
 Product::Product(const Args& args, int in_width)
@@ -47,14 +47,15 @@ void Product::add_part(const Args& args, bool exact, int in_width) {
   Input input{};
   Operands& o = input.operands;
   o.columns = m.columns;
-  if (!exact && m.bits) {
+  if (!exact && m.bits && !m.e4m3) {
     o.kind = Operand::int8;
     o.block = m.has_sub_scales ? kGroupBlock : m.block;
     o.sub_block = m.has_sub_scales ? m.block : 0;
+    o.coded = m.coding != Coding::plain;
     o.centre = m.centre;
     o.code_bits = m.value_bits;
     input.group = m.group;
-  } else if (!exact && m.number == Number::bf16) {
+  } else if (!exact && !m.bits && m.number == Number::bf16) {
     o.kind = Operand::bf16;
   }
   if (args.has("order")) {
@@ -69,7 +70,7 @@ void Product::add_part(const Args& args, bool exact, int in_width) {
   const auto same = std::find_if(inputs_.begin(), inputs_.end(), [&](const Input& other) {
     const Operands& p = other.operands;
     return p.kind == o.kind && p.block == o.block && p.sub_block == o.sub_block && p.centre == o.centre &&
-           p.code_bits == o.code_bits && other.group == input.group && other.order == input.order;
+           p.code_bits == o.code_bits && p.coded == o.coded && other.group == input.group && other.order == input.order;
   });
   const size_t index = same - inputs_.begin();
   if (same == inputs_.end()) inputs_.push_back(std::move(input));
@@ -196,6 +197,10 @@ void Product::compute(const Kernels& k, Strip strip, int slab, float* out, const
     if (const Outliers& o = input.outliers; input.rounded() && (tokens > 1 || o.counts[token])) {
       const Outliers own{o.counts + token, o.ranks + token, o.stride};
       k.add_outliers(p.matrix, strip.tile, strip.tiles, own, tokens, sums, scratch);
+    }
+    if (p.matrix.factor != 1) {
+      for (float* row = sums; row < sums + tokens * kStripRows; row += kStripRows)
+        k.combine({row, nullptr, nullptr, row, strip.tiles * kLanes, false, Activation::none, p.matrix.factor});
     }
     return sums;
   };

@@ -10,44 +10,15 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 from support import gguf_files
-from support.format_cases import assert_matches, case, logits_of, source, weights_of
-from support.gguf_files import KINDS, write_gguf
+from support.format_cases import assert_matches, case, logits_of, source
+from support.gguf_files import write_gguf
 
 import tokenloom
 from tokenloom import CheckpointError
 from tokenloom.checkpoint.gguf_choice import choose_head
 from tokenloom.checkpoint.layout import find_layout
-from tokenloom.models.reading import read_checkpoint
 
 needs_llama_quantize = pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama-quantize is not on PATH")
-
-
-def with_tensor(path, data, kind):
-    return write_gguf(source("gpt2"), path, edit=lambda writer: writer.add_tensor("x.weight", data, raw_dtype=kind))[0]
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_random_blocks_decode_exactly(tmp_path, kind):
-    """Enough of them to be gathered in several pieces."""
-    rng, (block, size) = np.random.default_rng(0), gguf.GGML_QUANT_SIZES[Type[kind]]
-    data = rng.integers(0, 256, (403, 768 // block, size), np.uint8)
-    for at in {1: [size - 2], 32: [0, 2] if kind.endswith("_1") else [0]}.get(block) or gguf_files.SCALES_AT[kind]:
-        if kind == "MXFP4":
-            data[..., at] = data[..., at].clip(2, 252)
-        else:
-            data[..., at + 1] = data[..., at + 1] & 0x87 | 0x30  # finite and normal, of either sign
-    data = data.reshape(403, -1)
-    matrix = read_checkpoint(tmp_path, with_tensor(tmp_path / "x.gguf", data, Type[kind])).weights.matrix("x", 403, 768)
-    np.testing.assert_array_equal(weights_of(matrix), gguf.dequantize(data, Type[kind]))
-
-
-def test_other_types_are_refused_by_name(tmp_path):
-    data = with_tensor(tmp_path / "x.gguf", np.zeros((1, 256), np.float32), Type.F32).read_bytes()
-    at = data.index(b"x.weight") + len("x.weight") + 4 + 16
-    for number, name in [(kind.value, kind.name) for kind in Type if kind.name not in KINDS] + [(999, "999")]:
-        (tmp_path / "x.gguf").write_bytes(data[:at] + struct.pack("<I", number) + data[at + 4 :])
-        with pytest.raises(CheckpointError, match=rf"'x\.weight' has the type {name}, which"):
-            tokenloom.load(tmp_path / "x.gguf")
 
 
 @pytest.mark.parametrize(("kind", "message"), [(Type.F32, "overlaps"), (Type.Q8_0, "does not fill its place")])

@@ -30,6 +30,7 @@ def valid_calls():
 
     vector, source = np.ones(48, np.float32), native.view(np.ones((20, 48), np.float32))
     part = {"matrix": matrix("4-bit-sub-minimums"), "bias": vector[:20], "order": np.arange(256, dtype=np.int32) % 48}
+    coded = part | {"matrix": matrix("9-bit-quads")}
     heads = {"heads": 4, "key_heads": 1, "dim": 8, "scale": 1.0, "element_bytes": 2, "slopes": vector[:4]}
     sources = dict.fromkeys(["words", "scales", "offsets", "sub_scales", "sub_minimums"], source)
     blocks = native.empty_matrix(FORMATS["4-bit"], 20, 96)
@@ -48,6 +49,11 @@ def valid_calls():
         "pack_codes from blocks": {"to": blocks, "code_bits": 8, "block_columns": 32, "block_bytes": 18}
         | {"blocks": native.view(np.ones((20, 54), np.uint8))}
         | {name: gather._asdict() for name, gather in TYPES[2].blocks.gathers.items()},
+        "pack_codes of octets": {"to": matrix("9-bit-octets"), "code_bits": 8, "parity": True}
+        | {"words": source, "scales": source, "sub_scales": source},
+        "pack_codes of floats": {"to": matrix("e4m3"), "code_bits": 8, "words": source, "scales": source},
+        "linear of other codes": {"in": buffer(48), "out": buffer(80), "activation": "none", "exact": False}
+        | {"parts": [{"matrix": matrix(name)} for name in ("1-bit", "levels", "e4m3")] + [coded]},
         "powers": {"base": 2.0, "exponents": np.ones(3), "out": np.ones(3)},
     }
     options = sampling.sampling_args(Sampling(1, top_k=3, repetition_penalty=2.0, bias={3: 1.0}), 48)

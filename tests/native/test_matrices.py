@@ -29,15 +29,26 @@ def with_outliers(rng, tokens, columns):
     return np.where(planted, np.sign(x) * 10 ** rng.uniform(2, 5, x.shape), x).astype(np.float32), planted
 
 
+def half_sums(block):
+    """The largest sum of the eight values of a step that share a 16-bit sum, added in the kernels' order."""
+    sums = block.reshape(len(block), 2, 16)
+    sums = sums[..., :8] + sums[..., 8:]
+    sums = sums[..., :4] + sums[..., 4:]
+    return (sums[..., ::2] + sums[..., 1::2]).max(axis=(1, 2))[:, None]
+
+
 def as_the_kernel_sees(x, format):
     """Activations without outliers, after `fast` precision's rounding."""
-    if not format["bits"]:
+    if not format["bits"] or "e4m3" in format:
         return native.stored_as(x, "bfloat16" if format["number"] == "bfloat16" else "float32")[1]
     block = 128 if format["group"] >= x.shape[1] else math.gcd(format["group"], 128)
     block, kept = (32, 0xFFFFFFFF) if "sub_block" in format else (block, 0xFFFFFFFC)
     blocks = []
     for part in np.split(x, range(block, x.shape[1], block), axis=1):
-        scale = ((np.abs(part).max(axis=1, keepdims=True) * np.float32(1 / 127)).view(np.uint32) & kept).view("f4")
+        largest = np.abs(part).max(axis=1, keepdims=True)
+        if "coding" in format and format["bits"] == 2:
+            largest = np.maximum(largest, half_sums(np.abs(part)) * (np.float32(127) / np.float32(758)))
+        scale = ((largest * np.float32(1 / 127)).view(np.uint32) & kept).view("f4")
         blocks.append(np.rint(part * (1 / scale)).astype(np.float64) * scale)
     return np.hstack(blocks)
 
@@ -73,6 +84,27 @@ def test_every_float16_is_read_exactly(runtime):
     np.testing.assert_array_equal(native.read_back(runtime, matrix), values.astype(np.float32))
 
 
+@pytest.mark.parametrize("number", native.FLOAT_FORMATS)
+def test_every_e4m3_is_read_exactly_and_nan_spoils_its_group(runtime, number):
+    matrix = native.empty_matrix(FORMATS["e4m3"] | {"number": number, "group": 16}, 256, 20)
+    codes = np.full((256, 20), 0x38, np.uint8)
+    codes[:, 17] = range(256)
+    scales = native.view(native.stored_as(np.ones((256, 2)), number)[0])
+    runtime.run("pack_codes", {"to": matrix, "words": native.view(codes.view("u4")), "code_bits": 8, "scales": scales})
+    expected = native.E4M3[codes]
+    expected[[0x7F, 0xFF], 16:] = np.nan
+    np.testing.assert_array_equal(native.read_back(runtime, matrix), expected)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "4-bit-sub-minimums"])
+def test_a_factor_multiplies_the_weights_and_not_the_bias(runtime, rng, name):
+    matrix, weights = random_matrix(PORTABLE, rng, FORMATS[name], 70, 256)
+    x, bias, scaled = with_outliers(rng, 3, 256)[0], activations(rng, 1, 70)[0], matrix | {"factor": 0.3}
+    expected = linear(PORTABLE, x, [matrix]) * np.float32(0.3) + bias
+    assert_same_bits(linear(runtime, x, [{"matrix": scaled, "bias": bias}]), expected)
+    np.testing.assert_array_equal(native.read_back(runtime, scaled), np.float32(weights) * np.float32(0.3))
+
+
 @pytest.mark.parametrize(
     ("name", "bytes_per_256"),
     [
@@ -90,7 +122,7 @@ def test_packed_sizes_are_those_of_the_files(name, bytes_per_256):
 @pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("name", FORMATS)
 def test_portable_products_agree_with_float64(rng, name, exact):
-    matrix, weights = random_matrix(PORTABLE, rng, FORMATS[name], 70, fitting(name, 1100))
+    matrix, weights = random_matrix(PORTABLE, rng, FORMATS[name], 70, fitting(name, 1100), exact=exact)
     x = activations(rng, 5, fitting(name, 1100))
     seen = x.astype(np.float64) if exact else as_the_kernel_sees(x, FORMATS[name])
     error = np.abs(linear(PORTABLE, x, [matrix], exact) - seen @ weights.T)
@@ -101,7 +133,7 @@ def test_portable_products_agree_with_float64(rng, name, exact):
 @pytest.mark.parametrize("columns", [72, 1024, 1100])
 def test_outliers_are_not_rounded_and_leave_their_neighbours_alone(rng, name, columns):
     columns = fitting(name, columns)
-    matrix, weights = random_matrix(PORTABLE, rng, FORMATS[name], 70, columns)
+    matrix, weights = random_matrix(PORTABLE, rng, FORMATS[name], 70, columns, exact=False)
     x, planted = with_outliers(rng, 6, columns)
     seen = np.where(planted, x, as_the_kernel_sees(np.where(planted, 0, x), FORMATS[name]))
     error = np.abs(linear(PORTABLE, x, [matrix]) - seen @ weights.T)
@@ -144,13 +176,12 @@ def test_several_slabs_of_tokens(runtime, rng, name, tokens):
 
 
 @pytest.mark.parametrize("name", CODE_FORMATS)
-@pytest.mark.parametrize("tokens", [2, 18])
+@pytest.mark.parametrize("tokens", [1, 2, 18])
 def test_extreme_codes_do_not_saturate(runtime, rng, name, tokens):
     format = FORMATS[name]
-    codes = np.repeat([[0], [2 ** format["bits"] - 1]], 256, axis=1)
-    matrix, weights = random_matrix(PORTABLE, rng, format, 2, 256, codes)
-    x = np.repeat(np.float32([[127], [-127]] * (tokens // 2)), 256, axis=1)
-    error = np.abs(linear(runtime, x, [matrix]) - x @ weights.T)
+    matrix, weights = random_matrix(PORTABLE, rng, format, 2, 256, extreme=True, exact=False)
+    x = np.repeat(np.resize(np.float32([127, -127]), (tokens, 1)), 256, axis=1)
+    error = np.abs(linear(runtime, x, [matrix]) - as_the_kernel_sees(x, format) @ weights.T)
     assert (error <= 1e-5 * np.abs(x) @ np.abs(weights).T + 1e-2).all()
 
 
@@ -170,7 +201,9 @@ def test_fused_multiply_add_rounds_once(runtime):
     assert linear(runtime, np.float32([[1 - 2**-23, 1]]), [matrix]).tolist() == [[1 + 2**-23] * 2]
 
 
-@pytest.mark.parametrize("name", ["4-bit", "8-bit", "4-bit-sub-minimums", "6-bit-sub-scales", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "name", ["4-bit", "8-bit", "4-bit-sub-minimums", "6-bit-sub-scales", "9-bit-octets", "e4m3", "bfloat16", "float16"]
+)
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_bad_activation_spoils_its_own_token_only(runtime, rng, name, poison):
     matrix, _ = random_matrix(PORTABLE, rng, FORMATS[name], 20, fitting(name, 64))
@@ -185,6 +218,7 @@ def test_a_bad_activation_spoils_its_own_token_only(runtime, rng, name, poison):
 ACTIVATIONS = {
     "none": lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
+    "relu2": lambda x: np.maximum(x, 0) ** 2,
     "silu": lambda x: x / (1 + np.exp(-x)),
     "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import tokenloom
-from support import formats, gguf_files, native, toys
+from support import formats, gguf_blocks, gguf_files, native, toys
 from tokenloom.backends.cpu.packing import PackedMatrix, pack_in_memory
 
 IDS = toys.random_ids(40)
@@ -108,7 +108,7 @@ CASES = {
     "gguf-llama3": _case("llama3", _gguf, "BF16"),
     "gguf-linear-biases": _case("linear-biases", _gguf, "F16"),
     "gguf-split": _case("even", _gguf, *gguf_files.SIMPLE[::-1], tensors_per_part=8),
-    "gguf-k": _case("wide", _gguf, *gguf_files.SCALES_AT),
+    "gguf-k": _case("wide", _gguf, *gguf_blocks.K_SCALES_AT),
     "gguf-gpt2": _case("wide-gpt2", _gguf, "Q8_0", "F16", "Q4_K", "Q5_0", "Q6_K"),
     "gguf-bloom": _case("wide-bloom", _gguf, "Q6_K", "Q4_0", "Q5_K"),
 }

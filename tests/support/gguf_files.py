@@ -5,32 +5,18 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from support import toys, vocabularies
+from support import gguf_blocks, toys, vocabularies
 from support.formats import rotary_pairs
 
 SIMPLE = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
-# The package cannot write these. With the sizes of their scales, which keep random weights near 0.05.
-SCALES_AT = {
-    "Q2_K": {80: 3e-3, 82: 4.5e-3},
-    "Q3_K": {108: 1e-3},
-    "Q4_K": {0: 1.5e-4, 2: 1.1e-3},
-    "Q5_K": {0: 8e-5, 2: 1.2e-3},
-    "Q6_K": {208: 4e-5},
-    "IQ4_NL": {0: 7e-4},
-    "IQ4_XS": {0: 4e-5},
-}
-KINDS = [*SIMPLE, *SCALES_AT, "MXFP4"]
+KINDS = [*SIMPLE, *gguf_blocks.SCALES_AT, "MXFP4"]
 _ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "gpt2": gguf.MODEL_ARCH.GPT2, "bloom": gguf.MODEL_ARCH.BLOOM}
 
 
 def encode(values, kind, rng):
-    if kind not in SCALES_AT:
-        return gguf.quantize(np.ascontiguousarray(values), Type[kind])
-    block, size = gguf.GGML_QUANT_SIZES[Type[kind]]
-    data = rng.integers(0, 256, (values.size // block, size), np.uint8)
-    for at, scale in SCALES_AT[kind].items():
-        data[:, at : at + 2] = np.float16(scale * rng.uniform(0.5, 1.5, (len(data), 1))).view(np.uint8)
-    return data.reshape(*values.shape[:-1], -1)
+    if kind in gguf_blocks.SCALES_AT:  # the package cannot write these
+        return gguf_blocks.random_blocks(kind, rng, values.shape)
+    return gguf.quantize(np.ascontiguousarray(values), Type[kind])
 
 
 def _as_stored(config, name, tensor):
@@ -89,7 +75,7 @@ def write_gguf(folder, path, kinds=("F32",), *, tensors_per_part=0, edit=lambda 
         values = _as_stored(config, name, state[name]).numpy()
         kind = kinds[matrices % len(kinds)] if values.ndim == 2 else "F32"
         matrices += values.ndim == 2
-        writer.add_tensor(stored, encode(values, kind, rng), raw_dtype=Type[kind])
+        gguf_blocks.add_tensor(writer, stored, encode(values, kind, rng), kind)
     edit(writer)
     paths = writer.format_shard_names(path)
     finish(writer)
@@ -104,7 +90,7 @@ def decoded(folder, paths):
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     state = model.state_dict()
     for name, stored in _named(model):
-        values = gguf.dequantize(tensors[stored].data, tensors[stored].tensor_type)
+        values = gguf_blocks.decode(tensors[stored].data, tensors[stored].tensor_type.name)
         places = _as_stored(model.config, name, torch.arange(state[name].numel()).reshape(state[name].shape))
         state[name].view(-1)[places.flatten()] = torch.tensor(values).flatten()
     return model, {tensor.tensor_type.name for tensor in tensors.values() if len(tensor.shape) == 2}

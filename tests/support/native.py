@@ -4,6 +4,7 @@ from array import array
 
 import numpy as np
 
+from support import coded_groups
 from tokenloom import _native
 from tokenloom.backends.cpu.runtime import Runtime
 
@@ -28,8 +29,14 @@ CODE_FORMATS = {
     "3-bit-sub-scales": _SUPER | {"bits": 3, "offset": "centre", "sub_block": 16, "small_bits": 6},
     "5-bit-sub-minimums": _SUPER | {"bits": 5, "offset": "minimum", "sub_block": 32, "small_bits": 6},
     "6-bit-sub-scales": _SUPER | {"bits": 6, "offset": "centre", "sub_block": 16, "small_bits": 8},
+    "1-bit": _PLAIN | {"bits": 1, "group": 128, "table": np.int8([-1, 1] * 8)},
+    "e4m3-scales": _PLAIN | {"bits": 4, "group": 16, "number": "e4m3", "table": TABLE // 8, "factor": -0.25},
+    "levels": _PLAIN | {"bits": 4, "group": 64, "table": TABLE, "levels": np.float32(TABLE + 0.25)},
+    **coded_groups.FORMATS,
 }
-FORMATS = FLOAT_FORMATS | CODE_FORMATS
+FORMATS = FLOAT_FORMATS | CODE_FORMATS | {"e4m3": _PLAIN | {"bits": 8, "group": 128, "number": "float32", "e4m3": True}}
+_MAGNITUDES = [(i % 8 + 8 * (i > 7)) * 2.0 ** (max(i // 8, 1) - 10) for i in range(127)]
+E4M3 = np.array([*_MAGNITUDES, np.nan, *(-each for each in _MAGNITUDES), np.nan])
 
 
 def fitting(name, columns):
@@ -44,6 +51,9 @@ def to_bfloat16(x):
 
 def stored_as(x, number):
     """The raw array, and the float64 values that it holds."""
+    if number == "e4m3":
+        raw = np.nanargmin(np.abs(x[..., None] - E4M3), axis=-1).astype(np.uint8)
+        return raw, E4M3[raw]
     if number == "bfloat16":
         raw = to_bfloat16(x)
         return raw, (raw.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
@@ -66,8 +76,24 @@ def bit_stream(codes, bits):
     return np.packbits(padded, axis=1, bitorder="little").view(np.uint32)
 
 
-def random_matrix(runtime, rng, format, rows, columns, codes=None):
-    """A packed matrix, and the float64 weights that it stands for."""
+def _words_and_codes(rng, format, shape, extreme):
+    count = 2**32 if "coding" in format else 2 ** format["bits"]
+    if "coding" in format:
+        shape = shape[0], shape[1] // 256 * coded_groups.planes(format)
+    drawn = np.repeat([[0], [count - 1]], shape[1], axis=1) if extreme else rng.integers(0, count, shape)
+    if "coding" in format:
+        words = drawn.astype(np.uint32)
+        return words, coded_groups.codes_of(format, words)
+    if "e4m3" in format:
+        drawn = drawn - np.isnan(E4M3[drawn])
+    return bit_stream(drawn, format["bits"]), drawn
+
+
+def random_matrix(runtime, rng, format, rows, columns, extreme=False, exact=True):
+    """A packed matrix, and the float64 weights that it stands for in that precision.
+
+    With `extreme`, there are two rows: one with the lowest codes and one with the highest.
+    """
     matrix = empty_matrix(format, rows, columns)
     bits, number = format["bits"], format["number"]
     if not bits:
@@ -90,14 +116,17 @@ def random_matrix(runtime, rng, format, rows, columns, codes=None):
         args[name] = view(values.astype(np.uint8))
         return values[:, index]
 
-    codes = rng.integers(0, 2**bits, (rows, columns)) if codes is None else codes
-    args = {"to": matrix, "words": view(bit_stream(codes, bits)), "code_bits": bits}
-    scales, offset = floats("scales"), format["offset"]
-    if "sub_block" in format:
+    words, codes = _words_and_codes(rng, format, (rows, columns), extreme)
+    args = {"to": matrix, "words": view(words), "code_bits": bits}
+    scales, offset = floats("scales") * format.get("factor", 1), format["offset"]
+    if "coding" in format:
+        scales = scales * (2 * smalls("sub_scales", format["sub_block"]) + 1)
+    elif "sub_block" in format:
         bias = 2 ** (format["small_bits"] - 1) if offset == "centre" else 0
         scales = scales * (smalls("sub_scales", format["sub_block"]) - bias)
     if offset == "centre":
-        weights = scales * (format["table"][codes] if "table" in format else codes - 2 ** (bits - 1))
+        values = format.get("table", E4M3 if "e4m3" in format else np.arange(2**bits) - 2 ** (bits - 1))
+        weights = scales * (format.get("levels", values) if exact else values)[codes]
     elif offset == "zero_point":
         weights = scales * (codes - smalls("offsets", format["group"]))
     else:

@@ -4,6 +4,8 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+SIGN = 0x80  # inverting it adds 128 to a signed byte, or negates a float
+
 
 class Bits(NamedTuple):
     """A field of `width` bits from bit `shift` of a block's `byte`, or zeros if that is None."""
@@ -25,6 +27,11 @@ def runs(start: int, end: int, bits: int = 8, run: int = 1, flip: int = 0) -> li
         for shift in range(0, 8, bits)
         for byte in range(run)
     ]
+
+
+def half(at: int, flip: int = 0) -> list[Value]:
+    """Locates a 16-bit float. `flip` applies to its high byte."""
+    return [(Bits(at),), (Bits(at + 1, flip=flip),)]
 
 
 def joined(low: Sequence[Value], high: Sequence[Value]) -> list[Value]:

@@ -14,7 +14,7 @@ from tokenloom.checkpoint.gguf_file import GgufFile, GgufTensor, gguf_parts, rea
 from tokenloom.checkpoint.gguf_mapping import GgufMapping
 from tokenloom.checkpoint.gguf_metadata import Metadata
 from tokenloom.checkpoint.gguf_types import TYPES
-from tokenloom.checkpoint.gguf_weights import data_of, rows_of, unstacked, weight_of
+from tokenloom.checkpoint.gguf_weights import data_of, rows_of, unstacked, weight_of, with_scales
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor, check_apart
 from tokenloom.checkpoint.weights import Weights
@@ -109,7 +109,7 @@ def _translate(family: type[GgufMapping], config: Config, tensor: GgufTensor) ->
 def _weights(family: type[GgufMapping], config: Config, metadata: Metadata) -> Weights:
     unused = range(metadata.layers(), metadata.count("block_count"))
     tensors: dict[str, Tensor | Matrix] = {}
-    for stored, tensor in metadata.tensors.items():
+    for stored, tensor in with_scales(metadata.tensors, family.layer_names).items():
         match = _NAME.fullmatch(stored)
         if stored in metadata.taken or (match and match[1] and int(match[1]) in unused):
             continue
@@ -124,7 +124,7 @@ def draft_weights(family: type[GgufMapping], config: Config, file: GgufFile) -> 
     index = config.count("num_hidden_layers")
     block, layer = f"blk.{index}.", f"{family.layer_prefix}.{index}."
     tensors: dict[str, Tensor | Matrix] = {}
-    for stored, tensor in file.tensors.items():
+    for stored, tensor in with_scales(file.tensors, family.layer_names).items():
         if stored.startswith(block) and (own := family.draft_names.get(stored.removeprefix(block))):
             tensors[own] = weight_of(tensor)
         elif stored.startswith(block):

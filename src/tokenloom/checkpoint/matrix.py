@@ -1,10 +1,10 @@
 """A weight matrix, float or quantised, that is read a few rows at a time. docs/weights.md describes the encodings."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from tokenloom.checkpoint.bit_fields import Gather
+from tokenloom.checkpoint.bit_fields import Gather, Value
 from tokenloom.checkpoint.tensor import MappedFile, Tensor
 
 if TYPE_CHECKING:
@@ -24,6 +24,11 @@ class Encoding:
     small_bits: int | None = None
     sub_block: int | None = None
     table: bytes | None = None
+    levels: bytes | None = None  # 16 float32 values, in place of a table
+    e4m3: bool = False  # the codes are 8-bit floats
+    coding: str = "plain"
+    codebook: bytes | None = None
+    factor: float = 1.0  # multiplies every weight
 
 
 class View(NamedTuple):
@@ -50,7 +55,17 @@ class Blocks(NamedTuple):
 
     columns: int
     bytes: int
+    encoding: Encoding
     gathers: Mapping[str, Gather]
+    parity: bool = False  # each octet's last sign is left out, and makes the count of negative ones even
+
+    @classmethod
+    def of(cls, columns: int, size: int, encoding: Encoding, **fields: Sequence[Value]) -> Self:
+        """`fields` locate each part of the encoding in a block, a byte at a time."""
+        number = 1 if encoding.number == "e4m3" else 2
+        widths = {"words": 4, "scales": number, "offsets": number}
+        gathers = {name: Gather.of(values, widths.get(name, 1)) for name, values in fields.items()}
+        return cls(columns, size, encoding, gathers)
 
 
 @dataclass(frozen=True, eq=False)

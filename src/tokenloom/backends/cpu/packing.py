@@ -1,7 +1,10 @@
 """Planning and filling the packed matrices. docs/weights.md describes the formats."""
 
+import math
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
 from typing import Any
 
 from tokenloom import _native
@@ -37,13 +40,28 @@ class Rounding:
         return {"bits": self.bits, "number": "float16", "group": group, **GRIDS[self.bits]}
 
 
+@cache
+def _with_table(stored: bytes, factor: float) -> dict[str, Any]:
+    """Rescales float levels so that they lie closest to 8-bit integers, which `fast` precision multiplies instead."""
+    levels = array("f", stored)
+    peak = max(map(abs, levels)) or 1.0
+    steps = (peak / largest for largest in range(96, 128))
+    step = min(steps, key=lambda step: sum(math.remainder(level, step) ** 2 for level in levels))
+    rescaled = array("f", [level / step for level in levels])
+    return {"levels": rescaled.tobytes(), "table": array("b", map(round, rescaled)).tobytes(), "factor": factor * step}
+
+
 class PackedMatrix:
     """A matrix in the native format. `args` describes it to native code, and gains its "data" when it is placed."""
 
     def __init__(self, source: Matrix, rounding: Rounding | None) -> None:
         self.source = source
         rows, columns = source.shape[0], source.packed_columns
-        format = rounding.format(columns) if rounding and not source.encoding.bits else asdict(source.encoding)
+        format = asdict(source.encoding)
+        if source.encoding.levels:
+            format |= _with_table(source.encoding.levels, source.encoding.factor)
+        elif rounding and not source.encoding.bits:
+            format = rounding.format(columns) | {"factor": source.encoding.factor}
         self.args: dict[str, Any] = {"rows": rows, "columns": columns, **format}
         try:
             self._tile_bytes = _native.tile_bytes(self.args)
@@ -84,7 +102,7 @@ class PackedMatrix:
         args |= {"to": self.args | {"rows": rows, "data": memory}, "order": source.order}
         if blocks := source.blocks:
             args |= {name: gather._asdict() for name, gather in blocks.gathers.items()}
-            args |= {"block_columns": blocks.columns, "block_bytes": blocks.bytes}
+            args |= {"block_columns": blocks.columns, "block_bytes": blocks.bytes, "parity": blocks.parity}
         if source.encoding.bits:
             runtime.run("pack_codes", args | {"code_bits": source.code_bits})
         else:
