@@ -16,6 +16,7 @@ from tokenloom.checkpoint.gguf_metadata import Metadata
 from tokenloom.checkpoint.gguf_types import TYPES
 from tokenloom.checkpoint.gguf_weights import data_of, rows_of, unstacked, weight_of, with_scales
 from tokenloom.checkpoint.matrix import Matrix
+from tokenloom.checkpoint.ollama.blobs import as_llama_cpps
 from tokenloom.checkpoint.tensor import Tensor, check_apart
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.errors import CheckpointError
@@ -32,17 +33,22 @@ _SAMPLING = {
 
 def read_parts(path: Path, architectures: Collection[str], heads: Collection[str] = ()) -> GgufFile:
     """Reads a file of one of the `architectures`. One of the `heads` is refused as no model."""
-    paths = [path.with_name(name) for name in gguf_parts(path.name)]
-    first, *others = parts = [read_gguf_file(path) for path in paths]
-    if first.metadata.get("general.architecture") in heads:
-        raise DraftHeadError.at(path)
-    # This refusal says more than one about a tensor of another family would.
-    first.metadata.choice("general.architecture", among=architectures)
-    for path, part in zip(paths, parts, strict=True):
+    parts = [read_gguf_file(path.with_name(name)) for name in gguf_parts(path.name)]
+    file = joined(parts, architectures, heads)
+    for part in parts:
         # A tensor of another type is refused when it is read, which one of a drafting head need not be.
-        extents = [(each.offset, len(data_of(each)), each.name) for each in part.tensors.values() if each.type in TYPES]
+        known = (each for each in file.tensors.values() if each.file.path == part.metadata.path and each.type in TYPES)
+        extents = [(each.offset, len(data_of(each)), each.name) for each in known]
         alignment = part.metadata.count("general.alignment", default=32)
-        check_apart(path, extents, alignment if len(extents) == len(part.tensors) else math.inf)
+        check_apart(part.metadata.path, extents, alignment if len(extents) == len(part.tensors) else math.inf)
+    return file
+
+
+def joined(parts: list[GgufFile], architectures: Collection[str], heads: Collection[str] = ()) -> GgufFile:
+    """Makes one file of a model's parts, from their headers alone."""
+    (first, *others), paths = parts, [part.metadata.path for part in parts]
+    if first.metadata.get("general.architecture") in heads:
+        raise DraftHeadError.at(paths[0])
     if (first.metadata.get("split.count") or 1) != len(paths):
         raise CheckpointError(
             f"{paths[0]} says that it is one of {first.metadata.get('split.count')} parts, but its name does not. "
@@ -53,7 +59,10 @@ def read_parts(path: Path, architectures: Collection[str], heads: Collection[str
         if part.metadata.get("split.no") != index or part.tensors.keys() & tensors.keys():
             raise CheckpointError(f"{paths[index]} is not part {index + 1} of this model. The parts may be mixed up")
         tensors |= part.tensors
-    return GgufFile(first.metadata, tensors)
+    file = as_llama_cpps(GgufFile(first.metadata, tensors))
+    # This refusal says more than one about a tensor of another family would.
+    file.metadata.choice("general.architecture", among=architectures)
+    return file
 
 
 def _in_order(family: type[GgufMapping], config: Config, part: str, tensor: GgufTensor) -> Tensor | Matrix:
@@ -138,7 +147,9 @@ def read_gguf(path: Path, families: Mapping[str, type[GgufMapping]]) -> Checkpoi
     return checkpoint_of(read_parts(path, families, heads=[ASSISTANT]), families)
 
 
-def checkpoint_of(file: GgufFile, families: Mapping[str, type[GgufMapping]]) -> Checkpoint:
+def _read_config(
+    file: GgufFile, families: Mapping[str, type[GgufMapping]]
+) -> tuple[type[GgufMapping], Config, Metadata]:
     metadata, path = file.metadata, file.metadata.path
     name = metadata.get("general.architecture")
     if metadata.get(f"{name}.nextn_predict_layers") and not any(each.startswith("blk.0.") for each in file.tensors):
@@ -151,6 +162,21 @@ def checkpoint_of(file: GgufFile, families: Mapping[str, type[GgufMapping]]) -> 
     family, own = families[name], Metadata(file, name)
     config = Config(path, shared | {"model_type": family.model_type} | family.gguf_config(own))
     own.finish()
+    return family, config, own
+
+
+def check_header(file: GgufFile, families: Mapping[str, type[GgufMapping]]) -> None:
+    """Refuses a model for its metadata or the types of its tensors. Only those that RoPE needs are read."""
+    _, _, own = _read_config(file, families)
+    for name, tensor in file.tensors.items():
+        match = _NAME.fullmatch(name)
+        if tensor.type not in TYPES and not (match and match[1] and int(match[1]) >= own.layers()):
+            data_of(tensor)
+
+
+def checkpoint_of(file: GgufFile, families: Mapping[str, type[GgufMapping]]) -> Checkpoint:
+    family, config, own = _read_config(file, families)
+    metadata, path = file.metadata, file.metadata.path
     sampling = {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
     generation = Config(path, sampling | {"suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens")})
     read_draft_weights = partial(draft_weights, family, config, file)
