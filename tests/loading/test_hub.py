@@ -11,6 +11,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import gguf
+import numpy as np
 import peft
 import pytest
 from support import gguf_families, toy_heads, toys
@@ -21,7 +23,8 @@ from support.gguf_files import write_gguf
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         path, files = urlsplit(self.path).path, self.server.files
-        self.server.requests.append(f"{self.command} {path}")
+        part = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        self.server.requests.append(f"{'RANGE' if part else self.command} {path}")
         entries = [
             {"type": "file", "path": n, "size": len(d), "oid": hashlib.sha1(d).hexdigest()} for n, d in files.items()
         ]
@@ -33,14 +36,33 @@ class Hub(BaseHTTPRequestHandler):
             ).encode()
         else:
             body = files.get(unquote(path).split("/", 5)[5]) if path.startswith("/owner/toy/resolve/") else None
+        if path.startswith("/store/"):
+            body = None if "Authorization" in self.headers else files[path.removeprefix("/store/")]
+        elif self.server.has_store and body and path.endswith(".gguf"):
+            return self.redirect(path.rpartition("/")[2], body)
         if path.endswith(self.server.withheld):
             body = None
-        self.send_response(200 if body is not None else 403 if path.endswith(self.server.withheld) else 404)
+        status = 200 if body is not None else 403 if path.endswith(self.server.withheld) else 404
+        if part and body:
+            status, body = (206, body[int(part[1]) : int(part[2]) + 1]) if self.server.has_ranges else (500, b"")
+            self.server.bytes_in_ranges += len(body)
+        self.send_response(status)
         self.send_header("X-Repo-Commit", self.server.commit)
         self.send_header("ETag", hashlib.sha1(body or b"").hexdigest())
         self.send_header("Content-Length", str(len(body or b"")))
         self.end_headers()
         return body or b""
+
+    def redirect(self, name, body):
+        """As the hub does for a large file, to a host that must not see the token."""
+        self.send_response(302)
+        self.send_header("Location", f"http://localhost:{self.server.server_port}/store/{name}")
+        self.send_header("X-Repo-Commit", self.server.commit)
+        self.send_header("X-Linked-Etag", hashlib.sha256(body).hexdigest())
+        self.send_header("X-Linked-Size", str(len(body)))
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+        return b""
 
     def do_GET(self):
         self.wfile.write(self.do_HEAD())
@@ -54,6 +76,7 @@ def hub(copy_of, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder = copy_of("llama3")
         server.requests, server.commit, server.withheld = [], "c" * 40, ()
+        server.has_ranges, server.has_store, server.bytes_in_ranges = True, False, 0
         server.unwanted = {"pytorch_model.bin": b"large"}
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
@@ -183,14 +206,68 @@ def test_choosing_a_gguf_file(hub, tmp_path):
     parts = write_gguf(source("wide"), hub.folder / "Q8_0/toy-Q8_0.gguf", ["Q8_0"], tensors_per_part=12)
     bits = "print(tokenloom.load('owner/toy{}').info.bits)".format
 
-    assert (hub.run(bits(":q4_k_m")).stdout, hub.downloads()) == ("4\n", {"toy.Q4_K_M.gguf"})
-    for choice, problem in (("", "has several GGUF files"), (":F16", "has no GGUF file for 'F16'")):
+    first = hub.run(bits(":Q8_0"))
+    assert (first.stdout, first.stderr, hub.downloads()) == ("8\n", "", {part.name for part in parts})
+    for downloads in ({"toy.Q4_K_M.gguf"}, set()):
+        usual = hub.run("import warnings; warnings.simplefilter('always'); " + bits(""))
+        assert (usual.stdout, usual.stderr.count("Taking toy.Q4_K_M.gguf"), hub.downloads()) == ("4\n", 1, downloads)
+    for choice, problem in ((":toy", "has several GGUF files"), (":F16", "has no GGUF file for 'F16'")):
         last_line = hub.run(bits(choice)).stderr.splitlines()[-1]  # whichever of them is cached
         assert f"owner/toy {problem}" in last_line
         assert last_line.endswith("The choices are Q8_0/toy-Q8_0-00001-of-00002.gguf, toy.Q4_K_M.gguf")
         assert not hub.downloads()
-    assert (hub.run(bits(":Q8_0")).stdout, hub.downloads()) == ("8\n", {part.name for part in parts})
-    assert (hub.run(f"{bits(':Q8_0')}; {bits(':toy.Q4_K_M.gguf')}").stdout, hub.requests) == ("8\n4\n", [])
+    assert (hub.run(f"{bits(':q8_0')}; {bits(':toy.Q4_K_M.gguf')}").stdout, hub.requests) == ("8\n4\n", [])
+
+
+def setting(key, value):
+    return lambda writer: writer.kv_data[0].update({key: gguf.GGUFValue(value, gguf.GGUFValueType.get_type(value))})
+
+
+def test_a_gguf_file_is_refused_from_its_header(hub, tmp_path, request):
+    def large_with_an_odd_last_part(writer):
+        writer.add_description("x" * 300_000)  # more than the first request takes
+        writer.add_tensor("blk.1.large.weight", np.ones((2048, 1024), np.float32))
+        writer.add_tensor("blk.1.odd.weight", np.ones((1, 292), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q8_K)
+
+    edits = {
+        "general.architecture is 'loom'": setting("general.architecture", "loom"),
+        "llama.num_loops is 2": setting("llama.num_loops", 2),
+        "tokenizer.ggml.pre is 'novel'": setting("tokenizer.ggml.pre", "novel"),
+        "has the type Q8_K": large_with_an_odd_last_part,
+    }
+    hub.folder, hub.unwanted = tmp_path / "gguf", {}
+    for index, edit in enumerate(edits.values()):
+        write_gguf(source("nine-heads"), hub.folder / f"toy{index}.gguf", edit=edit, tensors_per_part=12)
+    script = """import huggingface_hub
+for index in range(4):
+    try:
+        tokenloom.load(f"owner/toy:toy{index}")
+    except tokenloom.CheckpointError as error:
+        print(error)
+print(huggingface_hub.scan_cache_dir().warnings)"""
+    hub.has_store = True
+    result = hub.run(script, HF_TOKEN="hf_toy")
+    *refusals, warnings = result.stdout.splitlines()
+    assert all(words in line for words, line in zip(edits, refusals, strict=True)), refusals
+    downloads = [each for each in hub.requests if each.startswith("GET") and each.endswith(".gguf")]
+    assert (downloads, hub.bytes_in_ranges < 2**22, warnings, result.stderr) == ([], True, "[]", "")
+
+    if request.config.getoption("full"):
+        assert not hub.run("tokenloom.load_tokenizer('owner/toy:toy0')").returncode
+        hub.has_ranges = hub.has_store = False
+        assert "num_loops is 2" in hub.run("tokenloom.load('owner/toy:toy1')").stderr
+        assert "toy1-00001-of-00002.gguf" in hub.downloads()
+
+
+def test_a_header_is_judged_with_the_tensors_that_rope_needs(hub, tmp_path, toy, request):
+    if not request.config.getoption("full"):
+        pytest.skip("needs --full")
+    hub.folder, hub.unwanted = tmp_path / "gguf", {}
+    hub.folder.mkdir()
+    gguf_families.write(shutil.copytree(toy("gemma4"), tmp_path / "toy"), hub.folder / "toy.gguf")
+    result = hub.run("print(tokenloom.load('owner/toy').info.family)")
+    assert (result.stderr, result.stdout) == ("", "gemma4_text\n")
+    assert sum(each.startswith("RANGE") for each in hub.requests) == 2
 
 
 def test_a_drafting_head_beside_a_gguf_file_is_fetched_if_it_can_be(hub, tmp_path, request):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -16,7 +17,12 @@ _SIDECAR = re.compile(rf"mmproj|^({_DRAFTERS})-")
 _DOUBTFUL = re.compile(rf"(^|[-._/])({_DRAFTERS}|draft|assistant|lora|adapter|vocab)[-._/]")
 _OTHER_TYPES = ("adapter", "imatrix", "mmproj")
 _OTHER_ARCHITECTURES = ("clip", "eagle3", "dflash")
+USUAL_TYPE = "Q4_K_M"  # as in llama.cpp and Ollama
 _TYPE = re.compile(r"(?<![a-z0-9])(?:ud-)?(?:i?q|b?f|mxfp)(\d{1,2})\w*")
+
+
+class SeveralModelsError(CheckpointError):
+    """More than one GGUF file fits the choice, or there was no choice."""
 
 
 def _may_be_model(name: str) -> bool:
@@ -110,7 +116,15 @@ def choose_gguf(folder: Path, files: Collection[str], choice: str | None, where:
     if not (listed := matches or _models_among(holds_model, candidates)):
         raise CheckpointError(f"{where} has no GGUF files of a model" + (f" to choose {choice!r} from" * bool(choice)))
     problem = f"has no GGUF file for {choice!r}" if not matches else "has several GGUF files"
-    raise CheckpointError(
+    raise (SeveralModelsError if matches else CheckpointError)(
         f"{where} {problem}. Add a colon and a type or a file's name, as in :Q4_K_M. "
         f"The choices are {', '.join(listed)}"
     )
+
+
+def usual_gguf(folder: Path, files: Collection[str]) -> str | None:
+    """Returns the first part of the one model of the usual type, if there is one. Unsloth's own mix comes second."""
+    for among in ([name for name in files if f"UD-{USUAL_TYPE}" not in name.upper()], files):
+        with suppress(CheckpointError):
+            return choose_gguf(folder, among, USUAL_TYPE, folder)[0]
+    return None

@@ -43,19 +43,22 @@ class GgufFile:
     tensors: dict[str, GgufTensor]
 
 
+class ShortHeaderError(CheckpointError):
+    """The header goes on past the bytes that were given."""
+
+
 class _HeaderReader:
-    def __init__(self, file: MappedFile) -> None:
-        self.path = file.path
-        self.data = file.bytes[:MAX_HEADER_BYTES]
+    def __init__(self, path: Path, data: memoryview) -> None:
+        self.path, self.data = path, data
         self.at = len(MAGIC)
 
-    def fail(self, problem: str) -> NoReturn:
-        raise CheckpointError(f"{self.path} is cut off or damaged: {problem}. {FETCH_AGAIN}")
+    def fail(self, problem: str, error: type[CheckpointError] = CheckpointError) -> NoReturn:
+        raise error(f"{self.path} is cut off or damaged: {problem}. {FETCH_AGAIN}")
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
         start, self.at = self.at, self.at + count * struct.calcsize(f"<{code}")
         if self.at > len(self.data):
-            self.fail("its header runs past its end")
+            self.fail("its header runs past its end", ShortHeaderError)
         return struct.unpack_from(f"<{count}{code}", self.data, start)
 
     def count(self, what: str, limit: int, code: str = "Q") -> int:
@@ -69,7 +72,7 @@ class _HeaderReader:
         for _ in range(count):
             start = at + 8
             if start > size or (at := start + _LENGTH.unpack_from(data, at)[0]) > size:
-                self.fail("a string in its header runs past its end")
+                self.fail("a string in its header runs past its end", ShortHeaderError)
             strings.append(str(data[start:at], "utf-8", "surrogateescape"))
         self.at = at
         return strings
@@ -102,12 +105,22 @@ def is_gguf(path: Path) -> bool:
     return not path.is_dir() and (read_start(path, 64)[0].startswith(MAGIC) or path.suffix.lower() == ".gguf")
 
 
-def read_gguf_file(path: Path) -> GgufFile:
-    start, _ = read_start(path, 64)
+def _check_magic(path: Path, start: bytes) -> None:
     if not start.startswith(MAGIC):
         raise CheckpointError(f"{path} is not a GGUF file: it starts with {start[:16]!r}. {FETCH_AGAIN}")
+
+
+def read_gguf_file(path: Path) -> GgufFile:
+    _check_magic(path, read_start(path, 64)[0])  # an empty file cannot be mapped
     file = MappedFile(path)
-    reader = _HeaderReader(file)
+    return parse_gguf(file, file.bytes[:MAX_HEADER_BYTES])
+
+
+def parse_gguf(file: MappedFile, start: memoryview) -> GgufFile:
+    """Parses the header from the file's first bytes."""
+    path = file.path
+    _check_magic(path, bytes(start[:16]))
+    reader = _HeaderReader(path, start)
     (version,) = reader.numbers("I")
     if version not in (2, 3):
         raise CheckpointError(f"{path} is GGUF version {version}. Tokenloom reads 2 and 3, little-endian")

@@ -11,8 +11,9 @@ from typing import TypeAlias
 
 from tokenloom.checkpoint import folder as names
 from tokenloom.checkpoint import hub_cache
-from tokenloom.checkpoint.gguf_choice import has_gguf
-from tokenloom.checkpoint.layout import find_layout, local_files
+from tokenloom.checkpoint.gguf_choice import SeveralModelsError, has_gguf, usual_gguf
+from tokenloom.checkpoint.gguf_file import GgufFile
+from tokenloom.checkpoint.layout import Layout, find_layout, local_files
 from tokenloom.checkpoint.packings import SETTINGS_FILES
 from tokenloom.errors import CheckpointError
 
@@ -53,12 +54,22 @@ def _needs_weights(files: list[str], choice: str | None, weights: bool) -> bool:
     return weights or choice is not None or (not names.has_tokenizer(files) and has_gguf(files))
 
 
+def _layout(snapshot: Path, files: list[str], choice: str | None, where: object = None) -> tuple[Layout, str | None]:
+    """Finds the weights. Of several GGUF files and no choice it takes the usual one, and returns its name too."""
+    try:
+        return find_layout(snapshot, files, choice, where), None
+    except SeveralModelsError:
+        if choice is not None or not (usual := usual_gguf(snapshot, files)):
+            raise
+        return find_layout(snapshot, files, usual, where), usual
+
+
 def _is_complete(snapshot: Path, files: list[str] | None, choice: str | None, weights: bool) -> bool:
     """Whether a snapshot has all that is needed. Without the repository's `files`, it need only look whole."""
     try:
         listed = local_files(snapshot) if files is None else files
         needed = small_files(listed)
-        layout = find_layout(snapshot, listed, choice) if _needs_weights(listed, choice, weights) else None
+        layout = _layout(snapshot, listed, choice)[0] if _needs_weights(listed, choice, weights) else None
     except CheckpointError:
         return False
     has_tokenizer = names.has_tokenizer(listed) or (layout is not None and layout.kind == "gguf")
@@ -80,6 +91,11 @@ def _asking(repository: str) -> Iterator[None]:
 
 def _download(repository: str, commit: str, files: list[str]) -> Path:
     """Downloads small files, with no progress bars, and returns the snapshot's folder."""
+    if not files:  # the client warns of patterns that match nothing, and takes no patterns to mean every file
+        snapshot = hub_cache.snapshots(repository, commit)[0]
+        with _asking(repository):
+            snapshot.mkdir(parents=True, exist_ok=True)
+        return snapshot
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -88,7 +104,7 @@ def _download(repository: str, commit: str, files: list[str]) -> Path:
             super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
     with _asking(repository):
-        patterns = [glob.escape(name) for name in files] or [names.CONFIG]  # none could be read as "all"
+        patterns = [glob.escape(name) for name in files]
         cache = hub_cache.cache_folder()
         return Path(
             snapshot_download(repository, revision=commit, allow_patterns=patterns, cache_dir=cache, tqdm_class=Silent)
@@ -101,6 +117,8 @@ def _latest(repository: str, revision: str) -> tuple[str, list[str]]:
 
     with _asking(repository):
         info = model_info(repository, revision=revision)
+        if not hub_cache.COMMIT.fullmatch(str(info.sha)):  # it names a folder
+            raise ValueError(f"{info.sha!r:.80} is no commit")
     return str(info.sha), [each.rfilename for each in info.siblings or ()]
 
 
@@ -183,6 +201,15 @@ def fetch_adapter(repository: str, config: str, weights: Sequence[str]) -> Path:
     return _cached_or_fetched(repository, None, is_complete, choose)
 
 
+def _vet_headers(repository: str, snapshot: Path, parts: list[str], vet: Callable[[list[GgufFile]], object]) -> None:
+    """If the headers cannot be had by themselves, the files are judged once they are here."""
+    from tokenloom.checkpoint.hub_ranges import NoRangeError, read_header
+
+    if not all((snapshot / name).exists() for name in parts):
+        with contextlib.suppress(NoRangeError):
+            vet([read_header(repository, snapshot.name, name) for name in parts])
+
+
 def fetch(
     repository: str,
     revision: str | None = None,
@@ -191,17 +218,34 @@ def fetch(
     weights: bool = True,
     vet: Callable[[Path], object] = lambda folder: None,
     vet_format: Callable[[str], object] = lambda kind: None,
+    vet_gguf: Callable[[list[GgufFile]], object] = lambda parts: None,
+    take_usual: Callable[[str], object] = lambda name: None,
 ) -> Path:
-    """Returns a model's folder. `vet_format`, then `vet` for Transformers' format, may raise to save a download."""
+    """Returns a model's folder. `take_usual` is told, perhaps twice, which GGUF file was taken for want of a choice.
+
+    To save a download, `vet_format` may raise, and then `vet` for Transformers' format or `vet_gguf` for GGUF headers.
+    """
+
+    def find(snapshot: Path, files: list[str]) -> Layout:
+        layout, usual = _layout(snapshot, files, choice, where=repository)
+        if usual:
+            take_usual(usual)
+        return layout
 
     def choose(snapshot: Path, files: list[str]) -> list[str]:
         if not _needs_weights(files, choice, weights):
             return []
-        layout = find_layout(snapshot, files, choice, where=repository)
+        layout = find(snapshot, files)
         vet_format(layout.kind)
         if layout.kind == "transformers":
             vet(snapshot)
             names.check_not_only_tekken(repository, files)
+        elif layout.kind == "gguf":
+            _vet_headers(repository, snapshot, layout.files, vet_gguf)
         return layout.files
 
-    return _cached_or_fetched(repository, revision, partial(_is_complete, choice=choice, weights=weights), choose)
+    folder = _cached_or_fetched(repository, revision, partial(_is_complete, choice=choice, weights=weights), choose)
+    files = hub_cache.noted_listing(folder) or local_files(folder)
+    if choice is None and has_gguf(files) and _needs_weights(files, choice, weights):
+        find(folder, files)
+    return folder

@@ -14,6 +14,7 @@ from tokenloom.engine.speculation.speculator import Drafter
 from tokenloom.errors import ArgumentError, errors_within
 from tokenloom.inputs import checks
 from tokenloom.loading.assembly import Assembly
+from tokenloom.loading.gguf_headers import check_tokenizer
 from tokenloom.loading.options import LoadOptions
 from tokenloom.loading.placement import check_devices
 from tokenloom.loading.routing import read_source
@@ -154,7 +155,7 @@ def _load_draft(draft: Assembly, device: str, vocab_size: int, codec: Codec) -> 
 
 def load_tokenizer(source: Source, *, revision: str | None = None) -> Tokenizer:
     """Loads a model's tokenizer and chat template, without its weights."""
-    codec = resolve(source, revision, weights=False).read_codec()
+    codec = resolve(source, revision, weights=False, check_gguf=check_tokenizer).read_codec()
     return Tokenizer(PromptEncoder(codec, codec.size))
 
 

@@ -1,6 +1,7 @@
 """From what a user names to files on this machine. A source is a path, a hub id or the name of an Ollama model."""
 
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -10,8 +11,11 @@ from typing import TYPE_CHECKING, TypeAlias
 from tokenloom.checkpoint import hub, ollama
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.formats import find_files, find_tokenizer
-from tokenloom.errors import ArgumentError, CheckpointError
+from tokenloom.checkpoint.gguf_choice import USUAL_TYPE
+from tokenloom.checkpoint.gguf_file import GgufFile
+from tokenloom.errors import ArgumentError, CheckpointError, TokenloomWarning
 from tokenloom.inputs import checks
+from tokenloom.loading.gguf_headers import check_model
 from tokenloom.text.adapter_tokenizer import with_adapter
 from tokenloom.text.codec import Codec, Opening
 from tokenloom.text.reader import read_parts
@@ -76,17 +80,18 @@ def resolve(
     weights: bool = True,
     check_format: Callable[[str], object] = lambda kind: None,
     check_config: Callable[[Path], object] = lambda folder: None,
+    check_gguf: Callable[[list[GgufFile]], object] = check_model,
 ) -> ResolvedSource:
     """Finds or downloads a model's files: without `weights`, only its config and tokenizer.
 
-    The two checks may refuse a model on the hub before its weights are downloaded.
+    The three checks may refuse a model on the hub before its weights are downloaded.
     """
     lora = None if adapter is None else _read_adapter(adapter)
     if weights_file is None:
-        fetch = partial(hub.fetch, weights=weights, vet=check_config, vet_format=check_format)
+        fetch = partial(hub.fetch, weights=weights, vet=check_config, vet_format=check_format, vet_gguf=check_gguf)
         return replace(_find(source, revision, fetch), lora=lora)
     file = checks.path("weights_file", weights_file)
-    found = _find(source, revision, partial(hub.fetch, weights=False))
+    found = _find(source, revision, partial(hub.fetch, weights=False, vet_gguf=check_gguf))
     folder = found.folder
     if found.file or found.choice:
         raise ArgumentError(
@@ -123,7 +128,19 @@ def _find(source: Source, revision: str | None, fetch: Callable[..., Path]) -> R
         raise CheckpointError(f"{source} does not exist. Give a model's folder or file, or a hub id such as owner/name")
     if revision is not None:
         checks.text("revision", revision)
-    return ResolvedSource(fetch(name, revision, choice), None, choice)
+    return _from_hub(name, revision, choice, fetch)
+
+
+def _from_hub(repository: str, revision: str | None, choice: str | None, fetch: Callable[..., Path]) -> ResolvedSource:
+    def take_usual(name: str) -> None:
+        nonlocal choice
+        if choice != name:
+            message = f"{repository} has several GGUF files. Taking {name}: add :{USUAL_TYPE} or another type to choose"
+            warnings.warn(TokenloomWarning(message), stacklevel=1)
+        choice = name
+
+    folder = fetch(repository, revision, choice, take_usual=take_usual)
+    return ResolvedSource(folder, None, choice)
 
 
 def _read_adapter(adapter: Source) -> "Lora":
