@@ -54,6 +54,7 @@ def test_keys_that_change_nothing():
     images = {"vision.rope.freq_base": 100.0, "image_token_id": 5, "n_deepstack_layers": 3, "rope.mrope_section": [1]}
     off = {"num_loops": 1, "novel": 0, "swiglu_clamp_exp": [0.0, 0.0], "attention.rope_pattern": [True, True]}
     others = {"tensor_data_layout": "Meta AI original pth", "vocab_size": 9, "expert_weights_norm": False}
+    others |= {"split.tensors.count": 20, "quantize.imatrix.file": "a.dat", "source_quantization": "hf_fp8"}
     assert config_of("llama", images | off | others) == config_of("llama", {})
     assert config_of("gpt-oss", GPT_OSS | {"rope.freq_base_swa": 500.0}) == config_of("gpt-oss", GPT_OSS)
 

@@ -65,6 +65,7 @@ TOYS = {
         "qwen3",
         {"use_sliding_window": False, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
     ),
+    "qwen3-vl-moe": ("qwen3-moe", {"use_sliding_window": False, "mlp_only_layers": [], "norm_topk_prob": False}),
     "qwen3.5": ("qwen3.5", {}),
     "qwen3.5-moe": ("qwen3.5-moe", {}),
     "qwen3-next": ("qwen3-next", {"mlp_only_layers": [], "norm_topk_prob": True}),
@@ -197,6 +198,7 @@ MULTIMODAL = {
     "ministral3": ("Mistral3", "language_model.model.", "vision_tower.ln_pre.weight"),
     **dict.fromkeys(("gemma4", "gemma4-moe"), ("Gemma4", _NEWER[0], "model.vision_tower.std_bias")),
     "qwen3-vl": ("Qwen3VL", *_NEWER),
+    "qwen3-vl-moe": ("Qwen3VLMoe", *_NEWER),
     "qwen3.5": ("Qwen3_5", *_NEWER),
     "qwen3.5-moe": ("Qwen3_5Moe", *_NEWER),
 }
@@ -208,6 +210,7 @@ def _published_config(name, config):
     rope = ropes.get(FULL, ropes)
     config |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     config |= {"rope_scaling": rope} if name in ("llama", "gpt-oss") else {}
+    config.setdefault("num_experts", config.get("num_local_experts"))
     if name == "gpt-oss":
         config |= {"experts_per_token": 2, "initial_context_length": rope["original_max_position_embeddings"]}
     if name.startswith("gemma4"):
@@ -227,6 +230,17 @@ def _in_mxfp4(tensors):
         packed[f"{name}_blocks"] = (codes[..., ::2] | codes[..., 1::2] << 4).to(torch.uint8)
         packed[f"{name}_scales"] = torch.full(codes.shape[:-1], 127 - 6, dtype=torch.uint8)
     return packed
+
+
+def _stack_experts(tensors):
+    """As Qwen3-VL's checkpoints have them: inputs first, with the gate and the up projection joined."""
+    for root in {key.partition("experts.")[0] + "experts" for key in tensors if "experts." in key}:
+        count = sum(key.startswith(root) for key in tensors) // 3
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{root}.{index}.{part}_proj.weight").T for index in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {f"{root}.gate_up_proj": torch.cat([gate, up], 2), f"{root}.down_proj": down}
 
 
 def _write_tokenizer(name, folder):
@@ -256,6 +270,8 @@ def publish(name, source, folder):
     save_file(tensors, folder / "model.safetensors")
     expected = toys.oracle_logits(folder, IDS)
     tensors = {key: each for key, each in tensors.items() if f"{key}_blocks" not in packed} | packed
+    if name == "qwen3-vl-moe":
+        _stack_experts(tensors)
     if name in MULTIMODAL:
         _, root, vision = MULTIMODAL[name]
         tensors = {re.sub(r"^model\.(language_model\.)?", root, key): each for key, each in tensors.items()}

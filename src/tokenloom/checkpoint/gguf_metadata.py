@@ -20,6 +20,8 @@ _HARMLESS = (
     # They matter only beside a key that would be read, or only in another use of the model.
     r"|context_length|full_attention_interval|attention\.layer_norm_(rms_)?epsilon|pooling_type|classifier\..*"
     r"|rope\.scaling\.(finetuned|original_context_length|yarn_beta_fast|yarn_beta_slow|yarn_truncate)"
+    # They tell how the file was made. Ollama moves such keys under the architecture's name.
+    r"|(split|quantize|imatrix)\..*|source_(quantization|fp8_tensors)"
     # They are for images and sound.
     r"|(vision|audio|mm)\..*|.*_token_(id|index)|.*(mrope|deepstack|spatial).*|rope\.(dimension_sections|section_order)"
 )
