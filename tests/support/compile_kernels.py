@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from support import native
-from support.gpu import random_packed
+from support.gpu import KERNEL_FORMATS, random_packed
 from tokenloom.backends import Work
 from tokenloom.backends.torch.batch import ragged
 from tokenloom.backends.torch.constants import HeadParams
@@ -54,7 +54,7 @@ def compile_instead_of_launching(capability):
 
 
 def products(format, dtype, every_way, gated=False, activation="none"):
-    weight, _ = random_packed(np.random.default_rng(0), native.CODE_FORMATS[format], 64, 4096, "cpu")
+    weight, _ = random_packed(np.random.default_rng(0), native.FORMATS[format], 64, 4096, "cpu")
     for tokens in (1, 2, 17, 65) if every_way else (1, 2, 65):
         found = tilings(tokens, weight, dtype == torch.float32)
         for way in found if every_way else found[:1] + found[-1:] * (tokens > 64):
@@ -85,7 +85,7 @@ def main(capability, everything=None):
     products("4-bit-zero-points", torch.float16, bool(everything), gated=True, activation="silu")
     layer(torch.float16, torch.float16, 32, 8, 128, extras=True)
     if everything:
-        for format in native.CODE_FORMATS:
+        for format in KERNEL_FORMATS:
             products(format, torch.float16, False)
         for activation in ("gelu", "gelu_tanh", "relu", "relu2", "gelu_quick", "sigmoid", "tanh"):
             products("3-bit", torch.float32, False, activation=activation)

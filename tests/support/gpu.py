@@ -8,6 +8,7 @@ from tokenloom.backends.torch import tiles, weights
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda:0" if ON_GPU else "cpu"
+KERNEL_FORMATS = [name for name, format in native.FORMATS.items() if format["bits"] > 1 and "coding" not in format]
 
 
 def random_packed(rng, format, rows, columns, device=DEVICE):

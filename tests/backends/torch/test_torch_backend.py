@@ -36,7 +36,7 @@ def test_every_packed_format_reaches_the_device_unchanged(name, shape):
     found = weight.decode().T if isinstance(weight, Packed) else weight
     np.testing.assert_allclose(as_float64(found), expected, rtol=1e-6, atol=1e-5)
     if isinstance(weight, Packed):
-        held = sum(plane.nbytes for plane in weight.planes[:-1] if plane is not None)
+        held = sum(plane.nbytes for plane in weight.planes.by_row if plane is not None)
         assert held == tiles.packed_bytes(native.empty_matrix(native.FORMATS[name], *shape))
         assert all(plane.is_contiguous() for plane in weight.planes if plane is not None)
 

@@ -6,17 +6,19 @@ Not in bfloat16: no product is taken in it, since the interpreter gets those wro
 import math
 from array import array
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from support import native
-from support.gpu import DEVICE, ON_GPU, as_float64, random_packed
+from support.gpu import DEVICE, KERNEL_FORMATS, ON_GPU, as_float64, random_packed
 
 from tokenloom.backends import Work
 from tokenloom.backends.torch.batch import ragged
 from tokenloom.backends.torch.constants import HeadParams
 from tokenloom.backends.torch.ops import Epilogue, PagedLayer, TorchOps
+from tokenloom.backends.torch.weights import Product
 from tokenloom.models.architecture import Attention, Norm
 
 pytest.importorskip("triton")
@@ -53,15 +55,23 @@ def poisoned(tokens, outputs, dtype):
     return torch.full((tokens, outputs), math.nan, dtype=dtype, device=DEVICE)
 
 
-@pytest.mark.parametrize("name", native.CODE_FORMATS)
+@pytest.mark.parametrize("name", KERNEL_FORMATS)
 @TYPES
 def test_each_kernel_reads_each_format(name, dtype):
     rng, width = np.random.default_rng(0), native.fitting(name, 304)
-    weight, values = random_packed(rng, native.CODE_FORMATS[name], 37, width)
+    weight, values = random_packed(rng, native.FORMATS[name], 37, width)
     for tokens, index in (1, 0), (3, 0), (65, -1):
         x, way = normal(rng, dtype, tokens, width, scale=0.01), tilings(tokens, weight, dtype == torch.float32)[index]
         found = launch(way, x, weight, Target(poisoned(tokens, 37, torch.float32), None, None), "none", False)
         assert_close(found, as_float64(x) @ values.T, dtype)
+
+
+@pytest.mark.parametrize("name", [name for name in native.CODE_FORMATS if name not in KERNEL_FORMATS])
+def test_a_format_without_a_kernel_is_decoded_instead(name):
+    rng = np.random.default_rng(0)
+    weight, values = random_packed(rng, native.FORMATS[name], 37, 512)
+    x, ops = normal(rng, torch.float32, 1, 512, scale=0.01), TritonOps(SimpleNamespace(dtype=torch.float32), None)
+    assert_close(ops._multiply(x, Product(weight), Epilogue(torch.float32)), as_float64(x) @ values.T, torch.float32)
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 17, 131])

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from tokenloom.backends.torch import unpacking
+
 STEP = 16  # columns. Every format gives them one scale
 
 
 @dataclass(frozen=True)
 class PackedFormat:
-    """A weight is `scale * (sub_scale - sub_bias) * (value - zero) + minimum * sub_minimum`."""
+    """A weight is `factor * (scale * (sub_scale - sub_bias) * (value - zero) + minimum * sub_minimum)`."""
 
     bits: int
     group_steps: int
@@ -20,6 +22,7 @@ class PackedFormat:
     sub_bias: int = 0
     offset: str = "centre"
     has_table: bool = False
+    coding: str = "plain"  # docs/weights.md describes the others
 
     @property
     def centre(self) -> int:
@@ -36,15 +39,23 @@ class PackedFormat:
 
 
 class Planes(NamedTuple):
-    """A packed matrix's tensors, with its rows as their last axis. A step's first column is in the lowest bits."""
+    """A packed matrix's tensors. A step's first column is in the lowest bits."""
 
-    low: Tensor  # int32 [steps, low_bits / 2, rows]
-    scales: Tensor  # [groups, rows]
+    low: Tensor  # int32 [steps, low_bits / 2, rows]; int16 [steps, 1, rows] at 1 bit; or coded [groups, planes, rows]
+    scales: Tensor  # [groups, rows]: floats, or uint8 places in `scale_table`
     high: Tensor | None = None  # int16 or int32 [steps, rows]
     offsets: Tensor | None = None  # [groups, rows]: uint8 zero points, or minimums
-    sub_scales: Tensor | None = None  # uint8 [blocks, rows]
+    sub_scales: Tensor | None = None  # uint8 [blocks, rows], or two to a byte in coded groups
     sub_minimums: Tensor | None = None
-    table: Tensor | None = None  # float32 [16]
+    table: Tensor | None = None  # float32 [16 or 256]
+    scale_table: Tensor | None = None  # float32 [256]
+    codebook: Tensor | None = None  # int32 [entries]
+    factor: Tensor | None = None  # float32 [1]. In the format, each new value would compile a kernel
+
+    @property
+    def by_row(self) -> Sequence[Tensor | None]:
+        """The tensors whose last axis is the rows. All rows share the others."""
+        return self[: self._fields.index("table")]
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,37 +68,49 @@ class Packed:
     def rows(self) -> int:
         return self.planes.low.shape[-1]
 
-    def _with(self, change: Callable[[int, Tensor], Tensor]) -> Self:
-        *planes, table = self.planes
-        changed: list[Any] = [plane if plane is None else change(index, plane) for index, plane in enumerate(planes)]
-        return type(self)(self.format, Planes._make([*changed, table]), self.columns)
+    def _with(self, change: Callable[[Tensor], Tensor]) -> Self:
+        changed: list[Any] = [plane if plane is None else change(plane) for plane in self.planes.by_row]
+        return type(self)(self.format, Planes._make([*changed, *self.planes[len(changed) :]]), self.columns)
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
-        return self._with(lambda _, plane: plane[..., rows])
+        return self._with(lambda plane: plane[..., rows])
 
     def resized(self, rows: int) -> Self:
         """Returns an unfilled matrix of this format."""
-        return self._with(lambda _, plane: plane.new_empty(*plane.shape[:-1], rows))
+        return self._with(lambda plane: plane.new_empty(*plane.shape[:-1], rows))
 
     def fill(self, first: int, source: Self) -> None:
-        for ours, theirs in zip(self.planes[:-1], source.planes, strict=False):
+        for ours, theirs in zip(self.planes.by_row, source.planes.by_row, strict=True):
             if ours is not None and theirs is not None:
                 ours[..., first : first + source.rows] = theirs
+
+    def _codes(self) -> Tensor:
+        """Unpacks the codes, as int32 [steps, 16, rows]."""
+        f, p = self.format, self.planes
+        if p.codebook is not None:
+            found = unpacking.from_codebook(p.low, p.codebook, f.coding, has_signs=f.bits > 1)
+        elif f.coding == "trits":
+            found = unpacking.from_trits(p.low)
+        else:
+            found = unpacking.fields(p.low.int(), f.low_bits, STEP // p.low.shape[1])
+        found = found.reshape(-1, STEP, self.rows)
+        if p.high is not None:
+            found |= unpacking.fields(p.high.int(), f.high_bits, STEP) << f.low_bits
+        return found
 
     def decode(self) -> Tensor:
         """Dequantises the matrix to float32 [columns, rows]."""
         f, p = self.format, self.planes
-        steps = len(p.low)
+        steps = -(-self.columns // STEP)
 
         def per_step(values: Tensor, run: int) -> Tensor:
             return values[torch.arange(steps, device=values.device) // run, None].float()
 
-        codes = _fields(p.low, f.low_bits, 32 // f.low_bits).reshape(steps, STEP, self.rows)
-        if p.high is not None:
-            codes |= _fields(p.high.int(), f.high_bits, STEP) << f.low_bits
-        values = codes.float() if p.table is None else p.table[codes]
-        scales = per_step(p.scales, f.group_steps)
-        if p.sub_scales is not None:
+        values = self._codes().float() if p.table is None else p.table[self._codes()]
+        scales = per_step(p.scales if p.scale_table is None else p.scale_table[p.scales.int()], f.group_steps)
+        if p.sub_scales is not None and f.coding != "plain":
+            scales = scales * (2 * per_step(unpacking.fields(p.sub_scales.int(), 4, 2).flatten(0, 1), f.sub_steps) + 1)
+        elif p.sub_scales is not None:
             scales = scales * (per_step(p.sub_scales, f.sub_steps) - f.sub_bias)
         if p.offsets is None:
             weights = (values if f.has_table else values.sub_(f.centre)).mul_(scales)
@@ -98,13 +121,8 @@ class Packed:
             if p.sub_minimums is not None:
                 minimums = minimums * per_step(p.sub_minimums, f.sub_steps)
             weights = values.mul_(scales).add_(minimums)
+        weights = weights if p.factor is None else weights.mul_(p.factor)
         return weights.reshape(steps * STEP, self.rows)[: self.columns]
-
-
-def _fields(words: Tensor, bits: int, count: int) -> Tensor:
-    """Unpacks words [..., rows] into bit fields [..., count, rows]."""
-    shifts = torch.arange(0, count * bits, bits, dtype=torch.int32, device=words.device)
-    return (words.unsqueeze(-2) >> shifts[:, None]).bitwise_and_(2**bits - 1)
 
 
 def code_planes(codes: Tensor, format: PackedFormat) -> Sequence[Tensor | None]:
@@ -117,7 +135,7 @@ def code_planes(codes: Tensor, format: PackedFormat) -> Sequence[Tensor | None]:
             merged |= fields[..., index] << index * bits
         return merged.view(dtype).transpose(1, 2)
 
-    low = words(codes & 2**format.low_bits - 1, format.low_bits, torch.int32)
+    low = words(codes & 2**format.low_bits - 1, format.low_bits, torch.int32 if format.bits > 1 else torch.int16)
     if not format.high_bits:
         return low, None
     high = words(codes >> format.low_bits, format.high_bits, (torch.int16, torch.int32)[format.high_bits - 1])

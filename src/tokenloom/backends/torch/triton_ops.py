@@ -6,7 +6,7 @@ from triton import next_power_of_2
 
 from tokenloom.backends.torch.kernels import norms, start
 from tokenloom.backends.torch.kernels.attention import attend
-from tokenloom.backends.torch.kernels.multiply import Target, finish, multiply
+from tokenloom.backends.torch.kernels.multiply import Target, finish, has_kernel, multiply
 from tokenloom.backends.torch.ops import Epilogue, PagedLayer, TorchOps
 from tokenloom.backends.torch.packed import Packed
 from tokenloom.backends.torch.ranges import narrowed
@@ -26,7 +26,7 @@ class TritonOps(TorchOps):
         return out
 
     def _multiply(self, x: Tensor, product: Product, after: Epilogue) -> Tensor:
-        if not isinstance(product.weight, Packed):
+        if not isinstance(product.weight, Packed) or not has_kernel(product.weight.format):
             return super()._multiply(x, product, after)
         x, scales = narrowed(x, self._tensors.dtype) if len(x) > 1 else (x, None)  # one token is multiplied in float32
         return multiply(x, product.weight, after, product.bias, scales)

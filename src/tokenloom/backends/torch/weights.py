@@ -61,6 +61,7 @@ def matrix_bytes(config: BackendConfig, matrix: Matrix, dtype: torch.dtype | Non
     layout = PackedMatrix(matrix, config.rounding_of(matrix)).args
     if layout["bits"]:
         return tiles.packed_bytes(layout)
+    dtype = dtype or (None if layout.get("factor", 1) == 1 else torch.float32)
     return matrix.shape[0] * matrix.packed_columns * (dtype.itemsize if dtype else matrix.bits // 8)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tokenloom.backends.torch.kernels import products, start, tuning
 from tokenloom.backends.torch.ops import Epilogue, matmul
-from tokenloom.backends.torch.packed import STEP, Packed
+from tokenloom.backends.torch.packed import STEP, Packed, PackedFormat
 
 _MOST_DECODED = 2**28  # weights. A larger matrix is never decoded whole
 _FEW_TOKENS = 64
@@ -30,6 +30,11 @@ class Target(NamedTuple):
     bias: Tensor | None
     residual: Tensor | None
     scales: Tensor | None = None  # of each token's sums
+
+
+def has_kernel(format: PackedFormat) -> bool:
+    """Whether the kernels read this format. They take 32-bit words of plain codes."""
+    return format.coding == "plain" and format.bits > 1
 
 
 def tilings(tokens: int, weight: Packed, wide: bool) -> list[Tiling]:

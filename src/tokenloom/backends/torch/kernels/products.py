@@ -14,7 +14,10 @@ _ONE = tl.constexpr(0x3F800000)
 def _scale_and_shift(w, step, row, mask, rows, F: tl.constexpr):
     """weight = unit * scale + shift. Both are zero where the mask is not set."""
     at = step // F.group_steps * rows + row
-    scale = tl.load(w.scales + at, mask, 0).to(tl.float32)
+    if w.scale_table is not None:
+        scale = tl.load(w.scale_table + tl.load(w.scales + at, mask, 0).to(tl.int32))
+    else:
+        scale = tl.load(w.scales + at, mask, 0).to(tl.float32)
     if F.sub_steps > 0:
         sub_at = step // F.sub_steps * rows + row
         scale *= tl.load(w.sub_scales + sub_at, mask, 0).to(tl.float32) - F.sub_bias
@@ -31,6 +34,10 @@ def _scale_and_shift(w, step, row, mask, rows, F: tl.constexpr):
                 shift *= tl.load(w.sub_minimums + sub_at, mask, 0).to(tl.float32)
         scale *= 2 * F.centre
         shift -= scale
+    if w.factor is not None:
+        factor = tl.load(w.factor)
+        scale *= factor
+        shift *= factor
     return scale, shift
 
 
