@@ -45,7 +45,11 @@ def test_same_bits(name, precision, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["v2-head", "float-zeros", "awq-early", "compressed-4-zeros", "meta-sharded", "pytorch-views", "gguf-k"]
+    "name",
+    [
+        *("v2-head", "float-zeros", "awq-early", "compressed-4-zeros", "meta-sharded", "pytorch-views", "gguf-k"),
+        *("mlx", "bitsandbytes-4", "bitsandbytes-8", "fp8-blocks", "compressed-w8a8", "compressed-floats"),
+    ],
 )
 def test_reading_a_few_rows_at_a_time_changes_nothing(name, monkeypatch):
     expected = case(name).load(threads=1).logits(IDS)
@@ -62,6 +66,9 @@ def test_reading_a_few_rows_at_a_time_changes_nothing(name, monkeypatch):
         ("groups-of-24", 3, 24),
         ("awq", 4, 64),
         ("compressed-8-channel", 8, -1),
+        ("compressed-floats", 4, 16),
+        ("fp8-blocks", 8, 32),
+        ("bitsandbytes-8", 8, -1),
         ("meta-llama3", 16, None),
     ],
 )

@@ -5,12 +5,11 @@ import struct
 import subprocess
 import sys
 
-import gguf
 import numpy as np
 import pytest
 import torch
-from support import gguf_blocks, gguf_files, toys
-from support.format_cases import IDS, assert_matches, logits_of, source, weights_of
+from support import gguf_blocks, toys
+from support.format_cases import IDS, logits_of, source, weights_of
 from support.gguf_blocks import NEWEST, NUMBERS, SIZES
 from support.gguf_files import KINDS, write_gguf
 
@@ -119,11 +118,3 @@ def test_a_model_with_scales(tmp_path, options):
     expected = logits_of(reference)
     error = np.abs(tokenloom.load(path, **options).logits(IDS) - expected).max()
     assert error < (0.1 * np.abs(unscaled - expected).max() if "bits" in options else 1e-3)
-
-
-def test_a_model_of_the_smallest_types(tmp_path):
-    kinds = [kind for kind in gguf_blocks.SMALL_SCALES_AT if kind in gguf.GGMLQuantizationType.__members__]
-    (path,) = write_gguf(source("wide"), tmp_path / "x.gguf", kinds)
-    reference, held = gguf_files.decoded(source("wide"), [path])
-    assert held == set(kinds)
-    assert_matches(lambda **options: tokenloom.load(path, **options), logits_of(reference))

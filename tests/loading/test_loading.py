@@ -71,7 +71,7 @@ def test_a_damaged_file_is_named(copy_of, file, damage, message):
         ({"rope_parameters": {"rope_type": "yarn", "factor": 0}}, "factor is 0"),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
         ({"partial_rotary_factor": 2}, "partial_rotary_factor is 2"),
-        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, "aqlm"),
     ],
 )
 def test_a_config_that_does_not_fit(copy_of, changes, message):

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import tokenloom
-from support import formats, gguf_blocks, gguf_files, native, toys
+from support import byte_folders, formats, gguf_blocks, gguf_files, mlx_folders, native, toys
 from tokenloom.backends.cpu.packing import PackedMatrix, pack_in_memory
 
 IDS = toys.random_ids(40)
@@ -47,7 +47,7 @@ _MODELS = {
 def source(name):
     """A Transformers folder with a byte-level tokenizer. Do not change it."""
     folder = Path(_STORE.name, "sources", name)
-    if name in toys.TOYS:
+    if name not in _MODELS:
         toys.write_toy(name, folder)
     else:
         family, settings = _MODELS[name]
@@ -97,6 +97,12 @@ CASES = {
     "compressed-4-zeros": _case("llama", formats.write_compressed, 4, 32, sym=False, act_order=True),
     "compressed-4-old-zeros": _case("llama", formats.write_compressed, 4, 32, sym=False, packed_zeros=False),
     "compressed-8-channel": _case("llama", formats.write_compressed, 8, -1, sym=False),
+    "compressed-w8a8": _case("llama", byte_folders.write_compressed, byte_folders.W8A8),
+    "compressed-floats": _case("even", byte_folders.write_compressed, byte_folders.FLOATS),
+    "fp8-blocks": _case("llama", byte_folders.write_fp8, [40, 32]),
+    "bitsandbytes-4": _case("even", byte_folders.write_bitsandbytes),
+    "bitsandbytes-8": _case("gpt2-options", byte_folders.write_bitsandbytes, 8),
+    "mlx": _case("even", mlx_folders.write_mlx, mlx_folders.MODES),
     "meta-merged": _case("nine-heads", formats.write_meta, 0),
     "meta-sharded": _case("nine-heads", formats.write_meta, 3, dtype=torch.float16),
     "meta-llama3": _case("scaled", formats.write_meta, 2, llama3=True, dtype=torch.bfloat16),
@@ -109,6 +115,7 @@ CASES = {
     "gguf-linear-biases": _case("linear-biases", _gguf, "F16"),
     "gguf-split": _case("even", _gguf, *gguf_files.SIMPLE[::-1], tensors_per_part=8),
     "gguf-k": _case("wide", _gguf, *gguf_blocks.K_SCALES_AT),
+    "gguf-iq": _case("wide", _gguf, *(kind for kind in gguf_blocks.SMALL_SCALES_AT if kind not in gguf_blocks.NEWEST)),
     "gguf-gpt2": _case("wide-gpt2", _gguf, "Q8_0", "F16", "Q4_K", "Q5_0", "Q6_K"),
     "gguf-bloom": _case("wide-bloom", _gguf, "Q6_K", "Q4_0", "Q5_K"),
 }

@@ -74,7 +74,7 @@ def _unstack_experts(model, state):
     return layers
 
 
-def _rewrite(toy_folder, packer, head=False):
+def rewrite(toy_folder, packer, head=False):
     """`packer(name, weight)` gives a layer's tensors and the weights that they stand for, or None to leave it."""
     model = toys.oracle(toy_folder)
     if head:
@@ -97,11 +97,11 @@ def _rewrite(toy_folder, packer, head=False):
     return model, state
 
 
-def _copy_small_files(toy_folder, target):
+def copy_small_files(toy_folder, target):
     shutil.copytree(toy_folder, target, ignore=shutil.ignore_patterns("model*.safetensors*"), dirs_exist_ok=True)
 
 
-def _save(state, path):
+def save(state, path):
     save_file({name: tensor.clone() for name, tensor in state.items()}, path)
 
 
@@ -148,7 +148,7 @@ def write_gptq(
         tensors["scales"] = torch.tensor(q.scales.T).to(scale_type)
         return tensors | ({} if bare or triton else {"g_idx": q.group_of.astype(np.int32)}), q.weights
 
-    model, state = _rewrite(toy_folder, packer, head)
+    model, state = rewrite(toy_folder, packer, head)
     if style not in _GPTQMODEL:  # the older packers give every layer a bias
         for name in [name for name in state if name.endswith(".qweight")]:
             state.setdefault(name.replace("qweight", "bias"), torch.zeros(state[name].shape[1], dtype=scale_type))
@@ -157,14 +157,14 @@ def write_gptq(
         torch.save(state, target / BARE_FILE)
         return model
 
-    _copy_small_files(toy_folder, target)
+    copy_small_files(toy_folder, target)
     settings = {"bits": bits, "group_size": group_size, "sym": sym, "desc_act": act_order}
     if triton:
         (target / "quant_config.json").write_text(json.dumps({"wbits": bits, "groupsize": group_size}))
-        torch.save(state, target / "model.pt") if style == "triton-pt" else _save(state, target / "model.safetensors")
+        torch.save(state, target / "model.pt") if style == "triton-pt" else save(state, target / "model.safetensors")
     elif style == "autogptq":
         (target / "quantize_config.json").write_text(json.dumps(settings))
-        _save(state, target / f"gptq_model-{bits}bit-{group_size}g.safetensors")
+        save(state, target / f"gptq_model-{bits}bit-{group_size}g.safetensors")
     else:
         settings |= {
             "quant_method": "gptq",
@@ -174,7 +174,7 @@ def write_gptq(
             "meta": {"quantizer": [f"gptqmodel:{_GPTQMODEL[style]}"]},
         }
         toys.edit_json(target / "config.json", quantization_config=settings)
-        _save(state, target / "model.safetensors")
+        save(state, target / "model.safetensors")
     return model
 
 
@@ -190,8 +190,8 @@ def write_awq(toy_folder, target, group_size=32, *, early=False):
         q = quantise(weight, 4, group_size, rng)
         return {"qweight": across(q.codes.T), "qzeros": across(q.zeros.T), "scales": np.float16(q.scales.T)}, q.weights
 
-    model, state = _rewrite(toy_folder, packer)
-    _copy_small_files(toy_folder, target)
+    model, state = rewrite(toy_folder, packer)
+    copy_small_files(toy_folder, target)
     if early:
         settings = {"w_bit": 4, "q_group_size": group_size, "zero_point": True, "version": "GEMM"}
         (target / "quant_config.json").write_text(json.dumps(settings))
@@ -199,7 +199,7 @@ def write_awq(toy_folder, target, group_size=32, *, early=False):
     else:
         settings = {"quant_method": "awq", "bits": 4, "group_size": group_size, "zero_point": True, "version": "gemm"}
         toys.edit_json(target / "config.json", quantization_config=settings)
-        _save(state, target / "model.safetensors")
+        save(state, target / "model.safetensors")
     return model
 
 
@@ -218,8 +218,8 @@ def write_compressed(toy_folder, target, bits=4, group_size=32, *, sym=True, act
             tensors["weight_zero_point"] = zeros
         return tensors | ({"weight_g_idx": np.int32(q.group_of)} if act_order else {}), q.weights
 
-    model, state = _rewrite(toy_folder, packer)
-    _copy_small_files(toy_folder, target)
+    model, state = rewrite(toy_folder, packer)
+    copy_small_files(toy_folder, target)
     scheme = {"type": "int", "num_bits": bits, "symmetric": sym}
     scheme |= {"strategy": "channel"} if group_size == -1 else {"strategy": "group", "group_size": group_size}
     settings = {
@@ -229,7 +229,7 @@ def write_compressed(toy_folder, target, bits=4, group_size=32, *, sym=True, act
         "ignore": ["lm_head"],
     }
     toys.edit_json(target / "config.json", quantization_config=settings)
-    _save(state, target / "model.safetensors")
+    save(state, target / "model.safetensors")
     return model
 
 
@@ -247,9 +247,9 @@ def write_mxfp4(toy_folder, target):
         scales[:, 0, 0], scales[:, 1, 0] = 0, 1
         stack.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
         state |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-    _copy_small_files(toy_folder, target)
+    copy_small_files(toy_folder, target)
     toys.edit_json(target / "config.json", quantization_config={"quant_method": "mxfp4"})
-    _save(state, target / "model.safetensors")
+    save(state, target / "model.safetensors")
     return model
 
 
@@ -264,7 +264,7 @@ def write_pytorch(toy_folder, target, shards=1, *, views=False, **save_options):
             window = window[::2] if index % 3 else window[: tensor.numel()]
             window = window.view(tensor.shape[::-1]).t() if index % 2 else window.view(tensor.shape)
             state[name], at = window.copy_(tensor), at + 2 * tensor.numel()
-    _copy_small_files(toy_folder, target)
+    copy_small_files(toy_folder, target)
     if shards == 1:
         torch.save(state, target / "pytorch_model.bin", **save_options)
         return model

@@ -21,6 +21,7 @@ ELEMENT_TYPES = {
     "BF16": ("bfloat16", 2),
     "F8_E4M3": ("float8_e4m3", 1),
     "F8_E5M2": ("float8_e5m2", 1),
+    "F8_E8M0": ("float8_e8m0", 1),
     "BOOL": ("bool", 1),
     **{f"I{bits}": (f"int{bits}", bits // 8) for bits in (8, 16, 32, 64)},
     **{f"U{bits}": (f"uint{bits}", bits // 8) for bits in (8, 16, 32, 64)},
