@@ -74,7 +74,8 @@ void Program::add(const std::string& name, const Args& args) {
       {"sample", make_sample},         {"select", make_select},
       {"exercise", make_exercise},     {"columns", make_columns},
       {"combine", make_combine},       {"delta", make_delta},
-      {"experts", make_experts},
+      {"experts", make_experts},       {"mamba2", make_mamba2},
+      {"short_conv", make_short_conv},
   };
   const auto reserved = pool_->reserve();
   const FloatMode mode;

@@ -14,6 +14,7 @@ std::unique_ptr<Op> make_embed(const Args&);
 std::unique_ptr<Op> make_exercise(const Args&);
 std::unique_ptr<Op> make_experts(const Args&);
 std::unique_ptr<Op> make_linear(const Args&);
+std::unique_ptr<Op> make_mamba2(const Args&);
 std::unique_ptr<Op> make_norm(const Args&);
 std::unique_ptr<Op> make_pack_codes(const Args&);
 std::unique_ptr<Op> make_pack_floats(const Args&);
@@ -22,5 +23,6 @@ std::unique_ptr<Op> make_powers(const Args&);
 std::unique_ptr<Op> make_read_memory(const Args&);
 std::unique_ptr<Op> make_sample(const Args&);
 std::unique_ptr<Op> make_select(const Args&);
+std::unique_ptr<Op> make_short_conv(const Args&);
 
 }  // namespace tokenloom

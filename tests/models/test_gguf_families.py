@@ -40,6 +40,10 @@ STORABLE = {
     "ministral3": {"sliding_window": None},
     "qwen3-next": {"mlp_only_layers": [], "norm_topk_prob": True},
     "mixtral": {"sliding_window": None},
+    **{name: {"conv_bias": False} for name in ("lfm2", "lfm3")},
+    "lfm2-moe": {"conv_bias": False, "routed_scaling_factor": 1.0},
+    "granite-hybrid": {"position_embedding_type": "nope", "time_step_limit": [0.0, 1e9]},
+    "nemotron-h": {"layers_block_type": ["linear_attention", "full_attention", "moe"]},
     "gemma2": {"query_pre_attn_scalar": 32},
     "gemma3": {"query_pre_attn_scalar": 32} | _GEMMA3_LAYERS,
 }
@@ -76,6 +80,7 @@ def test_every_family(folder_of, tmp_path, name):
         ("gemma4", "Q8_0", True),
         ("gemma4-moe", "Q8_0", True),
         ("qwen3.5-moe", "Q4_1", True),
+        ("nemotron-h", "Q8_0", True),
     ],
 )
 def test_quantised_blocks_stacked_and_fused(folder_of, tmp_path, name, kind, fused):
@@ -216,6 +221,8 @@ def _convertible(name, source, folder):
     if name in ("gemma2", "gemma3", "phi3"):
         (folder / "tokenizer.json").unlink()
         vocabularies.write_sentencepiece(folder / "tokenizer.model", toys.VOCAB_SIZE)
+    if name == "granite-hybrid":  # it knows only the names from before Transformers 5
+        toys.edit_json(folder / "config.json", layer_types=["mamba", "attention"])
     if name == "gpt-neox":  # the converter needs rotary_pct, which Transformers 5 removes from a config that it knows
         toys.edit_json(folder / "config.json", model_type=None, rotary_pct=toys.FAMILY_TOYS[name][1]["rotary_pct"])
     return [str(folder), "--outtype", "f32", *["--no-mtp"] * name.startswith(("qwen3.5", "qwen3-next"))]

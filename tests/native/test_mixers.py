@@ -1,4 +1,4 @@
-"""Experts, the recurrent layer and the row-wise operations, against float64 and the portable kernels."""
+"""Experts, the recurrent layers and the row-wise operations, against float64 and the portable kernels."""
 
 import numpy as np
 import pytest
@@ -114,57 +114,164 @@ def test_a_nan_score_spoils_its_own_token_only(runtime):
     assert_same_bits(spoiled[2:], clean[2:])
 
 
-class Recurrence:
-    """Two key heads of 9, four value heads of 37, and four taps."""
+TOKENS = 35
 
-    def __init__(self, tiled):
-        rng, self.tiled = np.random.default_rng(0), tiled
-        self.x, self.filters = normal(rng, 12, 184 + 4 * 39), normal(rng, 184, 4)
-        self.rates, self.bias, self.gains = normal(rng, 4) - 1, normal(rng, 4), normal(rng, 37)
-        self.x[5, -4:] = 90, -800, 40, 0
+
+def convolved(x, filters):
+    padded = np.pad(x, ((filters.shape[1] - 1, 0), (0, 0)))
+    return sum(padded[tap:][:TOKENS] * each for tap, each in enumerate(filters.T))
+
+
+class Recurrent:
+    """A subclass has an `op` and its `args`, inputs `x`, the output's `width`, and `state_floats`."""
 
     def run(self, runtime, steps):
         """Each step is (start, count, how many of them its state keeps)."""
-        args = {"key_heads": 2, "value_heads": 4, "key_dim": 9, "value_dim": 37, "taps": 4, "tiled": self.tiled}
-        args |= {"rates": -np.exp(self.rates) if self.tiled else self.rates, "log_rates": not self.tiled}
-        args |= {"convolution": self.filters, "decay_bias": self.bias, "norm": {"weight": self.gains, "epsilon": 0.01}}
-        args["states"], out = np.full(2 * (560 + 4 * 9 * 64), np.nan, np.float32), np.zeros((12, 148), np.float32)
+        held, out = np.full(2 * self.state_floats, np.nan, np.float32), np.zeros((TOKENS, self.width), np.float32)
         for index, (start, count, kept) in enumerate(steps):
             states = {"state_from": index % 2, "state_to": 1 - index % 2, "state_after": kept}
-            own = {"in": rows(self.x[start:][:count]), "out": rows(out[start:][:count])}
-            run(runtime, "delta", args | own, sequence(count, start, **states))
+            own = {"in": rows(self.x[start:][:count]), "out": rows(out[start:][:count]), "states": held}
+            run(runtime, self.op, self.args | own, sequence(count, start, **states))
         return out
+
+
+class DeltaNet(Recurrent):
+    """Two key heads of 9, four value heads of 37, and four taps."""
+
+    op, width, state_floats = "delta", 148, 560 + 4 * 9 * 64
+
+    def __init__(self, tiled=False):
+        rng, self.tiled = np.random.default_rng(0), tiled
+        self.x, self.filters = normal(rng, TOKENS, 184 + 4 * 39), normal(rng, 184, 4)
+        self.rates, self.bias, self.gains = normal(rng, 4) - 1, normal(rng, 4), normal(rng, 37)
+        self.x[5, -4:] = 90, -800, 40, 0
+        self.args = {"key_heads": 2, "value_heads": 4, "key_dim": 9, "value_dim": 37, "taps": 4, "tiled": tiled}
+        self.args |= {"rates": -np.exp(self.rates) if tiled else self.rates, "log_rates": not tiled}
+        self.args |= {"convolution": self.filters, "decay_bias": self.bias}
+        self.args["norm"] = {"weight": self.gains, "epsilon": 0.01}
 
     def in_float64(self):
         mixed, gates, b, a = np.split(self.x.astype(np.float64), [184, 332, 336], 1)
-        padded = np.pad(mixed, ((3, 0), (0, 0)))
-        mixed = sum(padded[tap:][:12] * self.filters[:, tap] for tap in range(4))
+        mixed = convolved(mixed, self.filters)
         q, k, v = np.split(mixed * sigmoid(mixed), [18, 36], 1)
-        q, k = (t.reshape(12, 2, 9)[:, [0, 1, 0, 1] if self.tiled else [0, 0, 1, 1]] for t in (q, k))
+        q, k = (t.reshape(TOKENS, 2, 9)[:, [0, 1, 0, 1] if self.tiled else [0, 0, 1, 1]] for t in (q, k))
         q, k = (t / np.sqrt((t**2).sum(-1, keepdims=True) + 1e-6) for t in (q, k))
-        state, out = np.zeros((4, 9, 37)), np.zeros((12, 4, 37))
-        for t in range(12):
+        state, out = np.zeros((4, 9, 37)), np.zeros((TOKENS, 4, 37))
+        for t in range(TOKENS):
             state *= np.exp(-np.exp(self.rates) * np.logaddexp(0, a[t] + self.bias))[:, None, None]
             change = sigmoid(b[t])[:, None] * (v[t].reshape(4, 37) - np.einsum("hk,hkv->hv", k[t], state))
             state += k[t][:, :, None] * change[:, None]
             out[t] = np.einsum("hk,hkv->hv", q[t] / 3, state)
         normed = out / np.sqrt((out**2).mean(-1, keepdims=True) + 0.01) * self.gains
-        return normed.reshape(12, -1) * gates * sigmoid(gates)
+        return normed.reshape(TOKENS, -1) * gates * sigmoid(gates)
 
 
-@pytest.mark.parametrize("tiled", [False, True])
-def test_the_recurrent_layer_does_not_depend_on_chunks_or_replay(runtime, tiled):
-    layer = Recurrence(tiled)
-    whole = layer.run(PORTABLE, [(0, 12, 12)])
+class Mamba(Recurrent):
+    """Six heads in two groups, with states of 9 rows. Some time steps are tiny, and some pass each limit."""
+
+    op = "mamba2"
+
+    def __init__(self, dim=37, limits=(0.0, 1e30), biased=True):
+        rng, self.dim, self.limits = np.random.default_rng(0), dim, limits
+        self.width, channels = 6 * dim, 6 * dim + 36
+        self.x, self.filters = normal(rng, TOKENS, self.width + channels + 6), normal(rng, channels, 4)
+        self.bias, self.gains = normal(rng, channels) * biased, normal(rng, self.width)
+        self.rates, self.step_bias, self.skips = normal(rng, 3, 6)
+        self.x[5, -4:] = 90, -800, 17, -9
+        self.state_floats = -(-3 * channels // 16) * 16 + 6 * 9 * -(-dim // 32) * 32
+        self.args = {"heads": 6, "groups": 2, "head_dim": dim, "state_size": 9, "taps": 4, "log_rates": biased}
+        self.args |= {"convolution": self.filters, "convolution_bias": self.bias if biased else None}
+        self.args |= {"rates": self.rates if biased else -np.exp(self.rates), "skips": self.skips}
+        self.args |= {"step_bias": self.step_bias, "least_step": limits[0], "most_step": limits[1]}
+        self.args["norm"] = {"weight": self.gains, "epsilon": 0.01}
+
+    def in_float64(self):
+        gates, mixed, steps = np.split(self.x.astype(np.float64), [self.width, -6], 1)
+        mixed = convolved(mixed, self.filters) + self.bias
+        x, b, c = np.split(mixed * sigmoid(mixed), [self.width, -18], 1)
+        x, (b, c) = x.reshape(TOKENS, 6, -1), (each.reshape(TOKENS, 2, 9).repeat(3, 1) for each in (b, c))
+        steps = np.logaddexp(0, steps + self.step_bias).clip(*self.limits)
+        state, out = np.zeros((6, 9, self.dim)), x * self.skips[:, None]
+        for t in range(TOKENS):
+            state *= np.exp(-np.exp(self.rates) * steps[t])[:, None, None]
+            state += np.einsum("h,hn,hp->hnp", steps[t], b[t], x[t])
+            out[t] += np.einsum("hn,hnp->hp", c[t], state)
+        groups = (out.reshape(TOKENS, -1) * gates * sigmoid(gates)).reshape(TOKENS, 2, -1)
+        return (groups / np.sqrt((groups**2).mean(-1, keepdims=True) + 0.01)).reshape(TOKENS, -1) * self.gains
+
+
+class ShortConv(Recurrent):
+    op, width = "short_conv", 37
+
+    def __init__(self, taps=3):
+        rng = np.random.default_rng(0)
+        self.x, self.filters, self.bias = normal(rng, TOKENS, 111), normal(rng, 37, taps), normal(rng, 37)
+        self.state_floats = -(-(taps - 1) * 37 // 16) * 16
+        self.args = {"width": 37, "taps": taps, "convolution": self.filters, "convolution_bias": self.bias}
+
+    def in_float64(self):
+        b, c, x = np.split(self.x.astype(np.float64), 3, 1)
+        return c * (convolved(b * x, self.filters) + self.bias)
+
+
+RECURRENT = {
+    "delta": DeltaNet,
+    "delta tiled": lambda: DeltaNet(tiled=True),
+    "mamba": Mamba,
+    "mamba with limits": lambda: Mamba(64, (0.3, 1.5), biased=False),
+    "mamba with ragged blocks": lambda: Mamba(53),
+    "short convolution": ShortConv,
+    "long convolution": lambda: ShortConv(7),
+}
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+def test_a_recurrent_layer_does_not_depend_on_chunks_or_replay(runtime, name):
+    layer = RECURRENT[name]()
+    whole = layer.run(PORTABLE, [(0, TOKENS, TOKENS)])
     np.testing.assert_allclose(whole, layer.in_float64(), atol=5e-5)
-    assert_same_bits(layer.run(runtime, [(0, 1, 1), (1, 5, 1), (2, 4, 2), (4, 7, 7), (11, 1, 1)]), whole)
+    steps = [(0, 3, 1), (1, 5, 1), (2, 4, 2), (4, 7, 7), (11, 1, 1), (12, 23, 18), (30, 5, 5)]
+    assert_same_bits(layer.run(runtime, steps), whole)
 
 
+def test_a_tiny_time_step_keeps_its_precision(runtime):
+    """With no skip, the whole output is in proportion to the steps."""
+    layer = Mamba()
+    layer.x[:, -6:], layer.skips[:], layer.args["norm"]["epsilon"] = -14, 0, 1.0
+    expected = layer.in_float64() / 10  # its epsilon is a hundredth, and outweighs the squares
+    errors = np.abs(layer.run(runtime, [(0, TOKENS, TOKENS)]) - expected)
+    assert errors.max() < 1e-5 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("kind", [DeltaNet, Mamba, ShortConv])
 @pytest.mark.parametrize(
     "states", [{}, {"state_from": 0, "state_to": 0}, {"state_from": 2, "state_to": 0}, {"state_from": 0, "state_to": 2}]
 )
-def test_states_are_checked(runtime, states, monkeypatch):
+def test_states_are_checked(runtime, kind, states, monkeypatch):
     given = states | {"state_after": 1} if states else {}
     monkeypatch.setitem(globals(), "sequence", lambda count, start, real=sequence, **_: real(count, start, **given))
     with pytest.raises(ValueError, match="state_"):
-        Recurrence(False).run(runtime, [(1, 1, 1)])
+        kind().run(runtime, [(1, 1, 1)])
+
+
+SHORT = np.ones(5, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "named"),
+    [
+        *((Mamba, {name: SHORT}, name) for name in ("convolution", "convolution_bias", "rates", "step_bias", "skips")),
+        (Mamba, {"norm": {"weight": SHORT, "epsilon": 0.0}}, "weight"),
+        (Mamba, {"groups": 4, "state_size": 4}, "groups"),
+        (Mamba, {"state_size": 8}, "in"),
+        (Mamba, {"most_step": float("nan")}, "most_step"),
+        (ShortConv, {"width": 36}, "in"),
+        (ShortConv, {"taps": 1}, "taps"),
+        (ShortConv, {"taps": 17}, "taps"),
+    ],
+)
+def test_a_recurrent_layers_sizes_are_checked(kind, changes, named):
+    layer = kind()
+    layer.args |= changes
+    with pytest.raises(ValueError, match=f"^{named}:"):
+        layer.run(PORTABLE, [(0, 1, 1)])

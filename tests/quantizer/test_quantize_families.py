@@ -15,7 +15,8 @@ from tokenloom.quantizer import rounding, run, sensitivity
 
 IDS = toys.random_ids(64, seed=1)
 QUICK = ("gemma4", "phi3", "gpt-oss", "qwen3.5-moe")
-FLOAT = r"embed|lm_head|norm|router|\.gate\.|shared_expert_gate|in_proj_(a|b|ba)\.|kv_b_proj|per_layer_model_projection"
+FLOAT = r"embed|lm_head|norm|router|\.gate\.|attn\.gate_proj|shared_expert_gate|"
+FLOAT += r"in_proj_(a|b|ba)\.|kv_b_proj|per_layer_model_projection"
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +41,7 @@ def checked_logits(source, folder):
     for stored, part in ("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj"):
         targets |= {name.replace(part, stored): tensor for name, tensor in targets.items()}
     for name, weight in layers.items():
+        name = name.replace("backbone", "model")
         targets[name if name in targets else name.replace("block_sparse_moe", "mlp")].copy_(weight.T)
     assert [name for name, tensor in rest.items() if tensor.ndim == 2 and not re.search(FLOAT, name)] == []
     assert [name for name in layers if re.search(FLOAT, f"{name}.")] == []

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import torch
 
-from support import gguf_files, toys, vocabularies
+from support import gguf_files, gguf_hybrids, toys, vocabularies
 from support.formats import rotary_pairs
 from tokenloom.models import FAMILIES
 
@@ -110,6 +110,10 @@ def metadata(model, architecture):
     elif architecture.startswith(("qwen35", "qwen3next")):
         keys["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
         keys["full_attention_interval"] = config["layer_types"].index("full_attention") + 1
+    if config["model_type"] in gguf_hybrids.MODEL_TYPES:
+        keys = gguf_hybrids.metadata(model, keys)
+    if architecture.startswith("nemotron_h"):
+        return keys, {}
     rope, tensors = _rope(
         config, keys.get("attention.key_length", config["hidden_size"] // keys["attention.head_count"])
     )
@@ -140,6 +144,8 @@ def _experts(architecture, name, tensor):
 
 def rearranged(config, architecture, names, name, tensor):
     """By their GGUF names. Elements only move."""
+    if config.model_type in gguf_hybrids.MODEL_TYPES:
+        return gguf_hybrids.rearranged(config, name, tensor)
     layer, part = match.groups() if (match := re.search(r"layers\.(\d+)\.(.*)", name)) else (None, name)
     if re.match(r"(mlp\.|block_sparse_moe\.)?experts\.", part):
         return {f"blk.{layer}.{each}": values for each, values in _experts(architecture, part, tensor).items()}
@@ -182,8 +188,11 @@ def write(folder, path, kind="F32", *, fused=False, edit=lambda writer: None):
     model, rng = toys.oracle(folder), np.random.default_rng(0)
     config = model.config
     architecture = "llama" if config.model_type == "mistral" else FAMILIES[config.model_type].gguf
-    (known,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(known, config.num_hidden_layers)
+    if config.model_type in gguf_hybrids.MODEL_TYPES:
+        architecture, names = gguf_hybrids.architecture(config), None
+    else:
+        (known,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+        names = gguf.get_tensor_name_map(known, config.num_hidden_layers)
     keys, vectors = metadata(model, architecture)
     tensors = {name: (values, gguf.GGMLQuantizationType.F32) for name, values in vectors.items()}
     for name, tensor in model.state_dict().items():
@@ -192,7 +201,9 @@ def write(folder, path, kind="F32", *, fused=False, edit=lambda writer: None):
         flat = _converted(architecture, name, tensor).flatten()
         places = torch.arange(tensor.numel()).reshape(tensor.shape)
         for stored, at in rearranged(config, architecture, names, name, places).items():
-            is_large = at.ndim > 1 and stored.endswith(".weight") and not re.search("conv1d|gate_inp", stored)
+            is_large = (
+                at.ndim > 1 and stored.endswith(".weight") and not re.search(r"conv(1d)?\.weight|gate_inp|norm", stored)
+            )
             own = gguf.GGMLQuantizationType[kind if is_large else "F32"]
             data = gguf_files.encode(flat[at].numpy(), own.name, rng)
             tensors[stored] = data, own

@@ -122,6 +122,25 @@ _SIGMOID_EXPERTS = {
     "norm_topk_prob": True,
 }
 _MINISTRAL3_ROPE = _YARN | {"original_max_position_embeddings": 16, "mscale": 1.0, "mscale_all_dim": 0.5}
+_LFM = _BASE | {"num_hidden_layers": 3, "conv_bias": True, "norm_eps": 0.02}
+_LFM3_ROPES = _GEMMA4["rope_parameters"] | {_FULL: _GEMMA4["rope_parameters"][_FULL] | {"partial_rotary_factor": 0.5}}
+_GRANITE_HYBRID = _GRANITE | {
+    "layer_types": [_LINEAR, _FULL],
+    "position_embedding_type": "rope",
+    "num_local_experts": 4,
+    "intermediate_size": 32,
+    "shared_intermediate_size": 64,
+    **{f"mamba_{name}": size for name, size in {"n_heads": 8, "n_groups": 2, "d_state": 16, "chunk_size": 32}.items()},
+    "mamba_proj_bias": True,
+    "time_step_limit": [0.1, 1.0],
+}
+_NEMOTRON_H = {key: value for key, value in _WIDE_HEADS.items() if key != "num_hidden_layers"} | {
+    "layers_block_type": [_LINEAR, "mlp", _FULL, "moe"],
+    **_SIGMOID_EXPERTS,
+    **{"n_shared_experts": 1, "moe_shared_expert_intermediate_size": 64, "moe_latent_size": 32},
+    **{"mamba_num_heads": 8, "mamba_head_dim": 12, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 32},
+    **{"use_bias": True, "mlp_bias": True, "layer_norm_epsilon": 0.02},
+}
 
 # Each has all its family's features switched on.
 FAMILY_TOYS = {
@@ -209,6 +228,27 @@ FAMILY_TOYS = {
         _WIDE_HEADS | {"num_local_experts": 4, "num_experts_per_tok": 2, "rotary_dim": 16},
         "float32",
     ),
+    "lfm2": (
+        "lfm2",
+        _LFM | {"layer_types": ["conv", _FULL, "conv"], "intermediate_size": 140, "block_multiple_of": 32},
+        "float32",
+    ),
+    "lfm2-moe": (
+        "lfm2_moe",
+        _LFM
+        | _EXPERTS
+        | {"num_hidden_layers": 2, "layer_types": [_FULL, "conv"], "num_dense_layers": 1, "routed_scaling_factor": 1.5},
+        "float32",
+    ),
+    "lfm3": (
+        "lfm3",
+        _LFM
+        | {"layer_types": [_SLIDING, "conv", _FULL], "head_dim": 32, "sliding_window": WINDOW}
+        | {"attention_bias": True, "rope_parameters": _LFM3_ROPES},
+        "float32",
+    ),
+    "granite-hybrid": ("granitemoehybrid", _GRANITE_HYBRID, "float32"),
+    "nemotron-h": ("nemotron_h", _NEMOTRON_H, "float32"),
 }
 ZERO_CENTRED = ("Gemma2RMSNorm", "Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm", "Qwen3NextRMSNorm")
 
@@ -250,7 +290,7 @@ def _spread(model, key, parameter):
         return 0.0, 4.0  # often past gpt-oss's limit
     if leaf == "down_proj" and model.config.model_type == "gpt_oss":
         return 0.0, 0.02
-    if owner.endswith("conv1d"):
+    if owner.endswith(("conv1d", "conv.conv")):
         return 0.0, 0.5
     if owner.endswith(("q_norm", "k_norm")) and model.config.model_type == "gemma4_text":
         return 0.5, 0.1  # its scores are not scaled

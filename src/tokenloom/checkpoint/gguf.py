@@ -21,7 +21,7 @@ from tokenloom.checkpoint.tensor import Tensor, check_apart
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.errors import CheckpointError
 
-_NAME = re.compile(r"(?:blk\.([0-9]{1,9})\.)?(\w+)(.*)")
+_NAME = re.compile(r"(?:blk\.([0-9]{1,9})\.)?((?:shortconv\.)?\w+)(.*)")
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",

@@ -1,4 +1,4 @@
-"""The kinds of recurrent layer. Each has an operation in native/ops/, and a function in backends/torch/recurrent.py."""
+"""The kinds of recurrent layer. native/ops/recurrent.cpp and backends/torch/recurrent.py compute each."""
 
 from dataclasses import dataclass
 
@@ -35,3 +35,57 @@ class DeltaNet(Recurrent):
     @property
     def memory_shape(self) -> tuple[int, int, int]:
         return self.value_heads, self.key_dim, self.value_dim
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Mamba2(Recurrent):
+    """Mamba-2. The outputs of `inputs` are gates, x, every group's B, every group's C, then each head's time step.
+
+    x, B and C go through a causal convolution and SiLU. A group is a run of heads, and each head has a state S,
+    [state_size, head_dim]:
+
+        dt = clamp(softplus(step + step_bias), least_step, most_step)
+        S = exp(rate * dt) * S + outer(B, dt * x);  y = C @ S + skip * x
+
+    The output is `norm(y * silu(gate))`. The norm has a weight for every output, but takes each group apart.
+    """
+
+    kind = "mamba2"
+
+    heads: int
+    head_dim: int
+    state_size: int
+    groups: int
+    convolution_bias: Tensor | None
+    rates: Tensor  # as in DeltaNet
+    step_bias: Tensor
+    skips: Tensor
+    least_step: float
+    most_step: float
+    log_rates: bool
+
+    @property
+    def channels(self) -> int:
+        return self.heads * self.head_dim + 2 * self.groups * self.state_size
+
+    @property
+    def memory_shape(self) -> tuple[int, int, int]:
+        return self.heads, self.state_size, self.head_dim
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ShortConv(Recurrent):
+    """LFM2's gated short convolution. The outputs of `inputs` are B, C and x, and it gives `C * convolution(B * x)`."""
+
+    kind = "short_conv"
+
+    width: int
+    convolution_bias: Tensor | None
+
+    @property
+    def channels(self) -> int:
+        return self.width
+
+    @property
+    def memory_shape(self) -> tuple[int, int, int]:
+        return 0, 0, 0

@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from tokenloom.backends.torch.constants import RecurrentParams
 from tokenloom.backends.torch.functions import normalise
-from tokenloom.backends.torch.scans import delta_rule
+from tokenloom.backends.torch.scans import delta_rule, selective_scan
 from tokenloom.models.architecture import Recurrent
-from tokenloom.models.recurrent import DeltaNet
+from tokenloom.models.recurrent import DeltaNet, Mamba2, ShortConv
 
 
 class State(NamedTuple):
@@ -40,7 +40,8 @@ def _convolve(fresh: Tensor, own: RecurrentParams, state: State) -> tuple[Tensor
     out = history[:, :tokens] * own.taps[0]
     for tap in range(1, len(own.taps)):
         out = out.addcmul(history[:, tap : tap + tokens], own.taps[tap])
-    return out, history[:, tokens:]
+    bias = own.vectors.get("convolution_bias")
+    return out if bias is None else out + bias, history[:, tokens:]
 
 
 def _rates(own: RecurrentParams, logarithms: bool) -> Tensor:
@@ -71,8 +72,32 @@ def _delta_net(inputs: Tensor, delta: DeltaNet, own: RecurrentParams, state: Sta
     return normalise(out, delta.norm, own.gain).flatten(2) * functional.silu(gates), State(recent, memory)
 
 
+def _mamba2(inputs: Tensor, mamba: Mamba2, own: RecurrentParams, state: State) -> tuple[Tensor, State]:
+    inner = mamba.heads * mamba.head_dim
+    gates, fresh, steps = inputs.split_with_sizes([inner, mamba.channels, mamba.heads], -1)
+    convolved, recent = _convolve(fresh, own, state)
+    x, shared = functional.silu(convolved).tensor_split([inner], -1)
+    x = x.unflatten(-1, (mamba.heads, -1))
+    b, c = shared.unflatten(-1, (2, mamba.groups, -1)).repeat_interleave(mamba.heads // mamba.groups, 3).unbind(2)
+    steps = functional.softplus(steps + own.vectors["step_bias"]).clamp(mamba.least_step, mamba.most_step)[..., None]
+    y, memory = selective_scan([c, b, steps * x, steps * _rates(own, mamba.log_rates)[:, None]], state.memory)
+    gated = (y + own.vectors["skips"][:, None] * x).flatten(2) * functional.silu(gates)
+    assert mamba.norm
+    assert own.gain is not None
+    out = normalise(gated.unflatten(-1, (mamba.groups, -1)), mamba.norm, None).flatten(2) * own.gain
+    return out, State(recent, memory)
+
+
+def _short_conv(inputs: Tensor, _: ShortConv, own: RecurrentParams, state: State) -> tuple[Tensor, State]:
+    b, c, x = inputs.chunk(3, -1)
+    convolved, recent = _convolve(b * x, own, state)
+    return c * convolved, State(recent, state.memory)
+
+
 _KINDS: dict[str, Callable[[Tensor, Any, RecurrentParams, State], tuple[Tensor, State]]] = {
     DeltaNet.kind: _delta_net,
+    Mamba2.kind: _mamba2,
+    ShortConv.kind: _short_conv,
 }
 
 
