@@ -11,13 +11,15 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import numpy.typing as npt
 
+from benchmarks.shapes import SHAPES, Shape
 from tokenloom.checkpoint import hub
 from tokenloom.checkpoint.safetensors import read_safetensors
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HUB_MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
-NAMES = [*HUB_MODELS, "1B"]
+NAMES = [*HUB_MODELS, "1B", *SHAPES]
 DEFAULT_STORE = Path(__file__).parent.parent / "build" / "benchmarks"
 
 
@@ -71,6 +73,10 @@ def prefill_work(folder: Path) -> int:
     )
 
 
+def work_of(name: str, store: Path) -> int:
+    return SHAPES[name].prefill_work if name in SHAPES else prefill_work(folder_of(name, store))
+
+
 def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
     stored = json.loads((folder / "tokenizer.json").read_text())
     tokens = sorted(stored["model"]["vocab"], key=stored["model"]["vocab"].get)
@@ -80,6 +86,31 @@ def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
     writer.add_token_list(tokens)
     writer.add_token_types([gguf.TokenType["CONTROL" if id in special else "NORMAL"] for id in range(len(tokens))])
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
+
+
+def _add_tensor(writer: gguf.GGUFWriter, name: str, values: npt.NDArray[np.float32], kind: str) -> None:
+    """Outside the layers, a quantised matrix is Q8_0."""
+    stored = gguf.GGMLQuantizationType[kind if name.startswith("blk.") or kind in ("F32", "BF16") else "Q8_0"]
+    writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), stored), raw_dtype=stored)
+
+
+def _finish(writer: gguf.GGUFWriter, kind: str) -> None:
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _write_shape(shape: Shape, tokenizer: Path, path: Path, kind: str) -> None:
+    writer = gguf.GGUFWriter(path, shape.architecture)
+    for key, value in shape.keys.items():
+        stored = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"{shape.architecture}.{key}", value, stored)
+    _add_tokenizer(writer, tokenizer)
+    for name, values, is_matrix in shape.tensors():
+        _add_tensor(writer, name, values, kind if is_matrix else "F32")
+    _finish(writer, kind)
 
 
 def _write_gguf(folder: Path, path: Path, kind: str) -> None:
@@ -96,7 +127,6 @@ def _write_gguf(folder: Path, path: Path, kind: str) -> None:
     writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
     writer.add_rope_dimension_count(config["hidden_size"] // heads)
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
     _add_tokenizer(writer, folder)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
@@ -104,16 +134,9 @@ def _write_gguf(folder: Path, path: Path, kind: str) -> None:
         values = np.array(tensor.floats()).reshape(tensor.shape)
         if count := {"q_proj": heads, "k_proj": key_heads}.get(name.split(".")[-2]):  # GGUF rotates neighbours
             values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
-        in_layer = ".layers." in name
-        stored = gguf.GGMLQuantizationType[
-            "F32" if values.ndim == 1 else kind if in_layer or kind == "BF16" else "Q8_0"
-        ]
-        data = gguf.quantize(np.ascontiguousarray(values), stored)
-        writer.add_tensor(str(names.get_name(name, try_suffixes=(".weight",))), data, raw_dtype=stored)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+        stored = str(names.get_name(name, try_suffixes=(".weight",)))
+        _add_tensor(writer, stored, values, "F32" if values.ndim == 1 else kind)
+    _finish(writer, kind)
 
 
 def gguf_of(name: str, kind: str, store: Path, quantizer: Path | None) -> Path:
@@ -124,6 +147,8 @@ def gguf_of(name: str, kind: str, store: Path, quantizer: Path | None) -> Path:
             if quantizer and kind != "BF16":
                 source = gguf_of(name, "BF16", store, quantizer)
                 subprocess.run([quantizer, source, partial, kind], check=True, capture_output=True)
+            elif name in SHAPES:
+                _write_shape(SHAPES[name], folder_of("135M", store), partial, kind)
             else:
                 _write_gguf(folder_of(name, store), partial, kind)
     return path

@@ -22,6 +22,8 @@ FILES = {
     ("1.7B", "Q8_0"): _BOTH,
     ("1B", "Q2_K"): _BOTH,
     ("1B", "BF16"): _BOTH,
+    ("LFM2", "Q4_K_M"): _BOTH,
+    ("Granite-H", "Q4_K_M"): _BOTH,
     ("360M", "Q4_0"): ["long-prefill", "deep-decode"],
     ("135M", "Q4_0"): _BOTH,
 }
@@ -80,7 +82,7 @@ class Race:
         options = self._options
         self._run("limits")
         for name, kind, chosen in self._chosen():
-            self.results["work"][name] = models.prefill_work(models.folder_of(name, options.store))
+            self.results["work"][name] = models.work_of(name, options.store)
             file = models.gguf_of(name, kind, options.store, quantizer)
             if "steps" in chosen and "tokenloom" in self._engines:
                 self._run(f"steps/{name}/{kind}", path=file)
@@ -123,7 +125,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--engines", nargs="+", choices=engines, default=engines)
     parser.add_argument("--threads", type=count, default=2)
     parser.add_argument("--rounds", type=count, default=2)
-    parser.add_argument("--store", type=Path, default=models.DEFAULT_STORE, help="where the models are kept (14 GB)")
+    parser.add_argument("--store", type=Path, default=models.DEFAULT_STORE, help="where the models are kept (21 GB)")
     again = parser.add_mutually_exclusive_group()
     again.add_argument("--resume", action="store_true", help="add these rounds to the last race's")
     again.add_argument("--retime", action="store_true", help="replace the chosen rates in the last race")

@@ -7,12 +7,13 @@ from typing import Any
 
 from benchmarks.models import HUB_MODELS
 from benchmarks.runners import WORKS
+from benchmarks.shapes import SHAPES
 
 DOCS = Path(__file__).parent.parent / "docs"
 PEERS = {"ik_llama.cpp": "ik_llama.cpp", "llama.cpp": "llama.cpp", "openvino": "OpenVINO GenAI"}
 ENGINES = {"tokenloom": "Tokenloom"} | PEERS
 _COLOURS = ("#0b6e99", "#c2452d", "#e69f00", "#999999")
-_MODELS = ("1.7B", "1B", "360M", "135M")
+_MODELS = ("1.7B", "1B", "360M", "135M", *SHAPES)
 
 
 @dataclass(frozen=True)
