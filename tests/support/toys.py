@@ -138,7 +138,7 @@ _NEMOTRON_H = {key: value for key, value in _WIDE_HEADS.items() if key != "num_h
     "layers_block_type": [_LINEAR, "mlp", _FULL, "moe"],
     **_SIGMOID_EXPERTS,
     **{"n_shared_experts": 1, "moe_shared_expert_intermediate_size": 64, "moe_latent_size": 32},
-    **{"mamba_num_heads": 8, "mamba_head_dim": 12, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 32},
+    **{"mamba_num_heads": 8, "mamba_head_dim": 24, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 32},
     **{"use_bias": True, "mlp_bias": True, "layer_norm_epsilon": 0.02},
 }
 
