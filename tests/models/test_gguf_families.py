@@ -43,7 +43,6 @@ STORABLE = {
     **{name: {"conv_bias": False} for name in ("lfm2", "lfm3")},
     "lfm2-moe": {"conv_bias": False, "routed_scaling_factor": 1.0},
     "granite-hybrid": {"position_embedding_type": "nope", "time_step_limit": [0.0, 1e9]},
-    "nemotron-h": {"layers_block_type": ["linear_attention", "full_attention", "moe"]},
     "gemma2": {"query_pre_attn_scalar": 32},
     "gemma3": {"query_pre_attn_scalar": 32} | _GEMMA3_LAYERS,
 }

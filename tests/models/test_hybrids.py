@@ -45,6 +45,12 @@ def test_a_variant_from_a_folder_and_from_gguf(tmp_path, variant, request):
     assert distance(logits(tmp_path / "toy.gguf"), expected) < CLOSE
 
 
+def test_a_granite_without_rope_needs_no_base(tmp_path):
+    toys.write_toy("granite-hybrid", tmp_path, **STORABLE["granite-hybrid"])
+    reference = gguf_families.write(tmp_path, tmp_path / "toy.gguf", edit=dropping("granitehybrid.rope.freq_base"))
+    assert distance(logits(tmp_path / "toy.gguf"), logits_of(reference, IDS)) < CLOSE
+
+
 def test_a_model_with_no_attention_keeps_only_states(tmp_path):
     toys.write_toy("granite-hybrid", tmp_path, layer_types=None, use_cache=False)  # transformers has no such cache
     with tokenloom.load(tmp_path, precision="exact", threads=1) as model:

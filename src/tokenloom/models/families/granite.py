@@ -35,13 +35,14 @@ class Granite(LlamaLike, model_type="granite", gguf="granite"):
         key_heads = {*metadata.per_layer("attention.head_count_kv", config["num_attention_heads"])} - {0}
         if len(key_heads) != 1:
             metadata.refuse("attention.head_count_kv", "the same in every layer that attends")
+        rotates = metadata.flag("rope.scaling.finetuned", default=True)
         return config | {
             "intermediate_size": metadata.count("feed_forward_length"),
             "num_key_value_heads": key_heads.pop(),
             "attention_bias": any(name.endswith("attn_output.bias") for name in metadata.tensors),
             "mlp_bias": "blk.0.ffn_up.bias" in metadata.tensors,
-            "rope_parameters": metadata.rope(),
-            "position_embedding_type": "rope" if metadata.flag("rope.scaling.finetuned", default=True) else "nope",
+            "rope_parameters": metadata.rope() if rotates or metadata.get("rope.freq_base") else None,
+            "position_embedding_type": "rope" if rotates else "nope",
             "attention_multiplier": metadata.number("attention.scale", low=1e-9),
             "logits_scaling": metadata.number("logit_scale"),
             "embedding_multiplier": metadata.number("embedding_scale", default=1) or 1,

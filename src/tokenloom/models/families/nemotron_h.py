@@ -49,6 +49,15 @@ def _layer_kinds(config: Config) -> list[object]:
     return kinds
 
 
+def _gguf_kind(metadata: Metadata, index: int, attends: bool) -> str:
+    """The tensors decide, since the converter gives a plain MLP no size if the config has fields for experts."""
+    if f"blk.{index}.ffn_up.weight" in metadata.tensors:
+        return "mlp"
+    if f"blk.{index}.ffn_gate_inp.weight" in metadata.tensors:
+        return "moe"
+    return FULL if attends else "mamba"
+
+
 class NemotronH(LlamaLike, model_type="nemotron_h", gguf="nemotron_h"):
     covers = "Nemotron-H, Nano 2 and 3: Mamba-2 layers, squared ReLU, experts that may be latent"
     defaults = {
@@ -100,9 +109,8 @@ class NemotronH(LlamaLike, model_type="nemotron_h", gguf="nemotron_h"):
         head_dim = metadata.count("attention.key_length")
         metadata.require("attention.value_length", head_dim, "the head size")
         key_heads, attends = shared_size(metadata, "attention.head_count_kv")
-        inner, feeds = shared_size(metadata, "feed_forward_length")
-        feeding = "moe" if metadata.size("expert_count") else "mlp"
-        kinds = [feeding if fed else FULL if attend else "mamba" for attend, fed in zip(attends, feeds, strict=True)]
+        kinds = [_gguf_kind(metadata, index, each) for index, each in enumerate(attends)]
+        up = metadata.tensors[f"blk.{kinds.index('mlp')}.ffn_up.weight"] if "mlp" in kinds else None
         config = _MAMBA.from_gguf(metadata) | {
             "model_type": NemotronH.model_type,
             "hidden_size": metadata.count("embedding_length"),
@@ -111,13 +119,13 @@ class NemotronH(LlamaLike, model_type="nemotron_h", gguf="nemotron_h"):
             "num_attention_heads": metadata.count("attention.head_count"),
             "num_key_value_heads": key_heads,
             "head_dim": head_dim,
-            "intermediate_size": inner,
+            "intermediate_size": up.shape[0] if up and up.shape else None,
             "max_position_embeddings": metadata.count("context_length"),
             "layer_norm_epsilon": metadata.number("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"),
             "attention_bias": has_tensor(metadata, ".attn_output.bias"),
             "mlp_bias": has_tensor(metadata, ".ffn_up.bias") or has_tensor(metadata, ".ffn_up_shexp.bias"),
         }
-        if feeding == "mlp":
+        if not metadata.size("expert_count"):
             return config
         metadata.require("expert_shared_count", 1, "the number of shared experts")
         return config | {
