@@ -1,7 +1,10 @@
 """The families with convolutions or Mamba-2 layers, in the forms that are published and that their toys lack."""
 
+import contextlib
 import math
 import warnings
+from dataclasses import replace
+from random import Random
 
 import numpy as np
 import pytest
@@ -15,8 +18,12 @@ from test_gguf_families import STORABLE, dropping, setting
 
 import tokenloom
 from tokenloom import CheckpointError
+from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.gguf import checkpoint_of
+from tokenloom.checkpoint.gguf_file import GgufFile, read_gguf_file
 from tokenloom.loading.routing import read_native
 from tokenloom.loading.sources import resolve
+from tokenloom.models import GGUF_FAMILIES, describe
 
 _DENSE = {"num_local_experts": 0, "num_experts_per_tok": 0}
 # Each is quick, or else needs --full.
@@ -147,3 +154,31 @@ def test_gguf_metadata_is_refused_by_name(copy_of, tmp_path, name, edit, message
     gguf_families.write(copy_of(name), tmp_path / "toy.gguf", edit=edit)
     with pytest.raises(CheckpointError, match=message):
         read_native(resolve(tmp_path / "toy.gguf"))
+
+
+ODD_VALUES = [None, 0, -1, 3, 2**31 - 1, 0.5, math.nan, True, "x", [], [1], [[], None, {}], {"x": 1}]
+
+
+@pytest.mark.parametrize("name", ["lfm2", "lfm2-moe", "lfm3", "granite-hybrid", "nemotron-h"])
+def test_damaged_fields_and_shapes_raise_nothing_but_a_refusal(copy_of, name, request):
+    def describe_folder(field, value):
+        describe(Config(folder, whole.config.values | {field: value}), whole.weights.anew())
+
+    def describe_gguf(keys, tensors):
+        found = checkpoint_of(
+            GgufFile(Config(folder, file.metadata.values | keys), file.tensors | tensors), GGUF_FAMILIES
+        )
+        describe(found.config, found.weights)
+
+    whole = read_native(resolve(folder := copy_of(name)))[0]
+    gguf_families.write(folder, folder / "toy.gguf")
+    file = read_gguf_file(folder / "toy.gguf")
+    keys = [key for key in file.metadata.values if not key.startswith(("general.", "tokenizer."))]
+    cases = [(describe_folder, field, value) for field in whole.config.values for value in ODD_VALUES]
+    cases += [(describe_gguf, {key: value}, {}) for key in keys for value in ODD_VALUES]
+    for stored, tensor in file.tensors.items():
+        shapes = (size := math.prod(tensor.shape),), (1, size), (size, 1, 1), tensor.shape[::-1]
+        cases += [(describe_gguf, {}, {stored: replace(tensor, shape=shape)}) for shape in shapes]
+    for attempt, *changes in cases if request.config.getoption("full") else Random(0).sample(cases, 60):
+        with contextlib.suppress(CheckpointError):
+            attempt(*changes)
