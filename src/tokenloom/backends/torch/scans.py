@@ -10,7 +10,8 @@ CHUNK_TOKENS = 64
 def _chunked(x: Tensor) -> Tensor:
     """From [sequences, tokens, heads, width] to [chunks, sequences, heads, size, width], padded with zeros."""
     size = min(x.shape[1], CHUNK_TOKENS)
-    return functional.pad(x, (0, 0, 0, 0, 0, -x.shape[1] % size)).unflatten(1, (-1, size)).permute(1, 0, 3, 2, 4)
+    chunks: Tensor = functional.pad(x, (0, 0, 0, 0, 0, -x.shape[1] % size)).unflatten(1, (-1, size))
+    return chunks.permute(1, 0, 3, 2, 4)
 
 
 def _fading(decays: Tensor) -> tuple[Tensor, Tensor]:
