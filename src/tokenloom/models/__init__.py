@@ -1,8 +1,10 @@
 """Finds a checkpoint's family, which turns its config and tensors into an Architecture."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
+from itertools import pairwise
 
 from tokenloom.checkpoint.checkpoint import DraftHeadError
 from tokenloom.checkpoint.config import Config
@@ -20,9 +22,11 @@ TOWERS = r"^(model\.)?(visual|vision_tower|vision_embedder|audio_tower|multi_mod
 def _search(name: str = "") -> Iterator[type[Family]]:
     """Yields every family, importing one module at a time, and first the module whose name is most like `name`."""
 
-    def likeness(module: str) -> tuple[bool, int]:
+    def likeness(module: str) -> tuple[int, int]:
+        """A module's words may lie apart in the name, as those of granite_hybrid do in granitemoehybrid."""
         stem, wanted = (each.replace("_", "").replace("-", "") for each in (module, name))
-        return wanted.startswith(stem), len(os.path.commonprefix([stem, wanted]))  # noqa: RUF071 (no paths)
+        fits = re.match(module.replace("_", ".*"), wanted)
+        return len(stem) if fits else 0, len({*pairwise(stem)} & {*pairwise(wanted)})
 
     files = sorted(file for folder in families.__path__ for file in os.listdir(folder))
     modules = [file.removesuffix(".py") for file in files if file.endswith(".py") and file[0].isalpha()]
