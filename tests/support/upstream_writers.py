@@ -156,6 +156,7 @@ def fp8(toy, target, **settings):
 _GEMMA3 = {"sliding_window_pattern": 2, "rope_local_base_freq": 100.0, "rope_theta": 900.0, "rope_parameters": None}
 _GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "final_logit_softcapping": None}
 _GEMMA4 = {"global_head_dim": 64, "per_layer_config": None}
+_MAMBA_FIRST = {"layer_types": ["mamba", "attention"]}
 _PLAIN = ("qwen2", "qwen3", "qwen3-moe", "mistral", "mixtral", "smollm3", "gemma2")
 _NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 CASES = {
@@ -176,6 +177,16 @@ CASES = {
     "mlx-minimax-m2": partial(mlx, "minimax-m2", older={"shared_intermediate_size": 0}),
     "mlx-qwen3-next": partial(mlx, "qwen3-next", older={"full_attention_interval": 2, "partial_rotary_factor": 0.5}),
     "mlx-qwen3-vl": partial(mlx, "qwen3", changes={"use_sliding_window": False}, older={"model_type": "qwen3_vl_text"}),
+    "mlx-lfm2": partial(mlx, "lfm2", older={"block_dim": 64}),
+    "mlx-lfm2-moe": partial(mlx, "lfm2-moe"),
+    "mlx-granite-hybrid": partial(mlx, "granite-hybrid", changes={"mamba_n_groups": 1}, older=_MAMBA_FIRST),
+    "mlx-granite-dense": partial(
+        mlx,
+        "granite-hybrid",
+        changes={"mamba_n_groups": 1, "num_local_experts": 0, "intermediate_size": 64},
+        older=_MAMBA_FIRST,
+    ),
+    "mlx-nemotron-h": partial(mlx, "nemotron-h", older={"mamba_proj_bias": True, "time_step_limit": [0.001, 1e30]}),
     "mlx-gemma3": partial(mlx, "gemma3", older=_GEMMA3),
     "mlx-gemma4": partial(mlx, "gemma4", older=_GEMMA4),
     "mlx-gemma4-moe": partial(mlx, "gemma4-moe", older=_GEMMA4 | {"num_global_key_value_heads": 1}),
