@@ -200,6 +200,12 @@ struct Head {
   const float* slopes;   // [group] ALiBi slopes, or null
   int window;            // keys that a query sees, its own included
   float soft_cap;        // or 0
+
+  // In latent attention, which has no window, a key has two parts that are rounded apart, and each is a Head whose
+  // pages hold no values. The first part serves as the value, and has the other and room for a span of its keys.
+  bool keys_only = false;
+  const Head* rotary = nullptr;
+  uint8_t* scratch = nullptr;
 };
 
 // Multiplies matrices by one kind of Operands.

@@ -24,13 +24,16 @@ void rotate(const float* in, float* out, int dim, const float* angles, float sca
 }
 
 INLINE float* keys_of(const Span& span, int page) { return reinterpret_cast<float*>(span.page(page)); }
-INLINE float* values_of(const Span& span, int page) { return keys_of(span, page) + span.head.dim * kPageTokens; }
+INLINE float* values_of(const Span& span, int page) {
+  return keys_of(span, page) + (span.head.keys_only ? 0 : span.head.dim * kPageTokens);
+}
 
 void remember(const Head& h, int position, const float* key, const float* value) {
   const int slot = position % kPageTokens;
   const Span span{h, position - slot};
   float *const keys = keys_of(span, 0) + slot, *const values = values_of(span, 0) + slot * h.padded_dim;
   for (int i = 0; i < h.dim; ++i) write(keys + i * kPageTokens, key[i]);
+  if (h.keys_only) return;
   for (int i = 0; i < h.dim; i += kLanes) store(values + i, load(value + i, h.dim - i));
 }
 
@@ -131,29 +134,50 @@ __attribute__((noinline)) void mix_rows(const Span& span, int begin, int end, co
 }
 
 template <int T>
-__attribute__((noinline)) void attend_rows(const Span& span, int row, bool cold, float* partials) {
+__attribute__((noinline)) void add_rotary_scores(const Span& rotary, int row, bool cold, float (&scores)[T][kSpan]) {
+  const int keys = rotary.end(row + T - 1);
+  alignas(64) float more[T][kSpan];
+  score<T>(rotary, 0, keys, rotary.head.queries + static_cast<size_t>(row) * rotary.head.padded_dim, cold, more);
+  add_scores(scores, more, keys);
+}
+
+template <int T>
+__attribute__((noinline)) void attend_rows(const Span& span, const Span& values, int row, bool cold, float* partials) {
   const int dim = span.head.padded_dim, stride = dim + kLanes;
   const auto keys = [&](int t) { return span.end(row + t); };
   const auto oldest = [&](int t) { return span.begin(row + t); };
   alignas(64) float scores[T][kSpan];
   score<T>(span, oldest(0), keys(T - 1), span.head.queries + static_cast<size_t>(row) * dim, cold, scores);
+  if (span.head.rotary) add_rotary_scores<T>({*span.head.rotary, span.first_key}, row, cold, scores);
   for (int t = 0; t < T; ++t) soften(span, row + t, scores[t], partials + t * stride + dim);
   // All rows share the keys that they all see. No key is ever touched on behalf of a row that does not.
   const int begin = oldest(T - 1), end = most(begin, keys(0));
   for (int t = 0; begin && t < T; ++t) {
     for (int i = 0; i < dim; i += kLanes) store(partials + t * stride + i, F{});
-    if (oldest(t) < begin) mix_rows<1>(span, oldest(t), least(begin, keys(t)), scores[t], partials + t * stride);
+    if (oldest(t) < begin) mix_rows<1>(values, oldest(t), least(begin, keys(t)), scores[t], partials + t * stride);
   }
-  mix_rows<T>(span, begin, end, &scores[0][0], partials);
+  mix_rows<T>(values, begin, end, &scores[0][0], partials);
   for (int t = 1; t < T; ++t) {
-    if (keys(t) > end) mix_rows<1>(span, end, keys(t), scores[t], partials + t * stride);
+    if (keys(t) > end) mix_rows<1>(values, end, keys(t), scores[t], partials + t * stride);
+  }
+}
+
+void copy_as_values(const Span& span, const Span& values, int keys) {
+  const int dim = span.head.dim, padded_dim = span.head.padded_dim;
+  for (int key = 0; key < keys; ++key) {
+    const float* from = keys_of(span, key / kPageTokens) + key % kPageTokens;
+    float* to = values_of(values, key / kPageTokens) + key % kPageTokens * padded_dim;
+    store(to + padded_dim - kLanes, F{});
+    for (int i = 0; i < dim; ++i) to[i] = read<float>(from + i * kPageTokens);
   }
 }
 
 void attend(const Head& h, int index, int row, int rows, float* partials) {
+  const Span span{h, index * kSpan}, values = h.rotary ? scratch_span(span) : span;
+  if (h.rotary) copy_as_values(span, values, span.end(row + rows - 1));
   for (int i = 0; i < rows; i += kAttentionRows) {
     with_count<kAttentionRows>(rows - i, [&]<int T>() INLINED {
-      attend_rows<T>({h, index * kSpan}, row + i, i == 0, partials + i * (h.padded_dim + kLanes));
+      attend_rows<T>(span, values, row + i, i == 0, partials + i * (h.padded_dim + kLanes));
     });
   }
 }

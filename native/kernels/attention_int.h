@@ -5,6 +5,7 @@
 //   keys     [padded_dim / 2]                         a lane is a key, and a pair is two neighbouring dimensions
 //   values   [padded_dim / kLanes][kPageTokens / 2]   a lane is a dimension, and a pair is two neighbouring keys
 // and then a float32 scale for each key and for each value. Slots that a row does not see get a weight of zero.
+// The parts of a latent head have only the keys and their scales.
 #pragma once
 
 #include "span.h"
@@ -27,9 +28,11 @@ struct Pairs {
     if constexpr (sizeof(Element) == 1) return shorts_from_bytes(p);
     return read<Shorts>(p);
   }
-  static INLINE size_t values_at(const Head& h) { return h.padded_dim / 2 * kVectorBytes; }
-  static INLINE size_t key_scales_at(const Head& h) { return 2 * values_at(h); }
-  static INLINE size_t value_scales_at(const Head& h) { return key_scales_at(h) + sizeof(float) * kPageTokens; }
+  static INLINE size_t values_at(const Head& h) { return h.keys_only ? 0 : h.padded_dim / 2 * kVectorBytes; }
+  static INLINE size_t key_scales_at(const Head& h) { return values_at(h) + h.padded_dim / 2 * kVectorBytes; }
+  static INLINE size_t value_scales_at(const Head& h) {
+    return key_scales_at(h) + (h.keys_only ? 0 : sizeof(float) * kPageTokens);
+  }
 };
 
 template <class Function>
@@ -82,6 +85,7 @@ inline void remember_int(const Head& h, int position, const float* key, const fl
               __builtin_memcpy(keys + (i + j) * kPageTokens, pair, sizeof pair);
             }
           }));
+    if (h.keys_only) return;
     write(page + C::value_scales_at(h) + sizeof(float) * slot,
           round_row(value, h.dim, C::kLargest, kInfinity, [&](int i, const int16_t* shorts) INLINED {
             UNROLL for (int j = 0; j < kLanes; ++j)
@@ -308,15 +312,10 @@ __attribute__((noinline)) void mix_int(const Way& way, const Span& span, int beg
   }
 }
 
-template <int T, class Way>
-__attribute__((noinline)) void attend_rows_int(Way& way, const Span& span, int row, bool cold, float* partials) {
-  constexpr int R = kAttentionVectors<T>;
+template <class Way, int T>
+INLINE void weigh_rows(const Span& span, int row, int begin, int end, float (&scores)[T][kSpan], Weights<T>& weights,
+                       float* partials) {
   const Head& h = span.head;
-  const int begin = span.begin(row) / kPageTokens, end = (span.end(row + T - 1) + kPageTokens - 1) / kPageTokens;
-  alignas(64) float scores[T][kSpan];
-  Weights<T> weights;
-  way.cover(span, begin, end);
-  score_int<Way, T>(way, span, row, begin, end, cold, scores);
   for (int t = 0; t < T; ++t) {
     // The rows are neighbours, so only the outer pages can be unseen by some.
     store_shorts(weights.of[t] + begin * kPageTokens, U{});
@@ -325,10 +324,96 @@ __attribute__((noinline)) void attend_rows_int(Way& way, const Span& span, int r
                                      partials + t * (h.padded_dim + kLanes) + h.padded_dim);
     weights.seeds[t] = Way::row_seed(weights.of[t], begin * kPageTokens, end * kPageTokens);
   }
+}
+
+template <class Way, int T>
+INLINE void mix_rows_int(const Way& way, const Span& span, int begin, int end, const Weights<T>& weights,
+                         float* partials) {
+  constexpr int R = kAttentionVectors<T>;
+  const Head& h = span.head;
   int column = 0;
   for (; column + R * kLanes <= h.padded_dim; column += R * kLanes)
     mix_int<R>(way, span, begin, end, weights, column, partials);
   for (; R > 1 && column < h.padded_dim; column += kLanes) mix_int<1>(way, span, begin, end, weights, column, partials);
+}
+
+INLINE int pages_seen(const Span& span, int row) { return (span.end(row) + kPageTokens - 1) / kPageTokens; }
+
+template <int T, class Way>
+__attribute__((noinline)) void attend_rows_int(Way& way, const Span& span, int row, bool cold, float* partials) {
+  const int begin = span.begin(row) / kPageTokens, end = pages_seen(span, row + T - 1);
+  alignas(64) float scores[T][kSpan];
+  Weights<T> weights;
+  way.cover(span, begin, end);
+  score_int<Way, T>(way, span, row, begin, end, cold, scores);
+  weigh_rows<Way>(span, row, begin, end, scores, weights, partials);
+  mix_rows_int(way, span, begin, end, weights, partials);
+}
+
+// Four keys' pairs from each of two vectors become two pairs of keys, with four dimensions each.
+template <class C>
+void copy_as_values_int(const Span& span, const Span& values, int pages) {
+  using Element = typename C::Type;
+  typedef Element Eight __attribute__((vector_size(8 * sizeof(Element))));
+  for (int page = 0; page < pages; ++page) {
+    const uint8_t *const keys = span.page(page), *const next = span.page(least(page + 1, pages - 1));
+    for (int d = 0, dim = span.head.padded_dim; d < dim; d += 4) {
+      const size_t at = d / 2 * C::kVectorBytes;
+      uint8_t* const to =
+          values.page(page) + d / kLanes * (kPageTokens / 2) * C::kVectorBytes + d % kLanes / 4 * sizeof(Eight);
+      UNROLL for (size_t line = 0; line < 2 * C::kVectorBytes; line += 64) prefetch(next, at + line);
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const uint8_t* const from = keys + at + i * sizeof(Eight);
+        const Eight a = read<Eight>(from), b = read<Eight>(from + C::kVectorBytes);
+        write(to + 2 * i * C::kVectorBytes, __builtin_shufflevector(a, b, 0, 2, 1, 3, 8, 10, 9, 11));
+        write(to + (2 * i + 1) * C::kVectorBytes, __builtin_shufflevector(a, b, 4, 6, 5, 7, 12, 14, 13, 15));
+      }
+    }
+  }
+}
+
+// Takes as many runs of T rows as there are, up to a limit, and returns how many rows that was. All are scored before
+// any is mixed, since a span's keys and their copy would not fit in L2 together.
+template <int T, class Way>
+__attribute__((noinline)) int attend_latent_rows(const Span& span, int row, int rows, float* partials) {
+  constexpr int kRuns = 12;
+  const Span rotary{*span.head.rotary, span.first_key}, values = scratch_span(span);
+  const size_t stride = span.head.padded_dim + kLanes;
+  const int taken = least(rows / T, kRuns) * T;
+  Weights<T> weights[kRuns];
+  Way ways[3];
+  for (int i = 0; i < taken; i += T) {
+    const int end = pages_seen(span, row + i + T - 1);
+    alignas(64) float scores[T][kSpan], more[T][kSpan];
+    ways[0].cover(span, 0, end);
+    ways[1].cover(rotary, 0, end);
+    score_int<Way, T>(ways[0], span, row + i, 0, end, false, scores);
+    score_int<Way, T>(ways[1], rotary, row + i, 0, end, false, more);
+    add_scores(scores, more, end * kPageTokens);
+    weigh_rows<Way>(span, row + i, 0, end, scores, weights[i / T], partials + i * stride);
+  }
+  for (int i = 0; i < taken; i += T) {
+    const int end = pages_seen(span, row + i + T - 1);
+    ways[2].cover(values, 0, end);
+    mix_rows_int(ways[2], values, 0, end, weights[i / T], partials + i * stride);
+  }
+  return taken;
+}
+
+template <class C>
+void attend_latent(const Span& span, int row, int rows, float* partials) {
+  const size_t stride = span.head.padded_dim + kLanes;
+  copy_as_values_int<C>(span, scratch_span(span), pages_seen(span, row + rows - 1));
+  int i = 0;
+#if defined(TOKENLOOM_SHORT_OPERANDS)
+  for (constexpr int T = HalvedProducts<C>::kRows; rows - i >= 2 * T;)
+    i += attend_latent_rows<T, HalvedProducts<C>>(span, row + i, rows - i, partials + i * stride);
+#endif
+  while (i < rows) {
+    with_count<kAttentionRows>(rows - i, [&]<int T>() INLINED {
+      i += attend_latent_rows<T, PlainProducts<C>>(span, row + i, rows - i, partials + i * stride);
+    });
+  }
 }
 
 inline void attend_int(const Head& h, int index, int row, int rows, float* partials) {
@@ -336,6 +421,7 @@ inline void attend_int(const Head& h, int index, int row, int rows, float* parti
   const Span span{h, index * kSpan};
   const size_t stride = h.padded_dim + kLanes;
   with_pairs(h, [&]<class C>() INLINED {
+    if (h.rotary) return attend_latent<C>(span, row, rows, partials);
     int i = 0;
 #if defined(TOKENLOOM_SHORT_OPERANDS)
     if (constexpr int T = HalvedProducts<C>::kRows; rows >= 2 * T) {

@@ -20,6 +20,20 @@ struct Span {
   INLINE int end(int row) const { return least(kSpan, position(row) + 1 - first_key); }
 };
 
+// The pages of a latent head's scratch, for a copy of the span's keys that is laid out as values are.
+INLINE Span scratch_span(const Span& span) {
+  static constexpr int32_t kInOrder[kSpan / kPageTokens] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const Head& h = span.head;
+  return {h, span.first_key, h.scratch, kInOrder, static_cast<size_t>(h.padded_dim) * kPageTokens * h.element_bytes};
+}
+
+template <int T>
+INLINE void add_scores(float (&scores)[T][kSpan], const float (&more)[T][kSpan], int keys) {
+  for (int t = 0; t < T; ++t) {
+    for (int i = 0; i < keys; i += kLanes) store(scores[t] + i, load(scores[t] + i) + load(more[t] + i));
+  }
+}
+
 // Vectors of keys or values that T rows take at a time: as many as leave their sums in registers.
 template <int T>
 constexpr int kAttentionVectors = kAttentionSums / T >= 4   ? 4

@@ -15,6 +15,30 @@ namespace {
 constexpr int kRowsPerTask = 48;  // query rows that reuse a span while it is in cache
 constexpr int kSplitTokens = 32;  // a sequence with no more tokens than this, such as a draft, gets a task per span
 
+// In latent attention, all heads share one key, which is also their value. Queries and keys have a second part, which
+// alone is rotated. It can be far larger than the first, so an integer cache gives it a scale of its own.
+struct Latent {
+  Latent(const Args& args, int heads, int rank)
+      : queries(args, "queries"),
+        key(args, "key"),
+        dim(key.width() - rank),
+        padded_dim(round_up(dim, kLanes)),
+        stride(queries.width() / heads),
+        paired(args.flag("paired")) {
+    require(dim > 0 && dim <= kMaxHeadDim && !key.wanted_only(), "key", "does not match the heads");
+    require(queries.width() % heads == 0 && stride >= dim && !queries.wanted_only(), "queries", "do not match the key");
+  }
+
+  void rotate(const Kernels& k, const float* in, float* out, const float* angles, float scale) const {
+    for (int i = 0; paired && i < dim; ++i) out[i / 2 + i % 2 * (dim / 2)] = in[i];
+    k.rotate(paired ? out : in, out, dim, angles, scale);
+  }
+
+  Rows queries, key;  // each head ends with its rotary part
+  int dim, padded_dim, stride;
+  bool paired;  // neighbours rotate together
+};
+
 class Attention final : public Op {
  public:
   explicit Attention(const Args& args)
@@ -41,37 +65,46 @@ class Attention final : public Op {
         value_norm_(head_norm(args, "value_norm")),
         sinks_(args.optional_array<const float>("sinks", heads_)),
         slopes_(args.optional_array<const float>("slopes", heads_)),
-        head_bytes_(kPageTokens * (element_bytes_ == 4 ? (dim_ + padded_dim_) * sizeof(float)
-                                                       : 2 * (padded_dim_ * element_bytes_ + sizeof(float)))),
+        latent_(args.has("key") ? std::optional(Latent(args, heads_, dim_)) : std::nullopt),
+        head_bytes_(key_bytes(dim_) + key_bytes(latent_ ? latent_->dim : padded_dim_)),
         cache_(args.array<uint8_t>("cache")) {
     require(element_bytes_ != 3, "element_bytes", "must be 1, 2 or 4");
     require(heads_ % key_heads_ == 0, "key_heads", "must divide the heads");
     require(!interleaved_ || (group_ == 1 && !gated_ && !values_are_keys_ && !borrows_), "interleaved",
             "needs a query, a key and a value for each head");
-    const int cached = borrows_ ? 0 : values_are_keys_ ? key_heads_ : 2 * key_heads_;
+    const int cached = borrows_ || latent_ ? 0 : values_are_keys_ ? key_heads_ : 2 * key_heads_;
     require(in_.width() == (heads_ * (1 + gated_) + cached) * dim_ && !in_.wanted_only(), "in",
             "does not match the heads");
     require(out_.width() == heads_ * dim_, "out", "does not match the heads");
     if (args.has("angles")) angles_.emplace(args, "angles");
-    require(!angles_ || (angles_->width() <= dim_ && angles_->width() % 2 == 0 && !angles_->wanted_only()), "angles",
-            "do not match the heads");
+    const int turned = angles_ ? angles_->width() : 0;
+    require(
+        (latent_ ? turned == latent_->dim : turned <= dim_) && turned % 2 == 0 && !(angles_ && angles_->wanted_only()),
+        "angles", "do not match the heads");
+    require(!latent_ || (key_heads_ == 1 && !window_ && !borrows_ && !gated_ && !interleaved_), "key",
+            "needs one plain key head");
   }
 
   void run(const Context& c) override {
     check(c.batch);
     const size_t partials = plan(c.batch);
-    const size_t query_floats = static_cast<size_t>(c.batch.tokens) * heads_ * padded_dim_;
+    const size_t rows = static_cast<size_t>(c.batch.tokens) * heads_;
+    const size_t query_floats = rows * (padded_dim_ + (latent_ ? latent_->padded_dim : 0));
     queries_ = reinterpret_cast<float*>(c.shared.reserve((query_floats + partials * partial_floats_) * sizeof(float)));
+    rotary_queries_ = queries_ + rows * padded_dim_;
     partials_ = queries_ + query_floats;
-    const WorkerScratch scratch = c.per_worker(2 * kRowsPerTask * partial_floats_ * sizeof(float));
+    const WorkerScratch scratch =
+        c.per_worker(sizeof(float) * (2 * kRowsPerTask * partial_floats_ + (latent_ ? kSpan * padded_dim_ : 0)));
 
     c.for_rows(c.batch.tokens, kPageTokens, [&](int row, int worker) {
       const Sequence& s = c.batch.owner(row);
-      take_in(c.kernels, s, row - s.row, scratch.of<float>(worker));
+      float* const own = scratch.of<float>(worker);
+      latent_ ? take_in_latent(c.kernels, s, row - s.row, own) : take_in(c.kernels, s, row - s.row, own);
     });
     c.pool.run(static_cast<int>(tasks_.size()), [&](int index, int worker) {
       const Task& task = tasks_[index];
-      task.span < 0 ? walk_spans(c.kernels, task, scratch.of<float>(worker)) : one_span(c.kernels, task);
+      float *const merged = scratch.of<float>(worker), *const spare = merged + 2 * kRowsPerTask * partial_floats_;
+      task.span < 0 ? walk_spans(c.kernels, task, merged, spare) : one_span(c.kernels, task, spare);
     });
   }
 
@@ -88,6 +121,12 @@ class Attention final : public Op {
     return args.has(name) ? std::optional(Normaliser(args.record(name), dim_)) : std::nullopt;
   }
 
+  // Of a page's keys, with their scales if they are integers. Its values take as much, once they are padded.
+  size_t key_bytes(int dim) const {
+    return kPageTokens *
+           (element_bytes_ == 4 ? dim * sizeof(float) : round_up(dim, kLanes) * element_bytes_ + sizeof(float));
+  }
+
   const Attender& attender(const Kernels& k) const {
     return element_bytes_ == 4 ? k.float_attention : k.integer_attention;
   }
@@ -98,6 +137,7 @@ class Attention final : public Op {
     in_.count(batch);
     out_.count(batch);
     if (angles_) angles_->count(batch);
+    if (latent_) latent_->queries.count(batch), latent_->key.count(batch);
     require(int64_t{batch.tokens} * heads_ <= kMaxSize, "sequences", "too many tokens for one step");
     const size_t pages = cache_.size() / (head_bytes_ * key_heads_);
     for (const Sequence& s : batch.sequences) {
@@ -150,7 +190,21 @@ class Attention final : public Op {
             queries(s, key_head),
             slopes_ ? slopes_ + key_head * group_ : nullptr,
             window_ ? window_ : kMaxSize,
-            soft_cap_};
+            soft_cap_,
+            latent_.has_value()};
+  }
+
+  float* rotary_queries(const Sequence& s) const {
+    return rotary_queries_ + static_cast<size_t>(s.row) * heads_ * latent_->padded_dim;
+  }
+
+  Head rotary_part(const Sequence& s) const {
+    Head part = head(s, 0);
+    part.cache += key_bytes(dim_);
+    part.dim = latent_->dim;
+    part.padded_dim = latent_->padded_dim;
+    part.queries = rotary_queries(s);
+    return part;
   }
 
   // Norms, rotates and scales one head.
@@ -185,17 +239,39 @@ class Attention final : public Op {
     }
   }
 
+  void take_in_latent(const Kernels& k, const Sequence& s, int token, float* scratch) const {
+    const int row = s.row + token, position = s.start + token;
+    const Head first = head(s, 0), second = rotary_part(s);
+    const float scale = query_scale(position), *const angles = (*angles_)[row], *const key = latent_->key[row];
+    for (int h = 0; h < heads_; ++h) {
+      const size_t index = static_cast<size_t>(token) * heads_ + h;
+      float *const query = queries(s, 0) + index * padded_dim_, *const rotary =
+                                                                    rotary_queries(s) + index * second.padded_dim;
+      k.rotate(in_[row] + h * dim_, query, dim_, nullptr, scale);
+      latent_->rotate(k, latent_->queries[row] + (h + 1) * latent_->stride - second.dim, rotary, angles, scale);
+      attender(k).prepare(first, query);
+      attender(k).prepare(second, rotary);
+    }
+    attender(k).remember(first, position, key_norm_ ? key_norm_->apply(k, key, scratch) : key, nullptr);
+    latent_->rotate(k, key + dim_, scratch, angles, 1);
+    attender(k).remember(second, position, scratch, nullptr);
+  }
+
   int position(const Task& t, int row) const { return t.sequence->start + (t.row + row) / group_; }
   int first_span(const Task& t, int row) const { return oldest_key(position(t, row)) / kSpan; }
   int last_span(const Task& t, int row) const { return position(t, row) / kSpan; }
 
   // Computes the span's partial result for those of the task's rows that see it, and returns their range.
-  std::pair<int, int> attend(const Kernels& k, const Task& t, int span, float* partials) const {
+  std::pair<int, int> attend(const Kernels& k, const Task& t, int span, float* partials, float* spare) const {
     int first = 0, end = t.rows;
     while (last_span(t, first) < span) ++first;
     while (first_span(t, end - 1) > span) --end;
-    attender(k).attend(head(*t.sequence, t.key_head), span, t.row + first, end - first,
-                       partials + first * partial_floats_);
+    Head own = head(*t.sequence, t.key_head), rotary;
+    if (latent_) {
+      own.rotary = &(rotary = rotary_part(*t.sequence));
+      own.scratch = reinterpret_cast<uint8_t*>(spare);
+    }
+    attender(k).attend(own, span, t.row + first, end - first, partials + first * partial_floats_);
     return {first, end};
   }
 
@@ -204,11 +280,11 @@ class Attention final : public Op {
              : k.merge(merged, partial, padded_dim_);
   }
 
-  void walk_spans(const Kernels& k, const Task& t, float* merged) const {
+  void walk_spans(const Kernels& k, const Task& t, float* merged, float* spare) const {
     float* partials = merged + kRowsPerTask * partial_floats_;
-    attend(k, t, first_span(t, 0), merged);
+    attend(k, t, first_span(t, 0), merged, spare);
     for (int span = first_span(t, 0) + 1; span <= last_span(t, t.rows - 1); ++span) {
-      for (auto [row, end] = attend(k, t, span, partials); row < end; ++row) {
+      for (auto [row, end] = attend(k, t, span, partials, spare); row < end; ++row) {
         take(k, merged + row * partial_floats_, partials + row * partial_floats_, span == first_span(t, row));
       }
     }
@@ -216,11 +292,11 @@ class Attention final : public Op {
   }
 
   // Whichever task finishes last merges them all.
-  void one_span(const Kernels& k, const Task& t) {
+  void one_span(const Kernels& k, const Task& t, float* spare) {
     float* merged = partials_ + t.partials * partial_floats_;
     const size_t span_floats = static_cast<size_t>(t.rows) * partial_floats_;
     const int base = first_span(t, 0);
-    attend(k, t, t.span, merged + (t.span - base) * span_floats);
+    attend(k, t, t.span, merged + (t.span - base) * span_floats, spare);
     if (__atomic_add_fetch(&finished_[t.counter], 1, __ATOMIC_ACQ_REL) <= last_span(t, t.rows - 1) - base) return;
     for (int row = 0; row < t.rows; ++row) {
       float* into = merged + row * partial_floats_;
@@ -258,12 +334,13 @@ class Attention final : public Op {
   float soft_cap_;
   std::optional<Normaliser> query_norm_, key_norm_, value_norm_;
   const float *sinks_, *slopes_;
+  std::optional<Latent> latent_;  // then `in_` has only the first part of each query
   size_t head_bytes_;
   std::span<uint8_t> cache_;
 
   std::vector<Task> tasks_;
   std::vector<int> finished_;
-  float *queries_ = nullptr, *partials_ = nullptr;
+  float *queries_ = nullptr, *rotary_queries_ = nullptr, *partials_ = nullptr;
 };
 
 }  // namespace

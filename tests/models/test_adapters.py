@@ -52,6 +52,7 @@ CASES = [
     ("phi3", {}),
     ("gemma4", {}),
     ("qwen3.5", {}),
+    ("deepseek-v3", {"target_modules": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]}),
     ("qwen3-moe", {"target_modules": ["q_proj", "gate"], "alpha_pattern": {"2.mlp.gate.weight": 20}}),
     ("mixtral", {"target_modules": [], "target_parameters": ["gate.weight"]}),
 ]
@@ -70,6 +71,12 @@ def test_on_a_gptq_base(toy, tmp_path):
     base = formats.write_gptq(toy("phi3"), tmp_path / "base", style="gptqmodel", group_size=16, act_order=True)
     expected = write_adapter(base, tmp_path / "adapter")
     assert error(tmp_path / "base", tmp_path / "adapter", expected) < 1e-3
+
+
+def test_the_heads_matrices_of_latent_attention_are_refused(toy, tmp_path):
+    write_adapter(toys.oracle(toy("deepseek-v3")), tmp_path, target_modules=["kv_b_proj"])
+    with pytest.raises(CheckpointError, match="kv_b_proj', which latent attention never runs"):
+        tokenloom.load(toy("deepseek-v3"), adapter=tmp_path)
 
 
 def test_on_a_gguf_base(tmp_path):

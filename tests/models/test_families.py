@@ -140,6 +140,12 @@ def routing_with(change):
     return in_layers(changed)
 
 
+def latent_with(**fields):
+    return in_layers(
+        lambda layer: replace(layer, mixer=replace(layer.mixer, latent=replace(layer.mixer.latent, **fields)))
+    )
+
+
 def sigmoid_with(**fields):
     return routing_with(lambda experts: replace(experts, sigmoid=replace(experts.sigmoid, **fields)))
 
@@ -191,6 +197,10 @@ OMISSIONS = {
     "glm4-moe groups": sigmoid_with(chosen_groups=4),
     "glm4-moe routing-scale": sigmoid_with(scale=1.0),
     "minimax-m2 joint-norms": without("mixer", joint_norms=None),
+    "deepseek-v3 score-scale": without("mixer", scale=40**-0.5),
+    "deepseek-v3 latent-norm": without("mixer", key_norm=None),
+    "deepseek-v3 pairs": latent_with(paired=False),
+    "glm4-moe-lite halves": latent_with(paired=True),
 }
 
 
@@ -240,6 +250,8 @@ OTHER_CONFIGS = [
     ("gpt-oss", older(swiglu_limit=2.0, max_position_embeddings=None)),
     ("qwen3.5", older(full_attention_interval=2, partial_rotary_factor=None)),
     ("ministral3", older()),
+    ("deepseek-v3", older(rope_scaling={"type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 0.6})),
+    ("glm4-moe-lite", older(mlp_layer_types=None, rope_interleave=None, rope_theta=1e6, partial_rotary_factor=1.0)),
     ("glm4-moe", older(norm_topk_prob=False, n_group=None, topk_group=None, partial_rotary_factor=None)),
     ("minimax-m2", older(partial_rotary_factor=None, rotary_dim=8)),
 ]
@@ -424,6 +436,20 @@ def test_routers_and_gates_are_never_rounded(toy):
     checkpoint, model = read_native(resolve(toy("qwen3.5-moe")))
     names = {checkpoint.weights.layers[each] for each in Inventory(model, model.parts).matrices if each.unrounded}
     assert {name.rpartition(".")[2] for name in names} == {"gate", "shared_expert_gate", "in_proj_a", "in_proj_b"}
+
+
+@pytest.mark.backends("native", "torch")
+def test_latent_attention_with_quantised_heads(toy, tmp_path):
+    model = formats.write_gptq(toy("deepseek-v3"), tmp_path, style="gptqmodel", group_size=16, act_order=True)
+    with tokenloom.load(tmp_path, precision="exact") as exact, tokenloom.load(tmp_path) as fast:
+        assert distance(exact.logits(IDS), expected(model)) < CLOSE
+        assert np.median(np.abs(fast.logits(IDS) - expected(model)).max(axis=1)) < 0.15
+
+
+@pytest.mark.parametrize(("bits", "token_bytes"), [(32, 4 * (64 + 8)), (16, 2 * (64 + 16) + 8), (8, 64 + 16 + 8)])
+def test_a_latent_key_is_cached_once_for_all_heads(toy, bits, token_bytes):
+    with tokenloom.load(toy("deepseek-v3"), cache_bits=bits, cache_bytes=2 * 320 * token_bytes) as model:
+        assert model.info.usable_context_length == 320
 
 
 def test_only_the_family_in_use_is_imported(toy):

@@ -39,6 +39,7 @@ STORABLE = {
     "mistral": {"sliding_window": None},
     "ministral3": {"sliding_window": None},
     "qwen3-next": {"mlp_only_layers": [], "norm_topk_prob": True},
+    "glm4-moe-lite": {"rope_interleave": True},
     "mixtral": {"sliding_window": None},
     **{name: {"conv_bias": False} for name in ("lfm2", "lfm3")},
     "lfm2-moe": {"conv_bias": False, "routed_scaling_factor": 1.0},
@@ -80,6 +81,8 @@ def test_every_family(folder_of, tmp_path, name):
         ("gemma4-moe", "Q8_0", True),
         ("qwen3.5-moe", "Q4_1", True),
         ("nemotron-h", "Q8_0", True),
+        ("deepseek-v3", "Q5_0", False),
+        ("deepseek-v3", "Q8_0", True),
     ],
 )
 def test_quantised_blocks_stacked_and_fused(folder_of, tmp_path, name, kind, fused):
@@ -159,6 +162,8 @@ def test_only_the_first_mistral_has_a_window(tmp_path, base, window):
         ("mixtral", tensor("blk.0.ffn_up_exps.weight", 5000, 1, 1), "no stack of up to"),
         ("glm4-moe", setting("glm4moe.expert_gating_func", 1), "expert_gating_func is 1, but must be sigmoid"),
         ("glm4-moe", dropping("glm4moe.expert_group_used_count"), "expert_group_used_count is missing"),
+        ("deepseek-v3", lambda writer: writer.tensors[0].pop("blk.1.exp_probs_b.bias"), "DeepSeek-V3 and not V2"),
+        ("deepseek-v3", setting("deepseek2.attention.temperature_scale", 0.1), r"temperature_scale is 0\.1"),
         ("granite", dropping("granite.attention.scale"), r"attention\.scale is missing"),
         ("minimax-m2", dropping("minimax-m2.rope.dimension_count"), "dimension_count is missing"),
         ("gemma4", setting("gemma4.attention.head_count_kv", [2, 1, 2, 2, 2]), "the same in layers of the same kind"),
@@ -173,6 +178,20 @@ def test_what_is_not_implemented_is_refused_by_name(folder_of, tmp_path, name, e
     gguf_families.write(folder_of(name), tmp_path / "toy.gguf", edit=edit)
     with pytest.raises(CheckpointError, match=message):
         tokenloom.load(tmp_path / "toy.gguf")
+
+
+@pytest.mark.parametrize(("experts", "groups"), [(256, (8, 4)), (384, (1, 1))], ids=["DeepSeek-R1", "Kimi-K2"])
+def test_the_groups_of_files_that_do_not_give_them(tmp_path, experts, groups):
+    sizes = {"block_count": 61, "context_length": 163840, "embedding_length": 7168, "rope.dimension_count": 64}
+    sizes |= {"expert_count": experts, "expert_used_count": 8, "expert_feed_forward_length": 2048}
+    lengths = {"head_count": 128, "kv_lora_rank": 512, "key_length": 192, "value_length": 128}
+    sizes |= {f"attention.{name}": value for name, value in (lengths | {"layer_norm_rms_epsilon": 1e-6}).items()}
+    keys = Config(tmp_path, {f"deepseek2.{key}": value for key, value in sizes.items()})
+    config = FAMILIES["deepseek_v3"].gguf_config(
+        Metadata(GgufFile(keys, {"blk.3.exp_probs_b.bias": None}), "deepseek2")
+    )
+    assert (config["n_group"], config["topk_group"]) == groups
+    assert (config["qk_nope_head_dim"], config["v_head_dim"]) == (128, 128)
 
 
 def test_a_granite_4_without_mamba_layers_keeps_the_hybrids_keys(folder_of, tmp_path):

@@ -105,6 +105,14 @@ def metadata(model, architecture):
         keys["feed_forward_length"] = [layer.mlp.up_proj.out_features for layer in layers]
     elif architecture in ("gpt-oss", "minimax-m2"):
         keys["expert_feed_forward_length"] = config["intermediate_size"]
+    elif architecture == "deepseek2":
+        rank, rotated = config["kv_lora_rank"], config["qk_rope_head_dim"]
+        lengths = {"key_length": rank + rotated, "value_length": rank, "value_length_mla": config["v_head_dim"]}
+        lengths |= {"key_length_mla": config["qk_nope_head_dim"] + rotated, "head_count_kv": 1}
+        lengths |= {"kv_lora_rank": rank, "q_lora_rank": config["q_lora_rank"] or 0}
+        keys |= {f"attention.{name}": length for name, length in lengths.items()}
+        keys["rope.scaling.yarn_log_multiplier"] = 0.1 * config["rope_parameters"].get("mscale_all_dim", 0)
+        return keys | _rope(config, rotated)[0], {}
     elif architecture == "smollm3":
         keys["attention.rope_pattern"] = [bool(each) for each in config["no_rope_layers"]]
     elif architecture.startswith(("qwen35", "qwen3next")):
@@ -142,13 +150,17 @@ def _experts(architecture, name, tensor):
     return {f"ffn_{part}_exps.{suffix}": values for part, values in parts.items()}
 
 
-def rearranged(config, architecture, names, name, tensor):
+def rearranged(config, architecture, names, name, tensor, fused=False):
     """By their GGUF names. Elements only move."""
     if config.model_type in gguf_hybrids.MODEL_TYPES:
         return gguf_hybrids.rearranged(config, name, tensor)
     layer, part = match.groups() if (match := re.search(r"layers\.(\d+)\.(.*)", name)) else (None, name)
     if re.match(r"(mlp\.|block_sparse_moe\.)?experts\.", part):
         return {f"blk.{layer}.{each}": values for each, values in _experts(architecture, part, tensor).items()}
+    if part == "self_attn.kv_b_proj.weight" and not fused:
+        heads = tensor.unflatten(0, (config.num_attention_heads, -1))
+        keys, values = heads.tensor_split([config.qk_nope_head_dim], 1)
+        return {f"blk.{layer}.attn_k_b.weight": keys.mT.contiguous(), f"blk.{layer}.attn_v_b.weight": values}
     if part == "shared_mlp.input_linear.weight":
         return {f"blk.{layer}.ffn_{each}_shexp.weight": tensor.chunk(2)[i] for i, each in enumerate(("gate", "up"))}
     if architecture.startswith(("llama", "smollm3", "mistral3", "granite")) and re.search("[qk]_proj", part):
@@ -200,7 +212,7 @@ def write(folder, path, kind="F32", *, fused=False, edit=lambda writer: None):
             continue
         flat = _converted(architecture, name, tensor).flatten()
         places = torch.arange(tensor.numel()).reshape(tensor.shape)
-        for stored, at in rearranged(config, architecture, names, name, places).items():
+        for stored, at in rearranged(config, architecture, names, name, places, fused).items():
             is_large = (
                 at.ndim > 1 and stored.endswith(".weight") and not re.search(r"conv(1d)?\.weight|gate_inp|norm", stored)
             )

@@ -121,6 +121,8 @@ _SIGMOID_EXPERTS = {
     "routed_scaling_factor": 1.5,
     "norm_topk_prob": True,
 }
+_LATENT = _BASE | _SIGMOID_EXPERTS | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "kv_lora_rank": 64}
+_LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 8, "v_head_dim": 24, "rms_norm_eps": 0.01}
 _MINISTRAL3_ROPE = _YARN | {"original_max_position_embeddings": 16, "mscale": 1.0, "mscale_all_dim": 0.5}
 _LFM = _BASE | {"num_hidden_layers": 3, "conv_bias": True, "norm_eps": 0.02}
 _LFM3_ROPES = _GEMMA4["rope_parameters"] | {_FULL: _GEMMA4["rope_parameters"][_FULL] | {"partial_rotary_factor": 0.5}}
@@ -249,6 +251,18 @@ FAMILY_TOYS = {
     ),
     "granite-hybrid": ("granitemoehybrid", _GRANITE_HYBRID, "float32"),
     "nemotron-h": ("nemotron_h", _NEMOTRON_H, "float32"),
+    "deepseek-v3": (
+        "deepseek_v3",
+        _LATENT
+        | {"q_lora_rank": 32, "attention_bias": True}
+        | {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+        "float32",
+    ),
+    "glm4-moe-lite": (
+        "glm4_moe_lite",
+        _LATENT | {"q_lora_rank": None, "rope_interleave": False, "n_group": 1, "topk_group": 1},
+        "bfloat16",
+    ),
 }
 ZERO_CENTRED = ("Gemma2RMSNorm", "Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm", "Qwen3NextRMSNorm")
 
