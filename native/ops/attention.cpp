@@ -6,6 +6,7 @@
 #include <cstring>
 #include <optional>
 
+#include "indexer.h"
 #include "ops.h"
 #include "scalar_math.h"
 
@@ -72,29 +73,34 @@ class Attention final : public Op {
     require(heads_ % key_heads_ == 0, "key_heads", "must divide the heads");
     require(!interleaved_ || (group_ == 1 && !gated_ && !values_are_keys_ && !borrows_), "interleaved",
             "needs a query, a key and a value for each head");
-    const int cached = borrows_ || latent_ ? 0 : values_are_keys_ ? key_heads_ : 2 * key_heads_;
-    require(in_.width() == (heads_ * (1 + gated_) + cached) * dim_ && !in_.wanted_only(), "in",
-            "does not match the heads");
-    require(out_.width() == heads_ * dim_, "out", "does not match the heads");
     if (args.has("angles")) angles_.emplace(args, "angles");
     const int turned = angles_ ? angles_->width() : 0;
+    if (args.has("indexer")) indexer_.emplace(args.record("indexer"), turned);
+    page_bytes_ = head_bytes_ * key_heads_ + (indexer_ ? indexer_->page_bytes() : 0);
+    const int cached = borrows_ || latent_ ? 0 : values_are_keys_ ? key_heads_ : 2 * key_heads_;
+    require(in_.width() == (heads_ * (1 + gated_) + cached) * dim_ + (indexer_ ? indexer_->width() : 0) &&
+                !in_.wanted_only(),
+            "in", "does not match the heads");
+    require(out_.width() == heads_ * dim_, "out", "does not match the heads");
     require(
         (latent_ ? turned == latent_->dim : turned <= dim_) && turned % 2 == 0 && !(angles_ && angles_->wanted_only()),
         "angles", "do not match the heads");
     require(!latent_ || (key_heads_ == 1 && !window_ && !borrows_ && !gated_ && !interleaved_), "key",
             "needs one plain key head");
+    require(!indexer_ || (!window_ && !borrows_ && !slopes_ && !latent_), "indexer", "needs plain attention");
   }
 
   void run(const Context& c) override {
     check(c.batch);
+    if (indexer_) index(c);
     const size_t partials = plan(c.batch);
     const size_t rows = static_cast<size_t>(c.batch.tokens) * heads_;
     const size_t query_floats = rows * (padded_dim_ + (latent_ ? latent_->padded_dim : 0));
     queries_ = reinterpret_cast<float*>(c.shared.reserve((query_floats + partials * partial_floats_) * sizeof(float)));
     rotary_queries_ = queries_ + rows * padded_dim_;
     partials_ = queries_ + query_floats;
-    const WorkerScratch scratch =
-        c.per_worker(sizeof(float) * (2 * kRowsPerTask * partial_floats_ + (latent_ ? kSpan * padded_dim_ : 0)));
+    const size_t spare_bytes = latent_ || indexer_ ? kSpan / kPageTokens * 2 * key_bytes(padded_dim_) : 0;  // a span
+    const WorkerScratch scratch = c.per_worker(2 * kRowsPerTask * partial_floats_ * sizeof(float) + spare_bytes);
 
     c.for_rows(c.batch.tokens, kPageTokens, [&](int row, int worker) {
       const Sequence& s = c.batch.owner(row);
@@ -112,9 +118,11 @@ class Attention final : public Op {
   struct Task {
     const Sequence* sequence;
     int key_head, row, rows;
-    int span;         // or -1 for all
-    size_t partials;  // a split task's first partial, for the first span that it sees
-    size_t counter;   // counts its finished spans
+    int span;             // or -1 for all
+    size_t partials;      // a split task's first partial, for the first span that it sees
+    size_t counter;       // counts its finished spans
+    int start;            // the position of its sequence's first token, as if the keys left out had never been
+    const int32_t* runs;  // those that the indexer chose, or null for all
   };
 
   std::optional<Normaliser> head_norm(const Args& args, std::string_view name) const {
@@ -139,7 +147,7 @@ class Attention final : public Op {
     if (angles_) angles_->count(batch);
     if (latent_) latent_->queries.count(batch), latent_->key.count(batch);
     require(int64_t{batch.tokens} * heads_ <= kMaxSize, "sequences", "too many tokens for one step");
-    const size_t pages = cache_.size() / (head_bytes_ * key_heads_);
+    const size_t pages = cache_.size() / page_bytes_;
     for (const Sequence& s : batch.sequences) {
       const size_t used = ceil_div(s.start + s.count, kPageTokens);
       require(pages_of(s).size() >= used, "window_pages", "too few");
@@ -149,6 +157,37 @@ class Attention final : public Op {
     }
   }
 
+  int32_t* runs_of(int row) { return runs_.data() + static_cast<size_t>(row) * indexer_->most_runs(); }
+
+  // Caches the step's index keys, and chooses the runs of each token that cannot attend to them all.
+  void index(const Context& c) {
+    const Indexer::Cache cache{cache_.data() + head_bytes_ * key_heads_, page_bytes_};
+    const auto own = [&](int row) { return in_[row] + in_.width() - indexer_->width(); };
+    const auto angles = [&](int row) { return angles_ ? (*angles_)[row] : nullptr; };
+    const auto each_token = [&](int run, auto use) {
+      c.for_rows(c.batch.tokens, run, [&](int row, int worker) {
+        const Sequence& s = c.batch.owner(row);
+        use(s, s.start + row - s.row, row, worker);
+      });
+    };
+    each_token(kPageTokens, [&](const Sequence& s, int position, int row, int) {
+      indexer_->remember(cache, s, position, own(row), angles(row));
+    });
+    each_token(kPageTokens,
+               [&](const Sequence& s, int position, int, int) { indexer_->finish_run(c.kernels, cache, s, position); });
+    int last = 0;
+    for (const Sequence& s : c.batch.sequences) last = std::max(last, s.start + s.count - 1);
+    if (last < indexer_->first_sparse()) return;
+    runs_.resize(static_cast<size_t>(c.batch.tokens) * indexer_->most_runs());
+    while (std::ssize(span_pages_) <= indexer_->first_sparse() / kPageTokens)
+      span_pages_.push_back(span_pages_.size() % (kSpan / kPageTokens));
+    const WorkerScratch scratch = c.per_worker(indexer_->scratch_bytes(last));
+    each_token(1, [&](const Sequence& s, int position, int row, int worker) {
+      if (position < indexer_->first_sparse()) return;
+      indexer_->choose(c.kernels, cache, s, position, own(row), angles(row), scratch.of<float>(worker), runs_of(row));
+    });
+  }
+
   // Lists the tasks, and returns how many partial results the split ones need.
   size_t plan(const Batch& batch) {
     tasks_.clear();
@@ -156,8 +195,15 @@ class Attention final : public Op {
     for (int key_head = 0; key_head < key_heads_; ++key_head) {
       for (const Sequence& s : batch.sequences) {
         const int end = s.count * group_, begin = out_.wanted_only() ? end - s.wanted * group_ : 0;
-        for (int row = begin; row < end; row += kRowsPerTask) {
-          Task task{&s, key_head, row, std::min(kRowsPerTask, end - row), -1, partials, counters};
+        const int dense = indexer_ ? std::clamp(indexer_->first_sparse() - s.start, 0, s.count) * group_ : end;
+        for (int row = begin, rows; row < end; row += rows) {
+          const int token = row / group_;
+          rows = std::min(kRowsPerTask, (row < dense ? dense : (token + 1) * group_) - row);
+          Task task{&s, key_head, row, rows, -1, partials, counters, s.start, nullptr};
+          if (row >= dense) {
+            task.start = indexer_->keys_seen(s.start + token) - 1 - token;
+            task.runs = runs_of(s.row + token);
+          }
           const int first = first_span(task, 0), spans = last_span(task, task.rows - 1) + 1 - first;
           if (spans == 1 || end - begin > kSplitTokens * group_) {
             tasks_.push_back(task);
@@ -180,7 +226,7 @@ class Attention final : public Op {
 
   Head head(const Sequence& s, int key_head) const {
     return {cache_.data() + key_head * head_bytes_,
-            head_bytes_ * key_heads_,
+            page_bytes_,
             pages_of(s).data(),
             element_bytes_,
             dim_,
@@ -257,7 +303,7 @@ class Attention final : public Op {
     attender(k).remember(second, position, scratch, nullptr);
   }
 
-  int position(const Task& t, int row) const { return t.sequence->start + (t.row + row) / group_; }
+  int position(const Task& t, int row) const { return t.start + (t.row + row) / group_; }
   int first_span(const Task& t, int row) const { return oldest_key(position(t, row)) / kSpan; }
   int last_span(const Task& t, int row) const { return position(t, row) / kSpan; }
 
@@ -270,6 +316,14 @@ class Attention final : public Op {
     if (latent_) {
       own.rotary = &(rotary = rotary_part(*t.sequence));
       own.scratch = reinterpret_cast<uint8_t*>(spare);
+    } else if (t.runs) {
+      const int ratio = indexer_->ratio(), keys = std::min(kSpan, position(t, 0) + 1 - span * kSpan);
+      uint8_t* const copy = reinterpret_cast<uint8_t*>(spare);
+      indexer_->gather(own, std::span(t.runs + span * kSpan / ratio, ceil_div(keys, ratio)), copy, head_bytes_);
+      own.cache = copy;
+      own.page_bytes = head_bytes_;
+      own.pages = span_pages_.data();
+      own.start = t.start;
     }
     attender(k).attend(own, span, t.row + first, end - first, partials + first * partial_floats_);
     return {first, end};
@@ -334,12 +388,14 @@ class Attention final : public Op {
   float soft_cap_;
   std::optional<Normaliser> query_norm_, key_norm_, value_norm_;
   const float *sinks_, *slopes_;
-  std::optional<Latent> latent_;  // then `in_` has only the first part of each query
-  size_t head_bytes_;
+  std::optional<Latent> latent_;    // then `in_` has only the first part of each query
+  std::optional<Indexer> indexer_;  // its inputs end a row of `in_`, and its cache ends a page
+  size_t head_bytes_, page_bytes_;
   std::span<uint8_t> cache_;
 
   std::vector<Task> tasks_;
   std::vector<int> finished_;
+  std::vector<int32_t> runs_, span_pages_;  // the second puts every span in the same pages
   float *queries_ = nullptr, *rotary_queries_ = nullptr, *partials_ = nullptr;
 };
 

@@ -120,6 +120,7 @@ class Delta final : public Op {
         dim_(args.integer("value_dim", 1, kMaxDim)),
         channels_(2 * key_heads_ * key_dim_ + heads_ * dim_),
         tiled_(args.flag("tiled")),
+        gating_(args.flag("sigmoid_gates") ? Activation::sigmoid : Activation::silu),
         states_(args, channels_, heads_, key_dim_, dim_),
         decay_bias_(args.array<const float>("decay_bias", heads_).data()),
         norm_(args.record("norm"), dim_),
@@ -170,13 +171,14 @@ class Delta final : public Op {
       step.strength = static_cast<float>(1 / (1 + bounded_exp(-b)));
       k.delta(step);
       norm_.apply(k, step.out, step.out);
-      k.combine({gates + head * dim_, step.out, nullptr, step.out, dim_, false, Activation::silu, 1});
+      k.combine({gates + head * dim_, step.out, nullptr, step.out, dim_, false, gating_, 1});
     }
   }
 
   Rows in_, out_;
   int key_heads_, heads_, key_dim_, dim_, channels_;
   bool tiled_;
+  Activation gating_;
   States states_;
   const float* decay_bias_;
   Normaliser norm_;

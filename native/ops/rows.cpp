@@ -47,22 +47,26 @@ void require_rows(const Batch& batch, const Rows& out, std::initializer_list<con
 
 const Rows* present(const std::optional<Rows>& rows) { return rows ? &*rows : nullptr; }
 
-// Of each row, or of each "run" of it.
+// Of each row, or of each "run" of it. Runs may take turns with the norms that "groups" lists.
 class Norm final : public Op {
  public:
   explicit Norm(const Args& args)
       : in_(args, "in"),
         out_(args, "out"),
         residual_(out_.twin(args, "residual")),
-        norm_(args, args.has("run") ? args.integer("run", 1) : in_.width()) {
-    require(in_.width() == out_.width() && in_.width() % norm_.width() == 0, "out", "not as wide as the input");
+        run_(args.has("run") ? args.integer("run", 1) : in_.width()) {
+    for (const Args& each : args.has("groups") ? std::span(args.list("groups")) : std::span(&args, 1))
+      norms_.emplace_back(each, run_);
+    require(!norms_.empty(), "groups", "none given");
+    require(in_.width() == out_.width() && in_.width() % run_ == 0, "out", "not as wide as the input");
   }
 
   void run(const Context& c) override {
     require_rows(c.batch, out_, {&in_, present(residual_)});
     c.for_rows(in_.count(c.batch), kRowsPerTask, [&](int row, int) {
       float* out = out_[row];
-      for (int i = 0; i < in_.width(); i += norm_.width()) norm_.apply(c.kernels, in_[row] + i, out + i);
+      for (int i = 0, group = 0; i < in_.width(); i += run_, group = group + 1 < std::ssize(norms_) ? group + 1 : 0)
+        norms_[group].apply(c.kernels, in_[row] + i, out + i);
       if (residual_) c.kernels.combine({out, nullptr, (*residual_)[row], out, in_.width(), false, Activation::none, 1});
     });
   }
@@ -70,7 +74,8 @@ class Norm final : public Op {
  private:
   Rows in_, out_;
   std::optional<Rows> residual_;
-  Normaliser norm_;
+  int run_;
+  std::vector<Normaliser> norms_;
 };
 
 // (activation(in) * times + plus) * scale. If the input is narrower, each of its columns stands for a run.

@@ -140,6 +140,11 @@ def routing_with(change):
     return in_layers(changed)
 
 
+def with_a_larger_budget(layer):
+    indexer = getattr(layer.mixer, "indexer", None)
+    return replace(layer, mixer=replace(layer.mixer, indexer=replace(indexer, budget=28))) if indexer else layer
+
+
 def latent_with(**fields):
     return in_layers(
         lambda layer: replace(layer, mixer=replace(layer.mixer, latent=replace(layer.mixer.latent, **fields)))
@@ -193,6 +198,9 @@ OMISSIONS = {
     "granite score-multiplier": without("mixer", scale=0.25),
     "granite-moe shared": without("mlp", shared=None),
     "qwen3-next order": without("mixer", order=None),
+    "qwen4 sigmoid-gates": without("mixer", sigmoid_gates=False),
+    "qwen4 grouped-norm": without("mlp_norm", groups=1),
+    "qwen4 budget": in_layers(with_a_larger_budget),
     "glm4-moe routing-bias": sigmoid_with(bias=None),
     "glm4-moe groups": sigmoid_with(chosen_groups=4),
     "glm4-moe routing-scale": sigmoid_with(scale=1.0),
@@ -250,6 +258,8 @@ OTHER_CONFIGS = [
     ("gpt-oss", older(swiglu_limit=2.0, max_position_embeddings=None)),
     ("qwen3.5", older(full_attention_interval=2, partial_rotary_factor=None)),
     ("ministral3", older()),
+    ("qwen4", older(full_attention_interval=2, output_gate_type=None, rope_theta=50.0, partial_rotary_factor=0.25)),
+    ("qwen4", {"indexer_compress_ratio": 8, "indexer_budget": 8}),
     ("deepseek-v3", older(rope_scaling={"type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 0.6})),
     ("glm4-moe-lite", older(mlp_layer_types=None, rope_interleave=None, rope_theta=1e6, partial_rotary_factor=1.0)),
     ("glm4-moe", older(norm_topk_prob=False, n_group=None, topk_group=None, partial_rotary_factor=None)),
@@ -384,6 +394,7 @@ def test_frequencies_at_real_sizes(tmp_path, rope):
         ("mistral", {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ("mistral", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("mistral", {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "text_config"),
+        ("qwen4", {"indexer_compress_ratio": 3}, "indexer_compress_ratio"),
         ("glm4-moe", {"scoring_func": "softmax"}, "scoring_func"),
         ("minimax-m2", {"qk_norm_type": "per_head"}, "qk_norm_type"),
         ("gemma2", {"hidden_activation": "mish"}, "hidden_activation"),

@@ -184,6 +184,7 @@ def test_what_is_not_implemented_is_refused_by_name(folder_of, tmp_path, name, e
 def test_the_groups_of_files_that_do_not_give_them(tmp_path, experts, groups):
     sizes = {"block_count": 61, "context_length": 163840, "embedding_length": 7168, "rope.dimension_count": 64}
     sizes |= {"expert_count": experts, "expert_used_count": 8, "expert_feed_forward_length": 2048}
+    sizes["rope.freq_base"] = 1e4
     lengths = {"head_count": 128, "kv_lora_rank": 512, "key_length": 192, "value_length": 128}
     sizes |= {f"attention.{name}": value for name, value in (lengths | {"layer_norm_rms_epsilon": 1e-6}).items()}
     keys = Config(tmp_path, {f"deepseek2.{key}": value for key, value in sizes.items()})

@@ -159,8 +159,15 @@ def test_gguf_metadata_is_refused_by_name(copy_of, tmp_path, name, edit, message
 ODD_VALUES = [None, 0, -1, 3, 2**31 - 1, 0.5, math.nan, True, "x", [], [1], [[], None, {}], {"x": 1}]
 
 
-@pytest.mark.parametrize("name", ["lfm2", "lfm2-moe", "lfm3", "granite-hybrid", "nemotron-h"])
+DAMAGED = ["lfm2", "lfm2-moe", "lfm3", "granite-hybrid", "nemotron-h", "deepseek-v3"]
+DAMAGED_IN_FULL = ["ministral3", "granite-moe", "glm4-moe", "minimax-m2", "glm4-moe-lite"]
+
+
+@pytest.mark.parametrize("name", DAMAGED + DAMAGED_IN_FULL)
 def test_damaged_fields_and_shapes_raise_nothing_but_a_refusal(copy_of, name, request):
+    if name in DAMAGED_IN_FULL and not request.config.getoption("full"):
+        pytest.skip("needs --full")
+
     def describe_folder(field, value):
         describe(Config(folder, whole.config.values | {field: value}), whole.weights.anew())
 

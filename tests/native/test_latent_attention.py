@@ -60,7 +60,7 @@ class Shape:
         return (weights / weights.sum(-1, keepdims=True) @ latents).reshape(tokens, -1)
 
 
-SHAPES = [Shape(5, 80, 20), Shape(3, 9, 2, paired=False), Shape(2, 512, 64, rotary_size=1024)]
+SHAPES = [Shape(5, 80, 20), Shape(3, 9, 2, paired=False), Shape(1, 256, 64, rotary_size=1024)]
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

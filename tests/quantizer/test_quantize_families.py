@@ -16,7 +16,7 @@ from tokenloom.quantizer import rounding, run, sensitivity
 IDS = toys.random_ids(64, seed=1)
 QUICK = ("gemma4", "phi3", "gpt-oss", "qwen3.5-moe")
 FLOAT = r"embed|lm_head|norm|router|\.gate\.|attn\.gate_proj|shared_expert_gate|"
-FLOAT += r"in_proj_(a|b|ba)\.|kv_b_proj|per_layer_model_projection"
+FLOAT += r"in_proj_(a|b|ba)\.|kv_b_proj|inject|index_qk|connection_mixer|per_layer_model_projection"
 
 
 @pytest.fixture(autouse=True)

@@ -20,7 +20,8 @@ def _row(family):
     """Makes the row of a family, of the subclasses that share it, and of the multimodal models that hold them."""
     members = [each for each in models.FAMILIES.values() if _owner(each) is family]
     names = {name for each in members for name in (each.model_type.removesuffix("_text"), each.multimodal) if name}
-    tested = any(model_type == family.model_type for model_type, _, _ in (toys.TOYS | toys.FAMILY_TOYS).values())
+    toy_types = {model_type for model_type, _, _ in (toys.TOYS | toys.FAMILY_TOYS).values()}
+    tested = any(each.model_type in toy_types for each in members)
     cells = dict.fromkeys(COLUMNS, "random" if tested else "untested")
     cells |= dict.fromkeys(REAL.get(family.model_type, ()), "**real**") | ({} if family.gguf else {"GGUF": "no"})
     return ", ".join(f"`{name}`" for name in sorted(names)), family.covers, *cells.values()

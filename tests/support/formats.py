@@ -18,7 +18,7 @@ from support import toys, vocabularies
 BARE_FILE = "bare.pt"
 _GPTQMODEL = {"gptqmodel": "7.4.0", "gptqmodel-7.0": "7.0.0", "gptqmodel-legacy": "2.2.0", "v2": "7.4.0"}
 _EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj")
-_KEPT_FLOAT = ("g_proj", "router.proj", "shared_expert_gate", "in_proj_a", "in_proj_b")
+_KEPT_FLOAT = ("g_proj", "router.proj", "shared_expert_gate", "in_proj_a", "in_proj_b", "block_inject_weight")
 _HUB_NAMES = {"mixtral": (r"\.mlp\.", ".block_sparse_moe."), "gpt_neox": ("^lm_head", "embed_out")}
 _WHOLE_WORD = {2: [0x55555555], 3: [0x24924924, 0x92492492, 0x49249249], 4: [0x11111111], 8: [0x01010101]}
 

@@ -224,6 +224,14 @@ FAMILY_TOYS = {
         | {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}},
         "float32",
     ),
+    "qwen4": (
+        "qwen4_text",
+        _QWEN35
+        | {"num_hidden_layers": 2, "layer_types": [_LINEAR, _FULL], "output_gate_type": "sigmoid"}
+        | {"hc_count": 3, "hc_lowrank": 32, "indexer_head_dim": 24, "indexer_budget": 24}
+        | {"indexer_n_heads": 15},  # with fewer, runs tie at a score of zero, and transformers takes any of them
+        "float32",
+    ),
     "glm4-moe": ("glm4_moe", _WIDE_HEADS | _SIGMOID_EXPERTS | {"attention_bias": True, "use_qk_norm": True}, "float32"),
     "minimax-m2": (
         "minimax_m2",
@@ -264,7 +272,14 @@ FAMILY_TOYS = {
         "bfloat16",
     ),
 }
-ZERO_CENTRED = ("Gemma2RMSNorm", "Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm", "Qwen3NextRMSNorm")
+ZERO_CENTRED = (
+    "Gemma2RMSNorm",
+    "Gemma3RMSNorm",
+    "Qwen3_5RMSNorm",
+    "Qwen3_5MoeRMSNorm",
+    "Qwen3NextRMSNorm",
+    "Qwen4TextRMSNorm",
+)
 
 
 def write_tokenizer(folder, sentencepiece_style):

@@ -76,7 +76,7 @@ def _placement(columns: Sequence[int], width: int, like: Matrix) -> Matrix:
 def with_head_outliers(config: BackendConfig) -> BackendConfig:
     """Splits the head's outlier columns from the rest, if it is rounded while loading and has any."""
     model, whole = config.model, config.model.head.weight
-    if whole.encoding.bits or not config.rounding_of(whole):
+    if whole.encoding.bits or model.merge or not config.rounding_of(whole):
         return config
     if not (outlying := _outlier_columns(whole, model.final_norm)):
         return config

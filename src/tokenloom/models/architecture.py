@@ -33,7 +33,8 @@ class Adapter:
 class Norm:
     """RMS norm, or layer norm when centred, of each run of as many inputs as it has weights (or of a head, or a row).
 
-    The result is multiplied by `(offset + weight) * gain`, if there is a weight.
+    The result is multiplied by `(offset + weight) * gain`, if there is a weight. With `groups`, the inputs of a run
+    are normed in that many equal parts.
     """
 
     weight: Tensor | None
@@ -42,6 +43,7 @@ class Norm:
     centred: bool = False
     offset: float = 0.0
     gain: float = 1.0
+    groups: int = 1
 
     def factors(self) -> "array[float] | None":
         stored = self.weight.floats() if self.weight else None
@@ -78,6 +80,27 @@ class Latent:
         return self.values[0].shape[1]
 
 
+@dataclass(frozen=True)
+class Indexer:
+    """Qwen4's sparse attention. The last outputs of `qkv` are its queries and then its one key, normed and rotated too.
+
+    A run of `ratio` tokens has the mean of their keys, taken before the norm, at the first one's position. A token
+    scores each whole run by the sum of `relu(query @ key)`, and attends to the best `budget` tokens' worth, and to the
+    unfinished run.
+    """
+
+    heads: int
+    dim: int
+    budget: int
+    ratio: int
+    query_norm: Norm
+    key_norm: Norm
+
+    @property
+    def width(self) -> int:
+        return (self.heads + 1) * self.dim
+
+
 @dataclass(frozen=True, eq=False)
 class Attention:
     """Causal self-attention.
@@ -109,6 +132,7 @@ class Attention:
     joint_norms: tuple[Norm, Norm] | None = None  # of all a token's queries as one, and of all its keys
     growth: QueryGrowth | None = None
     latent: Latent | None = None
+    indexer: Indexer | None = None
 
     @property
     def cache(self) -> CacheKind:
@@ -116,7 +140,8 @@ class Attention:
 
     @property
     def linears(self) -> list[Linear]:
-        return [*self.qkv, *filter(None, [self.latent and self.latent.queries]), self.output]
+        queries = self.latent.queries if self.latent else None
+        return [*self.qkv, *filter(None, [queries]), self.output]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -231,6 +256,20 @@ class LayerInput:
     norm: Norm
 
 
+@dataclass(frozen=True)
+class HyperConnection:
+    """Joins a sublayer to several residual streams, which lie side by side. Let h be their norm.
+
+    Its input is the mean over the streams of `h * sigmoid(up(silu(down(h) / streams)))`. Each stream gains its output,
+    times that stream's entry of `2 * sigmoid(inject(h) / streams)`.
+    """
+
+    streams: int
+    down: Linear
+    up: Linear
+    inject: Linear | None
+
+
 @dataclass(frozen=True, eq=False)
 class Layer:
     """A decoder layer: a mixer, then an MLP. Either may be absent, and so may the norm before each.
@@ -248,6 +287,8 @@ class Layer:
     after_mlp: Norm | None = None
     own_input: LayerInput | None = None
     scale: float = 1.0  # of its output
+    mixer_connection: HyperConnection | None = None
+    mlp_connection: HyperConnection | None = None
 
     @property
     def mlps(self) -> list[Mlp]:
@@ -294,6 +335,7 @@ class Architecture:
     layer_embedding: LayerEmbedding | None = None
     soft_cap: float = 0.0  # of the logits
     head_outliers: HeadOutliers | None = None
+    merge: HyperConnection | None = None  # gives the head its input, from streams that each start as the embedding
 
     @property
     def vocab_size(self) -> int:
@@ -302,6 +344,10 @@ class Architecture:
     @property
     def width(self) -> int:
         return self.embedding.shape[1]
+
+    @property
+    def residual_width(self) -> int:
+        return self.width * (self.merge.streams if self.merge else 1)
 
     @property
     def parts(self) -> range:

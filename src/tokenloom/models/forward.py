@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Sequence
+from functools import cache
 from typing import Protocol, TypeVar
 
 from tokenloom.checkpoint.matrix import Matrix
@@ -10,6 +11,7 @@ from tokenloom.models.architecture import (
     Architecture,
     Attention,
     Experts,
+    HyperConnection,
     Layer,
     Linear,
     Mlp,
@@ -74,11 +76,36 @@ def _linear(ops: Ops[X], x: X, parts: Sequence[Linear], activation: str = "none"
     return ops.linear(ops.linear(x, [adapter.a]), [adapter.b], residual=base)
 
 
+@cache
+def _repeats(width: int, times: int) -> "array[int]":
+    return array("i", range(width)) * times
+
+
+def _from_streams(ops: Ops[X], connection: HyperConnection | None, h: X) -> X:
+    if not connection:
+        return h
+    streams, width = connection.streams, connection.up.weight.shape[0] // connection.streams
+    inner = ops.combine(ops.combine(_linear(ops, h, [connection.down]), scale=1 / streams), "silu")
+    weighted = ops.combine(_linear(ops, inner, [connection.up]), "sigmoid", times=h, scale=1 / streams)
+    total = ops.columns(weighted, 0, width)
+    for start in range(width, streams * width, width):
+        total = ops.combine(ops.columns(weighted, start, width), plus=total)
+    return total
+
+
+def _into_streams(ops: Ops[X], connection: HyperConnection, h: X, out: X, residual: X) -> X:
+    assert connection.inject
+    streams, width = connection.inject.weight.shape
+    gates = ops.combine(ops.combine(_linear(ops, h, [connection.inject]), scale=1 / streams), "sigmoid", scale=2)
+    return ops.combine(gates, times=ops.reordered(out, _repeats(width // streams, streams)), plus=residual)
+
+
 def embed(ops: Ops[X], model: Architecture) -> X:
     x = ops.embed(model.embedding, model.positions)
     if (outliers := model.head_outliers) and outliers.placement:
         x = ops.linear(ops.embed(outliers.columns.weight, None), [outliers.placement], residual=x)
     x = x if model.embedding_scale == 1 else ops.combine(x, scale=model.embedding_scale)
+    x = ops.reordered(x, _repeats(model.width, model.merge.streams)) if model.merge else x
     return ops.norm(x, model.embedding_norm) if model.embedding_norm else x
 
 
@@ -147,24 +174,28 @@ def run_layer(ops: Ops[X], layer: Layer, x: X, wanted_only: bool = False, inputs
         return ops.wanted(rows) if wanted_only else rows
 
     if mixer := layer.mixer:
-        h = ops.norm(x, layer.mixer_norm) if layer.mixer_norm else x
-        residual = kept(h if layer.residual_after_norm else x)
+        normed = ops.norm(x, layer.mixer_norm) if layer.mixer_norm else x
+        residual = kept(normed if layer.residual_after_norm else x)
+        h = _from_streams(ops, connection := layer.mixer_connection, normed)
         if isinstance(mixer, Attention):
             h = _attend(ops, mixer, h, wanted_only)
         else:
             h = _linear(ops, h, mixer.inputs)
             h = kept(ops.recur(ops.reordered(h, mixer.order) if mixer.order else h, mixer))
-        x = _linear(ops, h, [mixer.output], residual=None if layer.after_mixer else residual)
+        x = _linear(ops, h, [mixer.output], residual=None if layer.after_mixer or connection else residual)
+        x = _into_streams(ops, connection, kept(normed), x, residual) if connection else x
         x = ops.norm(x, layer.after_mixer, residual) if layer.after_mixer else x
     else:
         x = residual = kept(x)
 
     if mlp := layer.mlp:
         h = residual if layer.parallel else x
-        h = ops.norm(h, layer.mlp_norm) if layer.mlp_norm else h
-        residual = h if layer.residual_after_norm else x
-        added = None if layer.after_mlp else residual
+        normed = ops.norm(h, layer.mlp_norm) if layer.mlp_norm else h
+        residual = normed if layer.residual_after_norm else x
+        h = _from_streams(ops, connection := layer.mlp_connection, normed)
+        added = None if layer.after_mlp or connection else residual
         x = _mlp(ops, mlp, h, added) if isinstance(mlp, Mlp) else _mixture(ops, mlp, x, h, added)
+        x = _into_streams(ops, connection, normed, x, residual) if connection else x
         x = ops.norm(x, layer.after_mlp, residual) if layer.after_mlp else x
 
     if (own := layer.own_input) and inputs is not None:
@@ -176,8 +207,12 @@ def run_layer(ops: Ops[X], layer: Layer, x: X, wanted_only: bool = False, inputs
     return x if layer.scale == 1 else ops.combine(x, scale=layer.scale)
 
 
+def _final(ops: Ops[X], model: Architecture, x: X) -> X:
+    return _from_streams(ops, model.merge, ops.norm(x, model.final_norm))
+
+
 def head(ops: Ops[X], model: Architecture, x: X) -> X:
-    return logits_of(ops, model, ops.norm(x, model.final_norm))
+    return logits_of(ops, model, _final(ops, model, x))
 
 
 def logits_of(ops: Ops[X], model: Architecture, x: X) -> X:
@@ -203,7 +238,7 @@ def _before_head(ops: Ops[X], model: Architecture, parts: range, x: X | None, wa
 
 def final_hidden(ops: Ops[X], model: Architecture, wanted_only: bool) -> X:
     """Runs a whole model up to its final norm, which gives the hidden states that the head projects."""
-    return ops.norm(_before_head(ops, model, model.parts, None, wanted_only), model.final_norm)
+    return _final(ops, model, _before_head(ops, model, model.parts, None, wanted_only))
 
 
 def forward(ops: Ops[X], model: Architecture, parts: range, x: X | None = None) -> X:

@@ -57,6 +57,8 @@ class Inventory:
         self.vectors += filter(None, [attention.sinks])
         for norm in filter(None, (attention.query_norm, attention.key_norm, attention.value_norm)):
             self.norm(qkv, norm)
+        if indexer := attention.indexer:
+            self.norm(self.norm(qkv, indexer.query_norm), indexer.key_norm)
         return qkv
 
     def latent_attention(self, queries: bool, key: bool, attention: Attention, wanted_only: bool) -> bool:
@@ -71,7 +73,7 @@ class Inventory:
 
     def experts(self, x: bool, scores: bool, experts: Experts, residual: bool | None = None) -> bool:
         self.mixtures.append(experts)
-        self.vectors += filter(None, [experts.scales, experts.sigmoid and experts.sigmoid.bias])
+        self.vectors += filter(None, [experts.scales, experts.sigmoid.bias if experts.sigmoid else None])
         for mlp in experts.mlps:
             self.linear(x, mlp.parts[:-1])
             self.linear(x, [mlp.down])

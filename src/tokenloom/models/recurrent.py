@@ -27,6 +27,7 @@ class DeltaNet(Recurrent):
     decay_bias: Tensor
     log_rates: bool = True
     tiled: bool = False  # value head i uses key head i % key_heads, and otherwise i // (value_heads / key_heads)
+    sigmoid_gates: bool = False  # in place of the last SiLU
 
     @property
     def channels(self) -> int:

@@ -11,6 +11,7 @@ from torch.nn import functional
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.backends.torch import functions
 from tokenloom.backends.torch.constants import HeadParams, LatentParams, RecurrentParams, read_factors, read_vector
+from tokenloom.backends.torch.indexer import chosen_keys
 from tokenloom.backends.torch.recurrent import State, recur
 from tokenloom.backends.torch.weights import read_runs, stack
 from tokenloom.checkpoint.matrix import Matrix
@@ -107,8 +108,12 @@ class DenseOps:
         return split
 
     def attention(self, qkv: Tensor, attention: Attention, wanted_only: bool) -> Tensor:
-        split = self.split(qkv, attention)
-        return split.gated(functions.attend(*split[:3], self._heads(attention), attention.soft_cap))
+        split, heads, chosen = self.split(qkv, attention), self._heads(attention), None
+        if (indexer := attention.indexer) and split.indexing is not None:
+            chosen = chosen_keys(
+                split.indexing[..., : -indexer.dim], split.indexing[..., -indexer.dim :], indexer, heads
+            )
+        return split.gated(functions.attend(*split[:3], heads, attention.soft_cap, chosen))
 
     def latent_attention(self, queries: Tensor, key: Tensor, attention: Attention, wanted_only: bool) -> Tensor:
         """Its heads' matrices are never quantised: those of the keys are used transposed."""

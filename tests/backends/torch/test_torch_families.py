@@ -42,7 +42,7 @@ def test_families_match_transformers(toy, name, monkeypatch):
     assert_near(load(toy(name)).logits(text), expected, 0.03)
 
 
-@pytest.mark.parametrize("name", ["gemma4", "qwen3.5-moe", "lfm3", "nemotron-h"])
+@pytest.mark.parametrize("name", ["gemma4", "deepseek-v3", "qwen4", "qwen3.5-moe", "lfm3", "nemotron-h"])
 def test_batches_chunks_drafts_and_second_turns_match_the_native_back_end(toy, name, monkeypatch):
     monkeypatch.setattr(stage, "STEP_TOKENS", {"cpu": 100, "cuda": 100})
     monkeypatch.setattr(ops, "STATES", 2)

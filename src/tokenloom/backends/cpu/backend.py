@@ -69,7 +69,7 @@ class CpuStage(Stage):
     ) -> None:
         model = config.model
         recorder = Recorder(config)
-        self._input = Rows(model.width, wanted_only=parts[0] == model.parts[-1]) if parts[0] else None
+        self._input = Rows(model.residual_width, wanted_only=parts[0] == model.parts[-1]) if parts[0] else None
         self._hidden = kept = final_hidden(recorder, model, hidden == "wanted") if hidden else None
         if kept:
             kept.pinned = True

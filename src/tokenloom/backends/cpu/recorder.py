@@ -12,7 +12,7 @@ from tokenloom.backends.cpu.config import BackendConfig
 from tokenloom.backends.cpu.packing import PackedMatrix, Rounding, stack
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
-from tokenloom.models.architecture import Attention, CacheKind, Experts, Linear, Mixer, Mlp, Norm, Recurrent
+from tokenloom.models.architecture import Attention, CacheKind, Experts, Indexer, Linear, Mixer, Mlp, Norm, Recurrent
 from tokenloom.models.positions import Rope, alibi_slopes
 from tokenloom.system.mapping import reserve
 
@@ -24,6 +24,14 @@ def _round_up(count: int, multiple: int) -> int:
 def _key_bytes(dim: int, bits: int) -> int:
     """Returns the size of a cached key. Integers are padded, and have a scale. A value is always padded."""
     return 4 * dim if bits == 32 else _round_up(dim, _native.TILE_ROWS) * bits // 8 + 4
+
+
+def _index_bytes(attention: Attention) -> int:
+    """Returns an indexer's part of a page, which native/ops/indexer.h lays out."""
+    if not (indexer := attention.indexer):
+        return 0
+    parts = indexer.dim, (attention.rotary.dim if attention.rotary else 0) + indexer.ratio * indexer.dim
+    return 4 * _native.PAGE_TOKENS // indexer.ratio * sum(_round_up(part, _native.TILE_ROWS) for part in parts)
 
 
 @dataclass(eq=False)
@@ -97,7 +105,12 @@ class Recorder:
     def _norm(self, norm: Norm, width: int) -> dict[str, Any]:
         self.vectors.append(weight := norm.factors() or array("f", [1]) * width)
         args = {"weight": weight, "run": len(weight), "bias": self._vector(norm.bias)}
-        return args | {"epsilon": norm.epsilon, "centred": norm.centred}
+        args |= {"epsilon": norm.epsilon, "centred": norm.centred}
+        if norm.groups == 1:
+            return args
+        assert not norm.bias
+        run, whole = len(weight) // norm.groups, memoryview(weight)
+        return {"run": run, "groups": [args | {"weight": whole[at : at + run]} for at in range(0, len(weight), run)]}
 
     def _product(self, parts: Sequence[Linear], activation: str, **options: Any) -> dict[str, Any]:
         matrices = [
@@ -111,6 +124,10 @@ class Recorder:
     def _expert(self, mlp: Mlp) -> dict[str, Any]:
         up = self._product(mlp.parts[:-1], mlp.activation, gated=mlp.gate is not None, limit=float(mlp.limit))
         return {"up": up, "down": self._product([mlp.down], "none")}
+
+    def _indexer(self, indexer: Indexer) -> dict[str, Any]:
+        norms = {name: self._norm(getattr(indexer, name), indexer.dim) for name in ("query_norm", "key_norm")}
+        return vars(indexer) | norms
 
     def _angles_for(self, rotary: Rope, ahead: bool) -> Rows:
         if (rotary, ahead) not in self._angles:
@@ -177,7 +194,7 @@ class Recorder:
         window = self._config.window_of(owner)
         if not attention.source:
             token_bytes = _key_bytes(dim, bits) + _key_bytes(_round_up(dim, _native.TILE_ROWS), bits)
-            page_bytes = attention.key_heads * _native.PAGE_TOKENS * token_bytes
+            page_bytes = attention.key_heads * _native.PAGE_TOKENS * token_bytes + _index_bytes(attention)
             self.caches[attention] = LayerCache(page_bytes, self._config.cache_of(attention), window)
         norms = {"query": attention.query_norm, "key": attention.key_norm, "value": attention.value_norm}
         args = {
@@ -186,6 +203,7 @@ class Recorder:
             "key_heads": attention.key_heads,
             "dim": dim,
             "scale": attention.scale,
+            "indexer": attention.indexer and self._indexer(attention.indexer),
             "growth": attention.growth and attention.growth._asdict(),
             "interleaved": attention.interleaved,
             "gated": attention.gated,

@@ -40,6 +40,7 @@ class HeadParams:
     sinks: Tensor | None = None
     gains: tuple[Tensor | None, ...] = (None, None, None)
     window: int = 0
+    index_gains: tuple[Tensor | None, ...] = (None, None)  # of an indexer's query and key norms
 
     @classmethod
     def of(cls, attention: Attention, window: int, powers: Powers, device: torch.device) -> Self:
@@ -55,6 +56,7 @@ class HeadParams:
             read_vector(attention.sinks, device) if attention.sinks else None,
             tuple(gain(norm) if norm else None for norm in norms),
             window,
+            (gain(indexer.query_norm), gain(indexer.key_norm)) if (indexer := attention.indexer) else (None, None),
         )
 
 

@@ -31,6 +31,11 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 def normalise(
     x: Tensor, norm: Norm, factors: Tensor | None, bias: Tensor | None = None, residual: Tensor | None = None
 ) -> Tensor:
+    if norm.groups > 1 and factors is not None:
+        y = functional.rms_norm(
+            x.float().unflatten(-1, (norm.groups, -1)), [len(factors) // norm.groups], eps=norm.epsilon
+        )
+        return combine(y.flatten(-2), times=factors, plus=residual)
     width = x.shape[-1] if factors is None else len(factors)
     runs = x.float().unflatten(-1, (x.shape[-1] // width, width))
     if norm.centred:
@@ -72,7 +77,7 @@ def _within_best_groups(ranks: Tensor, routing: SigmoidRouting) -> Tensor:
     grouped = ranks.unflatten(-1, (routing.groups, -1))
     sums = grouped.topk(2).values.sum(-1)
     barred = torch.full_like(sums, -torch.inf).scatter_(-1, sums.topk(routing.chosen_groups).indices, 0)
-    return (grouped + barred[..., None]).flatten(-2)
+    return torch.flatten(grouped + barred[..., None], -2)
 
 
 def route(scores: Tensor, experts: Experts, vectors: Vectors) -> tuple[Tensor, Tensor]:
@@ -132,6 +137,7 @@ class Qkv(NamedTuple):
     keys: Tensor
     values: Tensor
     gates: Tensor | None
+    indexing: Tensor | None = None  # [..., tokens, width]: an indexer's queries and key, as they were projected
 
     def gated(self, out: Tensor) -> Tensor:
         return out if self.gates is None else out * self.gates.flatten(-2).sigmoid()
@@ -148,7 +154,7 @@ def _unpacked(qkv: Tensor, attention: Attention) -> Qkv:
     return Qkv(queries, keys, keys if attention.values_are_keys else values, gates)
 
 
-def _rotate(x: Tensor, rope: Tensor | None) -> Tensor:
+def rotate(x: Tensor, rope: Tensor | None) -> Tensor:
     if rope is None:
         return x
     half = rope.shape[1] // 2
@@ -158,11 +164,18 @@ def _rotate(x: Tensor, rope: Tensor | None) -> Tensor:
 
 def split_heads(qkv: Tensor, attention: Attention, heads: HeadParams, rope: Tensor | None) -> Qkv:
     """Splits a projection into heads, applies any norms and RoPE, and scales the queries."""
+    qkv, index = qkv.tensor_split([-attention.indexer.width], -1) if attention.indexer else (qkv, None)
     raw, norms = _unpacked(qkv, attention), (attention.query_norm, attention.key_norm, attention.value_norm)
     queries, keys, values = (
         normalise(x, norm, gain) if norm else x for x, norm, gain in zip(raw[:3], norms, heads.gains, strict=True)
     )
-    return Qkv(_rotate(queries, rope) * attention.scale, _rotate(keys, rope), values, raw.gates)
+    return Qkv(
+        rotate(queries, rope) * attention.scale,
+        rotate(keys, rope),
+        values,
+        raw.gates,
+        None if index is None else index.float(),
+    )
 
 
 def _per_head(x: Tensor, matrices: Tensor) -> Tensor:
@@ -177,7 +190,7 @@ def absorbed_heads(
     assert latent
 
     def rotated(x: Tensor) -> Tensor:
-        return _rotate(joined(x[..., 0::2], x[..., 1::2]) if latent.paired else x, rope)
+        return rotate(joined(x[..., 0::2], x[..., 1::2]) if latent.paired else x, rope)
 
     queries, key = queries.float().unflatten(-1, (attention.heads, -1)), key.float()[..., None, :]
     queries = joined(_per_head(queries[..., :plain_dim], matrices.keys), rotated(queries[..., plain_dim:]))
@@ -198,21 +211,26 @@ def _mask(queries: Tensor, length: int, heads: HeadParams) -> Tensor:
     return torch.where(seen, bias, -torch.inf).to(queries.dtype)
 
 
-def _attend_by_hand(queries: Tensor, keys: Tensor, values: Tensor, heads: HeadParams, soft_cap: float) -> Tensor:
+def _attend_by_hand(
+    queries: Tensor, keys: Tensor, values: Tensor, heads: HeadParams, soft_cap: float, chosen: Tensor | None
+) -> Tensor:
     """Computes attention with a soft cap or sinks, which PyTorch's own lacks, or a latent key, which it would copy."""
     groups = keys.shape[2], -1
     scores = torch.einsum("sqhgd,skhd->shgqk", queries.unflatten(2, groups), keys).flatten(1, 2)
     scores = (soft_cap * (scores / soft_cap).tanh() if soft_cap else scores) + _mask(queries, keys.shape[1], heads)
+    scores = scores if chosen is None else scores.masked_fill(~chosen[:, None], -torch.inf)
     weights = scores.softmax(-1)
     if heads.sinks is not None:
         weights = weights * (scores.logsumexp(-1, keepdim=True) - heads.sinks[:, None, None]).sigmoid()
     return torch.einsum("shgqk,skhd->sqhgd", weights.unflatten(1, groups), values).flatten(2)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: HeadParams, soft_cap: float) -> Tensor:
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, heads: HeadParams, soft_cap: float, chosen: Tensor | None = None
+) -> Tensor:
     """Returns attention's [sequences, tokens, heads * head_dim]. The queries are at the keys' last positions."""
-    if soft_cap or heads.sinks is not None or keys.shape[-1] != values.shape[-1]:
-        return _attend_by_hand(queries.float(), keys.float(), values.float(), heads, soft_cap)
+    if soft_cap or heads.sinks is not None or keys.shape[-1] != values.shape[-1] or chosen is not None:
+        return _attend_by_hand(queries.float(), keys.float(), values.float(), heads, soft_cap, chosen)
     count, length = queries.shape[1], keys.shape[1]
     masked = heads.slopes is not None or 1 < count < length or 0 < heads.window < length
     out = functional.scaled_dot_product_attention(

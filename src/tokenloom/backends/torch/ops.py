@@ -11,6 +11,7 @@ from tokenloom.backends.stages import PAGE_TOKENS
 from tokenloom.backends.torch import functions
 from tokenloom.backends.torch.batch import Batch, SequenceRows
 from tokenloom.backends.torch.constants import HeadParams, LatentParams, RecurrentParams
+from tokenloom.backends.torch.indexer import chosen_keys
 from tokenloom.backends.torch.packed import Packed
 from tokenloom.backends.torch.ranges import narrowed
 from tokenloom.backends.torch.recurrent import State, recur
@@ -34,6 +35,7 @@ class PagedLayer:
     cache: Tensor
     heads: HeadParams
     latent: LatentParams | None = None
+    index_keys: Tensor | None = None  # an indexer's cache, [pages, PAGE_TOKENS, dim]
 
 
 @dataclass(frozen=True)
@@ -196,6 +198,8 @@ class TorchOps:
         if not attention.source:
             fresh = torch.stack([split.keys, split.values][: len(cache)]).clamp(-largest, largest)
             cache.flatten(1, 2)[:, paging.slots] = fresh.to(cache.dtype)
+        if split.indexing is not None and mixer.index_keys is not None:
+            mixer.index_keys.flatten(0, 1)[paging.slots] = split.indexing[:, -mixer.index_keys.shape[2] :]
         inner = torch.float32 if dtype == torch.float32 or heads.slopes is not None else cache.dtype
         outputs = []
         for row, page_start, work in self._batch.runs:
@@ -207,8 +211,12 @@ class TorchOps:
             keys, values = held[0], held[-1, ..., : split.values.shape[-1]]
             seen, block = work.start - first, max(1, SCORES // (attention.heads * (end - first)))
             for own in split.queries[None, row : row + work.count].to(inner).split(block, 1):
-                seen += own.shape[1]
-                outputs.append(functions.attend(own, keys[:, :seen], values[:, :seen], heads, attention.soft_cap)[0])
+                seen, chosen = seen + own.shape[1], None
+                if (indexer := attention.indexer) and split.indexing is not None and mixer.index_keys is not None:
+                    asking = split.indexing[None, row : row + seen - work.start, : -indexer.dim][:, -own.shape[1] :]
+                    chosen = chosen_keys(asking, mixer.index_keys[pages].flatten(0, 1)[None, :seen], indexer, heads)
+                out = functions.attend(own, keys[:, :seen], values[:, :seen], heads, attention.soft_cap, chosen)
+                outputs.append(out[0])
         return split.gated(torch.cat(outputs)).to(dtype)
 
 

@@ -69,7 +69,8 @@ def _delta_net(inputs: Tensor, delta: DeltaNet, own: RecurrentParams, state: Sta
     ]
     out, memory = delta_rule(parts, state.memory)
     assert delta.norm
-    return normalise(out, delta.norm, own.gain).flatten(2) * functional.silu(gates), State(recent, memory)
+    gates = gates.sigmoid() if delta.sigmoid_gates else functional.silu(gates)
+    return normalise(out, delta.norm, own.gain).flatten(2) * gates, State(recent, memory)
 
 
 def _mamba2(inputs: Tensor, mamba: Mamba2, own: RecurrentParams, state: State) -> tuple[Tensor, State]:

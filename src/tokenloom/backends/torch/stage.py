@@ -108,9 +108,9 @@ class TorchStage(Stage):
         return [each for each in self._inventory.attentions if self._config.cache_of(each) == kind]
 
     def _page_bytes(self, windowed: bool) -> int:
-        return sum(
-            math.prod(_cache_shape(each, 1)) * self._cache_type(each).itemsize for each in self._cached(windowed)
-        )
+        cached = self._cached(windowed)
+        indexed = sum(4 * PAGE_TOKENS * each.indexer.dim for each in cached if each.indexer)
+        return indexed + sum(math.prod(_cache_shape(each, 1)) * self._cache_type(each).itemsize for each in cached)
 
     def _cache_type(self, attention: Attention) -> torch.dtype:
         return torch.float32 if self._config.cache_bits_of(attention) == 32 else torch.float16
@@ -147,10 +147,12 @@ class TorchStage(Stage):
             pages = (limits.window_pages if window else limits.pages) + 1  # the last is spare
             shape, dtype = _cache_shape(each, pages), self._cache_type(each)
             cache = mixers[each.source].cache if each.source else torch.empty(shape, dtype=dtype, device=device)
-            latent = each.latent and LatentParams.of(
-                each.latent, config.runtime, device, self._dtype, config.rounding_of
-            )
-            mixers[each] = PagedLayer(cache, HeadParams.of(each, window, config.runtime.powers, device), latent)
+            latent = index = None
+            if each.latent:
+                latent = LatentParams.of(each.latent, config.runtime, device, self._dtype, config.rounding_of)
+            if each.indexer:
+                index = cache.new_empty(pages, PAGE_TOKENS, each.indexer.dim, dtype=torch.float32)
+            mixers[each] = PagedLayer(cache, HeadParams.of(each, window, config.runtime.powers, device), latent, index)
         recurrents = {
             each: (RecurrentParams.of(each, device), State.zeros(each, limits.states, device))
             for each in held.recurrents
@@ -167,10 +169,12 @@ class TorchStage(Stage):
             from tokenloom.backends.torch.triton_ops import TritonOps
 
             self._ops = TritonOps
-            if not (held.mixtures or held.recurrents or held.per_head) and (capture := graphs.capture_on(device)):
+            if not (held.mixtures or held.recurrents or held.per_head or self._config.model.merge) and (
+                capture := graphs.capture_on(device)
+            ):
                 pages_each = min(self.limits.pages, -(-self._config.context_length // PAGE_TOKENS))
                 self._graphs = graphs.Graphs(capture, pages_each, filler, device)
-            hidden = memoryview(bytes(4 * self._config.model.width)) if self._parts[0] else None
+            hidden = memoryview(bytes(4 * self._config.model.residual_width)) if self._parts[0] else None
             self.advance([filler], hidden)
         except Exception as error:
             if isinstance(error, TokenloomError) or os.environ.get("TOKENLOOM_TRITON") == "1":
@@ -185,7 +189,11 @@ class TorchStage(Stage):
         def call() -> T:
             device, x = self._guard.device, None
             if hidden is not None:
-                x = from_bytes(hidden, torch.float32).view(-1, self._config.model.width).to(device, non_blocking=True)
+                x = (
+                    from_bytes(hidden, torch.float32)
+                    .view(-1, self._config.model.residual_width)
+                    .to(device, non_blocking=True)
+                )
             if self._graphs and self._graphs.suits(batch):
                 return conclude(self._graphs.run(self._compute, batch, x))
             return conclude(self._compute(ragged(batch, device), x))
@@ -211,8 +219,10 @@ class TorchStage(Stage):
     def copy_page(self, source: int, target: int, windowed: bool = False) -> None:
         def copy() -> None:
             for each in self._cached(windowed):
-                cache = self._tensors.mixers[each].cache
-                cache[:, target] = cache[:, source]
+                mixer = self._tensors.mixers[each]
+                mixer.cache[:, target] = mixer.cache[:, source]
+                if mixer.index_keys is not None:
+                    mixer.index_keys[target] = mixer.index_keys[source]
 
         if source != target:
             self._guard.run(copy, lambda: "copying a page", _LESS_MEMORY)

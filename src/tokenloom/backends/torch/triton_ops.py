@@ -18,6 +18,8 @@ class TritonOps(TorchOps):
     """Ops that a CUDA graph can capture, but for `experts`, `recur` and `latent_attention`."""
 
     def _normalise(self, x: Tensor, norm: Norm, factors: Tensor | None, bias: Tensor | None, after: Epilogue) -> Tensor:
+        if norm.groups > 1:
+            return super()._normalise(x, norm, factors, bias, after)
         width = x.shape[1] if factors is None else len(factors)
         out, block = torch.empty_like(x, dtype=after.dtype), next_power_of_2(width)
         if len(x):
@@ -40,4 +42,6 @@ class TritonOps(TorchOps):
     def _attend(
         self, qkv: Tensor, attention: Attention, mixer: PagedLayer, rope: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
+        if attention.indexer:
+            return super()._attend(qkv, attention, mixer, rope, dtype)
         return attend(qkv, attention, mixer, rope, self._batch, dtype)

@@ -159,7 +159,7 @@ class DeepSeekV3(Glm4Moe, model_type="deepseek_v3", gguf="deepseek2"):
 
 
 class Glm4MoeLite(DeepSeekV3, model_type="glm4_moe_lite", gguf="deepseek2"):
-    covers = "GLM-4.7-Flash: the same"
+    covers = "GLM-4.7-Flash: latent attention"
     defaults = {
         **DeepSeekV3.defaults,
         "max_position_embeddings": 202752,

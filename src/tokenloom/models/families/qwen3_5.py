@@ -39,7 +39,7 @@ class Qwen35(LlamaLike, model_type="qwen3_5_text", gguf="qwen35", multimodal="qw
         "output_gate_type": ("silu", "swish"),
         "attn_output_gate": (True,),
     }
-    layer_kinds = (FULL, _LINEAR)
+    layer_kinds: tuple[str, ...] = (FULL, _LINEAR)
     norm_offset = 1.0
     head_norms = True
     partial_rotary = True

@@ -19,7 +19,7 @@ def _ungrouped(first: int, groups: int, sizes: Sequence[int]) -> list[int]:
 
 
 class Qwen3Next(Qwen35Moe, model_type="qwen3_next", gguf="qwen3next"):
-    covers = "Gated DeltaNet layers, experts and a shared one"
+    covers = "the same"
     defaults = {**Qwen35Moe.defaults, "num_key_value_heads": 2, "num_experts": 512, "num_experts_per_tok": 10}
     implemented = Qwen35.implemented
     layer_names = {**Qwen35Moe.layer_names, "ssm_in": "linear_attn.in_proj_qkvz", "ssm_ba": "linear_attn.in_proj_ba"}

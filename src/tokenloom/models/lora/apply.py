@@ -27,6 +27,7 @@ _HOLDERS = (
     arch.LayerInput,
     arch.LayerEmbedding,
     arch.Latent,
+    arch.HyperConnection,
 )
 _SHOWN = 3  # differences in a message
 
@@ -92,9 +93,9 @@ class _Injector:
 
     def adapted(self) -> Architecture:
         old = self._model
-        layers, own, head = map(self._visit, (old.layers, old.layer_embedding, old.head))
+        parts = {name: self._visit(getattr(old, name)) for name in ("layers", "layer_embedding", "head", "merge")}
         self._check()
-        new = with_saved_tables(replace(old, layers=layers, layer_embedding=own, head=head), self._weights, self._lora)
+        new = with_saved_tables(replace(old, **parts), self._weights, self._lora)
         if module := min(self._used & self._lora.left_out.keys(), default=None):
             self._lora.refuse(
                 f"adapts {module!r}, which its {self._lora.left_out[module]} leaves out. Correct that field in {CONFIG}"
