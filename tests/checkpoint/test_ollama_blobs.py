@@ -65,9 +65,16 @@ TOYS = {
         "qwen3",
         {"use_sliding_window": False, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
     ),
-    "qwen3-vl-moe": ("qwen3-moe", {"use_sliding_window": False, "mlp_only_layers": [], "norm_topk_prob": False}),
+    "qwen3-vl-moe": ("qwen3-moe", {"use_sliding_window": False, "mlp_only_layers": []}),
     "qwen3.5": ("qwen3.5", {}),
     "qwen3.5-moe": ("qwen3.5-moe", {}),
+    **{name: (name, {"conv_bias": False}) for name in ("lfm2", "lfm2-moe")},
+    "nemotron-h": (
+        "nemotron-h",
+        {"layers_block_type": ["linear_attention", FULL, "moe"], "use_bias": False, "mlp_bias": False},
+    ),
+    "deepseek-v3": ("deepseek-v3", {"n_group": 1, "topk_group": 1}),
+    "glm4-moe-lite": ("glm4-moe-lite", {"q_lora_rank": 32, "rope_interleave": True}),
     "qwen3-next": ("qwen3-next", {"mlp_only_layers": [], "norm_topk_prob": True}),
 }
 
@@ -211,6 +218,10 @@ def _published_config(name, config):
     config |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     config |= {"rope_scaling": rope} if name in ("llama", "gpt-oss") else {}
     config.setdefault("num_experts", config.get("num_local_experts"))
+    if name == "deepseek-v3":
+        config |= {"rope_scaling": rope | {"type": "yarn"}, "scoring_func": "sigmoid"}
+    if name == "nemotron-h":
+        config |= {"num_hidden_layers": 3, "hybrid_override_pattern": "M*E"}
     if name == "gpt-oss":
         config |= {"experts_per_token": 2, "initial_context_length": rope["original_max_position_embeddings"]}
     if name.startswith("gemma4"):

@@ -5,10 +5,11 @@ import os
 import shutil
 
 import numpy as np
+import openai
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import commands, toys
+from support import commands, server, toys
 from support.format_cases import case, source
 from support.gguf_files import write_gguf
 from support.ollama import MEDIA_TYPE, real_ollama, write_model
@@ -165,6 +166,20 @@ def test_tools_in_the_order_of_ollamas_gpt_oss(store, weights):
     write_model(store, model=weights, template=template)
     codec = resolve("ollama:toy").read_codec()
     assert isinstance(convention_of(chat_format(codec, with_tools=True).dialect), Harmony)
+
+
+def test_the_commands_and_the_server(store, weights, tmp_path, request):
+    write_model(store, model=weights, template=GO, system="Be brief", params={"temperature": 0, "num_predict": 4})
+    expected = tokenloom.load("ollama:toy").generate(HI).text
+    (tmp_path / "in.txt").write_text("Hi")
+    files = [tmp_path / "in.txt", "-o", tmp_path / "out.jsonl"]
+    assert not commands.run_command(["batch", "ollama:toy", *files, "--draft-model", "ollama:toy", "--threads", "1"])
+    assert json.loads((tmp_path / "out.jsonl").read_text())["text"] == expected
+    if request.config.getoption("full"):
+        with server.serving("ollama:toy") as url:
+            client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+            reply = client.chat.completions.create(model="ollama:toy", messages=HI)
+            assert (reply.model, reply.choices[0].message.content) == ("ollama:toy", expected)
 
 
 def test_a_batch_job_depends_on_all_that_shapes_a_reply(store, weights):

@@ -18,7 +18,7 @@ _DOUBTFUL = re.compile(rf"(^|[-._/])({_DRAFTERS}|draft|assistant|lora|adapter|vo
 _OTHER_TYPES = ("adapter", "imatrix", "mmproj")
 _OTHER_ARCHITECTURES = ("clip", "eagle3", "dflash")
 USUAL_TYPE = "Q4_K_M"  # as in llama.cpp and Ollama
-_TYPE = re.compile(r"(?<![a-z0-9])(?:ud-)?(?:i?q|b?f|mxfp)(\d{1,2})\w*")
+_TYPE = re.compile(r"(?<![a-z0-9])(?:ud-)?(?:[it]?q|b?f|(?:mx|nv)?fp)(\d{1,2})\w*")
 
 
 class SeveralModelsError(CheckpointError):
@@ -27,7 +27,7 @@ class SeveralModelsError(CheckpointError):
 
 def _may_be_model(name: str) -> bool:
     path = PurePosixPath(name.lower())
-    is_matrix = "imatrix" in path.name and not re.search(r"q\d_|fp?(4|16|32)", path.name)
+    is_matrix = "imatrix" in path.name and not re.search(r"q\d_|fp?(4|8|16|32)", path.name)
     is_hidden = any(part.startswith(".") for part in path.parts)  # such as the ._ files of macOS
     return path.suffix == ".gguf" and len(path.parts) < 3 and not (is_matrix or is_hidden or _SIDECAR.search(path.name))
 

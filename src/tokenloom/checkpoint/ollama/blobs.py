@@ -94,6 +94,11 @@ def _gpt_oss(blob: _Blob) -> None:
     blob.key_from_shape("expert_feed_forward_length", "ffn_gate_exps", 1)
 
 
+def _qwen3_moe(blob: _Blob) -> None:
+    if blob.is_ollamas:
+        blob.key_from_shape("expert_feed_forward_length", "ffn_gate_exps", 1)
+
+
 def _mistral3(blob: _Blob) -> None:
     if blob.keys.get("rope.scaling.mscale") == 1:  # which llama.cpp takes for granted
         del blob.keys["rope.scaling.mscale"]
@@ -146,6 +151,7 @@ _MENDERS: dict[str, Callable[[_Blob], None]] = {
     "gptoss": _gpt_oss,
     "mistral3": _mistral3,
     "glm4moelite": _glm4_moe_lite,
+    **dict.fromkeys(("qwen3moe", "qwen3vlmoe"), _qwen3_moe),
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _delta_nets),
     **dict.fromkeys(("lfm2", "lfm2moe"), _lfm2),
     **dict.fromkeys(("nemotron_h_moe", "nemotron_h_omni"), _nemotron_h),
