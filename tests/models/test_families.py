@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support import formats, toys
+from support import byte_folders, formats, toys
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import tokenloom
@@ -455,6 +455,12 @@ def test_latent_attention_with_quantised_heads(toy, tmp_path):
     with tokenloom.load(tmp_path, precision="exact") as exact, tokenloom.load(tmp_path) as fast:
         assert distance(exact.logits(IDS), expected(model)) < CLOSE
         assert np.median(np.abs(fast.logits(IDS) - expected(model)).max(axis=1)) < 0.15
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "minimax-m2"])
+def test_the_families_that_are_published_in_fp8_blocks(toy, tmp_path, name):
+    model = byte_folders.write_fp8(toy(name), tmp_path, block=(16, 32))
+    assert distance(logits(tmp_path), expected(model)) < CLOSE
 
 
 @pytest.mark.parametrize(("bits", "token_bytes"), [(32, 4 * (64 + 8)), (16, 2 * (64 + 16) + 8), (8, 64 + 16 + 8)])
