@@ -187,6 +187,8 @@ CASES = {
         older=_MAMBA_FIRST,
     ),
     "mlx-nemotron-h": partial(mlx, "nemotron-h", older={"mamba_proj_bias": True, "time_step_limit": [0.001, 1e30]}),
+    "mlx-deepseek-v3": partial(mlx, "deepseek-v3", older={"rms_norm_eps": 1e-6}),
+    "mlx-glm4-moe-lite": partial(mlx, "glm4-moe-lite", older={"rms_norm_eps": 1e-6, "rope_interleave": True}),
     "mlx-gemma3": partial(mlx, "gemma3", older=_GEMMA3),
     "mlx-gemma4": partial(mlx, "gemma4", older=_GEMMA4),
     "mlx-gemma4-moe": partial(mlx, "gemma4-moe", older=_GEMMA4 | {"num_global_key_value_heads": 1}),
@@ -203,6 +205,7 @@ CASES = {
     "compressed-mixed": partial(compressed, "even", MXFP4="q_proj", MXFP8="k_proj", W4A16_ASYM="v_proj", W4A8="o_proj"),
     "fp8-blocks": partial(fp8, "wide"),
     "fp8-exponents": partial(fp8, "qwen3-moe", weight_block_size=(32, 32), scale_fmt="ue8m0"),
+    "fp8-deepseek-v3": partial(fp8, "deepseek-v3", weight_block_size=(16, 32)),
     "fp8-tensors": partial(fp8, "mistral", weight_block_size=None, activation_scheme="static"),
     "fp8-stacks": partial(fp8, "gemma4-moe", weight_block_size=(16, 32)),
 }

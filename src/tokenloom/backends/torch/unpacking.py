@@ -37,10 +37,12 @@ def from_codebook(planes: Tensor, codebook: Tensor, coding: str, has_signs: bool
         high = fields(data[:, low : low + low * bits // 8].flatten(2), bits, 8 // bits)
         indices = indices | high.reshape(indices.shape) << 8
     nibbles = fields(codebook[indices], 4, 8).unflatten(-2, (4, 2)).transpose(-3, -2)  # [..., quad, column, rows]
-    codes = (nibbles[..., :1, :, :] if coding == "quads" else nibbles).reshape(shape)
+    codes: Tensor = (nibbles[..., :1, :, :] if coding == "quads" else nibbles).reshape(shape)
     if not has_signs:
         return codes
-    signs = fields(data[:, -_SIGN_PLANES:].flatten(2), 1, 8).unflatten(2, (2, 4)).transpose(2, 3)  # even, then odd
+    signs: Tensor = (
+        fields(data[:, -_SIGN_PLANES:].flatten(2), 1, 8).unflatten(2, (2, 4)).transpose(2, 3)
+    )  # even, then odd
     return codes | signs.reshape(shape) << 3
 
 
