@@ -103,6 +103,7 @@ def test_a_bad_scale(tmp_path, scale, message):
 
 
 @pytest.mark.parametrize("options", [{"precision": "exact"}, {"bits": 8}])
+@pytest.mark.backends("native", "torch")
 def test_a_model_with_scales(tmp_path, options):
     """Rows that are reordered, and weights that are rounded, keep their scale."""
     reference = toys.oracle(source("wide"))

@@ -90,6 +90,6 @@ def test_only_the_chosen_experts_are_read_and_they_stay_packed(toy, tmp_path, st
 
     monkeypatch.setattr(ops.TorchOps, "_multiply", watching)
     model.logits([5])
-    chosen = sum(plane.nbytes for weight in read for plane in weight.planes[:-1] if plane is not None)
+    chosen = sum(plane.nbytes for weight in read for plane in weight.planes.by_row if plane is not None)
     assert len(read) == 2 * 2 * 2  # layers, experts of six, and products
     assert stages[0].weight_bytes - stages[0].decode_bytes == 2 * chosen + 4 * toys.VOCAB_SIZE * 64
