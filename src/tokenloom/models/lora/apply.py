@@ -106,7 +106,7 @@ class _Injector:
     def _visit(self, node: Any) -> Any:
         if isinstance(node, Linear):
             return self._product([node])[0]
-        if isinstance(node, tuple):
+        if type(node) is tuple:  # a named one holds settings
             return self._product(node) if isinstance(node[0], Linear) else tuple(map(self._visit, node))
         if isinstance(node, Experts):
             return replace(node, router=self._visit(node.router))
