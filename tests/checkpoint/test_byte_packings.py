@@ -48,6 +48,7 @@ def test_a_transposed_stack_has_its_scales_transposed_too(tmp_path):
         ("qwen3-moe", byte_folders.write_fp8, ()),
         ("qwen3-moe", byte_folders.write_fp8_stacks, ()),
         ("gemma4-moe", byte_folders.write_fp8_stacks, ([48, 16],)),
+        ("granite-hybrid", byte_folders.write_compressed_granite, ()),
     ],
 )
 def test_experts(toy, tmp_path, name, write, arguments):
@@ -102,6 +103,7 @@ def compressed(format="float-quantized", weights=None, **settings):
         (mlx(lm_head={"bits": 7}), "bits is 7"),
         (mlx("bloom"), "model_type is 'bloom', but must be one that Tokenloom reads in MLX's layout"),
         (mlx() | {"model_file": "own.py"}, "model_file is 'own.py'"),
+        (mlx() | {"rope_traditional": True}, "rope_traditional is True"),
         (mlx(bits=1) | method("fp8"), "bits is 1"),
         (method("bitsandbytes", bnb_4bit_quant_type="af4"), "bnb_4bit_quant_type is 'af4'"),
         ({"quantization_config": {"load_in_4bit": True, "bnb_4bit_quant_type": "af4"}}, "'af4'"),

@@ -135,3 +135,20 @@ def write_compressed(toy_folder, target, schemes):
     }
     settings = {"quant_method": "compressed-tensors", "format": "mixed-precision", "kv_cache_scheme": rounded}
     return _finish(toy_folder, target, model, state, settings | {"config_groups": groups})
+
+
+def write_compressed_granite(toy_folder, target):
+    """Only the experts, in FP8 with a scale for each row. They stay stacked, under their published names."""
+    model = toys.oracle(toy_folder)
+    state = dict(model.state_dict())
+    published = {"experts.gate_up_proj": "input_linear.weight", "experts.down_proj": "output_linear.weight"}
+    for name, (own, stored) in itertools.product(list(state), published.items()):
+        if name.endswith(own):
+            stack, name = state.pop(name), name.replace(own, stored)
+            codes, scales, decoded = small_floats.fp8(stack.flatten(0, 1).numpy(), (1, stack.shape[2]), torch.bfloat16)
+            stack.copy_(torch.tensor(decoded).view_as(stack))
+            state |= {name: codes.view_as(stack), f"{name}_scale": scales.view(*stack.shape[:2], 1)}
+    assert any(name.endswith("input_linear.weight_scale") for name in state)
+    groups = {"group_0": {"targets": ["Linear"], "weights": FLOATS["k_proj"][1]}}
+    settings = {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": groups}
+    return _finish(toy_folder, target, model, state, settings)

@@ -27,8 +27,8 @@ def _inline_settings(config: Config) -> Mapping[str, Any]:
     """MLX names no method, and may leave its source's settings beside its own. Its layout depends on the family."""
     text, mlx = config.section("text_config"), config.get("quantization")
     if isinstance(mlx, dict) and "bits" in mlx and "group_size" in mlx:
-        family = text.get("model_type") or config.get("model_type")
-        return {**mlx, "quant_method": "mlx", "model_type": family, "model_file": config.get("model_file")}
+        own = {name: text.get(name) or config.get(name) for name in ("model_type", "model_file", "rope_traditional")}
+        return {**mlx, "quant_method": "mlx", **own}
     return (
         config.section("quantization_config", "compression_config").values or text.section("quantization_config").values
     )

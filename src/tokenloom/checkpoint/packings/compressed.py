@@ -69,6 +69,12 @@ class CompressedTensors(eight_bit.WeightsOnly):
             return _read_fp4(weights, name, outputs, inputs)
         return self._read_words(weights, layer, outputs, inputs)
 
+    def read_stack(self, weights: Weights, name: str, shape: tuple[int, int, int], transposed: bool) -> list[Matrix]:
+        """llm-compressor keeps Granite's experts stacked."""
+        if f"{name}_scale" not in weights:
+            return []
+        return eight_bit.scaled_stack(weights, name, f"{name}_scale", shape, transposed, self.blocks)
+
     def _read_bytes(self, weights: Weights, name: str, outputs: int, inputs: int) -> Matrix:
         codes = weights.take(name, outputs, inputs, types=(eight_bit.E4M3, "int8"))
         scales, zeros = weights.take_any_shape(f"{name}_scale", eight_bit.SCALE_TYPES), None

@@ -82,3 +82,19 @@ def scaled_matrix(
     return Matrix(
         (outputs, inputs), encoding, read, files, code_bits=8, group_size=WHOLE_ROW if width == inputs else width
     )
+
+
+def scaled_stack(
+    weights: Weights, name: str, scales_name: str, shape: tuple[int, int, int], transposed: bool, blocks: list[Block]
+) -> list[Matrix]:
+    """Takes a stack of experts in FP8, and its stack of scales."""
+    count, outputs, inputs = shape
+    codes = weights.take(name, count, *((inputs, outputs) if transposed else (outputs, inputs)), types=(E4M3,))
+    axes = weights.peek(scales_name).shape[1:]
+    scales = weights.take(scales_name, count, *(None for _ in axes), types=SCALE_TYPES)
+    pairs = [(codes.at(i), scales.at(i)) for i in range(count)]
+    if transposed:
+        blocks = [(width, height) for height, width in blocks]
+        return [scaled_matrix(weights, each.transposed(), own.transposed(), blocks) for each, own in pairs]
+    # Without blocks, an expert's gate and up may each have a scale.
+    return [scaled_matrix(weights, *pair, blocks or [(-(-outputs // 2), inputs)]) for pair in pairs]

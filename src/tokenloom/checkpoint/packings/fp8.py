@@ -2,7 +2,14 @@
 
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.matrix import Matrix
-from tokenloom.checkpoint.packings.eight_bit import E4M3, SCALE_TYPES, WeightsOnly, scaled_matrix, stated_block
+from tokenloom.checkpoint.packings.eight_bit import (
+    E4M3,
+    SCALE_TYPES,
+    WeightsOnly,
+    scaled_matrix,
+    scaled_stack,
+    stated_block,
+)
 from tokenloom.checkpoint.weights import Weights
 
 
@@ -23,13 +30,4 @@ class Fp8(WeightsOnly):
     def read_stack(self, weights: Weights, name: str, shape: tuple[int, int, int], transposed: bool) -> list[Matrix]:
         if f"{name}_scale_inv" not in weights:
             return []
-        count, outputs, inputs = shape
-        codes = weights.take(name, count, *((inputs, outputs) if transposed else (outputs, inputs)), types=(E4M3,))
-        axes = weights.peek(f"{name}_scale_inv").shape[1:]
-        scales = weights.take(f"{name}_scale_inv", count, *(None for _ in axes), types=SCALE_TYPES)
-        pairs = [(codes.at(i), scales.at(i)) for i in range(count)]
-        if transposed:
-            blocks = [(width, height) for height, width in self.blocks]
-            return [scaled_matrix(weights, each.transposed(), own.transposed(), blocks) for each, own in pairs]
-        # Without blocks, an expert's gate and up may each have a scale.
-        return [scaled_matrix(weights, *pair, self.blocks or [(-(-outputs // 2), inputs)]) for pair in pairs]
+        return scaled_stack(weights, name, f"{name}_scale_inv", shape, transposed, self.blocks)

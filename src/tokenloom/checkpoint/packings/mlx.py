@@ -11,6 +11,7 @@ from tokenloom.checkpoint.tensor import Tensor, row_major
 from tokenloom.checkpoint.weights import MISMATCH, Packing, Weights
 
 BITS = (2, 3, 4, 5, 6, 8)
+_ROTATE_NEIGHBOURS = ("deepseek_v3", "glm4_moe_lite")  # which is what `rope_traditional` asks for
 _LARGEST_NVFP4 = 6 * 448  # a code times a scale. MLX's global scale is the weight that this stands for
 
 
@@ -46,6 +47,8 @@ class Mlx(Packing):
         if settings.get("model_file"):
             settings.refuse("model_file", "absent: Tokenloom never runs code from a checkpoint")
         self.family = mlx_layout.known_family(settings)
+        if settings.get("rope_traditional") and self.family not in _ROTATE_NEIGHBOURS:
+            settings.refuse("rope_traditional", "false: in this family, Tokenloom's RoPE pairs the halves of a head")
         overrides = [settings.section(name) for name, value in settings.values.items() if isinstance(value, dict)]
         for each in (settings, *overrides):
             each.choice("mode", among=("affine", "mxfp4", "nvfp4", "mxfp8"), default="affine")
