@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import tokenizers
 
 from tokenloom import CheckpointError
 from tokenloom.checkpoint.config import Config
@@ -56,6 +57,7 @@ def test_keys_that_change_nothing():
     others = {"tensor_data_layout": "Meta AI original pth", "vocab_size": 9, "expert_weights_norm": False}
     others |= {"split.tensors.count": 20, "quantize.imatrix.file": "a.dat", "source_quantization": "hf_fp8"}
     assert config_of("llama", images | off | others) == config_of("llama", {})
+    assert config_of("qwen2", {"use_parallel_residual": True}) == config_of("qwen2", {})
     assert config_of("gpt-oss", GPT_OSS | {"rope.freq_base_swa": 500.0}) == config_of("gpt-oss", GPT_OSS)
 
 
@@ -87,13 +89,30 @@ def test_of_all_llama_cpps_keys_only_these_are_passed_over():
     ("key", "value"),
     [
         ("normalizer.lowercase", True),
-        ("normalizer.nfc", True),
         ("remove_extra_whitespaces", True),
         ("precompiled_charsmap", [1]),
-        ("metaspace.prepend_scheme", "first"),
+        ("metaspace.prepend_scheme", "last"),
     ],
 )
 def test_a_tokenizers_step_that_is_not_implemented(key, value):
     values = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": ["a"], f"tokenizer.ggml.{key}": value}
     with pytest.raises(CheckpointError, match=f"{key} is"):
         parts_from_gguf(Config(Path("toy.gguf"), values))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "add_space_prefix", "meant"),
+    [("first", None, "first"), ("first", True, "first"), ("first", False, "never"), ("never", None, "never")],
+)
+def test_sentencepiece_follows_the_steps_of_its_tokenizer_json(scheme, add_space_prefix, meant):
+    """llama.cpp's converter copies them, and Mistral 7B's scheme is "first"."""
+    tokens = ["<unk>", "<s>", "</s>", "\u2581", "a", "\u00e9"]
+    theirs = tokenizers.Tokenizer(tokenizers.models.BPE({token: id for id, token in enumerate(tokens)}, []))
+    theirs.add_special_tokens(tokens[:3])
+    theirs.normalizer = tokenizers.normalizers.NFC()
+    theirs.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=meant, split=False)
+    values = {"model": "llama", "tokens": tokens, "token_type": [2, 3, 3, 1, 1, 1], "normalizer.nfc": True}
+    values |= {"metaspace.prepend_scheme": scheme, "add_space_prefix": add_space_prefix}
+    ours = parts_from_gguf(Config(Path("toy.gguf"), {f"tokenizer.ggml.{key}": each for key, each in values.items()}))
+    for text in ("a a", " a", "<s>a</s> a", "a</s>e\u0301"):
+        assert ours.vocabulary.encode(text) == theirs.encode(text).ids, text

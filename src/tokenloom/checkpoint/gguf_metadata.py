@@ -170,6 +170,8 @@ class Metadata(Config):
         values = stored if isinstance(stored, list) else [stored]
         if re.fullmatch(_HARMLESS, name) or (name.startswith("expert") and not self.values.get("expert_count")):
             return True
+        if self._prefix + name == "qwen2.use_parallel_residual":  # Qwen1.5's files have it by a converter's mistake
+            return True
         if name == "rope.freq_base_swa":
             return stored == self.values.get("rope.freq_base") or not self.values.get("attention.sliding_window")
         is_one = all(value == 1 for value in values)

@@ -110,17 +110,25 @@ def _template(metadata: Config, key: str) -> str | None:
 
 
 def _check_normalizers(metadata: Config, model: str) -> None:
-    for name in (*_NORMALIZERS, *["normalizer.nfc"] * (model != "gpt2")):
+    for name in (*_NORMALIZERS, *["normalizer.nfc"] * (model == "gemma4")):
         if metadata.get(_KEY + name):
             metadata.refuse(_KEY + name, "absent: Tokenloom does not implement it for this kind of tokenizer")
-    scheme = "always" if model == "llama" and metadata.flag(_KEY + "add_space_prefix", default=True) else "never"
-    metadata.choice(_KEY + "metaspace.prepend_scheme", among=[scheme], default=scheme)
+
+
+def _leading_space(metadata: Config, model: str) -> str:
+    """Says when a space is put before a text. As in a folder, a stated `add_space_prefix` overrides the scheme."""
+    schemes = ("always", "first", "never") if model == "llama" else ("never",)
+    scheme = metadata.choice(_KEY + "metaspace.prepend_scheme", among=schemes, default=schemes[0])
+    if model != "llama" or not metadata.flag(_KEY + "add_space_prefix", default=scheme != "never"):
+        return "never"
+    return "first" if scheme == "first" else "always"
 
 
 def parts_from_gguf(metadata: Config) -> TokenizerParts:
     metadata = with_usual_tokenizer(metadata)
     model = metadata.choice(_KEY + "model", among=("llama", "gpt2", "gemma4"))
     _check_normalizers(metadata, model)
+    space, nfc = _leading_space(metadata, model), metadata.flag(_KEY + "normalizer.nfc", default=False)
     is_llama = model == "llama"
     tokens = _array(metadata, "tokens", {str}, "a list of strings")
     size = len(tokens)
@@ -145,14 +153,13 @@ def parts_from_gguf(metadata: Config) -> TokenizerParts:
         scores = _array(metadata, "scores", {int, float}, f"{size} numbers", [0.0] * size)
         if not all(abs(score) <= _MAX_FLOAT32 for score in scores):
             metadata.refuse(_KEY + "scores", "finite")
-        add_space, add_bos = metadata.flag(_KEY + "add_space_prefix", default=True), True
-        segmenter = sentence_pieces.scored_segmenter(ids, scores, named["unknown"], metadata.path, add_space=add_space)
+        segmenter = sentence_pieces.scored_segmenter(ids, scores, named["unknown"], metadata.path, space=space, nfc=nfc)
+        add_bos = True
     elif model == "gemma4":
         segmenter, add_bos = sentence_pieces.merged_segmenter(ids, _ranks(metadata, ids)), True
     else:
         split, rank = _split(metadata, tokens), _ranks(metadata, ids)
-        nfc, add_bos = metadata.flag(_KEY + "normalizer.nfc", default=False), split.add_bos
-        segmenter = byte_level.segmenter(ids, rank, split, nfc=nfc)
+        segmenter, add_bos = byte_level.segmenter(ids, rank, split, nfc=nfc), split.add_bos
 
     added, silent = _added_tokens(metadata, tokens, kinds), frozenset(_ids_of(kinds, {_UNDEFINED, UNUSED}))
     before = _around(metadata, "bos", named["bos"], add_bos, always=model == "gemma4")  # early files say false

@@ -5,6 +5,7 @@ The sentencepiece library runs scored pieces. A list of merges could not: pieces
 
 import re
 import struct
+import unicodedata
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -84,9 +85,12 @@ def read_sentencepiece(
 
 
 def scored_segmenter(
-    ids: Mapping[str, int], scores: list[float], unknown_id: int | None, path: Path, *, add_space: bool
+    ids: Mapping[str, int], scores: list[float], unknown_id: int | None, path: Path, *, space: str, nfc: bool
 ) -> Segmenter:
-    """Returns a segmenter that merges the best-scoring neighbours first, and spells what is left in bytes."""
+    """Returns a segmenter that merges the best-scoring neighbours first, and spells what is left in bytes.
+
+    `space` says when it puts a space before a text: "always", "never", or only at the prompt's start, "first".
+    """
 
     def piece(text: bytes, score: float, kind: int) -> bytes:
         return _field(_PIECE, _field(b"\x0a", text) + struct.pack("<BfBB", 0x15, score, 0x18, kind))
@@ -110,12 +114,14 @@ def scored_segmenter(
     processor = _processor(b"".join(fields), path)
 
     def encode(text: str, first: bool) -> list[int]:
-        found = [real_ids[id] for id in processor.encode(" " + text if add_space else text)]
+        if space == "always" or (space == "first" and first and not text.startswith((" ", SPACE))):
+            text = " " + text
+        found = [real_ids[id] for id in processor.encode(unicodedata.normalize("NFC", text) if nfc else text)]
         if None in found:
             raise ValueError("its vocabulary has no token for one of the characters")
         return found
 
-    return Segmenter(encode, spell, add_space)
+    return Segmenter(encode, spell, adds_space=space != "never")
 
 
 def merged_segmenter(ids: Mapping[str, int], rank: Rank) -> Segmenter:
