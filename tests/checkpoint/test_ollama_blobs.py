@@ -190,6 +190,15 @@ def test_gemmas_user_defined_pieces_and_its_end_tokens(tmp_path):
     assert parts.end_ids == {2, 7}
 
 
+def test_a_file_of_llama_cpps_is_not_mended_though_it_has_no_name(tmp_path):
+    """Its converter writes no name for a model in the folder "."."""
+    stored = {"general.architecture": "llama", "general.file_type": 1, "llama.block_count": 2}
+    with pytest.raises(CheckpointError, match="Ollama loses it"):
+        as_llama_cpps(GgufFile(Config(tmp_path, stored), {}))
+    stored["general.type"] = "model"
+    assert as_llama_cpps(GgufFile(Config(tmp_path, stored), {})).metadata.values == stored
+
+
 def test_the_default_pre_tokenizer_is_the_architectures_or_is_refused(tmp_path):
     values = {"model": "gpt2", "pre": "default", "tokens": ["1", "11", "111"], "merges": ["1 1", "11 1"]}
     found = [tokenizer_parts(tmp_path, name, **values).vocabulary.encode("1111") for name in ("gptoss", "mistral3")]

@@ -16,8 +16,9 @@ _PRETOKENIZERS = {
 
 
 def is_ollamas(metadata: Config) -> bool:
-    """Whether Ollama's converter wrote the file. llama.cpp's always gives the model a name."""
-    return metadata.get("general.name") is None and metadata.get("general.file_type") is not None
+    """Whether Ollama's converter wrote the file. llama.cpp's gives it a type or a name: "." as a folder has no name."""
+    is_labelled = metadata.get("general.name") is not None or metadata.get("general.type") is not None
+    return not is_labelled and metadata.get("general.file_type") is not None
 
 
 def _user_defined(metadata: Config) -> dict[str, Any]:
