@@ -174,8 +174,9 @@ def test_no_turn_is_opened_after_the_assistants():
         ("{{ " + "(" * 2000 + " }}", "parentheses more than"),
         ("{{ true" + " | not" * 2000 + " }}", "neither one value"),
         (PROPERTIES_AS_T + "{{ " + "len (index $t (" * 15 + "1" + ")).Type" * 15 + " }}", "too long"),
+        ("{{ (1)" + ".a" * 5000 + " }}", "too long"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_what_cannot_be_translated(source, message):
     with pytest.raises(UntranslatableError, match=message):

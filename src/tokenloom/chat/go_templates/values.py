@@ -62,6 +62,7 @@ _FIELDS = {
     },
 }
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_VERBS = {"%s", "%v", "%d", "%q"}
 _JSON = "|tojson(separators=(',', ':'))"
 
 # Each is put before a template whose code calls it.
@@ -94,12 +95,12 @@ def text(string: str) -> Value:
 
 
 def field(owner: Value, name: str) -> Value:
+    if len(owner.code) > _LONGEST_CODE:
+        raise UntranslatableError("an action that is too long")
     if owner.kind in (ANY, "{}any"):
         return Value(f"({owner.code} or {{}}).get('{name}', '')")
     if not (found := _FIELDS.get(owner.kind, {}).get(name)):
         raise UntranslatableError(f"the field .{name}")
-    if len(owner.code) > _LONGEST_CODE:
-        raise UntranslatableError("an action that is too long")
     return Value(found.code.replace("@", owner.code), found.kind)
 
 
@@ -131,12 +132,12 @@ def _joined(parts: list[str]) -> Value:
 def _formatted(form: Value, values: list[Value]) -> Value:
     parts = re.split("(%.?)", json.loads(form.code)) if form.code.startswith('"') else ["", "%"]
     verbs = [verb for verb in parts[1::2] if verb != "%%"]
-    if len(verbs) != len(values) or not {*verbs} <= {"%s", "%v", "%d", "%q"}:
+    if len(verbs) != len(values) or not {*verbs} <= _VERBS:
         raise UntranslatableError("a printf with more than %s, %v, %d and %q, one for each value")
     shown = (
         _as_json(value).code if verb == "%q" else printed(value) for verb, value in zip(verbs, values, strict=True)
     )
-    return _joined([next(shown) if part in verbs else text(part.replace("%%", "%")).code for part in parts])
+    return _joined([next(shown) if part in _VERBS else text(part.replace("%%", "%")).code for part in parts])
 
 
 def call(name: str, values: list[Value]) -> Value:
