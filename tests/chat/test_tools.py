@@ -290,6 +290,40 @@ def test_errors_mark_the_option_for_a_command_to_spell(hermes, options, message)
     assert message in caught.value.spelled(lambda name, value: name.upper())
 
 
+_OBJECT, _THOUGHT = '{"name": "NAME", "arguments": JSON}', "{{ m.reasoning_content }}"
+_XML = (
+    "<tool_call>\n<function=NAME>\n{% for k, v in c.function.arguments | items %}<parameter={{ k }}>\n{{ '' + v }}\n"
+    "</parameter>\n{% endfor %}</function>\n</tool_call>"
+)
+_TWO_IN_XML = (
+    '<tool_call>\n<function=weigh>\n<parameter=what>\nwö"ol} \\\n</parameter>\n</function>\n</tool_call>\n'
+    "<tool_call>\n<function=wait>\n</function>\n</tool_call>"
+)
+ODD_TEMPLATES = {  # with how their models write two calls
+    "all calls in one tag": (f"<tool_call>{each_call(_OBJECT)}</tool_call>", spell("hermes", TWO)),
+    "a turn for each call": (each_call(f"<tool_call>{_OBJECT}</tool_call></s><assistant>"), spell("hermes", TWO)),
+    "a list for each call": (each_call(f"[TOOL_CALLS][{_OBJECT}]"), spell("list", TWO)),
+    "unmarked thinking": (_THOUGHT + each_call("[TOOL_CALLS]NAME[ARGS]JSON"), spell("args", TWO)),
+    "only strings": (each_call(_XML), _TWO_IN_XML),
+}
+
+
+@pytest.mark.parametrize("folder", ["special"], indirect=True)
+@pytest.mark.parametrize("name", ODD_TEMPLATES)
+def test_a_common_convention_is_known_in_an_odd_template(folder, name):
+    calls, said = ODD_TEMPLATES[name]
+    actor = Actor(folder, with_calls(calls))
+    for choice in ("auto", "required"):
+        reply = actor.say(said, tools=TOOLS, tool_choice=choice)
+        assert (reply.text, calls_of(reply)) == ("", TWO)
+
+
+@pytest.mark.parametrize("folder", ["special"], indirect=True)
+def test_what_a_template_asks_for_outweighs_a_phrase_of_lfm2s(folder):
+    asking = 'List of tools: {{ tools | tojson }} Write <tool_call>{"name": "f", "arguments": {} }</tool_call>'
+    assert calls_of(Actor(folder, asking + PLAIN).say(spell("hermes", TWO), tools=TOOLS)) == TWO
+
+
 def test_what_a_model_cannot_do_is_refused(folder):
     with pytest.raises(ArgumentError, match="in a way that tools cannot read"):
         Actor(folder, with_calls(each_call("NAME wants JSON"))).say("", tools=TOOLS)

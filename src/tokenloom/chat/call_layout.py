@@ -105,6 +105,19 @@ def _in_python(value: object) -> str:
 
 
 HERMES = CallLayout(Style.OBJECT, "<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
+_QWEN_TAGS = Tags("<parameter=", ">\n", ">\n", "\n</parameter>", cdata=False, python=False)
+_QWEN_START, _QWEN_END = "<tool_call>\n<function=", "\n</function>\n</tool_call>"
+_MISTRAL = CallLayout(Style.JSON, "[TOOL_CALLS]", "[TOOL_CALLS]", "", "[ARGS]")
+# Layouts that many templates share, by how a call of NAME starts, without whitespace.
+COMMON = {
+    '<tool_call>{"name":"NAME","arguments":{': HERMES,
+    "<tool_call><function=NAME><parameter=": CallLayout(
+        Style.TAGS, _QWEN_START, f"{_QWEN_END}\n{_QWEN_START}", _QWEN_END, ">\n", _QWEN_TAGS
+    ),
+    '[TOOL_CALLS][{"name":"NAME","arguments":{': CallLayout(Style.OBJECT, "[TOOL_CALLS][", ", ", "]"),
+    "[TOOL_CALLS]NAME[ARGS]{": _MISTRAL,
+    "[TOOL_CALLS]NAME[CALL_ID]": _MISTRAL,
+}
 # For templates that list tools and never write a call, by words in the template: LFM2's and Granite 3's.
 UNWRITTEN = {
     "List of tools: ": CallLayout(Style.PYTHON, "<|tool_call_start|>[", ", ", "]<|tool_call_end|>"),

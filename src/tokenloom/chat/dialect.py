@@ -189,16 +189,17 @@ class Dialect:
     def unwritten_layout(self) -> CallLayout | None:
         """The layout of the model's calls, if it is known though the template lists tools and leaves calls out."""
         known = [layout for words, layout in UNWRITTEN.items() if self.template.mentions(words)]
-        return known[0] if known and self.shows_tools and not self.sample_call else None
+        return known[0] if known and self.shows_tools and not (self.sample_call or self.asks_for_hermes) else None
 
-    @cached_property
-    def call_layout(self) -> CallLayout | None:
-        """The layout in which the model is to write calls, if it is known."""
+    @property
+    def asks_for_hermes(self) -> bool:
+        return '<tool_call>{"name":' in "".join(self.offer.split())
+
+    @property
+    def offered_layout(self) -> CallLayout:
+        """The layout that Tokenloom asks for if it must list the tools itself, as DeepSeek's templates expect."""
         learnt = self.learnt_sample and self.learnt_sample.layout
-        if not self.shows_tools:  # Tokenloom then lists them itself. DeepSeek's templates leave that to the caller
-            return learnt if learnt and learnt.style is Style.JSON else HERMES
-        is_hermes = '<tool_call>{"name":' in "".join((self.sample_call or self.offer).split())
-        return learnt or self.unwritten_layout or (HERMES if is_hermes else None)
+        return learnt if learnt and learnt.style is Style.JSON else HERMES
 
     @cached_property
     def _call_form(self) -> tuple[CallForm, str]:

@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from tokenloom.chat import repairs
-from tokenloom.chat.call_layout import HERMES
 from tokenloom.chat.conversation import ROLES, Call, Conversation, Message
 from tokenloom.chat.dialect import FUNCTION, KEY, NAME, NUMBER, Dialect, number
 from tokenloom.chat.repairs import Repair, repaired
@@ -85,7 +84,7 @@ class Fitter:
             messages = (replace(m, role="system") if m.role == "developer" else m for m in conversation.messages)
             conversation = replace(conversation, messages=tuple(messages))
         if conversation.tools and not self._dialect.shows_tools:
-            conversation = repairs.tools_as_text(conversation, self._dialect.call_layout or HERMES)
+            conversation = repairs.tools_as_text(conversation, self._dialect.offered_layout)
         has_calls = any(message.calls for message in conversation.messages)
         if has_calls and (layout := self._dialect.unwritten_layout):
             conversation = replace(

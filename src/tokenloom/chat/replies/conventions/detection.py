@@ -1,8 +1,9 @@
 """Tells which convention a chat template teaches its model."""
 
+from dataclasses import replace
 from functools import lru_cache
 
-from tokenloom.chat.call_layout import CallLayout, Style
+from tokenloom.chat.call_layout import COMMON, HERMES, CallLayout, Style, pieces
 from tokenloom.chat.dialect import KEY, NAME, VALUE, Dialect
 from tokenloom.chat.layout_learning import ARGUMENTS, Sample
 from tokenloom.chat.replies.conventions.base import Convention
@@ -38,17 +39,34 @@ def _reads_back(sample: Sample) -> bool:
     return not arguments[0] and [*map(json_or_none, arguments[1:])] == [ARGUMENTS] * sample.calls
 
 
+def _written_layout(sample: Sample | None, call: str) -> CallLayout | None:
+    """Chooses between the layout that was learnt and a common one that `call`, without whitespace, shows."""
+    learnt = sample.layout if sample and _reads_back(sample) else None
+    common = next((layout for start, layout in COMMON.items() if start in call), None)
+    if learnt and common and common.style is Style.OBJECT and pieces(learnt.start) == pieces(common.start):
+        # Models write several calls as they were trained to, though Ollama's templates put them all in one tag.
+        return replace(common, calls_end=learnt.calls_end)
+    return learnt or common
+
+
+def _layout_of(dialect: Dialect, call: str) -> CallLayout | None:
+    if not dialect.shows_tools:
+        layout, sample = dialect.offered_layout, dialect.learnt_sample
+        return layout if layout is HERMES or (sample and _reads_back(sample)) else None
+    if call:
+        return _written_layout(dialect.learnt_sample, call)
+    return HERMES if dialect.asks_for_hermes else dialect.unwritten_layout
+
+
 def convention_of(dialect: Dialect) -> Convention:
     """Finds the convention of the calls that a template writes, or else of those that it or Tokenloom asks for."""
-    if dialect.shows_tools:
-        call = "".join(dialect.sample_call.split()).replace(CONSTRAIN, "")
-        for word, placeholder in ((NAME, "NAME"), (KEY, "KEY"), (VALUE, "VALUE")):
-            call = call.replace(word, placeholder)
-        for convention in _NOT_LEARNT:
-            if convention.sample in call:
-                return convention
-    layout, sample = dialect.call_layout, dialect.learnt_sample
-    if layout and (not sample or layout is not sample.layout or _reads_back(sample)):
+    call = "".join(dialect.sample_call.split()).replace(CONSTRAIN, "") if dialect.shows_tools else ""
+    for word, placeholder in ((NAME, "NAME"), (KEY, "KEY"), (VALUE, "VALUE")):
+        call = call.replace(word, placeholder)
+    for convention in _NOT_LEARNT:
+        if convention.sample in call:
+            return convention
+    if layout := _layout_of(dialect, call):
         return _learnt(layout)
     raise ArgumentError(
         "This model's chat template writes calls, or the thinking and text around them, in a way that tools cannot "
