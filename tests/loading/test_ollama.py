@@ -288,3 +288,15 @@ def test_a_model_that_ollama_created(request, weights, tmp_path, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODELS", str(ollama.store))
     assert prompt_of(HI, "ollama:hf.co/me/toy:v1") == expected
     assert len(tokenloom.load("ollama:hf.co/me/toy:v1").generate(HI, ignore_eos=True).token_ids) == 3
+
+
+def test_text_stays_in_the_turn_of_its_calls(store, weights):
+    """Ollama's templates write a message's text or else its calls."""
+    calls = "{{ range .ToolCalls }}<call>{{ .Function.Name }}{{ .Function.Arguments }}{{ end }}"
+    either = "{{ if .Content }}{{ .Content }}{{ else }}" + calls + "{{ end }}"
+    write_model(store, model=weights, template="{{ .Tools }}" + GO.replace("{{ .Content }}", either))
+    call = {"id": "1", "function": {"name": "weave", "arguments": {}}}
+    asking = {"role": "assistant", "content": "Wait.", "tool_calls": [call]}
+    tokenizer = tokenloom.load_tokenizer("ollama:toy")
+    prompt = tokenizer.decode(tokenizer.encode([*HI, asking, {"role": "tool", "content": "3"}], tools=TOOLS))
+    assert prompt.endswith("<user>Hi<assistant>Wait.\n<call>weave{}<tool>3<assistant>")

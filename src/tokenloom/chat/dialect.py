@@ -219,7 +219,8 @@ class Dialect:
     @cached_property
     def _call_opening(self) -> str:
         """The text before a call's name, if a call starts just where an assistant's text would. Otherwise ""."""
-        answer = self._probe([_USER, {"role": "assistant", "content": _TEXT}], FUNCTION)
+        chat = [_USER, {"role": "assistant", "content": _TEXT}]
+        answer = self._probe(chat, FUNCTION) or self._probe([*chat, _USER], FUNCTION)  # Ollama's need a last question
         before, found, _ = answer.partition(_TEXT)
         turn = before.rpartition(_USER["content"])[2]  # from the end of the user's text
         call = self.sample_call.partition(VALUE)[0].rpartition(NAME)[0]
