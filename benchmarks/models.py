@@ -139,12 +139,32 @@ def _write_gguf(folder: Path, path: Path, kind: str) -> None:
     _finish(writer, kind)
 
 
+def _write_random_codes(like: Path, path: Path, kind: str) -> None:
+    """Copies a file, with random blocks of an IQ type in its layers. Searching the codebooks would take an hour."""
+    reader, writer, rng = gguf.GGUFReader(like), gguf.GGUFWriter(path, "llama"), np.random.default_rng(0)
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "general.")):
+            writer.add_key_value(name, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        data, stored = tensor.data, tensor.tensor_type
+        if tensor.name.startswith("blk.") and data.ndim == 2:
+            stored = gguf.GGMLQuantizationType[kind]
+            block, size = gguf.GGML_QUANT_SIZES[stored]
+            data = rng.integers(0, 256, (len(data), int(tensor.shape[0]) // block, size), np.uint8)
+            data[..., :2] = np.float16([2e-4]).view(np.uint8)
+            data = data.reshape(len(data), -1)
+        writer.add_tensor(tensor.name, data, raw_dtype=stored)
+    _finish(writer, kind)
+
+
 def gguf_of(name: str, kind: str, store: Path, quantizer: Path | None) -> Path:
     """Quantised by llama-quantize. Without it, the gguf package does the layers and the head is Q8_0."""
     path = store / f"{name}-{kind}{'' if quantizer or kind == 'BF16' else '-plain'}.gguf"
     if not path.exists():
         with whole_or_absent(path) as partial:
-            if quantizer and kind != "BF16":
+            if kind.startswith("IQ"):
+                _write_random_codes(gguf_of(name, "Q2_K", store, quantizer), partial, kind)
+            elif quantizer and kind != "BF16":
                 source = gguf_of(name, "BF16", store, quantizer)
                 subprocess.run([quantizer, source, partial, kind], check=True, capture_output=True)
             elif name in SHAPES:

@@ -16,10 +16,11 @@ constexpr int first_sign_plane(Grouping g) { return index_planes(g) * g.index_bi
 // Joins one plane's low bytes to their high bits. `index_at` says where each lane's four indices go.
 INLINE void join_indices(Grouping g, const uint8_t* planes, int plane, uint16_t* indices) {
   const int bits = g.index_bits - 8, at = plane * bits;
-  const U low = load_words(planes + 64 * plane);
-  const U high = bits ? move_field(load_words(planes + 64 * (index_planes(g) + at / 8)), bits, at % 8, 0) : U{};
-  store(indices, (low & 0x00ff00ffu) | (high << 8 & 0xff00ff00u));
-  store(indices + 2 * kLanes, (low >> 8 & 0x00ff00ffu) | (high & 0xff00ff00u));
+  const uint32_t mask = 0x01000100 * ((1u << bits) - 1);
+  const U low = load_words(planes + 64 * plane),
+          high = bits ? load_once(planes + 64 * (index_planes(g) + at / 8)) : U{};
+  store(indices, (low & 0x00ff00ffu) | (high << (8 - at % 8) & mask));
+  store(indices + 2 * kLanes, (low >> 8 & 0x00ff00ffu) | (high >> at % 8 & mask));
 }
 
 constexpr size_t index_at(size_t entry) { return entry / 4 * kPlaneIndices + entry % 2 * 2 * kLanes + entry / 2 % 2; }
@@ -84,6 +85,7 @@ inline U coded_quad(const Matrix& m, const uint8_t* planes, int q) {
 template <int Index>
 struct CodedQuads {
   static constexpr Grouping kIs = kGroupings[Index];
+  static constexpr int kIndexPlanes = index_planes(kIs);
   static constexpr bool kJoined = kIs.index_bits > 8;
   static_assert(kIs.planes == (kIs.coding == Coding::trits ? 13 : first_sign_plane(kIs) + (kIs.bits > 1 ? 8 : 0)));
   const uint8_t* planes;
@@ -91,17 +93,17 @@ struct CodedQuads {
   mutable U octet;
 
   struct Room {
-    alignas(64) uint16_t indices[kJoined ? index_planes(kIs) * kPlaneIndices : 1];
+    alignas(64) uint16_t indices[kJoined ? kIndexPlanes * kPlaneIndices : 1];
   };
 
   INLINE CodedQuads(const uint8_t* first, Room& room) : planes(first), joined(room.indices), octet{} {
     if constexpr (kJoined) {
-      UNROLL for (int p = 0; p < index_planes(kIs); ++p) join_indices(kIs, planes, p, room.indices + p * kPlaneIndices);
+      UNROLL for (int p = 0; p < kIndexPlanes; ++p) join_indices(kIs, planes, p, room.indices + p * kPlaneIndices);
     }
   }
 
   INLINE U entry(const Matrix& m, size_t block, int q) const {
-    constexpr int kPlanes = index_planes(kIs) / 8;  // of a block
+    constexpr int kPlanes = kIndexPlanes / 8;  // of a block
     const int e = kIs.coding == Coding::quads ? q : q / 2;
     const U found = kJoined ? gather(m.codebook, joined + block * kPlanes * kPlaneIndices + index_at(e))
                             : gather(m.codebook, planes + 64 * (block * kPlanes + e / 4) + e % 4);

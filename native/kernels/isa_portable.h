@@ -73,7 +73,8 @@ INLINE void to_bytes(uint8_t* p, Words x) {
   for (int i = 0; i < kPartLanes; ++i) p[i] = static_cast<uint8_t>(x[i]);
 }
 
-INLINE Words look_up(const uint8_t* table, Words indices) {
+// A call costs little beside sixteen loads, and inlining it everywhere would add minutes to the build.
+__attribute__((noinline)) Words look_up(const uint8_t* table, Words indices) {
   Bytes bytes = (Bytes)indices;
   for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
   return (Words)bytes;
