@@ -1,14 +1,17 @@
 """GGUF's tensor types, against the gguf package and llama.cpp's own programs."""
 
 import os
+import shutil
 import struct
 import subprocess
 import sys
+from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import gguf_blocks, toys
+from support import gguf_blocks, gguf_files, toys
 from support.format_cases import IDS, logits_of, source, weights_of
 from support.gguf_blocks import NEWEST, NUMBERS, SIZES
 from support.gguf_files import KINDS, write_gguf
@@ -119,3 +122,30 @@ def test_a_model_with_scales(tmp_path, options):
     expected = logits_of(reference)
     error = np.abs(tokenloom.load(path, **options).logits(IDS) - expected).max()
     assert error < (0.1 * np.abs(unscaled - expected).max() if "bits" in options else 1e-3)
+
+
+@pytest.mark.skipif(not shutil.which("llama-imatrix"), reason="llama-imatrix is not on PATH")
+def test_gpt2_in_the_smallest_types_from_llama_quantize(request, tmp_path):
+    """Each layer's attention has a type of its own, which leaves a model that still makes sense."""
+    if not request.config.getoption("full"):
+        pytest.skip("needs --full")
+    folder, text = request.getfixturevalue("gpt2_folder"), Path(__file__).parents[2] / "docs" / "architecture.md"
+    (plain,), path = write_gguf(folder, tmp_path / "plain.gguf", ["F16"]), tmp_path / "quantised.gguf"
+    kinds = ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S", "TQ2_0", "TQ1_0", "Q1_0"]
+    chosen = [f"--tensor-type blk.{i}.attn_output={kind}".split() for i, kind in enumerate(kinds, 2)]
+    importance = tmp_path / "imatrix.gguf"
+    for command in (
+        ["llama-imatrix", "-m", plain, "-f", text, "-c", "64", "--chunks", "1", "-t", "1", "-o", importance],
+        ["llama-quantize", "--imatrix", importance, *chain(*chosen), plain, path, "Q8_0", "1"],
+    ):
+        subprocess.run(command, check=True, capture_output=True)
+    reference, held = gguf_files.decoded(folder, [path])
+    assert held >= set(kinds)
+    exact, fast = (tokenloom.load(path, precision=precision) for precision in ("exact", "fast"))
+    ids = exact.encode(text.read_text())[:128]
+    expected, ours, rounded = (
+        torch.tensor(logits).log_softmax(-1)
+        for logits in (logits_of(reference, ids), exact.logits(ids), fast.logits(ids))
+    )
+    assert (ours - expected).abs().max() < 0.005
+    assert (ours.exp() * (ours - rounded)).sum(-1).mean() < 0.005
