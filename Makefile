@@ -69,7 +69,7 @@ clean:
 
 .venv-dev/installed: pyproject.toml $(NATIVE)
 	$(PYTHON) -m venv .venv-dev
-	$(DEV) pip install --quiet scikit-build-core nanobind cmake ninja
+	$(DEV) pip install --quiet scikit-build-core nanobind cmake ninja wheel
 	$(DEV) pip install --quiet --no-compile --no-build-isolation --config-settings build-dir=build/extension \
 	  --editable '.[dev]'
 	@touch $@
