@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -61,6 +62,27 @@ def folder_of(name: str, store: Path) -> Path:
         with whole_or_absent(store / name) as partial:
             _write_random_1b(partial)
     return store / name
+
+
+def fp8_folder_of(name: str, store: Path) -> Path:
+    """The layers are in FP8 with a scale for each block of 128 by 128, as Qwen publishes them."""
+    if not (path := store / f"{name}-FP8").exists():
+        import transformers
+        from safetensors.torch import load_file, save_file
+        from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+        source, settings = folder_of(name, store), transformers.FineGrainedFP8Config()
+        state, quantize = (
+            load_file(source / "model.safetensors"),
+            Fp8Quantize(SimpleNamespace(quantization_config=settings)),
+        )
+        state |= quantize.convert({key: [value] for key, value in state.items() if "_proj" in key})
+        config = json.loads((source / "config.json").read_text()) | {"quantization_config": settings.to_dict()}
+        with whole_or_absent(path) as partial:
+            shutil.copytree(source, partial, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
+            (partial / "config.json").write_text(json.dumps(config))
+            save_file(state, partial / "model.safetensors")
+    return path
 
 
 def prefill_work(folder: Path) -> int:

@@ -24,9 +24,11 @@ FILES = {
     ("1B", "IQ2_XS"): _BOTH,
     ("1B", "IQ3_XXS"): _BOTH,
     ("1B", "IQ3_S"): _BOTH,
+    ("1B", "FP8"): _BOTH,  # a folder, which no peer reads
     ("1B", "BF16"): _BOTH,
     ("LFM2", "Q4_K_M"): _BOTH,
     ("Granite-H", "Q4_K_M"): _BOTH,
+    ("GLM", "Q4_K_M"): _BOTH,
     ("360M", "Q4_0"): ["long-prefill", "deep-decode"],
     ("135M", "Q4_0"): _BOTH,
 }
@@ -86,6 +88,11 @@ class Race:
         self._run("limits")
         for name, kind, chosen in self._chosen():
             self.results["work"][name] = models.work_of(name, options.store)
+            if kind == "FP8":
+                if "tokenloom" in self._engines:
+                    self._run(f"tokenloom/{name}/{kind}", path=models.fp8_folder_of(name, options.store), works=chosen)
+                    yield
+                continue
             file = models.gguf_of(name, kind, options.store, quantizer)
             if "steps" in chosen and "tokenloom" in self._engines:
                 self._run(f"steps/{name}/{kind}", path=file)

@@ -34,7 +34,8 @@ def _rows(results: dict[str, Any]) -> list[Row]:
             rates = {engine: run["rates"][work] for engine, run in each.items() if work in run["rates"]}
             share = None
             if "tokenloom" in rates and work == "prefill":
-                share = rates["tokenloom"] * results["work"][model] / limits["floats" if kind == "BF16" else "integers"]
+                limit = limits["floats" if kind in ("BF16", "FP8") else "integers"]
+                share = rates["tokenloom"] * results["work"][model] / limit
             elif "tokenloom" in rates and work == "decode":
                 share = rates["tokenloom"] * each["tokenloom"]["decode_bytes"] / limits["bandwidth"]
             if rates:

@@ -11,6 +11,7 @@ Shapes: TypeAlias = dict[str, tuple[int, ...]]
 VOCAB_SIZE = 49152  # SmolLM2's, whose tokenizer they all get
 # Small tensors stay in float32. Each has a mean and a deviation, under a word of its name.
 _SMALL = {"norm": (1, 0), "conv": (0, 0.3), "ssm_a": (-4, 0.5), "ssm_dt": (-4, 1), "ssm_d": (1, 0)}
+_SMALL |= {"gate_inp": (0, 0.02), "exp_probs": (0, 0)}
 
 
 def _small(name: str) -> tuple[float, float] | None:
@@ -28,7 +29,10 @@ class Shape(NamedTuple):
         """The matrices' multiply-adds for a prompt's token. In the last layer it needs only the mixer's inputs."""
         last = {name: shape for name, shape in self.layers[-1].items() if "ffn" not in name and "out" not in name}
         layers = [*self.layers[:-1], last]
-        return sum(math.prod(shape) for layer in layers for name, shape in layer.items() if not _small(name))
+        used = {name: shape for layer in layers for name, shape in layer.items() if "_exps" in name}
+        used = {name: (self.keys["expert_used_count"], *shape[1:]) for name, shape in used.items()}
+        shapes = [used.get(name, shape) for layer in layers for name, shape in layer.items() if not _small(name)]
+        return sum(map(math.prod, shapes))
 
     def tensors(self) -> Iterator[tuple[str, npt.NDArray[np.float32], bool]]:
         """Yields each tensor's name and values, and whether it is a matrix to quantise. The head is tied."""
@@ -90,4 +94,30 @@ def _granite() -> Shape:
     return Shape("granitehybrid", keys, layers)
 
 
-SHAPES = {"LFM2": _lfm2(), "Granite-H": _granite()}
+def _glm() -> Shape:
+    """GLM-4.7-Flash's first four layers, of 47."""
+    width, heads, query, latent, plain, rotary, value, experts, inner = 2048, 20, 768, 512, 192, 64, 256, 64, 1536
+
+    def mlp(suffix: str, size: int, *stack: int) -> Shapes:
+        shapes = {"gate": (size, width), "up": (size, width), "down": (width, size)}
+        return {f"ffn_{name}{suffix}.weight": (*stack, *shape) for name, shape in shapes.items()}
+
+    mixer = _weights(attn_norm=(width,), attn_q_a_norm=(query,), attn_kv_a_norm=(latent,), ffn_norm=(width,))
+    mixer |= _weights(attn_q_a=(query, width), attn_q_b=(heads * (plain + rotary), query))
+    mixer |= _weights(attn_kv_a_mqa=(latent + rotary, width), attn_output=(width, heads * value))
+    mixer |= _weights(attn_k_b=(heads, latent, plain), attn_v_b=(heads, value, latent))
+    routed = mlp("_exps", inner, experts) | mlp("_shexp", inner) | _weights(ffn_gate_inp=(experts, width))
+    layers = [mixer | mlp("", 10240), *[mixer | routed | {"exp_probs_b.bias": (experts,)}] * 3]
+    attention = {"head_count": heads, "head_count_kv": 1, "q_lora_rank": query, "kv_lora_rank": latent}
+    attention |= {"key_length": latent + rotary, "value_length": latent}
+    attention |= {"key_length_mla": plain + rotary, "value_length_mla": value}
+    routing = {"count": experts, "used_count": 4, "shared_count": 1, "feed_forward_length": inner, "gating_func": 2}
+    keys: dict[str, Any] = {f"attention.{name}": size for name, size in attention.items()}
+    keys |= {f"expert_{name}": size for name, size in routing.items()}
+    keys |= {"expert_weights_scale": 1.8, "expert_weights_norm": True, "leading_dense_block_count": 1}
+    keys |= {"block_count": len(layers), "context_length": 32768, "embedding_length": width}
+    keys |= {"feed_forward_length": 10240, "attention.layer_norm_rms_epsilon": 1e-5, "vocab_size": VOCAB_SIZE}
+    return Shape("deepseek2", keys | {"rope.freq_base": 1e6, "rope.dimension_count": rotary}, layers)
+
+
+SHAPES = {"LFM2": _lfm2(), "Granite-H": _granite(), "GLM": _glm()}
