@@ -18,7 +18,7 @@ namespace tokenloom {
 extern const FloatKernels floats_portable, floats_avx2, floats_avx512, floats_avx512bf16, floats_neon;
 extern const IntegerKernels integers_portable, integers_avx2, integers_avxvnni, integers_avx512, integers_avx512vnni,
     integers_neon, integers_i8mm;
-extern const Multiplier tiles_amx;
+extern const Multiplier small_codebooks_avx512vbmi, tiles_amx;
 
 namespace {
 
@@ -49,14 +49,17 @@ std::vector<Isa> detect() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  const bool vbmi = vnni && __builtin_cpu_supports("avx512vbmi");
+  const IntegerKernels permuting{small_codebooks_avx512vbmi, integers_avx512vnni.integer_attention};
   const bool avx_vnni = avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
   return {{"portable", {floats_portable, integers_portable}, true},
           {"avx2", {floats_avx2, integers_avx2}, avx2},
           {"avxvnni", {floats_avx2, integers_avxvnni}, avx_vnni},
           {"avx512bw", {floats_avx512, integers_avx512}, avx512},
           {"avx512vnni", {floats_avx512, integers_avx512vnni}, vnni},
-          {"avx512bf16", {floats_avx512bf16, integers_avx512vnni}, vnni && __builtin_cpu_supports("avx512bf16")},
-          {"amx", {floats_avx512, {tiles_amx, integers_avx512vnni.integer_attention}}, vnni && has_amx(), enable_amx}};
+          {"avx512vbmi", {floats_avx512, permuting}, vbmi},
+          {"avx512bf16", {floats_avx512bf16, permuting}, vbmi && __builtin_cpu_supports("avx512bf16")},
+          {"amx", {floats_avx512, {tiles_amx, permuting.integer_attention}}, vbmi && has_amx(), enable_amx}};
 }
 #else
 #if defined(__APPLE__)

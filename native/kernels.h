@@ -30,6 +30,7 @@ enum class Offset { centre, zero_point, minimum };
 enum class Activation { none, silu, gelu_tanh, gelu, relu, gelu_quick, sigmoid, tanh, relu2 };
 enum class Coding { plain, octets, quads, trits };  // what a stored code stands for: one weight, 8, 4 or 5
 enum class Operand { f32, bf16, int8 };
+enum class Unpacking { quick, small_codebook, slow };  // of codes. The second is slow too, without AVX-512 VBMI
 
 // The formats that have sub-scales. A float16 scale covers kGroupColumns, and an activation scale kGroupBlock.
 constexpr int kGroupColumns = 256, kGroupBlock = 32;
@@ -99,7 +100,7 @@ struct Operands {
   int columns, block, centre;
   int code_bits;  // of the values that they meet
   int sub_block;  // or 0 if those have no sub-scales
-  bool coded;     // their coding is not plain, so they are slow to unpack
+  Unpacking unpacking;
   int tokens;
   size_t token_bytes;
 };

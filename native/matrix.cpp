@@ -22,9 +22,9 @@ void parse_table(const Args& args, Matrix& m, std::initializer_list<int> widths)
 // Returns the bits of an index.
 int parse_codebook(const Args& args, Matrix& m) {
   const auto book = args.array<const uint32_t>("codebook", 1);
-  const auto is_quad = [](uint32_t entry) { return !(entry & 0xf0f0f0f0); };
+  const uint32_t codes = m.coding == Coding::quads ? 0x07070707 : m.bits == 1 ? ~0u : 0x33333333;
   require(std::has_single_bit(book.size()), "codebook", "must have an entry for every index");
-  require(m.coding == Coding::octets || std::all_of(book.begin(), book.end(), is_quad), "codebook",
+  require(std::none_of(book.begin(), book.end(), [&](uint32_t entry) { return entry & ~codes; }), "codebook",
           "has too wide a code");
   m.codebook = book.data();
   return std::countr_zero(book.size());

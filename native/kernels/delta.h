@@ -57,27 +57,39 @@ INLINE F softplus(F x) {
   return fma(sum, z, max(splat(0.0f), x));
 }
 
-// One token through R * kLanes columns of a block of the state.
-template <int R>
-INLINE void scan_token(const Scan& s, int token, int column, const float* from, float step, float decay) {
+// Tokens that pass through the state together, which is then stored once for them all.
+constexpr int kScanTokens = kParts == 1 ? 4 : 1;
+
+// T tokens through R * kLanes columns of a block of the state.
+template <int R, int T>
+INLINE void scan_tokens(const Scan& s, int token, int column, const float* steps, const float* decays) {
   const float *b = s.b + token * s.stride, *c = s.c + token * s.stride, *x = s.x + token * s.stride + column;
+  const float* from = (token ? s.to : s.from) + column * s.state_size;
   float* to = s.to + column * s.state_size;
-  F written[R], out[R];
-  UNROLL for (int r = 0; r < R; ++r) {
-    const F input = load(x + r * kLanes, s.dim - column - r * kLanes);
-    written[r] = input * step;
-    out[r] = input * s.skip;
-  }
-  for (int i = 0; i < s.state_size; ++i) {
+  F written[T][R], out[T][R], decay[T];
+  UNROLL for (int t = 0; t < T; ++t) {
+    decay[t] = splat(decays[t]);
     UNROLL for (int r = 0; r < R; ++r) {
-      const int at = i * kDeltaColumns + r * kLanes;
-      const F updated = fma(written[r], splat(b[i]), load(from + at) * decay);
-      store(to + at, updated);
-      out[r] = fma(updated, splat(c[i]), out[r]);
+      const F input = load(x + t * s.stride + r * kLanes, s.dim - column - r * kLanes);
+      written[t][r] = input * steps[t];
+      out[t][r] = input * s.skip;
     }
   }
-  UNROLL for (int r = 0; r < R; ++r) {
-    store(s.out + token * s.out_stride + column + r * kLanes, out[r], s.dim - column - r * kLanes);
+  for (int i = 0; i < s.state_size; ++i) {
+    F state[R];
+    UNROLL for (int r = 0; r < R; ++r) state[r] = load(from + i * kDeltaColumns + r * kLanes);
+    UNROLL for (int t = 0; t < T; ++t) {
+      const F in = splat(b[t * s.stride + i]), read_out = splat(c[t * s.stride + i]);
+      UNROLL for (int r = 0; r < R; ++r) {
+        state[r] = fma(written[t][r], in, state[r] * decay[t]);
+        out[t][r] = fma(state[r], read_out, out[t][r]);
+      }
+    }
+    UNROLL for (int r = 0; r < R; ++r) store(to + i * kDeltaColumns + r * kLanes, state[r]);
+  }
+  UNROLL for (int i = 0; i < T * R; ++i) {
+    const int at = column + i % R * kLanes;
+    store(s.out + (token + i / R) * s.out_stride + at, out[i / R][i % R], s.dim - at);
   }
 }
 
@@ -93,16 +105,19 @@ void scan(const Scan& scan) {
     store(decays, exp(step * s.rate));
     for (int column = 0; column < s.dim; column += kDeltaColumns) {
       with_count<kDeltaColumns / kLanes>((s.dim - column + kLanes - 1) / kLanes, [&]<int R>() INLINED {
-        for (int t = 0, token = first; t < tokens; ++t, ++token) {
-          if (token + 1 < s.tokens) {  // rows are too far apart for the hardware to follow
-            const size_t next = sizeof(float) * (token + 1) * s.stride;
+        for (int t = 0; t < tokens; t += kScanTokens) {
+          const int token = first + t;
+          // Rows are too far apart for the hardware to follow.
+          for (int later = token + kScanTokens; later < least(s.tokens, token + 2 * kScanTokens); ++later) {
+            const size_t next = sizeof(float) * later * s.stride;
             for (int i = 0; !column && i < s.state_size; i += kLanes) {
               prefetch(s.b + i, next);
               prefetch(s.c + i, next);
             }
             UNROLL for (int r = 0; r < R; ++r) prefetch(s.x + column + r * kLanes, next);
           }
-          scan_token<R>(s, token, column, (token ? s.to : s.from) + column * s.state_size, steps[t], decays[t]);
+          with_count<kScanTokens>(tokens - t,
+                                  [&]<int T>() INLINED { scan_tokens<R, T>(s, token, column, steps + t, decays + t); });
         }
       });
     }

@@ -9,7 +9,7 @@ constexpr int dot_class(int) { return 4; }
 constexpr int dot_quads(int) { return 1; }
 constexpr int narrow_quads(int) { return 0; }
 constexpr bool kSignedBytes = false;
-constexpr int kDirectTokens = 4;
+constexpr int kDirectTokens = kDirectBand;
 
 // In assembly because GCC 12 copies the accumulator around the intrinsic, and reorders it into dependent chains.
 // Operands are registers only, which is the form that the tests emulate on CPUs without the instruction.

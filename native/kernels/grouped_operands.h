@@ -28,6 +28,11 @@ constexpr bool scales_halves(int bits) { return narrow_quads(4) > 0 && bits <= 7
 // If so, a panel may give the halves of a lane to the two sub-blocks of a block, and widen them both at once.
 constexpr bool pairs_sub_blocks(int bits, int sub_block) { return scales_halves(bits) && bits <= 4 && sub_block == 16; }
 
+// Where the dot product takes whole bytes, a panel may instead hold the narrowest codes times their sub-scales. Centred
+// ones run from -124 to 128, and are stored plus kFoldedCentre.
+constexpr bool folds_sub_scales(int bits) { return !kSignedBytes && !narrow_quads(4) && bits <= 3; }
+constexpr int kFoldedCentre = 127;
+
 // Whether a block's two steps are summed together, for centred codes.
 constexpr bool is_one_run(int bits, int sub_block) {
   return sub_block == kGroupBlock && (!scales_halves(bits) || bits <= 5);
@@ -72,11 +77,14 @@ INLINE void store_totals(const float (&totals)[kLanes], int count, uint8_t* cell
   }
 }
 
-// As `quantise`. `paired` interleaves the two steps of a block, two values at a time.
+// As `quantise`. For a panel that pairs sub-blocks, the two steps of a block are interleaved, two values at a time.
 template <class StoreStep>
-INLINE void quantise_groups(const float* row, const Operands o, uint32_t centre, bool paired, uint8_t* cell, int stride,
+INLINE void quantise_groups(const float* row, const Operands o, uint32_t centre, uint8_t* cell, int stride,
                             StoreStep store_step) {
-  const bool whole = o.sub_block == kGroupBlock, one_run = is_one_run(o.code_bits, o.sub_block);
+  const bool paired = !is_direct(o) && pairs_sub_blocks(o.code_bits, o.sub_block),
+             folded = !is_direct(o) && folds_sub_scales(o.code_bits);
+  const bool whole = o.sub_block == kGroupBlock, one_run = folded || is_one_run(o.code_bits, o.sub_block);
+  if (folded) centre = kFoldedCentre;
   const auto seed_of = [&](HalfSums sums) INLINED { return (-centre * sums.low & 0xffff) | -centre * sums.high << 16; };
   for (const float* end = row + o.columns; row < end; row += kGroupColumns) {
     uint32_t largest[kLanes] = {};

@@ -60,8 +60,11 @@ INLINE void quantise(const float* row, const Operands o, uint32_t centre, uint8_
 
 // Few tokens are multiplied straight from the packed codes. For more, it pays to unpack those into a panel first.
 INLINE bool is_direct(const Operands& o) {
-  return o.tokens <= (o.coded ? 1 : o.code_bits == 8 ? kDirectBand : kDirectTokens);
+  return o.tokens <= (o.unpacking != Unpacking::quick ? 1 : o.code_bits == 8 ? kDirectBand : kDirectTokens);
 }
+
+// Where there are the registers for it, two tiles share the loads of a band's activations.
+constexpr int direct_tiles(int tokens) { return kDirectBand > 4 && tokens > 2 ? 2 : 1; }
 
 // Direct bands are even, as are those of seven or eight tokens. Narrow sums over long blocks need registers for the
 // wide ones too.

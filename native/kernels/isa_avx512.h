@@ -9,8 +9,15 @@
 namespace tokenloom {
 namespace {
 
-constexpr int kFloatTiles = 4, kFloatBand = 6, kLoneTiles = 4, kIntTiles = 2, kDirectBand = 4;
+constexpr int kFloatTiles = 4, kFloatBand = 6, kLoneTiles = 4;
+// Ice Lake loads only about one vector for every two dot products, so their register tiles are shaped to need few.
+#if defined(__AVX512VNNI__) && !defined(TOKENLOOM_AMX)
+constexpr int kIntTiles = 4, kDirectBand = 8;
+constexpr int widest_band(int) { return 3; }
+#else
+constexpr int kIntTiles = 2, kDirectBand = 4;
 constexpr int widest_band(int) { return 6; }
+#endif
 constexpr int kAttentionSums = 24, kAttentionRows = 6;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }

@@ -23,7 +23,8 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 }
 #else
 // The product is exact in float64. Rounding the sum to odd there makes the second rounding, to float32, harmless.
-INLINE Floats fma(Floats a, Floats b, Floats c) {
+// Inlined, it would add minutes to the build.
+__attribute__((noinline)) inline Floats fma(Floats a, Floats b, Floats c) {
   typedef double Pair __attribute__((vector_size(16)));
   typedef double Quad __attribute__((vector_size(32)));
   typedef uint64_t Bits __attribute__((vector_size(16)));

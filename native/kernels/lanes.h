@@ -87,6 +87,16 @@ INLINE F load_e4m3(const uint8_t* p) {
 #endif
   return load_halves(halves);
 }
+// The same for 32, in fewer instructions where a vector holds them all as float16.
+INLINE void load_e4m3(const uint8_t* p, F (&both)[2]) {
+#if TOKENLOOM_PART_BYTES == 64
+  const __m512i halves = (__m512i)((Wrapping)shorts_from_bytes(p) << 7 & 0xbf80);
+  both[0] = {{_mm512_cvtph_ps(_mm512_castsi512_si256(halves))}};
+  both[1] = {{_mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1))}};
+#else
+  both[0] = load_e4m3(p), both[1] = load_e4m3(p + kLanes);
+#endif
+}
 INLINE U load_bytes(const uint8_t* p) { EACH_PART(U, from_bytes(p + i * kPartLanes)); }
 INLINE U look_up(const uint8_t* table, U indices) { EACH_PART(U, look_up(table, indices.part[i])); }
 
@@ -212,7 +222,7 @@ INLINE void prefetch(const void* base, size_t offset) {
 // The same pointer, but the compiler no longer knows it, and so loads again where it would have copied a register.
 // Copies compete with the arithmetic for ports; loads do not.
 template <class T>
-INLINE const T* afresh(const T* pointer) {
+INLINE T* afresh(T* pointer) {
   asm volatile("" : "+r"(pointer));
   return pointer;
 }

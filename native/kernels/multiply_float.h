@@ -87,10 +87,12 @@ void multiply_e4m3_direct(const Matrix& matrix, int tile, int tiles, const float
         const size_t ahead = group.ahead(m, walk.codes, kStreamAhead);
         _Pragma("GCC unroll 1") for (size_t at = 0; at < kStepBytes; at += 64, x += 4) {
           UNROLL for (int r = 0; r < R; ++r) prefetch(group.tile[r], ahead + at);
-          UNROLL for (int i = 0; i < 4 * R; ++i) {
-            const int column = i / R ^ 1, r = i % R;
-            const F weights = load_e4m3(group.tile[r] + walk.codes + at + column * kLanes) * load(scales[r]);
-            sums[0][r] = pinned(fma(weights, splat(x[column]), sums[0][r]));
+          UNROLL for (int i = 0; i < 2 * R; ++i) {
+            const int column = i / R * 2, r = i % R;
+            F pair[2];
+            load_e4m3(group.tile[r] + walk.codes + at + column * kLanes, pair);
+            UNROLL for (int odd = 1; odd >= 0; --odd) sums[0][r] =
+                pinned(fma(pair[odd] * load(scales[r]), splat(x[column + odd]), sums[0][r]));
           }
         }
       }

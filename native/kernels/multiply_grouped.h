@@ -24,29 +24,37 @@ struct PlainQuads {
 };
 
 template <int Index, bool Coded = kGroupings[Index].coding != Coding::plain>
-struct QuadsOf : PlainQuads<Codes<kGroupings[Index].bits, kGroupings[Index].value_bits>> {};
+struct QuadsOf {
+  using Type = PlainQuads<Codes<kGroupings[Index].bits, kGroupings[Index].value_bits>>;
+};
 template <int Index>
-struct QuadsOf<Index, true> : CodedQuads<Index> {};
+struct QuadsOf<Index, true> {
+  using Type = CodedQuads<Index>;
+};
 
 template <int Index>
 struct Grouped {
+  static constexpr int kIndex = Index;
   static constexpr Grouping kIs = kGroupings[Index];
-  using Quads = QuadsOf<Index>;
+  using Quads = typename QuadsOf<Index>::Type;
   using Smalls = Codes<kIs.small_bits>;
   static constexpr bool kMinimums = kIs.offset == Offset::minimum, kCoded = kIs.coding != Coding::plain;
+  static constexpr bool kSlow = kCoded;  // to unpack
   static constexpr int kSubBlocks = kGroupColumns / kIs.sub_block, kPairs = kMinimums ? kSubBlocks / 2 : 0;
   static constexpr int kBias = kMinimums || kCoded ? 0 : 1 << (kIs.small_bits - 1);
   static constexpr int kSmallsAt = kMinimums ? 64 : 32;
   static constexpr int kHeaderBytes = kSmallsAt + ((kSubBlocks + 2 * kPairs) * 2 * kIs.small_bits + 63) / 64 * 64;
   static constexpr int kBytes = kHeaderBytes + 64 * (kCoded ? kIs.planes : 8 * kIs.bits);
   static constexpr bool kHalves = scales_halves(kIs.value_bits);
-  static constexpr bool kPaired = pairs_sub_blocks(kIs.value_bits, kIs.sub_block);  // in a panel
+  // In a panel:
+  static constexpr bool kPaired = pairs_sub_blocks(kIs.value_bits, kIs.sub_block),
+                        kFolded = folds_sub_scales(kIs.value_bits);
   static constexpr int kDotBits = kHalves ? 4 : dot_class(kIs.value_bits);
   static_assert(!kHalves || !kMinimums || kIs.value_bits <= 5, "16-bit sums would overflow");
 
   // A block is multiplied in one run or two, each with a vector of sub-scales. Uncentred sums need a bit more.
-  static constexpr int runs(bool paired) {
-    return paired || is_one_run(kIs.value_bits + kMinimums, kIs.sub_block) ? 1 : 2;
+  static constexpr int runs(bool in_panel) {
+    return (in_panel && (kPaired || kFolded)) || is_one_run(kIs.value_bits + kMinimums, kIs.sub_block) ? 1 : 2;
   }
 };
 
@@ -59,12 +67,13 @@ INLINE void with_grouping(const Matrix& m, Function f) {
 }
 
 // Reads one group of one tile, unpacking as it goes.
-template <class Format, bool Paired = false>
+template <class Format, bool ForPanel = false>
 struct PackedGroup {
   using Panel = PlainPanel<Format::kDotBits>;
   using Room = typename Format::Quads::Room;
-  static constexpr int kRuns = Format::runs(Paired), kSteps = 2 / kRuns, kPairs = Format::kPairs;
-  static constexpr bool kHalves = Format::kHalves;
+  static constexpr int kRuns = Format::runs(ForPanel), kSteps = 2 / kRuns, kPairs = Format::kPairs;
+  static constexpr bool kHalves = Format::kHalves, kPaired = ForPanel && Format::kPaired,
+                        kFolded = ForPanel && Format::kFolded;
   // Whether a lone token's odd quads stay in place, and whether its blocks are short enough to unroll.
   static constexpr bool kInPlace = Format::kIs.value_bits == 2, kUnrolled = !Format::kCoded;
   const Matrix& m;
@@ -73,7 +82,7 @@ struct PackedGroup {
   U sub_scales[Format::kSubBlocks / 4];
 
   INLINE PackedGroup(const Matrix& matrix, const uint8_t* group, Room& room)
-      : m(matrix), header(group), quads{{group + Format::kHeaderBytes, room}} {
+      : m(matrix), header(group), quads(group + Format::kHeaderBytes, room) {
     UNROLL for (int q = 0; q < Format::kSubBlocks / 4; ++q) sub_scales[q] =
         Format::kCoded ? smalls(q) << 1 | kEachByte : smalls(q);
   }
@@ -82,8 +91,24 @@ struct PackedGroup {
     return Format::Smalls::quad(m, header + Format::kSmallsAt + q / 4 * Format::Smalls::kStepBytes, q % 4);
   }
 
+  INLINE U small_at(size_t index) const {
+    return (sub_scales[index / 4] >> static_cast<int>(index % 4 * 8) & 0xffu) - Format::kBias;
+  }
+
+  // Every product ends within its byte, so two can be made by one multiplication.
+  static INLINE U fold(U codes, U sub_scale) {
+    UNROLL for (int p = 0; p < kParts; ++p) {
+      const Wrapping factors = (Wrapping)((sub_scale.part[p] & 0xffff) | sub_scale.part[p] << 16);
+      Wrapping products = (Wrapping)codes.part[p] * factors;
+      if (!Format::kMinimums) products += (kFoldedCentre - (factors << (Format::kIs.value_bits - 1))) * 0x101;
+      codes.part[p] = (Words)products;
+    }
+    return codes;
+  }
+
   INLINE U quad(int, size_t block, int run, int i) const {
-    if (!Paired) return quads.quad(m, block, 4 * run + i);
+    if (kFolded) return fold(quads.quad(m, block, i), small_at(2 * block + i / 4));
+    if (!kPaired) return quads.quad(m, block, 4 * run + i);
     const U first = quads.quad(m, block, i / 2), second = quads.quad(m, block, 4 + i / 2);
     return i % 2 ? first >> 16 | (second & 0xffff0000u) : (first & 0xffffu) | second << 16;
   }
@@ -98,9 +123,9 @@ struct PackedGroup {
   INLINE U sub_scale(int, size_t block, int run) const {
     const size_t index = Format::kSubBlocks == kGroupBlocks ? block : 2 * block + run;
     if constexpr (Format::kHalves) {
-      return spread_bytes<Format::kBias>(sub_scales[index / 4], index % 4, Paired);
+      return spread_bytes<Format::kBias>(sub_scales[index / 4], index % 4, kPaired);
     } else {
-      return bits_of(to_float((sub_scales[index / 4] >> static_cast<int>(index % 4 * 8) & 0xffu) - Format::kBias));
+      return bits_of(to_float(small_at(index)));
     }
   }
   INLINE U sub_minimums(int, int pair) const {
@@ -112,14 +137,35 @@ struct PackedGroup {
   INLINE F minimum(int) const { return load_halves(header + 32); }
 };
 
+// The same for two tiles, which then share the loads of their activations.
+template <class Format>
+struct PackedPair {
+  using One = PackedGroup<Format>;
+  using Panel = typename One::Panel;
+  static constexpr int kRuns = One::kRuns, kSteps = One::kSteps, kPairs = One::kPairs;
+  static constexpr bool kHalves = One::kHalves, kFolded = false, kInPlace = false, kUnrolled = false;
+  const One tiles[2];
+
+  INLINE U quad(int r, size_t block, int run, int i) const { return tiles[r].quad(0, block, run, i); }
+  template <int T>
+  INLINE void add_run(U (&dots)[T][2], size_t block, int run, const uint8_t* cells) const {
+    add_dots<Panel::kBits, kSteps>(
+        dots, [&](int r, int i) INLINED { return for_dot<Format::kIs.value_bits>(quad(r, block, run, i)); }, cells);
+  }
+  INLINE U sub_scale(int r, size_t block, int run) const { return tiles[r].sub_scale(0, block, run); }
+  INLINE U sub_minimums(int r, int pair) const { return tiles[r].sub_minimums(0, pair); }
+  INLINE F scale(int r) const { return tiles[r].scale(0); }
+  INLINE F minimum(int r) const { return tiles[r].minimum(0); }
+};
+
 // One group of R tiles in a panel. For each run: each tile's codes, then each tile's sub-scales. After all the runs,
 // for each tile: its scales, its minimums and its pairs of sub-minimums. Formats that unpack alike share their kernels.
-template <class PanelType, int Runs, int Pairs, bool Halves>
+template <class PanelType, int Runs, int Pairs, bool Halves, bool Folded>
 struct UnpackedGroup {
   using Panel = PanelType;
-  static constexpr bool kHalves = Halves, kInPlace = false, kUnrolled = false;
+  static constexpr bool kHalves = Halves, kFolded = Folded, kInPlace = false, kUnrolled = false;
   static constexpr int R = kIntTiles, kRuns = Runs, kSteps = 2 / kRuns, kPairs = Pairs;
-  static constexpr int kCodeBytes = Panel::run_bytes(kSteps), kRunBytes = R * (kCodeBytes + 64);
+  static constexpr int kCodeBytes = Panel::run_bytes(kSteps), kRunBytes = R * (kCodeBytes + (Folded ? 0 : 64));
   static constexpr int kTailAt = kGroupBlocks * kRuns * kRunBytes, kTailBytes = 64 * (2 + kPairs);
   static constexpr int kBytes = kTailAt + R * kTailBytes;
   static_assert(kIntPanelSteps / kGroupSteps * kBytes <= kPanelBytes);
@@ -131,13 +177,13 @@ struct UnpackedGroup {
     for (; steps; steps -= kGroupSteps, walk.codes += Format::kBytes, panel += kBytes) {
       for (int r = 0; r < R; ++r) {
         typename Format::Quads::Room room;
-        const PackedGroup<Format, Format::kPaired> from(m, tiles.tile[r] + walk.codes, room);
+        const PackedGroup<Format, true> from(m, tiles.tile[r] + walk.codes, room);
         uint8_t* to = panel;
         _Pragma("GCC unroll 1") for (size_t block = 0; block < kGroupBlocks; ++block) {
           UNROLL for (int run = 0; run < kRuns; ++run, to += kRunBytes) {
             Panel::template store_run<kSteps>(to + r * kCodeBytes,
                                               [&](int i) INLINED { return from.quad(0, block, run, i); });
-            store(to + R * kCodeBytes + 64 * r, from.sub_scale(0, block, run));
+            if (!Folded) store(to + R * kCodeBytes + 64 * r, from.sub_scale(0, block, run));
           }
         }
         to += r * kTailBytes;
@@ -157,17 +203,15 @@ struct UnpackedGroup {
   INLINE void add_run(U (&dots)[T][R], size_t block, int run, const uint8_t* cells) const {
     Panel::template add_run<kSteps>(dots, at(block, run), cells);
   }
-  INLINE U sub_scale(int r, size_t block, int run) const {
-    return load_words(at(block, run) + R * kCodeBytes + 64 * r);
-  }
-  INLINE U tail(int r, int i) const { return load_words(panel + kTailAt + r * kTailBytes + 64 * i); }
+  INLINE U sub_scale(int r, size_t block, int run) const { return load_once(at(block, run) + R * kCodeBytes + 64 * r); }
+  INLINE U tail(int r, int i) const { return load_once(panel + kTailAt + r * kTailBytes + 64 * i); }
   INLINE F scale(int r) const { return as_float(tail(r, 0)); }
   INLINE F minimum(int r) const { return as_float(tail(r, 1)); }
   INLINE U sub_minimums(int r, int pair) const { return tail(r, 2 + pair); }
 };
 
 template <class Format, class Panel>
-using Unpacked = UnpackedGroup<Panel, Format::runs(Format::kPaired), Format::kPairs, Format::kHalves>;
+using Unpacked = UnpackedGroup<Panel, Format::runs(true), Format::kPairs, Format::kHalves, Format::kFolded>;
 
 INLINE const GroupFactors& group_factors(const uint8_t* cell) { return *reinterpret_cast<const GroupFactors*>(cell); }
 
@@ -231,16 +275,17 @@ INLINE void add_block_by_floats(F (&parts)[T][R], const Reader& weights, size_t 
   UNROLL for (int run = 0; run < Reader::kRuns; ++run) {
     U dots[T][R];
     UNROLL for (int r = 0; r < R; ++r) {
-      if (r) cells = afresh(cells);
       UNROLL for (int t = 0; t < T; ++t) dots[t][r] =
           splat(Reader::kPairs ? kRounderBits : group_factors(cells + t * kCell).seeds[run]);
     }
     weights.add_run(dots, block, run, cells + (1 + run) * T * kCell);
     UNROLL for (int r = 0; r < R; ++r) {
-      const F sub_scale = as_float(weights.sub_scale(r, block, run));
+      const F sub_scale = Reader::kFolded ? F{} : as_float(weights.sub_scale(r, block, run));
       UNROLL for (int t = 0; t < T; ++t) {
-        scaled[t][r] = run ? fma(as_float(dots[t][r]) - kRounder, sub_scale, scaled[t][r])
-                           : times_sub_scale(dots[t][r], sub_scale);
+        const F dot = as_float(dots[t][r]) - kRounder;
+        scaled[t][r] = Reader::kFolded ? dot
+                       : run           ? fma(dot, sub_scale, scaled[t][r])
+                                       : times_sub_scale(dots[t][r], sub_scale);
         if (run == Reader::kRuns - 1)
           parts[t][r] = fma(scaled[t][r], splat(group_factors(cells + t * kCell).scale), parts[t][r]);
       }
@@ -285,6 +330,7 @@ INLINE void add_group(const Reader& weights, const uint8_t* cells, float* out, F
       }
     }
   }
+  out = afresh(out);  // or the sums would be kept from group to group, and crowd the parts out of the registers
   UNROLL for (int r = 0; r < R; ++r)
       finish_group<T>(weights, r, [&](int t) INLINED { return parts[t][r]; }, cells, kCell, kStride, out);
 }
@@ -293,18 +339,27 @@ INLINE void add_group(const Reader& weights, const uint8_t* cells, float* out, F
 template <class Format, int T>
 __attribute__((noinline)) void multiply_groups_direct(const Matrix& m, int first, int tiles, const uint8_t* cells,
                                                       float* out) {
-  constexpr int kShare = Format::kBytes / kGroupBlocks, kLines = (kShare + 63) / 64;
+  constexpr int kShare = Format::kBytes / kGroupBlocks, kLines = (kShare + 63) / 64, R = direct_tiles(T);
   const size_t tile_bytes = m.tile_bytes, strip_bytes = tiles * tile_bytes;
   const uint8_t* const strip = m.data + first * tile_bytes;
   for (size_t at = 0; at < tile_bytes; at += Format::kBytes, cells += 3 * kGroupBlocks * T * kCellBytes) {
     size_t ahead = at + Format::kBytes < tile_bytes ? at + Format::kBytes : strip_bytes, turn = 0;
-    _Pragma("GCC unroll 1") for (int r = 0; r < tiles; ++r) {
-      typename Format::Quads::Room room;
-      const PackedGroup<Format> weights(m, strip + r * tile_bytes + at, room);
-      add_group<T, 1>(weights, afresh(cells), out + r * kLanes, [&]() INLINED {
+    const auto fetch = [&]() INLINED {
+      UNROLL for (int r = 0; r < R; ++r) {
         UNROLL for (int line = 0; line < kLines; ++line) prefetch(strip, ahead + turn + 64 * line);
         if ((turn += tile_bytes) == strip_bytes) turn = 0, ahead += kShare;
-      });
+      }
+    };
+    _Pragma("GCC unroll 1") for (int r = 0; r < tiles; r += R) {
+      typename Format::Quads::Room rooms[R];
+      const auto group = [&](int i) INLINED {
+        return PackedGroup<Format>(m, strip + (i ? least(r + i, tiles - 1) : r) * tile_bytes + at, rooms[i]);
+      };
+      if constexpr (R == 1) {
+        add_group<T, 1>(group(0), afresh(cells), out + r * kLanes, fetch);
+      } else {
+        add_group<T, 2>(PackedPair<Format>{{group(0), group(1)}}, afresh(cells), out + r * kLanes, fetch);
+      }
     }
   }
 }
@@ -326,7 +381,7 @@ __attribute__((noinline)) void multiply_groups(const Matrix& m, int tile, int ti
   __builtin_memset(sums, 0, sizeof(float) * tokens * kStripRows);
   if (is_direct(o)) {
     return each_direct_band(o, sums, [&]<int T>(const uint8_t* cells, float* out) INLINED {
-      multiply_groups_direct<Format, Format::kCoded ? 1 : T>(m, tile, tiles, cells, out);
+      multiply_groups_direct<Format, Format::kSlow ? 1 : T>(m, tile, tiles, cells, out);
     });
   }
   const int band = int_band(o);

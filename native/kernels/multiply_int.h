@@ -21,7 +21,6 @@ INLINE void add_block(F (&sums)[T][R], Reader& weights, int steps, bool has_offs
   constexpr bool kSeedLast = narrow_quads(Reader::kBits) > 0;  // narrow sums need the registers first
   U dots[T][R];
   UNROLL for (int r = 0; r < R; ++r) {
-    if (r) cells = afresh(cells);
     UNROLL for (int t = 0; t < T; ++t) dots[t][r] =
         kSeedLast ? U{} : splat(read<Factors>(cells + t * Reader::kCell).seed);
   }
@@ -123,6 +122,58 @@ __attribute__((noinline)) void multiply_direct(const Matrix& matrix, int first, 
   }
 }
 
+// Reads one block of two tiles.
+template <class Format>
+struct PairReader {
+  using C = typename Format::Codes;
+  using One = PackedReader<Format>;
+  static constexpr int kBits = One::kBits, kCell = kCellBytes, kSteps = One::kSteps;
+  const Matrix& m;
+  Walk& walk;
+  const Tiles<2>& tiles;
+  Streams& streams;
+
+  template <int T>
+  INLINE void add_run(U (&dots)[T][2], const uint8_t* cells) {
+    UNROLL for (int r = 0; r < 2; ++r) streams.fetch_next<One::kRunLines>();
+    const auto quad = [&](int r, int i) INLINED {
+      return for_dot<C::kBits>(C::quad(m, tiles.tile[r] + walk.codes + i / 4 * C::kStepBytes, i % 4));
+    };
+    add_dots<kBits, kSteps>(dots, quad, cells);
+    walk.codes += kSteps * C::kStepBytes;
+  }
+  INLINE F scale(int r) const { return walk.scale(m, tiles.tile[r]); }
+  INLINE F offset(int r, F scale) const { return walk.offset(m, tiles.tile[r], scale); }
+};
+
+// One wide band. Pairs of tiles take longer turns, since their sums are many to store.
+template <class Format, int T>
+__attribute__((noinline)) void multiply_pairs_direct(const Matrix& matrix, int first, int tiles, const uint8_t* band,
+                                                     float* out) {
+  using Run = typename Format::Run;
+  constexpr int kTurnSteps = 16;
+  const Matrix m = Format::pin(matrix);
+  Streams streams(m, m.data + first * m.tile_bytes, tiles, m.tile_bytes / (m.steps / Run::kSteps));
+  streams.position += kTurnSteps / 2 * Format::Codes::kStepBytes;
+  for (Walk walk(m); walk.steps_left;) {
+    const Walk start = walk;
+    const uint8_t* const first_cell = band;
+    for (int i = 0; i < tiles; i += 2) {
+      const Tiles<2> pair(m, first + i, tiles - i);
+      F sums[T][2];
+      load_sums(sums, out + i * kLanes, start.steps_left == m.steps);
+      band = first_cell;
+      for (walk = start; walk.steps_left > most(0, start.steps_left - kTurnSteps);) {
+        const int entered = walk.enter(m), steps = Run::kSingle ? Run::kSteps : entered;
+        PairReader<Format> weights{m, walk, pair, streams};
+        add_block<Run>(sums, weights, steps, m.offset != Offset::centre, band);
+        band += (steps + 1) * T * kCellBytes;
+      }
+      store_sums(out + i * kLanes, sums);
+    }
+  }
+}
+
 template <class Panel, int Steps>
 struct PanelReader {
   static constexpr int kBits = Panel::kBits, kCell = Panel::kCell;
@@ -135,7 +186,7 @@ struct PanelReader {
     Panel::template add_run<Steps>(dots, at, cells);
     at += kIntTiles * Panel::run_bytes(Steps);
   }
-  INLINE F scale(int r) const { return as_float(load_words(at + 64 * r)); }
+  INLINE F scale(int r) const { return as_float(load_once(at + 64 * r)); }
   INLINE F offset(int r, F) const { return as_float(load_words(at + 64 * (kIntTiles + r))); }
 };
 
@@ -194,7 +245,11 @@ INLINE void multiply_blocks(const Matrix& m, int tile, int tiles, const Operands
                             uint8_t* panel) {
   if (!is_direct(o)) return multiply_panels<Format>(m, tile, tiles, o, token, tokens, sums, panel);
   each_direct_band(o, sums, [&]<int T>(const uint8_t* cells, float* out) INLINED {
-    multiply_direct<Format, T>(m, tile, tiles, cells, out);
+    if constexpr (direct_tiles(T) == 1) {
+      multiply_direct<Format, T>(m, tile, tiles, cells, out);
+    } else {
+      multiply_pairs_direct<Format, T>(m, tile, tiles, cells, out);
+    }
   });
 }
 
@@ -211,9 +266,8 @@ void multiply_int(const Matrix& m, int tile, int tiles, const Operands& o, int t
 
 void prepare_int(const float* row, const Operands& o, int token) {
   lay_out(o, token, [&](uint32_t centre, uint8_t* cell, int stride, auto store_step) INLINED {
-    if (!o.sub_block) return quantise(row, o, centre, cell, stride, store_step);
-    quantise_groups(row, o, centre, !is_direct(o) && pairs_sub_blocks(o.code_bits, o.sub_block), cell, stride,
-                    store_step);
+    o.sub_block ? quantise_groups(row, o, centre, cell, stride, store_step)
+                : quantise(row, o, centre, cell, stride, store_step);
   });
 }
 

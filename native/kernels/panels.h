@@ -7,7 +7,7 @@
 namespace tokenloom {
 namespace {
 
-constexpr int kIntPanelSteps = 32;  // so that a panel stays in L1
+constexpr int kIntPanelSteps = kIntTiles > 2 ? 16 : 32;  // so that a panel stays in L1
 
 // A panel holds, for each block: each run of each of R tiles, R scales, and R offsets if there are any.
 template <class Format, class Panel>
@@ -73,7 +73,7 @@ struct PlainPanel {
   template <int Steps, int R, int T>
   static INLINE void add_run(U (&dots)[T][R], const uint8_t* from, const uint8_t* cells) {
     add_dots<Bits, Steps>(
-        dots, [&](int r, int i) INLINED { return load_words(from + r * run_bytes(Steps) + 64 * i); }, cells);
+        dots, [&](int r, int i) INLINED { return load_once(from + r * run_bytes(Steps) + 64 * i); }, cells);
   }
 };
 

@@ -26,15 +26,13 @@ struct Tiles {
 template <int R>
 struct Lookahead {
   uintptr_t position;
-  size_t tile_bytes, stride;
+  size_t tile_bytes, stride, due = 0;
 
   INLINE void advance() {
-    size_t line = 0;
-    do {
+    for (due += stride; due >= 64; due -= 64, position += 64) {
       UNROLL for (int r = 0; r < R; ++r)
-          __builtin_prefetch(reinterpret_cast<const void*>(position + r * tile_bytes + line), 0, 2);
-    } while (__builtin_expect((line += 64) < stride, 0));
-    position += stride;
+          __builtin_prefetch(reinterpret_cast<const void*>(position + r * tile_bytes), 0, 2);
+    }
   }
 };
 

@@ -1,4 +1,4 @@
-// Quantised weights times many tokens on Intel's AMX, with the sums of multiply_int.h. AVX-512 VNNI does the rest.
+// Quantised weights times many tokens on Intel's AMX, with the sums of multiply_int.h. AVX-512 does the rest.
 //
 // A panel's run of 32 columns is already the instruction's second operand. Activations are stored plus 128, because
 // the emulator that tests this has only the unsigned form right; each run ends with what takes that out again.
@@ -9,11 +9,11 @@
 
 namespace tokenloom {
 
-extern const IntegerKernels integers_avx512vnni;
+extern const Multiplier small_codebooks_avx512vbmi;
 
 namespace {
 
-constexpr const Multiplier& kVectors = integers_avx512vnni.integers;
+constexpr const Multiplier& kVectors = small_codebooks_avx512vbmi;
 constexpr int kBand = 16, kRunColumns = 32, kBandCell = kBand * kRunColumns, R = kIntTiles;
 static_assert(R == 2);
 
@@ -154,7 +154,7 @@ void prepare(const float* row, const Operands& o, int token) {
     store_bytes(second ? cell + kLanes : cell += kBandCell, values + 128u);
     return U{};
   };
-  o.sub_block ? quantise_groups(row, o, o.centre, false, first, kBandCell, store_step)
+  o.sub_block ? quantise_groups(row, o, o.centre, first, kBandCell, store_step)
               : quantise(row, o, o.centre, first, kBandCell, store_step);
 }
 
@@ -216,7 +216,7 @@ bool pays() {
       static_cast<uint8_t*>(__builtin_calloc(1, 64 + kPanelBytes + kTokens * (2 * kColumns + 4 * kStripRows)));
   if (!memory) return false;
   uint8_t* panel = memory + (-reinterpret_cast<uintptr_t>(memory) & 63);
-  Operands o{panel + kPanelBytes, Operand::int8, kColumns, 32, 8, 4, 0, false, kTokens, 0};
+  Operands o{panel + kPanelBytes, Operand::int8, kColumns, 32, 8, 4, 0, Unpacking::quick, kTokens, 0};
   float* sums = reinterpret_cast<float*>(o.data + 2 * kColumns * kTokens);
   const auto race = [&](auto bytes, auto run) {
     o.token_bytes = bytes(o);

@@ -51,7 +51,7 @@ void Product::add_part(const Args& args, bool exact, int in_width) {
     o.kind = Operand::int8;
     o.block = m.has_sub_scales ? kGroupBlock : m.block;
     o.sub_block = m.has_sub_scales ? m.block : 0;
-    o.coded = m.coding != Coding::plain;
+    if (m.coding != Coding::plain) o.unpacking = m.bits > 1 ? Unpacking::small_codebook : Unpacking::slow;
     o.centre = m.centre;
     o.code_bits = m.value_bits;
     input.group = m.group;
@@ -70,7 +70,8 @@ void Product::add_part(const Args& args, bool exact, int in_width) {
   const auto same = std::find_if(inputs_.begin(), inputs_.end(), [&](const Input& other) {
     const Operands& p = other.operands;
     return p.kind == o.kind && p.block == o.block && p.sub_block == o.sub_block && p.centre == o.centre &&
-           p.code_bits == o.code_bits && p.coded == o.coded && other.group == input.group && other.order == input.order;
+           p.code_bits == o.code_bits && p.unpacking == o.unpacking && other.group == input.group &&
+           other.order == input.order;
   });
   const size_t index = same - inputs_.begin();
   if (same == inputs_.end()) inputs_.push_back(std::move(input));

@@ -162,7 +162,7 @@ def test_products_do_not_depend_on_the_kernels_or_the_batch(runtime, rng, name, 
     x = np.vstack([with_outliers(rng, 14, columns)[0], activations(rng, 3, columns)])[rng.permutation(17)]
     x[-1, rng.permutation(columns)[:24]] *= 300
     expected = linear(PORTABLE, x, [matrix], exact)
-    for tokens in (1, 2, 3, 4, 5, 6, 7, 9, 10, 14, 15, 17):
+    for tokens in (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 14, 15, 17):
         assert_same_bits(linear(runtime, x[-tokens:], [matrix], exact), expected[-tokens:])
 
 

@@ -4,14 +4,14 @@ import numpy as np
 
 
 def _format(bits, sub_block, largest, coding, index_bits=0):
-    magnitudes = np.linspace(1, largest, 8).round()
+    magnitudes = np.resize(np.linspace(1, largest, 4 if bits == 2 else 8).round(), 8)
     format = {"number": "float16", "group": 256, "offset": "centre", "small_bits": 4, "bits": bits, "factor": 0.125}
     format |= {"sub_block": sub_block, "coding": coding, "table": np.int8([*magnitudes, *-magnitudes])}
     if not index_bits:
         return format
     book = np.random.default_rng(index_bits).integers(0, 2**32, 2**index_bits, np.uint32)
     book[[0, -1]] = 0x77777777, 0xFFFFFFFF  # so that words of zeros and of ones give the extremes
-    codes = {"octets": 0xFFFFFFFF if bits == 1 else 0x77777777, "quads": 0x07070707}[coding]
+    codes = {"octets": 0xFFFFFFFF if bits == 1 else 0x33333333, "quads": 0x07070707}[coding]
     return format | {"codebook": book & np.uint32(codes)}
 
 

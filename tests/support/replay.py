@@ -31,9 +31,10 @@ BUILDS = {
 
 _BOCHS = [sys.executable, str(ROOT / "tests/support/bochs.py"), str(ROOT / "build/replay-x86/bochs_rom")]
 # The plainest CPU that has a set, so that an instruction from outside the set faults. Sapphire Rapids has them all.
-_CPUS = {"avx512bw": "corei7_skylake_x", "avx512vnni": "corei7_icelake_u", "avxvnni": "arrow_lake"}
+_CPUS = {"avx512bw": "corei7_skylake_x", "avxvnni": "arrow_lake"}
+_CPUS |= dict.fromkeys(["avx512vnni", "avx512vbmi"], "corei7_icelake_u")
 # Sets that add one instruction to another, which tests/native/emulate_instructions.cpp can stand in for.
-_TRAPPED = {"avx512bf16": "avx512vnni", "avxvnni": "avx2"}
+_TRAPPED = {"avx512bf16": "avx512vbmi", "avxvnni": "avx2"}
 
 # name: (build, emulator, instruction set)
 TARGETS = {

@@ -10,7 +10,7 @@ from tokenloom.errors import ArgumentError
 from tokenloom.system.cores import WorkerGroup, worker_groups
 
 _LADDERS = (
-    ("portable", "avx2", "avxvnni", "avx512bw", "avx512vnni", "avx512bf16", "amx"),
+    ("portable", "avx2", "avxvnni", "avx512bw", "avx512vnni", "avx512vbmi", "avx512bf16", "amx"),
     ("portable", "neon", "i8mm"),
 )
 _ALIASES = {"avx512": "avx512bf16"}
