@@ -89,17 +89,17 @@ struct CodeColumn {
     walk.codes = (group + 1) * m.header_bytes + column / kLanes * C::kStepBytes;
     walk.index = (o.column - o.group * m.group) >> __builtin_ctz(m.block);
     const U shift = splat(static_cast<uint32_t>(column % 4 * 8)), centre = splat(uint32_t{1} << (C::kBits - 1));
-    with_count<4>(column / 4 % 4 + 1, [&]<int Quads>() INLINED {
-      _Pragma("GCC unroll 1") for (int r = 0; r < tiles; ++r, tile += tile_bytes) {
-        const U codes = C::quad(m, tile + walk.codes, Quads - 1) >> shift & 0xffu;
-        const F scale = Plain ? load_halves(tile + walk.header) : walk.scale(m, tile);
-        if (!Plain && m.offset == Offset::minimum) {
-          use(r, fma(scale, to_float(codes), walk.offset(m, tile, scale)));
-        } else {
-          use(r, scale * to_float(codes - (Plain || m.offset == Offset::centre ? centre : walk.zero_point(m, tile))));
-        }
+    _Pragma("GCC unroll 1") for (int r = 0; r < tiles; ++r, tile += tile_bytes) {
+      U codes;
+      with_count<4>(column / 4 % 4 + 1,
+                    [&]<int Quads>() INLINED { codes = C::quad(m, tile + walk.codes, Quads - 1) >> shift & 0xffu; });
+      const F scale = Plain ? load_halves(tile + walk.header) : walk.scale(m, tile);
+      if (!Plain && m.offset == Offset::minimum) {
+        use(r, fma(scale, to_float(codes), walk.offset(m, tile, scale)));
+      } else {
+        use(r, scale * to_float(codes - (Plain || m.offset == Offset::centre ? centre : walk.zero_point(m, tile))));
       }
-    });
+    }
   }
 };
 
