@@ -31,6 +31,9 @@ class LlamaCpp:
     def run(self, file: Path, works: Mapping[str, Workload], threads: int, known: Mapping[str, str]) -> dict[str, Any]:
         """Gives each work's best rate and its flags. `known` has the flags that earlier runs found."""
         trials: dict[str, dict[str, Workload]] = {}
+        if not known and not self._loads(file):
+            print(f"  {self.name} does not load {file.name}", file=sys.stderr)
+            return {"rates": {}}
         for name, work in works.items():
             for flags in [known[name]] if name in known else self._DEEP_SETTINGS if work.deep else self._SETTINGS:
                 trials.setdefault(flags, {})[name] = work
@@ -42,6 +45,10 @@ class LlamaCpp:
                 if rate > rates.get(name, 0):
                     rates[name], settings[name] = rate, flags
         return {"rates": rates, "settings": settings} | self.build
+
+    def _loads(self, file: Path) -> bool:
+        command = [str(self._bench), "-m", str(file), "-p", "1", "-n", "0", "-r", "1"]
+        return b"failed to load model" not in subprocess.run(command, capture_output=True, check=False).stderr
 
     def _rates(self, common: list[object], flags: str, works: dict[str, Workload]) -> dict[str, float]:
         rates = {}

@@ -32,18 +32,19 @@ FILES = {
     ("360M", "Q4_0"): ["long-prefill", "deep-decode"],
     ("135M", "Q4_0"): _BOTH,
 }
-_AVX2_ONLY = {"TOKENLOOM_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 _BEATEN = 0.7  # a peer below this share of the fastest peer's rate is too far behind for noise to explain it
 
 
 class Race:
     """`results` has the best of the rounds for each "engine/model/weights", and is what the report reads."""
 
-    def __init__(self, peers: dict[str, LlamaCpp], options: argparse.Namespace, environment: dict[str, str]) -> None:
+    def __init__(self, peers: dict[str, LlamaCpp], options: argparse.Namespace, capped: bool = False) -> None:
         self._peers = peers
         self._options = options
-        self._environment = os.environ | environment
-        self._engines = [name for name in options.engines if name in peers or name in ("tokenloom", "openvino")]
+        self._environment = os.environ | ({"TOKENLOOM_ISA": "avx2"} if capped else {})
+        # OpenVINO has no cap of its own, and under oneDNN's its quantised products fail.
+        able = [*peers, "tokenloom", *([] if capped else ["openvino"])]
+        self._engines = [name for name in options.engines if name in able]
         self.results: dict[str, Any] = {"threads": options.threads, "runs": {}, "work": {}}
 
     def _chosen(self) -> Iterator[tuple[str, str, list[str]]]:
@@ -169,7 +170,7 @@ def main() -> None:
     if not options.avx2 and choose_isa().startswith(("avx512", "avxvnni", "amx")):
         print("This CPU has more than AVX2. Give --avx2 for that comparison too", file=sys.stderr)
 
-    races = [Race(peers, options, {}), *([Race(capped, options, _AVX2_ONLY)] if capped else [])]
+    races = [Race(peers, options), *([Race(capped, options, capped=True)] if capped else [])]
     options.store.mkdir(parents=True, exist_ok=True)
     saved = options.store / "race.json"
     if options.resume or options.retime or options.report:

@@ -108,7 +108,7 @@ def run_openvino(path: str, works: list[str], threads: int) -> dict[str, Any]:
 
     try:
         pipeline = openvino_genai.LLMPipeline(path, "CPU", INFERENCE_NUM_THREADS=threads)
-    except RuntimeError:  # it reads only some of GGUF's types
+    except (RuntimeError, IndexError):  # it reads only some of GGUF's types and architectures
         return {"rates": {}, "version": openvino_genai.__version__.partition("-")[0]}
 
     def generate(prompts: list[list[int]], new: int) -> None:

@@ -1,6 +1,7 @@
 """Published models' shapes, as GGUF's metadata and tensors, to be filled with random weights."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -27,7 +28,7 @@ class Shape(NamedTuple):
     @property
     def prefill_work(self) -> int:
         """The matrices' multiply-adds for a prompt's token. In the last layer it needs only the mixer's inputs."""
-        last = {name: shape for name, shape in self.layers[-1].items() if "ffn" not in name and "out" not in name}
+        last = {name: shape for name, shape in self.layers[-1].items() if not re.search("ffn|out|v_b", name)}
         layers = [*self.layers[:-1], last]
         used = {name: shape for layer in layers for name, shape in layer.items() if "_exps" in name}
         used = {name: (self.keys["expert_used_count"], *shape[1:]) for name, shape in used.items()}
