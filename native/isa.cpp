@@ -58,7 +58,9 @@ std::vector<Isa> detect() {
           {"avx512bw", {floats_avx512, integers_avx512}, avx512},
           {"avx512vnni", {floats_avx512, integers_avx512vnni}, vnni},
           {"avx512vbmi", {floats_avx512, permuting}, vbmi},
-          {"avx512bf16", {floats_avx512bf16, permuting}, vbmi && __builtin_cpu_supports("avx512bf16")},
+          {"avx512bf16",
+           {floats_avx512bf16, vbmi ? permuting : integers_avx512vnni},
+           vnni && __builtin_cpu_supports("avx512bf16")},
           {"amx", {floats_avx512, {tiles_amx, permuting.integer_attention}}, vbmi && has_amx(), enable_amx}};
 }
 #else

@@ -66,8 +66,8 @@ INLINE bool is_direct(const Operands& o) {
 // Where there are the registers for it, two tiles share the loads of a band's activations.
 constexpr int direct_tiles(int tokens) { return kDirectBand > 4 && tokens > 2 ? 2 : 1; }
 
-// Direct bands are even, as are those of seven or eight tokens. Narrow sums over long blocks need registers for the
-// wide ones too.
+// Direct bands are even, and seven or eight tokens go in two if they can. Narrow sums over long blocks need registers
+// for the wide ones too.
 inline int int_band(const Operands& o) {
   const int bits = dot_class(o.code_bits), widest = widest_band(bits),
             bands = (o.tokens + kDirectBand - 1) / kDirectBand;

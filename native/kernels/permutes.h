@@ -36,7 +36,8 @@ struct SplitBook {
       UNROLL for (int half = 0; half < 2; ++half) {
         const U codes = kIs.coding == Coding::quads ? entries >> 16 * half : entries >> 4 * half & 3 * kEachByte;
         const U pairs = codes | codes >> (kIs.coding == Coding::quads ? 4 : 6);
-        store_bytes(halves[half] + i, kIs.coding == Coding::quads ? pairs : pairs | pairs >> 12);
+        const U bytes = kIs.coding == Coding::quads ? pairs : pairs | pairs >> 12;
+        write(halves[half] + i, _mm512_cvtepi32_epi8((__m512i)bytes.part[0]));
       }
     }
     const U numbers = nearest_int(lane_numbers());

@@ -175,7 +175,7 @@ def test_kernels_export_nothing_outside_their_table():
     """Or the linker could give a plain CPU some helper's AVX-512 copy."""
     replay.driver("x86")
     objects = list((replay.ROOT / "build/replay-x86").glob("**/kernels/*.cpp.o"))
-    assert len(objects) == 10
+    assert len(objects) == 11
     for path in objects:
         symbols = subprocess.check_output(["nm", "-C", "--defined-only", "--extern-only", path], text=True).splitlines()
         assert {symbol.split()[2].split("::")[1] for symbol in symbols} == {path.parents[2].stem}

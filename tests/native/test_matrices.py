@@ -153,12 +153,12 @@ def test_only_so_many_outliers_are_kept_and_they_are_the_largest(runtime, rng):
     assert_same_bits(out, linear(PORTABLE, x, [matrix]))
 
 
-@pytest.mark.parametrize(("exact", "columns"), [(False, 583), (False, 608), (True, 583)])
+@pytest.mark.parametrize(("exact", "rows", "columns"), [(False, 83, 583), (False, 99, 608), (True, 83, 583)])
 @pytest.mark.parametrize("name", FORMATS)
-def test_products_do_not_depend_on_the_kernels_or_the_batch(runtime, rng, name, exact, columns):
-    """The common formats have kernels of their own, for rows of whole blocks."""
+def test_products_do_not_depend_on_the_kernels_or_the_batch(runtime, rng, name, exact, rows, columns):
+    """The common formats have kernels of their own, for rows of whole blocks. 99 rows leave a tile without a pair."""
     columns = fitting(name, columns)
-    matrix, _ = random_matrix(PORTABLE, rng, FORMATS[name], 83, columns)
+    matrix, _ = random_matrix(PORTABLE, rng, FORMATS[name], rows, columns)
     x = np.vstack([with_outliers(rng, 14, columns)[0], activations(rng, 3, columns)])[rng.permutation(17)]
     x[-1, rng.permutation(columns)[:24]] *= 300
     expected = linear(PORTABLE, x, [matrix], exact)
@@ -315,3 +315,11 @@ def test_rounding_does_not_hide_a_bad_weight(runtime, rng, poison, bits):
     decoded = native.read_back(runtime, rounded(runtime, weights, Rounding(bits)))
     assert np.isnan(decoded[0]).all()
     assert np.isfinite(decoded[1]).all()
+
+
+@pytest.mark.parametrize(("name", "entry"), [("8-bit-octets", 0x4), ("8-bit-quads", 0x8), ("8-bit-quads", 0x10)])
+def test_a_codebook_with_too_wide_a_code_is_refused(name, entry):
+    layout = FORMATS[name] | {"rows": 16, "columns": 256}
+    assert _native.tile_bytes(layout)
+    with pytest.raises(ValueError, match="too wide a code"):
+        _native.tile_bytes(layout | {"codebook": np.full(256, entry, np.uint32)})

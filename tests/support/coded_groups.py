@@ -4,7 +4,9 @@ import numpy as np
 
 
 def _format(bits, sub_block, largest, coding, index_bits=0):
-    magnitudes = np.resize(np.linspace(1, largest, 4 if bits == 2 else 8).round(), 8)
+    magnitudes = np.linspace(1, largest, 8).round()
+    if bits == 2:
+        magnitudes = np.pad(magnitudes[1::2], (0, 4))
     format = {"number": "float16", "group": 256, "offset": "centre", "small_bits": 4, "bits": bits, "factor": 0.125}
     format |= {"sub_block": sub_block, "coding": coding, "table": np.int8([*magnitudes, *-magnitudes])}
     if not index_bits:

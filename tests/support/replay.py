@@ -34,7 +34,7 @@ _BOCHS = [sys.executable, str(ROOT / "tests/support/bochs.py"), str(ROOT / "buil
 _CPUS = {"avx512bw": "corei7_skylake_x", "avxvnni": "arrow_lake"}
 _CPUS |= dict.fromkeys(["avx512vnni", "avx512vbmi"], "corei7_icelake_u")
 # Sets that add one instruction to another, which tests/native/emulate_instructions.cpp can stand in for.
-_TRAPPED = {"avx512bf16": "avx512vbmi", "avxvnni": "avx2"}
+_TRAPPED = {"avx512bf16": "avx512vnni", "avxvnni": "avx2"}
 
 # name: (build, emulator, instruction set)
 TARGETS = {
