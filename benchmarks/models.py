@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import gguf
 import numpy as np
@@ -72,11 +73,9 @@ def fp8_folder_of(name: str, store: Path) -> Path:
         from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
         source, settings = folder_of(name, store), transformers.FineGrainedFP8Config()
-        state, quantize = (
-            load_file(source / "model.safetensors"),
-            Fp8Quantize(SimpleNamespace(quantization_config=settings)),
-        )
-        state |= quantize.convert({key: [value] for key, value in state.items() if "_proj" in key})
+        state = load_file(source / "model.safetensors")
+        step: Any = Fp8Quantize(SimpleNamespace(quantization_config=settings))  # type: ignore[no-untyped-call]
+        state |= step.convert({key: [value] for key, value in state.items() if "_proj" in key})
         config = json.loads((source / "config.json").read_text()) | {"quantization_config": settings.to_dict()}
         with whole_or_absent(path) as partial:
             shutil.copytree(source, partial, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
@@ -173,7 +172,7 @@ def _write_random_codes(like: Path, path: Path, kind: str) -> None:
             stored = gguf.GGMLQuantizationType[kind]
             block, size = gguf.GGML_QUANT_SIZES[stored]
             data = rng.integers(0, 256, (len(data), int(tensor.shape[0]) // block, size), np.uint8)
-            data[..., :2] = np.float16([2e-4]).view(np.uint8)
+            data[..., :2] = np.array([2e-4], np.float16).view(np.uint8)
             data = data.reshape(len(data), -1)
         writer.add_tensor(tensor.name, data, raw_dtype=stored)
     _finish(writer, kind)

@@ -136,7 +136,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--engines", nargs="+", choices=engines, default=engines)
     parser.add_argument("--threads", type=count, default=2)
     parser.add_argument("--rounds", type=count, default=2)
-    parser.add_argument("--store", type=Path, default=models.DEFAULT_STORE, help="where the models are kept (21 GB)")
+    parser.add_argument("--store", type=Path, default=models.DEFAULT_STORE, help="where the models are kept (29 GB)")
     again = parser.add_mutually_exclusive_group()
     again.add_argument("--resume", action="store_true", help="add these rounds to the last race's")
     again.add_argument("--retime", action="store_true", help="replace the chosen rates in the last race")
