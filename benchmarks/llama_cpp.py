@@ -13,6 +13,10 @@ from benchmarks.runners import DEPTH, WORKS, Workload
 _BYTE_CACHE = "-ctk q8_0 -ctv q8_0"
 
 
+class ProgramFailed(SystemExit):
+    pass
+
+
 class LlamaCpp:
     """A work's first run on a file tries each setting once, at full size, so the search also gives samples."""
 
@@ -31,24 +35,24 @@ class LlamaCpp:
     def run(self, file: Path, works: Mapping[str, Workload], threads: int, known: Mapping[str, str]) -> dict[str, Any]:
         """Gives each work's best rate and its flags. `known` has the flags that earlier runs found."""
         trials: dict[str, dict[str, Workload]] = {}
-        if not known and not self._loads(file):
-            print(f"  {self.name} does not load {file.name}", file=sys.stderr)
-            return {"rates": {}}
         for name, work in works.items():
             for flags in [known[name]] if name in known else self._DEEP_SETTINGS if work.deep else self._SETTINGS:
                 trials.setdefault(flags, {})[name] = work
         rates: dict[str, float] = {}
         settings = {}
         for flags, chosen in trials.items():
-            for name, rate in self._rates(["-m", file.absolute(), "-t", threads, "-ngl", 0], flags, chosen).items():
+            try:
+                found = self._rates(["-m", file.absolute(), "-t", threads, "-ngl", 0], flags, chosen)
+            except ProgramFailed as failure:
+                if "failed to load model" not in str(failure):
+                    raise
+                print(f"  {self.name} {flags}: does not load {file.name}", file=sys.stderr)
+                continue
+            for name, rate in found.items():
                 print(f"  {self.name} {flags}: {name} {rate:.4g}", file=sys.stderr, flush=True)
                 if rate > rates.get(name, 0):
                     rates[name], settings[name] = rate, flags
         return {"rates": rates, "settings": settings} | self.build
-
-    def _loads(self, file: Path) -> bool:
-        command = [str(self._bench), "-m", str(file), "-p", "1", "-n", "0", "-r", "1"]
-        return b"failed to load model" not in subprocess.run(command, capture_output=True, check=False).stderr
 
     def _rates(self, common: list[object], flags: str, works: dict[str, Workload]) -> dict[str, float]:
         rates = {}
@@ -127,5 +131,5 @@ def run_program(*command: object, **options: Any) -> "subprocess.CompletedProces
     words = [str(part) for part in command]
     result = subprocess.run(words, capture_output=True, text=True, errors="replace", **options)
     if result.returncode:
-        sys.exit(f"{' '.join(words)} failed:\n{result.stderr}")
+        raise ProgramFailed(f"{' '.join(words)} failed:\n{result.stderr}")
     return result

@@ -54,6 +54,17 @@ def test_the_ratio_is_against_the_fastest_peer_at_its_best_settings(run, tmp_pat
     assert json.loads((tmp_path / "race.json").read_text())[0]["runs"]["llama.cpp/135M/Q4_0"]["cpu"] == "Zen"
 
 
+@pytest.mark.parametrize("error", ["failed to load model", "out of memory"])
+def test_only_a_peer_that_does_not_load_the_file_is_left_blank(run, tmp_path, error):
+    script = tmp_path / "ik"
+    script.write_text(script.read_text().replace('echo "ik', f'echo {error} >&2; exit 1; echo "ik'))
+    if "load" in error:
+        assert run(60)[0] == "| 135M Q4_0 | 60.0 | 30% |  | 20.0 |  | **3.00** |"
+    else:
+        with pytest.raises(SystemExit, match=error):
+            run(60)
+
+
 def test_resuming_keeps_the_best_rate_and_retiming_replaces_it(run):
     run(60, "--rounds", 1)
     row, (call,) = run(50, "--rounds", 1, "--resume")
