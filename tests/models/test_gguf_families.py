@@ -158,7 +158,7 @@ def test_only_the_first_mistral_has_a_window(tmp_path, base, window):
         ("qwen3", tensor("blk.0.attn_qkv.weight", 8, 64), "no joining of the matrices"),
         ("mixtral", setting("llama.expert_gating_func", 2), "expert_gating_func is 2"),
         ("mixtral", setting("llama.expert_weights_scale", 2.5), r"expert_weights_scale is 2\.5"),
-        ("mixtral", tensor("blk.0.ffn_up_exps.scale", 4), r"such as 'blk\.0\.ffn_up_exps\.scale'"),
+        ("mixtral", tensor("blk.0.ffn_up_exps.shift", 4), r"such as 'blk\.0\.ffn_up_exps\.shift'"),
         ("mixtral", tensor("blk.0.ffn_up_exps.weight", 5000, 1, 1), "no stack of up to"),
         ("glm4-moe", setting("glm4moe.expert_gating_func", 1), "expert_gating_func is 1, but must be sigmoid"),
         ("glm4-moe", dropping("glm4moe.expert_group_used_count"), "expert_group_used_count is missing"),
@@ -178,6 +178,23 @@ def test_what_is_not_implemented_is_refused_by_name(folder_of, tmp_path, name, e
     gguf_families.write(folder_of(name), tmp_path / "toy.gguf", edit=edit)
     with pytest.raises(CheckpointError, match=message):
         tokenloom.load(tmp_path / "toy.gguf")
+
+
+@pytest.mark.backends("native", "torch")
+def test_each_expert_takes_its_own_scale(folder_of, tmp_path):
+    scales = np.float32([3, 0.5, -2, 1])
+
+    def edit(writer):
+        for name in ("up", "down"):
+            writer.add_tensor(f"blk.0.ffn_{name}_exps.scale", scales)
+
+    reference = gguf_families.write(folder_of("mixtral"), tmp_path / "toy.gguf", edit=edit)
+    unscaled, experts = logits_of(reference, IDS), reference.model.layers[0].mlp.experts
+    for stack in (experts.gate_up_proj.data.chunk(2, dim=1)[1], experts.down_proj.data):
+        stack *= stack.new_tensor(scales)[:, None, None]
+    expected = logits_of(reference, IDS)
+    assert np.abs(unscaled - expected).max() > 0.01
+    assert_matches(tmp_path / "toy.gguf", expected)
 
 
 @pytest.mark.parametrize(("experts", "groups"), [(256, (8, 4)), (384, (1, 1))], ids=["DeepSeek-R1", "Kimi-K2"])
