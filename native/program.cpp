@@ -68,7 +68,8 @@ void Program::add(const std::string& name, const Args& args) {
   static constexpr std::pair<std::string_view, std::unique_ptr<Op> (*)(const Args&)> kOps[] = {
       {"angles", make_angles},         {"attention", make_attention},
       {"per_head", make_per_head},     {"embed", make_embed},
-      {"linear", make_linear},         {"norm", make_norm},
+      {"linear", make_linear},         {"ngram_gate", make_ngram_gate},
+      {"norm", make_norm},
       {"pack_codes", make_pack_codes}, {"pack_floats", make_pack_floats},
       {"powers", make_powers},         {"read_memory", make_read_memory},
       {"sample", make_sample},         {"select", make_select},

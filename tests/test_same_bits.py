@@ -32,7 +32,7 @@ SAMPLED = {
 each_setting = pytest.mark.parametrize(("name", "options"), SETTINGS, ids=[name for name, _ in SETTINGS])
 _WAYS = [{"bits": 4}, {}, {"precision": "exact"}, {"bits": 8, "cache_bits": 8}]
 FAMILIES = list(zip(toys.FAMILY_TOYS, itertools.cycle(_WAYS)))
-_EVERY_OPERATION = ("gemma2", "gemma4-moe", "gpt-oss", "deepseek-v3", "qwen4", "qwen3.5-moe", "lfm3", "nemotron-h")
+_EVERY_OPERATION = ("gemma2", "gemma4-moe", "gpt-oss", "deepseek-v3", "qwen4-moe", "qwen3.5-moe", "lfm3", "nemotron-h")
 each_family = pytest.mark.parametrize(("name", "options"), FAMILIES, ids=list(toys.FAMILY_TOYS))
 
 

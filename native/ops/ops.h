@@ -15,6 +15,7 @@ std::unique_ptr<Op> make_exercise(const Args&);
 std::unique_ptr<Op> make_experts(const Args&);
 std::unique_ptr<Op> make_linear(const Args&);
 std::unique_ptr<Op> make_mamba2(const Args&);
+std::unique_ptr<Op> make_ngram_gate(const Args&);
 std::unique_ptr<Op> make_norm(const Args&);
 std::unique_ptr<Op> make_pack_codes(const Args&);
 std::unique_ptr<Op> make_pack_floats(const Args&);

@@ -1,9 +1,10 @@
 // The recurrent layers that models/recurrent.py defines.
 //
-// A state is the last `taps - 1` inputs of the convolution, and then each head's matrix in blocks of kDeltaColumns.
-// Prompts take the same steps as decoding, a token at a time, so chunks cannot change the bits.
+// A state is the last `(taps - 1) * dilation` inputs of the convolution, and then each head's matrix in blocks of
+// kDeltaColumns. Prompts take the same steps as decoding, a token at a time, so chunks cannot change the bits.
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "ops.h"
 #include "scalar_math.h"
@@ -34,7 +35,9 @@ class States {
       : channels_(channels),
         heads_(heads),
         taps_(args.integer("taps", heads ? 1 : 2, kMaxTaps)),
-        history_floats_(round_up((taps_ - 1) * channels, kLanes)),
+        dilation_(args.has("dilation") ? args.integer("dilation", 1, kMaxTaps) : 1),
+        history_((taps_ - 1) * dilation_),
+        history_floats_(round_up(history_ * channels, kLanes)),
         head_floats_(rows * round_up(columns, kDeltaColumns)),
         state_floats_(history_floats_ + heads * head_floats_),
         bias_(args.optional_array<const float>("convolution_bias", channels)),
@@ -58,16 +61,17 @@ class States {
   void convolve(const Context& c, int row, const float* first, size_t stride, Activation activation, float* out) const {
     const Sequence& s = c.batch.owner(row);
     const int token = row - s.row;
+    const auto earlier = [&](int back) -> const float* {
+      const int at = token - back;
+      return at >= 0   ? first + (s.row + at) * stride
+             : s.start ? state(s.state_from) + (history_ + at) * channels_
+                       : zeros_.data();
+    };
     const float* inputs[kMaxTaps];
-    for (int tap = 0; tap < taps_; ++tap) {
-      const int at = token + tap - (taps_ - 1);
-      inputs[tap] = at >= 0   ? first + (s.row + at) * stride
-                    : s.start ? state(s.state_from) + (token + tap) * channels_
-                              : zeros_.data();
-    }
+    for (int tap = 0; tap < taps_; ++tap) inputs[tap] = earlier(history_ - tap * dilation_);
     c.kernels.convolve(inputs, filters_.data(), bias_, taps_, channels_, activation, out);
-    for (int tap = 1; tap < taps_ && token + 1 == s.state_after; ++tap) {
-      std::memcpy(state(s.state_to) + (tap - 1) * channels_, inputs[tap], sizeof(float) * channels_);
+    for (int i = 0; i < history_ && token + 1 == s.state_after; ++i) {
+      std::memcpy(state(s.state_to) + i * channels_, earlier(history_ - 1 - i), sizeof(float) * channels_);
     }
   }
 
@@ -93,7 +97,7 @@ class States {
  private:
   float* state(int index) const { return states_.data() + index * state_floats_; }
 
-  int channels_, heads_, taps_;
+  int channels_, heads_, taps_, dilation_, history_;
   size_t history_floats_, head_floats_, state_floats_;
   const float* bias_;
   std::span<float> states_;
@@ -299,10 +303,59 @@ class ShortConv final : public Op {
   States states_;
 };
 
+class NgramGate final : public Op {
+ public:
+  explicit NgramGate(const Args& args)
+      : in_(args, "in"),
+        out_(args, "out"),
+        streams_(args.integer("streams", 1, 32)),
+        width_(args.integer("width", 1, 32 * kMaxDim)),
+        channels_(streams_ * width_),
+        states_(args, channels_, 0, 0, 0),
+        gains_(args.record("norm").array<const float>("weight", channels_).data()),
+        epsilon_(static_cast<float>(args.record("norm").real("epsilon", 0, 1e30))) {
+    require_widths(in_, channels_ + width_, out_, channels_);
+  }
+
+  void run(const Context& c) override {
+    const int tokens = in_.count(c.batch);
+    out_.count(c.batch);
+    states_.check(c.batch);
+    float* const normed = rows_in_scratch(c, 2 * channels_);  // each token's, and then its gated values
+    const size_t stride = 2 * channels_;
+    c.for_rows(tokens, kRowsPerTask, [&](int row, int) {
+      for (int i = 0; i < channels_; i += width_) {
+        const float gate = gate_of(in_[row] + i);
+        float *const own = normed + row * stride + i, *const gated = own + channels_;
+        c.kernels.combine({&gate, in_[row] + channels_, nullptr, gated, width_, true, Activation::sigmoid, 1});
+        c.kernels.normalise(gated, own, width_, gains_ + i, nullptr, epsilon_, false);
+      }
+    });
+    c.for_rows(tokens, kRowsPerTask, [&](int row, int) {
+      states_.convolve(c, row, normed, stride, Activation::silu, out_[row]);
+      const float* gated = normed + row * stride + channels_;
+      c.kernels.combine({out_[row], nullptr, gated, out_[row], channels_, false, Activation::none, 1});
+    });
+  }
+
+ private:
+  float gate_of(const float* products) const {
+    const double match = std::accumulate(products, products + width_, 0.0) / std::sqrt(width_);
+    return match ? static_cast<float>(std::copysign(std::sqrt(std::max(std::abs(match), 1e-6)), match)) : 0;
+  }
+
+  Rows in_, out_;
+  int streams_, width_, channels_;
+  States states_;
+  const float* gains_;
+  float epsilon_;
+};
+
 }  // namespace
 
 std::unique_ptr<Op> make_delta(const Args& args) { return std::make_unique<Delta>(args); }
 std::unique_ptr<Op> make_mamba2(const Args& args) { return std::make_unique<Mamba2>(args); }
+std::unique_ptr<Op> make_ngram_gate(const Args& args) { return std::make_unique<NgramGate>(args); }
 std::unique_ptr<Op> make_short_conv(const Args& args) { return std::make_unique<ShortConv>(args); }
 
 }  // namespace tokenloom

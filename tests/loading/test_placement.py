@@ -82,7 +82,11 @@ def test_a_plan_fits_its_gpus(toy, name, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "device_map"),
-    [("gemma4", {0: "disk", "": DEVICE}), ("qwen3.5", {"1-2": "disk", "": DEVICE}), ("qwen4", {0: "disk", "": DEVICE})],
+    [
+        ("gemma4", {0: "disk", "": DEVICE}),
+        ("qwen3.5", {"1-2": "disk", "": DEVICE}),
+        ("qwen4-moe", {0: "disk", "": DEVICE}),
+    ],
 )
 def test_a_split_family_matches_transformers(toy, name, device_map):
     model = tokenloom.load(toy(name), precision="exact", backend="torch", device_map=device_map, threads=1)

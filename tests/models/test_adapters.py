@@ -53,6 +53,7 @@ CASES = [
     ("gemma4", {}),
     ("qwen3.5", {}),
     ("qwen4", {}),
+    ("qwen4-moe", {"target_modules": ["key_proj", "value_proj", "q_proj"]}),
     ("ministral3", {}),
     ("deepseek-v3", {"target_modules": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]}),
     ("qwen3-moe", {"target_modules": ["q_proj", "gate"], "alpha_pattern": {"2.mlp.gate.weight": 20}}),

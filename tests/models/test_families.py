@@ -201,6 +201,7 @@ OMISSIONS = {
     "qwen4 sigmoid-gates": without("mixer", sigmoid_gates=False),
     "qwen4 grouped-norm": without("mlp_norm", groups=1),
     "qwen4 budget": in_layers(with_a_larger_budget),
+    "qwen4-moe ngrams": in_layers(lambda layer: replace(layer, ngram_input=None)),
     "glm4-moe routing-bias": sigmoid_with(bias=None),
     "glm4-moe groups": sigmoid_with(chosen_groups=4),
     "glm4-moe routing-scale": sigmoid_with(scale=1.0),

@@ -80,6 +80,9 @@ def test_every_family(folder_of, tmp_path, name):
         ("gemma4", "Q8_0", True),
         ("gemma4-moe", "Q8_0", True),
         ("qwen3.5-moe", "Q4_1", True),
+        ("qwen4-moe", "Q5_1", True),
+        ("qwen4-moe", "IQ4_NL", False),
+        ("qwen4-moe", "BF16", False),
         ("nemotron-h", "Q8_0", True),
         ("deepseek-v3", "Q5_0", False),
         ("deepseek-v3", "Q8_0", True),
@@ -164,6 +167,10 @@ def test_only_the_first_mistral_has_a_window(tmp_path, base, window):
         ("glm4-moe", dropping("glm4moe.expert_group_used_count"), "expert_group_used_count is missing"),
         ("deepseek-v3", lambda writer: writer.tensors[0].pop("blk.1.exp_probs_b.bias"), "DeepSeek-V3 and not V2"),
         ("deepseek-v3", setting("deepseek2.attention.temperature_scale", 0.1), r"temperature_scale is 0\.1"),
+        ("qwen4-moe", setting("qwen4exp.attention.compress_ratios", [0, 0]), "compress_ratios is"),
+        ("qwen4-moe", setting("qwen4exp.ple.layers", [0, 1]), r"ple\.layers is"),
+        ("qwen4-moe", setting("qwen4exp.ple.head_offsets", [0, 1]), "hash that does not fit"),
+        ("qwen4-moe", dropping("qwen4exp.ple.eos_token_id"), "eos_token_id is missing"),
         ("granite", dropping("granite.attention.scale"), r"attention\.scale is missing"),
         ("minimax-m2", dropping("minimax-m2.rope.dimension_count"), "dimension_count is missing"),
         ("gemma4", setting("gemma4.attention.head_count_kv", [2, 1, 2, 2, 2]), "the same in layers of the same kind"),
@@ -259,9 +266,11 @@ def _convertible(name, source, folder):
         vocabularies.write_sentencepiece(folder / "tokenizer.model", toys.VOCAB_SIZE)
     if name == "granite-hybrid":  # it knows only the names from before Transformers 5
         toys.edit_json(folder / "config.json", layer_types=["mamba", "attention"])
+    if name == "qwen4-moe":  # as published. Transformers renames the second kind, which the converter then misses
+        toys.edit_json(folder / "config.json", model_type=None, layer_types=["linear_attention", "full_attention"])
     if name == "gpt-neox":  # the converter needs rotary_pct, which Transformers 5 removes from a config that it knows
         toys.edit_json(folder / "config.json", model_type=None, rotary_pct=toys.FAMILY_TOYS[name][1]["rotary_pct"])
-    return [str(folder), "--outtype", "f32", *["--no-mtp"] * name.startswith(("qwen3.5", "qwen3-next"))]
+    return [str(folder), "--outtype", "f32", *["--no-mtp"] * name.startswith(("qwen3.5", "qwen3-next", "qwen4"))]
 
 
 @pytest.fixture(scope="module")

@@ -214,6 +214,28 @@ class ShortConv(Recurrent):
         return c * (convolved(b * x, self.filters) + self.bias)
 
 
+class NgramGate(Recurrent):
+    op, width = "ngram_gate", 3 * 37
+
+    def __init__(self):
+        rng = np.random.default_rng(0)
+        self.x, self.filters, self.gains = normal(rng, TOKENS, 4 * 37), normal(rng, 111, 4), normal(rng, 111)
+        self.x[3, :37], self.x[4, :37] = 0, -1e-9
+        self.state_floats = -(-9 * 111 // 16) * 16
+        self.args = {"streams": 3, "width": 37, "taps": 4, "dilation": 3, "convolution": self.filters}
+        self.args["norm"] = {"weight": self.gains, "epsilon": 0.01}
+
+    def in_float64(self):
+        parts = self.x.astype(np.float64).reshape(TOKENS, 4, -1)
+        matches = parts[:, :3].sum(-1, keepdims=True) / 37**0.5
+        y = sigmoid(np.sign(matches) * np.maximum(np.abs(matches), 1e-6) ** 0.5) * parts[:, 3:]
+        normed = (y / np.sqrt((y**2).mean(-1, keepdims=True) + 0.01)).reshape(TOKENS, -1) * self.gains
+        spread = np.zeros((111, 10))
+        spread[:, ::3] = self.filters
+        mixed = convolved(normed, spread)
+        return y.reshape(TOKENS, -1) + mixed * sigmoid(mixed)
+
+
 RECURRENT = {
     "delta": DeltaNet,
     "delta tiled": lambda: DeltaNet(tiled=True),
@@ -222,6 +244,7 @@ RECURRENT = {
     "mamba with ragged blocks": lambda: Mamba(53),
     "short convolution": ShortConv,
     "long convolution": lambda: ShortConv(7),
+    "n-gram gate": NgramGate,
 }
 
 
@@ -243,7 +266,7 @@ def test_a_tiny_time_step_keeps_its_precision(runtime):
     assert errors.max() < 1e-5 * np.abs(expected).max()
 
 
-@pytest.mark.parametrize("kind", [DeltaNet, Mamba, ShortConv])
+@pytest.mark.parametrize("kind", [DeltaNet, Mamba, ShortConv, NgramGate])
 @pytest.mark.parametrize(
     "states", [{}, {"state_from": 0, "state_to": 0}, {"state_from": 2, "state_to": 0}, {"state_from": 0, "state_to": 2}]
 )

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import torch
 
-from support import gguf_files, gguf_hybrids, toys, vocabularies
+from support import gguf_files, gguf_hybrids, gguf_qwen4, toys, vocabularies
 from support.formats import rotary_pairs
 from tokenloom.models import FAMILIES
 
@@ -62,6 +62,7 @@ _FUSIONS = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    **{f"hc_{each}_down_inject": (f"hc_{each}_down", f"hc_{each}_inject") for each in ("attn", "ffn")},
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
 
@@ -155,6 +156,11 @@ def rearranged(config, architecture, names, name, tensor, fused=False):
     if config.model_type in gguf_hybrids.MODEL_TYPES:
         return gguf_hybrids.rearranged(config, name, tensor)
     layer, part = match.groups() if (match := re.search(r"layers\.(\d+)\.(.*)", name)) else (None, name)
+    if (
+        architecture == gguf_qwen4.ARCHITECTURE
+        and (own := gguf_qwen4.rearranged(config, layer, part, tensor)) is not None
+    ):
+        return own
     if re.match(r"(mlp\.|block_sparse_moe\.)?experts\.", part):
         return {f"blk.{layer}.{each}": values for each, values in _experts(architecture, part, tensor).items()}
     if part == "self_attn.kv_b_proj.weight" and not fused:
@@ -180,7 +186,8 @@ def rearranged(config, architecture, names, name, tensor, fused=False):
 
 def _converted(architecture, name, tensor):
     adds_one = architecture in ("gemma2", "gemma3", "qwen35", "qwen35moe", "qwen3next") and "linear_attn" not in name
-    if adds_one and name.endswith("norm.weight"):
+    adds_one |= architecture == gguf_qwen4.ARCHITECTURE and "linear_attn" not in name
+    if adds_one and re.search(r"norm(_key|_query|_conv)?\.weight", name):
         return tensor + 1
     return -tensor.exp() if name.endswith("A_log") else tensor
 
@@ -203,7 +210,8 @@ def write(folder, path, kind="F32", *, fused=False, edit=lambda writer: None):
     if config.model_type in gguf_hybrids.MODEL_TYPES:
         architecture, names = gguf_hybrids.architecture(config), None
     else:
-        (known,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+        like = "qwen35moe" if architecture == gguf_qwen4.ARCHITECTURE else architecture
+        (known,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == like)
         names = gguf.get_tensor_name_map(known, config.num_hidden_layers)
     keys, vectors = metadata(model, architecture)
     tensors = {name: (values, gguf.GGMLQuantizationType.F32) for name, values in vectors.items()}
@@ -227,6 +235,12 @@ def write(folder, path, kind="F32", *, fused=False, edit=lambda writer: None):
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in keys.items():
         writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
+    if architecture == gguf_qwen4.ARCHITECTURE:
+        keys, multipliers = gguf_qwen4.metadata(model)
+        for key, value in keys.items():
+            writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
+        kinds = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64
+        writer.add_key_value(f"{architecture}.ple.layer_multipliers", multipliers, *kinds)
     toys.write_tokenizer(folder, sentencepiece_style=False)
     vocabularies.add_gguf_tokenizer(writer, folder)
     for name, (data, own) in tensors.items():

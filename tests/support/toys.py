@@ -145,6 +145,12 @@ _NEMOTRON_H = {key: value for key, value in _WIDE_HEADS.items() if key != "num_h
 }
 
 # Each has all its family's features switched on.
+_QWEN4 = _QWEN35 | {"num_hidden_layers": 2, "layer_types": [_LINEAR, _FULL], "output_gate_type": "sigmoid"}
+_QWEN4 |= {"hc_count": 3, "hc_lowrank": 32, "indexer_head_dim": 24, "indexer_budget": 24, "indexer_compress_ratio": 4}
+# With fewer heads, runs tie at a score of zero, and transformers takes any of them.
+_QWEN4 |= {"indexer_n_heads": 15, "indexer_kv_heads": 1}
+_NGRAMS = {"ple_layer_ids": [1], "ple_embed_dim": 128, "heads_per_ngram": 2, "ngram_vocab_size_base": 100}
+_NGRAMS |= {"split_ngram_parts": 4}
 FAMILY_TOYS = {
     "qwen2": ("qwen2", _BASE | _QWEN_WINDOW | {"max_window_layers": 1, "tie_word_embeddings": True}, "bfloat16"),
     "qwen3": ("qwen3", _WIDE_HEADS | _QWEN_WINDOW | {"max_window_layers": 1, "rope_parameters": _YARN}, "float32"),
@@ -224,14 +230,8 @@ FAMILY_TOYS = {
         | {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}},
         "float32",
     ),
-    "qwen4": (
-        "qwen4_text",
-        _QWEN35
-        | {"num_hidden_layers": 2, "layer_types": [_LINEAR, _FULL], "output_gate_type": "sigmoid"}
-        | {"hc_count": 3, "hc_lowrank": 32, "indexer_head_dim": 24, "indexer_budget": 24}
-        | {"indexer_n_heads": 15},  # with fewer, runs tie at a score of zero, and transformers takes any of them
-        "float32",
-    ),
+    "qwen4": ("qwen4_text", _QWEN4, "float32"),
+    "qwen4-moe": ("qwen4_exp_text", _QWEN4 | _EXPERTS | _NGRAMS | {"shared_expert_intermediate_size": 64}, "float32"),
     "glm4-moe": ("glm4_moe", _WIDE_HEADS | _SIGMOID_EXPERTS | {"attention_bias": True, "use_qk_norm": True}, "float32"),
     "minimax-m2": (
         "minimax_m2",
@@ -279,6 +279,8 @@ ZERO_CENTRED = (
     "Qwen3_5MoeRMSNorm",
     "Qwen3NextRMSNorm",
     "Qwen4TextRMSNorm",
+    "Qwen4ExpTextRMSNorm",
+    "Qwen4MoeTextRMSNorm",
 )
 
 

@@ -98,6 +98,11 @@ class Matrix:
             (tensor.file,),
         )
 
+    @classmethod
+    def of_rows(cls, tensor: Tensor) -> Self:
+        """The same, for `rows_from`."""
+        return replace(cls.of(tensor), read=lambda first, count: {"floats": View.of(tensor.raw()[first:][:count])})
+
     @property
     def size(self) -> int:
         return self.shape[0] * self.shape[1]
@@ -139,3 +144,17 @@ class Matrix:
             if not a[1:] == b[1:] == (self.shape[1], 1) or a.data[:size].tobytes() != b.data[:size].tobytes():
                 return False
         return True
+
+
+def rows_from(places: Sequence[tuple[Matrix, int]]) -> Matrix:
+    """Joins rows of matrices that are encoded alike. A row's views must hold that row alone, as those of GGUF do."""
+    like = places[0][0]
+    number = 4 if like.encoding.number == "float32" else 2
+
+    def read(first: int, count: int) -> dict[str, View]:
+        rows = [matrix.read(row, 1) for matrix, row in places[first : first + count]]
+        joined = {name: memoryview(b"".join(row[name].data for row in rows)) for name in rows[0]}
+        sizes = {name: {"blocks": 1, "words": 4}.get(name, number) for name in joined}
+        return {name: View(data, len(data) // count // sizes[name], 1) for name, data in joined.items()}
+
+    return replace(like, shape=(len(places), like.shape[1]), read=read, files=())

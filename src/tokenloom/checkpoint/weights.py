@@ -161,9 +161,9 @@ class Weights:
             self.slices[half] = Slice(f"{layer}.weight", layer, rows)
         return halves
 
-    def table(self, layer: str, rows: int, width: int) -> Matrix:
-        """Takes a matrix whose rows are looked up."""
-        table = self.matrix(layer, rows, width)
+    def table(self, layer: str, rows: int | None, width: int) -> Matrix:
+        """Takes a matrix whose rows are looked up. One of GGUF's may have any number."""
+        table = self.matrix(layer, rows or self._find(f"{layer}.weight").shape[0], width)
         if table.order is not None:
             self.refuse(layer, "is an embedding with reordered groups, which Tokenloom does not read")
         return table

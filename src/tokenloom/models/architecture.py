@@ -9,6 +9,7 @@ from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
+from tokenloom.models.ngrams import NgramTable
 from tokenloom.models.positions import Rope
 
 CacheKind: TypeAlias = Literal["paged", "windowed", "recurrent", "none"]
@@ -145,8 +146,8 @@ class Attention:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Recurrent(ABC):
-    """A mixer whose cache is one state for each sequence: its convolution's last inputs, and a matrix for each head.
+class Recurrence(ABC):
+    """An operation that keeps a state for each sequence: its convolution's last inputs, and a matrix for each head.
 
     models/recurrent.py has the kinds. A native operation gets a kind's numbers and tensors under their fields' names.
     """
@@ -155,10 +156,13 @@ class Recurrent(ABC):
     cache: ClassVar[CacheKind] = "recurrent"
 
     inputs: tuple[Linear, ...]
-    output: Linear
     convolution: Tensor  # [channels, taps] once flattened, the oldest tap first
+    dilation: int = 1  # tokens from one tap to the next
     norm: Norm | None = None
-    order: "array[int] | None" = None  # in which to take the outputs of `inputs`, if they are stored in another
+
+    @property
+    @abstractmethod
+    def output_width(self) -> int: ...
 
     @property
     @abstractmethod
@@ -174,8 +178,9 @@ class Recurrent(ABC):
         return self.convolution.size // self.channels
 
     @property
-    def linears(self) -> list[Linear]:
-        return [*self.inputs, self.output]
+    def history(self) -> int:
+        """The earlier tokens whose inputs the state holds."""
+        return (self.taps - 1) * self.dilation
 
     @property
     def numbers(self) -> dict[str, float]:
@@ -184,6 +189,22 @@ class Recurrent(ABC):
     @property
     def vectors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Recurrent(Recurrence):
+    """A recurrence that is a layer's mixer."""
+
+    output: Linear
+    order: "array[int] | None" = None  # in which to take the outputs of `inputs`, if they are stored in another
+
+    @property
+    def output_width(self) -> int:
+        return self.output.weight.shape[1]
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [*self.inputs, self.output]
 
 
 Mixer: TypeAlias = Attention | Recurrent
@@ -270,6 +291,15 @@ class HyperConnection:
     inject: Linear | None
 
 
+@dataclass(frozen=True)
+class NgramInput:
+    """Adds n-grams' embeddings to the residual streams, by how their normed keys match the normed streams."""
+
+    gate: Recurrence
+    key_norm: Norm
+    query_norm: Norm
+
+
 @dataclass(frozen=True, eq=False)
 class Layer:
     """A decoder layer: a mixer, then an MLP. Either may be absent, and so may the norm before each.
@@ -289,6 +319,7 @@ class Layer:
     scale: float = 1.0  # of its output
     mixer_connection: HyperConnection | None = None
     mlp_connection: HyperConnection | None = None
+    ngram_input: NgramInput | None = None  # it comes first
 
     @property
     def mlps(self) -> list[Mlp]:
@@ -336,6 +367,7 @@ class Architecture:
     soft_cap: float = 0.0  # of the logits
     head_outliers: HeadOutliers | None = None
     merge: HyperConnection | None = None  # gives the head its input, from streams that each start as the embedding
+    ngrams: NgramTable | None = None
 
     @property
     def vocab_size(self) -> int:

@@ -16,9 +16,11 @@ from tokenloom.models.architecture import (
     Linear,
     Mlp,
     MoeBlock,
+    NgramInput,
     Norm,
-    Recurrent,
+    Recurrence,
 )
+from tokenloom.models.ngrams import NgramTable
 
 X = TypeVar("X")
 
@@ -31,6 +33,8 @@ class Ops(Protocol[X]):
     """
 
     def embed(self, table: Matrix, positions: Matrix | None) -> X: ...
+
+    def ngrams(self, table: NgramTable) -> X: ...
 
     def norm(self, x: X, norm: Norm, residual: X | None = None) -> X: ...
 
@@ -45,7 +49,7 @@ class Ops(Protocol[X]):
     def latent_attention(self, queries: X, key: X, attention: Attention, wanted_only: bool) -> X:
         """The same, with the matrices of each head before and after it."""
 
-    def recur(self, inputs: X, mixer: Recurrent) -> X:
+    def recur(self, inputs: X, mixer: Recurrence) -> X:
         """Takes each sequence's state through its tokens."""
 
     def experts(self, x: X, scores: X, experts: Experts, residual: X | None = None) -> X:
@@ -110,13 +114,21 @@ def embed(ops: Ops[X], model: Architecture) -> X:
 
 
 def layer_inputs(ops: Ops[X], model: Architecture, embedded: X | None) -> X | None:
-    """Returns the per-layer embeddings, [rows, layers * width], if the model has them."""
+    """Returns the per-layer embeddings, [rows, layers * width], or else those of n-grams, if the model has any."""
+    if model.ngrams:
+        return ops.ngrams(model.ngrams)
     if not (own := model.layer_embedding):
         return None
     projected = _linear(ops, embed(ops, model) if embedded is None else embedded, [own.projection])
     looked_up = ops.combine(ops.embed(own.table, None), scale=math.sqrt(own.width))
     summed = ops.norm(ops.combine(projected, scale=1 / math.sqrt(model.width)), own.norm, looked_up)
     return ops.combine(summed, scale=math.sqrt(0.5))
+
+
+def _with_ngrams(ops: Ops[X], own: NgramInput, x: X, embedded: X) -> X:
+    both, (keys, value) = _linear(ops, embedded, own.gate.inputs), (part.weight.shape[0] for part in own.gate.inputs)
+    matches = ops.combine(ops.norm(ops.columns(both, 0, keys), own.key_norm), times=ops.norm(x, own.query_norm))
+    return ops.combine(ops.recur(ops.joined(matches, ops.columns(both, keys, value)), own.gate), plus=x)
 
 
 def _mlp(ops: Ops[X], mlp: Mlp, x: X, residual: X | None) -> X:
@@ -173,6 +185,9 @@ def run_layer(ops: Ops[X], layer: Layer, x: X, wanted_only: bool = False, inputs
     def kept(rows: X) -> X:
         return ops.wanted(rows) if wanted_only else rows
 
+    if layer.ngram_input and inputs is not None:
+        x = _with_ngrams(ops, layer.ngram_input, x, inputs)
+
     if mixer := layer.mixer:
         normed = ops.norm(x, layer.mixer_norm) if layer.mixer_norm else x
         residual = kept(normed if layer.residual_after_norm else x)
@@ -228,7 +243,8 @@ def logits_of(ops: Ops[X], model: Architecture, x: X) -> X:
 def _before_head(ops: Ops[X], model: Architecture, parts: range, x: X | None, wanted_only: bool) -> X:
     embedded = embed(ops, model) if x is None else None
     layers = model.layers[max(parts.start - 1, 0) : parts.stop - 1]
-    inputs = layer_inputs(ops, model, embedded) if layers else None
+    needed = any(layer.own_input or layer.ngram_input for layer in layers)
+    inputs = layer_inputs(ops, model, embedded) if needed else None
     x = embedded if x is None else x
     assert x is not None
     for layer in layers:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
-from tokenloom.models.architecture import Architecture, Attention, Experts, Linear, Norm, Recurrent
+from tokenloom.models.architecture import Architecture, Attention, Experts, Linear, Norm, Recurrence
 from tokenloom.models.forward import forward
+from tokenloom.models.ngrams import NgramTable
 
 
 class Inventory:
@@ -16,10 +17,11 @@ class Inventory:
         self.tables: list[Matrix] = []
         self.products: list[tuple[Linear, ...]] = []
         self.per_head: list[Matrix] = []  # of latent attention, which are in no product
+        self.shards: list[Matrix] = []  # of a table that stays in its files
         self.vectors: list[Tensor] = []
         self.attentions: list[Attention] = []
         self.norms: list[Norm] = []
-        self.recurrents: list[Recurrent] = []
+        self.recurrents: list[Recurrence] = []
         self.mixtures: list[Experts] = []
         forward(self, model, parts, None if parts[0] == 0 else True)
 
@@ -33,10 +35,14 @@ class Inventory:
 
     @property
     def parameters(self) -> int:
-        return sum(matrix.size for matrix in self.matrices) + sum(vector.size for vector in self.vectors)
+        return sum(each.size for each in (*self.matrices, *self.shards)) + sum(each.size for each in self.vectors)
 
     def embed(self, table: Matrix, positions: Matrix | None) -> bool:
         self.tables += filter(None, (table, positions))
+        return True
+
+    def ngrams(self, table: NgramTable) -> bool:
+        self.shards += table.shards
         return True
 
     def norm(self, x: bool, norm: Norm, residual: bool | None = None) -> bool:
@@ -66,7 +72,7 @@ class Inventory:
         self.per_head += [*attention.latent.keys, *attention.latent.values]
         return self.attention(key, attention, wanted_only)
 
-    def recur(self, inputs: bool, mixer: Recurrent) -> bool:
+    def recur(self, inputs: bool, mixer: Recurrence) -> bool:
         self.recurrents.append(mixer)
         self.vectors += mixer.vectors.values()
         return self.norm(inputs, mixer.norm) if mixer.norm else inputs

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tokenloom.checkpoint.tensor import Tensor
-from tokenloom.models.architecture import Recurrent
+from tokenloom.models.architecture import Recurrence, Recurrent
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -86,6 +86,33 @@ class ShortConv(Recurrent):
     @property
     def channels(self) -> int:
         return self.width
+
+    @property
+    def memory_shape(self) -> tuple[int, int, int]:
+        return 0, 0, 0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NgramGate(Recurrence):
+    """Qwen4's gate for n-grams. `inputs` give a key for each stream, and one value. It gets the keys times queries.
+
+        match = sum(key * query) / sqrt(width);  y = sigmoid(sign(match) * sqrt(max(abs(match), 1e-6))) * value
+
+    The output is `y + silu(convolution(norm(y)))`. The norm has a weight for every output, but takes each stream apart.
+    """
+
+    kind = "ngram_gate"
+
+    streams: int
+    width: int
+
+    @property
+    def channels(self) -> int:
+        return self.streams * self.width
+
+    @property
+    def output_width(self) -> int:
+        return self.channels
 
     @property
     def memory_shape(self) -> tuple[int, int, int]:

@@ -15,7 +15,8 @@ from torch import Tensor
 from tokenloom.backends.torch import functions
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.models import forward
-from tokenloom.models.architecture import Attention, Experts, Linear, Mlp, Norm, Recurrent
+from tokenloom.models.architecture import Attention, Experts, Linear, Mlp, Norm, Recurrence
+from tokenloom.models.ngrams import NgramTable
 from tokenloom.quantizer.calibration import StepProgress
 from tokenloom.quantizer.grids import Rounded
 from tokenloom.quantizer.hessian import Hessian, add_moments
@@ -60,6 +61,9 @@ class _GptqOps:
         self._paths = [calibration.ops() for _ in (ORIGINAL, QUANTISED)]
 
     def embed(self, table: Matrix, positions: Matrix | None) -> Activations:
+        raise AssertionError("a layer has no embedding")
+
+    def ngrams(self, table: NgramTable) -> Activations:
         raise AssertionError("a layer has no embedding")
 
     def _lazy(self, op: str, *args: object, costly: bool = True) -> Activations:
@@ -107,7 +111,7 @@ class _GptqOps:
     ) -> Activations:
         return self._lazy("latent_attention", queries, key, attention, False)
 
-    def recur(self, inputs: Activations, mixer: Recurrent) -> Activations:
+    def recur(self, inputs: Activations, mixer: Recurrence) -> Activations:
         return self._lazy("recur", inputs, mixer)
 
     def experts(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tokenloom.backends.cpu.decoding import ngram_embeddings
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.backends.torch import functions
 from tokenloom.backends.torch.constants import HeadParams, LatentParams, RecurrentParams, read_factors, read_vector
@@ -18,7 +19,8 @@ from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor as StoredTensor
 from tokenloom.errors import CheckpointError
 from tokenloom.models import forward
-from tokenloom.models.architecture import Architecture, Attention, Experts, Linear, Mlp, Norm, Recurrent
+from tokenloom.models.architecture import Architecture, Attention, Experts, Linear, Mlp, Norm, Recurrence
+from tokenloom.models.ngrams import NgramTable
 from tokenloom.quantizer.calibration import TokenWindows
 from tokenloom.quantizer.grids import Grid
 
@@ -80,6 +82,11 @@ class DenseOps:
         x = self._look_up(table, self._ids)
         return x + self._look_up(positions, torch.arange(x.shape[1])) if positions else x
 
+    def ngrams(self, table: NgramTable) -> Tensor:
+        assert self._ids is not None
+        spans = ((window, 0, len(window)) for window in self._ids.tolist())
+        return torch.from_numpy(ngram_embeddings(table, spans, self._runtime)).view(*self._ids.shape, -1)
+
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         return functions.normalise(x, norm, self._factors(norm), self.vector(norm.bias), residual)
 
@@ -122,7 +129,7 @@ class DenseOps:
         split = functions.absorbed_heads(queries, key, attention, heads, matrices, rope)
         return functions.latent_outputs(functions.attend(*split[:3], heads, attention.soft_cap), matrices)
 
-    def recur(self, inputs: Tensor, mixer: Recurrent) -> Tensor:
+    def recur(self, inputs: Tensor, mixer: Recurrence) -> Tensor:
         device = self._device
         return recur(inputs, mixer, RecurrentParams.of(mixer, device), State.zeros(mixer, len(inputs), device))[0]
 
@@ -173,7 +180,10 @@ class Calibration:
         return forward.embed(DenseOps(self.runtime, _HOST, ids), self.model)
 
     def layer_inputs(self, ids: Tensor) -> Callable[[slice], Tensor] | None:
-        """Returns a look-up of some windows' per-layer inputs, if the model has any. They are kept once for each id."""
+        """Returns a look-up of some windows' per-layer inputs, if the model has any. Each is read only once."""
+        if table := self.model.ngrams:
+            found = cache(lambda start, stop: DenseOps(self.runtime, _HOST, ids[start:stop]).ngrams(table))
+            return lambda windows: found(windows.start, windows.stop).to(self.device)
         assert not self.model.positions or not self.model.layer_embedding
         distinct, places = ids.unique(return_inverse=True)
         inputs = forward.layer_inputs(DenseOps(self.runtime, _HOST, distinct[None]), self.model, None)

@@ -1,5 +1,6 @@
 """Runs steps of a model, or of some of its parts, on the CPU."""
 
+from operator import itemgetter
 from typing import Any, Literal
 
 from tokenloom.backends import Limits, Outcome, Step, Work
@@ -69,7 +70,7 @@ class CpuStage(Stage):
     ) -> None:
         model = config.model
         recorder = Recorder(config)
-        self._input = Rows(model.residual_width, wanted_only=parts[0] == model.parts[-1]) if parts[0] else None
+        self._input = Rows(model.residual_width, parts[0] == model.parts[-1], pinned=True) if parts[0] else None
         self._hidden = kept = final_hidden(recorder, model, hidden == "wanted") if hidden else None
         if kept:
             kept.pinned = True
@@ -78,6 +79,7 @@ class CpuStage(Stage):
             self._output = forward(recorder, model, parts, self._input)
         if parts[-1] == model.parts[-1]:
             recorder.sample(self._output)
+        self._ngrams = (recorder.ngram_rows, model.ngrams, config.runtime) if recorder.ngram_rows else None
         self._unloaded = [(recorder, config, parts)]
         self._caches = {
             kind: [cache for cache in recorder.caches.values() if cache.kind == kind]
@@ -118,6 +120,13 @@ class CpuStage(Stage):
         if hidden is not None:
             assert self._input is not None
             self._input.memory[: len(hidden)] = hidden
+        if self._ngrams:
+            from tokenloom.backends.cpu.decoding import ngram_embeddings  # it needs NumPy
+
+            rows, table, runtime = self._ngrams
+            assert table
+            found = ngram_embeddings(table, map(itemgetter("tokens", "start", "count"), sequences), runtime)
+            rows.memory[: found.nbytes] = found.data.cast("B")
         self._program.run({"sequences": sequences})
 
     def advance(self, batch: Step, hidden: memoryview | None) -> memoryview:

@@ -1,6 +1,7 @@
 """Reads a matrix of any encoding as floats, through the native kernels."""
 
 from array import array
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -9,6 +10,7 @@ from tokenloom import _native
 from tokenloom.backends.cpu.packing import PackedMatrix, Rounding
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.checkpoint.matrix import Encoding, Matrix, View
+from tokenloom.models.ngrams import NgramTable
 from tokenloom.system.mapping import reserve
 
 
@@ -35,3 +37,10 @@ def transposed(matrix: Matrix, runtime: Runtime) -> Matrix:
         return {"floats": View.of(decoded(matrix, None, runtime).T[first : first + count])}
 
     return Matrix((matrix.shape[1], matrix.shape[0]), Encoding("float32"), read, matrix.files)
+
+
+def ngram_embeddings(
+    table: NgramTable, spans: Iterable[tuple[Sequence[int], int, int]], runtime: Runtime
+) -> npt.NDArray[np.float32]:
+    """Returns [tokens, width], for the spans that `NgramTable.gathered` takes."""
+    return decoded(table.gathered(spans), None, runtime).reshape(-1, table.width)

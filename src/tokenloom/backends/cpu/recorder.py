@@ -12,7 +12,8 @@ from tokenloom.backends.cpu.config import BackendConfig
 from tokenloom.backends.cpu.packing import PackedMatrix, Rounding, stack
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
-from tokenloom.models.architecture import Attention, CacheKind, Experts, Indexer, Linear, Mixer, Mlp, Norm, Recurrent
+from tokenloom.models.architecture import Attention, CacheKind, Experts, Indexer, Linear, Mlp, Norm, Recurrence
+from tokenloom.models.ngrams import NgramTable
 from tokenloom.models.positions import Rope, alibi_slopes
 from tokenloom.system.mapping import reserve
 
@@ -77,7 +78,8 @@ class Recorder:
         self._angles: dict[tuple[Rope, bool], Rows] = {}
         self.matrices: dict[Matrix, PackedMatrix] = {}
         self.vectors: list[array[float]] = []
-        self.caches: dict[Mixer, LayerCache] = {}
+        self.caches: dict[Attention | Recurrence, LayerCache] = {}
+        self.ngram_rows: Rows | None = None  # to be filled before each run
         self.unread_bytes = 0  # of experts, in a step of one token
         self.latent_width = 0  # of all a token's queries, in the widest layer of latent attention
 
@@ -140,6 +142,10 @@ class Recorder:
         if positions:
             self._record("embed", out, {"table": self._matrix(positions), "by_position": True, "add": True})
         return out
+
+    def ngrams(self, table: NgramTable) -> Rows:
+        self.ngram_rows = Rows(table.width, False, pinned=True)
+        return self.ngram_rows
 
     def norm(self, x: Rows, norm: Norm, residual: Rows | None = None) -> Rows:
         args = {"in": x, "residual": residual, **self._norm(norm, x.width)}
@@ -257,15 +263,15 @@ class Recorder:
         mixed = self._record("attention", Rows(attention.heads * latent.rank, wanted_only), args)
         return self._per_head(mixed, latent.values)
 
-    def recur(self, inputs: Rows, mixer: Recurrent) -> Rows:
-        history = _round_up((mixer.taps - 1) * mixer.channels, _native.TILE_ROWS)
+    def recur(self, inputs: Rows, mixer: Recurrence) -> Rows:
+        history = _round_up(mixer.history * mixer.channels, _native.TILE_ROWS)
         heads, rows, columns = mixer.memory_shape
         floats = history + heads * rows * _round_up(columns, _native.DELTA_COLUMNS)
         self.caches[mixer] = LayerCache(4 * floats, mixer.cache)
         args = {"in": inputs, "states": self.caches[mixer], "taps": mixer.taps, **mixer.numbers}
         args |= {name: self._vector(tensor) for name, tensor in mixer.vectors.items()}
         args["norm"] = mixer.norm and self._norm(mixer.norm, columns)
-        return self._record(mixer.kind, Rows(mixer.output.weight.shape[1], False), args)
+        return self._record(mixer.kind, Rows(mixer.output_width, False), args)
 
     def wanted(self, x: Rows) -> Rows:
         return self._record("select", Rows(x.width, True), {"in": x})

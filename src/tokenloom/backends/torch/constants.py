@@ -14,7 +14,7 @@ from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.backends.torch.transfer import from_bytes
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor as StoredTensor
-from tokenloom.models.architecture import Attention, Latent, Norm, Recurrent
+from tokenloom.models.architecture import Attention, Latent, Norm, Recurrence
 from tokenloom.models.positions import Powers, alibi_slopes
 
 
@@ -69,7 +69,7 @@ class RecurrentParams:
     gain: Tensor | None
 
     @classmethod
-    def of(cls, mixer: Recurrent, device: torch.device) -> Self:
+    def of(cls, mixer: Recurrence, device: torch.device) -> Self:
         vectors = {name: read_vector(tensor, device) for name, tensor in mixer.vectors.items()}
         taps = vectors.pop("convolution").view(mixer.channels, -1).T.contiguous()
         return cls(taps, vectors, read_factors(mixer.norm, device) if mixer.norm else None)

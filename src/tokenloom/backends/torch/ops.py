@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tokenloom.backends.cpu.decoding import ngram_embeddings
+from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.backends.stages import PAGE_TOKENS
 from tokenloom.backends.torch import functions
 from tokenloom.backends.torch.batch import Batch, SequenceRows
@@ -17,7 +19,8 @@ from tokenloom.backends.torch.ranges import narrowed
 from tokenloom.backends.torch.recurrent import State, recur
 from tokenloom.backends.torch.weights import DeviceWeights, Product, Weight
 from tokenloom.checkpoint.matrix import Matrix
-from tokenloom.models.architecture import Attention, Experts, Linear, Mlp, Norm, Recurrent
+from tokenloom.models.architecture import Attention, Experts, Linear, Mlp, Norm, Recurrence
+from tokenloom.models.ngrams import NgramTable
 from tokenloom.models.positions import Rope
 
 DECODED_WEIGHTS = {"cpu": 2**20, "cuda": 2**25}  # at a time: within a CPU's cache, or enough to keep a GPU busy
@@ -46,7 +49,8 @@ class StageTensors:
     mixers: dict[Attention, PagedLayer]
     dtype: torch.dtype
     wide: Collection[int]
-    recurrents: dict[Recurrent, tuple[RecurrentParams, State]]
+    recurrents: dict[Recurrence, tuple[RecurrentParams, State]]
+    runtime: Runtime
 
 
 class Epilogue(NamedTuple):
@@ -69,6 +73,10 @@ class TorchOps:
     def embed(self, table: Matrix, positions: Matrix | None) -> Tensor:
         x = _look_up(self._tensors.weights.tables[table], self._batch.ids)
         return x + _look_up(self._tensors.weights.tables[positions], self._batch.positions) if positions else x
+
+    def ngrams(self, table: NgramTable) -> Tensor:
+        spans = ((run.work.tokens, run.work.start, run.work.count) for run in self._batch.runs)
+        return torch.from_numpy(ngram_embeddings(table, spans, self._tensors.runtime)).to(self._batch.ids.device)
 
     def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         weights, wide = self._tensors.weights, residual is not None or id(norm) in self._tensors.wide
@@ -100,7 +108,7 @@ class TorchOps:
         out = functions.latent_outputs(self.wanted(mixed) if wanted_only else mixed, mixer.latent)
         return out.to(self._tensors.dtype)
 
-    def recur(self, inputs: Tensor, mixer: Recurrent) -> Tensor:
+    def recur(self, inputs: Tensor, mixer: Recurrence) -> Tensor:
         """Runs a recurrent layer, batching the sequences whose steps are alike, as when they decode."""
         alike: dict[tuple[int, int, bool], list[SequenceRows]] = {}
         for run in self._batch.runs:
@@ -131,7 +139,7 @@ class TorchOps:
             self._ropes[attention.rotary] = functions.angles(self._batch.positions, heads)
         return self._ropes[attention.rotary]
 
-    def _recur(self, inputs: Tensor, mixer: Recurrent, runs: Sequence[SequenceRows]) -> Tensor:
+    def _recur(self, inputs: Tensor, mixer: Recurrence, runs: Sequence[SequenceRows]) -> Tensor:
         (own, held), first = self._tensors.recurrents[mixer], runs[0].work
         rows = torch.stack([inputs[run.row : run.row + run.work.count] for run in runs])
         if first.start:

@@ -11,8 +11,8 @@ from torch.nn import functional
 from tokenloom.backends.torch.constants import RecurrentParams
 from tokenloom.backends.torch.functions import normalise
 from tokenloom.backends.torch.scans import delta_rule, selective_scan
-from tokenloom.models.architecture import Recurrent
-from tokenloom.models.recurrent import DeltaNet, Mamba2, ShortConv
+from tokenloom.models.architecture import Recurrence
+from tokenloom.models.recurrent import DeltaNet, Mamba2, NgramGate, ShortConv
 
 
 class State(NamedTuple):
@@ -22,24 +22,24 @@ class State(NamedTuple):
     memory: Tensor
 
     @staticmethod
-    def shapes(mixer: Recurrent) -> list[tuple[int, ...]]:
-        return [(mixer.taps - 1, mixer.channels), mixer.memory_shape]
+    def shapes(mixer: Recurrence) -> list[tuple[int, ...]]:
+        return [(mixer.history, mixer.channels), mixer.memory_shape]
 
     @classmethod
-    def zeros(cls, mixer: Recurrent, count: int, device: torch.device) -> Self:
+    def zeros(cls, mixer: Recurrence, count: int, device: torch.device) -> Self:
         return cls(*(torch.zeros(count, *shape, dtype=torch.float32, device=device) for shape in cls.shapes(mixer)))
 
 
-def state_bytes(mixer: Recurrent) -> int:
+def state_bytes(mixer: Recurrence) -> int:
     return 4 * sum(map(math.prod, State.shapes(mixer)))
 
 
-def _convolve(fresh: Tensor, own: RecurrentParams, state: State) -> tuple[Tensor, Tensor]:
+def _convolve(fresh: Tensor, own: RecurrentParams, state: State, dilation: int = 1) -> tuple[Tensor, Tensor]:
     """Returns the causal convolution of [sequences, tokens, channels], and the inputs that later tokens will need."""
     tokens, history = fresh.shape[1], torch.cat([state.recent, fresh], 1)
     out = history[:, :tokens] * own.taps[0]
     for tap in range(1, len(own.taps)):
-        out = out.addcmul(history[:, tap : tap + tokens], own.taps[tap])
+        out = out.addcmul(history[:, tap * dilation :][:, :tokens], own.taps[tap])
     bias = own.vectors.get("convolution_bias")
     return out if bias is None else out + bias, history[:, tokens:]
 
@@ -95,13 +95,24 @@ def _short_conv(inputs: Tensor, _: ShortConv, own: RecurrentParams, state: State
     return c * convolved, State(recent, state.memory)
 
 
+def _ngram_gate(inputs: Tensor, gate: NgramGate, own: RecurrentParams, state: State) -> tuple[Tensor, State]:
+    parts = inputs.unflatten(-1, (-1, gate.width))
+    matches = parts[:, :, :-1].sum(-1, keepdim=True) / math.sqrt(gate.width)
+    y = (matches.sign() * matches.abs().clamp(min=1e-6).sqrt()).sigmoid() * parts[:, :, -1:]
+    assert gate.norm
+    assert own.gain is not None
+    convolved, recent = _convolve(normalise(y, gate.norm, None).flatten(2) * own.gain, own, state, gate.dilation)
+    return y.flatten(2) + functional.silu(convolved), State(recent, state.memory)
+
+
 _KINDS: dict[str, Callable[[Tensor, Any, RecurrentParams, State], tuple[Tensor, State]]] = {
     DeltaNet.kind: _delta_net,
     Mamba2.kind: _mamba2,
     ShortConv.kind: _short_conv,
+    NgramGate.kind: _ngram_gate,
 }
 
 
-def recur(inputs: Tensor, mixer: Recurrent, own: RecurrentParams, state: State) -> tuple[Tensor, State]:
+def recur(inputs: Tensor, mixer: Recurrence, own: RecurrentParams, state: State) -> tuple[Tensor, State]:
     """Runs a recurrent layer on [sequences, tokens, width] from `state`. Returns the outputs and the new state."""
     return _KINDS[mixer.kind](inputs.float(), mixer, own, state)

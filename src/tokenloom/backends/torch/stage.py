@@ -158,7 +158,7 @@ class TorchStage(Stage):
             for each in held.recurrents
         }
         wide = wide_results(config.model, held, self._dtype)
-        self._tensors = StageTensors(weights, mixers, self._dtype, wide, recurrents)
+        self._tensors = StageTensors(weights, mixers, self._dtype, wide, recurrents, config.runtime)
 
     def _start_triton(self) -> None:
         """Decodes a token, to compile, tune and capture. Triton can be there and fail, as without a C compiler."""

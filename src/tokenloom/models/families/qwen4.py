@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.weights import Weights
-from tokenloom.models.architecture import Architecture, Attention, HyperConnection, Indexer, Layer, Norm
+from tokenloom.models.architecture import Architecture, Attention, HyperConnection, Indexer, Layer, Linear, Norm
 from tokenloom.models.families.qwen3_5 import Qwen35
 from tokenloom.models.recurrent import DeltaNet
 from tokenloom.models.support import check_fields
 
 
 class Qwen4(Qwen35, model_type="qwen4_text", multimodal="qwen4"):
-    covers = "without experts: hyper-connections, sparse attention"
+    covers = "hyper-connections, sparse attention"
     drafting_heads = False
     defaults = {
         **Qwen35.defaults,
@@ -79,5 +79,8 @@ class Qwen4(Qwen35, model_type="qwen4_text", multimodal="qwen4"):
         if attention.rotary and dim < attention.rotary.dim:
             config.refuse("indexer_head_dim", f"at least the rotated part of a head, {attention.rotary.dim}")
         norms = self.norm(f"{name}.q_layernorm", dim), self.norm(f"{name}.k_layernorm", dim)
-        projection = self.linear(f"{name}.index_qk_proj", (heads + 1) * dim, self.width, unrounded=True)
-        return replace(attention, qkv=(*attention.qkv, projection), indexer=Indexer(heads, dim, budget, ratio, *norms))
+        qkv = (*attention.qkv, *self.index_projections(name, heads * dim, dim))
+        return replace(attention, qkv=qkv, indexer=Indexer(heads, dim, budget, ratio, *norms))
+
+    def index_projections(self, name: str, queries: int, key: int) -> tuple[Linear, ...]:
+        return (self.linear(f"{name}.index_qk_proj", queries + key, self.width, unrounded=True),)

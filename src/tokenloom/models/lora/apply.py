@@ -21,7 +21,8 @@ _ROOT = re.compile(r"^((model|language_model|transformer|gpt_neox|backbone)\.)*"
 _HOLDERS = (
     arch.Layer,
     arch.Attention,
-    arch.Recurrent,
+    arch.Recurrence,
+    arch.NgramInput,
     arch.Mlp,
     arch.MoeBlock,
     arch.LayerInput,
