@@ -9,10 +9,11 @@ namespace {
 // The fewest of these bits that hold the table's values, once centred. Its entries are then stored that way.
 void parse_table(const Args& args, Matrix& m, std::initializer_list<int> widths) {
   const auto table = args.array<const int8_t>("table", 16).first(16);
-  const auto [lowest, highest] = std::minmax_element(table.begin(), table.end());
+  const int lowest = *std::min_element(table.begin(), table.end()),
+            highest = *std::max_element(table.begin(), table.end());
   const int* bits = std::find_if(widths.begin(), widths.end(), [&](int bits) {
-    return bits == 7 ? std::max<int>(-*lowest, *highest) <= kLargest7BitValue
-                     : std::max<int>(-*lowest - 1, *highest) < 1 << (bits - 1);
+    return bits == 7 ? std::max(-lowest, highest) <= kLargest7BitValue
+                     : std::max(-lowest - 1, highest) < 1 << (bits - 1);
   });
   require(bits != widths.end() && m.offset == Offset::centre, "table", "has too large a value, or an offset");
   m.value_bits = *bits;
