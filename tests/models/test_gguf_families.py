@@ -171,6 +171,7 @@ def test_only_the_first_mistral_has_a_window(tmp_path, base, window):
         ("qwen4-moe", setting("qwen4exp.ple.layers", [0, 1]), r"ple\.layers is"),
         ("qwen4-moe", setting("qwen4exp.ple.head_offsets", [0, 1]), "hash that does not fit"),
         ("qwen4-moe", dropping("qwen4exp.ple.eos_token_id"), "eos_token_id is missing"),
+        ("qwen4-moe", lambda writer: writer.tensors[0].pop("per_layer_token_embd.weight"), "no tensor 'ngram_embed"),
         ("granite", dropping("granite.attention.scale"), r"attention\.scale is missing"),
         ("minimax-m2", dropping("minimax-m2.rope.dimension_count"), "dimension_count is missing"),
         ("gemma4", setting("gemma4.attention.head_count_kv", [2, 1, 2, 2, 2]), "the same in layers of the same kind"),

@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import formats, toys
+from support import formats, gguf_blocks, gguf_families, gguf_files, toys
 
 import tokenloom
 from tokenloom import CheckpointError
+from tokenloom.quantizer import own_text
+from tokenloom.quantizer.original import read_float_model
+from tokenloom.system import host, mapping
 
 END = 2
 IDS = [END, *toys.random_ids(9), END, 5, END, END, *toys.random_ids(20, seed=1)]
@@ -82,6 +85,51 @@ def test_the_table_takes_no_memory_but_counts_as_parameters(toy, tmp_path):
     with tokenloom.load(toy("qwen4-moe")) as small, tokenloom.load(tmp_path) as large:
         assert large.info.weight_bytes == small.info.weight_bytes
         assert large.info.parameters == toys.oracle(tmp_path).num_parameters()
+
+
+def test_the_quantiser_needs_no_memory_for_the_table(tmp_path, monkeypatch):
+    toys.write_toy("qwen4-moe", tmp_path, ngram_vocab_size_base=5000)
+    monkeypatch.setattr(host, "available_memory", toys.oracle(tmp_path).num_parameters)
+    monkeypatch.setattr(own_text, "load", lambda _, **options: options)
+    assert "device_map" not in own_text._load(read_float_model(tmp_path, None), 1, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["floats", "fp8", "gguf"])
+def test_a_step_asks_the_disk_for_its_rows_alone(copy_of, tmp_path, monkeypatch, kind):
+    def as_fp8(state):
+        state |= {name: (state[name] * 512).to(torch.float8_e4m3fn) for name in shards(state)}
+        state[f"{OWN}ngram_embedding.weight_scale"] = torch.tensor([1 / 512])
+
+    def prefetch(file, start, size):
+        asked.append(file[start : start + size])
+        real(file, start, size)
+
+    source = folder = edited(copy_of("qwen4-moe"), as_fp8) if kind == "fp8" else copy_of("qwen4-moe")
+    if kind == "gguf":
+        gguf_families.write(folder, source := tmp_path / "toy.gguf")
+    state, asked, real = load_file(folder / "model.safetensors"), [], mapping.prefetch
+    rows = {row.tobytes() for name in shards(state) for row in state[name].view(torch.uint8).numpy()}
+    monkeypatch.setattr(mapping, "prefetch", prefetch)
+    with tokenloom.load(source) as model:
+        model.logits(IDS)
+    assert len(asked) == 4 * len(IDS)
+    assert {*asked} <= rows
+
+
+@pytest.mark.parametrize("kind", ["F8_E4M3", "F16", "MXFP4"])
+def test_a_gguf_table_with_a_scale(copy_of, tmp_path, kind):
+    def edit(writer):
+        table = writer.tensors[0].pop("per_layer_token_embd.weight").tensor
+        gguf_blocks.add_tensor(writer, "per_layer_token_embd.weight", data := gguf_files.encode(table, kind, rng), kind)
+        values = gguf_blocks.decode(data, kind).reshape(table.shape)
+        writer.add_tensor("per_layer_token_embd.scale", scale := np.float32([table.std() / values.std()]))
+        tables.append(torch.tensor(values * scale))
+
+    rng, tables = np.random.default_rng(0), []
+    reference = gguf_families.write(copy_of("qwen4-moe"), tmp_path / "toy.gguf", edit=edit)
+    with torch.no_grad():
+        reference.get_parameter(f"{OWN}ngram_embedding.weight").copy_(*tables)
+        assert error(tmp_path / "toy.gguf", reference(torch.tensor([IDS])).logits[0].numpy()) < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,12 @@ def rows_from(places: Sequence[tuple[Matrix, int]]) -> Matrix:
     number = 4 if like.encoding.number == "float32" else 2
 
     def read(first: int, count: int) -> dict[str, View]:
-        rows = [matrix.read(row, 1) for matrix, row in places[first : first + count]]
+        rows, parts = [], dict[MappedFile, list[memoryview]]()
+        for matrix, row in places[first : first + count]:
+            rows.append(matrix.read(row, 1))
+            parts.setdefault(matrix.files[0], []).extend(view.data for view in rows[-1].values())
+        for file, own in parts.items():
+            file.prefetch(own)
         joined = {name: memoryview(b"".join(row[name].data for row in rows)) for name in rows[0]}
         sizes = {name: {"blocks": 1, "words": 4}.get(name, number) for name in joined}
         return {name: View(data, len(data) // count // sizes[name], 1) for name, data in joined.items()}

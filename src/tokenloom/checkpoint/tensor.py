@@ -42,6 +42,15 @@ class MappedFile:
             )
         return self.bytes[start:end]
 
+    def prefetch(self, parts: Iterable[memoryview]) -> None:
+        """Starts reading scattered parts of the file, all at once. Any that lie elsewhere are passed over."""
+        import numpy as np
+
+        base = np.frombuffer(self.bytes, np.uint8).ctypes.data
+        for part in parts:
+            if 0 <= (start := np.frombuffer(part, np.uint8).ctypes.data - base) < len(self.bytes):
+                mapping.prefetch(self.map, start, len(part))
+
     def release(self) -> None:
         """Gives back the memory of the pages read so far. They can be read again."""
         mapping.release(self.map)

@@ -34,8 +34,12 @@ class Inventory:
         return list(dict.fromkeys([*self.tables, *self.multiplied, *self.per_head]))
 
     @property
+    def loaded_parameters(self) -> int:
+        return sum(matrix.size for matrix in self.matrices) + sum(vector.size for vector in self.vectors)
+
+    @property
     def parameters(self) -> int:
-        return sum(each.size for each in (*self.matrices, *self.shards)) + sum(each.size for each in self.vectors)
+        return self.loaded_parameters + sum(shard.size for shard in self.shards)
 
     def embed(self, table: Matrix, positions: Matrix | None) -> bool:
         self.tables += filter(None, (table, positions))

@@ -83,7 +83,7 @@ _REQUESTS = (
 
 
 def _load(original: FloatModel, threads: int, scratch: Path) -> Model:
-    parameters = Inventory(original.model, original.model.parts).parameters
+    parameters = Inventory(original.model, original.model.parts).loaded_parameters
     # Any code of its own has been judged already.
     path = original.files.file or original.files.folder
     load_it = partial(load, path, bits=8, threads=threads, backend="native", speculate=False, ignore_own_code=True)

@@ -61,6 +61,12 @@ def map_file(file: BinaryIO, access: str = "read", start: int = 0, size: int = 0
     return mmap.mmap(file.fileno(), size, access=_ACCESS[access], offset=start)
 
 
+def prefetch(mapping: mmap.mmap, start: int, size: int) -> None:
+    """Starts reading just the pages of these bytes. A page fault would wait, and read many pages around its own."""
+    with contextlib.suppress(OSError):
+        mapping.madvise(mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, size + start % mmap.PAGESIZE)
+
+
 def release(mapping: mmap.mmap) -> None:
     """Gives back the memory of a file's pages that have been read. They can be read again."""
     mapping.madvise(mmap.MADV_DONTNEED)

@@ -155,7 +155,7 @@ class Qwen4Exp(Qwen4, Qwen35Moe, model_type="qwen4_exp_text", gguf="qwen4exp", m
         heads = (size - 1) * config.count("heads_per_ngram")
         width = parts.divide(config, self.ngram_width, heads, "the n-grams' heads must share ple_embed_dim evenly")
         lengths = dict(zip(_HASH, (size, heads, heads), strict=True))
-        if self.weights.has_layer(_GGUF_TABLE):
+        if config.get("gguf_hashing"):
             config = config.section("gguf_hashing")
             stored = [config.get(each) or [] for each in lengths]
             shards = [self.weights.table(_GGUF_TABLE, None, width)]
