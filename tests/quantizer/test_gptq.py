@@ -128,6 +128,14 @@ def test_sensitivities_foretell_the_divergence(toy):
         assert cost[2] > cost[3] > cost[4] > cost[8]
 
 
+def test_the_products_of_ngrams_have_a_sensitivity(toy):
+    model = read_native(resolve(toy("qwen4-moe")))[1]
+    grids = {part.weight: Grid(4, 32, True) for part in model.layers[0].ngram_input.gate.inputs}
+    (cost,) = sensitivity.measure(Calibration(model, grids, WINDOWS, PORTABLE, CPU), lambda *_: None).values()
+    real = mean_kl(logits(model, HELD_OUT), logits(model, HELD_OUT, quantised(model, grids)))
+    assert 0.2 < cost[4] / real < 2
+
+
 def test_a_shared_cache_carries_gradients_back_to_its_source(toy):
     """The layer-by-layer pass agrees with one pass back through the whole model."""
     model, windows = read_native(resolve(toy("gemma4")))[1], WINDOWS[:2]

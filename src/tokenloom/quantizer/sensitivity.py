@@ -36,7 +36,7 @@ class _RecordingOps(DenseOps):
         outputs = super().product(x, parts)
         watched = {part.weight: out for part, out in zip(parts, outputs, strict=True) if part.weight in self.grids}
         for output in watched.values():
-            output.retain_grad()
+            output.requires_grad_().retain_grad()  # a product of n-grams does not depend on the layer's input
         if watched:
             self.seen[tuple(watched)] = x.detach().flatten(0, -2), list(watched.values())
         return outputs
