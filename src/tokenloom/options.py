@@ -146,6 +146,7 @@ class Options(TypedDict, total=False):
     logprobs: Annotated[
         int | None, Option("List each token's probability, and the N likeliest.", limits=(0, _VOCAB_SIZE), http=False)
     ]
+    adapter_name: Annotated[str | None, Option("One of the adapters that the model was loaded with.")]
     speculate: Annotated[
         bool | None, Option("Speculative decoding (the default). Same output.", default=True, affects_output=False)
     ]

@@ -105,7 +105,7 @@ class ModelInfo:
     `bits` is the width of the layers' weights, float or quantised. `decode_bytes` are the weights that each step reads.
     `cache_bytes` is the most that the cache may grow to, and `usable_context_length` is as much of the context window
     as that holds. A split model joins the names in `backend`, `device` and `kernels` with "+". `device_map` says where
-    each part went, in the form that `load` takes.
+    each part went, in the form that `load` takes. `adapters` are the names that `adapter_name` takes.
     """
 
     family: str
@@ -126,3 +126,4 @@ class ModelInfo:
     kernels: str
     threads: int
     device_map: dict[str, str] = field(hash=False)
+    adapters: tuple[str, ...] = ()

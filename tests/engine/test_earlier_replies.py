@@ -6,12 +6,11 @@ from array import array
 import pytest
 from starlette.testclient import TestClient
 from support import toys
+from support.server import app_of
 from support.steps import fix_costs, spy
 
 from tokenloom.engine.speculation import history, lookup
 from tokenloom.model import pipeline_of
-from tokenloom.server.app import create_app
-from tokenloom.server.config import ServerConfig
 
 PROMPT = toys.random_ids(21)
 FREE = {"max_tokens": 40, "ignore_eos": True, "seed": 1, "temperature": 50}  # the reply is noise, with no repeats
@@ -49,19 +48,18 @@ def test_only_the_latest_tenants_are_remembered(steps_for, monkeypatch):
     assert [steps_for(tenant) < 40 for tenant in "abacab"] == [False, False, True, False, True, False]
 
 
-@pytest.mark.parametrize("key", ["sesame", "local", None])
-def test_a_server_shares_replies_only_under_a_key(model, key):
-    steps = spy(fix_costs(model, lambda count: 0.7 + 0.3 * count))
-    model.generate(PROMPT, **FREE)  # the program that holds the model is no client
-    client, counts = TestClient(create_app(model, "toy", ServerConfig(api_key=key)), "http://localhost"), []
-    for _ in range(2):
-        steps.clear()
-        answer = client.post(
-            "/v1/completions", json={"prompt": PROMPT} | FREE, headers={"Authorization": f"Bearer {key}"}
-        )
-        assert answer.status_code == 200
-        counts.append(len(steps))
-    assert [count < 40 for count in counts] == [False, bool(key)]
+@pytest.mark.parametrize("keys", [["sesame", "sesame"], ["local", "local"], ["sesame", "other"], [None, None]])
+def test_a_server_shares_replies_only_under_one_key(toy, keys):
+    with app_of(toy("llama"), filter(None, keys)) as (app, model):
+        steps = spy(fix_costs(model, lambda count: 0.7 + 0.3 * count))
+        model.generate(PROMPT, **FREE)  # the program that holds the model is no client
+        client, counts = TestClient(app, "http://localhost"), []
+        for key in keys:
+            steps.clear()
+            headers = {"Authorization": f"Bearer {key}"}
+            assert client.post("/v1/completions", json={"prompt": PROMPT} | FREE, headers=headers).status_code == 200
+            counts.append(len(steps))
+    assert [count < 40 for count in counts] == [False, bool(keys[0]) and keys[0] == keys[1]]
 
 
 def test_the_ring_keeps_the_latest_replies_and_drafts_nothing_but_their_text(monkeypatch):

@@ -9,10 +9,11 @@ import openai
 import pytest
 from support.server import send, serving
 
-from tokenloom.api.openai.routes import OPENAI
+from tokenloom.api.openai.routes import openai_api
 from tokenloom.server.access import AccessMiddleware
 from tokenloom.server.config import ServerConfig
 
+OPENAI = openai_api()
 KEY = {"Authorization": "Bearer sesame"}
 FRIEND = "https://friend.example"
 ASK = {"prompt": "Hello", "max_tokens": 1}
@@ -88,7 +89,7 @@ def test_beyond_loopback_any_host_passes_unless_some_are_named(allowed, passes):
         reached.append(len(arguments) == 3)
 
     scope = {"type": "http", "method": "GET", "path": "/health", "headers": [(b"host", b"box:8000")]}
-    asyncio.run(AccessMiddleware(note, OPENAI, ServerConfig(host="0.0.0.0", allow_host=allowed))(scope, None, note))
+    asyncio.run(AccessMiddleware([(OPENAI, note)], ServerConfig(host="0.0.0.0", allow_host=allowed))(scope, None, note))
     assert reached[0] == passes
 
 

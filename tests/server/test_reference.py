@@ -5,14 +5,13 @@ import re
 import pydantic
 import pytest
 from support import manual
-from support.server import send
+from support.server import app_of, send
 
 from tokenloom.api.fields import Fields
 from tokenloom.api.interface import ServedModel
-from tokenloom.api.openai.routes import OPENAI
-from tokenloom.server.app import create_app
-from tokenloom.server.config import ServerConfig
+from tokenloom.api.openai.routes import openai_api
 
+OPENAI = openai_api()
 PAGE = manual.text("server-api.md")
 CHAT = [{"role": "user", "content": "Hi"}]
 BODIES = {
@@ -24,10 +23,11 @@ BODIES = {
 }
 
 
-def test_routes(model):
-    routes = create_app(model, "toy", ServerConfig()).app.routes
+def test_routes(toy):
+    with app_of(toy("llama")) as (access, _):
+        routes = [route for _, app in access.apps for route in app.routes]
     served = {f"{method} {route.path_format}" for route in routes for method in route.methods - {"HEAD"}}
-    assert served == set(re.findall(r"`((?:GET|POST) /[^`]*)`", PAGE))
+    assert served == set(re.findall(r"`((?:GET|POST|DELETE) /[^`]*)`", PAGE))
 
 
 @pytest.mark.parametrize("path", OPENAI.posts)

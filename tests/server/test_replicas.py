@@ -1,4 +1,4 @@
-"""The replicas and the nginx config of docs/server.md, taken from that page. Only the model and the ports differ."""
+"""The replicas and the nginx config of docs/replicas.md, taken from that page. Only the model and the ports differ."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from support.server import eventually, metric, send, serving
 NGINX = shutil.which("nginx", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"]))
 pytestmark = pytest.mark.skipif(not NGINX, reason="no nginx")
 
-COMMANDS, CONFIG = manual.run_by(__file__, "server.md")
+COMMANDS, CONFIG = manual.run_by(__file__, "replicas.md")
 KEY = re.search(r"TOKENLOOM_API_KEY=(\S+)", COMMANDS)[1]
 AUTHORISED = {"Authorization": f"Bearer {KEY}"}
 HOST = re.search(r"server_name (\S+);", CONFIG)[1] + ":8080"

@@ -41,6 +41,20 @@ def serving(model, *flags, env=None, launcher=("-m", "tokenloom")):
             process.kill()
 
 
+@contextmanager
+def app_of(source, keys=(), **options):
+    """The ASGI app of a server in this process, and its one Model."""
+    from tokenloom.loading.options import LoadOptions
+    from tokenloom.server.app import create_app
+    from tokenloom.server.config import ServerConfig
+    from tokenloom.server.models import ServedModels
+
+    config = ServerConfig(api_key=tuple(keys))
+    with closing(ServedModels({"toy": LoadOptions(source, threads=1, **options)}, config)) as models:
+        models.start()
+        yield create_app(models, config), models._loaded()[0]
+
+
 def send(url, path, body=None, headers=None, method=None):
     """(status, headers, JSON or text). A body that is not bytes is sent as JSON."""
     data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()

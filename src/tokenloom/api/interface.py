@@ -1,19 +1,21 @@
-"""The interface between the server and an API: the model that an API is handed, its replies and its routes."""
+"""The interface between the server and an API: what an API is handed, its replies and its routes."""
 
 import json
 import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, TypeAlias
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 from tokenloom.api.errors import ApiError
 from tokenloom.api.fields import Fields
 from tokenloom.model import Model, pipeline_of
 from tokenloom.pipeline.generation import Generation
+from tokenloom.pipeline.pipeline import Pipeline
 from tokenloom.pipeline.scoring import ScoreJob
 from tokenloom.results import Completion, Piece, Usage
+from tokenloom.text.codec import Codec
 
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
 
@@ -26,17 +28,57 @@ def new_id(prefix: str) -> str:
     return prefix + os.urandom(12).hex()
 
 
-class ServedModel:
-    def __init__(self, model: Model, name: str) -> None:
-        self.model = model
-        self.pipeline = pipeline_of(model)
-        self.name = name
-        self.created = int(time.time())
+@dataclass(frozen=True)
+class ModelCard:
+    """What is known of a served model without loading it. A named adapter has a card of its own."""
 
-    def check_name(self, name: str) -> None:
-        if name != self.name:
-            message = f"There is no model {name!r:.200} here. This server has {self.name!r}"
-            raise ApiError(404, message, code="model_not_found", field="model")
+    name: str
+    modified: int  # when its files last were, in seconds since 1970
+    file_bytes: int
+    format: str  # "gguf", "safetensors" and so on
+    family: str
+    parameters: int
+    bits: int
+    context_length: int
+    read_codec: Callable[[], Codec]  # slow the first time, unless the model is loaded
+    parent: str | None = None  # the model that an adapter applies to
+    loaded: Pipeline | None = None  # to describe, not to run: it may be unloaded at any moment
+
+
+class Catalog(Protocol):
+    """The models that were named when the server started. Its calls may read files."""
+
+    def cards(self) -> list[ModelCard]: ...
+
+    def card(self, name: str) -> ModelCard:
+        """Finds a model as a request's `model` field would, or raises a 404."""
+
+
+@dataclass(frozen=True)
+class Caller:
+    """What a request that loads no model is handed. `tenant` keeps apart what different API keys may see."""
+
+    models: Catalog
+    tenant: str | None = None
+    query: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """The model that one request named. It stays loaded until that request ends."""
+
+    model: Model
+    name: str
+    tenant: str | None = None
+    adapter_name: str | None = None  # if `name` is an adapter's
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return pipeline_of(self.model)
+
+    def prepare(self, prompt: object, options: Mapping[str, Any], streamed: bool, n: int = 1) -> list[Generation]:
+        """Returns `n` jobs for one prompt."""
+        return self.pipeline.prepare_choices(prompt, {"adapter_name": self.adapter_name, **options}, n, streamed)
 
 
 class Reply(ABC):
@@ -90,14 +132,16 @@ class Reply(ABC):
 
 
 PostEndpoint: TypeAlias = Callable[[ServedModel, Fields], Reply | dict[str, Any]]  # gives jobs to run, or the answer
-GetEndpoint: TypeAlias = Callable[..., dict[str, Any]]  # takes the ServedModel, and the path's parameters by name
+Lookup: TypeAlias = Callable[..., dict[str, Any]]  # takes a Caller, a POST's Fields, and the path's parameters by name
 
 
 @dataclass(frozen=True)
 class Api:
-    """All that the server knows of an API: its endpoints by path, and how it words an error."""
+    """All that the server knows of an API. A server makes its own, so an API may hold state."""
 
-    posts: Mapping[str, PostEndpoint]
-    gets: Mapping[str, GetEndpoint]
+    claims: Callable[[str, Mapping[str, str]], bool]  # whether a path with these headers is this API's to answer
+    posts: Mapping[str, PostEndpoint]  # by path. They load the model that the body names
+    lookups: Mapping[str, Lookup]  # by method and path, such as "GET /v1/models". They run off the event loop
     unsupported: Mapping[str, str]  # why each path prefix is not served
     error_body: Callable[[ApiError], dict[str, Any]]
+    any_content_type: bool = False  # whether its clients send JSON without saying so

@@ -59,6 +59,7 @@ class Work:
     state_to: int = 0
     state_after: int = 0
     replayed: int = 0  # the first so many tokens were in an earlier step too. Back ends need not care
+    adapter: str | None = None  # one of the model's named LoRA adapters
 
 
 @dataclass(slots=True)

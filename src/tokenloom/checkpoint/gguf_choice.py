@@ -72,6 +72,12 @@ def _models_among(holds_model: Callable[[str], bool | None], names: Sequence[str
     return [name for name in possible if verdicts[name] or not _DOUBTFUL.search(name.lower())] or possible
 
 
+def gguf_models(folder: Path, files: Collection[str]) -> list[str]:
+    """Lists the first part of each model among a folder's files."""
+    holds_model = partial(_holds_model, folder, False)
+    return [name for name in _candidates(files) if holds_model(name) is not False]
+
+
 def _stem_and_bits(name: str) -> tuple[str, int]:
     """Returns a file's name without its type, part number and punctuation, and the type's bits."""
     name = PurePosixPath(name.lower()).name

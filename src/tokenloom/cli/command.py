@@ -40,7 +40,7 @@ class Command(click.Command):
         return sections
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        if MODEL in self.params:
+        if any(each.human_readable_name.rstrip(".") == MODEL.metavar for each in self.params):
             formatter.write_paragraph()
             with formatter.indentation():
                 formatter.write_text(ABOUT_MODEL)

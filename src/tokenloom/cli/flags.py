@@ -73,6 +73,8 @@ LOAD_FLAGS = [
     flag("--context-length", int, "N", "Most tokens in prompt and reply. Default: the model's own."),
     flag("--cache-bytes", _size, "SIZE", "The KV cache's limit, such as 2GB."),
     flag("--cache-bits", int, "8|16|32", "The KV cache's width. Default: 16, or 32 if exact."),
+    flag("--disk-cache", str, "FOLDER", "Keep prompts' KV cache there, for later runs."),
+    flag("--disk-cache-bytes", _size, "SIZE", "That folder's limit. Default: 10GB."),
     flag("--chat-template", _template, "FILE|TEXT", "A Jinja template in place of the model's."),
     flag("--weights-file", str, "FILE", "Weights to use with MODEL's config and tokenizer."),
     flag("--adapter", str, "FOLDER|ID", "A LoRA adapter in PEFT's format."),

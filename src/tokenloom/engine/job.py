@@ -3,10 +3,16 @@
 import sys
 from abc import ABC, abstractmethod
 from array import array
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from itertools import count
 from typing import Any
 
 from tokenloom.backends import Outcome, Sampling, Work
+
+LOCAL = "local"  # the tenant of a program's own calls
+# Of cache keys, by scope and first token. They are negative, as no token is.
+_FIRST_ENTRIES: dict[tuple[Hashable, int], int] = defaultdict(count(-1, -1).__next__)
 
 
 class Job(ABC):
@@ -23,13 +29,14 @@ class Job(ABC):
         self.sampling: Sampling | None = None  # how its next token is drawn
         self.top: int | None = None  # how many of the likeliest tokens to list beside each
         self.raw = False  # whether it wants whole rows of logits
-        # What the prefix cache matches, with an entry for each position. It must cover all that the KV depends on.
-        self.cache_key = self.tokens
+        self.adapter: str | None = None  # one of the model's named adapters
+        self._cache_key: array[int] | None = None
         self.cacheable = sys.maxsize  # tokens after so many stay out of the prefix cache
         self.reusable_prefix: int | None = None  # tokens that a later request may well share. None is `first_wanted`
         self.cached_tokens: int | None = None  # found in the prefix cache when it first ran
-        # Jobs of one tenant draft from each other's replies, which their speed then reveals. None shares with no one.
-        self.tenant: Hashable | None = "local"
+        # Only jobs of one tenant share prefixes and draft from each other's replies, since their speed reveals both.
+        # None stands for callers who cannot be told apart: they share prefixes, but no replies.
+        self.tenant: str | None = LOCAL
         self.drafting: dict[type, Any] = {}  # what each kind of drafter has learned about it
         self.cancelled = False
         self.error: BaseException | None = None
@@ -44,6 +51,23 @@ class Job(ABC):
         self.replay = 0  # tokens past that which a step has covered, but which its recurrent state has yet to take in
         self.reserved = 0  # while `end` is within this, the KV cache need not be asked for room
         self.last_step: tuple[Work, bytes] | None = None  # with its hidden states, for a drafting head
+
+    @property
+    def cache_scope(self) -> tuple[str | None, str | None]:
+        """What else jobs must have in common to share a prefix. It is settled before they are submitted."""
+        return self.tenant, self.adapter
+
+    @property
+    def cache_key(self) -> "array[int]":
+        """What the prefix cache matches: the tokens, but with a first entry that also stands for the scope."""
+        if (key := self._cache_key) is None:
+            key = self.tokens
+            if self.cache_scope != (LOCAL, None):
+                key = array("i", [_FIRST_ENTRIES[self.cache_scope, key[0]]])
+            self._cache_key = key
+        if len(key) < len(self.tokens):
+            key.extend(self.tokens[len(key) :])
+        return key
 
     @property
     def paused(self) -> bool:

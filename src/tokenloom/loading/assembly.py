@@ -54,6 +54,8 @@ class Assembly:
         stages = [_stage(config, device, parts, options.backend) for device, parts in spans]
         devices = dict.fromkeys(stage.device for stage in stages)
         pools = [_memory(each, [stage for stage in stages if stage.device == each], options) for each in devices]
+        if options.needs_room and not options.cache_bytes:
+            memory.check_room(pools, config.context_length)
         size = memory.cache_size(pools, config.context_length, options.cache_bytes)
         limits = Limits(
             step_tokens=min(stage.step_tokens for stage in stages),
@@ -125,7 +127,7 @@ def _memory(device: str, stages: Sequence[Stage], options: LoadOptions) -> memor
     available, working = placement.budget(options, device), max(stage.working_bytes for stage in stages)
     if native := [stage for stage in stages if isinstance(stage, CpuStage) and not stage.mapped]:
         beside = working + sum(stage.weight_bytes for stage in stages if not isinstance(stage, CpuStage))
-        if memory.should_map(sum(stage.weight_bytes for stage in native), available, beside):
+        if memory.should_map(sum(stage.weight_bytes for stage in native), available, beside, options.needs_room):
             for stage in native:
                 stage.mapped = True
     held = [stage for stage in stages if not stage.mapped]

@@ -1,13 +1,14 @@
 """`load`, and the calls that read only a part of a model."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 from tokenloom.backends.cpu.runtime import Runtime, choose_isa
-from tokenloom.checkpoint.checkpoint import DraftHeadError
+from tokenloom.checkpoint.checkpoint import Checkpoint, DraftHeadError
 from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.engine.draft_model import DraftModel
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.speculation.speculator import Drafter
@@ -18,7 +19,7 @@ from tokenloom.loading.gguf_headers import check_tokenizer
 from tokenloom.loading.options import LoadOptions
 from tokenloom.loading.placement import check_devices
 from tokenloom.loading.routing import read_source
-from tokenloom.loading.sources import Source, resolve
+from tokenloom.loading.sources import ResolvedSource, Source, resolve
 from tokenloom.model import Model, pipeline_of
 from tokenloom.models import has_drafting_heads
 from tokenloom.models.architecture import Architecture
@@ -60,10 +61,13 @@ def load(source: Source, **options: Any) -> Model:
     return Model(load_pipeline(LoadOptions(source, **options)))
 
 
-def load_pipeline(options: LoadOptions) -> Pipeline:
-    """Takes a source to a running model. Whatever can be refused is refused before the weights are read."""
+def load_pipeline(options: LoadOptions, runtime: Runtime | None = None) -> Pipeline:
+    """Takes a source to a running model. Whatever can be refused is refused before the weights are read.
+
+    Models that are given one `runtime` take turns on its threads.
+    """
     check_devices(options)
-    runtime = Runtime(options.thread_count, choose_isa())
+    runtime = runtime or Runtime(options.thread_count, choose_isa())
     files, checkpoint, described = read_source(options)
     if files.ollama:
         from tokenloom.checkpoint.ollama.parameters import with_parameters
@@ -72,13 +76,7 @@ def load_pipeline(options: LoadOptions) -> Pipeline:
     checkpoint = checkpoint.with_generation_of(files.adapter_folder) if files.adapter_folder else checkpoint
     checkpoint.check_generation()
     codec = files.read_codec(checkpoint.tokenizer, options.chat_template)
-    assembly: Assembly | TransformersAssembly
-    if isinstance(described, Architecture):
-        assembly = Assembly(options, checkpoint, described, runtime, files)
-    else:
-        from tokenloom.loading import transformers_assembly
-
-        assembly = transformers_assembly.TransformersAssembly(options, checkpoint, described)
+    assembly = assemble(options, checkpoint, described, runtime, files)
     vocab_size = assembly.vocab_size
     generation_options = OptionReader(vocab_size, checkpoint.generation, options.speculate)
     check_tokenizer_fits(checkpoint, codec, vocab_size)
@@ -125,6 +123,20 @@ def load_pipeline(options: LoadOptions) -> Pipeline:
         device_map=assembly.device_map,
     )
     return Pipeline(Engine(backend, draft, backend.states), codec, generation_options, end_ids, info)
+
+
+def assemble(
+    options: LoadOptions,
+    checkpoint: Checkpoint,
+    described: Architecture | Mapping[str, Tensor],
+    runtime: Runtime,
+    files: ResolvedSource,
+) -> "Assembly | TransformersAssembly":
+    if isinstance(described, Architecture):
+        return Assembly(options, checkpoint, described, runtime, files)
+    from tokenloom.loading import transformers_assembly
+
+    return transformers_assembly.TransformersAssembly(options, checkpoint, described)
 
 
 def _read_draft(

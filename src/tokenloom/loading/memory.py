@@ -53,12 +53,12 @@ class DeviceMemory:
         return f"{self.device}'s memory" if is_gpu(self.device) else "memory"
 
 
-def should_map(weight_bytes: int, available: int, working_bytes: int) -> bool:
+def should_map(weight_bytes: int, available: int, working_bytes: int, needs_room: bool = False) -> bool:
     """Whether native weights go in a file: by default, when they would leave too little memory for the cache."""
     asked = os.environ.get("TOKENLOOM_WEIGHTS") or "auto"
     if checks.one_of("TOKENLOOM_WEIGHTS", asked, ("auto", "file", "memory")) != "auto":
         return asked == "file"
-    if available <= working_bytes or weight_bytes <= 0.9 * (available - working_bytes):
+    if needs_room or available <= working_bytes or weight_bytes <= 0.9 * (available - working_bytes):
         return False
     warnings.warn(
         f"The weights take {format_bytes(weight_bytes)} and {format_bytes(available)} of memory is available, so they "
@@ -142,6 +142,13 @@ def check_fit(pool: DeviceMemory, cache_bytes: int = 0) -> None:
             f"This model needs {format_bytes(pool.taken + cache_bytes)} of {pool.name}, but only "
             f"{format_bytes(pool.available)} is available. {pool.advice}"
         )
+
+
+def check_room(pools: Sequence[DeviceMemory], context_length: int) -> None:
+    """Refuses to load a model whose cache would not hold one text of up to 8,192 tokens."""
+    sizer = _CacheSizer(pools, context_length)
+    for pool in pools:
+        check_fit(pool, sizer.size(sizer.reserved).bytes_in(pool))
 
 
 def check_cache_fits(pool: DeviceMemory, cache_bytes: int, share: int, split: bool = False) -> None:

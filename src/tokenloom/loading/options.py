@@ -23,6 +23,7 @@ _INTEGERS: dict[str, tuple[int, int | None]] = {
     "context_length": (1, _native.MAX_SIZE),
     "cache_bytes": (1, None),
     "cache_bits": (1, None),
+    "disk_cache_bytes": (1, None),
 }
 
 
@@ -34,6 +35,7 @@ class LoadOptions:
     _: KW_ONLY
     weights_file: Source | None = None
     adapter: Source | None = None
+    adapters: Mapping[str, Source] | None = None
     revision: str | None = None
     precision: str = "fast"
     bits: int | None = None
@@ -46,6 +48,8 @@ class LoadOptions:
     context_length: int | None = None
     cache_bytes: int | None = None
     cache_bits: int | None = None
+    disk_cache: Source | None = None
+    disk_cache_bytes: int | None = None
     chat_template: str | None = None
     speculate: bool = True
     draft_model: Source | Model | None = None
@@ -58,6 +62,7 @@ class LoadOptions:
         self.device = _device_name("device", self.device, AUTO)
         self.device_map = None if self.device_map is None else _device_map(self.device_map, self.device)
         self.budgets = {} if self.max_memory is None else _budgets(self.max_memory)  # bytes, by device
+        self.needs_room = False  # to fail, and not map the weights or cut the cache: its caller can free memory
         self.thread_count = check_threads(self.threads)
         for name, bounds in _INTEGERS.items():
             if (value := getattr(self, name)) is not None:
@@ -66,6 +71,12 @@ class LoadOptions:
             checks.refuse("cache_bits", self.cache_bits, "8, 16 or 32")
         if self.chat_template is not None and "{" not in checks.text("chat_template", self.chat_template):
             checks.refuse("chat_template", self.chat_template, "the text of a Jinja template")
+        if self.disk_cache is not None:
+            checks.path("disk_cache", self.disk_cache)
+        elif self.disk_cache_bytes is not None:
+            raise ArgumentError("<opt:disk_cache_bytes> needs <opt:disk_cache>, the folder that it limits")
+        if self.adapters is not None:
+            _check_adapters(self.adapters)
         checks.boolean("speculate", self.speculate)
         checks.boolean("ignore_own_code", self.ignore_own_code)
         if not isinstance(self.draft_model, str | os.PathLike | Model | None):
@@ -97,6 +108,14 @@ def check_group_size(size: int) -> int:
     if size != WHOLE_ROW and (not size or size % GROUP_MULTIPLE):
         checks.refuse("group_size", size, f"a multiple of {GROUP_MULTIPLE}, or -1 for whole rows")
     return size
+
+
+def _check_adapters(adapters: object) -> None:
+    if not isinstance(adapters, Mapping):
+        checks.refuse("adapters", adapters, "a mapping from names to folders or hub ids")
+    for name in adapters:
+        if not checks.text("a name in <opt:adapters>", name):
+            checks.refuse("a name in <opt:adapters>", name, "one or more characters")
 
 
 def _device_name(name: str, value: object, *others: str) -> str:

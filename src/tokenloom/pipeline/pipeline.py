@@ -15,7 +15,7 @@ from tokenloom.engine.job import Job
 from tokenloom.errors import ArgumentError, OutOfMemoryError, TokenloomError
 from tokenloom.inputs import checks
 from tokenloom.inputs.sizes import format_bytes
-from tokenloom.options import OptionReader, ResolvedOptions
+from tokenloom.options import OptionReader, ResolvedOptions, offset_seed
 from tokenloom.pipeline.decoding import SamplerExtras, plan_decoding
 from tokenloom.pipeline.generation import Generation
 from tokenloom.pipeline.prompts import CheckedPrompt, PromptEncoder
@@ -97,10 +97,17 @@ class Pipeline:
         window = "cache_bytes" if info.usable_context_length < info.context_length else "context_length"
         limited_by = "max_tokens" if decoding.max_tokens == options.max_tokens else window
         job = Generation(ids, decoding, options, self.codec, reader, limited_by, streamed, extras.observe)
+        job.adapter = self._adapter(options.adapter_name)
         if self.engine.scheduler.cache.takes_snapshots and chat:
             with suppress(TokenloomError):  # a template may insist on its generation prompt
                 job.reusable_prefix = self._before_generation_prompt(chat, options, ids)
         return job
+
+    def prepare_choices(self, prompt: object, given: Mapping[str, Any], n: int, streamed: bool) -> list[Generation]:
+        """Like `prepare`, for `n` independent replies."""
+        first = self.prepare(prompt, given, streamed)
+        seeds = [offset_seed(first.options.seed, index) for index in range(1, n)]
+        return [first, *(self.prepare(prompt, {**given, "seed": seed}, streamed) for seed in seeds)]
 
     def prepare_score(self, prompt: object, continuation: object, top: int) -> ScoreJob:
         """Checks and encodes a request to score a continuation, or without one the prompt after its first token."""
@@ -195,6 +202,11 @@ class Pipeline:
         closed = replace(chat, ending=Ending.CLOSED)
         bare = self.prompt_ids(closed, options.add_special_tokens, options.parse_special_tokens)
         return sum(1 for _ in takewhile(bool, map(eq, bare, ids[:-1])))
+
+    def _adapter(self, name: str | None) -> str | None:
+        if name is not None and not self.info.adapters:
+            raise ArgumentError("<opt:adapter_name> needs a model that was loaded with <opt:adapters>")
+        return name if name is None else checks.one_of("adapter_name", name, self.info.adapters)
 
     def _check_length(self, tokens: int, room: int = 0) -> None:
         if tokens + room <= (usable := self.info.usable_context_length):

@@ -1,7 +1,8 @@
 """Who may call the server: the Host and Origin headers, and the API key."""
 
-import hmac
+import hashlib
 import re
+from collections.abc import Sequence
 
 from fastapi import Response
 from starlette.datastructures import Headers, MutableHeaders
@@ -14,18 +15,21 @@ from tokenloom.server.config import ServerConfig, is_loopback
 
 
 class AccessMiddleware:
-    """Checks every request before it is routed, so that no route can be left open by mistake."""
+    """Checks every request before it is routed, so that no route can be left open by mistake.
 
-    def __init__(self, app: ASGIApp, api: Api, config: ServerConfig) -> None:
-        self.app = app
-        self._api = api
-        self._key = config.api_key
+    It then goes to the app of the first API that claims it.
+    """
+
+    def __init__(self, apps: Sequence[tuple[Api, ASGIApp]], config: ServerConfig) -> None:
+        self.apps = apps
+        self._tenants = set(map(_tenant_of, config.api_key))
         self._origins = {origin.lower() for origin in config.allow_origin}
         self._hosts = {host.lower() for host in config.allow_host}
         self._any_host = "*" in self._hosts or not (self._hosts or is_loopback(config.host))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, app = Headers(scope=scope), self.app
+        headers = Headers(scope=scope)
+        api, app = next(pair for pair in self.apps if pair[0].claims(scope["path"], headers))
         try:
             self._check_host(headers.get("host", "").lower())
             if origin := self._foreign_origin(headers):
@@ -33,9 +37,9 @@ class AccessMiddleware:
             if origin and scope["method"] == "OPTIONS":
                 app = _preflight(headers)
             elif not (scope["path"] in ("/", "/health") or scope["path"].startswith("/page/")):
-                scope["tenant"] = self._tenant(headers.get("authorization", ""))
+                scope["tenant"] = self._tenant(headers)
         except ApiError as error:
-            app = error_response(self._api, error)
+            app = error_response(api, error)
         await app(scope, receive, send)
 
     def _check_host(self, host: str) -> None:
@@ -52,20 +56,26 @@ class AccessMiddleware:
             raise ApiError(403, f"Pages from {origin!r:.100} are not allowed. Start the server with --allow-origin")
         return origin
 
-    def _tenant(self, authorization: str) -> str | None:
+    def _tenant(self, headers: Headers) -> str | None:
         """Checks the key, and returns the caller's `Job.tenant`. With no key, even on loopback, it may be anyone."""
-        if self._key is None:
+        if not self._tenants:
             return None
-        scheme, _, key = authorization.partition(" ")
-        if not hmac.compare_digest(key.strip().encode(), self._key.encode()) or scheme.lower() != "bearer":
-            message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY"
-            raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-        return f"key {self._key}"  # no key can spell the tenant of the program's own calls
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        for key in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            if (tenant := _tenant_of(key.strip())) in self._tenants:
+                return tenant
+        message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY, or x-api-key: KEY"
+        raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+
+
+def _tenant_of(key: str) -> str:
+    """A digest, so that the time to compare it says nothing of the key."""
+    return hashlib.sha256(key.encode()).hexdigest()
 
 
 def _preflight(asked: Headers) -> Response:
     allowed = {
-        "Access-Control-Allow-Methods": "GET, POST",
+        "Access-Control-Allow-Methods": "GET, POST, DELETE",
         "Access-Control-Allow-Headers": asked.get("access-control-request-headers", ""),
         "Access-Control-Max-Age": "600",
     }

@@ -1,4 +1,4 @@
-"""The ASGI app: an API's routes, the status routes and the page."""
+"""The ASGI app: the APIs' routes, the status routes and the page."""
 
 from functools import partial
 from pathlib import Path
@@ -6,15 +6,14 @@ from pathlib import Path
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
 
-from tokenloom.api.errors import ApiError
-from tokenloom.api.interface import Api, PostEndpoint, ServedModel
-from tokenloom.api.openai.routes import OPENAI
-from tokenloom.model import Model
+from tokenloom.api.errors import ApiError, as_api_error
+from tokenloom.api.interface import Api, Caller, Lookup, PostEndpoint
+from tokenloom.api.openai.routes import openai_api
 from tokenloom.server.access import AccessMiddleware
 from tokenloom.server.bodies import error_response, json_response
 from tokenloom.server.config import ServerConfig
+from tokenloom.server.models import ServedModels
 from tokenloom.server.post import PostResponse, Service
 
 _PAGE_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -27,24 +26,29 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(model: Model, name: str, config: ServerConfig, api: Api = OPENAI) -> ASGIApp:
-    service = Service(ServedModel(model, name), config)
+def create_app(models: ServedModels, config: ServerConfig) -> AccessMiddleware:
+    service = Service(models, config)
+    apps = [(api, _app_of(api, service)) for api in (openai_api(),)]  # the last claims all that is left
+    _add_status(apps[-1][1], service)
+    _add_page(apps[-1][1])
+    return AccessMiddleware(apps, config)
+
+
+def _app_of(api: Api, service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    _add_api(app, service, api)
-    _add_status(app, service)
-    _add_page(app)
-    return AccessMiddleware(app, api, config)
 
+    async def post(path: str, endpoint: PostEndpoint, request: Request) -> Response:
+        return PostResponse(service, api, path, endpoint=endpoint)
 
-def _add_api(app: FastAPI, service: Service, api: Api) -> None:
-    async def post(endpoint: PostEndpoint, request: Request) -> Response:
-        return PostResponse(service, api, endpoint)
-
-    async def get(request: Request) -> Response:
+    async def look_up(path: str, lookup: Lookup, request: Request) -> Response:
+        caller = Caller(service.models, request.scope["tenant"], request.query_params)
+        answer = partial(lookup, caller, **request.path_params)
+        if request.method == "POST":
+            return PostResponse(service, api, path, lookup=answer)
         try:
-            return json_response(api.gets[request.scope["route"].path](service.served, **request.path_params))
-        except ApiError as error:
-            return error_response(api, error)
+            return json_response(await service.in_thread(answer))
+        except Exception as error:
+            return error_response(api, as_api_error(error))
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
@@ -54,9 +58,11 @@ def _add_api(app: FastAPI, service: Service, api: Api) -> None:
         return error_response(api, ApiError(error.status_code, message, headers=error.headers))
 
     for path, endpoint in api.posts.items():
-        app.add_route(path, partial(post, endpoint), ["POST"])
-    for path in api.gets:
-        app.add_api_route(path, get)
+        app.add_route(path, partial(post, path, endpoint), ["POST"])
+    for route, lookup in api.lookups.items():
+        method, path = route.split()
+        app.add_route(path, partial(look_up, path, lookup), [method])
+    return app
 
 
 def _add_status(app: FastAPI, service: Service) -> None:

@@ -18,9 +18,19 @@ def error_response(api: Api, error: ApiError) -> Response:
     return json_response(api.error_body(error), error.status, error.headers)
 
 
-async def read_body(request: Request, seconds: float) -> bytes:
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+def check_content_type(api: Api, headers: Mapping[str, str]) -> None:
+    """Another site's form or script can send any type but JSON's without asking first.
+
+    Where an API's own clients do so too, it is the Origin check that keeps pages out. So a browser must give an Origin.
+    """
+    if headers.get("content-type", "").partition(";")[0].strip().lower() == "application/json":
+        return
+    hides_origin = "origin" not in headers and ("referer" in headers or "sec-fetch-site" in headers)
+    if hides_origin or not api.any_content_type:
         raise ApiError(415, "The body must be JSON. Send the header Content-Type: application/json")
+
+
+async def read_body(request: Request, seconds: float) -> bytes:
     _check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     try:

@@ -21,9 +21,9 @@ def is_loopback(host: str) -> bool:
 class ServerConfig:
     host: str = "127.0.0.1"
     port: int = 8000
-    api_key: str | None = field(default=None, repr=False)
+    api_key: tuple[str, ...] = field(default=(), repr=False)
     no_api_key: bool = False
-    served_name: str | None = None
+    served_name: tuple[str, ...] = ()
     allow_origin: tuple[str, ...] = ()
     allow_host: tuple[str, ...] = ()
     max_requests: int = 256
@@ -32,7 +32,7 @@ class ServerConfig:
     drain_timeout: float = 30
 
     def __post_init__(self) -> None:
-        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
+        if not all(re.fullmatch(r"[!-~]+", key) for key in self.api_key):
             raise ArgumentError("--api-key must be one or more ASCII letters, digits and punctuation marks")
         for origin in self.allow_origin:
             if not re.fullmatch(r"\*|[a-zA-Z][\w+.-]*://[^/\s*]+", origin):

@@ -18,7 +18,7 @@ _GAUGES = {
 
 
 class Metrics:
-    def __init__(self, engine: Engine, open_requests: Callable[[], int]) -> None:
+    def __init__(self, engines: Callable[[], list[Engine]], open_requests: Callable[[], int]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         counter = partial(Counter, namespace="tokenloom", registry=registry)
@@ -31,8 +31,13 @@ class Metrics:
         self._first = histogram("first_token_seconds", "From a request to a choice's first token")
         self._total = histogram("completion_seconds", "From a request to a choice's last token")
         gauge("requests_open", "Requests that count against --max-requests").set_function(open_requests)
+        gauge("models_loaded", "Models that are in memory").set_function(lambda: len(engines()))
+
+        def total(field: str) -> int:
+            return sum(getattr(engine.stats(), field) for engine in engines())
+
         for field, (name, meaning) in _GAUGES.items():
-            gauge(name, meaning).set_function(partial(lambda field: getattr(engine.stats(), field), field))
+            gauge(name, meaning).set_function(partial(total, field))
 
     def record(self, usage: Usage, completions: Iterable[Completion]) -> None:
         self._prompt.inc(usage.prompt_tokens)

@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
@@ -12,28 +13,28 @@ from starlette.types import Receive, Scope, Send
 from tokenloom.api.errors import ApiError, as_api_error
 from tokenloom.api.fields import Fields
 from tokenloom.api.interface import Api, PostEndpoint, Reply, ServedModel
-from tokenloom.engine.scheduler import SchedulingPolicy
 from tokenloom.inputs import checks
 from tokenloom.inputs.strict_json import parse_json
 from tokenloom.pipeline.awaiting import PieceReader, finish
-from tokenloom.server.bodies import error_response, json_response, read_body
+from tokenloom.server.bodies import check_content_type, error_response, json_response, read_body
 from tokenloom.server.config import ServerConfig
 from tokenloom.server.metrics import Metrics
+from tokenloom.server.models import ServedModels
 
 T = TypeVar("T")
 _HUNG_UP = 499
+_QUICK_BYTES = 2**14  # such a body is parsed in less time than it takes to hand it to a thread
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]  # or nginx holds the events back
 
 
 class Service:
     """The state that all of a server's requests share."""
 
-    def __init__(self, served: ServedModel, config: ServerConfig) -> None:
-        served.pipeline.engine.set_policy(SchedulingPolicy(prefill_chunk=config.prompt_chunk))
-        self.served = served
+    def __init__(self, models: ServedModels, config: ServerConfig) -> None:
+        self.models = models
         self.config = config
         self.open_requests = 0
-        self.metrics = Metrics(served.pipeline.engine, lambda: self.open_requests)
+        self.metrics = Metrics(models.engines, lambda: self.open_requests)
         self._threads = ThreadPoolExecutor(4, "tokenloom-request")
 
     async def in_thread(self, work: Callable[[], T]) -> T:
@@ -42,13 +43,25 @@ class Service:
 
 
 class PostResponse(Response):
-    """Does a request's work as it is sent, so that one task owns its jobs and its place among the open requests."""
+    """Does a request's work as it is sent, so that one task owns its jobs and its place among the open requests.
 
-    def __init__(self, service: Service, api: Api, endpoint: PostEndpoint) -> None:
+    An `endpoint` is handed the model that the body names, and a `lookup` only the body. `route` labels the metrics.
+    """
+
+    def __init__(
+        self,
+        service: Service,
+        api: Api,
+        route: str,
+        endpoint: PostEndpoint | None = None,
+        lookup: Callable[[Fields], dict[str, Any]] | None = None,
+    ) -> None:
         super().__init__()
         self._service = service
         self._api = api
+        self._route = route
         self._endpoint = endpoint
+        self._lookup = lookup
         self._streaming: Reply | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -65,7 +78,7 @@ class PostResponse(Response):
             status = failure.status
         finally:
             service.open_requests -= 1
-        service.metrics.requests.labels(scope["path"], status).inc()
+        service.metrics.requests.labels(self._route, status).inc()
         if isinstance(response, str):
             await self._write(response, more=False)
         elif response:
@@ -77,29 +90,30 @@ class PostResponse(Response):
         if self._service.open_requests > config.max_requests:
             message = f"The server has {config.max_requests} requests open, which is its --max-requests. Try again"
             raise ApiError(429, message, code="rate_limit_exceeded", headers={"Retry-After": "1"})
+        check_content_type(self._api, request.headers)
         body = await read_body(request, config.client_timeout)
         try:
             async with asyncio.timeout(None) as connected:
                 watcher = asyncio.create_task(_expire_on_hang_up(request.receive, connected))
                 try:
-                    reply = await self._service.in_thread(lambda: self._prepare(body, request.scope["tenant"]))
-                    return await self._generate(reply) if isinstance(reply, Reply) else reply
+                    return await self._run(body, request.scope["tenant"])
                 finally:
                     watcher.cancel()
         except TimeoutError:
             raise ClientDisconnect from None
 
-    def _prepare(self, body: bytes, tenant: str | None) -> Reply | Response:
-        service, fields = self._service, Fields(parse_json(body, "The body"))
-        name = fields.get("model", checks.text)
-        if service.config.served_name and name is not None:
-            service.served.check_name(name)
-        reply = self._endpoint(service.served, fields)
-        if not isinstance(reply, Reply):
-            return json_response(reply)
-        for job in reply.jobs:
-            job.tenant = tenant
-        return reply
+    async def _run(self, body: bytes, tenant: str | None) -> Response | str:
+        service, endpoint = self._service, self._endpoint
+        if len(body) <= _QUICK_BYTES:
+            fields = _read_fields(body)
+        else:
+            fields = await service.in_thread(lambda: _read_fields(body))
+        if endpoint is None:
+            assert self._lookup is not None
+            return json_response(await service.in_thread(partial(self._lookup, fields)))
+        async with service.models.serving(fields.get("model", checks.text), tenant) as served:
+            reply = await service.in_thread(lambda: _prepare(endpoint, served, fields))
+            return await self._generate(reply) if isinstance(reply, Reply) else reply
 
     async def _generate(self, reply: Reply) -> Response | str:
         service, pipeline = self._service, reply.served.pipeline
@@ -124,6 +138,19 @@ class PostResponse(Response):
     async def _write(self, events: str, more: bool = True) -> None:
         if self._streaming and (events or not more):
             await self._send({"type": "http.response.body", "body": events.encode(), "more_body": more})
+
+
+def _read_fields(body: bytes) -> Fields:
+    return Fields(parse_json(body, "The body"))
+
+
+def _prepare(endpoint: PostEndpoint, served: ServedModel, fields: Fields) -> Reply | Response:
+    reply = endpoint(served, fields)
+    if not isinstance(reply, Reply):
+        return json_response(reply)
+    for job in (*reply.jobs, *reply.scores):
+        job.tenant = served.tenant
+    return reply
 
 
 async def _expire_on_hang_up(receive: Receive, connected: asyncio.Timeout) -> None:

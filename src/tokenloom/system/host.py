@@ -76,3 +76,8 @@ def available_memory(root: Path = Path("/")) -> int:
     if data_limit != resource.RLIM_INFINITY:
         limits.append(data_limit - 1024 * (_number(_words(root / "proc/self/status"), "VmData:") or 0))
     return max(0, min(limits))
+
+
+def is_short_of_memory() -> bool:
+    """Whether this process should give back what it can do without."""
+    return available_memory() < 256 * 2**20

@@ -10,7 +10,6 @@ from tokenloom.api.interface import Reply, ServedModel, sse_event
 from tokenloom.api.openai.errors import error_body
 from tokenloom.errors import ArgumentError, CheckpointError
 from tokenloom.inputs import checks
-from tokenloom.options import offset_seed
 from tokenloom.results import Completion
 
 MAX_CHOICES = 128
@@ -36,9 +35,7 @@ class ChoicesReply(Reply):
             raise ApiError(400, f"n times the number of prompts is {count}, and the limit is {MAX_CHOICES}", field="n")
         for index, prompt in enumerate(prompts):
             try:
-                for choice in range(self.n):
-                    seed = {"seed": offset_seed(options["seed"], choice)} if choice and "seed" in options else {}
-                    self.jobs.append(self.served.pipeline.prepare(prompt, options | seed, self.stream))
+                self.jobs += self.served.prepare(prompt, options, self.stream, self.n)
             except (ArgumentError, CheckpointError) as error:
                 if len(prompts) == 1:
                     raise

@@ -136,7 +136,7 @@ class ResponseReply(Reply):
         super().__init__(served, fields)
         [messages], options = read_response(fields)
         fields.finish()
-        self.jobs = [served.pipeline.prepare(messages, options, streamed=True)]
+        self.jobs = served.prepare(messages, options, streamed=True)
         self._echoed = {name: usual if (own := fields.get(name)) is None else own for name, usual in _ECHOED.items()}
         self._items: list[OutputItem] = []
         self._calls: dict[int, FunctionCallItem] = {}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenloom.api.interface import Api, ServedModel
+from tokenloom.api.interface import Api, Caller, ModelCard
 from tokenloom.api.openai.chat import ChatReply
 from tokenloom.api.openai.completions import CompletionReply
 from tokenloom.api.openai.errors import error_body
@@ -10,37 +10,40 @@ from tokenloom.api.openai.responses import ResponseReply
 from tokenloom.api.openai.tokens import detokenize, tokenize
 
 
-def _list_models(served: ServedModel) -> dict[str, Any]:
-    return {"object": "list", "data": [_describe_model(served, served.name)]}
+def _list_models(caller: Caller) -> dict[str, Any]:
+    return {"object": "list", "data": [_describe(card) for card in caller.models.cards()]}
 
 
-def _describe_model(served: ServedModel, name: str) -> dict[str, Any]:
-    served.check_name(name)
-    return {
-        "id": name,
-        "object": "model",
-        "created": served.created,
-        "owned_by": "tokenloom",
-        "context_length": served.pipeline.info.usable_context_length,
-        "has_chat_template": served.pipeline.info.has_chat_template,
-        "defaults": served.pipeline.options.interactive_defaults,
-    }
+def _describe_model(caller: Caller, name: str) -> dict[str, Any]:
+    card = caller.models.card(name)
+    return _describe(card) | {"has_chat_template": card.read_codec().template is not None}
 
 
-OPENAI = Api(
-    posts={
-        "/v1/chat/completions": ChatReply,
-        "/v1/completions": CompletionReply,
-        "/v1/responses": ResponseReply,
-        "/tokenize": tokenize,
-        "/detokenize": detokenize,
-    },
-    gets={"/v1/models": _list_models, "/v1/models/{name:path}": _describe_model},
-    unsupported={
-        "/v1/embeddings": "Embeddings are not supported",
-        "/v1/images": "Images are not supported",
-        "/v1/audio": "Audio is not supported",
-        "/v1/responses/": "Responses are not stored, and can only be created",
-    },
-    error_body=error_body,
-)
+def _describe(card: ModelCard) -> dict[str, Any]:
+    described = {"id": card.name, "object": "model", "created": card.modified, "owned_by": "tokenloom"}
+    described |= {"context_length": card.context_length, "loaded": card.loaded is not None}
+    if card.loaded:
+        described["has_chat_template"] = card.loaded.info.has_chat_template
+        described["defaults"] = card.loaded.options.interactive_defaults
+    return described
+
+
+def openai_api() -> Api:
+    return Api(
+        claims=lambda path, headers: True,
+        posts={
+            "/v1/chat/completions": ChatReply,
+            "/v1/completions": CompletionReply,
+            "/v1/responses": ResponseReply,
+            "/tokenize": tokenize,
+            "/detokenize": detokenize,
+        },
+        lookups={"GET /v1/models": _list_models, "GET /v1/models/{name:path}": _describe_model},
+        unsupported={
+            "/v1/embeddings": "Embeddings are not supported",
+            "/v1/images": "Images are not supported",
+            "/v1/audio": "Audio is not supported",
+            "/v1/responses/": "Responses are not stored, and can only be created",
+        },
+        error_body=error_body,
+    )

@@ -33,7 +33,7 @@ class KVCache:
     def plan(self, job: Job, end: int) -> Work:
         """Returns the job's part in the next step, which stops at `end` or sooner. It may be planned again."""
         wanted = end - job.first_wanted if end > job.first_wanted else 0
-        return Work(job.tokens, self.tables[job].pages, job.computed, end - job.computed, wanted)
+        return Work(job.tokens, self.tables[job].pages, job.computed, end - job.computed, wanted, adapter=job.adapter)
 
     def next_shared(self, job: Job, work: Work) -> int:
         """Returns the length of the job's next prefix that others should wait for and reuse, or 0."""
