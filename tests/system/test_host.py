@@ -1,6 +1,7 @@
 """Threads, memory and instruction sets, on described machines."""
 
 import os
+import resource
 
 import pytest
 
@@ -45,11 +46,50 @@ def test_threads_are_the_least_of_affinity_and_quota(tmp_path, monkeypatch, file
         (V2 | {"pod/memory.max": "max"}, 8192),
         (V2 | {"pod/memory.max": "5000", "pod/memory.stat": "anon 1000\nfile 3000\n"}, 4000),
         (V1 | {"memory/box/memory.limit_in_bytes": "5000", "memory/box/memory.stat": "total_rss 2000\n"}, 3000),
+        (V2 | {"pod/memory.max": "max", "pod/memory.high": "3000", "pod/memory.stat": "anon 1000\n"}, 2000),
+        (V2 | {"pod/memory.max": "5000", "pod/box/memory.high": "6000", "pod/memory.high": "max"}, 5000),
+        (V2 | {"pod/memory.high": "3000", "pod/memory.stat": "anon 3500\n"}, 0),
+        (V2 | {"pod/memory.max": "5000", "pod/memory.stat": "anon 1000\nfile 3000\nshmem 500\n"}, 3500),
+        (V1 | {"memory/box/memory.limit_in_bytes": "5000", "memory/box/memory.stat": "total_rss 0 shmem 9"}, 5000),
     ],
 )
 def test_available_memory(tmp_path, files, available):
     meminfo = {"proc/meminfo": "MemTotal: 99 kB\nMemAvailable: 8 kB\n"}
     assert host.available_memory(machine(tmp_path, files | meminfo)) == available
+
+
+def group(limit, size, **held):
+    statistics = "".join(f"{name} {int(gigabytes * 1e9)}\n" for name, gigabytes in held.items())
+    return V2 | {f"pod/memory.{limit}": str(int(size * 1e9)), "pod/memory.stat": statistics}
+
+
+@pytest.mark.parametrize(
+    ("total", "available", "files", "short"),
+    [
+        (21, 1.2, {}, False),
+        (21, 0.9, {}, True),
+        (4, 0.4, {}, True),
+        (1000, 5, {}, False),
+        (1000, 4, {}, True),
+        (21, 20, group("max", 0.25, anon=0.2), False),
+        (21, 20, group("max", 0.25, anon=0.23), True),
+        (21, 20, group("high", 8, anon=7.6), True),
+        (21, 20, group("max", 8, anon=1, file=7, file_mapped=7), False),  # the weights are a mapped file
+        (21, 20, group("max", 8, anon=1, file=7, shmem=7), True),
+        (21, 0.9, group("max", 8, anon=1), True),
+    ],
+)
+def test_memory_is_short_by_the_size_of_the_machine_or_group(tmp_path, total, available, files, short):
+    meminfo = f"MemTotal: {int(total * 1e6)} kB\nMemFree: 9 kB\nMemAvailable: {int(available * 1e6)} kB\n"
+    assert host.is_short_of_memory(machine(tmp_path, files | {"proc/meminfo": meminfo})) == short
+
+
+@pytest.mark.parametrize("limit", [resource.RLIMIT_AS, resource.RLIMIT_DATA])
+def test_reserved_address_space_is_not_available_and_is_no_shortage(tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (2**30 if kind == limit else resource.RLIM_INFINITY,) * 2)
+    files = {"proc/meminfo": "MemTotal: 9000000 kB\nMemAvailable: 8000000 kB\n"}
+    root = machine(tmp_path, files | {"proc/self/status": "VmSize: 1048576 kB\nVmData: 1048576 kB\n"})
+    assert (host.available_memory(root), host.is_short_of_memory(root)) == (0, False)
 
 
 @pytest.mark.parametrize(

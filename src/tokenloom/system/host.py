@@ -2,6 +2,7 @@
 
 import os
 import resource
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -63,21 +64,37 @@ def usable_cpus(root: Path = Path("/")) -> int:
     return max(1, min(limits))
 
 
+def _memory_pools(root: Path) -> Iterator[tuple[int, int]]:
+    """The size and the available bytes of the machine's memory, and of each control group that has less."""
+    words = _words(root / "proc/meminfo")
+    total = 1024 * (_number(words, "MemTotal:") or 0) or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free = _number(words, "MemAvailable:")
+    yield total, total if free is None else 1024 * free
+    for group in _control_groups(root, "memory"):
+        limits = (_number(_words(group / name)) for name in ("memory.max", "memory.high", "memory.limit_in_bytes"))
+        if (limit := min((each for each in limits if each is not None), default=total)) < total:
+            words = _words(group / "memory.stat")  # cached files give way, unless they live only in memory
+            held = ("total_rss", "total_shmem") if "total_rss" in words else ("anon", "shmem")
+            yield limit, limit - sum(_number(words, name) or 0 for name in held)
+
+
+def _left_under(limit: int, used: str, root: Path) -> int:
+    if (most := resource.getrlimit(limit)[0]) == resource.RLIM_INFINITY:
+        return sys.maxsize
+    return most - 1024 * (_number(_words(root / "proc/self/status"), used) or 0)
+
+
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can be taken without swapping or meeting a limit of this process or its control group."""
-    free = _number(_words(root / "proc/meminfo"), "MemAvailable:")
-    limits = [free * 1024 if free is not None else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for group in _control_groups(root, "memory"):
-        limit = _number(_words(group / "memory.max") or _words(group / "memory.limit_in_bytes"))
-        if limit is not None:
-            statistics = _words(group / "memory.stat")  # cached files give way, so only anonymous memory counts
-            limits.append(limit - (_number(statistics, "anon") or _number(statistics, "total_rss") or 0))
-    data_limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
-    if data_limit != resource.RLIM_INFINITY:
-        limits.append(data_limit - 1024 * (_number(_words(root / "proc/self/status"), "VmData:") or 0))
+    limits = [free for _, free in _memory_pools(root)]
+    limits += _left_under(resource.RLIMIT_DATA, "VmData:", root), _left_under(resource.RLIMIT_AS, "VmSize:", root)
     return max(0, min(limits))
 
 
-def is_short_of_memory() -> bool:
-    """Whether this process should give back what it can do without."""
-    return available_memory() < 256 * 2**20
+def is_short_of_memory(root: Path = Path("/")) -> bool:
+    """Whether the machine or a control group is nearly full, so that this process should give back what it can.
+
+    That is within a twentieth of its size, kept between 512 MiB and 4 GiB, but never more than an eighth. Limits on
+    address space do not count: they are met by reserving, and giving pages back would not help.
+    """
+    return any(free < min(size // 8, max(size // 20, 2**29), 2**32) for size, free in _memory_pools(root))
