@@ -4,7 +4,7 @@ import bisect
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tokenloom import _native
@@ -13,6 +13,7 @@ from tokenloom.backends.stages import PAGE_TOKENS, Stage
 from tokenloom.errors import ArgumentError, OutOfMemoryError
 from tokenloom.inputs import checks
 from tokenloom.inputs.sizes import format_bytes
+from tokenloom.system import address_space, host
 
 _RESERVED_TOKENS = 8192
 _CHUNK_TOKENS = 256  # of a prompt, which pass through window pages in one step
@@ -43,6 +44,7 @@ class DeviceMemory:
     window: int = 0
     window_page_bytes: int = 0
     state_bytes: int = 0
+    kind: str = "memory"
 
     @property
     def spare(self) -> int:
@@ -50,7 +52,21 @@ class DeviceMemory:
 
     @property
     def name(self) -> str:
-        return f"{self.device}'s memory" if is_gpu(self.device) else "memory"
+        return f"{self.device}'s memory" if is_gpu(self.device) else self.kind
+
+
+def within_address_space(pool: DeviceMemory, mapped_bytes: int) -> DeviceMemory:
+    """Returns the CPU's pool as `ulimit -v` leaves it, if that is tighter. There, weights in a file count too."""
+    if is_gpu(pool.device) or address_space.limit() is None:
+        return pool
+    limited = replace(
+        pool,
+        available=host.free_address_space(),
+        taken=pool.taken + mapped_bytes + address_space.headroom(),
+        advice=f"{address_space.advice()}. While a model loads, both its files and its weights count",
+        kind="address space",
+    )
+    return limited if limited.spare < pool.spare else pool
 
 
 def should_map(weight_bytes: int, available: int, working_bytes: int, needs_room: bool = False) -> bool:
@@ -59,6 +75,8 @@ def should_map(weight_bytes: int, available: int, working_bytes: int, needs_room
     if checks.one_of("TOKENLOOM_WEIGHTS", asked, ("auto", "file", "memory")) != "auto":
         return asked == "file"
     if needs_room or available <= working_bytes or weight_bytes <= 0.9 * (available - working_bytes):
+        return False
+    if weight_bytes > 0.9 * (host.free_address_space() - working_bytes):  # a file would need just as much of that
         return False
     warnings.warn(
         f"The weights take {format_bytes(weight_bytes)} and {format_bytes(available)} of memory is available, so they "

@@ -53,9 +53,13 @@ def cache_folder() -> Path:
     return Path(os.path.expanduser(chosen))
 
 
+def visible_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def usable_cpus(root: Path = Path("/")) -> int:
     """Counts the CPUs that the affinity mask and the quota allow, rounding down. Spinning past a quota is ruinous."""
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    limits = [visible_cpus()]
     for group in _control_groups(root, "cpu"):
         words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         quota, period = _number(words), _number(words[1:])
@@ -81,14 +85,18 @@ def _memory_pools(root: Path) -> Iterator[tuple[int, int]]:
 def _left_under(limit: int, used: str, root: Path) -> int:
     if (most := resource.getrlimit(limit)[0]) == resource.RLIM_INFINITY:
         return sys.maxsize
-    return most - 1024 * (_number(_words(root / "proc/self/status"), used) or 0)
+    return max(0, most - 1024 * (_number(_words(root / "proc/self/status"), used) or 0))
+
+
+def free_address_space(root: Path = Path("/")) -> int:
+    """Bytes that can still be mapped or reserved under `ulimit -v`."""
+    return _left_under(resource.RLIMIT_AS, "VmSize:", root)
 
 
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can be taken without swapping or meeting a limit of this process or its control group."""
     limits = [free for _, free in _memory_pools(root)]
-    limits += _left_under(resource.RLIMIT_DATA, "VmData:", root), _left_under(resource.RLIMIT_AS, "VmSize:", root)
-    return max(0, min(limits))
+    return max(0, min(*limits, _left_under(resource.RLIMIT_DATA, "VmData:", root), free_address_space(root)))
 
 
 def is_short_of_memory(root: Path = Path("/")) -> bool:

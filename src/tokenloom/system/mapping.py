@@ -1,13 +1,15 @@
 """Mapped memory and mapped files, which cost nothing until they are touched."""
 
 import contextlib
+import errno
 import mmap
 import os
 from collections.abc import Sequence
 from typing import BinaryIO
 
-from tokenloom.errors import OutOfMemoryError
+from tokenloom.errors import OutOfMemoryError, literal
 from tokenloom.inputs.sizes import format_bytes
+from tokenloom.system import address_space, host
 
 _ACCESS = {"read": mmap.ACCESS_READ, "write": mmap.ACCESS_WRITE, "copy": mmap.ACCESS_COPY}
 
@@ -17,9 +19,10 @@ def reserve(size: int, purpose: str) -> memoryview:
     try:
         return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
     except (OSError, OverflowError):
+        advice = address_space.advice() if address_space.limit() else "Raise this process's memory limit"
         raise OutOfMemoryError(
-            f"The system refused {format_bytes(size)} of memory for {purpose}. Raise this process's memory limit, or "
-            "use fewer bits, a smaller <opt:cache_bytes> or a smaller model"
+            f"The system refused {format_bytes(size)} of memory for {purpose}. {advice}, or use fewer bits, a smaller "
+            "<opt:cache_bytes> or a smaller model"
         ) from None
 
 
@@ -58,7 +61,16 @@ def touch_from(cpus: Sequence[int], parts: Sequence[memoryview], threads: int) -
 
 def map_file(file: BinaryIO, access: str = "read", start: int = 0, size: int = 0) -> mmap.mmap:
     """Maps `size` bytes of a file, or all the rest. `start` must be a multiple of the system's allocation unit."""
-    return mmap.mmap(file.fileno(), size, access=_ACCESS[access], offset=start)
+    try:
+        return mmap.mmap(file.fileno(), size, access=_ACCESS[access], offset=start)
+    except OSError as error:
+        if error.errno != errno.ENOMEM or not address_space.limit():
+            raise
+        size = size or os.fstat(file.fileno()).st_size - start
+        raise OutOfMemoryError(
+            f"Mapping {literal(str(file.name))} needs {format_bytes(size)} of address space, but only "
+            f"{format_bytes(host.free_address_space())} is available. {address_space.advice()}"
+        ) from None
 
 
 def prefetch(mapping: mmap.mmap, start: int, size: int) -> None:
