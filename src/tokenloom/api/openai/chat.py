@@ -10,26 +10,23 @@ from tokenloom.api.openai.logprobs import MAX_LOGPROBS, chat_entries
 from tokenloom.api.openai.messages import read_chat_choice, read_chat_tools, read_messages, tool_options
 from tokenloom.inputs import checks
 from tokenloom.results import Completion, Piece, Token, ToolCall, ToolCallDelta
+from tokenloom.text.codec import Codec
 
 
-def read_chat(fields: Fields) -> shared.ParsedBody:
+def read_chat(fields: Fields, codec: Codec | None = None) -> shared.ParsedBody:
     options, messages = shared.read_options(fields), read_messages(fields)
     options |= {
         "split_reasoning": True,
         "logprobs": _read_logprobs(fields),
-        **shared.read_max_tokens(fields, "max_completion_tokens", "max_tokens"),
-        **shared.read_template_args(fields, shared.read_effort(fields, "reasoning_effort")),
-        **shared.read_format(fields.inner("response_format"), options, nested=True),
+        **shared.read_template_options(fields, codec),
         **tool_options(fields, read_chat_tools(fields), read_chat_choice(fields)),
     }
-    shared.read_hosting_fields(fields)
+    shared.read_format(fields.inner("response_format"), options)
+    fields.labels("store")
     fields.unsupported("modalities", ["text"], why="replies are text")
     fields.unsupported("audio", why="replies are text")
     fields.unsupported("functions", [], why="use tools")
     fields.unsupported("function_call", "none", why="use tool_choice")
-    fields.unsupported("verbosity", "medium")
-    fields.unsupported("prediction")
-    fields.unsupported("web_search_options")
     return [messages], options
 
 
@@ -49,7 +46,7 @@ class ChatReply(ChoicesReply):
 
     def __init__(self, served: ServedModel, fields: Fields) -> None:
         super().__init__(served, fields)
-        prompts, options = read_chat(fields)
+        prompts, options = read_chat(fields, served.pipeline.codec)
         fields.finish()
         self.prepare(prompts, options)
 

@@ -26,7 +26,7 @@ class ChoicesReply(Reply):
         super().__init__(served, fields)
         self.n = fields.get("n", checks.integer, 1, MAX_CHOICES) or 1
         stream_options = fields.inner("stream_options")
-        stream_options.unsupported("include_obfuscation", False)
+        stream_options.labels("include_obfuscation", "continuous_usage_stats")
         self._include_usage = stream_options.flag("include_usage")
         self._head = {"id": self.id, "object": self.chunk_object, "created": self.created, "model": served.name}
 

@@ -16,11 +16,8 @@ from tokenloom.results import Completion, Piece, Token
 
 def read_completion(fields: Fields, choices: int = 1) -> shared.ParsedBody:
     options, prompts = shared.read_options(fields), fields.need("prompt", _prompts)
-    options |= {
-        "logprobs": fields.get("logprobs", checks.integer, 0, MAX_LOGPROBS),
-        **shared.read_max_tokens(fields, "max_tokens"),
-        **shared.read_format(fields.inner("response_format"), options, nested=True),
-    }
+    options["logprobs"] = fields.get("logprobs", checks.integer, 0, MAX_LOGPROBS)
+    shared.read_format(fields.inner("response_format"), options)
     fields.unsupported("best_of", choices, 1)
     fields.unsupported("suffix", "")
     return prompts, options

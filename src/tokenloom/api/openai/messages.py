@@ -14,7 +14,7 @@ def read_text(holder: Fields, name: str, kinds: tuple[str, ...] = ("text",)) -> 
     texts = []
     for part in holder.each(name):
         texts.append(part.need("refusal" if part.kind(kinds) == "refusal" else "text", checks.text))
-        part.unsupported("prompt_cache_breakpoint")
+        part.labels("prompt_cache_breakpoint", "cache_control")
         for echoed in ("annotations", "logprobs", "parsed"):  # clients send a reply's parts back whole
             part.get(echoed)
     return "".join(texts)

@@ -3,66 +3,70 @@
 from typing import Any, TypeAlias
 
 from tokenloom.api.fields import Fields, an_object
+from tokenloom.api.sampling import constrain, count_or_none, read_sampling
+from tokenloom.api.thinking import EFFORTS, thinking_variables
 from tokenloom.chat.conversation import CONTINUE, NEW_TURN
 from tokenloom.inputs import checks
-from tokenloom.options import HTTP_OPTIONS
-
-STATELESS = "the server keeps nothing between requests"
+from tokenloom.text.codec import Codec
 
 ParsedBody: TypeAlias = tuple[list[Any], dict[str, Any]]  # the prompts, and their options
 
+_HINTS = (
+    *("user", "metadata", "client_metadata", "safety_identifier", "service_tier", "verbosity", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "storage_routing"),
+    *("access_programs", "web_search_options", "reasoning_format", "include_reasoning"),
+)
+
 
 def read_options(fields: Fields) -> dict[str, Any]:
-    fields.labels("user")
-    options = {name: value for name in HTTP_OPTIONS if (value := fields.get(name)) is not None}
-    if options.get("seed") == -1:  # other servers' spelling of a random seed
-        del options["seed"]
-    return options
+    fields.labels(*_HINTS)
+    fields.unsupported("moderation")
+    return read_sampling(fields)
 
 
-def read_max_tokens(fields: Fields, *names: str) -> dict[str, Any]:
-    given = {value for name in names if (value := fields.get(name, checks.integer, 0)) is not None}
-    if len(given) > 1:
-        fields.refuse(names[0], f"and {names[1]} disagree. Send one")
-    return {"max_tokens": given.pop()} if given else {}
-
-
-def read_template_args(fields: Fields, effort: object = None) -> dict[str, Any]:
-    """Reads the chat template's variables, which other servers call `chat_template_kwargs`."""
-    variables = {"enable_thinking": False} if effort == "none" else {}
-    for name in (NEW_TURN, CONTINUE):  # vLLM takes these as fields
-        if (value := fields.get(name, checks.boolean)) is not None:
+def read_template_options(fields: Fields, codec: Codec | None) -> dict[str, Any]:
+    """Reads thinking, and the chat template's variables, which other servers call `chat_template_kwargs`."""
+    wish, budget = _read_thinking(fields)
+    variables = thinking_variables(wish, codec)
+    for name, check in ((NEW_TURN, checks.boolean), (CONTINUE, checks.boolean), ("documents", checks.plain_data)):
+        if (value := fields.get(name, check)) is not None:  # vLLM takes these as fields
             variables[name] = value
     for name in ("chat_template_kwargs", "template_args"):
         variables |= fields.get(name, an_object) or {}
-    return {"template_args": variables} if variables else {}
+    fields.unsupported("chat_template", why="the server takes one when it starts")
+    return ({"template_args": variables} if variables else {}) | ({} if budget is None else {"thinking_budget": budget})
 
 
-def read_effort(fields: Fields, name: str) -> object:
-    fields.unsupported(name, "medium", "none", why='thinking can only be turned off, with "none"')
-    return fields.get(name)
+def _switch_or_effort(name: str, value: object) -> bool | str:
+    return value if isinstance(value, bool) else checks.one_of(name, value, EFFORTS)
 
 
-def read_format(format: Fields, options: dict[str, Any], nested: bool) -> dict[str, Any]:
-    """Reads `response_format`, whose schema is `nested` one deeper, or the Responses API's `text.format`."""
+def _read_thinking(fields: Fields) -> tuple[bool | str | None, int | None]:
+    """Reads the wish for thinking, and its budget, as OpenAI, OpenRouter, Anthropic, Qwen and Ollama spell them."""
+    reasoning = fields.inner("reasoning")
+    reasoning.labels("summary", "generate_summary", "context", "exclude", "mode", "experimental")
+    wishes = [
+        reasoning.get("effort", checks.one_of, EFFORTS),
+        fields.get("reasoning_effort", checks.one_of, EFFORTS),
+        fields.get("think", _switch_or_effort),
+        fields.get("enable_thinking", checks.boolean),
+        reasoning.get("enabled", checks.boolean),
+    ]
+    budget = reasoning.get("max_tokens", count_or_none)
+    if isinstance(switch := fields.get("thinking"), bool):
+        wishes.append(switch)
+    elif thinking := fields.inner("thinking"):
+        wishes.append(thinking.kind(("enabled", "adaptive", "disabled"), "enabled") != "disabled")
+        budget = thinking.get("budget_tokens", count_or_none) if budget is None else budget
+    given = [wish for wish in wishes if wish is not None]
+    return False if False in given else next(iter(given), None), budget
+
+
+def read_format(format: Fields, options: dict[str, Any]) -> None:
+    """Adds `response_format` or the Responses API's `text.format` to `options`. Only the first nests its schema."""
     if not format or (kind := format.kind(("text", "json_object", "json_schema"))) == "text":
-        return {}
-    if others := [name for name in ("json_schema", "regex", "grammar") if name in options]:
-        format.refuse("type", f"and {others[0]} both constrain the reply. Send one")
-    if kind == "json_object":
-        return {"json_schema": {"type": "object"}}
-    holder = format.inner("json_schema") if nested else format
-    holder.labels("name", "description")
-    holder.flag("strict")  # a schema is always enforced
-    return {"json_schema": holder.need("schema", an_object)}
-
-
-def read_hosting_fields(fields: Fields) -> None:
-    """Accepts or refuses the fields of chats and responses that concern OpenAI's hosted service."""
-    fields.labels("safety_identifier", "prompt_cache_key")
-    fields.inner("metadata").labels(*fields.get("metadata") or ())
-    fields.unsupported("store", False, why=STATELESS)
-    fields.unsupported("service_tier", "auto", "default")
-    fields.unsupported("prompt_cache_retention", "in_memory")
-    fields.unsupported("prompt_cache_options", {}, {"mode": "implicit"})
-    fields.unsupported("moderation")
+        return
+    holder = format.inner("json_schema") if format.get("json_schema") is not None else format
+    holder.labels("name", "description", "strict")  # a schema is always enforced
+    schema = holder.need("schema", an_object) if kind == "json_schema" else holder.get("schema", an_object)
+    constrain(options, "json_schema", schema if kind == "json_schema" or schema else {"type": "object"}, format, "type")

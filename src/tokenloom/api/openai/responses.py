@@ -15,6 +15,7 @@ from tokenloom.api.openai.response_items import FunctionCallItem, MessageItem, O
 from tokenloom.chat.conversation import Call, Message
 from tokenloom.inputs import checks
 from tokenloom.results import Piece, Token
+from tokenloom.text.codec import Codec
 
 _LOGPROBS = "message.output_text.logprobs"
 _TEXTS = ("input_text", "output_text", "refusal")
@@ -24,27 +25,20 @@ _ECHOED: dict[str, Any] = {
 }
 
 
-def read_response(fields: Fields) -> shared.ParsedBody:
+def read_response(fields: Fields, codec: Codec | None = None) -> shared.ParsedBody:
     options, messages, text = shared.read_options(fields), _read_input(fields), fields.inner("text")
     options |= {
         "split_reasoning": True,
         "logprobs": _read_logprobs(fields),
-        **shared.read_max_tokens(fields, "max_output_tokens"),
-        **shared.read_template_args(fields, _read_reasoning(fields.inner("reasoning"))),
-        **shared.read_format(text.inner("format"), options, nested=False),
+        **shared.read_template_options(fields, codec),
         **tool_options(fields, _read_tools(fields), _read_tool_choice(fields)),
     }
-    text.unsupported("verbosity", "medium")
-    shared.read_hosting_fields(fields)
-    for name in ("previous_response_id", "conversation", "prompt", "background_options", "storage_routing"):
-        fields.unsupported(name, why=shared.STATELESS)
-    fields.unsupported("background", False, why=shared.STATELESS)
-    fields.unsupported("truncation", "disabled")
-    fields.unsupported("context_management", [])
-    fields.unsupported("max_tool_calls", why="it counts built-in tools, and there are none")
-    fields.unsupported("image", why="images are not read")
-    fields.unsupported("access_programs")
-    fields.inner("stream_options").unsupported("include_obfuscation", False)
+    shared.read_format(text.inner("format"), options)
+    text.labels("verbosity")
+    fields.labels("store", "truncation", "context_management", "max_tool_calls", "image", "stream_options")
+    for name in ("previous_response_id", "conversation", "prompt"):
+        fields.unsupported(name, why="the server keeps nothing between requests")
+    fields.unsupported("background", False)
     return [messages], options
 
 
@@ -68,7 +62,7 @@ def _read_item(item: Fields) -> Message:
         role = item.need("role", checks.one_of, ("system", "developer", "user", "assistant"))
         return Message(role, read_text(item, "content", _TEXTS))
     if kind == "reasoning":
-        item.unsupported("encrypted_content")
+        item.labels("encrypted_content")
         summary = read_text(item, "summary", ("summary_text",)) if item.get("summary") else ""
         thought = read_text(item, "content", ("reasoning_text",)) if item.get("content") else summary
         return Message("assistant", reasoning=thought)
@@ -113,18 +107,7 @@ def _read_tool_choice(fields: Fields) -> object:
 
 def _read_logprobs(fields: Fields) -> int | None:
     included = fields.get("include", a_list) or []
-    if others := [name for name in included if name != _LOGPROBS]:
-        fields.refuse("include", f"may only name {_LOGPROBS}, not {others[0]!r:.80}", "unsupported_value")
-    return fields.get("top_logprobs", checks.integer, 0, MAX_LOGPROBS) or (0 if included else None)
-
-
-def _read_reasoning(reasoning: Fields) -> object:
-    for name in ("summary", "generate_summary"):
-        reasoning.unsupported(name, "auto", why="thinking is returned whole")
-    reasoning.unsupported("context", "auto")
-    reasoning.unsupported("mode", "standard")
-    reasoning.unsupported("experimental", {})
-    return shared.read_effort(reasoning, "effort")
+    return fields.get("top_logprobs", checks.integer, 0, MAX_LOGPROBS) or (0 if _LOGPROBS in included else None)
 
 
 class ResponseReply(Reply):
@@ -134,7 +117,7 @@ class ResponseReply(Reply):
 
     def __init__(self, served: ServedModel, fields: Fields) -> None:
         super().__init__(served, fields)
-        [messages], options = read_response(fields)
+        [messages], options = read_response(fields, served.pipeline.codec)
         fields.finish()
         self.jobs = served.prepare(messages, options, streamed=True)
         self._echoed = {name: usual if (own := fields.get(name)) is None else own for name, usual in _ECHOED.items()}

@@ -5,7 +5,7 @@ from typing import Any
 from tokenloom.api.fields import Fields
 from tokenloom.api.interface import ServedModel
 from tokenloom.api.openai.messages import read_chat_tools, read_messages
-from tokenloom.api.openai.options import read_template_args
+from tokenloom.api.openai.options import read_template_options
 from tokenloom.inputs import checks
 
 
@@ -14,7 +14,8 @@ def tokenize(served: ServedModel, fields: Fields) -> dict[str, Any]:
     if (text is None) == (fields.get("messages") is None):
         fields.refuse("prompt", "or messages is required, but not both")
     prompt: Any = read_messages(fields) if text is None else text
-    options: dict[str, Any] = read_template_args(fields) | {
+    options: dict[str, Any] = {
+        "template_args": read_template_options(fields, served.pipeline.codec).get("template_args"),
         "add_special_tokens": fields.get("add_special_tokens", checks.boolean),
         "parse_special_tokens": fields.get("parse_special_tokens", checks.boolean),
         "tools": read_chat_tools(fields) or None,
