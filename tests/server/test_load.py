@@ -2,13 +2,14 @@
 
 import asyncio
 import signal
+import time
 from contextlib import ExitStack, suppress
 
 import openai
 import pytest
 from support import toys
 from support.rigged_server import CRAWLING, SLOW
-from support.server import begin, connect, eventually, head, is_idle, metric, send
+from support.server import begin, connect, eventually, head, is_idle, metric, send, serving
 from support.steps import engine_of
 
 from tokenloom.backends.cpu.backend import STEP_TOKENS
@@ -23,6 +24,13 @@ LONG_PROMPT = {"prompt": [CRAWLING] * 690}  # over five minutes
 
 def read_all(connection):
     return b"".join(iter(lambda: connection.recv(2**16), b""))
+
+
+def stream_ends(connection):
+    read = b""
+    while b"data: [DONE]" not in read and (more := connection.recv(2**16)):
+        read = read[-20:] + more
+    return b"data: [DONE]" in read
 
 
 def test_a_hundred_at_once_equal_their_solo_answers(toy_server, model):
@@ -142,6 +150,30 @@ def test_clients_that_stop_sending_are_dropped(strict):
     assert strict.log() == ""
 
 
+def test_a_client_that_reads_slowly_but_steadily_is_kept(strict):
+    """It reads 30 KB in each --client-timeout, as 1 KB a second does by default. The reply has megabytes."""
+    flood = {"prompt": "Hello", "n": 32, "logprobs": 20, "return_tokens": True, "ignore_eos": True, "stream": True}
+    with begin(strict, flood | {"max_tokens": 100}) as slow:
+        for _ in range(60):
+            assert slow.recv(2048)
+            time.sleep(0.06)
+        assert stream_ends(slow)
+
+
+def test_idle_connections_make_way_when_files_run_short(toy):
+    limited = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)); import tokenloom.__main__"
+    with serving(toy("llama"), launcher=["-c", limited]) as url, ExitStack() as idle:
+        running = idle.enter_context(begin(url, SHORT | {"n": 64, "max_tokens": 200, "stream": True}))
+        assert running.recv(12) == b"HTTP/1.1 200"
+        for index in range(600):
+            connection = idle.enter_context(connect(url))
+            if index % 3 == 0:  # idle after a request, as a client's pool leaves it
+                connection.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert send(url, PATH, SHORT)[0] == 200
+        assert stream_ends(running)
+        assert url.log() == ""
+
+
 def test_a_slow_reply_is_not_the_clients_fault(strict):
     assert send(strict, PATH, ENDLESS | {"max_tokens": 15})[2]["usage"]["completion_tokens"] == 15
 
@@ -189,7 +221,7 @@ def test_memory_is_flat_over_five_thousand_requests(request, start_rigged):
                 "logprobs": True,
             }
             if index % 10:
-                bad = {"top_k": -1} if index % 10 == 1 else {}
+                bad = {"top_p": -1} if index % 10 == 1 else {}
                 assert send(url, "/v1/chat/completions", chat | bad | {"stream": index % 2 == 0})[
                     0
                 ] == 200 + 200 * bool(bad)

@@ -356,3 +356,17 @@ def test_no_script_can_write_markup():
     scripts = list((Path(tokenloom.__file__).parent / "server" / "page").glob("*.js"))
     assert scripts
     assert not [path.name for path in scripts if re.search(r"HTML|document\.write|DOMParser", path.read_text())]
+
+
+def test_one_of_several_models_is_chosen(visit, toy):
+    with serving(toy("llama"), toy("gpt2"), "--served-name", "org/a", "--served-name", "<b>") as url:
+        page = ready(visit(url))
+        expect(page.get_by_label("Model", exact=True)).to_have_value("org/a")
+        with page.expect_navigation():
+            page.get_by_label("Model", exact=True).select_option("<b>")
+        expect(page.locator("#no-template")).to_be_visible()
+        configure(page, **SAMPLING)
+        send(page, "Hello")
+        with tokenloom.load(toy("gpt2"), threads=1) as model:
+            reply = model.generate("Hello", **SAMPLING)
+        assert page.locator(".reply").last.text_content() == reply.text

@@ -4,10 +4,12 @@ import asyncio
 import gc
 import logging
 import time
+import warnings
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import cached_property
+from operator import attrgetter
 
 from tokenloom.api.errors import ApiError, as_api_error
 from tokenloom.api.interface import ModelCard, ServedModel
@@ -25,6 +27,7 @@ from tokenloom.system import host
 from tokenloom.text.codec import Codec
 
 _CHECK_SECONDS = 2  # between looks at the machine's memory
+_USED = attrgetter("used")
 _log = logging.getLogger("tokenloom.server")
 
 
@@ -90,7 +93,8 @@ class ServedModels:
         failures = {}
         for slot in self._slots:
             try:
-                slot.preview = preview(slot.options, self._runtime)
+                with warnings.catch_warnings(action="ignore"):  # loading gives them
+                    slot.preview = preview(slot.options, self._runtime)
             except TokenloomError as error:
                 failures[slot.name] = error
         if len(failures) == len(self._slots):
@@ -154,13 +158,13 @@ class ServedModels:
         try:
             async with self._turn:
                 while slot.users and slot.model is None:
-                    victim = self._next_to_go()
+                    others = bool(self._loaded())
                     try:
-                        slot.model = await asyncio.to_thread(self._load, slot, needs_room=victim is not None)
+                        slot.model = await asyncio.to_thread(self._load, slot, needs_room=others)
                     except OutOfMemoryError:
-                        if victim is None:
+                        if not others:
                             raise
-                        await self._unload(self._next_to_go() or victim)
+                        await self._make_room(slot)
         except Exception as error:
             cause = as_api_error(error)
             message = f"The model {slot.name!r} could not be loaded. {cause}"
@@ -184,32 +188,35 @@ class ServedModels:
         infos = [model.info for model in self._loaded()]
         return sum(info.weight_bytes + info.cache_bytes for info in infos if device in info.device.split("+"))
 
-    def _next_to_go(self) -> _Slot | None:
-        loaded = [slot for slot in self._slots if slot.model]
-        return min(loaded, key=lambda slot: (slot.users > 0, slot.used), default=None)
+    def _longest_idle(self) -> _Slot | None:
+        return min((slot for slot in self._slots if slot.model and not slot.users), key=_USED, default=None)
 
-    async def _unload(self, slot: _Slot) -> None:
-        """Unloads a model once its open requests have ended."""
-        slot.leaving = leaving = asyncio.Event()
+    async def _make_room(self, wanted: _Slot) -> None:
+        """Unloads a model. If all are busy, one takes no new requests, and the first to become idle goes."""
+        held_back = min((slot for slot in self._slots if slot.model), key=_USED)
+        held_back.leaving = leaving = asyncio.Event()
         try:
-            while slot.users:
+            while wanted.users and not self._longest_idle():
                 self._released.clear()
                 await self._released.wait()
-            model, slot.model = slot.model, None
-            assert model is not None
-            await asyncio.to_thread(model.close)
-            del model
-            gc.collect()
         finally:
-            slot.leaving = None
+            held_back.leaving = None
             leaving.set()
+        if wanted.users and (idle := self._longest_idle()):
+            await self._unload(idle)
+
+    async def _unload(self, slot: _Slot) -> None:
+        model, slot.model = slot.model, None
+        assert model is not None
+        await asyncio.to_thread(model.close)
+        del model
+        gc.collect()
 
     async def _watch_memory(self) -> None:
         """Unloads idle models while other programs leave the machine short."""
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
             async with self._turn:
-                slot = self._next_to_go()
-                is_idle = slot and not slot.users and time.monotonic() - slot.used > _CHECK_SECONDS
-                if slot and is_idle and host.is_short_of_memory():
+                slot = self._longest_idle()
+                if slot and time.monotonic() - slot.used > _CHECK_SECONDS and host.is_short_of_memory():
                     await self._unload(slot)

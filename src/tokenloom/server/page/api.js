@@ -50,9 +50,17 @@ async function request(path, body, signal) {
 
 const json = async (...args) => (await request(...args)).json();
 
-export const describeModel = async () => (await json("v1/models")).data[0];
-export const tokenize = async (input, signal) => (await json("tokenize", input, signal)).tokens;
-export const detokenize = async (tokens, signal) => (await json("detokenize", { tokens }, signal)).prompt;
+export const listModels = async () => (await json("v1/models")).data;
+
+/** A model's sampling defaults and usable window are known only once a request has loaded it. */
+export async function describeModel(listed) {
+  if (listed.loaded) return listed;
+  await detokenize(listed.id, []);
+  return json(`v1/models/${encodeURIComponent(listed.id)}`);
+}
+
+export const tokenize = async (model, input, signal) => (await json("tokenize", { model, ...input }, signal)).tokens;
+export const detokenize = async (model, tokens, signal) => (await json("detokenize", { model, tokens }, signal)).prompt;
 
 /** Makes the server draw one given token, to learn the model's own probability for it and whether it ends a reply. */
 export async function force(model, prompt, id, signal) {

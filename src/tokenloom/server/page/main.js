@@ -84,10 +84,25 @@ const isBusy = () => byId("send").classList.contains("busy");
 
 async function connect() {
   if (model) return;
-  model = await api.describeModel();
-  byId("model").textContent = byId("model").title = model.id;
+  const listed = await api.listModels();
+  const named = new URLSearchParams(location.search).get("model");
+  const chosen = listed.find(({ id }) => id === named) ?? listed.find(({ loaded }) => loaded) ?? listed[0];
+  byId("model").title = chosen.id;
+  byId("model").replaceChildren(listed.length > 1 ? modelMenu(listed, chosen) : chosen.id);
+  model = await api.describeModel(chosen);
   settings.adopt(model);
   showMode();
+}
+
+/** A conversation is held as one model's tokens, so another model starts a new one. */
+function modelMenu(listed, chosen) {
+  const options = listed.map(({ id }) => new Option(id, id, false, id === chosen.id));
+  const menu = element("select", { ariaLabel: "Model" }, ...options);
+  menu.onchange = () => {
+    if (turns().length && !confirm(`Start a new conversation with ${menu.value}?`)) menu.value = chosen.id;
+    else location.search = new URLSearchParams({ model: menu.value });
+  };
+  return menu;
 }
 
 /** Shows `turn` after the `earlier` ones. */
@@ -124,7 +139,7 @@ async function generate(turn, options, signal) {
 
 async function messages(text, signal) {
   const system = settings.systemMessage();
-  const answers = await Promise.all(turns().map((turn) => api.detokenize(turn.answerIds, signal)));
+  const answers = await Promise.all(turns().map((turn) => api.detokenize(model.id, turn.answerIds, signal)));
   return [
     ...(system.trim() ? [{ role: "system", content: system }] : []),
     ...turns().flatMap((turn, i) => [
@@ -146,7 +161,8 @@ async function send(signal) {
   let turn = null;
   if (isChat) box.value = "";
   try {
-    const ids = await api.tokenize(isChat ? { messages: await messages(text, signal) } : { prompt: text }, signal);
+    const input = isChat ? { messages: await messages(text, signal) } : { prompt: text };
+    const ids = await api.tokenize(model.id, input, signal);
     turn = new Turn({ text, ids, isChat });
     open(isChat ? turns() : [], turn);
     await generate(turn, options, signal);

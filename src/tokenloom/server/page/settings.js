@@ -51,7 +51,7 @@ export function build(onModeChange) {
 
 export function adopt(model) {
   for (const { name } of CONTROLS) {
-    byId(name).value = model.defaults[name] ?? byId(name).value;
+    byId(name).value = model.defaults?.[name] ?? byId(name).value;
     byId(name).oninput?.();
   }
   if (model.has_chat_template) return;
