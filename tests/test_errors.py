@@ -34,7 +34,7 @@ def test_an_error_survives_pickling(error):
     [
         lambda text: checks.integer("top_k", text, 0),
         lambda text: checks.known_names([text], ["top_k"]),
-        lambda text: Fields({text: 1}).finish(),
+        lambda text: Fields({text: 1}).unsupported(text),
         lambda text: Fields({"n": text}).need("n", checks.boolean),
     ],
 )

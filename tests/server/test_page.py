@@ -369,4 +369,4 @@ def test_one_of_several_models_is_chosen(visit, toy):
         send(page, "Hello")
         with tokenloom.load(toy("gpt2"), threads=1) as model:
             reply = model.generate("Hello", **SAMPLING)
-        assert page.locator(".reply").last.text_content() == reply.text
+        assert page.locator(".reply").last.text_content() == "Hello" + reply.text

@@ -115,6 +115,10 @@ class Reply(ABC):
     def timings(self) -> dict[str, float]:
         return asdict(self.completions()[0].timings)
 
+    def heartbeat(self) -> str:
+        """Returns what is streamed every few seconds, so that no client or proxy gives up during a long prompt."""
+        return ""
+
     @abstractmethod
     def opening(self) -> str: ...
 

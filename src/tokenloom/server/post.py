@@ -22,6 +22,7 @@ from tokenloom.server.metrics import Metrics
 from tokenloom.server.models import ServedModels
 
 T = TypeVar("T")
+HEARTBEAT_SECONDS = 10.0
 _HUNG_UP = 499
 _QUICK_BYTES = 2**14  # such a body is parsed in less time than it takes to hand it to a thread
 _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]  # or nginx holds the events back
@@ -126,14 +127,23 @@ class PostResponse(Response):
         await self._write(await service.in_thread(reply.opening) if reply.scores else reply.opening())
         with pipeline.running(reply.jobs):
             reader = PieceReader(pipeline.engine, reply.jobs)
-            while reader.unfinished:
-                await self._write("".join([reply.add(index, piece) for index, piece in await reader.read()]))
+            beating = asyncio.create_task(self._beat(reply))
+            try:
+                while reader.unfinished:
+                    await self._write("".join([reply.add(index, piece) for index, piece in await reader.read()]))
+            finally:
+                beating.cancel()
         service.metrics.record(reply.usage(), reply.completions())
         if reply.stream:
             return reply.closing()
         if reply.completions()[0].tokens is None:  # without log-probabilities, it is quick to render
             return json_response(reply.whole())
         return await service.in_thread(lambda: json_response(reply.whole()))
+
+    async def _beat(self, reply: Reply) -> None:
+        while reply.stream:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await self._write(reply.heartbeat())
 
     async def _write(self, events: str, more: bool = True) -> None:
         if self._streaming and (events or not more):
