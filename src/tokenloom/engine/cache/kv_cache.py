@@ -20,6 +20,10 @@ class KVCache:
         self.pool = PagePool(limits.pages, limits.page_tokens, copy_page)
         self.tables: dict[Job, BlockTable] = {}
 
+    def fetch(self, job: Job) -> bool:
+        """Reads some of a waiting job's prefix from disk. False means that there is more, for the next step."""
+        return True
+
     def open(self, job: Job, waiting: Iterable[Job]) -> bool:
         """Admits a job if there is room, starting it from the longest prefix that can be reused."""
         return self._open_table(job, job.first_wanted)
