@@ -114,6 +114,9 @@ class Scheduler:
                 if any(len(p) <= job.first_wanted and job.cache_key[: len(p)] == p for p in coming):
                     skipped.append(job)
                     continue
+                if not self.cache.fetch(job):
+                    skipped.append(job)
+                    continue
                 if not self._admit(job):
                     skipped.append(job)
                     break

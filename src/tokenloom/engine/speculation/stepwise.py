@@ -85,6 +85,7 @@ class DraftJob(Job):
     def __init__(self, parent: Job, most: int, acceptance: _Acceptance, shared: _Round) -> None:
         super().__init__(parent.tokens, parent.end - 1, parent.end)
         self.parent = parent
+        self.tenant = parent.tenant  # a draft model has a prefix cache too, and none of the adapters
         self.start = self.cacheable = self.reusable_prefix = parent.end
         self.sampling, self.top = parent.sampling, 0
         self.chances: list[float] = []
