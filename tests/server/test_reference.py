@@ -27,7 +27,7 @@ def test_routes(toy):
     with app_of(toy("llama")) as (access, _):
         routes = [route for _, app in access.apps for route in app.routes]
     served = {f"{method} {route.path_format}" for route in routes for method in route.methods - {"HEAD"}}
-    assert served == set(re.findall(r"`((?:GET|POST|DELETE) /[^`]*)`", PAGE))
+    assert served == set(re.findall(r"`((?:GET|POST|DELETE) /[^`]*)`", PAGE + manual.text("other-apis.md")))
 
 
 @pytest.mark.parametrize("path", OPENAI.posts)

@@ -71,6 +71,7 @@ class ServedModel:
     name: str
     tenant: str | None = None
     adapter_name: str | None = None  # if `name` is an adapter's
+    load_seconds: float = 0.0  # that the request waited for it
 
     @property
     def pipeline(self) -> Pipeline:
@@ -149,3 +150,5 @@ class Api:
     unsupported: Mapping[str, str]  # why each path prefix is not served
     error_body: Callable[[ApiError], dict[str, Any]]
     any_content_type: bool = False  # whether its clients send JSON without saying so
+    # By the path of a post. Each may answer before the model is loaded, or give None. They run on the event loop.
+    shortcuts: Mapping[str, Callable[[Caller, Fields], dict[str, Any] | None]] = field(default_factory=dict)

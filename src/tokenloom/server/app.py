@@ -7,8 +7,10 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+from tokenloom.api.anthropic.routes import anthropic_api
 from tokenloom.api.errors import ApiError, as_api_error
 from tokenloom.api.interface import Api, Caller, Lookup, PostEndpoint
+from tokenloom.api.ollama.routes import ollama_api
 from tokenloom.api.openai.routes import openai_api
 from tokenloom.server.access import AccessMiddleware
 from tokenloom.server.bodies import error_response, json_response
@@ -28,7 +30,8 @@ _PAGE_HEADERS = {
 
 def create_app(models: ServedModels, config: ServerConfig) -> AccessMiddleware:
     service = Service(models, config)
-    apps = [(api, _app_of(api, service)) for api in (openai_api(),)]  # the last claims all that is left
+    apis = anthropic_api(), ollama_api(), openai_api()  # the last claims all that is left
+    apps = [(api, _app_of(api, service)) for api in apis]
     _add_status(apps[-1][1], service)
     _add_page(apps[-1][1])
     return AccessMiddleware(apps, config)

@@ -123,6 +123,7 @@ class ServedModels:
     async def serving(self, name: str | None, tenant: str | None) -> AsyncIterator[ServedModel]:
         """Keeps the model that `name` means loaded until the block ends."""
         slot, adapter = self._find(name)
+        asked = time.monotonic()
         while slot.leaving:
             await slot.leaving.wait()
         slot.users += 1
@@ -131,7 +132,7 @@ class ServedModels:
                 slot.loading = slot.loading or asyncio.create_task(self._bring_in(slot))
                 if failure := await asyncio.shield(slot.loading):
                     raise failure
-            yield ServedModel(slot.model, adapter or slot.name, tenant, adapter)
+            yield ServedModel(slot.model, adapter or slot.name, tenant, adapter, time.monotonic() - asked)
         finally:
             slot.users -= 1
             slot.used = time.monotonic()

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenloom.api.errors import ApiError, as_api_error
 from tokenloom.api.fields import Fields
-from tokenloom.api.interface import Api, PostEndpoint, Reply, ServedModel
+from tokenloom.api.interface import Api, Caller, PostEndpoint, Reply, ServedModel
 from tokenloom.inputs import checks
 from tokenloom.inputs.strict_json import parse_json
 from tokenloom.pipeline.awaiting import PieceReader, finish
@@ -112,6 +112,9 @@ class PostResponse(Response):
         if endpoint is None:
             assert self._lookup is not None
             return json_response(await service.in_thread(partial(self._lookup, fields)))
+        shortcut = self._api.shortcuts.get(self._route)
+        if shortcut and (answer := shortcut(Caller(service.models, tenant), fields)):
+            return json_response(answer)
         async with service.models.serving(fields.get("model", checks.text), tenant) as served:
             reply = await service.in_thread(lambda: _prepare(endpoint, served, fields))
             return await self._generate(reply) if isinstance(reply, Reply) else reply
