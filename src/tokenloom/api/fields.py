@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 from tokenloom.api.errors import ApiError
@@ -81,7 +81,11 @@ class Fields:
         return self._inner[-1]
 
     def each(self, name: str) -> list["Fields"]:
-        items = [Fields(item, f"{self._prefix}{name}[{i}]") for i, item in enumerate(self.get(name, a_list) or ())]
+        return self.adopt(name, self.get(name, a_list) or ())
+
+    def adopt(self, name: str, objects: Iterable[object]) -> list["Fields"]:
+        """Reads `objects` as if they were the list called `name`."""
+        items = [Fields(item, f"{self._prefix}{name}[{i}]") for i, item in enumerate(objects)]
         self._inner += items
         return items
 
@@ -95,6 +99,10 @@ class Fields:
     def labels(self, *names: str) -> None:
         """Accepts labels and hints, whatever their values. They cannot change the answer, even if misspelt."""
         self._labels.update(names)
+
+    def ignore(self) -> None:
+        """Accepts all of an object that is left out."""
+        self._labels.update(self._values)
 
     def finish(self) -> None:
         """Refuses an unread field that is a near miss of a known one, and logs the names of the others."""

@@ -24,6 +24,9 @@ def sse_event(data: object) -> str:
     return f"data: {to_json(data)}\n\n"
 
 
+SSE_COMMENT = ": keep-alive\n\n"
+
+
 def new_id(prefix: str) -> str:
     return prefix + os.urandom(12).hex()
 

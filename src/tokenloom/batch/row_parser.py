@@ -10,7 +10,7 @@ from uuid import UUID
 from tokenloom.api.fields import Fields
 from tokenloom.api.openai.chat import read_chat
 from tokenloom.api.openai.completions import read_completion
-from tokenloom.api.openai.responses import read_response
+from tokenloom.api.openai.response_input import read_response
 from tokenloom.batch.cells import as_integer, column_name, is_blank, option_value, spells_a_chat, without_nulls
 from tokenloom.batch.records import Row, UnreadableRow
 from tokenloom.chat.conversation import is_chat

@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 
 from tokenloom.api.errors import ApiError
 from tokenloom.api.fields import Fields
-from tokenloom.api.interface import Reply, ServedModel, sse_event
+from tokenloom.api.interface import SSE_COMMENT, Reply, ServedModel, sse_event
 from tokenloom.api.openai.errors import error_body
+from tokenloom.api.openai.tools import is_cut_short
 from tokenloom.errors import ArgumentError, CheckpointError
 from tokenloom.inputs import checks
 from tokenloom.results import Completion
@@ -61,8 +62,11 @@ class ChoicesReply(Reply):
         """Renders the fields of a finished choice that are the endpoint's own."""
 
     def chunk(self, index: int, content: dict[str, Any], completion: Completion | None = None) -> str:
-        choices = [_choice(index, content, completion)]
+        choices = [self._choice(index, content, completion)]
         return sse_event({**self._head, "choices": choices, **({"usage": None} if self._include_usage else {})})
+
+    def heartbeat(self) -> str:
+        return SSE_COMMENT
 
     def closing(self) -> str:
         counts = sse_event({**self._head, "choices": [], **self._counts()}) if self._include_usage else ""
@@ -72,7 +76,7 @@ class ChoicesReply(Reply):
         return sse_event(error_body(error))
 
     def whole(self) -> dict[str, Any]:
-        choices = [_choice(index, self.choice(index, each), each) for index, each in enumerate(self.completions())]
+        choices = [self._choice(i, self.choice(i, each), each) for i, each in enumerate(self.completions())]
         return {**self._head, "object": self.whole_object, "choices": choices, **self._counts()}
 
     def _counts(self) -> dict[str, Any]:
@@ -85,10 +89,12 @@ class ChoicesReply(Reply):
         }
         return {"usage": counts, "timings": self.timings()}
 
-
-def _choice(index: int, content: dict[str, Any], completion: Completion | None) -> dict[str, Any]:
-    ending = {"finish_reason": completion.finish_reason, "seed": completion.seed} if completion else {}
-    return {"index": index, "logprobs": None, "finish_reason": None, **content, **ending, **cut_by(completion)}
+    def _choice(self, index: int, content: dict[str, Any], completion: Completion | None) -> dict[str, Any]:
+        ending: dict[str, Any] = {}
+        if completion:
+            is_cut = is_cut_short(self.jobs[index].options.tools, completion)
+            ending = {"finish_reason": "length" if is_cut else completion.finish_reason, "seed": completion.seed}
+        return {"index": index, "logprobs": None, "finish_reason": None, **content, **ending, **cut_by(completion)}
 
 
 def cut_by(completion: Completion | None) -> dict[str, str]:

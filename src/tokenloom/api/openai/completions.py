@@ -10,7 +10,8 @@ from tokenloom.api.openai.choices import ChoicesReply
 from tokenloom.api.openai.logprobs import MAX_LOGPROBS, Offsets, completion_columns, own_entries, prompt_offsets
 from tokenloom.backends import Choice
 from tokenloom.inputs import checks
-from tokenloom.pipeline.scoring import to_token
+from tokenloom.pipeline.generation import Generation
+from tokenloom.pipeline.scoring import ScoreJob, to_token
 from tokenloom.results import Completion, Piece, Token
 
 
@@ -19,7 +20,8 @@ def read_completion(fields: Fields, choices: int = 1) -> shared.ParsedBody:
     options["logprobs"] = fields.get("logprobs", checks.integer, 0, MAX_LOGPROBS)
     shared.read_format(fields.inner("response_format"), options)
     fields.unsupported("best_of", choices, 1)
-    fields.unsupported("suffix", "")
+    for name in ("messages", "tools"):
+        fields.unsupported(name, [], why="use /v1/chat/completions")
     return prompts, options
 
 
@@ -45,6 +47,8 @@ class CompletionReply(ChoicesReply):
         self._top = options["logprobs"]
         if self._return_tokens and self._top is None:
             fields.refuse("return_tokens", "needs logprobs. Set that to 0 or more")
+        if self._echo and "suffix" in options:
+            fields.refuse("echo", "cannot be used with suffix, since the prompt is then rearranged")
         fields.finish()
 
         self.prepare(prompts, options, self._echo)
@@ -53,9 +57,14 @@ class CompletionReply(ChoicesReply):
         if self._echo:
             self._echoes = [each if isinstance(each, str) else served.model.decode(each) for each in prompts]
             if self._top is not None:
-                self.scores = [pipeline.prepare_score(job.prompt, None, self._top) for job in self.jobs[:: self.n]]
+                self.scores = [self._score(job, self._top) for job in self.jobs[:: self.n]]
         hidden = pipeline.codec.special_ids if options.get("skip_special_tokens", True) else frozenset()
         self._offsets = [Offsets(len(text), hidden) for text in self._echoes for _ in range(self.n)]
+
+    def _score(self, job: Generation, top: int) -> ScoreJob:
+        score = self.served.pipeline.prepare_score(job.prompt, None, top)
+        score.adapter, score.tenant = job.adapter, self.served.tenant
+        return score
 
     def opening(self) -> str:
         if not (self.stream and self._echo):

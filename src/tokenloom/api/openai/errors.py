@@ -8,6 +8,7 @@ _SAMPLING_FIELDS = ("temperature", "top_p", "presence_penalty", "frequency_penal
 _OPENAI_CODES = (
     *("missing_required_parameter", "unknown_parameter", "unsupported_parameter", "unsupported_value"),
     *("context_length_exceeded", "invalid_api_key", "model_not_found", "rate_limit_exceeded"),
+    "previous_response_not_found",
 )
 
 

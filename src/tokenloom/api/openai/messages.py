@@ -1,87 +1,73 @@
-"""Reads chat messages and tools into the typed conversation."""
+"""Reads chat messages into the typed conversation."""
 
-from typing import Any
-
-from tokenloom.api.fields import Fields, an_object
-from tokenloom.chat.conversation import ROLES, Call, Message
+from tokenloom.api.fields import Fields
+from tokenloom.api.openai.custom_tools import custom_call
+from tokenloom.api.openai.tools import shown_name
+from tokenloom.chat.call_text import as_json
+from tokenloom.chat.conversation import REASONING_FIELDS, ROLES, Call, Message
 from tokenloom.inputs import checks
 
+_TEXTS = ("text", "input_text", "output_text", "refusal")
+# Hints, and what clients and proxies add to a reply before they send it back.
+LABELS = (
+    *("id", "index", "status", "cache_control", "prompt_cache_breakpoint", "metadata", "annotations", "logprobs"),
+    *("parsed", "parsed_arguments", "provider_specific_fields", "extra_content", "reasoning_details"),
+    *("thinking_blocks", "phase", "created_by"),
+)
 
-def read_text(holder: Fields, name: str, kinds: tuple[str, ...] = ("text",)) -> str:
+
+def read_text(holder: Fields, name: str, kinds: tuple[str, ...] = _TEXTS) -> str:
     """Reads text given as a string or a list of parts. Images, audio and files are refused by their type."""
     if not isinstance(holder.need(name), list):
         return holder.need(name, checks.text)
     texts = []
     for part in holder.each(name):
-        texts.append(part.need("refusal" if part.kind(kinds) == "refusal" else "text", checks.text))
-        part.labels("prompt_cache_breakpoint", "cache_control")
-        for echoed in ("annotations", "logprobs", "parsed"):  # clients send a reply's parts back whole
-            part.get(echoed)
+        texts.append(part.need("refusal" if part.kind(kinds, "text") == "refusal" else "text", checks.text))
+        part.labels(*LABELS)
     return "".join(texts)
 
 
-def _read_call(call: Fields) -> Call:
-    call.kind(("function",), "function")
-    call.get("index")
-    function = call.inner("function")
-    function.get("parsed_arguments")
-    id = call.need("id", checks.text)
-    return Call.from_text(function.need("name", checks.text), function.need("arguments", checks.text), id)
+def _arguments(name: str, value: object) -> str:
+    return checks.text(name, as_json(value) if isinstance(value, dict) else value)
+
+
+def read_call(call: Fields, id: str, is_custom: bool) -> Call:
+    call.labels(*LABELS)
+    if is_custom:
+        return custom_call(shown_name(call), call.need("input", checks.text), id)
+    return Call.from_text(shown_name(call), call.get("arguments", _arguments) or "", id)
+
+
+def _read_nested_call(call: Fields) -> Call:
+    call.labels(*LABELS)
+    kind = call.kind(("function", "custom"), "function")
+    return read_call(call.inner(kind), call.need("id", checks.text), kind == "custom")
 
 
 def _read_assistant(message: Fields) -> Message:
-    message.unsupported("audio")
     message.unsupported("function_call", why="use tool_calls")
-    message.get("annotations")
-    message.get("parsed")
-    said = read_text(message, "content", ("text", "refusal")) if message.get("content") is not None else ""
-    thoughts = [message.get(name, checks.text) for name in ("reasoning_content", "reasoning")]
+    said = read_text(message, "content") if message.get("content") is not None else ""
+    thoughts = [message.get(name, checks.text) for name in REASONING_FIELDS]
     return Message(
         "assistant",
         said + (message.get("refusal", checks.text) or ""),
-        tuple(_read_call(call) for call in message.each("tool_calls")),
+        tuple(_read_nested_call(call) for call in message.each("tool_calls")),
         name=message.get("name", checks.text) or None,
         reasoning=next(filter(None, thoughts), None),
     )
 
 
 def _read_message(message: Fields) -> Message:
+    message.labels(*LABELS)
+    message.unsupported("audio", why="messages are text")
+    message.unsupported("images", [], why="messages are text")
     if (role := message.need("role", checks.one_of, ROLES)) == "assistant":
         return _read_assistant(message)
-    content = read_text(message, "content")
+    message.unsupported("tool_calls", [], why="only the assistant makes calls")
+    content = "" if role == "tool" and message.get("content") is None else read_text(message, "content")
     call_id = message.need("tool_call_id", checks.text) if role == "tool" else None
     return Message(role, content, call_id=call_id, name=message.get("name", checks.text) or None)
 
 
 def read_messages(fields: Fields) -> list[Message]:
     return [_read_message(each) for each in fields.each("messages")] or fields.refuse("messages", "is empty or missing")
-
-
-def read_function(function: Fields) -> dict[str, Any]:
-    described = {
-        "name": function.need("name", checks.text),
-        "description": function.get("description", checks.text),
-        "parameters": function.get("parameters", an_object),
-        "strict": function.get("strict", checks.boolean),
-    }
-    return {"type": "function", "function": {key: value for key, value in described.items() if value is not None}}
-
-
-def read_chat_tools(fields: Fields) -> list[dict[str, Any]]:
-    return [read_function(tool.inner("function")) for tool in fields.each("tools") if tool.kind(("function",))]
-
-
-def read_chat_choice(fields: Fields) -> object:
-    if isinstance(fields.get("tool_choice"), dict):
-        (choice := fields.inner("tool_choice")).kind(("function",))
-        choice.inner("function").need("name", checks.text)
-    return fields.get("tool_choice")
-
-
-def tool_options(fields: Fields, tools: list[dict[str, Any]], choice: object) -> dict[str, Any]:
-    parallel = fields.get("parallel_tool_calls", checks.boolean)
-    if tools:
-        return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
-    if choice not in (None, "none", "auto"):
-        fields.refuse("tool_choice", 'must be "none" or "auto" when there are no tools')
-    return {}

@@ -16,6 +16,7 @@ _HINTS = (
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "storage_routing"),
     *("access_programs", "web_search_options", "reasoning_format", "include_reasoning"),
 )
+_OTHER_EFFORTS: dict[object, str | None] = {"default": None, "auto": None, "off": "none", "ultra": "max"}
 
 
 def read_options(fields: Fields) -> dict[str, Any]:
@@ -37,8 +38,12 @@ def read_template_options(fields: Fields, codec: Codec | None) -> dict[str, Any]
     return ({"template_args": variables} if variables else {}) | ({} if budget is None else {"thinking_budget": budget})
 
 
-def _switch_or_effort(name: str, value: object) -> bool | str:
-    return value if isinstance(value, bool) else checks.one_of(name, value, EFFORTS)
+def _effort(name: str, value: object) -> str | None:
+    return _OTHER_EFFORTS[value] if value in [*_OTHER_EFFORTS] else checks.one_of(name, value, EFFORTS)
+
+
+def _switch_or_effort(name: str, value: object) -> bool | str | None:
+    return value if isinstance(value, bool) else _effort(name, value)
 
 
 def _read_thinking(fields: Fields) -> tuple[bool | str | None, int | None]:
@@ -46,8 +51,8 @@ def _read_thinking(fields: Fields) -> tuple[bool | str | None, int | None]:
     reasoning = fields.inner("reasoning")
     reasoning.labels("summary", "generate_summary", "context", "exclude", "mode", "experimental")
     wishes = [
-        reasoning.get("effort", checks.one_of, EFFORTS),
-        fields.get("reasoning_effort", checks.one_of, EFFORTS),
+        reasoning.get("effort", _effort),
+        fields.get("reasoning_effort", _effort),
         fields.get("think", _switch_or_effort),
         fields.get("enable_thinking", checks.boolean),
         reasoning.get("enabled", checks.boolean),

@@ -1,10 +1,14 @@
 """The items of a response's output, and the events that build each."""
 
+import base64
 from typing import Any, ClassVar, TypeAlias
 
 from tokenloom.api.interface import new_id
+from tokenloom.api.openai.custom_tools import InputDecoder
+from tokenloom.api.openai.tools import Callee
 
 ResponseEvent: TypeAlias = tuple[str, dict[str, Any]]  # its type after "response.", and its fields
+_PACKED = "tokenloom:"
 
 
 class OutputItem:
@@ -40,17 +44,38 @@ class OutputItem:
 class FunctionCallItem(OutputItem):
     id_prefix = "fc_"
     event_name = "function_call_arguments"
+    kind = "function_call"
+    text_name = "arguments"
 
-    def __init__(self, index: int, call_id: str, name: str) -> None:
+    def __init__(self, index: int, call_id: str, callee: Callee) -> None:
         super().__init__(index)
-        self._call = {"call_id": call_id, "name": name}
+        self._call = {"call_id": call_id, "name": callee.name}
+        if callee.namespace:
+            self._call["namespace"] = callee.namespace
+
+    def add_arguments(self, arguments: str) -> list[ResponseEvent]:
+        return [self.add(arguments)] if arguments else []
 
     def close(self, status: str) -> list[ResponseEvent]:
-        done = {**self._place, "name": self._call["name"], "arguments": self.text}
+        done = {**self._place, "name": self._call["name"], self.text_name: self.text}
         return [(f"{self.event_name}.done", done), *super().close(status)]
 
     def as_json(self) -> dict[str, Any]:
-        return super().as_json() | {"type": "function_call", **self._call, "arguments": self.text}
+        return super().as_json() | {"type": self.kind, **self._call, self.text_name: self.text}
+
+
+class CustomCallItem(FunctionCallItem):
+    id_prefix = "ctc_"
+    event_name = "custom_tool_call_input"
+    kind = "custom_tool_call"
+    text_name = "input"
+
+    def __init__(self, index: int, call_id: str, callee: Callee) -> None:
+        super().__init__(index, call_id, callee)
+        self._decoder = InputDecoder()
+
+    def add_arguments(self, arguments: str) -> list[ResponseEvent]:
+        return super().add_arguments(self._decoder.feed(arguments))
 
 
 class _TextItem(OutputItem):
@@ -75,11 +100,31 @@ class _TextItem(OutputItem):
 
 
 class ReasoningItem(_TextItem):
+    """If it `packs`, its text is also its `encrypted_content`, which is all that some clients send back.
+
+    That is only encoded, since the item shows the text anyway.
+    """
+
     id_prefix = "rs_"
     event_name = "reasoning_text"
 
+    def __init__(self, index: int, packs: bool) -> None:
+        super().__init__(index)
+        self._packs = packs
+
     def as_json(self) -> dict[str, Any]:
-        return super().as_json() | {"type": "reasoning", "summary": [], "content": self._content()}
+        item = super().as_json() | {"type": "reasoning", "summary": [], "content": self._content()}
+        if self._packs and self._deltas:
+            item["encrypted_content"] = _PACKED + base64.b64encode(self.text.encode()).decode()
+        return item
+
+
+def unpacked_thinking(packed: str) -> str:
+    """Reads the `encrypted_content` of a ReasoningItem. Another server's gives no text."""
+    try:
+        return base64.b64decode(packed.removeprefix(_PACKED)).decode() if packed.startswith(_PACKED) else ""
+    except ValueError:
+        return ""
 
 
 class MessageItem(_TextItem):

@@ -1,11 +1,14 @@
 """The paths of OpenAI's API, and /v1/models."""
 
+from functools import partial
 from typing import Any
 
 from tokenloom.api.interface import Api, Caller, ModelCard
+from tokenloom.api.openai import response_history
 from tokenloom.api.openai.chat import ChatReply
 from tokenloom.api.openai.completions import CompletionReply
 from tokenloom.api.openai.errors import error_body
+from tokenloom.api.openai.response_store import ResponseStores
 from tokenloom.api.openai.responses import ResponseReply
 from tokenloom.api.openai.tokens import detokenize, tokenize
 
@@ -29,21 +32,28 @@ def _describe(card: ModelCard) -> dict[str, Any]:
 
 
 def openai_api() -> Api:
+    stores = ResponseStores()
     return Api(
         claims=lambda path, headers: True,
         posts={
             "/v1/chat/completions": ChatReply,
             "/v1/completions": CompletionReply,
-            "/v1/responses": ResponseReply,
+            "/v1/responses": partial(ResponseReply, stores),
             "/tokenize": tokenize,
             "/detokenize": detokenize,
         },
-        lookups={"GET /v1/models": _list_models, "GET /v1/models/{name:path}": _describe_model},
+        lookups={
+            "GET /v1/models": _list_models,
+            "GET /v1/models/{name:path}": _describe_model,
+            "GET /v1/responses/{id}": partial(response_history.retrieve, stores),
+            "DELETE /v1/responses/{id}": partial(response_history.delete, stores),
+            "GET /v1/responses/{id}/input_items": partial(response_history.list_input_items, stores),
+        },
         unsupported={
             "/v1/embeddings": "Embeddings are not supported",
             "/v1/images": "Images are not supported",
             "/v1/audio": "Audio is not supported",
-            "/v1/responses/": "Responses are not stored, and can only be created",
+            "/v1/conversations": "Conversations are not supported. Use previous_response_id",
         },
         error_body=error_body,
     )

@@ -4,8 +4,9 @@ from typing import Any
 
 from tokenloom.api.fields import Fields
 from tokenloom.api.interface import ServedModel
-from tokenloom.api.openai.messages import read_chat_tools, read_messages
+from tokenloom.api.openai.messages import read_messages
 from tokenloom.api.openai.options import read_template_options
+from tokenloom.api.openai.tools import read_tools
 from tokenloom.inputs import checks
 
 
@@ -18,7 +19,7 @@ def tokenize(served: ServedModel, fields: Fields) -> dict[str, Any]:
         "template_args": read_template_options(fields, served.pipeline.codec).get("template_args"),
         "add_special_tokens": fields.get("add_special_tokens", checks.boolean),
         "parse_special_tokens": fields.get("parse_special_tokens", checks.boolean),
-        "tools": read_chat_tools(fields) or None,
+        "tools": read_tools(fields).get("tools"),
     }
     fields.finish()
     ids = served.model.encode(prompt, **options)
