@@ -102,7 +102,7 @@ class Session:
         system = {"role": "system", "content": f"Conversation {number}. You are a helpful assistant."}
         options = {"max_tokens": self._tokens, "seed": number} | options
         job = self._pipeline.prepare([system, {"role": "user", "content": prompt}], options)
-        job.tenant = number
+        job.tenant = str(number)
         self._pipeline.run([job])
         assert job.completion
         return job.completion

@@ -21,6 +21,7 @@ Batch::Batch(const Args& step) {
       s.state_to = args.integer("state_to", 0);
       s.state_after = args.integer("state_after", 1, s.count);
     }
+    s.adapter = args.has("adapter") ? args.integer("adapter", 0) : -1;
     s.row = tokens;
     s.wanted_row = wanted;
     tokens += s.count;
@@ -69,7 +70,7 @@ void Program::add(const std::string& name, const Args& args) {
       {"angles", make_angles},         {"attention", make_attention},
       {"per_head", make_per_head},     {"embed", make_embed},
       {"linear", make_linear},         {"ngram_gate", make_ngram_gate},
-      {"norm", make_norm},
+      {"norm", make_norm},             {"adapters", make_adapters},
       {"pack_codes", make_pack_codes}, {"pack_floats", make_pack_floats},
       {"powers", make_powers},         {"read_memory", make_read_memory},
       {"sample", make_sample},         {"select", make_select},

@@ -21,6 +21,7 @@ struct Sequence {
   std::span<const int32_t> pages, window_pages;
   int state_from, state_to, state_after;  // as backends.Work has them
   int start, count, wanted;
+  int adapter;          // or -1
   int row, wanted_row;  // its first row among all the step's tokens, and among the wanted ones
 };
 

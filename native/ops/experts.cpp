@@ -86,9 +86,13 @@ class Experts final : public Op {
     c.for_rows(tokens, kRowsPerTask,
                [&](int token, int worker) { route(c.kernels, token, weights.of<float>(worker)); });
     group();
-    plan(c);
-    multiply(c, kUp, [&](const Expert& e, int i) { return in_[tokens_[e.first + i]]; });
-    multiply(c, kDown, [&](const Expert& e, int i) { return result(e, kUp, i); });
+    uint8_t* const operands = plan(c);
+    groups_[kUp].run(
+        c, operands, [&](int busy, int i) { return in_[tokens_[busy_[busy]->first + i]]; },
+        [&](int busy) { return result(*busy_[busy], kUp, 0); });
+    groups_[kDown].run(
+        c, operands, [&](int busy, int i) { return result(*busy_[busy], kUp, i); },
+        [&](int busy) { return result(*busy_[busy], kDown, 0); });
     c.for_rows(tokens, kRowsPerTask, [&](int token, int) { add_up(c.kernels, token); });
   }
 
@@ -103,11 +107,6 @@ class Experts final : public Op {
   struct Pick {
     int expert, place;  // among the expert's tokens
     float weight;
-  };
-
-  struct Task {
-    const Expert* expert;
-    int index;
   };
 
   // Leaves the token's picks in the order of their experts. Ties go to the lowest, and NaN reaches the weights.
@@ -147,57 +146,21 @@ class Experts final : public Op {
   }
 
   // The two halves' operands take turns in the same memory, and their results follow it.
-  void plan(const Context& c) {
-    size_t bytes[2] = {};
-    scratch_bytes_ = 0;
-    offsets_.clear();
-    for (Expert* e : busy_) {
-      for (Half half : {kUp, kDown}) {
-        offsets_.push_back(bytes[half]);
-        bytes[half] += e->products[half].plan(c, e->count);
-        scratch_bytes_ = std::max(scratch_bytes_, e->products[half].scratch_bytes());
-      }
+  uint8_t* plan(const Context& c) {
+    for (Half half : {kUp, kDown}) {
+      groups_[half].clear();
+      for (Expert* e : busy_) groups_[half].add(c, e->products[half], e->count);
     }
-    const size_t operand_bytes = std::max(bytes[kUp], bytes[kDown]);
+    const size_t operand_bytes = std::max(groups_[kUp].operand_bytes(), groups_[kDown].operand_bytes());
     uint8_t* memory = c.shared.reserve(operand_bytes + sizeof(float) * picks_.size() * (inner_ + out_.width()));
-    for (size_t i = 0; i < offsets_.size(); ++i) busy_[i / 2]->products[i % 2].place(c.kernels, memory + offsets_[i]);
     results_[kUp] = reinterpret_cast<float*>(memory + operand_bytes);
     results_[kDown] = results_[kUp] + picks_.size() * inner_;
+    return memory;
   }
 
   float* result(const Expert& e, Half half, int place) const {
     const size_t room = half == kUp ? inner_ : out_.width(), width = e.products[half].width();
     return results_[half] + e.first * room + place * width;
-  }
-
-  template <class Count, class Each>
-  void for_tasks(const Context& c, Count count, Each each) {
-    tasks_.clear();
-    for (const Expert* e : busy_) {
-      for (int index = 0, end = count(*e); index < end; ++index) tasks_.push_back({e, index});
-    }
-    require(tasks_.size() <= INT32_MAX / 2, "sequences", "too many tokens for one step");
-    const WorkerScratch scratch = c.per_worker(scratch_bytes_);
-    c.pool.run(static_cast<int>(tasks_.size()), [&](int task, int worker) {
-      each(*tasks_[task].expert, tasks_[task].index, scratch.of<uint8_t>(worker));
-    });
-  }
-
-  template <class Row>
-  void multiply(const Context& c, Half half, Row row) {
-    for_tasks(
-        c, [&](const Expert& e) { return ceil_div(e.count, e.products[half].band()); },
-        [&](const Expert& e, int band, uint8_t* scratch) {
-          const Product& product = e.products[half];
-          for (int i = band * product.band(); i < std::min(e.count, (band + 1) * product.band()); ++i) {
-            product.prepare(c.kernels, row(e, i), i, scratch);
-          }
-        });
-    for_tasks(
-        c, [&](const Expert& e) { return e.products[half].tasks(); },
-        [&](const Expert& e, int task, uint8_t* scratch) {
-          e.products[half].compute(c.kernels, task, result(e, half, 0), nullptr, scratch);
-        });
   }
 
   void add_up(const Kernels& k, int token) const {
@@ -220,9 +183,7 @@ class Experts final : public Op {
   std::vector<Pick> picks_;  // [tokens][chosen]
   std::vector<int> tokens_;  // expert by expert
   std::vector<Expert*> busy_;
-  std::vector<size_t> offsets_;
-  std::vector<Task> tasks_;
-  size_t scratch_bytes_ = 0;
+  ProductGroup groups_[2];
   float* results_[2] = {};
 };
 

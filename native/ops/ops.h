@@ -5,6 +5,7 @@
 
 namespace tokenloom {
 
+std::unique_ptr<Op> make_adapters(const Args&);
 std::unique_ptr<Op> make_angles(const Args&);
 std::unique_ptr<Op> make_attention(const Args&);
 std::unique_ptr<Op> make_columns(const Args&);

@@ -68,6 +68,70 @@ class Product {
   int tokens_ = 0, band_ = 1, slab_ = 1, strips_ = 0;
 };
 
+// Products that each have their own tokens, such as experts. The workers share the tasks of them all.
+class ProductGroup {
+ public:
+  void clear() {
+    members_.clear();
+    operand_bytes_ = scratch_bytes_ = 0;
+  }
+
+  void add(const Context& c, Product& product, int tokens) {
+    members_.push_back({&product, tokens, operand_bytes_});
+    operand_bytes_ += product.plan(c, tokens);
+    scratch_bytes_ = std::max(scratch_bytes_, product.scratch_bytes());
+  }
+
+  size_t operand_bytes() const { return operand_bytes_; }
+
+  // Multiplies each `row(member, token)`, into consecutive rows from `out(member)`. Members count in the order added.
+  template <class Row, class Out>
+  void run(const Context& c, uint8_t* operands, Row row, Out out) {
+    for (const Member& m : members_) m.product->place(c.kernels, operands + m.offset);
+    for_tasks(
+        c, [](const Member& m) { return ceil_div(m.tokens, m.product->band()); },
+        [&](int member, int band, uint8_t* scratch) {
+          const auto& [product, tokens, offset] = members_[member];
+          for (int i = band * product->band(); i < std::min(tokens, (band + 1) * product->band()); ++i) {
+            product->prepare(c.kernels, row(member, i), i, scratch);
+          }
+        });
+    for_tasks(
+        c, [](const Member& m) { return m.product->tasks(); },
+        [&](int member, int task, uint8_t* scratch) {
+          members_[member].product->compute(c.kernels, task, out(member), nullptr, scratch);
+        });
+  }
+
+ private:
+  struct Member {
+    Product* product;
+    int tokens;
+    size_t offset;  // of its operands
+  };
+
+  struct Task {
+    int member, index;
+  };
+
+  template <class Count, class Each>
+  void for_tasks(const Context& c, Count count, Each each) {
+    tasks_.clear();
+    for (int member = 0; member < std::ssize(members_); ++member) {
+      for (int index = 0, end = count(members_[member]); index < end; ++index) tasks_.push_back({member, index});
+    }
+    require(tasks_.size() <= INT32_MAX / 2, "sequences", "too many tokens for one step");
+    const WorkerScratch scratch = c.per_worker(scratch_bytes_);
+    c.pool.run(static_cast<int>(tasks_.size()), [&](int task, int worker) {
+      each(tasks_[task].member, tasks_[task].index, scratch.of<uint8_t>(worker));
+    });
+  }
+
+  std::vector<Member> members_;
+  std::vector<Task> tasks_;
+  size_t operand_bytes_ = 0, scratch_bytes_ = 0;
+};
+
 Activation parse_activation(const Args& args);
 
 }  // namespace tokenloom

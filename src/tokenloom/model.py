@@ -70,6 +70,12 @@ class Model(Tokenizer, AbstractContextManager["Model"]):
             raise failure.within(f"Prompt {items.index(failed)}") if isinstance(failure, TokenloomError) else failure
         return [item.error or item.completion if isinstance(item, Generation) else item for item in items]
 
+    def sample(self, prompt: Prompt, n: int, **options: Unpack[Options]) -> list[Completion]:
+        """Returns `n` independent completions of one prompt, which is computed once. The first is `generate`'s."""
+        jobs = self._pipeline.prepare_choices(prompt, options, checks.integer("n", n, 1))
+        self._pipeline.run(jobs)
+        return [job.completion for job in jobs if job.completion]
+
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Like `generate`, a piece at a time. The last piece has the completion."""
         return Stream(self._pipeline.engine, self._pipeline.prepare(prompt, options, streamed=True))

@@ -146,6 +146,7 @@ class Options(TypedDict, total=False):
     logprobs: Annotated[
         int | None, Option("List each token's probability, and the N likeliest.", limits=(0, _VOCAB_SIZE), http=False)
     ]
+    suffix: Annotated[str | None, Option("The text after a gap, which the reply fills.")]
     adapter_name: Annotated[str | None, Option("One of the adapters that the model was loaded with.")]
     speculate: Annotated[
         bool | None, Option("Speculative decoding (the default). Same output.", default=True, affects_output=False)
@@ -174,6 +175,7 @@ class Options(TypedDict, total=False):
         bool | None,
         Option("Keep thinking out of the answer. Default: with tools, gpt-oss or Gemma 4.", default=False, http=False),
     ]
+    thinking_budget: Annotated[int | None, Option("Close the thinking after this many tokens.", limits=(0,))]
 
 
 def _declared(hint: Any) -> Option:
@@ -227,6 +229,15 @@ def offset_seed(seed: int, index: int) -> int:
     return seed + index if seed + index < 2**64 else seed + index - 2**64
 
 
+def choice_seed(seed: int, index: int) -> int:
+    """Returns the seed of one prompt's choice at `index`. It is a hash, so that nearby seeds share no choices."""
+    if not index:
+        return seed
+    import hashlib
+
+    return int.from_bytes(hashlib.sha256(f"{seed % 2**64} {index}".encode()).digest()[:6])  # exact as a JSON number
+
+
 class OptionReader:
     """Checks options against one model, and fills in its generation config."""
 
@@ -263,7 +274,7 @@ class OptionReader:
     def resolve(self, options: Mapping[str, Any]) -> ResolvedOptions:
         """Validates a request's options, and fills in the rest from the checkpoint and the declared defaults."""
         checked = self.check(options)
-        checked.setdefault("split_reasoning", bool(checked.get("tools")))
+        checked.setdefault("split_reasoning", bool(checked.get("tools")) or "thinking_budget" in checked)
         if "seed" not in checked:
             checked["seed"] = int.from_bytes(os.urandom(6))  # exact as a JSON number
         if self._biases:
@@ -274,6 +285,8 @@ class OptionReader:
             raise ArgumentError(
                 f"<opt:min_tokens> ({resolved.min_tokens}) is more than <opt:max_tokens> ({resolved.max_tokens})"
             )
+        if resolved.thinking_budget is not None and not resolved.split_reasoning:
+            raise ArgumentError("<opt:thinking_budget> needs <opt:split_reasoning>, which finds the thinking")
         if len(given := [each for each in (resolved.json_schema, resolved.regex, resolved.grammar) if each]) > 1:
             names = " and ".join(mention(each.option) for each in given)
             raise ArgumentError(f"{names} cannot be used together. Give one")

@@ -271,7 +271,7 @@ def test_no_marker_leaks_wherever_a_limit_cuts(writer):
     pipeline, prompt = pipeline_of(writer.model), writer.model.encode(ASK, tools=TOOLS)
     options = pipeline.options.resolve({"tools": TOOLS, "seed": 1})
     for limit in range(1, len(full.token_ids)):
-        reader, _ = plan_reply(pipeline.codec, options, True, prompt)
+        reader = plan_reply(pipeline.codec, options, True, prompt)[0](options.seed)
         text, _ = reader.feed(b"".join(pipeline.codec.bytes[id] for id in full.token_ids[:limit]))
         reply = reader.add_to_completion(replace(full, text=text + reader.flush(cut=True)))
         if limit % 10 == 0:

@@ -1,6 +1,7 @@
 """The scheduler over each kind of KV cache: every read is right, all comes back, and little is computed twice."""
 
 import random
+from array import array
 
 import pytest
 from support import toys
@@ -89,6 +90,24 @@ class CheckingBackend:
 
     def copy_page(self, source, target):
         self.pages[target * PAGE : (target + 1) * PAGE] = self.pages[source * PAGE : (source + 1) * PAGE]
+
+    def release(self, kind, slots):
+        cells, size = self._cells(kind)
+        cells[slots.start * size : slots.stop * size] = [None] * len(slots) * size
+
+    def _cells(self, kind):
+        return {"paged": (self.pages, PAGE), "windowed": (self.window, PAGE), "recurrent": (self.states, 1)}[kind]
+
+    def slot_bytes(self, kind):
+        return 8 * self._cells(kind)[1]
+
+    def read_slot(self, kind, slot):
+        cells, size = self._cells(kind)
+        return array("q", cells[slot * size : (slot + 1) * size]).tobytes()
+
+    def write_slot(self, kind, slot, data):
+        cells, size = self._cells(kind)
+        cells[slot * size : (slot + 1) * size] = array("q", bytes(data))
 
     def copy_window_page(self, source, target):
         self.window[target * PAGE : (target + 1) * PAGE] = self.window[source * PAGE : (source + 1) * PAGE]

@@ -200,7 +200,7 @@ def test_a_hang_up_while_waiting_for_room_unloads_nothing(two_fit):
 
 
 def test_idle_models_go_when_the_machine_runs_short(two_fit, monkeypatch):
-    monkeypatch.setattr(served_models, "_CHECK_SECONDS", 0.01)
+    monkeypatch.setattr(served_models, "MEMORY_CHECK_SECONDS", 0.01)
     monkeypatch.setattr("tokenloom.system.host.is_short_of_memory", lambda: False)
 
     async def run():

@@ -23,6 +23,7 @@ GUIDES = {
     "chat": "[Chat](chat.md)",
     "generate": "[Generating text](generate.md)",
     "info": "[Models](models.md)",
+    **dict.fromkeys(("list", "pull", "remove"), "[Downloads](downloads.md)"),
     "perplexity": "[Measuring quality](evaluate.md)",
     "quantize": "[Quantising](quantize.md)",
     "serve": "[Serving](server.md)",

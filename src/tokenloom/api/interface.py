@@ -78,11 +78,11 @@ class ServedModel:
 
     @property
     def pipeline(self) -> Pipeline:
-        return pipeline_of(self.model)
+        return pipeline_of(self.model).with_adapter(self.adapter_name)
 
     def prepare(self, prompt: object, options: Mapping[str, Any], streamed: bool, n: int = 1) -> list[Generation]:
         """Returns `n` jobs for one prompt."""
-        return self.pipeline.prepare_choices(prompt, {"adapter_name": self.adapter_name, **options}, n, streamed)
+        return self.pipeline.prepare_choices(prompt, options, n, streamed)
 
 
 class Reply(ABC):

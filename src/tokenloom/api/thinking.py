@@ -42,7 +42,7 @@ def _nearest_level(source: str, special_tokens: tuple[tuple[str, str], ...], eff
     if "reasoning_effort" not in source:
         return None
     wanted, template = EFFORTS.index(effort), ChatTemplate(source, dict(special_tokens))
-    levels = sorted(reversed(EFFORTS[1:]), key=lambda level: abs(EFFORTS.index(level) - wanted))
+    levels = sorted(EFFORTS[:0:-1], key=lambda level: abs(EFFORTS.index(level) - wanted))
     for level in ("none", "no_think", *levels) if effort == "none" else levels:
         if level in _USUAL_EFFORTS or re.search(f"['\"]{level}['\"]", source):
             variables = {"reasoning_effort": level, "enable_thinking": effort != "none", "add_generation_prompt": True}

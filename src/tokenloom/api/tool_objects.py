@@ -11,7 +11,7 @@ from tokenloom.results import ToolCall
 
 
 def function_tool(name: str, description: str | None, parameters: object, strict: bool | None) -> dict[str, Any]:
-    """Gives one of the `tools` option's functions. A template shows its keys in this order, whichever API it came by."""
+    """Gives one of the `tools` option's functions. A template shows its keys in this order, from any API."""
     return {"name": name, "description": description, "parameters": parameters, "strict": strict}
 
 

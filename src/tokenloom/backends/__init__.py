@@ -4,7 +4,7 @@ import sys
 from array import array
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from tokenloom.errors import GenerationError
 
@@ -59,7 +59,7 @@ class Work:
     state_to: int = 0
     state_after: int = 0
     replayed: int = 0  # the first so many tokens were in an earlier step too. Back ends need not care
-    adapter: str | None = None  # one of the model's named LoRA adapters
+    adapter: int | None = None  # its place among the model's named LoRA adapters
 
 
 @dataclass(slots=True)
@@ -127,6 +127,7 @@ class Limits:
 
 
 Step: TypeAlias = Sequence[Work]
+SlotKind: TypeAlias = Literal["paged", "windowed", "recurrent"]  # a page, a window page or a state
 
 
 class Backend(Protocol):
@@ -138,11 +139,24 @@ class Backend(Protocol):
 
     def copy_page(self, source: int, target: int) -> None: ...
 
+    def release(self, kind: SlotKind, slots: range) -> None:
+        """Gives the memory of unused slots back to the system, if it can. They may be used again."""
+
 
 class WindowedBackend(Backend, Protocol):
     """A back end whose model may have sliding-window or recurrent layers."""
 
     def copy_window_page(self, source: int, target: int) -> None: ...
+
+
+class StoringBackend(WindowedBackend, Protocol):
+    """A back end whose cache can be copied out and in, a slot at a time."""
+
+    def slot_bytes(self, kind: SlotKind) -> int: ...
+
+    def read_slot(self, kind: SlotKind, slot: int) -> bytes: ...
+
+    def write_slot(self, kind: SlotKind, slot: int, data: memoryview) -> None: ...
 
 
 class States(Protocol):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from tokenloom import _native
-from tokenloom.backends import Limits, Outcome, Step, WindowedBackend
+from tokenloom.backends import Limits, Outcome, SlotKind, Step, StoringBackend
 
 PAGE_TOKENS = _native.PAGE_TOKENS
 LOGIT_BYTES = 24 * 2**20  # bounds the wanted rows of a step, so memory has no prompt x vocabulary term
@@ -15,7 +15,7 @@ def step_rows(vocab_size: int, most: int, logit_bytes: int = LOGIT_BYTES) -> int
     return min(max(logit_bytes // (4 * vocab_size), 16), most)
 
 
-class Stage(WindowedBackend, Protocol):
+class Stage(StoringBackend, Protocol):
     """A run of a model's parts on one device. A stage with all the parts is a whole back end.
 
     Making one only works out its sizes. Hidden states pass as float32 rows, valid until the stage's next step.
@@ -39,6 +39,9 @@ class Stage(WindowedBackend, Protocol):
     def cache_bytes(self) -> int:
         paged = self.limits.pages * self.page_bytes + self.limits.window_pages * self.window_page_bytes
         return paged + self.limits.states * self.state_bytes
+
+    def slot_bytes(self, kind: SlotKind) -> int:
+        return {"paged": self.page_bytes, "windowed": self.window_page_bytes, "recurrent": self.state_bytes}[kind]
 
     def load(self, limits: Limits) -> None:
         """Reads the weights, and allocates a cache of the size that `limits` gives."""
@@ -82,3 +85,18 @@ class Chain:
     def copy_window_page(self, source: int, target: int) -> None:
         for stage in self._stages:
             stage.copy_window_page(source, target)
+
+    def release(self, kind: SlotKind, slots: range) -> None:
+        for stage in self._stages:
+            stage.release(kind, slots)
+
+    def slot_bytes(self, kind: SlotKind) -> int:
+        return sum(stage.slot_bytes(kind) for stage in self._stages)
+
+    def read_slot(self, kind: SlotKind, slot: int) -> bytes:
+        return b"".join(stage.read_slot(kind, slot) for stage in self._stages)
+
+    def write_slot(self, kind: SlotKind, slot: int, data: memoryview) -> None:
+        for stage in self._stages:
+            stage.write_slot(kind, slot, data[: stage.slot_bytes(kind)])
+            data = data[stage.slot_bytes(kind) :]

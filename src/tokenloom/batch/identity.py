@@ -27,7 +27,7 @@ FORMAT, VERSION = "tokenloom batch job", 2
 
 # Options that leave the results as they are, and then those that count through the files that they name.
 _FREE = (
-    *("threads", "cache_bytes", "max_memory", "draft_model", "ignore_own_code"),
+    *("threads", "cache_bytes", "max_memory", "draft_model", "ignore_own_code", "disk_cache", "disk_cache_bytes"),
     *(name for name, option in OPTIONS.items() if not option.affects_output),
     *("revision", "weights_file", "adapter"),
 )

@@ -1,6 +1,6 @@
 """From the fields that a user wrote to a row's prompt and options."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
@@ -10,6 +10,7 @@ from uuid import UUID
 from tokenloom.api.fields import Fields
 from tokenloom.api.openai.chat import read_chat
 from tokenloom.api.openai.completions import read_completion
+from tokenloom.api.openai.options import ParsedBody
 from tokenloom.api.openai.response_input import read_response
 from tokenloom.batch.cells import as_integer, column_name, is_blank, option_value, spells_a_chat, without_nulls
 from tokenloom.batch.records import Row, UnreadableRow
@@ -22,7 +23,11 @@ from tokenloom.options import OPTIONS
 PROMPT_FIELDS = ("prompt", "messages")
 ROW_OPTIONS = ("system", *OPTIONS)
 _USUAL_FIELDS = frozenset(["id", *PROMPT_FIELDS, *ROW_OPTIONS])
-_ENDPOINTS = {"/v1/chat/completions": read_chat, "/v1/completions": read_completion, "/v1/responses": read_response}
+_ENDPOINTS: dict[str, Callable[[Fields], ParsedBody]] = {
+    "/v1/chat/completions": read_chat,
+    "/v1/completions": read_completion,
+    "/v1/responses": read_response,
+}
 
 
 def read_row_options(names: object) -> tuple[str, ...]:

@@ -74,7 +74,7 @@ class RowRunner:
                     if isinstance(job := self.prepare(row), RowResult):
                         results.add(position, job)
                     else:
-                        row.prompt = None
+                        row.prompt, job.request = None, self
                         running[job] = position, row, len(job.tokens)
                         tokens += len(job.tokens)
                         engine.submit([job])

@@ -165,6 +165,11 @@ def _cached_or_fetched(
         raise CheckpointError(str(error)) from error.__cause__
 
 
+def was_fetched(snapshot: Path) -> bool:
+    """Whether this process has checked a snapshot against the hub."""
+    return snapshot in _FETCHED
+
+
 def fetch_optional(repository: str, snapshot: Path, files: Sequence[str]) -> bool:
     """Adds files that a model can do without to its snapshot, and returns whether they are there.
 
@@ -188,7 +193,7 @@ def fetch_optional(repository: str, snapshot: Path, files: Sequence[str]) -> boo
     return True
 
 
-def fetch_adapter(repository: str, config: str, weights: Sequence[str]) -> Path:
+def fetch_adapter(repository: str, config: str, weights: Sequence[str], revision: str | None = None) -> Path:
     """Returns a folder with a repository's small files, `config`, and the first of `weights` that it has."""
 
     def choose(snapshot: Path, files: list[str]) -> list[str]:
@@ -198,7 +203,7 @@ def fetch_adapter(repository: str, config: str, weights: Sequence[str]) -> Path:
         needed = [config, *small_files(files or [])]
         return all((snapshot / n).exists() for n in needed) and any((snapshot / n).exists() for n in weights)
 
-    return _cached_or_fetched(repository, None, is_complete, choose)
+    return _cached_or_fetched(repository, revision, is_complete, choose)
 
 
 def _vet_headers(repository: str, snapshot: Path, parts: list[str], vet: Callable[[list[GgufFile]], object]) -> None:

@@ -21,6 +21,10 @@ _NOT_WEIGHTS = re.compile(
 )
 
 
+class AdapterError(CheckpointError):
+    """What was named as a model is an adapter."""
+
+
 class Layout(NamedTuple):
     kind: Literal["transformers", "meta", "gguf"]
     files: list[str]
@@ -96,7 +100,7 @@ def find_layout(folder: Path, files: Collection[str], choice: str | None = None,
     if names.ADAPTER_CONFIG in files:
         base = Config.read(folder / names.ADAPTER_CONFIG, optional=True).get("base_model_name_or_path")
         model = f"its base, {str(base)[:200]!r}," if base else "the one that it was trained on"
-        raise CheckpointError(
+        raise AdapterError(
             f"{where} is an adapter, not a model. Name {model} as the model, and give this as the adapter option"
         )
     if names.CONFIG not in files:

@@ -75,5 +75,6 @@ def _flag(name: str, option: Option) -> click.Option:
     return click.Option([spelling], help=option.help, **keywords)
 
 
-GENERATION_FLAGS = [_flag(name, option) for name, option in OPTIONS.items()]
+# Only the server loads named adapters.
+GENERATION_FLAGS = [_flag(name, option) for name, option in OPTIONS.items() if name != "adapter_name"]
 SHOW_PROBABILITIES = switch("--show-probabilities", "Colour tokens by probability, and list the alternatives.")

@@ -15,7 +15,20 @@ from tokenloom.errors import TokenloomError
 from tokenloom.system.terminal import note, report
 
 # Each is in the module of its name. Tab and --help import those, so they put off their own slow imports.
-NAMES = ("batch", "bench", "cache", "chat", "generate", "info", "perplexity", "quantize", "serve")
+NAMES = (
+    "batch",
+    "bench",
+    "cache",
+    "chat",
+    "generate",
+    "info",
+    "list",
+    "perplexity",
+    "pull",
+    "quantize",
+    "remove",
+    "serve",
+)
 
 
 class _Commands(Mapping[str, click.Command]):

@@ -55,8 +55,8 @@ def serve(sources: tuple[str, ...], no_speculate: bool | None, **values: Any) ->
 
     config = ServerConfig(**given(SERVER_FLAGS, values))
     config.check_exposure()
-    options = given(_LOAD_FLAGS, values) | {"speculate": not no_speculate}
-    options |= _adapters(options.pop("adapter", ()))
+    options = given(_LOAD_FLAGS, values)
+    options |= {"speculate": not no_speculate, **_adapters(options.pop("adapter", ()))}
     named = name_models(sources, config.served_name, options)
     with listen(config) as socket, closing(ServedModels(named, config)) as models:
         for name, error in models.start().items():

@@ -65,3 +65,6 @@ class HeadDrafter(StepwiseDrafter):
 
     def finish(self, job: Job) -> None:
         pass
+
+    def shed_memory(self) -> None:
+        pass

@@ -1,15 +1,39 @@
 """Drafts from a smaller model, as requests to its own engine."""
 
+import time
 from collections.abc import Collection, Sequence
 from itertools import takewhile
 from operator import eq
 
+from tokenloom.backends import Outcome
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.job import Job
+from tokenloom.engine.speculation.speculator import Budget
 from tokenloom.engine.speculation.stepwise import DraftJob, StepwiseDrafter
 from tokenloom.errors import TokenloomError
 
 _CAUGHT_UP = 16  # with more tokens than this to prefill first, the time taken says little about drafting
+_ALONE, _IN_COMPANY = 512, 32  # tokens of a long text that the draft model reads between two of the main model's steps
+
+
+class _Read:
+    """In `Job.drafting`, the key of how many tokens the draft model has read."""
+
+
+class _Reading(Job):
+    """Brings a job's text into the draft model's cache, pausing after each step."""
+
+    def __init__(self, parent: Job) -> None:
+        super().__init__(parent.tokens[: parent.end], parent.end - 2, parent.end - 1)
+        self.tenant, self.reusable_prefix = parent.tenant, self.end
+        self.has_stepped = False
+
+    @property
+    def paused(self) -> bool:
+        return self.has_stepped
+
+    def accept(self, outcome: Outcome, seconds: float) -> None:
+        self.has_stepped, self.done = True, bool(outcome.choices)
 
 
 class DraftModel(StepwiseDrafter):
@@ -27,10 +51,38 @@ class DraftModel(StepwiseDrafter):
         super().__init__(decode_bytes, window, vocab_size, own_vocab_size, special_ids)
         self.engine = engine
 
+    def caught_up(self, jobs: Collection[Job], budget: Budget) -> Collection[Job]:
+        """Reads on in one of the long texts. Its reply goes on without drafts meanwhile, and so do the others."""
+        most, started = _ALONE if budget.size == 1 else _IN_COMPANY, time.perf_counter()
+        behind = [job for job in jobs if _Reading in job.drafting or job.end - job.drafting.get(_Read, 0) > most]
+        if behind and self._read_on(behind[0], most):
+            del behind[0]
+        budget.model_seconds += time.perf_counter() - started
+        return [job for job in jobs if job not in behind]
+
+    def _read_on(self, job: Job, most: int) -> bool:
+        """Returns whether the text has been read, or never can be."""
+        if not (reading := job.drafting.get(_Reading)):
+            self.finish(job)
+            reading = _Reading(job)
+            try:
+                self.engine.submit([reading])
+            except TokenloomError:
+                return True
+            job.drafting[_Reading] = reading
+        reading.most_tokens, reading.has_stepped = most, False
+        self.engine.wait(lambda: reading.done or reading.has_stepped or job.cancelled, [reading])
+        if reading.done:
+            job.drafting[_Read] = job.drafting.pop(_Reading).end
+        return bool(reading.done)
+
+    def shed_memory(self) -> None:
+        self.engine.shed_memory()
+
     def run(self, jobs: Sequence[DraftJob]) -> bool:
         for job in jobs:
             self.finish(job.parent)
-            job.parent.drafting[DraftModel] = job
+            job.parent.drafting |= {DraftModel: job, _Read: job.start}
         try:
             try:
                 self.engine.submit(jobs)
@@ -45,6 +97,8 @@ class DraftModel(StepwiseDrafter):
         return all(job.start - (job.cached_tokens or 0) <= _CAUGHT_UP for job in jobs)
 
     def finish(self, job: Job) -> None:
+        if reading := job.drafting.pop(_Reading, None):
+            self.engine.cancel([reading])
         held: DraftJob | None = job.drafting.get(DraftModel)
         if held:
             if not self.engine.scheduler.cache.takes_snapshots:  # such a cache can resume only where the draft began

@@ -6,12 +6,14 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 from tokenloom.backends import Backend, Outcome, States, Work
 from tokenloom.engine.cache import create_cache
+from tokenloom.engine.cache.disk import DiskCache
 from tokenloom.engine.cache.kv_cache import KVCache
 from tokenloom.engine.job import Job
 from tokenloom.engine.scheduler import Scheduler, SchedulingPolicy
@@ -19,7 +21,9 @@ from tokenloom.engine.speculation.lookup import TextLookup
 from tokenloom.engine.speculation.speculator import Drafter, Speculator
 from tokenloom.engine.waiters import Waiter, Waiters
 from tokenloom.errors import GenerationError, TokenloomError
+from tokenloom.system import host
 
+MEMORY_CHECK_SECONDS = 2.0
 _IDLE_SECONDS = 0.5  # how long the thread that drives for async readers outlives them
 _ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
@@ -38,11 +42,18 @@ class Engine:
     land on any line of Python, so there is no Condition, whose methods are Python, and a hand-over can be repeated.
     """
 
-    def __init__(self, backend: Backend, drafter: Drafter | None = None, states: States | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        drafter: Drafter | None = None,
+        states: States | None = None,
+        disk: DiskCache | None = None,
+    ) -> None:
         self.backend: Backend | None = backend
         self.limits = backend.limits
         self.states = states
-        self.scheduler = Scheduler(self.limits, create_cache(backend, states))
+        self.disk = disk
+        self.scheduler = Scheduler(self.limits, create_cache(backend, states, disk))
         self.speculator = Speculator(backend, [TextLookup(), drafter] if drafter else [TextLookup()])
         self._policy = SchedulingPolicy()
         self._lock = threading.RLock()
@@ -57,6 +68,8 @@ class Engine:
         self._accepting: Job | None = None
         self._background: queue.SimpleQueue[None] | None = None  # calls the thread that drives for watchers
         self._closing = False
+        self._shedding = False
+        self._next_memory_check = time.perf_counter() + MEMORY_CHECK_SECONDS
         _ENGINES.add(self)
 
     def set_policy(self, policy: SchedulingPolicy) -> None:
@@ -68,7 +81,9 @@ class Engine:
         with self._lock:
             if self._closing:
                 raise _closed()
+            request = object()
             for job in jobs:
+                job.request = job.request or request
                 self._jobs[job] = None
                 self._inbox.append(job)
 
@@ -147,6 +162,11 @@ class Engine:
         pool = self.scheduler.cache.pool
         return EngineStats(running.count(True), running.count(False), pool.pages, pool.pages - pool.available)
 
+    def shed_memory(self) -> None:
+        """Gives the system back half of the cache that no job uses: at once, or before the next step."""
+        self._shedding = True
+        self._update_if_idle()
+
     def close(self) -> None:
         """Fails every open request and lets go of the back end, after any step that is running."""
         with self._lock:
@@ -198,7 +218,7 @@ class Engine:
 
     def _update_if_idle(self) -> None:
         me = threading.get_ident()
-        if self._driver == me or not (self._inbox or self._closing or not self._consistent):
+        if self._driver == me or not (self._inbox or self._closing or self._shedding or not self._consistent):
             return
         try:
             with self._lock:
@@ -227,7 +247,9 @@ class Engine:
             self._awaited.clear()
             self.scheduler = Scheduler(self.limits, KVCache(self.limits))
             self.speculator.drafters = []
-            self.backend = self.states = None
+            if self.disk:
+                self.disk.close()
+            self.backend = self.states = self.disk = None
             return
         if not self._consistent:
             self._reset_cache(self.backend)
@@ -244,6 +266,13 @@ class Engine:
                 self.scheduler.add(job)
         while self._awaited:
             self.scheduler.resume(self._awaited.popleft())
+        if self._shedding:
+            self._shedding = False
+            for kind, free in self.scheduler.cache.shed().items():
+                for run in _runs(free):
+                    self.backend.release(kind, run)
+            for drafter in self.speculator.drafters:
+                drafter.shed_memory()
         self._consistent = True
 
     def _reset_cache(self, backend: Backend) -> None:
@@ -251,7 +280,7 @@ class Engine:
         if self._accepting:
             self._accepting.fail(GenerationError("The request was interrupted while it took in a token"))
             self._accepting = None
-        self.scheduler = Scheduler(self.limits, create_cache(backend, self.states))
+        self.scheduler = Scheduler(self.limits, create_cache(backend, self.states, self.disk))
         self.set_policy(self._policy)
         with self._lock:
             self._inbox = deque(list(self._jobs))
@@ -259,7 +288,10 @@ class Engine:
     def _step(self) -> None:
         """Plans, computes and records a step. It leaves the CPU's caches cold, so each call costs microseconds."""
         started = time.perf_counter()
-        if self._inbox or self._awaited or self._closing or not self._consistent:
+        if started > self._next_memory_check:
+            self._next_memory_check = started + MEMORY_CHECK_SECONDS
+            self._shedding |= host.is_short_of_memory()
+        if self._inbox or self._awaited or self._closing or self._shedding or not self._consistent:
             self._update_queues()
         if self.backend is None:
             return
@@ -280,6 +312,7 @@ class Engine:
         if tokens:  # a draft's cost includes its masks, which take longer as a constrained reply grows
             self.speculator.costs.record(tokens, finished - planned - self.speculator.model_seconds)
 
+        self.scheduler.slow_lane.earn(finished - started)
         self._changed += step
         self._consistent = False
         for index, job in enumerate(step):
@@ -333,6 +366,12 @@ class Engine:
         for job in list(self._jobs):
             job.fail(GenerationError("This request belongs to the parent process: make a new one after a fork"))
             self._inbox.append(job)
+
+
+def _runs(slots: Iterable[int]) -> Iterator[range]:
+    for _, run in groupby(enumerate(sorted(slots)), lambda pair: pair[1] - pair[0]):
+        pairs = list(run)
+        yield range(pairs[0][1], pairs[-1][1] + 1)
 
 
 def _ring(wakeup: "queue.SimpleQueue[None]") -> None:

@@ -27,6 +27,7 @@ class Decoding:
     """How a job draws its tokens, and when it stops. `top` is how many likeliest tokens to list beside each."""
 
     sampling: Sampling
+    vocab_size: int
     min_tokens: int
     max_tokens: int
     end_ids: Set[int]
@@ -41,6 +42,8 @@ class GenerationJob(Job):
 
     Tokens that a grammar forces join `tokens` before they are generated. One step then draws them all.
     """
+
+    imposed: int | None = None  # `report` may set it: the next token, unless the grammar forces or forbids that
 
     def __init__(self, prompt: Sequence[int], decoding: Decoding, unread: Sized) -> None:
         super().__init__(prompt, len(prompt) - 1, len(prompt))
@@ -80,7 +83,7 @@ class GenerationJob(Job):
         if not (self._decoding.speculate and self.generated):  # drafts never delay the first token
             return 0
         left, room = self._sampling_end - self.generated, MAX_UNREAD - len(self._unread)
-        if self._constraint and self._constraint.closed:
+        if self.imposed is not None or (self._constraint and self._constraint.closed):
             return 0
         return (left if left < room else room) - (self.end - self.first_wanted)
 
@@ -103,6 +106,9 @@ class GenerationJob(Job):
     def describe(self, work: Work) -> None:
         work.sampling, work.top = self.sampling, self.top
         bans, constraint = self._decoding.bans, self._constraint
+        if work.wanted and (token := self._imposable()) is not None:
+            work.allowed = (1 << token).to_bytes(4 * -(-self._decoding.vocab_size // 32), "little")
+            return
         if not (bans or constraint):
             return
         first, masks = work.start + work.count - work.wanted + 1, []
@@ -138,8 +144,21 @@ class GenerationJob(Job):
             self.report(choice, stop)
             if self.done:
                 return
+            if self._imposable() is not None:  # the rest of a draft is dropped
+                break
         if constraint:
             self._append_forced(constraint)
+            self.own_seconds = constraint.seconds
+
+    def _imposable(self) -> int | None:
+        token, constraint = self.imposed, self._constraint
+        if (
+            token is not None
+            and constraint
+            and (constraint.forced or not constraint.mask(0)[token // 8] >> token % 8 & 1)
+        ):
+            return None
+        return token
 
     def _state_after(self, constraint: Constraint, token: int) -> Constraint:
         try:

@@ -29,14 +29,21 @@ class Job(ABC):
         self.sampling: Sampling | None = None  # how its next token is drawn
         self.top: int | None = None  # how many of the likeliest tokens to list beside each
         self.raw = False  # whether it wants whole rows of logits
-        self.adapter: str | None = None  # one of the model's named adapters
+        self.adapter: int | None = None  # its place among the model's named adapters
         self._cache_key: array[int] | None = None
         self.cacheable = sys.maxsize  # tokens after so many stay out of the prefix cache
         self.reusable_prefix: int | None = None  # tokens that a later request may well share. None is `first_wanted`
+        self.opening = 0  # tokens that other conversations may well start with, such as a system prompt
         self.cached_tokens: int | None = None  # found in the prefix cache when it first ran
         # Only jobs of one tenant share prefixes and draft from each other's replies, since their speed reveals both.
         # None stands for callers who cannot be told apart: they share prefixes, but no replies.
         self.tenant: str | None = LOCAL
+        self.request: object = (
+            None  # jobs of one request have one share of the steps. By default, those of one `submit`
+        )
+        self.turn = 0  # its place in line: it waits only for jobs with a lower one
+        self.most_tokens = sys.maxsize  # of its prompt in one step
+        self.own_seconds = 0.0  # that its latest token took outside the step, for a grammar's mask
         self.drafting: dict[type, Any] = {}  # what each kind of drafter has learned about it
         self.cancelled = False
         self.error: BaseException | None = None
@@ -53,7 +60,7 @@ class Job(ABC):
         self.last_step: tuple[Work, bytes] | None = None  # with its hidden states, for a drafting head
 
     @property
-    def cache_scope(self) -> tuple[str | None, str | None]:
+    def cache_scope(self) -> tuple[str | None, int | None]:
         """What else jobs must have in common to share a prefix. It is settled before they are submitted."""
         return self.tenant, self.adapter
 

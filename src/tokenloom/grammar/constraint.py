@@ -125,4 +125,5 @@ class Constraint:
             self._free = self._uniqueness.narrowed([*taken, *self.forced], self._free)
         if matcher.is_error():
             raise GenerationError(f"The grammar cannot go on: {reason(matcher)}")
-        self._drafts = self._start_alone is not None and time.thread_time() - started <= _SLOW_MASK
+        self.seconds = time.thread_time() - started  # that the latest mask took
+        self._drafts = self._start_alone is not None and self.seconds <= _SLOW_MASK

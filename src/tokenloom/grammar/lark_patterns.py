@@ -80,7 +80,7 @@ def _with_rusts_dot(regex: str, flags: str = "") -> str:
 
 def _escaped(token: str) -> str:
     try:
-        text = ast.literal_eval(token.removesuffix("i"))
+        text: str = ast.literal_eval(token.removesuffix("i"))
     except (SyntaxError, ValueError):
         raise UnenforceableError from None
     return re.escape(text)

@@ -32,10 +32,11 @@ class Assembly:
         self, options: LoadOptions, checkpoint: Checkpoint, model: Architecture, runtime: Runtime, files: ResolvedSource
     ) -> None:
         settings: object = checkpoint.config.values
-        if files.lora:
-            from tokenloom.models.lora.apply import adapt
+        for index, lora in [*enumerate(files.named_loras.values()), (None, files.lora)]:
+            if lora:
+                from tokenloom.models.lora.apply import adapt
 
-            model, settings = adapt(model, checkpoint.weights, files.lora), (settings, files.lora.config.values)
+                model, settings = adapt(model, checkpoint.weights, lora, index), (settings, lora.config.values)
         model = model.for_context(options.context_length)
         rounding = _rounding(model.typical_matrix, options.bits, options.group_size)
         held = rounding or model.typical_matrix
@@ -44,12 +45,12 @@ class Assembly:
         self.bits, self.group_size = held.bits, held.group_size
         self.context_length = options.context_window(model.context_length, not model.positions, model.longest_context)
         self.cache_bits = options.cache_bits or (32 if options.exact else 16)
-        self._config = BackendConfig(
+        self.config = BackendConfig(
             model, runtime, options.exact, rounding, self.context_length, self.cache_bits, settings
         )
 
     def load(self, amend: Amend | None = None) -> Stage | Chain:
-        config, options = with_head_outliers(self._config), self.options
+        config, options = with_head_outliers(self.config), self.options
         spans = placement.spans(_place(config, options))
         stages = [_stage(config, device, parts, options.backend) for device, parts in spans]
         devices = dict.fromkeys(stage.device for stage in stages)
@@ -136,7 +137,7 @@ def _memory(device: str, stages: Sequence[Stage], options: LoadOptions) -> memor
         advice += ", or use <opt:device='auto'> or fewer bits, such as <opt:bits=4>"
     elif held:
         advice += ", or use fewer bits, such as <opt:bits=4>"
-    return memory.DeviceMemory(
+    pool = memory.DeviceMemory(
         device,
         available,
         taken=working + sum(stage.weight_bytes for stage in held),
@@ -146,3 +147,4 @@ def _memory(device: str, stages: Sequence[Stage], options: LoadOptions) -> memor
         window_page_bytes=sum(stage.window_page_bytes for stage in stages),
         state_bytes=sum(stage.state_bytes for stage in stages),
     )
+    return memory.within_address_space(pool, sum(stage.weight_bytes for stage in stages if stage.mapped))

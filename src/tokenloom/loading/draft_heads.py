@@ -77,11 +77,11 @@ def _own(options: LoadOptions, files: ResolvedSource, checkpoint: Checkpoint, mo
     weights = (checkpoint.read_draft_weights or checkpoint.weights.anew)()
     if head := models.family_for(checkpoint.config, weights).draft_head(model):
         return head
-    path = _file_beside(options, files) if files.layout[0] == "gguf" else None
+    path = file_beside(options, files) if files.layout[0] == "gguf" else None
     return _from_gguf(path, checkpoint, model) if path else None
 
 
-def _file_beside(options: LoadOptions, files: ResolvedSource) -> Path | None:
+def file_beside(options: LoadOptions, files: ResolvedSource) -> Path | None:
     folder, model = files.file.parent if files.file else files.folder, files.layout[1][0].name
     on_hub = not files.file and not is_local(str(options.source))
     if not (parts := choose_head((on_hub and hub_cache.noted_listing(folder)) or local_files(folder), model)):

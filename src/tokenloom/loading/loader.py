@@ -1,13 +1,17 @@
 """`load`, and the calls that read only a part of a model."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, replace
-from typing import TYPE_CHECKING, Any, ParamSpec
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, cast
 
 from tokenloom.backends.cpu.runtime import Runtime, choose_isa
+from tokenloom.checkpoint import hub
 from tokenloom.checkpoint.checkpoint import Checkpoint, DraftHeadError
 from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.files import read_bytes
+from tokenloom.checkpoint.folder import ADAPTER_CONFIG, GENERATION_CONFIG
+from tokenloom.checkpoint.layout import local_files
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.engine.draft_model import DraftModel
 from tokenloom.engine.engine import Engine
@@ -29,6 +33,7 @@ from tokenloom.options import OptionReader
 from tokenloom.pipeline.pipeline import Pipeline
 from tokenloom.pipeline.prompts import PromptEncoder
 from tokenloom.results import ModelInfo
+from tokenloom.system import address_space
 from tokenloom.text.codec import Codec
 from tokenloom.text.compatibility import check_tokenizer_fits, check_vocabulary
 from tokenloom.tokenizer import Tokenizer
@@ -39,6 +44,7 @@ if TYPE_CHECKING:
     from tokenloom.loading.transformers_assembly import TransformersAssembly
 
 P = ParamSpec("P")
+_TextSettings: TypeAlias = tuple[Codec, OptionReader, set[int]]  # with the end tokens
 # At 4 bits a draft model is a quarter faster than at 8, and 4% fewer of its drafts are accepted. That pays unless the
 # main model has so many times its bytes.
 _TINY_DRAFT = 20
@@ -66,7 +72,13 @@ def load_pipeline(options: LoadOptions, runtime: Runtime | None = None) -> Pipel
 
     Models that are given one `runtime` take turns on its threads.
     """
+    address_space.prepare()
     check_devices(options)
+    folder = None
+    if options.disk_cache is not None:
+        from tokenloom.loading import disk_cache
+
+        folder = disk_cache.open_folder(options)
     runtime = runtime or Runtime(options.thread_count, choose_isa())
     files, checkpoint, described = read_source(options)
     if files.ollama:
@@ -78,9 +90,8 @@ def load_pipeline(options: LoadOptions, runtime: Runtime | None = None) -> Pipel
     codec = files.read_codec(checkpoint.tokenizer, options.chat_template)
     assembly = assemble(options, checkpoint, described, runtime, files)
     vocab_size = assembly.vocab_size
-    generation_options = OptionReader(vocab_size, checkpoint.generation, options.speculate)
-    check_tokenizer_fits(checkpoint, codec, vocab_size)
-    end_ids = {id for id in checkpoint.end_ids | codec.end_ids if 0 <= id < vocab_size}
+    text = _text_settings(options, checkpoint, codec, vocab_size)
+    adapted = dict(_adapters_text_settings(options, files, checkpoint, codec, vocab_size))
     draft: Drafter | Assembly | None = None
     try:
         with errors_within("<opt:draft_model>"):
@@ -121,8 +132,36 @@ def load_pipeline(options: LoadOptions, runtime: Runtime | None = None) -> Pipel
         kernels=backend.kernels,
         threads=options.thread_count,
         device_map=assembly.device_map,
+        adapters=tuple(adapted),
     )
-    return Pipeline(Engine(backend, draft, backend.states), codec, generation_options, end_ids, info)
+    disk = None
+    if folder and isinstance(assembly, Assembly):
+        disk = disk_cache.open_disk_cache(folder, assembly, cast("Stage | Chain", backend))
+    pipeline = Pipeline(Engine(backend, draft, backend.states, disk), *text, info)
+    for name, own in adapted.items():
+        pipeline.add_adapter(name, *own)
+    return pipeline
+
+
+def _text_settings(options: LoadOptions, checkpoint: Checkpoint, codec: Codec, vocab_size: int) -> _TextSettings:
+    reader = OptionReader(vocab_size, checkpoint.generation, options.speculate)
+    check_tokenizer_fits(checkpoint, codec, vocab_size)
+    return codec, reader, {id for id in checkpoint.end_ids | codec.end_ids if 0 <= id < vocab_size}
+
+
+def _adapters_text_settings(
+    options: LoadOptions, files: ResolvedSource, checkpoint: Checkpoint, codec: Codec, vocab_size: int
+) -> Iterator[tuple[str, _TextSettings]]:
+    """Reads each named adapter's tokenizer and generation config. Those with the same files share a tokenizer."""
+    codecs: dict[tuple[tuple[str, bytes], ...], Codec] = {(): codec}
+    for name, lora in files.named_loras.items():
+        folder = lora.config.path.parent
+        own = checkpoint.with_generation_of(folder)
+        own.check_generation()
+        names = sorted({*hub.small_files(local_files(folder))} - {ADAPTER_CONFIG, GENERATION_CONFIG})
+        if (content := tuple((each, read_bytes(folder / each)) for each in names)) not in codecs:
+            codecs[content] = files.read_codec(checkpoint.tokenizer, options.chat_template, folder)
+        yield name, _text_settings(options, own, codecs[content], vocab_size)
 
 
 def assemble(

@@ -16,7 +16,7 @@ from tokenloom.checkpoint.packings import packing_for, read_settings
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import ArgumentError, CheckpointError, mention
 from tokenloom.loading.options import LoadOptions
-from tokenloom.loading.sources import ResolvedSource, resolve
+from tokenloom.loading.sources import ResolvedSource, read_adapter, resolve
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.own_code import without_own_code
 from tokenloom.models.reading import read_checkpoint
@@ -47,7 +47,7 @@ def _check_format(backend: str | None, kind: str) -> None:
         raise ArgumentError(f"<opt:backend='transformers'> does not read {name} files. Leave <opt:backend> unset")
 
 
-def _check_config(backend: str | None, ignore_own_code: bool, folder: Path) -> None:
+def check_config(backend: str | None, ignore_own_code: bool, folder: Path) -> None:
     """Refuses a Transformers folder whose config alone shows that it cannot run."""
     config = Config.read(folder / CONFIG)
     config = without_own_code(config) if ignore_own_code else config
@@ -68,10 +68,14 @@ def _check_config(backend: str | None, ignore_own_code: bool, folder: Path) -> N
 
 def _refuse_native_options(options: LoadOptions) -> None:
     """Refuses the options that the transformers back end cannot honour."""
-    if options.adapter is not None:
-        raise ArgumentError(
-            "The transformers back end takes no <opt:adapter>. Merge it into its model with PEFT, and load the result"
-        )
+    for name in ("adapter", "adapters"):
+        if getattr(options, name):
+            raise ArgumentError(
+                f"The transformers back end takes no {mention(name)}. Merge it into its model with PEFT, and load the "
+                "result"
+            )
+    if options.disk_cache is not None:
+        raise ArgumentError("The transformers back end takes no <opt:disk_cache>. Leave it unset")
     for name in ("bits", "group_size"):
         if (value := getattr(options, name)) is not None:
             raise ArgumentError(
@@ -98,14 +102,16 @@ def read_source(options: LoadOptions) -> tuple[ResolvedSource, Checkpoint, Archi
         _refuse_native_options(options)
         if not _has_transformers():
             raise ArgumentError(f"<opt:backend='transformers'> needs the transformers package. {INSTALL_TORCH}")
+    named = {name: read_adapter(source) for name, source in (options.adapters or {}).items()}
     files = resolve(
         options.source,
         options.revision,
         options.weights_file,
         options.adapter,
         check_format=partial(_check_format, backend),
-        check_config=partial(_check_config, backend, ignore_own_code),
+        check_config=partial(check_config, backend, ignore_own_code),
     )
+    files = replace(files, named_loras=named)
     (kind, paths), notice = files.layout, None
     _check_format(backend, kind)
     if backend != TRANSFORMERS:
@@ -114,7 +120,7 @@ def read_source(options: LoadOptions) -> tuple[ResolvedSource, Checkpoint, Archi
         except NotNativeError as reason:
             _check_fallback(reason, backend, kind)
             notice = f"{reason}. It runs through transformers instead, which is slower"
-    _check_config(TRANSFORMERS, ignore_own_code, files.folder)
+    check_config(TRANSFORMERS, ignore_own_code, files.folder)
     if notice:
         warnings.warn(notice, stacklevel=4)
     _refuse_native_options(options)

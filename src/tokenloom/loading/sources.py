@@ -2,9 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -30,13 +30,14 @@ _path = partial(checks.path, wanted="a path or a hub id")
 
 @dataclass(frozen=True)
 class ResolvedSource:
-    """A model's files on this machine, and its LoRA adapter."""
+    """A model's files on this machine, and its LoRA adapters: one for every request, and those that requests name."""
 
     folder: Path
     file: Path | None  # the weights, if a file was named
     choice: str | None  # picks among the folder's GGUF files
     lora: "Lora | None" = None
     ollama: "OllamaModel | None" = None
+    named_loras: "Mapping[str, Lora]" = field(default_factory=dict)
 
     @cached_property
     def layout(self) -> tuple[str, list[Path]]:
@@ -47,8 +48,13 @@ class ResolvedSource:
     def adapter_folder(self) -> Path | None:
         return self.lora.config.path.parent if self.lora else None
 
-    def read_codec(self, tokenizer: Path | Config | None = None, template: str | None = None) -> Codec:
-        """Reads the tokenizer, with the adapter's changes. `tokenizer` is the checkpoint's, if that has been read."""
+    def read_codec(
+        self, tokenizer: Path | Config | None = None, template: str | None = None, named: Path | None = None
+    ) -> Codec:
+        """Reads the tokenizer, with the changes of the adapter and of one in the folder `named`.
+
+        `tokenizer` is the checkpoint's, if that has been read.
+        """
         tokenizer = tokenizer or find_tokenizer(self.folder, self.file, self.choice)
         if isinstance(tokenizer, Path):
             parts = read_parts(tokenizer)
@@ -62,7 +68,7 @@ class ResolvedSource:
 
             parts = with_templates(parts, self.ollama, tokenizer)
             opening = Opening(self.ollama.text("system"), self.ollama.messages())
-        return Codec(with_adapter(parts, self.adapter_folder) if self.adapter_folder else parts, template, opening)
+        return Codec(reduce(with_adapter, filter(None, (self.adapter_folder, named)), parts), template, opening)
 
 
 def is_local(name: str) -> bool:
@@ -86,7 +92,7 @@ def resolve(
 
     The three checks may refuse a model on the hub before its weights are downloaded.
     """
-    lora = None if adapter is None else _read_adapter(adapter)
+    lora = None if adapter is None else read_adapter(adapter)
     if weights_file is None:
         fetch = partial(hub.fetch, weights=weights, vet=check_config, vet_format=check_format, vet_gguf=check_gguf)
         return replace(_find(source, revision, fetch), lora=lora)
@@ -143,7 +149,7 @@ def _from_hub(repository: str, revision: str | None, choice: str | None, fetch: 
     return ResolvedSource(folder, None, choice)
 
 
-def _read_adapter(adapter: Source) -> "Lora":
+def read_adapter(adapter: Source) -> "Lora":
     from tokenloom.models.lora.files import CONFIG, WEIGHTS, read_lora
 
     if os.path.exists(path := _path("adapter", adapter)):

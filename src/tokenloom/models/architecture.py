@@ -20,6 +20,7 @@ class Linear:
     weight: Matrix
     bias: Tensor | None = None
     adapter: "Adapter | None" = None  # in a tuple of parts, the first has one for all their outputs
+    updates: "tuple[Update, ...]" = ()  # likewise
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,16 @@ class Adapter:
 
     a: Linear
     b: Linear
+
+
+@dataclass(frozen=True)
+class Update:
+    """Adds `b(a(x))` to a product's outputs from `start` on, in the sequences that chose this named adapter."""
+
+    adapter: int
+    a: Linear
+    b: Linear
+    start: int
 
 
 @dataclass(frozen=True)

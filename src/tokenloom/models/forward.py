@@ -19,6 +19,7 @@ from tokenloom.models.architecture import (
     NgramInput,
     Norm,
     Recurrence,
+    Update,
 )
 from tokenloom.models.ngrams import NgramTable
 
@@ -42,6 +43,9 @@ class Ops(Protocol[X]):
         """Returns the parts' outputs side by side, activated, plus the residual."""
 
     def gated(self, x: X, gate: Linear, up: Linear, activation: str) -> X: ...
+
+    def updated(self, x: X, out: X, updates: Sequence[Update]) -> X:
+        """Adds each row's own adapter to `out`, which is a product of `x` and may be changed in place."""
 
     def attention(self, qkv: X, attention: Attention, wanted_only: bool) -> X:
         """Caches every token's keys and values, then attends."""
@@ -72,12 +76,15 @@ class Ops(Protocol[X]):
 
 
 def _linear(ops: Ops[X], x: X, parts: Sequence[Linear], activation: str = "none", residual: X | None = None) -> X:
-    if not (adapter := parts[0].adapter):
+    adapter, updates = parts[0].adapter, parts[0].updates
+    if not (adapter or updates):
         return ops.linear(x, parts, activation, residual)
     if activation != "none":
         return ops.combine(_linear(ops, x, parts), activation, plus=residual)
-    base = ops.linear(x, parts, residual=residual)
-    return ops.linear(ops.linear(x, [adapter.a]), [adapter.b], residual=base)
+    out = ops.linear(x, parts, residual=residual)
+    if adapter:
+        out = ops.linear(ops.linear(x, [adapter.a]), [adapter.b], residual=out)
+    return ops.updated(x, out, updates) if updates else out
 
 
 @cache
@@ -134,7 +141,7 @@ def _with_ngrams(ops: Ops[X], own: NgramInput, x: X, embedded: X) -> X:
 def _mlp(ops: Ops[X], mlp: Mlp, x: X, residual: X | None) -> X:
     if not mlp.gate:
         h = _linear(ops, x, [mlp.up], mlp.activation)
-    elif mlp.gate.adapter or mlp.up.adapter:
+    elif any(part.adapter or part.updates for part in (mlp.gate, mlp.up)):
         h = ops.combine(_linear(ops, x, [mlp.gate]), mlp.activation, times=_linear(ops, x, [mlp.up]))
     else:
         h = ops.gated(x, mlp.gate, mlp.up, mlp.activation)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
-from tokenloom.models.architecture import Architecture, Attention, Experts, Linear, Norm, Recurrence
+from tokenloom.models.architecture import Architecture, Attention, Experts, Linear, Norm, Recurrence, Update
 from tokenloom.models.forward import forward
 from tokenloom.models.ngrams import NgramTable
 
@@ -23,6 +23,7 @@ class Inventory:
         self.norms: list[Norm] = []
         self.recurrents: list[Recurrence] = []
         self.mixtures: list[Experts] = []
+        self.updates: list[Update] = []
         forward(self, model, parts, None if parts[0] == 0 else True)
 
     @property
@@ -61,6 +62,11 @@ class Inventory:
 
     def gated(self, x: bool, gate: Linear, up: Linear, activation: str) -> bool:
         return self.linear(x, (gate, up))
+
+    def updated(self, x: bool, out: bool, updates: Sequence[Update]) -> bool:
+        self.updates += updates
+        self.products += [(part,) for update in updates for part in (update.a, update.b)]
+        return out
 
     def attention(self, qkv: bool, attention: Attention, wanted_only: bool) -> bool:
         self.attentions.append(attention)

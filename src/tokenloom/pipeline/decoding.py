@@ -58,6 +58,7 @@ def plan_decoding(
     )
     return Decoding(
         sampling,
+        info.vocab_size,
         options.min_tokens,
         room if options.max_tokens is None else min(room, options.max_tokens),
         end_ids,

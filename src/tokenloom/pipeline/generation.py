@@ -45,11 +45,19 @@ class Generation(GenerationJob):
         self._limited_by = limited_by
         self._streamed = streamed
         self._observe = observe
+        self.has_enough = False  # any thread may set it, and the reply then ends with its next token
+        self._budget = None
+        if reader and options.thinking_budget is not None:
+            from tokenloom.pipeline.thinking_budget import ThinkingBudget
+
+            self._budget = ThinkingBudget(options.thinking_budget, reader, codec, decoding.vocab_size)
+            self.imposed = self._budget.imposed
         super().__init__(prompt, decoding, self.pieces)  # last, since it may report at once
 
     def report(self, choice: Choice | None, stop: StopCause | None) -> None:
         text, detokenizer = "", self._detokenizer
         stopped_by: str | int | None = None
+        stop = stop or ("grammar" if self.has_enough else None)
         if choice:
             if self._observe:
                 self._observe(choice)
@@ -60,6 +68,9 @@ class Generation(GenerationJob):
             else:
                 may_stop, hidden = self.generated >= self.options.min_tokens, choice.id in self._hidden
                 text, stopped_by = detokenizer.feed(self.codec.bytes[choice.id], may_stop=may_stop, hidden=hidden)
+                if self._budget:
+                    self._budget.take(choice.id)
+                    self.imposed = self._budget.imposed
             if stop and stopped_by is None:
                 text += self._reader.flush(cut=True) if self._reader and stop == "limit" else detokenizer.flush()
         self._texts.append(text)

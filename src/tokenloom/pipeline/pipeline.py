@@ -1,5 +1,6 @@
 """The one way to run a loaded model: prepare jobs, run them, and read their results."""
 
+from array import array
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
@@ -9,13 +10,13 @@ from itertools import takewhile
 from operator import eq
 from typing import TYPE_CHECKING, Any
 
-from tokenloom.chat.conversation import Conversation, Ending, is_chat
+from tokenloom.chat.conversation import Conversation, Ending, Message, is_chat
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.job import Job
 from tokenloom.errors import ArgumentError, OutOfMemoryError, TokenloomError
 from tokenloom.inputs import checks
 from tokenloom.inputs.sizes import format_bytes
-from tokenloom.options import OptionReader, ResolvedOptions, offset_seed
+from tokenloom.options import OptionReader, ResolvedOptions, choice_seed
 from tokenloom.pipeline.decoding import SamplerExtras, plan_decoding
 from tokenloom.pipeline.generation import Generation
 from tokenloom.pipeline.prompts import CheckedPrompt, PromptEncoder
@@ -24,6 +25,7 @@ from tokenloom.results import ModelInfo, Token
 from tokenloom.system import host
 from tokenloom.text.codec import Codec
 from tokenloom.text.control_tokens import has_channels
+from tokenloom.text.infill import Gap
 from tokenloom.text.long_text import past_the_window
 
 if TYPE_CHECKING:
@@ -39,6 +41,8 @@ class Pipeline:
 
     A `prepare` method checks a request and returns a job, and `run` takes jobs to their end. A caller that reads jobs
     on the way, or adds more, uses the `engine`'s `submit`, `wait` and `cancel`, and must cancel what it leaves.
+
+    Each named adapter has a pipeline of its own on the same engine, since it may bring a template and defaults.
     """
 
     def __init__(self, engine: Engine, codec: Codec, options: OptionReader, end_ids: Set[int], info: ModelInfo) -> None:
@@ -48,6 +52,19 @@ class Pipeline:
         self.end_ids = end_ids
         self.info = info
         self.encoder = PromptEncoder(codec, info.vocab_size)
+        self.adapter: int | None = None
+        self._adapted: dict[str, Pipeline] = {}
+
+    def add_adapter(self, name: str, codec: Codec, options: OptionReader, end_ids: Set[int]) -> None:
+        """Names the next of the back end's adapters."""
+        info = replace(self.info, has_chat_template=codec.template is not None)
+        adapted = self._adapted[name] = Pipeline(self.engine, codec, options, end_ids, info)
+        adapted.adapter, adapted._adapted = len(self._adapted) - 1, self._adapted
+
+    def with_adapter(self, name: object) -> "Pipeline":
+        if name is not None and not self._adapted:
+            raise ArgumentError("<opt:adapter_name> names one of the model's adapters, and it was loaded with none")
+        return self if name is None else self._adapted[checks.one_of("adapter_name", name, self._adapted)]
 
     @cached_property
     def grammars(self) -> "Compiler":
@@ -59,8 +76,9 @@ class Pipeline:
         """Makes the chat templates see this time instead of the real one, so that a resumed job keeps its prompts."""
         from tokenloom.chat.format import chat_format
 
-        for with_tools in (False, True) if self.info.has_chat_template else ():
-            chat_format(self.codec, with_tools).template.now = now
+        for each in (self, *self._adapted.values()):
+            for with_tools in (False, True) if each.info.has_chat_template else ():
+                chat_format(each.codec, with_tools).template.now = now
 
     def prompt_ids(
         self, prompt: CheckedPrompt, add_special: bool | None = None, parse_special: bool | None = None
@@ -75,39 +93,45 @@ class Pipeline:
         self, prompt: object, given: Mapping[str, Any], streamed: bool = False, extras: SamplerExtras = _NO_EXTRAS
     ) -> Generation:
         """Checks and encodes a request for text, with the generation options `given`."""
+        return self.prepare_choices(prompt, given, 1, streamed, extras)[0]
+
+    def prepare_choices(
+        self,
+        prompt: object,
+        given: Mapping[str, Any],
+        n: int,
+        streamed: bool = False,
+        extras: SamplerExtras = _NO_EXTRAS,
+    ) -> list[Generation]:
+        """Like `prepare`, for `n` independent replies. The prompt is encoded once, and may also be a `Gap`."""
+        if (adapted := self.with_adapter(given.get("adapter_name"))) is not self:
+            return adapted.prepare_choices(prompt, given, n, streamed, extras)
         if is_chat(prompt) and given.get("split_reasoning") is None and has_channels(self.codec.template):
             given = {**given, "split_reasoning": True}
         options, info = self.options.resolve(given), self.info
-        if is_chat(prompt) and len(prompt) > info.context_length:
-            raise past_the_window(f"at least {len(prompt)}", info.context_length)
-        checked = self.encoder.check(prompt, options.shown_tools, options.template_args)
-        ids = self.prompt_ids(checked, options.add_special_tokens, options.parse_special_tokens)
+        ids, chat, end_ids = self._encode(prompt, options)
         self._check_length(len(ids), 0 if options.max_tokens == 0 else 1)
-        chat = checked if isinstance(checked, Conversation) else None
         begun = chat.messages[-1].content if chat and chat.is_open else ""
-        reader, grammar, end_ids = None, options.output_grammar, self.end_ids
+        new_reader, grammar = None, options.output_grammar
         if options.shown_tools or options.split_reasoning or (begun and options.output_grammar):
             from tokenloom.pipeline.reply_plan import plan_reply
 
-            reader, grammar = plan_reply(self.codec, options, bool(chat and not chat.is_open), ids, begun)
-            ends = map(self.codec.token_to_id, reader.ends)
-            end_ids = end_ids | {id for id in ends if id is not None and id < info.vocab_size}
+            new_reader, grammar = plan_reply(self.codec, options, bool(chat and not chat.is_open), ids, begun)
         constrain = partial(self.grammars.start, grammar) if grammar else None
-        decoding = plan_decoding(options, extras, len(ids), info, end_ids, constrain)
         window = "cache_bytes" if info.usable_context_length < info.context_length else "context_length"
-        limited_by = "max_tokens" if decoding.max_tokens == options.max_tokens else window
-        job = Generation(ids, decoding, options, self.codec, reader, limited_by, streamed, extras.observe)
-        job.adapter = self._adapter(options.adapter_name)
-        if self.engine.scheduler.cache.takes_snapshots and chat:
-            with suppress(TokenloomError):  # a template may insist on its generation prompt
-                job.reusable_prefix = self._before_generation_prompt(chat, options, ids)
-        return job
-
-    def prepare_choices(self, prompt: object, given: Mapping[str, Any], n: int, streamed: bool) -> list[Generation]:
-        """Like `prepare`, for `n` independent replies."""
-        first = self.prepare(prompt, given, streamed)
-        seeds = [offset_seed(first.options.seed, index) for index in range(1, n)]
-        return [first, *(self.prepare(prompt, {**given, "seed": seed}, streamed) for seed in seeds)]
+        jobs, tokens = list[Generation](), array("i", ids)
+        for index in range(n):
+            own = ResolvedOptions(**vars(options) | {"seed": choice_seed(options.seed, index)}) if index else options
+            if reader := new_reader(own.seed) if new_reader else None:
+                ends = map(self.codec.token_to_id, reader.ends)
+                end_ids = end_ids | {id for id in ends if id is not None and id < info.vocab_size}
+            decoding = plan_decoding(own, extras, len(ids), info, end_ids, constrain)
+            limited_by = "max_tokens" if decoding.max_tokens == options.max_tokens else window
+            jobs.append(Generation(tokens, decoding, own, self.codec, reader, limited_by, streamed, extras.observe))
+            jobs[-1].adapter = self.adapter
+        if chat and self.engine.scheduler.cache.takes_snapshots:
+            self._mark_prefixes(jobs, chat, options, ids)
+        return jobs
 
     def prepare_score(self, prompt: object, continuation: object, top: int) -> ScoreJob:
         """Checks and encodes a request to score a continuation, or without one the prompt after its first token."""
@@ -119,7 +143,9 @@ class Pipeline:
         elif continuation is not None:
             ids += checks.token_ids("continuation", continuation, self.info.vocab_size)
         self._check_length(len(ids))
-        return ScoreJob(ids, first, top, self.codec)
+        job = ScoreJob(ids, first, top, self.codec)
+        job.adapter = self.adapter
+        return job
 
     def prepare_logits(self, ids: list[int], first: int = 0) -> LogitsJob:
         """Checks a request for the logits from position `first` on."""
@@ -197,16 +223,44 @@ class Pipeline:
         finally:
             self.engine.cancel([job])
 
-    def _before_generation_prompt(self, chat: Conversation, options: ResolvedOptions, ids: Sequence[int]) -> int:
-        """Counts the `ids` that the next turn is sure to start with. Its template may drop the rest, like `<think>`."""
-        closed = replace(chat, ending=Ending.CLOSED)
-        bare = self.prompt_ids(closed, options.add_special_tokens, options.parse_special_tokens)
-        return sum(1 for _ in takewhile(bool, map(eq, bare, ids[:-1])))
+    def _encode(self, prompt: object, options: ResolvedOptions) -> tuple[list[int], Conversation | None, Set[int]]:
+        """Returns a prompt's ids, its conversation if it is one, and the tokens that end its reply."""
+        info, add, parse = self.info, options.add_special_tokens, options.parse_special_tokens
+        if options.suffix is not None:
+            if not isinstance(prompt, str):
+                raise ArgumentError("<opt:suffix> needs a string as the prompt: the text before the gap")
+            self.encoder.check(prompt, options.shown_tools, options.template_args)
+            prompt = Gap(prompt, options.suffix)
+        if isinstance(prompt, Gap):
+            ids, ends = prompt.encode(self.codec, info.vocab_size, info.context_length, add is not False, bool(parse))
+            return ids, None, self.end_ids | ends
+        if is_chat(prompt) and len(prompt) > info.context_length:
+            raise past_the_window(f"at least {len(prompt)}", info.context_length)
+        checked = self.encoder.check(prompt, options.shown_tools, options.template_args)
+        return (
+            self.prompt_ids(checked, add, parse),
+            checked if isinstance(checked, Conversation) else None,
+            self.end_ids,
+        )
 
-    def _adapter(self, name: str | None) -> str | None:
-        if name is not None and not self.info.adapters:
-            raise ArgumentError("<opt:adapter_name> needs a model that was loaded with <opt:adapters>")
-        return name if name is None else checks.one_of("adapter_name", name, self.info.adapters)
+    def _mark_prefixes(self, jobs: Sequence[Job], chat: Conversation, options: ResolvedOptions, ids: list[int]) -> None:
+        """Tells the jobs how many `ids` the next turn is sure to start with, and how many another chat may.
+
+        The next turn's template may drop the generation prompt, or a part of it like `<think>`.
+        """
+
+        def shared_with(other: Conversation) -> int | None:
+            with suppress(TokenloomError):  # a template may insist on its generation prompt
+                theirs = self.prompt_ids(other, options.add_special_tokens, options.parse_special_tokens)
+                return sum(takewhile(bool, map(eq, theirs, ids[:-1])))
+            return None
+
+        reusable, opening = shared_with(replace(chat, ending=Ending.CLOSED)), None
+        if self.engine.disk and self.engine.limits.states:
+            system = takewhile(lambda message: message.role in ("system", "developer"), chat.messages)
+            opening = shared_with(replace(chat, messages=(*system, Message("user", "~")), ending=Ending.NEW_TURN))
+        for job in jobs:
+            job.reusable_prefix, job.opening = job.reusable_prefix if reusable is None else reusable, opening or 0
 
     def _check_length(self, tokens: int, room: int = 0) -> None:
         if tokens + room <= (usable := self.info.usable_context_length):

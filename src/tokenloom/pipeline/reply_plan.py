@@ -1,6 +1,6 @@
 """Turns a request's tools, thinking and constraint into a reader for its reply and one grammar."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tokenloom.chat.format import chat_format
@@ -104,8 +104,8 @@ def _prefill(begun: str, tools: Sequence[Tool], convention: Convention | None) -
 
 def plan_reply(
     codec: Codec, options: ResolvedOptions, new_turn: bool, ids: Sequence[int], begun: str = ""
-) -> tuple[ReplyReader, Grammar | None]:
-    """Returns the reader and the grammar for the reply to the prompt `ids`.
+) -> tuple[Callable[[int], ReplyReader], Grammar | None]:
+    """Returns what makes a reader from a seed, and the grammar, for replies to the prompt `ids`.
 
     `new_turn` says that they end by opening an assistant's turn. `begun` is the content of a continued turn instead.
     """
@@ -126,8 +126,11 @@ def plan_reply(
             "The last message ends inside a call, whose rest cannot be held to a schema. End it before the call, or "
             "leave out strict, <opt:tool_choice>, <opt:parallel_tool_calls> and <opt:json_schema>"
         )
-    copy_text = _text_copier(options, tools, convention)
-    origin = options.seed, tuple(ids) if tools else ()  # the prompt keeps ids apart among requests that share a seed
-    reader = ReplyReader(codec, thinking, convention, tools, copy_text, prefill, options.stop, origin)
+    prompt = tuple(ids) if tools else ()  # it keeps calls' ids apart among requests that share a seed
+
+    def reader(seed: int) -> ReplyReader:
+        copy_text = _text_copier(options, tools, convention)
+        return ReplyReader(codec, thinking, convention, tools, copy_text, prefill, options.stop, (seed, prompt))
+
     grammar = _grammar(codec, options, tools, convention, thinking)
     return reader, replace(grammar, written=prefill.text) if grammar and options.output_grammar else grammar

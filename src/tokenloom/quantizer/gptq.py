@@ -15,7 +15,7 @@ from torch import Tensor
 from tokenloom.backends.torch import functions
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.models import forward
-from tokenloom.models.architecture import Attention, Experts, Linear, Mlp, Norm, Recurrence
+from tokenloom.models.architecture import Attention, Experts, Linear, Mlp, Norm, Recurrence, Update
 from tokenloom.models.ngrams import NgramTable
 from tokenloom.quantizer.calibration import StepProgress
 from tokenloom.quantizer.grids import Rounded
@@ -127,6 +127,9 @@ class _GptqOps:
             self._quantise_expert(mlp, tokens.flatten(1, 2), *routed.get(id(mlp), unused))
         inputs, scored = _held(tokens.unbind(), self._device), _held(every.unbind(), self._device)
         return self.stored(self._lazy("experts", inputs, scored, experts, residual), torch.float32)
+
+    def updated(self, x: Activations, out: Activations, updates: Sequence[Update]) -> Activations:
+        return out  # no text here chooses an adapter
 
     def combine(
         self,

@@ -19,7 +19,7 @@ from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor as StoredTensor
 from tokenloom.errors import CheckpointError
 from tokenloom.models import forward
-from tokenloom.models.architecture import Architecture, Attention, Experts, Linear, Mlp, Norm, Recurrence
+from tokenloom.models.architecture import Architecture, Attention, Experts, Linear, Mlp, Norm, Recurrence, Update
 from tokenloom.models.ngrams import NgramTable
 from tokenloom.quantizer.calibration import TokenWindows
 from tokenloom.quantizer.grids import Grid
@@ -103,6 +103,9 @@ class DenseOps:
     def gated(self, x: Tensor, gate: Linear, up: Linear, activation: str, limit: float = 0.0) -> Tensor:
         gates, ups = self.product(x, (gate, up))
         return functions.gate(gates, ups, activation, limit)
+
+    def updated(self, x: Tensor, out: Tensor, updates: Sequence[Update]) -> Tensor:
+        return out  # no text here chooses an adapter
 
     def split(self, qkv: Tensor, attention: Attention) -> functions.Qkv:
         heads, positions = self._heads(attention), torch.arange(qkv.shape[1], device=self._device)

@@ -14,7 +14,7 @@ from operator import attrgetter
 from tokenloom.api.errors import ApiError, as_api_error
 from tokenloom.api.interface import ModelCard, ServedModel
 from tokenloom.backends.cpu.runtime import Runtime, choose_isa
-from tokenloom.engine.engine import Engine
+from tokenloom.engine.engine import MEMORY_CHECK_SECONDS, Engine
 from tokenloom.engine.scheduler import SchedulingPolicy
 from tokenloom.errors import OutOfMemoryError, TokenloomError
 from tokenloom.loading.loader import load_pipeline
@@ -26,7 +26,6 @@ from tokenloom.server.naming import name_key
 from tokenloom.system import host
 from tokenloom.text.codec import Codec
 
-_CHECK_SECONDS = 2  # between looks at the machine's memory
 _USED = attrgetter("used")
 _log = logging.getLogger("tokenloom.server")
 
@@ -50,7 +49,7 @@ class _Slot:
         return self.preview.files.read_codec(template=self.options.chat_template)
 
     def card(self, adapter: str | None = None) -> ModelCard:
-        known, loaded = self.preview, self.model and pipeline_of(self.model)
+        known, loaded = self.preview, pipeline_of(self.model).with_adapter(adapter) if self.model else None
         assert known is not None
         return ModelCard(
             name=adapter or self.name,
@@ -123,6 +122,7 @@ class ServedModels:
     async def serving(self, name: str | None, tenant: str | None) -> AsyncIterator[ServedModel]:
         """Keeps the model that `name` means loaded until the block ends."""
         slot, adapter = self._find(name)
+        self._watcher = self._watcher or asyncio.create_task(self._watch_memory())
         asked = time.monotonic()
         while slot.leaving:
             await slot.leaving.wait()
@@ -155,7 +155,6 @@ class ServedModels:
 
     async def _bring_in(self, slot: _Slot) -> ApiError | None:
         """Loads a model, unless its requests have all hung up by its turn. Returns why it could not."""
-        self._watcher = self._watcher or asyncio.create_task(self._watch_memory())
         try:
             async with self._turn:
                 while slot.users and slot.model is None:
@@ -214,10 +213,14 @@ class ServedModels:
         gc.collect()
 
     async def _watch_memory(self) -> None:
-        """Unloads idle models while other programs leave the machine short."""
+        """While other programs leave the machine short, frees cached pages, and of several models the idle ones."""
         while True:
-            await asyncio.sleep(_CHECK_SECONDS)
+            await asyncio.sleep(MEMORY_CHECK_SECONDS)
+            if not host.is_short_of_memory():
+                continue
             async with self._turn:
                 slot = self._longest_idle()
-                if slot and time.monotonic() - slot.used > _CHECK_SECONDS and host.is_short_of_memory():
+                if slot and len(self._slots) > 1 and time.monotonic() - slot.used > MEMORY_CHECK_SECONDS:
                     await self._unload(slot)
+                for engine in self.engines():
+                    await asyncio.to_thread(engine.shed_memory)

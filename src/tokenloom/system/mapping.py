@@ -82,3 +82,14 @@ def prefetch(mapping: mmap.mmap, start: int, size: int) -> None:
 def release(mapping: mmap.mmap) -> None:
     """Gives back the memory of a file's pages that have been read. They can be read again."""
     mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def give_back(part: memoryview) -> None:
+    """Frees the whole pages within a part of a reservation. They are zeros when next touched."""
+    import ctypes
+
+    if part and isinstance(mapping := part.obj, mmap.mmap):
+        start = ctypes.addressof(ctypes.c_char.from_buffer(part)) - ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+        first, end = start + -start % mmap.PAGESIZE, (start + len(part)) // mmap.PAGESIZE * mmap.PAGESIZE
+        if first < end:
+            mapping.madvise(mmap.MADV_DONTNEED, first, end - first)

@@ -112,9 +112,12 @@ class Codec:
             )
         return ids
 
-    def encode_continuation(self, text: str, vocab_size: int, limit: int | None = None) -> list[int]:
+    def encode_continuation(
+        self, text: str, vocab_size: int, limit: int | None = None, parse_special: bool = True
+    ) -> list[int]:
         """Encodes text that follows other text, so without the space that SentencePiece puts before a first word."""
-        encode = partial(self.encode, vocab_size=vocab_size, add_bos=False, limit=limit)
+        quoted = None if parse_special else range(len(text) + 1)
+        encode = partial(self.encode, vocab_size=vocab_size, add_bos=False, quoted=quoted, limit=limit)
         ids = encode(text)
         if b"".join(self.bytes[id] for id in ids) != text.encode():
             anchor, joined = encode("\n"), encode("\n" + text)

@@ -48,7 +48,8 @@ def _linked(results: list[Message], calls: Sequence[Call]) -> list[Message]:
 def _read_messages(fields: Fields) -> list[Message]:
     messages: list[Message] = []
     for are_results, group in groupby(map(_read_message, fields.each("messages")), lambda each: each.role == "tool"):
-        messages += _linked(list(group), messages[-1].calls) if are_results and messages else group
+        run = list(group)
+        messages += _linked(run, messages[-1].calls) if are_results and messages else run
     return messages
 
 

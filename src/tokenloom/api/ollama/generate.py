@@ -18,7 +18,7 @@ _BARE_TEMPLATE = re.compile(r"\{\{-? *\.Prompt *-?\}\}")
 
 
 def _read_rawness(fields: Fields) -> bool:
-    """Whether the prompt is to reach the model as it is. Clients also ask for that with a template that adds nothing."""
+    """Whether the prompt is to reach the model as it is. Clients also ask for that with an empty template."""
     template = fields.get("template", checks.text) or ""
     if not (bare := bool(_BARE_TEMPLATE.fullmatch(template))):
         fields.unsupported("template", "", why="the server takes one when it starts, and raw sends a prompt as it is")

@@ -10,6 +10,7 @@ from tokenloom.checkpoint.ollama import PREFIX
 from tokenloom.inputs import checks
 from tokenloom.text.codec import Codec
 from tokenloom.text.control_tokens import THINKING_MARKERS
+from tokenloom.text.infill import can_infill
 
 _NEVER = "2262-01-01T00:00:00Z"  # within the range of a count of nanoseconds
 
@@ -62,6 +63,7 @@ def _capabilities(codec: Codec) -> list[str]:
     has = {
         "completion": True,
         "tools": bool(codec.tool_template),  # where a template has no place for them, they are written as text
+        "insert": can_infill(codec),
         "thinking": any(marker in template for marker in (*THINKING_MARKERS, "<|channel|>")),
     }
     return [name for name, is_so in has.items() if is_so]

@@ -10,8 +10,7 @@ from tokenloom.api.openai.choices import ChoicesReply
 from tokenloom.api.openai.logprobs import MAX_LOGPROBS, Offsets, completion_columns, own_entries, prompt_offsets
 from tokenloom.backends import Choice
 from tokenloom.inputs import checks
-from tokenloom.pipeline.generation import Generation
-from tokenloom.pipeline.scoring import ScoreJob, to_token
+from tokenloom.pipeline.scoring import to_token
 from tokenloom.results import Completion, Piece, Token
 
 
@@ -20,6 +19,8 @@ def read_completion(fields: Fields, choices: int = 1) -> shared.ParsedBody:
     options["logprobs"] = fields.get("logprobs", checks.integer, 0, MAX_LOGPROBS)
     shared.read_format(fields.inner("response_format"), options)
     fields.unsupported("best_of", choices, 1)
+    if "thinking_budget" in options:
+        fields.refuse("thinking_budget", "needs a chat. Use /v1/chat/completions", "unsupported_parameter")
     for name in ("messages", "tools"):
         fields.unsupported(name, [], why="use /v1/chat/completions")
     return prompts, options
@@ -57,14 +58,10 @@ class CompletionReply(ChoicesReply):
         if self._echo:
             self._echoes = [each if isinstance(each, str) else served.model.decode(each) for each in prompts]
             if self._top is not None:
-                self.scores = [self._score(job, self._top) for job in self.jobs[:: self.n]]
+                adapted = pipeline.with_adapter(options.get("adapter_name"))
+                self.scores = [adapted.prepare_score(job.prompt, None, self._top) for job in self.jobs[:: self.n]]
         hidden = pipeline.codec.special_ids if options.get("skip_special_tokens", True) else frozenset()
         self._offsets = [Offsets(len(text), hidden) for text in self._echoes for _ in range(self.n)]
-
-    def _score(self, job: Generation, top: int) -> ScoreJob:
-        score = self.served.pipeline.prepare_score(job.prompt, None, top)
-        score.adapter, score.tenant = job.adapter, self.served.tenant
-        return score
 
     def opening(self) -> str:
         if not (self.stream and self._echo):

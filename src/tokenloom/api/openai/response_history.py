@@ -44,6 +44,7 @@ class History:
             self.previous = previous
         self.earlier = [self._recall(text) for text in _items_through(self.previous)]
         given = fields.get("input") if self.previous else fields.need("input")
+        self.own: list[Any]
         if isinstance(given, str):
             self.own = [{"role": "user", "content": fields.need("input", checks.text)}] if given else []
         else:

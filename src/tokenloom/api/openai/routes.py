@@ -8,6 +8,7 @@ from tokenloom.api.openai import response_history
 from tokenloom.api.openai.chat import ChatReply
 from tokenloom.api.openai.completions import CompletionReply
 from tokenloom.api.openai.errors import error_body
+from tokenloom.api.openai.infill import InfillReply
 from tokenloom.api.openai.response_store import ResponseStores
 from tokenloom.api.openai.responses import ResponseReply
 from tokenloom.api.openai.tokens import detokenize, tokenize
@@ -39,6 +40,7 @@ def openai_api() -> Api:
             "/v1/chat/completions": ChatReply,
             "/v1/completions": CompletionReply,
             "/v1/responses": partial(ResponseReply, stores),
+            "/infill": InfillReply,
             "/tokenize": tokenize,
             "/detokenize": detokenize,
         },

@@ -8,6 +8,7 @@ from tokenloom.api.openai.messages import read_messages
 from tokenloom.api.openai.options import read_template_options
 from tokenloom.api.openai.tools import read_tools
 from tokenloom.inputs import checks
+from tokenloom.tokenizer import Tokenizer
 
 
 def tokenize(served: ServedModel, fields: Fields) -> dict[str, Any]:
@@ -22,7 +23,7 @@ def tokenize(served: ServedModel, fields: Fields) -> dict[str, Any]:
         "tools": read_tools(fields).get("tools"),
     }
     fields.finish()
-    ids = served.model.encode(prompt, **options)
+    ids = Tokenizer(served.pipeline.encoder).encode(prompt, **options)
     return {"tokens": ids, "count": len(ids)}
 
 
@@ -30,4 +31,4 @@ def detokenize(served: ServedModel, fields: Fields) -> dict[str, Any]:
     ids = fields.need("tokens", checks.token_ids, served.model.info.vocab_size)
     skip = fields.flag("skip_special_tokens")
     fields.finish()
-    return {"prompt": served.model.decode(ids, skip_special_tokens=skip)}
+    return {"prompt": Tokenizer(served.pipeline.encoder).decode(ids, skip_special_tokens=skip)}

@@ -3,7 +3,7 @@
 from operator import itemgetter
 from typing import Any, Literal
 
-from tokenloom.backends import Limits, Outcome, Step, Work
+from tokenloom.backends import Limits, Outcome, SlotKind, Step, Work
 from tokenloom.backends.cpu import sampling
 from tokenloom.backends.cpu.config import BackendConfig
 from tokenloom.backends.cpu.packing import PackedMatrix, beyond_limits, pack_in_memory
@@ -11,7 +11,7 @@ from tokenloom.backends.cpu.recorder import Recorder, Rows
 from tokenloom.backends.devices import CPU
 from tokenloom.backends.stages import Stage, step_rows
 from tokenloom.models.forward import final_hidden, forward, logits_of
-from tokenloom.system.mapping import reserve
+from tokenloom.system.mapping import give_back, reserve
 
 STEP_TOKENS = 512
 WORKING_BYTES = 64 * 2**20  # set aside for activations when checking that a model fits
@@ -21,6 +21,8 @@ def rows_of(work: Work) -> dict[str, Any]:
     args = {"tokens": work.tokens, "pages": work.pages, "start": work.start, "count": work.count, "wanted": work.wanted}
     if work.window_pages is not None:
         args["window_pages"] = work.window_pages
+    if work.adapter is not None:
+        args["adapter"] = work.adapter
     if work.state_after:
         args |= {"state_from": work.state_from, "state_to": work.state_to, "state_after": work.state_after}
     return args
@@ -146,3 +148,17 @@ class CpuStage(Stage):
     def copy_window_page(self, source: int, target: int) -> None:
         for cache in self._caches["windowed"]:
             cache.page(target)[:] = cache.page(source)
+
+    def release(self, kind: SlotKind, slots: range) -> None:
+        for cache in self._caches[kind]:
+            give_back(cache.page(slots.start, len(slots)))
+
+    def slot_bytes(self, kind: SlotKind) -> int:
+        return sum(cache.page_bytes for cache in self._caches[kind])
+
+    def read_slot(self, kind: SlotKind, slot: int) -> bytes:
+        return b"".join([cache.page(slot) for cache in self._caches[kind]])
+
+    def write_slot(self, kind: SlotKind, slot: int, data: memoryview) -> None:
+        for cache in self._caches[kind]:
+            cache.page(slot)[:], data = data[: cache.page_bytes], data[cache.page_bytes :]

@@ -7,7 +7,7 @@ from tokenloom.backends import Limits, Outcome, Step, Work
 from tokenloom.backends.cpu.backend import WORKING_BYTES, CpuStage, outcomes_of, pack, rows_of, sequence_of
 from tokenloom.backends.cpu.config import BackendConfig
 from tokenloom.backends.cpu.packing import Rounding
-from tokenloom.backends.cpu.recorder import Recorder, Rows
+from tokenloom.backends.cpu.recorder import LayerCache, Recorder, Rows
 from tokenloom.models.draft_head import DraftHead, head_logits, run_head
 from tokenloom.system.mapping import reserve
 
@@ -52,12 +52,13 @@ class CpuHead:
         self._logits = head_logits(output, described, config.model, final)
         output.sample(self._logits)
         self._unloaded = [(layers, output, config)]
-        self._caches = list(layers.caches.values())
+        self.caches = list(layers.caches.values())
         self._row_bytes = 4 * config.model.width
+        self.carried = LayerCache(self._row_bytes, "recurrent")  # the hidden state that goes with each state
 
         # A draft may run past its job's last page, into one of these.
         self.spare_pages = range(limits.pages, limits.pages + limits.step_rows)
-        self.cache_bytes = self.spare_pages.stop * sum(cache.page_bytes for cache in self._caches)
+        self.cache_bytes = self.spare_pages.stop * sum(cache.page_bytes for cache in self.caches)
         self.cache_bytes += limits.states * self._row_bytes
         self.working_bytes = WORKING_BYTES // 2
         self.weight_bytes = layers.weight_bytes + output.weight_bytes
@@ -68,9 +69,9 @@ class CpuHead:
 
     def read_weights(self, limits: Limits, mapped: bool) -> None:
         layers, output, config = self._unloaded[0]
-        for cache in self._caches:
+        for cache in self.caches:
             cache.data = reserve(self.spare_pages.stop * cache.page_bytes, "the cache")
-        self._carried = reserve(max(limits.states, 1) * self._row_bytes, "the cache")
+        self.carried.data = reserve(max(limits.states, 1) * self._row_bytes, "the cache")
         pack([*layers.matrices.values(), *output.matrices.values()], config, range(0), mapped)
 
     def link(self, limits: Limits) -> None:
@@ -86,30 +87,23 @@ class CpuHead:
         before, size, at = self._before.memory, self._row_bytes, 0
         for work in batch:
             end, last = at + work.count * size, at + (work.state_after - 1) * size
-            before[at : at + size] = self._carry(work.state_from) if work.start else bytes(size)
+            before[at : at + size] = self.carried.page(work.state_from) if work.start else bytes(size)
             before[at + size : end] = hidden[at : end - size]
-            self._carry(work.state_to)[:] = hidden[last : last + size]
+            self.carried.page(work.state_to)[:] = hidden[last : last + size]
             at = end
         self._layers.run({"sequences": [rows_of(work) | {"wanted": 0} for work in batch]})
-
-    def _carry(self, state: int) -> memoryview:
-        return self._carried[state * self._row_bytes : (state + 1) * self._row_bytes]
 
     def step(self, batch: Step) -> list[Outcome]:
         """Draws a token for each Work, which has one row and its `hidden`."""
         before = b"".join(work.hidden or b"" for work in batch)
         self._before.memory[: len(before)] = before
-        self._layers.run({"sequences": [rows_of(work if self._caches else _anchored(work)) for work in batch]})
+        self._layers.run({"sequences": [rows_of(work if self.caches else _anchored(work)) for work in batch]})
         sequences = [sequence_of(work, self._logits.width) for work in batch]
         if self._clusters:
             for row, sequence in enumerate(sequences):
                 sequence["shortlist"] = _best_clusters(*self._clusters, row, self._logits.width)
         self._output.run({"sequences": sequences})
         return outcomes_of(batch, sequences, self._logits, self._hidden)
-
-    def copy_page(self, source: int, target: int) -> None:
-        for cache in self._caches:
-            cache.page(target)[:] = cache.page(source)
 
 
 class StageWithHead(CpuStage):
@@ -127,13 +121,11 @@ class StageWithHead(CpuStage):
     def load(self, limits: Limits) -> None:
         super().load(limits)
         self.head.link(limits)
+        self._caches["paged"] += self.head.caches
+        self._caches["recurrent"].append(self.head.carried)
 
     def step(self, batch: Step, hidden: memoryview | None = None) -> list[Outcome]:
         outcomes = super().step(batch, hidden)
         if self._hidden and not self._hidden.wanted_only:
             self.head.follow(batch, self._hidden.memory)
         return outcomes
-
-    def copy_page(self, source: int, target: int) -> None:
-        super().copy_page(source, target)
-        self.head.copy_page(source, target)

@@ -12,7 +12,7 @@ from tokenloom.backends.cpu.config import BackendConfig
 from tokenloom.backends.cpu.packing import PackedMatrix, Rounding, stack
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
-from tokenloom.models.architecture import Attention, CacheKind, Experts, Indexer, Linear, Mlp, Norm, Recurrence
+from tokenloom.models.architecture import Attention, CacheKind, Experts, Indexer, Linear, Mlp, Norm, Recurrence, Update
 from tokenloom.models.ngrams import NgramTable
 from tokenloom.models.positions import Rope, alibi_slopes
 from tokenloom.system.mapping import reserve
@@ -59,9 +59,9 @@ class LayerCache:
     window: int = 0
     data: memoryview | None = None
 
-    def page(self, index: int) -> memoryview:
+    def page(self, index: int, count: int = 1) -> memoryview:
         assert self.data is not None
-        return self.data[index * self.page_bytes : (index + 1) * self.page_bytes]
+        return self.data[index * self.page_bytes : (index + count) * self.page_bytes]
 
 
 class Recorder:
@@ -80,7 +80,7 @@ class Recorder:
         self.vectors: list[array[float]] = []
         self.caches: dict[Attention | Recurrence, LayerCache] = {}
         self.ngram_rows: Rows | None = None  # to be filled before each run
-        self.unread_bytes = 0  # of experts, in a step of one token
+        self.unread_bytes = 0  # of experts and named adapters, in a plain step of one token
         self.latent_width = 0  # of all a token's queries, in the widest layer of latent attention
 
     @property
@@ -161,6 +161,15 @@ class Recorder:
     def gated(self, x: Rows, gate: Linear, up: Linear, activation: str) -> Rows:
         out = Rows(up.weight.shape[0], x.wanted_only)
         return self._record("linear", out, {"in": x, **self._product([gate, up], activation, gated=True)})
+
+    def updated(self, x: Rows, out: Rows, updates: Sequence[Update]) -> Rows:
+        listed = [
+            vars(each) | {"a": self._product([each.a], "none"), "b": self._product([each.b], "none")}
+            for each in updates
+        ]
+        held = (self.matrices.get(part.weight) for each in updates for part in (each.a, each.b))
+        self.unread_bytes += sum(matrix.bytes for matrix in held if matrix)
+        return self._record("adapters", out, {"in": x, "updates": listed})
 
     def experts(self, x: Rows, scores: Rows, experts: Experts, residual: Rows | None = None) -> Rows:
         args = {

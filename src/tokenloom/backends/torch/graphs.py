@@ -75,7 +75,8 @@ class Graphs:
 
     @staticmethod
     def suits(batch: Step) -> bool:
-        return all(work.count == work.wanted for work in batch) and sum(work.count for work in batch) <= SIZES[-1]
+        plain = all(work.count == work.wanted and work.adapter is None for work in batch)
+        return plain and sum(work.count for work in batch) <= SIZES[-1]
 
     def run(self, compute: Compute, batch: Step, hidden: Tensor | None) -> Tensor:
         """Replays the smallest graph that holds the batch. The result is valid until the next step."""

@@ -17,9 +17,10 @@ from tokenloom.backends.torch.indexer import chosen_keys
 from tokenloom.backends.torch.packed import Packed
 from tokenloom.backends.torch.ranges import narrowed
 from tokenloom.backends.torch.recurrent import State, recur
+from tokenloom.backends.torch.transfer import upload
 from tokenloom.backends.torch.weights import DeviceWeights, Product, Weight
 from tokenloom.checkpoint.matrix import Matrix
-from tokenloom.models.architecture import Attention, Experts, Linear, Mlp, Norm, Recurrence
+from tokenloom.models.architecture import Attention, Experts, Linear, Mlp, Norm, Recurrence, Update
 from tokenloom.models.ngrams import NgramTable
 from tokenloom.models.positions import Rope
 
@@ -69,6 +70,7 @@ class TorchOps:
         self._tensors = loaded
         self._batch = batch
         self._ropes: dict[Rope | None, Tensor | None] = {}
+        self._adapted: dict[tuple[int, bool], Tensor | None] = {}
 
     def embed(self, table: Matrix, positions: Matrix | None) -> Tensor:
         x = _look_up(self._tensors.weights.tables[table], self._batch.ids)
@@ -93,6 +95,15 @@ class TorchOps:
     def gated(self, x: Tensor, gate: Linear, up: Linear, activation: str) -> Tensor:
         dtype = torch.float32 if id(gate) in self._tensors.wide else x.dtype
         return self._products(x, (gate, up), Epilogue(dtype, activation, gated=True))
+
+    def updated(self, x: Tensor, out: Tensor, updates: Sequence[Update]) -> Tensor:
+        wide = Epilogue(torch.float32)
+        for update in updates:
+            if (rows := self._rows_with(update.adapter, len(x) < len(self._batch.ids))) is not None:
+                added = self._products(self._products(x.index_select(0, rows), (update.a,), wide), (update.b,), wide)
+                columns = slice(update.start, update.start + added.shape[1])
+                out[rows, columns] = (out[rows, columns] + added).to(out.dtype)
+        return out
 
     def attention(self, qkv: Tensor, attention: Attention, wanted_only: bool) -> Tensor:
         mixer = self._tensors.mixers[attention]
@@ -132,6 +143,15 @@ class TorchOps:
 
     def wanted(self, x: Tensor) -> Tensor:
         return x if self._batch.wanted is None else x.index_select(0, self._batch.wanted)
+
+    def _rows_with(self, adapter: int, wanted_only: bool) -> Tensor | None:
+        """Returns the rows that chose an adapter, if any did."""
+        if (adapter, wanted_only) not in self._adapted:
+            works = (run.work for run in self._batch.runs)
+            chosen = [work.adapter for work in works for _ in range(work.wanted if wanted_only else work.count)]
+            rows = [row for row, own in enumerate(chosen) if own == adapter]
+            self._adapted[adapter, wanted_only] = upload(rows, torch.int64, self._batch.ids.device) if rows else None
+        return self._adapted[adapter, wanted_only]
 
     def _rope(self, attention: Attention) -> Tensor | None:
         if attention.rotary not in self._ropes:

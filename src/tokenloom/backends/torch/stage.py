@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from tokenloom.backends import Limits, Outcome, Step, Work
+from tokenloom.backends import Limits, Outcome, SlotKind, Step, Work
 from tokenloom.backends.cpu.config import BackendConfig
 from tokenloom.backends.devices import is_gpu, is_installed
 from tokenloom.backends.stages import LOGIT_BYTES, PAGE_TOKENS, Stage, step_rows
@@ -87,6 +87,8 @@ class TorchStage(Stage):
         products += sum(self._dtype.itemsize * matrix.size for matrix in held.per_head)
         products += sum(4 * vector.size for vector in held.vectors)
         self.decode_bytes = products - sum(map(self._unread_bytes, held.mixtures))
+        named = (part.weight for update in held.updates for part in (update.a, update.b))
+        self.decode_bytes -= sum(matrix_bytes(config, matrix, self._dtype) for matrix in named)
         tables = set(held.tables).difference(multiplied)
         self.weight_bytes = products + sum(matrix_bytes(config, table, None) for table in tables)
         self.window = max(map(config.window_of, held.attentions), default=0)
@@ -213,16 +215,39 @@ class TorchStage(Stage):
     def step(self, batch: Step, hidden: memoryview | None = None) -> list[Outcome]:
         return self._run(batch, hidden, lambda logits: sampling.answer(logits, batch))
 
-    def copy_window_page(self, source: int, target: int) -> None:
-        self.copy_page(source, target, windowed=True)
+    def _slot(self, kind: SlotKind, slot: int) -> list[Tensor]:
+        if kind == "recurrent":
+            return [part[slot] for _, state in self._tensors.recurrents.values() for part in state]
+        mixers = [self._tensors.mixers[each] for each in self._cached(kind == "windowed")]
+        indexed = [mixer.index_keys[slot] for mixer in mixers if mixer.index_keys is not None]
+        return [mixer.cache[:, slot] for mixer in mixers] + indexed
 
-    def copy_page(self, source: int, target: int, windowed: bool = False) -> None:
+    def copy_window_page(self, source: int, target: int) -> None:
+        self.copy_page(source, target, "windowed")
+
+    def copy_page(self, source: int, target: int, kind: SlotKind = "paged") -> None:
         def copy() -> None:
-            for each in self._cached(windowed):
-                mixer = self._tensors.mixers[each]
-                mixer.cache[:, target] = mixer.cache[:, source]
-                if mixer.index_keys is not None:
-                    mixer.index_keys[target] = mixer.index_keys[source]
+            for old, new in zip(self._slot(kind, source), self._slot(kind, target), strict=True):
+                new.copy_(old)
 
         if source != target:
             self._guard.run(copy, lambda: "copying a page", _LESS_MEMORY)
+
+    def release(self, kind: SlotKind, slots: range) -> None:
+        pass
+
+    def read_slot(self, kind: SlotKind, slot: int) -> bytes:
+        def read() -> bytes:
+            parts = [part.flatten().view(torch.uint8) for part in self._slot(kind, slot) if part.numel()]
+            return torch.cat(parts).cpu().numpy().tobytes() if parts else b""
+
+        return self._guard.run(read, lambda: "copying a page", _LESS_MEMORY)
+
+    def write_slot(self, kind: SlotKind, slot: int, data: memoryview) -> None:
+        def write() -> None:
+            rest = data
+            for part in self._slot(kind, slot):
+                part.copy_(from_bytes(rest[: part.nbytes], part.dtype).view(part.shape))
+                rest = rest[part.nbytes :]
+
+        self._guard.run(write, lambda: "copying a page", _LESS_MEMORY)

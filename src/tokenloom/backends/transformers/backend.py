@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenloom.backends import Limits, Outcome, Step, Work
+from tokenloom.backends import Limits, Outcome, SlotKind, Step, Work
 from tokenloom.backends.torch import sampling
 from tokenloom.backends.torch.guard import TorchGuard
 from tokenloom.backends.transformers import caches
@@ -36,6 +36,9 @@ class TransformersBackend:
             lambda: f"in a step of {sum(work.count for work in batch)} tokens",
             "Shorten the prompt, or lower <opt:cache_bytes> to leave more room",
         )
+
+    def release(self, kind: SlotKind, slots: range) -> None:
+        pass
 
     def copy_page(self, source: int, target: int) -> None:
         raise AssertionError("pages are only counted here, and never shared")

@@ -66,6 +66,13 @@ class ReplyReader:
         self._calls: list[tuple[str, str, list[str]]] = []
         self._calls_taken = self._arguments_taken = 0  # by pieces. The latter counts parts of the last call taken
 
+    @property
+    def closer(self) -> str:
+        """While the reply is in its thinking, the text that would end that."""
+        if not self._buffer.text:
+            next(self._parser, None)  # the prompt may have opened it
+        return self._scan.closer
+
     def feed(self, data: bytes, *, may_stop: bool = True, hidden: bool = False) -> tuple[str, str | None]:
         self._may_stop = may_stop
         characters, stop = self._characters.feed(data, may_stop=may_stop, hidden=hidden)

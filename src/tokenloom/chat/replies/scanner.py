@@ -46,6 +46,7 @@ class Scanner:
         self.starved = False  # set when a parser wants more than the whole reply holds
         self.said = ""  # the answer's text since its start, or since the last call, `abridged`
         self.given = 0  # characters at the start that came from the prompt, and are not emitted as text
+        self.closer = ""  # while the reply is in its thinking, the text that would end that
         self._buffer = buffer
         self._end: int | None = None
 

@@ -24,13 +24,16 @@ class ThinkingSection:
     may_break_line: bool = False  # before the opener, as GLM does, whose prompt ends with its role
 
     def read(self, scan: Scanner, copy_text: CopyText) -> Parser[None]:
+        scan.closer = self.closer if self.opened else ""
         if not self.begun:
             if (yield from scan.accept(self.opener)):
                 yield from scan.accept(THINKING_LABELS.get(self.opener, ""))
             elif not self.opened:
                 return
+            scan.closer = self.closer
             yield from scan.skip_spaces()
         yield from copy_text(scan, "reasoning", [self.closer])
+        scan.closer = ""
         if not (yield from scan.accept(self.closer)):
             yield from scan.skip_spaces()
         for _ in range(_GAP):

@@ -3,13 +3,19 @@
 from typing import cast
 
 from tokenloom.backends import Backend, States, WindowedBackend
+from tokenloom.engine.cache.disk import DiskCache
 from tokenloom.engine.cache.hybrid import HybridCache
 from tokenloom.engine.cache.kv_cache import KVCache
 from tokenloom.engine.cache.whole_states import WholeStateCache
 
 
-def create_cache(backend: Backend, states: States | None) -> KVCache:
+def create_cache(backend: Backend, states: States | None, disk: DiskCache | None) -> KVCache:
     """Returns an empty cache for the kinds of layer that the back end's limits declare."""
     if (limits := backend.limits).window or limits.states:
-        return HybridCache(limits, backend.copy_page, cast(WindowedBackend, backend).copy_window_page)
-    return WholeStateCache(limits, states) if states else KVCache(limits, backend.copy_page)
+        cache: KVCache = HybridCache(limits, backend.copy_page, cast(WindowedBackend, backend).copy_window_page)
+    else:
+        cache = WholeStateCache(limits, states) if states else KVCache(limits, backend.copy_page)
+    if disk:
+        disk.forget()
+    cache.disk = disk
+    return cache

@@ -3,9 +3,11 @@
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from itertools import chain, islice
 
-from tokenloom.backends import Limits, Work
+from tokenloom.backends import Limits, SlotKind, Work
+from tokenloom.engine.cache.disk import LEAST_TOKENS, DiskCache
 from tokenloom.engine.cache.kv_cache import KVCache
 from tokenloom.engine.cache.snapshots import ID_BYTES, Snapshot, Snapshots, common_tokens
 from tokenloom.engine.job import Job
@@ -27,6 +29,9 @@ class _Allocation:
     snapshot_at: list[int] = field(default_factory=list)  # positions, in order
     branch_points: set[int] = field(default_factory=set)  # those of them where other requests part from this one
     draft_accepted: bool = True  # whether all of its last draft was
+    stored_at: set[int] = field(default_factory=set)  # positions in `snapshot_at` whose states go to disk
+    disk_only: set[int] = field(default_factory=set)  # those of them that get no snapshot
+    unread: range | None = None  # the pages that it has yet to read from disk, once that is known
 
 
 class HybridCache(KVCache):
@@ -87,7 +92,7 @@ class HybridCache(KVCache):
         self._attach_window(held, work)
         return work
 
-    def next_shared(self, job: Job, work: Work) -> int:
+    def next_shared(self, job: Job) -> int:
         held = self.allocations[job]
         return next((due for due in held.snapshot_at if due - held.resumed >= self._limits.page_tokens), 0)
 
@@ -117,10 +122,20 @@ class HybridCache(KVCache):
         super().advance(job, work, count)
         while held.snapshot_at and held.snapshot_at[0] <= job.computed:
             due = held.snapshot_at.pop(0)
-            self._take_snapshot(job, held, due)
-            if due < job.cacheable:
-                self._share_partial_page(job, due)
+            if self.disk and due in held.stored_at and due == job.computed:
+                self.disk.save(job, "recurrent", due // self._limits.page_tokens - 1, held.states[0])
+            if due not in held.disk_only:
+                self._take_snapshot(job, held, due)
+                if due < job.cacheable:
+                    self._share_partial_page(job, due)
+        if self.disk and self._limits.window:
+            self.disk.keep(job, "windowed", held.pages, held.first)
         self._release_behind(held, job.computed)
+
+    def shed(self) -> dict[SlotKind, list[int]]:
+        for snapshot in list(self.snapshots.kept.values())[: -(-len(self.snapshots.kept) // 2)]:
+            self.snapshots.drop(snapshot)
+        return super().shed() | {"windowed": self.snapshots.pages.free, "recurrent": self.snapshots.states.free}
 
     def close(self, job: Job) -> None:
         held, pages, states = self.allocations.pop(job), self.snapshots.pages, self.snapshots.states
@@ -129,6 +144,67 @@ class HybridCache(KVCache):
         pages.remove(pages.job_refs, held.pages[held.first : held.last])
         states.remove(states.job_refs, held.states)
         super().close(job)
+
+    def _read_some(self, job: Job, disk: DiskCache) -> bool:
+        """The job moves on only when its full pages, window and state have all been read."""
+        held, table = self.allocations[job], self.tables[job]
+        unread = self._find_stored(job, held, disk) if held.unread is None else held.unread
+        if not (unread and all(disk.load(job, "paged", i, table.pages[i]) for i in unread[: disk.pages_per_fetch])):
+            return True
+        held.unread = unread[disk.pages_per_fetch :]
+        if not held.unread and self._read_window_and_state(job, held, disk, unread.stop):
+            job.computed = held.resumed = position = unread.stop * self._limits.page_tokens
+            held.snapshot_at = [due for due in held.snapshot_at if due > position]
+            self.pool.share(table, job.cache_key, min(position, job.cacheable))
+            if position <= job.cacheable:
+                held.branch_points.add(position)
+                self._take_snapshot(job, held, position)
+            self._release_behind(held, position)
+        return not held.unread
+
+    def _find_stored(self, job: Job, held: _Allocation, disk: DiskCache) -> range:
+        """Returns the full pages up to the last place that disk can resume, and plans which states go there."""
+        limits, size, has = self._limits, self._limits.page_tokens, cache(partial(disk.has, job))
+        first = stored = job.computed // size
+        while (stored + 1) * size <= job.first_wanted and has("paged", stored):
+            stored += 1
+
+        def resumes(pages: int) -> bool:
+            window = range(self._first_page(pages * size), pages) if limits.window else ()
+            return (not limits.states or has("recurrent", pages - 1)) and all(has("windowed", i) for i in window)
+
+        end = next(filter(resumes, range(stored, first, -1)), first)
+        if limits.states:
+            reusable = job.first_wanted if job.reusable_prefix is None else job.reusable_prefix
+            # Where the stored pages end, this request parts from an earlier one.
+            shared = {job.opening // size * size, stored * size}
+            for position in {*shared, reusable // size * size, end * size} - {0}:
+                if position == end * size or end * size + LEAST_TOKENS <= position <= job.cacheable:
+                    held.stored_at.add(position)  # the first is passed over, unless its entry is damaged
+                if position <= end * size:
+                    disk.touch(job, "recurrent", position // size - 1)
+            held.stored_at = {position for position in held.stored_at if position > job.computed}
+            held.branch_points |= shared & held.stored_at
+            held.disk_only = held.stored_at - held.branch_points - set(held.snapshot_at)
+            held.snapshot_at = sorted({*held.snapshot_at, *held.stored_at})
+        return range(first, end)
+
+    def _read_window_and_state(self, job: Job, held: _Allocation, disk: DiskCache, end: int) -> bool:
+        """Replaces the job's window pages and state by those at the start of the page `end`, or leaves them."""
+        pages, first = self.snapshots.pages, self._first_page(end * self._limits.page_tokens)
+        count = end + 1 - first if self._limits.window else 0  # the last is to write to
+        if count > pages.available:
+            return False
+        taken = [pages.take() for _ in range(count)]
+        is_whole = all(disk.load(job, "windowed", first + at, page) for at, page in enumerate(taken[:-1]))
+        if not is_whole or (held.states and not disk.load(job, "recurrent", end - 1, held.states[1])):
+            pages.remove(pages.job_refs, taken)
+            return False
+        held.states.reverse()
+        if taken:
+            pages.remove(pages.job_refs, held.pages[held.first : held.last])
+            held.pages, held.first, held.last = array("i", [0] * first + taken), first, end + 1
+        return True
 
     def _first_page(self, position: int) -> int:
         """Returns the index of the page with the first key that a query at `position` sees."""

@@ -85,6 +85,12 @@ class PagePool:
         del node.parent.children[node.parent.place_of(node.tokens)]
         return node.page
 
+    def shed(self) -> list[int]:
+        """Evicts the older half of the idle pages, and returns all that are free."""
+        for _ in range(-(-len(self._idle) // 2)):
+            heapq.heappush(self._free, self._evict(next(iter(self._idle))))
+        return self._free
+
     def _retain(self, node: _Node) -> None:
         node.refs += 1
         self._idle.pop(node, None)

@@ -1,6 +1,6 @@
 """The KV cache of a back end that keeps each sequence's state whole."""
 
-from tokenloom.backends import Limits, States, Work
+from tokenloom.backends import Limits, SlotKind, States, Work
 from tokenloom.engine.cache.kv_cache import KVCache
 from tokenloom.engine.job import Job
 
@@ -32,6 +32,10 @@ class WholeStateCache(KVCache):
         self._states.close(self.tables[job].pages[0])
         self.pool.close(self.tables.pop(job), (), 0)
         self._trim()
+
+    def shed(self) -> dict[SlotKind, list[int]]:
+        self._states.trim(0, 0)
+        return {}
 
     def _trim(self) -> None:
         """Frees the idle states that no longer fit beside those of the running jobs."""

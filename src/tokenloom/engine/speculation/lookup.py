@@ -136,6 +136,9 @@ class TextLookup:
         if len(self._histories) > _TENANTS:
             del self._histories[next(iter(self._histories))]
 
+    def shed_memory(self) -> None:
+        pass
+
 
 def _longest_match(text: str) -> tuple[int, int]:
     """Finds the longest suffix of `text` that occurs earlier. Returns where it last ended, and its length."""

@@ -57,6 +57,9 @@ class Drafter(Protocol):
     def finish(self, job: Job) -> None:
         """Hears that a job has ended, perhaps more than once."""
 
+    def shed_memory(self) -> None:
+        """Frees some of what it has cached, since the machine is short of memory."""
+
 
 class Speculator:
     """Gives a step's room to the likeliest drafted tokens of any job, while they pay. Put cheap drafters first."""

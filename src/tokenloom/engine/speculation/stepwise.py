@@ -146,6 +146,13 @@ class StepwiseDrafter(ABC):
     @abstractmethod
     def finish(self, job: Job) -> None: ...
 
+    @abstractmethod
+    def shed_memory(self) -> None: ...
+
+    def caught_up(self, jobs: Collection[Job], budget: Budget) -> Collection[Job]:
+        """Returns the jobs that it can draft for without first reading much of their text."""
+        return jobs
+
     def propose(self, room: Room, budget: Budget, drafts: dict[Job, Draft]) -> None:
         price = budget.rate * _drafting_time(budget, len(room)) / len(room)
         wanted: dict[Job, tuple[_Acceptance, int]] = {}
@@ -158,8 +165,8 @@ class StepwiseDrafter(ABC):
             # Where the text has a match, the model is wrong about half as often as elsewhere.
             if job not in drafts or drafts[job].chances[0] < (1 + acceptance.rate) / 2 - price:
                 wanted[job] = acceptance, min(most, _MAX_DEPTH, self._window + 1 - job.end)
-        if wanted and _promises_more(wanted, budget, drafts):
-            self._draft(wanted, budget, drafts)
+        if wanted and _promises_more(wanted, budget, drafts) and (ready := self.caught_up(wanted, budget)):
+            self._draft({job: wanted[job] for job in ready}, budget, drafts)
 
     def _draft(self, wanted: Mapping[Job, tuple[_Acceptance, int]], budget: Budget, drafts: dict[Job, Draft]) -> None:
         started = time.perf_counter()

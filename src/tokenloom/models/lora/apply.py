@@ -12,7 +12,7 @@ from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.checkpoint.weights import HEADS, Weights
 from tokenloom.models import TOWERS
 from tokenloom.models import architecture as arch
-from tokenloom.models.architecture import Adapter, Architecture, Experts, Linear
+from tokenloom.models.architecture import Adapter, Architecture, Experts, Linear, Update
 from tokenloom.models.lora.files import CONFIG, MERGE, Lora, LoraPair
 from tokenloom.models.lora.saved_tables import Floats, widened, with_saved_tables
 from tokenloom.models.recurrent import DeltaNet
@@ -80,11 +80,16 @@ def _joined(blocks: Sequence[_PairRows], outputs: int) -> Adapter:
     return Adapter(a, linear((outputs, rank), build_b))
 
 
+def _update(block: _PairRows, index: int) -> Update:
+    pair = _joined([block._replace(start=0)], len(block.rows))
+    return Update(index, pair.a, pair.b, block.start)
+
+
 class _Injector:
     """Rebuilds an Architecture with an adapter on each product that has one, and checks that every pair is used."""
 
-    def __init__(self, model: Architecture, weights: Weights, lora: Lora) -> None:
-        self._model, self._weights, self._lora = model, weights, lora
+    def __init__(self, model: Architecture, weights: Weights, lora: Lora, index: int | None) -> None:
+        self._model, self._weights, self._lora, self._index = model, weights, lora, index
         text = {_short(module): module for module in lora.updates if not re.match(TOWERS, module)}
         idle = _never_run(model)
         self._modules = {name: module for name, module in text.items() if name not in idle}
@@ -102,7 +107,7 @@ class _Injector:
                 f"adapts {module!r}, which its {self._lora.left_out[module]} leaves out. Correct that field in {CONFIG}"
                 ", or load the adapter with PEFT and save it again, which drops what is left out"
             )
-        return new
+        return new if self._index is None else replace(old, **parts)  # other requests need the model's own tables
 
     def _visit(self, node: Any) -> Any:
         if isinstance(node, Linear):
@@ -116,7 +121,7 @@ class _Injector:
         if id(node) not in self._done:
             changes = {field.name: self._visit(getattr(node, field.name)) for field in fields(node)}
             self._done[id(node)] = new = replace(node, **changes)
-            if isinstance(new, DeltaNet) and new.tiled and (new.inputs[0].adapter or new.output.adapter):
+            if isinstance(new, DeltaNet) and new.tiled and any(p.adapter or p.updates for p in new.linears):
                 self._lora.refuse(
                     "adapts linear_attn, whose heads GGUF stores in another order. Use it with the model's "
                     "Transformers, GPTQ or AWQ folder"
@@ -138,7 +143,12 @@ class _Injector:
             if (module := self._modules.get(name)) and self._fits(module, part.weight, whole):
                 blocks.append(_PairRows(self._lora.updates[module], rows, outputs))
             outputs += len(rows)
-        return (replace(parts[0], adapter=_joined(blocks, outputs)) if blocks else parts[0], *parts[1:])
+        if not blocks:
+            return tuple(parts)
+        if self._index is None:
+            return replace(parts[0], adapter=_joined(blocks, outputs)), *parts[1:]
+        updates = [_update(block, self._index) for block in blocks]
+        return replace(parts[0], updates=(*parts[0].updates, *updates)), *parts[1:]
 
     def _fits(self, module: str, matrix: Matrix, rows: int) -> bool:
         self._used.add(module)
@@ -165,5 +175,6 @@ class _Injector:
             self._lora.refuse(f"is for another model: {'; '.join(found[:_SHOWN])}{more}. {advice}")
 
 
-def adapt(model: Architecture, weights: Weights, lora: Lora) -> Architecture:
-    return _Injector(model, weights, lora).adapted()
+def adapt(model: Architecture, weights: Weights, lora: Lora, index: int | None = None) -> Architecture:
+    """With an `index`, the adapter applies only to the sequences that choose it."""
+    return _Injector(model, weights, lora, index).adapted()

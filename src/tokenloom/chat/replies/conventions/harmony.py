@@ -74,11 +74,14 @@ class Harmony(Convention):
     def _read_body(self, scan: Scanner, header: str, said: set[Kind], copy_text: CopyText) -> Parser[None]:
         """Reads a message's text. An empty line parts it from an earlier message of its kind."""
         kind: Kind = "reasoning" if self._splits and _ANALYSIS.search(header) else "text"
+        if kind == "reasoning":  # with tools, the model chooses the next channel
+            scan.closer = f"{END}{START}assistant{CHANNEL}" + ("" if scan.tools else f"final{MESSAGE}")
         if not (yield from scan.sees(*_BREAKS)) and (yield from scan.peek()):
             scan.emit(kind, "\n\n" if kind in said else "")
             said.add(kind)
             yield from copy_text(scan, kind, _BREAKS)
             scan.emit(kind, (yield from scan.skip_spaces()))
+        scan.closer = ""
         yield from scan.accept(END)
 
     @property
