@@ -351,7 +351,7 @@ import resource, sys, tokenloom
 tokenloom.load(sys.argv[1], threads=1)
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 before = resource.getrlimit(resource.RLIMIT_AS)
-resource.setrlimit(resource.RLIMIT_AS, (used + 2**25, before[1]))
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**29, before[1]))
 try:
     tokenloom.load(sys.argv[1], threads=200)
 except tokenloom.ArgumentError as error:

@@ -280,11 +280,11 @@ def test_a_step_is_charged_for_fitting_its_drafts_but_not_for_a_draft_model(toy,
 
 
 def test_a_draft_model_that_keeps_losing_its_cache_is_charged_for_it(toy):
-    draft = tokenloom.load(toy("llama"), cache_bytes=40_000)
+    draft = tokenloom.load(toy("llama"), cache_bytes=25_000)
     model, charged = fix_costs(tokenloom.load(toy("llama"), draft_model=draft)), []
     engine_of(model).speculator.costs.record_draft = lambda count, seconds: charged.append(count)
     steps = spy(draft)
-    model.generate_many([toys.random_ids(120, seed) for seed in range(3)], **FREE | {"max_tokens": 60})
+    model.generate_many([toys.random_ids(30, seed) for seed in range(3)], **FREE | {"max_tokens": 60})
     assert sum(count > 16 for step in steps for _, count in step) > 3  # each prompt once, and some again
     assert 3 in charged
 

@@ -105,6 +105,37 @@ def test_experts(runtime, normalised, limit):
     assert_same_bits(np.vstack(apart), mixture.run(PORTABLE, False))
 
 
+@pytest.mark.parametrize("wanted_only", [False, True])
+def test_each_sequence_gains_its_own_adapter(runtime, wanted_only):
+    rng, shapes = np.random.default_rng(0), [(0, 0, 3, 20), (0, 30, 17, 40), (2, 5, 8, 65)]
+    pairs = [
+        [random_matrix(PORTABLE, rng, FORMATS["float32"], *size) for size in ((r, 50), (n, r))] for _, _, r, n in shapes
+    ]
+    parts = [(0, 150, 2), (None, 2, 1), (2, 3, 0), (1, 1, 1), (2, 4, 4), (0, 1, 1)]  # adapter, tokens, wanted
+    owners = np.array([adapter for adapter, *counts in parts for _ in range(counts[wanted_only])])
+    x, base = normal(rng, len(owners), 50), normal(rng, len(owners), 70)
+    updates = [
+        {"adapter": adapter, "start": start}
+        | {name: {"parts": [{"matrix": each[0]}], "activation": "none"} for name, each in zip("ab", pair, strict=True)}
+        for (adapter, start, *_), pair in zip(shapes, pairs, strict=True)
+    ]
+
+    def updated(on, updates=updates):
+        args = {"in": rows(x), "out": rows(out := base.copy())}
+        args = {name: each | {"wanted_only": wanted_only} for name, each in args.items()} | {"updates": updates}
+        run(on, "adapters", args, *(sequence(count, 0, wanted, adapter=adapter) for adapter, count, wanted in parts))
+        return out
+
+    expected = base.astype(np.float64)
+    for (adapter, start, _, width), (a, b) in zip(shapes, pairs, strict=True):
+        expected[owners == adapter, start : start + width] += x[owners == adapter] @ a[1].T @ b[1].T
+    np.testing.assert_allclose(updated(runtime), expected, atol=1e-5 * np.abs(expected).max())
+    assert_same_bits(updated(runtime), updated(PORTABLE))
+    for wrong, problem in ([updates[0]] * 2, "overlap"), ([updates[2] | {"start": 6}], "start"):
+        with pytest.raises(ValueError, match=problem):
+            updated(runtime, wrong)
+
+
 def test_a_nan_score_spoils_its_own_token_only(runtime):
     mixture = MoeBlock(True, 0.0)
     clean = mixture.run(runtime, False)

@@ -16,18 +16,8 @@ from tokenloom.system.terminal import note, report
 
 # Each is in the module of its name. Tab and --help import those, so they put off their own slow imports.
 NAMES = (
-    "batch",
-    "bench",
-    "cache",
-    "chat",
-    "generate",
-    "info",
-    "list",
-    "perplexity",
-    "pull",
-    "quantize",
-    "remove",
-    "serve",
+    *("batch", "bench", "cache", "chat", "generate", "info"),
+    *("list", "perplexity", "pull", "quantize", "remove", "serve"),
 )
 
 

@@ -20,6 +20,10 @@ class _Read:
     """In `Job.drafting`, the key of how many tokens the draft model has read."""
 
 
+class _NoRoom:
+    """In `Job.drafting`, marks a text that lost its place in the draft model's cache before it was read."""
+
+
 class _Reading(Job):
     """Brings a job's text into the draft model's cache, pausing after each step."""
 
@@ -53,11 +57,12 @@ class DraftModel(StepwiseDrafter):
 
     def caught_up(self, jobs: Collection[Job], budget: Budget) -> Collection[Job]:
         """Reads on in one of the long texts. Its reply goes on without drafts meanwhile, and so do the others."""
-        most, started = _ALONE if budget.size == 1 else _IN_COMPANY, time.perf_counter()
+        most, jobs = _ALONE if budget.size == 1 else _IN_COMPANY, [job for job in jobs if _NoRoom not in job.drafting]
         behind = [job for job in jobs if _Reading in job.drafting or job.end - job.drafting.get(_Read, 0) > most]
-        if behind and self._read_on(behind[0], most):
-            del behind[0]
-        budget.model_seconds += time.perf_counter() - started
+        if behind:
+            started = time.perf_counter()
+            behind = behind[1:] if self._read_on(behind[0], most) else behind
+            budget.model_seconds += time.perf_counter() - started
         return [job for job in jobs if job not in behind]
 
     def _read_on(self, job: Job, most: int) -> bool:
@@ -70,6 +75,10 @@ class DraftModel(StepwiseDrafter):
             except TokenloomError:
                 return True
             job.drafting[_Reading] = reading
+        elif not (reading.running or reading.done):
+            self.finish(job)
+            job.drafting[_NoRoom] = True
+            return False
         reading.most_tokens, reading.has_stepped = most, False
         self.engine.wait(lambda: reading.done or reading.has_stepped or job.cancelled, [reading])
         if reading.done:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter, OrderedDict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 from operator import attrgetter
@@ -15,7 +15,7 @@ from tokenloom.engine.slow_lane import SLOW_SECONDS, SlowLane
 
 _MOST_SKIPPED = 1024  # waiting jobs that one step looks past
 _MOST_BLOCKED = 2  # the oldest request and the shortest. If neither fits the cache, few others would
-_MOST_EXTRA = 256  # running jobs beyond those that one step has rows for
+_MOST_STEPS_AROUND = 4  # no job is admitted to a full step if the running ones already take so many steps in turn
 _TURN = attrgetter("turn")
 
 
@@ -60,6 +60,11 @@ class Scheduler:
         self._paused_in_cache: OrderedDict[Job, None] = OrderedDict()
         self._uncached: dict[Job, int] = {}  # the tokens that a waiting job seemed to need, when it was first asked
         self._has_asked: set[Job] = set()  # waiting jobs for which larger requests have once given way
+
+    @property
+    def _width(self) -> int:
+        """The most jobs in one step."""
+        return min(self.limits.step_tokens, self.limits.step_rows)
 
     def add(self, job: Job) -> None:
         job.reset()
@@ -155,9 +160,9 @@ class Scheduler:
     def _plan_prefill(self, step: dict[Job, Work], prefilling: list[Job], tokens: int, spare_rows: int) -> None:
         """Fills the step with chunks of prompts."""
         held = Counter(job.request for job in self.running)
-        requests = len(held) + sum(request not in held for request in islice(self.waiting.requests, _MOST_EXTRA))
-        rows, share = max(spare_rows, self.limits.step_rows // 4, 1), max(self.limits.step_rows // requests, 1)
-        room = _Prefill(step, tokens, rows, spare_rows, share, held, [], [], set())
+        requests = len(held) + sum(request not in held for request in islice(self.waiting.requests, self._width))
+        rows, share = max(spare_rows, self.limits.step_rows // 4, 1), max(self._width // requests, 1)
+        room = _Prefill(step, tokens, rows, min(spare_rows, self._width - held.total()), share, held, [], [], set())
         for job in prefilling if self.waiting else ():
             self._announce(job, room)
         begun = _by_request(sorted(prefilling, key=_TURN))
@@ -219,10 +224,13 @@ class Scheduler:
 
     def _admit_next(self, request: object, room: _Prefill) -> Job | None:
         """Admits a request's next job. One lets the others pass while its prefix is computed for another."""
-        has_share = room.held[request] < room.share and len(self.running) < self.limits.step_rows + _MOST_EXTRA
+        has_share = room.held[request] < room.share and len(self.running) < _MOST_STEPS_AROUND * self._width
         if request in room.blocked or len(room.blocked) >= _MOST_BLOCKED or not (room.spare_rows > 0 or has_share):
             return None
-        for job in self._unpaused(request):
+        while job := self.waiting.first_of(request):
+            if job.paused:
+                self._set_aside(self.waiting.requests[request].popleft())
+                continue
             if any(len(p) <= job.first_wanted and job.cache_key[: len(p)] == p for p in room.coming):
                 if len(room.skipped) == _MOST_SKIPPED:
                     return None
@@ -243,17 +251,10 @@ class Scheduler:
             return job
         return None
 
-    def _unpaused(self, request: object) -> Iterator[Job]:
-        while job := self.waiting.first_of(request):
-            if job.paused:
-                self._set_aside(self.waiting.requests[request].popleft())
-            else:
-                yield job
-
     def _open(self, job: Job, room: _Prefill) -> bool:
         """Finds room in the cache, taking it from paused jobs and from those that should give way."""
         may_ask = not room.held[job.request] and job not in self._has_asked
-        while not self.cache.open(job, chain(room.skipped, islice(self.waiting, _MOST_SKIPPED))):
+        while not self.cache.open(job, (other for other in chain(room.skipped, self.waiting) if other is not job)):
             if not (victim := self._paused_job()):
                 if not (victim := self._giving_way(job, may_ask, room)):
                     return False
