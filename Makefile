@@ -26,7 +26,7 @@ lint: .venv-dev/installed
 	$(DEV) lint-imports --no-cache --no-logo
 	$(DEV) mypy
 
-full: lint
+full: lint build/agents/installed
 	@for tool in clang++ aarch64-linux-gnu-g++ qemu-aarch64 qemu-x86_64 bochs; do command -v $$tool >/dev/null || { \
 	  echo "$$tool is missing. On Debian: apt-get install clang g++-aarch64-linux-gnu qemu-user bochs bochs-term"; \
 	  exit 1; }; done
@@ -60,6 +60,13 @@ gpu-bench:
 
 clean:
 	rm -rf .venv .venv-dev build dist
+
+# The coding agents and the JavaScript client that `make full` runs against the server.
+build/agents/installed: tests/clients/package.json
+	mkdir -p build/agents
+	cp $< build/agents
+	npm install --silent --ignore-scripts --no-audit --no-fund --prefix build/agents
+	@touch $@
 
 .venv/installed: pyproject.toml $(NATIVE) $(SOURCES)
 	@echo "Building Tokenloom. This takes a minute or two."

@@ -1,4 +1,4 @@
-"""Every field is honoured or refused, and bad input gets OpenAI's error shape."""
+"""A field that could change the answer is honoured or refused, and bad input gets OpenAI's error shape."""
 
 import typing
 
@@ -37,11 +37,13 @@ def refusal(url, path, body, status=400):
 
 
 @pytest.mark.parametrize("path", SPECS)
-def test_every_field_of_the_clients_types_is_known_and_checked(toy_server, path):
+def test_every_field_of_the_clients_types_is_known(toy_server, path):
+    """It is checked, unless it is a hint."""
     for name in typing.get_type_hints(SPECS[path]):
         assert send(toy_server, path, {name: None} | GOOD[path])[0] == 200
-        error = refusal(toy_server, path, GOOD[path] | {name: [[1.5]]})
-        assert error["code"] != "unknown_parameter", name
+        if (reply := send(toy_server, path, GOOD[path] | {name: [[1.5]]}))[0] != 200:
+            assert (reply[0], reply[2]["error"]["code"] != "unknown_parameter") == (400, True), name
+        assert f"field {name!r}" not in toy_server.log() or name == "seed"
 
 
 def test_every_option_of_the_library_is_a_field_of_chats(toy_server):
@@ -65,9 +67,15 @@ def test_neutral_values_pass(toy_server, path, neutral):
 @pytest.mark.parametrize(
     ("path", "fields", "message"),
     [
-        *[(path, {"no_such": 1}, "no_such is not a known field") for path in GOOD],
+        (CHAT, {"maxTokens": 1}, "Did you mean max_tokens?"),
+        (RESPONSES, {"previous_response": "resp_1"}, "Did you mean previous_response_id?"),
+        ("/tokenize", {"add_special_token": True}, "Did you mean add_special_tokens?"),
+        (TEXT, {"mirostat": 2}, "mirostat is not supported"),
+        (TEXT, {"repeat_penalty": 1.1, "repeat_last_n": 8}, "penalties look at the whole text"),
+        (TEXT, {"thinking_budget": 5}, "needs a chat"),
+        (CHAT, {"suffix": "x"}, "needs a string as the prompt"),
         (TEXT, {"temprature": 1}, "Did you mean temperature?"),
-        (TEXT, {"stream_options": {"usage": True}}, "stream_options.usage"),
+        (TEXT, {"stream_options": {"include_usages": True}}, "stream_options.include_usages"),
         (TEXT, {"prompt": None}, "prompt is required"),
         *[(TEXT, {"prompt": empty}, "empty") for empty in ("", [], [[]])],
         (TEXT, {"prompt": ["Hello", ""]}, "(prompt 1)"),
@@ -90,34 +98,27 @@ def test_neutral_values_pass(toy_server, path, neutral):
         (TEXT, {"logprobs": 20, "n": 128, "max_tokens": None}, "log-probabilities"),
         (TEXT, {"return_tokens": True}, "needs logprobs"),
         (TEXT, {"best_of": 2}, "best_of is not supported"),
-        (TEXT, {"suffix": "x"}, "suffix is not supported"),
+        (TEXT, {"suffix": "x"}, "fill-in-the-middle tokens"),
         (TEXT, {"json_schema": IMPOSSIBLE, "stream": True}, "json_schema"),
         (TEXT, {"json_schema": {"const": "x" * 2_000_000}}, "json_schema"),
         (TEXT, {"regex": "("}, "regex"),
         (TEXT, {"regex": "a ?", "stop_ids": [*range(397)], "min_tokens": 1}, "rule out every token"),
-        (CHAT, {"metadata": {"a": 1}}, "metadata.a must be"),
-        (
-            CHAT,
-            {"tool_choice": {"type": "function", "function": {"name": "f"}, "x": 1}, "tools": [TOOL]},
-            "tool_choice.x",
-        ),
+        (CHAT, {"tool_choice": {"type": "function", "function": {"name": "g"}}, "tools": [TOOL]}, "not among"),
         (CHAT, {"messages": []}, "messages is empty"),
         (CHAT, {"messages": IMAGE}, "'image_url' is not supported"),
         (CHAT, {"messages": [{"role": "wizard", "content": "Hi"}]}, "messages[0].role"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content is required"),
-        (CHAT, {"messages": [{"role": "user", "content": "Hi", "mood": 1}]}, "messages[0].mood"),
+        (CHAT, {"messages": [{"role": "user", "content": "Hi", "contents": 1}]}, "messages[0].contents"),
         (CHAT, {"max_completion_tokens": 2}, "disagree"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
-        (CHAT, {"store": True}, "store is not supported"),
-        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort is not supported"),
+        (CHAT, {"reasoning_effort": "hard"}, "reasoning_effort must be"),
         (CHAT, {"tool_choice": "required"}, "no tools"),
-        (CHAT, {"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "'custom' is not supported"),
+        (CHAT, {"tools": [TOOL | {"type": "funtion"}]}, "'funtion' is not supported"),
         (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"name": "x"}}}, "schema is required"),
         (CHAT, {"response_format": {"type": "json_object"}, "regex": "a"}, "Send one"),
-        (RESPONSES, {"previous_response_id": "resp_1"}, "keeps nothing"),
         (RESPONSES, {"input": []}, "input is empty"),
         (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image' is not"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "'web_search' is not supported"),
+        (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "only hosted ones"),
         ("/tokenize", GOOD[CHAT] | {"max_tokens": None}, "not both"),
         ("/detokenize", {"tokens": [397]}, "from 0 to 396"),
     ],
@@ -161,8 +162,8 @@ def test_what_is_not_served_is_named(client, toy_server):
     refusal(toy_server, CHAT, None, 405)
 
 
-def test_nothing_is_logged(toy_server):
+def test_no_value_is_logged(toy_server):
     for path, body in GOOD.items():
         send(toy_server, path, body)
         send(toy_server, path, body | {"seed": "a secret"})
-    assert toy_server.log() == ""
+    assert all(line.startswith("Ignoring the ") and "secret" not in line for line in toy_server.log().splitlines())

@@ -26,7 +26,7 @@ class Answer(pydantic.BaseModel):
 
 
 def test_chats_equal_the_librarys(client, model):
-    expected = [model.generate(CHAT, max_tokens=30, seed=seed, logprobs=2) for seed in (4, 5)]
+    expected = model.sample(CHAT, 2, max_tokens=30, seed=4, logprobs=2)
     parts = [{"type": "text", "text": text} for text in ("Hello", " world")]
     messages = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
     request = {"model": "any", "messages": messages, "max_tokens": 30, "seed": 4, "n": 2}

@@ -45,8 +45,8 @@ def test_options_give_the_librarys_answer(client, lax_client, model, options):
 
 
 @pytest.mark.parametrize("prompts", [[PROMPT, "A loom"], [[1, 300, 301], [1, 302]]])
-def test_choice_i_of_each_prompt_has_seed_plus_i(lax_client, model, prompts):
-    expected = [model.generate(prompt, max_tokens=40, seed=5 + i).text for prompt in prompts for i in range(3)]
+def test_each_prompts_choices_are_the_librarys(lax_client, model, prompts):
+    expected = [each.text for prompt in prompts for each in model.sample(prompt, 3, max_tokens=40, seed=5)]
     request = {"model": "any", "prompt": prompts, "max_tokens": 40, "seed": 5, "n": 3}
     reply = lax_client.completions.create(**request)
     assert [(choice.index, choice.text) for choice in reply.choices] == list(enumerate(expected))
@@ -134,8 +134,7 @@ def test_models(client, toy):
     assert (listed.id, listed.context_length, listed.has_chat_template) == (toy("llama").name, 700, True)
     assert listed.defaults == {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
     assert client.models.retrieve(listed.id) == listed
-    with pytest.raises(openai.NotFoundError, match=listed.id):
-        client.models.retrieve("some/other")
+    assert client.models.retrieve("any/other") == listed
 
 
 def test_tokenize_and_back(toy_server, model):

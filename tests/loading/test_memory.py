@@ -1,5 +1,9 @@
 """How one budget is divided between pages, window pages and recurrent states."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from tokenloom import ArgumentError
@@ -25,3 +29,22 @@ def test_one_budget_is_shared_out(sizes):
         >= 4 * 4096
     )
     assert not state or size.states > 2 * 16
+
+
+LIMITED = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_AS, (int(sys.argv[2]) * 2**20,) * 2)
+import tokenloom
+try:
+    model = tokenloom.load(sys.argv[1], context_length=2**23, threads=2)
+    print(model.info.cache_bytes < int(sys.argv[2]) * 2**20, len(model.generate("Hi", max_tokens=3).token_ids))
+except tokenloom.OutOfMemoryError as error:
+    print("ulimit -v" in str(error))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs an enforced limit on address space")
+@pytest.mark.parametrize(("mebibytes", "printed"), [(1000, "True 3\n"), (600, "True 3\n"), (200, "True\n")])
+def test_a_long_window_fits_its_cache_to_the_address_space(toy, mebibytes, printed):
+    command = [sys.executable, "-c", LIMITED, toy("llama"), str(mebibytes)]
+    assert subprocess.check_output(command, text=True, env=os.environ | {"OMP_NUM_THREADS": "2"}) == printed

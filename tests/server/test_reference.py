@@ -1,15 +1,19 @@
 """docs/server-api.md names every route, field and metric."""
 
 import re
+from itertools import chain
 
 import pydantic
 import pytest
 from support import manual
+from support.scripts import TEMPLATE
 from support.server import app_of, send
 
+import tokenloom
 from tokenloom.api.fields import Fields
 from tokenloom.api.interface import ServedModel
 from tokenloom.api.openai.routes import openai_api
+from tokenloom.api.sampling import SPELLINGS
 
 OPENAI = openai_api()
 PAGE = manual.text("server-api.md")
@@ -18,6 +22,7 @@ BODIES = {
     "/v1/chat/completions": {"messages": CHAT},
     "/v1/completions": {"prompt": "Hi"},
     "/v1/responses": {"input": "Hi"},
+    "/infill": {"input_prefix": "Hi", "input_suffix": "!"},
     "/tokenize": {"prompt": "Hi"},
     "/detokenize": {"tokens": [5]},
 }
@@ -31,11 +36,14 @@ def test_routes(toy):
 
 
 @pytest.mark.parametrize("path", OPENAI.posts)
-def test_request_fields(model, path):
-    fields = Fields(BODIES[path])
-    OPENAI.posts[path](ServedModel(model, "toy"), fields)
+def test_request_fields(actor_folder, path):
+    """Other servers' spellings, and fields that are only ever refused, need not be listed."""
+    fields, refused = Fields(BODIES[path]), set()
+    fields.unsupported = lambda name, *neutral, why="": refused.add(name)
+    with tokenloom.load(actor_folder, chat_template=TEMPLATE) as model:
+        OPENAI.posts[path](ServedModel(model, "toy"), fields)
     assert BODIES[path].keys() < fields.known
-    assert manual.unnamed(fields.known, PAGE) == []
+    assert manual.unnamed(fields.known - refused - {*chain(*SPELLINGS.values())}, PAGE) == []
 
 
 def additions(value):

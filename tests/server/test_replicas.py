@@ -102,6 +102,16 @@ def check_chats_stay(url):
         assert second["prompt_tokens_details"]["cached_tokens"] >= first["prompt_tokens"] - 8
 
 
+def check_stored_responses_stay(url):
+    """With no X-Chat-Id, they all go to one replica."""
+    for headers in ({}, *({"X-Chat-Id": chat} for chat in "abcd")):
+        body = {"input": "Hi", "max_output_tokens": 1}
+        for _ in range(6):
+            status, _, reply = send(url, "/v1/responses", body, CLIENT | headers)
+            assert status == send(url, f"/v1/responses/{reply['id']}", headers=CLIENT | headers)[0] == 200
+            body["previous_response_id"] = reply["id"]
+
+
 def check_streaming_and_hanging_up(url, replicas):
     with slow_stream(url, 600):
         assert sum(counts(replicas, "requests_open")) == 1
@@ -128,6 +138,7 @@ def test_two_replicas_behind_nginx(cluster):
     check_access(url)
     check_spread(url, replicas)
     check_chats_stay(url)
+    check_stored_responses_stay(url)
     check_streaming_and_hanging_up(url, replicas)
     check_draining(url, replicas)
 

@@ -4,6 +4,8 @@ import openai
 import pytest
 
 from support import rigged_server
+from support.actors import write_model
+from support.scripts import scripted
 from support.server import serving
 
 
@@ -32,3 +34,16 @@ def lax_client(client):
     """For /v1/completions, whose types allow neither a chunk without a finish reason nor a first token's null."""
     with openai.OpenAI(base_url=client.base_url, api_key="none", max_retries=0) as lax:
         yield lax
+
+
+@pytest.fixture(scope="session")
+def actor_folder(tmp_path_factory):
+    markers = ["<|turn|>", "<|done|>", "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>"]
+    return write_model(tmp_path_factory.mktemp("actor"), dict.fromkeys(markers, True))
+
+
+@pytest.fixture(scope="session")
+def actor(actor_folder, tmp_path_factory):
+    """A server whose model follows a script."""
+    with scripted(actor_folder, tmp_path_factory.mktemp("script")) as url:
+        yield url

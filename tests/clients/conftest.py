@@ -1,0 +1,1 @@
+from support.server_fixtures import actor_folder  # noqa: F401
