@@ -136,7 +136,7 @@ def test_the_vercel_sdk(modules, complete, tmp_path):
     assert all("Let me look." in prompt and "entry-for-warp" in prompt for prompt in prompts[2::3])
 
 
-@pytest.mark.parametrize("model", ["any", "gpt-5.4"])
+@pytest.mark.parametrize("model", ["any", "gpt-5.5"])
 def test_codex(modules, complete, tmp_path, model):
     """Under a name that it knows, Codex offers its free-form tool for patches."""
     (tmp_path / "work/loom.txt").write_text("entry-for-loom\n")
@@ -167,4 +167,4 @@ def test_claude_code(modules, complete, tmp_path):
     command = f"{CLAUDE_CODE}node {program} --print 'How wide is the cloth?' --allowedTools Read,Write"
     printed, prompts = complete(["sh", "-c", command], task, DISABLE_TELEMETRY="1")
     assert (printed, width.read_text()) == (ANSWER, "42\n")
-    assert len(os.path.commonprefix(prompts[-2:])) > 0.95 * len(prompts[-2])  # so that its prefix is cached
+    assert prompts[-1].startswith(prompts[-2][:-1000])  # so that its prefix is cached

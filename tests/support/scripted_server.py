@@ -1,7 +1,7 @@
 """The command, with a model that says what it is told to, within any grammar. Nothing is computed.
 
 The file that SCRIPT names has pairs of a cue and a reply. The last pair whose cue is in the prompt is used, so a reply
-that waits for a tool's result shows that the result reached the model.
+that waits for a tool's result shows that the result reached the model. A tilde gives way to a token that is imposed.
 """
 
 import json
@@ -36,6 +36,8 @@ class Script:
         said = self._text(work.tokens[work.sampling.prompt_tokens : work.start + work.count - work.wanted + row + 1])
         left, width = self._reply(work)[len(said) :], len(work.allowed or b"") // work.wanted
         fitting = [id for id in self._longest_first if left.startswith(self._codec.bytes[id])]
+        if left.startswith(b"~") and (mask := int.from_bytes(work.allowed or b"", "little")).bit_count() == 1:
+            return Choice(mask.bit_length() - 1)
         for id in fitting or self._codec.end_ids:
             if not work.allowed or work.allowed[row * width + id // 8] >> id % 8 & 1:
                 return Choice(id)

@@ -7,10 +7,8 @@ from support import scripted_server
 from support.chat_templates import OWN
 from support.server import serving
 
-TEMPLATE = OWN["takes-anything"].replace(
-    "assistant\n{{ m.content }}",
-    "assistant\n{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}",
-)
+_THOUGHT = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+TEMPLATE = OWN["takes-anything"].replace("{{ m.content }}", _THOUGHT + "{{ m.content }}")
 FLAGS = "--chat-template", TEMPLATE, "--context-length", 200_000, "--no-speculate"
 
 

@@ -18,4 +18,6 @@ def error_body(error: ApiError) -> dict[str, Any]:
     kind = _TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
     # The shape has no code, so agents look for these words before they shorten a conversation.
     lead = "prompt is too long: " if error.code == "context_length_exceeded" else ""
-    return {"type": "error", "error": {"type": kind, "message": f"{lead}{error}"}}
+    # On this one, the official client sends the turn again with the whole conversation.
+    details = {"details": {"error_code": "thread_unsupported_request"}} if error.field == "thread" else {}
+    return {"type": "error", "error": {"type": kind, "message": f"{lead}{error}", **details}}

@@ -42,6 +42,7 @@ def read_response(fields: Fields, codec: Codec | None = None, history: History |
     shared.read_format(fields.inner("response_format"), options)
     text.labels("verbosity")
     fields.labels("store", "truncation", "context_management", "max_tool_calls", "image", "stream_options")
+    fields.labels("background_options")
     fields.unsupported("conversation", why="use previous_response_id")
     fields.unsupported("prompt", why="the server keeps no prompts")
     fields.unsupported("messages", why="use input")
