@@ -82,7 +82,10 @@ def test_every_block_of_text_reaches_the_prompt(actor):
 
 def test_a_choice_of_tool_and_a_format_are_enforced(toy_server):
     tool = TOOL | {"input_schema": {"type": "object", "properties": {"at": {"const": 7}}, "required": ["at"]}}
-    create, short = client_of(toy_server).messages.create, ASK | {"max_tokens": 100, "extra_body": {"temperature": 0}}
+    create, short = (
+        client_of(toy_server).messages.create,
+        ASK | {"max_tokens": 100, "extra_body": {"temperature": 0, "frequency_penalty": 100}},
+    )
     called = create(**short, tools=[tool], tool_choice={"type": "tool", "name": "cut"})
     assert (called.stop_reason, called.content[0].input) == ("tool_use", {"at": 7})
     format = {"type": "json_schema", "schema": {"enum": ["yes"]}}

@@ -27,7 +27,8 @@ class ThinkingSection:
         scan.closer = self.closer if self.opened else ""
         if not self.begun:
             if (yield from scan.accept(self.opener)):
-                yield from scan.accept(THINKING_LABELS.get(self.opener, ""))
+                if label := THINKING_LABELS.get(self.opener):
+                    yield from scan.accept(label)
             elif not self.opened:
                 return
             scan.closer = self.closer
