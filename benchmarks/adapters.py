@@ -67,9 +67,7 @@ def main() -> None:
     rounds = [[rate(model, names) for names in choices] for _ in range(arguments.rounds)]
     none, one, four = map(statistics.median, zip(*rounds, strict=True))
     share = statistics.median(four / one for _, one, four in rounds)
-    print(
-        f"New tokens a second: {none:.0f} with no adapter, {one:.0f} with one and {four:.0f} with four ({share:.0%})."
-    )
+    print(f"New tokens a second: {none:.0f} with no adapter, {one:.0f} with one, {four:.0f} with four ({share:.0%}).")
     requests = requests_for([*ADAPTERS])[:4]
     mixed = [reply.token_ids for reply in model.generate_many(requests)]
     if mixed != [model.generate(each.prompt, **each.options).token_ids for each in requests]:

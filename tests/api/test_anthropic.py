@@ -80,16 +80,18 @@ def test_every_block_of_text_reaches_the_prompt(actor):
     assert (prompt.endswith("assistant\nWell,"), "web_search" in prompt) == (True, False)
 
 
-def test_a_choice_of_tool_and_a_format_are_enforced(toy_server):
-    tool = TOOL | {"input_schema": {"type": "object", "properties": {"at": {"const": 7}}, "required": ["at"]}}
-    create, short = (
-        client_of(toy_server).messages.create,
-        ASK | {"max_tokens": 100, "extra_body": {"temperature": 0, "frequency_penalty": 100}},
-    )
-    called = create(**short, tools=[tool], tool_choice={"type": "tool", "name": "cut"})
-    assert (called.stop_reason, called.content[0].input) == ("tool_use", {"at": 7})
-    format = {"type": "json_schema", "schema": {"enum": ["yes"]}}
-    assert create(**short, output_config={"format": format}).content[0].text.strip() == '"yes"'
+def test_a_choice_of_tool_and_a_format_are_enforced(actor):
+    create, format = client_of(actor).messages.create, {"type": "json_schema", "schema": {"type": "integer"}}
+    for fields, fitting, other in [
+        ({"tools": [TOOL], "tool_choice": {"type": "tool", "name": "cut"}}, call("cut", at=7), call("cut", at="x")),
+        ({"tools": [TOOL], "tool_choice": {"type": "any"}}, call("cut", at=7), "No."),
+        ({"output_config": {"format": format}}, "7", "Seven"),
+    ]:
+        actor.says(fitting)
+        assert blocks(create(**ASK, **fields)) in ([{"name": "cut", "input": {"at": 7}}], [{"text": "7"}])
+        actor.says(other)
+        with pytest.raises(anthropic.InternalServerError, match="The grammar refuses"):
+            create(**ASK, **fields)
 
 
 def test_errors_are_the_clients_own(toy_server):
