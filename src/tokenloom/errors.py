@@ -84,6 +84,7 @@ class OutOfMemoryError(TokenloomError, MemoryError):
     """The model does not fit in the memory that is available."""
 
     code = "out_of_memory"
+    missing: tuple[str, int] | None = None  # a device and the bytes that it lacks, if a check found that
 
 
 class GenerationError(TokenloomError):

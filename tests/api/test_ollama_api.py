@@ -47,6 +47,10 @@ def test_generate_goes_on_from_its_context(actor):
     turns = [("system", "Be brief."), ("user", "One"), ("assistant", "Yes"), ("user", "Two")]
     client.chat("any", [{"role": role, "content": text} for role, text in turns])
     assert actor.prompts()[1] == actor.prompts()[2]
+    client.generate("any", "Two", system="One", context=first.context)
+    assert actor.prompts()[3].count("One") == 2
+    with pytest.raises(ollama.ResponseError, match="goes in messages"):
+        client._request_raw("POST", "/api/chat", json={"messages": CHAT, "system": "Be brief."})
 
 
 def test_models_are_described_and_none_can_be_added_or_deleted(actor, actor_folder):

@@ -89,6 +89,17 @@ def test_an_adapter_is_pulled(hub, toy):
     assert hub.run(f"tokenloom.load({str(toy('llama'))!r}, adapter='owner/toy')", **OFFLINE).returncode == 0
 
 
+def test_unfinished_and_damaged_downloads_are_listed_and_removed(hub):
+    hub.command("pull", "owner/toy")
+    whole = listed(hub)["owner/toy"]["bytes"]
+    (hub.cached / "blobs/a.incomplete").write_bytes(bytes(1000))
+    assert listed(hub)["owner/toy"]["bytes"] == whole + 1000
+    assert "unfinished downloads" in hub.command("remove", "owner/toy").stderr
+    next(hub.cached.glob("snapshots/*/config.json")).resolve().unlink()
+    assert listed(hub)["owner/toy"]["format"] == "damaged"
+    assert (hub.command("remove", "owner/toy", "--yes").returncode, hub.cached.exists()) == (0, False)
+
+
 def test_only_what_is_in_the_cache_is_removed(hub):
     for name, problem in {
         "llama3": "is not in",

@@ -83,6 +83,16 @@ def test_choices_read_a_prefix_once_while_other_replies_go_on(kind, tmp_path):
     assert (len(progress), len(set(progress))) == (49, 10)
 
 
+def test_choices_look_up_a_cached_prefix_once_and_a_read_may_end_at_the_last_token(tmp_path, monkeypatch):
+    in_a_new_engine("paged", tmp_path, Generating(text(801), 1))
+    engine, touches = engine_for("paged", disk=tmp_path), []
+    engine.disk.pages_per_fetch = 25
+    run(engine, first := Generating(text(801), 1))
+    monkeypatch.setattr(os, "utime", lambda path, **more: touches.append(path))
+    run(engine, *[Generating(text(801), 1) for _ in range(20)])
+    assert (first.cached_tokens, len(touches)) == (800, 50)
+
+
 def test_nothing_is_shared_with_another_model_setting_adapter_or_build(toy, copy_of, tmp_path, monkeypatch):
     source, folder = copy_of("llama"), tmp_path / "kv"
     for seed, name in enumerate("ab"):

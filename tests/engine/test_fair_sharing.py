@@ -119,23 +119,26 @@ def test_a_draft_model_reads_a_long_prompt_a_little_at_a_time():
     assert sizes[-1] > 1000 + 200  # it did draft in the end
 
 
-def test_only_a_slow_grammars_own_request_waits_for_it(toy, monkeypatch):
+@pytest.mark.parametrize(("choices", "seconds"), [(3, 60.0), (64, 0.004)])
+def test_only_a_slow_grammars_own_request_waits_for_it(toy, monkeypatch, choices, seconds):
     look_ahead, masks = Constraint._look_ahead, []
 
     def slowly(constraint, *taken):
         look_ahead(constraint, *taken)
         masks.append(taken)
-        constraint.seconds = 60.0
+        constraint.seconds = seconds
 
     monkeypatch.setattr(Constraint, "_look_ahead", slowly)
     model = tokenloom.load(toy("llama"), speculate=False)
     pipeline, options = pipeline_of(model), {"regex": "[a-z]{2000}", "max_tokens": 20, "seed": 1}
-    slow = pipeline.prepare_choices([5, 6], options, 3)
+    slow = pipeline.prepare_choices([5, 6], options, choices)
     pipeline.engine.submit(slow)
     pipeline.engine.wait(lambda: slow[-1].generated)
     masks.clear()
+    lane = pipeline.engine.scheduler.slow_lane
+    monkeypatch.setattr(lane, "earn", lambda _, earn=lane.earn: earn(0.001))
     assert len(model.generate([7], max_tokens=100, ignore_eos=True).token_ids) == 100
-    assert len(masks) <= 1
+    assert (len(masks) - 2) * seconds < 100 * 0.001
     pipeline.engine.wait(lambda: all(job.done for job in slow))
     assert slow[0].completion.token_ids == model.generate([5, 6], **options).token_ids
 

@@ -87,6 +87,7 @@ def test_a_server_uses_an_adapters_own_template_and_defaults(toy, named, tmp_pat
                 len(model.encode(chat)),
                 3,
             )
+            assert send(url, "/tokenize", {"messages": chat} | choice)[2]["tokens"] == model.encode(chat)
         own, base, other = (send(url, "/tokenize", {"messages": chat, "model": n})[2] for n in ("own", "base", "b"))
         assert model.encode(chat) == own["tokens"] != base["tokens"] == other["tokens"]
         body = {"prompt": IDS, "echo": True, "logprobs": 0, "max_tokens": 0, "model": "own"}

@@ -63,3 +63,13 @@ def test_a_reply_that_does_not_think_is_unchanged(folder):
     assert model.generate(ASK, thinking_budget=0, **options).token_ids == model.generate(ASK, **options).token_ids
     with pytest.raises(tokenloom.ArgumentError, match="needs split_reasoning"):
         model.generate(ASK, thinking_budget=0, split_reasoning=False)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3.5"])
+def test_a_budget_that_ends_among_a_grammars_forced_tokens(toy, name):
+    model = tokenloom.load(toy(name), chat_template=PLAIN + "{# <think> #}")
+    opening = model.encode("\n<", add_special_tokens=False)[-1]
+    reply = model.generate(ASK, thinking_budget=0, regex="yes|no", logit_bias={opening: 50}, seed=1, logprobs=0)
+    assert (reply.reasoning, reply.text in ("yes", "no")) == ("", True)
+    assert "<think></think>" in model.decode(reply.token_ids)
+    assert [each.logprob for each in reply.tokens] == [each.logprob for each in model.score(ASK, reply.token_ids)]

@@ -4,6 +4,7 @@ import asyncio
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 from support import format_cases, gguf_files, toys
@@ -181,6 +182,38 @@ def test_the_least_recently_used_makes_room_and_a_busy_one_finishes_first(two_fi
         await busy[1]
 
     asyncio.run(asyncio.wait_for(run(), 120))
+
+
+def test_a_model_that_can_never_fit_neither_holds_up_nor_unloads_the_others(two_fit):
+    two_fit._slots[2].options = replace(two_fit._slots[2].options, cache_bytes=2**29)
+
+    async def run():
+        await use(two_fit, "a")
+        busy = asyncio.create_task(use(two_fit, "b", end := asyncio.Event()))
+        with pytest.raises(ApiError, match="could not be loaded") as caught:
+            await use(two_fit, "c")
+        assert (caught.value.status, in_memory(two_fit)) == (503, "ab")
+        end.set()
+        await busy
+
+    asyncio.run(asyncio.wait_for(run(), 120))
+
+
+@pytest.mark.filterwarnings("ignore:.*past this model's window")
+def test_an_idle_model_does_not_shorten_the_texts_that_another_takes(toy):
+    def longest_after(*names):
+        options = LoadOptions(toy("llama"), threads=1, context_length=2**20, max_memory={"cpu": "200MB"})
+        with closing(ServedModels(dict.fromkeys("ab", options), ServerConfig())) as models:
+            models.start()
+
+            async def run():
+                for name in names:
+                    await use(models, name)
+
+            asyncio.run(run())
+            return models.card("b").context_length
+
+    assert 2**20 > longest_after("a", "b") == longest_after("b") > 8192
 
 
 def test_a_hang_up_while_waiting_for_room_unloads_nothing(two_fit):

@@ -8,7 +8,9 @@ MAX_NAME = 80
 MAX_LOGGED = 256
 _LIKENESS = 0.88  # a slip in a name of five letters is above this, and top_a beside top_k is below it
 # Real fields of other programs, which are that close to a known one.
-_NOT_SLIPS = frozenset(["mode", "models", "images", "reasoningEffort", "return_token_ids", "strict_mode", "thinking"])
+_NOT_SLIPS = frozenset(
+    ["mode", "models", "images", "reasoningEffort", "return_token_ids", "speed", "strict_mode", "thinking"]
+)
 
 _log = logging.getLogger("tokenloom.server")
 _logged: set[str] = set()

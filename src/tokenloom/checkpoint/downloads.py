@@ -1,5 +1,6 @@
 """Lists and deletes the models in the Hugging Face cache, through its library."""
 
+import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +13,8 @@ from tokenloom.checkpoint.gguf_file import gguf_parts
 from tokenloom.checkpoint.hub_cache import cache_folder
 from tokenloom.checkpoint.layout import WEIGHTS_SUFFIXES
 from tokenloom.errors import ArgumentError, literal
+
+_UNFINISHED = "blobs/*.incomplete"
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,9 @@ class Removal:
     _plan: DeleteCacheStrategy
 
     def execute(self) -> None:
-        self._plan.execute()
+        self._plan.execute()  # it only logs what it cannot delete
+        if left := next(filter(os.path.lexists, (*self._plan.repos, *self._plan.blobs)), None):
+            raise PermissionError(f"{left} could not be deleted. Check who owns it")
 
 
 def _scan() -> HFCacheInfo | None:
@@ -42,6 +47,16 @@ def _scan() -> HFCacheInfo | None:
 def _models(cache: HFCacheInfo | None) -> list[CachedRepoInfo]:
     repositories = [each for each in (cache.repos if cache else ()) if each.repo_type == "model"]
     return sorted(repositories, key=lambda each: each.repo_id.casefold())
+
+
+def _damaged(cache: HFCacheInfo | None) -> dict[str, Path]:
+    """Finds the models' folders that the library passes over, as for a broken link."""
+    folders = sorted({*cache_folder().glob("models--*/")} - {each.repo_path for each in _models(cache)})
+    return {folder.name.removeprefix("models--").replace("--", "/"): folder for folder in folders}
+
+
+def _bytes_in(folder: Path, pattern: str = "blobs/*") -> int:
+    return sum(path.stat().st_size for path in folder.glob(pattern) if path.is_file())
 
 
 def _files(repository: CachedRepoInfo) -> dict[str, list[CachedFileInfo]]:
@@ -80,18 +95,26 @@ def _downloads_of(repository: CachedRepoInfo) -> Iterator[Download]:
     for first in (models := gguf_models(_newest(repository), list(files))):
         yield download(f"{repository.repo_id}:{first}", "gguf", gguf_parts(first))
     if (format := _format(files)) != "other" or not models:
-        yield download(repository.repo_id, format, list(files))
+        whole = download(repository.repo_id, format, list(files))
+        yield replace(whole, bytes=whole.bytes + _bytes_in(repository.repo_path, _UNFINISHED))
 
 
 def list_downloads() -> list[Download]:
     """Lists each repository, or each of its GGUF models."""
-    return [download for repository in _models(_scan()) for download in _downloads_of(repository)]
+    cache = _scan()
+    downloads = [download for repository in _models(cache) for download in _downloads_of(repository)]
+    for name, folder in _damaged(cache).items():
+        downloads.append(Download(name, "damaged", _bytes_in(folder), int(folder.stat().st_mtime)))
+    return downloads
 
 
 def plan_removal(name: str) -> Removal:
     """Finds what `owner/name` or `owner/name:TYPE` takes up. A repository goes whole with its last model."""
     wanted, _, choice = name.partition(":")
     cache = _scan()
+    if cache and (folder := _damaged(cache).get(wanted)):
+        plan = replace(cache.delete_revisions(), repos=frozenset([folder]))
+        return Removal({"a damaged download": _bytes_in(folder)}, folder, True, plan)
     if not (cache and (repository := next((each for each in _models(cache) if each.repo_id == wanted), None))):
         raise ArgumentError(
             f"{literal(wanted)} is not in {literal(str(cache_folder()))}. `tokenloom list` shows what is"
@@ -106,4 +129,7 @@ def plan_removal(name: str) -> Removal:
         files = {part: files[part] for part in parts if part in files}
         paths = {path for copies in files.values() for copy in copies for path in (copy.file_path, copy.blob_path)}
         plan = replace(plan, blobs=frozenset(paths - kept))
-    return Removal({part: _size(copies) for part, copies in files.items()}, repository.repo_path, is_whole, plan)
+    sizes = {part: _size(copies) for part, copies in files.items()}
+    if is_whole and (unfinished := _bytes_in(repository.repo_path, _UNFINISHED)):
+        sizes["unfinished downloads"] = unfinished
+    return Removal(sizes, repository.repo_path, is_whole, plan)

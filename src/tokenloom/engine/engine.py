@@ -329,9 +329,7 @@ class Engine:
                     job.fail(error)
                 self._accepting = None
             if not outcome.error:
-                # What was computed past the tokens that the job kept is overwritten before anything reads it.
-                kept = job.first_wanted - work.start if work.drafted else work.count
-                self.scheduler.cache.advance(job, work, kept)
+                self.scheduler.cache.advance(job, work, job.kept(work))
             elif not job.done:
                 job.fail(outcome.error)
             if job.done:

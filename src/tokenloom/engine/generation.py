@@ -13,6 +13,7 @@ from typing import Literal, TypeAlias
 from tokenloom.backends import Choice, Outcome, Sampling, Work
 from tokenloom.engine.bans import Bans
 from tokenloom.engine.job import Job
+from tokenloom.engine.slow_lane import SLOW_SECONDS
 from tokenloom.errors import GenerationError
 from tokenloom.grammar.constraint import Constraint
 
@@ -65,6 +66,7 @@ class GenerationJob(Job):
             self.report(None, "grammar" if decoding.max_tokens else "limit")
         elif self._constraint:
             self._append_forced(self._constraint)
+            self.own_seconds = min(self._constraint.seconds, SLOW_SECONDS / 10)  # a first mask also warms the lexer
 
     @abstractmethod
     def report(self, choice: Choice | None, stop: StopCause | None) -> None:
@@ -144,11 +146,14 @@ class GenerationJob(Job):
             self.report(choice, stop)
             if self.done:
                 return
-            if self._imposable() is not None:  # the rest of a draft is dropped
+            if self._imposable() is not None:  # the later rows are dropped
                 break
         if constraint:
             self._append_forced(constraint)
             self.own_seconds = constraint.seconds
+
+    def kept(self, work: Work) -> int:
+        return min(self.first_wanted - work.start, work.count)
 
     def _imposable(self) -> int | None:
         token, constraint = self.imposed, self._constraint

@@ -110,6 +110,10 @@ class Job(ABC):
         It sets `done` once its results are in place, as other threads watch that.
         """
 
+    def kept(self, work: Work) -> int:
+        """After `accept`: how many of the step's tokens stand. The rest are overwritten before anything reads them."""
+        return self.first_wanted - work.start if work.drafted else work.count
+
     def fail(self, error: BaseException) -> None:
         if not self.done:
             self.error = error

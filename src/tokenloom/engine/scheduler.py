@@ -16,7 +16,7 @@ from tokenloom.engine.slow_lane import SLOW_SECONDS, SlowLane
 _MOST_SKIPPED = 1024  # waiting jobs that one step looks past
 _MOST_BLOCKED = 2  # the oldest request and the shortest. If neither fits the cache, few others would
 _MOST_STEPS_AROUND = 4  # no job is admitted to a full step if the running ones already take so many steps in turn
-_TURN = attrgetter("turn")
+_TURN, _OWN_SECONDS = attrgetter("turn"), attrgetter("own_seconds")
 
 
 @dataclass(frozen=True)
@@ -102,27 +102,24 @@ class Scheduler:
                 self._set_aside(job)
             while job.running and job.end > job.reserved and job not in self.paused and not self.cache.reserve(job):
                 self.preempt(self._paused_job() or self._youngest_of_largest())
-        decoding, prefilling, slow = list[Job](), list[Job](), list[Job]()
+        is_slow = sum(map(_OWN_SECONDS, self.running)) > SLOW_SECONDS
+        resting = self.slow_lane.resting(self.running, self.waiting.ends()) if is_slow else {}
+        decoding, prefilling = list[Job](), list[Job]()
         tokens, rows = self.limits.step_tokens, self.limits.step_rows
         for job in self.running:
-            if job.own_seconds > SLOW_SECONDS:
-                slow.append(job)
-            elif (left := job.end - job.computed) > 1 + job.replay:
+            if job in resting:
+                continue
+            if (left := job.end - job.computed) > 1 + job.replay:
                 prefilling.append(job)
             else:
                 decoding.append(job)
                 tokens, rows = tokens - left, rows - 1
-        resting = self.slow_lane.resting(slow, self._has_company) if slow else []
-        for job in slow:
-            if job not in resting:
-                (prefilling if job.end - job.computed > 1 + job.replay else decoding).append(job)
-                tokens, rows = tokens - 1, rows - 1
         step: dict[Job, Work] = {}
         if prefilling or self.waiting:
             most = max(tokens, self.limits.step_tokens // 4, 1)
             self._plan_prefill(step, prefilling, min(most, prefill_chunk) if decoding and prefill_chunk else most, rows)
         if not (step or decoding):  # the company that they rest for has no room in the cache
-            decoding = resting[-1:]
+            decoding = list(resting)[-1:]
         return self._with_decoding(step, decoding)
 
     def add_draft(self, job: Job, work: Work, draft: Sequence[int]) -> None:
@@ -134,10 +131,6 @@ class Scheduler:
             work.count += len(draft)
             work.wanted += len(draft)
             job.describe(work)
-
-    def _has_company(self, requests: set[object]) -> bool:
-        others = chain((job.request for job in self.running), islice(self.waiting.requests, len(requests) + 1))
-        return not requests.issuperset(others)
 
     def _with_decoding(self, prompts: dict[Job, Work], decoding: list[Job]) -> dict[Job, Work]:
         """Gives what the prompts have left of the step to the decoding jobs: if that is short, to requests in turn."""

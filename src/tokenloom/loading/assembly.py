@@ -56,8 +56,9 @@ class Assembly:
         devices = dict.fromkeys(stage.device for stage in stages)
         pools = [_memory(each, [stage for stage in stages if stage.device == each], options) for each in devices]
         if options.needs_room and not options.cache_bytes:
-            memory.check_room(pools, config.context_length)
-        size = memory.cache_size(pools, config.context_length, options.cache_bytes)
+            size = memory.cache_beside_others(pools, config.context_length, options.reclaimable)
+        else:
+            size = memory.cache_size(pools, config.context_length, options.cache_bytes)
         limits = Limits(
             step_tokens=min(stage.step_tokens for stage in stages),
             step_rows=min(stage.step_rows for stage in stages),

@@ -3,7 +3,7 @@
 import bisect
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -101,8 +101,11 @@ class _CacheSizer:
     bytes as the pages do, for more sequences and for snapshots.
     """
 
-    def __init__(self, holders: Sequence[Stage | DeviceMemory], context_length: int) -> None:
+    def __init__(
+        self, holders: Sequence[Stage | DeviceMemory], context_length: int, reserved_tokens: int = _RESERVED_TOKENS
+    ) -> None:
         self._holders = holders
+        self._reserved_tokens = reserved_tokens
         self._context_length = context_length
         self._window_pages = _pages_for(max(each.window for each in holders) + _CHUNK_TOKENS) + 1  # for one sequence
         self._page_bytes = sum(each.page_bytes for each in holders)
@@ -138,7 +141,7 @@ class _CacheSizer:
 
     @property
     def reserved(self) -> int:
-        return self._scale_for(min(self._context_length, _RESERVED_TOKENS), 1)
+        return self._scale_for(min(self._context_length, self._reserved_tokens), 1)
 
     @property
     def ample(self) -> int:
@@ -154,37 +157,54 @@ def reserved_size(model: Stage, context_length: int, cache_bytes: int | None) ->
     return sizer.size(sizer.within(cache_bytes) if cache_bytes else sizer.reserved)
 
 
+def _short(pool: DeviceMemory, cache_bytes: int, message: str) -> OutOfMemoryError:
+    error = OutOfMemoryError(message)
+    error.missing = pool.device, cache_bytes - pool.spare
+    return error
+
+
 def check_fit(pool: DeviceMemory, cache_bytes: int = 0) -> None:
     if pool.spare < cache_bytes:
-        raise OutOfMemoryError(
+        raise _short(
+            pool,
+            cache_bytes,
             f"This model needs {format_bytes(pool.taken + cache_bytes)} of {pool.name}, but only "
-            f"{format_bytes(pool.available)} is available. {pool.advice}"
+            f"{format_bytes(pool.available)} is available. {pool.advice}",
         )
 
 
-def check_room(pools: Sequence[DeviceMemory], context_length: int) -> None:
-    """Refuses to load a model whose cache would not hold one text of up to 8,192 tokens."""
-    sizer = _CacheSizer(pools, context_length)
+def cache_beside_others(pools: Sequence[DeviceMemory], context_length: int, theirs: Mapping[str, int]) -> CacheSize:
+    """Sizes a cache for a text of 8,192 tokens, or as long a one as if `theirs` were free too, or else refuses."""
+    tokens = _RESERVED_TOKENS
+    if theirs:
+        alone = [replace(pool, available=pool.available + theirs.get(pool.device, 0)) for pool in pools]
+        tokens = cache_size(alone, context_length, None).pages * PAGE_TOKENS
+    sizer = _CacheSizer(pools, context_length, tokens)
     for pool in pools:
         check_fit(pool, sizer.size(sizer.reserved).bytes_in(pool))
+    return cache_size(pools, context_length, None, tokens)
 
 
 def check_cache_fits(pool: DeviceMemory, cache_bytes: int, share: int, split: bool = False) -> None:
     """Refuses a `cache_bytes` whose `share` on one device is more than the weights leave."""
     if share > pool.spare:
         there = f", of which {pool.device} would hold {format_bytes(share)}" if split else ""
-        raise OutOfMemoryError(
+        raise _short(
+            pool,
+            share,
             f"<opt:cache_bytes> is {format_bytes(cache_bytes)}{there}, but only {format_bytes(pool.spare)} of "
-            f"{pool.name} is available beside the weights. Lower it, or leave it unset"
+            f"{pool.name} is available beside the weights. Lower it, or leave it unset",
         )
 
 
-def cache_size(pools: Sequence[DeviceMemory], context_length: int, cache_bytes: int | None) -> CacheSize:
+def cache_size(
+    pools: Sequence[DeviceMemory], context_length: int, cache_bytes: int | None, reserved_tokens: int = _RESERVED_TOKENS
+) -> CacheSize:
     """Sizes the KV cache: as asked, or by default four contexts or 256 MiB, whichever is more.
 
-    By default it takes more than half of a device's spare memory only to hold one text of up to 8,192 tokens.
+    By default it takes more than half of a device's spare memory only to hold one text of up to `reserved_tokens`.
     """
-    sizer = _CacheSizer(pools, context_length)
+    sizer = _CacheSizer(pools, context_length, reserved_tokens)
     for pool in pools:
         check_fit(pool, sizer.size(1).bytes_in(pool))
     pools = [pool for pool in pools if sizer.size(1).bytes_in(pool)]

@@ -63,6 +63,7 @@ class LoadOptions:
         self.device_map = None if self.device_map is None else _device_map(self.device_map, self.device)
         self.budgets = {} if self.max_memory is None else _budgets(self.max_memory)  # bytes, by device
         self.needs_room = False  # to fail, and not map the weights or cut the cache: its caller can free memory
+        self.reclaimable: dict[str, int] = {}  # by device. The longest text is then as if that were free
         self.thread_count = check_threads(self.threads)
         for name, bounds in _INTEGERS.items():
             if (value := getattr(self, name)) is not None:

@@ -8,12 +8,14 @@ import warnings
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from enum import Enum, auto
 from functools import cached_property
 from operator import attrgetter
 
 from tokenloom.api.errors import ApiError, as_api_error
 from tokenloom.api.interface import ModelCard, ServedModel
 from tokenloom.backends.cpu.runtime import Runtime, choose_isa
+from tokenloom.backends.devices import CPU
 from tokenloom.engine.engine import MEMORY_CHECK_SECONDS, Engine
 from tokenloom.engine.scheduler import SchedulingPolicy
 from tokenloom.errors import OutOfMemoryError, TokenloomError
@@ -30,6 +32,14 @@ _USED = attrgetter("used")
 _log = logging.getLogger("tokenloom.server")
 
 
+class _Need(Enum):
+    """What a model asks of the memory, from most to least."""
+
+    AS_ALONE = auto()  # a cache for as long a text as with no other model loaded
+    USUAL = auto()  # its weights in memory, and a cache for a text of 8,192 tokens
+    ANY = auto()
+
+
 class _Slot:
     """One model, loaded or not. Only the event loop changes it once the server runs."""
 
@@ -40,6 +50,7 @@ class _Slot:
         self.model: Model | None = None
         self.users = 0  # requests that run on it, or wait for it to load
         self.used = 0.0
+        self.failed_alone = False  # for want of memory, so unloading others would not help
         self.loading: asyncio.Task[ApiError | None] | None = None
         self.leaving: asyncio.Event | None = None  # new requests wait for it, so that the model becomes idle
 
@@ -99,7 +110,7 @@ class ServedModels:
         if len(failures) == len(self._slots):
             raise next(iter(failures.values()))
         if len(self._slots) == 1:
-            self._slots[0].model = self._load(self._slots[0], needs_room=False)
+            self._slots[0].model = self._load(self._slots[0], _Need.ANY)
         return failures
 
     def close(self) -> None:
@@ -157,14 +168,7 @@ class ServedModels:
         """Loads a model, unless its requests have all hung up by its turn. Returns why it could not."""
         try:
             async with self._turn:
-                while slot.users and slot.model is None:
-                    others = bool(self._loaded())
-                    try:
-                        slot.model = await asyncio.to_thread(self._load, slot, needs_room=others)
-                    except OutOfMemoryError:
-                        if not others:
-                            raise
-                        await self._make_room(slot)
+                await self._fit(slot)
         except Exception as error:
             cause = as_api_error(error)
             message = f"The model {slot.name!r} could not be loaded. {cause}"
@@ -174,19 +178,42 @@ class ServedModels:
             slot.loading = None
         return None
 
-    def _load(self, slot: _Slot, needs_room: bool) -> Model:
+    async def _fit(self, slot: _Slot) -> None:
+        """Loads a model, and unloads others only if that can help. Only idle ones go for the sake of a longer cache."""
+        need = _Need.AS_ALONE
+        while slot.users and slot.model is None:
+            others = bool(self._loaded())
+            try:
+                slot.model = await asyncio.to_thread(self._load, slot, need if others else _Need.ANY)
+                slot.failed_alone = False
+            except OutOfMemoryError as error:
+                slot.failed_alone |= not others
+                helps = not (slot.failed_alone or (error.missing and error.missing[1] > self._taken(error.missing[0])))
+                if helps and (need is not _Need.AS_ALONE or self._longest_idle()):
+                    await self._make_room(slot)
+                elif others and need is not _Need.ANY:
+                    need = _Need(need.value + 1)
+                else:
+                    raise
+
+    def _load(self, slot: _Slot, need: _Need) -> Model:
         slot.preview = slot.preview or preview(slot.options, self._runtime)
-        left = {device: max(size - self._taken(device), 0) for device, size in slot.options.budgets.items()}
+        budgets = slot.options.budgets
+        left = {device: max(size - self._taken(device), 0) for device, size in budgets.items()}
         options = replace(slot.options, max_memory=left or None)
-        options.needs_room = needs_room
+        options.needs_room = need is not _Need.ANY
+        if need is _Need.AS_ALONE:
+            devices = {device for model in self._loaded() for device in model.info.device.split("+")}
+            # With no budget, the CPU's caches count only as far as they are used, and are given back when it is short.
+            options.reclaimable = {each: self._taken(each, each != CPU or each in budgets) for each in devices}
         pipeline = load_pipeline(options, self._runtime)
         pipeline.engine.set_policy(self._policy)
         return Model(pipeline)
 
-    def _taken(self, device: str) -> int:
+    def _taken(self, device: str, with_caches: bool = True) -> int:
         """The most that the loaded models may take of a device's budget. A split one counts whole on each."""
-        infos = [model.info for model in self._loaded()]
-        return sum(info.weight_bytes + info.cache_bytes for info in infos if device in info.device.split("+"))
+        infos = [model.info for model in self._loaded() if device in model.info.device.split("+")]
+        return sum(info.weight_bytes + with_caches * info.cache_bytes for info in infos)
 
     def _longest_idle(self) -> _Slot | None:
         return min((slot for slot in self._slots if slot.model and not slot.users), key=_USED, default=None)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -158,7 +159,8 @@ def _read_fields(body: bytes) -> Fields:
 
 
 def _prepare(endpoint: PostEndpoint, served: ServedModel, fields: Fields) -> Reply | Response:
-    reply = endpoint(served, fields)
+    adapter = fields.get("adapter_name")  # its template and tokenizer serve the whole request
+    reply = endpoint(replace(served, adapter_name=adapter) if adapter else served, fields)
     if not isinstance(reply, Reply):
         return json_response(reply)
     for job in (*reply.jobs, *reply.scores):

@@ -72,6 +72,7 @@ class ChatReply(LinesReply):
         super().__init__(served, fields)
         messages, options = _read_messages(fields), read_options(fields, served.pipeline.codec)
         options |= {"split_reasoning": True, "tools": [*map(_read_tool, fields.each("tools"))] or None}
+        fields.unsupported("system", "", why="it goes in messages")
         fields.finish()
         self.jobs = served.prepare(messages, options, self.stream)
 

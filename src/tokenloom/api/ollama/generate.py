@@ -36,6 +36,14 @@ def _next_turn(pipeline: Pipeline, prompt: str, template_args: dict[str, Any] | 
     return one[len(one) - shared :]
 
 
+def _starts_with(pipeline: Pipeline, context: list[int], system: str, template_args: dict[str, Any] | None) -> bool:
+    """Whether `context` is of a chat with this system message."""
+    chats = ([Message("system", system), Message("user", prompt)] for prompt in "12")
+    one, other = (pipeline.prompt_ids(pipeline.encoder.check(chat, (), template_args)) for chat in chats)
+    shared = sum(takewhile(bool, map(eq, one, other))) - 1  # the last may join the user's first word
+    return context[:shared] == one[:shared]
+
+
 def _reply_ids(pipeline: Pipeline, completion: Completion) -> list[int]:
     """Returns a reply's ids, without the end token or stop string that ended it."""
     ids, stop, codec = list(completion.token_ids), completion.stopped_by, pipeline.codec
@@ -69,7 +77,9 @@ class GenerateReply(LinesReply):
         prompt: object = text
         variables = options.pop("template_args")
         if is_chat and context:
-            if system.strip() not in pipeline.codec.decode(context, False):  # clients send it again with each turn
+            if system and not _starts_with(
+                pipeline, context, system, variables
+            ):  # clients send it again with each turn
                 text = f"{system}\n\n{text}"
             prompt = context + _next_turn(pipeline, text, variables)
         elif is_chat:

@@ -56,6 +56,7 @@ def read_options(fields: Fields, codec: Codec) -> dict[str, Any]:
     """Reads the generation options, with the template's variables as `template_args`."""
     given = Fields(fields.get("options", _whole_numbers) or {}, "options")
     given.labels(*_LOAD_OPTIONS)
+    given.unsupported("adapter_name", why="name the adapter as the model")
     options = read_sampling(given)
     variables = thinking_variables(fields.get("think", _think), codec) | (given.get("template_args", an_object) or {})
     given.finish()

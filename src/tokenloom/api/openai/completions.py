@@ -58,8 +58,7 @@ class CompletionReply(ChoicesReply):
         if self._echo:
             self._echoes = [each if isinstance(each, str) else served.model.decode(each) for each in prompts]
             if self._top is not None:
-                adapted = pipeline.with_adapter(options.get("adapter_name"))
-                self.scores = [adapted.prepare_score(job.prompt, None, self._top) for job in self.jobs[:: self.n]]
+                self.scores = [pipeline.prepare_score(job.prompt, None, self._top) for job in self.jobs[:: self.n]]
         hidden = pipeline.codec.special_ids if options.get("skip_special_tokens", True) else frozenset()
         self._offsets = [Offsets(len(text), hidden) for text in self._echoes for _ in range(self.n)]
 

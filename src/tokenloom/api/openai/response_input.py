@@ -46,6 +46,7 @@ def read_response(fields: Fields, codec: Codec | None = None, history: History |
     fields.unsupported("conversation", why="use previous_response_id")
     fields.unsupported("prompt", why="the server keeps no prompts")
     fields.unsupported("messages", why="use input")
+    fields.unsupported("system", "", why="use instructions")
     fields.unsupported("n", 1, why="a response has one reply")
     fields.unsupported("background", False)
     return [messages], options

@@ -30,6 +30,14 @@ class _Trail:
     digests: list[bytes]  # of the model and the scope, and then of the tokens through each page
     reused: int = 0  # pages that it did not compute, and which so may be on disk already
     kept: dict[SlotKind, int] = field(default_factory=dict)  # the pages of each kind that have been dealt with
+    like: "tuple[_Trail, int] | None" = None  # an earlier choice of the same prompt, and the pages that they share
+
+    def catch_up(self) -> None:
+        """Takes over what that choice has worked out since this one was admitted."""
+        if self.like:
+            other, pages = self.like
+            self.digests += other.digests[len(self.digests) : pages + 1]
+            self.kept |= {kind: max(min(kept, pages), self.kept.get(kind, 0)) for kind, kept in other.kept.items()}
 
 
 class DiskCache:
@@ -49,14 +57,14 @@ class DiskCache:
         other = next(reversed(self._trails), None)
         if other and other.request is job.request and other.cache_scope == job.cache_scope:  # choices of one prompt
             pages = common_tokens(job.tokens.tobytes(), other.tokens.tobytes()) // self._page_tokens
-            trail.digests = self._trails[other].digests[: pages + 1]
-            trail.kept = {kind: min(kept, pages) for kind, kept in self._trails[other].kept.items()}
+            trail.like = self._trails[other], pages
         self._trails[job] = trail
 
     def forget(self, job: Job | None = None) -> None:
         """Ends a job's stay, or every job's."""
         for each in [job] if job else list(self._trails):
-            self._trails.pop(each, None)
+            if trail := self._trails.pop(each, None):
+                trail.like = None  # or a long run of requests would all stay in memory
 
     def close(self) -> None:
         self._folder.close()
@@ -88,6 +96,7 @@ class DiskCache:
         """Stores the pages that a job has filled, from the `first` that it holds. A slow disk defers some."""
         if job.computed < LEAST_TOKENS or not (trail := self._trails.get(job)):
             return
+        trail.catch_up()
         for index in range(max(trail.kept.get(kind, 0), first), min(job.computed, job.cacheable) // self._page_tokens):
             if not (
                 (index < trail.reused and self.touch(job, kind, index)) or self.save(job, kind, index, slots[index])
@@ -101,6 +110,8 @@ class DiskCache:
 
     def _key(self, job: Job, kind: SlotKind, index: int) -> bytes:
         digests, size = self._trails[job].digests, self._page_tokens
+        if len(digests) < index + 2:
+            self._trails[job].catch_up()
         while len(digests) < index + 2:
             start = (len(digests) - 1) * size
             digests.append(_digest(digests[-1] + job.tokens[start : start + size].tobytes()))

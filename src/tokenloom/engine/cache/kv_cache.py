@@ -98,7 +98,7 @@ class KVCache:
                 return True
             job.computed = (index + 1) * size
             self.pool.share(table, job.cache_key, min(job.computed, job.cacheable))
-        return False
+        return job.computed + size > job.first_wanted
 
     def _grow_table(self, job: Job, length: int, spare: int = 0) -> bool:
         return self.pool.grow(self.tables[job], length, spare)
