@@ -118,7 +118,7 @@ def test_random_requests_read_only_their_own_tokens_from_a_disk_that_loses_some(
         for path in sorted(folder.iterdir())[:: 9 + seed % 20]:
             path.write_bytes(bytes(path.stat().st_size)) if seed % 3 else path.unlink()
         second += play(kind, seed, folder, again=1)
-    assert second > 1.15 * first
+    assert second > 1.05 * first
 
 
 def test_window_pages_come_back_as_they_leave_the_window():

@@ -190,6 +190,7 @@ def test_a_model_that_can_never_fit_neither_holds_up_nor_unloads_the_others(two_
     async def run():
         await use(two_fit, "a")
         busy = asyncio.create_task(use(two_fit, "b", end := asyncio.Event()))
+        await settled(lambda: in_memory(two_fit) == "ab")
         with pytest.raises(ApiError, match="could not be loaded") as caught:
             await use(two_fit, "c")
         assert (caught.value.status, in_memory(two_fit)) == (503, "ab")
