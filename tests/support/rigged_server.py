@@ -9,7 +9,7 @@ from tokenloom.backends import Choice
 from tokenloom.backends.cpu.backend import STEP_TOKENS
 from tokenloom.cli import main
 from tokenloom.engine.generation import GenerationJob
-from tokenloom.engine.scheduler import Scheduler
+from tokenloom.engine.prefill import PrefillPlanner
 from tokenloom.errors import GenerationError, OutOfMemoryError
 
 FAILING, SLOW = 666, 777  # fails at its fourth token; takes a tenth of a second over each
@@ -19,7 +19,7 @@ CRAWLING = 7  # a prompt that starts with this id is prefilled one token in a st
 
 def rig(patch=setattr):
     """Pass `monkeypatch.setattr` to have it undone when the test ends."""
-    accept, plan = GenerationJob.accept, Scheduler._plan_prefill
+    accept, plan = GenerationJob.accept, PrefillPlanner.__init__
 
     def rigged_accept(job, outcome, seconds):
         if job.sampling.seed == FAILING and len(job.tokens) >= job.sampling.prompt_tokens + 3:
@@ -33,13 +33,13 @@ def rig(patch=setattr):
             outcome.choices = [Choice(ids[len(job.tokens) - job.sampling.prompt_tokens])]
         accept(job, outcome, seconds)
 
-    def rigged_plan(scheduler, step, prefilling, tokens, *others):
-        crawling = any(job.tokens[0] == CRAWLING and not job.done for job in (*prefilling, *scheduler.waiting))
+    def rigged_plan(planner, roster, prefilling, tokens, *others):
+        crawling = any(job.tokens[0] == CRAWLING and not job.done for job in (*prefilling, *roster.waiting))
         time.sleep(0.5 * crawling)
-        plan(scheduler, step, prefilling, min(tokens, 1 if crawling else STEP_TOKENS), *others)
+        plan(planner, roster, prefilling, min(tokens, 1 if crawling else STEP_TOKENS), *others)
 
     patch(GenerationJob, "accept", rigged_accept)
-    patch(Scheduler, "_plan_prefill", rigged_plan)
+    patch(PrefillPlanner, "__init__", rigged_plan)
 
 
 if __name__ == "__main__":
