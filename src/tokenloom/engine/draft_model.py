@@ -2,26 +2,18 @@
 
 import time
 from collections.abc import Collection, Sequence
-from itertools import takewhile
-from operator import eq
+from dataclasses import dataclass
 
 from tokenloom.backends import Outcome
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.job import Job
+from tokenloom.engine.prefixes import common_length
 from tokenloom.engine.speculation.speculator import Budget
 from tokenloom.engine.speculation.stepwise import DraftJob, StepwiseDrafter
 from tokenloom.errors import TokenloomError
 
 _CAUGHT_UP = 16  # with more tokens than this to prefill first, the time taken says little about drafting
 _ALONE, _IN_COMPANY = 512, 32  # tokens of a long text that the draft model reads between two of the main model's steps
-
-
-class _Read:
-    """In `Job.drafting`, the key of how many tokens the draft model has read."""
-
-
-class _NoRoom:
-    """In `Job.drafting`, marks a text that lost its place in the draft model's cache before it was read."""
 
 
 class _Reading(Job):
@@ -38,6 +30,20 @@ class _Reading(Job):
 
     def accept(self, outcome: Outcome, seconds: float) -> None:
         self.has_stepped, self.done = True, bool(outcome.choices)
+
+
+@dataclass(slots=True)
+class _Progress:
+    """How far the draft model has got with one job's text."""
+
+    read: int = 0  # tokens
+    reading: _Reading | None = None
+    has_room: bool = True  # false once the text has lost its place in the cache before it was read
+
+
+def _progress(job: Job) -> _Progress:
+    progress: _Progress = job.drafting.get(_Progress) or job.drafting.setdefault(_Progress, _Progress())
+    return progress
 
 
 class DraftModel(StepwiseDrafter):
@@ -57,8 +63,8 @@ class DraftModel(StepwiseDrafter):
 
     def caught_up(self, jobs: Collection[Job], budget: Budget) -> Collection[Job]:
         """Reads on in one of the long texts. Its reply goes on without drafts meanwhile, and so do the others."""
-        most, jobs = _ALONE if budget.size == 1 else _IN_COMPANY, [job for job in jobs if _NoRoom not in job.drafting]
-        behind = [job for job in jobs if _Reading in job.drafting or job.end - job.drafting.get(_Read, 0) > most]
+        most, jobs = _ALONE if budget.size == 1 else _IN_COMPANY, [job for job in jobs if _progress(job).has_room]
+        behind = [job for job in jobs if (own := _progress(job)).reading or job.end - own.read > most]
         if behind:
             started = time.perf_counter()
             behind = behind[1:] if self._read_on(behind[0], most) else behind
@@ -67,23 +73,24 @@ class DraftModel(StepwiseDrafter):
 
     def _read_on(self, job: Job, most: int) -> bool:
         """Returns whether the text has been read, or never can be."""
-        if not (reading := job.drafting.get(_Reading)):
+        progress = _progress(job)
+        if not (reading := progress.reading):
             self.finish(job)
             reading = _Reading(job)
             try:
                 self.engine.submit([reading])
             except TokenloomError:
                 return True
-            job.drafting[_Reading] = reading
+            progress.reading = reading
         elif not (reading.running or reading.done):
             self.finish(job)
-            job.drafting[_NoRoom] = True
+            progress.has_room = False
             return False
         reading.most_tokens, reading.has_stepped = most, False
         self.engine.wait(lambda: reading.done or reading.has_stepped or job.cancelled, [reading])
         if reading.done:
-            job.drafting[_Read] = job.drafting.pop(_Reading).end
-        return bool(reading.done)
+            progress.read, progress.reading = reading.end, None
+        return reading.done
 
     def shed_memory(self) -> None:
         self.engine.shed_memory()
@@ -91,7 +98,7 @@ class DraftModel(StepwiseDrafter):
     def run(self, jobs: Sequence[DraftJob]) -> bool:
         for job in jobs:
             self.finish(job.parent)
-            job.parent.drafting |= {DraftModel: job, _Read: job.start}
+            job.parent.drafting[DraftModel], _progress(job.parent).read = job, job.start
         try:
             try:
                 self.engine.submit(jobs)
@@ -106,12 +113,12 @@ class DraftModel(StepwiseDrafter):
         return all(job.start - (job.cached_tokens or 0) <= _CAUGHT_UP for job in jobs)
 
     def finish(self, job: Job) -> None:
-        if reading := job.drafting.pop(_Reading, None):
+        if reading := (progress := _progress(job)).reading:
+            progress.reading = None
             self.engine.cancel([reading])
         held: DraftJob | None = job.drafting.get(DraftModel)
         if held:
             if not self.engine.scheduler.cache.takes_snapshots:  # such a cache can resume only where the draft began
-                right = takewhile(bool, map(eq, held.tokens[held.start :], job.tokens[held.start :]))
-                held.cacheable = held.start + sum(right)
+                held.cacheable = held.start + common_length(held.tokens[held.start :], job.tokens[held.start :])
             self.engine.cancel([held])
             del job.drafting[DraftModel]

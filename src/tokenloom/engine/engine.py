@@ -9,11 +9,10 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tokenloom.backends import Backend, Outcome, States, Work
 from tokenloom.engine.cache import create_cache
-from tokenloom.engine.cache.disk import DiskCache
 from tokenloom.engine.cache.kv_cache import KVCache
 from tokenloom.engine.job import Job
 from tokenloom.engine.scheduler import Scheduler, SchedulingPolicy
@@ -22,6 +21,9 @@ from tokenloom.engine.speculation.speculator import Drafter, Speculator
 from tokenloom.engine.waiters import Waiter, Waiters
 from tokenloom.errors import GenerationError, TokenloomError
 from tokenloom.system import host
+
+if TYPE_CHECKING:
+    from tokenloom.engine.cache.disk import DiskCache
 
 MEMORY_CHECK_SECONDS = 2.0
 _IDLE_SECONDS = 0.5  # how long the thread that drives for async readers outlives them
@@ -47,7 +49,7 @@ class Engine:
         backend: Backend,
         drafter: Drafter | None = None,
         states: States | None = None,
-        disk: DiskCache | None = None,
+        disk: "DiskCache | None" = None,
     ) -> None:
         self.backend: Backend | None = backend
         self.limits = backend.limits

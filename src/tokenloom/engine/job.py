@@ -38,9 +38,7 @@ class Job(ABC):
         # Only jobs of one tenant share prefixes and draft from each other's replies, since their speed reveals both.
         # None stands for callers who cannot be told apart: they share prefixes, but no replies.
         self.tenant: str | None = LOCAL
-        self.request: object = (
-            None  # jobs of one request have one share of the steps. By default, those of one `submit`
-        )
+        self.request: object = None  # its jobs have one share of the steps. By default, they are one `submit`'s
         self.turn = 0  # its place in line: it waits only for jobs with a lower one
         self.most_tokens = sys.maxsize  # of its prompt in one step
         self.own_seconds = 0.0  # that its latest token took outside the step, for a grammar's mask

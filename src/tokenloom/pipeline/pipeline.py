@@ -7,12 +7,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import takewhile
-from operator import eq
 from typing import TYPE_CHECKING, Any
 
 from tokenloom.chat.conversation import Conversation, Ending, Message, is_chat
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.job import Job
+from tokenloom.engine.prefixes import common_length
 from tokenloom.errors import ArgumentError, OutOfMemoryError, TokenloomError
 from tokenloom.inputs import checks
 from tokenloom.inputs.sizes import format_bytes
@@ -252,7 +252,7 @@ class Pipeline:
         def shared_with(other: Conversation) -> int | None:
             with suppress(TokenloomError):  # a template may insist on its generation prompt
                 theirs = self.prompt_ids(other, options.add_special_tokens, options.parse_special_tokens)
-                return sum(takewhile(bool, map(eq, theirs, ids[:-1])))
+                return common_length(theirs, ids[:-1])
             return None
 
         reusable, opening = shared_with(replace(chat, ending=Ending.CLOSED)), None

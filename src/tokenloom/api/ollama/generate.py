@@ -1,15 +1,14 @@
 """/api/generate: one turn of a chat, raw text, or a gap to fill."""
 
 import re
-from collections.abc import Sequence
-from itertools import takewhile
-from operator import eq
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tokenloom.api.fields import Fields
 from tokenloom.api.interface import ServedModel
 from tokenloom.api.ollama.reply import LinesReply, read_options, refuse_pictures
 from tokenloom.chat.conversation import Message
+from tokenloom.engine.prefixes import common_length
 from tokenloom.inputs import checks
 from tokenloom.pipeline.pipeline import Pipeline
 from tokenloom.results import Completion
@@ -25,22 +24,28 @@ def _read_rawness(fields: Fields) -> bool:
     return fields.flag("raw") or bare
 
 
+def _either_way(
+    pipeline: Pipeline, chat: Callable[[str], list[Message]], template_args: dict[str, Any] | None
+) -> list[list[int]]:
+    """Encodes two chats that differ only in the text that `chat` is given."""
+    return [pipeline.prompt_ids(pipeline.encoder.check(chat(text), (), template_args)) for text in "12"]
+
+
 def _next_turn(pipeline: Pipeline, prompt: str, template_args: dict[str, Any] | None) -> list[int]:
     """Returns the ids that follow an earlier reply: the end of its turn, the user's `prompt` and the next opening.
 
     They are the shared end of two chats that differ only in that reply.
     """
-    chats = ([Message("user", "Hi"), Message("assistant", reply), Message("user", prompt)] for reply in "12")
-    one, other = (pipeline.prompt_ids(pipeline.encoder.check(chat, (), template_args)) for chat in chats)
-    shared = sum(takewhile(bool, map(eq, reversed(one), reversed(other))))
+    first, last = Message("user", "Hi"), Message("user", prompt)
+    one, other = _either_way(pipeline, lambda reply: [first, Message("assistant", reply), last], template_args)
+    shared = common_length(reversed(one), reversed(other))
     return one[len(one) - shared :]
 
 
 def _starts_with(pipeline: Pipeline, context: list[int], system: str, template_args: dict[str, Any] | None) -> bool:
     """Whether `context` is of a chat with this system message."""
-    chats = ([Message("system", system), Message("user", prompt)] for prompt in "12")
-    one, other = (pipeline.prompt_ids(pipeline.encoder.check(chat, (), template_args)) for chat in chats)
-    shared = sum(takewhile(bool, map(eq, one, other))) - 1  # the last may join the user's first word
+    one, other = _either_way(pipeline, lambda text: [Message("system", system), Message("user", text)], template_args)
+    shared = common_length(one, other) - 1  # the last may join the user's first word
     return context[:shared] == one[:shared]
 
 

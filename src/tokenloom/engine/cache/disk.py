@@ -1,24 +1,19 @@
 """Keeps the KV cache's full pages and some recurrent states on disk, for later processes."""
 
+import hashlib
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from tokenloom.backends import SlotKind, StoringBackend
+from tokenloom.engine.cache.entry_folder import EntryFolder
 from tokenloom.engine.cache.snapshots import common_tokens
 from tokenloom.engine.job import Job
 
-if TYPE_CHECKING:
-    from tokenloom.engine.cache.entry_folder import EntryFolder
-
-LEAST_TOKENS = 64  # a shorter text is not worth its files
 _FETCH_BYTES = 32 * 2**20  # for one job between two steps, so that the others go on
 
 
 def _digest(data: bytes) -> bytes:
-    import hashlib  # only a model with a disk cache pays for the import
-
     return hashlib.sha256(data).digest()
 
 
@@ -46,7 +41,9 @@ class DiskCache:
     A state is stored only at a page's end, under that page's index. `identity` stands for all else that bits depend on.
     """
 
-    def __init__(self, folder: "EntryFolder", identity: bytes, backend: StoringBackend) -> None:
+    least_tokens = 64  # a shorter text is not worth its files
+
+    def __init__(self, folder: EntryFolder, identity: bytes, backend: StoringBackend) -> None:
         self._folder, self._identity, self._backend = folder, identity, backend
         self._page_tokens = backend.limits.page_tokens
         self._trails: dict[Job, _Trail] = {}
@@ -94,7 +91,7 @@ class DiskCache:
 
     def keep(self, job: Job, kind: SlotKind, slots: Sequence[int], first: int = 0) -> None:
         """Stores the pages that a job has filled, from the `first` that it holds. A slow disk defers some."""
-        if job.computed < LEAST_TOKENS or not (trail := self._trails.get(job)):
+        if job.computed < self.least_tokens or not (trail := self._trails.get(job)):
             return
         trail.catch_up()
         for index in range(max(trail.kept.get(kind, 0), first), min(job.computed, job.cacheable) // self._page_tokens):

@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import chain, islice
+from typing import TYPE_CHECKING
 
 from tokenloom.backends import Limits, SlotKind, Work
-from tokenloom.engine.cache.disk import LEAST_TOKENS, DiskCache
 from tokenloom.engine.cache.kv_cache import KVCache
 from tokenloom.engine.cache.snapshots import ID_BYTES, Snapshot, Snapshots, common_tokens
 from tokenloom.engine.job import Job
+
+if TYPE_CHECKING:
+    from tokenloom.engine.cache.disk import DiskCache
 
 _LOOKAHEAD = 32  # the waiting jobs, and the running ones, that a new one is compared with
 _MOST_REPLAYED = 16  # so many tokens of a prompt cost less to compute twice than to give a step of their own
@@ -32,6 +35,10 @@ class _Allocation:
     stored_at: set[int] = field(default_factory=set)  # positions in `snapshot_at` whose states go to disk
     disk_only: set[int] = field(default_factory=set)  # those of them that get no snapshot
     unread: range | None = None  # the pages that it has yet to read from disk, once that is known
+
+
+def _reusable(job: Job) -> int:
+    return job.first_wanted if job.reusable_prefix is None else job.reusable_prefix
 
 
 class HybridCache(KVCache):
@@ -145,7 +152,7 @@ class HybridCache(KVCache):
         states.remove(states.job_refs, held.states)
         super().close(job)
 
-    def _read_some(self, job: Job, disk: DiskCache) -> bool:
+    def _read_some(self, job: Job, disk: "DiskCache") -> bool:
         """The job moves on only when its full pages, window and state have all been read."""
         held, table = self.allocations[job], self.tables[job]
         unread = self._find_stored(job, held, disk) if held.unread is None else held.unread
@@ -162,8 +169,8 @@ class HybridCache(KVCache):
             self._release_behind(held, position)
         return not held.unread
 
-    def _find_stored(self, job: Job, held: _Allocation, disk: DiskCache) -> range:
-        """Returns the full pages up to the last place that disk can resume, and plans which states go there."""
+    def _find_stored(self, job: Job, held: _Allocation, disk: "DiskCache") -> range:
+        """Returns the full pages up to the last place that disk can resume."""
         limits, size, has = self._limits, self._limits.page_tokens, cache(partial(disk.has, job))
         first = stored = job.computed // size
         while (stored + 1) * size <= job.first_wanted and has("paged", stored):
@@ -175,21 +182,25 @@ class HybridCache(KVCache):
 
         end = next(filter(resumes, range(stored, first, -1)), first)
         if limits.states:
-            reusable = job.first_wanted if job.reusable_prefix is None else job.reusable_prefix
-            # Where the stored pages end, this request parts from an earlier one.
-            shared = {job.opening // size * size, stored * size}
-            for position in {*shared, reusable // size * size, end * size} - {0}:
-                if position == end * size or end * size + LEAST_TOKENS <= position <= job.cacheable:
-                    held.stored_at.add(position)  # the first is passed over, unless its entry is damaged
-                if position <= end * size:
-                    disk.touch(job, "recurrent", position // size - 1)
-            held.stored_at = {position for position in held.stored_at if position > job.computed}
-            held.branch_points |= shared & held.stored_at
-            held.disk_only = held.stored_at - held.branch_points - set(held.snapshot_at)
-            held.snapshot_at = sorted({*held.snapshot_at, *held.stored_at})
+            self._plan_stored_states(job, held, disk, end * size, stored * size)
         return range(first, end)
 
-    def _read_window_and_state(self, job: Job, held: _Allocation, disk: DiskCache, end: int) -> bool:
+    def _plan_stored_states(self, job: Job, held: _Allocation, disk: "DiskCache", resumes: int, parts: int) -> None:
+        """Plans which states go to disk. The job `resumes` from there, and `parts` from earlier requests' pages."""
+        size = self._limits.page_tokens
+        shared = {job.opening // size * size, parts}
+        positions = {*shared, _reusable(job) // size * size, resumes} - {0}
+        for position in positions:
+            if position <= resumes:
+                disk.touch(job, "recurrent", position // size - 1)
+        held.stored_at = {at for at in positions if resumes + disk.least_tokens <= at <= job.cacheable}
+        if resumes > job.computed:  # it is passed over, unless its entry is damaged
+            held.stored_at.add(resumes)
+        held.branch_points |= shared & held.stored_at
+        held.disk_only = held.stored_at - held.branch_points - set(held.snapshot_at)
+        held.snapshot_at = sorted({*held.snapshot_at, *held.stored_at})
+
+    def _read_window_and_state(self, job: Job, held: _Allocation, disk: "DiskCache", end: int) -> bool:
         """Replaces the job's window pages and state by those at the start of the page `end`, or leaves them."""
         pages, first = self.snapshots.pages, self._first_page(end * self._limits.page_tokens)
         count = end + 1 - first if self._limits.window else 0  # the last is to write to
@@ -231,7 +242,7 @@ class HybridCache(KVCache):
         """Asks for snapshots where the next request is likely to part from this one, and where known ones do."""
         if not job.cacheable:
             return
-        reusable = job.first_wanted if job.reusable_prefix is None else job.reusable_prefix
+        reusable = _reusable(job)
         if held.resumed < reusable:
             held.branch_points = self._branch_points(job.cache_key[:reusable].tobytes(), held.resumed, others)
         positions = {reusable, *held.branch_points}

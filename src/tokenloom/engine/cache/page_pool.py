@@ -6,8 +6,9 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from operator import attrgetter
+
+from tokenloom.engine.prefixes import common_length
 
 _TOKENS = attrgetter("tokens")
 _KEPT_IDLE_PAGES = 512
@@ -33,8 +34,7 @@ class _Node:
             return len(tokens), self.children[place]
         best = 0, self
         for child in self.children[max(0, place - 1) : place + 1]:
-            common = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(tokens, child.tokens, strict=False)))
-            if common > best[0]:
+            if (common := common_length(tokens, child.tokens)) > best[0]:
                 best = common, child
         return best
 
