@@ -22,7 +22,7 @@ add_library(core STATIC
   native/isa.cpp native/matrix.cpp native/pool.cpp native/program.cpp
   native/ops/attention.cpp native/ops/linear.cpp native/ops/pack.cpp native/ops/per_head.cpp native/ops/positions.cpp
   native/ops/recurrent.cpp native/ops/experts.cpp native/ops/outliers.cpp native/ops/product.cpp native/ops/adapters.cpp
-  native/ops/limits.cpp native/ops/rows.cpp native/ops/sample.cpp native/ops/sampler.cpp)
+  native/ops/limits.cpp native/ops/pooling.cpp native/ops/ports.cpp native/ops/rows.cpp native/ops/sample.cpp native/ops/sampler.cpp)
 target_link_libraries(core PUBLIC settings Threads::Threads)
 
 # The kernels are compiled once per instruction set. Nothing else may use more than the platform's baseline.

@@ -202,6 +202,10 @@ struct Head {
   int window;            // keys that a query sees, its own included
   float soft_cap;        // or 0
 
+  // A query also sees up to `ahead` later keys, as far as they come before the position `horizon`.
+  int ahead, horizon;
+  const float* biases;  // or null. [key - query] is added to a score. It has kLanes to spare at each end
+
   // In latent attention, which has no window, a key has two parts that are rounded apart, and each is a Head whose
   // pages hold no values. The first part serves as the value, and has the other and room for a span of its keys.
   bool keys_only = false;

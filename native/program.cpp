@@ -5,6 +5,17 @@
 
 namespace tokenloom {
 
+namespace {
+
+std::span<const int32_t> read_blocks(const Args& args, int end) {
+  const auto blocks = args.array<const int32_t>("blocks");
+  require(blocks.size() % 2 == 0 && std::is_sorted(blocks.begin(), blocks.end()), "blocks", "not in order");
+  require(blocks.empty() || (blocks.front() >= 0 && blocks.back() <= end), "blocks", "cut by the end of the step");
+  return blocks;
+}
+
+}  // namespace
+
 Batch::Batch(const Args& step) {
   if (!step.has("sequences")) return;
   for (const Args& args : step.list("sequences")) {
@@ -22,6 +33,10 @@ Batch::Batch(const Args& step) {
       s.state_after = args.integer("state_after", 1, s.count);
     }
     s.adapter = args.has("adapter") ? args.integer("adapter", 0) : -1;
+    if (args.has("blocks")) s.blocks = read_blocks(args, s.start + s.count);
+    if (args.has("positions")) s.positions = args.array<const int32_t>("positions", size_t{kAxes} * s.count);
+    if (args.has("insets")) s.insets = args.list("insets");
+    s.tap = args.has("tap") ? args.integer("tap", 0) : -1;
     s.row = tokens;
     s.wanted_row = wanted;
     tokens += s.count;
@@ -77,7 +92,9 @@ void Program::add(const std::string& name, const Args& args) {
       {"exercise", make_exercise},     {"columns", make_columns},
       {"combine", make_combine},       {"delta", make_delta},
       {"experts", make_experts},       {"mamba2", make_mamba2},
-      {"short_conv", make_short_conv},
+      {"short_conv", make_short_conv}, {"clamp", make_clamp},
+      {"merge", make_merge},           {"pool", make_pool},
+      {"port", make_port},
   };
   const auto reserved = pool_->reserve();
   const FloatMode mode;

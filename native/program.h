@@ -14,6 +14,8 @@
 
 namespace tokenloom {
 
+constexpr int kAxes = 3;
+
 // `count` new tokens from position `start`, of which the last `wanted` need logits.
 struct Sequence {
   const Args* args;
@@ -23,6 +25,11 @@ struct Sequence {
   int start, count, wanted;
   int adapter;          // or -1
   int row, wanted_row;  // its first row among all the step's tokens, and among the wanted ones
+
+  std::span<const int32_t> blocks;     // the start and end of each run of tokens that may see one another, in order
+  std::span<const int32_t> positions;  // if not empty, each new token's place on kAxes axes, for rotary embeddings
+  std::span<const Args> insets;        // rows that come from outside: see ops/ports.cpp
+  int tap;                             // the port whose rows it wants, or -1
 };
 
 // The ragged batch of one step.

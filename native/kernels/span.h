@@ -17,7 +17,9 @@ struct Span {
   INLINE int position(int row) const { return head.start + row / head.group; }
   // A row sees the span's keys [begin, end).
   INLINE int begin(int row) const { return most(0, position(row) + 1 - head.window - first_key); }
-  INLINE int end(int row) const { return least(kSpan, position(row) + 1 - first_key); }
+  INLINE int end(int row) const {
+    return least(kSpan, least(position(row) + 1 + head.ahead, head.horizon) - first_key);
+  }
 };
 
 // The pages of a latent head's scratch, for a copy of the span's keys that is laid out as values are.
@@ -47,7 +49,7 @@ INLINE F within(F x, int key, int begin, int end, float otherwise) {
   return select(keys < static_cast<float>(end), x, splat(otherwise));
 }
 
-// Applies the soft cap, ALiBi and the mask to the vectors of a row's scores that it sees any of. Returns their peak.
+// Applies the soft cap, biases and mask to the vectors of a row's scores that it sees any of. Returns their peak.
 inline float finish_scores(const Span& span, int row, int begin, int end, float* scores) {
   const int first = begin / kLanes * kLanes, last = (end - 1) / kLanes * kLanes;
   if (const float cap = span.head.soft_cap; cap > 0) {
@@ -58,6 +60,10 @@ inline float finish_scores(const Span& span, int row, int begin, int end, float*
     const int distance = span.first_key - span.position(row);
     for (int i = first; i < end; i += kLanes)
       store(scores + i, fma(lane_numbers() + static_cast<float>(distance + i), slope, load(scores + i)));
+  }
+  if (span.head.biases) {
+    const float* const biases = span.head.biases + (span.first_key - span.position(row));
+    for (int i = first; i < end; i += kLanes) store(scores + i, load(scores + i) + load(biases + i));
   }
   if (first < begin) store(scores + first, within(load(scores + first), first, begin, end, -kInfinity));
   if (end % kLanes) store(scores + last, within(load(scores + last), last, begin, end, -kInfinity));

@@ -1,4 +1,5 @@
-// Causal attention over a paged cache.
+// Attention over a paged cache. It is causal, except that with "ahead" a token in one of its sequence's blocks also sees
+// that many later tokens of the block.
 //
 // Keys are taken in spans of kSpan from position 0, and the spans' partial results are merged in order. Whether one
 // task walks all the spans or each span is a task, the arithmetic is the same.
@@ -60,12 +61,17 @@ class Attention final : public Op {
         values_are_keys_(args.flag("values_are_keys")),
         borrows_(args.flag("borrows")),
         window_(args.has("window") ? args.integer("window", 1) : 0),
+        windowed_pages_(window_ && !args.flag("keeps_all_pages")),
+        ahead_(args.has("ahead") ? args.integer("ahead", 0) : 0),
+        two_rotations_(args.flag("two_rotations")),
         soft_cap_(args.optional_real("soft_cap", 0)),
         query_norm_(head_norm(args, "query_norm")),
         key_norm_(head_norm(args, "key_norm")),
         value_norm_(head_norm(args, "value_norm")),
         sinks_(args.optional_array<const float>("sinks", heads_)),
         slopes_(args.optional_array<const float>("slopes", heads_)),
+        bias_reach_(args.has("biases") ? args.integer("bias_reach", kLanes) : 0),
+        biases_(args.optional_array<const float>("biases", size_t{2} * bias_reach_ * heads_)),
         latent_(args.has("key") ? std::optional(Latent(args, heads_, dim_)) : std::nullopt),
         head_bytes_(key_bytes(dim_) + key_bytes(latent_ ? latent_->dim : padded_dim_)),
         cache_(args.array<uint8_t>("cache")) {
@@ -88,6 +94,9 @@ class Attention final : public Op {
     require(!latent_ || (key_heads_ == 1 && !window_ && !borrows_ && !gated_ && !interleaved_), "key",
             "needs one plain key head");
     require(!indexer_ || (!window_ && !borrows_ && !slopes_ && !latent_), "indexer", "needs plain attention");
+    require(!ahead_ || (!indexer_ && !latent_), "ahead", "needs plain attention");
+    require(!biases_ || (group_ == 1 && !indexer_ && !latent_), "biases", "need a plain key head for each head");
+    require(!two_rotations_ || (turned == dim_ && dim_ % 4 == 0), "two_rotations", "need a head of four equal parts");
   }
 
   void run(const Context& c) override {
@@ -123,6 +132,7 @@ class Attention final : public Op {
     size_t counter;       // counts its finished spans
     int start;            // the position of its sequence's first token, as if the keys left out had never been
     const int32_t* runs;  // those that the indexer chose, or null for all
+    int horizon;          // the end of its rows' block, or 0 if they are in none
   };
 
   std::optional<Normaliser> head_norm(const Args& args, std::string_view name) const {
@@ -138,7 +148,7 @@ class Attention final : public Op {
   const Attender& attender(const Kernels& k) const {
     return element_bytes_ == 4 ? k.float_attention : k.integer_attention;
   }
-  std::span<const int32_t> pages_of(const Sequence& s) const { return window_ ? s.window_pages : s.pages; }
+  std::span<const int32_t> pages_of(const Sequence& s) const { return windowed_pages_ ? s.window_pages : s.pages; }
   int oldest_key(int position) const { return window_ ? std::max(0, position + 1 - window_) : 0; }
 
   void check(const Batch& batch) const {
@@ -151,6 +161,7 @@ class Attention final : public Op {
     for (const Sequence& s : batch.sequences) {
       const size_t used = ceil_div(s.start + s.count, kPageTokens);
       require(pages_of(s).size() >= used, "window_pages", "too few");
+      require(!biases_ || s.start + s.count <= bias_reach_ - kLanes, "biases", "too few");
       for (int32_t page : pages_of(s).first(used).subspan(oldest_key(s.start) / kPageTokens)) {
         require(page >= 0 && static_cast<size_t>(page) < pages, "pages", "outside the cache");
       }
@@ -188,6 +199,13 @@ class Attention final : public Op {
     });
   }
 
+  // Returns the next token at which a block starts or ends, and the position at which this token's block ends, or 0.
+  std::pair<int, int> next_boundary(const Sequence& s, int token) const {
+    const auto next = std::upper_bound(s.blocks.begin(), s.blocks.end(), s.start + token);
+    if (!ahead_ || next == s.blocks.end()) return {s.count, 0};
+    return {*next - s.start, (next - s.blocks.begin()) % 2 ? *next : 0};
+  }
+
   // Lists the tasks, and returns how many partial results the split ones need.
   size_t plan(const Batch& batch) {
     tasks_.clear();
@@ -198,8 +216,9 @@ class Attention final : public Op {
         const int dense = indexer_ ? std::clamp(indexer_->first_sparse() - s.start, 0, s.count) * group_ : end;
         for (int row = begin, rows; row < end; row += rows) {
           const int token = row / group_;
-          rows = std::min(kRowsPerTask, (row < dense ? dense : (token + 1) * group_) - row);
-          Task task{&s, key_head, row, rows, -1, partials, counters, s.start, nullptr};
+          const auto [boundary, horizon] = next_boundary(s, token);
+          rows = std::min({kRowsPerTask, (row < dense ? dense : (token + 1) * group_) - row, boundary * group_ - row});
+          Task task{&s, key_head, row, rows, -1, partials, counters, s.start, nullptr, horizon};
           if (row >= dense) {
             task.start = indexer_->keys_seen(s.start + token) - 1 - token;
             task.runs = runs_of(s.row + token);
@@ -237,6 +256,9 @@ class Attention final : public Op {
             slopes_ ? slopes_ + key_head * group_ : nullptr,
             window_ ? window_ : kMaxSize,
             soft_cap_,
+            0,
+            kMaxSize,
+            biases_ ? biases_ + (size_t{2} * key_head + 1) * bias_reach_ : nullptr,
             latent_.has_value()};
   }
 
@@ -258,6 +280,11 @@ class Attention final : public Op {
             float scale) const {
     const int turned = angles_ ? angles_->width() : 0;
     if (norm) in = norm->apply(k, in, out);
+    if (two_rotations_) {  // exchanging the middle quarters of queries and keys alike changes no score
+      std::memmove(out, in, sizeof(float) * dim_);
+      std::swap_ranges(out + dim_ / 4, out + dim_ / 2, out + dim_ / 2);
+      in = out;
+    }
     if (turned) k.rotate(in, out, turned, (*angles_)[row], scale);
     if (turned < dim_) k.rotate(in + turned, out + turned, dim_ - turned, nullptr, scale);
   }
@@ -305,7 +332,9 @@ class Attention final : public Op {
 
   int position(const Task& t, int row) const { return t.start + (t.row + row) / group_; }
   int first_span(const Task& t, int row) const { return oldest_key(position(t, row)) / kSpan; }
-  int last_span(const Task& t, int row) const { return position(t, row) / kSpan; }
+  int last_span(const Task& t, int row) const {
+    return (t.horizon ? std::min(position(t, row) + ahead_, t.horizon - 1) : position(t, row)) / kSpan;
+  }
 
   // Computes the span's partial result for those of the task's rows that see it, and returns their range.
   std::pair<int, int> attend(const Kernels& k, const Task& t, int span, float* partials, float* spare) const {
@@ -313,6 +342,7 @@ class Attention final : public Op {
     while (last_span(t, first) < span) ++first;
     while (first_span(t, end - 1) > span) --end;
     Head own = head(*t.sequence, t.key_head), rotary;
+    if (t.horizon) own.ahead = ahead_, own.horizon = t.horizon;
     if (latent_) {
       own.rotary = &(rotary = rotary_part(*t.sequence));
       own.scratch = reinterpret_cast<uint8_t*>(spare);
@@ -385,9 +415,14 @@ class Attention final : public Op {
   bool values_are_keys_;  // so the input has no values
   bool borrows_;          // another operation has filled the cache, and the input has only queries
   int window_;
+  bool windowed_pages_;
+  int ahead_;
+  bool two_rotations_;  // each half of a head is rotated on its own
   float soft_cap_;
   std::optional<Normaliser> query_norm_, key_norm_, value_norm_;
   const float *sinks_, *slopes_;
+  int bias_reach_;
+  const float* biases_;             // for each head, by a key's distance: from -bias_reach_ to bias_reach_ - 1
   std::optional<Latent> latent_;    // then `in_` has only the first part of each query
   std::optional<Indexer> indexer_;  // its inputs end a row of `in_`, and its cache ends a page
   size_t head_bytes_, page_bytes_;

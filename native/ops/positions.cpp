@@ -30,6 +30,7 @@ class Powers final : public Op {
 };
 
 // Each token's cosines, then its sines. The angle is rounded to float32 first, as it was when models were trained.
+// With "axes", each frequency goes by the token's place on its own axis, in the sequences that have "positions".
 class Angles final : public Op {
  public:
   explicit Angles(const Args& args)
@@ -39,16 +40,23 @@ class Angles final : public Op {
             "does not match the frequencies");
     for (float frequency : frequencies) require(std::fabs(frequency) <= 1e6f, "frequencies", "out of range");
     frequencies_.assign(frequencies.begin(), frequencies.end());
+    axes_.resize(frequencies.size());
+    if (const int32_t* axes = args.optional_array<const int32_t>("axes", axes_.size())) {
+      axes_.assign(axes, axes + axes_.size());
+    }
+    for (int32_t axis : axes_) require(axis >= 0 && axis < kAxes, "axes", "out of range");
   }
 
   void run(const Context& c) override {
     out_.count(c.batch);
     const size_t half = frequencies_.size();
     for (const Sequence& s : c.batch.sequences) {
+      for (int32_t position : s.positions) require(position >= 0 && position < kMaxSize, "positions", "out of range");
       c.for_rows(s.count, 16, [&](int token, int) {
         float* out = out_[s.row + token];
         for (size_t i = 0; i < half; ++i) {
-          const auto [cosine, sine] = scalar::cos_sin(static_cast<float>(s.start + token + ahead_) * frequencies_[i]);
+          const int position = s.positions.empty() ? s.start + token : s.positions[kAxes * token + axes_[i]];
+          const auto [cosine, sine] = scalar::cos_sin(static_cast<float>(position + ahead_) * frequencies_[i]);
           out[i] = static_cast<float>(cosine) * magnitude_;
           out[half + i] = static_cast<float>(sine) * magnitude_;
         }
@@ -61,6 +69,7 @@ class Angles final : public Op {
   float magnitude_;
   bool ahead_;  // whether each token takes the next position's angles
   std::vector<float> frequencies_;
+  std::vector<int32_t> axes_;
 };
 
 }  // namespace

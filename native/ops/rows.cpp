@@ -9,13 +9,14 @@ namespace {
 
 constexpr int kRowsPerTask = 16;
 
-// Looks up each token, or its position, in a matrix.
+// Looks up each token, its position or its segment in a matrix. Segment 1 starts at a sequence's "second_segment".
 class Embed final : public Op {
  public:
   explicit Embed(const Args& args)
       : out_(args, "out"),
         table_(parse_matrix(args.record("table"), false)),
         by_position_(args.flag("by_position")),
+        by_segment_(args.flag("by_segment")),
         add_(args.flag("add")) {
     require(out_.width() == table_.columns && !out_.wanted_only(), "out", "does not match the table");
   }
@@ -24,8 +25,9 @@ class Embed final : public Op {
     const int count = out_.count(c.batch);
     auto* indices = reinterpret_cast<int32_t*>(c.shared.reserve(count * sizeof(int32_t)));
     for (const Sequence& s : c.batch.sequences) {
+      const int second = by_segment_ && s.args->has("second_segment") ? s.args->integer("second_segment", 0) : kMaxSize;
       for (int i = 0; i < s.count; ++i) {
-        const int index = by_position_ ? s.start + i : s.tokens[s.start + i];
+        const int index = by_segment_ ? s.start + i >= second : by_position_ ? s.start + i : s.tokens[s.start + i];
         require(index >= 0 && index < table_.rows, "tokens", "an id or position is outside the table");
         indices[s.row + i] = index;
       }
@@ -36,7 +38,7 @@ class Embed final : public Op {
  private:
   Rows out_;
   Matrix table_;
-  bool by_position_, add_;
+  bool by_position_, by_segment_, add_;
 };
 
 void require_rows(const Batch& batch, const Rows& out, std::initializer_list<const Rows*> others) {
@@ -112,6 +114,33 @@ class Combine final : public Op {
   float scale_;
 };
 
+// Keeps every value from "low" to "high". NaN stays.
+class Clamp final : public Op {
+ public:
+  explicit Clamp(const Args& args)
+      : in_(args, "in"),
+        out_(args, "out"),
+        low_(static_cast<float>(args.real("low", -1e38, 1e38))),
+        high_(static_cast<float>(args.real("high", -1e38, 1e38))) {
+    require(in_.width() == out_.width(), "out", "not as wide as the input");
+    require(low_ <= high_, "high", "below the low bound");
+  }
+
+  void run(const Context& c) override {
+    require_rows(c.batch, out_, {&in_});
+    c.for_rows(in_.count(c.batch), kRowsPerTask, [&](int row, int) {
+      std::transform(in_[row], in_[row] + in_.width(), out_[row], [low = low_, high = high_](float x) {
+        x = x < low ? low : x;
+        return x > high ? high : x;
+      });
+    });
+  }
+
+ private:
+  Rows in_, out_;
+  float low_, high_;
+};
+
 // Copies the columns from "start" on, or those that "order" lists. A negative one leaves the output's as it is.
 class Columns final : public Op {
  public:
@@ -166,6 +195,7 @@ class Select final : public Op {
 
 }  // namespace
 
+std::unique_ptr<Op> make_clamp(const Args& args) { return std::make_unique<Clamp>(args); }
 std::unique_ptr<Op> make_columns(const Args& args) { return std::make_unique<Columns>(args); }
 std::unique_ptr<Op> make_combine(const Args& args) { return std::make_unique<Combine>(args); }
 std::unique_ptr<Op> make_embed(const Args& args) { return std::make_unique<Embed>(args); }

@@ -6,11 +6,12 @@ from typing import Any, Literal, NoReturn, Unpack, overload
 
 from tokenloom.errors import TokenloomError
 from tokenloom.inputs import checks
+from tokenloom.inputs.pictures import with_paths
 from tokenloom.options import Array, Options, Prompt, Request, offset_seed
 from tokenloom.pipeline.generation import Generation
 from tokenloom.pipeline.pipeline import Pipeline
 from tokenloom.pipeline.scoring import Logits
-from tokenloom.results import Completion, ModelInfo, Token
+from tokenloom.results import Completion, ModelInfo, Progress, Token
 from tokenloom.streams import AsyncStream, Stream
 from tokenloom.tokenizer import Tokenizer
 
@@ -28,7 +29,7 @@ class Model(Tokenizer, AbstractContextManager["Model"]):
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         """Continues a string or token ids, or replies to a list of messages."""
-        job = self._pipeline.prepare(prompt, options)
+        job = self._pipeline.prepare(with_paths(prompt), options)
         self._pipeline.run([job])
         assert job.completion is not None
         return job.completion
@@ -60,7 +61,7 @@ class Model(Tokenizer, AbstractContextManager["Model"]):
             seed = {"seed": offset_seed(shared["seed"], index)} if "seed" in shared else {}
             own = {name: value for name, value in request.options.items() if value is not None}
             try:
-                items.append(self._pipeline.prepare(request.prompt, shared | seed | own))
+                items.append(self._pipeline.prepare(with_paths(request.prompt), shared | seed | own))
             except TokenloomError as error:
                 if not return_errors:
                     raise error.within(f"Prompt {index}") from None
@@ -72,17 +73,17 @@ class Model(Tokenizer, AbstractContextManager["Model"]):
 
     def sample(self, prompt: Prompt, n: int, **options: Unpack[Options]) -> list[Completion]:
         """Returns `n` independent completions of one prompt, which is computed once. The first is `generate`'s."""
-        jobs = self._pipeline.prepare_choices(prompt, options, checks.integer("n", n, 1))
+        jobs = self._pipeline.prepare_choices(with_paths(prompt), options, checks.integer("n", n, 1))
         self._pipeline.run(jobs)
         return [job.completion for job in jobs if job.completion]
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Like `generate`, a piece at a time. The last piece has the completion."""
-        return Stream(self._pipeline.engine, self._pipeline.prepare(prompt, options, streamed=True))
+        return Stream(self._pipeline.engine, self._pipeline.prepare(with_paths(prompt), options, streamed=True))
 
     def astream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncStream:
         """Like `stream`, for `async for`."""
-        return AsyncStream(self._pipeline.engine, self._pipeline.prepare(prompt, options, streamed=True))
+        return AsyncStream(self._pipeline.engine, self._pipeline.prepare(with_paths(prompt), options, streamed=True))
 
     def score(
         self, prompt: Prompt, continuation: str | Sequence[int] | None = None, *, logprobs: int = 0, **unknown: NoReturn
@@ -93,7 +94,7 @@ class Model(Tokenizer, AbstractContextManager["Model"]):
         """
         checks.known_names(unknown, ["logprobs"])
         top = checks.integer("logprobs", logprobs, 0, self.info.vocab_size)
-        job = self._pipeline.prepare_score(prompt, continuation, top)
+        job = self._pipeline.prepare_score(with_paths(prompt), continuation, top)
         self._pipeline.run([job])
         return job.scores
 
@@ -103,9 +104,37 @@ class Model(Tokenizer, AbstractContextManager["Model"]):
         self._pipeline.run([job])
         return job.logits
 
+    def hidden_states(self, prompt: Prompt, layer: int = -1) -> Logits:
+        """Returns [tokens, width]. Layer 0 is the embedding, and the last is after the final norm, as in Transformers."""
+        job = self._pipeline.prepare_hidden(with_paths(prompt), layer)
+        self._pipeline.run([job])
+        return job.rows
+
+    def embed(
+        self,
+        texts: Iterable[str],
+        kind: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        *,
+        progress: Progress | None = None,
+    ) -> Logits:
+        """Returns [texts, width], pooled and normalised as the checkpoint says. `kind` names one of its prompts."""
+        if progress is not None and not callable(progress):
+            checks.refuse("progress", progress, "a function of (task, done, total)")
+        request = self._pipeline.abilities.embedder().embedding(texts, kind, dimensions, truncate)
+        return self._pipeline.run_pooled(
+            request, lambda done: progress and progress("Embedding", done, len(request.texts))
+        )
+
+    def rerank(self, query: str, documents: Iterable[str], truncate: bool = False) -> Logits:
+        """Returns the model's own score for each document, in the order given. A higher one is more relevant."""
+        request = self._pipeline.abilities.reranker().reranking(query, documents, truncate)
+        return self._pipeline.run_pooled(request, lambda done: None)[:, 0]
+
     def close(self) -> None:
         """Frees the weights, cache and threads. Requests that are still open fail."""
-        self._pipeline.engine.close()
+        self._pipeline.close()
 
     def __exit__(self, *exception: object) -> None:
         self.close()

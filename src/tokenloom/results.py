@@ -1,7 +1,11 @@
 """What a model returns."""
 
 import builtins
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeAlias
+
+Progress: TypeAlias = Callable[[str, int, int], object]  # is told a task, and how much of its total is done
 
 
 @dataclass(frozen=True, slots=True)

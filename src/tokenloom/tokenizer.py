@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 from tokenloom.chat.tools import check_tools
 from tokenloom.inputs import checks
+from tokenloom.inputs.pictures import with_paths
 from tokenloom.options import Prompt
 from tokenloom.pipeline.prompts import PromptEncoder
 from tokenloom.text.codec import Codec
@@ -35,7 +36,9 @@ class Tokenizer:
             if flag is not None:
                 checks.boolean(name, flag)
         variables = None if template_args is None else checks.variables("template_args", template_args)
-        checked = self._encoder.check(prompt, () if tools is None else check_tools("tools", tools), variables)
+        checked = self._encoder.check(
+            with_paths(prompt), () if tools is None else check_tools("tools", tools), variables
+        )
         ids = self._encoder.encode(checked, add_special_tokens, parse_special_tokens)
         return ids + self._encoder.codec.closing_ids if add_special_tokens and isinstance(checked, str) else ids
 

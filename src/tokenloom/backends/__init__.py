@@ -2,9 +2,9 @@
 
 import sys
 from array import array
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from tokenloom.errors import GenerationError
 
@@ -27,6 +27,27 @@ class Sampling:
     runners_up: int = 0  # further draws, without replacement
     # Back ends keep their own forms of it here. A weak mapping's callback could swallow Ctrl-C.
     prepared: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+
+class InsetRows(NamedTuple):
+    """Float32 rows for the tokens from `start` on: first those in place of their embeddings, then any to add at ports."""
+
+    start: int
+    tokens: int
+    read: Callable[[], Sequence[memoryview]]  # it may run a vision tower
+
+
+@dataclass(slots=True)
+class Extras:
+    """What a step needs for pictures, encoders and hidden states."""
+
+    blocks: "array[int] | None" = None  # the start and end of each run of tokens that may see one another
+    insets: Sequence[InsetRows] = ()
+    positions: "array[int] | None" = None  # for M-RoPE: each new token's place in time, its row and its column
+    second_segment: int | None = None  # where a pair's second text starts
+    pooled_from: int | None = None
+    tap: int | None = None  # the port whose hidden states it wants
+    tapped: memoryview | None = None  # takes those of the wanted rows
 
 
 @dataclass(slots=True)
@@ -60,6 +81,7 @@ class Work:
     state_after: int = 0
     replayed: int = 0  # the first so many tokens were in an earlier step too. Back ends need not care
     adapter: int | None = None  # its place among the model's named LoRA adapters
+    extras: Extras | None = None
 
 
 @dataclass(slots=True)
@@ -114,6 +136,11 @@ class Limits:
     window: int = 0  # the widest of any windowed layer
     window_pages: int = 0
     states: int = 0  # of the recurrent layers
+    longest_block: int = 0  # of tokens that must be in one step. Two such may each take a step past `step_tokens`
+
+    @property
+    def most_tokens(self) -> int:
+        return self.step_tokens + 2 * self.longest_block
 
     @property
     def window_span(self) -> int:

@@ -10,6 +10,7 @@ from tokenloom.chat.call_text import as_json
 from tokenloom.chat.tools import Tool
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
+from tokenloom.inputs.pictures import PART_TYPES, Picture, read_picture
 from tokenloom.inputs.strict_json import json_or_none
 
 SYSTEM_ROLES = ("system", "developer")
@@ -48,6 +49,7 @@ class Message:
     fields: Mapping[str, Any] = field(default_factory=dict)
     part_fields: Mapping[str, Any] = field(default_factory=dict)  # of its parts, such as TranslateGemma's languages
     spliced: bool = False  # the content is put before the calls after rendering, since the template has no place for it
+    pictures: tuple[tuple[int, Picture], ...] = ()  # each with the number of characters of the content before it
 
 
 class Ending(Enum):
@@ -67,6 +69,10 @@ class Conversation:
     @property
     def has_tools(self) -> bool:
         return bool(self.tools or self.variables.get("tools"))
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [picture for message in self.messages for _, picture in message.pictures]
 
     @property
     def is_open(self) -> bool:
@@ -107,15 +113,19 @@ def _read_call(name: str, given: object) -> Call:
     return Call.from_text(called, arguments or "", id, fields)
 
 
-def _read_parts(name: str, parts: Sequence[object]) -> tuple[str, dict[str, Any]]:
-    texts, fields = [], {}
+def _read_parts(name: str, parts: Sequence[object]) -> tuple[str, dict[str, Any], list[tuple[int, Picture]]]:
+    texts, fields, pictures, length = [], {}, list[tuple[int, Picture]](), 0
     for part in parts:
+        if isinstance(part, Mapping) and part.get("type") in PART_TYPES:
+            pictures.append((length, read_picture(f"Picture {len(pictures)} of {name}", part)))
+            continue
         if not isinstance(part, Mapping) or part.get("type") != "text":
-            wanted = "text, as {'type': 'text', 'text': ...} (images, audio and video are not supported)"
+            wanted = "{'type': 'text', 'text': ...} or {'type': 'image', 'image': ...} (audio and video are not read)"
             checks.refuse(f"a part of {name}", part, wanted)
         texts.append(checks.text(f"the text of {name}", part.get("text")))
+        length += len(texts[-1])
         fields.update({key: value for key, value in part.items() if key not in ("type", "text") and value is not None})
-    return "".join(texts), checks.plain_data(name, fields)
+    return "".join(texts), checks.plain_data(name, fields), pictures
 
 
 def _read_message(name: str, given: object) -> Message:
@@ -124,9 +134,9 @@ def _read_message(name: str, given: object) -> Message:
     if not isinstance(given, Mapping):
         checks.refuse(name, given, "a dict with a role and content")
     role, content = checks.text(f"the role of {name}", given.get("role")), given.get("content")
-    part_fields: dict[str, Any] = {}
+    part_fields, pictures = dict[str, Any](), list[tuple[int, Picture]]()
     if isinstance(content, list | tuple):
-        content, part_fields = _read_parts(name, content)
+        content, part_fields, pictures = _read_parts(name, content)
     elif content is None and (role in ("assistant", "tool") or given.get("tool_calls")):
         content = ""
     fields = checks.plain_data(name, {**given, "content": checks.text(f"the content of {name}", content)})
@@ -144,6 +154,7 @@ def _read_message(name: str, given: object) -> Message:
         next(filter(None, thoughts), thoughts[0] if thoughts else None),
         {key: None if key in _TYPED_FIELDS else value for key, value in fields.items()},
         part_fields,
+        pictures=tuple(pictures),
     )
 
 
@@ -173,6 +184,10 @@ def read_conversation(
         raise ArgumentError("Tools are given both as tools and in <opt:template_args>. Leave out the second")
     read = tuple(_read_message(f"message {index}", message) for index, message in enumerate(messages))
     ending = _ending(read[-1], variables)
-    if ending is Ending.PREFILL and len(read) > 1 and not (read[-1].content.strip() or read[-1].reasoning):
+    if (
+        ending is Ending.PREFILL
+        and len(read) > 1
+        and not (read[-1].content.strip() or read[-1].reasoning or read[-1].pictures)
+    ):
         read, ending = read[:-1], Ending.NEW_TURN  # a template opens a turn better than it leaves an empty one open
     return Conversation(read, tuple(tool.inlined for tool in tools), variables, ending)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from tokenloom.chat.call_layout import HERMES, UNWRITTEN, CallLayout, Style
 from tokenloom.chat.call_text import short_id
 from tokenloom.chat.conversation import NEW_TURN, Call, Conversation, Ending, Message
-from tokenloom.chat.quoting import ESCAPE
+from tokenloom.chat.quoting import ESCAPE, PICTURE
 from tokenloom.chat.repairs import ids_from_names
 from tokenloom.chat.sandbox.errors import RejectedMessagesError, UnusableTemplateError
 from tokenloom.chat.template import ChatTemplate
@@ -68,21 +68,32 @@ def _as_parts(text: str, fields: Mapping[str, Any] | None = None) -> list[JsonOb
     return [{"type": "text", "text": text, **(fields or {})}]
 
 
+def _with_pictures(message: Message) -> list[JsonObject]:
+    parts: list[JsonObject] = []
+    for index, text in enumerate(PICTURE.split(message.content)):
+        parts += [{"type": "image"}] if index % 2 else _as_parts(text, message.part_fields) if text else []
+    return parts
+
+
 class Dialect:
     """Renders conversations in the form that one template takes. Each probe runs once, when it is first needed."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
 
-    def render(self, conversation: Conversation) -> str:
-        """Runs the template on a conversation as it stands, with its last message closed."""
+    def render(self, conversation: Conversation, picture_parts: bool = False) -> str:
+        """Runs the template on a conversation as it stands, with its last message closed.
+
+        With `picture_parts` it is given each picture as a part, and otherwise as a mark in the text.
+        """
         variables = {**conversation.variables, NEW_TURN: conversation.ending is Ending.NEW_TURN}
         if conversation.tools:
             variables["tools"] = [_as_tool(self._completed(function)) for function in conversation.tools]
         messages: Sequence[Message] = conversation.messages
         if any(message.calls for message in messages) and self.template.mentions(_KIMIS_MARKER):
             messages = ids_from_names(messages, counts_on=self.links_results)
-        text = self.template.render([self._message(at, message) for at, message in enumerate(messages)], variables)
+        given = [self._message(at, message, picture_parts) for at, message in enumerate(messages)]
+        text = self.template.render(given, variables)
         if self._splices(messages):
             before_call = re.compile(f"({re.escape(self._call_opening)}){_SPLICE.pattern}")
             text = _SPLICE.sub("", before_call.sub(lambda at: f"{messages[int(at[2])].content}\n{at[1]}", text))
@@ -98,12 +109,14 @@ class Dialect:
         parameters = NO_PARAMETERS | function.get("parameters", {})
         return {**function, "description": function.get("description", ""), "parameters": parameters}
 
-    def _message(self, index: int, message: Message) -> JsonObject:
+    def _message(self, index: int, message: Message, picture_parts: bool) -> JsonObject:
         form = self._call_form[0] if message.calls or message.call_id else CallForm()
         calls = [form.call(call) for call in message.calls]
         content: object = message.content
         if self._splices([message]):
             content, calls[0]["function"]["name"] = "", f"{ESCAPE}{index}{ESCAPE}{message.calls[0].name}"
+        elif picture_parts and PICTURE.search(message.content):
+            content = _with_pictures(message)
         elif not self.shows_strings or any(map(self.template.mentions, map(str, message.part_fields))):
             content = _as_parts(message.content, message.part_fields) if self._takes_parts(message) else content
         typed = {"role": message.role, "content": content, "name": message.name, "tool_calls": calls or None}

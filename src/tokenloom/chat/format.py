@@ -2,13 +2,14 @@
 
 import re
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from weakref import WeakKeyDictionary, proxy
 
 from tokenloom.chat.conversation import Conversation, Ending, Message
 from tokenloom.chat.dialect import Dialect
 from tokenloom.chat.fitting import Fitter
 from tokenloom.chat.opening import with_opening
+from tokenloom.chat.pictures import PictureWriter, render_with_pictures, written
 from tokenloom.chat.prefill import render_open
 from tokenloom.chat.quoting import Quoter, unquote
 from tokenloom.chat.template import ChatTemplate
@@ -57,7 +58,9 @@ class ChatFormat:
         allowed = [marker for marker in markers if not any(token.startswith(marker) for token in barred)]
         return Quoter(codec.control_tokens.values(), sorted(allowed))
 
-    def text(self, conversation: Conversation, parse_special_tokens: bool = False) -> tuple[str, set[int]]:
+    def text(
+        self, conversation: Conversation, parse_special_tokens: bool = False, writer: PictureWriter | None = None
+    ) -> tuple[str, set[int]]:
         """Returns the prompt, and the positions at which the conversation's own text could start a control token."""
         for name, value in conversation.variables.items():
             if name in _NOT_VARIABLES and not self.template.mentions(name):
@@ -78,16 +81,24 @@ class ChatFormat:
             conversation = with_opening(conversation, self._codec.opening)
         quoter = Quoter(None) if parse_special_tokens else self._quoter
         marked, source = quoter.quote(conversation, self._codec.special_tokens), self.template.source
-        text, quoted = unquote(render_open(marked, self._render, source) if marked.is_open else self._render(marked))
+        render = partial(self._render, writer)
+        text = render_open(marked, render, source) if marked.is_open else render(marked)
+        text, quoted = unquote(written(text, conversation.pictures, writer) if writer else text)
         return checks.text("the prompt", text), quoted
 
     def encode(
-        self, conversation: Conversation, vocab_size: int, add_bos: bool, parse_special_tokens: bool, limit: int | None
+        self,
+        conversation: Conversation,
+        vocab_size: int,
+        add_bos: bool,
+        parse_special_tokens: bool,
+        limit: int | None,
+        writer: PictureWriter | None = None,
     ) -> list[int]:
         """Returns a conversation's token ids. Far past `limit` tokens, it is refused."""
         if limit is not None:
             self._refuse_early(conversation, vocab_size, limit)
-        text, quoted = self.text(conversation, parse_special_tokens)
+        text, quoted = self.text(conversation, parse_special_tokens, writer)
         return self._codec.encode(
             text, vocab_size, add_bos=add_bos, quoted=None if parse_special_tokens else quoted, limit=limit
         )
@@ -100,13 +111,14 @@ class ChatFormat:
             self._codec.encode("".join(texts), vocab_size=self._codec.size, add_bos=False, limit=limit)
         if len(messages) > max(_MANY_MESSAGES, limit // _MESSAGE_TOKENS):
             # Some templates take time that grows with the square of the messages.
-            half = tuple(replace(message, reasoning=None) for message in messages[: len(messages) // 2])
+            half = tuple(replace(message, reasoning=None, pictures=()) for message in messages[: len(messages) // 2])
             start = replace(conversation, messages=half, ending=Ending.NEW_TURN)
             if (tokens := len(self.encode(start, vocab_size, False, True, limit))) > limit:
                 raise past_the_window(f"at least {tokens}", limit)
 
-    def _render(self, conversation: Conversation) -> str:
-        return self.dialect.render(self._fitter.fit(conversation))
+    def _render(self, writer: PictureWriter | None, conversation: Conversation) -> str:
+        fitted = self._fitter.fit(conversation)
+        return render_with_pictures(self.dialect, fitted, writer.marker) if writer else self.dialect.render(fitted)
 
 
 _formats: WeakKeyDictionary[Codec, dict[str, ChatFormat]] = WeakKeyDictionary()

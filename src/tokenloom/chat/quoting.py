@@ -6,8 +6,9 @@ The marks are Yi syllables: they have no case, and Python prints them as they ar
 """
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
+from itertools import count, pairwise
 from typing import Any
 
 from tokenloom.chat.conversation import SYSTEM_ROLES, Call, Conversation, Message
@@ -15,6 +16,13 @@ from tokenloom.chat.conversation import SYSTEM_ROLES, Call, Conversation, Messag
 _MARK, ESCAPE = "\ua48b", "\ua48c"
 _IN_ASCII = r"\\(?=ua48[bc])"  # tojson may write them so, and the text's own such escapes are split by a mark
 _MARKS = re.compile(rf"{_MARK}|\\ua48b|({ESCAPE}|\\ua48c)([me])")
+
+
+PICTURE = re.compile(rf"(?:{ESCAPE}|\\ua48c)p(\d+);")  # stands in a text for the conversation's picture of that index
+
+
+def picture_mark(index: int) -> str:
+    return f"{ESCAPE}p{index};"
 
 
 def _quoter(patterns: Iterable[str]) -> Callable[[str], str]:
@@ -39,11 +47,11 @@ class Quoter:
         self._with_thinking = _quoter(unless + start for start in starts)
 
     def quote(self, conversation: Conversation, token_names: Collection[str]) -> Conversation:
-        """Marks all of a conversation's text, except the variables in `token_names`, such as `bos_token`."""
-        variables = conversation.variables.items()
+        """Marks all of a conversation's text, except the variables in `token_names`. Pictures become `PICTURE`s."""
+        variables, indices = conversation.variables.items(), count()
         return replace(
             conversation,
-            messages=tuple(map(self._message, conversation.messages)),
+            messages=tuple(self._message(message, indices) for message in conversation.messages),
             tools=self._value(conversation.tools),
             variables={name: value if name in token_names else self._value(value) for name, value in variables},
         )
@@ -58,14 +66,17 @@ class Quoter:
     def _call(self, call: Call) -> Call:
         return Call(*self._value((call.name, call.text, call.arguments, call.id, call.fields)))
 
-    def _message(self, message: Message) -> Message:
+    def _message(self, message: Message, indices: Iterator[int]) -> Message:
         text = self._authored if message.role in (*SYSTEM_ROLES, "assistant") else self._data
         if message.role == "assistant" and not message.reasoning:
             text = self._with_thinking
+        cuts = [0, *(at for at, _ in message.pictures), len(message.content)]
+        first, *others = (text(message.content[start:end]) for start, end in pairwise(cuts))
         return replace(
             message,
             role=self._data(message.role),
-            content=text(message.content),
+            content=first + "".join(picture_mark(next(indices)) + other for other in others),
+            pictures=(),
             calls=tuple(map(self._call, message.calls)),
             reasoning=message.reasoning and self._authored(message.reasoning),
             **{name: self._value(getattr(message, name)) for name in ("call_id", "name", "fields", "part_fields")},

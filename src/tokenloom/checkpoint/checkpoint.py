@@ -7,6 +7,7 @@ from pathlib import Path
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.folder import GENERATION_CONFIG
 from tokenloom.checkpoint.generation_config import one_token_bias
+from tokenloom.checkpoint.pooling import PoolingSettings
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.errors import CheckpointError
 
@@ -28,6 +29,7 @@ class Checkpoint:
     weights: Weights
     tokenizer: Path | Config  # a folder, or GGUF metadata
     read_draft_weights: Callable[[], Weights] | None = None  # if `weights` leaves out those of a drafting head
+    pooling: PoolingSettings | None = None
 
     @property
     def end_ids(self) -> set[int]:

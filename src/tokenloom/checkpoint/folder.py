@@ -19,7 +19,13 @@ TOKENIZER_MODEL = "tokenizer.model"
 VOCAB = "vocab.json"
 MERGES = "merges.txt"
 ADDED_TOKENS = "added_tokens.json"
-OTHER_TOKENIZERS = (TOKENIZER_MODEL, VOCAB, MERGES, ADDED_TOKENS)
+WORD_PIECES = "vocab.txt"
+OTHER_TOKENIZERS = (TOKENIZER_MODEL, VOCAB, MERGES, ADDED_TOKENS, WORD_PIECES)
+MODULES = "modules.json"  # this and the next three are sentence-transformers'
+SENTENCE_CONFIG = "config_sentence_transformers.json"
+SENTENCE_BERT = "sentence_bert_config.json"
+MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+PICTURE_CONFIGS = ("processor_config.json", "preprocessor_config.json")
 
 
 def check_not_only_tekken(where: object, files: Collection[str]) -> None:

@@ -12,6 +12,7 @@ from tokenloom.checkpoint.gguf_choice import has_gguf
 from tokenloom.checkpoint.gguf_file import gguf_parts, is_gguf, read_gguf_file
 from tokenloom.checkpoint.layout import find_layout, local_files
 from tokenloom.checkpoint.packings import packing_for, read_settings
+from tokenloom.checkpoint.pooling import read_folder
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.errors import CheckpointError
@@ -44,11 +45,12 @@ def read_transformers(folder: Path, file: Path | None, paths: list[Path]) -> Che
     settings = _settings_in(place := settings_folder(folder, file))
     config = Config(config.path, {**config.values, "quantization_config": settings.values})
     generation = _generation(folder, config)
-    tensors = read_shards(paths)
+    pooling, modules = read_folder(folder, config)
+    tensors = read_shards(paths) | modules
     own_settings = file is None or place != folder or os.path.samefile(file.parent, folder)
     origin, packing = paths[0] if len(paths) == 1 else folder, packing_for(settings, tensors, own_settings)
     weights = packing.open(origin, tensors) if packing else Weights(origin, tensors)
-    return Checkpoint(config, generation, weights, folder)
+    return Checkpoint(config, generation, weights, folder, pooling=pooling)
 
 
 def find_files(folder: Path, file: Path | None = None, choice: str | None = None) -> tuple[str, list[Path]]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from tokenloom.checkpoint import pooling
 from tokenloom.checkpoint.checkpoint import Checkpoint, DraftHeadError
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_choice import ASSISTANT
@@ -180,4 +181,5 @@ def checkpoint_of(file: GgufFile, families: Mapping[str, type[GgufMapping]]) -> 
     sampling = {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
     generation = Config(path, sampling | {"suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens")})
     read_draft_weights = partial(draft_weights, family, config, file)
-    return Checkpoint(config, generation, _weights(family, config, own), metadata, read_draft_weights)
+    weights = _weights(family, config, own)
+    return Checkpoint(config, generation, weights, metadata, read_draft_weights, pooling.read_gguf(file, own))

@@ -82,21 +82,29 @@ def _stem_and_bits(name: str) -> tuple[str, int]:
     """Returns a file's name without its type, part number and punctuation, and the type's bits."""
     name = PurePosixPath(name.lower()).name
     types = _TYPE.findall(name)
-    return re.sub(r"mtp|-\d{5}-of-\d{5}|gguf$|[-._]", "", _TYPE.sub("", name)), int(types[-1]) if types else 8
+    return re.sub(r"mtp|mmproj|-\d{5}-of-\d{5}|gguf$|[-._]", "", _TYPE.sub("", name)), int(types[-1]) if types else 8
 
 
-def choose_head(files: Collection[str], model: str) -> list[str]:
-    """Lists the parts of the `mtp-` file that goes with `model`, if any does. Of several, the nearest in bits wins.
+def _named_after(files: Collection[str], model: str, pattern: str, bits: int) -> list[str]:
+    """Lists the parts of the file that goes with `model`, if any does. Of several, the nearest in `bits` wins.
 
     Where there are other models too, it must be named after this one.
     """
-    stem, bits = _stem_and_bits(model)
-    names = sorted({first_part(name) for name in files if re.fullmatch(r"([^/]+/)?mtp-[^/]*\.gguf", name, re.I)})
-    heads = {name: _stem_and_bits(name) for name in names}
-    own = [name for name in heads if heads[name][0] == stem]
+    stem = _stem_and_bits(model)[0]
+    names = sorted({first_part(name) for name in files if re.fullmatch(rf"([^./][^/]*/)?{pattern}\.gguf", name, re.I)})
+    found = {name: _stem_and_bits(name) for name in names}
+    own = [name for name in found if found[name][0] == stem]
     if not own and all(_stem_and_bits(name)[0] == stem for name in _candidates(files)):
         own = names
-    return gguf_parts(min(own, key=lambda name: abs(heads[name][1] - bits))) if own else []
+    return gguf_parts(min(own, key=lambda name: abs(found[name][1] - bits))) if own else []
+
+
+def choose_head(files: Collection[str], model: str) -> list[str]:
+    return _named_after(files, model, "mtp-[^/]*", _stem_and_bits(model)[1])
+
+
+def choose_projector(files: Collection[str], model: str) -> list[str]:
+    return _named_after(files, model, r"(?!\.)[^/]*mmproj[^/]*", 16)
 
 
 def choose_gguf(folder: Path, files: Collection[str], choice: str | None, where: object) -> list[str]:

@@ -19,6 +19,7 @@ _HARMLESS = (
     r"|moe_latent_size|nextn_predict_layers|shortconv\.l_cache|attention\.head_count_kv|tensor_data_layout"
     # They matter only beside a key that would be read, or only in another use of the model.
     r"|context_length|full_attention_interval|attention\.layer_norm_(rms_)?epsilon|pooling_type|classifier\..*"
+    r"|normalize_embeddings|dense_\d_feat_(in|out)"
     r"|rope\.scaling\.(finetuned|original_context_length|yarn_beta_fast|yarn_beta_slow|yarn_truncate)"
     # They tell how the file was made. Ollama moves such keys under the architecture's name.
     r"|(split|quantize|imatrix)\..*|source_(quantization|fp8_tensors)"

@@ -27,8 +27,12 @@ _SMALL_FILES = [
     names.CHAT_TEMPLATE,
     names.TOOL_TEMPLATE,
     names.PROCESSOR_TEMPLATE,
+    names.MODULES,
+    names.SENTENCE_CONFIG,
+    names.SENTENCE_BERT,
     *SETTINGS_FILES,
 ]
+_MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
 
 # From a commit's folder, which has its small files, and the names of all its files: the others to download.
 _Choose: TypeAlias = Callable[[Path, list[str]], list[str]]
@@ -47,6 +51,14 @@ def small_files(files: list[str]) -> list[str]:
     wanted = [*_SMALL_FILES, *(() if names.TOKENIZER in files else names.OTHER_TOKENIZERS)]
     wanted += () if names.CONFIG in files else (names.ADAPTER_CONFIG,)  # to say which model it is for
     return [name for name in files if name in wanted or (name.endswith(".index.json") and "/" not in name)]
+
+
+def _module_files(files: list[str]) -> list[str]:
+    """Lists the files of sentence-transformers' modules. Weights are taken in one format."""
+    found = [name for name in files if names.MODULES in files and _MODULE_FILE.fullmatch(name)]
+    return [
+        name for name in found if not name.endswith(".bin") or name.replace(*names.MODULE_WEIGHTS[::-1]) not in found
+    ]
 
 
 def _needs_weights(files: list[str], choice: str | None, weights: bool) -> bool:
@@ -74,6 +86,7 @@ def _is_complete(snapshot: Path, files: list[str] | None, choice: str | None, we
         return False
     has_tokenizer = names.has_tokenizer(listed) or (layout is not None and layout.kind == "gguf")
     needed += layout.files if layout else []
+    needed += _module_files(listed) if layout and layout.kind == "transformers" else []
     return (files is not None or has_tokenizer) and all((snapshot / name).exists() for name in needed)
 
 
@@ -175,14 +188,19 @@ def fetch_optional(repository: str, snapshot: Path, files: Sequence[str]) -> boo
 
     A cached model must load without the network, so they come only along with the model or an update of it.
     """
-    if not (missing := [name for name in files if not (snapshot / name).exists()]):
+    if all((snapshot / name).exists() for name in files):
         return True
     if snapshot not in _FETCHED:
         return False
     _FETCHED.discard(snapshot)
-    from huggingface_hub import hf_hub_download
+    fetch_missing(repository, snapshot, files)
+    return True
 
-    for name in missing:
+
+def fetch_missing(repository: str, snapshot: Path, files: Sequence[str]) -> None:
+    for name in (name for name in files if not (snapshot / name).exists()):
+        from huggingface_hub import hf_hub_download
+
         try:
             hf_hub_download(repository, name, revision=snapshot.name, cache_dir=hub_cache.cache_folder())
         except Exception as error:  # the client's failures share no base class
@@ -190,7 +208,6 @@ def fetch_optional(repository: str, snapshot: Path, files: Sequence[str]) -> boo
             raise CheckpointError(
                 f"{name} could not be fetched. Give <opt:revision='main'> to try again. The hub's client said: {reason}"
             ) from error
-    return True
 
 
 def fetch_adapter(repository: str, config: str, weights: Sequence[str], revision: str | None = None) -> Path:
@@ -245,7 +262,8 @@ def fetch(
         if layout.kind == "transformers":
             vet(snapshot)
             names.check_not_only_tekken(repository, files)
-        elif layout.kind == "gguf":
+            return [*_module_files(files), *(name for name in names.PICTURE_CONFIGS if name in files), *layout.files]
+        if layout.kind == "gguf":
             _vet_headers(repository, snapshot, layout.files, vet_gguf)
         return layout.files
 

@@ -75,6 +75,10 @@ class Tensor:
     def transposed(self) -> "Tensor":
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 
+    def reshaped(self, *shape: int) -> "Tensor":
+        data = self.data if self.strides == row_major(self.shape) else memoryview(self._bytes())
+        return replace(self, data=data, shape=shape, strides=row_major(shape))
+
     def at(self, index: int) -> "Tensor":
         """Selects one entry of the first axis."""
         return replace(self, data=self._from(index), shape=self.shape[1:], strides=self.strides[1:])

@@ -106,7 +106,7 @@ class GenerationJob(Job):
         return bans.mask(tokens, len(tokens), grammar) if (bans := self._decoding.bans) else grammar
 
     def describe(self, work: Work) -> None:
-        work.sampling, work.top = self.sampling, self.top
+        super().describe(work)
         bans, constraint = self._decoding.bans, self._constraint
         if work.wanted and (token := self._imposable()) is not None:
             work.allowed = (1 << token).to_bytes(4 * -(-self._decoding.vocab_size // 32), "little")

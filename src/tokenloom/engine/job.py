@@ -5,14 +5,22 @@ from abc import ABC, abstractmethod
 from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from itertools import count
 from typing import Any
 
-from tokenloom.backends import Outcome, Sampling, Work
+from tokenloom.backends import Extras, Outcome, Sampling, Work
+from tokenloom.engine.insets import Inset, grid_positions
 
 LOCAL = "local"  # the tenant of a program's own calls
-# Of cache keys, by scope and first token. They are negative, as no token is.
-_FIRST_ENTRIES: dict[tuple[Hashable, int], int] = defaultdict(count(-1, -1).__next__)
+_new_entry = count(-1, -1).__next__  # of a cache key. It is negative, as no token is
+_FIRST_ENTRIES: dict[tuple[Hashable, int], int] = defaultdict(_new_entry)  # by scope and first token
+
+
+@lru_cache(2**16)
+def _inset_entry(key: bytes) -> int:
+    """An inset that has been forgotten gets a new entry, and so only misses the cache."""
+    return _new_entry()
 
 
 class Job(ABC):
@@ -30,6 +38,8 @@ class Job(ABC):
         self.top: int | None = None  # how many of the likeliest tokens to list beside each
         self.raw = False  # whether it wants whole rows of logits
         self.adapter: int | None = None  # its place among the model's named adapters
+        self.insets: Sequence[Inset] = ()
+        self.blocks: Sequence[range] = ()  # of tokens that may see one another, so no step ends inside one
         self._cache_key: array[int] | None = None
         self.cacheable = sys.maxsize  # tokens after so many stay out of the prefix cache
         self.reusable_prefix: int | None = None  # tokens that a later request may well share. None is `first_wanted`
@@ -64,15 +74,22 @@ class Job(ABC):
 
     @property
     def cache_key(self) -> "array[int]":
-        """What the prefix cache matches: the tokens, but with a first entry that also stands for the scope."""
+        """What the prefix cache matches: the tokens, but the insets' stand for their content and the first for the scope."""
         if (key := self._cache_key) is None:
-            key = self.tokens
-            if self.cache_scope != (LOCAL, None):
-                key = array("i", [_FIRST_ENTRIES[self.cache_scope, key[0]]])
+            is_scoped = self.cache_scope != (LOCAL, None)
+            key = self.tokens[: self.end] if is_scoped or self.insets else self.tokens
+            for inset in self.insets:
+                key[inset.span.start : inset.span.stop] = array("i", [_inset_entry(inset.key)]) * len(inset.span)
+            if is_scoped:
+                key[0] = _FIRST_ENTRIES[self.cache_scope, key[0]]
             self._cache_key = key
         if len(key) < len(self.tokens):
             key.extend(self.tokens[len(key) :])
         return key
+
+    def block_around(self, position: int) -> range | None:
+        """Returns the block that a step would cut if it ended at `position`."""
+        return next((block for block in self.blocks if block.start < position < block.stop), None)
 
     @property
     def paused(self) -> bool:
@@ -100,6 +117,15 @@ class Job(ABC):
     def describe(self, work: Work) -> None:
         """Tells the back end, through `work`, what to do with the wanted rows."""
         work.sampling, work.top, work.raw = self.sampling, self.top, self.raw
+        if self.blocks or self.insets:
+            work.extras = self._extras(range(work.start, work.start + work.count))
+
+    def _extras(self, span: range) -> Extras | None:
+        blocks = [end for each in self.blocks if span.start < each.stop <= span.stop for end in (each.start, each.stop)]
+        shown = (each for each in self.insets if each.span.start < span.stop and each.span.stop > span.start)
+        insets = [each.in_step(span.stop, self.tenant) for each in shown]
+        positions = grid_positions(self.insets, span) if self.insets and self.insets[0].columns else None
+        return Extras(array("i", blocks) or None, insets, positions) if blocks or insets or positions else None
 
     @abstractmethod
     def accept(self, outcome: Outcome, seconds: float) -> None:

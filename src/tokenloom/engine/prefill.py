@@ -6,6 +6,7 @@ from itertools import chain, islice
 from operator import attrgetter
 
 from tokenloom.backends import Work
+from tokenloom.engine.insets import next_after_one
 from tokenloom.engine.job import Job
 from tokenloom.engine.roster import Roster, by_request
 
@@ -87,9 +88,19 @@ class PrefillPlanner:
             if not cache.fetch(job):
                 return
             end = min(job.end, job.computed + min(self._tokens, job.most_tokens), job.first_wanted + self._rows)
-            work = self._step[job] = cache.plan(job, end)
+            if not (work := self._plan_blocks(job, end) if job.blocks or job.insets else cache.plan(job, end)):
+                return
+            self._step[job] = work
             job.describe(work)
-            self._tokens, self._rows = self._tokens - work.count, self._rows - work.wanted
+            self._tokens, self._rows = max(self._tokens - work.count, 0), max(self._rows - work.wanted, 0)
+
+    def _plan_blocks(self, job: Job, end: int) -> Work | None:
+        """Runs on to the end of a block, or stops before it if the cache has no room for it yet."""
+        cache, end = self._roster.cache, min(end, next_after_one(job.insets, job.computed))
+        work = cache.plan(job, block.stop if (block := job.block_around(end)) else end)
+        if not (block := job.block_around(work.start + work.count)):
+            return work
+        return cache.plan(job, block.start) if block.start > job.computed else None
 
     def _announce(self, job: Job) -> None:
         if 0 < (shared := self._roster.cache.next_shared(job)) <= job.cacheable:

@@ -48,14 +48,14 @@ class Scheduler(Roster):
             else:
                 decoding.append(job)
                 tokens, rows = tokens - left, rows - 1
-        step: dict[Job, Work] = {}
+        step, most = dict[Job, Work](), 0
         if prefilling or self.waiting:
             most = max(tokens, self.limits.step_tokens // 4, 1)
             most = min(most, prefill_chunk) if decoding and prefill_chunk else most
             step = PrefillPlanner(self, prefilling, most, rows).plan()
         if not (step or decoding):  # the company that they rest for has no room in the cache
             decoding = list(resting)[-1:]
-        return self._with_decoding(step, decoding)
+        return self._with_decoding(step, decoding, most)
 
     def add_draft(self, job: Job, work: Work, draft: Sequence[int]) -> None:
         """Appends a draft to a decoding job's work, if the cache has room. The job's own tokens are not touched."""
@@ -67,11 +67,13 @@ class Scheduler(Roster):
             work.wanted += len(draft)
             job.describe(work)
 
-    def _with_decoding(self, prompts: dict[Job, Work], decoding: list[Job]) -> dict[Job, Work]:
-        """Gives what the prompts have left of the step to the decoding jobs: if that is short, to requests in turn."""
+    def _with_decoding(self, prompts: dict[Job, Work], decoding: list[Job], most: int) -> dict[Job, Work]:
+        """Gives the decoding jobs what the prompts, with a share of `most`, have left: if that is short, by turns."""
         tokens, rows = self.limits.step_tokens, self.limits.step_rows
         for work in prompts.values():
             tokens, rows = tokens - work.count, rows - work.wanted
+        if self.limits.longest_block:  # which may have overrun the prompts' share, into room of its own
+            tokens, rows = max(tokens, self.limits.step_tokens - most), max(rows, 0)
         if len(decoding) > min(tokens, rows):
             decoding = [job for layer in zip_longest(*by_request(decoding).values()) for job in layer if job]
         step: dict[Job, Work] = {}

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import NoReturn, TypeAlias
@@ -13,9 +13,9 @@ from tokenloom.evaluate.windows import WindowSpan, first_tokens, halves, sliding
 from tokenloom.inputs import checks
 from tokenloom.model import Model, pipeline_of
 from tokenloom.options import Array
+from tokenloom.results import Progress
 from tokenloom.text.compatibility import check_vocabulary
 
-Progress: TypeAlias = Callable[[str, int, int], None]
 _Window: TypeAlias = tuple[list[int], int]  # its tokens, and the index of the first to score
 
 _LARGEST_LOSS = 700  # its exponential is near the largest float

@@ -1,5 +1,6 @@
 """Assembles the native and torch back ends: places a model's parts, checks that they fit, and loads them."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -12,7 +13,7 @@ from tokenloom.backends.devices import AUTO, CPU, DISK, is_gpu
 from tokenloom.backends.stages import PAGE_TOKENS, Chain, Stage
 from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.matrix import Matrix
-from tokenloom.errors import ArgumentError, mention
+from tokenloom.errors import ArgumentError, TokenloomWarning, mention
 from tokenloom.inputs import checks
 from tokenloom.loading import memory, placement
 from tokenloom.loading.head_outliers import with_head_outliers
@@ -44,9 +45,11 @@ class Assembly:
         self.parameters = Inventory(model, model.parts).parameters
         self.bits, self.group_size = held.bits, held.group_size
         self.context_length = options.context_window(model.context_length, not model.positions, model.longest_context)
+        if options.context_length is None and checkpoint.pooling and model.pooler:
+            self.context_length = min(self.context_length, checkpoint.pooling.longest or self.context_length)
         self.cache_bits = options.cache_bits or (32 if options.exact else 16)
         self.config = BackendConfig(
-            model, runtime, options.exact, rounding, self.context_length, self.cache_bits, settings
+            runtime, options.exact, rounding, self.context_length, self.cache_bits, model, settings
         )
 
     def load(self, amend: Amend | None = None) -> Stage | Chain:
@@ -67,6 +70,7 @@ class Assembly:
             window=max(stage.window for stage in stages),
             window_pages=size.window_pages,
             states=size.states,
+            longest_block=config.longest_block,
         )
         stages = amend(stages, config, limits, pools[0]) if amend else stages
         for stage in stages:
@@ -107,6 +111,16 @@ def _stage(config: BackendConfig, device: str, parts: range, backend: str | None
 def _place(config: BackendConfig, options: LoadOptions) -> list[str]:
     """Returns each part's device."""
     model, parts = config.model, config.model.parts
+    if model.pooler:
+        if options.backend == "torch":
+            raise ArgumentError(
+                "Models that embed or rerank run only on the native back end. Leave <opt:backend> unset"
+            )
+        if is_gpu(options.device) or options.device_map:
+            warnings.warn(
+                TokenloomWarning("Models that embed or rerank run on the CPU, so this one does"), stacklevel=1
+            )
+        return [CPU] * len(parts)
     if options.device_map is not None:
         devices = placement.from_map(options.device_map, len(model.layers))
         placement.check_together(devices, placement.together(model))

@@ -75,8 +75,10 @@ def _placement(columns: Sequence[int], width: int, like: Matrix) -> Matrix:
 
 def with_head_outliers(config: BackendConfig) -> BackendConfig:
     """Splits the head's outlier columns from the rest, if it is rounded while loading and has any."""
-    model, whole = config.model, config.model.head.weight
-    if whole.encoding.bits or model.merge or not config.rounding_of(whole):
+    model = config.model
+    if not (model.head and model.final_norm):
+        return config
+    if (whole := model.head.weight).encoding.bits or model.merge or not config.rounding_of(whole):
         return config
     if not (outlying := _outlier_columns(whole, model.final_norm)):
         return config

@@ -18,6 +18,7 @@ from tokenloom.engine.engine import Engine
 from tokenloom.engine.speculation.speculator import Drafter
 from tokenloom.errors import ArgumentError, errors_within
 from tokenloom.inputs import checks
+from tokenloom.loading.abilities import abilities_of
 from tokenloom.loading.assembly import Assembly
 from tokenloom.loading.gguf_headers import check_tokenizer
 from tokenloom.loading.options import LoadOptions
@@ -30,6 +31,7 @@ from tokenloom.models.architecture import Architecture
 from tokenloom.models.inventory import Inventory
 from tokenloom.models.reading import read_config
 from tokenloom.options import OptionReader
+from tokenloom.pipeline.abilities import Abilities
 from tokenloom.pipeline.pipeline import Pipeline
 from tokenloom.pipeline.prompts import PromptEncoder
 from tokenloom.results import ModelInfo
@@ -137,7 +139,11 @@ def load_pipeline(options: LoadOptions, runtime: Runtime | None = None) -> Pipel
     disk = None
     if folder and isinstance(assembly, Assembly):
         disk = disk_cache.open_disk_cache(folder, assembly, cast("Stage | Chain", backend))
-    pipeline = Pipeline(Engine(backend, draft, backend.states, disk), *text, info)
+    limit = info.usable_context_length
+    abilities = (
+        abilities_of(checkpoint, assembly, files, codec, limit) if isinstance(assembly, Assembly) else Abilities()
+    )
+    pipeline = Pipeline(Engine(backend, draft, backend.states, disk), *text, info, abilities)
     for name, own in adapted.items():
         pipeline.add_adapter(name, *own)
     return pipeline
@@ -186,11 +192,14 @@ def _read_draft(
         return None
     if isinstance(given, Model):
         loaded, info = pipeline_of(given), given.info
+        loaded.abilities.check_generates()
         check_vocabulary(loaded.codec, info.vocab_size, codec, vocab_size)
         window = info.usable_context_length
         return DraftModel(loaded.engine, window, vocab_size, info.decode_bytes, info.vocab_size, codec.control_tokens)
     files, checkpoint, draft = read_source(LoadOptions(given, backend="native", ignore_own_code=True))
     assert isinstance(draft, Architecture)
+    if draft.pooler:
+        raise ArgumentError("It embeds or reranks. Choose a model that generates")
     check_vocabulary(files.read_codec(checkpoint.tokenizer), draft.vocab_size, codec, vocab_size)
     tiny = _TINY_DRAFT * Inventory(draft, draft.parts).parameters <= weight_bytes
     rounded = None if draft.typical_matrix.encoding.bits else 8 if tiny else 4

@@ -10,6 +10,7 @@ from tokenloom.loading.draft_heads import file_beside
 from tokenloom.loading.options import LoadOptions
 from tokenloom.loading.routing import check_config
 from tokenloom.loading.sources import is_local, resolve
+from tokenloom.loading.towers import TowerSource
 from tokenloom.models.lora.files import CONFIG, WEIGHTS
 
 
@@ -32,6 +33,7 @@ def pull(name: str, revision: str, ignore_own_code: bool) -> Path:
     _checked(name, revision, files.folder)
     if files.layout[0] == "gguf":
         file_beside(LoadOptions(name), files)
+        TowerSource(name, files, None).fetch()
     return files.folder
 
 

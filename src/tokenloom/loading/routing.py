@@ -13,6 +13,7 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.folder import CONFIG
 from tokenloom.checkpoint.formats import read_unpacked
 from tokenloom.checkpoint.packings import packing_for, read_settings
+from tokenloom.checkpoint.pooling import without_modules
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import ArgumentError, CheckpointError, mention
 from tokenloom.loading.options import LoadOptions
@@ -88,7 +89,10 @@ def read_native(files: ResolvedSource, ignore_own_code: bool = False) -> tuple[C
     if files.layout[0] == TRANSFORMERS:  # before the quantisation settings, which another family may have in any form
         models.family_of(Config.read(files.folder / CONFIG))
     checkpoint = _as_stock(read_checkpoint(files.folder, files.file, files.choice), ignore_own_code)
-    return checkpoint, models.describe(checkpoint.config, checkpoint.weights)
+    model = models.describe(checkpoint.config, checkpoint.weights, checkpoint.pooling)
+    if model.pooler and not checkpoint.pooling:
+        checkpoint = replace(checkpoint, pooling=without_modules(checkpoint.tokenizer, checkpoint.config))
+    return checkpoint, model
 
 
 def _as_stock(checkpoint: Checkpoint, ignore_own_code: bool) -> Checkpoint:

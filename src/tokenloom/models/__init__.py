@@ -8,15 +8,17 @@ from itertools import pairwise
 
 from tokenloom.checkpoint.checkpoint import DraftHeadError
 from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.pooling import PoolingSettings
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.errors import CheckpointError
 from tokenloom.models import families
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.family import Family
 from tokenloom.models.own_code import is_stock, named_class
+from tokenloom.models.pooling import with_pooler
 from tokenloom.models.support import NotNativeError
 
-TOWERS = r"^(model\.)?(visual|vision_tower|vision_embedder|audio_tower|multi_modal_projector|embed_(vision|audio))\."
+TOWERS = r"^(model\.)?(visual|vision_(tower|embedder|model)|connector|audio_tower|multi_modal_projector|embed_(vision|audio))\."
 
 
 def _search(name: str = "") -> Iterator[type[Family]]:
@@ -64,7 +66,8 @@ def _text_part(config: Config) -> Config:
     name = config.get("model_type")
     if not isinstance(name, str) or not (family := _WITH_MULTIMODAL.get(name)) or name == family.model_type:
         return config
-    text = {"model_type": family.model_type, **config.section("text_config").values}
+    own = family if family.model_type else family.__mro__[1]
+    text = {"model_type": getattr(own, "model_type", None), **config.section("text_config").values}
     if config.flag("tie_word_embeddings", default=family.multimodal_ties_head):
         text["tie_word_embeddings"] = True
     return Config(config.path, text)
@@ -104,10 +107,15 @@ def family_for(config: Config, weights: Weights) -> Family:
     return FAMILIES[family_of(config)](_text_part(config), weights)
 
 
-def describe(config: Config, weights: Weights) -> Architecture:
+def describe(config: Config, weights: Weights, pooling: PoolingSettings | None = None) -> Architecture:
     check_own_code(config)
     if _text_part(config) is not config:
         weights.ignore(TOWERS)
+    if pooling and pooling.pools:  # then the head is not used, and often not stored
+        weights.ignore(r"^(language_model\.)?lm_head\.")
+        config = Config(config.path, {**config.values, "tie_word_embeddings": True})
     architecture = family_for(config, weights).model()
+    if pooling.pools if pooling else architecture.is_encoder:
+        architecture = with_pooler(architecture, weights, pooling or PoolingSettings())
     weights.finish()
     return architecture

@@ -10,7 +10,7 @@ from typing import ClassVar, Literal, NamedTuple, TypeAlias
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.models.ngrams import NgramTable
-from tokenloom.models.positions import Rope
+from tokenloom.models.positions import DistanceBias, Rope
 
 CacheKind: TypeAlias = Literal["paged", "windowed", "recurrent", "none"]
 
@@ -21,6 +21,7 @@ class Linear:
     bias: Tensor | None = None
     adapter: "Adapter | None" = None  # in a tuple of parts, the first has one for all their outputs
     updates: "tuple[Update, ...]" = ()  # likewise
+    bounds: tuple[float, float, float, float] | None = None  # in a tower: the least and most input, and then output
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class Indexer:
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    """Causal self-attention.
+    """Self-attention, which is causal unless it has a `lookahead`.
 
     The outputs of `qkv`, joined, are all queries, all keys, then all values, unless `interleaved` head by head.
     Each head is normed, and then its first `rotary.dim` elements are rotated.
@@ -145,10 +146,13 @@ class Attention:
     growth: QueryGrowth | None = None
     latent: Latent | None = None
     indexer: Indexer | None = None
+    # An encoder's token sees the rest of its "text", with any window on both sides. Gemma's see the rest of a "picture".
+    lookahead: Literal["text", "picture"] | None = None
+    distance_bias: DistanceBias | None = None
 
     @property
     def cache(self) -> CacheKind:
-        return "none" if self.source else "windowed" if self.window else "paged"
+        return "none" if self.source or self.lookahead == "text" else "windowed" if self.window else "paged"
 
     @property
     def linears(self) -> list[Linear]:
@@ -313,9 +317,9 @@ class NgramInput:
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """A decoder layer: a mixer, then an MLP. Either may be absent, and so may the norm before each.
+    """A layer: a mixer, then an MLP. Either may be absent, and so may the norm before each.
 
-    `after_mixer` and `after_mlp` norm what each adds to the residual.
+    `after_mixer` and `after_mlp` norm what each adds to the residual, or with `post_norm` the sum of the two.
     """
 
     mixer_norm: Norm | None = None
@@ -326,6 +330,7 @@ class Layer:
     parallel: bool = False  # the MLP reads the layer's input
     after_mixer: Norm | None = None
     after_mlp: Norm | None = None
+    post_norm: bool = False
     own_input: LayerInput | None = None
     scale: float = 1.0  # of its output
     mixer_connection: HyperConnection | None = None
@@ -363,13 +368,34 @@ class HeadOutliers:
 
 
 @dataclass(frozen=True)
+class Dense:
+    linear: Linear
+    activation: str = "none"
+
+
+@dataclass(frozen=True)
+class Pooler:
+    """Makes one row of a text's final hidden states: the `modes` side by side, and then the `steps` in turn.
+
+    A mode is cls, lasttoken, max, mean, mean_sqrt_len_tokens or weightedmean, as in sentence-transformers.
+    """
+
+    modes: tuple[str, ...]
+    steps: tuple[Dense | Norm, ...] = ()
+
+    def width(self, hidden: int) -> int:
+        widths = [step.linear.weight.shape[0] for step in self.steps if isinstance(step, Dense)]
+        return widths[-1] if widths else hidden * len(self.modes)
+
+
+@dataclass(frozen=True)
 class Architecture:
-    """A whole model. A tied `head` has the very same matrix as `embedding`."""
+    """A whole model. It ends in a `head`, which if tied has the very same matrix as `embedding`, or in a `pooler`."""
 
     embedding: Matrix
     layers: tuple[Layer, ...]
-    final_norm: Norm
-    head: Linear
+    final_norm: Norm | None
+    head: Linear | None
     context_length: int
     positions: Matrix | None = None
     embedding_norm: Norm | None = None
@@ -379,6 +405,22 @@ class Architecture:
     head_outliers: HeadOutliers | None = None
     merge: HyperConnection | None = None  # gives the head its input, from streams that each start as the embedding
     ngrams: NgramTable | None = None
+    segments: Matrix | None = None  # a row to add to the tokens of a pair's first text, and perhaps one for the second
+    pooler: Pooler | None = None
+    hidden_scales: tuple[float, float] = (1.0, 1.0)  # from the residual stream and the final norm to Transformers' own
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+
+    @property
+    def is_encoder(self) -> bool:
+        return any(each.lookahead == "text" for each in self.attentions)
+
+    @property
+    def needs_whole_texts(self) -> bool:
+        """Whether all of a text must be in one step."""
+        return self.is_encoder or (self.pooler is not None and self.pooler.modes != ("lasttoken",))
 
     @property
     def vocab_size(self) -> int:
@@ -401,7 +443,7 @@ class Architecture:
     def tables(self) -> list[Matrix]:
         """The matrices whose rows are looked up."""
         per_layer = self.layer_embedding and self.layer_embedding.table
-        return [table for table in (self.embedding, self.positions, per_layer) if table]
+        return [table for table in (self.embedding, self.positions, self.segments, per_layer) if table]
 
     @cached_property
     def typical_matrix(self) -> Matrix:
@@ -416,8 +458,7 @@ class Architecture:
     @property
     def longest_context(self) -> int:
         """The longest context that the model is made for. With YaRN, a config often states the original one."""
-        rotaries = [layer.mixer.rotary for layer in self.layers if isinstance(layer.mixer, Attention)]
-        return max([self.context_length, *(rotary.reach for rotary in rotaries if rotary)])
+        return max([self.context_length, *(each.rotary.reach for each in self.attentions if each.rotary)])
 
     def for_context(self, asked: int | None) -> "Architecture":
         """Switches a LongRoPE model to its long factors, if more than its original context is asked for."""

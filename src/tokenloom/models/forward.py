@@ -75,6 +75,13 @@ class Ops(Protocol[X]):
         """Keeps the rows whose logits are wanted."""
 
 
+class StepOps(Ops[X], Protocol[X]):
+    """What a back end that runs steps provides besides."""
+
+    def port(self, x: X, index: int) -> X:
+        """Lets a picture's rows in, and hidden states out. Port 0 follows the embedding, and the last the final norm."""
+
+
 def _linear(ops: Ops[X], x: X, parts: Sequence[Linear], activation: str = "none", residual: X | None = None) -> X:
     adapter, updates = parts[0].adapter, parts[0].updates
     if not (adapter or updates):
@@ -111,8 +118,9 @@ def _into_streams(ops: Ops[X], connection: HyperConnection, h: X, out: X, residu
     return ops.combine(gates, times=ops.reordered(out, _repeats(width // streams, streams)), plus=residual)
 
 
-def embed(ops: Ops[X], model: Architecture) -> X:
+def embed(ops: Ops[X], model: Architecture, segments: X | None = None) -> X:
     x = ops.embed(model.embedding, model.positions)
+    x = x if segments is None else ops.combine(x, plus=segments)
     if (outliers := model.head_outliers) and outliers.placement:
         x = ops.linear(ops.embed(outliers.columns.weight, None), [outliers.placement], residual=x)
     x = x if model.embedding_scale == 1 else ops.combine(x, scale=model.embedding_scale)
@@ -204,9 +212,10 @@ def run_layer(ops: Ops[X], layer: Layer, x: X, wanted_only: bool = False, inputs
         else:
             h = _linear(ops, h, mixer.inputs)
             h = kept(ops.recur(ops.reordered(h, mixer.order) if mixer.order else h, mixer))
-        x = _linear(ops, h, [mixer.output], residual=None if layer.after_mixer or connection else residual)
+        added = None if (layer.after_mixer and not layer.post_norm) or connection else residual
+        x = _linear(ops, h, [mixer.output], residual=added)
         x = _into_streams(ops, connection, kept(normed), x, residual) if connection else x
-        x = ops.norm(x, layer.after_mixer, residual) if layer.after_mixer else x
+        x = ops.norm(x, layer.after_mixer, None if layer.post_norm else residual) if layer.after_mixer else x
     else:
         x = residual = kept(x)
 
@@ -215,10 +224,10 @@ def run_layer(ops: Ops[X], layer: Layer, x: X, wanted_only: bool = False, inputs
         normed = ops.norm(h, layer.mlp_norm) if layer.mlp_norm else h
         residual = normed if layer.residual_after_norm else x
         h = _from_streams(ops, connection := layer.mlp_connection, normed)
-        added = None if layer.after_mlp or connection else residual
+        added = None if (layer.after_mlp and not layer.post_norm) or connection else residual
         x = _mlp(ops, mlp, h, added) if isinstance(mlp, Mlp) else _mixture(ops, mlp, x, h, added)
         x = _into_streams(ops, connection, normed, x, residual) if connection else x
-        x = ops.norm(x, layer.after_mlp, residual) if layer.after_mlp else x
+        x = ops.norm(x, layer.after_mlp, None if layer.post_norm else residual) if layer.after_mlp else x
 
     if (own := layer.own_input) and inputs is not None:
         width = own.gate.weight.shape[0]
@@ -230,7 +239,7 @@ def run_layer(ops: Ops[X], layer: Layer, x: X, wanted_only: bool = False, inputs
 
 
 def _final(ops: Ops[X], model: Architecture, x: X) -> X:
-    return _from_streams(ops, model.merge, ops.norm(x, model.final_norm))
+    return _from_streams(ops, model.merge, ops.norm(x, model.final_norm) if model.final_norm else x)
 
 
 def head(ops: Ops[X], model: Architecture, x: X) -> X:
@@ -239,6 +248,7 @@ def head(ops: Ops[X], model: Architecture, x: X) -> X:
 
 def logits_of(ops: Ops[X], model: Architecture, x: X) -> X:
     """Projects final hidden states onto the vocabulary."""
+    assert model.head
     logits = _linear(ops, x, [model.head])
     if model.head_outliers:
         logits = ops.linear(x, [model.head_outliers.columns], residual=logits)
@@ -247,27 +257,34 @@ def logits_of(ops: Ops[X], model: Architecture, x: X) -> X:
     return ops.combine(ops.combine(logits, scale=1 / model.soft_cap), "tanh", scale=model.soft_cap)
 
 
-def _before_head(ops: Ops[X], model: Architecture, parts: range, x: X | None, wanted_only: bool) -> X:
-    embedded = embed(ops, model) if x is None else None
-    layers = model.layers[max(parts.start - 1, 0) : parts.stop - 1]
+def _before_head(
+    ops: StepOps[X], model: Architecture, parts: range, x: X | None, wanted_only: bool, segments: X | None = None
+) -> X:
+    first, last = max(parts.start - 1, 0), len(model.layers)
+    layers = model.layers[first : parts.stop - 1]
     needed = any(layer.own_input or layer.ngram_input for layer in layers)
+    embedded = ops.port(embed(ops, model, segments), 0) if x is None or (needed and model.layer_embedding) else None
     inputs = layer_inputs(ops, model, embedded) if needed else None
     x = embedded if x is None else x
     assert x is not None
-    for layer in layers:
-        x = run_layer(ops, layer, x, wanted_only and layer is model.layers[-1], inputs)
+    for index, layer in enumerate(layers, first + 1):
+        x = run_layer(ops, layer, x, wanted_only and index == last, inputs)
+        x = ops.port(x, index) if index < last else x
     return x
 
 
-def final_hidden(ops: Ops[X], model: Architecture, wanted_only: bool) -> X:
-    """Runs a whole model up to its final norm, which gives the hidden states that the head projects."""
-    return _final(ops, model, _before_head(ops, model, model.parts, None, wanted_only))
+def final_hidden(ops: StepOps[X], model: Architecture, wanted_only: bool, segments: X | None = None) -> X:
+    """Runs a whole model up to its final norm, which gives the hidden states that the head or the pooler takes."""
+    x = _before_head(ops, model, model.parts, None, wanted_only, segments)
+    return ops.port(_final(ops, model, x), len(model.layers))
 
 
-def forward(ops: Ops[X], model: Architecture, parts: range, x: X | None = None) -> X:
+def forward(ops: StepOps[X], model: Architecture, parts: range, x: X | None = None) -> X:
     """Runs some of `model.parts` on the hidden states before them. The head gives logits, [wanted, vocabulary].
 
     Of the last layer, tokens that are not wanted need only their keys and values.
     """
     x = _before_head(ops, model, parts, x, wanted_only=True)
-    return head(ops, model, x) if parts.stop == model.parts.stop else x
+    if parts.stop < model.parts.stop:
+        return x
+    return logits_of(ops, model, ops.port(_final(ops, model, x), len(model.layers)))

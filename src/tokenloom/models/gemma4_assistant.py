@@ -41,6 +41,8 @@ class Gemma4Assistant(Gemma4, model_type="gemma4_assistant", gguf="gemma4-assist
             if isinstance(mixer, Attention) and not mixer.source:
                 self.sources[SLIDING if mixer.window else FULL] = mixer
         own = self.model()
+        assert own.head
+        assert own.final_norm
         head = DraftHead(
             projection=self.linear("pre_projection", self.width, 2 * model.width),
             layers=own.layers,

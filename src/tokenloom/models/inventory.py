@@ -8,6 +8,7 @@ from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.models.architecture import Architecture, Attention, Experts, Linear, Norm, Recurrence, Update
 from tokenloom.models.forward import forward
 from tokenloom.models.ngrams import NgramTable
+from tokenloom.models.pooling import pooled
 
 
 class Inventory:
@@ -24,7 +25,10 @@ class Inventory:
         self.recurrents: list[Recurrence] = []
         self.mixtures: list[Experts] = []
         self.updates: list[Update] = []
-        forward(self, model, parts, None if parts[0] == 0 else True)
+        if model.pooler:
+            pooled(self, model)
+        else:
+            forward(self, model, parts, None if parts[0] == 0 else True)
 
     @property
     def multiplied(self) -> list[Matrix]:
@@ -45,6 +49,15 @@ class Inventory:
     def embed(self, table: Matrix, positions: Matrix | None) -> bool:
         self.tables += filter(None, (table, positions))
         return True
+
+    def segments(self, table: Matrix) -> bool:
+        return self.embed(table, None)
+
+    def port(self, x: bool, index: int) -> bool:
+        return x
+
+    def pool(self, x: bool, mode: str) -> bool:
+        return x
 
     def ngrams(self, table: NgramTable) -> bool:
         self.shards += table.shards

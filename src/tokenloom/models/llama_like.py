@@ -15,7 +15,7 @@ from tokenloom.models.positions import Rope
 from tokenloom.models.rope_config import read_rotary
 from tokenloom.models.support import NotNativeError
 
-_ROOTS = ("model.language_model.", "language_model.model.", "backbone.", "model.")
+_ROOTS = ("model.language_model.", "language_model.model.", "model.text_model.", "backbone.", "model.")
 
 
 class LlamaLike(Family):

@@ -15,6 +15,7 @@ _PUBLISHED = {
     "deepseek_v3": ("modeling_deepseek",),
     "minimax_m2": ("modeling_minimax_m2",),
     "nemotron_h": ("modeling_nemotron_h",),
+    "nomic_bert": ("modeling_hf_nomic_bert",),
     "llama": ("modeling_flash_llama",),
 }
 

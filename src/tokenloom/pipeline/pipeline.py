@@ -2,7 +2,7 @@
 
 from array import array
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -11,14 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 from tokenloom.chat.conversation import Conversation, Ending, Message, is_chat
 from tokenloom.engine.engine import Engine
+from tokenloom.engine.insets import Inset
 from tokenloom.engine.job import Job
 from tokenloom.engine.prefixes import common_length
 from tokenloom.errors import ArgumentError, OutOfMemoryError, TokenloomError
 from tokenloom.inputs import checks
 from tokenloom.inputs.sizes import format_bytes
 from tokenloom.options import OptionReader, ResolvedOptions, choice_seed
+from tokenloom.pipeline.abilities import Abilities
 from tokenloom.pipeline.decoding import SamplerExtras, plan_decoding
 from tokenloom.pipeline.generation import Generation
+from tokenloom.pipeline.pooling import HiddenJob, PooledRequest
 from tokenloom.pipeline.prompts import CheckedPrompt, PromptEncoder
 from tokenloom.pipeline.scoring import Logits, LogitsJob, RowsJob, ScoreJob
 from tokenloom.results import ModelInfo, Token
@@ -33,7 +36,7 @@ if TYPE_CHECKING:
 
     from tokenloom.grammar.compiler import Compiler
 
-_NO_EXTRAS = SamplerExtras()
+_NO_EXTRAS, _ONLY_GENERATES = SamplerExtras(), Abilities()
 
 
 class Pipeline:
@@ -45,21 +48,37 @@ class Pipeline:
     Each named adapter has a pipeline of its own on the same engine, since it may bring a template and defaults.
     """
 
-    def __init__(self, engine: Engine, codec: Codec, options: OptionReader, end_ids: Set[int], info: ModelInfo) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        codec: Codec,
+        options: OptionReader,
+        end_ids: Set[int],
+        info: ModelInfo,
+        abilities: Abilities = _ONLY_GENERATES,
+    ) -> None:
         self.engine = engine
         self.codec = codec
         self.options = options
         self.end_ids = end_ids
         self.info = info
-        self.encoder = PromptEncoder(codec, info.vocab_size)
+        self.abilities = abilities
+        self.encoder = PromptEncoder(codec, info.vocab_size, abilities.vision)
         self.adapter: int | None = None
         self._adapted: dict[str, Pipeline] = {}
 
     def add_adapter(self, name: str, codec: Codec, options: OptionReader, end_ids: Set[int]) -> None:
         """Names the next of the back end's adapters."""
         info = replace(self.info, has_chat_template=codec.template is not None)
-        adapted = self._adapted[name] = Pipeline(self.engine, codec, options, end_ids, info)
-        adapted.adapter, adapted._adapted = len(self._adapted) - 1, self._adapted
+        index, pooling = len(self._adapted), self.abilities.pooling
+        abilities = replace(self.abilities, pooling=pooling and replace(pooling, adapter=index))
+        adapted = self._adapted[name] = Pipeline(self.engine, codec, options, end_ids, info, abilities)
+        adapted.adapter, adapted._adapted = index, self._adapted
+
+    def close(self) -> None:
+        self.engine.close()
+        if self.abilities.vision:
+            self.abilities.vision.close()
 
     def with_adapter(self, name: object) -> "Pipeline":
         if name is not None and not self._adapted:
@@ -83,11 +102,30 @@ class Pipeline:
     def prompt_ids(
         self, prompt: CheckedPrompt, add_special: bool | None = None, parse_special: bool | None = None
     ) -> list[int]:
+        return self._encoded(prompt, add_special, parse_special)[0]
+
+    def _encoded(
+        self, prompt: CheckedPrompt, add_special: bool | None = None, parse_special: bool | None = None
+    ) -> tuple[list[int], list[Inset]]:
         """Encodes a prompt, and refuses one that is empty or far past the context window."""
-        ids = self.encoder.encode(prompt, add_special, parse_special, self.info.context_length)
+        ids, insets = self.encoder.encode_with_insets(prompt, add_special, parse_special, self.info.context_length)
         if not ids or prompt == "":
             raise ArgumentError("The prompt is empty. Give some text, token ids or messages")
-        return ids
+        return ids, insets
+
+    def _fit(self, job: Job, insets: Sequence[Inset]) -> None:
+        """Gives a job its adapter and its pictures."""
+        job.adapter, job.insets, limits = self.adapter, insets, self.engine.limits
+        if not (insets and self.abilities.pictures_are_blocks):
+            return
+        job.blocks = [inset.span for inset in insets]
+        if (longest := max(map(len, job.blocks))) > limits.longest_block:
+            raise ArgumentError(f"A picture has {longest} tokens, and the limit is {limits.longest_block}")
+        if job.first_wanted < job.blocks[-1].stop - 1:
+            raise ArgumentError("This model gives no results for a picture's own tokens. Score a continuation instead")
+        needed = min(job.end, limits.window + longest + limits.page_tokens)
+        if limits.window and needed > limits.window_pages * limits.page_tokens:
+            raise ArgumentError("The cache is too small for this picture. Raise <opt:cache_bytes>")
 
     def prepare(
         self, prompt: object, given: Mapping[str, Any], streamed: bool = False, extras: SamplerExtras = _NO_EXTRAS
@@ -106,10 +144,11 @@ class Pipeline:
         """Like `prepare`, for `n` independent replies. The prompt is encoded once, and may also be a `Gap`."""
         if (adapted := self.with_adapter(given.get("adapter_name"))) is not self:
             return adapted.prepare_choices(prompt, given, n, streamed, extras)
+        self.abilities.check_generates()
         if is_chat(prompt) and given.get("split_reasoning") is None and has_channels(self.codec.template):
             given = {**given, "split_reasoning": True}
         options, info = self.options.resolve(given), self.info
-        ids, chat, end_ids = self._encode(prompt, options)
+        ids, insets, chat, end_ids = self._encode(prompt, options)
         self._check_length(len(ids), 0 if options.max_tokens == 0 else 1)
         begun = chat.messages[-1].content if chat and chat.is_open else ""
         new_reader, grammar = None, options.output_grammar
@@ -128,14 +167,17 @@ class Pipeline:
             decoding = plan_decoding(own, extras, len(ids), info, end_ids, constrain)
             limited_by = "max_tokens" if decoding.max_tokens == options.max_tokens else window
             jobs.append(Generation(tokens, decoding, own, self.codec, reader, limited_by, streamed, extras.observe))
-            jobs[-1].adapter = self.adapter
+            self._fit(jobs[-1], insets)
         if chat and self.engine.scheduler.cache.takes_snapshots:
             self._mark_prefixes(jobs, chat, options, ids)
         return jobs
 
     def prepare_score(self, prompt: object, continuation: object, top: int) -> ScoreJob:
         """Checks and encodes a request to score a continuation, or without one the prompt after its first token."""
-        ids = self.prompt_ids(self.encoder.check(prompt))
+        self.abilities.check_generates()
+        ids, insets = self._encoded(self.encoder.check(prompt))
+        if insets and continuation is None:
+            raise ArgumentError("A picture's own tokens have no scores. Give a continuation to score")
         first = 1 if continuation is None else len(ids)
         if isinstance(continuation, str):
             text = checks.text("continuation", continuation)
@@ -144,11 +186,28 @@ class Pipeline:
             ids += checks.token_ids("continuation", continuation, self.info.vocab_size)
         self._check_length(len(ids))
         job = ScoreJob(ids, first, top, self.codec)
-        job.adapter = self.adapter
+        self._fit(job, insets)
+        return job
+
+    def prepare_hidden(self, prompt: object, layer: object) -> HiddenJob:
+        """Checks a request for hidden states. An encoder's string gets its end token too, as a text to embed does."""
+        if not (ports := self.abilities.ports):
+            raise ArgumentError("The transformers back end gives no hidden states")
+        index, pooling = (
+            checks.integer("layer", layer, -len(ports), len(ports) - 1) % len(ports),
+            self.abilities.pooling,
+        )
+        ids, insets = self._encoded(self.encoder.check(prompt))
+        ids += self.codec.closing_ids if isinstance(prompt, str) and not self.abilities.generates else []
+        self._check_length(len(ids))
+        job = HiddenJob(ids, index, ports[index], self.info.vocab_size)
+        job.blocks = [range(len(ids))] if pooling and pooling.whole_texts else ()
+        self._fit(job, insets)
         return job
 
     def prepare_logits(self, ids: list[int], first: int = 0) -> LogitsJob:
         """Checks a request for the logits from position `first` on."""
+        self.abilities.check_generates()
         self._check_length(len(self.prompt_ids(ids)))
         size = 4 * (len(ids) - first) * self.info.vocab_size
         if size > 2**28 and size > (available := host.available_memory()):
@@ -175,6 +234,18 @@ class Pipeline:
         if (failed := self.try_all(jobs, stop_at_failure=True)) and failed.error:
             raise failed.error
 
+    def run_pooled(self, request: PooledRequest, progress: Callable[[int], object]) -> Logits:
+        """Returns the results, [texts, width]. `progress` is told how many texts are done."""
+        import numpy as np
+
+        results, done = np.empty((len(request.texts), request.width), np.float32), 0
+        progress(0)
+        for jobs in request.rounds():
+            self.run(jobs)
+            results[done : done + len(jobs)] = [job.result for job in jobs]
+            progress(done := done + len(jobs))
+        return results
+
     def try_all(self, jobs: Sequence[Job], stop_at_failure: bool) -> Job | None:
         """Runs the jobs, and returns the first that failed."""
         pending, failures = deque(jobs), list[Job]()
@@ -198,6 +269,7 @@ class Pipeline:
 
         Without `cache` they stay out of the prefix cache, so that a long run of texts does not grow it.
         """
+        self.abilities.check_generates()
         jobs = [ScoreJob(ids, first, top, self.codec) for ids, first in texts]
         for job in jobs:
             self._check_length(job.end)
@@ -208,6 +280,7 @@ class Pipeline:
 
     def logit_rows(self, ids: Sequence[int], first: int) -> Generator[Logits, None, None]:
         """Yields the logits that predict `ids[first:]`, a step's worth at a time. Close it if it is not read whole."""
+        self.abilities.check_generates()
         job = RowsJob(ids, first, self.info.vocab_size)
         self._check_length(job.end)
         try:
@@ -223,8 +296,10 @@ class Pipeline:
         finally:
             self.engine.cancel([job])
 
-    def _encode(self, prompt: object, options: ResolvedOptions) -> tuple[list[int], Conversation | None, Set[int]]:
-        """Returns a prompt's ids, its conversation if it is one, and the tokens that end its reply."""
+    def _encode(
+        self, prompt: object, options: ResolvedOptions
+    ) -> tuple[list[int], list[Inset], Conversation | None, Set[int]]:
+        """Returns a prompt's ids and insets, its conversation if it is one, and the tokens that end its reply."""
         info, add, parse = self.info, options.add_special_tokens, options.parse_special_tokens
         if options.suffix is not None:
             if not isinstance(prompt, str):
@@ -233,12 +308,12 @@ class Pipeline:
             prompt = Gap(prompt, options.suffix)
         if isinstance(prompt, Gap):
             ids, ends = prompt.encode(self.codec, info.vocab_size, info.context_length, add is not False, bool(parse))
-            return ids, None, self.end_ids | ends
+            return ids, [], None, self.end_ids | ends
         if is_chat(prompt) and len(prompt) > info.context_length:
             raise past_the_window(f"at least {len(prompt)}", info.context_length)
         checked = self.encoder.check(prompt, options.shown_tools, options.template_args)
         return (
-            self.prompt_ids(checked, add, parse),
+            *self._encoded(checked, add, parse),
             checked if isinstance(checked, Conversation) else None,
             self.end_ids,
         )

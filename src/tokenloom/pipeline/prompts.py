@@ -6,8 +6,10 @@ from typing import Any, TypeAlias
 
 from tokenloom.chat.conversation import Conversation, is_chat, read_conversation
 from tokenloom.chat.tools import Tool
+from tokenloom.engine.insets import Inset
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
+from tokenloom.pipeline.pictures import PromptPictures, Vision
 from tokenloom.text.codec import Codec
 
 CheckedPrompt: TypeAlias = str | list[int] | Conversation
@@ -19,6 +21,7 @@ class PromptEncoder:
 
     codec: Codec
     vocab_size: int
+    vision: Vision | None = None
 
     def check(
         self, prompt: object, tools: Sequence[Tool] = (), template_args: Mapping[str, Any] | None = None
@@ -36,6 +39,21 @@ class PromptEncoder:
     def encode(
         self, prompt: CheckedPrompt, add_special: bool | None, parse_special: bool | None, limit: int | None = None
     ) -> list[int]:
+        return self.encode_with_insets(prompt, add_special, parse_special, limit)[0]
+
+    def pictures_of(self, conversation: Conversation, limit: int | None) -> PromptPictures | None:
+        if not conversation.pictures:
+            return None
+        if not self.vision:
+            raise ArgumentError(
+                "Pictures need a model on the native or the torch back end, and not its tokenizer alone",
+                code="no_pictures",
+            )
+        return PromptPictures(self.vision, self.codec, limit)
+
+    def encode_with_insets(
+        self, prompt: CheckedPrompt, add_special: bool | None, parse_special: bool | None, limit: int | None
+    ) -> tuple[list[int], list[Inset]]:
         """Returns a prompt's ids, or refuses it if there would be far more than `limit`.
 
         By default a string gets BOS and may spell special tokens, and a conversation has neither.
@@ -43,11 +61,12 @@ class PromptEncoder:
         if isinstance(prompt, Conversation):
             from tokenloom.chat.format import chat_format
 
-            format = chat_format(self.codec, prompt.has_tools)
-            return format.encode(prompt, self.vocab_size, bool(add_special), bool(parse_special), limit)
+            pictures, format = self.pictures_of(prompt, limit), chat_format(self.codec, prompt.has_tools)
+            ids = format.encode(prompt, self.vocab_size, bool(add_special), bool(parse_special), limit, pictures)
+            return ids, pictures.insets(ids) if pictures else []
         if isinstance(prompt, str):
             quoted, add_bos = range(len(prompt)) if parse_special is False else None, add_special is not False
-            return self.codec.encode(prompt, self.vocab_size, add_bos=add_bos, quoted=quoted, limit=limit)
+            return self.codec.encode(prompt, self.vocab_size, add_bos=add_bos, quoted=quoted, limit=limit), []
         if add_special:
             raise ArgumentError("<opt:add_special_tokens> needs a text prompt: token ids are used as they are")
-        return prompt
+        return prompt, []

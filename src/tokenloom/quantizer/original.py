@@ -147,6 +147,11 @@ def read_float_model(source: Source, revision: str | None, ignore_own_code: bool
         raise CheckpointError(
             f"{reason.marked}. Only native families can be quantised: {', '.join(models.FAMILIES)}"
         ) from None
+    if not model.head:
+        raise CheckpointError(
+            f"{checkpoint.weights.origin} embeds or reranks, and only models that generate are quantised to a folder. "
+            "Load it with <opt:bits=8> instead"
+        )
     if any(matrix.encoding.bits for matrix in Inventory(model, model.parts).matrices):
         raise CheckpointError(f"{checkpoint.weights.origin} {_QUANTISED}")
     return FloatModel(files, checkpoint, model, files.read_codec(files.folder))

@@ -68,6 +68,11 @@ class Codec:
         return {id: token.content for id, token in added.tokens.items() if id in ids}
 
     @property
+    def opening_ids(self) -> list[int]:
+        """The ids that the tokenizer puts before a whole text, such as BOS."""
+        return list(self._inner.around[0])
+
+    @property
     def closing_ids(self) -> list[int]:
         """The ids that the tokenizer would put after a whole text, such as EOS. A prompt never gets them."""
         return list(self._inner.around[1])

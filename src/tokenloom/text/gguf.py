@@ -3,7 +3,6 @@
 import re
 import reprlib
 from collections.abc import Mapping
-from typing import Any
 
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.ollama.tokenizers import with_usual_tokenizer
@@ -11,11 +10,11 @@ from tokenloom.errors import CheckpointError
 from tokenloom.text import byte_level, sentence_pieces
 from tokenloom.text.codec import TokenizerParts
 from tokenloom.text.file_errors import refuse_damaged
+from tokenloom.text.gguf_keys import KEY, listed, token_id
 from tokenloom.text.pretokenizers import PRETOKENIZERS, PreTokenizer, published_pretokenizer
 from tokenloom.text.sentence_pieces import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
 from tokenloom.text.vocabulary import NOT_UNICODE, AddedToken, ListedVocabulary
 
-_KEY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
 _UNDEFINED = 0
 _MAX_FLOAT32 = 3.4028234663852886e38
@@ -36,33 +35,17 @@ _END_TEXTS = (
 )
 
 
-def _array(metadata: Config, name: str, types: set[type], wanted: str, default: list[Any] | None = None) -> list[Any]:
-    """Reads a list of values of these types. With a default, it must be at least as long, and is cut to that length."""
-    values = metadata.values.get(_KEY + name, default)
-    if not isinstance(values, list) or not set(map(type, values)) <= types or len(values) < len(default or ()):
-        metadata.refuse(_KEY + name, wanted)
-    return values[: len(default)] if default else list(values)
-
-
-def _token_id(metadata: Config, name: str, size: int, default: int | None) -> int | None:
-    """Reads a special token's id. Converters write one past the vocabulary for a token that is not there."""
-    key = f"{_KEY}{name}_token_id"
-    if metadata.get(key) is not None and type(metadata.get(key)) is not int:
-        metadata.refuse(key, "a token id")
-    return next((id for id in (metadata.get(key), default) if id is not None and 0 <= id < size), None)
-
-
 def _around(metadata: Config, name: str, id: int | None, default: bool, always: bool = False) -> list[int]:
-    if not always and not metadata.flag(f"{_KEY}add_{name}_token", default=default and id is not None):
+    if not always and not metadata.flag(f"{KEY}add_{name}_token", default=default and id is not None):
         return []
     if id is None:
-        metadata.refuse(f"{_KEY}{name}_token_id", f"a token id, since add_{name}_token is set")
+        metadata.refuse(f"{KEY}{name}_token_id", f"a token id, since add_{name}_token is set")
     return [id]
 
 
 def _split(metadata: Config, tokens: list[str]) -> PreTokenizer:
     """Finds the pre-tokenizer. Old files name none, and converters write "default" for one that they do not know."""
-    key = _KEY + "pre"
+    key = KEY + "pre"
     if metadata.get(key) in (None, "", "default"):
         if published := published_pretokenizer(tokens):
             return published
@@ -74,7 +57,7 @@ def _split(metadata: Config, tokens: list[str]) -> PreTokenizer:
 
 
 def _ranks(metadata: Config, ids: Mapping[str, int]) -> byte_level.Rank:
-    return byte_level.rank_merges(_array(metadata, "merges", {str}, "a list of strings"), ids, metadata.path)
+    return byte_level.rank_merges(listed(metadata, "merges", {str}, "a list of strings"), ids, metadata.path)
 
 
 def _ends_by_text(ids: Mapping[str, int], kinds: list[int]) -> set[int]:
@@ -111,32 +94,36 @@ def _template(metadata: Config, key: str) -> str | None:
 
 def _check_normalizers(metadata: Config, model: str) -> None:
     for name in (*_NORMALIZERS, *["normalizer.nfc"] * (model == "gemma4")):
-        if metadata.get(_KEY + name):
-            metadata.refuse(_KEY + name, "absent: Tokenloom does not implement it for this kind of tokenizer")
+        if metadata.get(KEY + name):
+            metadata.refuse(KEY + name, "absent: Tokenloom does not implement it for this kind of tokenizer")
 
 
 def _leading_space(metadata: Config, model: str) -> str:
     """Says when a space is put before a text. As in a folder, a stated `add_space_prefix` overrides the scheme."""
     schemes = ("always", "first", "never") if model == "llama" else ("never",)
-    scheme = metadata.choice(_KEY + "metaspace.prepend_scheme", among=schemes, default=schemes[0])
-    if model != "llama" or not metadata.flag(_KEY + "add_space_prefix", default=scheme != "never"):
+    scheme = metadata.choice(KEY + "metaspace.prepend_scheme", among=schemes, default=schemes[0])
+    if model != "llama" or not metadata.flag(KEY + "add_space_prefix", default=scheme != "never"):
         return "never"
     return "first" if scheme == "first" else "always"
 
 
 def parts_from_gguf(metadata: Config) -> TokenizerParts:
     metadata = with_usual_tokenizer(metadata)
-    model = metadata.choice(_KEY + "model", among=("llama", "gpt2", "gemma4"))
+    model = metadata.choice(KEY + "model", among=("llama", "gpt2", "gemma4", "bert", "t5"))
+    if model in ("bert", "t5"):
+        from tokenloom.text.encoder_gguf import parts_of_encoder
+
+        return parts_of_encoder(metadata, is_bert=model == "bert")
     _check_normalizers(metadata, model)
-    space, nfc = _leading_space(metadata, model), metadata.flag(_KEY + "normalizer.nfc", default=False)
+    space, nfc = _leading_space(metadata, model), metadata.flag(KEY + "normalizer.nfc", default=False)
     is_llama = model == "llama"
-    tokens = _array(metadata, "tokens", {str}, "a list of strings")
+    tokens = listed(metadata, "tokens", {str}, "a list of strings")
     size = len(tokens)
     if not size:
-        metadata.refuse(_KEY + "tokens", "a list of strings")
-    kinds = _array(metadata, "token_type", {int}, f"{size} integers", [NORMAL] * size)
+        metadata.refuse(KEY + "tokens", "a list of strings")
+    kinds = listed(metadata, "token_type", {int}, f"{size} integers", [NORMAL] * size)
     if not _UNDEFINED <= min(kinds) <= max(kinds) <= BYTE:
-        metadata.refuse(_KEY + "token_type", f"{size} integers from {_UNDEFINED} to {BYTE}")
+        metadata.refuse(KEY + "token_type", f"{size} integers from {_UNDEFINED} to {BYTE}")
     ids = dict(zip(tokens, range(size), strict=True))
     ids.pop("", None)
     if len(ids) + tokens.count("") < size:
@@ -144,15 +131,15 @@ def parts_from_gguf(metadata: Config) -> TokenizerParts:
         refuse_damaged(metadata.path, f"it lists the token {reprlib.repr(twice)} twice")
 
     defaults = _LLAMA_IDS if is_llama else {}
-    named = {name: _token_id(metadata, name, size, defaults.get(name)) for name in (*_NAMED.values(), *_END_KEYS)}
+    named = {name: token_id(metadata, name, size, defaults.get(name)) for name in (*_NAMED.values(), *_END_KEYS)}
     ends_by_text = _ends_by_text(ids, kinds)
     for end in ends_by_text:
         kinds[end] = CONTROL
 
     if is_llama:
-        scores = _array(metadata, "scores", {int, float}, f"{size} numbers", [0.0] * size)
+        scores = listed(metadata, "scores", {int, float}, f"{size} numbers", [0.0] * size)
         if not all(abs(score) <= _MAX_FLOAT32 for score in scores):
-            metadata.refuse(_KEY + "scores", "finite")
+            metadata.refuse(KEY + "scores", "finite")
         segmenter = sentence_pieces.scored_segmenter(ids, scores, named["unknown"], metadata.path, space=space, nfc=nfc)
         add_bos = True
     elif model == "gemma4":
@@ -164,9 +151,11 @@ def parts_from_gguf(metadata: Config) -> TokenizerParts:
     added, silent = _added_tokens(metadata, tokens, kinds), frozenset(_ids_of(kinds, {_UNDEFINED, UNUSED}))
     before = _around(metadata, "bos", named["bos"], add_bos, always=model == "gemma4")  # early files say false
     after = _around(metadata, "eos", named["eos"], False)
+    if not after and metadata.flag(KEY + "add_sep_token", default=False):
+        after = _around(metadata, "sep", named["seperator"], True)
     vocabulary = ListedVocabulary(dict(enumerate(tokens)), added, segmenter, (before, after), silent)
     special_tokens = {f"{name}_token": tokens[id] for name, key in _NAMED.items() if (id := named[key]) is not None}
     end_ids = ends_by_text | {id for name in _END_KEYS if (id := named[name]) is not None}
-    end_ids |= {id for id in metadata.token_ids(_KEY + "eos_token_ids") if 0 <= id < size}  # as Ollama lists them
+    end_ids |= {id for id in metadata.token_ids(KEY + "eos_token_ids") if 0 <= id < size}  # as Ollama lists them
     templates = _template(metadata, _TEMPLATE), _template(metadata, f"{_TEMPLATE}.tool_use")
     return TokenizerParts(vocabulary, special_tokens, frozenset(end_ids), templates)

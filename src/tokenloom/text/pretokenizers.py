@@ -59,6 +59,7 @@ _KIMI_WORDS = _cased_words(_ANY_ENDING, *(rf"[{letters}&&[^\p{{Han}}]]" for lett
 
 _GROUPS = {
     "gpt-2 phi-2 mpt olmo jais gigachat mellum trillion exaone4 granite-docling a.x-4.0": PreTokenizer((_GPT2,)),
+    "modern-bert roberta-bpe": PreTokenizer((_GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": PreTokenizer((_DIGIT, _GPT2)),
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": PreTokenizer(_by_letters(_DIGITS), True, True),
     "dbrx smaug-bpe chatglm-bpe": PreTokenizer(_by_letters(_DIGITS)),

@@ -84,6 +84,25 @@ def _check_merges_are_whole(ids: Mapping[str, int], merges: list[str], added: Co
         refuse_damaged(path, f"no merge makes {len(unmade)} tokens of {names.VOCAB}, such as {reprlib.repr(unmade[0])}")
 
 
+def _from_word_pieces(path: Path, config: TokenizerConfig) -> _Found:
+    from tokenloom.text.encoder_vocabularies import word_pieces
+
+    tokens = dict(enumerate(read_text(path).replace("\r\n", "\n").removesuffix("\n").split("\n")))
+    ids, flag = {token: id for id, token in tokens.items()}, config.file.flag
+    named = config.special_tokens(
+        {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
+    )
+    if not all(named.get(f"{name}_token") in ids for name in ("unk", "sep", "cls")):
+        refuse_damaged(path, "it lacks one of the tokens for an unknown word, a text's start and its end")
+    accents = None if config.file.get("strip_accents") is None else flag("strip_accents", default=False)
+    lower_case, split_han = (flag(name, default=True) for name in ("do_lower_case", "tokenize_chinese_chars"))
+    segmenter = word_pieces(ids, named["unk_token"], lower_case, accents, split_han)
+    specials = {ids[token]: token for token in named.values() if token in ids}
+    vocabulary = config.assemble(tokens, specials, segmenter, named, add_bos=False)
+    vocabulary.around = [ids[named["cls_token"]]], [ids[named["sep_token"]]]
+    return vocabulary, named, ()
+
+
 def _find(folder: Path, config: TokenizerConfig) -> _Found:
     if (folder / names.TOKENIZER).exists():
         vocabulary = JsonVocabulary(folder / names.TOKENIZER, config)
@@ -92,6 +111,8 @@ def _find(folder: Path, config: TokenizerConfig) -> _Found:
         return _from_model_file(folder / names.TOKENIZER_MODEL, config)
     if (folder / names.VOCAB).exists():
         return _from_merges(folder, config)
+    if (folder / names.WORD_PIECES).exists():
+        return _from_word_pieces(folder / names.WORD_PIECES, config)
     names.check_not_only_tekken(folder, [path.name for path in folder.glob(names.TEKKEN)])
     if not (folder / names.PARAMS).exists():
         raise CheckpointError(

@@ -11,10 +11,12 @@ from tokenloom.backends.cpu.recorder import Recorder, Rows
 from tokenloom.backends.devices import CPU
 from tokenloom.backends.stages import Stage, step_rows
 from tokenloom.models.forward import final_hidden, forward, logits_of
+from tokenloom.models.pooling import pooled
 from tokenloom.system.mapping import give_back, reserve
 
 STEP_TOKENS = 512
 WORKING_BYTES = 64 * 2**20  # set aside for activations when checking that a model fits
+_PLAIN_EXTRAS = ("blocks", "positions", "second_segment", "pooled_from", "tap", "tapped")
 
 
 def rows_of(work: Work) -> dict[str, Any]:
@@ -28,12 +30,21 @@ def rows_of(work: Work) -> dict[str, Any]:
     return args
 
 
+def _with_extras(args: dict[str, Any], work: Work) -> dict[str, Any]:
+    if extras := work.extras:
+        args |= {name: getattr(extras, name) for name in _PLAIN_EXTRAS}
+        args["insets"] = [
+            {"port": port, "start": inset.start, "count": inset.tokens, "rows": rows}
+            for inset in extras.insets
+            for port, rows in enumerate(inset.read())
+        ] or None
+    return args
+
+
 def sequence_of(work: Work, vocab_size: int) -> dict[str, Any]:
     args = rows_of(work)
-    if work.raw or not work.wanted:
-        return args
     args["shortlist"] = work.shortlist
-    return args | sampling.request(work, vocab_size)
+    return args if work.raw or not work.wanted else args | sampling.request(work, vocab_size)
 
 
 def outcomes_of(batch: Step, sequences: list[dict[str, Any]], logits: Rows, hidden: Rows | None) -> list[Outcome]:
@@ -78,8 +89,9 @@ class CpuStage(Stage):
             kept.pinned = True
             self._output = logits_of(recorder, model, kept if kept.wanted_only else recorder.wanted(kept))
         else:
-            self._output = forward(recorder, model, parts, self._input)
-        if parts[-1] == model.parts[-1]:
+            self._output = pooled(recorder, model) if model.pooler else forward(recorder, model, parts, self._input)
+        self._pools = model.pooler is not None
+        if model.head and parts[-1] == model.parts[-1]:
             recorder.sample(self._output)
         self._ngrams = (recorder.ngram_rows, model.ngrams, config.runtime) if recorder.ngram_rows else None
         self._unloaded = [(recorder, config, parts)]
@@ -89,7 +101,7 @@ class CpuStage(Stage):
         }
 
         matrices = recorder.matrices.values()
-        looked_up = {*model.tables} - {model.head.weight if parts[-1] == model.parts[-1] else None}
+        looked_up = {*model.tables} - {model.head.weight if model.head and parts[-1] == model.parts[-1] else None}
         self.mapped = mapped
         self.kernels = config.runtime.isa
         self.weight_bytes = recorder.weight_bytes
@@ -101,7 +113,7 @@ class CpuStage(Stage):
         )
         self.window = max((cache.window for cache in recorder.caches.values()), default=0)
         self.step_tokens = STEP_TOKENS
-        self.step_rows = step_rows(model.vocab_size, STEP_TOKENS)
+        self.step_rows = step_rows(self._output.width if model.pooler else model.vocab_size, STEP_TOKENS)
 
     def load(self, limits: Limits) -> None:
         recorder, config, parts = self._unloaded.pop()  # they hold the checkpoint's files open
@@ -114,7 +126,7 @@ class CpuStage(Stage):
                 cache.data, free = free[: count * cache.page_bytes], free[count * cache.page_bytes :]
         pack(list(recorder.matrices.values()), config, parts, self.mapped)
         try:
-            self._program = recorder.link(limits)
+            self._program = recorder.link(limits.most_tokens, limits.most_tokens if self._pools else limits.step_rows)
         except ValueError as error:
             raise beyond_limits(error) from None
 
@@ -133,11 +145,11 @@ class CpuStage(Stage):
 
     def advance(self, batch: Step, hidden: memoryview | None) -> memoryview:
         rows = sum(work.wanted if self._output.wanted_only else work.count for work in batch)
-        self._run([rows_of(work) for work in batch], hidden)
+        self._run([_with_extras(rows_of(work), work) for work in batch], hidden)
         return self._output.memory[: 4 * rows * self._output.width]
 
     def step(self, batch: Step, hidden: memoryview | None = None) -> list[Outcome]:
-        sequences = [sequence_of(work, self._output.width) for work in batch]
+        sequences = [_with_extras(sequence_of(work, self._output.width), work) for work in batch]
         self._run(sequences, hidden)
         return outcomes_of(batch, sequences, self._output, self._hidden)
 

@@ -63,6 +63,7 @@ class CpuHead:
         self.working_bytes = WORKING_BYTES // 2
         self.weight_bytes = layers.weight_bytes + output.weight_bytes
         self.decode_bytes = layers.weight_bytes - layers.unread_bytes
+        assert scored.head
         self.head_bytes = (output if described.head else model).matrices[scored.head.weight].bytes
         if clusters:
             self.head_bytes = self.head_bytes * clusters.chosen // clusters.centroids.weight.shape[0]
@@ -77,7 +78,7 @@ class CpuHead:
     def link(self, limits: Limits) -> None:
         """Builds the programs, once the model's own matrices and caches have their data."""
         layers, output, _ = self._unloaded.pop()
-        self._layers, self._output = layers.link(limits), output.link(limits)
+        self._layers, self._output = (each.link(limits.most_tokens, limits.step_rows) for each in (layers, output))
 
     def follow(self, batch: Step, hidden: memoryview) -> None:
         """Caches keys and values for a step of the model, from all its rows of `hidden`.

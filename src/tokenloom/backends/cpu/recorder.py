@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenloom import _native
-from tokenloom.backends import Limits
-from tokenloom.backends.cpu.config import BackendConfig
+from tokenloom.backends.cpu.config import KernelConfig
 from tokenloom.backends.cpu.packing import PackedMatrix, Rounding, stack
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.models.architecture import Attention, CacheKind, Experts, Indexer, Linear, Mlp, Norm, Recurrence, Update
 from tokenloom.models.ngrams import NgramTable
-from tokenloom.models.positions import Rope, alibi_slopes
+from tokenloom.models.positions import DistanceBias, Rope, alibi_slopes
 from tokenloom.system.mapping import reserve
 
 
@@ -70,7 +69,7 @@ class Recorder:
     The matrices and caches that a `lender` already has are used in place, and are not listed here.
     """
 
-    def __init__(self, config: BackendConfig, lender: "Recorder | None" = None) -> None:
+    def __init__(self, config: KernelConfig, lender: "Recorder | None" = None) -> None:
         self._config = config
         self._lent_matrices = lender.matrices if lender else {}
         self._lent_caches = lender.caches if lender else {}
@@ -78,7 +77,8 @@ class Recorder:
         self._angles: dict[tuple[Rope, bool], Rows] = {}
         self.matrices: dict[Matrix, PackedMatrix] = {}
         self.vectors: list[array[float]] = []
-        self.caches: dict[Attention | Recurrence, LayerCache] = {}
+        self._biases: dict[DistanceBias, array[float]] = {}
+        self.caches: dict[Attention | Recurrence | tuple[int, ...], LayerCache] = {}
         self.ngram_rows: Rows | None = None  # to be filled before each run
         self.unread_bytes = 0  # of experts and named adapters, in a plain step of one token
         self.latent_width = 0  # of all a token's queries, in the widest layer of latent attention
@@ -134,14 +134,43 @@ class Recorder:
     def _angles_for(self, rotary: Rope, ahead: bool) -> Rows:
         if (rotary, ahead) not in self._angles:
             args = {"frequencies": rotary.frequencies(self._config.runtime.powers), "magnitude": float(rotary.gain)}
-            self._angles[rotary, ahead] = self._record("angles", Rows(rotary.dim, False), args | {"ahead": ahead})
+            args |= {"ahead": ahead, "axes": rotary.axes and array("i", rotary.axes)}
+            self._angles[rotary, ahead] = self._record("angles", Rows(rotary.dim, False), args)
         return self._angles[rotary, ahead]
+
+    def _bias_args(self, bias: DistanceBias) -> dict[str, Any]:
+        reach = self._config.context_length + _native.TILE_ROWS
+        if bias not in self._biases:
+            self._biases[bias] = bias.by_head(reach)
+        return {"biases": self._biases[bias], "bias_reach": reach}
+
+    def _pages_for(self, attention: Attention, bits: int) -> LayerCache:
+        """An encoder's layers keep nothing, so those of one shape take turns on the same pages."""
+        if attention.source:
+            return self._lent_caches.get(attention.source) or self.caches[attention.source]
+        dim, config = attention.head_dim, self._config
+        token_bytes = _key_bytes(dim, bits) + _key_bytes(_round_up(dim, _native.TILE_ROWS), bits)
+        page_bytes = attention.key_heads * _native.PAGE_TOKENS * token_bytes + _index_bytes(attention)
+        if attention.lookahead == "text":
+            return self.caches.setdefault((attention.key_heads, dim, bits), LayerCache(page_bytes, "paged"))
+        self.caches[attention] = LayerCache(page_bytes, config.cache_of(attention), config.window_of(attention))
+        return self._lent_caches.get(attention) or self.caches[attention]
 
     def embed(self, table: Matrix, positions: Matrix | None) -> Rows:
         out = self._record("embed", Rows(table.packed_columns, False), {"table": self._matrix(table)})
         if positions:
             self._record("embed", out, {"table": self._matrix(positions), "by_position": True, "add": True})
         return out
+
+    def segments(self, table: Matrix) -> Rows:
+        args = {"table": self._matrix(table), "by_segment": True}
+        return self._record("embed", Rows(table.packed_columns, False), args)
+
+    def port(self, x: Rows, index: int) -> Rows:
+        return self._record("port", x, {"index": index})
+
+    def pool(self, x: Rows, mode: str) -> Rows:
+        return self._record("pool", Rows(x.width, True), {"in": x, "pooling": mode})
 
     def ngrams(self, table: NgramTable) -> Rows:
         self.ngram_rows = Rows(table.width, False, pinned=True)
@@ -153,8 +182,7 @@ class Recorder:
 
     def linear(self, x: Rows, parts: Sequence[Linear], activation: str = "none", residual: Rows | None = None) -> Rows:
         out = Rows(sum(part.weight.shape[0] for part in parts), x.wanted_only)
-        model = self._config.model
-        head = parts[0] is model.head or bool(model.head_outliers and parts[0] is model.head_outliers.columns)
+        head = self._config.is_head(parts[0])
         args = {"in": x, "residual": residual, "head": head, **self._product(parts, activation)}
         return self._record("linear", out, args)
 
@@ -205,12 +233,7 @@ class Recorder:
 
     def attention(self, qkv: Rows, attention: Attention, wanted_only: bool) -> Rows:
         heads, dim, bits = attention.heads, attention.head_dim, self._config.cache_bits_of(attention)
-        owner = attention.source or attention
-        window = self._config.window_of(owner)
-        if not attention.source:
-            token_bytes = _key_bytes(dim, bits) + _key_bytes(_round_up(dim, _native.TILE_ROWS), bits)
-            page_bytes = attention.key_heads * _native.PAGE_TOKENS * token_bytes + _index_bytes(attention)
-            self.caches[attention] = LayerCache(page_bytes, self._config.cache_of(attention), window)
+        window, is_encoder = self._config.window_of(attention.source or attention), attention.lookahead == "text"
         norms = {"query": attention.query_norm, "key": attention.key_norm, "value": attention.value_norm}
         args = {
             "in": qkv,
@@ -231,7 +254,11 @@ class Recorder:
             "angles": self._angles_for(attention.rotary, attention.ahead) if attention.rotary else None,
             "slopes": alibi_slopes(heads, self._config.runtime.powers) if attention.alibi else None,
             "element_bytes": bits // 8,
-            "cache": self._lent_caches.get(owner) or self.caches[owner],
+            "cache": self._pages_for(attention, bits),
+            "keeps_all_pages": is_encoder,
+            "ahead": attention.lookahead and (window - 1 if is_encoder and window else _native.MAX_SIZE),
+            "two_rotations": attention.rotary and attention.rotary.two_rotations,
+            **(self._bias_args(attention.distance_bias) if attention.distance_bias else {}),
         }
         return self._record("attention", Rows(heads * dim, wanted_only), args)
 
@@ -288,8 +315,11 @@ class Recorder:
     def sample(self, logits: Rows) -> None:
         self._ops.append(("sample", {"in": logits}))
 
-    def link(self, limits: Limits) -> _native.Program:
-        """Builds the program, once matrices and caches have their data. A buffer is reused after its last reader."""
+    def link(self, tokens: int, wanted: int) -> _native.Program:
+        """Builds the program for steps of up to so many rows, once matrices and caches have their data.
+
+        A buffer is reused after its last reader.
+        """
         uses = [dict.fromkeys(value for value in args.values() if isinstance(value, Rows)) for _, args in self._ops]
         last_use = {rows: index for index, used in enumerate(uses) for rows in used}
         spare: defaultdict[tuple[int, bool], list[Any]] = defaultdict(list)
@@ -298,7 +328,7 @@ class Recorder:
             if not isinstance(value, Rows):
                 return value.data if isinstance(value, LayerCache) else value
             if value.data is None:
-                size = 4 * value.width * (limits.step_rows if value.wanted_only else limits.step_tokens)
+                size = 4 * value.width * (wanted if value.wanted_only else tokens)
                 stack = spare[value.width, value.wanted_only]
                 value.data = stack.pop() if stack and not value.pinned else reserve(size, "activations")
             return {"data": value.data, "width": value.width, "wanted_only": value.wanted_only}
@@ -310,3 +340,10 @@ class Recorder:
                 if last_use[rows] == index and not rows.pinned:
                     spare[rows.width, rows.wanted_only].append(rows.data)
         return program
+
+    def unlink(self) -> None:
+        """Lets go of the buffers and the caches, so that the program can be linked again at another size."""
+        for _, args in self._ops:
+            for value in args.values():
+                if isinstance(value, Rows | LayerCache):
+                    value.data = None

@@ -41,6 +41,7 @@ class HeadParams:
     gains: tuple[Tensor | None, ...] = (None, None, None)
     window: int = 0
     index_gains: tuple[Tensor | None, ...] = (None, None)  # of an indexer's query and key norms
+    axes: tuple[int, ...] | None = None  # of M-RoPE
 
     @classmethod
     def of(cls, attention: Attention, window: int, powers: Powers, device: torch.device) -> Self:
@@ -57,6 +58,7 @@ class HeadParams:
             tuple(gain(norm) if norm else None for norm in norms),
             window,
             (gain(indexer.query_norm), gain(indexer.key_norm)) if (indexer := attention.indexer) else (None, None),
+            rotary.axes if rotary else None,
         )
 
 

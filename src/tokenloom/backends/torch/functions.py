@@ -114,10 +114,10 @@ def mix(x: Tensor, scores: Tensor, experts: Experts, vectors: Vectors, run: Call
 
 
 def angles(positions: Tensor, heads: HeadParams) -> Tensor | None:
-    """Returns RoPE's table: each token's cosines, then its sines."""
+    """Returns RoPE's table: each token's cosines, then its sines. For M-RoPE, `positions` may be [tokens, 3]."""
     if heads.frequencies is None:
         return None
-    turned = positions[:, None].float() * heads.frequencies
+    turned = (positions[:, None] if positions.ndim == 1 else positions[:, heads.axes]).float() * heads.frequencies
     rope = torch.cat([turned.cos(), turned.sin()], 1)
     return rope if heads.magnitude == 1 else rope * heads.magnitude
 
@@ -202,22 +202,30 @@ def latent_outputs(mixed: Tensor, matrices: LatentParams) -> Tensor:
     return _per_head(mixed.unflatten(-1, (len(matrices.values), matrices.values.shape[2])), matrices.values).flatten(-2)
 
 
-def _mask(queries: Tensor, length: int, heads: HeadParams) -> Tensor:
-    """Returns the causal mask, with any window and ALiBi, to add to the scores."""
+def _mask(queries: Tensor, length: int, heads: HeadParams, ahead: Tensor | None) -> Tensor:
+    """Returns the mask, with any window and ALiBi, to add to the scores. Each query may see some keys `ahead`."""
     places = torch.arange(length, device=queries.device)
     distance = places - places[length - queries.shape[1] :, None]
-    seen = (distance <= 0) & (distance > -(heads.window or length))
+    seen = (distance <= (0 if ahead is None else ahead[:, None])) & (distance > -(heads.window or length))
     bias = 0.0 if heads.slopes is None else heads.slopes[None, :, None, None] * distance
     return torch.where(seen, bias, -torch.inf).to(queries.dtype)
 
 
 def _attend_by_hand(
-    queries: Tensor, keys: Tensor, values: Tensor, heads: HeadParams, soft_cap: float, chosen: Tensor | None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    heads: HeadParams,
+    soft_cap: float,
+    chosen: Tensor | None,
+    ahead: Tensor | None,
 ) -> Tensor:
     """Computes attention with a soft cap or sinks, which PyTorch's own lacks, or a latent key, which it would copy."""
     groups = keys.shape[2], -1
     scores = torch.einsum("sqhgd,skhd->shgqk", queries.unflatten(2, groups), keys).flatten(1, 2)
-    scores = (soft_cap * (scores / soft_cap).tanh() if soft_cap else scores) + _mask(queries, keys.shape[1], heads)
+    scores = (soft_cap * (scores / soft_cap).tanh() if soft_cap else scores) + _mask(
+        queries, keys.shape[1], heads, ahead
+    )
     scores = scores if chosen is None else scores.masked_fill(~chosen[:, None], -torch.inf)
     weights = scores.softmax(-1)
     if heads.sinks is not None:
@@ -226,18 +234,24 @@ def _attend_by_hand(
 
 
 def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, heads: HeadParams, soft_cap: float, chosen: Tensor | None = None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    heads: HeadParams,
+    soft_cap: float,
+    chosen: Tensor | None = None,
+    ahead: Tensor | None = None,
 ) -> Tensor:
     """Returns attention's [sequences, tokens, heads * head_dim]. The queries are at the keys' last positions."""
     if soft_cap or heads.sinks is not None or keys.shape[-1] != values.shape[-1] or chosen is not None:
-        return _attend_by_hand(queries.float(), keys.float(), values.float(), heads, soft_cap, chosen)
+        return _attend_by_hand(queries.float(), keys.float(), values.float(), heads, soft_cap, chosen, ahead)
     count, length = queries.shape[1], keys.shape[1]
-    masked = heads.slopes is not None or 1 < count < length or 0 < heads.window < length
+    masked = heads.slopes is not None or ahead is not None or 1 < count < length or 0 < heads.window < length
     out = functional.scaled_dot_product_attention(
         queries.transpose(1, 2),
         keys.transpose(1, 2),
         values.transpose(1, 2),
-        attn_mask=_mask(queries, length, heads) if masked else None,
+        attn_mask=_mask(queries, length, heads, ahead) if masked else None,
         is_causal=not masked and count > 1,
         scale=1.0,
         enable_gqa=queries.shape[2] != keys.shape[2],

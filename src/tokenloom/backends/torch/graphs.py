@@ -75,7 +75,7 @@ class Graphs:
 
     @staticmethod
     def suits(batch: Step) -> bool:
-        plain = all(work.count == work.wanted and work.adapter is None for work in batch)
+        plain = all(work.count == work.wanted and work.adapter is None and not work.extras for work in batch)
         return plain and sum(work.count for work in batch) <= SIZES[-1]
 
     def run(self, compute: Compute, batch: Step, hidden: Tensor | None) -> Tensor:

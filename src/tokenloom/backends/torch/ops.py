@@ -10,7 +10,7 @@ from torch import Tensor
 from tokenloom.backends.cpu.decoding import ngram_embeddings
 from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.backends.stages import PAGE_TOKENS
-from tokenloom.backends.torch import functions
+from tokenloom.backends.torch import extras, functions
 from tokenloom.backends.torch.batch import Batch, SequenceRows
 from tokenloom.backends.torch.constants import HeadParams, LatentParams, RecurrentParams
 from tokenloom.backends.torch.indexer import chosen_keys
@@ -69,12 +69,16 @@ class TorchOps:
     def __init__(self, loaded: StageTensors, batch: Batch) -> None:
         self._tensors = loaded
         self._batch = batch
+        self._has_extras = any(run.work.extras for run in batch.runs)
         self._ropes: dict[Rope | None, Tensor | None] = {}
         self._adapted: dict[tuple[int, bool], Tensor | None] = {}
 
     def embed(self, table: Matrix, positions: Matrix | None) -> Tensor:
         x = _look_up(self._tensors.weights.tables[table], self._batch.ids)
         return x + _look_up(self._tensors.weights.tables[positions], self._batch.positions) if positions else x
+
+    def port(self, x: Tensor, index: int) -> Tensor:
+        return extras.port(x, index, self._batch) if self._has_extras else x
 
     def ngrams(self, table: NgramTable) -> Tensor:
         spans = ((run.work.tokens, run.work.start, run.work.count) for run in self._batch.runs)
@@ -156,7 +160,7 @@ class TorchOps:
     def _rope(self, attention: Attention) -> Tensor | None:
         if attention.rotary not in self._ropes:
             heads = self._tensors.mixers[attention].heads
-            self._ropes[attention.rotary] = functions.angles(self._batch.positions, heads)
+            self._ropes[attention.rotary] = functions.angles(extras.positions(self._batch), heads)
         return self._ropes[attention.rotary]
 
     def _recur(self, inputs: Tensor, mixer: Recurrence, runs: Sequence[SequenceRows]) -> Tensor:
@@ -238,12 +242,16 @@ class TorchOps:
             held = held[:, :, : end - first].to(inner)
             keys, values = held[0], held[-1, ..., : split.values.shape[-1]]
             seen, block = work.start - first, max(1, SCORES // (attention.heads * (end - first)))
-            for own in split.queries[None, row : row + work.count].to(inner).split(block, 1):
+            ahead = extras.keys_ahead(work) if attention.lookahead else []
+            sizes = extras.chunk_sizes(work.count, block, ahead)
+            for own in split.queries[None, row : row + work.count].to(inner).split_with_sizes(sizes, 1):
                 seen, chosen = seen + own.shape[1], None
+                reach = upload(ahead[: own.shape[1]], torch.int64, own.device) if ahead else None
+                ahead = ahead[own.shape[1] :]
                 if (indexer := attention.indexer) and split.indexing is not None and mixer.index_keys is not None:
                     asking = split.indexing[None, row : row + seen - work.start, : -indexer.dim][:, -own.shape[1] :]
                     chosen = chosen_keys(asking, mixer.index_keys[pages].flatten(0, 1)[None, :seen], indexer, heads)
-                out = functions.attend(own, keys[:, :seen], values[:, :seen], heads, attention.soft_cap, chosen)
+                out = functions.attend(own, keys[:, :seen], values[:, :seen], heads, attention.soft_cap, chosen, reach)
                 outputs.append(out[0])
         return split.gated(torch.cat(outputs)).to(dtype)
 

@@ -42,6 +42,7 @@ class TritonOps(TorchOps):
     def _attend(
         self, qkv: Tensor, attention: Attention, mixer: PagedLayer, rope: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        if attention.indexer:
+        sees_ahead = attention.lookahead and any(run.work.extras and run.work.extras.blocks for run in self._batch.runs)
+        if attention.indexer or sees_ahead:
             return super()._attend(qkv, attention, mixer, rope, dtype)
         return attend(qkv, attention, mixer, rope, self._batch, dtype)

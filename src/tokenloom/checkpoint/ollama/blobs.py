@@ -84,6 +84,10 @@ def _gemma3(blob: _Blob) -> None:
     # The converter that wrote this key also gave Gemma 2's cap to models that have none.
     if blob.stored.get("gemma3.rope.global.freq_base") and blob.keys.get("final_logit_softcapping") == 30:
         del blob.keys["final_logit_softcapping"]
+    if "dense.0.weight" in blob.tensors:
+        blob.architecture = "gemma-embedding"
+        blob.rename("dense.0.weight", "dense_2.weight")
+        blob.rename("dense.1.weight", "dense_3.weight")
 
 
 def _gpt_oss(blob: _Blob) -> None:
@@ -159,7 +163,7 @@ _MENDERS: dict[str, Callable[[_Blob], None]] = {
 
 
 def as_llama_cpps(file: GgufFile) -> GgufFile:
-    if not isinstance(architecture := file.metadata.get("general.architecture"), str):
+    if not isinstance(architecture := file.metadata.get("general.architecture"), str) or architecture == "clip":
         return file
     blob = _Blob(file, architecture)
     for old in _KEYS.keys() & blob.keys.keys():

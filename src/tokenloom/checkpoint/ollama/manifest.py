@@ -20,7 +20,7 @@ _MEDIA_TYPE = "application/vnd.ollama.image."
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SETTINGS = ("template", "system", "messages", "params")
-_PASSED_OVER = ("license", "projector", "draft", "embed")  # Ollama itself ignores the last
+_PASSED_OVER = ("license", "draft", "embed")  # Ollama itself ignores the last
 _ROLES = ("system", "user", "assistant")
 _PULL_AGAIN = "Pull or create the model again"
 
@@ -45,6 +45,7 @@ class OllamaModel:
     weights: Path
     settings: Mapping[str, Path]  # the other blobs that shape a reply, by their kind
     renderer: str | None  # the code inside Ollama that writes its prompts, in place of a template
+    projector: Path | None = None  # its mmproj file
 
     def text(self, kind: str) -> str:
         return _read_text(self.settings[kind]) if kind in self.settings else ""
@@ -98,7 +99,7 @@ def _check_runs(name: str, config: Config, blobs: Mapping[str, list[Path]]) -> N
             f"{name} has an adapter in GGUF, which Tokenloom does not apply. Name the model that it was made from, "
             "and give the adapter's PEFT folder as <opt:adapter>"
         )
-    if unknown := sorted(blobs.keys() - {"model", *_SETTINGS, *_PASSED_OVER}):
+    if unknown := sorted(blobs.keys() - {"model", "projector", *_SETTINGS, *_PASSED_OVER}):
         raise CheckpointError(f"{name} has a layer of a kind that Tokenloom does not know, {unknown[0]!r:.80}")
     if (count := len(blobs.get("model", ()))) != 1:
         raise CheckpointError(f"{name} lists {count} files of weights, and must list one. {_PULL_AGAIN}")
@@ -115,4 +116,5 @@ def read_model(name: str) -> OllamaModel:
     if not isinstance(renderer := config.get("renderer") or None, str | None):
         config.refuse("renderer", "a name")
     settings = {kind: blobs[kind][-1] for kind in _SETTINGS if kind in blobs}
-    return OllamaModel(name, blobs["model"][0], settings | ({"config": config.path} if renderer else {}), renderer)
+    settings |= {"config": config.path} if renderer else {}
+    return OllamaModel(name, blobs["model"][0], settings, renderer, next(iter(blobs.get("projector", ())), None))

@@ -36,7 +36,7 @@ class _Trail:
 
 
 class DiskCache:
-    """An entry is one page, window page or state. Its key covers the model, the job's scope and every token so far.
+    """An entry is one page, window page or state. Its key covers the model, the job's scope, and every token and picture so far.
 
     A state is stored only at a page's end, under that page's index. `identity` stands for all else that bits depend on.
     """
@@ -53,7 +53,7 @@ class DiskCache:
         trail = _Trail(time.time_ns(), [_digest(self._identity + repr(job.cache_scope).encode())])
         other = next(reversed(self._trails), None)
         if other and other.request is job.request and other.cache_scope == job.cache_scope:  # choices of one prompt
-            pages = common_tokens(job.tokens.tobytes(), other.tokens.tobytes()) // self._page_tokens
+            pages = common_tokens(job.cache_key.tobytes(), other.cache_key.tobytes()) // self._page_tokens
             trail.like = self._trails[other], pages
         self._trails[job] = trail
 
@@ -111,5 +111,6 @@ class DiskCache:
             self._trails[job].catch_up()
         while len(digests) < index + 2:
             start = (len(digests) - 1) * size
-            digests.append(_digest(digests[-1] + job.tokens[start : start + size].tobytes()))
+            insets = b"".join(each.key for each in job.insets if start <= each.span.start < start + size)
+            digests.append(_digest(digests[-1] + job.tokens[start : start + size].tobytes() + insets))
         return _digest(digests[index + 1] + kind.encode())

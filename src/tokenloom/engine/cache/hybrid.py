@@ -82,8 +82,9 @@ class HybridCache(KVCache):
         return True
 
     def reserve(self, job: Job) -> bool:
-        held = self.allocations[job]
-        return self._grow_table(job, job.end) and self._grow_window(held, job.computed + 1) > job.computed
+        held, block = self.allocations[job], job.block_around(job.computed + 1) if job.blocks else None
+        least = block.stop if block else job.computed + 1
+        return self._grow_table(job, job.end) and self._grow_window(held, least) == least
 
     def plan(self, job: Job, end: int) -> Work:
         """A step leaves one state. So it ends where a snapshot is due, or a little later and has the rest replayed."""

@@ -1,4 +1,4 @@
-"""Gemma 2 and 3."""
+"""Gemma 2 and 3, and EmbeddingGemma."""
 
 import math
 from dataclasses import replace
@@ -6,6 +6,7 @@ from dataclasses import replace
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import FULL, SLIDING, ConfigFields, Metadata
 from tokenloom.checkpoint.weights import Conversions, Weights
+from tokenloom.errors import CheckpointError
 from tokenloom.models.architecture import Architecture, Attention, Layer
 from tokenloom.models.llama_like import LlamaLike
 from tokenloom.models.positions import Rope
@@ -89,7 +90,7 @@ class Gemma2(LlamaLike, model_type="gemma2", gguf="gemma2"):
 
 
 class Gemma3(Gemma2, model_type="gemma3_text", gguf="gemma3", multimodal="gemma3"):
-    covers = "windows, two rotary bases"
+    covers = "windows, two rotary bases, EmbeddingGemma"
     defaults = {
         **Gemma2.defaults,
         "vocab_size": 262208,
@@ -98,7 +99,7 @@ class Gemma3(Gemma2, model_type="gemma3_text", gguf="gemma3", multimodal="gemma3
         "attn_logit_softcapping": None,
         "rope_theta": 1e6,
     }
-    implemented = {**Gemma2.implemented, "attn_logit_softcapping": ()}
+    implemented = {**LlamaLike.implemented, "attn_logit_softcapping": ()}
     head_norms = True
 
     @classmethod
@@ -110,6 +111,12 @@ class Gemma3(Gemma2, model_type="gemma3_text", gguf="gemma3", multimodal="gemma3
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config, weights)
         self._rotaries: dict[tuple[str, int], Rope] = {}
+
+    def attention(self, name: str, index: int) -> Attention:
+        attention = super().attention(name, index)
+        if not self.config.flag("use_bidirectional_attention", default=False):
+            return replace(attention, lookahead="picture")
+        return replace(attention, lookahead="text", window=attention.window and attention.window // 2 + 1)
 
     def window(self, index: int) -> int:
         return self.window_if(index, bool((index + 1) % self.config.count("sliding_window_pattern", default=6)))
@@ -132,3 +139,15 @@ class Gemma3(Gemma2, model_type="gemma3_text", gguf="gemma3", multimodal="gemma3
             rotary = read_rotary(config, head_dim, self.context_length, rope)
             self._rotaries[kind, head_dim] = rotary if kind == SLIDING else self.with_stored_divisors(rotary)
         return self._rotaries[kind, head_dim]
+
+
+class EmbeddingGemma(Gemma3, gguf="gemma-embedding"):
+    @classmethod
+    def gguf_config(cls, metadata: Metadata) -> ConfigFields:
+        if "dense_2.weight" not in metadata.tensors:
+            raise CheckpointError(
+                f"{metadata.path} lacks EmbeddingGemma's dense layers, so its vectors would not be the model's. Get a "
+                "newer file, or convert it with --sentence-transformers-dense-modules"
+            )
+        metadata.get("attention.causal")
+        return super().gguf_config(metadata) | {"model_type": Gemma3.model_type, "use_bidirectional_attention": True}

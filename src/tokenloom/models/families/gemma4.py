@@ -90,6 +90,8 @@ class Gemma4(Gemma3, model_type="gemma4_text", gguf="gemma4", multimodal="gemma4
             "num_kv_shared_layers": metadata.size("attention.shared_kv_layers"),
             "hidden_size_per_layer_input": metadata.size("embedding_length_per_layer_input"),
             "vocab_size_per_layer_input": table.shape[0] if table else None,
+            # GGUF does not store this. The published models have it unless they have per-layer embeddings.
+            "use_bidirectional_attention": None if table else "vision",
             "rope_parameters": {FULL: _gguf_full_rope(metadata), SLIDING: gguf_local_rope(metadata)},
             **_gguf_heads(metadata, config["head_dim"], config["layer_types"]),
             **_gguf_mlps(metadata),
@@ -167,6 +169,7 @@ class Gemma4(Gemma3, model_type="gemma4_text", gguf="gemma4", multimodal="gemma4
             rotary=self.rotary_for(kind, head_dim),
             window=window,
             query_norm=self.norm(f"{name}.q_norm", head_dim),
+            lookahead="picture" if window and self.config.get("use_bidirectional_attention") else None,
         )
         if index >= self.first_shared:
             source = self.sources.get(kind)

@@ -62,7 +62,8 @@ class Granite(LlamaLike, model_type="granite", gguf="granite"):
         return replace(
             model,
             embedding_scale=self.multiplier("embedding_multiplier") / self.residual_multiplier,
-            final_norm=replace(model.final_norm, gain=1 / self.multiplier("logits_scaling")),
+            final_norm=model.final_norm and replace(model.final_norm, gain=1 / self.multiplier("logits_scaling")),
+            hidden_scales=(self.residual_multiplier, self.multiplier("logits_scaling")),
         )
 
     def attention(self, name: str, index: int) -> Attention:

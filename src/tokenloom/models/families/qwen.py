@@ -4,9 +4,11 @@ from dataclasses import replace
 
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
-from tokenloom.models.architecture import Mlp, MoeBlock
+from tokenloom.models.architecture import Architecture, Dense, Mlp, MoeBlock, Pooler
 from tokenloom.models.experts import Stacks
 from tokenloom.models.llama_like import LlamaLike
+from tokenloom.models.positions import Rope
+from tokenloom.models.rope_config import rope_section
 
 
 class Qwen2(LlamaLike, model_type="qwen2", gguf="qwen2"):
@@ -21,10 +23,19 @@ class Qwen2(LlamaLike, model_type="qwen2", gguf="qwen2"):
 
 
 class Qwen3(Qwen2, model_type="qwen3", gguf="qwen3"):
-    covers = "query and key norms"
+    covers = "query and key norms, Qwen3-Embedding and Qwen3-Reranker"
     defaults = {**Qwen2.defaults, "head_dim": 128}
     head_norms = True
     has_bias = LlamaLike.has_bias
+    tensor_names = {**Qwen2.tensor_names, "cls.output.weight": "score.weight"}
+
+    def model(self) -> Architecture:
+        """A converted Qwen3-Reranker keeps the head's rows for "yes" and "no", or else their difference."""
+        model = super().model()
+        if not (score := self.weights.stored().get("score.weight")):
+            return model
+        last = Dense(self.linear("score", min(score.shape[0], 2), self.width, unrounded=True))
+        return replace(model, head=None, pooler=Pooler(("lasttoken",), (last,)))
 
 
 def gguf_experts(metadata: Metadata) -> ConfigFields:
@@ -59,15 +70,29 @@ class Qwen3Moe(Qwen3, model_type="qwen3_moe", gguf="qwen3moe"):
         return MoeBlock(replace(experts, normalised=self.config.flag("norm_topk_prob", default=False)))
 
 
-class Qwen3Vl(Qwen3, model_type="qwen3_vl_text", gguf="qwen3vl", multimodal="qwen3_vl"):
-    """The three sections of its RoPE are not read: they differ only for images."""
+class WithPictures(LlamaLike):
+    """M-RoPE, which is plain RoPE until a prompt has a picture."""
 
+    usual_sections = (24, 20, 20)
+
+    @classmethod
+    def gguf_config(cls, metadata: Metadata) -> ConfigFields:
+        config, sections = super().gguf_config(metadata), metadata.get("rope.dimension_sections")
+        return config | {"rope_parameters": config["rope_parameters"] | {"mrope_section": sections}}
+
+    def read_rotary(self) -> Rope:
+        rope = rope_section(self.config)
+        sections = rope.numbers("mrope_section") if rope.get("mrope_section") else self.usual_sections
+        return super().read_rotary().with_sections((*sections, 0, 0))
+
+
+class Qwen3Vl(WithPictures, Qwen3, model_type="qwen3_vl_text", gguf="qwen3vl", multimodal="qwen3_vl"):
     multimodal_ties_head = False
     defaults = {"max_position_embeddings": 128000, "head_dim": 128, "num_key_value_heads": 32, "rope_theta": 5e5}
     window = LlamaLike.window
 
 
-class Qwen3VlMoe(Qwen3Moe, model_type="qwen3_vl_moe_text", gguf="qwen3vlmoe", multimodal="qwen3_vl_moe"):
+class Qwen3VlMoe(WithPictures, Qwen3Moe, model_type="qwen3_vl_moe_text", gguf="qwen3vlmoe", multimodal="qwen3_vl_moe"):
     multimodal_ties_head = False
     defaults = {
         "max_position_embeddings": 128000,

@@ -10,19 +10,18 @@ from tokenloom.checkpoint.weights import Conversions
 from tokenloom.models import parts
 from tokenloom.models.architecture import Architecture, Attention, Linear, Mixer, Mlp, MoeBlock
 from tokenloom.models.draft_head import DraftHead
-from tokenloom.models.families.qwen import gguf_experts
+from tokenloom.models.families.qwen import WithPictures, gguf_experts
 from tokenloom.models.llama_like import LlamaLike
 from tokenloom.models.recurrent import DeltaNet
 
 _LINEAR = "linear_attention"
 
 
-class Qwen35(LlamaLike, model_type="qwen3_5_text", gguf="qwen35", multimodal="qwen3_5"):
-    """The three sections of its RoPE are not read: they differ only for images."""
-
+class Qwen35(WithPictures, model_type="qwen3_5_text", gguf="qwen35", multimodal="qwen3_5"):
     covers = "Gated DeltaNet layers, gated attention"
     multimodal_ties_head = False
     drafting_heads = True
+    usual_sections = (11, 11, 10)
     defaults = {
         "max_position_embeddings": 32768,
         "head_dim": 256,

@@ -69,7 +69,7 @@ def _chosen(lora: Lora, module: str, own: Matrix | None) -> Matrix:
 def with_saved_tables(model: Architecture, weights: Weights, lora: Lora) -> Architecture:
     """Puts the adapter's copies into the model. As in PEFT, the copy of a tied head serves as the embedding too."""
     tables = {weights.layers.get(table, "").rpartition(".")[2]: table for table in model.tables}
-    tables |= dict.fromkeys(HEADS, model.head.weight)
+    tables |= dict.fromkeys(HEADS, model.head.weight) if model.head else {}
     chosen: dict[Matrix | None, Matrix] = {}
     for module in (module for module in lora.copies if not re.match(TOWERS, module)):
         own = tables.get(module.rpartition(".")[2])
@@ -79,6 +79,6 @@ def with_saved_tables(model: Architecture, weights: Weights, lora: Lora) -> Arch
     return replace(
         model,
         embedding=chosen.get(model.embedding, model.embedding),
-        head=replace(model.head, weight=chosen.get(model.head.weight, model.head.weight)),
+        head=model.head and replace(model.head, weight=chosen.get(model.head.weight, model.head.weight)),
         layer_embedding=per_layer,
     )
