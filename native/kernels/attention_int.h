@@ -132,7 +132,8 @@ struct HalvedProducts {
   static INLINE void add(U (&sums)[T][1], Vectors vectors, Factors factors) {
     // A row that is NaN has weights of any size.
     Wrapping cached[2][kParts];
-    UNROLL for (int i = 0; i < 2 * kParts; ++i) cached[i / kParts][i % kParts] = (Wrapping)C::load(vectors(0), i);
+    UNROLL for (int i = 0; i < 2 * kParts; ++i) cached[i / kParts][i % kParts] =
+        pinned((Wrapping)C::load(vectors(0), i));
     UNROLL for (int t = 0; t < T; ++t) {
       const Wrapping low = (Wrapping)(Words{} + read<uint32_t>(factors(t))),
                      high = (Wrapping)(Words{} + read<uint32_t>(factors(t) + 2));

@@ -10,7 +10,7 @@ namespace tokenloom {
 namespace {
 
 constexpr int kFloatTiles = 1, kFloatBand = 6, kLoneTiles = 4, kIntTiles = 1, kDirectBand = 4;
-constexpr int widest_band(int bits) { return bits <= 5 ? 6 : bits <= 7 ? 4 : 3; }
+constexpr int widest_band(int bits) { return bits <= 5 ? 6 : 4; }
 constexpr int kAttentionSums = 6, kAttentionRows = 6;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }

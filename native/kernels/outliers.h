@@ -91,8 +91,13 @@ struct CodeColumn {
     const U shift = splat(static_cast<uint32_t>(column % 4 * 8)), centre = splat(uint32_t{1} << (C::kBits - 1));
     _Pragma("GCC unroll 1") for (int r = 0; r < tiles; ++r, tile += tile_bytes) {
       U codes;
-      with_count<4>(column / 4 % 4 + 1,
-                    [&]<int Quads>() INLINED { codes = C::quad(m, tile + walk.codes, Quads - 1) >> shift & 0xffu; });
+      if constexpr (C::kStepBytes == kLanes * kLanes) {  // whole bytes need no branch, which would be mispredicted
+        codes = C::quad(m, tile + walk.codes + column / 4 % 4 * sizeof(U), 0);
+      } else {
+        with_count<4>(column / 4 % 4 + 1,
+                      [&]<int Quads>() INLINED { codes = C::quad(m, tile + walk.codes, Quads - 1); });
+      }
+      codes = codes >> shift & 0xffu;
       const F scale = Plain ? load_halves(tile + walk.header) : walk.scale(m, tile);
       if (!Plain && m.offset == Offset::minimum) {
         use(r, fma(scale, to_float(codes), walk.offset(m, tile, scale)));
@@ -137,11 +142,14 @@ __attribute__((noinline)) void add_to_one(const Matrix& m, const uint8_t* strip,
 template <class Column>
 __attribute__((noinline)) void add_to_many(const Matrix& m, const uint8_t* strip, int tiles, const Outliers& o,
                                            int tokens, float* __restrict sums, float* __restrict panel) {
-  constexpr unsigned kSlots = 128;
+  constexpr unsigned kSlots = 256;
   static_assert(kSlots * kStripRows * sizeof(float) <= kPanelBytes);
   int32_t held[kSlots];
   __builtin_memset(held, -1, sizeof held);
   for (int t = 0; t < tokens; ++t, sums += kStripRows) {
+    if (!o.counts[t]) continue;
+    F own[kStripTiles];
+    UNROLL for (int r = 0; r < kStripTiles; ++r) own[r] = load(sums + (r < tiles ? r : 0) * kLanes);
     for (int i = 0; i < o.counts[t]; ++i) {
       const Outlier each = o.ranks[i * o.stride + t];
       float* slot = panel + each.column % kSlots * kStripRows;
@@ -150,8 +158,11 @@ __attribute__((noinline)) void add_to_many(const Matrix& m, const uint8_t* strip
         Column::each(m, strip, tiles, each, [&](int r, F weights) INLINED { store(slot + r * kLanes, weights); });
       }
       UNROLL for (int r = 0; r < kStripTiles; ++r) {
-        if (r < tiles) add_times(sums + r * kLanes, load(slot + r * kLanes), each.value);
+        own[r] = fma(load(slot + (r < tiles ? r : 0) * kLanes), splat(each.value), own[r]);
       }
+    }
+    UNROLL for (int r = 0; r < kStripTiles; ++r) {
+      if (r < tiles) store(sums + r * kLanes, own[r]);
     }
   }
 }

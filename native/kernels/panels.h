@@ -105,8 +105,8 @@ struct ShortPanel {
     static_assert(R == 1);
     UNROLL for (int t = 0; t < T; ++t) dots[t][0] = dots[t][0] + load_words(from + 512 * Steps);
     UNROLL for (int i = 0; i < 4 * Steps; ++i) {
-      Shorts weights[2 * kParts];
-      UNROLL for (int j = 0; j < 2 * kParts; ++j) weights[j] = read<Shorts>(from + 128 * i + 32 * j);
+      Shorts weights[2 * kParts];  // pinned, or GCC loads them again for each token, and loads become the limit
+      UNROLL for (int j = 0; j < 2 * kParts; ++j) weights[j] = pinned(read<Shorts>(from + 128 * i + 32 * j));
       UNROLL for (int t = 0; t < T; ++t) {
         const uint8_t* cell = cells + (i / 4 * T + t) * kCell + i % 4 * 8;
         const Shorts low = (Shorts)(Words{} + read<uint32_t>(cell)),

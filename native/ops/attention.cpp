@@ -1,5 +1,5 @@
-// Attention over a paged cache. It is causal, except that with "ahead" a token in one of its sequence's blocks also sees
-// that many later tokens of the block.
+// Attention over a paged cache. It is causal, except that with "ahead" a token in one of its sequence's blocks also
+// sees that many later tokens of the block.
 //
 // Keys are taken in spans of kSpan from position 0, and the spans' partial results are merged in order. Whether one
 // task walks all the spans or each span is a task, the arithmetic is the same.

@@ -21,6 +21,9 @@ void fetch_first_strip(const Matrix& m) {
   }
 }
 
+// An odd number of cache lines apart, so that a token's outliers do not all fall in one set of the cache.
+size_t outlier_stride(int tokens) { return tokens < 64 ? tokens : round_up(tokens, 16) | 16; }
+
 }  // namespace
 
 Activation parse_activation(const Args& args) {
@@ -120,7 +123,7 @@ size_t Product::Input::operand_bytes(const Kernels& k) const {
 
 size_t Product::Input::bytes(const Kernels& k) const {
   const size_t each = rounded() ? sizeof(int32_t) + sizeof(Outlier) * most_outliers(operands.columns) : 0;
-  return operand_bytes(k) + (each * operands.tokens + 63) / 64 * 64;
+  return operand_bytes(k) + (each * outlier_stride(operands.tokens) + 63) / 64 * 64;
 }
 
 size_t Product::plan(const Context& c, int tokens) {
@@ -145,7 +148,7 @@ void Product::place(const Kernels& k, uint8_t* operands) {
     input.operands.data = operands;
     if (input.rounded()) {
       int32_t* const counts = reinterpret_cast<int32_t*>(operands + input.operand_bytes(k));
-      input.outliers = {counts, reinterpret_cast<Outlier*>(counts + tokens_), static_cast<size_t>(tokens_)};
+      input.outliers = {counts, reinterpret_cast<Outlier*>(counts + tokens_), outlier_stride(tokens_)};
     }
     operands += input.bytes(k);
   }

@@ -156,6 +156,9 @@ class DenseOps:
     def columns(self, x: Tensor, start: int, count: int) -> Tensor:
         return x[..., start : start + count]
 
+    def port(self, x: Tensor, index: int) -> Tensor:
+        return x
+
     def wanted(self, x: Tensor) -> Tensor:
         return x
 

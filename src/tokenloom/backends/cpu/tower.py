@@ -11,11 +11,11 @@ import numpy.typing as npt
 from tokenloom import _native
 from tokenloom.backends.cpu.config import KernelConfig
 from tokenloom.backends.cpu.decoding import decoded
-from tokenloom.backends.cpu.packing import beyond_limits, pack_in_memory
+from tokenloom.backends.cpu.packing import PackedMatrix, Rounding, beyond_limits, pack_in_memory
 from tokenloom.backends.cpu.recorder import Recorder, Rows
 from tokenloom.errors import OutOfMemoryError
 from tokenloom.inputs.sizes import format_bytes
-from tokenloom.models.architecture import Linear
+from tokenloom.models.architecture import Dense, Linear
 from tokenloom.models.towers.tower import Tower, run_tower
 from tokenloom.system import host
 from tokenloom.system.mapping import reserve
@@ -24,6 +24,15 @@ Floats = npt.NDArray[np.float32]
 
 
 class _TowerRecorder(Recorder):
+    """The last two MLPs' outputs and the projector stay floats: in SigLIP, up to a quarter of their inputs are outliers."""
+
+    def __init__(self, tower: Tower, config: KernelConfig) -> None:
+        super().__init__(config)
+        last = [mlp.down for layer in tower.layers[-2:] for mlp in layer.mlps]
+        last += [step.linear for step in tower.projector if isinstance(step, Dense)]
+        for matrix in (part.weight for part in last if not (config.exact or part.weight.unrounded)):
+            self.matrices[matrix] = PackedMatrix(matrix, Rounding(16))
+
     def merged(self, x: Rows, run: int, averages: bool) -> Rows:
         return self._record("merge", Rows(x.width * (1 if averages else run), True), {"in": x, "run": run})
 
@@ -63,7 +72,7 @@ class CpuTower:
     """Making one packs the weights. Each tile's working memory is given back when it is done."""
 
     def __init__(self, tower: Tower, levels: Floats, config: KernelConfig) -> None:
-        self._tower, self._levels, self._recorder = tower, levels, _TowerRecorder(config)
+        self._tower, self._levels, self._recorder = tower, levels, _TowerRecorder(tower, config)
         self._inputs = Rows(3 * tower.patch**2, False, pinned=True), Rows(tower.width, False, pinned=True)
         self._outputs = run_tower(self._recorder, tower, *self._inputs)
         for rows in self._outputs:

@@ -104,6 +104,7 @@ class Qwen35(WithPictures, model_type="qwen3_5_text", gguf="qwen35", multimodal=
         root, kinds = self.weights.prefix("model.mtp.", "mtp."), [type(layer.mixer) for layer in model.layers]
         if not root or {*kinds} != {Attention, DeltaNet}:  # it keeps a hidden state beside the recurrent ones
             return None
+        assert model.final_norm
         return DraftHead(
             projection=self.linear(f"{root}fc", self.width, 2 * self.width),
             layers=(self.layer(f"{root}layers.0", kinds.index(Attention)),),
