@@ -11,7 +11,7 @@ if not torch.cuda.is_available():  # before anything imports Triton
     os.environ["TRITON_INTERPRET"] = "1"
 
 from hypothesis import HealthCheck, settings
-from support import replay, toys
+from support import encoder_toys, picture_toys, replay, toys
 from support.gpu import DEVICE, ON_GPU
 
 import tokenloom
@@ -67,14 +67,26 @@ def runtime(request):
 @pytest.fixture(scope="session")
 def toy(tmp_path_factory):
     """The folder of a toy model, by name. Do not change it."""
+    return _written_once(toys.write_toy, tmp_path_factory)
 
+
+def _written_once(write, tmp_path_factory):
     @functools.cache
     def folder(name):
-        path = tmp_path_factory.mktemp(name)
-        toys.write_toy(name, path)
+        write(name, path := tmp_path_factory.mktemp(name))
         return path
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def encoder_toy(tmp_path_factory):
+    return _written_once(encoder_toys.write, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def picture_toy(tmp_path_factory):
+    return _written_once(picture_toys.write, tmp_path_factory)
 
 
 @pytest.fixture

@@ -105,7 +105,7 @@ class Model(Tokenizer, AbstractContextManager["Model"]):
         return job.logits
 
     def hidden_states(self, prompt: Prompt, layer: int = -1) -> Logits:
-        """Returns [tokens, width]. Layer 0 is the embedding, and the last is after the final norm, as in Transformers."""
+        """Returns [tokens, width]. As in Transformers, layer 0 is the embedding and -1 follows the final norm."""
         job = self._pipeline.prepare_hidden(with_paths(prompt), layer)
         self._pipeline.run([job])
         return job.rows

@@ -13,7 +13,7 @@ from support.jobs import batch, count_lines, numbered, read, record, start, wait
 from support.steps import touched_pages
 
 import tokenloom
-from tokenloom.batch import runner
+from tokenloom.batch import row_stream
 from tokenloom.batch.output import JobOutput
 from tokenloom.batch.records import Row
 from tokenloom.batch.runner import RowRunner, RunnerConfig
@@ -306,8 +306,8 @@ def test_a_job_from_another_release_resumes_with_a_warning(short_job, capsys):
 
 
 def test_rows_are_read_only_as_needed_even_behind_a_slow_one(toy, monkeypatch):
-    monkeypatch.setattr(runner, "_OPEN_ROWS", 10)
-    monkeypatch.setattr(runner, "_HELD_BYTES", 5000)
+    monkeypatch.setattr(row_stream, "_OPEN_ROWS", 10)
+    monkeypatch.setattr(row_stream, "_HELD_BYTES", 5000)
     taken = []
 
     def rows():
@@ -321,7 +321,7 @@ def test_rows_are_read_only_as_needed_even_behind_a_slow_one(toy, monkeypatch):
 
 
 def test_the_cache_does_not_grow_with_the_job_but_still_shares_a_start(toy, monkeypatch):
-    monkeypatch.setattr(runner, "_OPEN_ROWS", 20)
+    monkeypatch.setattr(row_stream, "_OPEN_ROWS", 20)
     job = RowRunner(RunnerConfig(toy("llama"), {"threads": 1}, {"max_tokens": 1}))
     opening, engine = list(range(10, 74)), job.pipeline.engine
     list(job.run(Row(n, 0, n, [*opening, 3 + n % 300, 3 + n // 300, 9]) for n in range(3000)))

@@ -37,6 +37,9 @@ def valid_calls():
     ops = {
         "embed": {"table": matrix("table"), "out": buffer(48), "by_position": False},
         "norm": {"in": buffer(48), "out": buffer(48), "weight": vector, "bias": vector, "epsilon": 1e-5},
+        "pool": {"in": buffer(48), "out": buffer(48, True), "pooling": "weightedmean"},
+        "clamp": {"in": buffer(48), "out": buffer(48), "low": -1.0, "high": 1.0},
+        "port": {"out": buffer(48), "index": 0},
         "select": {"in": buffer(48), "out": buffer(48, True)},
         "angles": {"out": buffer(96), "frequencies": vector},
         "linear": {"in": buffer(48), "out": buffer(40), "residual": buffer(40), "activation": "silu", "gated": False}

@@ -5,8 +5,22 @@ The arguments are llama.cpp's source folder, and a JSON list of command lines. A
 
 import importlib
 import json
+import os
+import subprocess
 import sys
 import traceback
+
+SOURCE = os.environ.get("LLAMA_CPP")
+
+
+def convert(commands):
+    command = [sys.executable, "-B", __file__, SOURCE, json.dumps([[*map(str, each)] for each in commands])]
+    assert not (failures := subprocess.run(command, capture_output=True, text=True, check=True).stdout), failures
+
+
+def is_byte_level(folder):
+    return "ByteLevel" in (folder / "tokenizer.json").read_text()
+
 
 if __name__ == "__main__":
     sys.path[:1] = [sys.argv[1], f"{sys.argv[1]}/gguf-py"]
@@ -15,6 +29,9 @@ if __name__ == "__main__":
     text_model = importlib.import_module("conversion.base").TextModel
     text_model.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
     text_model._set_vocab_glm = text_model._set_vocab_gpt2  # the same, but for special tokens that a toy lacks
+    gemma4 = importlib.import_module("conversion.gemma").Gemma4Model
+    own_vocabulary = gemma4.set_vocab
+    gemma4.set_vocab = lambda self: self._set_vocab_gpt2() if is_byte_level(self.dir_model) else own_vocabulary(self)
     for arguments in json.loads(sys.argv[2]):
         sys.argv[1:] = arguments
         try:

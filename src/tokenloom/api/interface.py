@@ -4,7 +4,8 @@ import json
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from array import array
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, Protocol, TypeAlias
 
@@ -13,6 +14,7 @@ from tokenloom.api.fields import Fields
 from tokenloom.model import Model, pipeline_of
 from tokenloom.pipeline.generation import Generation
 from tokenloom.pipeline.pipeline import Pipeline
+from tokenloom.pipeline.pooling import PooledRequest
 from tokenloom.pipeline.scoring import ScoreJob
 from tokenloom.results import Completion, Piece, Usage
 from tokenloom.text.codec import Codec
@@ -44,6 +46,7 @@ class ModelCard:
     bits: int
     context_length: int
     read_codec: Callable[[], Codec]  # slow the first time, unless the model is loaded
+    capabilities: tuple[str, ...] = ("completion",)  # or "embedding", "rerank" and "vision", much as Ollama names them
     parent: str | None = None  # the model that an adapter applies to
     loaded: Pipeline | None = None  # to describe, not to run: it may be unloaded at any moment
 
@@ -139,7 +142,18 @@ class Reply(ABC):
     def whole(self) -> dict[str, Any]: ...
 
 
-PostEndpoint: TypeAlias = Callable[[ServedModel, Fields], Reply | dict[str, Any]]  # gives jobs to run, or the answer
+Results: TypeAlias = "Sequence[array[float]]"
+
+
+@dataclass(frozen=True)
+class PooledReply:
+    """Texts to embed or to score, and how their results are rendered."""
+
+    request: PooledRequest
+    render: Callable[[Results], dict[str, Any]]
+
+
+PostEndpoint: TypeAlias = Callable[[ServedModel, Fields], Reply | PooledReply | dict[str, Any]]  # jobs, or the answer
 Lookup: TypeAlias = Callable[..., dict[str, Any]]  # takes a Caller, a POST's Fields, and the path's parameters by name
 
 

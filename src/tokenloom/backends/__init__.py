@@ -30,7 +30,7 @@ class Sampling:
 
 
 class InsetRows(NamedTuple):
-    """Float32 rows for the tokens from `start` on: first those in place of their embeddings, then any to add at ports."""
+    """Float32 rows for the tokens from `start` on: those in place of their embeddings, then any to add at ports."""
 
     start: int
     tokens: int

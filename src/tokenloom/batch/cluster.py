@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from tokenloom.batch.identity import Identity, differing, model_digests, release
 from tokenloom.batch.parquet import INSTALL_RAY
 from tokenloom.batch.records import Row, RowResult
-from tokenloom.batch.runner import RowRunner, RunnerConfig
+from tokenloom.batch.runner import RowRunner, RunnerConfig, VectorRunner, runner_for
 from tokenloom.errors import ArgumentError, CheckpointError, GenerationError, TokenloomError, TokenloomWarning
 from tokenloom.inputs import checks
 from tokenloom.loading.sources import is_local
@@ -221,11 +221,11 @@ class Worker:
     """The actor. For each pickled list of rows it returns, also pickled, their results or the reason to stop."""
 
     def __init__(self, config: RunnerConfig, identity: Identity) -> None:
-        self._runner: RowRunner | Exception
+        self._runner: RowRunner | VectorRunner | Exception
         try:
             with warnings.catch_warnings(record=True) as caught:
                 _check_same(config, identity)
-                self._runner = RowRunner(config)
+                self._runner = runner_for(config)
         except (TokenloomError, MemoryError) as error:  # raised from here, it would arrive as a dead actor's traceback
             self._runner = error
         self._notices = [getattr(each.message, "marked", str(each.message)) for each in caught]

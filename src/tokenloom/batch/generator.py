@@ -13,6 +13,7 @@ from tokenloom.batch.row_parser import RowParser, read_row_options
 from tokenloom.batch.runner import RowRunner, RunnerConfig
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
+from tokenloom.inputs.pictures import with_paths
 from tokenloom.loading.sources import Source
 from tokenloom.options import Options
 
@@ -75,6 +76,7 @@ class BatchGenerator:
         else:
             content = json.dumps([id, row.prompt], sort_keys=True, default=str)
             row.index = int.from_bytes(hashlib.sha256(content.encode()).digest()[:6])
+        row.prompt = with_paths(row.prompt)
         return row
 
 

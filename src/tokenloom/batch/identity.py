@@ -50,6 +50,8 @@ def model_digests(source: Source, loading: Mapping[str, Any]) -> dict[str, str]:
         for each in (checkpoint.tokenizer, place.folder):
             if isinstance(each, Path):
                 files |= {name: [each / name] for name in hub.small_files(local_files(each))}
+        modules = [path.relative_to(place.folder).as_posix() for path in place.folder.glob("[0-9]*_*/*")]
+        files |= {name: [place.folder / name] for name in hub.module_files([*local_files(place.folder), *modules])}
         if (beside := settings_folder(place.folder, place.file)) != place.folder:
             settings = [beside / name for name in (CONFIG, *SETTINGS_FILES)]
             files["quantisation settings"] = [path for path in settings if path.exists()]
@@ -125,6 +127,8 @@ class Identity:
 
     def change_from(self, earlier: "Identity") -> str | None:
         """Describes what `earlier` was started with that is now different, or returns None."""
+        if self.options.get("task") != earlier.options.get("task"):
+            return f"tokenloom {'embed' if earlier.options.get('task') else 'batch'}"
         if self.input != earlier.input:
             return "another input"
         files = differing(self.model, earlier.model)

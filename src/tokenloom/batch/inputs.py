@@ -20,6 +20,7 @@ from tokenloom.batch.lines import Line, read_lines
 from tokenloom.batch.records import Row, UnreadableRow
 from tokenloom.batch.row_parser import RowParser
 from tokenloom.errors import ArgumentError
+from tokenloom.inputs.pictures import read_file, with_paths
 from tokenloom.inputs.strict_json import parse_json
 from tokenloom.system.files import raise_if_full
 
@@ -44,6 +45,8 @@ class JobInput:
         self.may_have_requests = False  # in OpenAI's form
         self._path = Path(name)
         self._parts = parquet.files_in(self._path) if name != "-" and self._path.is_dir() else []
+        is_file = name != "-" and self._path.is_file() and not self._path.is_relative_to("/dev")
+        self._folder = self._path if self._parts else self._path.parent if is_file else Path()
         first = self._parts[0] if self._parts else name
         with contextlib.ExitStack() as self._stack:
             self._file = self._stack.enter_context(_opened(first, self.subject, spool_folder))
@@ -69,6 +72,14 @@ class JobInput:
             if isinstance(entry, str):
                 entry = _parsed(entry)
             yield self.parser.parse(index, line, entry, cells=self.format in ("csv", "parquet"))
+
+    def with_pictures(self, row: Row) -> Row:
+        """Reads the files that a row's messages name, from the input's folder. No worker opens one."""
+        try:
+            row.prompt = with_paths(row.prompt, self._folder, read_file)
+        except ArgumentError as error:
+            row.error = str(error)
+        return row
 
     def check_unchanged(self) -> None:
         if self._stamp() != self._stamps:
@@ -141,10 +152,10 @@ class JobInput:
         if self.format == "jsonl":
             self._check_for_prompts()
         for number, text in enumerate(start if self.format == "lines" and not chosen else []):
-            if other := _looks_like(text, first=not number):
+            if other := _looks_like(text, not number, self.parser):
                 raise ArgumentError(
                     f"{self.subject} starts like {other.upper()}: {text!r:.80}. Give --format {other}, or "
-                    "--format lines for one prompt a line"
+                    f"--format lines for one {self.parser.noun} a line"
                 )
 
     def _entries(self) -> Iterator[tuple[int, object]]:
@@ -217,13 +228,13 @@ def _is_one_document(start: list[str]) -> bool:
     return start[0] == "{" and len(start) > 1 and start[1].startswith('"')
 
 
-def _looks_like(text: str, first: bool) -> str | None:
+def _looks_like(text: str, first: bool, parser: RowParser) -> str | None:
     """Names the format that a line of supposedly plain text suggests. A CSV header need not be the `first`."""
     if first and (text in ("[", "{") or re.match(r'(\[\s*)?\{\s*"[^"]*"\s*:', text)):
         return "jsonl"
     for delimiter in DELIMITERS:
         cells = [cell.strip('" ') for cell in text.split(delimiter)]
-        named = RowParser().prompt_columns(cells) or (len(cells) > 1 and cells[0].lower() == "id")
+        named = parser.prompt_columns(cells) or (len(cells) > 1 and cells[0].lower() == "id")
         if named and (first or len(cells) > 1) and all(len(cell.split()) <= 2 for cell in cells):
             return "csv"
     return None

@@ -16,16 +16,16 @@ from tokenloom.batch.inputs import JobInput
 from tokenloom.batch.output import JobOutput, JobSummary
 from tokenloom.batch.records import Row, RowResult
 from tokenloom.batch.row_parser import ROW_OPTIONS
-from tokenloom.batch.runner import RowRunner, first_seed
+from tokenloom.batch.runner import first_seed, runner_for
 from tokenloom.batch.spec import JobSpec, from_version_1
 from tokenloom.errors import ArgumentError
 from tokenloom.loading.loader import has_chat_template
 
 
 def run_job(job: JobSpec, progress: Callable[[int, int], None], note: Callable[[str], None]) -> JobSummary:
-    output = JobOutput(job.output, job.force)
+    output = JobOutput(job.output, job.force, job.config.embeds)
     output.check_apart_from(job.input)
-    if output.table:
+    if output.name.lower().endswith(".parquet"):
         parquet.check_installed()
     if job.ray is not None:
         cluster.check_usable(job.ray)
@@ -51,7 +51,7 @@ def run_job(job: JobSpec, progress: Callable[[int, int], None], note: Callable[[
             for notice in _notices(source, resumed):
                 note(notice)
             running = stack.enter_context(ExitStack())
-            batches = _start(job, identity, rows, source.total - resumed, note, running)
+            batches = _start(job, identity, map(source.with_pictures, rows), source.total - resumed, note, running)
             started = time.monotonic()
             progress(resumed, source.total)
             for results in batches:
@@ -84,6 +84,7 @@ def _flags(asked: JobSpec, source: JobInput) -> dict[str, Any]:
     encoding = parser.encoding and codecs.lookup(parser.encoding).name
     own = {"column": parser.column, "system": parser.system, "row_options": parser.row_options, "chat": chat}
     own["encoding"] = None if encoding == "utf-8" else encoding
+    own["task"] = "embed" if asked.config.embeds else None
     return {"seed": 0, "format": source.format, **own, **asked.config.loading, **asked.config.options}
 
 
@@ -94,11 +95,18 @@ def _notices(source: JobInput, resumed: int) -> Iterator[str]:
         used = source.parser.used_columns(source.columns)
         others = [name for name in source.columns if name.strip() and name not in used]
         yield f"Columns read: {', '.join(used):.300}." + (f" Left alone: {', '.join(others):.300}." if others else "")
-        if named := [name for name in map(column_name, others) if name in ROW_OPTIONS and name not in used.values()]:
+        if source.parser.noun == "prompt" and (
+            named := [name for name in map(column_name, others) if name in ROW_OPTIONS and name not in used.values()]
+        ):
             yield f"To have columns set options, name them: --row-options {','.join(named)}"
     if resumed:
         yield f"Resuming after {resumed:,} of {source.total:,} rows."
-    elif source.columns and source.spelled_chats and column_name(source.parser.column or "") != "messages":
+    elif (
+        source.columns
+        and source.spelled_chats
+        and source.parser.noun == "prompt"
+        and column_name(source.parser.column or "") != "messages"
+    ):
         if source.parser.chat_cells:
             yield f"Most cells of {source.parser.column} are chats in JSON, and are read as such."
         else:
@@ -117,6 +125,6 @@ def _start(
     if job.ray is not None:
         stack.enter_context(cluster.connected(job.ray))
         return stack.enter_context(closing(cluster.run(config, identity, rows, count, job.workers, note)))
-    runner = RowRunner(config)
-    stack.callback(runner.pipeline.engine.close)
+    runner = runner_for(config)
+    stack.callback(runner.pipeline.close)
     return stack.enter_context(closing(runner.run(rows)))

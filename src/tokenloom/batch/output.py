@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tokenloom.batch import parquet
+from tokenloom.batch import parquet, vector_tables
 from tokenloom.batch.identity import Identity
 from tokenloom.batch.records import Row, RowResult, is_result_of
 from tokenloom.errors import ArgumentError, GenerationError
@@ -16,7 +16,7 @@ from tokenloom.inputs.strict_json import json_or_none
 from tokenloom.system.files import is_named, raise_if_full, try_lock, write_whole
 
 _SYNC_SECONDS = 5
-_OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".gz", ".zip")
+_OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".gz", ".zip", ".npy", ".npz")
 
 
 @dataclass
@@ -42,11 +42,15 @@ class JobSummary:
 class JobOutput:
     """A job's results and its `.job` file. Neither is changed until there are new results to write."""
 
-    def __init__(self, name: str, force: bool) -> None:
-        if not name or name == "-" or name.lower().endswith(("/", *_OTHER_FORMATS)):
-            raise ArgumentError(f"The output must be a file of JSON Lines, or end in .parquet, not {name!r}")
+    def __init__(self, name: str, force: bool, embeds: bool = False) -> None:
+        writers = vector_tables.WRITERS if embeds else {".parquet": parquet.write_results}
+        self._write_table = next((write for end, write in writers.items() if name.lower().endswith(end)), None)
+        if not name or name == "-" or (name.lower().endswith(("/", *_OTHER_FORMATS)) and not self._write_table):
+            raise ArgumentError(
+                f"The output must be a file of JSON Lines, or end in {' or '.join(writers)}, not {name!r}"
+            )
         self.name = name
-        self.table = Path(os.path.realpath(name)) if name.lower().endswith(".parquet") else None
+        self.table = Path(os.path.realpath(name)) if self._write_table else None
         self.path = Path(os.path.realpath(f"{self.table}.jsonl" if self.table else name))
         self.summary = JobSummary()
         self._job = Path(f"{self.path}.job")
@@ -148,8 +152,8 @@ class JobOutput:
             self._check_untouched()
             self._truncate()
             self._sync()
-            if self.table and not self.table.exists():  # or it may have been edited since
-                parquet.write_results(self.path, self.table)
+            if self._write_table and self.table and not self.table.exists():  # or it may have been edited since
+                self._write_table(self.path, self.table)
             self._check_untouched()
 
     def _check_untouched(self) -> None:

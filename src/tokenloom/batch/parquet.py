@@ -77,20 +77,24 @@ def result_schema() -> Any:
     )
 
 
-def _groups(results: Path) -> Iterable[list[dict[str, Any]]]:
+def groups_of(results: Path) -> Iterable[list[dict[str, Any]]]:
     with results.open("rb") as file:
         while lines := file.readlines(_GROUP_BYTES):
             yield [json.loads(line) for line in lines]
 
 
-def write_results(results: Path, target: Path) -> None:
+def write_results(results: Path, target: Path, columns: Any = None) -> None:
     """Converts JSON Lines to Parquet. A column has one type, so ids become text unless they are all integers."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    numbered = all(type(each["id"]) is int and abs(each["id"]) < 2**63 for group in _groups(results) for each in group)
-    schema = pa.schema([("id", pa.int64() if numbered else pa.string()), *result_schema(), ("line", pa.int64())])
+    numbered = all(
+        type(each["id"]) is int and abs(each["id"]) < 2**63 for group in groups_of(results) for each in group
+    )
+    schema = pa.schema(
+        [("id", pa.int64() if numbered else pa.string()), *(columns or result_schema()), ("line", pa.int64())]
+    )
     with whole_file(target) as file, pq.ParquetWriter(file, schema) as writer:
-        for group in _groups(results):
+        for group in groups_of(results):
             records = group if numbered else [each | {"id": str(each["id"])} for each in group]
             writer.write_table(pa.Table.from_pylist(records, schema))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ class UnreadableRow(NamedTuple):
 
 class RowResult(NamedTuple):
     data: bytes  # with its newline
-    tokens: int  # generated
+    tokens: int  # generated, or embedded
     failure: str | None
     cut_short: bool
 
@@ -75,11 +76,18 @@ def finished(row: Row, completion: Completion, error: str | None = None) -> RowR
     return RowResult.of(record, usage.completion_tokens)
 
 
+def embedded(row: Row, vector: Sequence[float], tokens: int) -> RowResult:
+    """Stores a vector, with the nine digits that give back a float32's bits."""
+    start = RowResult.of({"id": row.id, "line": row.line, "prompt_tokens": tokens}).data.removesuffix(b"}\n")
+    numbers = ", ".join(["%.9g"] * len(vector)) % tuple(vector)
+    return RowResult(start + f', "embedding": [{numbers}]}}\n'.encode(), tokens, None, False)
+
+
 def is_result_of(row: Row, record: dict[str, Any], first_seed: int) -> bool:
     """Whether a stored record is this row's. Ids need not be unique, so the line or the seed must match too."""
     if record.get("id") != row.id:
         return False
-    if "error" in record:
+    if "error" in record or "embedding" in record:
         return record.get("line") == row.line
     seed = row.seed(first_seed)
     return row.error is not None or type(seed) is not int or record.get("seed") == seed % 2**64

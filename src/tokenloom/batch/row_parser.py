@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, ClassVar
 from uuid import UUID
 
 from tokenloom.api.fields import Fields
@@ -55,6 +55,7 @@ class RowParser:
     strict_encoding: bool = True  # bytes that are not text refuse the file, and not only their row
     minus_one_seed: int | None = None  # what a row's seed of -1 stands for. None is unset
     column_hint: str = "--column. For one prompt a line, give --format lines"
+    noun: ClassVar[str] = "prompt"
 
     @property
     def _prompt_fields(self) -> tuple[str, ...]:
@@ -116,8 +117,8 @@ class RowParser:
 
     def no_prompts(self, kind: str, names: Iterable[str]) -> ArgumentError:
         return ArgumentError(
-            f"There is no {kind} named {self.column or 'prompt'!r}, only {', '.join(map(repr, names)):.300}. "
-            f"Name the one that has the prompts with {self.column_hint}"
+            f"There is no {kind} named {self.column or self.noun!r}, only {', '.join(map(repr, names)):.300}. "
+            f"Name the one that has the {self.noun}s with {self.column_hint}"
         )
 
     def _read_own(self, row: Row, fields: Mapping[str, Any], cells: bool) -> None:
@@ -165,6 +166,31 @@ class RowParser:
     def _opening(self, own: object) -> list[dict[str, str]]:
         system = self.system if own is None else checks.text("system", own)
         return [] if system is None else [{"role": "system", "content": system}]
+
+
+@dataclass(frozen=True)
+class TextParser(RowParser):
+    """Makes rows of texts to embed. Every other field but the id is left alone."""
+
+    column_hint: str = "--column. For one text a line, give --format lines"
+    noun = "text"
+
+    @property
+    def _prompt_fields(self) -> tuple[str, ...]:
+        return ("text", "input", "prompt") if self.column is None else (column_name(self.column),)
+
+    def is_openai(self, fields: Collection[str]) -> bool:
+        return False
+
+    def _read_own(self, row: Row, fields: Mapping[str, Any], cells: bool) -> None:
+        given = {column_name(name): value for name, value in fields.items() if not is_blank(value)}
+        if "id" in given:
+            row.id = _id(given["id"])
+        if not (found := [name for name in self._prompt_fields if name in given]):
+            raise ArgumentError(f"The row has no {self._prompt_fields[0]}")
+        if len(found) > 1:
+            raise ArgumentError(f"The row has both {found[0]} and {found[1]}. Choose one with --column")
+        row.prompt = given[found[0]]
 
 
 def _refuse_unknown(name: str) -> None:

@@ -1,12 +1,13 @@
-"""Runs any number of rows as one continuous batch, in bounded memory, and gives their results in order."""
+"""Loads a job's model, and turns its rows into requests and their replies or vectors into results."""
 
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from tokenloom.batch import records
 from tokenloom.batch.records import Row, RowResult
+from tokenloom.batch.row_stream import RowStream
 from tokenloom.engine.scheduler import SchedulingPolicy
 from tokenloom.errors import ArgumentError, TokenloomError
 from tokenloom.loading.loader import load
@@ -14,10 +15,8 @@ from tokenloom.loading.sources import Source
 from tokenloom.model import pipeline_of
 from tokenloom.pipeline.cuts import describe_cut, is_broken_off
 from tokenloom.pipeline.generation import Generation
+from tokenloom.pipeline.pooling import PooledJob
 
-_OPEN_ROWS = 768  # more than a step can take, so the engine always has some waiting
-_OPEN_TOKENS = 2**20  # of their prompts
-_HELD_BYTES = 32 * 2**20  # of results that wait for an earlier row
 _SHAPING = ("json_schema", "regex", "grammar", "tools", "tool_choice")
 
 
@@ -32,6 +31,7 @@ class RunnerConfig:
     now: datetime | None = None  # what templates are told
     interactive: bool = False  # sampling has the defaults of `tokenloom generate`
     fail_broken_off: bool = True  # a constrained reply that a limit cuts is a failed row
+    embeds: bool = False  # then `options` are those of `Model.embed`
 
 
 def first_seed(options: Mapping[str, Any]) -> int:
@@ -40,12 +40,11 @@ def first_seed(options: Mapping[str, Any]) -> int:
     return 0 if seed == -1 else seed
 
 
-class RowRunner:
-    """Loads a model and runs rows on it. Several threads may run rows at once, and share the model's steps."""
-
+class RowRunner(RowStream[Generation]):
     def __init__(self, config: RunnerConfig) -> None:
         loading = {"speculate": config.options.get("speculate") is not False, **config.loading}
         self.pipeline = pipeline = pipeline_of(load(config.model, **loading))
+        pipeline.abilities.check_generates()
         if config.chat and not pipeline.info.has_chat_template:
             raise ArgumentError("This model has no chat template, so prompts cannot be sent to it as a chat")
         pipeline.fix_clock(config.now)
@@ -60,37 +59,6 @@ class RowRunner:
             prompt = [{"role": "user", "content": "Hi"}] if "tools" in shape else [0]
             pipeline.prepare(prompt, shape)  # so would a grammar that does not compile
 
-    def run(self, rows: Iterable[Row]) -> Generator[list[RowResult], None, None]:
-        """Yields results in the rows' order, as they become ready. Close it if it is not read to its end."""
-        engine, unread = self.pipeline.engine, enumerate(rows)
-        running: dict[Generation, tuple[int, Row, int]] = {}  # each job's position, row and prompt length
-        results, tokens = _ReorderBuffer(), 0
-        try:
-            while True:
-                for _ in range(_OPEN_ROWS - len(running)):
-                    if tokens >= _OPEN_TOKENS or results.bytes >= _HELD_BYTES or not (entry := next(unread, None)):
-                        break
-                    position, row = entry
-                    if isinstance(job := self.prepare(row), RowResult):
-                        results.add(position, job)
-                    else:
-                        row.prompt, job.request = None, self
-                        running[job] = position, row, len(job.tokens)
-                        tokens += len(job.tokens)
-                        engine.submit([job])
-                if not results.has_next:
-                    if not running:
-                        return
-                    engine.wait(lambda: any(job.done for job in running))
-                for job in [job for job in running if job.done]:
-                    position, row, length = running.pop(job)
-                    tokens -= length
-                    results.add(position, self.conclude(row, job))
-                if ready := results.take():
-                    yield ready
-        finally:
-            engine.cancel(list(running))
-
     def prepare(self, row: Row) -> Generation | RowResult:
         if row.error is not None:
             return records.failed(row, row.error)
@@ -102,9 +70,6 @@ class RowRunner:
             return records.failed(row, str(error))
 
     def conclude(self, row: Row, job: Generation) -> RowResult:
-        """Makes a row's result. A failure that is not its own, such as a lack of memory, is raised and never stored."""
-        if job.error and (isinstance(job.error, MemoryError) or not isinstance(job.error, TokenloomError)):
-            raise job.error
         if job.error or not job.completion:
             return records.failed(row, str(job.error))
         completion, info = job.completion, self.pipeline.info
@@ -120,25 +85,24 @@ class RowRunner:
         return records.finished(row, completion)
 
 
-class _ReorderBuffer:
-    """Holds results until those of all earlier rows have come."""
+class VectorRunner(RowStream[PooledJob]):
+    def __init__(self, config: RunnerConfig) -> None:
+        self.pipeline = pipeline_of(load(config.model, **config.loading))
+        self._embedder, options = self.pipeline.abilities.embedder(), config.options
+        self._prompt, self._truncate = self._embedder.encoder.prompt(options.get("kind")), bool(options.get("truncate"))
+        self._new_job = self._embedder.vectors([], options.get("dimensions")).new_job
 
-    def __init__(self) -> None:
-        self._held: dict[int, RowResult] = {}
-        self._next = self.bytes = 0
+    def prepare(self, row: Row) -> PooledJob | RowResult:
+        if row.error is not None:
+            return records.failed(row, row.error)
+        try:
+            return self._new_job(self._embedder.encoder.text("The text", row.prompt, self._prompt, self._truncate))
+        except TokenloomError as error:
+            return records.failed(row, error.spelled(lambda name, value: f"--{name.replace('_', '-')}"))
 
-    @property
-    def has_next(self) -> bool:
-        return self._next in self._held
+    def conclude(self, row: Row, job: PooledJob) -> RowResult:
+        return records.failed(row, str(job.error)) if job.error else records.embedded(row, job.result, job.end)
 
-    def add(self, position: int, result: RowResult) -> None:
-        self._held[position] = result
-        self.bytes += len(result.data)
 
-    def take(self) -> list[RowResult]:
-        ready = []
-        while result := self._held.pop(self._next, None):
-            self._next += 1
-            self.bytes -= len(result.data)
-            ready.append(result)
-        return ready
+def runner_for(config: RunnerConfig) -> RowRunner | VectorRunner:
+    return VectorRunner(config) if config.embeds else RowRunner(config)

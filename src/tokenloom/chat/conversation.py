@@ -1,7 +1,7 @@
 """The typed form of a caller's messages, checked and independent of any chat template."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Self, TypeGuard
@@ -50,6 +50,17 @@ class Message:
     part_fields: Mapping[str, Any] = field(default_factory=dict)  # of its parts, such as TranslateGemma's languages
     spliced: bool = False  # the content is put before the calls after rendering, since the template has no place for it
     pictures: tuple[tuple[int, Picture], ...] = ()  # each with the number of characters of the content before it
+
+    @classmethod
+    def of(cls, role: str, pieces: Iterable[str | Picture], **fields: Any) -> Self:
+        texts, pictures, length = [], [], 0
+        for piece in pieces:
+            if isinstance(piece, Picture):
+                pictures.append((length, piece))
+            else:
+                texts.append(piece)
+                length += len(piece)
+        return cls(role, "".join(texts), pictures=tuple(pictures), **fields)
 
 
 class Ending(Enum):
@@ -113,19 +124,19 @@ def _read_call(name: str, given: object) -> Call:
     return Call.from_text(called, arguments or "", id, fields)
 
 
-def _read_parts(name: str, parts: Sequence[object]) -> tuple[str, dict[str, Any], list[tuple[int, Picture]]]:
-    texts, fields, pictures, length = [], {}, list[tuple[int, Picture]](), 0
-    for part in parts:
+def _read_parts(name: str, parts: Sequence[object]) -> Message:
+    """Returns a message that has only what its parts hold."""
+    pieces, fields = list[str | Picture](), {}
+    for index, part in enumerate(parts):
         if isinstance(part, Mapping) and part.get("type") in PART_TYPES:
-            pictures.append((length, read_picture(f"Picture {len(pictures)} of {name}", part)))
+            pieces.append(read_picture(f"The picture in part {index} of {name}", part))
             continue
         if not isinstance(part, Mapping) or part.get("type") != "text":
             wanted = "{'type': 'text', 'text': ...} or {'type': 'image', 'image': ...} (audio and video are not read)"
             checks.refuse(f"a part of {name}", part, wanted)
-        texts.append(checks.text(f"the text of {name}", part.get("text")))
-        length += len(texts[-1])
+        pieces.append(checks.text(f"the text of {name}", part.get("text")))
         fields.update({key: value for key, value in part.items() if key not in ("type", "text") and value is not None})
-    return "".join(texts), checks.plain_data(name, fields), pictures
+    return Message.of("", pieces, part_fields=checks.plain_data(name, fields))
 
 
 def _read_message(name: str, given: object) -> Message:
@@ -134,9 +145,9 @@ def _read_message(name: str, given: object) -> Message:
     if not isinstance(given, Mapping):
         checks.refuse(name, given, "a dict with a role and content")
     role, content = checks.text(f"the role of {name}", given.get("role")), given.get("content")
-    part_fields, pictures = dict[str, Any](), list[tuple[int, Picture]]()
+    parts = _read_parts(name, content if isinstance(content, list | tuple) else ())
     if isinstance(content, list | tuple):
-        content, part_fields, pictures = _read_parts(name, content)
+        content = parts.content
     elif content is None and (role in ("assistant", "tool") or given.get("tool_calls")):
         content = ""
     fields = checks.plain_data(name, {**given, "content": checks.text(f"the content of {name}", content)})
@@ -153,8 +164,8 @@ def _read_message(name: str, given: object) -> Message:
         _optional_text(name, fields, "name"),
         next(filter(None, thoughts), thoughts[0] if thoughts else None),
         {key: None if key in _TYPED_FIELDS else value for key, value in fields.items()},
-        part_fields,
-        pictures=tuple(pictures),
+        parts.part_fields,
+        pictures=parts.pictures,
     )
 
 

@@ -53,7 +53,7 @@ def small_files(files: list[str]) -> list[str]:
     return [name for name in files if name in wanted or (name.endswith(".index.json") and "/" not in name)]
 
 
-def _module_files(files: list[str]) -> list[str]:
+def module_files(files: list[str]) -> list[str]:
     """Lists the files of sentence-transformers' modules. Weights are taken in one format."""
     found = [name for name in files if names.MODULES in files and _MODULE_FILE.fullmatch(name)]
     return [
@@ -86,7 +86,7 @@ def _is_complete(snapshot: Path, files: list[str] | None, choice: str | None, we
         return False
     has_tokenizer = names.has_tokenizer(listed) or (layout is not None and layout.kind == "gguf")
     needed += layout.files if layout else []
-    needed += _module_files(listed) if layout and layout.kind == "transformers" else []
+    needed += module_files(listed) if layout and layout.kind == "transformers" else []
     return (files is not None or has_tokenizer) and all((snapshot / name).exists() for name in needed)
 
 
@@ -262,7 +262,7 @@ def fetch(
         if layout.kind == "transformers":
             vet(snapshot)
             names.check_not_only_tekken(repository, files)
-            return [*_module_files(files), *(name for name in names.PICTURE_CONFIGS if name in files), *layout.files]
+            return [*module_files(files), *(name for name in names.PICTURE_CONFIGS if name in files), *layout.files]
         if layout.kind == "gguf":
             _vet_headers(repository, snapshot, layout.files, vet_gguf)
         return layout.files

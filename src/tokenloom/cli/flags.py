@@ -64,6 +64,7 @@ def _template(text: str) -> str:
 MODEL = click.Argument(["source"], metavar="MODEL")
 JSON = click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
 SYSTEM = flag("--system", str, "TEXT", "A system message.")
+IMAGE = flag("--image", str, "FILE", "A picture for the model to read. It may be repeated.", multiple=True)
 ENCODING = flag("--encoding", check_encoding, "NAME", "Of the input text, such as windows-1252. Default: Unicode.")
 LOAD_FLAGS = [
     flag("--bits", int, "2|3|4|8", "Quantise while loading: smaller and faster, but less accurate."),

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tokenloom.cli.command import command
-from tokenloom.cli.flags import ENCODING, JSON, LOAD_FLAGS, MODEL, SYSTEM, given, load_from, switch
+from tokenloom.cli.flags import ENCODING, IMAGE, JSON, LOAD_FLAGS, MODEL, SYSTEM, given, load_from, switch
 from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES
 from tokenloom.cli.piped import read_document, read_prompt
 from tokenloom.cli.views import CANDIDATES, ProbabilityView, ReasoningView, TextView, describe_speed
 from tokenloom.errors import ArgumentError, GenerationError
+from tokenloom.inputs import checks
 from tokenloom.options import Prompt
 from tokenloom.system.terminal import note, write_json
 
@@ -37,6 +38,7 @@ def _show(stream: Iterable["Piece"], view: TextView) -> "Completion":
     click.Argument(["prompt"], required=False),
     switch("--raw", "Continue the text, without the chat template."),
     SYSTEM,
+    IMAGE,
     ENCODING,
     SHOW_PROBABILITIES,
     JSON,
@@ -50,6 +52,7 @@ def generate(prompt: str | None, raw: bool | None, system: str | None, as_json: 
     tokenloom generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --bits 8
     cat warranty.md | tokenloom generate MODEL "How long is the warranty?"
     """
+    from tokenloom.inputs.pictures import checked_file
     from tokenloom.loading.sources import is_local
     from tokenloom.model import pipeline_of
     from tokenloom.pipeline.cuts import describe_cut, is_broken_off
@@ -63,14 +66,19 @@ def generate(prompt: str | None, raw: bool | None, system: str | None, as_json: 
         options.setdefault("parse_special_tokens", False)
     if not text:
         raise ArgumentError("The prompt is empty. Give it after the model, or on standard input")
+    pictures = [{"type": "image", "image": checked_file(checks.path("image", name))} for name in values["image"]]
     with load_from(values) as model:
+        pipeline_of(model).abilities.check_generates()
         request: Prompt = text
         if model.info.has_chat_template and not raw:
             opening = [] if system is None else [{"role": "system", "content": system}]
-            request = [*opening, {"role": "user", "content": text}]
-        elif system is not None or values["template_args"] or values["chat_template"]:
+            content: Any = [*pictures, {"type": "text", "text": text}] if pictures else text
+            request = [*opening, {"role": "user", "content": content}]
+        elif system is not None or pictures or values["template_args"] or values["chat_template"]:
             reason = "--raw leaves it out" if raw else "this model has none"
-            raise ArgumentError(f"--system, --template-args and --chat-template need the chat template, and {reason}")
+            raise ArgumentError(
+                f"--system, --image, --template-args and --chat-template need the chat template, and {reason}"
+            )
         options = pipeline_of(model).options.interactive_defaults | options
         if show_probabilities := values["show_probabilities"]:
             options.setdefault("logprobs", CANDIDATES)

@@ -16,7 +16,7 @@ from tokenloom.system.terminal import note, report
 
 # Each is in the module of its name. Tab and --help import those, so they put off their own slow imports.
 NAMES = (
-    *("batch", "bench", "cache", "chat", "generate", "info"),
+    *("batch", "bench", "cache", "chat", "embed", "generate", "info"),
     *("list", "perplexity", "pull", "quantize", "remove", "serve"),
 )
 

@@ -17,6 +17,7 @@ class Inset:
     key: bytes
     compute: Callable[[str | None], Sequence[memoryview]]  # for a tenant
     columns: int = 0  # of its tokens, if their positions lie on a grid
+    held_bytes: int = 0  # of the picture, counted with its first tile
     _rows: Sequence[memoryview] | None = None  # kept between the steps that share them
 
     def in_step(self, end: int, tenant: str | None) -> InsetRows:

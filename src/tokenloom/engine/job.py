@@ -74,7 +74,7 @@ class Job(ABC):
 
     @property
     def cache_key(self) -> "array[int]":
-        """What the prefix cache matches: the tokens, but the insets' stand for their content and the first for the scope."""
+        """What the prefix cache matches: the tokens, with entries that stand for the insets and for the scope."""
         if (key := self._cache_key) is None:
             is_scoped = self.cache_scope != (LOCAL, None)
             key = self.tokens[: self.end] if is_scoped or self.insets else self.tokens

@@ -6,7 +6,7 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -79,6 +79,12 @@ class Picture:
     def __init__(self, name: str, content: "bytes | Image") -> None:
         self.name, self._content = name, content
 
+    @property
+    def held_bytes(self) -> int:
+        return (
+            len(self._content) if isinstance(self._content, bytes) else 4 * self._content.width * self._content.height
+        )
+
     @cached_property
     def digest(self) -> bytes:
         content = self._content
@@ -116,11 +122,15 @@ def read_file(path: Path) -> bytes:
     return data
 
 
-def data_url(data: bytes) -> str:
-    return f"data:;base64,{base64.b64encode(data).decode()}"
+def checked_file(path: Path) -> str:
+    """Returns a file as a data URL, once it is known to be a sound picture."""
+    import mimetypes
+
+    Picture(f"The picture {literal(str(path))}", data := read_file(path)).decoded()
+    return f"data:{mimetypes.guess_type(path)[0] or ''};base64,{base64.b64encode(data).decode()}"
 
 
-def _from_text(name: str, text: str) -> bytes:
+def from_data_url(name: str, text: str) -> bytes:
     if not (header := _DATA_URL.match(text)):
         raise ArgumentError(
             f"{name} must be a data URL, such as data:image/png;base64,..., not {literal(repr(text[:60]))}. Tokenloom "
@@ -138,13 +148,15 @@ def _source(part: Mapping[str, Any]) -> object:
     if isinstance(part.get("base64"), str):
         return f"data:;base64,{part['base64']}"
     source = next((part[key] for key in _SOURCES if part.get(key) is not None), None)
-    return source.get("url") if isinstance(source, Mapping) else source
+    if isinstance(source, Mapping):  # OpenAI's, or the `datasets` library's
+        return source.get("url") or source.get("bytes") or source.get("path")
+    return source
 
 
 def read_picture(name: str, part: Mapping[str, Any]) -> Picture:
     """Reads a message's part, in OpenAI's form or Transformers'. A string is never a path here: see `with_paths`."""
     if isinstance(source := _source(part), str):
-        return Picture(name, _from_text(name, source))
+        return Picture(name, from_data_url(name, source))
     if isinstance(source, os.PathLike):
         path = checks.path(name, source)
         return Picture(f"The picture {literal(str(path))}", read_file(path))
@@ -166,14 +178,17 @@ def named_path(part: object, folder: Path = Path()) -> Path | None:
     return folder / os.path.expanduser(unquote(source[7:]) if source.startswith("file://") else source)
 
 
-def with_paths(prompt: Any, folder: Path = Path()) -> Any:
-    """Lets the messages of a caller on this machine name files. The server never calls this."""
+def with_paths(prompt: Any, folder: Path = Path(), read: Callable[[Path], object] = Path) -> Any:
+    """Lets the messages of a caller on this machine name files, which it may `read`. The server never calls this."""
 
     def opened(message: object) -> object:
         if not isinstance(message, Mapping) or not isinstance(parts := message.get("content"), list | tuple):
             return message
         paths = [(part, named_path(part, folder)) for part in parts]
-        return {**message, "content": [{"type": "image", "image": path} if path else part for part, path in paths]}
+        return {
+            **message,
+            "content": [{"type": "image", "image": read(path)} if path else part for part, path in paths],
+        }
 
     is_chat = isinstance(prompt, list | tuple) and any(isinstance(m, Mapping) for m in prompt[:1])
     return list(map(opened, prompt)) if is_chat else prompt

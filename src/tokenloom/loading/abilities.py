@@ -75,6 +75,18 @@ def _pooling(
     return Pooling(settings, encoder, width, model.needs_whole_texts, answers)
 
 
+def capabilities_of(checkpoint: Checkpoint, assembly: Assembly, files: ResolvedSource) -> tuple[str, ...]:
+    """Names what a model can do, without its tokenizer."""
+    pooling = checkpoint.pooling
+    can = {
+        "completion": assembly.config.model.head is not None,
+        "embedding": pooling and not pooling.scores,
+        "rerank": pooling.scores if pooling else _is_named_a_reranker(checkpoint, assembly, files),
+        "vision": TowerSource(assembly.options.source, files, checkpoint.config.get("model_type")).exists,
+    }
+    return tuple(name for name, is_so in can.items() if is_so)
+
+
 def abilities_of(
     checkpoint: Checkpoint, assembly: Assembly, files: ResolvedSource, codec: Codec, limit: int
 ) -> Abilities:
@@ -88,7 +100,6 @@ def abilities_of(
         generates=model.head is not None,
         pooling=_pooling(checkpoint, assembly, files, codec, limit),
         vision=vision_for(tower, assembly.config),
-        has_tower=tower.exists,
         pictures_are_blocks=any(each.lookahead == "picture" for each in model.attentions),
         ports=[*[inner] * len(model.layers), final],
     )

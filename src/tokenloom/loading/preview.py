@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from tokenloom.backends.cpu.runtime import Runtime
+from tokenloom.loading.abilities import capabilities_of
+from tokenloom.loading.assembly import Assembly
 from tokenloom.loading.loader import assemble
 from tokenloom.loading.options import LoadOptions
 from tokenloom.loading.routing import read_source
@@ -19,6 +21,7 @@ class Preview:
     parameters: int
     bits: int
     context_length: int
+    capabilities: tuple[str, ...]
 
 
 def preview(options: LoadOptions, runtime: Runtime) -> Preview:
@@ -36,4 +39,7 @@ def preview(options: LoadOptions, runtime: Runtime) -> Preview:
         parameters=assembly.parameters,
         bits=assembly.bits,
         context_length=assembly.context_length,
+        capabilities=capabilities_of(checkpoint, assembly, files)
+        if isinstance(assembly, Assembly)
+        else ("completion",),
     )

@@ -18,7 +18,10 @@ from tokenloom.models.own_code import is_stock, named_class
 from tokenloom.models.pooling import with_pooler
 from tokenloom.models.support import NotNativeError
 
-TOWERS = r"^(model\.)?(visual|vision_(tower|embedder|model)|connector|audio_tower|multi_modal_projector|embed_(vision|audio))\."
+TOWERS = (
+    r"^(model\.)?(visual|vision_(tower|embedder|model)|connector|audio_tower|multi_modal_projector"
+    r"|embed_(vision|audio))\."
+)
 
 
 def _search(name: str = "") -> Iterator[type[Family]]:

@@ -146,7 +146,8 @@ class Attention:
     growth: QueryGrowth | None = None
     latent: Latent | None = None
     indexer: Indexer | None = None
-    # An encoder's token sees the rest of its "text", with any window on both sides. Gemma's see the rest of a "picture".
+    # An encoder's tokens see the rest of their "text", with any window on both sides. Gemma's see
+    # the rest of a "picture".
     lookahead: Literal["text", "picture"] | None = None
     distance_bias: DistanceBias | None = None
 

@@ -27,14 +27,18 @@ def gguf_encoder(metadata: Metadata) -> ConfigFields:
         "num_hidden_layers": metadata.layers(),
         "num_attention_heads": metadata.count("attention.head_count"),
         "max_position_embeddings": metadata.count("context_length"),
-        "layer_norm_eps": metadata.number("attention.layer_norm_epsilon"),
+        "layer_norm_eps": metadata.number("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"),
     }
 
 
 class BertLike(Family):
     """A subclass renames tensors in `tensor_names` and `layer_names`, whether or not it has GGUF files."""
 
-    implemented: ClassVar[Mapping[str, tuple[object, ...]]] = {"is_decoder": (False,), "add_cross_attention": (False,), "position_embedding_type": ("absolute",)}
+    implemented: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        "is_decoder": (False,),
+        "add_cross_attention": (False,),
+        "position_embedding_type": ("absolute",),
+    }
     defaults = {"max_position_embeddings": 512, "layer_norm_eps": 1e-12}
     root_name = "bert."
     layer_prefix = "encoder.layer"

@@ -79,7 +79,7 @@ class StepOps(Ops[X], Protocol[X]):
     """What a back end that runs steps provides besides."""
 
     def port(self, x: X, index: int) -> X:
-        """Lets a picture's rows in, and hidden states out. Port 0 follows the embedding, and the last the final norm."""
+        """Lets a picture's rows in, and hidden states out. Port 0 follows the embedding, the last the final norm."""
 
 
 def _linear(ops: Ops[X], x: X, parts: Sequence[Linear], activation: str = "none", residual: X | None = None) -> X:

@@ -14,8 +14,7 @@ WRONG_TASK = "wrong_task"
 class Abilities:
     generates: bool = True
     pooling: Pooling | None = None
-    vision: Vision | None = None
-    has_tower: bool = False  # or else `vision` only says why not
+    vision: Vision | None = None  # it says why, if the model has no tower
     pictures_are_blocks: bool = False  # a picture's tokens see one another
     ports: Sequence[Port] = ()
 

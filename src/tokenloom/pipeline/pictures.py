@@ -1,4 +1,4 @@
-"""Turns a prompt's pictures into tokens, and into insets whose rows the vision tower computes when a step needs them."""
+"""Turns a prompt's pictures into tokens, and into insets whose rows the tower computes when a step needs them."""
 
 import hashlib
 import threading
@@ -52,7 +52,8 @@ class Vision:
 
     def inset(self, picture: Picture, tile: int, span: range, columns: int) -> Inset:
         key = hashlib.sha256(self.opened.identity + picture.digest + str(tile).encode()).digest()
-        return Inset(span, key, partial(self._rows, picture, tile, key), columns * self.opened.reader.on_grid)
+        compute, held = partial(self._rows, picture, tile, key), 0 if tile else picture.held_bytes
+        return Inset(span, key, compute, columns * self.opened.reader.on_grid, held)
 
     def _rows(self, picture: Picture, tile: int, key: bytes, tenant: str | None) -> Sequence[memoryview]:
         rows = self._kept.pop((tenant, key), None) or self._compute(picture, tile)

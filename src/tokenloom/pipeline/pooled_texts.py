@@ -85,27 +85,27 @@ class PooledEncoder:
         shared = min(len(self._before) + len(self._ids(prompt)[0]), len(whole) - 1) if prompt else 0
         return PooledText(whole, shared, None if self._settings.pools_prompt else shared)
 
-    def pair(self, name: str, query: str, document: object, truncate: bool) -> PooledText:
+    def pair(self, name: str, query: str, document: object, truncate: bool, most: int | None) -> PooledText:
         what, document = f"{name} and the query have", checks.text(name, document)
         if self._judge:
-            return self._judged(what, query, document, truncate)
+            return self._judged(what, query, document, truncate, most)
         (first, whole_first), (second, whole_second) = (
             self._ids(self._settings.default_prompt + query),
             self._ids(document),
         )
         added = len(self._before) + len(self._between) + len(self._after)
         room = self._room(what, len(first) + len(second), whole_first and whole_second, added, truncate)
-        kept = _longest_first(len(first), len(second), room)
+        kept = _longest_first(len(first), len(second[:most]), room)
         start = [*self._before, *first[: kept[0]], *self._between]
         ids = array("i", [*start, *second[: kept[1]], *self._after])
         return PooledText(ids, second_segment=len(start) if self._segments else None)
 
-    def _judged(self, what: str, query: str, document: str, truncate: bool) -> PooledText:
+    def _judged(self, what: str, query: str, document: str, truncate: bool, most: int | None) -> PooledText:
         """Only the document is ever cut."""
         assert self._judge
         before, between, after = self._judge
         start, quoted = before + query + between, range(len(before), 2**62)
         (shared, _), (ids, is_whole) = self._ids(start, quoted), self._ids(start + document, quoted)
         end = self._codec.encode(after, self._vocab_size, add_bos=False)
-        room = len(shared) + self._room(what, len(ids) - len(shared), is_whole, len(shared) + len(end), truncate)
-        return PooledText(array("i", ids[:room] + end), len(shared))
+        room = self._room(what, len(ids) - len(shared), is_whole, len(shared) + len(end), truncate)
+        return PooledText(array("i", ids[: len(shared) + min(room, most or room)] + end), len(shared))

@@ -108,27 +108,24 @@ class Pooling:
     answers: tuple[int, ...]  # the entries of that row which make a score
     adapter: int | None = None
 
-    def dimensions(self, asked: object) -> int:
-        if asked is None:
-            return min(self.settings.dimensions or self.width, self.width)
-        return checks.integer("dimensions", asked, 1, self.width)
-
     def embedding(
         self, texts: object, kind: object, dimensions: object, truncate: object, normalise: bool = False
     ) -> PooledRequest:
-        prompt, cuts, width = (
-            self.encoder.prompt(kind),
-            checks.boolean("truncate", truncate),
-            self.dimensions(dimensions),
-        )
-        read = [self.encoder.text(f"Text {at}", text, prompt, cuts) for at, text in enumerate(_texts("texts", texts))]
-        return self._request(read, width, partial(_vector, width, normalise or self.settings.normalise))
+        prompt, cuts = self.encoder.prompt(kind), checks.boolean("truncate", truncate)
+        read = (self.encoder.text(f"Text {at}", text, prompt, cuts) for at, text in enumerate(_texts("texts", texts)))
+        return self.vectors(read, dimensions, normalise)
 
-    def reranking(self, query: object, documents: object, truncate: object, sigmoid: bool = False) -> PooledRequest:
+    def vectors(self, texts: Iterable[PooledText], dimensions: object, normalise: bool = False) -> PooledRequest:
+        usual = min(self.settings.dimensions or self.width, self.width)
+        width = usual if dimensions is None else checks.integer("dimensions", dimensions, 1, self.width)
+        return self._request(list(texts), width, partial(_vector, width, normalise or self.settings.normalise))
+
+    def reranking(self, query: object, documents: object, truncate: object, most: int | None = None) -> PooledRequest:
+        """With `truncate`, `most` may cut each document to fewer tokens than would fit."""
         text, cuts = checks.text("query", query), checks.boolean("truncate", truncate)
         listed = enumerate(_texts("documents", documents))
-        read = [self.encoder.pair(f"Document {at}", text, document, cuts) for at, document in listed]
-        return self._request(read, 1, partial(_score, self.answers, sigmoid or self.settings.sigmoid))
+        read = [self.encoder.pair(f"Document {at}", text, document, cuts, most) for at, document in listed]
+        return self._request(read, 1, partial(_score, self.answers, self.settings.sigmoid))
 
     def _request(
         self, texts: list[PooledText], width: int, finish: Callable[[Sequence[float]], "array[float]"]

@@ -30,20 +30,20 @@ def check_content_type(api: Api, headers: Mapping[str, str]) -> None:
         raise ApiError(415, "The body must be JSON. Send the header Content-Type: application/json")
 
 
-async def read_body(request: Request, seconds: float) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)))
+async def read_body(request: Request, seconds: float, limit: int) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)), limit)
     body = bytearray()
     try:
         async with asyncio.timeout(seconds):
             async for chunk in request.stream():
                 body += chunk
-                _check_size(len(body))
+                _check_size(len(body), limit)
     except TimeoutError:
         message = f"The body did not arrive within {seconds:g} seconds (--client-timeout)"
         raise ApiError(408, message, headers={"Connection": "close"}) from None
     return bytes(body)
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes")
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(413, f"The body is over the limit of {limit:,} bytes")

@@ -8,6 +8,7 @@ from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
 
 MAX_BODY_BYTES = 4 * 2**20
+MAX_PICTURE_BODY_BYTES = 32 * 2**20  # if any of the models reads pictures
 
 
 def is_loopback(host: str) -> bool:

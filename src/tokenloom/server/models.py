@@ -23,7 +23,7 @@ from tokenloom.loading.loader import load_pipeline
 from tokenloom.loading.options import LoadOptions
 from tokenloom.loading.preview import Preview, preview
 from tokenloom.model import Model, pipeline_of
-from tokenloom.server.config import ServerConfig
+from tokenloom.server.config import MAX_BODY_BYTES, MAX_PICTURE_BODY_BYTES, ServerConfig
 from tokenloom.server.naming import name_key
 from tokenloom.system import host
 from tokenloom.text.codec import Codec
@@ -72,6 +72,7 @@ class _Slot:
             bits=known.bits,
             context_length=loaded.info.usable_context_length if loaded else known.context_length,
             read_codec=lambda: loaded.codec if loaded else self._own_codec,
+            capabilities=known.capabilities,
             parent=self.name if adapter else None,
             loaded=loaded,
         )
@@ -116,6 +117,11 @@ class ServedModels:
     def close(self) -> None:
         for model in self._loaded():
             model.close()
+
+    @property
+    def body_limit(self) -> int:
+        reads_pictures = any(slot.preview and "vision" in slot.preview.capabilities for slot in self._slots)
+        return MAX_PICTURE_BODY_BYTES if reads_pictures else MAX_BODY_BYTES
 
     def engines(self) -> list[Engine]:
         return [pipeline_of(model).engine for model in self._loaded()]

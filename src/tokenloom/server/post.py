@@ -13,10 +13,11 @@ from starlette.types import Receive, Scope, Send
 
 from tokenloom.api.errors import ApiError, as_api_error
 from tokenloom.api.fields import Fields
-from tokenloom.api.interface import Api, Caller, PostEndpoint, Reply, ServedModel
+from tokenloom.api.interface import Api, Caller, PooledReply, PostEndpoint, Reply, ServedModel
 from tokenloom.inputs import checks
 from tokenloom.inputs.strict_json import parse_json
 from tokenloom.pipeline.awaiting import PieceReader, finish
+from tokenloom.results import Usage
 from tokenloom.server.bodies import check_content_type, error_response, json_response, read_body
 from tokenloom.server.config import ServerConfig
 from tokenloom.server.metrics import Metrics
@@ -93,7 +94,7 @@ class PostResponse(Response):
             message = f"The server has {config.max_requests} requests open, which is its --max-requests. Try again"
             raise ApiError(429, message, code="rate_limit_exceeded", headers={"Retry-After": "1"})
         check_content_type(self._api, request.headers)
-        body = await read_body(request, config.client_timeout)
+        body = await read_body(request, config.client_timeout, self._service.models.body_limit)
         try:
             async with asyncio.timeout(None) as connected:
                 watcher = asyncio.create_task(_expire_on_hang_up(request.receive, connected))
@@ -118,7 +119,19 @@ class PostResponse(Response):
             return json_response(answer)
         async with service.models.serving(fields.get("model", checks.text), tenant) as served:
             reply = await service.in_thread(lambda: _prepare(endpoint, served, fields))
+            if isinstance(reply, PooledReply):
+                return await self._pool(served, reply)
             return await self._generate(reply) if isinstance(reply, Reply) else reply
+
+    async def _pool(self, served: ServedModel, reply: PooledReply) -> Response:
+        results = []
+        for jobs in reply.request.rounds():
+            for job in jobs:
+                job.tenant = served.tenant
+            await finish(served.pipeline, jobs)
+            results += [job.result for job in jobs]
+        self._service.metrics.record(Usage(reply.request.tokens, 0, 0), ())
+        return await self._service.in_thread(lambda: json_response(reply.render(results)))
 
     async def _generate(self, reply: Reply) -> Response | str:
         service, pipeline = self._service, reply.served.pipeline
@@ -158,11 +171,11 @@ def _read_fields(body: bytes) -> Fields:
     return Fields(parse_json(body, "The body"))
 
 
-def _prepare(endpoint: PostEndpoint, served: ServedModel, fields: Fields) -> Reply | Response:
+def _prepare(endpoint: PostEndpoint, served: ServedModel, fields: Fields) -> Reply | PooledReply | Response:
     adapter = fields.get("adapter_name")  # its template and tokenizer serve the whole request
     reply = endpoint(replace(served, adapter_name=adapter) if adapter else served, fields)
     if not isinstance(reply, Reply):
-        return json_response(reply)
+        return reply if isinstance(reply, PooledReply) else json_response(reply)
     for job in (*reply.jobs, *reply.scores):
         job.tenant = served.tenant
     return reply

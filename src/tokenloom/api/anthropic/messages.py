@@ -6,14 +6,16 @@ from itertools import groupby
 
 from tokenloom.api.anthropic.signatures import omitted_thinking
 from tokenloom.api.fields import Fields
+from tokenloom.api.pictures import a_data_url, base64_picture
 from tokenloom.api.tool_objects import read_call
 from tokenloom.chat.conversation import Message
 from tokenloom.inputs import checks
+from tokenloom.inputs.pictures import Picture
 
 _TEXTS = ("text", "document", "search_result")
 _KINDS = {
     "system": ("text",),
-    "user": (*_TEXTS, "tool_result"),
+    "user": (*_TEXTS, "image", "tool_result"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
 }
 # Claude Code starts its system prompt with this label. It differs in each request, so no prefix would ever be reused.
@@ -30,8 +32,8 @@ def read_messages(fields: Fields, listed: Sequence[Fields]) -> list[Message]:
             messages.append(_assistant_turn(blocks))
             continue
         results = [_tool_result(block) for block in blocks if block.get("type") == "tool_result"]
-        text = _joined(_text(block) for block in blocks if block.get("type") != "tool_result")
-        messages += [*results, Message(role, text)] if text or not results else results
+        said = Message.of(role, _pieces(block for block in blocks if block.get("type") != "tool_result"))
+        messages += [*results, said] if said.content or said.pictures or not results else results
     return messages if listed and messages else fields.refuse("messages", "is empty or missing")
 
 
@@ -50,13 +52,11 @@ def _shown(listed: Sequence[Fields]) -> list[Fields]:
 
 
 def _blocks(holder: Fields, name: str, kinds: tuple[str, ...]) -> list[Fields]:
-    """Reads content that is a string or a list of blocks. Pictures, and other kinds than `kinds`, are refused."""
+    """Reads content that is a string or a list of blocks. Other kinds than `kinds` are refused."""
     if not isinstance(holder.get(name), list):
         return [Fields({"type": "text", "text": holder.get(name, checks.text) or ""})]
     blocks = holder.each(name)
     for block in blocks:
-        if block.get("type") == "image":
-            block.refuse("type", "is 'image', and pictures are not supported. Send text", "unsupported_value")
         block.kind(kinds)
         block.labels("cache_control", "citations", "parsed_output", "caller", "toolset_name")
     return blocks
@@ -72,6 +72,24 @@ def _joined(texts: Iterable[str]) -> str:
     for text in filter(None, texts):
         parts += ["\n\n", text] if parts and not (parts[-1][-1].isspace() or text[0].isspace()) else [text]
     return "".join(parts)
+
+
+def _pieces(blocks: Iterable[Fields]) -> list[str | Picture]:
+    pieces: list[str | Picture] = []
+    for are_pictures, run in groupby(blocks, lambda block: block.get("type") == "image"):
+        alike = list(run)
+        pieces += map(_picture, alike) if are_pictures else [_joined(map(_text, alike))]
+    return pieces
+
+
+def _picture(block: Fields) -> Picture:
+    source = block.inner("source")
+    source.labels("media_type")
+    return (
+        source.need("data", base64_picture)
+        if source.kind(("base64", "url")) == "base64"
+        else source.need("url", a_data_url)
+    )
 
 
 def _text(block: Fields) -> str:
@@ -97,12 +115,14 @@ def _document_body(source: Fields) -> str:
 
 
 def _tool_result(block: Fields) -> Message:
-    text = _joined(_texts(block, "content", (*_TEXTS, "tool_reference")))
+    pieces = _pieces(_blocks(block, "content", (*_TEXTS, "image", "tool_reference")))
     status = block.get("status", checks.one_of, ("completed", "failed"))
     # No chat template has a place for the flag.
-    if (block.flag("is_error") or status == "failed") and not text.lower().startswith("error"):
-        text = f"Error: {text}"
-    return Message("tool", text, call_id=block.need("tool_use_id", checks.text))
+    if (block.flag("is_error") or status == "failed") and not Message.of("", pieces).content.lower().startswith(
+        "error"
+    ):
+        pieces.insert(0, "Error: ")
+    return Message.of("tool", pieces, call_id=block.need("tool_use_id", checks.text))
 
 
 def _assistant_turn(blocks: Sequence[Fields]) -> Message:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenloom.api.fields import Fields, an_object
 from tokenloom.api.interface import ServedModel
-from tokenloom.api.ollama.reply import LinesReply, read_options, refuse_pictures
+from tokenloom.api.ollama.reply import LinesReply, read_options, read_pictures
 from tokenloom.api.tool_objects import arguments_of, function_tool, read_call
 from tokenloom.chat.conversation import Call, Message
 from tokenloom.inputs import checks
@@ -22,14 +22,13 @@ def _read_call(call: Fields) -> Call:
 
 
 def _read_message(message: Fields) -> Message:
-    refuse_pictures(message)
     role, calls = message.need("role", checks.text).lower(), tuple(map(_read_call, message.each("tool_calls")))
     if calls and role != "assistant":
         message.refuse("tool_calls", "can only be in an assistant's message")
-    return Message(
+    return Message.of(
         role,
-        message.get("content", checks.text) or "",
-        calls,
+        [*read_pictures(message), message.get("content", checks.text) or ""],
+        calls=calls,
         call_id=message.get("tool_call_id", checks.text) or None,
         name=message.any_of(("tool_name", "name"), checks.text) or None,
         reasoning=message.get("thinking", checks.text) or None,
@@ -73,6 +72,7 @@ class ChatReply(LinesReply):
         messages, options = _read_messages(fields), read_options(fields, served.pipeline.codec)
         options |= {"split_reasoning": True, "tools": [*map(_read_tool, fields.each("tools"))] or None}
         fields.unsupported("system", "", why="it goes in messages")
+        fields.unsupported("images", [], why="they go in a message")
         fields.finish()
         self.jobs = served.prepare(messages, options, self.stream)
 

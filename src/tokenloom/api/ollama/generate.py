@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenloom.api.fields import Fields
 from tokenloom.api.interface import ServedModel
-from tokenloom.api.ollama.reply import LinesReply, read_options, refuse_pictures
+from tokenloom.api.ollama.reply import LinesReply, read_options, read_pictures
 from tokenloom.chat.conversation import Message
 from tokenloom.engine.prefixes import common_length
 from tokenloom.inputs import checks
@@ -71,13 +71,16 @@ class GenerateReply(LinesReply):
         text, system, suffix = (fields.get(name, checks.text) or "" for name in ("prompt", "system", "suffix"))
         context = fields.get("context", checks.token_ids, pipeline.info.vocab_size) or []
         self._has_context = not (_read_rawness(fields) or suffix)
-        refuse_pictures(fields)
+        pictures = read_pictures(fields)
         fields.finish()
         is_chat = self._has_context and pipeline.info.has_chat_template
         if context and not self._has_context:
             fields.refuse("context", "cannot be used with raw or suffix")
         if system and not is_chat:
             fields.refuse("system", "needs a chat template, and cannot be used with raw or suffix")
+        if pictures and (context or not is_chat):
+            fields.refuse("images", "needs a chat template, and cannot be used with raw, suffix or context")
+        self._has_context &= not pictures  # its ids would not hold them
 
         prompt: object = text
         variables = options.pop("template_args")
@@ -88,7 +91,7 @@ class GenerateReply(LinesReply):
                 text = f"{system}\n\n{text}"
             prompt = context + _next_turn(pipeline, text, variables)
         elif is_chat:
-            prompt = [*[Message("system", system)] * bool(system), Message("user", text)]
+            prompt = [*[Message("system", system)] * bool(system), Message.of("user", [*pictures, text])]
             options["template_args"] = variables
         elif context:
             info = pipeline.info

@@ -58,15 +58,16 @@ def list_loaded(caller: Caller) -> dict[str, Any]:
     }
 
 
-def _capabilities(codec: Codec) -> list[str]:
+def _capabilities(card: ModelCard, codec: Codec) -> list[str]:
+    if "completion" not in card.capabilities:
+        return list(card.capabilities)
     template = codec.template or ""
     has = {
-        "completion": True,
         "tools": bool(codec.tool_template),  # where a template has no place for them, they are written as text
         "insert": can_infill(codec),
         "thinking": any(marker in template for marker in (*THINKING_MARKERS, "<|channel|>")),
     }
-    return [name for name, is_so in has.items() if is_so]
+    return [*card.capabilities, *(name for name, is_so in has.items() if is_so)]
 
 
 def show(caller: Caller, fields: Fields) -> dict[str, Any]:
@@ -85,6 +86,6 @@ def show(caller: Caller, fields: Fields) -> dict[str, Any]:
             "general.parameter_count": card.parameters,
             f"{card.family}.context_length": card.context_length,
         },
-        "capabilities": _capabilities(codec),
+        "capabilities": _capabilities(card, codec),
         "modified_at": _modified(card),
     }

@@ -10,9 +10,11 @@ from tokenloom.api.errors import ApiError
 from tokenloom.api.fields import Fields, an_object
 from tokenloom.api.interface import Reply, ServedModel, to_json
 from tokenloom.api.openai.logprobs import MAX_LOGPROBS, chat_entries
+from tokenloom.api.pictures import base64_pictures
 from tokenloom.api.sampling import constrain, read_sampling
 from tokenloom.api.thinking import EFFORTS, thinking_variables
 from tokenloom.inputs import checks
+from tokenloom.inputs.pictures import Picture
 from tokenloom.results import Completion, Piece, Token
 from tokenloom.text.codec import Codec
 
@@ -32,8 +34,8 @@ def envelope(name: str, content: dict[str, Any], done_reason: str | None = None)
     return {"model": name, "created_at": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"), **content, **ending}
 
 
-def refuse_pictures(holder: Fields) -> None:
-    holder.unsupported("images", [], why="pictures cannot be read")
+def read_pictures(holder: Fields) -> list[Picture]:
+    return holder.get("images", base64_pictures) or []
 
 
 def _whole_numbers(name: str, value: object) -> dict[str, Any]:

@@ -7,9 +7,10 @@ from typing import Any
 from tokenloom.api.fields import Fields
 from tokenloom.api.interface import Api, Caller, ServedModel
 from tokenloom.api.ollama.chat import ChatReply
+from tokenloom.api.ollama.embed import embed, embed_one
 from tokenloom.api.ollama.generate import GenerateReply
 from tokenloom.api.ollama.models import list_loaded, list_models, show
-from tokenloom.api.ollama.reply import LinesReply, envelope, error_body, read_options, refuse_pictures
+from tokenloom.api.ollama.reply import LinesReply, envelope, error_body, read_options
 from tokenloom.inputs import checks
 
 VERSION = "0.24.0"  # of the Ollama whose API this is. Clients compare it before they use a feature
@@ -21,8 +22,7 @@ _FIXED = "The server has only the models that were named when it started, and no
 
 
 def _is_empty(path: str, fields: Fields) -> bool:
-    refuse_pictures(fields)
-    return all(fields.get(name) in (None, "", []) for name in _INPUTS[path])
+    return all(fields.get(name) in (None, "", []) for name in (*_INPUTS[path], "images"))
 
 
 def _reply(path: str, served: ServedModel, fields: Fields) -> LinesReply | dict[str, Any]:
@@ -49,7 +49,7 @@ def _unload(path: str, caller: Caller, fields: Fields) -> dict[str, Any] | None:
 def ollama_api() -> Api:
     return Api(
         claims=lambda path, headers: path.startswith("/api/"),
-        posts={path: partial(_reply, path) for path in _REPLIES},
+        posts={path: partial(_reply, path) for path in _REPLIES} | {"/api/embed": embed, "/api/embeddings": embed_one},
         lookups={
             "GET /api/tags": list_models,
             "GET /api/ps": list_loaded,
@@ -61,7 +61,6 @@ def ollama_api() -> Api:
             "/api/push": _FIXED.format("upload one"),
             **dict.fromkeys(("/api/create", "/api/blobs/", "/api/copy"), _FIXED.format("add one")),
             "/api/delete": _FIXED.format("delete one"),
-            "/api/embed": "Embeddings are not supported",
         },
         error_body=error_body,
         any_content_type=True,

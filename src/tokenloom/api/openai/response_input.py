@@ -6,7 +6,7 @@ from dataclasses import replace
 from tokenloom.api.fields import Fields, a_list
 from tokenloom.api.openai import options as shared
 from tokenloom.api.openai.logprobs import MAX_LOGPROBS
-from tokenloom.api.openai.messages import LABELS, read_call, read_text
+from tokenloom.api.openai.messages import LABELS, read_call, read_content, read_text
 from tokenloom.api.openai.response_history import History
 from tokenloom.api.openai.response_items import unpacked_thinking
 from tokenloom.api.openai.response_store import ResponseStore
@@ -73,7 +73,7 @@ def _read_item(item: Fields) -> Message:
     if kind == "message":
         item.unsupported("tool_calls", [], why="a call is an item of its own")
         role = item.need("role", checks.one_of, ("system", "developer", "user", "assistant"))
-        return Message(role, read_text(item, "content"))
+        return Message.of(role, [read_text(item, "content")] if role == "assistant" else read_content(item, "content"))
     if kind == "reasoning":
         summary = read_text(item, "summary", ("summary_text", "text")) if item.get("summary") else ""
         thought = read_text(item, "content", ("reasoning_text", "text")) if item.get("content") else ""
@@ -84,7 +84,7 @@ def _read_item(item: Fields) -> Message:
     if kind in _CALLS:
         return Message("assistant", calls=(read_call(item, call_id, kind == "custom_tool_call"),))
     item.labels("name", "namespace")
-    return Message("tool", read_text(item, "output"), call_id=call_id)
+    return Message.of("tool", read_content(item, "output"), call_id=call_id)
 
 
 def _append(messages: list[Message], new: Message) -> None:

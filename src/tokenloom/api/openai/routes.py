@@ -7,6 +7,7 @@ from tokenloom.api.interface import Api, Caller, ModelCard
 from tokenloom.api.openai import response_history
 from tokenloom.api.openai.chat import ChatReply
 from tokenloom.api.openai.completions import CompletionReply
+from tokenloom.api.openai.embeddings import embeddings, rerank
 from tokenloom.api.openai.errors import error_body
 from tokenloom.api.openai.infill import InfillReply
 from tokenloom.api.openai.response_store import ResponseStores
@@ -25,7 +26,11 @@ def _describe_model(caller: Caller, name: str) -> dict[str, Any]:
 
 def _describe(card: ModelCard) -> dict[str, Any]:
     described = {"id": card.name, "object": "model", "created": card.modified, "owned_by": "tokenloom"}
-    described |= {"context_length": card.context_length, "loaded": card.loaded is not None}
+    described |= {
+        "context_length": card.context_length,
+        "loaded": card.loaded is not None,
+        "capabilities": list(card.capabilities),
+    }
     if card.loaded:
         described["has_chat_template"] = card.loaded.info.has_chat_template
         described["defaults"] = card.loaded.options.interactive_defaults
@@ -40,6 +45,8 @@ def openai_api() -> Api:
             "/v1/chat/completions": ChatReply,
             "/v1/completions": CompletionReply,
             "/v1/responses": partial(ResponseReply, stores),
+            "/v1/embeddings": embeddings,
+            **dict.fromkeys(("/v1/rerank", "/v2/rerank"), rerank),
             "/infill": InfillReply,
             "/tokenize": tokenize,
             "/detokenize": detokenize,
@@ -52,8 +59,7 @@ def openai_api() -> Api:
             "GET /v1/responses/{id}/input_items": partial(response_history.list_input_items, stores),
         },
         unsupported={
-            "/v1/embeddings": "Embeddings are not supported",
-            "/v1/images": "Images are not supported",
+            "/v1/images": "Pictures are read, but not made",
             "/v1/audio": "Audio is not supported",
             "/v1/conversations": "Conversations are not supported. Use previous_response_id",
         },

@@ -24,7 +24,7 @@ Floats = npt.NDArray[np.float32]
 
 
 class _TowerRecorder(Recorder):
-    """The last two MLPs' outputs and the projector stay floats: in SigLIP, up to a quarter of their inputs are outliers."""
+    """The last two MLPs' outputs and the projector stay floats: up to a quarter of SigLIP's inputs are outliers."""
 
     def __init__(self, tower: Tower, config: KernelConfig) -> None:
         super().__init__(config)

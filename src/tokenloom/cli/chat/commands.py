@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import click
 
 from tokenloom.cli.chat.entries import unfenced
-from tokenloom.cli.chat.history import ChatHistory
+from tokenloom.cli.chat.history import ChatHistory, text_of
 from tokenloom.cli.chat.saved import ChatFiles
 from tokenloom.cli.chat.session import ChatSession
 from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES
@@ -103,6 +103,7 @@ def _system(session: ChatSession, argument: str) -> None:
 
 def _reset(session: ChatSession, _: str) -> None:
     session.history, session.files = ChatHistory(session.history.system), ChatFiles()
+    session.attached = []
     note(f"Started a new chat{', with the same system message' if session.history.system else ''}.")
 
 
@@ -113,6 +114,15 @@ def _path(argument: str, otherwise: Path | None = None) -> Path:
     if not name or "\0" in name or "\n" in name:
         raise ArgumentError("Name a file, such as chat.json")
     return Path(os.path.expanduser(name))
+
+
+def _image(session: ChatSession, argument: str) -> None:
+    if not argument:
+        raise ArgumentError("Name a picture, as in /image photo.jpg")
+    path = _path(argument)
+    session.attach(path if os.path.lexists(path) else Path(str(path).replace("\\ ", " ")))  # as a dragged file is spelt
+    count = len(session.attached)
+    note(f"The next message will have {'this picture' if count == 1 else f'{count} pictures'}.")
 
 
 def _turns(history: ChatHistory) -> str:
@@ -130,7 +140,7 @@ def _load(session: ChatSession, argument: str) -> None:
     session.history = loaded = session.files.load(path)
     note(f"Loaded {_turns(loaded)}{' and a system message' if loaded.system else ''} from {path}.")
     for message in loaded.messages()[-2:]:
-        text = " ".join(message["content"][:1000].split())
+        text = " ".join(text_of(message)[:1000].split())
         note(f"  {message['role']}: {text[:60]}{'...' if text[60:] else ''}", DIM)
     if loaded.unanswered is not None:
         note("The last message has no reply. /retry asks for one.")
@@ -159,6 +169,7 @@ _COMMANDS = {
     "/retry": _Command(lambda session, _: session.retry(), "", "Get another reply to the last message"),
     "/reset": _Command(_reset, "", "Start again, with the same system message and options"),
     "/system": _Command(_system, "[TEXT]", "Show or set the system message"),
+    "/image": _Command(_image, "FILE", "Add a picture to the next message"),
     "/options": _Command(_options, "", "Show the options"),
     "/set": _Command(_set, "NAME VALUE", "Change one, as in /set temperature 0.5"),
     "/unset": _Command(_unset, "NAME", "Go back to its default. /unset system removes that message"),

@@ -1,9 +1,9 @@
 """A chat's messages so far, and the prompt that they make."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 PLAIN_STOPS = ("\nHuman:", "\nAssistant:")
 
@@ -11,26 +11,37 @@ PLAIN_STOPS = ("\nHuman:", "\nAssistant:")
 class Turn(NamedTuple):
     question: str
     answer: str
+    pictures: tuple[str, ...] = ()  # data URLs, which come before the question
+
+
+def _content(text: str, pictures: tuple[str, ...]) -> object:
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in pictures]
+    return [*parts, {"type": "text", "text": text}] if parts else text
+
+
+def text_of(message: Mapping[str, Any]) -> str:
+    return str(content if isinstance(content := message["content"], str) else content[-1]["text"])
 
 
 @dataclass(frozen=True)
 class ChatHistory:
     """A chat's messages. It is immutable, so that a command or reply that fails has changed nothing.
 
-    `unanswered` is a last message that got no reply. The model no longer sees the first `dropped` turns.
+    `unanswered` and `pictures` are a last message that got no reply. The model no longer sees `dropped` first turns.
     """
 
     system: str | None = None
     turns: list[Turn] = field(default_factory=list)
     unanswered: str | None = None
     dropped: int = 0
+    pictures: tuple[str, ...] = ()
 
-    def messages(self, first_turn: int = 0) -> list[dict[str, str]]:
-        said = [] if self.system is None else [("system", self.system)]
+    def messages(self, first_turn: int = 0) -> list[dict[str, Any]]:
+        said: list[tuple[str, object]] = [] if self.system is None else [("system", self.system)]
         for turn in self.turns[first_turn:]:
-            said += [("user", turn.question), ("assistant", turn.answer)]
+            said += [("user", _content(turn.question, turn.pictures)), ("assistant", turn.answer)]
         if self.unanswered is not None:
-            said.append(("user", self.unanswered))
+            said.append(("user", _content(self.unanswered, self.pictures)))
         return [{"role": role, "content": content} for role, content in said]
 
     def turns_to_drop(self, count: Callable[[list[dict[str, str]]], float], limit: int) -> int:

@@ -3,6 +3,7 @@
 import json
 import os
 import stat
+from dataclasses import replace
 from pathlib import Path
 
 from tokenloom.cli.chat.history import ChatHistory, Turn
@@ -13,14 +14,29 @@ from tokenloom.inputs.strict_json import parse_json
 from tokenloom.system.files import write_whole
 
 FORMAT = "tokenloom-chat"
-VERSION = 1
+VERSION = 2  # of a chat with pictures. One without is written as version 1, which earlier releases open
 MAX_BYTES = 64_000_000
 
 
 def dumps(history: ChatHistory, model: str) -> bytes:
     model = os.fsencode(model).decode(errors="replace")
-    stored = {"format": FORMAT, "version": VERSION, "model": model, "messages": history.messages()}
+    version = VERSION if history.pictures or any(turn.pictures for turn in history.turns) else 1
+    stored = {"format": FORMAT, "version": version, "model": model, "messages": history.messages()}
     return (json.dumps(stored, ensure_ascii=False, indent=2) + "\n").encode()
+
+
+def _with_pictures(name: str, content: object) -> tuple[str, tuple[str, ...]]:
+    match content:
+        case [*parts, {"type": "text", "text": text}]:
+            return checks.text(name, text), tuple(_picture(name, part) for part in parts)
+    return checks.text(name, content), ()
+
+
+def _picture(name: str, part: object) -> str:
+    match part:
+        case {"type": "image_url", "image_url": {"url": str(url)}} if url.startswith("data:"):
+            return url
+    checks.refuse(name, part, "pictures as data URLs, and then a text")
 
 
 def loads(data: bytes, path: Path) -> ChatHistory:
@@ -37,18 +53,24 @@ def loads(data: bytes, path: Path) -> ChatHistory:
     if not isinstance(messages, list):
         checks.refuse(f"The messages in {path}", messages, "a list")
 
-    system, said = None, list[str]()
+    system, said, pictures = None, list[str](), list[tuple[str, ...]]()
     for index, message in enumerate(messages):
         name = f"message {index + 1} in {path}"
         if not isinstance(message, dict):
             checks.refuse(name, message, "an object with a role and content")
-        content = checks.text(f"The content of {name}", message.get("content"))
+        content = message.get("content")
+        if version > 1 and message.get("role") == "user":
+            content, own = _with_pictures(f"The content of {name}", content)
+        else:
+            content, own = checks.text(f"The content of {name}", content), ()
         if index == 0 and message.get("role") == "system":
             system = content
         else:
             checks.one_of(f"The role of {name}", message.get("role"), ["assistant" if len(said) % 2 else "user"])
             said.append(content)
-    return ChatHistory(system, list(map(Turn, said[::2], said[1::2])), said[-1] if len(said) % 2 else None)
+            pictures.append(own)
+    history = ChatHistory(system, list(map(Turn, said[::2], said[1::2], pictures[::2])))
+    return replace(history, unanswered=said[-1], pictures=pictures[-1]) if len(said) % 2 else history
 
 
 class ChatFiles:

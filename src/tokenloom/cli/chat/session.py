@@ -7,12 +7,14 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
-from tokenloom.cli.chat.history import PLAIN_STOPS, ChatHistory, Turn, plain_prompt
+from tokenloom.cli.chat.history import PLAIN_STOPS, ChatHistory, Turn, plain_prompt, text_of
 from tokenloom.cli.chat.saved import ChatFiles
 from tokenloom.cli.views import CANDIDATES, ProbabilityView, ReasoningView, TextView, describe_speed
 from tokenloom.errors import ArgumentError
+from tokenloom.inputs.pictures import checked_file
 from tokenloom.model import Model, pipeline_of
 from tokenloom.options import Prompt
 from tokenloom.pipeline.cuts import describe_cut
@@ -33,7 +35,9 @@ class ChatSession:
         self.interactive = sys.stdin is not None and sys.stdin.isatty()
         self.history = ChatHistory()
         self.files = ChatFiles()
+        self.attached: list[str] = []  # pictures for the next message
         self._as_json = as_json
+        pipeline_of(model).abilities.check_generates()
         self._plain = not model.info.has_chat_template
         self._window = model.info.usable_context_length
         self._limiter = "context window" if self._window == model.info.context_length else "cache"
@@ -50,8 +54,14 @@ class ChatSession:
         self.options = options
         self.history = replace(self.history, system=system)
 
+    def attach(self, path: Path) -> None:
+        """Adds a picture to the next message, unless the model cannot take it."""
+        url = checked_file(path)
+        self._count(ChatHistory(unanswered="Hi", pictures=(url,)).messages())
+        self.attached.append(url)
+
     def ask(self, question: str) -> None:
-        self.history = replace(self.history, unanswered=question)
+        self.history, self.attached = replace(self.history, unanswered=question, pictures=tuple(self.attached)), []
         self._answer(self.history)
 
     def retry(self) -> None:
@@ -63,12 +73,16 @@ class ChatSession:
             raise ArgumentError("There is no message to retry yet")
         else:
             *turns, last = before.turns
-            self._answer(ChatHistory(before.system, turns, last.question, min(before.dropped, len(turns))))
+            self._answer(
+                ChatHistory(before.system, turns, last.question, min(before.dropped, len(turns)), last.pictures)
+            )
             fixed = "seed" in self.options or self._request(self.options)["temperature"] == 0
             if fixed and self.history.turns[-1] == last:
                 note("The same reply again. To vary it, /set another seed or a higher temperature.", YELLOW)
 
     def _prompt(self, messages: list[dict[str, str]]) -> Prompt:
+        if self._plain and not all(isinstance(message["content"], str) for message in messages):
+            raise ArgumentError("Pictures need a chat template, and this model has none")
         return plain_prompt(messages) if self._plain else messages
 
     def _request(self, options: dict[str, Any]) -> dict[str, Any]:
@@ -81,7 +95,7 @@ class ChatSession:
         return request
 
     def _count(self, messages: list[dict[str, str]]) -> float:
-        if sum(len(message["content"]) for message in messages) > MAX_TOKEN_CHARACTERS * self._window:
+        if sum(len(text_of(message)) for message in messages) > MAX_TOKEN_CHARACTERS * self._window:
             return math.inf
         request = self._request(self.options)
         names = "add_special_tokens", "parse_special_tokens", "template_args"
@@ -101,7 +115,7 @@ class ChatSession:
             with _keyboard_stops(stream) if self.interactive else contextlib.nullcontext():
                 text, completion, speed = self._show(stream)
                 if completion or text:
-                    turn = Turn(asked.unanswered, text.rstrip() if self._plain else text)
+                    turn = Turn(asked.unanswered, text.rstrip() if self._plain else text, asked.pictures)
                     self.history = ChatHistory(asked.system, [*asked.turns, turn], None, dropped)
         if not completion:
             note(f"Stopped after {speed}." if text else "Stopped before any reply. /retry asks again.", DIM)

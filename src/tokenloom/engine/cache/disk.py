@@ -36,7 +36,7 @@ class _Trail:
 
 
 class DiskCache:
-    """An entry is one page, window page or state. Its key covers the model, the job's scope, and every token and picture so far.
+    """An entry is one page, window page or state. Its key covers the model, the scope, and all input so far.
 
     A state is stored only at a page's end, under that page's index. `identity` stands for all else that bits depend on.
     """

@@ -92,7 +92,9 @@ class TowerReader:
             return levels
         stated = processor.with_defaults({"image_mean": [0.5] * 3, "image_std": [0.5] * 3})
         mean, deviation = stated.numbers("image_mean", 3), stated.numbers("image_std", 3, low=1e-6)
-        normalised: npt.NDArray[np.float32] = np.divide(levels - np.array(mean, np.float32), deviation, dtype=np.float32)
+        normalised: npt.NDArray[np.float32] = np.divide(
+            levels - np.array(mean, np.float32), deviation, dtype=np.float32
+        )
         return normalised
 
     def side(self, config: Config, name: str, default: int | None = None) -> int:

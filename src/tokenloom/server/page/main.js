@@ -84,7 +84,8 @@ const isBusy = () => byId("send").classList.contains("busy");
 
 async function connect() {
   if (model) return;
-  const listed = await api.listModels();
+  const listed = (await api.listModels()).filter(({ capabilities }) => capabilities.includes("completion"));
+  if (!listed.length) throw new Error("This server's models embed or rerank, and none can chat.");
   const named = new URLSearchParams(location.search).get("model");
   const chosen = listed.find(({ id }) => id === named) ?? listed.find(({ loaded }) => loaded) ?? listed[0];
   byId("model").title = chosen.id;
