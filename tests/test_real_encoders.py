@@ -35,7 +35,9 @@ def test_vectors(request, name):
     if name != MINILM:
         needs_full(request)
     expected = SentenceTransformer(name).encode(TEXTS)
-    np.testing.assert_allclose(tokenloom.load(name, precision="exact").embed(TEXTS, truncate=True), expected, atol=1e-4, rtol=0)
+    np.testing.assert_allclose(
+        tokenloom.load(name, precision="exact").embed(TEXTS, truncate=True), expected, atol=1e-4, rtol=0
+    )
     rounded = tokenloom.load(name, bits=8).embed(TEXTS, truncate=True)
     assert min((rounded * expected).sum(1) / np.linalg.norm(rounded, axis=1) / np.linalg.norm(expected, axis=1)) > 0.999
 
@@ -43,7 +45,9 @@ def test_vectors(request, name):
 def test_scores():
     query = "What carries the weft?"
     scores = tokenloom.load(RERANKER, precision="exact").rerank(query, TEXTS, truncate=True)
-    np.testing.assert_allclose(scores[:-1], CrossEncoder(RERANKER).predict([(query, each) for each in TEXTS[:-1]]), atol=1e-3)
+    np.testing.assert_allclose(
+        scores[:-1], CrossEncoder(RERANKER).predict([(query, each) for each in TEXTS[:-1]]), atol=1e-3
+    )
     assert scores.argmax() == 1
 
 
@@ -53,12 +57,18 @@ def test_smolvlm_reads_a_word():
     assert "WEAVER" in reply.text.upper()
 
 
-@pytest.mark.parametrize("picture", [written("LOOM", 480, 240), drawn(70, 301), drawn(1500, 200, 2), drawn(40, 37, 3)], ids=lambda each: str(each.size))
+@pytest.mark.parametrize(
+    "picture",
+    [written("LOOM", 480, 240), drawn(70, 301), drawn(1500, 200, 2), drawn(40, 37, 3)],
+    ids=lambda each: str(each.size),
+)
 def test_smolvlm_gives_transformers_greedy_text(request, picture):
     needs_full(request)
     chat, processor = asking(picture, "Describe this picture."), transformers.AutoProcessor.from_pretrained(SMOLVLM)
     reply = tokenloom.load(SMOLVLM, precision="exact").generate(chat, temperature=0, max_tokens=24)
-    inputs = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt")
+    inputs = processor.apply_chat_template(
+        chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
     theirs = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
     expected = theirs.generate(**inputs, do_sample=False, max_new_tokens=24)[0, inputs.input_ids.shape[1] :]
     assert (reply.usage.prompt_tokens, reply.token_ids) == (inputs.input_ids.shape[1], expected.tolist())

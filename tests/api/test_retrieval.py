@@ -18,7 +18,10 @@ PICTURE, LONG = drawn(90, 50), "a " * 500
 @pytest.fixture(scope="module")
 def folders(encoder_toy, picture_toy, toy):
     named = {"vectors": "bert", "plain": "bert-every-mode", "scores": "bert-reranker"}
-    return {name: encoder_toy(each) for name, each in named.items()} | {"sees": picture_toy("gemma3"), "text": toy("llama")}
+    return {name: encoder_toy(each) for name, each in named.items()} | {
+        "sees": picture_toy("gemma3"),
+        "text": toy("llama"),
+    }
 
 
 @pytest.fixture(scope="module")
@@ -54,28 +57,43 @@ def test_ollamas_embeddings_are_cut_and_normalised(folders, url):
     assert client.embed("plain", "").embeddings == []
     with pytest.raises(ollama.ResponseError, match="502 tokens, and the model's limit is 398"):
         client.embed("plain", LONG, truncate=False)
-    assert [client.show(name).capabilities[:2] for name in ("plain", "sees")] == [["embedding"], ["completion", "vision"]]
+    assert [client.show(name).capabilities[:2] for name in ("plain", "sees")] == [
+        ["embedding"],
+        ["completion", "vision"],
+    ]
 
 
 @pytest.mark.parametrize("path", ["/v1/rerank", "/v2/rerank"])
 def test_reranking(folders, url, path):
     model = tokenloom.load(folders["scores"])
-    scores, body = model.rerank("Who?", TEXTS), {"model": "scores", "query": "Who?", "top_n": 3, "return_documents": True}
+    scores, body = (
+        model.rerank("Who?", TEXTS),
+        {"model": "scores", "query": "Who?", "top_n": 3, "return_documents": True},
+    )
     results = send(url, path, body | {"documents": [{"text": TEXTS[0]}, *TEXTS[1:]]})[2]["results"]
     expected = [(at, scores[at], TEXTS[at]) for at in np.argsort(-scores)[:3]]
-    assert [(each["index"], np.float32(each["relevance_score"]), each["document"]["text"]) for each in results] == expected
+    assert [
+        (each["index"], np.float32(each["relevance_score"]), each["document"]["text"]) for each in results
+    ] == expected
     (cut,) = send(url, path, body | {"documents": [LONG], "max_tokens_per_doc": 5})[2]["results"]
     assert np.float32(cut["relevance_score"]) == model.rerank("Who?", ["a " * 5])[0]
 
 
 def test_every_api_gives_the_librarys_reply_about_a_picture(folders, url, client):
     expected = tokenloom.load(folders["sees"]).generate(asking(PICTURE, "What?"), temperature=0, max_tokens=8)
-    length, shared, text = expected.usage.prompt_tokens, {"model": "sees", "temperature": 0}, {"type": "text", "text": "What?"}
+    length, shared, text = (
+        expected.usage.prompt_tokens,
+        {"model": "sees", "temperature": 0},
+        {"type": "text", "text": "What?"},
+    )
 
     parts = [{"type": "image_url", "image_url": {"url": as_url(PICTURE), "detail": "high"}}, text]
     chat = client.chat.completions.create(messages=[{"role": "user", "content": parts}], max_tokens=8, **shared)
     assert (chat.choices[0].message.content, chat.usage.prompt_tokens) == (expected.text, length)
-    assert send(url, "/tokenize", {"model": "sees", "messages": [{"role": "user", "content": parts}]})[2]["count"] == length
+    assert (
+        send(url, "/tokenize", {"model": "sees", "messages": [{"role": "user", "content": parts}]})[2]["count"]
+        == length
+    )
 
     parts = [{"type": "input_image", "image_url": as_url(PICTURE), "detail": "auto"}, text | {"type": "input_text"}]
     response = client.responses.create(input=[{"role": "user", "content": parts}], max_output_tokens=8, **shared)
@@ -114,7 +132,9 @@ def test_the_server_opens_no_path_and_fetches_no_url(url, tmp_path):
             "/v1/messages": {"type": "image", "source": {"type": "url", "url": place}},
         }
         for route, part in bodies.items():
-            status, _, body = send(url, route, {"model": "sees", "max_tokens": 1, "messages": [{"role": "user", "content": [part]}]})
+            status, _, body = send(
+                url, route, {"model": "sees", "max_tokens": 1, "messages": [{"role": "user", "content": [part]}]}
+            )
             assert (status, "opens no path" in body["error"]["message"]) == (400, True)
         assert send(url, "/api/generate", {"model": "sees", "prompt": "Hi", "images": [place]})[0] == 400
 
@@ -125,7 +145,11 @@ def test_the_server_opens_no_path_and_fetches_no_url(url, tmp_path):
         ("/v1/embeddings", {"model": "vectors", "input": []}, "input has 0 texts"),
         ("/v1/embeddings", {"model": "vectors", "input": ["a"] * 2049}, "from 1 to 2048"),
         ("/v1/embeddings", {"model": "vectors", "input": [[9906, 1917]]}, "check_embedding_ctx_length=False"),
-        ("/v1/embeddings", {"model": "vectors", "input": ["a", LONG]}, "Text 1 has 502 tokens, and the model's limit is 398"),
+        (
+            "/v1/embeddings",
+            {"model": "vectors", "input": ["a", LONG]},
+            "Text 1 has 502 tokens, and the model's limit is 398",
+        ),
         ("/v1/embeddings", {"model": "vectors", "input": "a", "dimensions": 65}, "from 1 to 64"),
         ("/v1/embeddings", {"model": "vectors", "input": "a", "dimension": 8}, "Did you mean dimensions"),
         ("/v1/embeddings", {"model": "text", "input": "a"}, "generates text, and cannot embed"),
@@ -133,9 +157,17 @@ def test_the_server_opens_no_path_and_fetches_no_url(url, tmp_path):
         ("/v1/rerank", {"model": "scores", "query": "a", "documents": []}, "documents has 0 texts"),
         ("/v1/rerank", {"model": "vectors", "query": "a", "documents": ["a"]}, "embeds texts, and cannot rerank"),
         ("/v1/completions", {"model": "vectors", "prompt": "a"}, "embeds texts, and cannot generate"),
-        ("/v1/chat/completions", {"model": "scores", "messages": [{"role": "user", "content": "a"}]}, "reranks documents"),
+        (
+            "/v1/chat/completions",
+            {"model": "scores", "messages": [{"role": "user", "content": "a"}]},
+            "reranks documents",
+        ),
         ("/api/generate", {"model": "text", "prompt": "a", "images": [as_base64(PICTURE)]}, "reads no pictures"),
-        ("/api/generate", {"model": "sees", "prompt": "a", "images": [as_base64(PICTURE)[:400]]}, "images[0] is damaged"),
+        (
+            "/api/generate",
+            {"model": "sees", "prompt": "a", "images": [as_base64(PICTURE)[:400]]},
+            "images[0] is damaged",
+        ),
         ("/api/generate", {"model": "sees", "prompt": "a", "raw": True, "images": [as_base64(PICTURE)]}, "with raw"),
     ],
     ids=range(15),

@@ -17,7 +17,9 @@ TEXTS = [f"{text} {number}" for number in range(20) for text in jobs.PROMPTS]
 
 @pytest.fixture
 def embed(encoder_toy):
-    return lambda source, output, *flags: run_command(["embed", encoder_toy("bert"), source, "-o", output, "--threads", 1, *flags])
+    return lambda source, output, *flags: run_command(
+        ["embed", encoder_toy("bert"), source, "-o", output, "--threads", 1, *flags]
+    )
 
 
 @pytest.fixture
@@ -69,7 +71,10 @@ def test_a_job_resumes_only_as_it_began(embed, lines, toy, tmp_path, capsys):
 def test_a_bad_row_fails_alone(embed, tmp_path, capsys):
     jobs.write_rows(tmp_path / "in.jsonl", [{"text": "a " * 500}, {"text": "Hi"}, {"text": 5}, {"id": 1}])
     assert embed(tmp_path / "in.jsonl", tmp_path / "out.npy") == 1
-    assert "line 1: The text has 502 tokens, and the model's limit is 398. Shorten it, or set --truncate" in capsys.readouterr().err
+    assert (
+        "line 1: The text has 502 tokens, and the model's limit is 398. Shorten it, or set --truncate"
+        in capsys.readouterr().err
+    )
     assert np.isnan(np.load(tmp_path / "out.npy")).all(1).tolist() == [True, False, True, True]
     assert embed(tmp_path / "in.jsonl", tmp_path / "cut.npy", "--truncate") == 1
     assert not np.isnan(np.load(tmp_path / "cut.npy")[0]).any()
@@ -86,7 +91,9 @@ def test_the_wrong_kind_of_model(encoder_toy, toy, lines, tmp_path, capsys):
 
 @pytest.mark.xdist_group("ray")
 def test_on_ray(encoder_toy, lines, expected, tmp_path):
-    status, _, errors = run("embed", encoder_toy("bert"), lines, "-o", tmp_path / "out.npy", *FLAGS, "--ray", "local", "--threads", 1)
+    status, _, errors = run(
+        "embed", encoder_toy("bert"), lines, "-o", tmp_path / "out.npy", *FLAGS, "--ray", "local", "--threads", 1
+    )
     assert status == 0, errors
     assert_same_bits(np.load(tmp_path / "out.npy"), expected)
 
@@ -97,9 +104,18 @@ def test_pictures_are_found_beside_the_input(picture_toy, tmp_path):
     for chat, source in zip(chats, ("one.png", as_url(picture), "missing.png"), strict=True):
         chat[0]["content"][0]["image"] = source
     parts = [{"type": "image_url", "image_url": {"url": as_url(picture)}}, {"type": "text", "text": "What?"}]
-    request = {"custom_id": "r", "url": "/v1/chat/completions", "body": {"messages": [{"role": "user", "content": parts}]}}
+    request = {
+        "custom_id": "r",
+        "url": "/v1/chat/completions",
+        "body": {"messages": [{"role": "user", "content": parts}]},
+    }
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, [*({"messages": chat} for chat in chats), request])))
-    assert jobs.batch(picture_toy("smolvlm"), tmp_path / "in.jsonl", tmp_path / "out", "--temperature", 0, "--max-tokens", 5) == 1
+    assert (
+        jobs.batch(
+            picture_toy("smolvlm"), tmp_path / "in.jsonl", tmp_path / "out", "--temperature", 0, "--max-tokens", 5
+        )
+        == 1
+    )
     by_path, by_url, missing, requested = jobs.read(tmp_path / "out")
     expected = tokenloom.load(picture_toy("smolvlm")).generate(asking(picture, "What?"), temperature=0, max_tokens=5)
     assert by_path["token_ids"] == by_url["token_ids"] == requested["token_ids"] == expected.token_ids

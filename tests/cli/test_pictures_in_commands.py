@@ -28,7 +28,10 @@ def test_generate(picture_toy, toy, capsys):
     command = ["generate", picture_toy("qwen3-vl"), "What?", *GREEDY, "--image", "one.png"]
     assert run_command([*command, "--image", "an other.png"]) == 0
     assert printed(capsys)[0]["token_ids"] == expected.token_ids
-    for more, message in ((["--image", "cut.png"], "The picture cut.png is damaged"), (["--raw"], "--raw leaves it out")):
+    for more, message in (
+        (["--image", "cut.png"], "The picture cut.png is damaged"),
+        (["--raw"], "--raw leaves it out"),
+    ):
         assert run_command([*command, *more]) == 2
         assert message in capsys.readouterr().err
     assert run_command(["generate", toy("llama"), "What?", "--image", "one.png"]) == 2
@@ -57,7 +60,9 @@ def test_a_saved_chat_names_no_file(picture_toy, tmp_path, capsys):
     assert "must be pictures as data URLs" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("command", [["generate", "Hi"], ["chat"], ["bench"], ["quantize", "-o", "out"]], ids=lambda each: each[0])
+@pytest.mark.parametrize(
+    "command", [["generate", "Hi"], ["chat"], ["bench"], ["quantize", "-o", "out"]], ids=lambda each: each[0]
+)
 def test_commands_that_need_a_model_that_generates(encoder_toy, capsys, command):
     assert run_command([command[0], encoder_toy("bert"), *command[1:]]) != 0
     assert "embeds" in capsys.readouterr().err

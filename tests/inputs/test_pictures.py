@@ -32,9 +32,18 @@ def png(width, height, depth=8, colour=0, rows=b""):
 def test_every_way_to_give_one(tmp_path):
     (path := tmp_path / "a b.png").write_bytes(saved(PICTURE))
     wrapped = as_url(PICTURE).rstrip("=")[:80] + "\n" + as_url(PICTURE).rstrip("=")[80:]
-    parts = [{"type": "image", "image": each} for each in (PICTURE, np.asarray(PICTURE), saved(PICTURE), path, str(path), wrapped)]
-    parts += [{"type": "image", key: each} for key, each in (("path", str(path)), ("url", path.as_uri()), ("base64", as_base64(PICTURE)))]
-    parts += [{"type": "image_url", "image_url": each} for each in (as_url(PICTURE), {"url": as_url(PICTURE), "detail": "low"})]
+    parts = [
+        {"type": "image", "image": each}
+        for each in (PICTURE, np.asarray(PICTURE), saved(PICTURE), path, str(path), wrapped)
+    ]
+    parts += [
+        {"type": "image", key: each}
+        for key, each in (("path", str(path)), ("url", path.as_uri()), ("base64", as_base64(PICTURE)))
+    ]
+    parts += [
+        {"type": "image_url", "image_url": each}
+        for each in (as_url(PICTURE), {"url": as_url(PICTURE), "detail": "low"})
+    ]
     for part in with_paths([{"content": parts}])[0]["content"]:
         assert read_picture("It", part).decoded().tobytes() == PICTURE.tobytes()
 
@@ -50,7 +59,13 @@ def test_a_rotated_picture_is_set_upright(format, orientation, turn):
 
 def test_grey_cmyk_and_sixteen_bits():
     grey, deep = np.asarray(GREY.convert("RGB")), Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)
-    for file in (saved(GREY), saved(deep), saved(deep, "TIFF"), saved(deep, "PPM"), saved(Image.fromarray(np.float32(GREY) / 255), "TIFF")):
+    for file in (
+        saved(GREY),
+        saved(deep),
+        saved(deep, "TIFF"),
+        saved(deep, "PPM"),
+        saved(Image.fromarray(np.float32(GREY) / 255), "TIFF"),
+    ):
         assert np.array_equal(pixels(file), grey)
     assert np.abs(pixels(saved(PICTURE.convert("CMYK"), "JPEG", quality=100)) - PICTURE).mean() < 2
     rows = b"".join(b"\0" + (row.astype(np.uint16) * 257).astype(">u2").tobytes() for row in np.asarray(PICTURE))
@@ -98,7 +113,9 @@ def test_refusals(source, message):
 
 def test_a_missing_file(tmp_path):
     with pytest.raises(ArgumentError, match=r"Cannot read the picture '.*none\.png': No such file"):
-        read_picture("It", with_paths([{"content": [{"type": "image", "path": "none.png"}]}], tmp_path)[0]["content"][0])
+        read_picture(
+            "It", with_paths([{"content": [{"type": "image", "path": "none.png"}]}], tmp_path)[0]["content"][0]
+        )
     assert with_paths(asking("Hi")) == asking("Hi")
 
 

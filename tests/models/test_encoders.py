@@ -115,10 +115,13 @@ def qwen_reranker(tmp_path_factory):
 
 def judged(folder, document):
     """As its model card has it."""
-    tokenizer, prompt = transformers.AutoTokenizer.from_pretrained(folder), (
-        "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
-        'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: Given a '
-        f"web search query, retrieve relevant passages that answer the query\n<Query>: {QUERY}\n<Document>: {document}"
+    tokenizer, prompt = (
+        transformers.AutoTokenizer.from_pretrained(folder),
+        (
+            "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+            'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: Given a '
+            f"web search query, retrieve relevant passages that answer the query\n<Query>: {QUERY}\n<Document>: {document}"
+        ),
     )
     end = tokenizer.encode("<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n")
     logits = toys.oracle_logits(folder, tokenizer.encode(prompt)[: 600 - len(end)] + end)[-1]
@@ -127,7 +130,9 @@ def judged(folder, document):
 
 def test_qwen3_reranker(qwen_reranker, tmp_path):
     model, documents = exact(qwen_reranker), [*TEXTS, LONG]
-    assert_close(model.rerank(QUERY, documents, truncate=True), [judged(qwen_reranker, each) for each in documents], 1e-5)
+    assert_close(
+        model.rerank(QUERY, documents, truncate=True), [judged(qwen_reranker, each) for each in documents], 1e-5
+    )
     assert model.generate("Hello", max_tokens=2, ignore_eos=True).usage.completion_tokens == 2
     ids = model._pipeline.abilities.pooling.encoder.pair("", "<|im_end|>", "<|im_start|>", False, None).ids
     assert [ids.count(model.encode(token)[0]) for token in ("<|im_start|>", "<|im_end|>")] == [3, 2]
@@ -151,11 +156,17 @@ def test_a_reranker_with_its_own_template(qwen_reranker, tmp_path):
 def converted(encoder_toy, qwen_reranker, tmp_path_factory):
     """What llama.cpp's converter makes of each toy."""
     out, folders = tmp_path_factory.mktemp("gguf"), {name: encoder_toy(name) for name in IN_GGUF}
-    folders |= {name: encoder_toy(name) for name in RERANKERS if "distil" not in name} | {"qwen3-reranker": qwen_reranker}
+    folders |= {name: encoder_toy(name) for name in RERANKERS if "distil" not in name} | {
+        "qwen3-reranker": qwen_reranker
+    }
     encoder_toys.with_nomics_own_config(nomic := shutil.copytree(folders["nomic"], out / "nomic"), only=False)
-    sources = [(name, folder, "--sentence-transformers-dense-modules") for name, folder in (folders | {"nomic": nomic}).items()]
+    sources = [
+        (name, folder, "--sentence-transformers-dense-modules") for name, folder in (folders | {"nomic": nomic}).items()
+    ]
     sources.append(("no-dense", folders["embeddinggemma"]))
-    llama_cpp_converter.convert([[*rest, "--outtype", "f32", "--outfile", out / f"{name}.gguf"] for name, *rest in sources])
+    llama_cpp_converter.convert(
+        [[*rest, "--outtype", "f32", "--outfile", out / f"{name}.gguf"] for name, *rest in sources]
+    )
     return out, folders
 
 

@@ -39,7 +39,10 @@ def test_replies_are_transformers(picture_toy, name):
 @pytest.mark.parametrize("name", TOYS)
 def test_rounded_towers_are_close(picture_toy, name):
     first, second = (tokenloom.load(picture_toy(name), **options) for options in ({"precision": "exact"}, {"bits": 8}))
-    rows = [np.frombuffer(each._pipeline.prepare(CHATS[0], {}).insets[0].compute(None)[0], np.float32) for each in (first, second)]
+    rows = [
+        np.frombuffer(each._pipeline.prepare(CHATS[0], {}).insets[0].compute(None)[0], np.float32)
+        for each in (first, second)
+    ]
     assert 0 < np.linalg.norm(rows[0] - rows[1]) < 0.08 * np.linalg.norm(rows[0])
 
 
@@ -64,7 +67,17 @@ def test_gguf_files_with_their_mmproj_give_what_their_folders_do(picture_toy, tm
         folder = shutil.copytree(picture_toy(name), tmp_path / name)
         as_published(name, folder)
         for file, more in ((f"{name}-F32", ()), (f"mmproj-{name}-F32", ["--mmproj"])):
-            commands.append([folder, "--outtype", "f32", "--outfile", tmp_path / f"{file}.gguf", *more, *["--no-mtp"] * (name == "qwen3.5" and not more)])
+            commands.append(
+                [
+                    folder,
+                    "--outtype",
+                    "f32",
+                    "--outfile",
+                    tmp_path / f"{file}.gguf",
+                    *more,
+                    *["--no-mtp"] * (name == "qwen3.5" and not more),
+                ]
+            )
     llama_cpp_converter.convert(commands)
     for name in TOYS:
         ours, folders = (

@@ -39,6 +39,13 @@ def valid_calls():
         "norm": {"in": buffer(48), "out": buffer(48), "weight": vector, "bias": vector, "epsilon": 1e-5},
         "pool": {"in": buffer(48), "out": buffer(48, True), "pooling": "weightedmean"},
         "clamp": {"in": buffer(48), "out": buffer(48), "low": -1.0, "high": 1.0},
+        "merge": {"in": buffer(24), "out": buffer(48, True), "run": 2},
+        "angles axes": {"out": buffer(8), "frequencies": vector[:4], "axes": np.int32([0, 1, 2, 1])},
+        "embed segments": {"table": matrix("table"), "out": buffer(48), "by_segment": True},
+        "attention ahead": heads
+        | {"in": buffer(96), "out": buffer(32), "key_heads": 4, "cache": np.zeros(2**14, np.uint8), "ahead": 3}
+        | {"window": 4, "keeps_all_pages": True, "biases": np.ones(8 * 40, np.float32), "bias_reach": 40}
+        | {"angles": buffer(8), "two_rotations": True},
         "port": {"out": buffer(48), "index": 0},
         "select": {"in": buffer(48), "out": buffer(48, True)},
         "angles": {"out": buffer(96), "frequencies": vector},
@@ -62,7 +69,12 @@ def valid_calls():
     options = sampling.sampling_args(Sampling(1, top_k=3, repetition_penalty=2.0, bias={3: 1.0}), 48)
     tally = {"length": 9, "ids": np.int32([3, 7]), "counts": np.int32([0, 2])}
     step = {"sequences": [sequence(5, 14, 2, tally=tally, **sampling.answer_slots(2, options, 2))]}
-    return {op: {"args": args, "step": step} for op, args in ops.items()}
+    inset = {"port": 0, "start": 12, "count": 4, "rows": np.ones(4 * 48, np.float32)}
+    extras = {"blocks": np.int32([2, 16, 17, 19]), "positions": np.arange(15, dtype=np.int32), "insets": [inset]}
+    extras |= {"tap": 0, "tapped": np.zeros(2 * 48, np.float32), "second_segment": 16}
+    steps = {"pool": [sequence(5, 0, 2, pooled_from=1)], "merge": [sequence(4, 0, 2)]}
+    steps |= dict.fromkeys(("port", "angles axes", "attention ahead", "embed segments"), [sequence(5, 14, 2, **extras)])
+    return {op: {"args": args, "step": {"sequences": steps[op]} if op in steps else step} for op, args in ops.items()}
 
 
 def call(runtime, op, request):

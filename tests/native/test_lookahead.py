@@ -8,7 +8,9 @@ from support.native import PORTABLE, assert_same_bits, rows, run, sequence
 
 HEADS, DIM, TOKENS, REACH = 2, 20, 300, 320
 RNG = np.random.default_rng(0)
-QKV, BIASES, X = (RNG.standard_normal(shape).astype(np.float32) for shape in ((TOKENS, 3 * HEADS * DIM), (HEADS, 2 * REACH), (18, 21)))
+QKV, BIASES, X = (
+    RNG.standard_normal(shape).astype(np.float32) for shape in ((TOKENS, 3 * HEADS * DIM), (HEADS, 2 * REACH), (18, 21))
+)
 # The blocks, the keys that a query sees ahead, its window, and whether there are biases.
 CASES = {
     "an encoder": ([0, TOKENS], 2**24, None, True),

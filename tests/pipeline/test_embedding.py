@@ -51,7 +51,10 @@ def test_the_same_bits_on_every_instruction_set(runtime, encoder_toy, monkeypatc
 
 @each_way
 def test_the_same_bits_in_any_batch(encoder_toy, monkeypatch, name, options):
-    texts, single = [each * times for each in TEXTS for times in (1, 4)], tokenloom.load(encoder_toy(name), threads=1, **options)
+    texts, single = (
+        [each * times for each in TEXTS for times in (1, 4)],
+        tokenloom.load(encoder_toy(name), threads=1, **options),
+    )
     alone = np.concatenate([results(single, name, [text]) for text in texts])
     for threads, step_tokens in ((2, 512), (3, 37)):
         monkeypatch.setattr(backend, "STEP_TOKENS", step_tokens)
@@ -67,7 +70,7 @@ def test_texts_are_packed_without_padding_and_leave_nothing_behind(bert):
     steps = spy(bert)
     bert.embed([TEXTS[0]] * 2000)
     tokens = len(bert.encode(TEXTS[0], add_special_tokens=True))
-    assert {work.count for step in steps for work in step} == {tokens}
+    assert {work for step in steps for work in step} == {(0, tokens)}
     assert max(map(len, steps)) == -(-512 // tokens)
     assert touched_pages(bert) <= 512 // tokens + 1
 

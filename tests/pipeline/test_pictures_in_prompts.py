@@ -20,8 +20,20 @@ from tokenloom.model import pipeline_of
 
 SAMPLED = {"max_tokens": 6, "temperature": 1.2, "logprobs": 2, "ignore_eos": True}
 ONE, OTHER = drawn(90, 50), drawn(90, 50, 1)
-CHATS = [asking(ONE, "What?"), asking(OTHER, "What?"), asking("Hello " * 9, ONE, "and", OTHER), asking(ONE, "Why?"), asking("Hi")]
-WAYS = [("smolvlm", {"bits": 8}), ("gemma3", {}), ("gemma4", {"bits": 4}), ("qwen3-vl", {"precision": "exact"}), ("qwen3.5", {})]
+CHATS = [
+    asking(ONE, "What?"),
+    asking(OTHER, "What?"),
+    asking("Hello " * 9, ONE, "and", OTHER),
+    asking(ONE, "Why?"),
+    asking("Hi"),
+]
+WAYS = [
+    ("smolvlm", {"bits": 8}),
+    ("gemma3", {}),
+    ("gemma4", {"bits": 4}),
+    ("qwen3-vl", {"precision": "exact"}),
+    ("qwen3.5", {}),
+]
 each_way = pytest.mark.parametrize(("name", "options"), WAYS, ids=[name for name, _ in WAYS])
 
 
@@ -79,7 +91,7 @@ def test_the_same_bits_however_they_are_scheduled(picture_toy, monkeypatch, name
 def test_window_pages_that_hold_one_picture_at_a_time(picture_toy):
     roomy = tokenloom.load(picture_toy("gemma3"))
     page, outcomes = backend_of(roomy).page_bytes + backend_of(roomy).window_page_bytes, set()
-    for pages in (6, 7, 8, 9, 12, 20):
+    for pages in (4, 5, 6, 7, 8, 9, 12, 20):
         model = tokenloom.load(picture_toy("gemma3"), cache_bytes=pages * page)
         try:
             assert replies(model, CHATS[:2] * 2) == replies(roomy, CHATS[:2] * 2)
@@ -128,14 +140,17 @@ def test_the_disk_cache_tells_pictures_apart(picture_toy, tmp_path, tiles, name)
 
 
 def test_a_step_has_one_tile_of_a_prompt(picture_toy):
-    steps = spy(model := tokenloom.load(picture_toy("smolvlm")))
+    model, counts = tokenloom.load(picture_toy("smolvlm")), []
+    spy(model, lambda batch: counts.append(len(batch[0].extras.insets)))
     model.generate(CHATS[0], max_tokens=1)
-    assert [len(work.extras.insets) for (work,) in steps] == [1] * 7
+    assert counts == [1] * 7
 
 
 def test_a_split_model(picture_toy):
     for name in ("gemma4", "qwen3-vl"):
-        whole, split = (tokenloom.load(picture_toy(name), **more) for more in ({}, {"device_map": {"0": "disk", "": "cpu"}}))
+        whole, split = (
+            tokenloom.load(picture_toy(name), **more) for more in ({}, {"device_map": {"0": "disk", "": "cpu"}})
+        )
         assert replies(split) == replies(whole)
 
 
@@ -144,7 +159,9 @@ def test_scores_and_hidden_states(picture_toy):
     reply = model.generate(CHATS[0], **SAMPLED)
     assert [each.logprob for each in model.score(CHATS[0], reply.token_ids)] == [each.logprob for each in reply.tokens]
     first, second = (model.hidden_states(chat, 0) for chat in CHATS[:2])
-    assert np.flatnonzero((first != second).any(1)).size == model.encode(CHATS[0]).count(model.encode("<|image_pad|>")[-1])
+    assert np.flatnonzero((first != second).any(1)).size == model.encode(CHATS[0]).count(
+        model.encode("<|image_pad|>")[-1]
+    )
     with pytest.raises(ArgumentError, match="Give a continuation"):
         model.score(CHATS[0])
 
@@ -174,7 +191,12 @@ def test_refusals(picture_toy, model):
 @pytest.mark.skipif(not llama_cpp_converter.SOURCE, reason="set LLAMA_CPP to llama.cpp's source")
 @pytest.mark.parametrize(
     ("name", "file"),
-    [("qwen3.5", "Qwen3.5-4B"), ("gemma4", "google-gemma-4-31B-it"), ("gemma3", "google-gemma-2-2b-it"), ("smolvlm", "Qwen-Qwen2.5-7B-Instruct")],
+    [
+        ("qwen3.5", "Qwen3.5-4B"),
+        ("gemma4", "google-gemma-4-31B-it"),
+        ("gemma3", "google-gemma-2-2b-it"),
+        ("smolvlm", "Qwen-Qwen2.5-7B-Instruct"),
+    ],
 )
 def test_pictures_in_any_message_reach_the_prompt_of_a_published_template(picture_toy, name, file):
     """The last two templates know nothing of pictures."""

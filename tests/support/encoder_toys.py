@@ -31,17 +31,32 @@ _PROMPTS = {"query": "Find: ", "document": "Text: "}
 # The family, its config, its tokenizer, and its pooling. No pooling makes it a cross-encoder.
 TOYS = {
     "bert": ("bert", _BERT, "word-pieces", "mean"),
-    "bert-every-mode": ("bert", _BERT, "word-pieces", ("cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")),
+    "bert-every-mode": (
+        "bert",
+        _BERT,
+        "word-pieces",
+        ("cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"),
+    ),
     "bert-reranker": ("bert", _BERT, "word-pieces", None),
     "distilbert": ("distilbert", {"dim": 64, "hidden_dim": 96, "n_layers": 2, "n_heads": 4}, "word-pieces", "cls"),
-    "distilbert-reranker": ("distilbert", {"dim": 64, "hidden_dim": 96, "n_layers": 2, "n_heads": 4}, "word-pieces", None),
+    "distilbert-reranker": (
+        "distilbert",
+        {"dim": 64, "hidden_dim": 96, "n_layers": 2, "n_heads": 4},
+        "word-pieces",
+        None,
+    ),
     "roberta": ("roberta", _BERT | {"type_vocab_size": 1}, "bytes", "mean"),
     "xlm-roberta": ("xlm-roberta", _BERT | {"type_vocab_size": 1}, "unigram", "cls"),
     "xlm-roberta-reranker": ("xlm-roberta", _BERT | {"type_vocab_size": 1}, "unigram", None),
     "mpnet": ("mpnet", _BERT, "bytes", "mean"),
     "nomic": ("nomic_bert", _BERT | {"max_position_embeddings": 2048}, "word-pieces", "mean"),
     "modernbert": ("modernbert", _MODERN, "bytes-with-sep", "mean"),
-    "modernbert-biases": ("modernbert", _MODERN | dict.fromkeys(("mlp_bias", "norm_bias", "attention_bias"), True), "bytes-with-sep", "cls"),
+    "modernbert-biases": (
+        "modernbert",
+        _MODERN | dict.fromkeys(("mlp_bias", "norm_bias", "attention_bias"), True),
+        "bytes-with-sep",
+        "cls",
+    ),
     "modernbert-reranker": ("modernbert", _MODERN | {"classifier_pooling": "mean"}, "bytes-with-sep", None),
     "qwen3-embedding": ("qwen3", _CAUSAL, "bytes-with-end", "lasttoken"),
     "qwen3-mean": ("qwen3", _CAUSAL, "bytes-with-end", "mean"),
@@ -81,10 +96,14 @@ def _tokenizer(kind, folder):
         return _word_pieces() if kind == "word-pieces" else _unigram(folder)
     if kind == "bytes":
         named = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "cls_token": "<s>", "sep_token": "</s>"}
-        return byte_tokenizer(["<s>", "<pad>", "</s>"], processors.RobertaProcessing(("</s>", 2), ("<s>", 0), False, False), **named)
+        return byte_tokenizer(
+            ["<s>", "<pad>", "</s>"], processors.RobertaProcessing(("</s>", 2), ("<s>", 0), False, False), **named
+        )
     if kind == "bytes-with-sep":
         around = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
-        return byte_tokenizer(["[PAD]", "[CLS]", "[SEP]"], around, pad_token="[PAD]", cls_token="[CLS]", sep_token="[SEP]")
+        return byte_tokenizer(
+            ["[PAD]", "[CLS]", "[SEP]"], around, pad_token="[PAD]", cls_token="[CLS]", sep_token="[SEP]"
+        )
     end = processors.TemplateProcessing("$A <|endoftext|>", special_tokens=[("<|endoftext|>", 0)])
     return byte_tokenizer(["<|endoftext|>"], end, eos_token="<|endoftext|>", pad_token="<|endoftext|>")
 
@@ -109,7 +128,9 @@ def write(name, folder):
     config = transformers.AutoConfig.for_model(family, vocab_size=len(tokenizer), num_labels=1, **settings)
     if not pooling:
         tokenizer.model_max_length = 398
-    randomise((transformers.AutoModel if pooling else transformers.AutoModelForSequenceClassification).from_config(config)).save_pretrained(folder)
+    randomise(
+        (transformers.AutoModel if pooling else transformers.AutoModelForSequenceClassification).from_config(config)
+    ).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     if not pooling:
         return

@@ -7,7 +7,6 @@ from fastapi import Request, Response
 
 from tokenloom.api.errors import ApiError
 from tokenloom.api.interface import Api, to_json
-from tokenloom.server.config import MAX_BODY_BYTES
 
 
 def json_response(data: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
