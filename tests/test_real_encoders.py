@@ -1,10 +1,14 @@
 """Published encoders against sentence-transformers, and SmolVLM against transformers."""
 
+import shlex
+
 import numpy as np
 import pytest
 import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from support import manual
+from support.commands import run_command
 from support.picture_toys import SMOLVLM, asking, drawn, written
 
 import tokenloom
@@ -19,7 +23,8 @@ OTHERS = [
 TEXTS = [
     "A loom holds the warp threads under tension, so that the weft can be woven across them. " * 40,
     "The shuttle carries the weft from one side of the cloth to the other.",
-    "Le m\u00e9tier \u00e0 tisser est une machine.  \u7ec7\u5e03\u673a\u662f\u4e00\u79cd\u673a\u5668\u3002\t\ufb01 \u00bd \U0001f600\n",
+    "Le m\u00e9tier \u00e0 tisser est une machine.  "
+    "\u7ec7\u5e03\u673a\u662f\u4e00\u79cd\u673a\u5668\u3002\t\ufb01 \u00bd \U0001f600\n",
     " Bread needs flour, water, salt and time. ",
     "",
 ]
@@ -51,10 +56,17 @@ def test_scores():
     assert scores.argmax() == 1
 
 
-def test_smolvlm_reads_a_word():
-    model = tokenloom.load(SMOLVLM, bits=8)
-    reply = model.generate(asking(written("WEAVER"), "What word is written here?"), temperature=0, max_tokens=12)
-    assert "WEAVER" in reply.text.upper()
+@pytest.mark.parametrize("language", ["sh", "python"])
+def test_smolvlm_reads_a_word_as_the_manual_shows(request, language, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    written("WEAVER").save("sign.png")
+    command, example = manual.run_by(__file__, "pictures.md")
+    if language == "sh":
+        needs_full(request)
+        assert run_command(shlex.split(command)[1:]) == 0
+    else:
+        exec(example, {})
+    assert "WEAVER" in capfd.readouterr().out.upper()
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,8 @@ def test_tables_and_json_keep_their_ids_and_their_other_fields_are_data(embed, e
 
 
 def test_a_job_resumes_only_as_it_began(embed, lines, toy, tmp_path, capsys):
-    assert embed(lines, output := tmp_path / "out.jsonl") == 0
+    output = tmp_path / "out.jsonl"
+    assert embed(lines, output) == 0
     whole = output.read_bytes()
     output.write_bytes(whole[: len(whole) // 2])
     assert embed(lines, output, "--kind", "query") == 2

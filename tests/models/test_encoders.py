@@ -119,8 +119,9 @@ def judged(folder, document):
         transformers.AutoTokenizer.from_pretrained(folder),
         (
             "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
-            'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: Given a '
-            f"web search query, retrieve relevant passages that answer the query\n<Query>: {QUERY}\n<Document>: {document}"
+            'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: '
+            "Given a web search query, retrieve relevant passages that answer the query\n"
+            f"<Query>: {QUERY}\n<Document>: {document}"
         ),
     )
     end = tokenizer.encode("<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n")

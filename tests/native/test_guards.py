@@ -73,7 +73,7 @@ def valid_calls():
     extras = {"blocks": np.int32([2, 16, 17, 19]), "positions": np.arange(15, dtype=np.int32), "insets": [inset]}
     extras |= {"tap": 0, "tapped": np.zeros(2 * 48, np.float32), "second_segment": 16}
     steps = {"pool": [sequence(5, 0, 2, pooled_from=1)], "merge": [sequence(4, 0, 2)]}
-    steps |= dict.fromkeys(("port", "angles axes", "attention ahead", "embed segments"), [sequence(5, 14, 2, **extras)])
+    steps |= {op: [sequence(5, 14, 2, **extras)] for op in ("port", "angles axes", "attention ahead", "embed segments")}
     return {op: {"args": args, "step": {"sequences": steps[op]} if op in steps else step} for op, args in ops.items()}
 
 

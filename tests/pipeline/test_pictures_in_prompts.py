@@ -212,7 +212,8 @@ def test_pictures_in_any_message_reach_the_prompt_of_a_published_template(pictur
 def test_no_pytorch_is_needed(picture_toy, tmp_path):
     (tmp_path / "one.png").write_bytes(saved(ONE))
     script = (
-        f"import sys, tokenloom; tokenloom.load({str(picture_toy('qwen3.5'))!r}).generate({asking('X')!r}, max_tokens=1);"
+        f"import sys, tokenloom; model = tokenloom.load({str(picture_toy('qwen3.5'))!r});"
+        f"model.generate({asking('X')!r}, max_tokens=1);"
         "print({'torch', 'transformers'} & sys.modules.keys())"
     ).replace("'type': 'text', 'text': 'X'", "'type': 'image', 'image': 'one.png'")
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "set()\n"

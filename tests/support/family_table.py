@@ -3,13 +3,14 @@
 import re
 from pathlib import Path
 
-from support import toys
+from support import encoder_toys, toys
 from tokenloom import models
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"
 COLUMNS = ("Folder", "GPTQ, AWQ", "GGUF", "PyTorch", "Quantiser")
 # The tests run every toy through every column. These have also run there with trained weights.
 REAL = {"llama": ("Folder", "GGUF", "PyTorch", "Quantiser"), "gpt2": ("Folder",), "gpt_neox": ("Folder",)}
+REAL |= dict.fromkeys(("bert", "mpnet", "roberta"), ("Folder",))
 
 
 def _owner(family):
@@ -23,7 +24,10 @@ def _row(family):
     toy_types = {model_type for model_type, _, _ in (toys.TOYS | toys.FAMILY_TOYS).values()}
     tested = any(each.model_type in toy_types for each in members)
     cells = dict.fromkeys(COLUMNS, "random" if tested else "untested")
-    cells |= dict.fromkeys(REAL.get(family.model_type, ()), "**real**") | ({} if family.gguf else {"GGUF": "no"})
+    if not tested and any(family.model_type == model_type for model_type, *_ in encoder_toys.TOYS.values()):
+        cells = dict.fromkeys(COLUMNS, "no") | {"Folder": "random", "GGUF": "random"}
+    has_gguf = family.gguf or family.model_type == "roberta"  # whose files are BERT's
+    cells |= dict.fromkeys(REAL.get(family.model_type, ()), "**real**") | ({} if has_gguf else {"GGUF": "no"})
     return ", ".join(f"`{name}`" for name in sorted(names)), family.covers, *cells.values()
 
 

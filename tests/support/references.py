@@ -21,6 +21,7 @@ GUIDES = {
     "bench": "[Performance](performance.md#on-your-machine)",
     "cache": "[Models larger than memory](models.md#models-larger-than-memory)",
     "chat": "[Chat](chat.md)",
+    "embed": "[Embeddings](embeddings.md#files)",
     "generate": "[Generating text](generate.md)",
     "info": "[Models](models.md)",
     **dict.fromkeys(("list", "pull", "remove"), "[Downloads](downloads.md)"),

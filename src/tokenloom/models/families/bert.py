@@ -16,7 +16,7 @@ def gguf_bert(metadata: Metadata) -> ConfigFields:
 
 
 class Bert(BertLike, model_type="bert", gguf="bert"):
-    covers = "encoders and cross-encoders. RoBERTa's GGUF files are of this architecture too"
+    covers = "encoders and cross-encoders"  # RoBERTa's GGUF files are of this architecture too
 
     @classmethod
     def gguf_config(cls, metadata: Metadata) -> ConfigFields:
