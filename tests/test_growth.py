@@ -85,7 +85,10 @@ def test_the_penalties_read_only_the_latest_tokens(folder):
 def test_texts_that_stay_out_of_the_cache_do_not_wait_for_each_others_prefix(folder):
     model = tokenloom.load(folder, threads=1)
     steps = spy(model)
-    pipeline_of(model).score_many([([7] * 40 + [id], 40) for id in range(10)], 0, cache=False)
+    jobs = [pipeline_of(model).prepare_ids_score([7] * 40 + [id], 40, 0) for id in range(10)]
+    for job in jobs:
+        job.cacheable = 0
+    pipeline_of(model).run(jobs)
     assert len(steps) == 1
 
 

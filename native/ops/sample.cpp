@@ -1,9 +1,10 @@
 // Turns each wanted row of logits into a token, or scores the token that is known to follow.
 //
-// A sequence with "ids" takes part. Each of its wanted rows gets 2 * top + draws slots there and in "logprobs":
-// the drawn tokens, then the model's likeliest, then the likeliest after the filters. Without "sampling", the one
+// A sequence with "ids" takes part. Each of its wanted rows gets 1 + 2 * top slots there and in "logprobs":
+// the drawn token, then the model's likeliest, then the likeliest after the filters. Without "sampling", the one
 // "drawn" token is the next of the sequence's own. Without "logprobs", none are worked out. "allowed" is a
 // mask for each wanted row, all of one length. A "tally" stands in for the first of the tokens before them.
+// "adjusted" takes each row as it is after the mask, bias and penalties, and nothing is then drawn.
 #include <optional>
 
 #include "ops.h"
@@ -37,7 +38,7 @@ class Sample final : public Op {
     History history;
     int top;
     std::span<int32_t> ids;
-    float* logprobs;
+    float *logprobs, *adjusted;
   };
 
   void add_jobs(const Sequence& s) {
@@ -45,9 +46,10 @@ class Sample final : public Op {
     Job job{};
     if (s.args->has("sampling")) job.options.emplace(s.args->record("sampling"), vocabulary);
     job.top = s.args->has("logprobs") ? s.args->integer("top", 0, vocabulary) : 0;
-    const size_t slots = 2 * job.top + (job.options ? job.options->draws : 1);
+    const size_t slots = 1 + 2 * job.top;
     const auto ids = s.args->array<int32_t>("ids", slots * s.wanted);
     float* logprobs = s.args->optional_array<float>("logprobs", slots * s.wanted);
+    float* adjusted = s.args->optional_array<float>("adjusted", static_cast<size_t>(vocabulary) * s.wanted);
 
     require(job.options || s.tokens.size() > static_cast<size_t>(end), "tokens", "no next token to score");
     std::span<const int32_t> read;  // the tokens that serve as indices
@@ -68,12 +70,12 @@ class Sample final : public Op {
       job.history.tokens = s.tokens.first(end - s.wanted + i + 1);
       job.ids = ids.subspan(i * slots, slots);
       job.logprobs = logprobs ? logprobs + i * slots : nullptr;
+      job.adjusted = adjusted ? adjusted + static_cast<size_t>(i) * vocabulary : nullptr;
       jobs_.push_back(job);
     }
   }
 
-  static void work(const Job& job, Sampler& sampler) {
-    const size_t draws = job.ids.size() - 2 * job.top;
+  void work(const Job& job, Sampler& sampler) const {
     const auto listing = [&](size_t at) {
       return Listing{job.ids.subspan(at, job.top), job.logprobs ? job.logprobs + at : nullptr};
     };
@@ -82,10 +84,12 @@ class Sample final : public Op {
       job.ids[0] = kNotFinite;
     } else if (!job.options) {
       job.ids[0] = job.history.tokens.data()[job.history.tokens.size()];
-    } else if (!sampler.draw(*job.options, job.history, job.ids.first(draws), listing(draws + job.top))) {
-      job.ids[0] = kAllBanned;
+    } else if (job.adjusted) {
+      std::copy_n(sampler.adjust(*job.options, job.history), logits_.width(), job.adjusted);
+    } else {
+      job.ids[0] = sampler.draw(*job.options, job.history, listing(1 + job.top));
     }
-    if (job.logprobs && job.ids[0] >= 0) job.logprobs[0] = sampler.describe(job.ids[0], listing(draws));
+    if (job.logprobs && job.ids[0] >= 0) job.logprobs[0] = sampler.describe(job.ids[0], listing(1));
   }
 
   Rows logits_;

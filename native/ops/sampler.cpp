@@ -66,10 +66,8 @@ SamplingOptions::SamplingOptions(const Args& args, int vocabulary)
       top_p(args.real("top_p", 0, 1)),
       min_p(args.real("min_p", 0, 1)),
       top_k(args.integer("top_k", 0, vocabulary)),
-      top_p_first(args.flag("top_p_first")),
       seed(static_cast<uint64_t>(args.integer64("seed"))),
-      prompt_tokens(args.integer("prompt_tokens", 0)),
-      draws(args.integer("draws", 1, vocabulary)) {
+      prompt_tokens(args.integer("prompt_tokens", 0)) {
   if (!args.has("bias_ids")) return;
   bias_ids = args.array<const int32_t>("bias_ids");
   bias_values = args.array<const float>("bias_values", bias_ids.size());
@@ -248,9 +246,8 @@ void Sampler::filter(const SamplingOptions& o, const float* logits, float peak, 
     weights_[kept_[0]] = 1;
     return;
   }
-  const bool top_k_last = o.top_k && o.top_p_first;
   double total = 0;
-  if (o.top_k && !top_k_last) {
+  if (o.top_k) {
     keep_top(logits, o.top_k, listed || o.top_p < 1);
     const bool many = kept_count_ > vocabulary_ / kLanes;
     if (many) kernels_.weigh(logits, vocabulary_, peak, o.temperature, weights_.data());
@@ -265,7 +262,6 @@ void Sampler::filter(const SamplingOptions& o, const float* logits, float peak, 
     kept_count_ = kernels_.collect(weights_.data(), 0, vocabulary_, static_cast<float>(floor), kept_.data());
   }
   if (o.top_p < 1) keep_mass(logits, o.top_p * total * (1 - kMassSlack));
-  if (top_k_last) rank_kept(logits, o.top_k);
   const float least = std::max(static_cast<float>(o.min_p * (1 - kMassSlack)), kLeast);
   const auto end =
       std::remove_if(kept_.begin(), kept_.begin() + kept_count_, [&](int32_t id) { return weights_[id] < least; });
@@ -273,29 +269,28 @@ void Sampler::filter(const SamplingOptions& o, const float* logits, float peak, 
 }
 
 // Gumbel-max as a race: each candidate's key is its weight over an exponential draw that depends only on
-// (seed, position, id). The order of the keys is an order of draws without replacement.
-void Sampler::race(uint64_t seed, size_t position, std::span<int32_t> drawn) {
+// (seed, position, id).
+int32_t Sampler::race(uint64_t seed, size_t position) const {
   const uint64_t stream = mix(mix(seed + kGolden) + position * kGolden);
-  ranked_.clear();
+  Ranked best{0, kept_[0]};
   for (int i = 0; i < kept_count_; ++i) {
     const int32_t id = kept_[i];
     const auto odd = static_cast<int64_t>(mix(stream + (id + 1) * kGolden) >> 11 | 1);
     const double uniform = static_cast<double>(odd) * 0x1p-53;
     // The exponential draw is at least `uniform`, which rules out most candidates without a logarithm.
-    if (ranked_.size() == drawn.size() && weights_[id] < ranked_.front().key * uniform * 0.99) continue;
-    offer({weights_[id] / -scalar::log(1 - uniform), id}, drawn.size());
+    if (weights_[id] < best.key * uniform * 0.99) continue;
+    best = std::min(best, Ranked{weights_[id] / -scalar::log(1 - uniform), id});
   }
-  std::sort_heap(ranked_.begin(), ranked_.end());
-  for (size_t i = 0; i < ranked_.size(); ++i) drawn[i] = ranked_[i].id;
+  return best.id;
 }
 
-bool Sampler::draw(const SamplingOptions& o, const History& history, std::span<int32_t> drawn, Listing from) {
+int32_t Sampler::draw(const SamplingOptions& o, const History& history, Listing from) {
   const float* logits = adjust(o, history);
   const float peak = logits == logits_ ? peak_ : kernels_.peak(logits, vocabulary_);
-  if (peak == -INFINITY) return false;
+  if (peak == -INFINITY) return kAllBanned;
   filter(o, logits, peak, !from.ids.empty());
-  race(o.seed, history.tokens.size(), drawn);
-  if (from.ids.empty()) return true;
+  const int32_t drawn = race(o.seed, history.tokens.size());
+  if (from.ids.empty()) return drawn;
 
   double total = 0;
   for (int i = 0; i < kept_count_; ++i) total += weights_[kept_[i]];
@@ -304,7 +299,7 @@ bool Sampler::draw(const SamplingOptions& o, const History& history, std::span<i
     from.ids[i] = kept_[i];
     from.logprobs[i] = static_cast<float>(scalar::log(weights_[kept_[i]] / total));
   }
-  return true;
+  return drawn;
 }
 
 float Sampler::describe(int32_t token, Listing top) {

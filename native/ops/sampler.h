@@ -22,10 +22,8 @@ struct SamplingOptions {
   float temperature, repetition_penalty, presence_penalty, frequency_penalty;
   double top_p, min_p;
   int top_k;
-  bool top_p_first;
   uint64_t seed;
   int prompt_tokens;  // presence and frequency count only what follows them
-  int draws;          // the chosen token and its runners-up
   std::span<const int32_t> bias_ids;
   std::span<const float> bias_values;
   const uint8_t* allowed = nullptr;  // a bit for each token that may be drawn, in whole 32-bit words
@@ -60,8 +58,11 @@ class Sampler {
   // Starts on a row. False if the logits are not finite, in which case nothing else may be called.
   bool open(const float* logits);
 
-  // Draws without replacement, and lists the likeliest of what it drew from. False if every token is banned.
-  bool draw(const SamplingOptions& options, const History& history, std::span<int32_t> drawn, Listing from);
+  // The row after its mask, bias and penalties.
+  const float* adjust(const SamplingOptions& options, const History& history);
+
+  // Draws a token, or gives kAllBanned, and lists the likeliest of what it drew from.
+  int32_t draw(const SamplingOptions& options, const History& history, Listing from);
 
   // The model's own log-probability of `token`, and its likeliest tokens.
   float describe(int32_t token, Listing top);
@@ -73,7 +74,6 @@ class Sampler {
     bool operator<(const Ranked& other) const { return key > other.key || (key == other.key && id < other.id); }
   };
 
-  const float* adjust(const SamplingOptions& options, const History& history);
   void offer(Ranked candidate, size_t capacity);
   void sort_by_logit(const float* logits, std::span<int32_t> ids);
   void keep_top(const float* logits, int count, bool ordered = true);
@@ -83,7 +83,7 @@ class Sampler {
   void keep_ranked();
   void filter(const SamplingOptions& options, const float* logits, float peak, bool listed);
   void keep_mass(const float* logits, double mass);
-  void race(uint64_t seed, size_t position, std::span<int32_t> drawn);
+  int32_t race(uint64_t seed, size_t position) const;
 
   const Kernels& kernels_;
   int vocabulary_;

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tokenloom.model import Model
     from tokenloom.options import Request
     from tokenloom.quantizer.api import Quantized, quantize
-    from tokenloom.results import Completion, ModelInfo, Piece, Timings, Token, ToolCall, ToolCallDelta, Usage
+    from tokenloom.results import Completion, ModelInfo, Piece, Timings, Token, ToolCall, ToolCallDelta, Usage, to_json
     from tokenloom.streams import AsyncStream, Stream
     from tokenloom.tokenizer import Tokenizer
 
@@ -70,4 +70,5 @@ __all__ = [
     "load_tokenizer",
     "perplexity",
     "quantize",
+    "to_json",
 ]

@@ -64,7 +64,7 @@ class TokenloomError(MarkedMessage):
     def within(self, context: str) -> Self:
         """Returns the same error, with `context` and a colon before its message."""
         error = type(self)(f"{context}: {self.marked}", code=self.code)
-        error.option = error.option or self.option
+        error.option, error.__cause__ = error.option or self.option, self.__cause__
         return error
 
 

@@ -1,10 +1,10 @@
 """A loaded model: the calls that users make."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NoReturn, Unpack, overload
 
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, errors_within
 from tokenloom.inputs import checks
 from tokenloom.inputs.pictures import with_paths
 from tokenloom.options import Array, Options, Prompt, Request, offset_seed
@@ -36,23 +36,38 @@ class Model(Tokenizer, AbstractContextManager["Model"]):
 
     @overload
     def generate_many(
-        self, prompts: Iterable[Prompt | Request], *, return_errors: Literal[False] = False, **options: Unpack[Options]
+        self,
+        prompts: Iterable[Prompt | Request],
+        *,
+        return_errors: Literal[False] = False,
+        progress: Progress | None = None,
+        **options: Unpack[Options],
     ) -> list[Completion]: ...
 
     @overload
     def generate_many(
-        self, prompts: Iterable[Prompt | Request], *, return_errors: bool, **options: Unpack[Options]
+        self,
+        prompts: Iterable[Prompt | Request],
+        *,
+        return_errors: bool,
+        progress: Progress | None = None,
+        **options: Unpack[Options],
     ) -> list[Completion | Exception]: ...
 
     def generate_many(
-        self, prompts: Iterable[Prompt | Request], *, return_errors: bool = False, **options: Unpack[Options]
+        self,
+        prompts: Iterable[Prompt | Request],
+        *,
+        return_errors: bool = False,
+        progress: Progress | None = None,
+        **options: Unpack[Options],
     ) -> list[Any]:
         """Returns completions in order, from one continuous batch. A shared seed gives item i `seed + i`.
 
         The first failure stops them all and is raised, unless `return_errors` puts each in its item's place.
         """
-        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-            checks.refuse("prompts", prompts, "a list of prompts")
+        prompts = _listed("prompts", prompts, "a list of prompts")
+        report = _reporter(progress, "Generating", len(prompts))
         checks.boolean("return_errors", return_errors)
         shared = self._pipeline.options.check(options)
         items: list[Generation | TokenloomError] = []
@@ -66,9 +81,12 @@ class Model(Tokenizer, AbstractContextManager["Model"]):
                 if not return_errors:
                     raise error.within(f"Prompt {index}") from None
                 items.append(error)
-        failed = self._pipeline.try_all([item for item in items if isinstance(item, Generation)], not return_errors)
+        jobs = [item for item in items if isinstance(item, Generation)]
+        report(refused := len(items) - len(jobs))
+        failed = self._pipeline.try_all(jobs, not return_errors, progress and (lambda done: report(refused + done)))
         if isinstance(failed, Generation) and (failure := failed.error) and not return_errors:
             raise failure.within(f"Prompt {items.index(failed)}") if isinstance(failure, TokenloomError) else failure
+        report(len(items))
         return [item.error or item.completion if isinstance(item, Generation) else item for item in items]
 
     def sample(self, prompt: Prompt, n: int, **options: Unpack[Options]) -> list[Completion]:
@@ -98,6 +116,26 @@ class Model(Tokenizer, AbstractContextManager["Model"]):
         self._pipeline.run([job])
         return job.scores
 
+    def score_many(
+        self,
+        items: Iterable[Prompt | tuple[Prompt, str | Sequence[int] | Array]],
+        logprobs: int = 0,
+        *,
+        progress: Progress | None = None,
+    ) -> list[list[Token]]:
+        """Returns `score` for each prompt or (prompt, continuation). A prompt that several share is computed once."""
+        items = _listed("items", items, "a list of prompts, or of (prompt, continuation)")
+        report = _reporter(progress, "Scoring", len(items))
+        top, jobs, done = checks.integer("logprobs", logprobs, 0, self.info.vocab_size), [], 0
+        for index, item in enumerate(items):
+            prompt, continuation = item if _is_pair(item) else (item, None)
+            with errors_within(f"Item {index}"):
+                jobs.append(self._pipeline.prepare_score(with_paths(prompt), continuation, top))
+        report(0)
+        for indices in self._pipeline.run_scores(jobs):
+            report(done := done + len(indices))
+        return [job.scores for job in jobs]
+
     def logits(self, token_ids: Sequence[int] | Array) -> Logits:
         """Returns logits, [tokens, vocabulary]. Row i is for the token that follows `token_ids[i]`."""
         job = self._pipeline.prepare_logits(checks.token_ids("token_ids", token_ids, self.info.vocab_size))
@@ -120,12 +158,8 @@ class Model(Tokenizer, AbstractContextManager["Model"]):
         progress: Progress | None = None,
     ) -> Logits:
         """Returns [texts, width], pooled and normalised as the checkpoint says. `kind` names one of its prompts."""
-        if progress is not None and not callable(progress):
-            checks.refuse("progress", progress, "a function of (task, done, total)")
         request = self._pipeline.abilities.embedder().embedding(texts, kind, dimensions, truncate)
-        return self._pipeline.run_pooled(
-            request, lambda done: progress and progress("Embedding", done, len(request.texts))
-        )
+        return self._pipeline.run_pooled(request, _reporter(progress, "Embedding", len(request.texts)))
 
     def rerank(self, query: str, documents: Iterable[str], truncate: bool = False) -> Logits:
         """Returns the model's own score for each document, in the order given. A higher one is more relevant."""
@@ -141,6 +175,25 @@ class Model(Tokenizer, AbstractContextManager["Model"]):
 
     def __repr__(self) -> str:
         return f"<tokenloom.Model {self.info.family}, {self.info.parameters:,} parameters, {self.info.bits} bits>"
+
+
+def _listed(name: str, value: Any, expected: str) -> list[Any]:
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        checks.refuse(name, value, expected)
+    return list(value)
+
+
+def _is_pair(item: object) -> bool:
+    """A prompt may have two entries too, but they are ids or messages."""
+    if not isinstance(item, list | tuple) or len(item) != 2:
+        return False
+    return isinstance(item[0], Sequence) or getattr(item[0], "ndim", 0) > 0
+
+
+def _reporter(progress: Progress | None, task: str, total: int) -> Callable[[int], object]:
+    if progress is not None and not callable(progress):
+        checks.refuse("progress", progress, "a function of (task, done, total)")
+    return lambda done: progress and progress(task, done, total)
 
 
 def pipeline_of(model: Model) -> Pipeline:

@@ -26,6 +26,7 @@ Prompt: TypeAlias = str | Sequence[int] | Array | Sequence[Mapping[str, Any]]
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_NGRAM_SIZE = 1024
+PYTHON_ONLY = "python"  # the syntax of an option that no flag, cell or field can spell
 _LARGE = 1e30
 _VOCAB_SIZE = object()  # in an option's limits, stands for the model's
 _PLAIN_CHECKS: dict[str, Callable[..., Any]] = {
@@ -86,6 +87,10 @@ def _words(name: str, value: object, vocab_size: int) -> list[list[int]]:
     return words
 
 
+def _processor(name: str, value: object) -> object:
+    return value if callable(value) else checks.refuse(name, value, "a function of (token_ids, logits)")
+
+
 def _grammar(translate: Callable[[str, object], Grammar]) -> Callable[[str, object], Grammar]:
     """Makes a check that passes a `Grammar` through, since shared options are checked again with each request."""
     return lambda name, value: value if isinstance(value, Grammar) else translate(name, value)
@@ -123,6 +128,10 @@ class Options(TypedDict, total=False):
     bad_words_ids: Annotated[
         Sequence[Sequence[int]] | None,
         Option("Banned runs, like [[5],[6,7]].", default=(), limits=(_VOCAB_SIZE,), check=_words, syntax="json"),
+    ]
+    logits_processor: Annotated[
+        Callable[[Any, Any], Any] | None,
+        Option("Gives the logits to sample from.", check=_processor, syntax=PYTHON_ONLY, http=False),
     ]
     seed: Annotated[int | None, Option("The same seed gives the same reply.", limits=(-(2**63), 2**64 - 1))]
     stop: Annotated[
@@ -184,6 +193,7 @@ def _declared(hint: Any) -> Option:
 
 
 OPTIONS = {name: _declared(hint) for name, hint in Options.__annotations__.items()}
+WRITTEN_OPTIONS = {name: option for name, option in OPTIONS.items() if option.syntax != PYTHON_ONLY}
 HTTP_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.http)
 _DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
 

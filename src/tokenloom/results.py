@@ -1,9 +1,11 @@
 """What a model returns."""
 
 import builtins
+import json
+import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, TypeAlias
 
 Progress: TypeAlias = Callable[[str, int, int], object]  # is told a task, and how much of its total is done
 
@@ -131,3 +133,22 @@ class ModelInfo:
     threads: int
     device_map: dict[str, str] = field(hash=False)
     adapters: tuple[str, ...] = ()
+    capabilities: tuple[str, ...] = ("completion",)  # or "embedding", "rerank" and "vision"
+
+
+def _plain(value: Any) -> object:
+    if is_dataclass(value):
+        return {each.name: getattr(value, each.name) for each in fields(value)}
+    if isinstance(value, Exception):
+        return {"error": str(value), "code": getattr(value, "code", None)}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, bytes) or hasattr(value, "tolist"):
+        return list(value) if isinstance(value, bytes) else value.tolist()
+    raise TypeError(f"to_json takes Tokenloom's results and JSON's own types, not {type(value).__name__}")
+
+
+def to_json(result: object, indent: int | None = None) -> str:
+    """Returns JSON for any result, or lists and dicts of them. Bytes become numbers, and what is not finite null."""
+    finite = json.loads(json.dumps(result, default=_plain), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=indent)

@@ -97,7 +97,7 @@ def test_a_choice_of_tool_and_a_format_are_enforced(actor):
 def test_errors_are_the_clients_own(toy_server):
     client = client_of(toy_server)
     image = {"type": "image", "source": {"type": "url", "url": "http://127.0.0.1/a.png"}}
-    with pytest.raises(anthropic.BadRequestError, match="pictures are not supported"):
+    with pytest.raises(anthropic.BadRequestError, match="fetches no URL"):
         client.messages.create(**ASK | {"messages": [{"role": "user", "content": [image]}]})
     with pytest.raises(anthropic.BadRequestError, match="known only to Claude"):
         client.messages.create(**ASK, tools=[{"type": "bash_20250124", "name": "bash"}])

@@ -105,7 +105,7 @@ def test_neutral_values_pass(toy_server, path, neutral):
         (TEXT, {"regex": "a ?", "stop_ids": [*range(397)], "min_tokens": 1}, "rule out every token"),
         (CHAT, {"tool_choice": {"type": "function", "function": {"name": "g"}}, "tools": [TOOL]}, "not among"),
         (CHAT, {"messages": []}, "messages is empty"),
-        (CHAT, {"messages": IMAGE}, "'image_url' is not supported"),
+        (CHAT, {"messages": IMAGE}, "must be a data URL"),
         (CHAT, {"messages": [{"role": "wizard", "content": "Hi"}]}, "messages[0].role"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content is required"),
         (CHAT, {"messages": [{"role": "user", "content": "Hi", "contents": 1}]}, "messages[0].contents"),
@@ -117,7 +117,7 @@ def test_neutral_values_pass(toy_server, path, neutral):
         (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"name": "x"}}}, "schema is required"),
         (CHAT, {"response_format": {"type": "json_object"}, "regex": "a"}, "Send one"),
         (RESPONSES, {"input": []}, "input is empty"),
-        (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image' is not"),
+        (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "image_url is required"),
         (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "only hosted ones"),
         ("/tokenize", GOOD[CHAT] | {"max_tokens": None}, "not both"),
         ("/detokenize", {"tokens": [397]}, "from 0 to 396"),
@@ -153,7 +153,7 @@ def test_an_over_long_prompt_has_openais_code(toy_server, prompt):
 
 
 def test_what_is_not_served_is_named(client, toy_server):
-    with pytest.raises(openai.NotFoundError, match="Embeddings are not supported"):
+    with pytest.raises(openai.BadRequestError, match="cannot embed"):
         client.embeddings.create(model="any", input="Hi")
     with pytest.raises(openai.NotFoundError, match="Images are not supported"):
         client.images.generate(prompt="a loom")

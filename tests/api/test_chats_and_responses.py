@@ -91,14 +91,13 @@ def test_thinking_and_calls_in_a_chat(client, model):
 
 def test_a_named_call_follows_its_schema(client):
     named = {"type": "function", "function": {"name": "weather"}}
-    message = (
-        client.chat.completions.create(model="any", messages=CHAT, tools=TOOLS, tool_choice=named).choices[0].message
-    )
+    asked = {"model": "any", "extra_body": {"seed": 1}}  # a toy may otherwise write white space until it is cut off
+    message = client.chat.completions.create(**asked, messages=CHAT, tools=TOOLS, tool_choice=named).choices[0].message
     assert message.content is None
     calls = [call.function for call in message.tool_calls]
     flat = {"type": "function", "name": "weather"}
     for choice in (flat, "required"):
-        request = {"model": "any", "input": CHAT, "tools": FLAT_TOOLS, "parallel_tool_calls": False}
+        request = asked | {"input": CHAT, "tools": FLAT_TOOLS, "parallel_tool_calls": False}
         calls += client.responses.create(**request, tool_choice=choice).output
     assert [(call.name, json.loads(call.arguments)["city"] in ("Oslo", "Rome")) for call in calls] == [
         ("weather", True)

@@ -9,7 +9,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from support.jobs import batch, count_lines, numbered, read, record, start, wait_for_lines, write_rows
+from support.jobs import answers, batch, count_lines, numbered, read, record, start, wait_for_lines, write_rows
 from support.steps import touched_pages
 
 import tokenloom
@@ -49,7 +49,7 @@ def test_a_long_job_equals_generate_many(gentle, long_job):
         tokenloom.Request([{"role": "user", "content": row["prompt"]}], max_tokens=row["max_tokens"]) for row in rows
     ]
     expected = [record(row["id"], each) for row, each in zip(rows, gentle.generate_many(requests, seed=0), strict=True)]
-    assert [json.loads(line) for line in long_job[1].splitlines()] == expected
+    assert answers(long_job[0].with_name("out.jsonl")) == expected
 
 
 def test_kills_lose_no_row_and_repeat_none(toy, long_job, tmp_path):
@@ -126,7 +126,7 @@ def test_the_output_never_replaces_the_input_or_any_other_file(toy, tmp_path, ca
     (tmp_path / "hard").hardlink_to(source)
     (tmp_path / "notes").write_text("Mine")
     causes = dict.fromkeys(("in.job", "soft", "hard", "in"), "is the input") | {"notes": "not a job's output"}
-    for name, cause in (causes | {".": "regular file", "a.csv": "JSON Lines", "notes/a": "Cannot write"}).items():
+    for name, cause in (causes | {".": "regular file", "a.xlsx": "JSON Lines", "notes/a": "Cannot write"}).items():
         assert batch(toy("llama"), source, tmp_path / name, "--force") == 2
         assert cause in capsys.readouterr().err
     assert (source.read_bytes(), (tmp_path / "notes").read_text()) == (before, "Mine")
@@ -143,7 +143,7 @@ def test_another_job_is_refused_and_changes_nothing(short_job, toy, copy_of, tmp
     (retrained / "model.safetensors").write_bytes(weights)
     (retuned / "generation_config.json").write_text('{"temperature": 0.5}')
     for arguments, cause in [
-        ((folder, numbered(tmp_path / "more.jsonl", 9), output), "another input"),
+        ((folder, numbered(tmp_path / "fewer.jsonl", 1), output), "another input"),
         ((toy("gpt2"), source, output), "another model"),
         ((retrained, source, output), "another model (see its weights)"),
         ((retuned, source, output), "another model (see its generation_config.json)"),
@@ -183,7 +183,7 @@ def test_edited_or_damaged_files_are_refused(short_job, capsys):
         assert batch(*short_job) == 2
         assert "was edited" in capsys.readouterr().err
         assert output.read_bytes() == b"".join(edited)
-    changes = [{"version": 3}, {"started": "noon"}, {"options": {"seed": 0}}, {"model": []}]
+    changes = [{"version": 4}, {"started": "noon"}, {"options": {"seed": 0}}, {"model": []}]
     for text, cause in zip(
         [*(json.dumps(stored | each) for each in changes), "{"], ["later release", *["damaged"] * 4], strict=True
     ):
@@ -278,7 +278,7 @@ def test_a_template_is_told_the_time_at_which_the_job_started(toy, gentle, tmp_p
     cut(output, 1)
     assert batch(*arguments) == 0
     expected = gentle.generate_many([today, "1999 23"], max_tokens=9, seed=0, add_special_tokens=False)
-    assert read(output) == [record(i, each) for i, each in enumerate(expected)]
+    assert answers(output) == [record(i, each) for i, each in enumerate(expected)]
 
 
 def test_a_stored_job_of_version_1_resumes(tmp_path):

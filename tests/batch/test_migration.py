@@ -64,7 +64,7 @@ def test_other_options_are_still_refused(folder, flags, capsys):
 
 def test_force_starts_a_job_of_the_present_version(folder):
     assert resume(folder / "table.csv", 2, "--force") == 0
-    assert json.loads((folder / "table.out.job").read_text())["version"] == 2
+    assert json.loads((folder / "table.out.job").read_text())["version"] == 3
     results = read(folder / "table.out")
     assert [(each["seed"], len(each["token_ids"])) for each in results] == [(index, 2) for index in range(5)]
 
@@ -74,3 +74,16 @@ def test_only_a_column_that_was_named_holds_chats():
     for column, prompt in ((None, json.dumps(chat)), ("prompt", chat)):
         parser = from_version_1(JobSpec(RunnerConfig("model", {}, {}), RowParser(column), "in.csv", "out")).parser
         assert parser.parse(0, 2, {"prompt": json.dumps(chat)}, cells=True).prompt == prompt
+
+
+@pytest.mark.filterwarnings("always")
+def test_its_failed_rows_can_be_retried_while_its_input_is_the_same(folder, capsys):
+    source, kept = folder / "windows.txt", read(folder / "windows.out")
+    assert resume(source, 4, "--encoding", "windows-1252", "--retry-failed") == 0
+    assert [new for old, new in zip(kept, read(folder / "windows.out"), strict=True) if "error" not in old] == [
+        each for each in kept if "error" not in each
+    ]
+    assert json.loads((folder / "windows.out.job").read_text())["version"] == 1
+    source.write_bytes(source.read_bytes() + b"More\n")
+    assert resume(source, 4) == 2
+    assert "another input" in capsys.readouterr().err

@@ -1,7 +1,6 @@
 """What a job makes of each kind of input. Every result is compared with the library's for that row alone."""
 
 import csv
-import gzip
 import io
 import json
 import os
@@ -14,12 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import rigged_server
 from support.commands import run_command
-from support.jobs import PROMPTS, batch, read, record, write_rows
+from support.jobs import PROMPTS, answers, batch, read, record, write_rows
 
 import tokenloom
 from tokenloom.batch import lines
 from tokenloom.batch.inputs import JobInput
 from tokenloom.batch.row_parser import RowParser
+from tokenloom.batch.runner import RunnerConfig
+from tokenloom.batch.spec import JobSpec
 
 HI = [{"role": "user", "content": "Hi"}]
 CHAT = json.dumps(HI)
@@ -38,7 +39,7 @@ def run(toy, tmp_path, capsys):
         output.unlink(missing_ok=True)
         raw = raw and not {"--chat", "--system"}.intersection(flags)
         status = batch(toy("llama"), source, output, "--max-tokens", 5, *["--raw"] * raw, *flags)
-        return status, read(output) if output.exists() else None, capsys.readouterr().err
+        return status, answers(output) if output.exists() else None, capsys.readouterr().err
 
     return run
 
@@ -46,6 +47,10 @@ def run(toy, tmp_path, capsys):
 @pytest.fixture
 def clean(gentle):
     return [record(i, gentle.generate(prompt, max_tokens=5, seed=i)) for i, prompt in enumerate(PROMPTS)]
+
+
+def table_in(folder, parser):
+    return JobInput(JobSpec(RunnerConfig("model", {}, {}), parser, str(folder / "in.csv"), "out"), folder, True)
 
 
 def as_csv(rows, **dialect):
@@ -116,7 +121,7 @@ def test_tables_as_spreadsheets_save_them(run, clean, text):
 def test_any_table_that_python_writes_is_read_back(tmp_path, prompts, delimiter, with_ids):
     rows = [["id", "prompt"], *enumerate(prompts)] if with_ids else [["prompt"], *([each] for each in prompts)]
     (tmp_path / "in.csv").write_text(as_csv(rows, delimiter=delimiter))
-    source = JobInput(str(tmp_path / "in.csv"), None, RowParser(), tmp_path)
+    source = table_in(tmp_path, RowParser())
     assert [row.prompt for row in source.rows()] == prompts
     source.close()
 
@@ -141,7 +146,7 @@ def test_any_table_that_python_writes_is_read_back(tmp_path, prompts, delimiter,
 )
 def test_cells_that_could_be_misread(tmp_path, text, column, rows):
     (tmp_path / "in.csv").write_text(text)
-    source = JobInput(str(tmp_path / "in.csv"), None, RowParser(column, row_options=("max_tokens", "stop")), tmp_path)
+    source = table_in(tmp_path, RowParser(column, row_options=("max_tokens", "stop")))
     assert [(row.prompt, row.options) for row in source.rows()] == rows
     source.close()
 
@@ -273,6 +278,7 @@ def test_openai_requests(run, model):
         request("/v1/chat/completions", messages=HI, n=2),
         request("/v1/completions", prompt=["a", "b"]),
         request("/v1/embeddings", input="Hi"),
+        {"prompt": "A row of our own keeps the results in our format"},
     ]
     status, results, _ = run("in.jsonl", rows)
     assert results[:3] == [
@@ -280,14 +286,14 @@ def test_openai_requests(run, model):
         record("completions", model.generate("Hi", max_tokens=5, temperature=0, seed=1)),
         record("responses", model.generate(HI, max_tokens=3, seed=2)),
     ]
-    assert [each["error"].split()[:2] for each in results[3:]] == [
+    assert [each["error"].split()[:2] for each in results[3:6]] == [
         ["body.n", "is"],
         ["body.prompt", "must"],
         ["url", "must"],
     ]
     assert (status, results[5]["id"]) == (1, "embeddings")
     brief = model.generate([{"role": "system", "content": "Be brief"}, *HI], max_tokens=3, seed=0)
-    assert run("in.jsonl", rows[2:3], "--system", "Be brief")[1] == [record("responses", brief)]
+    assert run("in.jsonl", rows[2::4], "--system", "Be brief")[1][0] == record("responses", brief)
 
 
 BAD_LINES = {
@@ -373,8 +379,6 @@ def test_a_stray_quote_or_delimiter_spoils_only_its_row(run):
         ("in.jsonl", None, [], "does not exist"),
         ("in.jsonl", "\n \n", [], "has no rows"),
         ("in.csv", "prompt\n", [], "has no rows"),
-        ("in.json", json.dumps([{"prompt": "Hi"}]), [], "one JSON document"),
-        ("in.json", json.dumps([{"prompt": "Hi"}], indent=1), [], "one JSON document"),
         ("in.json", json.dumps({"prompt": "Hi"}, indent=1), [], "one JSON document"),
         ("in.csv", "A title\nid,question\n1,Hi\n", [], "only 'id', 'question'. Name the one"),
         ("in.csv", "Export, prompt, March\nid,prompt\n1,Hi\n", [], "could be the header"),
@@ -393,12 +397,11 @@ def test_a_stray_quote_or_delimiter_spoils_only_its_row(run):
         ("in.csv", "Hi\nHello, you\nBye\n", [], "only 'Hi'"),
         ("in.txt", "id,question\n1,Hi\n", [], "--format csv"),
         ("in.jsonl", [{"id": 1, "text": "Hi"}], [], "no field named 'prompt', only 'id', 'text'"),
-        ("in.jsonl", gzip.compress(b"{}", mtime=0), [], "zcat"),
         ("in.csv", "prompt,Prompt\na,b\n", [], "Two columns"),
         ("in.txt", '{"prompt": "Hi"}', [], "--format jsonl"),
         ("in.txt", "id\tprompt\n1\tHi\n", [], "--format csv"),
         ("in.txt", "Hi", ["--format", "lines", "--column", "a"], "plain lines have none"),
-        ("in.xlsx", b"PK\x03\x04\x14\0\0\0\x08\0 and so on", [], "not text"),
+        ("in.csv", b"PK\x03\x04\x14\0\0\0\x08\0 and so on", [], "not text"),
         ("in.txt", "Hi\n".encode("utf-16")[:-1], [], "cut off"),
         ("in.txt", "Привет\n".encode("utf-16-le"), [], "--encoding utf-16-le"),
         ("in.txt", "你好\r\n你好\r\n".encode("utf-16-le"), [], "--encoding utf-16-le"),
@@ -505,7 +508,9 @@ def test_parquet_in_and_out(run, toy, gentle, tmp_path):
     arguments += ("--raw", *own)
     assert batch(*arguments) == 1
     rows = pq.read_table(tmp_path / "out.parquet").to_pylist()
-    assert [{k: v for k, v in row.items() if v is not None and k != "tokens"} for row in rows] == expected
+    assert [{k: v for k, v in row.items() if v is not None and k != "tokens"} for row in rows] == [
+        each | {"line": line} for line, each in enumerate(expected, 1)
+    ]
     first = gentle.generate(HI, max_tokens=2, seed=0, logprobs=1).tokens[0]
     assert rows[0]["tokens"][0]["top"][0]["logprob"] == first.top[0].logprob
     (tmp_path / "out.parquet").write_text("Edited since")

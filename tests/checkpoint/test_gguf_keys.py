@@ -81,6 +81,7 @@ def test_of_all_llama_cpps_keys_only_these_are_passed_over():
         *("pooling_type", "classifier.activation", "classifier.output_labels", "classifier.pooling_type"),
         *("decoder_start_token_id", "engram.pad_token_id", "ple.eos_token_id", "ple.image_token_id"),
         *("n_deepstack_layers", "deepstack_mapping", "rope.freq_base_spatial"),
+        *(f"dense_{number}_feat_{end}" for number in (2, 3) for end in ("in", "out")),
         *("rope.dimension_sections", "rope.section_order"),
     }
 

@@ -23,15 +23,24 @@ CHAT = ChatHistory(
     [Turn('What does "café" mean? 😊', "**Coffee**, or:\n\n\t- a place\\shop\r\n\x1b[0m "), Turn("/reset", "")],
     "And 茶?",
 )
+DOT = "data:image/x-portable-pixmap;base64,UDEKMSAxCjEK"
+WITH_PICTURES = ChatHistory(None, [Turn("Are these alike?", "Yes.", (DOT, DOT)), Turn("Why?", "")], "", pictures=(DOT,))
+TURNS = st.builds(Turn, pictures=st.sampled_from([(), (DOT,)]))
 
 
 def test_version_1_opens_whole():
     assert ChatFiles().load(DATA / "chat-version-1.json") == CHAT
 
 
-def test_what_is_written_is_the_newest_sample():
-    newest = (DATA / f"chat-version-{saved.VERSION}.json").read_bytes()
-    assert saved.dumps(CHAT, "HuggingFaceTB/SmolLM2-135M-Instruct") == newest
+def test_version_2_opens_whole():
+    assert ChatFiles().load(DATA / "chat-version-2.json") == WITH_PICTURES
+
+
+@pytest.mark.parametrize(("version", "chat"), [(1, CHAT), (saved.VERSION, WITH_PICTURES)])
+def test_what_is_written_is_the_sample(version, chat):
+    assert (
+        saved.dumps(chat, "HuggingFaceTB/SmolLM2-135M-Instruct") == (DATA / f"chat-version-{version}.json").read_bytes()
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -39,7 +48,7 @@ def test_a_file_from_a_windows_editor(encoding):
     assert saved.loads(SAMPLE.decode().replace("\n", "\r\n").encode(encoding), Path("a")) == CHAT
 
 
-@given(st.builds(ChatHistory, st.none() | st.text(), st.lists(st.builds(Turn)), st.none() | st.text()))
+@given(st.builds(ChatHistory, st.none() | st.text(), st.lists(TURNS), st.none() | st.text()))
 def test_any_chat_comes_back(conversation):
     assert saved.loads(saved.dumps(conversation, "caf\udce9"), Path("a")) == conversation
 
@@ -56,7 +65,7 @@ def test_a_damaged_file_opens_or_is_refused(start, length, junk):
     ("changes", "message"),
     [
         ({"format": None}, "is not a saved chat"),
-        ({"version": 2}, "version 2 .* Upgrade Tokenloom"),
+        ({"version": 3}, "version 3 .* Upgrade Tokenloom"),
         ({"version": True}, "must be an integer"),
         ({"messages": {}}, "must be a list"),
         ({"messages": ["Hi"]}, "message 1 in a.json must be an object"),

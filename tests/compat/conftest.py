@@ -5,12 +5,12 @@ from .helpers import EOS, spell, write_parrot
 
 
 @pytest.fixture(autouse=True, scope="package")
-def _default_precision_and_one_torch_thread():
+def _exact_precision_and_one_torch_thread():
     """More threads only slow a toy down."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("TOKENLOOM_COMPAT_PRECISION", raising=False)
+        patch.setenv("TOKENLOOM_COMPAT_PRECISION", "exact")
         yield
     torch.set_num_threads(threads)
 

@@ -27,12 +27,13 @@ def their_processors(temperature, penalty, top_p, top_k):
 
 
 def run(loaded, settings, count, debug=False, prompt=PROMPT):
-    return list(generate_stream(*loaded, prompt, *settings, count, "cuda:0", debug))
+    processors = prepare_logits_processor(*settings) if len(loaded) == 2 else loaded[2]
+    return list(generate_stream(*loaded[:2], processors, prompt, *settings, count, "cuda:0", debug))
 
 
 @pytest.fixture(scope="module")
 def loaded(toy):
-    return load_model(str(toy("gpt2")), *NEUTRAL, "cuda:0")
+    return load_model(str(toy("gpt2")), *NEUTRAL, "cuda:0")[:2]
 
 
 @pytest.fixture(scope="module")
@@ -90,9 +91,9 @@ def test_a_loop_of_the_callers_own_equals_transformers(toy, oracle, ids):
 
 @pytest.mark.parametrize("settings", [CLI, (1.5, 1.4, 0.4, 30), (2, 1, 0.3, 100), (1, 2, 0, 0), (1, 1, 1, 3)])
 def test_debug_shows_the_distributions_of_transformers(toy, loaded, oracle, ids, settings):
-    """The processor is neutral, so the stream's own settings are the ones at work."""
+    """The stream's own settings are neutral, so the processor's are the ones at work."""
     torch.manual_seed(0)
-    *items, last = run(loaded, settings, 10, debug=True)
+    *items, last = run((*loaded, prepare_logits_processor(*settings)), NEUTRAL, 10, debug=True)
     tokenizer, output = their_tokenizer(toy("gpt2")), torch.tensor([last["output_ids"]])
     assert len(items) == last["usage"]["completion_tokens"]
     logits = oracle(output).logits.detach()
@@ -151,6 +152,16 @@ def test_a_penalty_set_only_in_the_processor_applies(loaded, oracle, ids):
         assert run((*loaded[:2], processors), GREEDY, 20)[-1]["output_ids"] == ids + penalised
 
 
+def test_any_processor_is_obeyed_and_none_means_the_arguments(loaded, oracle, ids):
+    own = [transformers.SuppressTokensLogitsProcessor(greedy(oracle, ids, 1)), transformers.MinPLogitsWarper(1.0)]
+    assert run((*loaded, own), CLI, 9)[-1]["output_ids"] == ids + greedy(
+        oracle, ids, 9, suppress_tokens=greedy(oracle, ids, 1)
+    )
+    assert run((*loaded, None), (1, 3, 1, 1), 9)[-1]["output_ids"] == ids + greedy(
+        oracle, ids, 9, repetition_penalty=3.0
+    )
+
+
 def test_one_survivor_is_one_draw(loaded):
     for settings in GREEDY, (1, 1, 1, 1):
         item = run(loaded, settings, 1, debug=True)[0]
@@ -172,11 +183,8 @@ def test_the_text_is_the_reply_decoded_on_its_own(copy_of):
 
 
 def test_bad_arguments_are_refused_by_name(loaded, toy):
-    model, tokenizer, _ = loaded
-    with pytest.raises(ArgumentError, match="MinPLogitsWarper"):
-        run((model, tokenizer, [transformers.MinPLogitsWarper(0.1)]), CLI, 1)
-    with pytest.raises(ArgumentError, match="TopPLogitsWarper there"):
-        run((model, tokenizer, prepare_logits_processor(*CLI)[::-1]), CLI, 1)
+    with pytest.raises(ArgumentError, match="logits_processor must be"):
+        run((*loaded, [0.7]), CLI, 1)
     with pytest.raises(ArgumentError, match="max_new_tokens"):
         run(loaded, CLI, -1)
     with pytest.raises(ArgumentError, match="context window is 320"):

@@ -13,7 +13,7 @@ import transformers
 from support import toys
 
 from tokenloom import ArgumentError
-from tokenloom.compat import AutoTokenizer
+from tokenloom.compat import AutoModelForCausalLM, AutoTokenizer
 from tokenloom.compat._keywords import SUPPORTED
 from tokenloom.compat.gptq_triton import get_llama
 
@@ -180,8 +180,8 @@ def test_sampling_follows_the_seed_of_torch(ours):
         {"no_repeat_ngram_size": -2},
         {"sequence_bias": [[[4, 5], 1.0]]},
         {"typical_p": 0.5},
-        {"return_dict_in_generate": True},
-        {"logits_processor": [transformers.TopKLogitsWarper(1)]},
+        {"output_logits": True},
+        {"logits_processor": transformers.TopKLogitsWarper(1)},
         {"generation_config": transformers.GenerationConfig()},
         {"inputs_embeds": torch.zeros(1, 2, 72)},
         {"max_tokens": 3},
@@ -281,12 +281,12 @@ def test_tensors_go_to_any_device_that_the_scripts_name(toy):
 
 def test_the_tokenizer_refuses_by_name(toy):
     tokenizer = AutoTokenizer.from_pretrained(toy("llama"))
-    with pytest.raises(ArgumentError, match="padding"):
-        tokenizer("a", padding=True)
+    with pytest.raises(ArgumentError, match="return_offsets_mapping"):
+        tokenizer("a", return_offsets_mapping=True)
     with pytest.raises(ArgumentError, match="return_tensors"):
         tokenizer.encode("a", return_tensors="tf")
-    with pytest.raises(ArgumentError, match="trust_remote_code"):
-        AutoTokenizer.from_pretrained(toy("llama"), trust_remote_code=True)
+    with pytest.raises(ArgumentError, match="subfolder"):
+        AutoTokenizer.from_pretrained(toy("llama"), subfolder="a")
 
 
 def test_a_forward_pass_that_fails_raises(copy_of, monkeypatch):
@@ -296,10 +296,14 @@ def test_a_forward_pass_that_fails_raises(copy_of, monkeypatch):
         model([IDS, IDS[::-1]])
 
 
-def test_the_precision_is_exact_unless_the_environment_says_fast(toy, ours, monkeypatch):
-    assert ours.native.info.precision == "exact"
-    monkeypatch.setenv("TOKENLOOM_COMPAT_PRECISION", "fast")
+def test_the_precision_is_fast_unless_the_environment_or_the_type_says_exact(toy, monkeypatch):
+    def precision(**keywords):
+        return AutoModelForCausalLM.from_pretrained(toy("llama"), **keywords).native.info.precision
+
+    assert precision(torch_dtype=torch.float16) == "exact"
+    monkeypatch.delenv("TOKENLOOM_COMPAT_PRECISION")
     assert get_llama(toy("llama")).native.info.precision == "fast"
+    assert [precision(), precision(dtype="bfloat16"), precision(torch_dtype=torch.float32)] == ["fast", "fast", "exact"]
     monkeypatch.setenv("TOKENLOOM_COMPAT_PRECISION", "quick")
     with pytest.raises(ArgumentError, match="TOKENLOOM_COMPAT_PRECISION"):
         get_llama(toy("llama"))

@@ -62,7 +62,7 @@ def watch_head(model):
 
     def watching(batch):
         for work in batch:
-            (outcome,) = step([replace(work, raw=True)])
+            (outcome,) = step([replace(work, raw=True, shortlist=None)])
             rows.append(
                 (work.tokens[: work.start + 1].tolist(), work.drafted, np.frombuffer(outcome.logits, np.float32).copy())
             )

@@ -102,7 +102,7 @@ def test_a_pillow_image_is_copied():
         ("https://example.invalid/a.png", "fetches no URL"),
         ("a.png", "its server opens no path"),
         (None, "must be a data URL, a path"),
-        (np.zeros((2, 2, 7), np.uint8), "is damaged"),
+        (np.zeros((2, 2, 7), np.uint8), "an array of uint8"),
     ],
     ids=range(13),
 )
@@ -129,3 +129,18 @@ def test_a_changed_byte_gives_a_picture_or_a_refusal(format, at, byte):
     except ArgumentError as error:
         outcome = error.code
     assert outcome in (3, "bad_picture")
+
+
+def test_damaged_exif_data_does_not_spoil_a_picture():
+    tags = struct.pack(">HHHIHH", 2, 0x112, 3, 1, 6, 0) + struct.pack(">HHI4sI", 0x11A, 2, 3, b"72", 0)
+    assert pixels(saved(PICTURE, "JPEG", exif=b"Exif\0\0MM\0*\0\0\0\x08" + tags)).shape == (60, 40, 3)
+    np.testing.assert_array_equal(pixels(saved(PICTURE, "PNG", exif=b"Exif\0\0nonsense")), pixels(PICTURE))
+
+
+def test_arrays_of_other_types():
+    np.testing.assert_array_equal(pixels(np.asarray(GREY, np.int32)), pixels(GREY))
+    for array, message in ((np.zeros((3, 9, 9)), "an array of uint8"), (np.zeros((0, 0), np.uint8), "no pixels")):
+        with pytest.raises(ArgumentError, match=message):
+            pixels(array)
+    with pytest.raises(ArgumentError, match="must be a path"):
+        read_picture("It", with_paths([{"content": [{"type": "image", "image": "~\0/a"}]}])[0]["content"][0])

@@ -135,7 +135,7 @@ def test_qwen3_reranker(qwen_reranker, tmp_path):
         model.rerank(QUERY, documents, truncate=True), [judged(qwen_reranker, each) for each in documents], 1e-5
     )
     assert model.generate("Hello", max_tokens=2, ignore_eos=True).usage.completion_tokens == 2
-    ids = model._pipeline.abilities.pooling.encoder.pair("", "<|im_end|>", "<|im_start|>", False, None).ids
+    ids = next(model._pipeline.abilities.pooling.encoder.pairs("<|im_end|>", ["<|im_start|>"], False, None)).ids
     assert [ids.count(model.encode(token)[0]) for token in ("<|im_start|>", "<|im_end|>")] == [3, 2]
     with pytest.raises(ArgumentError, match="generates text, and cannot rerank"):
         exact(shutil.copytree(qwen_reranker, tmp_path / "chat")).rerank(QUERY, TEXTS)
@@ -164,7 +164,7 @@ def converted(encoder_toy, qwen_reranker, tmp_path_factory):
     sources = [
         (name, folder, "--sentence-transformers-dense-modules") for name, folder in (folders | {"nomic": nomic}).items()
     ]
-    sources.append(("no-dense", folders["embeddinggemma"]))
+    sources.insert(0, ("no-dense", folders["embeddinggemma"]))  # first, since the converter remembers dense modules
     llama_cpp_converter.convert(
         [[*rest, "--outtype", "f32", "--outfile", out / f"{name}.gguf"] for name, *rest in sources]
     )
@@ -184,3 +184,26 @@ def test_gguf_files_give_what_their_folders_do(converted):
         tokenloom.load(out / "bert-reranker.gguf")
     with pytest.raises(CheckpointError, match="lacks EmbeddingGemma's dense layers"):
         tokenloom.load(out / "no-dense.gguf")
+
+
+@pytest.mark.parametrize(
+    ("file", "setting"),
+    [
+        ("config_sentence_transformers.json", {"truncate_dim": 16}),
+        ("tokenizer_config.json", {"truncation_side": "left"}),
+        ("tokenizer_config.json", {"do_lower_case": False}),
+    ],
+)
+def test_rarer_settings(encoder_toy, tmp_path, file, setting):
+    folder, texts = shutil.copytree(encoder_toy("bert"), tmp_path / "bert"), [*TEXTS, LONG, LONG * 40]
+    toys.edit_json(folder / file, **setting)
+    assert_close(exact(folder).embed(texts, truncate=True), SentenceTransformer(str(folder)).encode(texts))
+
+
+def test_a_classifier_with_several_labels_is_refused(encoder_toy, tmp_path):
+    folder = shutil.copytree(encoder_toy("bert-reranker"), tmp_path / "bert")
+    toys.edit_json(folder / "config.json", id2label={"0": "no", "1": "yes"})
+    with pytest.raises(CheckpointError, match="classifier with 2 labels"):
+        tokenloom.load(folder)
+    with pytest.raises(ArgumentError, match="only on the native back end"):
+        tokenloom.load(encoder_toy("qwen3-embedding"), backend="transformers")

@@ -327,11 +327,6 @@ def test_the_text_part_of_a_multimodal_model(toy, copy_of, name):
     whole.save_pretrained(folder)
     assert distance(logits(folder), expected(text)) < CLOSE
 
-    image = [{"role": "user", "content": [{"type": "image", "url": "loom.png"}, {"type": "text", "text": "What?"}]}]
-    refused = pytest.raises(tokenloom.ArgumentError, match="images, audio and video are not supported")
-    with tokenloom.load(folder, chat_template=toys.TEMPLATE) as model, refused:
-        model.generate(image)
-
 
 def test_unified_gemma4(tmp_path, monkeypatch):
     settings = toys.FAMILY_TOYS["gemma4"][1]
@@ -399,7 +394,6 @@ def test_frequencies_at_real_sizes(tmp_path, rope):
         ("glm4-moe", {"scoring_func": "softmax"}, "scoring_func"),
         ("minimax-m2", {"qk_norm_type": "per_head"}, "qk_norm_type"),
         ("gemma2", {"hidden_activation": "mish"}, "hidden_activation"),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"per_layer_config": {"0": {"sliding_window": 5}}}, "sliding_window"),

@@ -1,5 +1,6 @@
 """Every family that reads pictures, from folders and from GGUF, against transformers."""
 
+import json
 import shutil
 
 import numpy as np
@@ -48,16 +49,20 @@ def test_rounded_towers_are_close(picture_toy, name):
 
 def as_published(name, folder):
     """The converter knows only these names, and an mmproj file does not hold these settings."""
+    text = json.loads((folder / "config.json").read_text())["text_config"] | {"max_position_embeddings": 2048}
     if name == "gemma3":
         stored = load_file(folder / "model.safetensors")
         nested = {key.replace("vision_tower.", "vision_tower.vision_model."): each for key, each in stored.items()}
         save_file(nested, folder / "model.safetensors")
+        text["layer_types"] = ["sliding_attention"] * 3
     elif name.startswith("qwen"):
         toys.edit_json(folder / "preprocessor_config.json", size={"shortest_edge": 2**16, "longest_edge": 2**24})
     elif name.startswith("gemma4"):
         toys.edit_json(folder / "preprocessor_config.json", max_soft_tokens=280)
     if name == "gemma4-unified":
         toys.edit_json(folder / "config.json", audio_config={"audio_embed_dim": 8})
+        text = {key: value for key, value in text.items() if "expert" not in key and "moe" not in key}
+    toys.edit_json(folder / "config.json", text_config=text)
 
 
 @pytest.mark.skipif(not llama_cpp_converter.SOURCE, reason="set LLAMA_CPP to llama.cpp's source")

@@ -74,10 +74,16 @@ def test_the_models_own_probabilities_ignore_the_options(runtime):
     assert choice.top == [(token, pytest.approx(expected[token])) for token in (1, 2, 0)]
 
 
-def test_top_p_can_go_before_top_k(runtime):
-    logits = np.log([0.4, 0.3, 0.2, 0.1])
-    assert list(survivors(sample(runtime, logits, top_k=2, top_p=0.55))) == [0]
-    assert list(survivors(sample(runtime, logits, top_k=2, top_p=0.55, top_p_first=True))) == [0, 1]
+def test_top_k_goes_before_top_p(runtime):
+    assert list(survivors(sample(runtime, np.log([0.4, 0.3, 0.2, 0.1]), top_k=2, top_p=0.55))) == [0]
+
+
+def test_adjusted_logits_come_out_and_nothing_is_drawn(runtime):
+    rules = Sampling(0, bias={0: 1.0, 3: -math.inf}, repetition_penalty=2.0)
+    slots, adjusted = sampling.answer_slots(1, sampling.sampling_args(rules, 4), None), np.zeros(4, np.float32)
+    logits = rows(np.float32([[1, 2, -3, 4]]), True)
+    run(runtime, "sample", {"in": logits}, sequence(1, 1, 1, [1, 2], adjusted=adjusted, **slots))
+    assert (adjusted.tolist(), slots["ids"][0]) == ([2, 1, -6, -math.inf], -1)
 
 
 @pytest.mark.parametrize("logits", [[1, np.nan], [np.inf, 1], [-np.inf, -np.inf], [0] * 40 + [np.nan]])
@@ -114,12 +120,10 @@ def filtered_in_float64(logits, temperature, top_k, top_p, min_p):
 )
 def test_filters_agree_with_float64_and_across_kernels(runtime, seed, size, **options):
     logits = np.random.default_rng(seed).normal(0, 2, size).astype(np.float32)
-    choice = sample(runtime, logits, seed=seed, runners_up=3, **options)
+    choice = sample(runtime, logits, seed=seed, **options)
     assert survivors(choice) == pytest.approx(filtered_in_float64(logits, **options), rel=1e-4)
-    assert choice == sample(PORTABLE, logits, seed=seed, runners_up=3, **options)
-    drawn = [choice.id, *choice.runners_up]
-    assert len(set(drawn)) == len(drawn) == min(4, len(choice.sampled_from))
-    assert set(drawn) <= survivors(choice).keys()
+    assert choice == sample(PORTABLE, logits, seed=seed, **options)
+    assert choice.id in survivors(choice)
 
 
 @pytest.mark.parametrize("top_k", [513, 2000, 2999, 0])
@@ -129,13 +133,16 @@ def test_many_candidates_are_ranked_as_few_are(runtime, top_k, top_p, spread):
     """With many ties, some of them between the two zeros. Candidates that are not listed need not be sorted."""
     logits = np.float32(np.random.default_rng(0).normal(0, 2, 3000).round(1) * spread)
     options = {"temperature": 1.0, "top_k": top_k, "top_p": top_p, "min_p": 0.0}
-    choice, expected = sample(runtime, logits, runners_up=99, **options), filtered_in_float64(logits, **options)
+    choice, expected = sample(runtime, logits, **options), filtered_in_float64(logits, **options)
     assert list(survivors(choice)) == list(expected)
     assert list(survivors(choice).values()) == pytest.approx(list(expected.values()), rel=1e-4)
     assert [id for id, _ in choice.top] == np.argsort(-logits, kind="stable").tolist()
-    (unlisted,) = sample_rows(runtime, logits, [Sampling(0, runners_up=2999, **options)])[0].choices
-    assert {unlisted.id, *unlisted.runners_up} == expected.keys()
-    assert [unlisted.id, *unlisted.runners_up[:99]] == [choice.id, *choice.runners_up]
+    seeds = [Sampling(seed, **options) for seed in range(30)]
+    listed, unlisted = (
+        [each.choices[0].id for each in sample_rows(runtime, logits, seeds, top=top)] for top in (5, None)
+    )
+    assert listed == unlisted
+    assert set(unlisted) <= expected.keys()
 
 
 @pytest.mark.parametrize("prompt_tokens", [0, 300, 900])
@@ -154,13 +161,11 @@ def test_a_tally_stands_in_for_the_history_that_it_covers(runtime, prompt_tokens
         assert end - tallied.get("tally", {"length": 0})["length"] <= 321
 
 
-def test_draws_follow_the_distribution_without_replacement():
+def test_draws_follow_the_distribution():
     p, count = np.array([0.5, 0.3, 0.15, 0.04, 0.01]), 40000
-    outcomes = sample_rows(PORTABLE, np.log(p), [Sampling(seed, runners_up=1) for seed in range(count)])
-    pairs = Counter((o.choices[0].id, o.choices[0].runners_up[0]) for o in outcomes)
-    expected = {(a, b): count * p[a] * p[b] / (1 - p[a]) for a in range(5) for b in range(5) if a != b}
-    chi_squared = sum((pairs[pair] - mean) ** 2 / mean for pair, mean in expected.items())
-    assert chi_squared < 43.8  # exceeded one time in a thousand with 19 degrees of freedom
+    drawn = Counter(each.choices[0].id for each in sample_rows(PORTABLE, np.log(p), [*map(Sampling, range(count))]))
+    chi_squared = sum((drawn[id] - mean) ** 2 / mean for id, mean in enumerate(count * p))
+    assert chi_squared < 18.5  # exceeded one time in a thousand with 4 degrees of freedom
 
 
 def test_noise_differs_by_position_and_is_shared_across_filters():

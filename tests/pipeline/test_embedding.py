@@ -142,3 +142,18 @@ def test_the_modules_come_from_the_hub_and_then_load_offline(encoder_toy, tmp_pa
         for more in ({}, {"HF_HUB_OFFLINE": "1"}):
             result = server.run("print(tokenloom.load('owner/toy').embed(['Hi']).tolist())", **more)
             assert result.stdout == f"{expected}\n", result.stderr
+
+
+@pytest.mark.parametrize("name", ["bert", "qwen3-embedding", "bert-reranker"])
+def test_a_small_cache_never_cuts_a_text(encoder_toy, name):
+    model = tokenloom.load(encoder_toy(name), cache_bytes=100_000)
+    assert model.info.usable_context_length < model.info.context_length
+    with pytest.raises(ArgumentError, match=r"398 tokens, and the cache holds .* Raise cache_bytes"):
+        results(model, name, ["a " * 500])
+
+
+def test_a_long_text_with_few_tokens_is_read_only_so_far(bert):
+    text = "Hello world" + " " * 10**7 + "again"
+    with pytest.raises(ArgumentError, match="over 256 characters a token"):
+        bert.embed([text])
+    assert_same_bits(bert.embed([text], truncate=True), bert.embed(["Hello world"]))

@@ -180,7 +180,7 @@ def test_text_cannot_stand_for_a_picture(picture_toy):
 def test_refusals(picture_toy, model):
     with pytest.raises(ArgumentError, match="This model reads no pictures"):
         model.generate(CHATS[0])
-    with pytest.raises(ArgumentError, match="not its tokenizer alone"):
+    with pytest.raises(ArgumentError, match="need a model that is loaded"):
         tokenloom.load_tokenizer(picture_toy("smolvlm")).encode(CHATS[0])
     with pytest.raises(ArgumentError, match="at least 1120 tokens and the context window is 1024"):
         tokenloom.load(picture_toy("smolvlm")).generate(asking(*[ONE] * 10, b"never looked at"))
@@ -217,3 +217,11 @@ def test_no_pytorch_is_needed(picture_toy, tmp_path):
         "print({'torch', 'transformers'} & sys.modules.keys())"
     ).replace("'type': 'text', 'text': 'X'", "'type': 'image', 'image': 'one.png'")
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "set()\n"
+
+
+def test_pictures_that_take_turns_are_each_decoded_once(picture_toy, monkeypatch):
+    model, cuts = tokenloom.load(picture_toy("smolvlm")), []
+    reader = pipeline_of(model).abilities.vision.opened.reader
+    monkeypatch.setattr(reader, "tiles", lambda image, tiles=reader.tiles: cuts.append(image) or tiles(image))
+    model.generate_many([asking(drawn(90, 50, seed)) for seed in range(3)], max_tokens=1)
+    assert len(cuts) == 3

@@ -23,6 +23,8 @@ BODIES = {
     "/v1/completions": {"prompt": "Hi"},
     "/v1/responses": {"input": "Hi"},
     "/infill": {"input_prefix": "Hi", "input_suffix": "!"},
+    "/v1/embeddings": {"input": "Hi"},
+    **{f"/v{version}/rerank": {"query": "Hi", "documents": ["Hi"]} for version in (1, 2)},
     "/tokenize": {"prompt": "Hi"},
     "/detokenize": {"tokens": [5]},
 }
@@ -36,11 +38,12 @@ def test_routes(toy):
 
 
 @pytest.mark.parametrize("path", OPENAI.posts)
-def test_request_fields(actor_folder, path):
+def test_request_fields(actor_folder, encoder_toy, path):
     """Other servers' spellings, and fields that are only ever refused, need not be listed."""
     fields, refused = Fields(BODIES[path]), set()
     fields.unsupported = lambda name, *neutral, why="": refused.add(name)
-    with tokenloom.load(actor_folder, chat_template=TEMPLATE) as model:
+    encoder = {"embeddings": "bert", "rerank": "bert-reranker"}.get(path.rpartition("/")[2])
+    with tokenloom.load(encoder_toy(encoder) if encoder else actor_folder, chat_template=TEMPLATE) as model:
         OPENAI.posts[path](ServedModel(model, "toy"), fields)
     assert BODIES[path].keys() < fields.known
     assert manual.unnamed(fields.known - refused - {*chain(*SPELLINGS.values())}, PAGE) == []

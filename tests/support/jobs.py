@@ -49,3 +49,11 @@ def record(id, completion):
     usage = {name: getattr(completion.usage, name) for name in ("prompt_tokens", "completion_tokens")}
     names = ("text", "finish_reason", "seed", "token_ids")
     return {"id": id, "usage": usage, **{name: getattr(completion, name) for name in names}}
+
+
+def answers(path):
+    """The results, without the fields that join them to their rows. A failure keeps its line."""
+    return [
+        {name: each[name] for name in each.keys() - {"row", "checksum", "error" in each or "line"}}
+        for each in read(path)
+    ]

@@ -107,7 +107,7 @@ def test_exactly_one_bos(smol, model):
 def test_content_as_a_list_of_text_parts(smol):
     assert smol.encode([{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]) == smol.encode(HI)
     with pytest.raises(tokenloom.ArgumentError, match="part of message 0 must be text"):
-        smol.encode([{"role": "user", "content": [{"type": "image_url", "image_url": "x"}]}])
+        smol.encode([{"role": "user", "content": [{"type": "input_audio", "input_audio": "x"}]}])
 
 
 def test_named_templates_object_tokens_and_tokens_listed_only_in_the_config(copy_of):

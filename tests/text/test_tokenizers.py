@@ -253,7 +253,7 @@ def test_gguf_flags_and_end_tokens(files, from_metadata):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("gguf-bytes", {"model": "bert"}, "model is 'bert'"),
+        ("gguf-bytes", {"model": "rwkv"}, "model is 'rwkv'"),
         ("gguf-bytes", {"tokens": []}, "tokens is"),
         ("gguf-bytes", {"tokens": ["a", "a"]}, "'a' twice"),
         ("gguf-bytes", {"token_type": [1]}, "token_type is"),

@@ -23,8 +23,6 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     bias: Mapping[int, float] = field(default_factory=dict)
-    top_p_first: bool = False
-    runners_up: int = 0  # further draws, without replacement
     # Back ends keep their own forms of it here. A weak mapping's callback could swallow Ctrl-C.
     prepared: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
@@ -92,7 +90,6 @@ class Choice:
     logprob: float = 0.0
     top: Sequence[tuple[int, float]] = ()
     sampled_from: Sequence[tuple[int, float]] = ()
-    runners_up: Sequence[int] = ()
 
 
 @dataclass(slots=True)

@@ -1,7 +1,9 @@
 """A table's cells, which may spell an option's value as text, and the names of its columns."""
 
+import json
 import math
 import re
+from datetime import datetime, time
 from typing import Any
 
 from tokenloom.errors import ArgumentError
@@ -27,6 +29,17 @@ def spells_a_chat(cell: object) -> bool:
 
 def is_blank(value: object) -> bool:
     return value == "" or (isinstance(value, float) and math.isnan(value))
+
+
+def cell_text(value: object) -> str:
+    """Spells a value of JSON, Parquet or a workbook as a cell of CSV."""
+    if value is None or is_blank(value):
+        return ""
+    if isinstance(value, datetime) and value.time() == time() and not value.tzinfo:
+        return str(value.date())
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(as_integer(value))
 
 
 def without_nulls(value: Any) -> Any:

@@ -4,6 +4,7 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -20,6 +21,11 @@ DELIMITERS = ",;\t|"
 
 _NO_DELIMITER = "\x1f"
 _QUOTED = re.compile('"[^"]*"')
+_LINE_END = re.compile("\r\n?")
+_SWALLOWING_QUOTE = (
+    "A cell starts with a quote that would swallow the rows up to line {}. Put quotes around all of the cell, and "
+    'double each " in it. If those lines are one cell, use a workbook or JSON Lines'
+)
 _STRAY_QUOTE = (
     'A cell starts with a quote and does not end with one. Put quotes around all of it, and double each " in it'
 )
@@ -99,37 +105,72 @@ def _ambiguous(first: _Header, second: _Header) -> ArgumentError:
     )
 
 
-class CsvTable:
-    """A CSV file. Iterating gives each row's line number, and its fields or what is wrong with it."""
+class Record(NamedTuple):
+    line: int
+    number: int  # as a spreadsheet shows it
+    cells: list[str]
+    fields: object  # those that the job reads, or an UnreadableRow. None for a blank row or the header again
 
-    def __init__(self, lines: Iterator[Line], parser: RowParser) -> None:
+
+class CsvTable:
+    """A CSV file, whose `lines` keep their own ends. Iterating gives the records under the header.
+
+    If it `is_converted` from a workbook, its cells are sure to be in their columns. Unless it `finds_swallowed` rows,
+    any cell in quotes is one cell.
+    """
+
+    def __init__(self, lines: Iterator[Line], parser: RowParser, is_converted: bool, finds_swallowed: bool) -> None:
         csv.field_size_limit(MAX_ROW_CHARACTERS)
         start = list(islice(lines, HEADER_LINES))
         splits = list(_candidates(start, parser))
         header = _find_header(splits, parser)
         self._dialect, self._lines = header.dialect, chain(start[header.last_line :], lines)
-        self.names = header.names
+        self._is_converted, self._finds_swallowed = is_converted, finds_swallowed and not is_converted
+        self.delimiter = None if header.dialect.delimiter == _NO_DELIMITER else header.dialect.delimiter
+        self.names, self.width = header.names, header.dialect.width
+        above = (line.text for line in start[: header.line - 1])
+        self.title = list(csv.reader(above, delimiter="," if is_converted else header.dialect.delimiter))
         self.header_under_title = None if header is splits[0] else header.line
         self._used = parser.used_columns(self.names)
+        if is_converted:
+            self._dialect = self._dialect._replace(delimiter=",")
 
-    def __iter__(self) -> Iterator[tuple[int, object]]:
-        width = len(self.names)
-        for line, cells, problem in _records(self._lines, self._dialect):
-            if not problem and any(cell.strip() for cell in cells[width:]):
+    def __iter__(self) -> Iterator[Record]:
+        width, found = len(self.names), _records(self._lines, self._dialect, self._finds_swallowed)
+        for number, (line, cells, problem) in enumerate(found, len(self.title) + 2):
+            if not problem and not self._is_converted and any(cell.strip() for cell in cells[width:]):
                 problem = (
                     f"The row has {len(cells)} cells and the header has {width}. "
                     f"Put quotes around a cell that contains {self._dialect.delimiter!r}"
                 )
             named = zip(self.names, cells, strict=False)
-            fields = {self._used[name]: cell for name, cell in named if name in self._used}
+            read = {self._used[name]: _LINE_END.sub("\n", cell) for name, cell in named if name in self._used}
+            fields: object = read
             if problem:  # which may have shifted all but the first cell
                 trusted = len(cells) == width or self._used.get(self.names[0]) == "id"
-                yield line, UnreadableRow(problem, fields.get("id") if trusted else None)
-            elif any(cell.strip() for cell in cells) and (width == 1 or cells != self.names):  # joined files repeat it
-                yield line, fields
+                fields = UnreadableRow(problem, _unquoted(read.get("id", "")) if trusted else None)
+            elif not any(cell.strip() for cell in cells) or (
+                width > 1 and cells == self.names
+            ):  # joined files repeat it
+                fields = None
+            yield Record(number if self._is_converted else line, number, cells, fields)
 
 
-def _records(lines: Iterable[Line], dialect: _Dialect) -> Iterator[tuple[int, list[str], str | None]]:
+def _unquoted(cell: str) -> str:
+    return cell[1:-1] if _QUOTED.fullmatch(cell) else cell
+
+
+def _swallows_rows(lines: list[Line], dialect: _Dialect) -> bool:
+    """Whether each line of a record would be a whole row but for the quotes, as when two stray ones pair up."""
+    separator = re.escape(dialect.delimiter) + ("" if dialect.spaced else "(?! )")  # prose has a space there
+    rows = [re.split(separator, line.text) for line in lines if line.text.strip()]
+    is_alike = len({row[0].strip('"').isdecimal() for row in rows}) == 1
+    return len(rows) > 1 and dialect.width > 1 and is_alike and all(len(row) == dialect.width for row in rows)
+
+
+def _records(
+    lines: Iterable[Line], dialect: _Dialect, finds_swallowed: bool
+) -> Iterator[tuple[int, list[str], str | None]]:
     """Yields (line, cells, problem). After a stray quote it goes on from the next line, so no other row is lost."""
     fresh, again, taken = iter(lines), deque[Line](), list[Line]()
     reader = partial(csv.reader, delimiter=dialect.delimiter, skipinitialspace=dialect.spaced)
@@ -140,12 +181,20 @@ def _records(lines: Iterable[Line], dialect: _Dialect) -> Iterator[tuple[int, li
             yield line.text
 
     while True:
-        try:
+        problem = _STRAY_QUOTE
+        with suppress(csv.Error):
             for cells in reader(feed(), strict=True):
+                if len(taken) > 1 and finds_swallowed and _swallows_rows(taken, dialect):
+                    problem = _SWALLOWING_QUOTE.format(taken[-1].number)
+                    break
                 yield taken[0].number, cells, next((line.problem for line in taken if line.problem), None)
                 taken.clear()
-            return
+            else:
+                return
+        try:
+            cells = next(reader([taken[0].text], quoting=csv.QUOTE_NONE))
         except csv.Error:
-            yield taken[0].number, next(reader([taken[0].text[:10_000]])), taken[0].problem or _STRAY_QUOTE
-            again.extendleft(reversed(taken[1:]))
-            taken.clear()
+            cells = ["?"]
+        yield taken[0].number, cells, taken[0].problem or problem
+        again.extendleft(reversed(taken[1:]))
+        taken.clear()

@@ -11,6 +11,7 @@ from tokenloom.batch.cells import as_integer
 from tokenloom.batch.records import Row
 from tokenloom.batch.row_parser import RowParser, read_row_options
 from tokenloom.batch.runner import RowRunner, RunnerConfig
+from tokenloom.batch.template import Template
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
 from tokenloom.inputs.pictures import with_paths
@@ -27,6 +28,7 @@ class BatchGenerator:
         *,
         load_options: Mapping[str, Any] | None = None,
         column: str | None = None,
+        template: str | None = None,
         chat: bool = False,
         system: str | None = None,
         row_options: Sequence[str] | None = None,
@@ -40,6 +42,7 @@ class BatchGenerator:
             checks.boolean("chat", chat),
             None if system is None else checks.text("system", system),
             () if row_options is None else read_row_options(row_options),
+            template=None if template is None else Template(template),
             column_hint="column=",
         )
         loading = {"threads": _reserved_cpus(), **checks.variables("load_options", load_options or {})}
@@ -69,7 +72,9 @@ class BatchGenerator:
 
     def _row(self, fields: dict[str, Any]) -> Row:
         """Makes a row whose seed comes from the row alone, since a batch does not know its place in the data."""
-        id = as_integer(fields.pop("id", None))  # in pandas and NumPy, one gap turns a batch's integers into floats
+        id = as_integer(fields.get("id"))  # in pandas and NumPy, one gap turns a batch's integers into floats
+        if not (self._parser.template and "id" in self._parser.template.names):
+            fields.pop("id", None)
         row = self._parser.parse(0, 0, fields, cells=True)
         if type(id) is int:
             row.index = id

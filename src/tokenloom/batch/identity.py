@@ -23,7 +23,7 @@ from tokenloom.loading.sources import Source
 from tokenloom.models.lora import files as lora
 from tokenloom.options import OPTIONS
 
-FORMAT, VERSION = "tokenloom batch job", 2
+FORMAT, VERSION = "tokenloom batch job", 3
 
 # Options that leave the results as they are, and then those that count through the files that they name.
 _FREE = (
@@ -31,7 +31,8 @@ _FREE = (
     *(name for name, option in OPTIONS.items() if not option.affects_output),
     *("revision", "weights_file", "adapter"),
 )
-_USUAL = {"precision": "fast", "device": "cpu", "chat": False, "row_options": ()}
+_USUAL = {"precision": "fast", "device": "cpu", "chat": False, "row_options": (), "prefix": ""}
+_LIMITS = ("max_tokens", "context_length", "truncate")  # which may have failed rows, and so may change to retry them
 
 
 def release() -> str:
@@ -60,10 +61,10 @@ def model_digests(source: Source, loading: Mapping[str, Any]) -> dict[str, str]:
     if folder := place.adapter_folder:
         files["adapter"] = [folder / name for name in (lora.CONFIG, *lora.WEIGHTS) if (folder / name).exists()]
         files |= {f"adapter's {name}": [folder / name] for name in hub.small_files(local_files(folder))}
-    return {name: _digest(paths) for name, paths in sorted(files.items())}
+    return {name: digest_of(paths) for name, paths in sorted(files.items())}
 
 
-def _digest(paths: Iterable[Path]) -> str:
+def digest_of(paths: Iterable[Path]) -> str:
     whole = hashlib.sha256()
     for path in paths:
         try:
@@ -98,13 +99,19 @@ class Identity:
     model: dict[str, str]
     options: dict[str, str]
     version: int = VERSION  # of the stored format
+    results: str = "tokenloom"  # their format, or "openai"
+    table: str = ""  # the digest of the last one that the job wrote
 
     @property
     def is_from_another_release(self) -> bool:
         return (self.release, self.version) != (release(), VERSION)
 
+    @property
+    def has_checksums(self) -> bool:
+        return self.version >= 3
+
     def encode(self) -> bytes:
-        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=2).encode() + b"\n"
+        return json.dumps({"format": FORMAT, "version": self.version, **asdict(self)}, indent=2).encode() + b"\n"
 
     @classmethod
     def decode(cls, data: bytes) -> "Identity":
@@ -113,8 +120,14 @@ class Identity:
             stored = json.loads(data)
             if stored["format"] == FORMAT and stored["version"] > VERSION:
                 raise ArgumentError(f"is from the later release {stored['release']}. Upgrade Tokenloom")
-            identity = cls(*(stored[each.name] for each in fields(cls)))
-            texts = [identity.release, identity.input, *identity.model.values(), *identity.options.values()]
+            identity = cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
+            texts = [
+                identity.release,
+                identity.input,
+                identity.table,
+                *identity.model.values(),
+                *identity.options.values(),
+            ]
             numbers = type(identity.rows) is int and identity.version in range(1, VERSION + 1)
             datetime.fromisoformat(identity.started)
             if stored["format"] == FORMAT and numbers and all(type(each) is str for each in texts):
@@ -125,11 +138,11 @@ class Identity:
             pass
         raise ArgumentError("is damaged, or is not a batch job's")
 
-    def change_from(self, earlier: "Identity") -> str | None:
-        """Describes what `earlier` was started with that is now different, or returns None."""
+    def change_from(self, earlier: "Identity", retries: bool) -> str | None:
+        """Describes what `earlier` was started with that may not differ, and does. Checksums vouch for the rows."""
         if self.options.get("task") != earlier.options.get("task"):
             return f"tokenloom {'embed' if earlier.options.get('task') else 'batch'}"
-        if self.input != earlier.input:
+        if self.input != earlier.input and not earlier.has_checksums:
             return "another input"
         files = differing(self.model, earlier.model)
         if earlier.is_from_another_release:  # which may not have read every file that this one does
@@ -140,7 +153,9 @@ class Identity:
             f"--{name.replace('_', '-')} was {earlier.options.get(name, 'unset'):.80} and is now "
             f"{self.options.get(name, 'unset'):.80}"
             for name in differing(self.options, earlier.options)
+            if name != "prefix" and not (retries and name in _LIMITS)
         ]
         if changes:
             return f"other options ({'; '.join(changes)})"
-        return None if self.rows == earlier.rows else f"{earlier.rows:,} rows, where this release finds {self.rows:,}"
+        is_same = self.rows == earlier.rows or self.input != earlier.input
+        return None if is_same else f"{earlier.rows:,} rows, where this release finds {self.rows:,}"

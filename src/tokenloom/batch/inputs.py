@@ -1,13 +1,11 @@
 """A job's input: its format, its identity and its rows. It is read as a stream, once to count and once to run."""
 
-import contextlib
 import hashlib
+import json
 import os
 import re
-import shutil
-import stat
-import tempfile
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -15,46 +13,57 @@ from typing import BinaryIO
 
 from tokenloom.batch import parquet
 from tokenloom.batch.cells import column_name, spells_a_chat
+from tokenloom.batch.conversions import Spool
 from tokenloom.batch.csv_table import DELIMITERS, CsvTable
 from tokenloom.batch.lines import Line, read_lines
 from tokenloom.batch.records import Row, UnreadableRow
 from tokenloom.batch.row_parser import RowParser
+from tokenloom.batch.spec import JobSpec
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs.pictures import read_file, with_paths
 from tokenloom.inputs.strict_json import parse_json
-from tokenloom.system.files import raise_if_full
 
 _SUFFIXES = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".xlsx", ".xlsm"), "xlsx"),
     ".parquet": "parquet",
 }
 _SAMPLE_ROWS = 1000
 
 
 class JobInput:
-    """A job's rows. `name` is a file, a pipe, a folder of Parquet files, or - for standard input."""
+    """A job's rows. They come from a file, a pipe, a folder of Parquet files, or standard input."""
 
-    def __init__(self, name: str, format: str | None, parser: RowParser, spool_folder: Path) -> None:
-        self.parser = parser
+    def __init__(self, job: JobSpec, spool_folder: Path, has_checksums: bool) -> None:
+        """A job that was begun without checksums also finds its rows as it did then."""
+        self.parser, name = job.parser, job.input
         self.subject = "Standard input" if name == "-" else name
         self.columns: list[str] = []  # a table's
+        self.sheets: list[str] = []  # a workbook's, with the one that is read first
         self.header_under_title: int | None = None  # its line
         self.total = 0
         self.spelled_chats = 0  # cells of the prompts' column that look like chats in JSON
         self.may_have_requests = False  # in OpenAI's form
+        self._has_checksums, self._encoding = has_checksums, job.parser.encoding
         self._path = Path(name)
         self._parts = parquet.files_in(self._path) if name != "-" and self._path.is_dir() else []
         is_file = name != "-" and self._path.is_file() and not self._path.is_relative_to("/dev")
         self._folder = self._path if self._parts else self._path.parent if is_file else Path()
-        first = self._parts[0] if self._parts else name
-        with contextlib.ExitStack() as self._stack:
-            self._file = self._stack.enter_context(_opened(first, self.subject, spool_folder))
+        with ExitStack() as stack:
+            spool = Spool(spool_folder, self.subject, stack)
+            self._file = spool.open(self._parts[0] if self._parts else name)
+            self.format = job.format or self._guess_format()
+            if self.format == "xlsx" and not self._parts:
+                (self._file, self.sheets), self._encoding = spool.sheet_as_csv(self._file, job.sheet), None
+            elif job.sheet is not None:
+                raise ArgumentError(f"--sheet is for a workbook, and {self.subject} is read as {self.format}")
+            elif self.format == "jsonl" and not self._parts and _is_array(self._start()):
+                self._file, self._encoding = spool.array_as_lines(self._file, self._encoding), None
             self._stamps = self._stamp()
-            self.format = format or self._guess_format()
-            self._check_format(chosen=format is not None)
+            self._check_format(chosen=job.format is not None)
             self._scan()
-            self._stack = self._stack.pop_all()
+            self._stack = stack.pop_all()
 
     def close(self) -> None:
         self._stack.close()
@@ -67,11 +76,36 @@ class JobInput:
                 whole.update(block)
         return whole.hexdigest()
 
-    def rows(self) -> Generator[Row, None, None]:
-        for index, (line, entry) in enumerate(self._entries()):
-            if isinstance(entry, str):
-                entry = _parsed(entry)
-            yield self.parser.parse(index, line, entry, cells=self.format in ("csv", "parquet"))
+    def rows(self, wanted: Callable[[int], bool] = lambda index: True) -> Generator[Row, None, None]:
+        """Yields the rows whose indices are `wanted`. Only one reading of the input may be under way at a time."""
+        for index, (line, sheet_row, entry) in enumerate(self._entries()):
+            if not wanted(index):
+                continue
+            fields = _parsed(entry) if isinstance(entry, str) else entry
+            read = json.dumps([fields, self.parser.chat_cells], default=str).encode()
+            row = self.parser.parse(index, line, fields, cells=self.format not in ("jsonl", "lines"))
+            if self._has_checksums:
+                row.sheet_row, row.checksum = sheet_row, hashlib.sha256(read).hexdigest()[:16]
+            yield row
+
+    def is_all_requests(self) -> bool:
+        """Whether this is a file for OpenAI's Batch API. Its unreadable rows do not count."""
+        objects = (fields for fields, _ in self.whole_rows() if isinstance(fields, dict))
+        return self.may_have_requests and set(map(self.parser.is_openai, objects)) == {True}
+
+    def csv_table(self) -> CsvTable | None:
+        if self.format not in ("csv", "xlsx"):
+            return None
+        return CsvTable(self._all_lines(newline=""), self.parser, self.format == "xlsx", self._has_checksums)
+
+    def whole_rows(self) -> Iterator[tuple[object, str]]:
+        """For what is no `csv_table`, yields all of each row's fields, and any line of text. A blank one has None."""
+        if self.format == "parquet":
+            yield from ((fields, "") for fields in self._parquet_rows(None))
+            return
+        for _, text, _ in self._all_lines():
+            plain = text.removesuffix("\n")
+            yield None if not text.strip() else _parsed(plain) if self.format == "jsonl" else {"prompt": plain}, plain
 
     def with_pictures(self, row: Row) -> Row:
         """Reads the files that a row's messages name, from the input's folder. No worker opens one."""
@@ -91,7 +125,7 @@ class JobInput:
         A column holds chats if several of its cells do, and most, so that no one text can pass itself off as a chat.
         """
         column = column_name(self.parser.column or "prompt")
-        for _, entry in self._entries():
+        for _, _, entry in self._entries():
             self.total += 1
             self.spelled_chats += isinstance(entry, dict) and spells_a_chat(entry.get(column))
             self.may_have_requests |= isinstance(entry, str) and '"url"' in entry
@@ -117,37 +151,42 @@ class JobInput:
         statuses = [os.fstat(self._file.fileno()), *map(os.stat, self._parts[1:])]
         return [(status.st_size, status.st_mtime_ns) for status in statuses]
 
-    def _all_lines(self) -> Iterator[Line]:
-        return read_lines(self._file, self.subject, self.parser.encoding, self.parser.strict_encoding)
+    def _all_lines(self, newline: str | None = None) -> Iterator[Line]:
+        return read_lines(self._file, self.subject, self._encoding, self.parser.strict_encoding, newline)
+
+    def _start(self) -> list[str]:
+        return [line.text.strip() for line in islice(self._lines(), 5)]
 
     def _lines(self) -> Iterator[Line]:
         return (line for line in self._all_lines() if line.text.strip())
 
     def _guess_format(self) -> str:
-        suffix = self._path.suffix.lower()
+        suffix = Path(self._path.name.lower().removesuffix(".gz")).suffix
         if self._parts or suffix in _SUFFIXES:
             return "parquet" if self._parts else _SUFFIXES[suffix]
         self._file.seek(0)
-        if self._file.read(5) == b"PAR1\x15":
-            return "parquet"
-        braced = any(line.text.lstrip().startswith("{") for line in islice(self._lines(), 1))
-        if braced and (suffix != ".txt" or self.parser.column is not None):
+        if (start := self._file.read(5)) == b"PAR1\x15" or start.startswith(b"PK\x03\x04"):
+            return "xlsx" if start.startswith(b"PK") else "parquet"
+        braced = any(re.match(r'\{|\[\s*($|\{\s*")', text) for text in self._start()[:1])
+        if braced and (suffix != ".txt" or not self.parser.suits_plain_lines):
             return "jsonl"
-        return "lines" if self.parser.column is None else "csv"
+        return "lines" if self.parser.suits_plain_lines else "csv"
 
     def _check_format(self, chosen: bool) -> None:
         """Refuses a file that would be misread as a whole."""
         if self._parts and self.format != "parquet":
             raise ArgumentError(f"{self.subject} is a folder, which only Parquet can be. Name a file")
+        if self.format == "lines" and self.parser.template and not self.parser.suits_plain_lines:
+            raise self.parser.no_prompts("column in plain lines", ["prompt"])
         if self.format == "lines" and self.parser.column is not None:
             raise ArgumentError("--column names a field, and plain lines have none. Leave it out, or set --format")
-        start = [] if self.format == "parquet" else [line.text.strip() for line in islice(self._lines(), 5)]
+        start = [] if self.format == "parquet" else self._start()
         if not start and self.format != "parquet":
             raise ArgumentError(f"{self.subject} has no rows")
-        if self.format == "jsonl" and _is_one_document(start):
+        if self.format == "jsonl" and start[0] == "{" and len(start) > 1 and start[1].startswith('"'):
             raise ArgumentError(
-                f"{self.subject} is one JSON document. Put each row's object on a line of its own: `jq -c '.[]'` does "
-                "that for a list, and `jq -c .` for indented objects"
+                f"{self.subject} is one JSON document, and no array. Put each row's object on a line of its own, as "
+                "`jq -c .` does"
             )
         if self.format == "jsonl":
             self._check_for_prompts()
@@ -158,27 +197,29 @@ class JobInput:
                     f"--format lines for one {self.parser.noun} a line"
                 )
 
-    def _entries(self) -> Iterator[tuple[int, object]]:
-        """Yields each row's line number, with its fields, its JSON text or what is wrong."""
+    def _parquet_rows(self, parser: RowParser | None) -> Iterator[dict[str, object]]:
+        names = [str(part) for part in self._parts] or [self.subject]
+        headers = (parquet.column_names(*each) for each in zip(self._files(), names, strict=True))
+        self.columns = list(dict.fromkeys(name for header in headers for name in header))
+        for each in zip(self._files(), names, strict=True):
+            yield from parquet.read_rows(*each, parser)
+
+    def _entries(self) -> Iterator[tuple[int, int | None, object]]:
+        """Yields each row's line and its number in a spreadsheet, with its fields, its JSON text or what is wrong."""
         if self.format == "parquet":
-            names = [str(part) for part in self._parts] or [self.subject]
-            headers = (parquet.column_names(*each) for each in zip(self._files(), names, strict=True))
-            self.columns = list(dict.fromkeys(name for header in headers for name in header))
-            tables = (parquet.read_rows(*each, self.parser) for each in zip(self._files(), names, strict=True))
-            yield from enumerate((fields for table in tables for fields in table), 1)
-        elif self.format == "csv":
-            table = CsvTable(self._all_lines(), self.parser)
+            yield from ((number, None, fields) for number, fields in enumerate(self._parquet_rows(self.parser), 1))
+        elif table := self.csv_table():
             self.columns, self.header_under_title = table.names, table.header_under_title
-            yield from table
+            yield from ((each.line, each.number, each.fields) for each in table if each.fields is not None)
         else:
             for number, text, problem in self._lines():
                 plain = text.removesuffix("\n")
                 if problem:
                     fields = _parsed(plain) if self.format == "jsonl" else None
                     id = fields.get("id", fields.get("custom_id")) if isinstance(fields, dict) else None
-                    yield number, UnreadableRow(problem, id)
+                    yield number, None, UnreadableRow(problem, id)
                 else:
-                    yield number, plain if self.format == "jsonl" else {"prompt": plain}
+                    yield number, None, plain if self.format == "jsonl" else {"prompt": plain}
 
     def _check_for_prompts(self) -> None:
         """Refuses JSON Lines whose objects all lack the prompts' field: the command is wrong, and not each row."""
@@ -192,29 +233,6 @@ class JobInput:
             raise self.parser.no_prompts("field", names)
 
 
-@contextlib.contextmanager
-def _opened(name: str | Path, subject: str, spool_folder: Path) -> Iterator[BinaryIO]:
-    """Opens the input. What cannot be read twice, such as a pipe, is copied to a temporary file."""
-    try:
-        descriptor = os.dup(0) if name == "-" else os.open(name, os.O_RDONLY)
-    except FileNotFoundError:
-        raise ArgumentError(f"{subject} does not exist. Check the path") from None
-    except OSError as error:
-        raise ArgumentError(f"{subject} cannot be read: {error.strerror}") from None
-    with open(descriptor, "rb", buffering=0) as file:
-        if stat.S_ISREG(os.fstat(descriptor).st_mode) and not file.tell():
-            yield file
-            return
-        with tempfile.TemporaryFile(dir=spool_folder, buffering=0) as copy:
-            try:
-                with open(copy.fileno(), "wb", closefd=False) as writer:
-                    shutil.copyfileobj(file, writer)
-            except OSError as error:
-                raise_if_full(error, f"a copy of the input in {spool_folder}")
-                raise
-            yield copy
-
-
 def _parsed(text: str) -> object:
     try:
         return parse_json(text, "The row")
@@ -222,10 +240,8 @@ def _parsed(text: str) -> object:
         return UnreadableRow(str(error))
 
 
-def _is_one_document(start: list[str]) -> bool:
-    if start[0].startswith("["):
-        return len(start) == 1 or isinstance(_parsed(start[0]), UnreadableRow)
-    return start[0] == "{" and len(start) > 1 and start[1].startswith('"')
+def _is_array(start: list[str]) -> bool:
+    return "".join(start).startswith("[") and (len(start) == 1 or isinstance(_parsed(start[0]), UnreadableRow))
 
 
 def _looks_like(text: str, first: bool, parser: RowParser) -> str | None:

@@ -7,26 +7,33 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import datetime
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
-from tokenloom.batch import cluster, parquet
+from tokenloom.batch import cluster, parquet, vector_tables
 from tokenloom.batch.cells import column_name
 from tokenloom.batch.identity import Identity, model_digests, release, spell_options
 from tokenloom.batch.inputs import JobInput
-from tokenloom.batch.output import JobOutput, JobSummary
+from tokenloom.batch.output import SHEETS, JobOutput, JobSummary
 from tokenloom.batch.records import Row, RowResult
 from tokenloom.batch.row_parser import ROW_OPTIONS
 from tokenloom.batch.runner import first_seed, runner_for
+from tokenloom.batch.sheets import Sheet
 from tokenloom.batch.spec import JobSpec, from_version_1
 from tokenloom.errors import ArgumentError
 from tokenloom.loading.loader import has_chat_template
+from tokenloom.loading.sources import is_local
 
 
 def run_job(job: JobSpec, progress: Callable[[int, int], None], note: Callable[[str], None]) -> JobSummary:
-    output = JobOutput(job.output, job.force, job.config.embeds)
+    output = JobOutput(job)
     output.check_apart_from(job.input)
-    if output.name.lower().endswith(".parquet"):
+    if output.suffix == ".parquet":
         parquet.check_installed()
+    if job.prefix and output.suffix not in SHEETS:
+        raise ArgumentError("--prefix names the columns of a CSV output. Leave it out, or give -o NAME.csv")
+    if job.force and job.retry_failed:
+        raise ArgumentError("--force starts again, and --retry-failed keeps the rows that are done. Give one")
     if job.ray is not None:
         cluster.check_usable(job.ray)
     with ExitStack() as stack:
@@ -34,24 +41,28 @@ def run_job(job: JobSpec, progress: Callable[[int, int], None], note: Callable[[
         earlier = output.earlier()
         asked, is_version_1 = job, earlier is not None and earlier.version == 1
         job = from_version_1(job) if is_version_1 else _with_template(job)
-        source = stack.enter_context(closing(JobInput(job.input, job.format, job.parser, output.path.parent)))
+        source = stack.enter_context(closing(JobInput(job, output.path.parent, not earlier or earlier.has_checksums)))
+        write_table = _table_writer(job, source, output.suffix)
         flags = _flags(asked, source)
         if is_version_1:
             flags["encoding"] = None  # it had no such flag, and may be given one for the rows that are left
         else:
             source.check_row_options()
             flags["seed"] = first_seed(asked.config.options)
-        rows = stack.enter_context(closing(source.rows()))
         digests = model_digests(job.config.model, job.config.loading)
         now = datetime.now().astimezone().isoformat(timespec="seconds")
         identity = Identity(release(), now, source.total, source.digest(), digests, spell_options(flags))
-        identity = output.resume(identity, earlier, rows)
+        if not (earlier or output.table or job.config.embeds) and source.is_all_requests():
+            identity = replace(identity, results="openai")
+        identity = output.resume(identity, earlier, source.rows)
         summary, resumed = output.summary, output.summary.resumed
         if resumed < source.total:
             for notice in _notices(source, resumed):
                 note(notice)
+            rows = stack.enter_context(closing(source.rows(output.unanswered())))
             running = stack.enter_context(ExitStack())
-            batches = _start(job, identity, map(source.with_pictures, rows), source.total - resumed, note, running)
+            whole = rows if job.config.embeds else map(source.with_pictures, rows)
+            batches = _start(job, identity, whole, source.total - resumed, note, running)
             started = time.monotonic()
             progress(resumed, source.total)
             for results in batches:
@@ -60,8 +71,14 @@ def run_job(job: JobSpec, progress: Callable[[int, int], None], note: Callable[[
                 progress(summary.rows, source.total)
             summary.seconds = time.monotonic() - started
             running.close()  # writing a table needs neither the model's memory nor the cluster
-        output.finish()
+        output.finish(write_table)
     return summary
+
+
+def _table_writer(job: JobSpec, source: JobInput, suffix: str | None) -> Callable[[Path, Path], None]:
+    if suffix not in SHEETS:
+        return vector_tables.WRITERS[suffix] if suffix and job.config.embeds else parquet.write_results
+    return Sheet(source, job.config.options.get("json_schema"), job.prefix, suffix == ".tsv").write
 
 
 def _with_template(job: JobSpec) -> JobSpec:
@@ -84,11 +101,14 @@ def _flags(asked: JobSpec, source: JobInput) -> dict[str, Any]:
     encoding = parser.encoding and codecs.lookup(parser.encoding).name
     own = {"column": parser.column, "system": parser.system, "row_options": parser.row_options, "chat": chat}
     own["encoding"] = None if encoding == "utf-8" else encoding
+    own |= {"template": parser.template and parser.template.source, "sheet": asked.sheet, "prefix": asked.prefix}
     own["task"] = "embed" if asked.config.embeds else None
     return {"seed": 0, "format": source.format, **own, **asked.config.loading, **asked.config.options}
 
 
 def _notices(source: JobInput, resumed: int) -> Iterator[str]:
+    if len(source.sheets) > 1:
+        yield f"Sheet read: {source.sheets[0]}. For another, give --sheet: {', '.join(source.sheets[1:]):.300}."
     if source.header_under_title:
         yield f"The header is on line {source.header_under_title}. What is above it is skipped."
     if source.columns:
@@ -122,6 +142,9 @@ def _start(
         if job.config.options.get(name) and isinstance(first.prompt, str):
             raise ArgumentError(f"<opt:{name}> is for chats, and the first row is plain text. Give --chat")
     config = replace(job.config, chat=bool(job.parser.chat), now=datetime.fromisoformat(identity.started))
+    if identity.results == "openai":
+        model = str(config.model)
+        config = replace(config, openai_name=Path(model).absolute().name if is_local(model) else model)
     if job.ray is not None:
         stack.enter_context(cluster.connected(job.ray))
         return stack.enter_context(closing(cluster.run(config, identity, rows, count, job.workers, note)))

@@ -11,9 +11,8 @@ MAX_ROW_CHARACTERS = 16_000_000
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _NOT_TEXT = {
-    b"\x1f\x8b\x08": "compressed. Unpack it, or pipe it in with zcat",
-    b"PK\x03": "a workbook or a zip file. Save it as CSV in UTF-8, or unpack it",
-    b"\xd0\xcf\x11": "a workbook. Save it as CSV in UTF-8",
+    b"PK\x03": "a workbook or a zip file. Give --format xlsx, or unpack it",
+    b"\xd0\xcf\x11": "an old or encrypted workbook. Save it as .xlsx or CSV, without a password",
 }
 
 
@@ -23,10 +22,11 @@ class Line(NamedTuple):
     problem: str | None
 
 
-def read_lines(file: BinaryIO, subject: str, encoding: str | None, strict: bool) -> Iterator[Line]:
+def read_lines(file: BinaryIO, subject: str, encoding: str | None, strict: bool, newline: str | None) -> Iterator[Line]:
     """Yields a file's lines from its start. One that is too long or has a zero byte gets a `problem` of its own.
 
-    Bytes that are not in the encoding are an error. Unless `strict`, they too are only their line's problem.
+    Bytes that are not in the encoding are an error. Unless `strict`, they too are only their line's problem. `newline`
+    is `open`'s.
     """
     with open(file.fileno(), "rb", closefd=False) as data:
         data.seek(0)
@@ -34,11 +34,12 @@ def read_lines(file: BinaryIO, subject: str, encoding: str | None, strict: bool)
             raise ArgumentError(f"{subject} is not text, but {advice}")
         data.seek(0)
         errors = "strict" if strict else "surrogateescape"
-        pieces = decode_lines(data, subject, encoding, limit=MAX_ROW_CHARACTERS + 1, errors=errors)
+        pieces = decode_lines(data, subject, encoding, limit=MAX_ROW_CHARACTERS + 1, newline=newline, errors=errors)
         for number, line in enumerate(pieces, 1):
-            if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
-                next((rest for rest in pieces if rest.endswith("\n")), None)
-                yield Line(number, "?\n", f"The line is over the limit of {MAX_ROW_CHARACTERS:,} characters")
+            if len(line) > MAX_ROW_CHARACTERS and not line.endswith(("\n", "\r")):
+                next((rest for rest in pieces if rest.endswith(("\n", "\r"))), None)
+                start = "[" if line.lstrip().startswith("[") else "?"  # a JSON array may be one line
+                yield Line(number, f"{start}\n", f"The line is over the limit of {MAX_ROW_CHARACTERS:,} characters")
             elif "\0" in line:
                 yield Line(number, line, "The line has a zero byte. The file may be damaged")
             elif _UNDECODED.search(line):

@@ -1,22 +1,28 @@
-"""The file of results. It only grows, in input order, so its whole lines say how far a job has come."""
+"""A job's output: its results, the `.job` file that says whose they are, and any table that is made of them."""
 
 import contextlib
 import os
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from tokenloom.batch import parquet, vector_tables
-from tokenloom.batch.identity import Identity
-from tokenloom.batch.records import Row, RowResult, is_result_of
-from tokenloom.errors import ArgumentError, GenerationError
+from tokenloom.batch import openai_results, records
+from tokenloom.batch.identity import Identity, digest_of
+from tokenloom.batch.records import Row, RowResult, is_result_of, moved_to
+from tokenloom.batch.results_file import SYNC_SECONDS, ResultsFile
+from tokenloom.batch.spec import JobSpec
+from tokenloom.errors import ArgumentError
 from tokenloom.inputs.strict_json import json_or_none
-from tokenloom.system.files import is_named, raise_if_full, try_lock, write_whole
+from tokenloom.system.files import raise_if_full, write_whole
 
-_SYNC_SECONDS = 5
-_OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".gz", ".zip", ".npy", ".npz")
+SHEETS = (".csv", ".tsv")
+_OTHER_FORMATS = (*SHEETS, ".xlsx", ".gz", ".zip", ".npy", ".npz")
+_NOT_RUN = "The row has not been run again yet. Give --retry-failed"
+_REWRITING_SHARE = 0.05  # of a retry's time
 
 
 @dataclass
@@ -40,25 +46,26 @@ class JobSummary:
 
 
 class JobOutput:
-    """A job's results and its `.job` file. Neither is changed until there are new results to write."""
+    """Nothing that is there is changed until there are new results to write, or rows to retry."""
 
-    def __init__(self, name: str, force: bool, embeds: bool = False) -> None:
-        writers = vector_tables.WRITERS if embeds else {".parquet": parquet.write_results}
-        self._write_table = next((write for end, write in writers.items() if name.lower().endswith(end)), None)
-        if not name or name == "-" or (name.lower().endswith(("/", *_OTHER_FORMATS)) and not self._write_table):
+    def __init__(self, job: JobSpec) -> None:
+        name, tables = job.output, (".parquet", ".npy") if job.config.embeds else (*SHEETS, ".parquet")
+        self.suffix = next((end for end in tables if name.lower().endswith(end)), None)  # of a table
+        if not name or name == "-" or (name.lower().endswith(("/", *_OTHER_FORMATS)) and not self.suffix):
             raise ArgumentError(
-                f"The output must be a file of JSON Lines, or end in {' or '.join(writers)}, not {name!r}"
+                f"The output must be a file of JSON Lines, or end in {' or '.join(tables)}, not {name!r}"
             )
         self.name = name
-        self.table = Path(os.path.realpath(name)) if self._write_table else None
+        self.table = Path(os.path.realpath(name)) if self.suffix else None
         self.path = Path(os.path.realpath(f"{self.table}.jsonl" if self.table else name))
         self.summary = JobSummary()
         self._job = Path(f"{self.path}.job")
-        self._force = force
-        self._valid_size = 0  # bytes of whole results
-        self._known_size = 0  # bytes in the file when this job last looked or wrote
-        self._new: Identity | None = None  # to be stored before the first result
-        self._synced = time.monotonic()
+        self._force, self._retries = job.force, job.retry_failed
+        self._is_stale = False  # the `.job` file and the table, which are put right before the first change
+        self._lines = 0  # of results, when this run began
+        self._waiting = deque[int]()  # the rows among them that are to run again
+        self._mended: dict[int, bytes] = {}  # their new results, until the file is written again
+        self._rewrite_at = 0.0
 
     def check_apart_from(self, source: str) -> None:
         """Refuses an output that would overwrite or join the input. Call it before `claim`."""
@@ -71,37 +78,28 @@ class JobOutput:
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
-        """Opens and locks the file of results, and removes it afterwards if it is new and still empty."""
+        """Opens and locks the file of results."""
         with self._explaining_errors():
             if self.name.startswith("/dev/std") or any(
                 path.exists() and not path.is_file() for path in (Path(self.name), self.path)
             ):
                 raise ArgumentError(f"The output {self.name} must be a regular file, so that the job can resume")
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            existed = self.path.exists()
-            self._file = self.path.open("a+b", buffering=0)
-        with self._file:
-            with self._explaining_errors():
-                if not try_lock(self._file, self.path):
-                    raise ArgumentError(f"Another job is writing {self.name}. Wait for it, or name another output")
-            self._known_size = self._size()
-            try:
-                yield
-            finally:
-                if not existed and not self._size() and is_named(self._file, self.path):
-                    self.path.unlink(missing_ok=True)
+            again = "the same command" + " without --force" * self._force
+            self._results = ResultsFile(Path(f"{self.table}.jsonl" if self.table else self.name), again)
+        with contextlib.closing(self._results):
+            yield
 
     def earlier(self) -> Identity | None:
         """Returns the identity of the job whose results are there, or None if this one starts from the first row."""
         has_table = self.table is not None and self.table.exists()
-        if (self._size() or has_table) and not self._job.exists():
+        if (self._results.size or has_table) and not self._job.exists():
             raise ArgumentError(
                 f"{self.table if has_table else self.path} exists, and with no {self._job.name} beside it, it is not "
                 "a job's output. Remove it, or name another"
             )
-        if has_table and not self._size() and not self._force:
+        if has_table and not self._results.size and not self._force:
             raise ArgumentError(f"{self.name} already exists. Name another output, or give --force to replace it")
-        if self._force or not self._size():
+        if self._force or not self._results.size:
             return None
         with self._explaining_errors():
             data = self._job.read_bytes()
@@ -110,102 +108,134 @@ class JobOutput:
         except ArgumentError as error:
             raise self._refusal(f"{self._job} {error}") from None
 
-    def resume(self, identity: Identity, earlier: Identity | None, rows: Iterator[Row]) -> Identity:
-        """Counts the results that are there, and takes their rows from `rows`. Returns the identity to go on with."""
+    def resume(self, identity: Identity, earlier: Identity | None, rows: Callable[[], Iterator[Row]]) -> Identity:
+        """Checks and counts the results that are there. Returns the identity to go on with."""
         if earlier is None:
-            self._new = identity
+            self._identity, self._is_stale = identity, True
             return identity
-        if change := identity.change_from(earlier):
+        if change := identity.change_from(earlier, self._retries):
             raise self._refusal(f"{self.name} was started with {change}. Run the same job to resume it")
+        self._identity = replace(earlier, rows=identity.rows, input=identity.input, options=identity.options)
         with self._explaining_errors():
-            self._count(rows, int(identity.options["seed"]))
+            problem = self._count(rows(), is_same_input=identity.input == earlier.input)
+            reopens = self._retries and bool(problem or self.summary.failed)
+            if problem and not reopens:
+                raise self._refusal(problem)
+            self._is_stale = reopens or self._identity != earlier
+            if self._is_stale and self.table and self.table.exists() and digest_of([self.table]) != earlier.table:
+                raise ArgumentError(
+                    f"{self.name} would be written again, and it may have been edited. Move it away, and run the same "
+                    "command: no row is lost"
+                )
+            if reopens:
+                self._results.replace(self._reopened(rows()))
         if earlier.is_from_another_release and self.summary.rows < identity.rows:
             warnings.warn(
                 f"Tokenloom {earlier.release} started this job. It keeps its columns, defaults and seeds, but the rows "
                 "that are left may not have the same bits as that release would have given them",
                 stacklevel=2,
             )
-        return replace(identity, started=earlier.started)
+        return replace(identity, started=earlier.started, results=earlier.results)
+
+    def unanswered(self) -> Callable[[int], bool]:
+        """Returns a test of a row's index. The results of those that pass are for `append`, in order."""
+        waiting, lines = set(self._waiting), self._lines
+        return lambda index: index >= lines or index in waiting
 
     def append(self, results: Sequence[RowResult]) -> None:
         with self._explaining_errors():
-            self._check_untouched()
-            if self._new:
-                self._begin(self._new)
-            self._truncate()
-            data = b"".join(result.data for result in results)
-            unwritten = memoryview(data)
-            try:
-                while unwritten:
-                    unwritten = unwritten[self._file.write(unwritten) :]
-            except OSError:
-                self._file.truncate(self._valid_size)
-                raise
-            self._known_size = self._valid_size = self._valid_size + len(data)
+            self._begin()
+            mended = results[: len(self._waiting)]
+            self._mended |= {self._waiting.popleft(): result.data for result in mended}
+            if mended and (not self._waiting or time.monotonic() > self._rewrite_at):
+                self._rewrite()
+            if new := results[len(mended) :]:
+                self._results.append(b"".join(result.data for result in new))
             for result in results:
                 self.summary.add(result)
-            if time.monotonic() - self._synced > _SYNC_SECONDS:
-                self._sync()
 
-    def finish(self) -> None:
+    def finish(self, write_table: Callable[[Path, Path], None]) -> None:
         with self._explaining_errors():
-            self._check_untouched()
-            self._truncate()
-            self._sync()
-            if self._write_table and self.table and not self.table.exists():  # or it may have been edited since
-                self._write_table(self.path, self.table)
-            self._check_untouched()
+            self._begin()
+            self._results.append(b"")
+            if self.table and not self.table.exists():  # or it may have been edited since
+                write_table(self.path, self.table)
+                write_whole(self._job, [replace(self._identity, table=digest_of([self.table])).encode()])
+            self._results.check_untouched()
 
-    def _check_untouched(self) -> None:
-        """Stops if another program changed the file. Writes to one that was deleted would succeed, and be lost."""
-        name = Path(f"{self.table}.jsonl" if self.table else self.name)  # a link can be replaced too
-        if not is_named(self._file, name):
-            happened = "replaced" if name.exists() else "deleted or moved"
-        elif self._size() != self._known_size:
-            happened = "changed by another program"
-        else:
-            return
-        raise GenerationError(
-            f"{name} was {happened} while the job was writing it, so the job has stopped. Run the same command"
-            f"{' without --force' if self._force else ''} to go on from the rows that it holds now"
-        )
+    def _begin(self) -> None:
+        """Stores the identity. Another job's results go first, so that they are never found beside it."""
+        if self._is_stale:
+            self._results.check_untouched()
+            if self.table:
+                self.table.unlink(missing_ok=True)
+            self._results.append(b"")
+            write_whole(self._job, [self._identity.encode()])
+            self._is_stale = False
 
-    def _truncate(self) -> None:
-        """Cuts off what follows the whole results."""
-        if self._known_size != self._valid_size:
-            self._file.truncate(self._valid_size)
-            self._known_size = self._valid_size
-
-    def _size(self) -> int:
-        return os.fstat(self._file.fileno()).st_size
-
-    def _sync(self) -> None:
-        os.fsync(self._file.fileno())
-        self._synced = time.monotonic()
-
-    def _begin(self, identity: Identity) -> None:
-        """Stores a new job's identity. The old results go first, so that they are never found beside it."""
-        if self.table:
-            self.table.unlink(missing_ok=True)
-        self._truncate()
-        self._sync()
-        write_whole(self._job, [identity.encode()])
-        self._new = None
+    def _rewrite(self) -> None:
+        started = time.monotonic()
+        self._results.replace(self._mended.get(index, line) for index, line in enumerate(self._results.lines()))
+        self._mended.clear()
+        self._rewrite_at = started + max(SYNC_SECONDS, (time.monotonic() - started) / _REWRITING_SHARE)
 
     def _refusal(self, problem: str) -> ArgumentError:
         return ArgumentError(f"{problem}. To start again, name another output or give --force")
 
-    def _count(self, rows: Iterator[Row], first_seed: int) -> None:
-        with self.path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                if not line.endswith(b"\n") or b"\0" in line:  # left unfinished by a kill, or zeroed by a power cut
-                    return
-                row, record = next(rows, None), json_or_none(line, lenient=True)
-                if not row or not isinstance(record, dict) or not is_result_of(row, record, first_seed):
-                    raise self._refusal(f"{self.path} was edited: line {number} is not the result of its row")
-                self.summary.add(RowResult.of(record, data=line))
-                self.summary.resumed += 1
-                self._valid_size += len(line)
+    def _stored(self) -> Iterator[tuple[int, dict[str, Any], RowResult]]:
+        """Yields each result, with its index."""
+        for index, line in enumerate(self._results.lines()):
+            if not isinstance(record := json_or_none(line, lenient=True), dict):
+                raise self._refusal(self._edited(index))
+            yield index, record, RowResult.of(record, data=line)
+
+    def _edited(self, index: int) -> str:
+        return f"{self.path} was edited: line {index + 1} is not the result of its row"
+
+    def _keep(self, result: RowResult) -> None:
+        self.summary.add(result)
+        self.summary.resumed += 1
+        self._lines += 1
+
+    def _count(self, rows: Iterator[Row], is_same_input: bool) -> str | None:
+        """Counts the results up to any that is not its row's, and says what is wrong with that one."""
+        seed = int(self._identity.options["seed"])
+        for index, record, result in self._stored():
+            row = next(rows, None)
+            if row and is_result_of(row, record, seed) and moved_to(row, record) == record:
+                self._keep(result)
+                self._results.valid_size += len(result.data)
+            elif is_same_input:
+                return self._edited(index)
+            else:
+                return (
+                    f"{self.name} was started with another input: the row that was at line {record.get('line')} has "
+                    "changed or moved. Only rows at the end extend a job. If you corrected failed rows, give "
+                    "--retry-failed"
+                )
+        return None
+
+    def _reopened(self, rows: Iterator[Row]) -> Generator[bytes, None, None]:
+        """Yields the results with each answer beside its row, wherever that now is. The rows between are to run."""
+        seed = int(self._identity.options["seed"])
+        failed = openai_results.failed if self._identity.results == "openai" else records.failed
+        self.summary, self._lines = JobSummary(), 0
+        for index, record, result in (each for each in self._stored() if not each[2].failure):
+            for row in rows:
+                if is_result_of(row, record, seed) and (row.checksum or row.index == index):
+                    break
+                self._waiting.append(row.index)
+                self._lines += 1
+                yield failed(row, _NOT_RUN).data
+            else:
+                raise self._refusal(
+                    f"{self.name} was started with another input: the row that was at line {record.get('line')} has "
+                    "changed or gone, and it had not failed. Put it back"
+                )
+            self._keep(result)
+            yield result.data if (moved := moved_to(row, record)) == record else RowResult.of(moved).data
+        if self.table:
+            self.table.unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:

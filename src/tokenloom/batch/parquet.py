@@ -48,9 +48,11 @@ def column_names(file: BinaryIO, subject: str) -> list[str]:
         return list(table.schema_arrow.names)
 
 
-def read_rows(file: BinaryIO, subject: str, parser: RowParser) -> Iterator[dict[str, Any]]:
+def read_rows(file: BinaryIO, subject: str, parser: RowParser | None) -> Iterator[dict[str, Any]]:
+    """Yields the fields that `parser` reads, or without one every column."""
     with _opened(file, subject) as table:
-        used = parser.used_columns(table.schema_arrow.names)
+        names = table.schema_arrow.names
+        used = parser.used_columns(names) if parser else {name: name for name in names}
         for batch in table.iter_batches(_READ_ROWS, columns=list(used), use_threads=False):
             for cells in batch.to_pylist():
                 yield {used[name]: value for name, value in cells.items()}
@@ -91,9 +93,9 @@ def write_results(results: Path, target: Path, columns: Any = None) -> None:
     numbered = all(
         type(each["id"]) is int and abs(each["id"]) < 2**63 for group in groups_of(results) for each in group
     )
-    schema = pa.schema(
-        [("id", pa.int64() if numbered else pa.string()), *(columns or result_schema()), ("line", pa.int64())]
-    )
+    first = next(iter(groups_of(results)))[0]
+    place = [(name, pa.int64()) for name in ("line", "row") if name == "line" or name in first]
+    schema = pa.schema([("id", pa.int64() if numbered else pa.string()), *(columns or result_schema()), *place])
     with whole_file(target) as file, pq.ParquetWriter(file, schema) as writer:
         for group in groups_of(results):
             records = group if numbered else [each | {"id": str(each["id"])} for each in group]

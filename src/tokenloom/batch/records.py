@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,7 +23,15 @@ class Row:
     prompt: object = None
     options: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
-    is_request: bool = False  # in OpenAI's form, so it has the server's defaults
+    request: Mapping[str, Any] | None = None  # the row itself, if it is in OpenAI's form
+    sheet_row: int | None = None  # its number in a spreadsheet
+    checksum: str | None = None  # of what the job reads of it. Jobs before version 3 have none
+
+    @property
+    def place(self) -> dict[str, Any]:
+        """The fields that join a result to this row."""
+        found = {"line": self.line, "row": self.sheet_row, "checksum": self.checksum}
+        return {name: value for name, value in found.items() if value is not None}
 
     def seed(self, first: int) -> object:
         return self.options.get("seed", (first + self.index) % 2**64)
@@ -46,12 +54,20 @@ class RowResult(NamedTuple):
     def of(cls, record: dict[str, Any], tokens: int = 0, data: bytes | None = None) -> "RowResult":
         """Encodes a record, unless it was read from `data`."""
         data = data or (_UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", _to_json(record)) + "\n").encode()
-        failure = f"line {record.get('line')}: {record['error']}" if "error" in record else None
-        return cls(data, tokens, failure, record.get("finish_reason") == "length")
+        error = record.get("error")
+        failure = f"line {record.get('line')}: {error.get('message') if isinstance(error, dict) else error}"
+        return cls(data, tokens, None if error is None else failure, _is_cut(record))
+
+
+def _is_cut(record: dict[str, Any]) -> bool:
+    match record:
+        case {"response": {"body": {"choices": [{"finish_reason": "length"}]} | {"status": "incomplete"}}}:
+            return True
+    return record.get("finish_reason") == "length"
 
 
 def failed(row: Row, error: str) -> RowResult:
-    return RowResult.of({"id": row.id, "line": row.line, "error": error.encode(errors="backslashreplace").decode()})
+    return RowResult.of({"id": row.id, **row.place, "error": error.encode(errors="backslashreplace").decode()})
 
 
 def finished(row: Row, completion: Completion, error: str | None = None) -> RowResult:
@@ -71,23 +87,31 @@ def finished(row: Row, completion: Completion, error: str | None = None) -> RowR
         record["tool_calls"] = [asdict(call) for call in completion.tool_calls]
     if completion.tokens is not None:
         record["tokens"] = own_entries(completion.tokens)
-    if error:
-        record |= {"line": row.line, "error": error}
+    if error or row.checksum:
+        record |= row.place | ({"error": error} if error else {})
     return RowResult.of(record, usage.completion_tokens)
 
 
 def embedded(row: Row, vector: Sequence[float], tokens: int) -> RowResult:
     """Stores a vector, with the nine digits that give back a float32's bits."""
-    start = RowResult.of({"id": row.id, "line": row.line, "prompt_tokens": tokens}).data.removesuffix(b"}\n")
+    start = RowResult.of({"id": row.id, **row.place, "prompt_tokens": tokens}).data.removesuffix(b"}\n")
     numbers = ", ".join(["%.9g"] * len(vector)) % tuple(vector)
     return RowResult(start + f', "embedding": [{numbers}]}}\n'.encode(), tokens, None, False)
 
 
 def is_result_of(row: Row, record: dict[str, Any], first_seed: int) -> bool:
-    """Whether a stored record is this row's. Ids need not be unique, so the line or the seed must match too."""
+    """Whether a stored record answers this row. Without checksums, the id and the line or the seed must match."""
+    if row.checksum:
+        return record.get("checksum") == row.checksum
     if record.get("id") != row.id:
         return False
     if "error" in record or "embedding" in record:
         return record.get("line") == row.line
     seed = row.seed(first_seed)
     return row.error is not None or type(seed) is not int or record.get("seed") == seed % 2**64
+
+
+def moved_to(row: Row, record: dict[str, Any]) -> dict[str, Any]:
+    """Returns a row's record as it must be where the row now is."""
+    name = "custom_id" if "custom_id" in record else "id"
+    return record | {name: row.id if name == "id" else str(row.id)} | row.place if row.checksum else record

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property
 from typing import Any, ClassVar
 from uuid import UUID
 
@@ -14,14 +15,15 @@ from tokenloom.api.openai.options import ParsedBody
 from tokenloom.api.openai.response_input import read_response
 from tokenloom.batch.cells import as_integer, column_name, is_blank, option_value, spells_a_chat, without_nulls
 from tokenloom.batch.records import Row, UnreadableRow
+from tokenloom.batch.template import DOUBLE_BRACES, Template
 from tokenloom.chat.conversation import is_chat
-from tokenloom.errors import ArgumentError, TokenloomError, errors_within
+from tokenloom.errors import ArgumentError, TokenloomError, errors_within, literal
 from tokenloom.inputs import checks
 from tokenloom.inputs.strict_json import parse_json
-from tokenloom.options import OPTIONS
+from tokenloom.options import WRITTEN_OPTIONS
 
 PROMPT_FIELDS = ("prompt", "messages")
-ROW_OPTIONS = ("system", *OPTIONS)
+ROW_OPTIONS = ("system", *WRITTEN_OPTIONS)
 _USUAL_FIELDS = frozenset(["id", *PROMPT_FIELDS, *ROW_OPTIONS])
 _ENDPOINTS: dict[str, Callable[[Fields], ParsedBody]] = {
     "/v1/chat/completions": read_chat,
@@ -43,23 +45,44 @@ def read_row_options(names: object) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class RowParser:
-    """Turns fields into rows. In a table or with a `column`, fields are data unless `row_options` names them."""
+    """Turns fields into rows. In a table, or if it `names_columns`, fields are data but for the `row_options`."""
 
     column: str | None = None
     chat: bool | None = False  # None sends a text as a message if the model `has_template`
     system: str | None = None
     row_options: tuple[str, ...] = ()
     encoding: str | None = None
-    has_template: bool = False
+    template: Template | None = None
+    has_template: bool = False  # a chat template
     chat_cells: bool = False  # a cell of `column` that spells a chat is one
     strict_encoding: bool = True  # bytes that are not text refuse the file, and not only their row
     minus_one_seed: int | None = None  # what a row's seed of -1 stands for. None is unset
     column_hint: str = "--column. For one prompt a line, give --format lines"
     noun: ClassVar[str] = "prompt"
+    usual_fields: ClassVar[tuple[str, ...]] = PROMPT_FIELDS
+
+    def __post_init__(self) -> None:
+        if self.template and self.column is not None:
+            raise ArgumentError(f"<opt:template> and <opt:column> each say what the {self.noun} is. Give one")
 
     @property
+    def names_columns(self) -> bool:
+        return self.column is not None or self.template is not None
+
+    @property
+    def suits_plain_lines(self) -> bool:
+        """They have one column, named prompt."""
+        return (
+            self.column is None
+            and "prompt" in self._prompt_fields
+            and (not self.template or len(self._prompt_fields) == 1)
+        )
+
+    @cached_property
     def _prompt_fields(self) -> tuple[str, ...]:
-        return PROMPT_FIELDS if self.column is None else (column_name(self.column),)
+        if self.template:
+            return tuple(self.template.names)
+        return self.usual_fields if self.column is None else (column_name(self.column),)
 
     def parse(self, index: int, line: int, fields: object, *, cells: bool = False) -> Row:
         """Makes a row, which keeps any error. `cells` are a table's fields, which may spell values as text."""
@@ -70,7 +93,7 @@ class RowParser:
                     row.id = _id(fields.id or index)
                 raise ArgumentError(fields.problem)
             if not isinstance(fields, dict):
-                checks.refuse("A row", fields, 'a JSON object, such as {"prompt": "Hi"}')
+                checks.refuse("A row", fields, f'a JSON object, such as {{"{self.noun}": "Hi"}}')
             if self.is_openai(fields):
                 _read_openai(row, fields)
                 row.prompt = self._prompt(row.prompt, None, bool(self.chat))
@@ -86,10 +109,18 @@ class RowParser:
 
     def is_openai(self, fields: Collection[str]) -> bool:
         marked = "custom_id" in fields or ("url" in fields and "body" in fields)
-        return self.column is None and marked and not self.prompt_columns(fields)
+        return not self.names_columns and marked and not self.prompt_columns(fields)
 
     def prompt_columns(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if column_name(name) in self._prompt_fields]
+        """Returns those that a prompt is made from, or none if a template lacks any."""
+        found = [name for name in names if column_name(name) in self._prompt_fields]
+        return [] if self._missing(found) else found
+
+    def _missing(self, names: Iterable[str]) -> list[str]:
+        if not self.template:
+            return []
+        present = set(map(column_name, names))
+        return [spelling for name, spelling in self.template.names.items() if name not in present]
 
     def used_columns(self, names: Iterable[str]) -> dict[str, str]:
         """Maps each column of a table that the job reads to the field that it gives."""
@@ -115,7 +146,13 @@ class RowParser:
                 f"{', '.join(map(repr, columns)):.300}"
             )
 
-    def no_prompts(self, kind: str, names: Iterable[str]) -> ArgumentError:
+    def no_prompts(self, kind: str, names: Collection[str]) -> ArgumentError:
+        if self.template:
+            missing = (self._missing(names) or [*self.template.names.values()])[0]
+            return ArgumentError(
+                f"<opt:template> names {literal(repr(missing)):.80}, and there is no such {kind}, only "
+                f"{literal(', '.join(map(repr, names))):.300}. {DOUBLE_BRACES}"
+            )
         return ArgumentError(
             f"There is no {kind} named {self.column or self.noun!r}, only {', '.join(map(repr, names)):.300}. "
             f"Name the one that has the {self.noun}s with {self.column_hint}"
@@ -130,7 +167,13 @@ class RowParser:
         names = self._prompt_fields
         if "id" in given:
             row.id = _id(given["id"])
-        if cells or self.column is not None:
+        if self.template:
+            prompt = self._filled(self.template, fields, cells)
+            given, names = (
+                {name: given[name] for name in self.row_options if name in given} | {"prompt": prompt},
+                ("prompt",),
+            )
+        elif cells or self.column is not None:
             given = {name: value for name, value in given.items() if name in (*names, *self.row_options)}
         elif unknown := [name for name in given if name not in _USUAL_FIELDS]:
             _refuse_unknown(unknown[0])
@@ -145,8 +188,13 @@ class RowParser:
         as_message = self.has_template and isinstance(prompt, str) if self.chat is None else self.chat
         row.prompt = self._prompt(without_nulls(prompt) if cells else prompt, given.get("system"), as_message)
         for name, value in given.items():
-            if name in OPTIONS and (value := option_value(name, value) if cells else value) is not None:
+            if name in WRITTEN_OPTIONS and (value := option_value(name, value) if cells else value) is not None:
                 row.options[name] = as_integer(value)
+
+    def _filled(self, template: Template, fields: Mapping[str, Any], cells: bool) -> Any:
+        if not cells and (missing := self._missing(fields)):
+            raise ArgumentError(literal(f"The row has no {missing[0]}"))
+        return template.fill({column_name(name): value for name, value in fields.items()})
 
     def _prompt(self, prompt: object, system: object, as_message: bool) -> object:
         """Wraps a text as a message if it needs that, and adds a system message unless the chat has its own."""
@@ -161,7 +209,7 @@ class RowParser:
             return prompt
         if not checks.text("The prompt of a chat", prompt):
             raise ArgumentError("The prompt is empty")
-        return [*opening, {"role": "user", "content": prompt}]
+        return [*opening, {"role": "user", "content": str(prompt)}]
 
     def _opening(self, own: object) -> list[dict[str, str]]:
         system = self.system if own is None else checks.text("system", own)
@@ -174,10 +222,7 @@ class TextParser(RowParser):
 
     column_hint: str = "--column. For one text a line, give --format lines"
     noun = "text"
-
-    @property
-    def _prompt_fields(self) -> tuple[str, ...]:
-        return ("text", "input", "prompt") if self.column is None else (column_name(self.column),)
+    usual_fields = ("text", "input", "prompt")
 
     def is_openai(self, fields: Collection[str]) -> bool:
         return False
@@ -186,6 +231,9 @@ class TextParser(RowParser):
         given = {column_name(name): value for name, value in fields.items() if not is_blank(value)}
         if "id" in given:
             row.id = _id(given["id"])
+        if self.template:
+            row.prompt = str(self._filled(self.template, fields, cells))
+            return
         if not (found := [name for name in self._prompt_fields if name in given]):
             raise ArgumentError(f"The row has no {self._prompt_fields[0]}")
         if len(found) > 1:
@@ -227,6 +275,6 @@ def _read_openai(row: Row, request: Mapping[str, Any]) -> None:
     body.unsupported("echo", False)
     fields.finish()
     row.prompt, row.options = prompts[0], {name: value for name, value in options.items() if value is not None}
-    row.is_request = True
+    row.request = request
     if request["body"].get("seed") == -1:  # the server reads it as no seed, and a job has its own rule
         row.options["seed"] = -1

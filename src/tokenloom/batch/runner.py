@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from tokenloom.batch import records
+from tokenloom.batch import openai_results, records
 from tokenloom.batch.records import Row, RowResult
 from tokenloom.batch.row_stream import RowStream
 from tokenloom.engine.scheduler import SchedulingPolicy
@@ -32,6 +32,7 @@ class RunnerConfig:
     interactive: bool = False  # sampling has the defaults of `tokenloom generate`
     fail_broken_off: bool = True  # a constrained reply that a limit cuts is a failed row
     embeds: bool = False  # then `options` are those of `Model.embed`
+    openai_name: str | None = None  # the model's, if the results are in OpenAI's format
 
 
 def first_seed(options: Mapping[str, Any]) -> int:
@@ -43,7 +44,9 @@ def first_seed(options: Mapping[str, Any]) -> int:
 class RowRunner(RowStream[Generation]):
     def __init__(self, config: RunnerConfig) -> None:
         loading = {"speculate": config.options.get("speculate") is not False, **config.loading}
-        self.pipeline = pipeline = pipeline_of(load(config.model, **loading))
+        self._model, self._config = load(config.model, **loading), config
+        self.pipeline = pipeline = pipeline_of(self._model)
+        self._failed = openai_results.failed if config.openai_name else records.failed
         pipeline.abilities.check_generates()
         if config.chat and not pipeline.info.has_chat_template:
             raise ArgumentError("This model has no chat template, so prompts cannot be sent to it as a chat")
@@ -51,7 +54,6 @@ class RowRunner(RowStream[Generation]):
         # Most rows' prompts are never seen again, and keeping them would make memory grow with the job.
         pipeline.engine.set_policy(SchedulingPolicy(evict_early=config.loading.get("cache_bytes") is None))
         self._defaults = pipeline.options.interactive_defaults if config.interactive else {}
-        self._fail_broken_off = config.fail_broken_off
         self._options = pipeline.options.check(config.options)
         pipeline.options.resolve(self._options)  # options that contradict each other would fail every row
         self._seed = first_seed(self._options)
@@ -61,28 +63,37 @@ class RowRunner(RowStream[Generation]):
 
     def prepare(self, row: Row) -> Generation | RowResult:
         if row.error is not None:
-            return records.failed(row, row.error)
-        defaults = {} if row.is_request else self._defaults
+            return self._failed(row, row.error)
+        if self._config.openai_name and not row.request:
+            return self._failed(row, "The job's other rows are OpenAI's requests. Give this one a url and a body too")
+        defaults = {} if row.request else self._defaults  # a request has the server's
+        streamed = bool(self._config.openai_name and row.request and row.request["url"] == "/v1/responses")
         options = defaults | self._options | row.options | {"seed": row.seed(self._seed)}
         try:
-            return self.pipeline.prepare(row.prompt, options)
+            job = self.pipeline.prepare(row.prompt, options, streamed)
         except TokenloomError as error:
-            return records.failed(row, str(error))
+            return self._failed(row, str(error))
+        job.keep_pieces()
+        return job
 
     def conclude(self, row: Row, job: Generation) -> RowResult:
         if job.error or not job.completion:
-            return records.failed(row, str(job.error))
+            return self._failed(row, str(job.error))
         completion, info = job.completion, self.pipeline.info
         if completion.cut_by == "cache_bytes":  # a machine with more memory would have given another text
-            return records.failed(
+            return self._failed(
                 row,
                 f"The reply filled the cache, which holds {info.usable_context_length} tokens on this machine. "
                 "Raise --cache-bytes, or set max_tokens",
             )
-        if self._fail_broken_off and is_broken_off(completion, self._options | row.options):
+        config, error = self._config, None
+        if config.fail_broken_off and is_broken_off(completion, self._options | row.options):
             error = f"The reply was cut before it was complete: {describe_cut(completion, info)}"
-            return records.finished(row, completion, error)
-        return records.finished(row, completion)
+        if config.openai_name and config.now:
+            return openai_results.finished(
+                row, job, error, self._model, config.openai_name, int(config.now.timestamp())
+            )
+        return records.finished(row, completion, error)
 
 
 class VectorRunner(RowStream[PooledJob]):

@@ -25,6 +25,9 @@ class JobSpec:
     force: bool = False
     ray: str | None = None
     workers: int | None = None
+    sheet: str | None = None
+    prefix: str = ""  # of the columns that a CSV output adds
+    retry_failed: bool = False
 
 
 def from_version_1(job: JobSpec) -> JobSpec:

@@ -124,8 +124,8 @@ class ChatFormat:
 _formats: WeakKeyDictionary[Codec, dict[str, ChatFormat]] = WeakKeyDictionary()
 
 
-def chat_format(codec: Codec, with_tools: bool = False) -> ChatFormat:
-    if (source := codec.tool_template if with_tools else codec.template) is None:
+def chat_format(codec: Codec, with_tools: bool = False, template: str | None = None) -> ChatFormat:
+    if (source := template or (codec.tool_template if with_tools else codec.template)) is None:
         raise ArgumentError("This model has no chat template. Send a string, or load it with <opt:chat_template>")
     formats = _formats.setdefault(codec, {})
     return formats.get(source) or formats.setdefault(source, ChatFormat(source, codec))

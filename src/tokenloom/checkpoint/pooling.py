@@ -60,6 +60,7 @@ class PoolingSettings:
     prompts: Mapping[str, str] | None = field(default_factory=dict)  # None if the format cannot hold them
     default_prompt: str = ""
     lower_case: bool = False
+    cuts_left: bool = False
     longest: int | None = None  # tokens
     dimensions: int | None = None
     scores: bool = False  # it gives a score for a query and a document, and no vectors
@@ -121,7 +122,8 @@ def _text_settings(folder: Path, config: Config) -> PoolingSettings:
     prompts = {name: prompt or "" for name, prompt in own.section("prompts").values.items()}
     if not all(isinstance(prompt, str) for prompt in prompts.values()):
         own.refuse("prompts", "an object of texts")
-    stated = Config.read(folder / names.TOKENIZER_CONFIG, optional=True).get("model_max_length")
+    tokenizer = Config.read(folder / names.TOKENIZER_CONFIG, optional=True)
+    stated = tokenizer.get("model_max_length")
     longest = stated if type(stated) is int and 0 < stated < _NO_LIMIT else None
     holders = own, config.section("sentence_transformers"), config
     keys = "activation_fn", "activation_fn", "sbert_ce_default_activation_function"
@@ -134,6 +136,7 @@ def _text_settings(folder: Path, config: Config) -> PoolingSettings:
         if own.get("default_prompt_name")
         else "",
         lower_case=first.flag("do_lower_case", default=False),
+        cuts_left=tokenizer.get("truncation_side") == "left",
         longest=first.count("max_seq_length") if first.get("max_seq_length") else longest,
         dimensions=own.count("truncate_dim") if own.get("truncate_dim") else None,
         scores=own.get("model_type") == "CrossEncoder",
@@ -156,11 +159,17 @@ def _dense(own: Config, place: str) -> DenseModule:
     return DenseModule(f"{place}.linear", own.count("out_features"), own.flag("bias", default=True), activation)
 
 
+def _labels(config: Config) -> object:
+    """Counts a classifier's labels. Any other model has none."""
+    classes, labels = config.get("architectures"), config.get("id2label")
+    if not (isinstance(classes, list) and str(classes[:1]).endswith("ForSequenceClassification']")):
+        return 0
+    return len(labels) if isinstance(labels, dict) else config.get("num_labels") or 2
+
+
 def is_classifier(config: Config) -> bool:
     """Whether the model ends in a layer that gives one score."""
-    classes, labels = config.get("architectures"), config.get("id2label")
-    count = len(labels) if isinstance(labels, dict) else config.get("num_labels")
-    return isinstance(classes, list) and str(classes[:1]).endswith("ForSequenceClassification']") and count == 1
+    return _labels(config) == 1
 
 
 def read_folder(folder: Path, config: Config) -> tuple[PoolingSettings | None, dict[str, Tensor]]:
@@ -193,6 +202,10 @@ def read_folder(folder: Path, config: Config) -> tuple[PoolingSettings | None, d
 
 def without_modules(tokenizer: Path | Config, config: Config) -> PoolingSettings:
     """Returns the settings of an encoder whose files name no pooling."""
+    if labels := _labels(config):
+        raise CheckpointError(
+            f"{config.path} is of a classifier with {labels} labels. Only a reranker, with 1, can run"
+        )
     return _text_settings(tokenizer, config) if isinstance(tokenizer, Path) else PoolingSettings(prompts=None)
 
 

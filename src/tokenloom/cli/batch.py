@@ -17,9 +17,12 @@ _OWN_HELP = {"seed": "Row i, from 0, uses N+i. Unset or -1 is 0.", "threads": jo
 @command(
     MODEL,
     jobs.INPUT,
-    click.Option(["-o", "--output"], metavar="OUT", required=True, help="JSON Lines, or NAME.parquet."),
+    click.Option(["-o", "--output"], metavar="OUT", required=True, help="JSON Lines, NAME.csv or NAME.parquet."),
     jobs.FORMAT,
+    jobs.SHEET,
     flag("--column", str, "NAME", "The prompts' column or field. Default: prompt or messages."),
+    jobs.TEMPLATE,
+    flag("--prefix", str, "TEXT", "Starts the names of the columns that a CSV output adds."),
     flag("--row-options", str, "NAME,...", "Columns that set their row's options or system message."),
     ENCODING,
     switch("--chat/--raw", "Send texts as messages (the default with a chat template), or continue them."),
@@ -34,7 +37,7 @@ def batch(source: str, **values: Any) -> int:
     \b
     tokenloom batch MODEL questions.txt -o answers.jsonl --max-tokens 200
 
-    IN is JSON Lines, CSV, Parquet or one prompt a line, and - is standard input.
+    IN is CSV, a workbook, JSON, Parquet or one prompt a line, and - is standard input.
     """
     from tokenloom.batch.row_parser import RowParser, read_row_options
     from tokenloom.batch.runner import RunnerConfig

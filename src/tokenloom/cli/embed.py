@@ -34,7 +34,9 @@ _LOAD_FLAGS = [altered(each, help=_OWN_HELP.get(each.name, each.help)) for each 
     jobs.INPUT,
     click.Option(["-o", "--output"], metavar="OUT", required=True, help="JSON Lines, NAME.parquet or NAME.npy."),
     jobs.FORMAT,
+    jobs.SHEET,
     flag("--column", str, "NAME", "The texts' column or field. Default: text, input or prompt."),
+    jobs.TEMPLATE,
     ENCODING,
     *_OWN_FLAGS,
     *jobs.RUNNING_FLAGS,
@@ -47,7 +49,7 @@ def embed(source: str, **values: Any) -> int:
     \b
     tokenloom embed sentence-transformers/all-MiniLM-L6-v2 notes.txt -o vectors.npy
 
-    IN is JSON Lines, CSV, Parquet or one text a line, and - is standard input.
+    IN is CSV, a workbook, JSON, Parquet or one text a line, and - is standard input.
     """
     from tokenloom.batch.row_parser import TextParser
     from tokenloom.batch.runner import RunnerConfig

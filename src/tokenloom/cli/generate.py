@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -83,12 +82,12 @@ def generate(prompt: str | None, raw: bool | None, system: str | None, as_json: 
         if show_probabilities := values["show_probabilities"]:
             options.setdefault("logprobs", CANDIDATES)
         if as_json:
-            write_json(asdict(model.generate(request, **options)))
+            write_json(model.generate(request, **options))
             return
         with model.stream(request, **options) as stream:
             completion = _show(stream, ProbabilityView() if show_probabilities else TextView())
     for call in completion.tool_calls:
-        write_json(asdict(call))
+        write_json(call)
     note(f"{describe_speed(completion)}, finished by {completion.finish_reason}, seed {completion.seed}")
     if is_broken_off(completion, options):
         raise GenerationError(f"The reply was cut before it was complete: {describe_cut(completion, model.info)}")

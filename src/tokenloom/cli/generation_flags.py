@@ -7,7 +7,7 @@ import click
 from tokenloom.cli.flags import file_or_text, switch
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs.strict_json import json_or_none, parse_json
-from tokenloom.options import OPTIONS, Option
+from tokenloom.options import WRITTEN_OPTIONS, Option
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -76,5 +76,5 @@ def _flag(name: str, option: Option) -> click.Option:
 
 
 # Only the server loads named adapters.
-GENERATION_FLAGS = [_flag(name, option) for name, option in OPTIONS.items() if name != "adapter_name"]
+GENERATION_FLAGS = [_flag(name, option) for name, option in WRITTEN_OPTIONS.items() if name != "adapter_name"]
 SHOW_PROBABILITIES = switch("--show-probabilities", "Colour tokens by probability, and list the alternatives.")

@@ -1,6 +1,5 @@
 """`tokenloom info`."""
 
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from tokenloom.cli.command import command
@@ -46,11 +45,12 @@ def info(as_json: bool, **values: Any) -> None:
     with load_from(values) as model:
         facts = model.info
     if as_json:
-        write_json(asdict(facts))
+        write_json(facts)
         return
     write_fields(
         {
             "Family": facts.family,
+            "Capabilities": ", ".join(facts.capabilities),
             "Parameters": f"{facts.parameters:,}",
             "Vocabulary": f"{facts.vocab_size} tokens",
             "Context window": describe_window(facts),

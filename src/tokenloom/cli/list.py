@@ -1,6 +1,5 @@
 """`tokenloom list`."""
 
-from dataclasses import asdict
 from datetime import date
 
 from tokenloom.checkpoint.hub_cache import cache_folder
@@ -21,7 +20,7 @@ def list(as_json: bool) -> None:
 
     models, folder = list_downloads(), cache_folder()
     if as_json:
-        return write_json({"folder": str(folder), "models": [asdict(each) for each in models]})
+        return write_json({"folder": str(folder), "models": models})
     if not models:
         return write(f"No models in {folder}. Get one with `tokenloom pull`\n")
     for each in models:

@@ -1,6 +1,5 @@
 """`tokenloom quantize`."""
 
-from dataclasses import asdict
 from typing import Any
 
 import click
@@ -44,7 +43,7 @@ def quantize(source: str, output: str, as_json: bool, **values: Any) -> None:
     with ProgressReporter() as progress:
         result = api.quantize(source, output, progress=progress, **given(_FLAGS, values))
     if as_json:
-        write_json(asdict(result))
+        write_json(result)
         return
     groups = f"groups of {result.group_size}" if result.group_size > 0 else "whole rows"
     calibrated = f", calibrated on {result.calibration_tokens:,} tokens" if result.calibration_tokens else ""

@@ -17,6 +17,13 @@ def plain(value: Any, depth: int = 2) -> Any:
     return [plain(item, depth - 1) for item in value] if depth and isinstance(value, list | tuple) else value
 
 
+def as_numpy(scores: Any) -> Any:
+    """Returns a float32 copy."""
+    import numpy as np
+
+    return np.array(scores.detach().float().cpu().numpy() if is_tensor(scores) else scores, np.float32)
+
+
 def id_rows(name: str, value: object, vocab_size: int) -> list[list[int]]:
     """Checks ids shaped [rows, n]. A flat list is one row."""
     rows = plain(value)
@@ -41,15 +48,15 @@ def like(example: Any, values: Any, dtype: str = "int64") -> Any:
     return np.asarray(values, dtype).view(HostArray)
 
 
-def to_tensors(ids: list[int], return_tensors: str | None) -> Any:
-    """Wraps one text's ids as `return_tensors` asks. Without PyTorch, "pt" gives an array that stands in."""
-    if return_tensors is None:
-        return ids
+def to_tensors(rows: list[list[int]], return_tensors: object) -> Any:
+    """Wraps rows of ids as `return_tensors` asks. Without PyTorch, "pt" gives an array that stands in."""
+    if len(set(map(len, rows))) > 1:
+        raise ArgumentError("The texts have different lengths, so return_tensors needs padding=True")
     if checks.one_of("return_tensors", return_tensors, ("pt", "np")) == "pt":
         try:
             from tokenloom.compat._torch import HostTensor, torch
         except ImportError:
             pass
         else:
-            return torch.tensor([ids], dtype=torch.int64).as_subclass(HostTensor)
-    return like(None, [ids])
+            return torch.tensor(rows, dtype=torch.int64).as_subclass(HostTensor)
+    return like(None, rows)

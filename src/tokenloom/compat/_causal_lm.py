@@ -1,6 +1,7 @@
 """A model with Transformers' calls."""
 
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -11,7 +12,9 @@ from tokenloom.compat import _keywords
 from tokenloom.compat._arrays import id_rows, like, plain
 from tokenloom.compat._devices import DEFAULT_DEVICE, check_device
 from tokenloom.compat._loading import PlacedModel, absolute_source, native_loader
+from tokenloom.compat._processors import LogitsProcessorList, StoppingCriteriaList
 from tokenloom.compat._records import AttrDict
+from tokenloom.compat._stepwise import GenerateCall, steps
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
 from tokenloom.loading.loader import read_source_config
@@ -35,31 +38,13 @@ _ALIASES = [
 class PastKeyValues:
     """Stands in for `past_key_values`. The engine finds the keys and values from the tokens."""
 
-    rows: list[list[int]]
+    rows: list[list[int | None]]  # None is padding
 
 
 @dataclass(frozen=True)
 class CausalLMOutput:
     logits: Any
     past_key_values: PastKeyValues
-
-
-@dataclass(frozen=True)
-class _GenerateCall:
-    """A `generate` call in Tokenloom's terms, with an item in each list for every sequence that it returns."""
-
-    rows: list[list[int]]  # as given
-    prompts: list[list[int]]  # without padding
-    options: dict[str, Any]
-    pad: int
-
-    def only_prompt(self, taker: str) -> list[int]:
-        if len(self.prompts) > 1:
-            raise ArgumentError(
-                f"There are {len(self.prompts)} sequences, but {taker} takes one. "
-                "Give ids shaped [1, n], and leave num_return_sequences at 1"
-            )
-        return self.prompts[0]
 
 
 def _stored_generation(config: Config) -> Config:
@@ -75,15 +60,18 @@ class CausalLM(PlacedModel):
         *,
         weights: bool = True,
         weights_file: Source | None = None,
+        revision: str | None = None,
         **load_options: Any,
     ) -> None:
-        files = {"source": absolute_source(source), "weights_file": absolute_source(weights_file)}
+        files = {"source": absolute_source(source), "weights_file": absolute_source(weights_file), "revision": revision}
         super().__init__(native_loader(**files, **load_options) if weights else None, check_device(device))
-        config = read_source_config(source)
+        config = read_source_config(source, revision)
         self.config = AttrDict(config.values)
         for names in _ALIASES:
             if stated := [config.get(name) for name in names if config.get(name) is not None]:
                 self.config[names[0]] = stated[0]
+        window = self.native.info.context_length if weights else self.config.get("max_position_embeddings", SEQLEN)
+        self.config.max_length = config.get("max_length") or window
         stored = _stored_generation(config)
         ids = {name: config.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
         self.generation_config = AttrDict(_keywords.SUPPORTED | ids | _keywords.settings_in(stored.values))
@@ -94,18 +82,19 @@ class CausalLM(PlacedModel):
     def __call__(
         self,
         input_ids: Any,
+        attention_mask: Any = None,
         *,
         past_key_values: PastKeyValues | None = None,
         use_cache: bool = True,
         **unknown: NoReturn,
     ) -> CausalLMOutput:
         """Returns the logits of `input_ids`, [rows, n, vocabulary], which follow the tokens of `past_key_values`."""
-        checks.known_names(unknown, ("input_ids", "past_key_values", "use_cache"))
+        checks.known_names(unknown, ("input_ids", "attention_mask", "past_key_values", "use_cache"))
         new = id_rows("input_ids", input_ids, self.native.info.vocab_size)
         past = PastKeyValues([[]] * len(new)) if past_key_values is None else past_key_values
         if not isinstance(past, PastKeyValues) or len(past.rows) != len(new):
             checks.refuse("past_key_values", past, "what this model returned for as many rows")
-        rows = [before + row for before, row in zip(past.rows, new, strict=True)]
+        rows = _masked([[*before, *row] for before, row in zip(past.rows, new, strict=True)], attention_mask)
         return CausalLMOutput(like(input_ids, self._last_logits(rows, len(new[0])), "float32"), PastKeyValues(rows))
 
     def generate(self, inputs: Any = None, *, input_ids: Any = None, streamer: Any = None, **keywords: Any) -> Any:
@@ -115,31 +104,46 @@ class CausalLM(PlacedModel):
                 raise ArgumentError("Give the prompt as inputs or as input_ids, not as both")
             given = input_ids if inputs is None else inputs
             call = self._translate(given, keywords)
-            if streamer is None:
-                replies = [reply.token_ids for reply in self.native.generate_many(call.prompts, **call.options)]
-            else:
-                replies = [[]]
-                with self.native.stream(call.only_prompt("a streamer"), **call.options) as pieces:
+            if streamer is not None:
+                replies: list[list[int]] = [[]]
+                with closing(self._new_ids(call, "a streamer")) as pieces:
                     streamer.put(like(given, call.rows))
-                    for piece in pieces:
-                        streamer.put(like(given, piece.token_ids))
-                        replies[0] += piece.token_ids
+                    for ids in pieces:
+                        streamer.put(like(given, ids))
+                        replies[0] += ids
+            elif call.is_stepwise:
+                columns = list(steps(self.native, call))
+                replies = [[tokens[row] for tokens in columns] for row in range(len(call.rows))]
+            else:
+                replies = [reply.token_ids for reply in self.native.generate_many(call.prompts, **call.options)]
         finally:
             if streamer is not None:
                 streamer.end()  # or its reader would wait for ever after an error
         longest = max(map(len, replies))
         padded = [reply + [call.pad] * (longest - len(reply)) for reply in replies]
-        return like(given, [row + reply for row, reply in zip(call.rows, padded, strict=True)])
+        sequences = like(given, [row + reply for row, reply in zip(call.rows, padded, strict=True)])
+        return (
+            AttrDict(sequences=sequences, scores=call.scores and tuple(call.scores)) if call.returns_dict else sequences
+        )
 
     def stream(self, ids: Any, /, **keywords: Any) -> Stream:
-        """Streams one sequence, with the keywords of `generate`."""
+        """Streams one sequence's text, with those keywords of `generate` that are no functions."""
         call = self._translate(ids, keywords)
         return self.native.stream(call.only_prompt("this call"), **call.options)
 
-    def _translate(self, ids: Any, keywords: Mapping[str, Any]) -> _GenerateCall:
+    def stream_ids(self, ids: Any, /, **keywords: Any) -> Generator[list[int], None, None]:
+        """Streams one sequence's new ids, with the keywords of `generate`."""
+        return self._new_ids(self._translate(ids, keywords), "this call")
+
+    def _new_ids(self, call: GenerateCall, taker: str) -> Generator[list[int], None, None]:
+        prompt = call.only_prompt(taker)
+        return steps(self.native, call) if call.is_stepwise else _ids_of(self.native.stream(prompt, **call.options))
+
+    def _translate(self, ids: Any, keywords: Mapping[str, Any]) -> GenerateCall:
         keywords = dict(keywords)
         mask = keywords.pop("attention_mask", None)
         keywords.pop("tokenizer", None)  # Transformers needs one for stop_strings; this model has its own
+        processors, criteria = (_functions(name, keywords.pop(name, None)) for name in _keywords.FUNCTIONS)
         settings, vocab_size = _keywords.merge(self.generation_config, keywords), self.native.info.vocab_size
         if ids is None and settings["bos_token_id"] is not None:
             ids = [settings["bos_token_id"]]
@@ -161,19 +165,36 @@ class CausalLM(PlacedModel):
         pad = settings["pad_token_id"]
         if pad is None:
             pad = ends[0] if ends else min(pipeline_of(self.native).end_ids, default=0)
-        return _GenerateCall(
+        return GenerateCall(
+            given=ids,
             rows=[row for row in rows for _ in range(copies)],
-            prompts=[prompt for prompt in _unmasked(rows, mask) for _ in range(copies)],
+            prompts=[[id for id in row if id is not None] for row in _masked(rows, mask) for _ in range(copies)],
             options=options,
             pad=checks.integer("pad_token_id", pad, -(2**31), 2**31),
+            processors=LogitsProcessorList(processors),
+            criteria=StoppingCriteriaList(criteria),
+            returns_dict=bool(settings["return_dict_in_generate"]),
+            scores=[] if settings["return_dict_in_generate"] and settings["output_scores"] else None,
         )
 
 
-def _unmasked(rows: list[list[int]], attention_mask: Any) -> list[list[int]]:
+def _ids_of(stream: Stream) -> Generator[list[int], None, None]:
+    with stream:
+        yield from (piece.token_ids for piece in stream)
+
+
+def _functions(name: str, given: Any) -> Sequence[Any]:
+    if given is not None and not (isinstance(given, list | tuple) and all(map(callable, given))):
+        checks.refuse(name, given, "a list of functions of (input_ids, scores)")
+    return given or ()
+
+
+def _masked(rows: Sequence[Sequence[int | None]], attention_mask: Any) -> list[list[int | None]]:
+    """Puts None in the place of padding."""
     if attention_mask is None:
-        return rows
+        return [*map(list, rows)]
     is_array = hasattr(attention_mask, "tolist")  # which may hold booleans or floats
     mask = id_rows("attention_mask", (attention_mask != 0) * 1 if is_array else attention_mask, 2)
     if (len(mask), len(mask[0])) != (len(rows), len(rows[0])) or not all(map(any, mask)):
         checks.refuse("attention_mask", mask, f"shaped [{len(rows)}, {len(rows[0])}], with a 1 in every row")
-    return [[id for id, seen in zip(*pair, strict=True) if seen] for pair in zip(rows, mask, strict=True)]
+    return [[id if seen else None for id, seen in zip(*pair, strict=True)] for pair in zip(rows, mask, strict=True)]

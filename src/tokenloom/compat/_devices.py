@@ -13,7 +13,7 @@ DEFAULT_DEVICE = CPU  # the originals take a GPU, but our GPU path has not run o
 
 _DEVICE = re.compile(r"auto|\d+|(cpu|cuda|mps)(:\d+)?")
 _MODULE = re.compile(r"(^$|tok_embeddings|norm|output|layers$|layers\.\d{1,9})(\.[a-z][a-z_0-9.]*)?")
-_STRATEGIES = ("balanced", "balanced_low_0", "sequential")
+STRATEGIES = ("balanced", "balanced_low_0", "sequential")
 
 
 class Movable(ABC):
@@ -56,7 +56,7 @@ def from_accelerate(device_map: object) -> str | dict[str, str]:
     if not isinstance(device_map, Mapping):
         if device_map == DISK:
             return {"": DISK}
-        return AUTO if device_map in _STRATEGIES else check_device(device_map, "device_map")
+        return AUTO if device_map in STRATEGIES else check_device(device_map, "device_map")
     named: dict[str, str] = {}
     for key in sorted(device_map, key=lambda key: str(key).count(".")):  # a whole module outranks its pieces
         if not isinstance(key, str) or not (match := _MODULE.fullmatch(key)):

@@ -37,8 +37,11 @@ SUPPORTED: dict[str, Any] = {
     "no_repeat_ngram_size": 0,
     "stop_strings": None,
     "num_return_sequences": 1,
+    "return_dict_in_generate": False,
+    "output_scores": False,
     "use_cache": True,  # the results are the same either way
 }
+FUNCTIONS = ("logits_processor", "stopping_criteria")
 
 # The unsupported keywords, each with the value, besides None, that leaves it off.
 _UNSUPPORTED: dict[str, Any] = {
@@ -59,15 +62,11 @@ _UNSUPPORTED: dict[str, Any] = {
     "forced_eos_token_id": None,
     "exponential_decay_length_penalty": None,
     "max_time": None,
-    "logits_processor": [],
-    "stopping_criteria": [],
     "prefix_allowed_tokens_fn": None,
     "generation_config": None,
     "assistant_model": None,
     "inputs_embeds": None,
     "past_key_values": None,
-    "return_dict_in_generate": False,
-    "output_scores": False,
     "output_logits": False,
     "output_attentions": False,
     "output_hidden_states": False,
@@ -93,7 +92,7 @@ def merge(stored: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, A
     """Lays a call's keywords over a model's generation config, and refuses or warns of unsupported ones."""
     if refused := [f"{name}={reprlib.repr(keywords[name])}" for name in _turned_on(keywords)]:
         raise ArgumentError(f"generate does not support {' or '.join(refused)}")
-    checks.known_names([name for name in keywords if name not in _UNSUPPORTED], SUPPORTED)
+    checks.known_names([name for name in keywords if name not in _UNSUPPORTED], (*SUPPORTED, *FUNCTIONS))
     settings = {name: plain(keywords.get(name, stored.get(name))) for name in SUPPORTED}
     idle = (*keywords, *_FOR_BEAMS, *(() if settings["do_sample"] else _FOR_SAMPLING))
     for name in _turned_on(stored):

@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from tokenloom.backends.devices import AUTO, CPU, is_gpu
@@ -17,9 +17,9 @@ from tokenloom.model import Model, pipeline_of
 PRECISION = "TOKENLOOM_COMPAT_PRECISION"
 
 
-def native_loader(**options: Any) -> Callable[..., Model]:
-    """Binds `load` to `options`. Precision is exact by default, since 8-bit activations would change greedy text."""
-    precision = checks.one_of(PRECISION, os.environ.get(PRECISION) or "exact", ("fast", "exact"))
+def native_loader(exact: bool = False, **options: Any) -> Callable[..., Model]:
+    """Binds `load` to `options`. The environment has the last word on the precision."""
+    precision = checks.one_of(PRECISION, os.environ.get(PRECISION) or ("exact" if exact else "fast"), ("fast", "exact"))
     return functools.partial(load, precision=precision, **options)
 
 
@@ -63,14 +63,20 @@ class PlacedModel(Movable):
             self._move(check_device(device))
         return self
 
-    def _last_logits(self, rows: list[list[int]], count: int) -> Any:
-        """[rows, count, vocabulary]: the logits of the last `count` positions of equally long rows."""
+    def _last_logits(self, rows: Sequence[Sequence[int | None]], count: int) -> Any:
+        """[rows, count, vocabulary]: the logits of the rows' last `count` positions. None is padding, and gets 0."""
         import numpy as np
 
-        pipeline = pipeline_of(self.native)
-        jobs = [pipeline.prepare_logits(row, len(row) - count) for row in rows]
-        pipeline.run(jobs)
-        return np.stack([job.logits for job in jobs])
+        pipeline, jobs = pipeline_of(self.native), {}
+        logits = np.zeros((len(rows), count, pipeline.info.vocab_size), np.float32)
+        for index, row in enumerate(rows):
+            if places := [place for place, id in enumerate(row[-count:]) if id is not None]:
+                ids = [id for id in row if id is not None]
+                jobs[pipeline.prepare_logits(ids, len(ids) - len(places))] = index, places
+        pipeline.run(list(jobs))
+        for job, where in jobs.items():
+            logits[where] = job.logits
+        return logits
 
     def _move(self, asked: str | dict[str, str]) -> None:
         """Loads the model again. The old one is not closed, so its streams finish and it survives a failed load."""

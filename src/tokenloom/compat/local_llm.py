@@ -3,9 +3,10 @@
 import os
 import time
 from collections.abc import Generator
+from contextlib import closing
 from typing import Any, NoReturn
 
-from tokenloom.compat._arrays import id_rows
+from tokenloom.compat._arrays import id_rows, is_tensor
 from tokenloom.compat._causal_lm import SEQLEN, CausalLM
 from tokenloom.compat._devices import DEFAULT_DEVICE
 from tokenloom.compat._records import AttrDict
@@ -14,7 +15,6 @@ from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
 from tokenloom.loading.sources import Source
 from tokenloom.model import pipeline_of
-from tokenloom.streams import Stream
 from tokenloom.system.terminal import write
 from tokenloom.text.codec import Codec
 from tokenloom.text.detokenizer import Detokenizer
@@ -60,7 +60,9 @@ class HFModel(LocalLM):
         self.model_path = model_path
         self.model = CausalLM(model_path, weights=not init_empty_weights, weights_file=quant) if load else None
         native = self.model.native if self.model and not init_empty_weights else None
-        self.tokenizer = AutoTokenizer(codec_of(native)) if native else AutoTokenizer.from_pretrained(model_path)
+        self.tokenizer = (
+            AutoTokenizer(codec_of(native), model_path) if native else AutoTokenizer.from_pretrained(model_path)
+        )
         if self.model:
             stated = self.model.config
             self.config.type = stated.get("model_type")
@@ -85,25 +87,27 @@ class HFModel(LocalLM):
         native = self.model.native
         ids = pipeline_of(native).prompt_ids(inputs) if isinstance(inputs, str) else inputs
         rows = id_rows("inputs", ids, native.info.vocab_size)
-        pieces = self.model.stream(rows, **kwargs)
+        pieces = self.model.stream_ids(ids if is_tensor(ids) else rows, **kwargs)
 
         self.stats.clear()
         self.stats.update(encode_tokens=len(rows[0]), decode_tokens=0, decode_time=0.0, decode_rate=0.0)
         if streaming:
             texts = _texts(pieces, codec_of(native), skip_special_tokens, self.stats)
-            next(texts)
+            next(texts, None)
             return texts
         started = time.perf_counter()
-        new = [id for piece in pieces for id in piece.token_ids]
+        new = [id for piece in pieces for id in piece]
         seconds = time.perf_counter() - started
         self.stats.update(decode_tokens=len(new), decode_time=seconds, decode_rate=len(new) / seconds)
         return self.tokenizer.decode(rows[0] + new, skip_special_tokens)
 
 
-def _texts(pieces: Stream, codec: Codec, skip_special_tokens: bool, stats: AttrDict) -> Generator[str, None, None]:
+def _texts(
+    pieces: Generator[list[int], None, None], codec: Codec, skip_special_tokens: bool, stats: AttrDict
+) -> Generator[str, None, None]:
     """Yields an empty string once the prompt has been read, and then the text. The reader's time is not counted."""
     detokenizer = Detokenizer(())  # the pieces' own text would leave out an end token or stop string
-    with pieces:
+    with closing(pieces):
         tokens, decoding, started = 0, 0.0, time.perf_counter()
         for index, piece in enumerate(pieces):
             seconds = time.perf_counter() - started
@@ -112,10 +116,12 @@ def _texts(pieces: Stream, codec: Codec, skip_special_tokens: bool, stats: AttrD
             else:
                 stats.prefill_latency = seconds
                 yield ""
-            tokens += len(piece.token_ids)
+            tokens += len(piece)
             stats.update(decode_tokens=tokens, decode_time=decoding, decode_rate=index / decoding if decoding else 0.0)
-            shown = [id for id in piece.token_ids if not (skip_special_tokens and id in codec.special_ids)]
+            shown = [id for id in piece if not (skip_special_tokens and id in codec.special_ids)]
             text, _ = detokenizer.feed(b"".join(codec.bytes[id] for id in shown))
-            if text := text + (detokenizer.flush() if piece.completion else ""):
+            if text:
                 yield text
             started = time.perf_counter()
+    if rest := detokenizer.flush():
+        yield rest

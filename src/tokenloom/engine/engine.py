@@ -105,7 +105,9 @@ class Engine:
         """
         me = threading.get_ident()
         if self._driver == me:
-            raise GenerationError("The model was called from inside one of its own steps, such as by a signal handler")
+            raise GenerationError(
+                "The model was called from inside one of its own steps, such as by a logits processor"
+            )
         sleeper = None
         try:
             if self.scheduler.paused:

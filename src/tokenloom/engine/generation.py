@@ -4,11 +4,11 @@ import math
 import time
 from abc import abstractmethod
 from array import array
-from collections.abc import Callable, Sequence, Set, Sized
+from collections.abc import Callable, Iterable, Sequence, Set, Sized
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import takewhile
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from tokenloom.backends import Choice, Outcome, Sampling, Work
 from tokenloom.engine.bans import Bans
@@ -16,6 +16,9 @@ from tokenloom.engine.job import Job
 from tokenloom.engine.slow_lane import SLOW_SECONDS
 from tokenloom.errors import GenerationError
 from tokenloom.grammar.constraint import Constraint
+
+if TYPE_CHECKING:
+    from tokenloom.engine.processing import Processing
 
 MAX_UNREAD = 32  # a stream this far ahead of its reader sits out steps. It also bounds a draft's length
 _UNREUSED_TOKENS = 8  # a prompt's last, which the next may lack: a generation prompt, or a word cut short
@@ -36,6 +39,7 @@ class Decoding:
     speculate: bool
     bans: Bans | None
     start_constraint: Callable[[], Constraint] | None
+    processing: "Processing | None" = None
 
 
 class GenerationJob(Job):
@@ -56,7 +60,8 @@ class GenerationJob(Job):
         self._decoding = decoding
         self._unread = unread
         self.sampling = sampling = decoding.sampling
-        self.top = decoding.top
+        self.top, self.raw = decoding.top, decoding.processing is not None
+        self._work: Work | None = None  # its latest, if it draws from raw rows
         if decoding.min_tokens:
             self.sampling = replace(sampling, bias={**sampling.bias, **dict.fromkeys(decoding.end_ids, -math.inf)})
         # A step's rows share one sampling, so drafts stop where that changes.
@@ -82,7 +87,7 @@ class GenerationJob(Job):
 
     @property
     def draft_room(self) -> int:
-        if not (self._decoding.speculate and self.generated):  # drafts never delay the first token
+        if self.raw or not (self._decoding.speculate and self.generated):  # drafts never delay the first token
             return 0
         left, room = self._sampling_end - self.generated, MAX_UNREAD - len(self._unread)
         if self.imposed is not None or (self._constraint and self._constraint.closed):
@@ -107,7 +112,7 @@ class GenerationJob(Job):
 
     def describe(self, work: Work) -> None:
         super().describe(work)
-        bans, constraint = self._decoding.bans, self._constraint
+        self._work, bans, constraint = work if self.raw else None, self._decoding.bans, self._constraint
         if work.wanted and (token := self._imposable()) is not None:
             work.allowed = (1 << token).to_bytes(4 * -(-self._decoding.vocab_size // 32), "little")
             return
@@ -129,7 +134,10 @@ class GenerationJob(Job):
             self.prefill_seconds += seconds
             self.first_token_seconds = time.perf_counter() - self.created
         decoding, constraint = self._decoding, self._constraint
-        for choice in outcome.choices:
+        choices: Iterable[Choice] = outcome.choices
+        if decoding.processing and self._work and outcome.logits:
+            choices = decoding.processing.choices(self._work, outcome.logits)
+        for choice in choices:
             self.generated += 1
             self.first_wanted += 1
             if self.first_wanted == self.end:  # or else the grammar had forced it

@@ -121,10 +121,12 @@ def _windows(ids: list[int], spans: list[WindowSpan], bos: list[int], progress: 
 def _alone(model: Model, windows: Iterator[_Window], length: int, stride: int) -> Perplexity:
     from tokenloom.evaluate.statistics import mean_and_error
 
-    losses = [
-        array("d", (-token.logprob for token in pipeline_of(model).score_many([window], top=0, cache=False)[0]))
-        for window in windows
-    ]
+    pipeline, losses = pipeline_of(model), []
+    for window in windows:
+        job = pipeline.prepare_ids_score(*window, top=0)
+        job.cacheable = 0  # or a long text would grow the cache
+        pipeline.run([job])
+        losses.append(array("d", (-token.logprob for token in job.scores)))
     return Perplexity(*_exponential(*mean_and_error(losses)), sum(map(len, losses)), len(losses), length, stride)
 
 

@@ -6,8 +6,9 @@ import hashlib
 import io
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,12 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "HEIF")
 _SOURCES = ("image_url", "image", "url", "path")
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _REMOTE = re.compile(r"(?!file:)[a-z][a-z0-9+.-]{1,20}://", re.IGNORECASE)
+_ORIENTATION = 0x0112
+_TURNS = dict(
+    enumerate(
+        ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
+    )
+)
 _HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|mif1)", re.DOTALL)
 
 
@@ -38,16 +45,23 @@ def _too_large(name: str, size: str) -> ArgumentError:
 
 def _as_shown(name: str, image: "Image") -> "Image":
     """Decodes a picture to upright RGB. What is transparent becomes white, as in Transformers."""
-    from PIL import Image, ImageOps
+    from PIL import Image
 
-    if not 0 < image.width * image.height <= MAX_PIXELS:
+    if not image.width * image.height:
+        raise ArgumentError(f"{name} has no pixels", code="bad_picture")
+    if image.width * image.height > MAX_PIXELS:
         raise _too_large(name, f"{image.width:,} by {image.height:,}")
-    image = ImageOps.exif_transpose(image)
+    image.load()  # which turns a TIFF by itself
+    turn = None
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):  # viewers pass over damaged EXIF data too
+        turn = _TURNS.get(image.getexif().get(_ORIENTATION, 1))
+    image = image.transpose(Image.Transpose[turn]) if turn else image.copy()
     if image.mode.startswith(("I", "F")):  # which Pillow's own conversion would cut off at 255
         import numpy as np
 
         levels = np.nan_to_num(np.asarray(image, np.float32))
-        white = 65535 if image.mode.startswith("I") else 1 if levels.max() <= 1 else 255
+        is_wide, most = image.mode.startswith("I;16"), levels.max()  # other modes do not say what white is
+        white = 65535 if is_wide or most > 255 else 1 if most <= 1 and image.mode == "F" else 255
         levels[levels == image.info.get("transparency")] = white
         image = Image.fromarray((levels * np.float32(255 / white)).clip(0, 255).round().astype(np.uint8))
     if image.has_transparency_data:
@@ -166,8 +180,12 @@ def read_picture(name: str, part: Mapping[str, Any]) -> Picture:
 
     if not isinstance(source, Image.Image) and not hasattr(source, "__array_interface__"):
         checks.refuse(name, source, "a data URL, a path, a file's bytes, a Pillow image or an array")
+    try:
+        image = source if isinstance(source, Image.Image) else Image.fromarray(source)
+    except (TypeError, ValueError):
+        checks.refuse(name, source, "an array of uint8, shaped [height, width] or [height, width, 3 or 4]")
     with _decoding(name):
-        return Picture(name, _as_shown(name, source if isinstance(source, Image.Image) else Image.fromarray(source)))
+        return Picture(name, _as_shown(name, image))
 
 
 def named_path(part: object, folder: Path = Path()) -> Path | None:
@@ -175,7 +193,8 @@ def named_path(part: object, folder: Path = Path()) -> Path | None:
     source = _source(part) if isinstance(part, Mapping) and part.get("type") in PART_TYPES else None
     if not isinstance(source, str) or not source or source[:5].lower() == "data:" or _REMOTE.match(source):
         return None
-    return folder / os.path.expanduser(unquote(source[7:]) if source.startswith("file://") else source)
+    path = unquote(source[7:]) if source.startswith("file://") else source
+    return folder / (os.path.expanduser(path) if path.isprintable() else path)
 
 
 def with_paths(prompt: Any, folder: Path = Path(), read: Callable[[Path], object] = Path) -> Any:

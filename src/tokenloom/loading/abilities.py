@@ -12,6 +12,7 @@ from tokenloom.loading.towers import TowerSource, vision_for
 from tokenloom.pipeline.abilities import Abilities
 from tokenloom.pipeline.pooled_texts import DOCUMENT, QUERY, PooledEncoder
 from tokenloom.pipeline.pooling import Pooling, Port
+from tokenloom.results import ModelInfo
 from tokenloom.text.codec import Codec
 
 # The prompt that Qwen3-Reranker was trained on, which its first files do not hold.
@@ -57,7 +58,7 @@ def _judge(checkpoint: Checkpoint, codec: Codec, settings: PoolingSettings) -> s
 
 
 def _pooling(
-    checkpoint: Checkpoint, assembly: Assembly, files: ResolvedSource, codec: Codec, limit: int
+    checkpoint: Checkpoint, assembly: Assembly, files: ResolvedSource, codec: Codec, info: ModelInfo
 ) -> Pooling | None:
     model, settings = assembly.config.model, checkpoint.pooling
     if not settings and _is_named_a_reranker(checkpoint, assembly, files):
@@ -71,7 +72,7 @@ def _pooling(
         raise CheckpointError(f"{checkpoint.config.path} is of a reranker, but its last layer does not give one score")
     judge = _judge(checkpoint, codec, settings) if settings.scores and not model.is_encoder else None
     segments = model.segments is not None and model.segments.shape[0] > 1
-    encoder = PooledEncoder(codec, settings, model.vocab_size, limit, segments, judge)
+    encoder = PooledEncoder(codec, settings, info, segments, judge)
     return Pooling(settings, encoder, width, model.needs_whole_texts, answers)
 
 
@@ -88,9 +89,8 @@ def capabilities_of(checkpoint: Checkpoint, assembly: Assembly, files: ResolvedS
 
 
 def abilities_of(
-    checkpoint: Checkpoint, assembly: Assembly, files: ResolvedSource, codec: Codec, limit: int
+    checkpoint: Checkpoint, assembly: Assembly, files: ResolvedSource, codec: Codec, info: ModelInfo
 ) -> Abilities:
-    """`limit` is the most tokens of one text."""
     model, tower = (
         assembly.config.model,
         TowerSource(assembly.options.source, files, checkpoint.config.get("model_type")),
@@ -98,7 +98,7 @@ def abilities_of(
     inner, final = Port(model.residual_width, model.hidden_scales[0]), Port(model.width, model.hidden_scales[1])
     return Abilities(
         generates=model.head is not None,
-        pooling=_pooling(checkpoint, assembly, files, codec, limit),
+        pooling=_pooling(checkpoint, assembly, files, codec, info),
         vision=vision_for(tower, assembly.config),
         pictures_are_blocks=any(each.lookahead == "picture" for each in model.attentions),
         ports=[*[inner] * len(model.layers), final],

@@ -17,7 +17,7 @@ from tokenloom.errors import ArgumentError, TokenloomWarning, mention
 from tokenloom.inputs import checks
 from tokenloom.loading import memory, placement
 from tokenloom.loading.head_outliers import with_head_outliers
-from tokenloom.loading.options import LoadOptions, check_group_size
+from tokenloom.loading.options import ONLY_NATIVE, LoadOptions, check_group_size
 from tokenloom.loading.sources import ResolvedSource
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.inventory import Inventory
@@ -113,9 +113,7 @@ def _place(config: BackendConfig, options: LoadOptions) -> list[str]:
     model, parts = config.model, config.model.parts
     if model.pooler:
         if options.backend == "torch":
-            raise ArgumentError(
-                "Models that embed or rerank run only on the native back end. Leave <opt:backend> unset"
-            )
+            raise ArgumentError(ONLY_NATIVE)
         if is_gpu(options.device) or options.device_map:
             warnings.warn(
                 TokenloomWarning("Models that embed or rerank run on the CPU, so this one does"), stacklevel=1

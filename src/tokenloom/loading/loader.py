@@ -18,7 +18,7 @@ from tokenloom.engine.engine import Engine
 from tokenloom.engine.speculation.speculator import Drafter
 from tokenloom.errors import ArgumentError, errors_within
 from tokenloom.inputs import checks
-from tokenloom.loading.abilities import abilities_of
+from tokenloom.loading.abilities import abilities_of, capabilities_of
 from tokenloom.loading.assembly import Assembly
 from tokenloom.loading.gguf_headers import check_tokenizer
 from tokenloom.loading.options import LoadOptions
@@ -135,13 +135,15 @@ def load_pipeline(options: LoadOptions, runtime: Runtime | None = None) -> Pipel
         threads=options.thread_count,
         device_map=assembly.device_map,
         adapters=tuple(adapted),
+        capabilities=capabilities_of(checkpoint, assembly, files)
+        if isinstance(assembly, Assembly)
+        else ("completion",),
     )
     disk = None
     if folder and isinstance(assembly, Assembly):
         disk = disk_cache.open_disk_cache(folder, assembly, cast("Stage | Chain", backend))
-    limit = info.usable_context_length
     abilities = (
-        abilities_of(checkpoint, assembly, files, codec, limit) if isinstance(assembly, Assembly) else Abilities()
+        abilities_of(checkpoint, assembly, files, codec, info) if isinstance(assembly, Assembly) else Abilities()
     )
     pipeline = Pipeline(Engine(backend, draft, backend.states, disk), *text, info, abilities)
     for name, own in adapted.items():
@@ -226,7 +228,7 @@ def has_chat_template(
     return resolve(source, revision, weights_file, adapter, weights=False).read_codec().template is not None
 
 
-def read_source_config(source: Source) -> Config:
+def read_source_config(source: Source, revision: str | None = None) -> Config:
     """Reads a model's config as Transformers would have it, without loading the model."""
-    files = resolve(source, weights=False)
+    files = resolve(source, revision, weights=False)
     return read_config(files.folder, files.file, files.choice)

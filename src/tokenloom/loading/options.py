@@ -17,6 +17,7 @@ from tokenloom.loading.sources import Source
 from tokenloom.model import Model
 from tokenloom.system import cores, host
 
+ONLY_NATIVE = "Models that embed or rerank run only on the native back end. Leave <opt:backend> unset"
 _INTEGERS: dict[str, tuple[int, int | None]] = {
     "bits": (2, 32),
     "group_size": (WHOLE_ROW, None),

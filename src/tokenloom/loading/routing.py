@@ -10,13 +10,13 @@ from tokenloom import models
 from tokenloom.backends.devices import INSTALL_TORCH, has_torch, is_installed
 from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.config import Config
-from tokenloom.checkpoint.folder import CONFIG
+from tokenloom.checkpoint.folder import CONFIG, MODULES
 from tokenloom.checkpoint.formats import read_unpacked
 from tokenloom.checkpoint.packings import packing_for, read_settings
 from tokenloom.checkpoint.pooling import without_modules
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import ArgumentError, CheckpointError, mention
-from tokenloom.loading.options import LoadOptions
+from tokenloom.loading.options import ONLY_NATIVE, LoadOptions
 from tokenloom.loading.sources import ResolvedSource, read_adapter, resolve
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.own_code import without_own_code
@@ -124,6 +124,8 @@ def read_source(options: LoadOptions) -> tuple[ResolvedSource, Checkpoint, Archi
         except NotNativeError as reason:
             _check_fallback(reason, backend, kind)
             notice = f"{reason}. It runs through transformers instead, which is slower"
+    elif (files.folder / MODULES).exists():
+        raise ArgumentError(ONLY_NATIVE)
     check_config(TRANSFORMERS, ignore_own_code, files.folder)
     if notice:
         warnings.warn(notice, stacklevel=4)

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Set
-from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
-from tokenloom.backends import Choice, Sampling
+from tokenloom.backends import Sampling
+from tokenloom.backends.cpu.row_sampler import RowSampler
 from tokenloom.engine.bans import Bans
 from tokenloom.engine.generation import Decoding
 from tokenloom.grammar.constraint import Constraint
@@ -16,23 +16,13 @@ from tokenloom.results import ModelInfo
 Constrain: TypeAlias = Callable[[Set[int], Set[int]], Constraint]  # from the end tokens, and those never to force
 
 
-@dataclass(frozen=True)
-class SamplerExtras:
-    """Sampler settings that are not public options. `observe` sees each Choice, listed `top` deep, before its piece."""
-
-    top_p_first: bool = False
-    runners_up: int = 0
-    top: int | None = None
-    observe: Callable[[Choice], object] | None = None
-
-
 def plan_decoding(
     options: ResolvedOptions,
-    extras: SamplerExtras,
     prompt_tokens: int,
     info: ModelInfo,
     end_ids: Set[int],
     constrain: Constrain | None,
+    sampler: Callable[[], RowSampler],
 ) -> Decoding:
     """Turns a request's options into a `Decoding`. `end_ids` are the model's own end tokens."""
     room = info.usable_context_length - prompt_tokens
@@ -53,17 +43,21 @@ def plan_decoding(
         presence_penalty=options.presence_penalty,
         frequency_penalty=options.frequency_penalty,
         bias=bias,
-        top_p_first=extras.top_p_first,
-        runners_up=extras.runners_up,
     )
+    processing = None
+    if options.logits_processor is not None:
+        from tokenloom.engine.processing import Processing  # it needs NumPy
+
+        processing = Processing(options.logits_processor, sampler(), sampling)
     return Decoding(
         sampling,
         info.vocab_size,
         options.min_tokens,
         room if options.max_tokens is None else min(room, options.max_tokens),
         end_ids,
-        options.logprobs if extras.top is None else extras.top,
+        options.logprobs,
         options.speculate,
         Bans(ngram, words, info.vocab_size) if words or ngram else None,
         partial(constrain, end_ids, banned) if constrain else None,
+        processing,
     )

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tokenloom.backends import Choice
@@ -29,7 +29,6 @@ class Generation(GenerationJob):
         reader: "ReplyReader | None",
         limited_by: str,
         streamed: bool,
-        observe: Callable[[Choice], object] | None,
     ) -> None:
         self.options = options
         self.codec = codec
@@ -44,7 +43,6 @@ class Generation(GenerationJob):
         self._details: list[Token] | None = None if options.logprobs is None else []
         self._limited_by = limited_by
         self._streamed = streamed
-        self._observe = observe
         self.has_enough = False  # any thread may set it, and the reply then ends with its next token
         self._budget = None
         if reader and options.thinking_budget is not None:
@@ -54,13 +52,15 @@ class Generation(GenerationJob):
             self.imposed = self._budget.imposed
         super().__init__(prompt, decoding, self.pieces)  # last, since it may report at once
 
+    def keep_pieces(self) -> None:
+        """Lets the pieces gather until the job is done, where it would pause for a reader."""
+        self._unread = ()
+
     def report(self, choice: Choice | None, stop: StopCause | None) -> None:
         text, detokenizer = "", self._detokenizer
         stopped_by: str | int | None = None
         stop = stop or ("grammar" if self.has_enough else None)
         if choice:
-            if self._observe:
-                self._observe(choice)
             if self._details is not None:
                 self._details.append(to_token(choice, self.codec))
             if stop == "end_token":

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tokenloom.backends.cpu.tower import CpuTower
     from tokenloom.models.towers.reader import TowerReader
 
-KEPT_BYTES = 128 * 2**20  # of recent tiles' rows, for when the text before a picture changes
+KEPT_BYTES = 128 * 2**20  # of recent tiles' rows, for when the text before a picture changes, and of their pixels
 
 
 class OpenedTower(NamedTuple):
@@ -38,7 +38,9 @@ class Vision:
         # Only the thread that drives the engine touches these.
         self._tower: CpuTower | None = None
         self._kept: OrderedDict[tuple[str | None, bytes], Sequence[memoryview]] = OrderedDict()
-        self._cut: tuple[bytes, list[Image]] = b"", []
+        self._cut: OrderedDict[bytes, list[Image]] = (
+            OrderedDict()
+        )  # the tiles of pictures that jobs are partway through
 
     @property
     def opened(self) -> OpenedTower:
@@ -48,7 +50,7 @@ class Vision:
 
     def close(self) -> None:
         self._opened = self._tower = None
-        self._kept, self._cut = OrderedDict(), (b"", [])
+        self._kept, self._cut = OrderedDict(), OrderedDict()
 
     def inset(self, picture: Picture, tile: int, span: range, columns: int) -> Inset:
         key = hashlib.sha256(self.opened.identity + picture.digest + str(tile).encode()).digest()
@@ -66,9 +68,12 @@ class Vision:
         import numpy as np
 
         self._tower = self._tower or self.opened.load()
-        if self._cut[0] != picture.digest:
-            self._cut = picture.digest, self.opened.reader.tiles(picture.decoded())
-        return self._tower.encode(np.asarray(self._cut[1][tile]))
+        tiles = self._cut.pop(picture.digest, None) or self.opened.reader.tiles(picture.decoded())
+        if tile + 1 < len(tiles):
+            self._cut[picture.digest] = tiles
+        while sum(4 * each.width * each.height for cut in self._cut.values() for each in cut) > KEPT_BYTES:
+            self._cut.popitem(last=False)
+        return self._tower.encode(np.asarray(tiles[tile]))
 
 
 class PromptPictures:

@@ -1,14 +1,16 @@
 """The one way to run a loaded model: prepare jobs, run them, and read their results."""
 
+import time
 from array import array
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
+from tokenloom.backends.cpu.row_sampler import RowSampler
 from tokenloom.chat.conversation import Conversation, Ending, Message, is_chat
 from tokenloom.engine.engine import Engine
 from tokenloom.engine.insets import Inset
@@ -19,12 +21,13 @@ from tokenloom.inputs import checks
 from tokenloom.inputs.sizes import format_bytes
 from tokenloom.options import OptionReader, ResolvedOptions, choice_seed
 from tokenloom.pipeline.abilities import Abilities
-from tokenloom.pipeline.decoding import SamplerExtras, plan_decoding
+from tokenloom.pipeline.decoding import plan_decoding
 from tokenloom.pipeline.generation import Generation
 from tokenloom.pipeline.pooling import HiddenJob, PooledRequest
 from tokenloom.pipeline.prompts import CheckedPrompt, PromptEncoder
+from tokenloom.pipeline.score_rounds import BranchJob, rounds
 from tokenloom.pipeline.scoring import Logits, LogitsJob, RowsJob, ScoreJob
-from tokenloom.results import ModelInfo, Token
+from tokenloom.results import ModelInfo
 from tokenloom.system import host
 from tokenloom.text.codec import Codec
 from tokenloom.text.control_tokens import has_channels
@@ -36,7 +39,8 @@ if TYPE_CHECKING:
 
     from tokenloom.grammar.compiler import Compiler
 
-_NO_EXTRAS, _ONLY_GENERATES = SamplerExtras(), Abilities()
+_ONLY_GENERATES = Abilities()
+_COUNTING_SECONDS = 2e-6  # between reports of progress, for each job that they count
 
 
 class Pipeline:
@@ -91,6 +95,11 @@ class Pipeline:
 
         return Compiler(self.codec, self.info.vocab_size, self.end_ids)
 
+    @cached_property
+    def _row_sampler(self) -> RowSampler:
+        """Jobs use it as they accept a step, and so only the engine's driver does."""
+        return RowSampler(self.info.vocab_size)
+
     def fix_clock(self, now: "datetime | None") -> None:
         """Makes the chat templates see this time instead of the real one, so that a resumed job keeps its prompts."""
         from tokenloom.chat.format import chat_format
@@ -127,23 +136,16 @@ class Pipeline:
         if limits.window and needed > limits.window_pages * limits.page_tokens:
             raise ArgumentError("The cache is too small for this picture. Raise <opt:cache_bytes>")
 
-    def prepare(
-        self, prompt: object, given: Mapping[str, Any], streamed: bool = False, extras: SamplerExtras = _NO_EXTRAS
-    ) -> Generation:
+    def prepare(self, prompt: object, given: Mapping[str, Any], streamed: bool = False) -> Generation:
         """Checks and encodes a request for text, with the generation options `given`."""
-        return self.prepare_choices(prompt, given, 1, streamed, extras)[0]
+        return self.prepare_choices(prompt, given, 1, streamed)[0]
 
     def prepare_choices(
-        self,
-        prompt: object,
-        given: Mapping[str, Any],
-        n: int,
-        streamed: bool = False,
-        extras: SamplerExtras = _NO_EXTRAS,
+        self, prompt: object, given: Mapping[str, Any], n: int, streamed: bool = False
     ) -> list[Generation]:
         """Like `prepare`, for `n` independent replies. The prompt is encoded once, and may also be a `Gap`."""
         if (adapted := self.with_adapter(given.get("adapter_name"))) is not self:
-            return adapted.prepare_choices(prompt, given, n, streamed, extras)
+            return adapted.prepare_choices(prompt, given, n, streamed)
         self.abilities.check_generates()
         if is_chat(prompt) and given.get("split_reasoning") is None and has_channels(self.codec.template):
             given = {**given, "split_reasoning": True}
@@ -164,9 +166,9 @@ class Pipeline:
             if reader := new_reader(own.seed) if new_reader else None:
                 ends = map(self.codec.token_to_id, reader.ends)
                 end_ids = end_ids | {id for id in ends if id is not None and id < info.vocab_size}
-            decoding = plan_decoding(own, extras, len(ids), info, end_ids, constrain)
+            decoding = plan_decoding(own, len(ids), info, end_ids, constrain, lambda: self._row_sampler)
             limited_by = "max_tokens" if decoding.max_tokens == options.max_tokens else window
-            jobs.append(Generation(tokens, decoding, own, self.codec, reader, limited_by, streamed, extras.observe))
+            jobs.append(Generation(tokens, decoding, own, self.codec, reader, limited_by, streamed))
             self._fit(jobs[-1], insets)
         if chat and self.engine.scheduler.cache.takes_snapshots:
             self._mark_prefixes(jobs, chat, options, ids)
@@ -246,9 +248,12 @@ class Pipeline:
             progress(done := done + len(jobs))
         return results
 
-    def try_all(self, jobs: Sequence[Job], stop_at_failure: bool) -> Job | None:
-        """Runs the jobs, and returns the first that failed."""
+    def try_all(
+        self, jobs: Sequence[Job], stop_at_failure: bool, progress: Callable[[int], object] | None = None
+    ) -> Job | None:
+        """Runs the jobs, and returns the first that failed. `progress` is told, on this thread, how many are done."""
         pending, failures = deque(jobs), list[Job]()
+        done, told, due = 0, 0, 0.0
         for job in jobs:
             job.failures = failures
 
@@ -257,26 +262,35 @@ class Pipeline:
                 pending.popleft()
             return not pending or (stop_at_failure and bool(failures))
 
+        def has_news() -> bool:
+            nonlocal done, due
+            if time.monotonic() > due:
+                done, due = sum(job.done for job in jobs), time.monotonic() + _COUNTING_SECONDS * len(jobs)
+            return finished() or done > told
+
         try:
             self.engine.submit(jobs)
-            self.engine.wait(finished, jobs)
+            while True:
+                self.engine.wait(has_news if progress else finished, jobs)
+                if finished() or not progress:
+                    return failures[0] if failures else None
+                progress(told := done)
         finally:
             self.engine.cancel(jobs)
-        return failures[0] if failures else None
 
-    def score_many(self, texts: Iterable[tuple[Sequence[int], int]], top: int, cache: bool) -> list[list[Token]]:
-        """For each (ids, first), scores `ids[first:]`, in one batch. A last token needs no room in the window.
+    def run_scores(self, jobs: Sequence[ScoreJob]) -> Iterator[list[int]]:
+        """Runs the jobs, and yields the indices of those that each round has done. A shared prompt is computed once."""
+        for groups in rounds(jobs, self.engine.limits):
+            members = [[jobs[index] for index in group] for group in groups]
+            self.run([BranchJob(each, self._row_sampler) if len(each) > 1 else each[0] for each in members])
+            self.run([job for each in members for job in each if not job.done])
+            yield [index for group in groups for index in group]
 
-        Without `cache` they stay out of the prefix cache, so that a long run of texts does not grow it.
-        """
+    def prepare_ids_score(self, ids: Sequence[int], first: int, top: int) -> ScoreJob:
+        """Checks a request to score `ids[first:]`. A last token needs no room in the window."""
         self.abilities.check_generates()
-        jobs = [ScoreJob(ids, first, top, self.codec) for ids, first in texts]
-        for job in jobs:
-            self._check_length(job.end)
-            if not cache:
-                job.cacheable = 0
-        self.run(jobs)
-        return [job.scores for job in jobs]
+        self._check_length(len(ids) - 1)
+        return ScoreJob(ids, first, top, self.codec)
 
     def logit_rows(self, ids: Sequence[int], first: int) -> Generator[Logits, None, None]:
         """Yields the logits that predict `ids[first:]`, a step's worth at a time. Close it if it is not read whole."""

@@ -26,13 +26,16 @@ def _not_finite() -> GenerationError:
     return GenerationError("The model produced NaN or infinite values. Its weights may be damaged", code="not_finite")
 
 
-def _vector(dimensions: int, normalise: bool, row: Sequence[float]) -> "array[float]":
-    """Python's own sums and roots are correctly rounded, where NumPy's vary with the CPU."""
-    values = array("f", row[:dimensions])
+def _vector(dimensions: int, normalised: int, row: Sequence[float]) -> "array[float]":
+    """Python's own sums and roots are correctly rounded, where NumPy's vary with the CPU.
+
+    The first `normalised` numbers, if any, are scaled to a length of 1.
+    """
+    values = array("f", row[: normalised or dimensions])
     if not math.isfinite(length := math.sqrt(math.fsum([value * value for value in values]))):
         raise _not_finite()
     length = max(length, _LEAST_LENGTH)
-    return array("f", [value / length for value in values]) if normalise else values
+    return array("f", [value / length for value in values[:dimensions]]) if normalised else values
 
 
 def _score(answers: Sequence[int], sigmoid: bool, row: Sequence[float]) -> "array[float]":
@@ -118,13 +121,16 @@ class Pooling:
     def vectors(self, texts: Iterable[PooledText], dimensions: object, normalise: bool = False) -> PooledRequest:
         usual = min(self.settings.dimensions or self.width, self.width)
         width = usual if dimensions is None else checks.integer("dimensions", dimensions, 1, self.width)
-        return self._request(list(texts), width, partial(_vector, width, normalise or self.settings.normalise))
+        # sentence-transformers normalises before it cuts to the checkpoint's own `truncate_dim`.
+        normalised = width if normalise or dimensions is not None else self.width
+        return self._request(
+            list(texts), width, partial(_vector, width, normalised * (normalise or self.settings.normalise))
+        )
 
     def reranking(self, query: object, documents: object, truncate: object, most: int | None = None) -> PooledRequest:
         """With `truncate`, `most` may cut each document to fewer tokens than would fit."""
         text, cuts = checks.text("query", query), checks.boolean("truncate", truncate)
-        listed = enumerate(_texts("documents", documents))
-        read = [self.encoder.pair(f"Document {at}", text, document, cuts, most) for at, document in listed]
+        read = list(self.encoder.pairs(text, _texts("documents", documents), cuts, most))
         return self._request(read, 1, partial(_score, self.answers, self.settings.sigmoid))
 
     def _request(

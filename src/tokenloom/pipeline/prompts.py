@@ -15,6 +15,20 @@ from tokenloom.text.codec import Codec
 CheckedPrompt: TypeAlias = str | list[int] | Conversation
 
 
+class FilledText(str):
+    """A string prompt with data in it. By default, a special token's spelling that starts in `data` is text."""
+
+    data: "Spans"
+
+
+@dataclass(frozen=True)
+class Spans:
+    spans: list[range]
+
+    def __contains__(self, position: object) -> bool:
+        return any(position in span for span in self.spans)
+
+
 @dataclass(frozen=True)
 class PromptEncoder:
     """A tokenizer and its chat template, for a model with `vocab_size` tokens."""
@@ -46,7 +60,7 @@ class PromptEncoder:
             return None
         if not self.vision:
             raise ArgumentError(
-                "Pictures need a model on the native or the torch back end, and not its tokenizer alone",
+                "Pictures need a model that is loaded on the native or the torch back end",
                 code="no_pictures",
             )
         return PromptPictures(self.vision, self.codec, limit)
@@ -65,7 +79,8 @@ class PromptEncoder:
             ids = format.encode(prompt, self.vocab_size, bool(add_special), bool(parse_special), limit, pictures)
             return ids, pictures.insets(ids) if pictures else []
         if isinstance(prompt, str):
-            quoted, add_bos = range(len(prompt)) if parse_special is False else None, add_special is not False
+            data = prompt.data if isinstance(prompt, FilledText) and parse_special is None else None
+            quoted, add_bos = range(len(prompt)) if parse_special is False else data, add_special is not False
             return self.codec.encode(prompt, self.vocab_size, add_bos=add_bos, quoted=quoted, limit=limit), []
         if add_special:
             raise ArgumentError("<opt:add_special_tokens> needs a text prompt: token ids are used as they are")

@@ -1,6 +1,5 @@
 """The terminal. Results go to stdout, and everything else to stderr."""
 
-import json
 import os
 import re
 import sys
@@ -9,6 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO, TextIO
 
 from tokenloom.errors import GenerationError, TokenloomError
+from tokenloom.results import to_json
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 DIM, RED, GREEN, YELLOW, MAGENTA = "2", "31", "32", "33", "35"
@@ -48,8 +48,7 @@ def report(error: TokenloomError) -> int:
 
 
 def write_json(value: object) -> None:
-    """Writes one line of JSON, with bytes as lists of numbers."""
-    write(json.dumps(value, default=list, allow_nan=False) + "\n")
+    write(to_json(value) + "\n")
 
 
 def write_fields(fields: Mapping[str, object], stream: TextIO | None = None) -> None:

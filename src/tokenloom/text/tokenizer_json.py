@@ -21,6 +21,11 @@ from tokenloom.text.vocabulary import AddedToken, AddedTokens
 _LONG_TEXT = 50_000  # characters. Only a batch lets other threads run meanwhile, but it starts threads of its own
 _NO_TOKEN = 2**32 - 1
 _TEKKEN_FIRST_BYTE = 1000
+_BERTS_SETTINGS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 _MISTRALS = ("mistral", "mistral3", "ministral", "ministral3", "pixtral", "voxtral")
 
 
@@ -63,6 +68,14 @@ def _apply_prefix_space(inner: tokenizers.Tokenizer, config: TokenizerConfig) ->
         )
 
 
+def _apply_berts_settings(inner: tokenizers.Tokenizer, config: TokenizerConfig) -> None:
+    """Lets the config overrule the file's normaliser, as Transformers does for BERT's classes."""
+    if isinstance(inner.normalizer, normalizers.BertNormalizer) and config.is_class(("Bert", "DistilBert", "MPNet")):
+        for name, field in _BERTS_SETTINGS.items():
+            if config.file.get(name) is not None:
+                setattr(inner.normalizer, field, config.file.flag(name, default=True))
+
+
 def _repair_tekken(inner: tokenizers.Tokenizer, config: TokenizerConfig) -> None:
     """Gives a byte-level pre-tokenizer Tekken's pattern: some of Mistral's files were published with another's."""
     # Tekken's bytes come in order after a thousand control tokens.
@@ -97,6 +110,7 @@ class JsonVocabulary:
                 inner.model.dropout = None
             _add_tokens(inner, config)
             _apply_prefix_space(inner, config)
+            _apply_berts_settings(inner, config)
             _repair_tekken(inner, config)
             self._added = inner.get_added_tokens_decoder()
             self._stages = _stages(inner.decoder)

@@ -16,7 +16,7 @@ def embed(served: ServedModel, fields: Fields) -> PooledReply | dict[str, Any]:
         fields.get("model", checks.text) or served.name,
         fields.get("truncate", checks.boolean) is not False,
     )
-    given, kind = None if fields.get("input") == "" else fields.get("input", texts), read_kind(fields)
+    given, kind = None if fields.get("input") in ("", []) else fields.get("input", texts), read_kind(fields)
     dimensions = fields.get("dimensions", checks.integer, 0) or None
     fields.unsupported("prompt", "", why="/api/embed takes input")
     fields.labels("keep_alive", "options")

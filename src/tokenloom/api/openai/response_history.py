@@ -10,7 +10,7 @@ from tokenloom.api.interface import Caller, new_id, to_json
 from tokenloom.api.openai.response_store import ResponseStore, ResponseStores, StoredResponse
 from tokenloom.inputs import checks
 
-MAX_RECALLED_BYTES = 16 * 2**20  # of stored items in one request
+MAX_RECALLED_BYTES = 64 * 2**20  # of stored items in one request
 _ID_PREFIXES = {"message": "msg_", "reasoning": "rs_", "function_call": "fc_", "custom_tool_call": "ctc_"}
 
 

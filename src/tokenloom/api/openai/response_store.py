@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-MAX_BYTES = 64 * 2**20  # for each tenant
+MAX_BYTES = 128 * 2**20  # for each tenant
 _OVERHEAD = 250  # what Python adds to a response's or an item's text, with its place in the tables
 
 

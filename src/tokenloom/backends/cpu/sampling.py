@@ -25,14 +25,12 @@ def sampling_args(sampling: Sampling, vocab_size: int) -> dict[str, Any]:
         "frequency_penalty": sampling.frequency_penalty,
         "bias_ids": array("i", sampling.bias),
         "bias_values": array("f", [b if b > -_LARGEST_FLOAT else float("-inf") for b in sampling.bias.values()]),
-        "top_p_first": sampling.top_p_first,
-        "draws": min(1 + sampling.runners_up, vocab_size),
     }
 
 
 def answer_slots(rows: int, sampling: dict[str, Any] | None, top: int | None) -> dict[str, Any]:
     """Returns the fields that ask the sampler about a sequence's wanted rows, with buffers for its answers."""
-    slots = rows * (2 * (top or 0) + (sampling["draws"] if sampling else 1))
+    slots = rows * (1 + 2 * (top or 0))
     return {"sampling": sampling, "top": top, "ids": _ID * slots, "logprobs": None if top is None else _LOGPROB * slots}
 
 
@@ -68,9 +66,5 @@ def _read_rows(rows: int, ids: Sequence[int], logprobs: Sequence[float], top: in
             return Outcome(choices, error=not_finite())
         if ids[at] == _ALL_BANNED:
             return Outcome(choices, error=all_banned())
-        lists = at + width - 2 * top
-        runners_up = [token for token in ids[at + 1 : lists] if token >= 0]
-        choices.append(
-            Choice(ids[at], logprobs[at] if logprobs else 0.0, listing(lists), listing(lists + top), runners_up)
-        )
+        choices.append(Choice(ids[at], logprobs[at] if logprobs else 0.0, listing(at + 1), listing(at + 1 + top)))
     return Outcome(choices)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -69,9 +70,12 @@ class TorchOps:
     def __init__(self, loaded: StageTensors, batch: Batch) -> None:
         self._tensors = loaded
         self._batch = batch
-        self._has_extras = any(run.work.extras for run in batch.runs)
         self._ropes: dict[Rope | None, Tensor | None] = {}
         self._adapted: dict[tuple[int, bool], Tensor | None] = {}
+
+    @cached_property
+    def _has_extras(self) -> bool:
+        return any(run.work.extras for run in self._batch.runs)
 
     def embed(self, table: Matrix, positions: Matrix | None) -> Tensor:
         x = _look_up(self._tensors.weights.tables[table], self._batch.ids)

@@ -94,26 +94,25 @@ def _survivors(logits: Tensor, samplings: Sequence[Sampling]) -> tuple[Tensor, T
     size = logits.shape[1]
     counts = [min(s.top_k or size, size) for s in samplings]
     settings = [
-        (1 / s.temperature, k, size if s.top_p_first else k, s.top_p if s.top_p < 1 else math.inf, s.min_p)
+        (1 / s.temperature, k, s.top_p if s.top_p < 1 else math.inf, s.min_p)
         for s, k in zip(samplings, counts, strict=True)
     ]
-    inverse, top_k, weighed, top_p, min_p = upload(settings, torch.float64, logits.device).split(1, dim=1)
+    inverse, top_k, top_p, min_p = upload(settings, torch.float64, logits.device).split(1, dim=1)
     values, ids = logits.sort(descending=True, stable=True)
-    width = max(setting[2] for setting in settings)
+    width = max(counts)
     values, ids, rank = values[:, :width], ids[:, :width], torch.arange(width, device=logits.device)
-    weights = torch.where(rank < weighed, ((values - values[:, :1]) * inverse.float()).exp(), 0).double()
+    weights = torch.where(rank < top_k, ((values - values[:, :1]) * inverse.float()).exp(), 0).double()
     mass = weights.cumsum(1)
-    kept = (rank < top_k) & (mass - weights < top_p * mass[:, -1:] * (1 - _MASS_SLACK))
+    kept = mass - weights < top_p * mass[:, -1:] * (1 - _MASS_SLACK)
     kept &= weights >= (min_p * (1 - _MASS_SLACK)).clamp(min=_FLOAT.tiny)
     return ids, torch.where(kept, weights, 0)
 
 
-def _race(ids: Tensor, weights: Tensor, streams: Sequence[int], draws: int) -> Tensor:
-    """Draws without replacement, by ranking each weight over an exponential draw. -1 stands for no token."""
+def _race(ids: Tensor, weights: Tensor, streams: Sequence[int]) -> Tensor:
+    """Draws the token whose weight over an exponential draw is greatest."""
     bits = _mix(upload(streams, torch.int64, ids.device)[:, None] + (ids + 1) * _signed(_GOLDEN))
     uniform = (bits >> 11 & 2**53 - 1 | 1).double() * 2.0**-53
-    keys, places = (weights / -(-uniform).log1p()).topk(min(draws, ids.shape[1]))
-    return torch.where(keys > 0, ids.gather(1, places), -1)
+    return ids.gather(1, (weights / -(-uniform).log1p()).argmax(1, keepdim=True))
 
 
 def _draw(logits: Tensor, rows: Sequence[_Row], top: int) -> dict[str, Tensor]:
@@ -130,7 +129,7 @@ def _draw(logits: Tensor, rows: Sequence[_Row], top: int) -> dict[str, Tensor]:
         _mix(_signed(_mix(_signed(s.seed + _GOLDEN)) + row.position * _GOLDEN))
         for s, row in zip(samplings, rows, strict=True)
     ]
-    drawn = {"ids": _race(ids, weights, streams, 1 + samplings[0].runners_up), "peak": peak}
+    drawn = {"ids": _race(ids, weights, streams), "peak": peak}
     if top:
         drawn |= {"from_ids": ids[:, :top], "from_logprobs": (weights[:, :top] / weights.sum(1, keepdim=True)).log()}
     return drawn
@@ -146,7 +145,7 @@ def _queue(logits: Tensor, rows: Sequence[_Row]) -> Callable[[], list[Choice | E
         found["ids"] = upload([row.work.tokens[row.position] for row in rows], torch.int64, logits.device)[:, None]
     if work.top is not None:
         logprobs = logits.log_softmax(1)
-        found["logprob"] = _finite(logprobs.gather(1, found["ids"][:, :1].clamp(min=0)))
+        found["logprob"] = _finite(logprobs.gather(1, found["ids"]))
     if work.top:
         found["top_ids"] = logits.argsort(descending=True, stable=True)[:, : work.top]
         found["top_logprobs"] = logprobs.gather(1, found["top_ids"])
@@ -169,8 +168,7 @@ def _choice(row: dict[str, list[float]]) -> Choice | Exception:
         return not_finite()
     if row.get("peak") == [-math.inf]:
         return all_banned()
-    first, *others = (int(id) for id in row["ids"] if id >= 0)
-    return Choice(first, row.get("logprob", [0.0])[0], listing("top"), listing("from"), others)
+    return Choice(int(row["ids"][0]), row.get("logprob", [0.0])[0], listing("top"), listing("from"))
 
 
 def answer(logits: Tensor, batch: Step) -> list[Outcome]:
@@ -179,7 +177,7 @@ def answer(logits: Tensor, batch: Step) -> list[Outcome]:
     spans, first = [], 0
     for work in batch:
         spans.append(range(first, first + work.wanted))
-        kind = work.top, work.sampling and (_is_greedy(work.sampling), work.sampling.runners_up)
+        kind = work.top, work.sampling and (_is_greedy(work.sampling),)
         for i in range(0 if work.raw else work.wanted):
             alike.setdefault(kind, []).append(_Row(first + i, work, work.start + work.count - work.wanted + i + 1))
         first += work.wanted

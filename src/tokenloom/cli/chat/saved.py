@@ -15,7 +15,7 @@ from tokenloom.system.files import write_whole
 
 FORMAT = "tokenloom-chat"
 VERSION = 2  # of a chat with pictures. One without is written as version 1, which earlier releases open
-MAX_BYTES = 64_000_000
+MAX_BYTES = 512_000_000
 
 
 def dumps(history: ChatHistory, model: str) -> bytes:

@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -153,7 +153,7 @@ class ChatSession:
                 view.finish()
                 reasoning.close()
         if completion and not view:
-            write_json(asdict(completion))
+            write_json(completion)
         speed = f"{len(times)} tokens at {(len(times) - 1) / (times[-1] - times[0]):.1f}/s" if times[1:] else "1 token"
         return text, completion, speed
 
