@@ -1,6 +1,7 @@
-"""Measures batch jobs: beside `generate_many`, as they grow, and on Ray beside independent processes."""
+"""Measures batch jobs from CSV to CSV: beside `generate_many`, as they grow, and on Ray beside independent processes."""
 
 import argparse
+import csv
 import json
 import random
 import statistics
@@ -19,7 +20,7 @@ from benchmarks.ray_nodes import one_core_nodes
 
 _WORDS = "river stone cloth winter market letter garden engine harbour music bridge candle forest clock".split()  # noqa: SIM905
 _SAMPLING = ("--temperature", "1", "--top-k", "0", "--top-p", "1")  # the library's defaults
-_FLAGS = ["--bits", "4", "--chat", "--ignore-eos", "--no-speculate", "--json", "--force"]
+_FLAGS = ["--bits", "4", "--chat", "--ignore-eos", "--no-speculate", "--json", "--force", "--row-options", "max_tokens"]
 _TINY = large.Shape(128, 256, 2, 4, 2, 512)
 
 
@@ -33,13 +34,14 @@ def _questions(count: int) -> list[dict[str, Any]]:
 
 
 def _write(path: Path, rows: list[dict[str, Any]]) -> Path:
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([rows[0].keys(), *(row.values() for row in rows)])
     return path
 
 
 def _start(source: Path, *flags: str, env: dict[str, str] | None = None) -> "subprocess.Popen[bytes]":
     model = str(folder_of("135M", DEFAULT_STORE))  # the cluster has a home of its own, without the hub's cache
-    command = [sys.executable, "-m", "tokenloom", "batch", model, str(source), "-o", f"{source}.out", *_FLAGS, *flags]
+    command = [sys.executable, "-m", "tokenloom", "batch", model, str(source), "-o", f"{source}.csv", *_FLAGS, *flags]
     return subprocess.Popen([*command, *_SAMPLING], env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
@@ -64,7 +66,7 @@ def beside_the_library(folder: Path, count: int, rounds: int) -> None:
             loaded = time.perf_counter()
             model.generate_many(requests, seed=0, ignore_eos=True)
             end = time.perf_counter()
-        command = _seconds(_start(_write(folder / "in.jsonl", rows)))
+        command = _seconds(_start(_write(folder / "in.csv", rows)))
         running.append((end - loaded) / command)
         whole.append((end - start) / (time.perf_counter() - end))
     print(f"{count} rows, at {count / command:.1f} a second: {_spread(running)} of generate_many's rate")
@@ -76,17 +78,17 @@ def growth(folder: Path) -> None:
     large.write_random_gptq(folder / "tiny", _TINY)
     rng = random.Random(0)
     for count in (10_000, 100_000):
-        rows = [{"prompt": rng.choices(range(_TINY.vocab_size), k=24)} for _ in range(count)]
-        source = _write(folder / f"{count}.jsonl", rows)
-        flags = "--max-tokens", 8, "--json", *_SAMPLING
-        run = measure("-m", "tokenloom", "batch", folder / "tiny", source, "-o", f"{source}.out", *flags)
+        rows = [{"product": rng.choice(_WORDS), "review": " ".join(rng.sample(_WORDS, 4))} for _ in range(count)]
+        source = _write(folder / f"{count}.csv", rows)
+        flags = "--template", "{product}: {review}", "--max-tokens", 8, "--json", *_SAMPLING
+        run = measure("-m", "tokenloom", "batch", folder / "tiny", source, "-o", f"{source}.csv", *flags)
         print(f"{count:,} rows: {run.seconds:.1f} s in all, and {run.peak_bytes / 1e6:.0f} MB at the peak")
 
 
 def on_ray(folder: Path, count: int, rounds: int) -> None:
     rows, ratios = _questions(count), []
-    source, empty = _write(folder / "all.jsonl", rows), _write(folder / "two.jsonl", [rows[0] | {"max_tokens": 1}] * 2)
-    halves = [_write(folder / f"half{half}.jsonl", rows[half::2]) for half in (0, 1)]
+    source, empty = _write(folder / "all.csv", rows), _write(folder / "two.csv", [rows[0] | {"max_tokens": 1}] * 2)
+    halves = [_write(folder / f"half{half}.csv", rows[half::2]) for half in (0, 1)]
     for _ in range(rounds):
         alone = statistics.mean(map(_seconds, [_start(half, "--threads", "1") for half in halves]))
         with one_core_nodes(2) as cluster:

@@ -74,6 +74,7 @@ struct Matrix {
   uint8_t table[16];    // values plus `centre`
   const float* levels;  // or null. What the table's values were rounded from, for the float kernels
   bool e4m3;            // the codes are 8-bit floats
+  bool small_pairs;     // the values in columns 2i and 2i + 1 add up to no more than 128 in magnitude
   Coding coding;
   const uint32_t* codebook;
   float factor;  // multiplies every weight. Only `read_row` applies it: the other kernels leave it to their caller
@@ -101,6 +102,7 @@ struct Operands {
   int code_bits;  // of the values that they meet
   int sub_block;  // or 0 if those have no sub-scales
   Unpacking unpacking;
+  bool small_pairs;  // as in Matrix
   int tokens;
   size_t token_bytes;
 };

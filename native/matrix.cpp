@@ -60,6 +60,8 @@ void parse_values(const Args& args, Matrix& m) {
   }
   const bool simple = m.offset == Offset::centre && !m.has_sub_scales;
   require(!m.e4m3 || (simple && m.bits == 8 && m.number != Number::e4m3), "e4m3", "needs 8 bits and one wider scale");
+  m.small_pairs = args.flag("small_pairs");
+  require(!m.small_pairs || (simple && m.bits == 8 && !m.e4m3), "small_pairs", "need 8 bits and one scale");
   require(!m.levels || (simple && m.bits == 4 && m.has_table), "levels", "need 4 bits, a table and one scale");
   const bool has_book = m.coding == Coding::octets || m.coding == Coding::quads;
   if (m.has_sub_scales) m.grouping = find_grouping(m, has_book ? parse_codebook(args, m) : 0);

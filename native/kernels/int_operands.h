@@ -88,7 +88,7 @@ INLINE void each_direct_band(const Operands& o, float* sums, Multiply multiply) 
 // Whether the values are stored in 16 bits, for panels.h's ShortPanel.
 INLINE bool as_shorts([[maybe_unused]] const Operands& o) {
 #if defined(TOKENLOOM_SHORT_OPERANDS)
-  return o.code_bits == 8 && !is_direct(o);
+  return o.code_bits == 8 && !is_direct(o) && !o.small_pairs;
 #else
   return false;
 #endif
@@ -115,6 +115,13 @@ INLINE void lay_out(const Operands& o, int token, Round round) {
         values.part[i] = x * __builtin_shufflevector(x, Words{}, 2, 3, 8, 8, 6, 7, 8, 8);
       }
       return values;
+    });
+  }
+  if (o.small_pairs && !is_direct(o)) {  // unsigned, for SmallPairPanel
+    return round(0, first, stride, [&](uint8_t*& cell, U values) INLINED {
+      store_bytes(cell += stride, values);
+      UNROLL for (int i = 0; i < 2; ++i) write(cell + 8 * i, read<uint64_t>(cell + 8 * i) ^ 0x8080808080808080);
+      return U{};
     });
   }
 #endif

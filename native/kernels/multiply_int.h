@@ -217,11 +217,10 @@ __attribute__((noinline)) void multiply_panel(Pass& pass, const uint8_t* cells, 
 }
 
 // Many bands: a panel is unpacked once, and they all pass over it.
-template <class Format>
+template <class Format, class Panel = PanelFor<dot_class(Format::Codes::kBits)>>
 __attribute__((noinline)) void multiply_panels(const Matrix& m, int tile, int tiles, const Operands& o, int token,
                                                int tokens, float* sums, uint8_t* panel) {
   using Run = typename Format::Run;
-  using Panel = PanelFor<dot_class(Format::Codes::kBits)>;
   static_assert(Panel::kCell == kCellBytes || Format::Codes::kBits == 8);
   const int block_steps = m.block / kLanes, band = int_band(o), bands = (tokens + band - 1) / band;
   const auto unpack = [&](const Tiles<kIntTiles>& group, Walk& walk, int steps) {
@@ -243,6 +242,12 @@ __attribute__((noinline)) void multiply_panels(const Matrix& m, int tile, int ti
 template <class Format>
 INLINE void multiply_blocks(const Matrix& m, int tile, int tiles, const Operands& o, int token, int tokens, float* sums,
                             uint8_t* panel) {
+#if defined(TOKENLOOM_SHORT_OPERANDS)
+  if constexpr (Format::Codes::kBits == 8) {
+    if (o.small_pairs && !is_direct(o))
+      return multiply_panels<Format, SmallPairPanel>(m, tile, tiles, o, token, tokens, sums, panel);
+  }
+#endif
   if (!is_direct(o)) return multiply_panels<Format>(m, tile, tiles, o, token, tokens, sums, panel);
   each_direct_band(o, sums, [&]<int T>(const uint8_t* cells, float* out) INLINED {
     if constexpr (direct_tiles(T) == 1) {

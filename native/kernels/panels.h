@@ -120,6 +120,41 @@ struct ShortPanel {
   }
 };
 
+// Small pairs of weights cannot overflow the byte multiplier, even with activations that are raised by 128 to make them
+// unsigned. The weights' term takes that back.
+struct SmallPairPanel {
+  static constexpr int kBits = 8, kCell = kCellBytes;
+  static constexpr int run_bytes(int steps) { return 256 * steps + 64; }
+
+  template <int Steps, class Quad>
+  static INLINE void store_run(uint8_t* to, Quad quad) {
+    U term{};
+    UNROLL for (int i = 0; i < 4 * Steps; ++i) {
+      const U values = for_dot<8>(quad(i));
+      store(to + 64 * i, values);
+      UNROLL for (int p = 0; p < kParts; ++p) term.part[p] -=
+          widen((Words)multiply_bytes(Words{} + 0x80808080, values.part[p]));
+    }
+    store(to + 256 * Steps, term);
+  }
+
+  template <int Steps, int R, int T>
+  static INLINE void add_run(U (&dots)[T][R], const uint8_t* from, const uint8_t* cells) {
+    static_assert(R == 1);
+    UNROLL for (int t = 0; t < T; ++t) dots[t][0] = dots[t][0] + load_words(from + 256 * Steps);
+    UNROLL for (int i = 0; i < 4 * Steps; ++i) {
+      const U weights = pinned(load_words(from + 64 * i));
+      UNROLL for (int t = 0; t < T; ++t) {
+        const Words quad = Words{} + read<uint32_t>(cells + (i / 4 * T + t) * kCell + i % 4 * 4);
+        UNROLL for (int p = 0; p < kParts; ++p) {
+          Words& sum = dots[t][0].part[p];
+          sum = pinned(sum + widen((Words)multiply_bytes(quad, weights.part[p])));
+        }
+      }
+    }
+  }
+};
+
 template <int Bits>
 struct PanelFor : PlainPanel<Bits> {};
 template <>

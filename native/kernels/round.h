@@ -6,6 +6,9 @@
 namespace tokenloom {
 namespace {
 
+constexpr int kPairAttempts = 12;
+constexpr float kPairStep = 0.6f;
+
 // Weights become scale * value(code - zero).
 struct Grid {
   F scale, zero;
@@ -68,6 +71,13 @@ INLINE Grid choose_grid(const Matrix& m, Levels levels, const float* weights, in
   }
   GridSearch<Levels> search{levels, weights, columns, total / static_cast<float>(columns)};
   const float top = static_cast<float>((1 << m.bits) - 1);
+  if (m.small_pairs) {  // the scale is then larger than it need be, and trying more of them wins back the accuracy
+    F reach = max(high, F{} - low);
+    for (int i = 0; i + 1 < columns; i += 2)
+      reach = max(reach, abs(load(weights + i * kLanes) + load(weights + (i + 1) * kLanes)));
+    for (int i = 0; i < kPairAttempts; ++i) search.attempt({reach / (127 - kPairStep * i), splat(128.0f)});
+    return {search.best.scale + (total - total), search.best.zero};
+  }
   // Without a zero point, the scale's sign puts the largest weight on the negative side, which has one code more.
   const F extreme = select(high > F{} - low, high, low);
   for (int i = 0; i < (m.bits == 8 ? 1 : 7); ++i) {
@@ -97,7 +107,14 @@ void round_tile(const Matrix& m, Levels levels, const float* weights, uint8_t* t
     to += m.header_bytes;
     for (int column = first; column < first + columns; column += kLanes, to += m.step_bytes) {
       store_step(m, to, [&](int i) INLINED {
-        const F level = levels.level(load(weights + (column + i) * kLanes) * inverse, grid.zero);
+        const auto level_of = [&](int at) INLINED {
+          return levels.level(load(weights + (column + at) * kLanes) * inverse, grid.zero);
+        };
+        F level = level_of(i);
+        if (m.small_pairs && i % 2) {  // whatever the scale was rounded to
+          const F first = level_of(i - 1);
+          level = min(splat(128.0f) - first, max(splat(-128.0f) - first, level));
+        }
         return nearest_int(level + grid.zero) & ((1u << m.bits) - 1);
       });
     }

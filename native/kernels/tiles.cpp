@@ -216,7 +216,7 @@ bool pays() {
       static_cast<uint8_t*>(__builtin_calloc(1, 64 + kPanelBytes + kTokens * (2 * kColumns + 4 * kStripRows)));
   if (!memory) return false;
   uint8_t* panel = memory + (-reinterpret_cast<uintptr_t>(memory) & 63);
-  Operands o{panel + kPanelBytes, Operand::int8, kColumns, 32, 8, 4, 0, Unpacking::quick, kTokens, 0};
+  Operands o{panel + kPanelBytes, Operand::int8, kColumns, 32, 8, 4, 0, Unpacking::quick, false, kTokens, 0};
   float* sums = reinterpret_cast<float*>(o.data + 2 * kColumns * kTokens);
   const auto race = [&](auto bytes, auto run) {
     o.token_bytes = bytes(o);

@@ -300,6 +300,9 @@ class Attention final : public Op {
     for (int h = 0; h < key_heads_; ++h) {
       for (int g = 0; g < group_; ++g) {
         float* query = queries(s, h) + static_cast<size_t>(token * group_ + g) * padded_dim_;
+        // A head's rows are too far from the other heads' for the hardware to follow.
+        for (int i = 0; i < padded_dim_ && token + 1 < s.count; i += kLanes)
+          __builtin_prefetch(query + group_ * padded_dim_ + i, 1);
         turn(k, query_norm_, in_[row] + (h * group_ + g) * query_stride * dim_, query, row, scale);
         attender(k).prepare(head(s, h), query);
       }

@@ -57,6 +57,7 @@ void Product::add_part(const Args& args, bool exact, int in_width) {
     if (m.coding != Coding::plain) o.unpacking = m.bits > 1 ? Unpacking::small_codebook : Unpacking::slow;
     o.centre = m.centre;
     o.code_bits = m.value_bits;
+    o.small_pairs = m.small_pairs;
     input.group = m.group;
   } else if (!exact && !m.bits && m.number == Number::bf16) {
     o.kind = Operand::bf16;
@@ -73,8 +74,8 @@ void Product::add_part(const Args& args, bool exact, int in_width) {
   const auto same = std::find_if(inputs_.begin(), inputs_.end(), [&](const Input& other) {
     const Operands& p = other.operands;
     return p.kind == o.kind && p.block == o.block && p.sub_block == o.sub_block && p.centre == o.centre &&
-           p.code_bits == o.code_bits && p.unpacking == o.unpacking && other.group == input.group &&
-           other.order == input.order;
+           p.code_bits == o.code_bits && p.unpacking == o.unpacking && p.small_pairs == o.small_pairs &&
+           other.group == input.group && other.order == input.order;
   });
   const size_t index = same - inputs_.begin();
   if (same == inputs_.end()) inputs_.push_back(std::move(input));

@@ -176,6 +176,22 @@ def test_two_nodes_give_one_machines_results_whatever_is_killed(toy, cluster, tm
     assert output.read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
 
 
+def test_a_spreadsheet_is_labelled_and_mended_as_on_one_machine(toy, cluster, tmp_path):
+    source, flags = (
+        tmp_path / "in.csv",
+        ["--template", "{a}: {b}", "--encoding", "windows-1252", "--max-tokens", 4, "--raw"],
+    )
+    for last, more, status in (("x;y;z", [], 1), ('x;"y;z"', ["--retry-failed"], 0)):
+        source.write_text("a;b\n" + 'Café;"007\n</s>"\n;\n' * 40 + last + "\nThé;£5\n", "windows-1252")
+        with start(
+            toy("llama"), source, tmp_path / "ray.csv", *flags, *more, "--ray", cluster.address, env=cluster.environment
+        ) as job:
+            err = job.stderr.read()
+        assert job.returncode == batch(toy("llama"), source, tmp_path / "here.csv", *flags, *more) == status, err
+        for suffix in (".csv", ".csv.jsonl"):
+            assert (tmp_path / f"ray{suffix}").read_bytes() == (tmp_path / f"here{suffix}").read_bytes()
+
+
 def test_a_mistake_that_only_a_worker_can_see_is_one_message(toy, cluster, tmp_path):
     arguments = toy("llama"), numbered(tmp_path / "in.jsonl", 9), tmp_path / "out.jsonl", "--ray", cluster.address
     with start(*arguments, "--top-p", 3, env=cluster.environment) as job:

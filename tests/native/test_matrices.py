@@ -307,6 +307,23 @@ def test_rounding_beats_plain_rounding_and_is_the_same_everywhere(runtime, rng, 
     assert not decoded[3].any()
 
 
+@pytest.mark.parametrize("group_size", [32, -1])
+def test_small_pairs_cost_little_accuracy_and_overflow_no_kernel(runtime, rng, group_size):
+    """Some rows are all alike, so that their pairs are at the limit, and some have scales that float16 barely holds."""
+    weights = np.float32(rng.standard_normal((40, 201)) * 0.05)
+    weights[0], weights[1], weights[2:12] = 1, -1, np.geomspace(3e-6, 3e-5, 10)[:, None]
+    matrix = rounded(runtime, weights, Rounding(8, group_size, many_tokens=True))
+    assert_same_bits(matrix["data"], rounded(PORTABLE, weights, Rounding(8, group_size, many_tokens=True))["data"])
+    plain = rounded(runtime, weights, Rounding(8, group_size))
+    errors = [((native.read_back(runtime, each) - weights) ** 2).sum() for each in (matrix, plain)]
+    assert errors[0] < 2 * errors[1]
+    x = activations(rng, 23, 201)
+    x[0], x[1] = 1, -1
+    for tokens in (2, 9, 23):
+        unmarked = native.linear(PORTABLE, x[:tokens], [matrix | {"small_pairs": False}])
+        assert_same_bits(native.linear(runtime, x[:tokens], [matrix]), unmarked)
+
+
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.parametrize("bits", [2, 4])
 def test_rounding_does_not_hide_a_bad_weight(runtime, rng, poison, bits):

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from tokenloom.backends import Limits
@@ -40,6 +41,7 @@ class Assembly:
                 model, settings = adapt(model, checkpoint.weights, lora, index), (settings, lora.config.values)
         model = model.for_context(options.context_length)
         rounding = _rounding(model.typical_matrix, options.bits, options.group_size)
+        rounding = rounding and replace(rounding, many_tokens=model.pooler is not None)
         held = rounding or model.typical_matrix
         self.options, self.vocab_size = options, model.vocab_size
         self.parameters = Inventory(model, model.parts).parameters

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenloom import _native
-from tokenloom.backends.cpu.config import HEAD_ROUNDING, BackendConfig, KernelConfig
+from tokenloom.backends.cpu.config import BackendConfig, KernelConfig
+from tokenloom.backends.cpu.packing import Rounding
 from tokenloom.checkpoint import folder as names
 from tokenloom.checkpoint import hub, hub_cache
 from tokenloom.checkpoint.config import Config
@@ -136,6 +137,6 @@ def _open(source: TowerSource, text_width: int, depth: int, config: KernelConfig
 
 def vision_for(source: TowerSource, text: BackendConfig) -> Vision:
     """Like the output head, the tower of a quantised model is rounded to 8 bits, unless the precision is exact."""
-    rounding = HEAD_ROUNDING if text.quantised and not text.exact else None
+    rounding = Rounding(8, many_tokens=True) if text.quantised and not text.exact else None
     config = KernelConfig(text.runtime, text.exact, rounding, _native.MAX_SIZE, 32 if text.exact else 16)
     return Vision(partial(_open, source, text.model.width, len(text.model.layers), config))

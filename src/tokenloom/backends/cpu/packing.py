@@ -31,13 +31,15 @@ class Rounding:
 
     bits: int
     group_size: int = DEFAULT_GROUP
+    many_tokens: bool = False  # are always multiplied at once, as in an encoder
 
     def format(self, columns: int) -> dict[str, Any]:
         if self.bits == 16:
             return {"bits": 0, "number": "float16"}
         row = -(-columns // GROUP_MULTIPLE) * GROUP_MULTIPLE
         group = row if self.group_size == WHOLE_ROW else min(self.group_size, row)
-        return {"bits": self.bits, "number": "float16", "group": group, **GRIDS[self.bits]}
+        paired = {"small_pairs": True} if self.many_tokens and self.bits == 8 else {}
+        return {"bits": self.bits, "number": "float16", "group": group, **GRIDS[self.bits], **paired}
 
 
 @cache
