@@ -1,4 +1,4 @@
-"""Measures batch jobs from CSV to CSV: beside `generate_many`, as they grow, and on Ray beside independent processes."""
+"""Measures batch jobs from CSV to CSV: beside `generate_many`, as they grow, and on Ray beside plain processes."""
 
 import argparse
 import csv
@@ -76,9 +76,9 @@ def beside_the_library(folder: Path, count: int, rounds: int) -> None:
 def growth(folder: Path) -> None:
     """Measures growing jobs on a tiny model, so that the job's own work shows."""
     large.write_random_gptq(folder / "tiny", _TINY)
-    rng = random.Random(0)
+    rng, words = random.Random(0), [*map(str, range(_TINY.vocab_size))]
     for count in (10_000, 100_000):
-        rows = [{"product": rng.choice(_WORDS), "review": " ".join(rng.sample(_WORDS, 4))} for _ in range(count)]
+        rows = [{"product": rng.choice(_WORDS), "review": " ".join(rng.choices(words, k=23))} for _ in range(count)]
         source = _write(folder / f"{count}.csv", rows)
         flags = "--template", "{product}: {review}", "--max-tokens", 8, "--json", *_SAMPLING
         run = measure("-m", "tokenloom", "batch", folder / "tiny", source, "-o", f"{source}.csv", *flags)

@@ -85,7 +85,9 @@ def write_random_gptq(folder: Path, shape: Shape, act_order: bool = False) -> Pa
     config = {"model_type": "llama", **shape._asdict(), "quantization_config": settings}
     (folder / "config.json").write_text(json.dumps(config))
     words = tokenizers.models.WordLevel({str(id): id for id in range(shape.vocab_size)}, "0")
-    tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
+    tokenizer = tokenizers.Tokenizer(words)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
 
     entries, end = {}, 0
     for name, dtype, sizes in _tensors(shape):

@@ -181,11 +181,10 @@ def test_a_spreadsheet_is_labelled_and_mended_as_on_one_machine(toy, cluster, tm
         tmp_path / "in.csv",
         ["--template", "{a}: {b}", "--encoding", "windows-1252", "--max-tokens", 4, "--raw"],
     )
+    ray = "--ray", cluster.address
     for last, more, status in (("x;y;z", [], 1), ('x;"y;z"', ["--retry-failed"], 0)):
         source.write_text("a;b\n" + 'Café;"007\n</s>"\n;\n' * 40 + last + "\nThé;£5\n", "windows-1252")
-        with start(
-            toy("llama"), source, tmp_path / "ray.csv", *flags, *more, "--ray", cluster.address, env=cluster.environment
-        ) as job:
+        with start(toy("llama"), source, tmp_path / "ray.csv", *flags, *more, *ray, env=cluster.environment) as job:
             err = job.stderr.read()
         assert job.returncode == batch(toy("llama"), source, tmp_path / "here.csv", *flags, *more) == status, err
         for suffix in (".csv", ".csv.jsonl"):

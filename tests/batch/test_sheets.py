@@ -160,7 +160,8 @@ def test_a_column_named_text_needs_a_prefix(run, tmp_path, capsys):
 
 
 def test_bad_rows_keep_their_cells_and_their_places(run, tmp_path, capsys):
-    text = 'id,prompt,n\n1,"Great,5\n2,Fine,4\n3,A monitor of 27",3\n4,Yes, please,2\n5,,1\n6,"Open,0\n7,"One\nBye, now",9\n'
+    text = 'id,prompt,n\n1,"Great,5\n2,Fine,4\n3,A monitor of 27",3\n4,Yes, please,2\n'
+    text += '5,,1\n6,"Open,0\n7,"One\nBye, now",9\n'
     (source := tmp_path / "in.csv").write_text(text)
     header, *rows = cells(run(source, *WORDS, status=1))
     assert "line 2: A cell starts with a quote that would swallow the rows up to line 4" in capsys.readouterr().err
