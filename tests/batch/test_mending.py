@@ -23,7 +23,9 @@ class Job:
         """The exit status, and the ids of the rows that ran."""
         self.source.write_text("\n".join(rows))
         self.ran = []
-        return batch(self.model, self.source, output or self.output, "--max-tokens", 4, *flags), "".join(self.ran)
+        return batch(self.model, self.source, output or self.output, "--max-tokens", 4, *flags), "".join(
+            map(str, self.ran)
+        )
 
     def is_as_if_fresh(self, rows):
         self(rows, "--force", output=(fresh := self.output.with_name("fresh.csv")))
@@ -110,3 +112,20 @@ def test_a_retry_may_raise_the_limit_that_cut_a_reply(toy, tmp_path, capsys):
     assert (batch(*arguments, 50, "--retry-failed"), batch(*arguments, 50)) == (0, 0)
     assert [each["text"] for each in read(tmp_path / "out")] == ["a", "ab" * 20]
     assert batch(*arguments, 50, "--retry-failed", "--force") == 2
+
+
+def test_rows_that_are_alike_keep_their_own_answers(toy, tmp_path, monkeypatch):
+    job, rows = Job(toy("llama"), tmp_path, monkeypatch), ["prompt,n", "Hi,1", "Hi, x,2", ",3", "Hi,4", "Hi,5"]
+    assert job(rows)[0] == 1
+    rows[2:4] = "Hi,2", "Hi,3"
+    assert job(rows, "--retry-failed")[0] == 0
+    assert [each["seed"] for each in read(job.results)] == list(range(5))
+    assert job.is_as_if_fresh(rows)
+
+
+def test_a_corrected_file_may_be_saved_in_another_encoding(toy, tmp_path):
+    (source := tmp_path / "in.csv").write_bytes("prompt,n\nCafé,1\n,2\n".encode("windows-1252"))
+    arguments = toy("llama"), source, tmp_path / "out.csv", "--max-tokens", 2
+    assert batch(*arguments, "--encoding", "windows-1252") == 1
+    source.write_bytes("prompt,n\nCafé,1\nThé,2\n".encode("utf-8-sig"))
+    assert batch(*arguments, "--retry-failed") == 0

@@ -20,6 +20,7 @@ FLAGS = {
     "objects.jsonl": ["--seed", -1],
     "windows.txt": ["--max-tokens", 3, "--raw"],
     "wide.txt": ["--max-tokens", 3, "--chat"],
+    "quotes.csv": ["--max-tokens", 3, "--raw"],
 }
 
 

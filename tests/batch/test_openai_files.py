@@ -42,10 +42,12 @@ def folder(copy_of):
     return path
 
 
-def test_the_bodies_are_the_servers_and_the_same_on_resuming(folder, tmp_path, capsys):
+def test_the_bodies_are_the_servers_and_the_same_on_resuming(folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("tokenloom.api.fields.log_once", (ignored := []).append)
     source, output = write_rows(tmp_path / "in.jsonl", REQUESTS), tmp_path / "out.jsonl"
     assert batch(folder, source, output, "--json") == 0
     assert json.loads(capsys.readouterr().out)["cut_short"] == 3
+    assert ignored == []
     with serving(folder) as url:
         for request, result, kind in zip(REQUESTS, read(output), TYPES, strict=True):
             assert (result["custom_id"], result["error"], result["response"]["status_code"]) == (

@@ -164,12 +164,10 @@ def test_bad_rows_keep_their_cells_and_their_places(run, tmp_path, capsys):
     text += '5,,1\n6,"Open,0\n7,"One\nBye, now",9\n'
     (source := tmp_path / "in.csv").write_text(text)
     header, *rows = cells(run(source, *WORDS, status=1))
-    assert "line 2: A cell starts with a quote that would swallow the rows up to line 4" in capsys.readouterr().err
+    assert "line 2: A cell starts with a quote that swallows the rows up to line 4" in capsys.readouterr().err
     assert header == ["id", "prompt", "n", "text", "error"]
     assert [(*row[:3], bool(row[3]), row[4][:9]) for row in rows] == [
-        ("1", '"Great', "5", False, "A cell st"),
-        ("2", "Fine", "4", True, ""),
-        ("3", 'A monitor of 27"', "3", True, ""),
+        ("1", "Great,5\n2,Fine,4\n3,A monitor of 27", "3", False, "A cell st"),
         ("4", "Yes", " please,2", False, "The row h"),
         ("5", "", "1", False, "The row h"),
         ("6", '"Open', "0", False, "A cell st"),
@@ -312,3 +310,39 @@ def test_a_workbook_that_unpacks_to_too_much(run, tmp_path, capsys, monkeypatch)
     openpyxl.Workbook().save(tmp_path / "in.xlsx")
     run(shutil.copy(tmp_path / "in.xlsx", tmp_path / "unnamed"), status=2)
     assert "unpacks to over" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "mail", ["Hi team,\nit broke.", "Dear Sir,\n\nit is late, sadly.", "Nice.\nBut 1,200 is much.", "x = 1\ny = f(a,b)"]
+)
+@pytest.mark.parametrize("names", [("mail", "from"), ("from", "mail"), ("from", "mail", "to")])
+def test_commas_in_a_cell_of_several_lines_are_no_rows(run, tmp_path, mail, names):
+    table = pd.DataFrame({name: [mail if name == "mail" else "Ann"] for name in names})
+    table.to_csv(tmp_path / "in.csv", index=False)
+    found = pd.read_csv(run(tmp_path / "in.csv", "--column", "mail", *WORDS))
+    assert found[list(names)].equals(table)
+
+
+def test_stray_quotes_around_numbered_rows_of_any_width(run, tmp_path, capsys):
+    (tmp_path / "in.csv").write_text('id,prompt,note\n1,"Great lamp,a\n2,ok\n3,size 5",c\n4,x,d')
+    run(tmp_path / "in.csv", *WORDS, status=1)
+    assert "line 2: A cell starts with a quote that swallows the rows up to line 4" in capsys.readouterr().err
+
+
+def test_a_note_under_no_header_stays_where_it_is(run, tmp_path):
+    (tmp_path / "in.csv").write_text("id,prompt,,\n1,good,,see note\n2,bad,but cheap,,\n3,bad, but cheap,\n")
+    rows = cells(run(tmp_path / "in.csv", *WORDS, status=1))[1:]
+    assert (rows[0][:4], [bool(row[4]) for row in rows]) == (["1", "good", "", "see note"], [True, False, False])
+
+
+def test_a_workbooks_texts_stay_texts_and_its_formulas_need_values(run, tmp_path, capsys):
+    book = openpyxl.Workbook()
+    for row in ["prompt", "a", "b", "c", "d"], ["Hi", "=1+1", "- milk", "@SUM(1)", "=A2"]:
+        book.active.append(row)
+    book.active["B2"].data_type, book.active["F2"].number_format = "s", "0.0"
+    book.save(tmp_path / "in.xlsx")
+    run(tmp_path / "in.xlsx", *WORDS, status=2)
+    assert "a formula in E2 that was never calculated" in capsys.readouterr().err
+    book.active["E2"] = -3
+    book.save(tmp_path / "in.xlsx")
+    assert cells(run(tmp_path / "in.xlsx", *WORDS))[1][:5] == ["Hi", "'=1+1", "- milk", "'@SUM(1)", "-3"]

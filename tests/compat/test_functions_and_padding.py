@@ -60,7 +60,7 @@ def test_functions_see_the_whole_batch(models, batch, rules):
         return model.generate(**batch, **functions, **more, **rules)
 
     ours, theirs = map(generate, models)
-    assert ours.sequences.tolist() == ours["sequences"].tolist() == theirs.sequences.tolist()
+    assert ours.sequences.tolist() == ours["sequences"].tolist() == ours[0].tolist() == theirs.sequences.tolist()
     assert len(ours.scores) == len(theirs.scores) == 7
     torch.testing.assert_close(torch.stack(ours.scores)[:, 2], torch.stack(theirs.scores)[:, 2], atol=1e-3, rtol=0)
 

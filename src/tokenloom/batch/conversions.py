@@ -14,6 +14,8 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -80,14 +82,20 @@ class Spool:
                 raise ArgumentError(
                     f"{self._subject} unpacks to over {format_bytes(MAX_WORKBOOK_BYTES)}. Save its sheet as CSV"
                 )
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+            load = partial(openpyxl.load_workbook, file, read_only=True, keep_links=False)
+            book, valueless = load(data_only=True), list[bool]()
             names = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible" or sheet.title == name]
             if name is not None and name not in names:
                 raise ArgumentError(
                     literal(f"{self._subject} has no sheet {name!r}, only {', '.join(map(repr, names))}")
                 )
             names.sort(key=lambda each: each != name)
-            csv.writer(text, quoting=csv.QUOTE_ALL).writerows(_sheet_rows(book[names[0]]))
+            csv.writer(text, quoting=csv.QUOTE_ALL).writerows(_sheet_rows(book[names[0]], valueless))
+            if valueless and (place := _uncalculated(book[names[0]], load()[names[0]])):
+                raise ArgumentError(
+                    f"{self._subject} has a formula in {place} that was never calculated. Open it in a spreadsheet "
+                    "program, and save it"
+                )
         return copy, names
 
     @contextlib.contextmanager
@@ -130,14 +138,31 @@ def _shown(cell: Any) -> str:
     return str(unescape(cell.value)) if isinstance(cell.value, str) else cell_text(cell.value)
 
 
-def _sheet_rows(sheet: Any) -> Iterator[list[str]]:
-    """Yields the rows without the empty cells at their ends, and without the empty rows at the sheet's."""
+def _lacks_a_value(cell: Any) -> bool:
+    """Whether a cell is stored with no value, not even an empty text. It has a format or a formula."""
+    return cell.value is None and cell.data_type == "n" and hasattr(cell, "coordinate")
+
+
+def _uncalculated(values: Any, formulas: Any) -> str | None:
+    """Names the first cell that has a formula and no value, from the two readings of one sheet."""
+    formulas.reset_dimensions()
+    pairs = zip(*(chain.from_iterable(sheet.iter_rows()) for sheet in (values, formulas)), strict=True)
+    return next((cell.coordinate for cell, other in pairs if other.data_type == "f" and _lacks_a_value(cell)), None)
+
+
+def _sheet_rows(sheet: Any, valueless: list[bool]) -> Iterator[list[str]]:
+    """Yields the rows without the empty cells at their ends, and without the empty rows at the sheet's.
+
+    `valueless` gets an entry if any cell may be a formula that was never calculated.
+    """
     sheet.reset_dimensions()  # which some programs state wrongly
     blank = 0
     for index, row in enumerate(sheet.iter_rows()):
         if index >= _SHEET_ROWS:
             raise ValueError(f"it has over {_SHEET_ROWS:,} rows")
         cells = ["" if cell.value is None else _shown(cell) for cell in row]
+        if not valueless and any(map(_lacks_a_value, row)):
+            valueless.append(True)
         while cells and not cells[-1]:
             cells.pop()
         if cells:

@@ -23,7 +23,7 @@ _NO_DELIMITER = "\x1f"
 _QUOTED = re.compile('"[^"]*"')
 _LINE_END = re.compile("\r\n?")
 _SWALLOWING_QUOTE = (
-    "A cell starts with a quote that would swallow the rows up to line {}. Put quotes around all of the cell, and "
+    "A cell starts with a quote that swallows the rows up to line {}. Put quotes around all of the cell, and "
     'double each " in it. If those lines are one cell, use a workbook or JSON Lines'
 )
 _STRAY_QUOTE = (
@@ -115,17 +115,17 @@ class Record(NamedTuple):
 class CsvTable:
     """A CSV file, whose `lines` keep their own ends. Iterating gives the records under the header.
 
-    If it `is_converted` from a workbook, its cells are sure to be in their columns. Unless it `finds_swallowed` rows,
-    any cell in quotes is one cell.
+    If it `is_converted` from a workbook, its cells are sure to be in their columns. If it `is_old_job`, begun without
+    checksums, its stray quotes are read as they were then, so that its stored results still match.
     """
 
-    def __init__(self, lines: Iterator[Line], parser: RowParser, is_converted: bool, finds_swallowed: bool) -> None:
+    def __init__(self, lines: Iterator[Line], parser: RowParser, is_converted: bool, is_old_job: bool) -> None:
         csv.field_size_limit(MAX_ROW_CHARACTERS)
         start = list(islice(lines, HEADER_LINES))
         splits = list(_candidates(start, parser))
         header = _find_header(splits, parser)
         self._dialect, self._lines = header.dialect, chain(start[header.last_line :], lines)
-        self._is_converted, self._finds_swallowed = is_converted, finds_swallowed and not is_converted
+        self._is_converted, self._is_old_job = is_converted, is_old_job
         self.delimiter = None if header.dialect.delimiter == _NO_DELIMITER else header.dialect.delimiter
         self.names, self.width = header.names, header.dialect.width
         above = (line.text for line in start[: header.line - 1])
@@ -136,9 +136,9 @@ class CsvTable:
             self._dialect = self._dialect._replace(delimiter=",")
 
     def __iter__(self) -> Iterator[Record]:
-        width, found = len(self.names), _records(self._lines, self._dialect, self._finds_swallowed)
+        width, found = len(self.names), _records(self._lines, self._dialect, self._is_old_job or self._is_converted)
         for number, (line, cells, problem) in enumerate(found, len(self.title) + 2):
-            if not problem and not self._is_converted and any(cell.strip() for cell in cells[width:]):
+            if not problem and not self._is_converted and self._overflows(cells):
                 problem = (
                     f"The row has {len(cells)} cells and the header has {width}. "
                     f"Put quotes around a cell that contains {self._dialect.delimiter!r}"
@@ -155,22 +155,36 @@ class CsvTable:
                 fields = None
             yield Record(number if self._is_converted else line, number, cells, fields)
 
+    def _overflows(self, cells: list[str]) -> bool:
+        """Whether a cell was cut in two. A spreadsheet gives every row the header's width, with any unnamed columns."""
+        extra = cells[len(self.names) :]
+        return any(map(str.strip, extra)) and (len(cells) != self.width or extra[0].startswith(" "))
+
 
 def _unquoted(cell: str) -> str:
     return cell[1:-1] if _QUOTED.fullmatch(cell) else cell
 
 
 def _swallows_rows(lines: list[Line], dialect: _Dialect) -> bool:
-    """Whether each line of a record would be a whole row but for the quotes, as when two stray ones pair up."""
-    separator = re.escape(dialect.delimiter) + ("" if dialect.spaced else "(?! )")  # prose has a space there
-    rows = [re.split(separator, line.text) for line in lines if line.text.strip()]
-    is_alike = len({row[0].strip('"').isdecimal() for row in rows}) == 1
-    return len(rows) > 1 and dialect.width > 1 and is_alike and all(len(row) == dialect.width for row in rows)
+    """Whether each line of a record would be a row but for the quotes, as when two stray ones pair up."""
+    texts, delimiter = [text for line in lines if (text := line.text.strip("\r\n")).strip()], dialect.delimiter
+    if len(texts) < 2 or dialect.width < 2:
+        return False
+    firsts = [text.partition(delimiter)[0].strip('"') for text in texts if delimiter in text]
+    ids = [int(first) for first in firsts if first.isdecimal() and len(first) < 19]
+    if len(ids) == len(texts) and ids == list(range(ids[0], ids[0] + len(ids))):
+        return True
+    # Prose has them before a space, at a line's end and within numbers. A row may have the last two kinds as well.
+    separator = re.escape(delimiter) + ("" if dialect.spaced else "(?! )")
+    unlike_prose = rf"(?<!\d){separator}(?=.)|{separator}(?=\D)"
+    return (
+        (len(ids) == len(texts) or (not ids and (len(texts) - 1) * (dialect.width - 1) > 1))
+        and all(len(re.split(separator, text)) == dialect.width for text in texts)
+        and all(re.search(unlike_prose, text) for text in texts)
+    )
 
 
-def _records(
-    lines: Iterable[Line], dialect: _Dialect, finds_swallowed: bool
-) -> Iterator[tuple[int, list[str], str | None]]:
+def _records(lines: Iterable[Line], dialect: _Dialect, is_old_job: bool) -> Iterator[tuple[int, list[str], str | None]]:
     """Yields (line, cells, problem). After a stray quote it goes on from the next line, so no other row is lost."""
     fresh, again, taken = iter(lines), deque[Line](), list[Line]()
     reader = partial(csv.reader, delimiter=dialect.delimiter, skipinitialspace=dialect.spaced)
@@ -181,20 +195,19 @@ def _records(
             yield line.text
 
     while True:
-        problem = _STRAY_QUOTE
         with suppress(csv.Error):
             for cells in reader(feed(), strict=True):
-                if len(taken) > 1 and finds_swallowed and _swallows_rows(taken, dialect):
+                problem = next((line.problem for line in taken if line.problem), None)
+                if len(taken) > 1 and not is_old_job and _swallows_rows(taken, dialect):
                     problem = _SWALLOWING_QUOTE.format(taken[-1].number)
-                    break
-                yield taken[0].number, cells, next((line.problem for line in taken if line.problem), None)
+                yield taken[0].number, cells, problem
                 taken.clear()
-            else:
-                return
+            return
+        text, quoting = (taken[0].text[:10_000], csv.QUOTE_MINIMAL) if is_old_job else (taken[0].text, csv.QUOTE_NONE)
         try:
-            cells = next(reader([taken[0].text], quoting=csv.QUOTE_NONE))
+            cells = next(reader([text], quoting=quoting))
         except csv.Error:
             cells = ["?"]
-        yield taken[0].number, cells, taken[0].problem or problem
+        yield taken[0].number, cells, taken[0].problem or _STRAY_QUOTE
         again.extendleft(reversed(taken[1:]))
         taken.clear()

@@ -149,11 +149,12 @@ class Identity:
             files = [name for name in files if name in earlier.model or name == "adapter"]
         if files:
             return f"another model (see its {', '.join(files)})"
+        free = {"prefix", *(_LIMITS if retries else ()), *["encoding"] * (self.input != earlier.input)}
         changes = [
             f"--{name.replace('_', '-')} was {earlier.options.get(name, 'unset'):.80} and is now "
             f"{self.options.get(name, 'unset'):.80}"
             for name in differing(self.options, earlier.options)
-            if name != "prefix" and not (retries and name in _LIMITS)
+            if name not in free
         ]
         if changes:
             return f"other options ({'; '.join(changes)})"

@@ -96,7 +96,7 @@ class JobInput:
     def csv_table(self) -> CsvTable | None:
         if self.format not in ("csv", "xlsx"):
             return None
-        return CsvTable(self._all_lines(newline=""), self.parser, self.format == "xlsx", self._has_checksums)
+        return CsvTable(self._all_lines(newline=""), self.parser, self.format == "xlsx", not self._has_checksums)
 
     def whole_rows(self) -> Iterator[tuple[object, str]]:
         """For what is no `csv_table`, yields all of each row's fields, and any line of text. A blank one has None."""

@@ -49,7 +49,9 @@ def finished(row: Row, job: Generation, problem: str | None, model: Model, name:
     assert job.completion
     url = row.request["url"]
     asked = row.request["body"] | ({"store": False} if url == "/v1/responses" else {})
-    reply = _REPLIES[url](_Answered(model, name, job=job), Fields(asked))
+    fields = Fields(asked)
+    fields.labels("model")
+    reply = _REPLIES[url](_Answered(model, name, job=job), fields)
     for piece in job.pieces:
         reply.add(0, piece)
     body = reply.whole()

@@ -7,6 +7,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -128,7 +129,7 @@ class JobOutput:
                     "command: no row is lost"
                 )
             if reopens:
-                self._results.replace(self._reopened(rows()))
+                self._results.replace(self._reopened(rows(), identity.rows >= earlier.rows))
         if earlier.is_from_another_release and self.summary.rows < identity.rows:
             warnings.warn(
                 f"Tokenloom {earlier.release} started this job. It keeps its columns, defaults and seeds, but the rows "
@@ -215,14 +216,29 @@ class JobOutput:
                 )
         return None
 
-    def _reopened(self, rows: Iterator[Row]) -> Generator[bytes, None, None]:
-        """Yields the results with each answer beside its row, wherever that now is. The rows between are to run."""
+    def _reopened(self, fresh: Iterator[Row], none_gone: bool) -> Generator[bytes, None, None]:
+        """Yields the results with each answer beside its row, wherever that now is. The rows between are to run.
+
+        Rows may be alike, so failed ones keep their places if they can: if `none_gone`, even when they were corrected.
+        """
         seed = int(self._identity.options["seed"])
         failed = openai_results.failed if self._identity.results == "openai" else records.failed
         self.summary, self._lines = JobSummary(), 0
-        for index, record, result in (each for each in self._stored() if not each[2].failure):
-            for row in rows:
-                if is_result_of(row, record, seed) and (row.checksum or row.index == index):
+        ahead, skipped = deque[Row](), list[object]()  # rows that were looked at, and the checksums of failed ones
+        rows = iter(lambda: ahead.popleft() if ahead else next(fresh, None), None)
+        for index, record, result in self._stored():
+            if result.failure:
+                skipped.append(record.get("checksum"))
+                continue
+            # Prompts are not kept, since very many rows may have failed in a run.
+            ahead += (
+                replace(row, prompt=None, request=None) for row in islice(fresh, max(0, len(skipped) + 1 - len(ahead)))
+            )
+            in_place = len(ahead) > len(skipped) and is_result_of(ahead[len(skipped)], record, seed)
+            held = len(skipped) * (in_place and (none_gone or skipped == [row.checksum for row in ahead][:-1]))
+            skipped.clear()
+            for passed, row in enumerate(rows):
+                if passed >= held and is_result_of(row, record, seed) and (row.checksum or row.index == index):
                     break
                 self._waiting.append(row.index)
                 self._lines += 1

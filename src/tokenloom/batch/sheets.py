@@ -18,6 +18,7 @@ MAX_COLUMNS = 16_384  # as in Excel
 _WHERE_ANY = ("reasoning", "tool_calls", "error")  # columns that are there only if some row has one
 _SAMPLE_ROWS = 1000
 _FORMULA = re.compile(r"\s*[-=+@\uff0d\uff1d\uff0b\uff20]|[\t\r]")
+_RUNS = re.compile(r"\s*(=|[-+@].*[(|])", re.DOTALL)  # a formula that could do anything, unlike "- a" or "@name"
 _NUMBER = re.compile(r" *[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?%? *", re.ASCII)
 _NEEDS_QUOTES = re.compile('[",;|\t\r\n]')  # a spreadsheet may split at any of these, whichever the file uses
 
@@ -86,10 +87,11 @@ class Sheet:
         found = {name for record in _records(results) for name in _WHERE_ANY if name in record}
         others, point = [name for name in _WHERE_ANY if name in found], self._decimal_point()
         added = [self._free("text"), *(self._prefix + name for name in self._fields), *map(self._free, others)]
-        yield from map(self._line, [*self._title, self._names + added])
+        names = self._inert(self._names)
+        yield from map(self._line, [*map(self._inert, self._title), names + added])
         records = _records(results)
         for cells, is_row in self._rows():
-            own = cells + [""] * (len(self._names) - len(cells))
+            own = self._inert(cells) + [""] * (len(self._names) - len(cells))
             if is_row:
                 record = next(records)
                 reply = json_or_none(record.get("text", "")) if self._fields else None
@@ -101,6 +103,10 @@ class Sheet:
             else:  # an empty line stays one, since some readers skip those
                 yield self._line(own + [""] * len(added) if cells or self._source.format == "xlsx" else [])
         self._source.check_unchanged()
+
+    def _inert(self, cells: list[str]) -> list[str]:
+        """A CSV file's formulas are its user's own. In any other input they were text, and must stay so."""
+        return cells if self._source.format == "csv" else [f"'{cell}" if _RUNS.match(cell) else cell for cell in cells]
 
     def _free(self, name: str) -> str:
         """Names one of our own columns, which gives way to the schema's and the user's."""

@@ -13,7 +13,7 @@ from tokenloom.compat._arrays import id_rows, like, plain
 from tokenloom.compat._devices import DEFAULT_DEVICE, check_device
 from tokenloom.compat._loading import PlacedModel, absolute_source, native_loader
 from tokenloom.compat._processors import LogitsProcessorList, StoppingCriteriaList
-from tokenloom.compat._records import AttrDict
+from tokenloom.compat._records import AttrDict, ModelOutput
 from tokenloom.compat._stepwise import GenerateCall, steps
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
@@ -39,12 +39,6 @@ class PastKeyValues:
     """Stands in for `past_key_values`. The engine finds the keys and values from the tokens."""
 
     rows: list[list[int | None]]  # None is padding
-
-
-@dataclass(frozen=True)
-class CausalLMOutput:
-    logits: Any
-    past_key_values: PastKeyValues
 
 
 def _stored_generation(config: Config) -> Config:
@@ -87,7 +81,7 @@ class CausalLM(PlacedModel):
         past_key_values: PastKeyValues | None = None,
         use_cache: bool = True,
         **unknown: NoReturn,
-    ) -> CausalLMOutput:
+    ) -> ModelOutput:
         """Returns the logits of `input_ids`, [rows, n, vocabulary], which follow the tokens of `past_key_values`."""
         checks.known_names(unknown, ("input_ids", "attention_mask", "past_key_values", "use_cache"))
         new = id_rows("input_ids", input_ids, self.native.info.vocab_size)
@@ -95,7 +89,8 @@ class CausalLM(PlacedModel):
         if not isinstance(past, PastKeyValues) or len(past.rows) != len(new):
             checks.refuse("past_key_values", past, "what this model returned for as many rows")
         rows = _masked([[*before, *row] for before, row in zip(past.rows, new, strict=True)], attention_mask)
-        return CausalLMOutput(like(input_ids, self._last_logits(rows, len(new[0])), "float32"), PastKeyValues(rows))
+        logits = like(input_ids, self._last_logits(rows, len(new[0])), "float32")
+        return ModelOutput(logits=logits, past_key_values=PastKeyValues(rows))
 
     def generate(self, inputs: Any = None, *, input_ids: Any = None, streamer: Any = None, **keywords: Any) -> Any:
         """Returns the prompts and their continuations, [rows, n + new]: a tensor for a tensor, or else an array."""
@@ -123,7 +118,9 @@ class CausalLM(PlacedModel):
         padded = [reply + [call.pad] * (longest - len(reply)) for reply in replies]
         sequences = like(given, [row + reply for row, reply in zip(call.rows, padded, strict=True)])
         return (
-            AttrDict(sequences=sequences, scores=call.scores and tuple(call.scores)) if call.returns_dict else sequences
+            ModelOutput(sequences=sequences, scores=call.scores and tuple(call.scores))
+            if call.returns_dict
+            else sequences
         )
 
     def stream(self, ids: Any, /, **keywords: Any) -> Stream:
