@@ -47,7 +47,7 @@ def test_every_field_of_the_clients_types_is_known(toy_server, path):
 
 
 def test_every_option_of_the_library_is_a_field_of_chats(toy_server):
-    for name in Options.__annotations__.keys() - {"split_reasoning"}:
+    for name in Options.__annotations__.keys() - {"split_reasoning", "logits_processor"}:
         assert refusal(toy_server, CHAT, GOOD[CHAT] | {name: [[1.5]]})["code"] != "unknown_parameter", name
 
 
@@ -155,7 +155,7 @@ def test_an_over_long_prompt_has_openais_code(toy_server, prompt):
 def test_what_is_not_served_is_named(client, toy_server):
     with pytest.raises(openai.BadRequestError, match="cannot embed"):
         client.embeddings.create(model="any", input="Hi")
-    with pytest.raises(openai.NotFoundError, match="Images are not supported"):
+    with pytest.raises(openai.NotFoundError, match="Pictures are read, but not made"):
         client.images.generate(prompt="a loom")
     with pytest.raises(openai.NotFoundError, match="not stored"):
         client.responses.retrieve("resp_1")

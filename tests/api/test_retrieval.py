@@ -153,7 +153,7 @@ def test_the_server_opens_no_path_and_fetches_no_url(url, tmp_path):
         ("/v1/embeddings", {"model": "vectors", "input": "a", "dimensions": 65}, "from 1 to 64"),
         ("/v1/embeddings", {"model": "vectors", "input": "a", "dimension": 8}, "Did you mean dimensions"),
         ("/v1/embeddings", {"model": "text", "input": "a"}, "generates text, and cannot embed"),
-        ("/api/embed", {"model": "vectors", "input": []}, "input has 0 texts"),
+        ("/api/embed", {"model": "vectors", "input": ["a"] * 2049}, "from 1 to 2048"),
         ("/v1/rerank", {"model": "scores", "query": "a", "documents": []}, "documents has 0 texts"),
         ("/v1/rerank", {"model": "vectors", "query": "a", "documents": ["a"]}, "embeds texts, and cannot rerank"),
         ("/v1/completions", {"model": "vectors", "prompt": "a"}, "embeds texts, and cannot generate"),

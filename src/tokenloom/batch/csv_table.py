@@ -203,9 +203,9 @@ def _records(lines: Iterable[Line], dialect: _Dialect, is_old_job: bool) -> Iter
                 yield taken[0].number, cells, problem
                 taken.clear()
             return
-        text, quoting = (taken[0].text[:10_000], csv.QUOTE_MINIMAL) if is_old_job else (taken[0].text, csv.QUOTE_NONE)
+        split = partial(reader, quoting=csv.QUOTE_MINIMAL if is_old_job else csv.QUOTE_NONE)
         try:
-            cells = next(reader([text], quoting=quoting))
+            cells = next(split([taken[0].text[: 10_000 if is_old_job else None]]))
         except csv.Error:
             cells = ["?"]
         yield taken[0].number, cells, taken[0].problem or _STRAY_QUOTE
