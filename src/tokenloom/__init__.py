@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from tokenloom.loading.loader import load, load_tokenizer
     from tokenloom.model import Model
     from tokenloom.options import Request
-    from tokenloom.quantizer.api import Quantized, quantize
+    from tokenloom.quantizer.api import quantize
+    from tokenloom.quantizer.result import Quantized
     from tokenloom.results import Completion, ModelInfo, Piece, Timings, Token, ToolCall, ToolCallDelta, Usage, to_json
     from tokenloom.streams import AsyncStream, Stream
     from tokenloom.tokenizer import Tokenizer

@@ -14,6 +14,7 @@ import pytest
 import tokenizers
 from support import gguf_families, gguf_files, llama_cpp_converter, toys, vocabularies
 from support.format_cases import logits_of
+from support.gguf_families import STORABLE
 
 import tokenloom
 from tokenloom import CheckpointError
@@ -30,23 +31,6 @@ needs_llama_cpp = pytest.mark.skipif(not LLAMA_CPP, reason="LLAMA_CPP does not n
 
 IDS = toys.random_ids(3 * toys.WINDOW)
 IN_GGUF = [name for name, (model_type, _, _) in toys.FAMILY_TOYS.items() if FAMILIES[model_type].gguf]
-_NO_WINDOW = {"use_sliding_window": False, "sliding_window": None}
-_GEMMA3_LAYERS = {"num_hidden_layers": 7, "layer_types": None}
-# The toys have settings that the converter does not store.
-STORABLE = {
-    **dict.fromkeys(["qwen2", "qwen3", "smollm3"], _NO_WINDOW),
-    "qwen3-moe": _NO_WINDOW | {"mlp_only_layers": []},
-    "mistral": {"sliding_window": None},
-    "ministral3": {"sliding_window": None},
-    "qwen3-next": {"mlp_only_layers": [], "norm_topk_prob": True},
-    "glm4-moe-lite": {"rope_interleave": True},
-    "mixtral": {"sliding_window": None},
-    **{name: {"conv_bias": False} for name in ("lfm2", "lfm3")},
-    "lfm2-moe": {"conv_bias": False, "routed_scaling_factor": 1.0},
-    "granite-hybrid": {"position_embedding_type": "nope", "time_step_limit": [0.0, 1e9]},
-    "gemma2": {"query_pre_attn_scalar": 32},
-    "gemma3": {"query_pre_attn_scalar": 32} | _GEMMA3_LAYERS,
-}
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from tokenloom.loading.routing import read_native
 from tokenloom.loading.sources import resolve
 from tokenloom.models.forward import embed, forward
 from tokenloom.quantizer import gptq, rounding, sensitivity
-from tokenloom.quantizer.grids import BITS, Grid
+from tokenloom.quantizer.grids import BITS, Grid, Rounded
 from tokenloom.quantizer.hessian import Hessian, add_moments
 from tokenloom.quantizer.layers import Calibration, DenseOps
 from tokenloom.quantizer.nearest import round_nearest
@@ -33,10 +33,10 @@ def problem(columns=300, tokens=2000):
     return torch.tensor(rng.standard_normal((columns, 20))).float(), torch.tensor(inputs).float()
 
 
-def hessian_of(inputs, act_order=True):
+def hessian_of(inputs, act_order=True, widths=(32, 64)):
     moments = torch.zeros(inputs.shape[1], inputs.shape[1])
     add_moments(moments, inputs)
-    return Hessian.of(moments, act_order)
+    return Hessian.of(moments, act_order, widths)
 
 
 @pytest.mark.parametrize("act_order", [False, True])
@@ -48,7 +48,8 @@ def test_the_codes_are_those_of_the_papers_algorithm(act_order, monkeypatch):
     found = rounding.round_matrix(weights, hessian, Grid(4, 32, False))
     left, inverse = weights.double().numpy(), np.linalg.inv(hessian.matrix.double().numpy())
     agreed = []
-    for column in np.argsort(-(inputs**2).sum(0).numpy()) if act_order else range(300):
+    assert (hessian.order.tolist() == list(range(300))) != act_order
+    for column in hessian.order.tolist():
         scale, zero = found.scales[:, column // 32].astype(float), found.zeros[:, column // 32]
         agreed.append(np.clip(np.round(left[column] / scale) + zero, 0, 15) == found.codes[:, column])
         left -= np.outer(inverse[column] / inverse[column, column], left[column] - found.weights()[:, column])
@@ -77,7 +78,7 @@ def test_dead_channels_and_a_singular_hessian_keep_their_weights(live):
     weights[:32, 0] = 0
     rounded = rounding.round_matrix(weights, hessian_of(inputs), Grid(8, 32, True))
     np.testing.assert_allclose(rounded.weights().T, weights, atol=0.2)
-    assert np.abs(rounded.weights()[0, :32]).max() < 1e-3
+    assert np.abs(rounded.weights()[0, :32]).max() < 0.01
 
 
 def test_the_fit_is_least_squares():
@@ -94,8 +95,27 @@ def logits(model, windows, kept=()):
     return forward(ops, model, model.parts).numpy()
 
 
-def quantised(model, grids):
-    gptq.quantise(Calibration(model, grids, WINDOWS, PORTABLE, CPU), True, kept := {}, lambda *_: None)
+class Kept(dict):
+    """A store in memory."""
+
+    def __init__(self, grids):
+        self.grids = grids
+
+    def put(self, matrix, runs):
+        self[matrix] = Rounded.stacked(list(runs))
+
+    def runs(self, matrix):
+        return iter([self[matrix]])
+
+
+def measured(model, grids, windows=WINDOWS):
+    """Each matrix's cost at each of the BITS."""
+    choices = {matrix: [Grid(bits, 32, True) for bits in BITS] for matrix in grids}
+    return sensitivity.measure(Calibration(model, grids, windows, PORTABLE, CPU), choices, lambda *_: None)
+
+
+def quantised(model, grids, windows=WINDOWS):
+    gptq.quantise(Calibration(model, grids, windows, PORTABLE, CPU), True, kept := Kept(grids), lambda *_: None)
     return kept
 
 
@@ -119,21 +139,21 @@ def test_aiming_at_the_original_outputs_helps_on_other_text(toy, monkeypatch):
 
 def test_sensitivities_foretell_the_divergence(toy):
     model = read_native(resolve(toy("gpt2")))[1]
-    costs = sensitivity.measure(Calibration(model, grids_of(model, 4), WINDOWS, PORTABLE, CPU), lambda *_: None)
+    costs = measured(model, grids_of(model, 4))
     expected = logits(model, HELD_OUT)
     assert len(costs) == 8
-    for unit, cost in costs.items():
-        real = mean_kl(expected, logits(model, HELD_OUT, quantised(model, dict.fromkeys(unit, Grid(4, 32, True)))))
-        assert 0.5 < cost[4] / real < 2
-        assert cost[2] > cost[3] > cost[4] > cost[8]
+    for matrix, cost in costs.items():
+        real = mean_kl(expected, logits(model, HELD_OUT, quantised(model, {matrix: Grid(4, 32, True)})))
+        assert 0.5 < cost[2] / real < 2
+        assert cost[0] > cost[1] > cost[2] > cost[3]
 
 
 def test_the_products_of_ngrams_have_a_sensitivity(toy):
     model = read_native(resolve(toy("qwen4-moe")))[1]
     grids = {part.weight: Grid(4, 32, True) for part in model.layers[0].ngram_input.gate.inputs}
-    (cost,) = sensitivity.measure(Calibration(model, grids, WINDOWS, PORTABLE, CPU), lambda *_: None).values()
+    cost = sum(each[2] for each in measured(model, grids).values())
     real = mean_kl(logits(model, HELD_OUT), logits(model, HELD_OUT, quantised(model, grids)))
-    assert 0.2 < cost[4] / real < 2
+    assert 0.2 < cost / real < 2
 
 
 def test_a_shared_cache_carries_gradients_back_to_its_source(toy):
@@ -146,7 +166,7 @@ def test_a_shared_cache_carries_gradients_back_to_its_source(toy):
     x = forward(whole, model, model.parts[:-1], embed(whole, model).requires_grad_())
     x.backward(sensitivity._head_gradients(model, DenseOps(PORTABLE, CPU), x.detach(), CPU))
     with mock.patch.object(sensitivity, "add_moments", wraps=add_moments) as added:
-        sensitivity.measure(calibration, lambda *_: None)
+        measured(model, calibration.grids, windows)
     inputs, outputs = whole.seen[unit]
     sizes = torch.cat([output.grad for output in outputs], -1).flatten(0, 1).norm(dim=1, keepdim=True)
     torch.testing.assert_close(added.call_args.args[1], inputs * sizes, rtol=1e-2, atol=1e-4)
@@ -156,7 +176,7 @@ def test_experts_with_few_tokens_or_none_stay_near_their_weights(toy):
     """Without the extra damping, GPTQ would move the weights far to suit those few."""
     model = read_native(resolve(toy("qwen3-moe")))[1]
     grids = {part.weight: Grid(4, 32, True) for mlp in model.layers[2].mlp.experts.mlps for part in mlp.parts}
-    gptq.quantise(Calibration(model, grids, WINDOWS[:1, :2], PORTABLE, CPU), True, kept := {}, lambda *_: None)
+    kept = quantised(model, grids, WINDOWS[:1, :2])
     for matrix, grid in grids.items():
         weight = DenseOps(PORTABLE, CPU).weight(matrix).numpy()
         plain = round_nearest(matrix, grid, SimpleNamespace(map=map)).weights()

@@ -8,7 +8,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +20,9 @@ from support import formats, gguf_files, outliers, toys
 import tokenloom
 from tokenloom import ArgumentError, CheckpointError, TokenloomError
 from tokenloom.model import pipeline_of
-from tokenloom.models.inventory import Inventory
-from tokenloom.quantizer import own_text, sensitivity, shards
+from tokenloom.quantizer import own_text, sensitivity
 from tokenloom.quantizer.calibration import read_windows
+from tokenloom.quantizer.folder import shards
 from tokenloom.quantizer.original import read_float_model
 from tokenloom.system.files import UNFINISHED
 
@@ -53,17 +52,7 @@ def out(tmp_path):
 def mixed(monkeypatch):
     """Options that give the products 2, 3, 4 and 8 bits by turns."""
 
-    def choose(calibration, *_):
-        model, grids = calibration.model, calibration.grids
-        products = Inventory(model, model.parts[1:-1]).products
-        widths = [2, 3, 4, 8, 8, 4, 3, 2]
-        return {
-            part.weight: replace(grids[part.weight], bits=bits)
-            for product, bits in zip(products, widths, strict=True)
-            for part in product
-        }
-
-    monkeypatch.setattr(sensitivity, "choose_bits", choose)
+    monkeypatch.setattr(sensitivity, "choose_grids", lambda *_, **__: [0, 1, 2, 3, 3, 2, 1, 0])
     return {"target_bits": 5} | SMALL
 
 
@@ -471,7 +460,7 @@ def test_two_runs_cannot_share_an_output(even, out):
 
 KILLED = """
 import json, os, signal, sys, tokenloom
-from tokenloom.quantizer import store
+from tokenloom.quantizer.folder import store
 write = store.write_file
 def write_then_die(path, chunks):
     write(path, chunks)
@@ -498,6 +487,7 @@ def test_resumes_after_a_kill(even, out, tmp_path, options):
         steps.setdefault(task, []).append((done, total))
 
     assert tokenloom.quantize(even, out, progress=note, **options).resumed == 9
+    steps.pop("Measuring the loss", None)
     del steps["Writing"]  # a task's rate is reckoned from its first step, which must come after the finished work
     rounding, gptq = (
         [(done, 14) for done in range(9, 15)],

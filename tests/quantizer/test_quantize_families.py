@@ -87,7 +87,7 @@ def test_a_layers_experts_share_their_bits(toy, tmp_path, monkeypatch):
     monkeypatch.setattr(
         sensitivity, "allocate_bits", lambda costs, sizes, _: [8 if n == max(sizes) else 4 for n in sizes]
     )
-    monkeypatch.setattr("tokenloom.quantizer.output._commonest", lambda grids: next(iter(grids.values())))
+    monkeypatch.setattr("tokenloom.quantizer.folder.output._commonest", lambda grids: next(iter(grids.values())))
     tokenloom.quantize(toy("gemma4-moe"), tmp_path / "out", target_bits=7, threads=1)
     checked_logits(toy("gemma4-moe"), tmp_path / "out")
     names = "experts", "experts.5.down_proj", "mlp.down_proj"

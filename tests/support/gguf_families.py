@@ -10,6 +10,23 @@ from support import gguf_files, gguf_hybrids, gguf_qwen4, toys, vocabularies
 from support.formats import rotary_pairs
 from tokenloom.models import FAMILIES
 
+_NO_WINDOW = {"use_sliding_window": False, "sliding_window": None}
+_GEMMA3_LAYERS = {"num_hidden_layers": 7, "layer_types": None}
+# The toys have settings that the converter does not store.
+STORABLE = {
+    **dict.fromkeys(["qwen2", "qwen3", "smollm3"], _NO_WINDOW),
+    "qwen3-moe": _NO_WINDOW | {"mlp_only_layers": []},
+    "mistral": {"sliding_window": None},
+    "ministral3": {"sliding_window": None},
+    "qwen3-next": {"mlp_only_layers": [], "norm_topk_prob": True},
+    "glm4-moe-lite": {"rope_interleave": True},
+    "mixtral": {"sliding_window": None},
+    **{name: {"conv_bias": False} for name in ("lfm2", "lfm3")},
+    "lfm2-moe": {"conv_bias": False, "routed_scaling_factor": 1.0},
+    "granite-hybrid": {"position_embedding_type": "nope", "time_step_limit": [0.0, 1e9]},
+    "gemma2": {"query_pre_attn_scalar": 32},
+    "gemma3": {"query_pre_attn_scalar": 32} | _GEMMA3_LAYERS,
+}
 _KEYS = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",

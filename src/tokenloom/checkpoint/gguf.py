@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from tokenloom.checkpoint import pooling
 from tokenloom.checkpoint.checkpoint import Checkpoint, DraftHeadError
@@ -23,7 +24,7 @@ from tokenloom.checkpoint.weights import Weights
 from tokenloom.errors import CheckpointError
 
 _NAME = re.compile(r"(?:blk\.([0-9]{1,9})\.)?((?:shortconv\.)?\w+)(.*)")
-_SAMPLING = {
+SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
@@ -60,25 +61,32 @@ def joined(parts: list[GgufFile], architectures: Collection[str], heads: Collect
         if part.metadata.get("split.no") != index or part.tensors.keys() & tensors.keys():
             raise CheckpointError(f"{paths[index]} is not part {index + 1} of this model. The parts may be mixed up")
         tensors |= part.tensors
-    file = as_llama_cpps(GgufFile(first.metadata, tensors))
+    file = as_llama_cpps(replace(first, tensors=tensors))
     # This refusal says more than one about a tensor of another family would.
     file.metadata.choice("general.architecture", among=architectures)
     return file
 
 
-def _in_order(family: type[GgufMapping], config: Config, part: str, tensor: GgufTensor) -> Tensor | Matrix:
+class Piece(NamedTuple):
+    """Some rows of a stored tensor, under Transformers' `name`. `order` lists them as Transformers has them."""
+
+    name: str
+    tensor: GgufTensor
+    order: list[int] | None = None
+
+
+def _in_order(family: type[GgufMapping], config: Config, part: str, name: str, tensor: GgufTensor) -> Piece:
     if part in family.gguf_shapes:
         tensor = replace(tensor, shape=family.gguf_shapes[part](tensor.shape))
     if part not in family.gguf_row_orders:
-        return weight_of(tensor)
+        return Piece(name, tensor)
     undo, heads = family.gguf_row_orders[part]
     try:
-        order = undo(tensor.shape[0], config.count(heads))
+        return Piece(name, tensor, undo(tensor.shape[0], config.count(heads)))
     except ValueError:
         raise CheckpointError(
             f"{tensor.file.path}: the rows of {tensor.name!r} do not divide among its heads"
         ) from None
-    return weight_of(tensor, order)
 
 
 def _renamed(names: Mapping[str, str], part: str, suffix: str) -> str | None:
@@ -101,19 +109,23 @@ def _layer_parts(
             first += height
 
 
-def _translate(family: type[GgufMapping], config: Config, tensor: GgufTensor) -> Iterator[tuple[str, Tensor | Matrix]]:
-    """Yields a tensor's parts under Transformers' names. An unknown one keeps its name, and is refused as left over."""
+def pieces(family: type[GgufMapping], config: Config, tensor: GgufTensor) -> Iterator[Piece]:
+    """Yields a tensor's parts, as they lie in it. An unknown one keeps its name, and is refused as left over."""
     if re.fullmatch(r"blk\.\d+\.ffn_(gate|up|down)\.\d+\.weight", tensor.name):
         raise CheckpointError(f"{tensor.file.path} stores its experts as GGUF did before April 2024. Get a newer file")
     match = _NAME.fullmatch(tensor.name)
     layer, part, suffix = match.groups() if match else (None, "", "")
     if layer is None:
-        yield _renamed({"output": "lm_head", **family.tensor_names}, part, suffix) or tensor.name, weight_of(tensor)
+        yield Piece(_renamed({"output": "lm_head", **family.tensor_names}, part, suffix) or tensor.name, tensor)
         return
     for name, expert, each in _layer_parts(family, config, int(layer), part, tensor):
         renamed = _renamed(family.layer_names, name, suffix)
         full = f"{family.layer_prefix}.{layer}.{renamed.format(expert)}" if renamed else tensor.name
-        yield full, _in_order(family, config, name, each)
+        yield _in_order(family, config, name, full, each)
+
+
+def _translate(family: type[GgufMapping], config: Config, tensor: GgufTensor) -> Iterator[tuple[str, Tensor | Matrix]]:
+    return ((name, weight_of(each, order)) for name, each, order in pieces(family, config, tensor))
 
 
 def _weights(family: type[GgufMapping], config: Config, metadata: Metadata) -> Weights:
@@ -178,7 +190,7 @@ def check_header(file: GgufFile, families: Mapping[str, type[GgufMapping]]) -> N
 def checkpoint_of(file: GgufFile, families: Mapping[str, type[GgufMapping]]) -> Checkpoint:
     family, config, own = _read_config(file, families)
     metadata, path = file.metadata, file.metadata.path
-    sampling = {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
+    sampling = {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in SAMPLING.items()}
     generation = Config(path, sampling | {"suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens")})
     read_draft_weights = partial(draft_weights, family, config, file)
     weights = _weights(family, config, own)

@@ -5,7 +5,7 @@ It is parsed here because the gguf package takes seconds over a large vocabulary
 
 import re
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -41,6 +41,7 @@ class GgufTensor:
 class GgufFile:
     metadata: Config  # arrays are lists. Text that is not UTF-8 keeps its bytes as surrogate escapes
     tensors: dict[str, GgufTensor]
+    value_types: dict[str, list[int]] = field(default_factory=dict)  # of each key, and then of an array's items
 
 
 class ShortHeaderError(CheckpointError):
@@ -51,6 +52,7 @@ class _HeaderReader:
     def __init__(self, path: Path, data: memoryview) -> None:
         self.path, self.data = path, data
         self.at = len(MAGIC)
+        self.kinds: list[int] = []  # of the values that were read
 
     def fail(self, problem: str, error: type[CheckpointError] = CheckpointError) -> NoReturn:
         raise error(f"{self.path} is cut off or damaged: {problem}. {FETCH_AGAIN}")
@@ -78,6 +80,7 @@ class _HeaderReader:
         return strings
 
     def values(self, kind: int, count: int, depth: int = 0) -> list[Any]:
+        self.kinds.append(kind)
         if kind in _SCALARS:
             return list(self.numbers(_SCALARS[kind], count))
         if kind == _STRING:
@@ -125,9 +128,10 @@ def parse_gguf(file: MappedFile, start: memoryview) -> GgufFile:
     if version not in (2, 3):
         raise CheckpointError(f"{path} is GGUF version {version}. Tokenloom reads 2 and 3, little-endian")
     tensor_count, key_count = reader.count("tensors", MAX_ENTRIES), reader.count("metadata keys", MAX_ENTRIES)
-    values = {}
+    values, types = {}, dict[str, list[int]]()
     for _ in range(key_count):
         (key,) = reader.strings(1)
+        types[key] = reader.kinds = []
         (values[key],) = reader.values(reader.numbers("I")[0], 1)
     metadata = Config(path, values)
 
@@ -140,4 +144,4 @@ def parse_gguf(file: MappedFile, start: memoryview) -> GgufFile:
     tensors = {name: GgufTensor(name, file, base + offset, type, shape) for name, shape, type, offset in entries}
     if len(tensors) < tensor_count:
         reader.fail("it lists a tensor twice")
-    return GgufFile(metadata, tensors)
+    return GgufFile(metadata, tensors, types)

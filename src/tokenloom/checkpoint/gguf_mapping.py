@@ -1,4 +1,4 @@
-"""What a family declares about its GGUF files, so that they can be read into Transformers' names."""
+"""What a family declares about its GGUF files, so that they can be read into Transformers' names, and written."""
 
 from collections.abc import Callable, Mapping
 from typing import ClassVar
@@ -23,6 +23,9 @@ class GgufMapping:
     gguf_row_orders: ClassVar[Mapping[str, tuple[Callable[[int, int], list[int]], str]]] = {}
     gguf_shapes: ClassVar[Mapping[str, Callable[[tuple[int, ...]], tuple[int, ...]]]] = {}  # to Transformers' shape
     gguf_conversions = Conversions()
+    # For writing: patterns of other names that checkpoints use within a layer, and those that the table has for them.
+    gguf_spellings: ClassVar[Mapping[str, str]] = {}
+    gguf_mlp_norm = "ffn_norm"  # the table has two names for it, and llama.cpp takes one for each architecture
 
     @classmethod
     def gguf_config(cls, metadata: Metadata) -> ConfigFields:

@@ -65,6 +65,7 @@ class Weights:
         self.conversions = conversions or Conversions()
         self.layers: dict[Matrix, str] = {}  # the name of each matrix that is a whole layer
         self.slices: dict[Matrix, Slice] = {}
+        self.taken: dict[str, Tensor | Matrix] = {}
         self._all = tensors
         self._left = dict(tensors)
         self._missing_prefix = ""
@@ -73,9 +74,9 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._left
 
-    def anew(self) -> "Weights":
-        """Returns the same tensors, with none taken or ignored."""
-        return Weights(self.origin, self._all, self.packing, self.conversions)
+    def anew(self, replaced: Mapping[str, Tensor | Matrix] = {}) -> "Weights":
+        """Returns the same tensors but for any `replaced`, with none taken or ignored."""
+        return Weights(self.origin, {**self._all, **replaced}, self.packing, self.conversions)
 
     def has_layer(self, layer: str) -> bool:
         return f"{layer}.weight" in self or self._is_packed(layer)
@@ -115,7 +116,7 @@ class Weights:
 
     def _pop(self, name: str, shape: tuple[int | None, ...]) -> Tensor | Matrix:
         found = self._find(name)
-        del self._left[name]
+        self.taken[name] = self._left.pop(name)
         if len(found.shape) != len(shape) or any(
             n not in (size, None) or not size for size, n in zip(found.shape, shape, strict=True)
         ):

@@ -10,6 +10,7 @@ from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.checkpoint.weights import Slice, Weights
 from tokenloom.models.architecture import Experts, Linear, Mlp, SigmoidRouting
 
+MIXTRAL_SPELLINGS = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _SIGMOID = 2  # as GGUF's `expert_gating_func`
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_mapping import GgufMapping
 from tokenloom.checkpoint.weights import Weights
+from tokenloom.models import gguf_keys
 from tokenloom.models.architecture import Architecture
 from tokenloom.models.support import check_fields
 
@@ -36,6 +37,14 @@ class Family(GgufMapping):
 
     def model(self) -> Architecture:
         raise NotImplementedError
+
+    def gguf_keys(self, model: Architecture) -> gguf_keys.Keys:
+        """Describes this family's `model` for a GGUF file. It is the inverse of `gguf_config`."""
+        return gguf_keys.sizes(model) | gguf_keys.rope(model, self.config)
+
+    def gguf_architecture(self, model: Architecture) -> str:
+        """Returns llama.cpp's name for this family's `model`, or nothing if it cannot be written."""
+        return self.gguf
 
     def draft_head(self, model: Architecture) -> "DraftHead | None":
         """Reads the drafting head for `model` that the weights hold, if they hold one."""

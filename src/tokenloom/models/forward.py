@@ -238,12 +238,13 @@ def run_layer(ops: Ops[X], layer: Layer, x: X, wanted_only: bool = False, inputs
     return x if layer.scale == 1 else ops.combine(x, scale=layer.scale)
 
 
-def _final(ops: Ops[X], model: Architecture, x: X) -> X:
+def final(ops: Ops[X], model: Architecture, x: X) -> X:
+    """Turns the last layer's output into the head's input."""
     return _from_streams(ops, model.merge, ops.norm(x, model.final_norm) if model.final_norm else x)
 
 
 def head(ops: Ops[X], model: Architecture, x: X) -> X:
-    return logits_of(ops, model, _final(ops, model, x))
+    return logits_of(ops, model, final(ops, model, x))
 
 
 def logits_of(ops: Ops[X], model: Architecture, x: X) -> X:
@@ -276,7 +277,7 @@ def _before_head(
 def final_hidden(ops: StepOps[X], model: Architecture, wanted_only: bool, segments: X | None = None) -> X:
     """Runs a whole model up to its final norm, which gives the hidden states that the head or the pooler takes."""
     x = _before_head(ops, model, model.parts, None, wanted_only, segments)
-    return ops.port(_final(ops, model, x), len(model.layers))
+    return ops.port(final(ops, model, x), len(model.layers))
 
 
 def forward(ops: StepOps[X], model: Architecture, parts: range, x: X | None = None) -> X:
@@ -287,4 +288,4 @@ def forward(ops: StepOps[X], model: Architecture, parts: range, x: X | None = No
     x = _before_head(ops, model, parts, x, wanted_only=True)
     if parts.stop < model.parts.stop:
         return x
-    return logits_of(ops, model, ops.port(_final(ops, model, x), len(model.layers)))
+    return logits_of(ops, model, ops.port(final(ops, model, x), len(model.layers)))

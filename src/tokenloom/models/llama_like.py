@@ -7,7 +7,7 @@ from functools import cached_property
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import FULL, SLIDING, ConfigFields, Metadata
 from tokenloom.checkpoint.weights import Weights
-from tokenloom.models import parts
+from tokenloom.models import gguf_keys, parts
 from tokenloom.models.architecture import Architecture, Attention, Experts, Layer, Linear, Mixer, Mlp, MoeBlock, Norm
 from tokenloom.models.experts import Stacks, read_experts
 from tokenloom.models.family import Family
@@ -73,6 +73,11 @@ class LlamaLike(Family):
         )
         self.root = weights.prefix(*_ROOTS)
         weights.ignore(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
+
+    def gguf_keys(self, model: Architecture) -> gguf_keys.Keys:
+        head_dim = gguf_keys.widest_attention(model).head_dim
+        keys = super().gguf_keys(model) | dict.fromkeys(("attention.key_length", "attention.value_length"), head_dim)
+        return keys | gguf_keys.windows(model) | gguf_keys.experts(model) | gguf_keys.recurrences(model)
 
     def model(self) -> Architecture:
         embedding = self.weights.table(self.root + self.embedding_name, self.config.count("vocab_size"), self.width)

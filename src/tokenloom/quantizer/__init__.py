@@ -1,1 +1,1 @@
-"""Makes GPTQ folders."""
+"""Makes GGUF files and GPTQ folders."""

@@ -22,6 +22,7 @@ TokenWindows: TypeAlias = npt.NDArray[np.int64]  # [samples, length]
 StepProgress: TypeAlias = Callable[[int, int], None]  # takes the steps done, and their total
 
 _CHARACTERS_PER_TOKEN = 16  # more than any ordinary text has
+_HELD_OUT = 8  # windows
 _FIELDS = {"text": str, "prompt": str, "messages": list, "content": str}
 _parsed = partial(json_or_none, lenient=True)
 
@@ -116,9 +117,19 @@ def _opening_ids(original: FloatModel) -> list[int]:
 
 
 def read_windows(
-    original: FloatModel, path: Source, samples: int, length: int, seed: int, encoding: str | None = None
+    original: FloatModel,
+    path: Source,
+    samples: int,
+    length: int,
+    seed: int,
+    encoding: str | None = None,
+    spare: int = 0,
 ) -> TokenWindows:
-    """Takes a window from each of `samples` equal stretches of a file. None overlap, and each starts like a text."""
+    """Takes a window from each of `samples` equal stretches of a file. None overlap, and each starts like a text.
+
+    It takes up to `spare` more if the file holds them.
+    """
+    needed, samples = samples, samples + spare
     text = read_user_text(path, "calibration file", encoding)
     subject = f"The calibration file {os.fspath(path)}"
     if (records := _read_records(text, os.fsdecode(path), subject)) is not None:
@@ -133,12 +144,39 @@ def read_windows(
             f"{subject} is too short: it has {len(ids)} tokens, and one window takes {length}. "
             "Give more text, or lower <opt:sample_length>"
         )
-    if count < samples:
+    if count < needed:
         warnings.warn(
-            f"{subject} fills only {count} of the {samples} windows of {length} tokens. More text would be better",
-            stacklevel=4,
+            f"{subject} fills only {count} of the {needed} windows of {length} tokens. More text would be better",
+            stacklevel=5,
         )
     opening, stretch = _opening_ids(original), len(ids) // count
     starts = np.arange(count) * len(ids) // count + np.random.default_rng(seed).integers(0, stretch - length + 1, count)
     windows = [ids[start : start + length] for start in starts]
     return np.array([w if w[: len(opening)] == opening else (opening + w)[:length] for w in windows], np.int64)
+
+
+class Windows(NamedTuple):
+    """The windows that a run has, by what they are for. Those that are `held_out` judge the result."""
+
+    rounding: TokenWindows
+    tuning: TokenWindows
+    held_out: TokenWindows
+
+    @staticmethod
+    def spare(samples: int, effort: int) -> int:
+        """Returns how many windows a run can use, besides those for rounding."""
+        return samples * effort + min(_HELD_OUT, samples)
+
+    @classmethod
+    def divide(cls, windows: TokenWindows, samples: int, effort: int) -> "Windows":
+        """Spreads each kind over the whole text. A short one goes to rounding first, and is tuned on again."""
+
+        def take(rows: TokenWindows, count: int) -> tuple[TokenWindows, TokenWindows]:
+            places = (2 * np.arange(count) + 1) * len(rows) // max(1, 2 * count)
+            return rows[places], np.delete(rows, places, 0)
+
+        held_out, rest = take(windows, min(_HELD_OUT, samples, max(len(windows) - samples, len(windows) // 9)))
+        rounding, unused = take(rest, min(samples, len(rest)))
+        return cls(
+            rounding, np.resize(np.vstack([unused, rounding]), (len(rounding) * effort, rest.shape[1])), held_out
+        )

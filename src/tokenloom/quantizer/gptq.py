@@ -18,11 +18,14 @@ from tokenloom.models import forward
 from tokenloom.models.architecture import Attention, Experts, Linear, Mlp, Norm, Recurrence, Update
 from tokenloom.models.ngrams import NgramTable
 from tokenloom.quantizer.calibration import StepProgress
+from tokenloom.quantizer.floats import Floats, float_runs
 from tokenloom.quantizer.grids import Rounded
 from tokenloom.quantizer.hessian import Hessian, add_moments
 from tokenloom.quantizer.layers import CHUNK_TOKENS, Calibration, check_finite, chunks
-from tokenloom.quantizer.rounding import round_matrix
-from tokenloom.quantizer.store import MatrixStore
+from tokenloom.quantizer.output import Store
+from tokenloom.quantizer.passes import exactly
+from tokenloom.quantizer.products import times
+from tokenloom.quantizer.rounding import round_matrix, round_plainly
 
 ORIGINAL, QUANTISED = 0, 1
 _PULL = 0.5  # of the way to the least-squares fit. All the way would fit the calibration set's noise
@@ -53,12 +56,12 @@ class _GptqOps:
     """The Ops of one layer. A product's weights are quantised just before the quantised path first needs them."""
 
     def __init__(
-        self, calibration: Calibration, act_order: bool, store: MatrixStore, caches: dict[Attention, Activations]
+        self, calibration: Calibration, act_order: bool, store: Store, caches: dict[Attention, Activations]
     ) -> None:
         self._grids, self._device, self._shape = calibration.grids, calibration.device, calibration.windows.shape
-        self._act_order, self._store = act_order, store
+        self._act_order, self._store, self._dtype = act_order, store, calibration.dtype
         self._sources, self._caches = calibration.cache_sources, caches  # KV caches that later layers read
-        self._paths = [calibration.ops() for _ in (ORIGINAL, QUANTISED)]
+        self._paths = [calibration.ops(), calibration.ops(store)]
 
     def embed(self, table: Matrix, positions: Matrix | None) -> Activations:
         raise AssertionError("a layer has no embedding")
@@ -197,50 +200,82 @@ class _GptqOps:
 
     def _quantise(self, parts: Sequence[Linear], samples: Iterable[_Sample], added: bool, prior: float = 0.0) -> None:
         """Quantises the parts that are not in the store. `added` says whether the samples carry a residual's drift."""
-        done = {part.weight: self._store.get(part.weight) for part in parts if part.weight in self._grids}
-        if not all(done.values()):
-            weights = torch.cat([self._paths[ORIGINAL].weight(part.weight) for part in parts]).T.contiguous()
-            hessian, targets = self._targets(samples, weights, added, prior)
-            pieces = targets.split([part.weight.shape[0] for part in parts], 1)
-            split = dict(zip((part.weight for part in parts), pieces, strict=True))
-            for grid, run in groupby(done, self._grids.__getitem__):
-                matrices, first = list(run), 0
-                whole = round_matrix(torch.cat([split[matrix] for matrix in matrices], 1), hessian, grid)
-                for matrix in matrices:
-                    rows = slice(first, first := first + matrix.shape[0])
-                    own = Rounded(grid, whole.codes[rows], whole.scales[rows], whole.zeros[rows])
-                    done[matrix] = self._store[matrix] = own
-        for matrix, rounded in done.items():
-            assert rounded is not None
-            self._paths[QUANTISED].weights[matrix] = torch.from_numpy(rounded.weights()).to(self._device)
+        matrices = [part.weight for part in parts if part.weight in self._grids]
+        if all(matrix in self._store for matrix in matrices):
+            return
+        weights = torch.cat([self._paths[ORIGINAL].read(part.weight) for part in parts]).T.contiguous()
+        widths = {self._grids[matrix].group_width(len(weights)) for matrix in matrices}
+        by_outputs = added or 2 * weights.shape[1] < len(weights)  # whichever takes fewer products
+        hessian, drifts = self._moments(samples, len(weights), weights if by_outputs else None, widths, prior)
+        weights += _PULL * check_finite(hessian.solve(drifts) if by_outputs else hessian.solve(drifts) @ weights)
+        del drifts
+        targets = dict(
+            zip(
+                (part.weight for part in parts), weights.split([part.weight.shape[0] for part in parts], 1), strict=True
+            )
+        )
+        for grid, run in groupby(matrices, self._grids.__getitem__):
+            alike, first = list(run), 0
+            whole = round_matrix(torch.cat([targets[matrix] for matrix in alike], 1), hessian, grid)
+            for matrix in alike:
+                self._store.put(matrix, [whole.rows(first, matrix.shape[0])])
+                first += matrix.shape[0]
 
-    def _targets(
-        self, samples: Iterable[_Sample], weights: Tensor, added: bool, prior: float
+    def _moments(
+        self, samples: Iterable[_Sample], columns: int, weights: Tensor | None, widths: set[int], prior: float = 0.0
     ) -> tuple[Hessian, Tensor]:
-        """Returns the Hessian, and the weights [columns, rows] moved towards undoing the quantised path's drift."""
-        columns, rows = weights.shape
-        by_outputs = added or 2 * rows < columns  # whichever takes fewer products
-        moments = weights.new_zeros(columns, columns)
-        drifts = weights.new_zeros(columns, rows if by_outputs else columns)
+        """Returns the Hessian, and the inputs' products with the quantised path's drift.
+
+        That is the drift of the outputs of `weights`, [columns, rows], or else of the inputs themselves.
+        """
+        moments = torch.zeros(columns, columns, dtype=torch.float32, device=self._device)
+        drifts = torch.zeros_like(moments if weights is None else weights)
+        quick = None if weights is None else weights.to(self._dtype)
         for original, inputs, carried in samples:
-            drift = (original - inputs) @ weights if by_outputs else original - inputs
+            drift = original - inputs if quick is None else times(original - inputs, quick, self._dtype)
             if carried is not None:
                 drift += carried
             add_moments(moments, inputs)
-            drifts.addmm_(inputs.T, drift)
-        hessian = Hessian.of(moments, self._act_order, prior)
-        fit = hessian.solve(drifts if by_outputs else drifts @ weights)
-        return hessian, weights + _PULL * check_finite(fit)
+            drifts += times(inputs.T, drift, self._dtype)
+        return Hessian.of(moments, self._act_order, widths, prior), drifts
+
+    def quantise_head(self, x: Activations, head: Matrix, is_tied: bool) -> None:
+        """Takes a run of rows at a time. A tied head is an embedding too, so it must not move to undo the drift."""
+        grid, columns = self._grids[head], head.shape[1]
+        pairs = ([x.at(path, at).flatten(0, 1) for path in (ORIGINAL, QUANTISED)] for at in chunks(*self._shape))
+        hessian, drifts = self._moments((_Sample(*pair) for pair in pairs), columns, None, {grid.group_size})
+        pull = None if is_tied else _PULL * check_finite(hessian.solve(drifts))
+
+        def rounded(rows: Floats) -> Rounded:
+            weights = torch.from_numpy(rows).to(self._device).T
+            return round_matrix(weights if pull is None else weights.addmm(pull, weights), hessian, grid)
+
+        self._store.put(head, map(rounded, float_runs(head)))
 
 
-def quantise(calibration: Calibration, act_order: bool, store: MatrixStore, progress: StepProgress) -> None:
+def quantise(calibration: Calibration, act_order: bool, store: Store, progress: StepProgress) -> None:
     """Fills `store` with every matrix that has a grid."""
     model, ids = calibration.model, torch.tensor(calibration.windows, dtype=torch.int64)
-    x = _held([calibration.embed(ids)] * 2, calibration.device)
+    assert model.head
+    head, steps = model.head.weight, len(model.layers) + (model.head.weight in store.grids)
+    round_without_inputs([table for table in model.tables if table is not head], store)
+    is_tied = head is model.embedding
+    x = _held([calibration.embed(ids), calibration.embed(ids, None if is_tied else store)], calibration.device)
     own, caches = calibration.layer_inputs(ids), dict[Attention, Activations]()
     inputs = Activations(lambda path, windows: own(windows), costly=False) if own else None
     for index, layer in enumerate(model.layers):
-        progress(index, len(model.layers))
+        progress(index, steps)
         ops = _GptqOps(calibration, act_order, store, caches)
         x = ops.stored(forward.run_layer(ops, layer, x, inputs=inputs), torch.float32)
-    progress(len(model.layers), len(model.layers))
+    if head in store.grids and head not in store:
+        progress(len(model.layers), steps)
+        ops = _GptqOps(exactly(calibration), act_order, store, caches)
+        ops.quantise_head(forward.final(ops, model, x), head, is_tied)
+    progress(steps, steps)
+
+
+def round_without_inputs(matrices: Iterable[Matrix], store: Store) -> None:
+    """Stores those of these matrices that are yet to be quantised."""
+    for matrix in matrices:
+        if (grid := store.grids.get(matrix)) and matrix not in store:
+            store.put(matrix, (round_plainly(torch.from_numpy(run).T, grid) for run in float_runs(matrix)))

@@ -1,5 +1,6 @@
 """The second moments of a matrix's inputs, which say what an error in its weights costs."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 
 from tokenloom.quantizer.layers import check_finite
 
-_BAND = 256
+MAX_RUN = 128  # the widest group whose columns are rounded one after another
+_BAND = 512
 # With the usual 0.01 for both, SmolLM2-135M calibrated on 8,192 tokens had 18% more KL on other text.
 _DAMPING = 0.05  # of each channel's own moment
 _FLOOR = 0.05  # of the median one. It gives a dead channel plain rounding
@@ -19,39 +21,54 @@ def add_moments(moments: Tensor, x: Tensor) -> None:
         moments[first : first + _BAND, first:].addmm_(x[:, first : first + _BAND].T, x[:, first:])
 
 
+def _busiest_first(energy: Tensor, widths: Collection[int]) -> Tensor:
+    """Orders the channels by their energy, but keeps those of a group together, for groups of each of these widths."""
+    order = energy.argsort(descending=True, stable=True)
+    for width in sorted(width for width in widths if width <= MAX_RUN or width < len(energy)):
+        totals = torch.nn.functional.pad(energy, (0, -len(energy) % width)).view(-1, width).sum(1)
+        ranks = totals.argsort(descending=True, stable=True).argsort()
+        order = order[ranks[order // width].argsort(stable=True)]
+    return order
+
+
 @dataclass(frozen=True)
 class Hessian:
-    """A damped Hessian. `factor` is upper triangular, and `factor @ factor.T` is `matrix` permuted by `order`."""
+    """A damped Hessian. Permuted by `order`, `matrix` is `feedback @ diag(pivots) @ feedback.T`.
+
+    `feedback` is upper triangular, with ones on its diagonal.
+    """
 
     matrix: Tensor
     order: Tensor
-    factor: Tensor
+    feedback: Tensor
+    pivots: Tensor
     unit: float  # the moments were divided by this
 
     @classmethod
-    def of(cls, moments: Tensor, act_order: bool, prior: float = 0.0) -> "Hessian":
+    def of(cls, moments: Tensor, act_order: bool, widths: Collection[int] = (), prior: float = 0.0) -> "Hessian":
         """Damps the moments until they are positive definite, however few or alike the inputs, and factors them."""
         energy = check_finite(moments).diagonal()
         unit = float(energy[energy > 0].median()) if energy.max() > 0 else 1.0
         matrix = moments.triu().div_(unit)
         matrix += matrix.triu(1).T
         damping = _DAMPING * matrix.diagonal() + _FLOOR + (prior and prior * matrix.diagonal().mean())
-        order = energy.argsort(descending=True, stable=True) if act_order else torch.arange(len(energy))
+        order = _busiest_first(energy, widths) if act_order else torch.arange(len(energy))
         order = order.to(moments.device)
         while True:
             matrix.diagonal().add_(damping)
             lower, failed = torch.linalg.cholesky_ex(matrix[order.flip(0)[:, None], order.flip(0)])
             if not failed:
-                return cls(matrix, order, lower.flip(0, 1), unit)
+                roots = lower.diagonal().clone()
+                return cls(matrix, order, lower.div_(roots).flip(0, 1), roots.square().flip(0), unit)
             damping = check_finite(10 * damping)
 
     @property
     def costs(self) -> Tensor:
         """The cost of a unit error in each channel, once the later channels have made up for what they can."""
-        return self.factor.diagonal().square()[self.order.argsort()]
+        return self.pivots[self.order.argsort()]
 
     def solve(self, products: Tensor) -> Tensor:
         """Returns the least-squares fit [channels, n], given the inputs' products with its targets."""
-        half = torch.linalg.solve_triangular(self.factor, products[self.order] / self.unit, upper=True)
-        fit: Tensor = torch.linalg.solve_triangular(self.factor.T, half, upper=False)
+        half = torch.linalg.solve_triangular(self.feedback, products[self.order] / self.unit, upper=True)
+        fit: Tensor = torch.linalg.solve_triangular(self.feedback.T, half.div_(self.pivots[:, None]), upper=False)
         return fit[self.order.argsort()]

@@ -1,6 +1,6 @@
 """The forward pass on whole windows in float32, with no cache. It can be differentiated."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
@@ -14,7 +14,6 @@ from tokenloom.backends.torch import functions
 from tokenloom.backends.torch.constants import HeadParams, LatentParams, RecurrentParams, read_factors, read_vector
 from tokenloom.backends.torch.indexer import chosen_keys
 from tokenloom.backends.torch.recurrent import State, recur
-from tokenloom.backends.torch.weights import read_runs, stack
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.tensor import Tensor as StoredTensor
 from tokenloom.errors import CheckpointError
@@ -22,7 +21,9 @@ from tokenloom.models import forward
 from tokenloom.models.architecture import Architecture, Attention, Experts, Linear, Mlp, Norm, Recurrence, Update
 from tokenloom.models.ngrams import NgramTable
 from tokenloom.quantizer.calibration import TokenWindows
+from tokenloom.quantizer.floats import float_runs
 from tokenloom.quantizer.grids import Grid
+from tokenloom.quantizer.output import Store
 
 CHUNK_TOKENS = 1024
 _HOST = torch.device("cpu")
@@ -44,12 +45,22 @@ class DenseOps:
     """Ops on [windows, tokens, width] tensors. Weights are read at first use and then kept, so make one per layer.
 
     `caches` has the latest keys and values of each layer, side by side, for any later one that reads them.
+    A matrix that has a grid in the `store` is read from there.
     """
 
-    def __init__(self, runtime: Runtime, device: torch.device, ids: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        device: torch.device,
+        ids: Tensor | None = None,
+        dtype: torch.dtype = torch.float32,
+        store: Store | None = None,
+    ) -> None:
         self._runtime = runtime
         self._device = device
         self._ids = ids
+        self._store = store
+        self.dtype = dtype  # in which weights are kept and multiplied
         self.vectors = cache(partial(read_vector, device=device))
         self._factors = cache(partial(read_factors, device=device))
         self._heads = cache(lambda attention: HeadParams.of(attention, attention.window, runtime.powers, device))
@@ -57,11 +68,20 @@ class DenseOps:
         self.weights: dict[Matrix, Tensor] = {}
         self.caches: dict[Attention, Tensor] = {}
 
+    def _runs(self, matrix: Matrix) -> Iterator[Tensor]:
+        if self._store is not None and matrix in self._store.grids:
+            return (torch.from_numpy(run.weights()) for run in self._store.runs(matrix))
+        return map(torch.from_numpy, float_runs(matrix))
+
+    def read(self, matrix: Matrix, dtype: torch.dtype = torch.float32) -> Tensor:
+        whole, first = torch.empty(matrix.shape, dtype=dtype, device=self._device), 0
+        for run in self._runs(matrix):
+            whole[first : (first := first + len(run))] = run
+        return whole
+
     def weight(self, matrix: Matrix) -> Tensor:
         if matrix not in self.weights:
-            weight = stack(read_runs(matrix, None, self._runtime, self._device), matrix.shape[0], torch.float32)
-            assert isinstance(weight, Tensor)
-            self.weights[matrix] = check_finite(weight, "weights")
+            self.weights[matrix] = self.read(matrix, torch.float32 if matrix.unrounded else self.dtype)
         return self.weights[matrix]
 
     def vector(self, stored: StoredTensor | None) -> Tensor | None:
@@ -69,10 +89,9 @@ class DenseOps:
 
     def _look_up(self, table: Matrix, rows: Tensor) -> Tensor:
         found, first = torch.empty(*rows.shape, table.shape[1], dtype=torch.float32), 0
-        for run in read_runs(table, None, self._runtime, _HOST):
-            assert isinstance(run, Tensor)
+        for run in self._runs(table):
             within = (rows >= first) & (rows < first + len(run))
-            found[within] = run[rows[within] - first].float()
+            found[within] = run[rows[within] - first]
             first += len(run)
         return found
 
@@ -91,7 +110,10 @@ class DenseOps:
         return functions.normalise(x, norm, self._factors(norm), self.vector(norm.bias), residual)
 
     def product(self, x: Tensor, parts: Sequence[Linear]) -> list[Tensor]:
-        return [functional.linear(x, self.weight(part.weight), self.vector(part.bias)) for part in parts]
+        weights = [self.weight(part.weight) for part in parts]
+        inputs = {dtype: x.to(dtype) for dtype in {weight.dtype for weight in weights}}
+        outputs = [functional.linear(inputs[weight.dtype], weight).float() for weight in weights]
+        return [y + self.vectors(part.bias) if part.bias else y for y, part in zip(outputs, parts, strict=True)]
 
     def linear(
         self, x: Tensor, parts: Sequence[Linear], activation: str = "none", residual: Tensor | None = None
@@ -172,6 +194,7 @@ class Calibration:
     windows: TokenWindows
     runtime: Runtime
     device: torch.device
+    dtype: torch.dtype = torch.float32  # of products
 
     @cached_property
     def cache_sources(self) -> set[Attention]:
@@ -179,11 +202,11 @@ class Calibration:
         mixers = (layer.mixer for layer in self.model.layers)
         return {mixer.source for mixer in mixers if isinstance(mixer, Attention) and mixer.source}
 
-    def ops(self) -> DenseOps:
-        return DenseOps(self.runtime, self.device)
+    def ops(self, store: Store | None = None) -> DenseOps:
+        return DenseOps(self.runtime, self.device, dtype=self.dtype, store=store)
 
-    def embed(self, ids: Tensor) -> Tensor:
-        return forward.embed(DenseOps(self.runtime, _HOST, ids), self.model)
+    def embed(self, ids: Tensor, store: Store | None = None) -> Tensor:
+        return forward.embed(DenseOps(self.runtime, _HOST, ids, store=store), self.model)
 
     def layer_inputs(self, ids: Tensor) -> Callable[[slice], Tensor] | None:
         """Returns a look-up of some windows' per-layer inputs, if the model has any. Each is read only once."""

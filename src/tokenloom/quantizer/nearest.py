@@ -2,28 +2,16 @@
 
 from concurrent.futures import Executor
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
-import numpy.typing as npt
 
-from tokenloom.checkpoint.matrix import Matrix, View
+from tokenloom.checkpoint.matrix import Matrix
+from tokenloom.quantizer.floats import Floats, float_runs
 from tokenloom.quantizer.grids import Grid, Rounded
-
-Floats: TypeAlias = npt.NDArray[np.float32]
 
 _TASK_WEIGHTS = 2**16  # few enough that the search stays in a core's cache
 # The shares of a group's range that are tried: (most, least, count). One above 1 can put codes nearer to the weights.
 _SHARES = {2: (1.1, 0.5, 13), 3: (1.15, 0.7, 16), 4: (1.12, 0.84, 15), 8: (1.01, 0.99, 9)}
-
-
-def _floats(view: View, number: str, shape: tuple[int, int]) -> Floats:
-    kind = np.dtype(np.uint16 if number == "bfloat16" else number)
-    strides = (view.row_stride * kind.itemsize, view.column_stride * kind.itemsize)
-    values = np.ndarray(shape, kind, view.data, strides=strides)
-    if number == "bfloat16":
-        return (values.astype(np.uint32, order="C") << np.uint32(16)).view(np.float32)
-    return values.astype(np.float32, order="C")
 
 
 def _full_range(groups: Floats, grid: Grid) -> tuple[Floats, Floats]:
@@ -64,14 +52,7 @@ def _round_rows(rows: Floats, grid: Grid) -> Rounded:
 
 
 def round_nearest(matrix: Matrix, grid: Grid, pool: Executor) -> Rounded:
-    columns = matrix.shape[1]
-    run, parts = max(1, _TASK_WEIGHTS // columns), list[Rounded]()
-    for count, views in matrix.chunks():
-        rows = _floats(views["floats"], matrix.encoding.number, (count, columns))
-        parts += pool.map(partial(_round_rows, grid=grid), np.split(rows, range(run, count, run)))
-    return Rounded(
-        grid,
-        np.vstack([part.codes for part in parts]),
-        np.vstack([part.scales for part in parts]),
-        np.vstack([part.zeros for part in parts]),
-    )
+    run, parts = max(1, _TASK_WEIGHTS // matrix.shape[1]), list[Rounded]()
+    for rows in float_runs(matrix):
+        parts += pool.map(partial(_round_rows, grid=grid), np.split(rows, range(run, len(rows), run)))
+    return Rounded.stacked(parts)

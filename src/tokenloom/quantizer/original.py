@@ -1,8 +1,8 @@
 """The model that is to be quantised."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from tokenloom import models
 from tokenloom.checkpoint import folder as names
 from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.config import Config
+from tokenloom.checkpoint.gguf_file import gguf_parts
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.packings import read_settings
 from tokenloom.checkpoint.tensor import Tensor
@@ -21,8 +22,10 @@ from tokenloom.loading.routing import read_native
 from tokenloom.loading.sources import ResolvedSource, Source, resolve
 from tokenloom.models.architecture import Architecture, Linear, MoeBlock
 from tokenloom.models.inventory import Inventory
+from tokenloom.models.lora.merge import merged
 from tokenloom.models.support import NotNativeError
 from tokenloom.pipeline.prompts import PromptEncoder
+from tokenloom.quantizer.floats import float_rows, float_runs, is_readable
 from tokenloom.quantizer.model_folder import SMALL_FILES
 from tokenloom.text.codec import Codec
 from tokenloom.tokenizer import Tokenizer
@@ -41,12 +44,20 @@ def raw_chunks(tensor: Tensor) -> Iterator[npt.NDArray[Any]]:
         tensor.file.release()
 
 
+def _is_finite(tensor: Tensor | Matrix) -> bool:
+    if isinstance(tensor, Matrix):
+        return all(np.isfinite(run).all() for run in float_runs(tensor))
+    exponent = _EXPONENTS.get(tensor.dtype)
+    return not exponent or not any((chunk & exponent == exponent).any() for chunk in raw_chunks(tensor))
+
+
 @dataclass(frozen=True)
 class FloatModel:
     files: ResolvedSource
     checkpoint: Checkpoint
     model: Architecture
     codec: Codec
+    merged: frozenset[str] = frozenset()  # the names of the tensors that an adapter changed
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -88,7 +99,19 @@ class FloatModel:
     @property
     def paths(self) -> list[Path]:
         """Every file of the model that a run reads."""
-        return [self.checkpoint.config.path, *self.files.layout[1], *self.small_files]
+        adapter = self.files.adapter_folder
+        beside = [] if self.is_gguf else self.small_files
+        own = sorted(path for path in adapter.iterdir() if path.is_file()) if adapter else []
+        return [*dict.fromkeys([self.checkpoint.config.path, *self.weight_paths]), *beside, *own]
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.files.layout[0] == "gguf"
+
+    @property
+    def weight_paths(self) -> list[Path]:
+        paths = self.files.layout[1]
+        return [paths[0].with_name(name) for name in gguf_parts(paths[0].name)] if self.is_gguf else paths
 
     @cached_property
     def unchanged(self) -> dict[str, Tensor]:
@@ -114,19 +137,18 @@ class FloatModel:
         return weights.full_name(weights.slices[matrix].layer if matrix in weights.slices else weights.layers[matrix])
 
     def check_finite(self) -> None:
-        for name, tensor in self._tensors.items():
-            exponent = _EXPONENTS.get(tensor.dtype)
-            if exponent and any((chunk & exponent == exponent).any() for chunk in raw_chunks(tensor)):
+        for name, tensor in self.checkpoint.weights.stored().items():
+            if not _is_finite(tensor):
                 self.checkpoint.weights.refuse(name, "holds NaN or infinity. Quantise an undamaged copy of the model")
 
 
-def _check_format(kind: str) -> None:
-    lacks = "which lacks the config and tokenizer that a GPTQ folder needs"
-    if kind == "gguf":
-        raise CheckpointError(f"This is a GGUF file, {lacks}. Name the model that it was made from")
-    if kind != "transformers":
+def _check_format(as_gguf: bool, kind: str) -> None:
+    if not as_gguf and kind != "transformers":
+        what = "a GGUF file" if kind == "gguf" else "a checkpoint in Meta's layout"
         raise CheckpointError(
-            f"This is a checkpoint in Meta's layout, {lacks}. Name the same model in Transformers' layout"
+            f"This is {what}, which lacks the config "
+            "and tokenizer that a GPTQ folder needs. Name an output that ends in .gguf, or the same model in "
+            "Transformers' layout"
         )
 
 
@@ -137,11 +159,30 @@ def _check_config(folder: Path) -> None:
     models.family_of(config)
 
 
-def read_float_model(source: Source, revision: str | None, ignore_own_code: bool = False) -> FloatModel:
+def _with_adapter(original: FloatModel) -> FloatModel:
+    if not (lora := original.files.lora):
+        return original
+    checkpoint = original.checkpoint.with_generation_of(lora.config.path.parent)
+    sums = merged(original.model, checkpoint.weights, lora, float_rows)
+    checkpoint = replace(checkpoint, weights=checkpoint.weights.anew(sums))
+    model = models.describe(checkpoint.config, checkpoint.weights)
+    return replace(original, checkpoint=checkpoint, model=model, merged=frozenset(sums))
+
+
+def read_float_model(
+    source: Source,
+    revision: str | None,
+    ignore_own_code: bool = False,
+    adapter: Source | None = None,
+    as_gguf: bool = False,
+) -> FloatModel:
+    """Reads a model, and merges any adapter into it. `as_gguf` says what will be written."""
     try:
-        files = resolve(source, revision, check_format=_check_format, check_config=_check_config)
-        _check_format(files.layout[0])
-        _check_config(files.folder)
+        check_format = partial(_check_format, as_gguf)
+        files = resolve(source, revision, adapter=adapter, check_format=check_format, check_config=_check_config)
+        check_format(files.layout[0])
+        if files.layout[0] == "transformers":
+            _check_config(files.folder)
         checkpoint, model = read_native(files, ignore_own_code)
     except NotNativeError as reason:
         raise CheckpointError(
@@ -149,9 +190,11 @@ def read_float_model(source: Source, revision: str | None, ignore_own_code: bool
         ) from None
     if not model.head:
         raise CheckpointError(
-            f"{checkpoint.weights.origin} embeds or reranks, and only models that generate are quantised to a folder. "
+            f"{checkpoint.weights.origin} embeds or reranks, and only models that generate are quantised. "
             "Load it with <opt:bits=8> instead"
         )
-    if any(matrix.encoding.bits for matrix in Inventory(model, model.parts).matrices):
-        raise CheckpointError(f"{checkpoint.weights.origin} {_QUANTISED}")
-    return FloatModel(files, checkpoint, model, files.read_codec(files.folder))
+    stored = (each for each in checkpoint.weights.stored().values() if isinstance(each, Matrix))
+    if not all(map(is_readable, [*Inventory(model, model.parts).matrices, *stored])):
+        advice = ", or its GGUF file in floats or Q8_0" * (files.layout[0] == "gguf")
+        raise CheckpointError(f"{checkpoint.weights.origin} {_QUANTISED}{advice}")
+    return _with_adapter(FloatModel(files, checkpoint, model, files.read_codec(checkpoint.tokenizer)))

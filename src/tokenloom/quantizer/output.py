@@ -1,115 +1,45 @@
-"""Writes the GPTQ folder: its weights, its config and the files that it copies."""
+"""What the quantiser needs from a format that it writes."""
 
 import importlib.metadata
-import os
-import re
-from collections import Counter
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
-from tokenloom.checkpoint.config import Config
-from tokenloom.checkpoint.folder import CONFIG
 from tokenloom.checkpoint.matrix import Matrix
-from tokenloom.checkpoint.packings import SETTINGS_FILES
-from tokenloom.models.own_code import without_own_code
 from tokenloom.quantizer.calibration import StepProgress
-from tokenloom.quantizer.grids import Grid
-from tokenloom.quantizer.original import FloatModel, raw_chunks
-from tokenloom.quantizer.settings import QuantizeConfig
-from tokenloom.quantizer.shards import TensorEntry, json_bytes, write_shards
-from tokenloom.quantizer.store import MatrixStore, stores_true_zeros
-from tokenloom.quantizer.workspace import write_file
+from tokenloom.quantizer.grids import Grid, Rounded
+from tokenloom.quantizer.original import FloatModel
 
 WRITER = f"tokenloom:{importlib.metadata.version('tokenloom')}"
+Unit: TypeAlias = tuple[Matrix, ...]
 
 
-def _commonest(grids: Mapping[Matrix, Grid]) -> Grid:
-    totals = Counter[Grid]()
-    for matrix, grid in grids.items():
-        totals[grid] += matrix.size
-    return totals.most_common(1)[0][0]
+class Store(Protocol):
+    """The matrices that are finished, in runs of rows. One that is already there is not quantised again."""
+
+    grids: Mapping[Matrix, Grid]
+
+    def __contains__(self, matrix: Matrix) -> bool: ...
+
+    def put(self, matrix: Matrix, runs: Iterable[Rounded]) -> None: ...
+
+    def runs(self, matrix: Matrix) -> Iterator[Rounded]: ...
 
 
-def _pattern(members: list[str], every: list[str]) -> str:
-    """Returns a regex for these layers. It excludes their siblings, since vLLM fuses layers under a name of its own."""
-    parents = {name.rpartition(".")[0] for name in members}
-    if len(members) == 1 or len(parents) > 1:
-        return f"(?:{'|'.join(map(re.escape, members))})$"
-    parent = f"{parents.pop()}."
-    others = [re.escape(name.removeprefix(parent)) for name in every if name.startswith(parent) and name not in members]
-    return re.escape(parent) + (f"(?!(?:{'|'.join(others)})$)" if others else "") + "[^.]+$"
+class Output(Protocol):
+    """`grids` has each matrix of the `original` that is to be quantised. A method takes the store that it opened."""
 
+    original: FloatModel
+    grids: dict[Matrix, Grid]
 
-def _overrides(original: FloatModel, grids: Mapping[Matrix, Grid], usual: Grid) -> dict[str, dict[str, int]]:
-    overrides, experts = {}, {part.weight for each in original.experts for part in each}
-    every = [original.name(matrix) for matrix in original.matrices if matrix not in experts]
-    for product in (product for product in original.products if product[0] not in experts):
-        for bits in sorted({grids[matrix].bits for matrix in product} - {usual.bits}):
-            members = list(dict.fromkeys(original.name(matrix) for matrix in product if grids[matrix].bits == bits))
-            overrides[f"+:{_pattern(members, every)}"] = {"bits": bits}
-    for first in (each[0].weight for each in original.experts):
-        if grids[first].bits != usual.bits:  # vLLM asks for all of a layer's experts at once
-            overrides[f"+:{re.escape(original.name(first).rsplit('.', 2)[0])}(?:$|[.])"] = {"bits": grids[first].bits}
-    return overrides
+    def choices(self) -> dict[Unit, list[Grid]]:
+        """Lists the matrices that must share a grid, with those that they may have."""
 
+    def open_store(self, folder: Path, grids: Mapping[Matrix, Grid]) -> Store: ...
 
-def _module_list(original: FloatModel) -> dict[str, list[list[str]]]:
-    """Lists the quantised modules if some are left as floats, which Transformers would otherwise not expect."""
-    if not any(matrix.unrounded for matrix in original.checkpoint.weights.layers):
-        return {}
-    within_layers = {re.sub(r"^.*?layers\.\d+\.", "", name): None for name in original.layers}
-    return {"modules_in_block_to_quantize": [list(within_layers)]}
+    def disk_needed(self, store: Any) -> int:
+        """Returns the bytes that a run needs. The quantised matrices are on disk twice until the output is whole."""
 
+    def type_name(self, store: Any) -> str | None: ...
 
-def _quantization_config(store: MatrixStore, settings: QuantizeConfig) -> dict[str, Any]:
-    """Describes the folder. `desc_act` would say that g_idx is scattered, and with static groups it never is."""
-    usual = _commonest(store.grids)
-    overrides = _overrides(store.original, store.grids, usual)
-    return {
-        "quant_method": "gptq",
-        "checkpoint_format": "gptq_v2" if stores_true_zeros(store.grids) else "gptq",
-        "bits": usual.bits,
-        "group_size": usual.group_size,
-        "sym": usual.symmetric,
-        "desc_act": False,
-        "lm_head": False,
-        "pack_dtype": "int32",
-        **({"dynamic": overrides} if overrides else {}),
-        **_module_list(store.original),
-        "meta": {
-            "quantizer": [WRITER],
-            "rounding": settings.method,
-            "act_order": settings.act_order,
-            "static_groups": True,
-        },
-    }
-
-
-def _entries(store: MatrixStore) -> dict[str, TensorEntry]:
-    return store.entries() | {
-        name: TensorEntry(tensor.dtype, tensor.item_bytes, tensor.shape, partial(raw_chunks, tensor))
-        for name, tensor in store.original.unchanged.items()
-    }
-
-
-def disk_needed(store: MatrixStore) -> int:
-    """Returns the bytes that a run needs. The quantised matrices are on disk twice until the folder is whole."""
-    entries = (*store.entries().values(), *_entries(store).values())
-    return sum(entry.bytes for entry in entries) + sum(map(os.path.getsize, store.original.small_files))
-
-
-def write_folder(folder: Path, store: MatrixStore, settings: QuantizeConfig, progress: StepProgress) -> None:
-    original = store.original
-    write_shards(folder, _entries(store), progress)
-    for path in original.small_files:
-        write_file(folder / path.relative_to(original.files.folder), [path.read_bytes()])
-    described = _quantization_config(store, settings)
-    source = Config.read(original.files.folder / CONFIG)
-    if "auto_map" not in original.checkpoint.config.values:  # it was quantised as its stock family
-        source = without_own_code(source)
-    config = {**source.values, "quantization_config": described}
-    config.pop("transformers_weights", None)  # it names a file of the source
-    write_file(folder / SETTINGS_FILES[0], [json_bytes(described)])
-    write_file(folder / CONFIG, [json_bytes(config)])
+    def write(self, path: Path, store: Any, progress: StepProgress) -> None: ...

@@ -85,8 +85,18 @@ _REQUESTS = (
 def _load(original: FloatModel, threads: int, scratch: Path) -> Model:
     parameters = Inventory(original.model, original.model.parts).loaded_parameters
     # Any code of its own has been judged already.
-    path = original.files.file or original.files.folder
-    load_it = partial(load, path, bits=8, threads=threads, backend="native", speculate=False, ignore_own_code=True)
+    files, bits = original.files, None if original.model.typical_matrix.encoding.bits else 8
+    path = original.weight_paths[0] if original.is_gguf else files.file or files.folder
+    load_it = partial(
+        load,
+        path,
+        adapter=files.adapter_folder,
+        bits=bits,
+        threads=threads,
+        backend="native",
+        speculate=False,
+        ignore_own_code=True,
+    )
     if parameters * _BYTES_PER_WEIGHT < host.available_memory():
         return load_it()
     with host.with_variable("TOKENLOOM_CACHE", str(scratch)):

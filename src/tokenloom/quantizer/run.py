@@ -1,10 +1,12 @@
-"""One run of the quantiser, from checked options to a published folder."""
+"""One run of the quantiser, from checked options to a published output."""
 
 import hashlib
 import io
 import json
 import shutil
-from collections.abc import Callable, Mapping
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,23 +16,32 @@ import numpy as np
 
 from tokenloom.backends.cpu.runtime import Runtime, choose_isa
 from tokenloom.checkpoint.matrix import Matrix
+from tokenloom.errors import ArgumentError
 from tokenloom.inputs import checks
 from tokenloom.loading.sources import Source
 from tokenloom.models.inventory import Inventory
-from tokenloom.quantizer import output
-from tokenloom.quantizer.calibration import TokenWindows, read_windows
-from tokenloom.quantizer.grids import Grid
+from tokenloom.quantizer.calibration import TokenWindows, Windows, read_windows
+from tokenloom.quantizer.folder.output import FolderOutput
+from tokenloom.quantizer.grids import Grid, Rounded
 from tokenloom.quantizer.nearest import round_nearest
 from tokenloom.quantizer.original import FloatModel
+from tokenloom.quantizer.output import WRITER, Output, Store
 from tokenloom.quantizer.own_text import write_windows
+from tokenloom.quantizer.result import Quantized
 from tokenloom.quantizer.settings import QuantizeConfig
-from tokenloom.quantizer.store import MatrixStore
-from tokenloom.quantizer.workspace import Workspace, write_file
+from tokenloom.quantizer.workspace import Workspace, bytes_in, write_file
+from tokenloom.system.files import whole_file
 
 if TYPE_CHECKING:
     from tokenloom.quantizer.layers import Calibration
 
 T = TypeVar("T")
+_NO_WINDOWS = np.empty((0, 0), np.int64)
+_QUICK_BITS = 5  # with more, a weight's error is so small that bfloat16's would add to it
+
+
+def _average_bits(grids: Mapping[Matrix, Grid]) -> float:
+    return sum(matrix.size * grid.counted_bits for matrix, grid in grids.items()) / sum(each.size for each in grids)
 
 
 @dataclass
@@ -42,71 +53,127 @@ class Quantizer:
     threads: int
     progress: Callable[[str, int, int], None]
 
-    def run(self, calibration: Source | None, encoding: str | None) -> tuple[dict[Matrix, Grid], int, int]:
-        """Writes the folder. Returns the grids, the calibration tokens used and the number of matrices resumed."""
-        original, settings, workspace = self.original, self.settings, self.workspace
+    def run(self, calibration: Source | None, encoding: str | None) -> Quantized:
+        original, settings, workspace, started = self.original, self.settings, self.workspace, time.monotonic()
         texts = [] if calibration is None else [checks.path("calibration", calibration)]
         workspace.check_output([*original.paths, *texts])
-        grid = settings.grid(matrix.shape[1] for matrix in original.matrices)
-        grids, windows = dict.fromkeys(original.matrices, grid), None
-        length = settings.length(original.model.context_length)
+        length, spare = settings.length(original.model.context_length), Windows.spare(settings.samples, settings.effort)
+        text = None
         if calibration is not None:
-            windows = read_windows(original, calibration, settings.samples, length, settings.seed, encoding)
+            text = read_windows(original, calibration, settings.samples, length, settings.seed, encoding, spare)
         original.check_finite()
-        with workspace.claim(self._digest(grid, length, windows)):
-            store = self._open_store(grids)
-            if windows is None and settings.method == "gptq":
-                windows = self._own_windows(length)
-            if windows is not None and settings.target_bits is not None:
-                grids = self._choose_bits(grids, windows, settings.target_bits)
-                store = self._open_store(grids)
-            resumed = sum(matrix in store for matrix in grids)
-            if windows is None:
-                self._round_nearest(store)
-            elif resumed < len(grids):
-                self._gptq(windows, store)
-            output.write_folder(workspace.staged, store, settings, partial(self.progress, "Writing"))
+        with workspace.claim(self._digest(length, text)):
+            output = self._output()
+            self._check_target(output)
+            store = self._open_store(output, output.grids)
+            if text is None and settings.method == "gptq":
+                text = self._own_windows(settings.samples + spare, length)
+            windows = None if text is None else Windows.divide(text, settings.samples, settings.effort)
+            if windows and settings.target_bits is not None:
+                store = self._open_store(output, self._choose_grids(output, windows.rounding, settings.target_bits))
+            resumed, kl = sum(matrix in store for matrix in store.grids), None
+            if windows:
+                kl = self._calibrate(output.original, windows, store)
+            else:
+                self._round_nearest(output.original, store)
+            output.write(workspace.staged, store, partial(self.progress, "Writing"))
             workspace.publish()
-        return grids, 0 if windows is None else windows.size, resumed
+        layers = {matrix: store.grids[matrix] for unit in output.choices() for matrix in unit}
+        usual = None if settings.as_gguf else next(iter(layers.values()))
+        return Quantized(
+            path=str(workspace.output),
+            method=settings.method,
+            type=output.type_name(store),
+            bits=_average_bits(layers or store.grids),
+            group_size=usual.group_size if usual else None,
+            symmetric=usual.symmetric if usual else None,
+            bytes=bytes_in(workspace.output),
+            source_bytes=sum(path.stat().st_size for path in original.paths),
+            calibration_tokens=windows.rounding.size if windows else 0,
+            mean_kl=kl,
+            held_out_tokens=windows.held_out[:, length // 2 :].size if windows else 0,
+            resumed=resumed,
+            seconds=time.monotonic() - started,
+        )
 
-    def _digest(self, grid: Grid, length: int, windows: TokenWindows | None) -> str:
+    def _digest(self, length: int, windows: TokenWindows | None) -> str:
         """Hashes all that shapes the result, so that no run resumes different work. Device and threads do not count."""
         files = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in self.original.paths]
+        grid = self.settings.grid(matrix.shape[1] for matrix in self.original.matrices)
         settings = replace(self.settings, group_size=grid.group_size, sample_length=length)
         text = None if windows is None else hashlib.sha256(windows.tobytes()).hexdigest()
-        return hashlib.sha256(repr((output.WRITER, settings, files, text)).encode()).hexdigest()
+        return hashlib.sha256(repr((WRITER, settings, files, text)).encode()).hexdigest()
 
-    def _open_store(self, grids: Mapping[Matrix, Grid]) -> MatrixStore:
+    def _output(self) -> Output:
+        """For GGUF, a model in another layout is first written unquantised, and that file is what is quantised."""
+        original, workspace = self.original, self.workspace
+        if not self.settings.as_gguf:
+            return FolderOutput(original, self.settings)
+        from tokenloom.quantizer.gguf.conversion import Conversion
+        from tokenloom.quantizer.gguf.output import GgufOutput
+
+        if not original.is_gguf:
+            conversion, path = Conversion(original), workspace.scratch / "floats.gguf"
+            workspace.check_space(conversion.bytes + bytes_in(workspace.kept))
+            conversion.write(path, partial(self.progress, "Converting"))
+            original = conversion.read(path)
+        return GgufOutput(original, self.settings.type)
+
+    def _check_target(self, output: Output) -> None:
+        fewest = {
+            matrix: min(grids, key=lambda grid: grid.counted_bits)
+            for unit, grids in output.choices().items()
+            for matrix in unit
+        }
+        if (target := self.settings.target_bits) is not None and target < (least := _average_bits(fewest)):
+            raise ArgumentError(
+                f"<opt:target_bits> is {target:g}, but the smallest types that fit this model's rows take {least:.4g}"
+            )
+
+    def _open_store(self, output: Output, grids: Mapping[Matrix, Grid]) -> Store:
         """Opens the store for these grids, and checks for disk space before the time is spent."""
-        store = MatrixStore(self.workspace.kept, self.original, grids)
+        store = output.open_store(self.workspace.kept, grids)
         self.workspace.check_space(output.disk_needed(store))
         return store
 
-    def _own_windows(self, length: int) -> TokenWindows:
-        path, scratch = self.workspace.kept / "windows.npy", self.workspace.scratch
+    def _own_windows(self, count: int, length: int) -> TokenWindows:
+        path, scratch = self.workspace.kept / "windows.npy", self.workspace.scratch / "writer"
         if not path.exists():
             progress, data = partial(self.progress, "Writing calibration text"), io.BytesIO()
-            shape = self.settings.samples, length
-            np.save(data, write_windows(self.original, shape, self.settings.seed, self.threads, scratch, progress))
+            np.save(
+                data, write_windows(self.original, (count, length), self.settings.seed, self.threads, scratch, progress)
+            )
             shutil.rmtree(scratch, ignore_errors=True)
             write_file(path, [data.getvalue()])
         return np.asarray(np.load(path), np.int64)
 
-    def _choose_bits(self, grids: dict[Matrix, Grid], windows: TokenWindows, target: float) -> dict[Matrix, Grid]:
-        path = self.workspace.kept / "bits.json"
+    def _choose_grids(self, output: Output, windows: TokenWindows, target: float) -> dict[Matrix, Grid]:
+        path, units = self.workspace.kept / "choices.json", output.choices()
         if not path.exists():
-            from tokenloom.quantizer.sensitivity import choose_bits
+            from tokenloom.quantizer.sensitivity import choose_grids
 
-            progress = partial(self.progress, "Measuring sensitivity")
-            chosen = self._in_torch(grids, windows, lambda calibration: choose_bits(calibration, target, progress))
-            write_file(path, [json.dumps([chosen[matrix].bits for matrix in grids]).encode()])
-        widths = json.loads(path.read_bytes())
-        return {matrix: replace(grids[matrix], bits=bits) for matrix, bits in zip(grids, widths, strict=True)}
+            choose = partial(
+                choose_grids, units=units, target=target, progress=partial(self.progress, "Measuring sensitivity")
+            )
+            write_file(path, [json.dumps(self._in_torch(output.original, output.grids, windows, choose)).encode()])
+        chosen = zip(units.items(), json.loads(path.read_bytes()), strict=True)
+        return output.grids | {matrix: grids[index] for (unit, grids), index in chosen for matrix in unit}
 
-    def _gptq(self, windows: TokenWindows, store: MatrixStore) -> None:
+    def _calibrate(self, original: FloatModel, windows: Windows, store: Store) -> float | None:
+        """Fills the store, and returns the KL divergence of the result if there are windows to measure it on."""
+        from tokenloom.quantizer.passes import mean_divergence
+
+        if not all(matrix in store for matrix in store.grids):
+            self._gptq(original, windows.rounding, store)
+        if len(windows.tuning):
+            self._tune(original, windows.tuning, store)
+        measure = partial(mean_divergence, store=store, progress=partial(self.progress, "Measuring the loss"))
+        return self._in_torch(original, store.grids, windows.held_out, measure) if len(windows.held_out) else None
+
+    def _gptq(self, original: FloatModel, windows: TokenWindows, store: Store) -> None:
         from tokenloom.quantizer.gptq import quantise
 
-        act_order, finished = self.settings.act_order, self._finished_layers(store)
+        act_order, finished = self.settings.act_order, self._finished_layers(original, store)
 
         def progress(done: int, total: int) -> None:
             """Reports finished layers as a task of their own: they are only run again, and would distort the rate."""
@@ -115,31 +182,71 @@ class Quantizer:
             if done >= finished:
                 self.progress("Quantising", done, total)
 
-        self._in_torch(store.grids, windows, lambda calibration: quantise(calibration, act_order, store, progress))
+        self._in_torch(original, store.grids, windows, lambda each: quantise(each, act_order, store, progress))
 
-    def _finished_layers(self, store: MatrixStore) -> int:
-        model = self.original.model
+    def _finished_layers(self, original: FloatModel, store: Store) -> int:
+        model = original.model
         for index in range(len(model.layers)):
-            matrices = Inventory(model, model.parts[index + 1 : index + 2]).matrices
+            matrices = Inventory(model, model.parts[index + 1 : index + 2]).multiplied
             if any(matrix in store.grids and matrix not in store for matrix in matrices):
                 return index
         return len(model.layers)
 
-    def _in_torch(self, grids: Mapping[Matrix, Grid], windows: TokenWindows, call: "Callable[[Calibration], T]") -> T:
+    def _tune(self, original: FloatModel, windows: TokenWindows, store: Store) -> None:
+        """The new scales are kept whole before any is put in the store, so that none is ever tuned twice."""
+        from tokenloom.quantizer.tuning import tune
+
+        path, matrices = self.workspace.kept / "tuned.npz", list(store.grids)
+        if not path.exists():
+            tuned = self._in_torch(
+                original, store.grids, windows, partial(tune, store=store, progress=partial(self.progress, "Tuning"))
+            )
+            with whole_file(path) as file:
+                np.savez(
+                    file,
+                    allow_pickle=False,
+                    **{str(at): tuned[each] for at, each in enumerate(matrices) if each in tuned},
+                )
+        with np.load(path) as kept:
+            for at, (scales, *offsets) in kept.items():
+                rounded = Rounded.stacked(list(store.runs(matrix := matrices[int(at)])))
+                store.put(matrix, [replace(rounded, scales=scales, offsets=offsets[0] if offsets else None)])
+
+    def _in_torch(
+        self,
+        original: FloatModel,
+        grids: Mapping[Matrix, Grid],
+        windows: TokenWindows,
+        call: "Callable[[Calibration], T]",
+    ) -> T:
         import torch
 
         from tokenloom.backends.torch.guard import TorchGuard
         from tokenloom.quantizer.layers import Calibration
+        from tokenloom.quantizer.products import quick_floats, quick_type
 
         guard, runtime = TorchGuard(self.device, self.threads), Runtime(self.threads, choose_isa())
-        work = partial(call, Calibration(self.original.model, grids, windows, runtime, guard.device))
-        with torch.autocast("cpu", enabled=False), torch.autocast(guard.device.type, enabled=False):
+        is_coarse = statistics.median(grid.bits for grid in grids.values()) <= _QUICK_BITS
+        dtype = quick_type(guard.device) if is_coarse else torch.float32
+        work = partial(call, Calibration(original.model, grids, windows, runtime, guard.device, dtype))
+        with quick_floats(), torch.autocast("cpu", enabled=False), torch.autocast(guard.device.type, enabled=False):
             return guard.run(work, lambda: "while quantising", "Lower <opt:samples> or <opt:sample_length>")
 
-    def _round_nearest(self, store: MatrixStore) -> None:
-        grids, missing = store.grids, [matrix for matrix in store.grids if matrix not in store]
-        with ThreadPoolExecutor(self.threads) as pool:
-            for done, matrix in enumerate(missing, len(grids) - len(missing)):
+    def _round_nearest(self, original: FloatModel, store: Store) -> None:
+        grids = store.grids
+
+        def missing() -> Iterator[Matrix]:
+            left = [matrix for matrix in grids if matrix not in store]
+            for done, matrix in enumerate(left, len(grids) - len(left)):
                 self.progress("Rounding", done, len(grids))
-                store[matrix] = round_nearest(matrix, grids[matrix], pool)
-        self.progress("Rounding", len(grids), len(grids))
+                yield matrix
+            self.progress("Rounding", len(grids), len(grids))
+
+        if self.settings.as_gguf:
+            from tokenloom.quantizer.gptq import round_without_inputs
+
+            self._in_torch(original, grids, _NO_WINDOWS, lambda _: round_without_inputs(missing(), store))
+            return
+        with ThreadPoolExecutor(self.threads) as pool:
+            for matrix in missing():
+                store.put(matrix, [round_nearest(matrix, grids[matrix], pool)])

@@ -1,23 +1,30 @@
 """The quantiser's options, checked before anything is read or downloaded."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tokenloom import _native
-from tokenloom.backends.devices import AUTO, CPU, INSTALL_TORCH, has_torch
+from tokenloom.backends.devices import AUTO, CPU, INSTALL_TORCH, has_torch, is_installed
+from tokenloom.checkpoint.gguf_file import gguf_parts
 from tokenloom.checkpoint.matrix import WHOLE_ROW
 from tokenloom.errors import ArgumentError, mention
 from tokenloom.inputs import checks
 from tokenloom.loading import placement
 from tokenloom.loading.options import LoadOptions, check_group_size
+from tokenloom.quantizer.gguf.mixes import ALIASES, MIXES, USUAL_MIX
 from tokenloom.quantizer.grids import BITS, Grid
+from tokenloom.quantizer.workspace import names_gguf
 
 _GROUP_SIZES = (128, 64, 32)
 _SAMPLES, _SAMPLE_LENGTH = 48, 512
 _GROUP_BOUNDS = WHOLE_ROW, _native.MAX_SIZE
 _MAX_SAMPLES = 2**16
-_ONLY_GPTQ = ("act_order", "target_bits", "calibration", "samples", "sample_length", "seed")
+_ONLY_GPTQ = ("act_order", "target_bits", "calibration", "samples", "sample_length", "seed", "effort")
+_ONLY_FOLDERS = ("bits", "group_size")
+_MAX_EFFORT = 16
+_STATED_TYPE = re.compile(r"(?<![A-Z0-9])(I?Q\d_[A-Z0-9]{1,3}(_[SML]|_XL)?|B?F16|F32)(?![A-Z0-9])")
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,9 @@ class QuantizeConfig:
     samples: int
     sample_length: int | None
     seed: int
+    effort: int
+    as_gguf: bool
+    type: str | None  # GGUF's mix, unless there is a target
 
     def grid(self, widths: Iterable[int]) -> Grid:
         widths = set(widths)
@@ -57,6 +67,38 @@ def _bits(bits: object, target: float | None) -> int:
     return checks.integer("bits", bits, min(BITS), max(BITS))
 
 
+def _mix(given: object, name: str) -> str | None:
+    """Returns the mix that `type` names, or else the output's name, which must not name another."""
+    stated = {ALIASES.get(found[0], found[0]) for found in _STATED_TYPE.finditer(name.upper())}
+    if given is None:
+        usable = sorted(stated & MIXES.keys())
+        if len(usable) > 1 or (stated and not usable):
+            raise ArgumentError(f"The name {name} says {' and '.join(sorted(stated))}. Use one of {', '.join(MIXES)}")
+        return usable[0] if usable else None
+    upper = checks.text("type", given).upper()
+    mix = checks.one_of("type", ALIASES.get(upper, upper), tuple(MIXES))
+    if stated and mix not in stated:
+        raise ArgumentError(f"The name {name} says {min(stated)}, and <opt:type> is {mix}. Change one of them")
+    return mix
+
+
+def _gguf_type(given: Mapping[str, Any], name: str) -> str | None:
+    """Checks that the output's name agrees with the options."""
+    if misfits := [each for each in _ONLY_FOLDERS if each in given] + ["symmetric"] * (not given["symmetric"]):
+        raise ArgumentError(
+            f"{mention(misfits[0])} is for GPTQ folders, and {name} is a GGUF file. Give <opt:type> instead"
+        )
+    if gguf_parts(name) != [name]:
+        raise ArgumentError(f"{name} is the name of one part of a split model. Name a whole file")
+    if not (has_torch() and is_installed("gguf")):
+        raise ArgumentError(f"Writing GGUF needs PyTorch and the gguf package. {INSTALL_TORCH}")
+    mix = _mix(given.get("type"), name)
+    if mix and "target_bits" in given:
+        by = "<opt:type>" if "type" in given else f"the name {name}"
+        raise ArgumentError(f"<opt:target_bits> chooses the types, and {by} says {mix}. Give only one")
+    return mix or (None if "target_bits" in given else USUAL_MIX)
+
+
 def read_settings(options: Mapping[str, Any]) -> QuantizeConfig:
     """Checks the arguments of `quantize` that shape its result, and fills in those that are None."""
     given = {name: value for name, value in options.items() if value is not None}
@@ -65,21 +107,29 @@ def read_settings(options: Mapping[str, Any]) -> QuantizeConfig:
         raise ArgumentError(
             f"{mention(idle[0])} is for <opt:method='gptq'>: nearest rounding does not calibrate. Leave it unset"
         )
+    name, as_gguf = checks.path("output", options["output"]).name, names_gguf(options["output"])
+    if "type" in given and not as_gguf:
+        raise ArgumentError(f"<opt:type> is for GGUF files, and {name} would be a GPTQ folder. End its name in .gguf")
+    symmetric = checks.boolean("symmetric", options["symmetric"])
+    mix = _gguf_type(given, name) if as_gguf else None
     if method == "gptq" and not has_torch():
         raise ArgumentError(f"GPTQ needs PyTorch. {INSTALL_TORCH}. Or use <opt:method='nearest'>")
     target, length, size = given.get("target_bits"), given.get("sample_length"), given.get("group_size")
     if target is not None:
-        target = checks.number("target_bits", target, min(BITS), max(BITS))
+        target = checks.number("target_bits", target, min(BITS), 8.5 if as_gguf else max(BITS))
     return QuantizeConfig(
         method=method,
         bits=_bits(given.get("bits"), target),
         target_bits=target,
         group_size=None if size is None else check_group_size(checks.integer("group_size", size, *_GROUP_BOUNDS)),
-        symmetric=checks.boolean("symmetric", options["symmetric"]),
+        symmetric=symmetric,
         act_order=checks.boolean("act_order", given.get("act_order", method == "gptq")),
         samples=checks.integer("samples", given.get("samples", _SAMPLES), 1, _MAX_SAMPLES),
         sample_length=None if length is None else checks.integer("sample_length", length, 2),
         seed=checks.integer("seed", given.get("seed", 0), 0, 2**64 - 1),
+        effort=checks.integer("effort", given.get("effort", 0), 0, _MAX_EFFORT),
+        as_gguf=as_gguf,
+        type=mix,
     )
 
 

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from tokenloom.checkpoint.files import read_start
+from tokenloom.checkpoint.gguf_file import MAGIC
 from tokenloom.errors import ArgumentError, CheckpointError
 from tokenloom.inputs import checks
 from tokenloom.inputs.sizes import format_bytes
@@ -22,8 +24,18 @@ def write_file(path: Path, chunks: Iterable[Any]) -> None:
     write_whole(path, chunks)
 
 
-def folder_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+def names_gguf(output: Source) -> bool:
+    return checks.path("output", output).suffix.lower() == ".gguf"
+
+
+def bytes_in(place: Path) -> int:
+    return sum(path.stat().st_size for path in (place, *place.rglob("*")) if path.is_file())
+
+
+def _why_not_gguf(path: Path) -> str | None:
+    if not path.is_file():
+        return "it is not a file"
+    return None if read_start(path, 64)[0][: len(MAGIC)] in (MAGIC, b"") else "it is not a GGUF file"
 
 
 class Workspace:
@@ -34,6 +46,7 @@ class Workspace:
         self.kept = self._root / "kept"  # outlives a kill
         self.scratch = self._root / "scratch"
         self.staged = self.scratch / "model"
+        self.is_gguf = names_gguf(output)
         self._replaced = self._root / "replaced"
 
     def check_output(self, inputs: Iterable[Path] = ()) -> None:
@@ -44,10 +57,11 @@ class Workspace:
                 raise ArgumentError(f"{output} holds the current folder or is a mount point. Name a new folder in it")
             for path in inputs:
                 if any(place.is_relative_to(output) for place in (path.resolve(), path.parent.resolve())):
-                    raise ArgumentError(f"{output} holds {path}, which this run reads. Name another output")
-            if not output.exists() or (output.is_dir() and not any(output.iterdir())):
+                    what = "is" if self.is_gguf else "holds"
+                    raise ArgumentError(f"{output} {what} {path}, which this run reads. Name another output")
+            if not output.exists() or (not self.is_gguf and output.is_dir() and not any(output.iterdir())):
                 return
-            if reason := why_not_just_a_model(output):
+            if reason := (_why_not_gguf if self.is_gguf else why_not_just_a_model)(output):
                 raise ArgumentError(
                     f"{output} exists and is not just a model ({reason}), so it is never replaced. Name another output"
                 )
@@ -81,7 +95,7 @@ class Workspace:
 
     def check_space(self, size: int) -> None:
         """Refuses a run that needs more disk than is free. `size` includes the work that is already saved."""
-        needed, free = size - folder_bytes(self.kept), shutil.disk_usage(self._root).free
+        needed, free = size - bytes_in(self.kept), shutil.disk_usage(self._root).free
         if needed > free:
             raise ArgumentError(
                 f"Quantising needs {format_bytes(needed)} of disk, but {self.output.parent} has {format_bytes(free)} "
@@ -90,9 +104,9 @@ class Workspace:
 
     def publish(self) -> None:
         self.check_output()
-        if self.output.exists():
+        if self.output.is_dir():
             self.output.rename(self._replaced)
-        self.staged.rename(self.output)
+        self.staged.replace(self.output)
 
     def _has_work(self) -> bool:
         return any(path.name != "job" for path in self.kept.glob("*"))

@@ -69,11 +69,15 @@ def merge(parts: list[str], rank: Rank) -> list[str]:
     return [part for part in parts if part]
 
 
+def splitter(split: PreTokenizer) -> pre_tokenizers.PreTokenizer:
+    stages = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in split.patterns]
+    return pre_tokenizers.Sequence([*stages, pre_tokenizers.ByteLevel(False, use_regex=False)])
+
+
 def segmenter(
     ids: Mapping[str, int], rank: Rank, split: PreTokenizer, *, add_space: bool = False, nfc: bool = False
 ) -> Segmenter:
-    stages = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in split.patterns]
-    splitter = pre_tokenizers.Sequence([*stages, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    cutter = splitter(split)
 
     def encode_word(word: str) -> list[int]:
         if split.whole_words and word in ids:
@@ -86,7 +90,7 @@ def segmenter(
     def encode(text: str, first: bool) -> list[int]:
         if nfc:
             text = normalizers.NFC().normalize_str(text)
-        words = splitter.pre_tokenize_str(" " + text if add_space and not text.startswith(" ") else text)
+        words = cutter.pre_tokenize_str(" " + text if add_space and not text.startswith(" ") else text)
         return [id for word, _ in words for id in (cached if len(word) <= _LONGEST_CACHED else encode_word)(word)]
 
     return Segmenter(encode, to_bytes, adds_space=False)  # as in transformers, this space is decoded

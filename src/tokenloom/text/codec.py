@@ -10,7 +10,7 @@ from tokenloom.inputs import checks
 from tokenloom.text.control_tokens import marker_ids
 from tokenloom.text.file_errors import is_failure
 from tokenloom.text.long_text import encode_in_pieces
-from tokenloom.text.vocabulary import Vocabulary
+from tokenloom.text.vocabulary import AddedToken, Vocabulary
 
 MAX_TOKEN_CHARACTERS = 256  # text longer than this for each token of a limit is refused without tokenising it
 
@@ -66,6 +66,10 @@ class Codec:
         added = self._inner.added
         ids = self.special_ids | marker_ids(added, filter(None, (self.template, self.tool_template)))
         return {id: token.content for id, token in added.tokens.items() if id in ids}
+
+    @property
+    def added(self) -> Mapping[int, AddedToken]:
+        return self._inner.added.tokens
 
     @property
     def opening_ids(self) -> list[int]:

@@ -15,12 +15,12 @@ from tokenloom.text.pretokenizers import PRETOKENIZERS, PreTokenizer, published_
 from tokenloom.text.sentence_pieces import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED
 from tokenloom.text.vocabulary import NOT_UNICODE, AddedToken, ListedVocabulary
 
-_TEMPLATE = "tokenizer.chat_template"
+TEMPLATE = "tokenizer.chat_template"
 _UNDEFINED = 0
 _MAX_FLOAT32 = 3.4028234663852886e38
 
 # Each special token's name in a chat template, and its name in the file, misspelling included.
-_NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator", "mask": "mask"}
+NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator", "mask": "mask"}
 _NORMALIZERS = ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces", "precompiled_charsmap")
 _LLAMA_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
@@ -131,7 +131,7 @@ def parts_from_gguf(metadata: Config) -> TokenizerParts:
         refuse_damaged(metadata.path, f"it lists the token {reprlib.repr(twice)} twice")
 
     defaults = _LLAMA_IDS if is_llama else {}
-    named = {name: token_id(metadata, name, size, defaults.get(name)) for name in (*_NAMED.values(), *_END_KEYS)}
+    named = {name: token_id(metadata, name, size, defaults.get(name)) for name in (*NAMED.values(), *_END_KEYS)}
     ends_by_text = _ends_by_text(ids, kinds)
     for end in ends_by_text:
         kinds[end] = CONTROL
@@ -154,8 +154,8 @@ def parts_from_gguf(metadata: Config) -> TokenizerParts:
     if not after and metadata.flag(KEY + "add_sep_token", default=False):
         after = _around(metadata, "sep", named["seperator"], True)
     vocabulary = ListedVocabulary(dict(enumerate(tokens)), added, segmenter, (before, after), silent)
-    special_tokens = {f"{name}_token": tokens[id] for name, key in _NAMED.items() if (id := named[key]) is not None}
+    special_tokens = {f"{name}_token": tokens[id] for name, key in NAMED.items() if (id := named[key]) is not None}
     end_ids = ends_by_text | {id for name in _END_KEYS if (id := named[name]) is not None}
     end_ids |= {id for id in metadata.token_ids(KEY + "eos_token_ids") if 0 <= id < size}  # as Ollama lists them
-    templates = _template(metadata, _TEMPLATE), _template(metadata, f"{_TEMPLATE}.tool_use")
+    templates = _template(metadata, TEMPLATE), _template(metadata, f"{TEMPLATE}.tool_use")
     return TokenizerParts(vocabulary, special_tokens, frozenset(end_ids), templates)

@@ -84,6 +84,12 @@ def read_sentencepiece(
     return tokens, {id: tokens[id] for id in special_ids}, named, Segmenter(encode, spell, add_space and has_prefix)
 
 
+def read_scores(model: bytes, path: Path, count: int) -> list[float]:
+    """Returns the scores of so many pieces, which may be more than the model has."""
+    own = _processor(model, path)
+    return [own.get_score(id) if id < own.get_piece_size() else 0.0 for id in range(count)]
+
+
 def scored_segmenter(
     ids: Mapping[str, int], scores: list[float], unknown_id: int | None, path: Path, *, space: str, nfc: bool
 ) -> Segmenter:

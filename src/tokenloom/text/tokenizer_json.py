@@ -103,7 +103,7 @@ class JsonVocabulary:
     def __init__(self, path: Path, config: TokenizerConfig) -> None:
         self._path = path
         with blaming_file(path):
-            self._inner = inner = tokenizers.Tokenizer.from_str(read_text(path))
+            self.inner = inner = tokenizers.Tokenizer.from_str(read_text(path))
             inner.no_truncation()
             inner.no_padding()
             if isinstance(inner.model, tokenizers.models.BPE):
@@ -120,10 +120,10 @@ class JsonVocabulary:
         self.special_ids = frozenset(id for id, token in self._added.items() if token.special)
 
     def token_to_id(self, text: str) -> int | None:
-        return self._inner.token_to_id(text)
+        return self.inner.token_to_id(text)
 
     def id_to_token(self, id: int) -> str | None:
-        return self._inner.id_to_token(id)
+        return self.inner.id_to_token(id)
 
     def token_bytes(self, id: int) -> bytes:
         token = self.id_to_token(id)
@@ -134,7 +134,7 @@ class JsonVocabulary:
         if "ByteFallback" in self._stages and (match := BYTE_PIECE.fullmatch(token)):
             return bytes.fromhex(match[1])
         # Decoders treat a text's first token specially, so this one is decoded after another.
-        decoder = self._inner.decoder
+        decoder = self.inner.decoder
         with blaming_file(self._path):
             text: str = decoder.decode(["a", token]) if decoder else f"a {token}"
         return text[1:].encode()
@@ -149,21 +149,21 @@ class JsonVocabulary:
     def around(self) -> tuple[list[int], list[int]]:
         """The ids before and after a text, found by giving the post-processor a text of one made-up token."""
         with blaming_file(self._path):
-            text = self._inner.encode("", add_special_tokens=False)
+            text = self.inner.encode("", add_special_tokens=False)
             text.pad(1, pad_id=_NO_TOKEN)
-            ids = self._inner.post_process(text).ids
+            ids = self.inner.post_process(text).ids
             return ids[: ids.index(_NO_TOKEN)], ids[ids.index(_NO_TOKEN) + 1 :]
 
     @cached_property
     def _plain(self) -> tuple[tokenizers.Tokenizer, str]:
         """The same model with none of its added tokens, and a made-up one that stands for whatever came before."""
-        plain, earlier = tokenizers.Tokenizer(self._inner.model), f"<{os.urandom(16).hex()}>"
-        plain.normalizer, plain.pre_tokenizer = self._inner.normalizer, self._inner.pre_tokenizer
+        plain, earlier = tokenizers.Tokenizer(self.inner.model), f"<{os.urandom(16).hex()}>"
+        plain.normalizer, plain.pre_tokenizer = self.inner.normalizer, self.inner.pre_tokenizer
         plain.add_special_tokens([earlier])
         return plain, earlier
 
     def encode(self, text: str) -> list[int]:
-        return _ids(self._inner, text)
+        return _ids(self.inner, text)
 
     def encode_plain(self, text: str, first: bool) -> list[int]:
         plain, earlier = self._plain
@@ -171,4 +171,4 @@ class JsonVocabulary:
 
     def decode(self, ids: list[int]) -> str:
         with blaming_file(self._path):
-            return str(self._inner.decode(ids, skip_special_tokens=False))
+            return str(self.inner.decode(ids, skip_special_tokens=False))

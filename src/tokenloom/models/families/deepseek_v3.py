@@ -7,12 +7,14 @@ from dataclasses import replace
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
 from tokenloom.checkpoint.matrix import Matrix, View
-from tokenloom.models.architecture import Attention, Latent, Norm
+from tokenloom.models import gguf_keys
+from tokenloom.models.architecture import Architecture, Attention, Latent, Norm
 from tokenloom.models.families.glm4_moe import Glm4Moe, gguf_experts
 from tokenloom.models.positions import Rope
 from tokenloom.models.rope_config import gguf_yarn_gain, read_rotary, rope_section, yarn_gain
 from tokenloom.models.support import check_fields
 
+_LATENT_SIZES = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 _LATENT_EPSILON = 1e-6  # as in transformers, whatever the config gives the other norms
 # Files from before October 2025 do not say how experts are grouped. Of their models, only DeepSeek's own had groups.
 _DEEPSEEK_V3 = {"embedding_length": 7168, "expert_count": 256, "expert_used_count": 8}
@@ -59,6 +61,7 @@ class DeepSeekV3(Glm4Moe, model_type="deepseek_v3", gguf="deepseek2"):
         **{f"attn_{name}": f"self_attn.{name}_proj" for name in ("q_a", "q_b", "kv_b", "k_b", "v_b")},
         **{f"attn_{name}_norm": f"self_attn.{name}_layernorm" for name in ("q_a", "kv_a")},
     }
+    gguf_mlp_norm = "ffn_norm"
     gguf_shapes = dict.fromkeys(("attn_k_b", "attn_v_b"), lambda shape: (math.prod(shape[:-1]), shape[-1]))
 
     @classmethod
@@ -90,6 +93,14 @@ class DeepSeekV3(Glm4Moe, model_type="deepseek_v3", gguf="deepseek2"):
     @classmethod
     def gguf_split(cls, config: Config, layer: int, name: str, rows: int) -> Mapping[str, int]:
         return super().gguf_split(config, layer, name, rows) if name.startswith("ffn") else {}
+
+    def gguf_keys(self, model: Architecture) -> gguf_keys.Keys:
+        rank, plain, rotated, values = map(self.config.count, _LATENT_SIZES)
+        sizes = {"kv_lora_rank": rank, "q_lora_rank": self.config.count("q_lora_rank", default=0, low=0)}
+        sizes |= {"key_length": rank + rotated, "value_length": rank}
+        sizes |= {"key_length_mla": plain + rotated, "value_length_mla": values}
+        keys = super().gguf_keys(model) | {f"attention.{name}": size for name, size in sizes.items()}
+        return gguf_keys.with_log_multiplier({"expert_shared_count": 0} | keys, self.config, 0.1)
 
     def read_rotary(self) -> Rope:
         if (dim := self.config.count("qk_rope_head_dim")) % 2:

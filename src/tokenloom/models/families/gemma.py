@@ -7,6 +7,7 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import FULL, SLIDING, ConfigFields, Metadata
 from tokenloom.checkpoint.weights import Conversions, Weights
 from tokenloom.errors import CheckpointError
+from tokenloom.models import gguf_keys
 from tokenloom.models.architecture import Architecture, Attention, Layer
 from tokenloom.models.llama_like import LlamaLike
 from tokenloom.models.positions import Rope
@@ -64,6 +65,12 @@ class Gemma2(LlamaLike, model_type="gemma2", gguf="gemma2"):
         caps = gguf_cap(metadata, "attn_logit_softcapping", 50) | gguf_cap(metadata, "final_logit_softcapping", 30)
         return cls.gguf_scaled(metadata, layers_of_27b=46) | metadata.windows(period=2, default=4096) | caps
 
+    def gguf_keys(self, model: Architecture) -> gguf_keys.Keys:
+        caps = {f"{which}_logit_softcapping": self.cap(which) for which in ("attn", "final")}
+        return super().gguf_keys(model) | {
+            name: float(cap) for name, cap in caps.items() if cap or self.gguf == "gemma2"
+        }
+
     def model(self) -> Architecture:
         return replace(super().model(), embedding_scale=math.sqrt(self.width), soft_cap=self.cap("final"))
 
@@ -107,6 +114,9 @@ class Gemma3(Gemma2, model_type="gemma3_text", gguf="gemma3", multimodal="gemma3
         config = cls.gguf_scaled(metadata, layers_of_27b=62) | metadata.windows(period=6)
         ropes = {FULL: config["rope_parameters"], SLIDING: gguf_local_rope(metadata)}
         return config | {"rope_parameters": ropes} | gguf_cap(metadata, "final_logit_softcapping")
+
+    def gguf_keys(self, model: Architecture) -> gguf_keys.Keys:
+        return super().gguf_keys(model) | gguf_keys.local_rope(model)
 
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config, weights)

@@ -8,7 +8,7 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import FULL, SLIDING, ConfigFields, Metadata
 from tokenloom.checkpoint.weights import Conversions, Weights
 from tokenloom.errors import CheckpointError
-from tokenloom.models import architecture, parts
+from tokenloom.models import architecture, gguf_keys, parts
 from tokenloom.models.architecture import Architecture, Attention, Layer, Mlp, MoeBlock, Norm
 from tokenloom.models.families.gemma import Gemma3, gguf_cap, gguf_local_rope
 from tokenloom.models.support import check_fields, not_native
@@ -104,6 +104,22 @@ class Gemma4(Gemma3, model_type="gemma4_text", gguf="gemma4", multimodal="gemma4
             keys = config.count("num_global_key_value_heads") * config.count("global_head_dim")
             return {"attn_q": rows - 2 * keys, "attn_k": keys, "attn_v": keys}
         return super().gguf_split(config, layer, name, rows)
+
+    def gguf_keys(self, model: Architecture) -> gguf_keys.Keys:
+        dense = (layer.mlps[-1] for layer in model.layers)
+        local = ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa")
+        return {
+            **super().gguf_keys(model),
+            **gguf_keys.sliding_layers(model),
+            **dict.fromkeys(local, max(model.attentions, key=lambda each: each.window).head_dim),
+            "attention.head_count_kv": gguf_keys.one_or_each(each.key_heads for each in model.attentions),
+            "attention.shared_kv_layers": self.depth - self.first_shared,
+            "embedding_length_per_layer_input": self.own_width,
+            "feed_forward_length": gguf_keys.one_or_each(mlp.down.weight.shape[1] for mlp in dense),
+        }
+
+    def gguf_architecture(self, model: Architecture) -> str:
+        return Gemma4.gguf
 
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config, weights)

@@ -42,6 +42,7 @@ class Glm4Moe(LlamaLike, model_type="glm4_moe", gguf="glm4moe"):
         "moe_layer_freq": (1,),
     }
     partial_rotary = True
+    gguf_mlp_norm = "post_attention_norm"
     layer_names = {
         **LlamaLike.layer_names,
         "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",

@@ -4,7 +4,7 @@ import math
 
 from tokenloom.checkpoint import row_orders
 from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
-from tokenloom.models import parts
+from tokenloom.models import gguf_keys, parts
 from tokenloom.models.architecture import Architecture, Attention, Layer, Mlp
 from tokenloom.models.family import Family
 from tokenloom.models.rope_config import read_rotary
@@ -34,6 +34,9 @@ class GptNeox(Family, model_type="gpt_neox", gguf="gptneox"):
             "use_parallel_residual": metadata.flag("use_parallel_residual", default=True),
             "rope_parameters": metadata.partial_rope(width // heads),
         }
+
+    def gguf_keys(self, model: Architecture) -> gguf_keys.Keys:
+        return super().gguf_keys(model) | {"use_parallel_residual": model.layers[0].parallel}
 
     def model(self) -> Architecture:
         config, weights = self.config, self.weights

@@ -25,6 +25,7 @@ class GptOss(LlamaLike, model_type="gpt_oss", gguf="gpt-oss"):
     }
     implemented = {**LlamaLike.implemented, "swiglu_alpha": (1.702,)}
     interleaved_experts = True
+    gguf_mlp_norm = "post_attention_norm"
     layer_names = {**LlamaLike.layer_names, "ffn_gate_inp": "mlp.router", "attn_sinks.weight": "self_attn.sinks"}
 
     @classmethod

@@ -6,6 +6,7 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
 from tokenloom.checkpoint.packings import has_stack
 from tokenloom.checkpoint.weights import Weights
+from tokenloom.models import gguf_keys
 from tokenloom.models.architecture import Architecture, Attention, Linear, Mlp, MoeBlock
 from tokenloom.models.experts import Stacks
 from tokenloom.models.families.llama import Llama
@@ -54,6 +55,16 @@ class Granite(LlamaLike, model_type="granite", gguf="granite"):
         self.residual_multiplier = self.multiplier("residual_multiplier")
         self.epsilon /= self.residual_multiplier**2
 
+    def gguf_keys(self, model: Architecture) -> gguf_keys.Keys:
+        names = {"attention.scale": "attention_multiplier", "logit_scale": "logits_scaling"}
+        names |= {"embedding_scale": "embedding_multiplier", "residual_scale": "residual_multiplier"}
+        return {
+            **super().gguf_keys(model),
+            **{key: float(self.multiplier(name)) for key, name in names.items()},
+            "attention.layer_norm_rms_epsilon": self.epsilon * self.residual_multiplier**2,
+            "rope.scaling.finetuned": any(each.rotary for each in model.attentions),
+        }
+
     def multiplier(self, name: str) -> float:
         return self.config.number(name, default=1, low=1e-6, high=1e6)
 
@@ -84,6 +95,7 @@ class GraniteMoe(Granite, model_type="granitemoe", gguf="granitemoe"):
         **{f"ffn_{name}_exps": f"block_sparse_moe.experts.{{}}.{name}_proj" for name in ("gate", "up", "down")},
         **{f"ffn_{name}_shexp": f"shared_mlp.{name}_proj" for name in ("gate", "up", "down")},
     }
+    gguf_spellings = {r"router\.layer": "router", "output_linear": "down_proj"}
 
     @classmethod
     def gguf_config(cls, metadata: Metadata) -> ConfigFields:

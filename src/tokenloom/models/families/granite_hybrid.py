@@ -3,7 +3,8 @@
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import FULL, ConfigFields, Metadata
 from tokenloom.checkpoint.weights import Conversions, Weights
-from tokenloom.models.architecture import Mixer, Mlp, MoeBlock
+from tokenloom.models import gguf_keys
+from tokenloom.models.architecture import Architecture, Mixer, Mlp, MoeBlock
 from tokenloom.models.families.granite import Granite, GraniteMoe
 from tokenloom.models.hybrids import MAMBA_KINDS, MAMBA_SHAPES, MambaFields, mamba_names, read_mamba, shared_size
 from tokenloom.models.positions import Rope
@@ -53,6 +54,9 @@ class GraniteHybrid(GraniteMoe, model_type="granitemoehybrid", gguf="granitehybr
 
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config.with_defaults({"layer_types": config.get("layers_block_type")}), weights)
+
+    def gguf_keys(self, model: Architecture) -> gguf_keys.Keys:
+        return super().gguf_keys(model) | gguf_keys.key_heads_by_layer(model)
 
     def mixer(self, name: str, index: int) -> Mixer:
         if self.kind(index, "mamba") not in MAMBA_KINDS:

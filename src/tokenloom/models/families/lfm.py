@@ -6,6 +6,7 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import FULL, SLIDING, ConfigFields, Metadata
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.errors import CheckpointError
+from tokenloom.models import gguf_keys
 from tokenloom.models.architecture import Architecture, Attention, Layer, Mixer, Mlp, MoeBlock
 from tokenloom.models.experts import gguf_sigmoid_routing, routed_by_sigmoid
 from tokenloom.models.hybrids import filters_shape, has_tensor, shared_size
@@ -80,6 +81,9 @@ class Lfm2(LlamaLike, model_type="lfm2", gguf="lfm2", multimodal="lfm2_vl"):
             self.mlp(name, index),
         )
 
+    def gguf_keys(self, model: Architecture) -> gguf_keys.Keys:
+        return super().gguf_keys(model) | gguf_keys.key_heads_by_layer(model)
+
     def layer_kind(self, index: int) -> str:
         attends = self.config.get("full_attn_idxs") is None or index in self.config.numbers("full_attn_idxs")
         return self.kind(index, FULL if attends else _CONV)
@@ -129,6 +133,7 @@ class Lfm2Moe(Lfm2, model_type="lfm2_moe", gguf="lfm2moe"):
         "exp_probs_b.bias": "feed_forward.expert_bias",
         **{f"ffn_{stored}_exps": f"feed_forward.experts.{{}}.{name}" for stored, name in _MLP_PARTS.items()},
     }
+    gguf_spellings = {rf"(experts\.\d+)\.{stored}_proj": rf"\1.{name}" for stored, name in _MLP_PARTS.items()}
 
     @classmethod
     def gguf_config(cls, metadata: Metadata) -> ConfigFields:
@@ -169,6 +174,7 @@ class Lfm3(Lfm2, model_type="lfm3", gguf="lfm3", multimodal="lfm3_vl"):
         | {f"attn_{name}_norm": f"self_attn.{name}_norm" for name in "qk"}
         | {"post_attention_norm": "post_operator_norm", "post_ffw_norm": "post_ffn_norm"}
     )
+    gguf_spellings = {"gate_proj": "g_proj"}
 
     @classmethod
     def gguf_config(cls, metadata: Metadata) -> ConfigFields:
@@ -204,6 +210,9 @@ class Lfm3(Lfm2, model_type="lfm3", gguf="lfm3", multimodal="lfm3_vl"):
         return replace(
             layer, after_mixer=self.norm(f"{name}.post_operator_norm"), after_mlp=self.norm(f"{name}.post_ffn_norm")
         )
+
+    def gguf_keys(self, model: Architecture) -> gguf_keys.Keys:
+        return super().gguf_keys(model) | gguf_keys.sliding_layers(model) | gguf_keys.local_rope(model)
 
     def layer_kind(self, index: int) -> str:
         return self.kind(index, FULL if index % 4 == 2 else SLIDING if index and index % 4 == 0 else _CONV)

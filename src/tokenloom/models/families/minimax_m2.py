@@ -6,7 +6,7 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
 from tokenloom.checkpoint.weights import Weights
 from tokenloom.models.architecture import Attention, MoeBlock
-from tokenloom.models.experts import gguf_sigmoid_routing, routed_by_sigmoid
+from tokenloom.models.experts import MIXTRAL_SPELLINGS, gguf_sigmoid_routing, routed_by_sigmoid
 from tokenloom.models.llama_like import LlamaLike
 
 
@@ -31,6 +31,7 @@ class MiniMaxM2(LlamaLike, model_type="minimax_m2", gguf="minimax-m2"):
     }
     partial_rotary = True
     layer_names = {**LlamaLike.layer_names, "exp_probs_b.bias": "mlp.e_score_correction_bias"}
+    gguf_spellings = MIXTRAL_SPELLINGS
 
     @classmethod
     def gguf_config(cls, metadata: Metadata) -> ConfigFields:

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
-from tokenloom.models.architecture import Attention, MoeBlock, QueryGrowth
+from tokenloom.models import gguf_keys
+from tokenloom.models.architecture import Architecture, Attention, MoeBlock, QueryGrowth
+from tokenloom.models.experts import MIXTRAL_SPELLINGS
 from tokenloom.models.families.llama import Llama
 from tokenloom.models.llama_like import LlamaLike
 from tokenloom.models.positions import Rope
@@ -28,6 +30,16 @@ class Mistral(LlamaLike, model_type="mistral", gguf="mistral3", multimodal="mist
         if growth := metadata.number("attention.temperature_scale", default=0):
             rope |= {_GROWTH: growth, _ORIGINAL: metadata.count("rope.scaling.original_context_length")}
         return config | {"rope_parameters": rope} | ({"model_type": "ministral3"} if growth else {})
+
+    def gguf_architecture(self, model: Architecture) -> str:
+        return self.gguf if model.attentions[0].growth else Llama.gguf
+
+    def gguf_keys(self, model: Architecture) -> gguf_keys.Keys:
+        keys = super().gguf_keys(model)
+        if not (growth := model.attentions[0].growth):
+            return keys
+        keys |= {"attention.temperature_scale": growth.rate, "rope.scaling.original_context_length": growth.period}
+        return gguf_keys.with_log_multiplier(keys, self.config, 1)
 
     def window(self, index: int) -> int:
         return self.window_if(index, self.config.get("sliding_window") is not None)
@@ -72,6 +84,7 @@ class Mixtral(Mistral, model_type="mixtral", gguf="llama"):
         "num_experts": 8,
         "num_experts_per_tok": 2,
     }
+    gguf_spellings = MIXTRAL_SPELLINGS
 
     def window(self, index: int) -> int:
         return self.config.count("sliding_window") if self.config.get("sliding_window") is not None else 0

@@ -6,7 +6,8 @@ from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import FULL, ConfigFields, Metadata
 from tokenloom.checkpoint.packings import has_stack, read_stack
 from tokenloom.checkpoint.weights import Conversions, Slice, Weights
-from tokenloom.models.architecture import Experts, Layer, Linear, Mlp, MoeBlock
+from tokenloom.models import gguf_keys
+from tokenloom.models.architecture import Architecture, Experts, Layer, Linear, Mlp, MoeBlock
 from tokenloom.models.experts import gguf_sigmoid_routing, routed_by_sigmoid
 from tokenloom.models.families.llama import Llama
 from tokenloom.models.hybrids import (
@@ -144,6 +145,15 @@ class NemotronH(LlamaLike, model_type="nemotron_h", gguf="nemotron_h"):
         super().__init__(Config(config.path, {**config.values, **changes}), weights)
         self.epsilon = self.config.number("layer_norm_epsilon", default=1e-5)
         weights.ignore(r"^(model\.)?mtp\.")
+
+    def gguf_keys(self, model: Architecture) -> gguf_keys.Keys:
+        keys = super().gguf_keys(model) | gguf_keys.key_heads_by_layer(model)
+        keys |= {"feed_forward_length": [gguf_keys.inner_width(layer) for layer in model.layers]}
+        keys.pop("leading_dense_block_count", None)
+        return keys | ({"expert_shared_count": 1} if "expert_count" in keys else {})
+
+    def gguf_architecture(self, model: Architecture) -> str:
+        return NemotronHMoe.gguf if gguf_keys.experts(model) else NemotronH.gguf
 
     def layer(self, name: str, index: int) -> Layer:
         kind, norm, name = self.kind(index, FULL), self.norm(f"{name}.norm"), f"{name}.mixer"

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
 from tokenloom.checkpoint.weights import Weights
-from tokenloom.models.architecture import Linear, Mlp
+from tokenloom.models import gguf_keys
+from tokenloom.models.architecture import Architecture, Linear, Mlp
 from tokenloom.models.llama_like import LlamaLike
 from tokenloom.models.rope_config import rope_section
 
@@ -30,6 +31,10 @@ class Phi3(LlamaLike, model_type="phi3", gguf="phi3"):
         if (rope.get("rope_type") or rope.get("type")) in ("su", "yarn"):  # its early names
             config = Config(config.path, {**config.values, "rope_scaling": {**rope.values, "rope_type": "longrope"}})
         super().__init__(config, weights)
+
+    def gguf_keys(self, model: Architecture) -> gguf_keys.Keys:
+        usual = {"rope.scaling.original_context_length": self.context_length, "attention.sliding_window": 0}
+        return usual | super().gguf_keys(model)
 
     def window(self, index: int) -> int:
         return self.config.count("sliding_window", default=0, low=0)

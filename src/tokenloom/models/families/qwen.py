@@ -1,9 +1,11 @@
 """Qwen2 and 2.5, Qwen3 with and without experts, and the text part of Qwen3-VL."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
+from tokenloom.models import gguf_keys
 from tokenloom.models.architecture import Architecture, Dense, Mlp, MoeBlock, Pooler
 from tokenloom.models.experts import Stacks
 from tokenloom.models.llama_like import LlamaLike
@@ -80,10 +82,17 @@ class WithPictures(LlamaLike):
         config, sections = super().gguf_config(metadata), metadata.get("rope.dimension_sections")
         return config | {"rope_parameters": config["rope_parameters"] | {"mrope_section": sections}}
 
-    def read_rotary(self) -> Rope:
+    def gguf_keys(self, model: Architecture) -> gguf_keys.Keys:
+        sections = [int(each) for each in self._sections]
+        return super().gguf_keys(model) | {"rope.dimension_sections": [*sections, 0, 0, 0][:4]}
+
+    @property
+    def _sections(self) -> Sequence[float]:
         rope = rope_section(self.config)
-        sections = rope.numbers("mrope_section") if rope.get("mrope_section") else self.usual_sections
-        return super().read_rotary().with_sections((*sections, 0, 0))
+        return rope.numbers("mrope_section") if rope.get("mrope_section") else self.usual_sections
+
+    def read_rotary(self) -> Rope:
+        return super().read_rotary().with_sections((*self._sections, 0, 0))
 
 
 class Qwen3Vl(WithPictures, Qwen3, model_type="qwen3_vl_text", gguf="qwen3vl", multimodal="qwen3_vl"):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tokenloom.checkpoint.config import Config
 from tokenloom.checkpoint.gguf_metadata import FULL, ConfigFields, Metadata
 from tokenloom.checkpoint.weights import Conversions
-from tokenloom.models import parts
+from tokenloom.models import gguf_keys, parts
 from tokenloom.models.architecture import Architecture, Attention, Linear, Mixer, Mlp, MoeBlock
 from tokenloom.models.draft_head import DraftHead
 from tokenloom.models.families.qwen import WithPictures, gguf_experts
@@ -62,6 +62,7 @@ class Qwen35(WithPictures, model_type="qwen3_5_text", gguf="qwen35", multimodal=
         "nextn.hnorm.weight": "mtp.pre_fc_norm_hidden.weight",
         "nextn.shared_head_norm.weight": "mtp.norm.weight",
     }
+    gguf_mlp_norm = "post_attention_norm"
     gguf_shapes = {
         "ssm_conv1d": lambda shape: (shape[0], 1, math.prod(shape[1:])),
         "ffn_gate_inp_shexp": lambda shape: (1, math.prod(shape)),
@@ -94,6 +95,11 @@ class Qwen35(WithPictures, model_type="qwen3_5_text", gguf="qwen35", multimodal=
         if name == "attn_qkv" and (config.get("layer_types") or [])[layer : layer + 1] == [_LINEAR]:
             return {}  # a DeltaNet's stays whole
         return super().gguf_split(config, layer, name, rows)
+
+    def gguf_keys(self, model: Architecture) -> gguf_keys.Keys:
+        recurrent = [isinstance(layer.mixer, DeltaNet) for layer in model.layers]
+        period = {"full_attention_interval": recurrent.index(False) + 1}
+        return super().gguf_keys(model) | period | {"attention.recurrent_layers": recurrent}
 
     def model(self) -> Architecture:
         self.weights.ignore(r"^(model\.)?mtp\.")  # `draft_head` reads these

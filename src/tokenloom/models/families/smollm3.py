@@ -1,6 +1,8 @@
 """SmolLM3, in which some layers have no RoPE."""
 
 from tokenloom.checkpoint.gguf_metadata import ConfigFields, Metadata
+from tokenloom.models import gguf_keys
+from tokenloom.models.architecture import Architecture
 from tokenloom.models.families.llama import Llama
 from tokenloom.models.llama_like import LlamaLike
 from tokenloom.models.positions import Rope
@@ -21,6 +23,11 @@ class SmolLm3(LlamaLike, model_type="smollm3", gguf="smollm3"):
         key, biased = "attention.rope_pattern", "blk.0.ffn_up.bias" in metadata.tensors
         rotated = {"no_rope_layers": metadata.per_layer(key)} if metadata.get(key) is not None else {}
         return super().gguf_config(metadata) | {"mlp_bias": biased, "no_rope_layer_interval": 4} | rotated
+
+    def gguf_keys(self, model: Architecture) -> gguf_keys.Keys:
+        rotates = [self.rotates(index) for index in range(self.depth)]
+        is_usual = rotates == [bool((index + 1) % 4) for index in range(self.depth)]
+        return super().gguf_keys(model) | ({} if is_usual else {"attention.rope_pattern": rotates})
 
     def rotates(self, index: int) -> bool:
         if self.config.get("no_rope_layers") is None:

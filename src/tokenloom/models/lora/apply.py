@@ -41,7 +41,7 @@ class _PairRows(NamedTuple):
     start: int
 
 
-def _short(module: str) -> str:
+def short_name(module: str) -> str:
     """Shortens a module's name to be the same with a head or without, and alone or in a multimodal model."""
     name = _ROOT.sub("", module).replace(".block_sparse_moe.", ".mlp.")  # Mixtral's files keep the older name
     name = name.replace(".self_attn.gate_proj", ".self_attn.g_proj")  # and so do LFM3's
@@ -90,7 +90,7 @@ class _Injector:
 
     def __init__(self, model: Architecture, weights: Weights, lora: Lora, index: int | None) -> None:
         self._model, self._weights, self._lora, self._index = model, weights, lora, index
-        text = {_short(module): module for module in lora.updates if not re.match(TOWERS, module)}
+        text = {short_name(module): module for module in lora.updates if not re.match(TOWERS, module)}
         idle = _never_run(model)
         self._modules = {name: module for name, module in text.items() if name not in idle}
         self._used: set[str] = set()
@@ -132,9 +132,9 @@ class _Injector:
         """Returns the short name of a part's module, which of its rows the part is, and how many rows it has."""
         count, slices = part.weight.shape[0], self._weights.slices
         if own := slices.get(part.weight):
-            return _short(own.layer), own.rows, sum(len(s.rows) for s in slices.values() if s.layer == own.layer)
+            return short_name(own.layer), own.rows, sum(len(s.rows) for s in slices.values() if s.layer == own.layer)
         name = HEADS[0] if part is self._model.head else self._weights.layers.get(part.weight, "")
-        return _short(name), range(count), count
+        return short_name(name), range(count), count
 
     def _product(self, parts: Sequence[Linear]) -> tuple[Linear, ...]:
         blocks, outputs = [], 0

@@ -1,7 +1,7 @@
 """Quantised matrices in GPTQ's layout, a file for each, kept until the whole model can be written."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,9 +13,9 @@ import numpy.typing as npt
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.packings.groups import unpack, words_for
 from tokenloom.errors import CheckpointError
+from tokenloom.quantizer.folder.shards import TensorEntry
 from tokenloom.quantizer.grids import Grid, Rounded
 from tokenloom.quantizer.original import FloatModel
-from tokenloom.quantizer.shards import TensorEntry
 from tokenloom.quantizer.workspace import write_file
 
 
@@ -41,8 +41,6 @@ def _pack(fields: npt.NDArray[np.uint8], bits: int) -> npt.NDArray[np.uint32]:
 
 
 class MatrixStore:
-    """The matrices that are finished. One that is already there is not quantised again."""
-
     def __init__(self, folder: Path, original: FloatModel, grids: Mapping[Matrix, Grid]) -> None:
         self.original = original
         self.grids = grids
@@ -53,7 +51,8 @@ class MatrixStore:
         path = self._paths[matrix]
         return path.is_file() and path.stat().st_size == sum(part.bytes for part in self._parts(matrix).values())
 
-    def __setitem__(self, matrix: Matrix, rounded: Rounded) -> None:
+    def put(self, matrix: Matrix, runs: Iterable[Rounded]) -> None:
+        rounded = Rounded.stacked(list(runs))
         assert rounded.grid == self.grids[matrix]
         if not np.isfinite(rounded.scales).all():
             raise CheckpointError(f"{self.original.name(matrix)} has weights too large for GPTQ's float16 scales")
@@ -61,12 +60,10 @@ class MatrixStore:
         parts = _pack(rounded.codes, bits).T, _pack(rounded.zeros.T - self._zero_offset, bits), rounded.scales.T
         write_file(self._paths[matrix], map(np.ascontiguousarray, parts))
 
-    def get(self, matrix: Matrix) -> Rounded | None:
-        if matrix not in self.grids or matrix not in self:
-            return None
+    def runs(self, matrix: Matrix) -> Iterator[Rounded]:
         grid, (rows, columns) = self.grids[matrix], matrix.shape
         codes, zeros, scales = (next(part.chunks()) for part in self._parts(matrix).values())
-        return Rounded(
+        yield Rounded(
             grid,
             np.ascontiguousarray(unpack(codes.T, grid.bits, columns)),
             np.ascontiguousarray(scales.T),

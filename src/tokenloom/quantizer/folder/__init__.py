@@ -1,0 +1,1 @@
+"""Writes GPTQ folders."""
