@@ -1,97 +1,178 @@
-"""Plots size against KL divergence for nearest rounding, our GPTQ and llama.cpp's files. A second run resumes."""
+"""Measures size and KL divergence for our quantiser and its peers. A second run resumes."""
 
 import argparse
 import json
+import resource
 import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenloom
 from benchmarks import models
 from benchmarks.report import DOCS
+from tokenloom.checkpoint import hub
 
-OURS, OWN_TEXT, NEAREST, LLAMA_CPP = "GPTQ", "GPTQ on its own text", "nearest", "llama.cpp"
-GRIDS = [(3, 64), (4, 64), (4, 32)]
-CASES: list[tuple[str, Any]] = [
-    *((NEAREST, grid) for grid in GRIDS),
-    *((LLAMA_CPP, kind) for kind in ("Q2_K", "Q4_0", "Q3_K_M", "Q4_K_M")),
-    *((OURS, grid) for grid in [*GRIDS[::-1], (3.5, 64)]),
-    (OWN_TEXT, (4, 32)),
+OURS, FOLDER, NEAREST, LLAMA_CPP, AUTOROUND = "Tokenloom", "GPTQ folder", "nearest", "llama.cpp", "AutoRound"
+_WINDOWS, _LENGTH = 48, 512
+
+
+class Case(NamedTuple):
+    model: str
+    method: str
+    variant: str  # a GGUF type, or a folder's bits/group, and then any options as name=value
+
+    @property
+    def name(self) -> str:
+        return "-".join(self).replace(" ", "-").replace("/", "-")
+
+
+def _pairs(model: str, *kinds: str) -> Iterator[Case]:
+    return (Case(model, method, kind) for kind in kinds for method in (LLAMA_CPP, OURS))
+
+
+CASES = [
+    *_pairs("gpt2", "Q4_K_M", "Q3_K_M", "Q2_K"),
+    *_pairs("135M", "Q4_0", "IQ4_NL", "Q4_K_M"),
+    Case("135M", AUTOROUND, "Q4_0"),
+    *(
+        Case("135M", FOLDER, grid)
+        for grid in ("4/32", "4/32 effort=1", "4/32 effort=3", "4/32 calibration=null", "3.5/64", "3/64")
+    ),
+    *(Case("135M", NEAREST, grid) for grid in ("4/32", "3/64")),
+    *_pairs("1.7B", "Q4_K_M"),
 ]
 
 
-def _label(variant: Any) -> str:
-    return variant if isinstance(variant, str) else f"{variant[0]} bits / {variant[1]}"
+def _run(*command: object) -> None:
+    subprocess.run([*map(str, command)], check=True, capture_output=True)
 
 
-def _gguf(kind: str, args: argparse.Namespace) -> Path:
-    """Quantises with llama.cpp, using an importance matrix from the same calibration file."""
-    source, importance = models.gguf_of("135M", "BF16", args.store, None), args.store / "135M-importance.gguf"
-    if not importance.exists():
-        command = [args.llama_cpp / "llama-imatrix", "-m", source, "-f", args.calibration, "-o", importance]
-        subprocess.run(
-            [*command, "--chunks", "16", "--no-ppl", "-t", str(args.threads)], check=True, capture_output=True
-        )
-    path: Path = args.store / f"135M-{kind}-importance.gguf"
-    command = [args.llama_cpp / "llama-quantize", "--imatrix", importance, source, path, kind, str(args.threads)]
-    subprocess.run(command, check=True, capture_output=True)
-    return path
+@dataclass(frozen=True)
+class Bench:
+    args: argparse.Namespace
+    case: Case
+
+    @property
+    def source(self) -> Path:
+        name = models.HUB_MODELS.get(self.case.model, self.case.model)
+        return hub.fetch(name, None, weights=True, vet=lambda folder: None)
+
+    def _converted(self) -> Path:
+        if not (path := self.args.store / f"{self.case.model}-converted.gguf").exists():
+            import transformers
+
+            if (source := self.source) and self.case.model == "gpt2":  # the converter refuses its old masks
+                for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
+                    kind.from_pretrained(self.source).save_pretrained(source := self.args.store / "gpt2")
+            with models.whole_or_absent(path) as whole:
+                _run(sys.executable, self.args.converter, source, "--outfile", whole, "--outtype", "f16")
+        return Path(path)
+
+    def _by_llama_cpp(self, path: Path) -> None:
+        args, source = self.args, self._converted()
+        if not (importance := args.store / f"{self.case.model}-importance.gguf").exists():
+            with models.whole_or_absent(importance) as whole:
+                text = "-f", args.calibration, "--chunks", _WINDOWS, "-c", _LENGTH
+                _run("llama-imatrix", "-m", source, "-o", whole, *text, "--no-ppl", "-t", args.threads)
+        _run("llama-quantize", "--imatrix", importance, source, path, self.case.variant, args.threads)
+
+    def _by_autoround(self, path: Path) -> None:
+        script, sizes = Path(__file__).with_name("autoround.py"), (_WINDOWS, _LENGTH, self.args.threads)
+        _run(self.args.autoround, "-P", script, self.source, self.args.calibration, path, self.case.variant, *sizes)
+
+    def _by_us(self, path: Path) -> None:
+        kind, *others = self.case.variant.split()
+        options: dict[str, Any] = {"type": kind}
+        if self.case.method != OURS:
+            bits, group_size = map(json.loads, kind.split("/"))
+            options = {"bits" if isinstance(bits, int) else "target_bits": bits, "group_size": group_size}
+        options |= {"method": "nearest"} if self.case.method == NEAREST else {"calibration": self.args.calibration}
+        options |= {name: json.loads(value) for name, value in (each.split("=") for each in others)}
+        tokenloom.quantize(self.source, path, threads=self.args.threads, force=True, **options)
+
+    def quantise(self, path: Path) -> dict[str, float]:
+        started, makers = time.monotonic(), {LLAMA_CPP: self._by_llama_cpp, AUTOROUND: self._by_autoround}
+        makers.get(self.case.method, self._by_us)(path)
+        used = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
+        return {
+            "minutes": (time.monotonic() - started) / 60,
+            "cpu_minutes": sum(each.ru_utime + each.ru_stime for each in used) / 60,
+            "peak_gb": max(each.ru_maxrss for each in used) * 1024 / 1e9,
+        }
+
+    def score(self, path: Path) -> dict[str, Any]:
+        load = partial(tokenloom.load, threads=self.args.threads, precision="exact")
+        with load(path) as model, load(self.source) as original:
+            windows: dict[str, Any] = {"context_length": _LENGTH, "max_tokens": 8 * _LENGTH, "second_halves": True}
+            found = [
+                tokenloom.perplexity(model, text.read_text("utf-8"), against=original, **windows)
+                for text in self.args.texts
+            ]
+        size = sum(each.stat().st_size for each in (path, *path.glob("*")) if each.is_file())
+        return {"megabytes": size / 1e6, "kl": [each.mean_kl for each in found]}
 
 
-def _measure(method: str, variant: Any, args: argparse.Namespace) -> dict[str, Any]:
-    if method == LLAMA_CPP:
-        path, seconds = _gguf(variant, args), None
-    else:
-        bits, group_size = variant
-        options = {"bits" if isinstance(bits, int) else "target_bits": bits, "group_size": group_size}
-        options |= {OURS: {"calibration": args.calibration}, NEAREST: {"method": "nearest"}, OWN_TEXT: {}}[method]
-        path = args.store / f"135M-{method.replace(' ', '-')}-{bits}-{group_size}"
-        seconds = tokenloom.quantize(models.SMALL, path, threads=args.threads, force=True, **options).seconds
-    model = tokenloom.load(path, threads=args.threads)
-    original = tokenloom.load(models.SMALL, threads=args.threads, precision="exact")
-    found = tokenloom.perplexity(
-        model, args.text.read_text("utf-8"), context_length=512, max_tokens=4096, second_halves=True, against=original
-    )
-    return {"megabytes": model.info.weight_bytes / 1e6, "kl": found.mean_kl, "seconds": seconds}
+def _measured(args: argparse.Namespace, case: Case) -> dict[str, Any]:
+    """Quantises in a process of its own, whose time and memory are then the quantiser's."""
+    bench, record = Bench(args, case), args.store / f"kl-{case.name}.json"
+    if not record.exists():
+        path = args.store / (case.name + ".gguf" * (case.method not in (FOLDER, NEAREST)))
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            costs = pool.submit(bench.quantise, path).result()
+        record.write_text(json.dumps(costs | bench.score(path)))
+    return dict(json.loads(record.read_text()))
 
 
-def _chart(rows: list[dict[str, Any]], path: Path) -> None:
+def _chart(rows: dict[Case, dict[str, Any]], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
-    axes = figure.subplots()
-    for method, style in {OURS: "o-C0", OWN_TEXT: "DC9", NEAREST: "s-C7", LLAMA_CPP: "^-C1"}.items():
-        points = sorted((row["megabytes"], row["kl"], row["label"]) for row in rows if row["method"] == method)
-        axes.plot([point[0] for point in points], [point[1] for point in points], style, label=method)
-        for size, kl, label in points:
-            axes.annotate(label, (size, kl), xytext=(5, 3), textcoords="offset points", fontsize=7)
-    axes.set(xlabel="Weights in memory, MB", ylabel="Mean KL from the original, nats a token", yscale="log")
-    axes.set_yticks([0.05, 0.1, 0.2, 0.5, 1], ["0.05", "0.1", "0.2", "0.5", "1"])
-    axes.set_title("SmolLM2-135M-Instruct on WikiText-2")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    figure = Figure(figsize=(7.5, 3.6), layout="constrained")
+    for axes, model in zip(figure.subplots(1, 2, sharey=True), ("gpt2", "135M"), strict=True):
+        for method, style in {OURS: "o-C0", LLAMA_CPP: "^-C1", AUTOROUND: "sC2"}.items():
+            own = {case.variant: row for case, row in rows.items() if case[:2] == (model, method)}
+            if points := sorted((row["megabytes"], row["kl"][0], label) for label, row in own.items()):
+                axes.plot([point[0] for point in points], [point[1] for point in points], style, label=method)
+            for size, kl, label in points:
+                axes.annotate(label, (size, kl), xytext=(5, 3), textcoords="offset points", fontsize=7)
+        axes.set(xlabel="GGUF file, MB", yscale="log", title=models.HUB_MODELS.get(model, model).rpartition("/")[2])
+        axes.set_yticks(ticks := [0.01, 0.02, 0.05, 0.1, 0.2], map(str, ticks))
+        axes.margins(x=0.18)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set_ylabel("Mean KL from the original, nats a token")
+    figure.axes[1].legend(frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tokenloom"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, epilog="llama.cpp's programs must be on PATH.")
+    parser.add_argument("converter", type=Path, help="llama.cpp's convert_hf_to_gguf.py")
     parser.add_argument("calibration", type=Path)
-    parser.add_argument("text", type=Path, help="to measure on")
-    parser.add_argument("llama_cpp", type=Path, help="the folder with llama-imatrix and llama-quantize")
+    parser.add_argument("texts", type=Path, nargs="+", help="to measure on. The chart shows the first")
+    parser.add_argument("--autoround", metavar="PYTHON", help="one that has auto-round")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--only", type=int, nargs="+", default=range(len(CASES)), help="cases, by their number")
+    parser.add_argument("--only", nargs="+", default=[""], metavar="START", help="such as gpt2 or 135M-Tokenloom")
     parser.add_argument("--store", type=Path, default=models.DEFAULT_STORE)
     parser.add_argument("--chart", type=Path, nargs="?", const=DOCS / "quantization.svg")
-    args, rows = parser.parse_args(), []
-    print("| Method | Bits / group | MB | Mean KL |\n| --- | --- | ---: | ---: |")
-    for method, variant in (CASES[index] for index in args.only):
-        record = args.store / f"kl-{method}-{_label(variant).replace(' / ', '-')}.json"
-        if not record.exists():
-            record.write_text(json.dumps(_measure(method, variant, args)))
-        rows.append(row := json.loads(record.read_text()) | {"method": method, "label": _label(variant)})
-        print(f"| {method} | {row['label']} | {row['megabytes']:.1f} | {row['kl']:.3f} |", flush=True)
+    args, rows = parser.parse_args(), {}
+    args.store.mkdir(parents=True, exist_ok=True)
+    print("Model, method and type | MB | Mean KL on each text | Minutes, of CPU | Peak GB")
+    for case in CASES:
+        if case.name.startswith(tuple(args.only)) and (args.autoround or case.method != AUTOROUND):
+            row = rows[case] = _measured(args, case)
+            losses, costs = (
+                ", ".join(f"{kl:.4f}" for kl in row["kl"]),
+                "{minutes:.1f}, {cpu_minutes:.1f} | {peak_gb:.2f}",
+            )
+            print(f"{' '.join(case)} | {row['megabytes']:.1f} | {losses} | {costs.format(**row)}", flush=True)
     if args.chart:
         _chart(rows, args.chart)
 

@@ -33,6 +33,7 @@ def props(tmp_path_factory):
     (folder / "models").mkdir()
     (folder / "MODEL").symlink_to(llama)
     write_adapter(toys.oracle(llama), folder / "my-lora")
+    toys.write_toy("llama", folder / "my-model", hidden_size=64, intermediate_size=96, num_attention_heads=4)
     gguf_files.write_gguf(llama, folder / "model.Q4_0.gguf", ["F16"])
     (folder / "models/smollm2-Q4_K_M.gguf").symlink_to(folder / "model.Q4_0.gguf")
     (folder / "models/llama-7b-gptq").symlink_to(format_cases.case("autogptq-4").folder)
@@ -61,7 +62,7 @@ def run_shell(code):
             assert run_command(arguments, stdin=b"Hi\n") == 0, arguments
 
 
-@pytest.mark.filterwarnings("ignore:.*read this folder")  # a toy has odd widths
+@pytest.mark.filterwarnings("ignore:.*read this folder", "ignore:Rows of")  # a toy has odd widths
 @pytest.mark.usefixtures("smol_folder", "gpt2_folder")
 @pytest.mark.parametrize("page", [page for page in PAGES if manual.blocks(page)])
 def test_examples(page, props, tmp_path, monkeypatch, capfd):

@@ -24,7 +24,7 @@ COMPLETIONS = {
     "generate wov": "generate woven.gguf",
     "generate x --precision e": "generate x --precision exact",
     "quantize x --outp": "quantize x --output",
-    "quantize x -o w": "quantize x -o warp",
+    "quantize x -o wa": "quantize x -o warp",
     "batch x wov": "batch x woven.gguf",
 }
 

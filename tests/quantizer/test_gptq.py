@@ -1,6 +1,8 @@
 """The quantiser's arithmetic, against NumPy in float64 and transformers."""
 
 import itertools
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,11 +16,13 @@ from benchmarks.accuracy import mean_kl
 from tokenloom.loading.routing import read_native
 from tokenloom.loading.sources import resolve
 from tokenloom.models.forward import embed, forward
-from tokenloom.quantizer import gptq, rounding, sensitivity
+from tokenloom.quantizer import gptq, gradients, rounding, sensitivity
+from tokenloom.quantizer.fisher import Fisher
 from tokenloom.quantizer.grids import BITS, Grid, Rounded
 from tokenloom.quantizer.hessian import Hessian, add_moments
 from tokenloom.quantizer.layers import Calibration, DenseOps
 from tokenloom.quantizer.nearest import round_nearest
+from tokenloom.quantizer.original import read_float_model
 
 CPU = torch.device("cpu")
 WINDOWS = np.reshape(toys.random_ids(32 * 64), (32, 64))
@@ -89,6 +93,15 @@ def test_the_fit_is_least_squares():
     np.testing.assert_allclose((hessian.matrix * hessian.unit).triu(1), (inputs.T @ inputs).triu(1), rtol=1e-3, atol=1)
 
 
+@pytest.mark.parametrize(("signal", "least", "most"), [(0.0, 0, 0.15), (1.0, 0.95, 1)])
+def test_a_fit_is_kept_as_far_as_it_is_not_noise(signal, least, most):
+    torch.manual_seed(0)
+    inputs = torch.randn(2, 600, 40)
+    halves = inputs.mT @ (signal * inputs @ torch.randn(40, 30) + torch.randn(2, 600, 30))
+    hessian = hessian_of(inputs.flatten(0, 1))
+    assert least <= hessian.cautious_fit(halves).norm() / hessian.solve(halves.sum(0)).norm() <= most
+
+
 def logits(model, windows, kept=()):
     ops = DenseOps(PORTABLE, CPU, torch.tensor(windows))
     ops.weights = {matrix: torch.from_numpy(kept[matrix].weights()) for matrix in kept}
@@ -111,7 +124,9 @@ class Kept(dict):
 def measured(model, grids, windows=WINDOWS):
     """Each matrix's cost at each of the BITS."""
     choices = {matrix: [Grid(bits, 32, True) for bits in BITS] for matrix in grids}
-    return sensitivity.measure(Calibration(model, grids, windows, PORTABLE, CPU), choices, lambda *_: None)
+    with tempfile.TemporaryDirectory() as scratch:
+        calibration = Calibration(model, grids, windows, PORTABLE, CPU)
+        return sensitivity.measure(calibration, choices, Path(scratch), lambda *_: None)
 
 
 def quantised(model, grids, windows=WINDOWS):
@@ -133,8 +148,20 @@ def test_the_calibration_pass_is_the_model(toy, name):
 def test_aiming_at_the_original_outputs_helps_on_other_text(toy, monkeypatch):
     model = read_native(resolve(toy("llama")))[1]
     expected, aimed = logits(model, HELD_OUT), logits(model, HELD_OUT, quantised(model, grids_of(model, 3)))
-    monkeypatch.setattr(gptq, "_PULL", 0)
+    monkeypatch.setattr(Hessian, "cautious_fit", lambda *_: 0)
     assert mean_kl(expected, aimed) < mean_kl(expected, logits(model, HELD_OUT, quantised(model, grids_of(model, 3))))
+
+
+def test_effort_lowers_the_loss_on_other_text(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenloom.quantizer.fisher._BAND", 100)  # so that a matrix has several, and a short one
+    original = read_float_model(toy("gpt2"), None)
+    model, grids = original.model, dict.fromkeys(original.matrices, Grid(4, 32, True))
+    calibration = Calibration(model, grids, WINDOWS, PORTABLE, CPU)
+    fisher = Fisher(tmp_path, {matrix: at for at, matrix in enumerate(grids)}, WINDOWS.size, 4)
+    fisher.measure(calibration, tmp_path, lambda *_: None)
+    gptq.quantise(calibration, True, kept := Kept(grids), lambda *_: None, fisher)
+    expected, plain = logits(model, HELD_OUT), logits(model, HELD_OUT, quantised(model, grids))
+    assert mean_kl(expected, logits(model, HELD_OUT, kept)) < 0.97 * mean_kl(expected, plain)
 
 
 def test_sensitivities_foretell_the_divergence(toy):
@@ -161,10 +188,10 @@ def test_a_shared_cache_carries_gradients_back_to_its_source(toy):
     model, windows = read_native(resolve(toy("gemma4")))[1], WINDOWS[:2]
     unit = tuple(part.weight for part in model.layers[2].mixer.qkv)
     calibration = Calibration(model, dict.fromkeys(unit, Grid(4, 32, True)), windows, PORTABLE, CPU)
-    whole = sensitivity._RecordingOps(calibration)
+    whole = gradients._RecordingOps(calibration)
     whole._ids = torch.tensor(windows)
     x = forward(whole, model, model.parts[:-1], embed(whole, model).requires_grad_())
-    x.backward(sensitivity._head_gradients(model, DenseOps(PORTABLE, CPU), x.detach(), CPU))
+    x.backward(gradients._head_gradients(model, DenseOps(PORTABLE, CPU), x.detach(), CPU))
     with mock.patch.object(sensitivity, "add_moments", wraps=add_moments) as added:
         measured(model, calibration.grids, windows)
     inputs, outputs = whole.seen[unit]

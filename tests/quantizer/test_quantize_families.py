@@ -65,10 +65,10 @@ def test_gptq_comes_closer_than_nearest(toy, tmp_path, name, request):
 
 
 @pytest.mark.parametrize("name", QUICK)
-def test_target_bits(toy, tmp_path, name, request):
+def test_target_bits_with_effort(toy, tmp_path, name, request):
     if not request.config.getoption("full"):
         pytest.skip("needs --full")
-    assert 3 < tokenloom.quantize(toy(name), tmp_path / "out", target_bits=3.5, threads=1).bits <= 3.5
+    assert 3 < tokenloom.quantize(toy(name), tmp_path / "out", target_bits=3.5, effort=1, threads=1).bits <= 3.5
     checked_logits(toy(name), tmp_path / "out")
 
 

@@ -9,8 +9,8 @@ from tokenloom import models
 PAGE = Path(__file__).parents[2] / "docs/models.md"
 COLUMNS = ("Folder", "GPTQ, AWQ", "GGUF", "PyTorch", "Quantiser")
 # The tests run every toy through every column. These have also run there with trained weights.
-REAL = {"llama": ("Folder", "GGUF", "PyTorch", "Quantiser"), "gpt2": ("Folder",), "gpt_neox": ("Folder",)}
-REAL |= dict.fromkeys(("bert", "mpnet", "roberta"), ("Folder",))
+REAL = {"llama": ("Folder", "GGUF", "PyTorch", "Quantiser"), "gpt2": ("Folder", "GGUF", "Quantiser")}
+REAL |= dict.fromkeys(("gpt_neox", "bert", "mpnet", "roberta"), ("Folder",))
 
 
 def _owner(family):

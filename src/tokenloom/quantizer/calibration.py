@@ -155,28 +155,29 @@ def read_windows(
     return np.array([w if w[: len(opening)] == opening else (opening + w)[:length] for w in windows], np.int64)
 
 
+def spread(count: int, total: int) -> npt.NDArray[np.intp]:
+    """Returns so many evenly spaced indices."""
+    return (2 * np.arange(count) + 1) * total // max(1, 2 * count)
+
+
 class Windows(NamedTuple):
     """The windows that a run has, by what they are for. Those that are `held_out` judge the result."""
 
     rounding: TokenWindows
-    tuning: TokenWindows
     held_out: TokenWindows
 
     @staticmethod
-    def spare(samples: int, effort: int) -> int:
+    def spare(samples: int) -> int:
         """Returns how many windows a run can use, besides those for rounding."""
-        return samples * effort + min(_HELD_OUT, samples)
+        return min(_HELD_OUT, samples)
 
     @classmethod
-    def divide(cls, windows: TokenWindows, samples: int, effort: int) -> "Windows":
-        """Spreads each kind over the whole text. A short one goes to rounding first, and is tuned on again."""
+    def divide(cls, windows: TokenWindows, samples: int) -> "Windows":
+        """Spreads each kind over the whole text. A short one goes mostly to rounding."""
+        places = spread(min(cls.spare(samples), max(len(windows) - samples, len(windows) // 9)), len(windows))
+        return cls(np.delete(windows, places, 0), windows[places])
 
-        def take(rows: TokenWindows, count: int) -> tuple[TokenWindows, TokenWindows]:
-            places = (2 * np.arange(count) + 1) * len(rows) // max(1, 2 * count)
-            return rows[places], np.delete(rows, places, 0)
-
-        held_out, rest = take(windows, min(_HELD_OUT, samples, max(len(windows) - samples, len(windows) // 9)))
-        rounding, unused = take(rest, min(samples, len(rest)))
-        return cls(
-            rounding, np.resize(np.vstack([unused, rounding]), (len(rounding) * effort, rest.shape[1])), held_out
-        )
+    def some(self, tokens: int) -> TokenWindows:
+        """Returns windows for rounding that hold about so many tokens, or all of them."""
+        count, length = self.rounding.shape
+        return self.rounding[spread(min(count, -(-tokens // length)), count)]

@@ -18,18 +18,18 @@ from tokenloom.models import forward
 from tokenloom.models.architecture import Attention, Experts, Linear, Mlp, Norm, Recurrence, Update
 from tokenloom.models.ngrams import NgramTable
 from tokenloom.quantizer.calibration import StepProgress
+from tokenloom.quantizer.fisher import Fisher
 from tokenloom.quantizer.floats import Floats, float_runs
 from tokenloom.quantizer.grids import Rounded
 from tokenloom.quantizer.hessian import Hessian, add_moments
-from tokenloom.quantizer.layers import CHUNK_TOKENS, Calibration, check_finite, chunks
+from tokenloom.quantizer.layers import CHUNK_TOKENS, Calibration, chunks
 from tokenloom.quantizer.output import Store
 from tokenloom.quantizer.passes import exactly
 from tokenloom.quantizer.products import times
 from tokenloom.quantizer.rounding import round_matrix, round_plainly
 
 ORIGINAL, QUANTISED = 0, 1
-_PULL = 0.5  # of the way to the least-squares fit. All the way would fit the calibration set's noise
-_PRIOR = 0.25  # an expert's moments are mixed with those of so many uncorrelated tokens, for each of its inputs
+_SINK = 0.5  # most heads rest on a window's first token, so its key and value count as this share of the window's
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,18 @@ class _GptqOps:
     """The Ops of one layer. A product's weights are quantised just before the quantised path first needs them."""
 
     def __init__(
-        self, calibration: Calibration, act_order: bool, store: Store, caches: dict[Attention, Activations]
+        self,
+        calibration: Calibration,
+        act_order: bool,
+        store: Store,
+        caches: dict[Attention, Activations],
+        fisher: Fisher | None = None,
     ) -> None:
         self._grids, self._device, self._shape = calibration.grids, calibration.device, calibration.windows.shape
         self._act_order, self._store, self._dtype = act_order, store, calibration.dtype
         self._sources, self._caches = calibration.cache_sources, caches  # KV caches that later layers read
+        self._tokens, self._fisher = calibration.windows.size, fisher
+        self._attended = {part for attention in calibration.model.attentions for part in attention.qkv}
         self._paths = [calibration.ops(), calibration.ops(store)]
 
     def embed(self, table: Matrix, positions: Matrix | None) -> Activations:
@@ -172,16 +179,20 @@ class _GptqOps:
 
     def _prepare(self, x: Activations, parts: Sequence[Linear], residual: Activations | None) -> Activations:
         """Quantises the matrices of a product, and returns its stored inputs."""
-        inputs = self.stored(x, torch.bfloat16)
+        inputs, gains = self.stored(x, torch.bfloat16), torch.ones(self._shape[1], 1, dtype=torch.float32)
+        gains[0] = (_SINK * len(gains)) ** 0.5
 
         def sample(windows: slice) -> _Sample:
-            original, quantised = (inputs.at(path, windows).flatten(0, 1) for path in (ORIGINAL, QUANTISED))
+            pair = (inputs.at(path, windows) for path in (ORIGINAL, QUANTISED))
+            if parts[0] in self._attended:
+                pair = (each * gains.to(self._device) for each in pair)
+            original, quantised = (each.flatten(0, 1) for each in pair)
             if not residual:
                 return _Sample(original, quantised)
             drift = (residual.at(ORIGINAL, windows) - residual.at(QUANTISED, windows)).flatten(0, 1)
             return _Sample(original, quantised, drift)
 
-        self._quantise(parts, map(sample, chunks(*self._shape)), residual is not None)
+        self._quantise(parts, map(sample, chunks(*self._shape)), residual is not None, self._tokens)
         return inputs
 
     def _quantise_expert(self, mlp: Mlp, tokens: Tensor, rows: Tensor, shares: Tensor) -> None:
@@ -196,9 +207,9 @@ class _GptqOps:
                 yield _Sample(*((ops.hidden(mlp, x) if hidden else x) * shares[some].to(device) for ops, x in pair))
 
         for parts, hidden in (mlp.parts[:-1], False), ([mlp.down], True):
-            self._quantise(parts, samples(hidden), False, _PRIOR * parts[0].weight.shape[1] / count)
+            self._quantise(parts, samples(hidden), False, count)
 
-    def _quantise(self, parts: Sequence[Linear], samples: Iterable[_Sample], added: bool, prior: float = 0.0) -> None:
+    def _quantise(self, parts: Sequence[Linear], samples: Iterable[_Sample], added: bool, tokens: float) -> None:
         """Quantises the parts that are not in the store. `added` says whether the samples carry a residual's drift."""
         matrices = [part.weight for part in parts if part.weight in self._grids]
         if all(matrix in self._store for matrix in matrices):
@@ -206,8 +217,8 @@ class _GptqOps:
         weights = torch.cat([self._paths[ORIGINAL].read(part.weight) for part in parts]).T.contiguous()
         widths = {self._grids[matrix].group_width(len(weights)) for matrix in matrices}
         by_outputs = added or 2 * weights.shape[1] < len(weights)  # whichever takes fewer products
-        hessian, drifts = self._moments(samples, len(weights), weights if by_outputs else None, widths, prior)
-        weights += _PULL * check_finite(hessian.solve(drifts) if by_outputs else hessian.solve(drifts) @ weights)
+        hessian, drifts = self._moments(samples, len(weights), weights if by_outputs else None, widths, tokens)
+        weights += hessian.cautious_fit(drifts if by_outputs else drifts @ weights)
         del drifts
         targets = dict(
             zip(
@@ -216,35 +227,41 @@ class _GptqOps:
         )
         for grid, run in groupby(matrices, self._grids.__getitem__):
             alike, first = list(run), 0
-            whole = round_matrix(torch.cat([targets[matrix] for matrix in alike], 1), hessian, grid)
+            if self._fisher and all(map(self._fisher.has, alike)):
+                whole = self._fisher.round(alike, [targets[matrix] for matrix in alike], hessian, grid)
+            else:
+                whole = round_matrix(torch.cat([targets[matrix] for matrix in alike], 1), hessian, grid)
             for matrix in alike:
-                self._store.put(matrix, [whole.rows(first, matrix.shape[0])])
-                first += matrix.shape[0]
+                self._store.put(matrix, [whole.take(slice(first, first := first + matrix.shape[0]))])
 
     def _moments(
-        self, samples: Iterable[_Sample], columns: int, weights: Tensor | None, widths: set[int], prior: float = 0.0
+        self, samples: Iterable[_Sample], columns: int, weights: Tensor | None, widths: set[int], tokens: float
     ) -> tuple[Hessian, Tensor]:
         """Returns the Hessian, and the inputs' products with the quantised path's drift.
 
-        That is the drift of the outputs of `weights`, [columns, rows], or else of the inputs themselves.
+        That is the drift of the outputs of `weights`, [columns, rows], or else of the inputs themselves. The products
+        are summed apart for two halves of the tokens.
         """
         moments = torch.zeros(columns, columns, dtype=torch.float32, device=self._device)
-        drifts = torch.zeros_like(moments if weights is None else weights)
+        drifts = moments.new_zeros(2, *(moments if weights is None else weights).shape)
         quick = None if weights is None else weights.to(self._dtype)
         for original, inputs, carried in samples:
             drift = original - inputs if quick is None else times(original - inputs, quick, self._dtype)
             if carried is not None:
                 drift += carried
             add_moments(moments, inputs)
-            drifts += times(inputs.T, drift, self._dtype)
-        return Hessian.of(moments, self._act_order, widths, prior), drifts
+            for half, x, y in zip(drifts, inputs.tensor_split(2), drift.tensor_split(2), strict=True):
+                half += times(x.T, y, self._dtype)
+        return Hessian.of(moments, self._act_order, widths, tokens), drifts
 
     def quantise_head(self, x: Activations, head: Matrix, is_tied: bool) -> None:
         """Takes a run of rows at a time. A tied head is an embedding too, so it must not move to undo the drift."""
         grid, columns = self._grids[head], head.shape[1]
         pairs = ([x.at(path, at).flatten(0, 1) for path in (ORIGINAL, QUANTISED)] for at in chunks(*self._shape))
-        hessian, drifts = self._moments((_Sample(*pair) for pair in pairs), columns, None, {grid.group_size})
-        pull = None if is_tied else _PULL * check_finite(hessian.solve(drifts))
+        hessian, drifts = self._moments(
+            (_Sample(*pair) for pair in pairs), columns, None, {grid.group_size}, self._tokens
+        )
+        pull = None if is_tied else hessian.cautious_fit(drifts)
 
         def rounded(rows: Floats) -> Rounded:
             weights = torch.from_numpy(rows).to(self._device).T
@@ -253,7 +270,9 @@ class _GptqOps:
         self._store.put(head, map(rounded, float_runs(head)))
 
 
-def quantise(calibration: Calibration, act_order: bool, store: Store, progress: StepProgress) -> None:
+def quantise(
+    calibration: Calibration, act_order: bool, store: Store, progress: StepProgress, fisher: Fisher | None = None
+) -> None:
     """Fills `store` with every matrix that has a grid."""
     model, ids = calibration.model, torch.tensor(calibration.windows, dtype=torch.int64)
     assert model.head
@@ -265,7 +284,7 @@ def quantise(calibration: Calibration, act_order: bool, store: Store, progress: 
     inputs = Activations(lambda path, windows: own(windows), costly=False) if own else None
     for index, layer in enumerate(model.layers):
         progress(index, steps)
-        ops = _GptqOps(calibration, act_order, store, caches)
+        ops = _GptqOps(calibration, act_order, store, caches, fisher)
         x = ops.stored(forward.run_layer(ops, layer, x, inputs=inputs), torch.float32)
     if head in store.grids and head not in store:
         progress(len(model.layers), steps)

@@ -81,8 +81,8 @@ class Rounded:
     def _arrays(self) -> list[npt.NDArray[np.generic] | None]:
         return [self.codes, self.scales, self.zeros, self.offsets, self.sub_scales, self.sub_minimums]
 
-    def rows(self, first: int, count: int) -> Self:
-        return type(self)(self.grid, *(each if each is None else each[first:][:count] for each in self._arrays()))  # type: ignore[arg-type]
+    def take(self, rows: slice | npt.NDArray[np.intp]) -> Self:
+        return type(self)(self.grid, *(each if each is None else each[rows] for each in self._arrays()))  # type: ignore[arg-type]
 
     def _by_group(self, large: npt.NDArray[np.float16], small: npt.NDArray[np.int8] | None) -> npt.NDArray[np.float32]:
         spread = large.astype(np.float32).repeat(self.zeros.shape[1] // large.shape[1], 1)

@@ -1,5 +1,6 @@
 """The second moments of a matrix's inputs, which say what an error in its weights costs."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ _BAND = 512
 # With the usual 0.01 for both, SmolLM2-135M calibrated on 8,192 tokens had 18% more KL on other text.
 _DAMPING = 0.05  # of each channel's own moment
 _FLOOR = 0.05  # of the median one. It gives a dead channel plain rounding
+_PRIOR = 1.1  # the floor rises by this times the channels per token, which is what did best on held-out text
 
 
 def add_moments(moments: Tensor, x: Tensor) -> None:
@@ -45,13 +47,13 @@ class Hessian:
     unit: float  # the moments were divided by this
 
     @classmethod
-    def of(cls, moments: Tensor, act_order: bool, widths: Collection[int] = (), prior: float = 0.0) -> "Hessian":
+    def of(cls, moments: Tensor, act_order: bool, widths: Collection[int] = (), tokens: float = math.inf) -> "Hessian":
         """Damps the moments until they are positive definite, however few or alike the inputs, and factors them."""
         energy = check_finite(moments).diagonal()
         unit = float(energy[energy > 0].median()) if energy.max() > 0 else 1.0
         matrix = moments.triu().div_(unit)
         matrix += matrix.triu(1).T
-        damping = _DAMPING * matrix.diagonal() + _FLOOR + (prior and prior * matrix.diagonal().mean())
+        damping = _DAMPING * matrix.diagonal() + _FLOOR + _PRIOR * len(matrix) / tokens
         order = _busiest_first(energy, widths) if act_order else torch.arange(len(energy))
         order = order.to(moments.device)
         while True:
@@ -72,3 +74,12 @@ class Hessian:
         half = torch.linalg.solve_triangular(self.feedback, products[self.order] / self.unit, upper=True)
         fit: Tensor = torch.linalg.solve_triangular(self.feedback.T, half.div_(self.pivots[:, None]), upper=False)
         return fit[self.order.argsort()]
+
+    def cautious_fit(self, halves: Tensor) -> Tensor:
+        """Returns that fit, given those products for two halves of the tokens, less the share of it that is noise.
+
+        What the halves disagree on is noise. The whole fit would harm a wide matrix on any other text.
+        """
+        total, apart = halves[0] + halves[1], halves[0] - halves[1]
+        noise, fit = (self.solve(apart) * apart).sum(), check_finite(self.solve(total))
+        return fit.mul_((1 - noise / (fit * total).sum().clamp(min=1e-30)).clamp(0, 1))

@@ -22,7 +22,7 @@ from tokenloom.loading.sources import Source
 from tokenloom.models.inventory import Inventory
 from tokenloom.quantizer.calibration import TokenWindows, Windows, read_windows
 from tokenloom.quantizer.folder.output import FolderOutput
-from tokenloom.quantizer.grids import Grid, Rounded
+from tokenloom.quantizer.grids import Grid
 from tokenloom.quantizer.nearest import round_nearest
 from tokenloom.quantizer.original import FloatModel
 from tokenloom.quantizer.output import WRITER, Output, Store
@@ -30,13 +30,14 @@ from tokenloom.quantizer.own_text import write_windows
 from tokenloom.quantizer.result import Quantized
 from tokenloom.quantizer.settings import QuantizeConfig
 from tokenloom.quantizer.workspace import Workspace, bytes_in, write_file
-from tokenloom.system.files import whole_file
 
 if TYPE_CHECKING:
+    from tokenloom.quantizer.fisher import Fisher
     from tokenloom.quantizer.layers import Calibration
 
 T = TypeVar("T")
 _NO_WINDOWS = np.empty((0, 0), np.int64)
+_GRADIENT_TOKENS, _STAGES = 8192, 4  # for each unit of effort
 _QUICK_BITS = 5  # with more, a weight's error is so small that bfloat16's would add to it
 
 
@@ -57,7 +58,7 @@ class Quantizer:
         original, settings, workspace, started = self.original, self.settings, self.workspace, time.monotonic()
         texts = [] if calibration is None else [checks.path("calibration", calibration)]
         workspace.check_output([*original.paths, *texts])
-        length, spare = settings.length(original.model.context_length), Windows.spare(settings.samples, settings.effort)
+        length, spare = settings.length(original.model.context_length), Windows.spare(settings.samples)
         text = None
         if calibration is not None:
             text = read_windows(original, calibration, settings.samples, length, settings.seed, encoding, spare)
@@ -68,9 +69,11 @@ class Quantizer:
             store = self._open_store(output, output.grids)
             if text is None and settings.method == "gptq":
                 text = self._own_windows(settings.samples + spare, length)
-            windows = None if text is None else Windows.divide(text, settings.samples, settings.effort)
+            windows = None if text is None else Windows.divide(text, settings.samples)
             if windows and settings.target_bits is not None:
-                store = self._open_store(output, self._choose_grids(output, windows.rounding, settings.target_bits))
+                store = self._open_store(
+                    output, self._choose_grids(output, windows.some(_GRADIENT_TOKENS), settings.target_bits)
+                )
             resumed, kl = sum(matrix in store for matrix in store.grids), None
             if windows:
                 kl = self._calibrate(output.original, windows, store)
@@ -153,7 +156,11 @@ class Quantizer:
             from tokenloom.quantizer.sensitivity import choose_grids
 
             choose = partial(
-                choose_grids, units=units, target=target, progress=partial(self.progress, "Measuring sensitivity")
+                choose_grids,
+                units=units,
+                target=target,
+                scratch=self.workspace.scratch,
+                progress=partial(self.progress, "Measuring sensitivity"),
             )
             write_file(path, [json.dumps(self._in_torch(output.original, output.grids, windows, choose)).encode()])
         chosen = zip(units.items(), json.loads(path.read_bytes()), strict=True)
@@ -164,13 +171,12 @@ class Quantizer:
         from tokenloom.quantizer.passes import mean_divergence
 
         if not all(matrix in store for matrix in store.grids):
-            self._gptq(original, windows.rounding, store)
-        if len(windows.tuning):
-            self._tune(original, windows.tuning, store)
+            fisher = self._fisher(original, windows, store) if self.settings.effort else None
+            self._gptq(original, windows.rounding, store, fisher)
         measure = partial(mean_divergence, store=store, progress=partial(self.progress, "Measuring the loss"))
         return self._in_torch(original, store.grids, windows.held_out, measure) if len(windows.held_out) else None
 
-    def _gptq(self, original: FloatModel, windows: TokenWindows, store: Store) -> None:
+    def _gptq(self, original: FloatModel, windows: TokenWindows, store: Store, fisher: "Fisher | None") -> None:
         from tokenloom.quantizer.gptq import quantise
 
         act_order, finished = self.settings.act_order, self._finished_layers(original, store)
@@ -182,7 +188,7 @@ class Quantizer:
             if done >= finished:
                 self.progress("Quantising", done, total)
 
-        self._in_torch(original, store.grids, windows, lambda each: quantise(each, act_order, store, progress))
+        self._in_torch(original, store.grids, windows, lambda each: quantise(each, act_order, store, progress, fisher))
 
     def _finished_layers(self, original: FloatModel, store: Store) -> int:
         model = original.model
@@ -192,25 +198,14 @@ class Quantizer:
                 return index
         return len(model.layers)
 
-    def _tune(self, original: FloatModel, windows: TokenWindows, store: Store) -> None:
-        """The new scales are kept whole before any is put in the store, so that none is ever tuned twice."""
-        from tokenloom.quantizer.tuning import tune
+    def _fisher(self, original: FloatModel, windows: Windows, store: Store) -> "Fisher":
+        from tokenloom.quantizer.fisher import Fisher
 
-        path, matrices = self.workspace.kept / "tuned.npz", list(store.grids)
-        if not path.exists():
-            tuned = self._in_torch(
-                original, store.grids, windows, partial(tune, store=store, progress=partial(self.progress, "Tuning"))
-            )
-            with whole_file(path) as file:
-                np.savez(
-                    file,
-                    allow_pickle=False,
-                    **{str(at): tuned[each] for at, each in enumerate(matrices) if each in tuned},
-                )
-        with np.load(path) as kept:
-            for at, (scales, *offsets) in kept.items():
-                rounded = Rounded.stacked(list(store.runs(matrix := matrices[int(at)])))
-                store.put(matrix, [replace(rounded, scales=scales, offsets=offsets[0] if offsets else None)])
+        effort, numbers = self.settings.effort, {matrix: at for at, matrix in enumerate(store.grids)}
+        some, progress = windows.some(effort * _GRADIENT_TOKENS), partial(self.progress, "Weighing outputs")
+        fisher = Fisher(self.workspace.kept, numbers, some.size, effort * _STAGES)
+        self._in_torch(original, store.grids, some, lambda each: fisher.measure(each, self.workspace.scratch, progress))
+        return fisher
 
     def _in_torch(
         self,

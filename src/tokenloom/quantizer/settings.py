@@ -23,7 +23,7 @@ _GROUP_BOUNDS = WHOLE_ROW, _native.MAX_SIZE
 _MAX_SAMPLES = 2**16
 _ONLY_GPTQ = ("act_order", "target_bits", "calibration", "samples", "sample_length", "seed", "effort")
 _ONLY_FOLDERS = ("bits", "group_size")
-_MAX_EFFORT = 16
+_MAX_EFFORT = 8
 _STATED_TYPE = re.compile(r"(?<![A-Z0-9])(I?Q\d_[A-Z0-9]{1,3}(_[SML]|_XL)?|B?F16|F32)(?![A-Z0-9])")
 
 

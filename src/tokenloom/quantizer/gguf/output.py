@@ -110,7 +110,7 @@ class GgufOutput:
         return BlockStore(folder, grids)
 
     def disk_needed(self, store: BlockStore) -> int:
-        return sum(map(store.bytes, store.grids)) + sum(entry.nbytes for entry in self._entries(store).values())
+        return sum(map(store.bytes, store.grids)) + sum(entry.nbytes for entry in self.entries(store).values())
 
     def type_name(self, store: BlockStore) -> str:
         """Names the mix. Types that were chosen one by one go by the mix of the commonest."""
@@ -159,7 +159,7 @@ class GgufOutput:
             return GgufEntry(NUMBERS[number], tensor.shape, partial(self._floats, own, number))
         return GgufEntry(stored, tensor.shape, partial(self._copied, tensor))
 
-    def _entries(self, store: BlockStore) -> dict[str, GgufEntry]:
+    def entries(self, store: BlockStore) -> dict[str, GgufEntry]:
         return {name: self._entry(tensor, store) for name, tensor in self._file.tensors.items()}
 
     def write(self, path: Path, store: BlockStore, progress: StepProgress) -> None:
@@ -169,4 +169,4 @@ class GgufOutput:
             metadata |= chat_keys(original.codec, checkpoint.end_ids, original.model.vocab_size)
             metadata |= sampling_keys(checkpoint.generation)
         metadata |= {"general.file_type": mixes.MIXES[self.type_name(store)][1], "general.quantization_version": 2}
-        write_gguf(path, metadata | {"quantize.writer": WRITER}, self._entries(store), progress, self._file.value_types)
+        write_gguf(path, metadata | {"quantize.writer": WRITER}, self.entries(store), progress, self._file.value_types)
