@@ -11,18 +11,22 @@ import gguf
 import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
-from support import adapters, formats, llama_cpp_programs, toys
+from support import adapters, formats, gguf_files, llama_cpp_programs, ollama, toys
 from support.llama_cpp_programs import needs_llama_cpp
+from tokenizers import Tokenizer
 
 import tokenloom
 from benchmarks.accuracy import mean_kl
 from tokenloom import ArgumentError, CheckpointError
+from tokenloom.checkpoint.config import Config
 from tokenloom.errors import TokenloomWarning
 from tokenloom.quantizer.calibration import Windows
 from tokenloom.quantizer.gguf.conversion import Conversion
+from tokenloom.quantizer.gguf.metadata import of_output
 from tokenloom.quantizer.gguf.mixes import MIXES
 from tokenloom.quantizer.gguf.output import GgufOutput
 from tokenloom.quantizer.original import read_float_model
+from tokenloom.quantizer.settings import _mix
 
 pytestmark = pytest.mark.filterwarnings("ignore:Rows of")
 IDS = toys.random_ids(48)
@@ -172,6 +176,10 @@ def test_a_width_that_a_type_cannot_hold_falls_back_aloud(narrow, wide, tmp_path
     [
         ("toy-Q4_0.gguf", {"type": "Q8_0"}, "says Q4_0, and type is Q8_0"),
         ("toy.f16.gguf", {}, "says F16"),
+        ("toy-q8.gguf", {}, "says Q8. Name the file after one of"),
+        ("toy-fp16.gguf", {}, "says FP16"),
+        ("toy-q5km.gguf", {"type": "Q5_K_S"}, "says Q5_K_M"),
+        ("toy-Q6_K-or-q8-0.gguf", {}, "says Q6_K and Q8_0"),
         ("toy-IQ2_XS.gguf", {}, "says IQ2_XS"),
         ("toy-q4_k_m.gguf", {"target_bits": 4}, "the name toy-q4_k_m.gguf says Q4_K_M"),
         ("toy.gguf", {"type": "Q4_K_M", "target_bits": 4}, "Give only one"),
@@ -188,6 +196,50 @@ def test_the_name_and_the_options_must_agree(narrow, tmp_path, name, options, me
     with pytest.raises(ArgumentError, match=message):
         tokenloom.quantize(narrow, tmp_path / name, **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "mix"),
+    [("m-q5-k-m", None, "Q5_K_M"), ("m.Q6K", None, "Q6_K"), ("m-q4", "IQ4_XS", "IQ4_XS"), ("qwen3-4b", None, None)],
+)
+def test_a_name_states_its_type_in_any_spelling(name, given, mix):
+    assert _mix(given, f"{name}.gguf") == mix
+
+
+def test_an_ollama_source_keeps_its_keys_and_says_what_it_loses(tmp_path, monkeypatch):
+    toys.write_toy("llama", folder := tmp_path / "toy", **NARROW)
+    toys.write_tokenizer(folder, sentencepiece_style=False)
+
+    def edit(writer):
+        writer.add_uint64("general.parameter_count", 8_030_261_248)
+
+    gguf_files.write_gguf(folder, blob := tmp_path / "blob.gguf", edit=edit)
+    ollama.write_model(tmp_path / "store", model=blob, template="U: {{ .Prompt }} A:")
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "store"))
+    with pytest.warns(TokenloomWarning, match="The Modelfile of ollama:toy"):
+        tokenloom.quantize("ollama:toy", path := tmp_path / "Q8_0.gguf", **NEAREST)
+    assert gguf.GGUFReader(path).get_field("general.parameter_count").contents() == 8_030_261_248
+
+
+def test_what_the_reader_mends_in_ollamas_tokenizer_is_written(narrow):
+    stored = {"general.architecture": "gemma4", "tokenizer.ggml.model": "llama", "tokenizer.ggml.pre": "gemma4"}
+    kept = of_output(read_float_model(narrow, None), Config(narrow, stored))
+    assert (kept["tokenizer.ggml.model"], kept["tokenizer.ggml.add_space_prefix"]) == ("gemma4", False)
+
+
+def test_an_adapters_own_tokens_reach_the_file(narrow, tmp_path):
+    adapters.write_adapter(toys.oracle(narrow), adapter := tmp_path / "lora")
+    tokenizer = Tokenizer.from_file(str(narrow / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<|turn|>", "<|done|>"])
+    tokenizer.save(str(adapter / "tokenizer.json"))
+    config = {"eos_token": "<|done|>", "chat_template": "<|turn|>{{ messages[0].content }}<|done|>"}
+    (adapter / "tokenizer_config.json").write_text(json.dumps(config))
+    found = []
+    for source in (narrow, floats_of(narrow, tmp_path / "floats.gguf")):
+        tokenloom.quantize(source, path := tmp_path / "Q8_0.gguf", adapter=adapter, force=True, **NEAREST)
+        found.append(tokenloom.load_tokenizer(path).encode([{"role": "user", "content": "Hello"}]))
+    assert found[0] == found[1]
+    assert {395, 396} < set(found[0])
 
 
 def test_only_force_replaces_a_file_and_only_a_gguf_file(narrow, tmp_path):

@@ -13,11 +13,13 @@ from tokenloom import models
 from tokenloom.checkpoint import folder as names
 from tokenloom.checkpoint.checkpoint import Checkpoint
 from tokenloom.checkpoint.config import Config
-from tokenloom.checkpoint.gguf_file import gguf_parts
+from tokenloom.checkpoint.gguf_file import GgufFile, gguf_parts
+from tokenloom.checkpoint.gguf_types import TYPES
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.checkpoint.packings import read_settings
 from tokenloom.checkpoint.tensor import Tensor
 from tokenloom.errors import CheckpointError
+from tokenloom.loading.gguf_headers import check_model
 from tokenloom.loading.routing import read_native
 from tokenloom.loading.sources import ResolvedSource, Source, resolve
 from tokenloom.models.architecture import Architecture, Linear, MoeBlock
@@ -159,6 +161,15 @@ def _check_config(folder: Path) -> None:
     models.family_of(config)
 
 
+def _check_gguf(parts: list[GgufFile]) -> None:
+    check_model(parts)
+    kinds = (TYPES[each.type] for part in parts for each in part.tensors.values() if each.type in TYPES)
+    if any(kind.blocks and kind.name != "Q8_0" for kind in kinds):
+        raise CheckpointError(
+            f"{parts[0].metadata.path.name} {_QUANTISED}, or add :BF16, :F16 or :Q8_0 to the repository's name"
+        )
+
+
 def _with_adapter(original: FloatModel) -> FloatModel:
     if not (lora := original.files.lora):
         return original
@@ -179,7 +190,14 @@ def read_float_model(
     """Reads a model, and merges any adapter into it. `as_gguf` says what will be written."""
     try:
         check_format = partial(_check_format, as_gguf)
-        files = resolve(source, revision, adapter=adapter, check_format=check_format, check_config=_check_config)
+        files = resolve(
+            source,
+            revision,
+            adapter=adapter,
+            check_format=check_format,
+            check_config=_check_config,
+            check_gguf=_check_gguf,
+        )
         check_format(files.layout[0])
         if files.layout[0] == "transformers":
             _check_config(files.folder)

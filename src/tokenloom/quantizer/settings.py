@@ -24,7 +24,7 @@ _MAX_SAMPLES = 2**16
 _ONLY_GPTQ = ("act_order", "target_bits", "calibration", "samples", "sample_length", "seed", "effort")
 _ONLY_FOLDERS = ("bits", "group_size")
 _MAX_EFFORT = 8
-_STATED_TYPE = re.compile(r"(?<![A-Z0-9])(I?Q\d_[A-Z0-9]{1,3}(_[SML]|_XL)?|B?F16|F32)(?![A-Z0-9])")
+_STATED_TYPE = re.compile(r"(?<![A-Z0-9])([IT]?Q\d([-_]?(K|NL|X+[SL]|[014SML]))*|(B|MX|NV)?FP?(4|8|16|32))(?![A-Z0-9])")
 
 
 @dataclass(frozen=True)
@@ -67,18 +67,26 @@ def _bits(bits: object, target: float | None) -> int:
     return checks.integer("bits", bits, min(BITS), max(BITS))
 
 
+def _squeezed(name: str) -> str:
+    return re.sub("[-_]", "", name)
+
+
 def _mix(given: object, name: str) -> str | None:
-    """Returns the mix that `type` names, or else the output's name, which must not name another."""
-    stated = {ALIASES.get(found[0], found[0]) for found in _STATED_TYPE.finditer(name.upper())}
-    if given is None:
-        usable = sorted(stated & MIXES.keys())
-        if len(usable) > 1 or (stated and not usable):
-            raise ArgumentError(f"The name {name} says {' and '.join(sorted(stated))}. Use one of {', '.join(MIXES)}")
-        return usable[0] if usable else None
-    upper = checks.text("type", given).upper()
-    mix = checks.one_of("type", ALIASES.get(upper, upper), tuple(MIXES))
-    if stated and mix not in stated:
-        raise ArgumentError(f"The name {name} says {min(stated)}, and <opt:type> is {mix}. Change one of them")
+    """Returns the mix that `type` names, or else the output's name, which must not name another. "q4" fits several."""
+    spellings = {_squeezed(each): ALIASES.get(each, each) for each in (*MIXES, *ALIASES)}
+    stated = {spellings.get(_squeezed(found[0]), found[0]) for found in _STATED_TYPE.finditer(name.upper())}
+    if given is not None:
+        upper = checks.text("type", given).upper()
+        mix = checks.one_of("type", ALIASES.get(upper, upper), tuple(MIXES))
+    elif not stated:
+        return None
+    else:
+        mix = usable[0] if len(usable := sorted(stated & MIXES.keys())) == 1 else USUAL_MIX
+    if stated and not stated & {mix, mix.removeprefix("I")[:2]}:
+        says = f"The name {name} says {' and '.join(sorted(stated))}"
+        if given is None:
+            raise ArgumentError(f"{says}. Name the file after one of {', '.join(MIXES)}")
+        raise ArgumentError(f"{says}, and <opt:type> is {mix}. Change one of them")
     return mix
 
 

@@ -25,7 +25,7 @@ _NORMALIZERS = ("normalizer.lowercase", "normalizer.strip_accents", "remove_extr
 _LLAMA_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # Files often name only one of their end tokens, so the rest are known by their text.
-_END_TEXTS = (
+END_TEXTS = (
     *("</s>", "<eos>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~[", "<end_of_turn>", "<end_of_utterance>", "<turn|>"),
     *("<|endoftext|>", "<|end_of_text|>", "<|end|>", "<|im_end|>", "<|ifm|im_end|>", "<|eot|>", "<|eot_id|>"),
     *("<|eom_id|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
@@ -61,7 +61,7 @@ def _ranks(metadata: Config, ids: Mapping[str, int]) -> byte_level.Rank:
 
 
 def _ends_by_text(ids: Mapping[str, int], kinds: list[int]) -> set[int]:
-    found = {text for text in _END_TEXTS if text in ids}
+    found = {text for text in END_TEXTS if text in ids}
     if "</s>" in found and kinds[ids["</s>"]] in (NORMAL, USER_DEFINED):
         found.remove("</s>")  # an HTML tag, in Qwen's vocabulary and Gemma's
     if found & {"<|call|>", "<|calls|>"} and found & {"<|return|>", "<|flush|>"}:

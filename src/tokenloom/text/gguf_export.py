@@ -15,8 +15,8 @@ from tokenloom.checkpoint.files import read_bytes, read_text
 from tokenloom.errors import CheckpointError, TokenloomError
 from tokenloom.text import byte_level, sentence_pieces, tiktoken_file
 from tokenloom.text.codec import Codec
-from tokenloom.text.gguf import NAMED, TEMPLATE, parts_from_gguf
-from tokenloom.text.gguf_keys import KEY
+from tokenloom.text.gguf import END_TEXTS, NAMED, TEMPLATE, parts_from_gguf
+from tokenloom.text.gguf_keys import KEY, listed
 from tokenloom.text.pretokenizers import PRETOKENIZERS
 from tokenloom.text.sentence_pieces import BYTE, BYTE_PIECE, CONTROL, NORMAL, SPACE, UNKNOWN, UNUSED, USER_DEFINED
 from tokenloom.text.tokenizer_config import TokenizerConfig
@@ -91,22 +91,46 @@ def _kinds(codec: Codec, tokens: list[str], has_bytes: bool) -> list[int]:
             return BYTE if BYTE_PIECE.fullmatch(token) else UNKNOWN
         if id in codec.special_ids and token not in _SHOWN:
             return CONTROL
-        return USER_DEFINED if id in codec.added else NORMAL
+        # llama.cpp prints a user-defined token as it is spelled, and Gemma's runs of spaces are added tokens.
+        return USER_DEFINED if id in codec.added and not (has_bytes and SPACE in token) else NORMAL
 
     return [kind(id, token) for id, token in enumerate(tokens)]
 
 
 def chat_keys(codec: Codec, end_ids: Collection[int], size: int) -> dict[str, Any]:
-    """Gives the templates and the special tokens, which are all that an adapter changes."""
+    """Gives the templates and the special tokens' ids. An end that llama.cpp knows by its text needs no role."""
     named = {NAMED[name]: id for name in NAMED if (id := codec.named_ids.get(f"{name}_token", size)) < size}
     ends = sorted(id for id in {*end_ids, *codec.end_ids} if id < size)
-    others = [id for id in ends if id != named.get("eos")]
-    named |= dict(zip(("eos", "eot", "eom")["eos" in named :], others, strict=False))
+    named = ({"eos": ends[0]} if ends else {}) | named
+    others = [id for id in ends if id != named["eos"] and codec.id_to_token(id) not in END_TEXTS]
+    named |= dict(zip(("eom", "eot"), others, strict=False))
     keys: dict[str, Any] = {f"{KEY}{name}_token_id": id for name, id in named.items()}
     keys |= {KEY + "eos_token_ids": ends} if len(ends) > 1 else {}
     if codec.tool_template != codec.template:
         keys |= {f"{TEMPLATE}.tool_use": codec.tool_template, f"{TEMPLATE}s": ["tool_use"]}
     return keys | ({TEMPLATE: codec.template} if codec.template else {})
+
+
+def _space_keys(codec: Codec) -> dict[str, Any]:
+    def is_spaced(before: str) -> bool:
+        return any(b" " in codec.bytes[id] for id in codec.encode(f"{before}a", codec.size, add_bos=False))
+
+    if not is_spaced(""):
+        return {"add_space_prefix": False}
+    is_only_first = (token := codec.special_tokens.get("bos_token")) and not is_spaced(token)
+    return {"add_space_prefix": True} | ({"metaspace.prepend_scheme": "first"} if is_only_first else {})
+
+
+def added_keys(metadata: Config, codec: Codec) -> dict[str, Any]:
+    """Gives a file's tokens and their types, with those that an adapter's `codec` added or renamed."""
+    tokens = listed(metadata, "tokens", {str}, "a list of strings")
+    kinds = listed(metadata, "token_type", {int}, "a list of integers", [NORMAL] * len(tokens))
+    for id, token in codec.added.items():
+        if id < len(tokens) and (
+            kinds[id] == UNUSED or tokens[id] not in (token.content, token.content.replace(SPACE, " "))
+        ):
+            tokens[id], kinds[id] = token.content, CONTROL if id in codec.special_ids else USER_DEFINED
+    return {KEY + "tokens": tokens, KEY + "token_type": kinds}
 
 
 def tokenizer_keys(codec: Codec, folder: Path, size: int, end_ids: Collection[int], by_merges: bool) -> dict[str, Any]:
@@ -115,7 +139,7 @@ def tokenizer_keys(codec: Codec, folder: Path, size: int, end_ids: Collection[in
     With `by_merges`, a SentencePiece vocabulary is stated by its merges, as Gemma 4's is.
     """
     tokens = [codec.id_to_token(id) or f"[PAD{id}]" for id in range(size)]
-    expected, chat = codec.encode(PROBE, codec.size, add_bos=True), chat_keys(codec, end_ids, size)
+    expected, chat = codec.encode(PROBE, codec.size, add_bos=False), chat_keys(codec, end_ids, size)
     chat |= {KEY + "bos_token_id": codec.opening_ids[0]} if codec.opening_ids else {}
     composed, apart = (
         codec.encode(unicodedata.normalize(form, "é"), codec.size, add_bos=False) for form in ("NFC", "NFD")
@@ -123,14 +147,12 @@ def tokenizer_keys(codec: Codec, folder: Path, size: int, end_ids: Collection[in
     for model in _models(folder, tokens, by_merges):
         has_bytes = model["model"] != "gpt2"
         model |= {"tokens": tokens, "token_type": _kinds(codec, tokens, has_bytes)}
-        model |= {"add_bos_token": bool(codec.opening_ids), "add_eos_token": False}
+        model |= {"add_bos_token": bool(codec.opening_ids) or model["model"] == "gemma4", "add_eos_token": False}
         model |= {"normalizer.nfc": True} if composed == apart else {}
-        if has_bytes:
-            first = codec.encode("a", codec.size, add_bos=False)[0]
-            model |= {"add_space_prefix": tokens[first].startswith(SPACE)}
+        model |= _space_keys(codec) if has_bytes else {}
         keys = {KEY + name: value for name, value in model.items()} | chat
         try:
-            if Codec(parts_from_gguf(Config(folder, keys))).encode(PROBE, size, add_bos=True) == expected:
+            if Codec(parts_from_gguf(Config(folder, keys))).encode(PROBE, size, add_bos=False) == expected:
                 return keys
         except TokenloomError:
             continue

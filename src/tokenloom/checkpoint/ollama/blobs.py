@@ -42,7 +42,7 @@ class _Blob:
 
     def __init__(self, file: GgufFile, architecture: str) -> None:
         self.stored, self.architecture, self.is_ollamas = file.metadata, architecture, is_ollamas(file.metadata)
-        prefix = f"{architecture}."
+        self._value_types, prefix = file.value_types, f"{architecture}."
         self.keys = {key.removeprefix(prefix): v for key, v in self.stored.values.items() if key.startswith(prefix)}
         self.others = {key: value for key, value in self.stored.values.items() if not key.startswith(prefix)}
         self.tensors = {name: each for name, each in file.tensors.items() if not name.startswith(_OTHER_PARTS)}
@@ -60,7 +60,8 @@ class _Blob:
     def file(self) -> GgufFile:
         own = {f"{self.architecture}.{key}": value for key, value in self.keys.items()}
         values = self.others | own | {"general.architecture": self.architecture}
-        return GgufFile(Config(self.stored.path, values), self.tensors)
+        types = {key: kinds for key, kinds in self._value_types.items() if values.get(key) is self.stored.get(key)}
+        return GgufFile(Config(self.stored.path, values), self.tensors, types)
 
 
 def _llama(blob: _Blob) -> None:

@@ -1,47 +1,22 @@
 """Turns a model in Transformers' or Meta's layout into an unquantised GGUF file."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from gguf import GGUFValueType
 
 from tokenloom import models
-from tokenloom.checkpoint.config import Config
-from tokenloom.checkpoint.gguf import SAMPLING
 from tokenloom.errors import CheckpointError
 from tokenloom.loading.routing import read_native
 from tokenloom.loading.sources import ResolvedSource
 from tokenloom.quantizer.calibration import StepProgress
 from tokenloom.quantizer.gguf.layout import float_entries
+from tokenloom.quantizer.gguf.metadata import of_conversion
 from tokenloom.quantizer.gguf.sameness import differences
 from tokenloom.quantizer.gguf.writing import write_gguf
 from tokenloom.quantizer.original import FloatModel
-from tokenloom.text.gguf_export import tokenizer_keys
 
 _INSTEAD = "Write a GPTQ folder instead"
-
-
-def _name(original: FloatModel) -> str:
-    """Names the model after its folder or its repository. Only by its name does llama.cpp know Phi-3's tokenizer."""
-    folder = original.files.folder.resolve()
-    name = folder.parents[1].name.rpartition("--")[2] if folder.parent.name == "snapshots" else folder.name
-    strips = any(token.rstrip for token in original.codec.added.values())
-    return (
-        f"{name} (Phi-3)"
-        if strips and original.checkpoint.config.get("model_type") == "phi3"
-        else re.sub("(?i)(phi)-?(3)", r"\1 \2", name)
-    )
-
-
-def sampling_keys(generation: Config) -> dict[str, Any]:
-    stated = {theirs: generation.get(ours) for theirs, ours in SAMPLING.items()}
-    return {
-        f"general.sampling.{name}": (int if name == "top_k" else float)(value)
-        for name, value in stated.items()
-        if isinstance(value, int | float)
-    }
 
 
 class Conversion:
@@ -58,19 +33,7 @@ class Conversion:
                 "llama.cpp's convert_hf_to_gguf.py, and name that file as the model"
             )
         self._tensors = float_entries(family, model, checkpoint.weights)
-        self._metadata = {
-            "general.architecture": architecture,
-            "general.type": "model",
-            "general.name": _name(original),
-            **sampling_keys(checkpoint.generation),
-            **{f"{architecture}.{key}": value for key, value in family.gguf_keys(model).items()},
-            f"{architecture}.vocab_size": model.vocab_size,
-            **tokenizer_keys(
-                original.codec, original.files.folder, model.vocab_size, checkpoint.end_ids, architecture == "gemma4"
-            ),
-        }
-        if suppressed := checkpoint.generation.token_ids("suppress_tokens"):
-            self._metadata["tokenizer.ggml.suppress_tokens"] = list(suppressed)
+        self._metadata = of_conversion(original, family, architecture)
 
     @property
     def bytes(self) -> int:

@@ -23,16 +23,14 @@ from tokenloom.quantizer.calibration import StepProgress
 from tokenloom.quantizer.floats import float_runs
 from tokenloom.quantizer.gguf import mixes
 from tokenloom.quantizer.gguf.blocks import pack
-from tokenloom.quantizer.gguf.conversion import sampling_keys
+from tokenloom.quantizer.gguf.metadata import of_output
 from tokenloom.quantizer.gguf.store import BlockStore
 from tokenloom.quantizer.gguf.writing import NUMBERS, GgufEntry, write_gguf
 from tokenloom.quantizer.grids import Grid
 from tokenloom.quantizer.original import FloatModel
 from tokenloom.quantizer.output import WRITER, Unit
 from tokenloom.quantizer.rounding import round_plainly
-from tokenloom.text.gguf_export import chat_keys
 
-_STALE = re.compile(r"split\.|quantize\.|general\.(alignment|quantized_by)$")
 _VALUES = re.compile(r"blk\.\d+\.attn_(v|qkv|qkv_gate|kv_b)\.weight")
 _CHOICES = ("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0")
 _COPIED_BYTES = 2**24
@@ -63,6 +61,7 @@ class GgufOutput:
                 "GPTQ folder instead"
             )
         self._warn_of_fallbacks(fitted)
+        self._metadata = of_output(original, file.metadata)
 
     def _pieces_of(self, tensor: GgufTensor) -> list[Piece]:
         if (layer := re.match(r"blk\.(\d+)", tensor.name)) and int(layer[1]) >= len(self.original.model.layers):
@@ -163,10 +162,6 @@ class GgufOutput:
         return {name: self._entry(tensor, store) for name, tensor in self._file.tensors.items()}
 
     def write(self, path: Path, store: BlockStore, progress: StepProgress) -> None:
-        original, checkpoint = self.original, self.original.checkpoint
-        metadata = {key: value for key, value in self._file.metadata.values.items() if not _STALE.match(key)}
-        if original.merged:
-            metadata |= chat_keys(original.codec, checkpoint.end_ids, original.model.vocab_size)
-            metadata |= sampling_keys(checkpoint.generation)
-        metadata |= {"general.file_type": mixes.MIXES[self.type_name(store)][1], "general.quantization_version": 2}
+        kind = mixes.MIXES[self.type_name(store)][1]
+        metadata = self._metadata | {"general.file_type": kind, "general.quantization_version": 2}
         write_gguf(path, metadata | {"quantize.writer": WRITER}, self.entries(store), progress, self._file.value_types)
