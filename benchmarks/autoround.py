@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from auto_round import AutoRound
+from auto_round import AutoRound  # type: ignore[import-not-found]
 
 source, calibration, path, kind = sys.argv[1:5]
 count, length, threads = map(int, sys.argv[5:])

@@ -112,7 +112,7 @@ def test_the_reported_loss_is_that_of_the_file_on_unseen_windows(narrow, tmp_pat
 def test_a_float_gguf_file_gives_the_same_as_its_folder(narrow, tmp_path):
     (text := tmp_path / "text.txt").write_text(" ".join(toys.CORPUS * 5))
     for name, source in {"a.gguf": narrow, "b.gguf": floats_of(narrow, tmp_path / "floats.gguf")}.items():
-        tokenloom.quantize(source, tmp_path / name, type="IQ4_NL", calibration=text, **SMALL)
+        tokenloom.quantize(source, tmp_path / name, type="IQ4_NL", calibration=text, own_samples=0, **SMALL)
     assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
 
 

@@ -307,6 +307,13 @@ def test_bad_calibration(even, out, tmp_path, data, message):
     assert not out.parent.exists()
 
 
+@pytest.mark.parametrize(("own", "windows"), [(None, 5), (0, 4), (3, 7)])
+def test_the_model_adds_its_own_text_to_a_files(even, out, tmp_path, own, windows):
+    (text := tmp_path / "text").write_text(" ".join(toys.CORPUS * 5))
+    result = tokenloom.quantize(even, out, calibration=text, own_samples=own, **SMALL)
+    assert (result.calibration_tokens, result.held_out_tokens) == (32 * windows, 4 * 16)
+
+
 def test_own_text_takes_no_more_windows_than_a_cache_of_mixed_widths_holds(toy, tmp_path):
     folder = outliers.write_planted(toy("qwen2"), tmp_path, ["key-bias"], 1000)
     with tokenloom.load(folder, bits=8, cache_bytes=2**21) as model:
@@ -333,6 +340,7 @@ def test_own_text_is_seeded_and_the_same_in_little_memory(even, tmp_path, monkey
     ("options", "message"),
     [
         ({"bits": 5}, "2, 3, 4 or 8"),
+        ({"own_samples": 2}, "adds to calibration"),
         ({"bits": 4.0}, "2, 3, 4 or 8"),
         ({"group_size": 24}, "multiple of 16"),
         ({"group_size": 0}, "multiple of 16"),

@@ -24,6 +24,7 @@ _FLAGS = [
     flag("--calibration", str, "FILE", "Text or JSON Lines. Default: the model writes its own."),
     ENCODING,
     flag("--samples", int, "N", "Calibration windows. Default: 48."),
+    flag("--own-samples", int, "N", "Windows that the model adds to a file's. Default: a quarter as many."),
     flag("--sample-length", int, "N", "Tokens in each. Default: 512, or what the window holds."),
     flag("--seed", int, "N", "Chooses the windows. Default: 0."),
     flag("--device", str, "cpu|cuda:N|auto", "Where GPTQ runs. Default: cpu."),

@@ -26,6 +26,7 @@ def quantize(
     calibration: Source | None = None,
     encoding: str | None = None,
     samples: int | None = None,
+    own_samples: int | None = None,
     sample_length: int | None = None,
     seed: int | None = None,
     device: str = "cpu",

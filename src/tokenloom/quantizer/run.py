@@ -67,9 +67,7 @@ class Quantizer:
             output = self._output()
             self._check_target(output)
             store = self._open_store(output, output.grids)
-            if text is None and settings.method == "gptq":
-                text = self._own_windows(settings.samples + spare, length)
-            windows = None if text is None else Windows.divide(text, settings.samples)
+            windows = self._windows(text, length) if settings.method == "gptq" else None
             if windows and settings.target_bits is not None:
                 store = self._open_store(
                     output, self._choose_grids(output, windows.some(_GRADIENT_TOKENS), settings.target_bits)
@@ -138,6 +136,14 @@ class Quantizer:
         store = output.open_store(self.workspace.kept, grids)
         self.workspace.check_space(output.disk_needed(store))
         return store
+
+    def _windows(self, text: TokenWindows | None, length: int) -> Windows:
+        """GPTQ moves errors to the inputs that its text lacks, so the model adds varied text to a file's."""
+        samples, own = self.settings.samples, self.settings.own_samples
+        if text is None:
+            return Windows.divide(self._own_windows(samples + Windows.spare(samples), length), samples)
+        rounding, held_out = Windows.divide(text, samples)
+        return Windows(np.vstack([rounding, self._own_windows(own, length)]) if own else rounding, held_out)
 
     def _own_windows(self, count: int, length: int) -> TokenWindows:
         path, scratch = self.workspace.kept / "windows.npy", self.workspace.scratch / "writer"

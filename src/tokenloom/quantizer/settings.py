@@ -21,7 +21,7 @@ _GROUP_SIZES = (128, 64, 32)
 _SAMPLES, _SAMPLE_LENGTH = 48, 512
 _GROUP_BOUNDS = WHOLE_ROW, _native.MAX_SIZE
 _MAX_SAMPLES = 2**16
-_ONLY_GPTQ = ("act_order", "target_bits", "calibration", "samples", "sample_length", "seed", "effort")
+_ONLY_GPTQ = ("act_order", "target_bits", "calibration", "samples", "own_samples", "sample_length", "seed", "effort")
 _ONLY_FOLDERS = ("bits", "group_size")
 _MAX_EFFORT = 8
 _STATED_TYPE = re.compile(r"(?<![A-Z0-9])([IT]?Q\d([-_]?(K|NL|X+[SL]|[014SML]))*|(B|MX|NV)?FP?(4|8|16|32))(?![A-Z0-9])")
@@ -38,6 +38,7 @@ class QuantizeConfig:
     symmetric: bool
     act_order: bool
     samples: int
+    own_samples: int  # besides those from a file
     sample_length: int | None
     seed: int
     effort: int
@@ -125,6 +126,9 @@ def read_settings(options: Mapping[str, Any]) -> QuantizeConfig:
     target, length, size = given.get("target_bits"), given.get("sample_length"), given.get("group_size")
     if target is not None:
         target = checks.number("target_bits", target, min(BITS), 8.5 if as_gguf else max(BITS))
+    if "own_samples" in given and "calibration" not in given:
+        raise ArgumentError("<opt:own_samples> adds to <opt:calibration>. Without a file, set <opt:samples>")
+    samples = checks.integer("samples", given.get("samples", _SAMPLES), 1, _MAX_SAMPLES)
     return QuantizeConfig(
         method=method,
         bits=_bits(given.get("bits"), target),
@@ -132,7 +136,8 @@ def read_settings(options: Mapping[str, Any]) -> QuantizeConfig:
         group_size=None if size is None else check_group_size(checks.integer("group_size", size, *_GROUP_BOUNDS)),
         symmetric=symmetric,
         act_order=checks.boolean("act_order", given.get("act_order", method == "gptq")),
-        samples=checks.integer("samples", given.get("samples", _SAMPLES), 1, _MAX_SAMPLES),
+        samples=samples,
+        own_samples=checks.integer("own_samples", given.get("own_samples", samples // 4), 0, _MAX_SAMPLES),
         sample_length=None if length is None else checks.integer("sample_length", length, 2),
         seed=checks.integer("seed", given.get("seed", 0), 0, 2**64 - 1),
         effort=checks.integer("effort", given.get("effort", 0), 0, _MAX_EFFORT),
