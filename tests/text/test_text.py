@@ -106,7 +106,7 @@ def test_exactly_one_bos(smol, model):
 
 def test_content_as_a_list_of_text_parts(smol):
     assert smol.encode([{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]) == smol.encode(HI)
-    with pytest.raises(tokenloom.ArgumentError, match="part of message 0 must be text"):
+    with pytest.raises(tokenloom.ArgumentError, match=r"part of message 0 must be .*audio and video are not read"):
         smol.encode([{"role": "user", "content": [{"type": "input_audio", "input_audio": "x"}]}])
 
 
