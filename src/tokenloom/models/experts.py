@@ -11,7 +11,7 @@ from tokenloom.checkpoint.weights import Slice, Weights
 from tokenloom.models.architecture import Experts, Linear, Mlp, SigmoidRouting
 
 MIXTRAL_SPELLINGS = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-_SIGMOID = 2  # as GGUF's `expert_gating_func`
+GGUF_SIGMOID = 2  # as GGUF's `expert_gating_func`
 
 
 class Stacks(NamedTuple):
@@ -65,7 +65,7 @@ def routed_by_sigmoid(experts: Experts, config: Config, bias: Tensor | None, eps
 def gguf_sigmoid_routing(metadata: Metadata, normalised: bool) -> ConfigFields:
     """Reads the fields for `routed_by_sigmoid`. `normalised` is what llama.cpp does if the file does not say."""
     if metadata.size("expert_gating_func"):
-        metadata.require("expert_gating_func", _SIGMOID, "sigmoid routing")
+        metadata.require("expert_gating_func", GGUF_SIGMOID, "sigmoid routing")
     groups = metadata.size("expert_group_count") or 1
     return {
         "n_group": groups,

@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 
 from tokenloom.checkpoint.config import Config
 from tokenloom.models.architecture import Architecture, Attention, Layer, MoeBlock
+from tokenloom.models.experts import GGUF_SIGMOID
 from tokenloom.models.positions import Rope
 from tokenloom.models.recurrent import DeltaNet, Mamba2, ShortConv
 from tokenloom.models.rope_config import rope_section, yarn_gain
 
 Keys: TypeAlias = dict[str, Any]  # without the architecture's prefix
-_SIGMOID = 2
 _STOPPED = 1e30  # the divisor of a frequency that is zero
 
 
@@ -125,7 +125,7 @@ def experts(model: Architecture) -> Keys:
     if block.shared and not block.after_shared:
         keys["expert_shared_feed_forward_length"] = block.shared.down.weight.shape[1]
     if routing := block.experts.sigmoid:
-        keys |= {"expert_gating_func": _SIGMOID, "expert_weights_norm": block.experts.normalised}
+        keys |= {"expert_gating_func": GGUF_SIGMOID, "expert_weights_norm": block.experts.normalised}
         keys |= {"expert_weights_scale": float(routing.scale), "leading_dense_block_count": model.layers.index(layer)}
         keys |= {"expert_group_count": routing.groups, "expert_group_used_count": routing.chosen_groups}
         keys |= {"expert_shared_count": block.shared.down.weight.shape[1] // inner} if block.shared else {}

@@ -1,16 +1,14 @@
 """Reads the matrices that can be quantised: those of floats, and GGUF's Q8_0."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from tokenloom.checkpoint.gguf_types import TYPES
 from tokenloom.checkpoint.matrix import Matrix, View
-from tokenloom.models.lora.saved_tables import widened
-
-Floats: TypeAlias = npt.NDArray[np.float32]
+from tokenloom.models.lora.saved_tables import Floats, widened
 
 _Q8_0 = np.dtype([("scale", "<f2", (1,)), ("codes", "i1", (32,))])
 

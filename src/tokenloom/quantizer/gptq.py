@@ -16,10 +16,11 @@ from tokenloom.backends.torch import functions
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.models import forward
 from tokenloom.models.architecture import Attention, Experts, Linear, Mlp, Norm, Recurrence, Update
+from tokenloom.models.lora.saved_tables import Floats
 from tokenloom.models.ngrams import NgramTable
 from tokenloom.quantizer.calibration import StepProgress
 from tokenloom.quantizer.fisher import Fisher
-from tokenloom.quantizer.floats import Floats, float_runs
+from tokenloom.quantizer.floats import float_runs
 from tokenloom.quantizer.grids import Rounded
 from tokenloom.quantizer.hessian import Hessian, add_moments
 from tokenloom.quantizer.layers import CHUNK_TOKENS, Calibration, chunks

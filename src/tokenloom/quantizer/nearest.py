@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 
 from tokenloom.checkpoint.matrix import Matrix
-from tokenloom.quantizer.floats import Floats, float_runs
+from tokenloom.models.lora.saved_tables import Floats
+from tokenloom.quantizer.floats import float_runs
 from tokenloom.quantizer.grids import Grid, Rounded
 
 _TASK_WEIGHTS = 2**16  # few enough that the search stays in a core's cache

@@ -70,11 +70,11 @@ def _runs(order: Tensor, width: int) -> Iterator[tuple[int, slice]]:
         first = last
 
 
-def _feed_forward(weights: Tensor, hessian: Hessian, grid: Grid, tries: int) -> _Draft:
+def _feed_forward(weights: Tensor, hessian: Hessian, grid: Grid) -> _Draft:
     """GPTQ: each column is rounded after it has taken on what it can of the errors before it."""
     width, feedback, costs = grid.group_width(len(weights)), hessian.feedback, hessian.costs[hessian.order]
     if width > MAX_RUN:  # so many errors average out, whichever candidate is taken
-        steps, shifts, _, block = candidates.search(weights, hessian.costs, grid, tries)
+        steps, shifts, _, block = candidates.search(weights, hessian.costs, grid, _TRIES)
     else:
         low, high = ends(by_group(weights, grid), 1)
         steps, shifts, block = torch.empty_like(low), torch.empty_like(low), candidates.block_scales(grid, low, high)
@@ -93,7 +93,7 @@ def _feed_forward(weights: Tensor, hessian: Hessian, grid: Grid, tries: int) -> 
             tried = steps[group, None], shifts[group, None]
         else:
             own = block and BlockScales(block.scales[group], block.offsets[group])
-            tried = candidates.candidates(grid, *ends(targets, 0), own, tries)
+            tried = candidates.candidates(grid, *ends(targets, 0), own, _TRIES)
         found, steps[group], shifts[group] = _best_candidate(grid, targets, within, costs[run], *tried)
         levels[hessian.order[run]] = found
         errors[run] -= found.mul_(steps[group]).add_(shifts[group])
@@ -130,7 +130,7 @@ def round_matrix(weights: Tensor, hessian: Hessian, grid: Grid) -> Rounded:
     """Quantises a matrix by GPTQ. The Hessian's order must keep each of the grid's groups together."""
     parts = []
     for slab in _slabs(weights, grid):
-        draft = _feed_forward(slab, hessian, grid, _TRIES)
+        draft = _feed_forward(slab, hessian, grid)
         _refine(slab, hessian, draft)
         parts.append(draft.rounded())
     return Rounded.stacked(parts)

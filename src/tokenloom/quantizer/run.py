@@ -121,12 +121,14 @@ class Quantizer:
         return GgufOutput(original, self.settings.type)
 
     def _check_target(self, output: Output) -> None:
+        if (target := self.settings.target_bits) is None:
+            return
         fewest = {
             matrix: min(grids, key=lambda grid: grid.counted_bits)
             for unit, grids in output.choices().items()
             for matrix in unit
         }
-        if (target := self.settings.target_bits) is not None and target < (least := _average_bits(fewest)):
+        if target < (least := _average_bits(fewest)):
             raise ArgumentError(
                 f"<opt:target_bits> is {target:g}, but the smallest types that fit this model's rows take {least:.4g}"
             )

@@ -94,7 +94,8 @@ def _changes(family: Family, model: Architecture) -> dict[object, dict[str, Any]
 
 def _sources(model: Architecture, weights: Weights) -> dict[str, Matrix | Tensor]:
     """Lists what the model uses under Transformers' names, with stacked experts one by one."""
-    used = set(Inventory(model, model.parts).matrices)
+    inventory = Inventory(model, model.parts)
+    used = set(inventory.matrices)
     halved = {own.layer for own in weights.slices.values()}
     found: dict[str, Matrix | Tensor] = {
         f"{layer}.weight": matrix for matrix, layer in weights.layers.items() if matrix in used or layer in halved
@@ -105,7 +106,7 @@ def _sources(model: Architecture, weights: Weights) -> dict[str, Matrix | Tensor
             found |= {f"{layer}.bias": part.bias} if part.bias else {}
     stacks = {name for own in weights.slices.values() for name in (own.tensor, f"{own.tensor}_bias")}
     vectors = {name: each for name, each in weights.taken.items() if len(each.shape) != 2 and name not in stacks}
-    biases = set(Inventory(model, model.parts).vectors)  # one of zeros may be stored for a layer that has none
+    biases = set(inventory.vectors)  # one of zeros may be stored for a layer that has none
     return found | {name: each for name, each in vectors.items() if each in biases or not name.endswith(".bias")}
 
 

@@ -51,8 +51,8 @@ class GgufOutput:
             own = weights.slices.get(matrix)
             self._parts.setdefault(f"{own.layer if own else weights.layers[matrix]}.weight", []).append(matrix)
         self._pieces = {name: self._pieces_of(tensor) for name, tensor in file.tensors.items() if self._rounds(tensor)}
-        self._wanted = self._types(mix or mixes.USUAL_MIX)
-        fitted = {name: mixes.fitted(kind, file.tensors[name].shape[-1]) for name, kind in self._wanted.items()}
+        wanted = self._types(mix or mixes.USUAL_MIX)
+        fitted = {name: mixes.fitted(kind, file.tensors[name].shape[-1]) for name, kind in wanted.items()}
         self._types_of = {name: kind for name, kind in fitted.items() if kind != "F16"}
         self.grids = {matrix: Grid.of(kind) for name, kind in self._types_of.items() for matrix in self._matrices(name)}
         if not self.grids:
@@ -60,7 +60,7 @@ class GgufOutput:
                 f"GGUF's types hold rows of a multiple of 32 weights, and this model's have {model.width}. Write a "
                 "GPTQ folder instead"
             )
-        self._warn_of_fallbacks(fitted)
+        self._warn_of_fallbacks(wanted, fitted)
         self._metadata = of_output(original, file.metadata)
 
     def _pieces_of(self, tensor: GgufTensor) -> list[Piece]:
@@ -84,11 +84,11 @@ class GgufOutput:
         mix = mixes.Mix(name, len(model.layers), values, shared, experts, "output.weight" not in tensors)
         return {tensor: mix.type_of(tensor) for tensor in self._pieces}
 
-    def _warn_of_fallbacks(self, fitted: Mapping[str, str]) -> None:
-        changed = [name for name, kind in fitted.items() if kind != self._wanted[name]]
+    def _warn_of_fallbacks(self, wanted: Mapping[str, str], fitted: Mapping[str, str]) -> None:
+        changed = [name for name, kind in fitted.items() if kind != wanted[name]]
         if self._mix and changed:
             widths = sorted({self._file.tensors[name].shape[-1] for name in changed})
-            changes = Counter(f"{fitted[name]} for {self._wanted[name]}" for name in changed)
+            changes = Counter(f"{fitted[name]} for {wanted[name]}" for name in changed)
             warnings.warn(
                 f"Rows of {' or '.join(map(str, widths))} weights do not fit some of {self._mix}'s types. As in "
                 f"llama.cpp, tensors get others: {', '.join(f'{n} get {change}' for change, n in changes.items())}",
@@ -113,11 +113,13 @@ class GgufOutput:
 
     def type_name(self, store: BlockStore) -> str:
         """Names the mix. Types that were chosen one by one go by the mix of the commonest."""
+        if self._mix:
+            return self._mix
         totals = Counter[str]()
         for unit in self.choices():
             totals[store.grids[unit[0]].name] += sum(matrix.size for matrix in unit)
         commonest = max(totals, key=totals.__getitem__, default="")
-        return self._mix or mixes.ALIASES.get(commonest, commonest if commonest in mixes.MIXES else "Q5_K_M")
+        return mixes.ALIASES.get(commonest, commonest if commonest in mixes.MIXES else "Q5_K_M")
 
     def _source(self, piece: Piece) -> Matrix:
         whole = self._wholes.get(piece.name) or weight_of(piece.tensor, piece.order)
