@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenloom import TokenloomError
-from tokenloom.cli.chat import saved
-from tokenloom.cli.chat.history import ChatHistory, Turn
+from tokenloom.chat import saved
+from tokenloom.chat.history import ChatHistory, Turn
 from tokenloom.cli.chat.saved import ChatFiles
 
 DATA = Path(__file__).parents[1] / "data"
@@ -85,7 +85,7 @@ def test_limits(tmp_path, monkeypatch):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(TokenloomError, match="not a regular file"):
         ChatFiles().load(tmp_path / "pipe")
-    monkeypatch.setattr(saved, "MAX_BYTES", len(SAMPLE) - 1)
+    monkeypatch.setattr("tokenloom.cli.chat.saved.MAX_BYTES", len(SAMPLE) - 1)
     with pytest.raises(TokenloomError, match="over the limit"):
         ChatFiles().load(DATA / "chat-version-1.json")
     with pytest.raises(TokenloomError, match="over the limit"):

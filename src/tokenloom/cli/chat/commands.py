@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import click
 
+from tokenloom.chat.history import ChatHistory, text_of
 from tokenloom.cli.chat.entries import unfenced
-from tokenloom.cli.chat.history import ChatHistory, text_of
 from tokenloom.cli.chat.saved import ChatFiles
 from tokenloom.cli.chat.session import ChatSession
 from tokenloom.cli.generation_flags import GENERATION_FLAGS, SHOW_PROBABILITIES

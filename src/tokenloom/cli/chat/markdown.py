@@ -6,7 +6,6 @@ reaches ten items. Here a line's place depends only on the text up to it, tables
 
 import re
 
-from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 from rich import box
 from rich.console import Console
@@ -14,11 +13,9 @@ from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 
-_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
-# Entities and autolinks can spell control characters, and escapes would eat the backslashes of paths and LaTeX.
-_PARSER.disable(["entity", "autolink", "escape", "image", "reference"])
+from tokenloom.chat.markdown import DEEPEST, PARSER, is_literal, loses_cells
+
 _STYLES = {"strong": "bold", "em": "italic", "s": "strike", "code_inline": "cyan", "link": "underline"}
-_DEEPEST = 16  # the parser discards what is nested 20 deep
 _NARROWEST = 6  # a nested block, or a table's column, is not squeezed into fewer cells
 
 
@@ -28,7 +25,7 @@ class _DoesNotFit(Exception):
 
 def last_block(source: str) -> int:
     """Finds the line on which the last block starts. More text cannot change the blocks before it."""
-    tokens = _PARSER.parse(source[: source.rfind("\n") + 1])
+    tokens = PARSER.parse(source[: source.rfind("\n") + 1])
     return max((token.map[0] for token in tokens if token.level == 0 and token.map), default=0)
 
 
@@ -41,7 +38,7 @@ class MarkdownLayout:
         self._bullet, self._bar, self._rule = "*|-" if console.options.ascii_only else "•▌─"
         self.lines: list[Text] = []
         self.has_table = False
-        for node in SyntaxTreeNode(_PARSER.parse(source)).children:
+        for node in SyntaxTreeNode(PARSER.parse(source)).children:
             try:
                 lines = self._block(node, width)
             except (_DoesNotFit, RecursionError):
@@ -52,7 +49,7 @@ class MarkdownLayout:
         return list(text.wrap(self._console, width, overflow="fold", tab_size=4))
 
     def _block(self, node: SyntaxTreeNode, width: int) -> list[Text]:
-        if node.level > _DEEPEST or width < _NARROWEST:
+        if node.level > DEEPEST or width < _NARROWEST:
             raise _DoesNotFit
         match node.type:
             case "paragraph":
@@ -89,9 +86,7 @@ class MarkdownLayout:
 
     def _table(self, node: SyntaxTreeNode, width: int) -> list[Text]:
         header, *rows = (row.children for part in node.children for row in part.children)
-        source = self._source[slice(*node.map or (0, 0))]
-        most_cells = max(len(re.split(r"(?<!\\)\|", line.strip("> |"))) for line in source)
-        if len(header) * _NARROWEST > width or most_cells > len(header):  # the parser discards surplus cells
+        if len(header) * _NARROWEST > width or loses_cells(node, self._source):
             raise _DoesNotFit
         self.has_table = True
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
@@ -108,21 +103,13 @@ def _inline(node: SyntaxTreeNode) -> Text:
     if node.type in ("softbreak", "hardbreak"):
         return Text("\n")
     text = Text().join(map(_inline, node.children)) if node.children else Text(node.content if node.token else "")
-    if node.type in ("em", "strong") and _is_literal(node, text.plain):
+    if node.type in ("em", "strong") and is_literal(node, text.plain):
         return Text.assemble(node.markup, text, node.markup)
     if node.type in _STYLES:
         text.stylize(_STYLES[node.type])
     if node.type == "link" and (target := " ".join(map(str, node.attrs.values()))) != text.plain:
         text.append(f" ({target})")
     return text
-
-
-def _is_literal(emphasis: SyntaxTreeNode, content: str) -> bool:
-    """Whether what Markdown takes for emphasis is plain text, as in 2*3*4, x**2 + y**2 and __init__."""
-    if emphasis.markup == "__":
-        return content.isidentifier()
-    before = emphasis.previous_sibling
-    return before is not None and before.type == "text" and bool(re.fullmatch(r"[A-Za-z0-9)\]]", before.content[-1:]))
 
 
 def _code(node: SyntaxTreeNode) -> Text:

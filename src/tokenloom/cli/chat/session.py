@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tokenloom.cli.chat.history import PLAIN_STOPS, ChatHistory, Turn, plain_prompt, text_of
+from tokenloom.chat.history import PLAIN_STOPS, ChatHistory, Turn, plain_prompt, prompt_limit, text_of
 from tokenloom.cli.chat.saved import ChatFiles
 from tokenloom.cli.views import CANDIDATES, ProbabilityView, ReasoningView, TextView, describe_speed
 from tokenloom.errors import ArgumentError
@@ -22,8 +22,6 @@ from tokenloom.results import Completion
 from tokenloom.streams import Stream
 from tokenloom.system.terminal import DIM, YELLOW, note, takes_escapes, without_echo, write_json
 from tokenloom.text.codec import MAX_TOKEN_CHARACTERS
-
-REPLY_ROOM = 1024  # the most tokens kept free for a reply that has no `max_tokens`
 
 
 class ChatSession:
@@ -104,9 +102,7 @@ class ChatSession:
 
     def _answer(self, asked: ChatHistory) -> None:
         assert asked.unanswered is not None
-        wanted = self.options.get("max_tokens", min(self._window // 4, REPLY_ROOM))
-        room = max(1, min(wanted, self._window // 2), self.options.get("min_tokens", 0))
-        dropped = asked.turns_to_drop(self._count, self._window - room)
+        dropped = asked.turns_to_drop(self._count, prompt_limit(self._window, self.options))
         with self.model.stream(self._prompt(asked.messages(dropped)), **self._request(self.options)) as stream:
             if count := dropped - asked.dropped:
                 oldest = "turn" if count == 1 else f"{count} turns"

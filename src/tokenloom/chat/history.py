@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 PLAIN_STOPS = ("\nHuman:", "\nAssistant:")
+REPLY_ROOM = 1024  # the most tokens kept free for a reply that has no `max_tokens`
 
 
 class Turn(NamedTuple):
@@ -54,6 +55,13 @@ class ChatHistory:
         return bisect_left(
             range(len(self.turns)), True, self.dropped, key=lambda first: count(self.messages(first)) <= limit * 3 // 4
         )
+
+
+def prompt_limit(window: int, options: Mapping[str, Any]) -> int:
+    """Returns how long a chat's prompt may grow, so that `window` has room for a reply with these options."""
+    wanted: int = options.get("max_tokens", min(window // 4, REPLY_ROOM))
+    least: int = options.get("min_tokens", 0)
+    return window - max(1, min(wanted, window // 2), least)
 
 
 def plain_prompt(messages: list[dict[str, str]]) -> str:
