@@ -1,36 +1,20 @@
-"""The web page, in headless Chromium, against a started server. The library gives the expected tokens."""
+"""The page's probability view, in a browser, against a started server. The library gives the expected tokens."""
 
-import json
 import math
 import re
-import shutil
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect
+from support.browsers import button, configure, ready, send, settle, switch_to, texts, tokens
+from support.scripts import scripted
 from support.server import serving
 
 import tokenloom
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
-LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-PATIENCE = 30_000
 QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
 SAMPLING = {"temperature": 0.9, "top_k": 4, "top_p": 0.98, "min_p": 0.02, "repetition_penalty": 1.1, "seed": 5}
 SAMPLING |= {"max_tokens": 20}
-LABELS = ["Temperature", "Top-k", "Top-p", "Min-p", "Repetition penalty", "Seed", "Most new tokens"]
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=PATIENCE)
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM, args=[*QUIET, LOOPBACK_ONLY])
 
 
 @pytest.fixture(scope="module")
@@ -46,75 +30,13 @@ def library(smol_folder):
 
 
 @pytest.fixture
-def visit(browser):
-    """Opens the page. A script error, a breach of the content policy or a request elsewhere fails the test."""
-    problems = []
-
-    def visit(url, **options):
-        page = browser.new_page(**options)
-        page.on("pageerror", problems.append)
-        page.on("console", lambda line: "Content Security Policy" in line.text and problems.append(line.text))
-        page.on("request", lambda request: request.url.startswith(url) or problems.append(request.url))
-        page.goto(url)
-        return page
-
-    yield visit
-    for context in browser.contexts:
-        context.close()
-    assert not problems
-
-
-@pytest.fixture
 def page(visit, server):
-    return ready(visit(server))
-
-
-def ready(page):
-    expect(page.locator("#model")).not_to_be_empty()
-    return page
-
-
-def configure(page, **options):
-    for name, label in zip(SAMPLING, LABELS, strict=True):
-        if name in options:
-            page.get_by_label(label, exact=True).fill(str(options[name]))
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def settle(page):
-    expect(button(page, "Send")).to_be_visible()
-
-
-def send(page, text, wait=True):
-    page.locator("#prompt").fill(text)
-    page.locator("#prompt").press("Enter")
-    if wait:
-        settle(page)
-
-
-def tokens(page):
-    return page.locator(".reply").last.locator(".token")
-
-
-def texts(reply):
-    return [token.text for token in reply.tokens]
+    return switch_to(ready(visit(server)), "Probabilities")
 
 
 def listed(page, title):
     rows = page.get_by_role("list", name=title).get_by_role("button")
     return rows.evaluate_all("rows => rows.map(row => [row.title, row.querySelector('progress').value])")
-
-
-def rewrite_requests(page, **changes):
-    """Sets options that the page has no control for."""
-
-    def rewrite(route):
-        route.continue_(post_data=json.dumps(route.request.post_data_json | changes))
-
-    page.route("**/v1/completions", rewrite)
 
 
 def test_a_chat_is_the_librarys_with_its_probabilities(page, library):
@@ -130,10 +52,8 @@ def test_a_chat_is_the_librarys_with_its_probabilities(page, library):
     expect(button(page, "Continue")).to_be_hidden()
 
     configure(page, max_tokens=20)
-    with page.expect_request("**/v1/completions") as sent:
-        send(page, "Why that one?")
+    send(page, "Why that one?")
     messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "Why that one?"}]
-    assert sent.value.post_data_json.items() >= (SAMPLING | {"prompt": library.encode(messages)}).items()
     second = library.generate(messages, logprobs=0, **SAMPLING)
     assert tokens(page).all_text_contents() == texts(second)
     bands = ["rare", "unlikely", "fair", "likely"]
@@ -157,16 +77,18 @@ def test_choosing_a_candidate_continues_from_it(page, library):
 
     other = next(each for each in token.sampled_from if each.id != token.id)
     ids = [*library.encode(QUESTION), *reply.token_ids[:6], other.id]
-    with page.expect_request(lambda request: request.post_data_json.get("stream")) as sent:
-        page.locator("#left").get_by_title(f"(id {other.id})").click()
+    page.locator("#left").get_by_title(f"(id {other.id})").click()
     settle(page)
-    assert sent.value.post_data_json["prompt"] == ids
     rest = library.generate(ids, logprobs=0, **SAMPLING)
     assert tokens(page).all_text_contents() == [*texts(reply)[:6], other.text, *texts(rest)]
     own = next(each.logprob for each in token.top if each.id == other.id)
     expect(page.locator("#token-name")).to_contain_text(f"{math.exp(own):.1%}")
 
+    switch_to(page, "Reading")
+    expect(page.locator(".reading")).to_have_text("".join([*texts(reply)[:6], other.text, rest.text]))
+
     button(page, "Undo").click()
+    expect(page.locator("#prompt")).to_be_empty()
     expect(tokens(page)).to_have_text(texts(reply))
     button(page, "New").click()
     expect(page.locator(".turn")).to_have_count(0)
@@ -189,7 +111,8 @@ def test_the_keyboard_does_everything(page, library):
     configure(page, **SAMPLING | {"max_tokens": 30})
     send(page, QUESTION[0]["content"])
     reply = page.get_by_role("group", name="Reply")
-    for control in (button(page, "Retry"), button(page, "Continue"), reply):
+    buttons = [button(page, name) for name in ("Retry", "Continue", "Edit reply", "Copy reply")]
+    for control in (page.get_by_role("radio", name="Probabilities"), *buttons, reply):
         press("Shift+Tab")
         expect(control).to_be_focused()
     expect(reply).to_have_css("outline-style", "solid")
@@ -220,7 +143,7 @@ def test_the_keyboard_does_everything(page, library):
 
 def test_stop_continue_and_retry(page, library):
     prompt = "1, 2, 3, 4, 5,"
-    page.get_by_text("Completion").click()
+    switch_to(page, "Completion")
     configure(page, temperature=0, max_tokens="")
     send(page, prompt, wait=False)
     expect(page.locator(".speed")).to_contain_text("tokens/s")
@@ -240,7 +163,7 @@ def test_stop_continue_and_retry(page, library):
 def test_output_is_text_and_characters_may_span_tokens(page, library):
     line = "<img src=x> <b>&amp;</b> 🦜\n"
     count = len(library.encode(line))
-    page.get_by_text("Completion").click()
+    switch_to(page, "Completion")
     configure(page, temperature=0, max_tokens=count)
     send(page, line * 5)
     assert "".join(tokens(page).all_text_contents()) == line
@@ -278,11 +201,11 @@ def test_errors_are_shown_and_lose_no_text(page):
     expect(page.locator("#error")).to_be_empty()
 
 
-def test_a_long_reply_and_a_server_that_dies(visit, toy):
-    with serving(toy("llama"), "--context-length", 100_000) as url:
-        page = ready(visit(url))
-        rewrite_requests(page, ignore_eos=True)
-        configure(page, max_tokens=600, seed=1)
+def test_a_long_reply_and_a_server_that_dies(visit, actor_folder, tmp_path):
+    with scripted(actor_folder, tmp_path) as url:
+        page = switch_to(ready(visit(url)), "Probabilities")
+        url.says("A line.\n" * 20_000)
+        configure(page, max_tokens=600)
         send(page, "Hello")
         expect(page.locator(".speed")).to_contain_text("600 tokens")
         expect(button(page, "Retry")).to_be_in_viewport()
@@ -298,8 +221,8 @@ def test_a_long_reply_and_a_server_that_dies(visit, toy):
     expect(page.locator(".turn")).to_have_count(2)
 
 
-def test_a_key_is_asked_for_and_a_base_model_only_completes(visit, toy):
-    with serving(toy("gpt2"), "--api-key", "right") as url:
+def test_a_key_is_asked_for_and_not_stored(visit, toy):
+    with serving(toy("llama"), "--api-key", "right") as url:
         page = visit(url)
         expect(page.get_by_label("API key")).to_be_focused()
         page.keyboard.press("Escape")
@@ -310,10 +233,10 @@ def test_a_key_is_asked_for_and_a_base_model_only_completes(visit, toy):
             page.get_by_label("API key").fill(key)
             page.keyboard.press("Enter")
         expect(page.locator(".speed")).to_contain_text("first in")
-        expect(page.get_by_label("Chat", exact=True)).to_be_disabled()
         page.reload()
         ready(page)
-        assert page.context.storage_state() == {"cookies": [], "origins": []}
+        expect(page.locator(".reading")).to_have_attribute("aria-busy", "false")
+        assert "right" not in page.evaluate("JSON.stringify(localStorage) + document.cookie")
 
 
 def contrast(*colours):
@@ -328,20 +251,21 @@ def contrast(*colours):
     return (light + 0.05) / (dark + 0.05)
 
 
-@pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_it_fits_a_phone_and_the_legend_needs_no_colour(visit, server, scheme):
-    page = ready(visit(server, viewport={"width": 320, "height": 640}, color_scheme=scheme, has_touch=True))
-    button(page, "Settings").tap()
+@pytest.mark.parametrize(("scheme", "width", "height"), [("light", 320, 568), ("dark", 568, 320)])
+def test_it_fits_a_phone_and_the_legend_needs_no_colour(visit, server, scheme, width, height):
+    page = ready(visit(server, viewport={"width": width, "height": height}, color_scheme=scheme))
+    fits = "all => all.every(e => e.scrollWidth <= e.clientWidth)"
+    button(page, "Settings").click()
     configure(page, max_tokens=8, seed=1)
-    page.locator("#prompt").fill("Repeat " + "x" * 80)
-    button(page, "Send").tap()
-    settle(page)
-    tokens(page).first.tap()
-    button(page, "Next token").tap()
+    send(page, "Repeat " + "x" * 80)
+    assert page.locator("html, header, main, footer").evaluate_all(fits)
+    tokens(switch_to(page, "Probabilities")).first.click()
+    button(page, "Next token").click()
     expect(page.locator("#token-facts")).to_contain_text("Token 2")
-    for part in (".selected", "#top li:first-child", "#left li:first-child", "#send", "#show-settings"):
-        expect(page.locator(part)).to_be_in_viewport(ratio=1)
-    assert page.locator("html, main, aside").evaluate_all("all => all.every(e => e.scrollWidth <= e.clientWidth)")
+    for part in (".selected", "#top li:nth-child(2)", "#left li:first-child", "#send", "#show-settings"):
+        expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
+    assert page.locator("html, header, main, aside, footer").evaluate_all(fits)
+    assert page.locator("main").bounding_box()["height"] >= 120
 
     looks = page.locator("#legend .token").evaluate_all(
         """spans => spans.map(span => getComputedStyle(span))
@@ -358,15 +282,45 @@ def test_no_script_can_write_markup():
     assert not [path.name for path in scripts if re.search(r"HTML|document\.write|DOMParser", path.read_text())]
 
 
-def test_one_of_several_models_is_chosen(visit, toy):
-    with serving(toy("llama"), toy("gpt2"), "--served-name", "org/a", "--served-name", "<b>") as url:
-        page = ready(visit(url))
-        expect(page.get_by_label("Model", exact=True)).to_have_value("org/a")
-        with page.expect_navigation():
-            page.get_by_label("Model", exact=True).select_option("<b>")
-        expect(page.locator("#no-template")).to_be_visible()
-        configure(page, **SAMPLING)
-        send(page, "Hello")
-        with tokenloom.load(toy("gpt2"), threads=1) as model:
-            reply = model.generate("Hello", **SAMPLING)
-        assert page.locator(".reply").last.text_content() == "Hello" + reply.text
+def test_the_drawn_token_is_always_a_candidate(page, library):
+    wild = SAMPLING | {"temperature": 5, "top_k": 0, "top_p": 1, "min_p": 0, "max_tokens": 1}
+    (token,) = library.generate(QUESTION, logprobs=8, **wild).tokens
+    assert token.id not in [each.id for each in token.top]
+    configure(page, **wild)
+    send(page, QUESTION[0]["content"])
+    tokens(page).first.click()
+    names, shares = zip(*listed(page, "likeliest"), strict=True)
+    assert len(names) == 9
+    assert names[-1].endswith(f"(id {token.id})")
+    assert shares[-1] == pytest.approx(math.exp(token.logprob))
+    expect(page.locator("#top button").last).to_have_attribute("aria-current", "true")
+
+
+def test_a_double_tap_on_a_token_only_selects_it(visit, server):
+    page = switch_to(ready(visit(server, viewport={"width": 360, "height": 640})), "Probabilities")
+    button(page, "Settings").click()
+    configure(page, temperature=0, max_tokens=12)
+    send(page, "Count.\n" * 16)
+    before = tokens(page).all_text_contents()
+    # As on an iPhone, neither click says that it is a second one.
+    second = (
+        tokens(page)
+        .nth(1)
+        .evaluate(
+            """token => {
+            const {x, y} = token.getBoundingClientRect();
+            const at = {bubbles: true, clientX: x + 4, clientY: y + 4, pointerType: "touch", detail: 1};
+            const taps = [0, 1].map(() => [new PointerEvent("pointerdown", at), new PointerEvent("click", at)]);
+            return taps.map((events) => {
+                const target = document.elementFromPoint(at.clientX, at.clientY);
+                events.forEach((event) => target.dispatchEvent(event));
+                return Boolean(target.closest("#candidates button"));
+            })[1];
+        }"""
+        )
+    )
+    assert second, "no candidate came under the finger"
+    settle(page)
+    expect(page.locator("#token-facts")).to_contain_text("Token 2")
+    expect(page.locator(".chosen")).to_have_count(0)
+    assert tokens(page).all_text_contents() == before

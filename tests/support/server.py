@@ -19,9 +19,9 @@ class Served(str):
 
 
 @contextmanager
-def serving(model, *flags, env=None, launcher=("-m", "tokenloom")):
+def serving(model, *flags, env=None, launcher=("-m", "tokenloom"), port=0):
     """`launcher` is what Python is asked to run. One thread unless `flags` say otherwise."""
-    command = [sys.executable, *launcher, "serve", str(model), "--port", "0", "--threads", "1", *map(str, flags)]
+    command = [sys.executable, *launcher, "serve", str(model), "--port", str(port), "--threads", "1", *map(str, flags)]
     environment = {name: value for name, value in os.environ.items() if name != "TOKENLOOM_API_KEY"} | (env or {})
     with (
         tempfile.TemporaryFile() as errors,

@@ -36,7 +36,7 @@ class AccessMiddleware:
                 send = _with_cors_headers(origin, send)
             if origin and scope["method"] == "OPTIONS":
                 app = _preflight(headers)
-            elif not (scope["path"] in ("/", "/health") or scope["path"].startswith("/page/")):
+            elif not _is_public(scope["method"], scope["path"]):
                 scope["tenant"] = self._tenant(headers)
         except ApiError as error:
             app = error_response(api, error)
@@ -66,6 +66,11 @@ class AccessMiddleware:
                 return tenant
         message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY, or x-api-key: KEY"
         raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+
+
+def _is_public(method: str, path: str) -> bool:
+    """Whether a request needs no key: the health check, and the page's files, since it is they that ask for one."""
+    return path in ("/", "/health") or (method in ("GET", "HEAD") and path.startswith("/page/"))
 
 
 def _tenant_of(key: str) -> str:

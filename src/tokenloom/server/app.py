@@ -1,7 +1,6 @@
 """The ASGI app: the APIs' routes, the status routes and the page."""
 
 from functools import partial
-from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -16,24 +15,16 @@ from tokenloom.server.access import AccessMiddleware
 from tokenloom.server.bodies import error_response, json_response
 from tokenloom.server.config import ServerConfig
 from tokenloom.server.models import ServedModels
+from tokenloom.server.page_api.routes import add_page, page_api
 from tokenloom.server.post import PostResponse, Service
-
-_PAGE_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "same-origin",
-    "Cache-Control": "no-cache",
-}
 
 
 def create_app(models: ServedModels, config: ServerConfig) -> AccessMiddleware:
     service = Service(models, config)
-    apis = anthropic_api(), ollama_api(), openai_api()  # the last claims all that is left
+    apis = page_api(), anthropic_api(), ollama_api(), openai_api()  # the last claims all that is left
     apps = [(api, _app_of(api, service)) for api in apis]
     _add_status(apps[-1][1], service)
-    _add_page(apps[-1][1])
+    add_page(*apps[0], config)
     return AccessMiddleware(apps, config)
 
 
@@ -76,15 +67,3 @@ def _add_status(app: FastAPI, service: Service) -> None:
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-
-def _add_page(app: FastAPI) -> None:
-    files = {path.name: path for path in Path(__file__).with_name("page").glob("*") if path.suffix in _PAGE_TYPES}
-
-    async def page(request: Request) -> Response:
-        if not (path := files.get(request.path_params.get("name", "index.html"))):
-            raise HTTPException(404)
-        return Response(path.read_bytes(), headers=_PAGE_HEADERS, media_type=_PAGE_TYPES[path.suffix])
-
-    app.add_route("/", page)
-    app.add_route("/page/{name}", page)

@@ -4,47 +4,50 @@ import { announce, byId, element, hasModifier } from "./dom.js";
 import { percent, probability, spokenName, tokenName } from "./tokens.js";
 
 export class Inspector {
-  #turn = null;
+  #view = null;
   #index = 0;
   #onChoose;
 
-  /** `onChoose(turn, index, candidate)` is called to put a candidate in a token's place. */
+  /** `onChoose(view, index, candidate)` is called to put a candidate in a token's place. */
   constructor(onChoose) {
     this.#onChoose = onChoose;
-    byId("previous").onclick = () => this.select(this.#turn, this.#index - 1);
-    byId("next").onclick = () => this.select(this.#turn, this.#index + 1);
+    byId("previous").onclick = () => this.select(this.#view, this.#index - 1);
+    byId("next").onclick = () => this.select(this.#view, this.#index + 1);
     byId("close").onclick = () => {
-      this.#turn.reply.root.focus({ preventScroll: true });
+      this.#view.reply.root.focus({ preventScroll: true });
       this.close();
     };
     byId("selected").onkeydown = (event) => handle(event, this.#candidateKeys(event.target));
   }
 
-  watch(turn) {
-    turn.reply.root.onclick = ({ target }) => {
-      const index = turn.reply.indexAt(target);
-      if (index !== undefined && getSelection().isCollapsed) this.select(turn, index);
+  watch(view) {
+    view.reply.root.onclick = ({ target }) => {
+      const index = view.reply.indexAt(target);
+      if (index !== undefined && getSelection().isCollapsed) this.select(view, index);
     };
-    turn.reply.root.onkeydown = (event) => handle(event, this.#replyKeys(turn));
+    view.reply.root.onkeydown = (event) => handle(event, this.#replyKeys(view));
   }
 
   get isOpen() {
-    return this.#turn !== null;
+    return this.#view !== null;
   }
 
-  select(turn, index) {
-    const { reply } = turn;
+  select(view, index) {
+    const { reply } = view;
     const token = reply.tokens[index];
     if (!token) return;
     this.close();
-    [this.#turn, this.#index] = [turn, index];
+    if (reply.span(index).closest(".thought")) view.unfold(true);
+    [this.#view, this.#index] = [view, index];
     const part = reply.part(index);
     const place = `Token ${index + 1}${part ? `, part ${part.number} of ${part.count} of ${part.text}` : ""}`;
     byId("token-name").replaceChildren(nameOf(token), element("span", { className: "share" }, percent(token)));
     byId("token-facts").textContent = `${place} · id ${token.id}${token.chosen ? " · your choice" : ""}`;
-    byId("top").replaceChildren(...token.top.map((each) => this.#row(each, token)));
+    const isListed = token.top.some(({ id }) => id === token.id);
+    byId("top").replaceChildren(...[...token.top, ...(isListed ? [] : [token])].map((each) => this.#row(each, token)));
+    byId("top").classList.toggle("extended", !isListed);
     byId("left").replaceChildren(...token.sampled_from.map((each) => this.#row(each, token)));
-    (byId("candidates").querySelector("[aria-current=true]") ?? byId("top").querySelector("button")).tabIndex = 0;
+    byId("top").querySelector("[aria-current=true]").tabIndex = 0;
     byId("inspector").classList.add("open");
     reply.span(index).classList.add("selected");
     reply.span(index).scrollIntoView({ block: "nearest" });
@@ -52,9 +55,13 @@ export class Inspector {
   }
 
   close() {
-    this.#turn?.reply.span(this.#index).classList.remove("selected");
-    this.#turn = null;
+    this.#view?.reply.span(this.#index).classList.remove("selected");
+    this.#view = null;
     byId("inspector").classList.remove("open");
+  }
+
+  closeIfGone() {
+    if (!this.#view?.root.isConnected) this.close();
   }
 
   #row(candidate, token) {
@@ -66,7 +73,7 @@ export class Inspector {
         title: `${tokenName(candidate)} (id ${candidate.id})`,
         ariaLabel: `${spokenName(candidate)}, ${percent(candidate)}`,
         ariaCurrent: String(candidate.id === token.id),
-        onclick: () => this.#onChoose(this.#turn, this.#index, candidate),
+        onclick: () => this.#onChoose(this.#view, this.#index, candidate),
       },
       nameOf(candidate),
       element("span", { className: "share" }, percent(candidate)),
@@ -75,19 +82,19 @@ export class Inspector {
     return element("li", {}, button);
   }
 
-  #replyKeys(turn) {
-    const { reply } = turn;
-    const to = (index) => () => this.select(turn, index);
+  #replyKeys(view) {
+    const { reply } = view;
+    const to = (index) => () => this.select(view, index);
     const [first, last] = [to(0), to(reply.tokens.length - 1)];
     const ends = { Home: first, End: last };
-    if (turn !== this.#turn) {
+    if (view !== this.#view) {
       return { ...ends, ArrowRight: first, ArrowDown: first, Enter: first, ArrowLeft: last, ArrowUp: last };
     }
     return {
       ArrowLeft: to(this.#index - 1),
       ArrowRight: to(this.#index + 1),
-      ArrowUp: () => this.select(turn, reply.onNextLine(this.#index, -1)),
-      ArrowDown: () => this.select(turn, reply.onNextLine(this.#index, 1)),
+      ArrowUp: () => this.select(view, reply.onNextLine(this.#index, -1)),
+      ArrowDown: () => this.select(view, reply.onNextLine(this.#index, 1)),
       ...ends,
       Enter: () => byId("candidates").querySelector("[tabindex='0']").focus(),
       Escape: () => this.close(),
@@ -95,13 +102,13 @@ export class Inspector {
   }
 
   #candidateKeys(focused) {
-    const Escape = () => this.#turn.reply.root.focus({ preventScroll: true });
+    const Escape = () => this.#view.reply.root.focus({ preventScroll: true });
     const lists = ["top", "left"].map((id) => [...byId(id).querySelectorAll("button")]);
     const column = lists.findIndex((list) => list.includes(focused));
     if (column < 0) return { Escape };
     const row = lists[column].indexOf(focused);
     const to = (list, at) => () => {
-      const button = list[Math.max(0, Math.min(at, list.length - 1))];
+      const button = list[Math.max(0, Math.min(at, list.length - 1))] ?? focused;
       for (const each of lists.flat()) each.tabIndex = each === button ? 0 : -1;
       button.focus();
     };

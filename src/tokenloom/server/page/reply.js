@@ -1,10 +1,11 @@
 // A reply's text: one shaded span for each token, or for the tokens that share a character.
 
 import { element } from "./dom.js";
-import { band, decode, looksSpecial, printable, probability } from "./tokens.js";
+import { band, decode, printable, probability } from "./tokens.js";
 
 export class Reply {
   tokens = [];
+  hasThoughts = false;
   #groups = []; // for each token, its { span, first, count }
   #groupOfSpan = new Map();
   #unfinished = null; // the group that ends within a character
@@ -17,22 +18,23 @@ export class Reply {
   }
 
   add(token) {
+    if (this.tokens.at(-1)?.thought && !token.thought) this.#block = null;
     const group = this.#unfinished ?? this.#newGroup();
     this.tokens.push(token);
     this.#groups.push(group);
     group.count += 1;
     const { text, rest } = this.#decode(group);
     this.#draw(group, text);
+    if (token.thought) this.#markThoughts();
     this.#unfinished = rest ? group : null;
     if (!rest && text.endsWith("\n")) this.#block = null;
   }
 
-  finish(hasEndToken) {
+  finish() {
     if (this.#unfinished) {
       const { text, rest } = this.#decode(this.#unfinished);
       this.#draw(this.#unfinished, text + rest);
     }
-    if (hasEndToken) this.span(this.tokens.length - 1).classList.add("special");
   }
 
   span(index) {
@@ -60,11 +62,21 @@ export class Reply {
     const distance = (at) => Math.abs(middle(box(at)) - middle(from));
     let best = null;
     for (let at = index + step; this.tokens[at]; at += step) {
-      if (sameLine(from, box(at))) continue;
+      if (!this.span(at).getClientRects().length || sameLine(from, box(at))) continue;
       if (best !== null && !sameLine(box(best), box(at))) break;
       if (best === null || distance(at) < distance(best)) best = at;
     }
     return best ?? index;
+  }
+
+  /** Thinking opens a reply, so all lines so far are part of it: its marker may have taken several tokens. */
+  #markThoughts() {
+    this.hasThoughts = true;
+    let line = this.root.lastElementChild;
+    while (line && !line.classList.contains("thought")) {
+      line.classList.add("thought");
+      line = line.previousElementSibling;
+    }
   }
 
   #newGroup() {
@@ -91,7 +103,7 @@ export class Reply {
     const members = this.#members(group);
     const { span } = group;
     span.classList.add("token");
-    span.classList.toggle("special", looksSpecial(text));
+    span.classList.toggle("special", members.some((token) => token.special));
     span.classList.toggle("chosen", members.some((token) => token.chosen));
     span.dataset.band = band(Math.min(...members.map(probability)));
     const marked = (part) => (part === "\n" ? element("span", { className: "break" }, part) : part);

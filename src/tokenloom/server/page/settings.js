@@ -1,34 +1,65 @@
 // The mode, the system message and the sampling controls.
 
 import { byId, element } from "./dom.js";
+import { recall, remember } from "./preferences.js";
 
 // Presence and frequency penalties are left out: they would forget the part of a reply that is sent back as a prompt.
 // A slider is [least, most, step]. The box beside it takes any value that the server does.
 const CONTROLS = [
-  { name: "temperature", label: "Temperature", value: 1, slider: [0, 2, 0.05] },
-  { name: "top_k", label: "Top-k", value: 0, step: 1, slider: [0, 100, 1] },
-  { name: "top_p", label: "Top-p", value: 1, max: 1, slider: [0, 1, 0.01] },
-  { name: "min_p", label: "Min-p", value: 0, max: 1, slider: [0, 1, 0.01] },
-  { name: "repetition_penalty", label: "Repetition penalty", value: 1, min: 0.01, slider: [1, 2, 0.01] },
-  { name: "max_tokens", label: "Most new tokens", value: 512, min: 1, step: 1, placeholder: "no limit" },
-  { name: "seed", label: "Seed", value: "", step: 1, max: Number.MAX_SAFE_INTEGER, placeholder: "random" },
+  { name: "temperature", label: "Temperature", usual: 1, slider: [0, 2, 0.05] },
+  { name: "top_k", label: "Top-k", usual: 0, whole: true, slider: [0, 100, 1] },
+  { name: "top_p", label: "Top-p", usual: 1, most: 1, slider: [0, 1, 0.01] },
+  { name: "min_p", label: "Min-p", usual: 0, most: 1, slider: [0, 1, 0.01] },
+  { name: "repetition_penalty", label: "Repetition penalty", usual: 1, least: 0.01, slider: [1, 2, 0.01] },
+  { name: "max_tokens", label: "Most new tokens", usual: 512, least: 1, whole: true, placeholder: "no limit" },
+  { name: "seed", label: "Seed", usual: "", whole: true, placeholder: "random" },
 ];
 
 const form = byId("settings");
 const toggle = byId("show-settings");
+let typed = recall("sampling") ?? {}; // only what the user set, so that the rest follows the model
+let defaults = {};
 
-function control({ name, label, slider, ...properties }) {
-  const box = element("input", { id: name, type: "number", min: 0, step: "any", ...properties });
-  const row = element("div", { className: "control" }, element("label", { htmlFor: name }, label), box);
+/** A number box would drop the comma of "0,5" in an English browser, so these are text boxes. */
+const numberIn = (text) => (/^(\d+[.,]?\d*|[.,]\d+)$/.test(text) ? Number(text.replace(",", ".")) : NaN);
+const textOf = ({ name }) => byId(name).value.trim();
+
+function problemOf(control) {
+  const { whole, least = 0, most = Number.MAX_SAFE_INTEGER } = control;
+  const text = textOf(control);
+  const isInRange = numberIn(text) >= least && numberIn(text) <= most;
+  if (!text || (isInRange && !(whole && /\D/.test(text)))) return "";
+  if (numberIn(text) > most) return `must be at most ${most}`;
+  return `must be a ${whole ? "whole number in digits alone" : "number"}, ${least} or more`;
+}
+
+function showValue(control) {
+  const box = byId(control.name);
+  const value = String(typed[control.name] ?? defaults[control.name] ?? control.usual);
+  if (box.value !== value) box.value = value;
+  box.setCustomValidity(problemOf(control));
+  if (control.slider && numberIn(textOf(control)) >= 0) box.nextSibling.value = numberIn(textOf(control));
+}
+
+function setTyped(values) {
+  remember("sampling", (typed = values));
+  showValues();
+}
+
+function showValues() {
+  CONTROLS.forEach(showValue);
+  byId("reset").hidden = !Object.keys(typed).length;
+}
+
+function row({ name, label, slider, whole, placeholder = "" }) {
+  const oninput = ({ target }) => setTyped({ ...typed, [name]: target.value });
+  const box = element("input", { id: name, inputMode: whole ? "numeric" : "decimal", placeholder, oninput });
+  const made = element("div", { className: "control" }, element("label", { htmlFor: name }, label), box);
   if (slider) {
     const [min, max, step] = slider;
-    const pointerOnly = { tabIndex: -1, ariaHidden: "true" };
-    const range = element("input", { type: "range", min, max, step, value: box.value, ...pointerOnly });
-    range.oninput = () => (box.value = range.value);
-    box.oninput = () => (range.value = box.value);
-    row.append(range);
+    made.append(element("input", { type: "range", min, max, step, oninput, tabIndex: -1, ariaHidden: "true" }));
   }
-  return row;
+  return made;
 }
 
 export function show(open) {
@@ -36,9 +67,12 @@ export function show(open) {
   form.classList.toggle("open", open);
 }
 
-export function build(onModeChange) {
-  byId("sampling").append(...CONTROLS.map(control));
-  byId("modes").onchange = onModeChange;
+export function build({ onMode, onSystem }) {
+  byId("sampling").append(...CONTROLS.map(row));
+  showValues();
+  byId("reset").onclick = () => setTyped({});
+  byId("modes").onchange = () => onMode(form.elements.mode.value);
+  byId("system").oninput = () => onSystem(byId("system").value);
   toggle.onclick = () => show(toggle.ariaExpanded === "false");
   form.onsubmit = (event) => event.preventDefault();
   form.onkeydown = (event) => {
@@ -50,27 +84,24 @@ export function build(onModeChange) {
 }
 
 export function adopt(model) {
-  for (const { name } of CONTROLS) {
-    byId(name).value = model.defaults?.[name] ?? byId(name).value;
-    byId(name).oninput?.();
-  }
-  if (model.has_chat_template) return;
-  const [chat, completion] = form.elements.mode;
-  chat.disabled = completion.checked = true;
-  byId("no-template").hidden = false;
+  defaults = model.defaults ?? {};
+  showValues();
+  byId("no-template").hidden = model.has_chat_template !== false;
 }
 
-export const mode = () => form.elements.mode.value;
-export const systemMessage = () => byId("system").value;
+export function showConversation({ mode, isChat, system }) {
+  form.elements.mode.value = mode;
+  byId("system-field").hidden = !isChat;
+  if (byId("system").value !== system) byId("system").value = system;
+}
 
 /** The options that are set. A bad one is pointed out, and throws. */
 export function sampling() {
-  const bad = CONTROLS.find(({ name }) => !byId(name).checkValidity());
+  const bad = CONTROLS.find(problemOf);
   if (bad) {
     show(true);
     byId(bad.name).focus();
-    throw new Error(`${bad.label}: ${byId(bad.name).validationMessage}`);
+    throw new Error(`${bad.label} ${problemOf(bad)}.`);
   }
-  const set = CONTROLS.filter(({ name }) => byId(name).value !== "");
-  return Object.fromEntries(set.map(({ name }) => [name, byId(name).valueAsNumber]));
+  return Object.fromEntries(CONTROLS.filter(textOf).map((control) => [control.name, numberIn(textOf(control))]));
 }

@@ -24,9 +24,6 @@ export function decode(bytes) {
   return { text: decoder.decode(Uint8Array.from(bytes), { stream: true }), rest: decoder.decode() };
 }
 
-/** The server does not say which tokens are special. This guess sets only their look. */
-export const looksSpecial = (text) => /^(<[|｜].+[|｜]>|<(\/?s|unk|pad|bos|eos|\w+_of_\w+)>|\[\/?INST\])$/.test(text);
-
 const hex = (number, digits) => number.toString(16).toUpperCase().padStart(digits, "0");
 const codePoint = (character) => `‹U+${hex(character.codePointAt(0), 4)}›`;
 

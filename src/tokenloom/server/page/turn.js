@@ -1,75 +1,106 @@
-// A prompt, its reply, and how quickly that came.
+// How a turn is shown: its message, its reply in both views, and how that came about.
 
-import { byId } from "./dom.js";
+import { copies } from "./clipboard.js";
+import { counted, fromTemplate } from "./dom.js";
+import { edit } from "./editor.js";
+import { thumbnails } from "./pictures.js";
+import { Reading } from "./reading.js";
 import { Reply } from "./reply.js";
+import { printable } from "./tokens.js";
 
-const ENDINGS = { length: "reached the limit", stopped: "stopped", failed: "interrupted" };
+const ENDINGS = { length: "reached the limit", stopped: "stopped", failed: "interrupted", edited: "edited" };
 const LIMITS = { context_length: "filled the context window", cache_bytes: "filled the server's cache" };
 
-export class Turn {
-  ending = null; // the server's finish_reason, or "stopped" or "failed"
-  #cutBy = null;
-  received = 0;
-  #firstArrival = 0;
-  #rate = 0;
-  #timings = null;
+function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
 
-  /** `prompt` is { text, ids, isChat }, and `tokens` are those that the reply starts with. */
-  constructor(prompt, tokens = []) {
-    this.prompt = prompt;
-    this.root = byId("turn").content.firstElementChild.cloneNode(true);
-    const asked = this.root.querySelector(".asked");
-    if (prompt.isChat) asked.textContent = prompt.text;
-    else asked.remove();
-    this.reply = new Reply(this.root.querySelector(".reply"), prompt.isChat ? "" : prompt.text);
-    this.reply.root.ariaBusy = "true";
-    for (const token of tokens) this.reply.add(token);
+export class TurnView {
+  waiting = ""; // what the reply waits for, until its next token comes
+  rate = 0; // in tokens a second, until the server gives its own
+  #isChat;
+  #reading;
+  #isFinished = false;
+
+  /** `actions` has what its buttons do: retry, resume, ask and rewrite, each of which takes the turn. */
+  constructor(turn, isChat, actions) {
+    this.turn = turn;
+    this.#isChat = isChat;
+    this.root = fromTemplate("turn");
+    const isPlain = turn.ending === "edited" || turn.ending === "opened";
+    this.reply = new Reply(this.#part("reply"), isChat ? (isPlain ? turn.answer : "") : turn.question);
+    this.#reading = new Reading(this.#part("reading"));
+    this.#part("asked").textContent = isChat ? turn.question : "";
+    this.#part("pictures").append(...thumbnails(turn.pictures));
+    this.#part("question").hidden = this.#part("edit-reply").hidden = !isChat;
+    this.#part("fold").onclick = () => this.unfold(!this.root.classList.contains("unfolded"));
+    this.#part("retry").onclick = () => actions.retry(turn);
+    this.#part("continue").onclick = () => actions.resume(turn);
+    copies(this.#part("copy"), () => this.text);
+    this.#part("edit-message").onclick = () => {
+      const onDone = (question, pictures) => actions.ask(turn, { question, pictures });
+      edit(this.#part("question"), { text: turn.question, pictures: turn.pictures, verb: "Send again", onDone });
+    };
+    this.#part("edit-reply").onclick = () => {
+      edit(this.#part("answer"), { text: turn.answer, verb: "Keep", onDone: (text) => actions.rewrite(turn, text) });
+    };
   }
 
-  /** The ids of the prompt and of the reply's first `count` tokens. */
-  ids(count) {
-    return [...this.prompt.ids, ...this.reply.tokens.slice(0, count).map((token) => token.id)];
+  #part(name) {
+    return this.root.querySelector(`.${name}`);
   }
 
-  /** The reply's ids, without its end token. */
-  get answerIds() {
-    return this.reply.tokens.slice(0, this.ending === "stop" ? -1 : undefined).map((token) => token.id);
+  get text() {
+    return this.#isChat ? this.turn.answer : this.turn.question + this.turn.answer;
   }
 
-  take({ choices: [choice], timings }) {
-    for (const token of choice?.tokens ?? []) {
-      this.reply.add(token);
-      if (this.received) this.#rate = (1000 * this.received) / Math.max(performance.now() - this.#firstArrival, 1);
-      else this.#firstArrival = performance.now();
-      this.received += 1;
-    }
-    this.ending = choice?.finish_reason ?? this.ending;
-    this.#cutBy = choice?.cut_by ?? this.#cutBy;
-    this.#timings = timings ?? this.#timings;
-    this.#showSpeed();
+  focus() {
+    const shown = this.reply.root.offsetParent ? this.reply.root : this.#reading.root;
+    shown.focus({ preventScroll: true });
   }
 
-  /** `ending` counts only if the server gave none. */
-  finish(ending) {
-    this.ending ??= ending;
-    this.reply.finish(this.ending === "stop");
-    this.reply.root.ariaBusy = "false";
-    this.root.querySelector(".continue").hidden = this.ending === "stop";
-    this.#showSpeed();
+  unfold(open) {
+    this.root.classList.toggle("unfolded", open);
+    this.#part("fold").ariaExpanded = String(open);
   }
 
-  get summary() {
-    const count = this.reply.tokens.length;
-    const rate = this.#timings?.decode_rate ?? this.#rate;
+  /** Catches up with the turn. `model` is the name of the one in use. */
+  update({ isReading, model }) {
+    const { turn, reply } = this;
+    for (const token of turn.tokens.slice(reply.tokens.length)) reply.add(token);
+    if (turn.ending && !this.#isFinished) reply.finish();
+    this.#isFinished = Boolean(turn.ending);
+    reply.root.ariaBusy = String(!turn.ending);
+    this.root.classList.toggle("writing", !turn.ending);
+    if (isReading && this.#isChat) this.#reading.showMarkdown(turn.answer);
+    else if (isReading) this.#reading.showPlain(this.text);
+    this.#part("fold").hidden = !turn.thinking.trim() && !reply.hasThoughts;
+    setText(this.#part("fold"), !turn.ending && turn.tokens.at(-1)?.thought ? "Thinking…" : "Thinking");
+    setText(this.#part("thinking"), printable(turn.thinking.trim()));
+    setText(this.#part("waiting"), turn.ending ? "" : this.waiting);
+    setText(this.#part("speed"), this.summary(model));
+    this.#part("continue").hidden = turn.ending === "stop" || !turn.tokens.length;
+  }
+
+  /** Says that the model did not see the first turns, if it saw fewer than for the turn `before`. */
+  showDropped(before, hasSystem) {
+    const { dropped } = this.turn;
+    const oldest = dropped === 1 ? "turn is" : `${dropped} turns are`;
+    const kept = hasSystem ? ", and the system message is kept" : "";
+    const note = `The context window is full: the oldest ${oldest} left out${kept}.`;
+    setText(this.#part("dropped"), dropped && dropped !== before?.dropped ? note : "");
+  }
+
+  summary(model) {
+    const { tokens, timings, seed, cutBy, ending, model: author } = this.turn;
+    const rate = timings?.decode_rate ?? this.rate;
     return [
-      `${count} token${count === 1 ? "" : "s"}`,
+      tokens.length && counted(tokens.length, "token"),
       rate && `${rate.toFixed(rate < 10 ? 1 : 0)} tokens/s`,
-      this.#timings && `first in ${this.#timings.first_token_seconds.toFixed(2)} s`,
-      LIMITS[this.#cutBy] ?? ENDINGS[this.ending],
+      timings && `first in ${timings.first_token_seconds.toFixed(2)} s`,
+      seed !== null && `seed ${seed}`,
+      model && author !== model && author,
+      LIMITS[cutBy] ?? ENDINGS[ending],
     ].filter(Boolean).join(" · ");
-  }
-
-  #showSpeed() {
-    this.root.querySelector(".speed").textContent = this.summary;
   }
 }
