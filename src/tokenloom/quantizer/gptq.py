@@ -215,6 +215,8 @@ class _GptqOps:
         matrices = [part.weight for part in parts if part.weight in self._grids]
         if all(matrix in self._store for matrix in matrices):
             return
+        for path in self._paths:  # the earlier products' outputs are stored by now
+            path.weights.clear()
         weights = torch.cat([self._paths[ORIGINAL].read(part.weight) for part in parts]).T.contiguous()
         widths = {self._grids[matrix].group_width(len(weights)) for matrix in matrices}
         by_outputs = added or 2 * weights.shape[1] < len(weights)  # whichever takes fewer products

@@ -48,17 +48,21 @@ class Hessian:
 
     @classmethod
     def of(cls, moments: Tensor, act_order: bool, widths: Collection[int] = (), tokens: float = math.inf) -> "Hessian":
-        """Damps the moments until they are positive definite, however few or alike the inputs, and factors them."""
-        energy = check_finite(moments).diagonal()
+        """Damps the moments until they are positive definite, however few or alike the inputs, and factors them.
+
+        They become `matrix`, since a copy would take gigabytes for a wide one.
+        """
+        energy = check_finite(moments).diagonal().clone()
         unit = float(energy[energy > 0].median()) if energy.max() > 0 else 1.0
-        matrix = moments.triu().div_(unit)
+        matrix = moments.triu_().div_(unit)
         matrix += matrix.triu(1).T
         damping = _DAMPING * matrix.diagonal() + _FLOOR + _PRIOR * len(matrix) / tokens
         order = _busiest_first(energy, widths) if act_order else torch.arange(len(energy))
         order = order.to(moments.device)
         while True:
             matrix.diagonal().add_(damping)
-            lower, failed = torch.linalg.cholesky_ex(matrix[order.flip(0)[:, None], order.flip(0)])
+            lower = matrix[order.flip(0)[:, None], order.flip(0)].T  # LAPACK's layout, so it is factored in place
+            torch.linalg.cholesky_ex(lower, out=(lower, failed := order.new_zeros((), dtype=torch.int32)))
             if not failed:
                 roots = lower.diagonal().clone()
                 return cls(matrix, order, lower.div_(roots).flip(0, 1), roots.square().flip(0), unit)
@@ -69,17 +73,29 @@ class Hessian:
         """The cost of a unit error in each channel, once the later channels have made up for what they can."""
         return self.pivots[self.order.argsort()]
 
+    def _reduced(self, products: Tensor) -> Tensor:
+        """Returns feedback's inverse times the products. By bands, that is twice as fast as LAPACK on an AMD CPU."""
+        x = products[self.order]
+        for first in reversed(range(0, len(x), _BAND)):
+            band, later = slice(first, first + _BAND), slice(first + _BAND, None)
+            x[band].addmm_(self.feedback[band, later], x[later], alpha=-1)
+            x[band] = torch.linalg.solve_triangular(self.feedback[band, band], x[band], upper=True)
+        return x
+
     def solve(self, products: Tensor) -> Tensor:
         """Returns the least-squares fit [channels, n], given the inputs' products with its targets."""
-        half = torch.linalg.solve_triangular(self.feedback, products[self.order] / self.unit, upper=True)
-        fit: Tensor = torch.linalg.solve_triangular(self.feedback.T, half.div_(self.pivots[:, None]), upper=False)
-        return fit[self.order.argsort()]
+        x = self._reduced(products).div_(self.pivots[:, None] * self.unit)
+        for first in range(0, len(x), _BAND):
+            band = slice(first, first + _BAND)
+            x[band].addmm_(self.feedback[:first, band].T, x[:first], alpha=-1)
+            x[band] = torch.linalg.solve_triangular(self.feedback[band, band].T, x[band], upper=False)
+        return x[self.order.argsort()]
 
     def cautious_fit(self, halves: Tensor) -> Tensor:
         """Returns that fit, given those products for two halves of the tokens, less the share of it that is noise.
 
         What the halves disagree on is noise. The whole fit would harm a wide matrix on any other text.
         """
-        total, apart = halves[0] + halves[1], halves[0] - halves[1]
-        noise, fit = (self.solve(apart) * apart).sum(), check_finite(self.solve(total))
+        noise = self._reduced(halves[0] - halves[1]).div_((self.pivots * self.unit).sqrt()[:, None]).square_().sum()
+        fit = check_finite(self.solve(total := halves[0] + halves[1]))
         return fit.mul_((1 - noise / (fit * total).sum().clamp(min=1e-30)).clamp(0, 1))

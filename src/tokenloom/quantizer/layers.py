@@ -36,7 +36,7 @@ def chunks(windows: int, length: int) -> list[slice]:
 
 
 def check_finite(values: Tensor, what: str = "activations on the calibration text") -> Tensor:
-    if not values.isfinite().all():
+    if values.numel() and not torch.stack(values.aminmax()).isfinite().all():  # which needs no copy of them
         raise CheckpointError(f"This model's {what} hold NaN or infinity, so it cannot be quantised. It may be damaged")
     return values
 

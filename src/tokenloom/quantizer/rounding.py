@@ -105,9 +105,13 @@ def _refine(weights: Tensor, hessian: Hessian, draft: _Draft) -> None:
     grid, width = draft.grid, draft.grid.group_width(len(weights))
     values = (by_group(draft.levels, grid) * draft.steps[:, None]).add_(draft.shifts[:, None])
     errors = weights - values.flatten(0, 1)[: len(weights)]
+    together = width * max(1, _BLOCK // width)
     for group, (step, shift) in [*enumerate(zip(draft.steps, draft.shifts, strict=True))] * _SWEEPS:
         span = slice(group * width, (group + 1) * width)
-        own, within, pull = draft.levels[span], hessian.matrix[span, span], hessian.matrix[span] @ errors
+        if not span.start % together:
+            block = slice(span.start, span.start + together)
+            pulls = hessian.matrix[block] @ errors  # for this group and the later ones of its block
+        own, within, pull, pulls = draft.levels[span], hessian.matrix[span, span], pulls[:width], pulls[width:]
         for level, drawn, stiffness, coupling in zip(own, pull, within.diagonal()[:, None] * step, within, strict=True):
             moved = nearest_levels(grid, level.addcdiv(drawn, stiffness))
             pull.addr_(coupling, (level - moved).mul_(step))
@@ -118,7 +122,9 @@ def _refine(weights: Tensor, hessian: Hessian, draft: _Draft) -> None:
             fitted = storable(step + (free * pull).sum(0) / (free * (within @ free)).sum(0).clamp(min=1e-30))
             step.copy_(torch.where(fitted * step > 0, fitted, step))
             shift.copy_(shift if grid.has_offsets else -zero * step)
-        errors[span] = weights[span] - own * step - shift
+        after = weights[span] - own * step - shift
+        pulls.addmm_(hessian.matrix[span.stop : block.stop, span], after - errors[span])
+        errors[span] = after
 
 
 def _slabs(weights: Tensor, grid: Grid) -> Iterator[Tensor]:

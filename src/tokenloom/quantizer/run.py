@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import os
 import shutil
 import statistics
 import time
@@ -30,6 +31,7 @@ from tokenloom.quantizer.own_text import write_windows
 from tokenloom.quantizer.result import Quantized
 from tokenloom.quantizer.settings import QuantizeConfig
 from tokenloom.quantizer.workspace import Workspace, bytes_in, write_file
+from tokenloom.system import host
 
 if TYPE_CHECKING:
     from tokenloom.quantizer.fisher import Fisher
@@ -232,7 +234,10 @@ class Quantizer:
         is_coarse = statistics.median(grid.bits for grid in grids.values()) <= _QUICK_BITS
         dtype = quick_type(guard.device) if is_coarse else torch.float32
         work = partial(call, Calibration(original.model, grids, windows, runtime, guard.device, dtype))
-        with quick_floats(), torch.autocast("cpu", enabled=False), torch.autocast(guard.device.type, enabled=False):
+        # Page faults would take a tenth of the time. PyTorch reads this when it first allocates.
+        huge_pages = host.with_variable("THP_MEM_ALLOC_ENABLE", os.environ.get("THP_MEM_ALLOC_ENABLE", "1"))
+        on_host, on_device = (torch.autocast(kind, enabled=False) for kind in ("cpu", guard.device.type))
+        with huge_pages, quick_floats(), on_host, on_device:
             return guard.run(work, lambda: "while quantising", "Lower <opt:samples> or <opt:sample_length>")
 
     def _round_nearest(self, original: FloatModel, store: Store) -> None:
