@@ -25,10 +25,11 @@ lint: .venv-dev/installed
 	$(DEV) ruff format --check .
 	$(DEV) lint-imports --no-cache --no-logo
 	$(DEV) mypy
+	$(DEV) mypy --platform win32 --cache-dir .mypy_cache/win32 src/tokenloom/system
 
 full: lint build/agents/installed
-	@for tool in clang++ aarch64-linux-gnu-g++ qemu-aarch64 qemu-x86_64 bochs soffice; do command -v $$tool >/dev/null || { \
-	  echo "$$tool is missing. On Debian: apt-get install clang g++-aarch64-linux-gnu qemu-user bochs bochs-term libreoffice-calc-nogui"; \
+	@for tool in clang++ aarch64-linux-gnu-g++ qemu-aarch64 qemu-x86_64 bochs soffice micromamba; do command -v $$tool >/dev/null || { \
+	  echo "$$tool is missing. Install micromamba, and on Debian: apt-get install clang g++-aarch64-linux-gnu qemu-user bochs bochs-term libreoffice-calc-nogui"; \
 	  exit 1; }; done
 	@test -x build/bochs/bochs || bochs --help 2>&1 | grep -q 'Emulator [3-9]' || tests/native/unpack_bochs.sh
 	$(DEV) pytest -q -n auto --maxprocesses 4 --dist loadgroup --full --timeout 3600 $(ARGS)

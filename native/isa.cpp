@@ -4,8 +4,10 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#if defined(__linux__)
 #include <sys/syscall.h>
 #include <unistd.h>
+#endif
 #elif defined(__APPLE__)
 #include <sys/sysctl.h>
 #else
@@ -42,25 +44,36 @@ bool has_amx() { return false; }
 bool enable_amx() { return false; }
 #endif
 
+struct Cpuid {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+
+  Cpuid(unsigned leaf, unsigned part) { __get_cpuid_count(leaf, part, &eax, &ebx, &ecx, &edx); }
+};
+
+bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// Reads CPUID itself, since the library behind __builtin_cpu_supports is not in every toolchain.
 std::vector<Isa> detect() {
-  unsigned eax, ebx, ecx = 0, edx;
-  __get_cpuid(1, &eax, &ebx, &ecx, &edx);
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C);
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-  const bool vbmi = vnni && __builtin_cpu_supports("avx512vbmi");
+  constexpr unsigned kYmmState = 0x06, kZmmState = 0xe6;
+  const Cpuid basic(1, 0), extended(7, 0);
+  const unsigned newest = extended.eax >= 1 ? Cpuid(7, 1).eax : 0;
+  unsigned saved = 0;  // the registers that the system keeps for each thread
+  if (basic.ecx & bit_OSXSAVE) asm volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+  const bool avx2 =
+      has_all(saved, kYmmState) && has_all(basic.ecx, bit_AVX | bit_FMA | bit_F16C) && (extended.ebx & bit_AVX2);
+  const bool avx512 = avx2 && has_all(saved, kZmmState) &&
+                      has_all(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+  const bool vnni = avx512 && (extended.ecx & bit_AVX512VNNI);
+  const bool vbmi = vnni && (extended.ecx & bit_AVX512VBMI);
   const IntegerKernels permuting{small_codebooks_avx512vbmi, integers_avx512vnni.integer_attention};
-  const bool avx_vnni = avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
+  const bool avx_vnni = avx2 && (newest & bit_AVXVNNI);
   return {{"portable", {floats_portable, integers_portable}, true},
           {"avx2", {floats_avx2, integers_avx2}, avx2},
           {"avxvnni", {floats_avx2, integers_avxvnni}, avx_vnni},
           {"avx512bw", {floats_avx512, integers_avx512}, avx512},
           {"avx512vnni", {floats_avx512, integers_avx512vnni}, vnni},
           {"avx512vbmi", {floats_avx512, permuting}, vbmi},
-          {"avx512bf16",
-           {floats_avx512bf16, vbmi ? permuting : integers_avx512vnni},
-           vnni && __builtin_cpu_supports("avx512bf16")},
+          {"avx512bf16", {floats_avx512bf16, vbmi ? permuting : integers_avx512vnni}, vnni && (newest & bit_AVX512BF16)},
           {"amx", {floats_avx512, {tiles_amx, permuting.integer_attention}}, vbmi && has_amx(), enable_amx}};
 }
 #else

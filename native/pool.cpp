@@ -1,8 +1,12 @@
 #include "pool.h"
 
+#if defined(_WIN32)
+#include <process.h>
+#else
 #include <sched.h>
 #include <signal.h>
 #include <unistd.h>
+#endif
 
 #include <atomic>
 #include <chrono>
@@ -38,6 +42,16 @@ void keep_to([[maybe_unused]] const std::vector<int>& cpus) {
     if (CPU_ISSET_S(cpu, sizeof allowed, allowed)) CPU_SET_S(cpu, sizeof kept, kept);
   }
   sched_setaffinity(0, sizeof kept, kept);  // an empty set is refused, and changes nothing
+#endif
+}
+
+// Ctrl-C belongs to the caller's thread. Windows starts a thread of its own for it.
+void leave_interrupts() {
+#if !defined(_WIN32)
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 #endif
 }
 
@@ -119,10 +133,7 @@ struct Pool::Crew {
 
   void serve(Seat seat, const std::vector<int>& cpus) {
     keep_to(cpus);
-    sigset_t signals;  // Ctrl-C belongs to the caller's thread
-    sigemptyset(&signals);
-    sigaddset(&signals, SIGINT);
-    pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+    leave_interrupts();
     const FloatMode mode;
     const Share& own = shares[seat.worker];
     const auto called = [&] { return own.left.load() > 0 || stopping.load(std::memory_order_relaxed); };

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -70,7 +68,7 @@ class Pool {
   std::vector<Group> groups_;
   std::span<const Forecast> forecasts_;
   int64_t tasks_ = 0;
-  pid_t owner_;
+  int owner_;  // the process that has the crew's threads
   std::unique_ptr<Crew> crew_;
 };
 

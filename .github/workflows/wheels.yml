@@ -28,7 +28,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        runner: [ubuntu-latest, ubuntu-24.04-arm, macos-latest]
+        runner: [ubuntu-latest, ubuntu-24.04-arm, macos-latest, windows-latest]
     runs-on: ${{ matrix.runner }}
     steps:
       - uses: actions/download-artifact@v6
@@ -39,6 +39,7 @@ jobs:
           python-version: "3.13"
       - run: python -m pip install 'cibuildwheel>=4.4,<5'
       - run: python -m cibuildwheel tokenloom-*.tar.gz --output-dir wheels
+        shell: bash
       - uses: actions/upload-artifact@v6
         with:
           name: wheels-${{ matrix.runner }}

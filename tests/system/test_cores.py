@@ -149,6 +149,23 @@ def test_macos(monkeypatch, physical, levels, threads):
     assert cores.performance_cores() == threads
 
 
+@pytest.mark.parametrize(
+    ("classes", "threads"),
+    [
+        ({0: (8, 2)}, 8),  # a Ryzen 7
+        ({1: (6, 2), 0: (8, 1)}, 6),  # a Core i7-12700H
+        ({1: (2, 2), 0: (8, 1)}, 10),  # a Core i5-1235U
+        ({2: (2, 2), 1: (8, 1), 0: (2, 1)}, 10),  # and two low-power cores
+    ],
+)
+def test_windows(monkeypatch, classes, threads):
+    """Each efficiency class has some cores, of so many CPUs each."""
+    cpus = [((rank, core), rank) for rank, (count, each) in classes.items() for core in [*range(count)] * each]
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.setattr(cores, "windows", SimpleNamespace(cpus=lambda: cpus), raising=False)
+    assert (cores.performance_cores(), cores.worker_groups(threads)) == (threads, [])
+
+
 @pytest.fixture
 def two_nodes(monkeypatch):
     """Takes two of this machine's CPUs for NUMA nodes, each with two workers."""

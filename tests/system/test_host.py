@@ -2,13 +2,19 @@
 
 import os
 import resource
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 
+import platformdirs
 import pytest
+from platformdirs.macos import MacOS
+from platformdirs.unix import Unix
 
 import tokenloom
 from tokenloom import _native
 from tokenloom.backends.cpu.runtime import choose_isa
-from tokenloom.system import host
+from tokenloom.system import host, macos
 
 V2 = {"proc/self/cgroup": "0::/pod/box\n"}
 V1 = {"proc/self/cgroup": "4:memory:/box\n3:cpu,cpuacct:/box\n"}
@@ -56,6 +62,34 @@ def test_threads_are_the_least_of_affinity_and_quota(tmp_path, monkeypatch, file
 def test_available_memory(tmp_path, files, available):
     meminfo = {"proc/meminfo": "MemTotal: 99 kB\nMemAvailable: 8 kB\n"}
     assert host.available_memory(machine(tmp_path, files | meminfo)) == available
+
+
+@pytest.mark.parametrize(
+    ("free", "files", "available", "short"), [(4_000, 300_000, 305_000, False), (4_000, 9_000, 14_000, True)]
+)
+def test_a_macs_cached_files_are_available(tmp_path, monkeypatch, free, files, available, short):
+    values = {"hw.memsize": 2**34, "vm.pagesize": 2**14, "vm.page_free_count": free, "vm.page_purgeable_count": 1_000}
+    values |= {"vm.page_pageable_external_count": files, "vm.page_pageable_internal_count": 500_000}
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(macos, "text", lambda name: values[name].to_bytes(8, "little").rstrip(b"\0"))
+    assert (host.available_memory(tmp_path), host.is_short_of_memory(tmp_path)) == (available * 2**14, short)
+
+
+@pytest.mark.parametrize(("commit", "available"), [(2**35, 2**33), (2**20, 2**20)])
+def test_windows_has_no_more_available_than_it_will_commit(tmp_path, monkeypatch, commit, available):
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.setattr(host, "soft_limit", lambda kind: None)
+    monkeypatch.setattr(host, "windows", SimpleNamespace(memory_status=lambda: (2**34, 2**33, commit)), raising=False)
+    assert (host.available_memory(tmp_path), host.is_short_of_memory(tmp_path)) == (available, False)
+
+
+@pytest.mark.parametrize(("system", "folder"), [("unix", ".cache/tokenloom"), ("macos", "Library/Caches/tokenloom")])
+def test_the_cache_is_where_the_system_keeps_caches(monkeypatch, system, folder):
+    described = {"unix": Unix, "macos": MacOS}[system]
+    monkeypatch.setattr(platformdirs, "PlatformDirs", described)
+    for name in "TOKENLOOM_CACHE", "XDG_CACHE_HOME":
+        monkeypatch.delenv(name, raising=False)
+    assert host.cache_folder() == Path.home() / folder
 
 
 def group(limit, size, **held):

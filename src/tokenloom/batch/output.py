@@ -18,7 +18,7 @@ from tokenloom.batch.results_file import SYNC_SECONDS, ResultsFile
 from tokenloom.batch.spec import JobSpec
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs.strict_json import json_or_none
-from tokenloom.system.files import raise_if_full, write_whole
+from tokenloom.system.files import raise_if_full, remove_file, write_whole
 
 SHEETS = (".csv", ".tsv")
 _OTHER_FORMATS = (*SHEETS, ".xlsx", ".gz", ".zip", ".npy", ".npz")
@@ -169,7 +169,7 @@ class JobOutput:
         if self._is_stale:
             self._results.check_untouched()
             if self.table:
-                self.table.unlink(missing_ok=True)
+                remove_file(self.table)
             self._results.append(b"")
             write_whole(self._job, [self._identity.encode()])
             self._is_stale = False
@@ -251,7 +251,7 @@ class JobOutput:
             self._keep(result)
             yield result.data if (moved := moved_to(row, record)) == record else RowResult.of(moved).data
         if self.table:
-            self.table.unlink(missing_ok=True)
+            remove_file(self.table)
 
     @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:

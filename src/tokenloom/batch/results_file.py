@@ -1,6 +1,5 @@
 """The file of results. It grows in input order, so its whole lines say how far a job has come."""
 
-import contextlib
 import os
 import stat
 import time
@@ -8,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tokenloom.errors import ArgumentError, GenerationError
-from tokenloom.system.files import is_named, try_lock, write_whole
+from tokenloom.system.files import is_named, open_shared, remove_file, try_lock, whole_file
 
 SYNC_SECONDS = 5
 
@@ -29,14 +28,14 @@ class ResultsFile:
     def close(self) -> None:
         with self._file:
             if not self._existed and not self._file.closed and not self.size and is_named(self._file, self.path):
-                self.path.unlink(missing_ok=True)
+                remove_file(self.path)
 
     @property
     def size(self) -> int:
         return os.fstat(self._file.fileno()).st_size
 
     def lines(self) -> Iterator[bytes]:
-        with self.path.open("rb") as file:
+        with open_shared(self.path) as file:
             for line in file:
                 if not line.endswith(b"\n") or b"\0" in line:  # left unfinished by a kill, or zeroed by a power cut
                     return
@@ -62,9 +61,12 @@ class ResultsFile:
     def replace(self, lines: Iterable[bytes]) -> None:
         """Puts other results in the place of all, or if that fails changes nothing."""
         self.check_untouched()
-        write_whole(self.path, lines, stat.S_IMODE(os.fstat(self._file.fileno()).st_mode))
-        with contextlib.closing(self._file):
-            self._open()
+        try:
+            with whole_file(self.path, stat.S_IMODE(os.fstat(self._file.fileno()).st_mode), self._file) as file:
+                file.writelines(lines)
+        finally:
+            if self._file.closed:
+                self._open()
         self.valid_size = self._known_size
 
     def check_untouched(self) -> None:
@@ -81,7 +83,7 @@ class ResultsFile:
         )
 
     def _open(self) -> None:
-        self._file = self.path.open("a+b", buffering=0)
+        self._file = open_shared(self.path, "a+b", buffering=0)
         if not try_lock(self._file, self.path):
             self._file.close()
             raise ArgumentError(f"Another job is writing {self._name}. Wait for it, or name another output")

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from tokenloom.checkpoint.files import FETCH_AGAIN
 from tokenloom.errors import CheckpointError
 from tokenloom.system import mapping
+from tokenloom.system.files import open_shared
 
 if TYPE_CHECKING:
     import numpy.typing as npt
@@ -25,7 +26,7 @@ class MappedFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            with path.open("rb") as file:
+            with open_shared(path) as file:
                 status = os.fstat(file.fileno())
                 self.map = mapping.map_file(file)
         except (OSError, ValueError) as error:

@@ -6,7 +6,7 @@ from pathlib import Path
 from tokenloom.cli.command import command
 from tokenloom.cli.flags import JSON, switch
 from tokenloom.inputs.sizes import format_bytes
-from tokenloom.system.files import is_locked
+from tokenloom.system.files import is_locked, open_shared, remove_file
 from tokenloom.system.host import cache_folder
 from tokenloom.system.terminal import note, write, write_json
 
@@ -37,10 +37,10 @@ def cache(clear: bool | None, as_json: bool) -> None:
 
 def _delete(path: Path, *, finished: bool) -> bool:
     """Deletes a file and returns True, unless a model that is loading still holds its lock."""
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+    with contextlib.suppress(FileNotFoundError), open_shared(path) as file:
         if not finished and is_locked(file):
             note(f"Kept {path.name}: a model that is loading is still writing it.")
             return False
-        path.unlink()
+        remove_file(path)
         return True
     return False

@@ -12,7 +12,7 @@ import click
 
 from tokenloom.cli.command import with_flags
 from tokenloom.errors import TokenloomError
-from tokenloom.system.terminal import note, report
+from tokenloom.system.terminal import note, prepare_streams, report
 
 # Each is in the module of its name. Tab and --help import those, so they put off their own slow imports.
 NAMES = (
@@ -64,6 +64,7 @@ def run() -> int:
     if sys.stdout is None:
         note("Error: standard output is closed")
         return 1
+    prepare_streams()
     warnings.showwarning = lambda message, *_: note(f"Warning: {with_flags(message)}")
     try:
         return _dispatch()
@@ -77,7 +78,8 @@ def run() -> int:
 
 def _dispatch() -> int:
     try:
-        return commands.main(prog_name="tokenloom", standalone_mode=False) or 0
+        # Given no arguments, click would expand a prompt's * and %NAME% on Windows.
+        return commands.main(sys.argv[1:], prog_name="tokenloom", standalone_mode=False) or 0
     except click.ClickException as error:
         error.show()
         return 2

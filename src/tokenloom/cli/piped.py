@@ -6,7 +6,7 @@ import sys
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs.sizes import format_bytes
 from tokenloom.inputs.text_files import decode_user_text
-from tokenloom.system.terminal import has_input, note
+from tokenloom.system.terminal import END_OF_INPUT, NO_INPUT, has_input, is_seekable, note
 
 MAX_STDIN_BYTES = 64_000_000
 FIRST_BYTE_SECONDS = 3
@@ -17,7 +17,7 @@ def read_prompt(encoding: str | None) -> str:
     if sys.stdin is None:
         return ""
     if sys.stdin.isatty():
-        note("Type the prompt, then press Ctrl-D on a new line.")
+        note(f"Type the prompt, then press {END_OF_INPUT} on a new line.")
     try:
         data = sys.stdin.buffer.read(MAX_STDIN_BYTES + 1)
     except OSError as error:
@@ -38,16 +38,16 @@ def read_document(encoding: str | None) -> str:
     if sys.stdin is None or sys.stdin.isatty():
         return ""
     stream = sys.stdin.buffer
-    if stream.seekable():
+    if is_seekable(stream):
         if stream.tell():
             note(
-                "Standard input was not read: another program has begun to read that file. </dev/null hides this note."
+                f"Standard input was not read: another program has begun to read that file. {NO_INPUT} hides this note."
             )
             return ""
     elif not has_input(stream, FIRST_BYTE_SECONDS):
         note(
             f"Standard input was not read: it gave nothing in {FIRST_BYTE_SECONDS} seconds. Save a slow program's "
-            "output to a file first, or skip the wait with </dev/null."
+            f"output to a file first, or skip the wait with {NO_INPUT}."
         )
         return ""
     return read_prompt(encoding)

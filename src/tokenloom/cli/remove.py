@@ -9,6 +9,7 @@ from tokenloom.cli.command import command
 from tokenloom.cli.flags import MODEL, switch
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs.sizes import format_bytes
+from tokenloom.system.files import remove_file
 from tokenloom.system.terminal import note, write
 
 
@@ -32,7 +33,7 @@ def remove(source: str, yes: bool | None) -> int:
         for file in weight_files.list_files()
         if file.source
         and Path(file.source).is_relative_to(removal.folder)
-        and (removal.is_whole or any(file.source.endswith(f"/{name}") for name in removal.files))
+        and (removal.is_whole or any(Path(file.source).as_posix().endswith(f"/{name}") for name in removal.files))
     ]
     sizes = removal.files | {str(file.path): file.bytes for file in packed}
     note(f"This deletes {'all of' if removal.is_whole else 'from'} {removal.folder}:")
@@ -46,6 +47,6 @@ def remove(source: str, yes: bool | None) -> int:
         return 1
     removal.execute()
     for file in packed:
-        file.path.unlink(missing_ok=True)
+        remove_file(file.path)
     write(f"Deleted {source} ({total})\n")
     return 0

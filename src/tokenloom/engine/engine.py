@@ -1,6 +1,5 @@
 """Runs steps for every request, on the thread of whichever caller is waiting."""
 
-import os
 import queue
 import threading
 import time
@@ -20,7 +19,7 @@ from tokenloom.engine.speculation.lookup import TextLookup
 from tokenloom.engine.speculation.speculator import Drafter, Speculator
 from tokenloom.engine.waiters import Waiter, Waiters
 from tokenloom.errors import GenerationError, TokenloomError
-from tokenloom.system import host
+from tokenloom.system import host, signals
 
 if TYPE_CHECKING:
     from tokenloom.engine.cache.disk import DiskCache
@@ -129,7 +128,7 @@ class Engine:
                     self._step()
                     self._hand_over(me)
                 else:
-                    wakeup.get()
+                    signals.wait_for(wakeup)
         except BaseException:
             self._hand_over(me)
             self._leave(sleeper)
@@ -418,4 +417,4 @@ def _reset_after_fork() -> None:
         engine._after_fork()
 
 
-os.register_at_fork(after_in_child=_reset_after_fork)
+signals.after_fork(_reset_after_fork)

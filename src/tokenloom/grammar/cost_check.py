@@ -13,19 +13,16 @@ from tokenloom.errors import ArgumentError, mention
 SHORT = 6000  # characters
 CPU_SECONDS = 3
 _SCRIPT = """
-import json, resource, sys, threading
+import json, sys, threading
 path, lark, seconds = json.load(sys.stdin)
 sys.path[:] = path
 from llguidance import LLMatcher, LLTokenizer
+from tokenloom.system.limits import confine
 
 def compile():
     LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_lark(lark), log_level=0).compute_bitmask()
 
-for name, most in ("CORE", 0), ("CPU", seconds), ("DATA", 2**30):
-    try:
-        resource.setrlimit(getattr(resource, "RLIMIT_" + name), (most, most))
-    except (ValueError, OSError):
-        pass
+confine(seconds, 2**30)
 threading.stack_size(2**21)  # a quarter of the usual
 threading.Thread(target=compile).start()
 """
@@ -36,7 +33,7 @@ def check_cost(option: str, lark: str) -> None:
         return
     job = json.dumps([sys.path, lark, CPU_SECONDS], default=str)
     try:
-        trial = subprocess.run([sys.executable, "-I", "-c", _SCRIPT], input=job, text=True, capture_output=True)
+        trial = subprocess.run([sys.executable, "-I", "-c", _SCRIPT], input=job.encode(), capture_output=True)
     except OSError as error:
         raise ArgumentError(f"{mention(option)} is long, and no process would start to check it: {error}") from None
     if trial.returncode:

@@ -193,7 +193,10 @@ def named_path(part: object, folder: Path = Path()) -> Path | None:
     source = _source(part) if isinstance(part, Mapping) and part.get("type") in PART_TYPES else None
     if not isinstance(source, str) or not source or source[:5].lower() == "data:" or _REMOTE.match(source):
         return None
-    path = unquote(source[7:]) if source.startswith("file://") else source
+    path = source
+    if source.startswith("file://"):
+        path = unquote(source[7:])
+        path = path[1:] if os.path.splitdrive(path[1:])[0].endswith(":") else path  # as in file:///C:/cat.png
     return folder / (os.path.expanduser(path) if path.isprintable() else path)
 
 

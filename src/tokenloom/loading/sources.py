@@ -71,10 +71,17 @@ class ResolvedSource:
         return Codec(reduce(with_adapter, filter(None, (self.adapter_folder, named)), parts), template, opening)
 
 
+def _split_choice(source: str) -> tuple[str, str]:
+    """Splits at the last colon, unless that is a drive's. With none, the first part is empty."""
+    drive, rest = os.path.splitdrive(source)
+    name, colon, after = rest.rpartition(":")
+    return drive + name if colon else "", after
+
+
 def is_local(name: str) -> bool:
     """Whether a source names a file or a folder on this machine, perhaps with a choice of GGUF file after a colon."""
     path = os.path.expanduser(name)
-    return not name.startswith(ollama.PREFIX) and (os.path.exists(path) or os.path.isdir(path.rpartition(":")[0]))
+    return not name.startswith(ollama.PREFIX) and (os.path.exists(path) or os.path.isdir(_split_choice(path)[0]))
 
 
 def resolve(
@@ -121,8 +128,8 @@ def _find(source: Source, revision: str | None, fetch: Callable[..., Path]) -> R
         _check_no_revision(revision, source)
         model = read_model(source)
         return ResolvedSource(model.weights.parent, model.weights, None, ollama=model)
-    name, colon, after = os.fspath(source).rpartition(":")
-    if colon and name and after and not after.startswith("//") and not os.path.exists(path):
+    name, after = _split_choice(os.fspath(source))
+    if name and after and not after.startswith("//") and not os.path.exists(path):
         path, choice = _path("source", name), after
     else:
         name = os.fspath(source)

@@ -14,7 +14,15 @@ from tokenloom.inputs import checks
 from tokenloom.inputs.sizes import format_bytes
 from tokenloom.loading.sources import Source
 from tokenloom.quantizer.model_folder import why_not_just_a_model
-from tokenloom.system.files import UNFINISHED, raise_if_full, try_lock, write_whole
+from tokenloom.system.files import (
+    UNFINISHED,
+    open_shared,
+    raise_if_full,
+    remove_file,
+    replace_file,
+    try_lock,
+    write_whole,
+)
 
 SUFFIX = ".tokenloom-partial"
 
@@ -89,9 +97,7 @@ class Workspace:
                 self._tidy()
                 if not resumable or not self._has_work():
                     shutil.rmtree(self.kept, ignore_errors=True)
-                    (self._root / "lock").unlink(missing_ok=True)
-                    with contextlib.suppress(OSError):  # another run may have begun
-                        self._root.rmdir()
+                    remove_file(self._root / "lock")
 
     def check_space(self, size: int) -> None:
         """Refuses a run that needs more disk than is free. `size` includes the work that is already saved."""
@@ -106,7 +112,7 @@ class Workspace:
         self.check_output()
         if self.output.is_dir():
             self.output.rename(self._replaced)
-        self.staged.replace(self.output)
+        replace_file(self.staged, self.output)
 
     def _has_work(self) -> bool:
         return any(path.name != "job" for path in self.kept.glob("*"))
@@ -138,10 +144,14 @@ class Workspace:
     def _lock(self) -> Iterator[None]:
         path = self._root / "lock"
         self._root.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:
-            if not try_lock(file, path):
-                raise ArgumentError(f"Another run is writing {self.output}. Wait for it, or name another output")
-            yield
+        try:
+            with open_shared(path, "a+b") as file:
+                if not try_lock(file, path):
+                    raise ArgumentError(f"Another run is writing {self.output}. Wait for it, or name another output")
+                yield
+        finally:
+            with contextlib.suppress(OSError):  # it holds work, or another run's lock
+                self._root.rmdir()
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

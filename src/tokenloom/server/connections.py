@@ -1,6 +1,7 @@
 """Keeps stalled and idle clients from using up the server."""
 
 import asyncio
+import contextlib
 import socket
 import sys
 from collections import OrderedDict
@@ -26,8 +27,11 @@ class Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        for option, value in ((socket.TCP_NODELAY, 1), (socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)):
-            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, option, value)
+        own = transport.get_extra_info("socket")
+        own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+            with contextlib.suppress(OSError):  # an emulator may not have it
+                own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         self._reading = self.loop.call_later(self.client_timeout, transport.close)
         self.idle[self] = None
         if len(self.connections) > self.most:

@@ -1,8 +1,8 @@
 """Opens the listening socket and runs uvicorn on it, with a graceful shutdown."""
 
+import asyncio
 import errno
 import gc
-import os
 import signal
 import socket
 import sys
@@ -16,7 +16,8 @@ from tokenloom.server.app import create_app
 from tokenloom.server.config import ServerConfig
 from tokenloom.server.connections import Connection
 from tokenloom.server.models import ServedModels
-from tokenloom.system.open_files import raise_file_limit
+from tokenloom.system.limits import raise_file_limit
+from tokenloom.system.signals import STOP_SIGNALS
 
 _BACKLOG = 2048
 _ACCEPTED_AT_ONCE = 8  # idle connections are closed a few turns of the event loop after new ones take their files
@@ -38,7 +39,7 @@ def listen(config: ServerConfig) -> socket.socket:
         code = getattr(error, "errno", None) or 0
         if code == errno.EADDRINUSE:
             raise ArgumentError(f"Port {config.port} is in use. Choose another with --port, or 0 for any") from None
-        reason = os.strerror(code) if code > 0 else "no such host"
+        reason = str(error).partition("] ")[2].partition(" (while")[0] if code > 0 else "no such host"
         raise ArgumentError(
             f"Cannot listen on {config.host}:{config.port}: {reason}. Check --host and --port"
         ) from None
@@ -60,7 +61,6 @@ def run(models: ServedModels, config: ServerConfig, listener: socket.socket, ann
     settings = uvicorn.Config(
         create_app(models, config),
         http=OwnConnection,
-        loop="asyncio",
         ws="none",
         lifespan="off",
         log_level="error",
@@ -73,9 +73,12 @@ def run(models: ServedModels, config: ServerConfig, listener: socket.socket, ann
     )
     server = uvicorn.Server(settings)
     # uvicorn raises the signal again when it has drained, and the default handler would make that a failure.
-    signal.signal(signal.SIGTERM, server.handle_exit)
+    for each in STOP_SIGNALS:
+        signal.signal(each, server.handle_exit)
     # Each step takes the GIL back from whatever is reading a request, and a full collection stops them all.
     sys.setswitchinterval(0.0005)
     gc.freeze()
     announce()
-    server.run([listener])
+    # The usual loop of Windows closes the listener for good when a client hangs up as it is accepted.
+    with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+        runner.run(server.serve([listener]))

@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import resource
 import sys
 
 from tokenloom.errors import OutOfMemoryError
 from tokenloom.inputs.sizes import format_bytes
 from tokenloom.system import host
+from tokenloom.system.limits import soft_limit
 
 _MIB = 2**20
 _M_ARENA_MAX = -8  # from glibc's malloc.h
@@ -18,8 +18,7 @@ _TOKENIZER_STACK_BYTES = 2 * _MIB  # the tokenizers library starts a thread for 
 
 
 def limit() -> int | None:
-    most = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return None if most == resource.RLIM_INFINITY else most
+    return soft_limit("AS")
 
 
 def advice() -> str:
@@ -29,8 +28,7 @@ def advice() -> str:
 
 def headroom() -> int:
     """Bytes to leave for the threads and libraries that come after loading. Some of those abort if they find none."""
-    stack = resource.getrlimit(resource.RLIMIT_STACK)[0]
-    stack = 8 * _MIB if stack == resource.RLIM_INFINITY else stack
+    stack = soft_limit("STACK") or 8 * _MIB
     size = _REQUEST_BYTES + _LATER_THREADS * stack + host.usable_cpus() * _TOKENIZER_STACK_BYTES
     if "numpy" not in sys.modules:
         asked = os.environ.get("OPENBLAS_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS") or ""

@@ -2,11 +2,16 @@
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
+
+from tokenloom.system import macos
+
+if sys.platform == "win32":
+    from tokenloom.system import windows
 
 _DEVICES = Path("/sys/devices")
 _FULL_CAPACITY = 1024  # Linux's figure for the fastest core
@@ -62,7 +67,16 @@ def _read_cores(devices: Path, allowed: frozenset[int]) -> Sequence[_Core]:
     return cores
 
 
+def _classed_cores(cpus: Iterable[tuple[Hashable, int]]) -> Sequence[_Core]:
+    """Takes each CPU's core and efficiency class, from Windows. A class counts as half as fast as the one above."""
+    classes = dict(cpus).values()
+    ranks = sorted(set(classes), reverse=True)
+    return [_Core(frozenset(), "", _FULL_CAPACITY >> ranks.index(each)) for each in classes]
+
+
 def _cores() -> Sequence[_Core]:
+    if sys.platform == "win32":
+        return _classed_cores(windows.cpus())
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     return _read_cores(_DEVICES, frozenset(allowed))
 
@@ -74,24 +88,17 @@ def _fast(cores: Sequence[_Core]) -> Sequence[_Core]:
     return fast if len(fast) >= _FEW_CORES else [core for core in cores if 3 * core.capacity >= best]
 
 
-def _sysctl(name: str) -> bytes:
-    """Reads one of macOS's short texts or little-endian numbers, without the zeros at its end. It may be empty."""
-    import ctypes
-
-    value, size = ctypes.create_string_buffer(64), ctypes.c_size_t(64)
-    ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
-    return value.raw.rstrip(b"\0")
-
-
 def _mac_cores(name: str) -> int:
-    return int.from_bytes(_sysctl(f"{name}.physicalcpu"), "little")
+    return macos.number(f"{name}.physicalcpu")
 
 
 def performance_cores() -> int:
     """Counts the physical performance cores in this thread's affinity mask, and the next fastest if those are few."""
     if sys.platform == "darwin":
         fast = _mac_cores("hw.perflevel0")
-        if _sysctl("hw.perflevel1.name") == b"Performance":  # as in the M5 Pro, whose first level is a few super cores
+        if (
+            macos.text("hw.perflevel1.name") == b"Performance"
+        ):  # as in the M5 Pro, whose first level is a few super cores
             fast += _mac_cores("hw.perflevel1")
         return fast if fast >= _FEW_CORES else _mac_cores("hw") or len(_cores())
     return len(_fast(_cores()))
@@ -107,7 +114,7 @@ def worker_groups(threads: int) -> list[WorkerGroup]:
     A worker gets a set of CPUs and never a core of its own, which another pool or process might choose too. For the
     same reason a pool that takes only a part of the machine, and fits in one node, is left alone.
     """
-    if threads == 1:
+    if threads == 1 or sys.platform != "linux":
         return []
     cores = _cores()
     used = fast if threads <= len(fast := _fast(cores)) else cores

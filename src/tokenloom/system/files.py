@@ -1,31 +1,123 @@
 """Atomic writes and file locks, so that a crash or another process never finds half of a file."""
 
+import contextlib
 import errno
-import fcntl
 import os
+import stat
+import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 from tokenloom.errors import GenerationError
 
+if sys.platform == "win32":
+    from tokenloom.system import windows
+else:
+    import fcntl
+
 UNFINISHED = ".unfinished"  # ends the name of what a killed writer leaves
+_PAUSE_SECONDS = 0.05
+_TRIES = 20  # on Windows, where a virus scanner or an indexer holds each new file for a moment
+
+
+def open_shared(path: Path, mode: Literal["rb", "a+b"] = "rb", buffering: int = -1) -> BinaryIO:
+    """Opens a file so that, on Windows too, `replace_file` and `remove_file` work on it while it is open or mapped."""
+    if sys.platform == "win32":
+        return open(os.fspath(path), mode, buffering, opener=windows.open_shared)
+    return open(path, mode, buffering)
+
+
+def open_own(path: str) -> BinaryIO:
+    """Opens a regular file of this user's. Windows has no such check, and relies on the folder's permissions."""
+    if sys.platform == "win32":
+        return open_shared(Path(path))
+    else:
+        file = open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")  # noqa: SIM115
+        if not stat.S_ISREG((found := os.fstat(file.fileno())).st_mode) or found.st_uid != os.geteuid():
+            file.close()
+            raise PermissionError(errno.EACCES, "It is not a file of this user's", path)
+        return file
+
+
+def set_time(path: str, nanoseconds: int) -> None:
+    """Sets when a file was written and read. Where the system allows, a link is not followed."""
+    os.utime(path, ns=(nanoseconds, nanoseconds), follow_symlinks=os.utime not in os.supports_follow_symlinks)
+
+
+def _new_name(path: Path) -> Path:
+    return path.with_name(f".{os.urandom(8).hex()}{UNFINISHED}")
+
+
+def _make_way(path: Path, successor: Path | None) -> None:
+    """Windows neither replaces an open file nor frees its name, but lets it be renamed if its users share it."""
+    assert sys.platform == "win32"
+    aside = _new_name(path)
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            if successor:
+                with contextlib.suppress(PermissionError):
+                    os.replace(successor, path)
+                    return
+            if path.is_dir() or not os.access(path, os.W_OK):
+                break
+            path.rename(aside)
+            try:
+                if successor:
+                    successor.rename(path)
+            except BaseException:
+                aside.rename(path)
+                raise
+        except PermissionError:
+            if not tries_left:
+                raise PermissionError(errno.EACCES, "Another program has it open. Close it there", str(path)) from None
+            time.sleep(_PAUSE_SECONDS)
+        else:
+            with contextlib.suppress(OSError):
+                windows.delete_when_closed(str(aside))
+            return
+    os.replace(successor, path) if successor else path.unlink()  # to fail as it must
+
+
+def replace_file(source: Path, target: Path) -> None:
+    """Renames a file over another. That is atomic, except on Windows while the other is open."""
+    if sys.platform == "win32":
+        _make_way(target, source)
+    else:
+        source.replace(target)
+
+
+def remove_file(path: Path) -> None:
+    """Deletes a file if it is there."""
+    with contextlib.suppress(FileNotFoundError):
+        if sys.platform == "win32":
+            _make_way(path, None)
+        else:
+            path.unlink()
 
 
 @contextmanager
-def whole_file(path: Path, mode: int | None = None) -> Iterator[BinaryIO]:
-    """Writes a file atomically, even across a power cut. Without a `mode` it gets the usual permissions."""
-    unfinished = path.with_name(f".{os.urandom(8).hex()}{UNFINISHED}")
+def whole_file(path: Path, mode: int | None = None, old: BinaryIO | None = None) -> Iterator[BinaryIO]:
+    """Writes a file atomically, even across a power cut. Without a `mode` it gets the usual permissions.
+
+    `old` is the file that is replaced, if the caller has it open. It is closed as late as the system allows.
+    """
+    unfinished = _new_name(path)
     try:
         descriptor = os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else 0o600)
         with open(descriptor, "wb") as file:
-            if mode is not None:
+            if mode is not None and sys.platform != "win32":  # there, a file has its folder's permissions
                 os.fchmod(descriptor, mode)
             yield file
             file.flush()
             os.fsync(descriptor)
-        unfinished.replace(path)
+        if old and sys.platform == "win32":
+            old.close()
+        replace_file(unfinished, path)
+        if old:
+            old.close()
     finally:
         unfinished.unlink(missing_ok=True)
 
@@ -43,22 +135,32 @@ def is_named(file: BinaryIO, path: Path) -> bool:
         return False
 
 
+def _lock(file: BinaryIO, exclusive: bool) -> bool:
+    if sys.platform == "win32":
+        return windows.lock(file, exclusive)
+    else:
+        try:
+            fcntl.flock(file, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+
+def _unlock(file: BinaryIO) -> None:
+    if sys.platform == "win32":
+        windows.unlock(file)
+    else:
+        fcntl.flock(file, fcntl.LOCK_UN)
+
+
 def try_lock(file: BinaryIO, path: Path) -> bool:
     """Takes the exclusive lock, until the file is closed, and says whether that worked. It does not wait."""
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return is_named(file, path)
+    return _lock(file, exclusive=True) and is_named(file, path)
 
 
 def is_locked(file: BinaryIO) -> bool:
     """Whether a writer holds the file's lock. If none does, none can take it until the file is closed."""
-    try:
-        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    return False
+    return not _lock(file, exclusive=False)
 
 
 @contextmanager
@@ -66,17 +168,17 @@ def sole_writer(partial: Path) -> Iterator[BinaryIO]:
     """Opens and locks a temporary file, waiting for any other writer. Unless it is renamed, it is then deleted."""
     partial.parent.mkdir(parents=True, exist_ok=True)
     while True:
-        with partial.open("a+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            if not is_named(file, partial):
-                continue
+        with open_shared(partial, "a+b") as file:
+            while not _lock(file, exclusive=True):  # on Windows, Ctrl-C would not interrupt a blocking call
+                time.sleep(_PAUSE_SECONDS)
             try:
-                yield file
+                if is_named(file, partial):
+                    yield file
+                    return
             finally:
                 if is_named(file, partial):
-                    partial.unlink()
-                fcntl.flock(file, fcntl.LOCK_UN)  # a mapping keeps the file open
-            return
+                    remove_file(partial)
+                _unlock(file)  # a mapping keeps the file open
 
 
 def raise_if_full(error: OSError, output: str | Path) -> None:

@@ -1,11 +1,17 @@
 """What this process may use of the machine, containers' limits included."""
 
 import os
-import resource
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
+
+from tokenloom.system import macos
+from tokenloom.system.limits import soft_limit
+
+if sys.platform == "win32":
+    from tokenloom.system import windows
 
 
 def _words(path: Path) -> list[str]:
@@ -47,13 +53,15 @@ def with_variable(name: str, value: str) -> Iterator[None]:
 
 def cache_folder() -> Path:
     """Returns Tokenloom's folder for files that can always be made again."""
-    chosen = os.environ.get("TOKENLOOM_CACHE") or os.path.join(
-        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tokenloom"
-    )
+    from platformdirs import user_cache_dir
+
+    chosen = os.environ.get("TOKENLOOM_CACHE") or user_cache_dir("tokenloom", appauthor=False)
     return Path(os.path.expanduser(chosen))
 
 
 def visible_cpus() -> int:
+    if sys.platform == "win32":
+        return len(list(windows.cpus()))
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -68,12 +76,22 @@ def usable_cpus(root: Path = Path("/")) -> int:
     return max(1, min(limits))
 
 
+def _machine_memory(root: Path) -> tuple[int, int]:
+    if sys.platform == "win32":
+        return windows.memory_status()[:2]
+    elif sys.platform == "darwin":
+        return macos.memory()
+    else:
+        words = _words(root / "proc/meminfo")
+        total = 1024 * (_number(words, "MemTotal:") or 0) or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        free = _number(words, "MemAvailable:")
+        return total, total if free is None else 1024 * free
+
+
 def _memory_pools(root: Path) -> Iterator[tuple[int, int]]:
     """The size and the available bytes of the machine's memory, and of each control group that has less."""
-    words = _words(root / "proc/meminfo")
-    total = 1024 * (_number(words, "MemTotal:") or 0) or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    free = _number(words, "MemAvailable:")
-    yield total, total if free is None else 1024 * free
+    total, free = _machine_memory(root)
+    yield total, free
     for group in _control_groups(root, "memory"):
         limits = (_number(_words(group / name)) for name in ("memory.max", "memory.high", "memory.limit_in_bytes"))
         if (limit := min((each for each in limits if each is not None), default=total)) < total:
@@ -82,21 +100,23 @@ def _memory_pools(root: Path) -> Iterator[tuple[int, int]]:
             yield limit, limit - sum(_number(words, name) or 0 for name in held)
 
 
-def _left_under(limit: int, used: str, root: Path) -> int:
-    if (most := resource.getrlimit(limit)[0]) == resource.RLIM_INFINITY:
+def _left_under(kind: Literal["AS", "DATA"], used: str, root: Path) -> int:
+    if (most := soft_limit(kind)) is None:
         return sys.maxsize
     return max(0, most - 1024 * (_number(_words(root / "proc/self/status"), used) or 0))
 
 
 def free_address_space(root: Path = Path("/")) -> int:
     """Bytes that can still be mapped or reserved under `ulimit -v`."""
-    return _left_under(resource.RLIMIT_AS, "VmSize:", root)
+    return _left_under("AS", "VmSize:", root)
 
 
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can be taken without swapping or meeting a limit of this process or its control group."""
     limits = [free for _, free in _memory_pools(root)]
-    return max(0, min(*limits, _left_under(resource.RLIMIT_DATA, "VmData:", root), free_address_space(root)))
+    if sys.platform == "win32":  # it commits memory when that is reserved
+        limits.append(windows.memory_status()[2])
+    return max(0, min(*limits, _left_under("DATA", "VmData:", root), free_address_space(root)))
 
 
 def is_short_of_memory(root: Path = Path("/")) -> bool:

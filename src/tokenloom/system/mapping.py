@@ -4,20 +4,27 @@ import contextlib
 import errno
 import mmap
 import os
+import sys
 from collections.abc import Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from tokenloom.errors import OutOfMemoryError, literal
 from tokenloom.inputs.sizes import format_bytes
 from tokenloom.system import address_space, host
 
+if sys.platform == "win32":
+    from tokenloom.system import windows
+
+    _PRIVATE: dict[str, Any] = {}
+else:
+    _PRIVATE = {"flags": mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS}
 _ACCESS = {"read": mmap.ACCESS_READ, "write": mmap.ACCESS_WRITE, "copy": mmap.ACCESS_COPY}
 
 
 def reserve(size: int, purpose: str) -> memoryview:
     """Reserves zeroed, page-aligned memory. It is private, so a forked child cannot write into its parent's."""
     try:
-        return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+        return memoryview(mmap.mmap(-1, size, **_PRIVATE))
     except (OSError, OverflowError):
         advice = address_space.advice() if address_space.limit() else "Raise this process's memory limit"
         raise OutOfMemoryError(
@@ -28,14 +35,14 @@ def reserve(size: int, purpose: str) -> memoryview:
 
 def prefer_huge_pages(memory: memoryview) -> None:
     """Asks for huge pages for a whole reservation. Linux gives them at first touch, or gradually if it is in use."""
-    if isinstance(memory.obj, mmap.mmap) and hasattr(mmap, "MADV_HUGEPAGE"):
+    if sys.platform == "linux" and isinstance(memory.obj, mmap.mmap):
         with contextlib.suppress(OSError):
             memory.obj.madvise(mmap.MADV_HUGEPAGE)
 
 
 def avoid_huge_pages(memory: memoryview) -> None:
     """Keeps a whole reservation in small pages, even where Linux gives huge ones unasked."""
-    if isinstance(memory.obj, mmap.mmap) and hasattr(mmap, "MADV_NOHUGEPAGE"):
+    if sys.platform == "linux" and isinstance(memory.obj, mmap.mmap):
         with contextlib.suppress(OSError):
             memory.obj.madvise(mmap.MADV_NOHUGEPAGE)
 
@@ -49,8 +56,9 @@ def touch_from(cpus: Sequence[int], parts: Sequence[memoryview], threads: int) -
     from concurrent.futures import ThreadPoolExecutor
 
     def confine() -> None:
-        with contextlib.suppress(OSError):
-            os.sched_setaffinity(0, cpus)  # of this thread alone
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(0, cpus)  # of this thread alone
 
     def touch(part: memoryview) -> None:
         ctypes.memset(ctypes.byref(ctypes.c_char.from_buffer(part)), 0, len(part))  # it releases the GIL
@@ -75,21 +83,28 @@ def map_file(file: BinaryIO, access: str = "read", start: int = 0, size: int = 0
 
 def prefetch(mapping: mmap.mmap, start: int, size: int) -> None:
     """Starts reading just the pages of these bytes. A page fault would wait, and read many pages around its own."""
-    with contextlib.suppress(OSError):
-        mapping.madvise(mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, size + start % mmap.PAGESIZE)
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, size + start % mmap.PAGESIZE)
 
 
 def release(mapping: mmap.mmap) -> None:
     """Gives back the memory of a file's pages that have been read. They can be read again."""
-    mapping.madvise(mmap.MADV_DONTNEED)
+    if sys.platform != "win32":  # which takes them back by itself
+        mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def give_back(part: memoryview) -> None:
-    """Frees the whole pages within a part of a reservation. They are zeros when next touched."""
+    """Frees the whole pages within a part of a reservation. Each then holds either zeros or what it held."""
     import ctypes
 
     if part and isinstance(mapping := part.obj, mmap.mmap):
-        start = ctypes.addressof(ctypes.c_char.from_buffer(part)) - ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+        base = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+        start = ctypes.addressof(ctypes.c_char.from_buffer(part)) - base
         first, end = start + -start % mmap.PAGESIZE, (start + len(part)) // mmap.PAGESIZE * mmap.PAGESIZE
-        if first < end:
-            mapping.madvise(mmap.MADV_DONTNEED, first, end - first)
+        if first >= end:
+            return
+        if sys.platform == "win32":
+            windows.discard(base + first, end - first)
+        else:  # on macOS, MADV_DONTNEED would keep the contents, and compress or swap them
+            mapping.madvise(mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED, first, end - first)

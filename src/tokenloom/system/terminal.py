@@ -1,8 +1,12 @@
 """The terminal. Results go to stdout, and everything else to stderr."""
 
+import errno
+import io
 import os
 import re
+import stat
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, TextIO
@@ -10,8 +14,24 @@ from typing import BinaryIO, TextIO
 from tokenloom.errors import GenerationError, TokenloomError
 from tokenloom.results import to_json
 
+if sys.platform == "win32":
+    from tokenloom.system import windows
+
+END_OF_INPUT, NO_INPUT = ("Ctrl-Z and Enter", "<NUL") if sys.platform == "win32" else ("Ctrl-D", "</dev/null")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 DIM, RED, GREEN, YELLOW, MAGENTA = "2", "31", "32", "33", "35"
+
+
+def prepare_streams() -> None:
+    """Makes Windows act as other systems do: its console takes escapes, and a pipe gets the exact text in UTF-8."""
+    if sys.platform == "win32":
+        import colorama
+
+        for stream in sys.stdout, sys.stderr:
+            if isinstance(stream, io.TextIOWrapper):
+                encoding = stream.encoding if os.environ.get("PYTHONIOENCODING") else "utf-8"
+                stream.reconfigure(encoding=encoding, errors=stream.errors, newline="\n")
+        colorama.just_fix_windows_console()
 
 
 def takes_escapes(stream: TextIO) -> bool:
@@ -33,8 +53,13 @@ def printable(text: str, stream: TextIO) -> str:
 def write(text: str, stream: TextIO | None = None, colour: str | None = None) -> None:
     stream = stream or sys.stdout
     text = printable(text, stream)
-    stream.write(f"\x1b[{colour}m{text}\x1b[0m" if colour and takes_colour(stream) else text)
-    stream.flush()
+    try:
+        stream.write(f"\x1b[{colour}m{text}\x1b[0m" if colour and takes_colour(stream) else text)
+        stream.flush()
+    except OSError as error:
+        if sys.platform == "win32" and error.errno == errno.EINVAL:
+            raise BrokenPipeError(errno.EPIPE, "Broken pipe") from None
+        raise
 
 
 def note(text: str, colour: str | None = None) -> None:
@@ -56,22 +81,36 @@ def write_fields(fields: Mapping[str, object], stream: TextIO | None = None) -> 
     write("".join(f"{name:<{width}}  {value}\n" for name, value in fields.items()), stream)
 
 
+def is_seekable(stream: BinaryIO) -> bool:
+    """On Windows, a pipe claims to be."""
+    return stream.seekable() and (sys.platform != "win32" or stat.S_ISREG(os.fstat(stream.fileno()).st_mode))
+
+
 def has_input(stream: BinaryIO, seconds: float) -> bool:
     """Whether a pipe gives data, or ends, within so many seconds."""
-    import select
+    if sys.platform == "win32":
+        deadline = time.monotonic() + seconds
+        while (is_empty := windows.pipe_is_empty(stream)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return not is_empty
+    else:
+        import select
 
-    return bool(select.select([stream], [], [], seconds)[0])
+        return bool(select.select([stream], [], [], seconds)[0])
 
 
 @contextmanager
 def without_echo() -> Iterator[None]:
     """Stops the terminal from showing typed keys until the block ends."""
-    import termios
-
-    modes = termios.tcgetattr(sys.stdin)
-    try:
-        termios.tcsetattr(sys.stdin, termios.TCSANOW, [*modes[:3], modes[3] & ~termios.ECHO, *modes[4:]])
+    if sys.platform == "win32":  # which shows them only when they are read
         yield
-    finally:
-        with suppress(termios.error):  # the terminal has gone
-            termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
+    else:
+        import termios
+
+        modes = termios.tcgetattr(sys.stdin)
+        try:
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, [*modes[:3], modes[3] & ~termios.ECHO, *modes[4:]])
+            yield
+        finally:
+            with suppress(termios.error):  # the terminal has gone
+                termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)

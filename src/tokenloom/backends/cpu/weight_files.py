@@ -19,7 +19,7 @@ from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.errors import OutOfMemoryError
 from tokenloom.inputs.sizes import format_bytes
 from tokenloom.inputs.strict_json import json_or_none
-from tokenloom.system.files import sole_writer
+from tokenloom.system.files import open_shared, remove_file, set_time, sole_writer
 from tokenloom.system.host import cache_folder
 from tokenloom.system.mapping import map_file
 
@@ -42,7 +42,7 @@ def list_files() -> list[WeightFile]:
     found = []
     for path in sorted(cache_folder().glob("*")):
         if path.suffix in (_FINISHED, _PARTIAL):
-            with contextlib.suppress(OSError), path.open("rb") as file:  # it may have just been renamed
+            with contextlib.suppress(OSError), open_shared(path) as file:  # it may have just been renamed
                 source = str(_header(file).get("source", path)) if path.suffix == _FINISHED else None
                 found.append(WeightFile(path, os.fstat(file.fileno()).st_size, source))
     return found
@@ -54,7 +54,7 @@ def _digest(value: object) -> str:
 
 def _open(path: Path, stamp: str, size: int) -> memoryview | None:
     """Maps a file if it is current. A later write shows in its time: a checksum would read more than fits in memory."""
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+    with contextlib.suppress(FileNotFoundError), open_shared(path) as file:
         header, status = _header(file), os.fstat(file.fileno())
         if (header.get("stamp"), header.get("time"), HEADER_BYTES + size) == (stamp, status.st_mtime, status.st_size):
             return memoryview(map_file(file, "read", HEADER_BYTES, size))
@@ -77,7 +77,8 @@ def _write(file: BinaryIO, header: dict[str, str], matrices: list[PackedMatrix],
         matrix.pack(runtime, memoryview(mapping)[slack:])
         mapping.flush()
     os.fsync(file.fileno())
-    os.utime(file.fileno(), (written, written))
+    with contextlib.suppress(FileNotFoundError):  # the folder was cleared meanwhile
+        set_time(file.name, written * 10**9)
 
 
 def pack_in_file(matrices: list[PackedMatrix], runtime: Runtime, parts: range, settings: object) -> None:
@@ -92,7 +93,7 @@ def pack_in_file(matrices: list[PackedMatrix], runtime: Runtime, parts: range, s
         if not (memory := _open(path, stamp, size)):
             with sole_writer(partial) as file:
                 if not (memory := _open(path, stamp, size)):
-                    path.unlink(missing_ok=True)
+                    remove_file(path)
                     if (free := shutil.disk_usage(path.parent).free + os.fstat(file.fileno()).st_size) < size:
                         raise OSError(f"only {format_bytes(free)} of disk is free")
                     _write(file, {"stamp": stamp, "source": os.path.abspath(sources[0].path)}, matrices, runtime)

@@ -7,7 +7,6 @@ import contextlib
 import errno
 import os
 import re
-import stat
 import tempfile
 import time
 import warnings
@@ -16,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tokenloom.errors import ArgumentError, TokenloomWarning, literal
+from tokenloom.system.files import open_own, set_time
 
 DEFAULT_BYTES = 10 * 10**9
 _ENTRY, _UNFINISHED = ".kv", ".kv-unfinished"
@@ -59,7 +59,7 @@ class EntryFolder:
     def touch(self, key: bytes, used_ns: int) -> bool:
         """Notes an entry's use, and says whether there is one."""
         try:
-            os.utime(self._file(key), ns=(used_ns, used_ns), follow_symlinks=False)
+            set_time(self._file(key), used_ns)
         except OSError:
             return key in self._pending
         return True
@@ -74,9 +74,8 @@ class EntryFolder:
             self._buffer = bytearray(whole)
         content = memoryview(self._buffer)[:whole]
         try:
-            with open(os.open(self._file(key), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-                found = os.fstat(file.fileno())
-                if (stat.S_IFMT(found.st_mode), found.st_uid, found.st_size) != (stat.S_IFREG, os.geteuid(), whole):
+            with open_own(self._file(key)) as file:
+                if os.fstat(file.fileno()).st_size != whole:
                     return None
                 file.readinto(content)
         except OSError:
@@ -112,7 +111,7 @@ class EntryFolder:
                 descriptor, unfinished = tempfile.mkstemp(_UNFINISHED, f"{key.hex()}.", self._path)
                 with open(descriptor, "wb") as file:
                     file.writelines((header, data))
-                os.utime(unfinished, ns=(used_ns, used_ns))
+                set_time(unfinished, used_ns)
                 os.replace(unfinished, self._file(key))  # with no fsync: after a power cut, the checksum decides
                 self._used, self._unscanned = self._used + size, self._unscanned + size
         except OSError as error:
