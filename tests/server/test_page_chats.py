@@ -413,7 +413,17 @@ def test_a_picture_is_attached_kept_and_continued_from(visit, picture_toy, tmp_p
     with serving(picture_toy("smolvlm")) as url:
         page = ready(visit(url))
         expect(button(page, "Attach a picture")).to_be_visible()
-        page.locator("#picture-files").set_input_files([path, path])
+        page.locator("#picture-files").set_input_files(path)
+        expect(page.locator("#attached img")).to_have_count(1)
+        page.locator("#prompt").evaluate(
+            """box => {
+                const files = [new File(["?"], "b.png", {type: "image/png"})];
+                for (const [type, name] of [["drop", "dataTransfer"], ["paste", "clipboardData"]]) {
+                    box.dispatchEvent(Object.assign(new Event(type), {[name]: {files, getData: () => ""}}));
+                }
+            }"""
+        )
+        button(page, "Remove picture 3").click()
         button(page, "Remove picture 2").click()
         eventually(lambda: stored(page).count("data:image/png") == 1)
         expect(reload(page).locator("#attached img")).to_have_js_property("naturalWidth", 60)

@@ -50,7 +50,7 @@ def visit(browser):
 
     def visit(url, beside=None, **options):
         page = (beside.context if beside else browser.new_context(**options)).new_page()
-        page.on("pageerror", problems.append)
+        page.on("pageerror", lambda error: problems.append(error))
         page.on("console", lambda line: "Security Policy" in line.text.replace("-", " ") and problems.append(line.text))
         page.on("request", lambda sent: sent.url.startswith((url, "data:", "blob:")) or problems.append(sent.url))
         page.on("dialog", lambda dialog: dialog.accept())
