@@ -62,8 +62,8 @@ def windows_wheel():
 @contextlib.contextmanager
 def wine(prefix):
     """Yields the program, and the variables that it needs."""
-    programs = ROOT / "build/wine"
-    if not (programs / "wine").exists():
+    programs = (folder := ROOT / "build/wine") / "usr/lib/wine"
+    if not (folder / "unpacked").exists():
         run(ROOT / "tests/install/unpack_wine.sh")
     # NumPy needs Microsoft's own C library, which conda's Python brings.
     variables = {"WINEPREFIX": str(prefix), "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml=", "WINEDEBUG": "-all"}
@@ -72,9 +72,8 @@ def wine(prefix):
     prefix.mkdir(exist_ok=True)
     subprocess.run([programs / "wineserver", "--persistent"], check=True, **quiet)
     try:
-        subprocess.run([programs / "wine", "wineboot"], check=True, **quiet)  # its services would hold a pipe open
-        shutil.copy(programs / "usr/x86_64-w64-mingw32/lib/zlib1.dll", prefix / "drive_c/windows/system32")
-        yield programs / "wine", variables
+        subprocess.run([programs / "wine64", "wineboot"], check=True, **quiet)  # its services would hold a pipe open
+        yield programs / "wine64", variables
     finally:
         subprocess.run([programs / "wineserver", "--kill"], **quiet)
 

@@ -15,5 +15,7 @@ for program in wine64 wineserver64; do
 done
 ln -sf wineserver64 usr/lib/wine/wineserver
 ln -s . usr/share/wine/wine
-ln -s usr/lib/wine/wineserver64 wineserver
-ln -s usr/lib/wine/wine64 wine
+# Wine loads a library from its own folder only if it has this mark, which Debian adds as it installs.
+cp usr/x86_64-w64-mingw32/lib/zlib1.dll "$lib/wine/x86_64-windows"
+printf 'Wine builtin DLL\0' | dd of="$lib/wine/x86_64-windows/zlib1.dll" bs=1 seek=64 conv=notrunc status=none
+touch unpacked

@@ -80,7 +80,7 @@ def test_a_loaded_models_file_can_be_replaced(tiny, other):
         assert (hashlib.sha256(old.logits(IDS)).hexdigest(), bits(tiny)) == expected
 
 
-@pytest.mark.skipif(sys.platform != "win32", reason="only Windows lets a program hold a file")
+@pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
 def test_a_file_that_another_program_holds_is_named_and_kept(home):
     (path := home / "answers.csv").write_bytes(b"old")
     with path.open("rb"):  # as Excel does

@@ -6,6 +6,7 @@ ALLOWED = (
     "needs --full",  # too slow for every commit
     "replaying is slow",  # a whole model under an emulator, which only --full would try
     "needs a GPU",
+    "needs Windows",
     "there is a GPU",  # the test is of a machine without one
     "could not import 'gptqmodel'",  # it needs other versions of PyTorch and transformers than the tests' own
     "no outside test material",  # the `shared` folder is in no registry

@@ -47,6 +47,14 @@ def set_time(path: str, nanoseconds: int) -> None:
     os.utime(path, ns=(nanoseconds, nanoseconds), follow_symlinks=os.utime not in os.supports_follow_symlinks)
 
 
+def set_written(file: BinaryIO, seconds: int) -> None:
+    """Sets when an open file was written."""
+    if sys.platform == "win32":
+        windows.set_written(file, seconds)
+    else:
+        os.utime(file.fileno(), (seconds, seconds))
+
+
 def _new_name(path: Path) -> Path:
     return path.with_name(f".{os.urandom(8).hex()}{UNFINISHED}")
 

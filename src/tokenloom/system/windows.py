@@ -20,6 +20,7 @@ _READ, _WRITE, _DELETE, _SHARE_ALL = 0x80000000, 0x40000000, 0x10000, 7
 _OPEN_EXISTING, _OPEN_ALWAYS, _DELETE_ON_CLOSE = 3, 4, 0x04000000
 _LOCK_AT_ONCE, _LOCK_EXCLUSIVE, _LOCK_VIOLATION = 1, 2, 33
 _LOCKED_BYTE = 2**62  # far past any data, since others can neither read nor write a locked byte
+_SECONDS_BEFORE_1970 = 11_644_473_600
 _MEM_RESET = 0x80000
 _JOB_LIMITS = 9  # JobObjectExtendedLimitInformation
 _LIMIT_TIME, _LIMIT_MEMORY, _NO_CRASH_DIALOG = 0x2, 0x100, 0x400
@@ -54,6 +55,12 @@ def open_shared(path: str, flags: int) -> int:
 def delete_when_closed(path: str) -> None:
     """Deletes a file once its last user has closed it. Unlike `os.unlink`, this takes one that is mapped."""
     _KERNEL.CloseHandle(wintypes.HANDLE(_create(path, _DELETE, _OPEN_EXISTING, _DELETE_ON_CLOSE)))
+
+
+def set_written(file: BinaryIO, seconds: int) -> None:
+    """Sets when a file was written. Set through another handle, closing this one would change it again."""
+    ticks = ctypes.c_uint64((seconds + _SECONDS_BEFORE_1970) * 10**7)
+    _checked(_KERNEL.SetFileTime(_handle(file), None, None, ctypes.byref(ticks)))
 
 
 def _locked_range() -> bytes:

@@ -19,7 +19,7 @@ from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.errors import OutOfMemoryError
 from tokenloom.inputs.sizes import format_bytes
 from tokenloom.inputs.strict_json import json_or_none
-from tokenloom.system.files import open_shared, remove_file, set_time, sole_writer
+from tokenloom.system.files import open_shared, remove_file, set_written, sole_writer
 from tokenloom.system.host import cache_folder
 from tokenloom.system.mapping import map_file
 
@@ -67,7 +67,7 @@ def _write(file: BinaryIO, header: dict[str, str], matrices: list[PackedMatrix],
     file.seek(0)
     file.write(json.dumps(header | {"time": written}).encode().ljust(HEADER_BYTES, b"\0"))
     for matrix in matrices:
-        start = file.tell()
+        start = file.seek(0, os.SEEK_END)  # on Windows, mapping a file moves its position
         # Written out in full first: a mapped page that the disk has no room for would kill the process.
         for done in range(0, matrix.bytes, 2**22):
             file.write(bytes(min(2**22, matrix.bytes - done)))
@@ -76,9 +76,9 @@ def _write(file: BinaryIO, header: dict[str, str], matrices: list[PackedMatrix],
         mapping = map_file(file, "write", start - slack, slack + matrix.bytes)
         matrix.pack(runtime, memoryview(mapping)[slack:])
         mapping.flush()
+        del mapping  # Windows may not rename a file that is mapped for writing
     os.fsync(file.fileno())
-    with contextlib.suppress(FileNotFoundError):  # the folder was cleared meanwhile
-        set_time(file.name, written * 10**9)
+    set_written(file, written)
 
 
 def pack_in_file(matrices: list[PackedMatrix], runtime: Runtime, parts: range, settings: object) -> None:
