@@ -65,6 +65,7 @@ def run() -> int:
         note("Error: standard output is closed")
         return 1
     prepare_streams()
+    os.environ.setdefault("HF_HUB_DISABLE_SYMLINKS_WARNING", "1")  # a paragraph at each download, on most of Windows
     warnings.showwarning = lambda message, *_: note(f"Warning: {with_flags(message)}")
     try:
         return _dispatch()

@@ -90,9 +90,9 @@ def read_user_text(
         data = _read(expanded, subject)
     except FileNotFoundError:
         raise ArgumentError(f"{subject} does not exist. Check the path") from None
-    except IsADirectoryError:
-        raise ArgumentError(f"{subject} is a folder. Name a text file") from None
     except OSError as error:
+        if os.path.isdir(expanded):
+            raise ArgumentError(f"{subject} is a folder. Name a text file") from None
         raise ArgumentError(f"{subject} cannot be read: {error.strerror}") from None
     text = decode_user_text(data, subject, encoding, advice)
     if not text or text.isspace():
