@@ -97,6 +97,10 @@ def test_a_pipe_beside_a_prompt_is_read_unless_it_is_silent(tiny):
         assert b"gave nothing" in process.stderr.read()
 
 
+def test_no_input_is_no_terminal(tiny):
+    assert "Type the prompt" not in run("generate", tiny, status=2)
+
+
 def test_a_wrong_path_is_named(tiny, home):
     assert f"{home} is a folder" in run("perplexity", tiny, home, status=2)
     assert f"{home / 'gone'} does not exist" in run("info", home / "gone", status=2)

@@ -90,6 +90,30 @@ def test_a_file_that_another_program_holds_is_named_and_kept(home):
     assert (path.read_bytes(), list(home.iterdir())) == (b"old", [path])
 
 
+def test_a_new_file_waits_for_a_virus_scanner(home):
+    with files.whole_file(path := home / "new") as file:
+        file.write(b"whole")
+        threading.Timer(0.2, next(home.glob(".*")).open("rb").close).start()
+    assert path.read_bytes() == b"whole"
+
+
+def test_a_folder_goes_while_a_file_in_it_is_mapped(home):
+    (folder := home / "work/scratch").mkdir(parents=True)
+    (folder / "floats").write_bytes(b"x" * 9)
+    with files.open_shared(folder / "floats") as file, mapping.map_file(file) as mapped:
+        files.remove_folder(folder, beside=folder.parent)
+        folder.parent.rmdir()
+        assert mapped[:] == b"x" * 9
+    assert not list(home.iterdir())
+
+
+def test_a_template_tells_the_date_without_padding(tiny):
+    template = "{{ strftime_now('%-m %m %%-d') }}"
+    with tokenloom.load(tiny, chat_template=template) as model:
+        short, padded, literal = model.decode(model.encode([{"role": "user", "content": "x"}])).split()[:3]
+    assert (short, literal) == (str(int(padded)), "%-d")
+
+
 def test_packed_weights_are_kept_in_a_file_that_can_go_while_in_use(tiny, home, monkeypatch):
     expected = bits(tiny, bits=8)
     monkeypatch.setenv("TOKENLOOM_WEIGHTS", "file")

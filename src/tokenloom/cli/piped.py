@@ -6,7 +6,7 @@ import sys
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs.sizes import format_bytes
 from tokenloom.inputs.text_files import decode_user_text
-from tokenloom.system.terminal import END_OF_INPUT, NO_INPUT, has_input, is_seekable, note
+from tokenloom.system.terminal import END_OF_INPUT, NO_INPUT, has_input, input_is_typed, is_seekable, note
 
 MAX_STDIN_BYTES = 64_000_000
 FIRST_BYTE_SECONDS = 3
@@ -16,7 +16,7 @@ def read_prompt(encoding: str | None) -> str:
     """Reads all of standard input, however long it takes, with CRLF as LF and without its last newline."""
     if sys.stdin is None:
         return ""
-    if sys.stdin.isatty():
+    if input_is_typed():
         note(f"Type the prompt, then press {END_OF_INPUT} on a new line.")
     try:
         data = sys.stdin.buffer.read(MAX_STDIN_BYTES + 1)

@@ -1,6 +1,5 @@
 """`tokenloom remove`."""
 
-import sys
 from pathlib import Path
 
 import click
@@ -10,7 +9,7 @@ from tokenloom.cli.flags import MODEL, switch
 from tokenloom.errors import ArgumentError
 from tokenloom.inputs.sizes import format_bytes
 from tokenloom.system.files import remove_file
-from tokenloom.system.terminal import note, write
+from tokenloom.system.terminal import input_is_typed, note, write
 
 
 @command(MODEL, switch("--yes", "Do not ask."))
@@ -40,7 +39,7 @@ def remove(source: str, yes: bool | None) -> int:
     for name, size in sizes.items():
         note(f"{format_bytes(size):>10}  {name}")
     total = format_bytes(sum(sizes.values()))
-    if not (yes or (sys.stdin and sys.stdin.isatty())):
+    if not (yes or input_is_typed()):
         raise ArgumentError("There is no terminal to ask in, so nothing was deleted. Give --yes")
     if not (yes or click.confirm(f"Delete {total}?", err=True)):
         note("Nothing was deleted")

@@ -19,6 +19,7 @@ from tokenloom.system.files import (
     open_shared,
     raise_if_full,
     remove_file,
+    remove_folder,
     replace_file,
     try_lock,
     write_whole,
@@ -96,7 +97,7 @@ class Workspace:
             finally:
                 self._tidy()
                 if not resumable or not self._has_work():
-                    shutil.rmtree(self.kept, ignore_errors=True)
+                    remove_folder(self.kept, beside=self.output)
                     remove_file(self._root / "lock")
 
     def check_space(self, size: int) -> None:
@@ -136,7 +137,7 @@ class Workspace:
         if self._replaced.exists():
             self.scratch.mkdir(exist_ok=True)
             self._replaced.rename(self.scratch / "replaced" if self.output.exists() else self.output)
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        remove_folder(self.scratch, beside=self.output)
         for path in self.kept.glob(f"*{UNFINISHED}"):
             path.unlink()
 

@@ -20,6 +20,7 @@ else:
 
 UNFINISHED = ".unfinished"  # ends the name of what a killed writer leaves
 _PAUSE_SECONDS = 0.05
+_SHARING_VIOLATION = 32
 _TRIES = 20  # on Windows, where a virus scanner or an indexer holds each new file for a moment
 
 
@@ -62,37 +63,44 @@ def _new_name(path: Path) -> Path:
 def _make_way(path: Path, successor: Path | None) -> None:
     """Windows neither replaces an open file nor frees its name, but lets it be renamed if its users share it."""
     assert sys.platform == "win32"
-    aside = _new_name(path)
+    if successor:
+        try:
+            os.replace(successor, path)
+            return
+        except PermissionError:
+            if not (path.is_file() and os.access(path, os.W_OK)):
+                raise
+    elif path.is_dir() or not os.access(path, os.W_OK):
+        path.unlink()  # to fail as it must
+        return
+    path.rename(aside := _new_name(path))
+    try:
+        if successor:
+            successor.rename(path)
+    except BaseException:
+        aside.rename(path)
+        raise
+    with contextlib.suppress(OSError):
+        windows.delete_when_closed(str(aside))
+
+
+def _make_way_patiently(path: Path, successor: Path | None) -> None:
     for tries_left in reversed(range(_TRIES)):
         try:
-            if successor:
-                with contextlib.suppress(PermissionError):
-                    os.replace(successor, path)
-                    return
-            if path.is_dir() or not os.access(path, os.W_OK):
-                break
-            path.rename(aside)
-            try:
-                if successor:
-                    successor.rename(path)
-            except BaseException:
-                aside.rename(path)
-                raise
-        except PermissionError:
-            if not tries_left:
+            return _make_way(path, successor)
+        except PermissionError as error:
+            if tries_left:
+                time.sleep(_PAUSE_SECONDS)
+            elif getattr(error, "winerror", None) == _SHARING_VIOLATION:
                 raise PermissionError(errno.EACCES, "Another program has it open. Close it there", str(path)) from None
-            time.sleep(_PAUSE_SECONDS)
-        else:
-            with contextlib.suppress(OSError):
-                windows.delete_when_closed(str(aside))
-            return
-    os.replace(successor, path) if successor else path.unlink()  # to fail as it must
+            else:
+                raise
 
 
 def replace_file(source: Path, target: Path) -> None:
     """Renames a file over another. That is atomic, except on Windows while the other is open."""
     if sys.platform == "win32":
-        _make_way(target, source)
+        _make_way_patiently(target, source)
     else:
         source.replace(target)
 
@@ -101,9 +109,21 @@ def remove_file(path: Path) -> None:
     """Deletes a file if it is there."""
     with contextlib.suppress(FileNotFoundError):
         if sys.platform == "win32":
-            _make_way(path, None)
+            _make_way_patiently(path, None)
         else:
             path.unlink()
+
+
+def remove_folder(folder: Path, beside: Path) -> None:
+    """Deletes what it can. On Windows, a file that is still mapped waits for its end beside that other path."""
+    import shutil
+
+    shutil.rmtree(folder, ignore_errors=True)
+    if sys.platform == "win32":
+        for path in filter(Path.is_file, list(folder.rglob("*"))):
+            with contextlib.suppress(OSError):
+                windows.delete_when_closed(str(path.rename(_new_name(beside))))
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

@@ -34,6 +34,13 @@ def prepare_streams() -> None:
         colorama.just_fix_windows_console()
 
 
+def input_is_typed() -> bool:
+    """Whether standard input is a terminal. On Windows, NUL claims to be one."""
+    if sys.stdin is None or not sys.stdin.isatty():
+        return False
+    return sys.platform != "win32" or windows.is_console(sys.stdin.buffer)
+
+
 def takes_escapes(stream: TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM", "").lower() not in ("dumb", "unknown")
 

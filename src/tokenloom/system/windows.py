@@ -78,6 +78,10 @@ def unlock(file: BinaryIO) -> None:
     _checked(_KERNEL.UnlockFileEx(_handle(file), 0, 1, 0, ctypes.create_string_buffer(_locked_range())))
 
 
+def is_console(file: BinaryIO) -> bool:
+    return bool(_KERNEL.GetConsoleMode(_handle(file), ctypes.byref(wintypes.DWORD())))
+
+
 def pipe_is_empty(file: BinaryIO) -> bool:
     """Whether this is a pipe that is still open, and has nothing to read yet."""
     waiting = wintypes.DWORD()

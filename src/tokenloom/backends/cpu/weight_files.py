@@ -19,7 +19,7 @@ from tokenloom.backends.cpu.runtime import Runtime
 from tokenloom.errors import OutOfMemoryError
 from tokenloom.inputs.sizes import format_bytes
 from tokenloom.inputs.strict_json import json_or_none
-from tokenloom.system.files import open_shared, remove_file, set_written, sole_writer
+from tokenloom.system.files import open_shared, remove_file, replace_file, set_written, sole_writer
 from tokenloom.system.host import cache_folder
 from tokenloom.system.mapping import map_file
 
@@ -99,7 +99,7 @@ def pack_in_file(matrices: list[PackedMatrix], runtime: Runtime, parts: range, s
                     _write(file, {"stamp": stamp, "source": os.path.abspath(sources[0].path)}, matrices, runtime)
                     memory = memoryview(map_file(file, "read", HEADER_BYTES, size))
                     with contextlib.suppress(FileNotFoundError):  # the folder was cleared meanwhile
-                        partial.replace(path)
+                        replace_file(partial, path)
     except OSError as error:
         raise OutOfMemoryError(
             f"Cannot keep this model's {format_bytes(size)} of weights in a file in {cache_folder()}: {error}. "

@@ -13,6 +13,7 @@ import transformers
 from tokenloom.checkpoint.tensor import FLOAT_TYPES, MappedFile, Tensor
 from tokenloom.checkpoint.weights import MISMATCH
 from tokenloom.errors import CheckpointError
+from tokenloom.system.files import open_shared
 from tokenloom.system.mapping import map_file
 
 _OLD_BUFFERS = re.compile(r"\.(masked_bias|causal_mask|inv_freq|position_ids|(attn|attention)\.bias)$")
@@ -50,7 +51,7 @@ def check_size(origin: Path, parameters: int, tensors: Mapping[str, Tensor]) -> 
 
 def _private_map(file: MappedFile) -> torch.Tensor:
     """Maps a file copy-on-write, since some models write to their weights."""
-    with file.path.open("rb") as opened:
+    with open_shared(file.path) as opened:
         return torch.frombuffer(map_file(opened, "copy"), dtype=torch.uint8)
 
 

@@ -4,6 +4,7 @@ Statements pay for their nodes before they run. Operators, calls and filters pay
 """
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import datetime
@@ -47,7 +48,13 @@ def clock(fixed: datetime | None = None) -> Callable[[str], str]:
         if len(format) > _MAX_DATE_FORMAT:
             exceeded(f"its date format has more than {_MAX_DATE_FORMAT} characters")
         _budget.get().spend(_MAX_DATE_FORMAT)
-        return (fixed or datetime.now()).strftime(format)
+        now = fixed or datetime.now()
+
+        def unpadded(field: re.Match[str]) -> str:
+            """Windows has no %-d and the like."""
+            return now.strftime(f"%{field[1]}").lstrip("0 ") or "0" if field[1] else field[0]
+
+        return now.strftime(re.sub("%%|%-([deHIjmMSy])", unpadded, format))
 
     return strftime_now
 

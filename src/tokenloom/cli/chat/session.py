@@ -20,7 +20,7 @@ from tokenloom.options import Prompt
 from tokenloom.pipeline.cuts import describe_cut
 from tokenloom.results import Completion
 from tokenloom.streams import Stream
-from tokenloom.system.terminal import DIM, YELLOW, note, takes_escapes, without_echo, write_json
+from tokenloom.system.terminal import DIM, YELLOW, input_is_typed, note, takes_escapes, without_echo, write_json
 from tokenloom.text.codec import MAX_TOKEN_CHARACTERS
 
 
@@ -30,7 +30,7 @@ class ChatSession:
     def __init__(self, model: Model, source: str, system: str | None, options: dict[str, Any], as_json: bool) -> None:
         self.model = model
         self.source = source
-        self.interactive = sys.stdin is not None and sys.stdin.isatty()
+        self.interactive = input_is_typed()
         self.history = ChatHistory()
         self.files = ChatFiles()
         self.attached: list[str] = []  # pictures for the next message

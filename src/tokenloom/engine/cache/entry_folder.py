@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tokenloom.errors import ArgumentError, TokenloomWarning, literal
-from tokenloom.system.files import open_own, set_time
+from tokenloom.system.files import open_own, replace_file, set_time
 
 DEFAULT_BYTES = 10 * 10**9
 _ENTRY, _UNFINISHED = ".kv", ".kv-unfinished"
@@ -112,7 +112,8 @@ class EntryFolder:
                 with open(descriptor, "wb") as file:
                     file.writelines((header, data))
                 set_time(unfinished, used_ns)
-                os.replace(unfinished, self._file(key))  # with no fsync: after a power cut, the checksum decides
+                # With no fsync: after a power cut, the checksum decides.
+                replace_file(Path(unfinished), Path(self._file(key)))
                 self._used, self._unscanned = self._used + size, self._unscanned + size
         except OSError as error:
             self._recover(error, unfinished)
