@@ -26,11 +26,7 @@ class _LosesText(Exception):
 def to_elements(source: str) -> list[Element | str]:
     """Returns the blocks of `source`. One that the parser would lose text from stays as it was written."""
     lines, elements = re.split(r"\r\n?|\n", source), list[Element | str]()
-    try:
-        blocks = SyntaxTreeNode(PARSER.parse(source)).children
-    except RecursionError:
-        return [Element("p", [source])]
-    for block in blocks:
+    for block in SyntaxTreeNode(PARSER.parse(source)).children:
         try:
             elements += _convert(block, lines, 0)
         except _LosesText:
@@ -57,7 +53,10 @@ def _convert(node: SyntaxTreeNode, lines: Sequence[str], depth: int) -> list[Ele
             return [node.markup, *children, node.markup]
         case "link":
             address = str(node.attrs["href"])
-            return [Element("a", children, address)] if _WEB_ADDRESS.match(address) else [*children, f" ({address})"]
+            title = [f" ({node.attrs['title']})"] if "title" in node.attrs else []
+            if _WEB_ADDRESS.match(address):
+                return [Element("a", children or [address], address), *title]
+            return [*children, f" ({address})", *title]
         case "ordered_list":
             return [Element("ol", children, str(node.attrs.get("start", 1)))]
         case "th" | "td":
