@@ -4,9 +4,11 @@ import base64
 import json
 
 import pytest
-from support import manual
+from markdown_it.tree import SyntaxTreeNode
+from support import manual, picture_toys
 from support.server import send
 
+from tokenloom.chat.markdown import PARSER
 from tokenloom.server.page_api.markdown import to_elements
 from tokenloom.server.page_api.routes import MAX_MARKDOWN_BYTES
 
@@ -100,3 +102,49 @@ def test_a_reply_that_filled_the_window_goes_on_without_the_oldest_turns(start_r
 )
 def test_markdown_hides_no_text(source):
     assert plain(to_elements(source)) == source
+
+
+def test_a_links_title_is_shown_and_so_is_an_address_with_no_label():
+    source = "[a](http://a.example 'one') [b](/b 'two') [](http://c.example)"
+    assert plain(to_elements(source)) == "a (one) b (/b) (two) http://c.example"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        pytest.param(("|a" * 256 + "\n" + "|-" * 256 + "\n" + "x\n" * 256 + "\n") * 4, id="padded rows"),
+        pytest.param(("|a" * 30 + "\n" + "|-" * 30 + "\n" + "x\n" * 30 + "\n") * 40, id="many padded tables"),
+        pytest.param("> # a\nb\n" * 1000, id="quotes that look ahead"),
+        pytest.param(("- " * 8 + "a\n") * 7000, id="nested lists"),
+        pytest.param("*a* " + "[" * 100_000, id="labels"),
+        pytest.param("*a* " + "[a](" * 30 + "b" * 100_000, id="addresses"),
+        pytest.param("*a " * 100 + "b" + " c*" * 100, id="nested emphasis"),
+    ],
+)
+def test_markdown_that_takes_too_much_work_is_plain_text_here_and_in_the_terminal(source):
+    _, inline, _ = PARSER.parse(source)
+    assert [token.content for token in inline.children] == [source]
+    assert to_elements(source) == [("p", [source], "")]
+
+
+def test_emphasis_does_not_search_its_siblings_and_references_are_not_expanded(monkeypatch):
+    monkeypatch.delattr(SyntaxTreeNode, "previous_sibling")
+    assert plain(to_elements("*a* 2*3*4")) == "a 2*3*4"
+    source = f"[a]: http://a.example/{'b' * 1000}\n\n" + "[a] " * 1000
+    assert len(str(to_elements(source))) < 2 * len(source)
+
+
+def test_an_ordinary_reply_at_the_size_limit_is_rendered():
+    table = "| Name | Size | Note |\n|---|--:|---|\n" + "| `item` | 1,024 | **fine**, mostly |\n" * 20 + "| short |\n"
+    part = f"## Part\n\nSome *words*, and [a link](https://a.example/b).\n\n- one\n  - two\n\n> Said.\n\n{table}\n"
+    count = MAX_MARKDOWN_BYTES // len(json.dumps(part))
+    assert [each.tag for each in to_elements(part * count)] == ["h2", "p", "ul", "blockquote", "table"] * count
+
+
+@pytest.mark.parametrize("later", [[], [{"role": "assistant", "content": "Yes"}, *HELLO]], ids=["last", "earlier"])
+def test_a_picture_that_the_model_cannot_read_comes_with_advice(actor, later):
+    url = f"data:image/png;base64,{base64.b64encode(picture_toys.saved(picture_toys.drawn(8, 8))).decode()}"
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What is it?"}]
+    status, _, answer = send(actor, "/page/reply", {"messages": [{"role": "user", "content": parts}, *later]})
+    assert status == 400
+    assert "use Edit to remove those in this chat, or press New" in answer["error"]["message"]

@@ -1,7 +1,8 @@
 """POST /page/reply: one reply as the page shows it, with every token's candidates."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from tokenloom.api.errors import ApiError
@@ -43,13 +44,15 @@ class PageReply(Reply):
             history = read_history(fields.need("messages"), "the request")
             if history.unanswered is None:
                 fields.refuse("messages", "must end with one from the user")
-            self._dropped = _turns_to_drop(pipeline, history, options, len(kept))
-            prompt = _prompt_of(pipeline, history.messages(self._dropped))
+            with _advice_on_pictures():
+                self._dropped = _turns_to_drop(pipeline, history, options, len(kept))
+                prompt = _prompt_of(pipeline, history.messages(self._dropped))
             options |= {"stop": PLAIN_STOPS, "parse_special_tokens": False} if isinstance(prompt, str) else {}
             options["split_reasoning"] = not isinstance(prompt, str)
         fields.finish()
 
-        (job,) = served.prepare(prompt, options, streamed=True)
+        with _advice_on_pictures():
+            (job,) = served.prepare(prompt, options, streamed=True)
         self._transcriber = Transcriber(pipeline.codec, job.options, job.prompt)
         self._begun = self._transcriber.read(kept)
         self.jobs = [self._continuing(job, options, kept) if kept else job]
@@ -92,6 +95,18 @@ class PageReply(Reply):
         raise AssertionError("it is always streamed")
 
 
+@contextmanager
+def _advice_on_pictures() -> Iterator[None]:
+    """Says how to go on, since the picture that a model refuses may be many turns back."""
+    try:
+        yield
+    except ArgumentError as error:
+        if error.code != "no_pictures":
+            raise
+        advice = "To go on, choose a model that reads pictures, use Edit to remove those in this chat, or press New"
+        raise ArgumentError(f"{error.marked}. {advice}", code=error.code) from error
+
+
 def _read_kept(fields: Fields, pipeline: Pipeline) -> list[int]:
     """Reads tokens that some model wrote earlier. Their bytes show whether the ids mean the same to this one."""
     ids = []
@@ -107,7 +122,7 @@ def _prompt_of(pipeline: Pipeline, messages: list[dict[str, Any]]) -> object:
     if pipeline.info.has_chat_template:
         return messages
     if not all(isinstance(message["content"], str) for message in messages):
-        raise ArgumentError("Pictures need a chat template, and this model has none")
+        raise ArgumentError("Pictures need a chat template, and this model has none", code="no_pictures")
     return plain_prompt(messages)
 
 
