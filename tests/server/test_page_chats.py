@@ -462,3 +462,122 @@ def test_behind_nginx_under_a_prefix(visit, start_rigged, tmp_path):
             expect(page.locator(".speed")).to_contain_text(f"{count + 2} tokens ·")
             open_file(page, DATA / "chat-version-1.json")
             expect(page.locator(".reading strong")).to_have_text("Coffee")
+
+
+def edit_first(page, text):
+    button(page, "Edit message").first.click()
+    page.get_by_label("Edited text").fill(text)
+    button(page, "Send again").click()
+
+
+def expect_chats(page, *names):
+    button(page, "Chats").click()
+    expect(page.locator("#library")).to_be_visible()
+    expect(titles(page)).to_have_text(list(names))
+    button(page, "Close").click()
+
+
+def test_storage_keeps_the_old_turns_until_an_edit_has_a_token(page, visit, actor):
+    chat(page, "One", "Two", "Three")
+    actor.process.send_signal(signal.SIGSTOP)
+    try:
+        edit_first(page, "First")
+        expect(page.get_by_text("Waiting for the server")).to_be_visible()
+        page.get_by_label("System message").fill("Be brief.")  # which saves, too
+        expect_chats(page, "One")
+        page.close()
+    finally:
+        actor.process.send_signal(signal.SIGCONT)
+    expect(ready(visit(actor, beside=page)).locator(".asked")).to_have_text(["One", "Two", "Three"])
+
+
+def test_storage_keeps_the_turns_that_an_edit_drops(page):
+    chat(page, "One", "Two")
+    press(page, "Retry")
+    edit_first(page, "Undone")
+    expect(page.get_by_role("status")).to_contain_text("Yes.")
+    expect_chats(page, "Undone", "One")
+    press(page, "Undo")
+    eventually(lambda: stored(page).count('"title"') == 1)
+    expect_chats(page, "One")
+
+    edit_first(page, "First")
+    eventually(lambda: "First" in stored(page))
+    button(reload(page), "Chats").click()
+    expect(titles(page)).to_have_text(["First", "One"])
+    titles(page).last.click()
+    expect(page.locator(".asked")).to_have_text(["One", "Two"])
+
+
+def test_storage_keeps_each_completion(page):
+    chat(switch_to(page, "Completion"), "One", "Two", "Three")
+    expect_chats(reload(page), "Three", "Two", "One")
+
+
+def test_storage_keeps_a_system_message_from_a_stale_tab(page, visit, actor):
+    chat(page, "Shared")
+    other = ready(visit(actor, beside=page))
+    other.get_by_label("System message").fill("Be brief.")
+    expect_chats(other, "Shared")
+    other.close()
+    expect(reload(page).get_by_label("System message")).to_have_value("Be brief.")
+    chat(page, "More")
+    assert "Be brief." in actor.prompts()[-1]
+
+
+def test_storage_keeps_another_tabs_draft(page, visit, actor):
+    page.locator("#prompt").fill("Mine")
+    other = ready(visit(actor, beside=page))
+    other.locator("#prompt").fill("Theirs")
+    other.close()
+    eventually(lambda: "Theirs" in stored(page))
+    configure(page, temperature=0.25)
+    press(page, "Send")
+    new = ready(visit(actor, beside=page))
+    expect(new.locator("#prompt")).to_have_value("Theirs")
+    expect(new.get_by_label("Temperature")).to_have_value("0.25")
+    new.locator("#prompt").fill("")
+    assert "Theirs" not in stored(new)
+
+
+@pytest.mark.parametrize("storage", ["localStorage", "sessionStorage"])
+def test_storage_that_is_full_is_reported(page, storage):
+    page.evaluate(
+        """name => {
+            for (let size = 2 ** 22, count = 0; size >= 1; ) {
+                try { window[name].setItem(count++, "x".repeat(size)); } catch { size /= 2; }
+            }
+        }""",
+        storage,
+    )
+    page.locator("#prompt").fill("A draft. " * 20)
+    expect(page.get_by_role("alert")).to_contain_text("storage is full")
+
+
+def test_storage_forgets_a_deleted_chat_in_every_tab(page, visit, actor):
+    chat(page, "Apples")
+    press(page, "New")
+    chat(page, "Pears")
+    other = ready(visit(actor, beside=page))
+    button(other, "Chats").click()
+    for name in ("Apples", "Pears"):
+        button(other, f"Delete {name}").click()
+    page.bring_to_front()
+    expect(page.locator("#notice")).to_contain_text("deleted in another tab")
+    chat(page, "Plums")
+    expect_chats(page, "Plums")
+    assert not re.search("Apples|Pears", stored(page))
+
+
+@pytest.mark.skipif(not NGINX, reason="no nginx")
+def test_storage_keeps_a_key_to_its_prefix(visit, start_rigged, tmp_path):
+    with start_rigged("--api-key", "sesame") as url:
+        passed = f"{{ proxy_pass {url}/; proxy_set_header Host $http_host; }}"
+        places = f"location /a/ {passed} location /a/b/ {passed}"
+        with nginx(f"server {{ listen 127.0.0.1:8080; {places} }}", tmp_path) as proxy:
+            page = visit(f"{proxy}/a/")
+            page.get_by_label("API key").fill("sesame")
+            page.keyboard.press("Enter")
+            ready(page).goto(f"{proxy}/a/b/")
+            expect(page.get_by_label("API key")).to_be_focused()
+            expect(page.locator("#key-note")).to_contain_text("only while this tab is open")

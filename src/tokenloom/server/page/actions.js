@@ -19,11 +19,16 @@ function takeBack() {
   workspace.render();
 }
 
-/** Puts `turn` after the `earlier` ones, and gets its reply. If no token comes, what was there before comes back. */
-async function answer(earlier, turn, signal, choice) {
+/**
+ * Puts `turn` after the `earlier` ones, and gets its reply. If no token comes, what was there before comes back.
+ * With `keepsOld`, what was there becomes a conversation of its own at the first token.
+ */
+async function answer(earlier, turn, signal, { choice, keepsOld }) {
   const { current } = workspace;
+  const old = { ...current };
   const place = turn.tokens.length;
   const hadFocus = document.activeElement.closest("#turns, #inspector");
+  if (earlier.length < old.turns.length) current.replaced = old.turns;
   current.commit([...earlier, turn]);
   workspace.render();
   workspace.save();
@@ -42,11 +47,14 @@ async function answer(earlier, turn, signal, choice) {
     }
     if (!generation.received || performance.now() - savedAt < SAVE_MILLISECONDS) return;
     savedAt = performance.now();
+    if (current.replaced && keepsOld) workspace.setAside(old);
+    current.replaced = null;
     workspace.save();
   });
   try {
     await generation.run(choice);
   } finally {
+    current.replaced = null;
     turn.ending ??= signal.aborted ? "stopped" : "failed";
     if (generation.received) {
       workspace.render();
@@ -65,7 +73,8 @@ export function send() {
     if (!(isChat ? question.trim() || pictures.length : question)) return;
     settings.sampling();
     if (isChat) composer.clear();
-    await answer(isChat ? turns : [], newTurn({ question, pictures: isChat ? pictures : [] }), signal);
+    const turn = newTurn({ question, pictures: isChat ? pictures : [] });
+    await answer(isChat ? turns : [], turn, signal, { keepsOld: !isChat });
   });
 }
 
@@ -77,7 +86,11 @@ function replace(old, turn, choice) {
     showError(error);
     return false;
   }
-  act((signal) => workspace.current.turns.includes(old) && answer(workspace.current.before(old), turn, signal, choice));
+  act(async (signal) => {
+    const { current } = workspace;
+    if (!current.turns.includes(old)) return;
+    await answer(current.before(old), turn, signal, { choice, keepsOld: old !== current.turns.at(-1) });
+  });
   return true;
 }
 
@@ -115,9 +128,10 @@ export function rewrite(old, text) {
 
 export function undo() {
   const { turns } = workspace.current;
-  act(() => {
+  act(async () => {
     // Stopping a reply before its first token has already taken its turn back.
     if (workspace.current.turns === turns) takeBack();
-    return workspace.save();
+    await workspace.save();
+    await workspace.dropCopy();
   });
 }

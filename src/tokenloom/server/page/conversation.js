@@ -39,9 +39,12 @@ export function messagesOf(system, turns, unanswered) {
 
 export class Conversation {
   #earlier = [];
+  /** The turns to keep in place of `turns`, while the reply that replaces them has no token. */
+  replaced = null;
 
-  constructor({ id = newId(), mode, system, turns = [], updated = Date.now(), revision = null }) {
-    Object.assign(this, { id, mode, system, turns, updated, revision });
+  /** `systemAt` is when the system message was last typed in. */
+  constructor({ id = newId(), mode, system, systemAt = 0, turns = [], updated = Date.now(), revision = null }) {
+    Object.assign(this, { id, mode, system, systemAt, turns, updated, revision });
   }
 
   get isChat() {
@@ -49,7 +52,7 @@ export class Conversation {
   }
 
   get title() {
-    const words = this.turns[0]?.question.trim().slice(0, 2 * TITLE_LENGTH).replace(/\s+/g, " ") ?? "";
+    const words = (this.replaced ?? this.turns)[0]?.question.trim().slice(0, 2 * TITLE_LENGTH).replace(/\s+/g, " ") ?? "";
     return [...words].slice(0, TITLE_LENGTH).join("") || "Untitled";
   }
 

@@ -56,13 +56,15 @@ async function write(conversation, { conversations, turns }) {
   if (stored && stored.revision !== conversation.revision) {
     [conversation.id, stored] = [newId(), undefined]; // another tab has changed it, and both are kept
   }
-  const { id, mode, system, title, updated } = conversation;
-  const ids = conversation.turns.map((turn) => turn.id);
+  const { id, mode, system, systemAt, title, updated } = conversation;
+  const kept = conversation.replaced ?? conversation.turns;
+  const ids = kept.map((turn) => turn.id);
   for (const old of stored?.turns ?? []) if (!ids.includes(old)) turns.delete([id, old]);
-  for (const turn of conversation.turns) if (!stored?.finished.includes(turn.id)) turns.put(turn, [id, turn.id]);
-  const finished = conversation.turns.filter((turn) => turn.ending).map((turn) => turn.id);
+  for (const turn of kept) if (!stored?.finished.includes(turn.id)) turns.put(turn, [id, turn.id]);
+  const finished = kept.filter((turn) => turn.ending).map((turn) => turn.id);
   const revision = newId();
-  if (ids.length) conversations.put({ id, mode, system, title, updated, revision, turns: ids, finished }, id);
+  const record = { id, mode, system, systemAt, title, updated, revision, turns: ids, finished };
+  if (ids.length) conversations.put(record, id);
   else conversations.delete(id);
   return revision;
 }

@@ -1,8 +1,9 @@
 // The API key: asking for it, and keeping it while the tab is open.
 
 import { byId } from "./dom.js";
+import { PLACE } from "./preferences.js";
 
-const KEY = "tokenloom-api-key";
+const KEY = `${PLACE}api-key`;
 
 let key = stored((storage) => storage.getItem(KEY));
 let asking = null;

@@ -73,9 +73,22 @@ function openFile([file]) {
   });
 }
 
+function followDeletion(id) {
+  const drop = () => workspace.discard(id).then(showList);
+  if (id !== workspace.current.id) return void drop().catch(showError);
+  act(async () => {
+    await drop();
+    notify("The conversation that was open has been deleted in another tab.");
+  });
+}
+
 export function build() {
   showKeeping();
-  onKeepingChange(showKeeping);
+  onKeepingChange(() => {
+    if (!isKeeping()) workspace.releaseOthers();
+    showKeeping();
+  });
+  workspace.onRemoved(followDeletion);
   byId("show-library").onclick = () => showList().then(() => dialog.showModal());
   byId("close-library").onclick = () => dialog.close();
   byId("keep").onchange = () => switchKeeping().catch(showError);

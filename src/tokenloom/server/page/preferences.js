@@ -1,10 +1,14 @@
 // Small values that outlast a reload. They are written at once, so that the last key pressed is not lost.
 
+import { showError } from "./activity.js";
+
 /** Servers under different prefixes of one site keep their data apart. */
 export const PLACE = `tokenloom:${location.pathname}`;
 
 const OFF = `${PLACE}off`;
+const FULL = "The browser’s storage is full, so your draft and settings may be lost when this tab reloads or closes.";
 const values = {};
+const shared = {}; // what this tab last gave to new tabs, or started with
 
 function attempt(use) {
   try {
@@ -17,11 +21,30 @@ function attempt(use) {
 /** It is read each time, since another tab may have switched it. */
 export const isKeeping = () => attempt(() => localStorage.getItem(OFF) === null) ?? false;
 
-function write() {
-  // A tab finds its own values after a reload, and a new tab finds the latest.
-  for (const name of ["sessionStorage", "localStorage"]) {
-    attempt(() => (isKeeping() ? window[name].setItem(PLACE, JSON.stringify(values)) : window[name].removeItem(PLACE)));
+const read = (storage) => attempt(() => JSON.parse(window[storage].getItem(PLACE)));
+
+function store(storage, all) {
+  try {
+    window[storage].setItem(PLACE, JSON.stringify(all));
+    return true;
+  } catch {
+    showError(new Error(FULL));
+    return false;
   }
+}
+
+/** A tab finds its own values after a reload, and a new tab finds the latest of each. */
+function write(names = Object.keys(values)) {
+  if (!isKeeping()) {
+    for (const storage of ["sessionStorage", "localStorage"]) attempt(() => window[storage].removeItem(PLACE));
+    return;
+  }
+  store("sessionStorage", values);
+  const latest = read("localStorage");
+  // An empty text clears only what this tab wrote.
+  const own = names.filter((name) => values[name] !== "" || latest?.[name] === shared[name]);
+  const changes = Object.fromEntries(own.map((name) => [name, values[name]]));
+  if (store("localStorage", { ...latest, ...changes })) Object.assign(shared, changes);
 }
 
 export function setKeeping(keeping) {
@@ -42,9 +65,7 @@ export const recall = (name) => values[name];
 
 export function remember(name, value) {
   values[name] = value;
-  write();
+  write([name]);
 }
 
-if (isKeeping()) {
-  Object.assign(values, attempt(() => JSON.parse(sessionStorage.getItem(PLACE) ?? localStorage.getItem(PLACE))));
-}
+if (isKeeping()) Object.assign(shared, Object.assign(values, read("sessionStorage") ?? read("localStorage")));

@@ -6,14 +6,16 @@ import { Conversation } from "./conversation.js";
 import * as database from "./database.js";
 import { byId } from "./dom.js";
 import * as models from "./models.js";
-import { recall, remember } from "./preferences.js";
+import { PLACE, recall, remember } from "./preferences.js";
 import * as settings from "./settings.js";
 import * as transcript from "./transcript.js";
 
 const held = new Set(); // those opened in this tab, with their earlier versions, whether or not the browser keeps them
 const latest = {}; // for each mode
+const copies = new WeakMap(); // from a version's turns to the conversation that was made to keep them
+const deletions = new BroadcastChannel(`${PLACE}deleted`);
 
-export let current = new Conversation({ mode: recall("mode") ?? "chat", system: recall("system") ?? "" });
+export let current = new Conversation({ mode: "chat", system: "", ...recall("open"), id: undefined });
 
 export function render() {
   transcript.show(current);
@@ -24,7 +26,8 @@ export function render() {
 }
 
 function rememberCurrent() {
-  for (const name of ["id", "mode", "system"]) remember(name, current[name]);
+  const { id, mode, system, systemAt } = current;
+  remember("open", { id, mode, system, systemAt });
 }
 
 export async function save(conversation = current) {
@@ -33,10 +36,28 @@ export async function save(conversation = current) {
   } catch (error) {
     showError(new Error(`The browser did not keep this conversation (${error?.name}). Save it, or delete others.`));
   }
-  if (recall("id") !== current.id) rememberCurrent(); // saving can give it a new id
+  if (recall("open")?.id !== current.id) rememberCurrent(); // saving can give it a new id
 }
 
 export const saveAll = () => Promise.all([...held].map((each) => save(each)));
+
+/** Keeps an earlier version of a conversation as one of its own. */
+export function setAside({ mode, system, turns, updated }) {
+  const copy = new Conversation({ mode, system, turns, updated });
+  held.add(copy);
+  copies.set(turns, copy);
+  return save(copy);
+}
+
+/** Deletes the copy of a version that Undo has brought back, unless that copy has changed since. */
+export async function dropCopy() {
+  const { turns, system, id } = current;
+  const copy = copies.get(turns);
+  if (copy?.turns !== turns || copy.system !== system || (await find(copy.id)) !== copy) return;
+  const stored = await database.load(id);
+  if (copy.revision && stored?.turns.at(-1).id !== turns.at(-1).id) return; // the browser has only the copy
+  await remove(copy.id);
+}
 
 export function open(conversation) {
   held.add((current = latest[conversation.mode] = conversation));
@@ -48,7 +69,8 @@ export const startNew = (mode = current.mode) => open(new Conversation({ mode, s
 export const setMode = (mode) => (latest[mode] ? open(latest[mode]) : startNew(mode));
 
 export function setSystem(text) {
-  remember("system", (current.system = text));
+  [current.system, current.systemAt] = [text, Date.now()];
+  rememberCurrent();
   if (current.turns.length) save();
 }
 
@@ -65,8 +87,11 @@ export async function find(id) {
 
 /** Opens what was open before the reload. */
 export async function restore() {
-  const found = recall("id") && (await find(recall("id")).catch(showError));
-  if (found) found.system = current.system; // its last keys may not have reached the database
+  const id = recall("open")?.id;
+  const found = id && (await find(id).catch(showError));
+  // The last keys typed here may not have reached the database, but another tab may have typed later.
+  const { system, systemAt } = current;
+  if (found && systemAt > found.systemAt) Object.assign(found, { system, systemAt });
   open(found || current);
 }
 
@@ -77,7 +102,17 @@ export async function list() {
   return [...all.values()].filter(({ turns }) => turns.length).sort((a, b) => b.updated - a.updated);
 }
 
+/** Deletes a conversation here and in every other tab. */
 export async function remove(id) {
+  await discard(id);
+  deletions.postMessage(id);
+}
+
+/** Calls `listener(id)` when another tab deletes a conversation. */
+export const onRemoved = (listener) => deletions.addEventListener("message", ({ data }) => listener(data));
+
+/** Deletes this tab's hold on a conversation, and whatever has been saved of it. */
+export async function discard(id) {
   for (const each of [...held].filter((conversation) => conversation.id === id)) {
     held.delete(each);
     if (latest[each.mode] === each) delete latest[each.mode];
@@ -86,10 +121,14 @@ export async function remove(id) {
   await database.remove(id);
 }
 
-/** Erases what the browser keeps. Only the open conversation stays, until the tab closes. */
-export async function forgetOthers() {
+export function releaseOthers() {
   held.clear();
   for (const mode in latest) delete latest[mode];
   open(current);
+}
+
+/** Erases what the browser keeps. Only the open conversation stays, until the tab closes. */
+export async function forgetOthers() {
+  releaseOthers();
   await database.erase();
 }
