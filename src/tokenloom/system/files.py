@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
@@ -20,8 +21,6 @@ else:
 
 UNFINISHED = ".unfinished"  # ends the name of what a killed writer leaves
 _PAUSE_SECONDS = 0.05
-_SHARING_VIOLATION = 32
-_TRIES = 20  # on Windows, where a virus scanner or an indexer holds each new file for a moment
 
 
 def open_shared(path: Path, mode: Literal["rb", "a+b"] = "rb", buffering: int = -1) -> BinaryIO:
@@ -31,10 +30,10 @@ def open_shared(path: Path, mode: Literal["rb", "a+b"] = "rb", buffering: int = 
     return open(path, mode, buffering)
 
 
-def open_own(path: str) -> BinaryIO:
+def open_own(path: str) -> BufferedReader:
     """Opens a regular file of this user's. Windows has no such check, and relies on the folder's permissions."""
     if sys.platform == "win32":
-        return open_shared(Path(path))
+        return open(path, "rb", opener=windows.open_shared)
     else:
         file = open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")  # noqa: SIM115
         if not stat.S_ISREG((found := os.fstat(file.fileno())).st_mode) or found.st_uid != os.geteuid():
@@ -60,47 +59,10 @@ def _new_name(path: Path) -> Path:
     return path.with_name(f".{os.urandom(8).hex()}{UNFINISHED}")
 
 
-def _make_way(path: Path, successor: Path | None) -> None:
-    """Windows neither replaces an open file nor frees its name, but lets it be renamed if its users share it."""
-    assert sys.platform == "win32"
-    if successor:
-        try:
-            os.replace(successor, path)
-            return
-        except PermissionError:
-            if not (path.is_file() and os.access(path, os.W_OK)):
-                raise
-    elif path.is_dir() or not os.access(path, os.W_OK):
-        path.unlink()  # to fail as it must
-        return
-    path.rename(aside := _new_name(path))
-    try:
-        if successor:
-            successor.rename(path)
-    except BaseException:
-        aside.rename(path)
-        raise
-    with contextlib.suppress(OSError):
-        windows.delete_when_closed(str(aside))
-
-
-def _make_way_patiently(path: Path, successor: Path | None) -> None:
-    for tries_left in reversed(range(_TRIES)):
-        try:
-            return _make_way(path, successor)
-        except PermissionError as error:
-            if tries_left:
-                time.sleep(_PAUSE_SECONDS)
-            elif getattr(error, "winerror", None) == _SHARING_VIOLATION:
-                raise PermissionError(errno.EACCES, "Another program has it open. Close it there", str(path)) from None
-            else:
-                raise
-
-
 def replace_file(source: Path, target: Path) -> None:
     """Renames a file over another. That is atomic, except on Windows while the other is open."""
     if sys.platform == "win32":
-        _make_way_patiently(target, source)
+        windows.make_way(target, source, _new_name(target))
     else:
         source.replace(target)
 
@@ -109,7 +71,7 @@ def remove_file(path: Path) -> None:
     """Deletes a file if it is there."""
     with contextlib.suppress(FileNotFoundError):
         if sys.platform == "win32":
-            _make_way_patiently(path, None)
+            windows.make_way(path, None, _new_name(path))
         else:
             path.unlink()
 

@@ -1,11 +1,15 @@
 """The calls of Windows that Python does not wrap. Only the other modules of `system` import this one."""
 
+import contextlib
 import ctypes
+import errno
 import os
 import struct
 import sys
+import time
 from collections.abc import Iterator
 from ctypes import wintypes
+from pathlib import Path
 from typing import Any, BinaryIO
 
 assert sys.platform == "win32"
@@ -18,7 +22,9 @@ _THIS_PROCESS, _NO_HANDLE = wintypes.HANDLE(-1), wintypes.HANDLE(-1).value
 
 _READ, _WRITE, _DELETE, _SHARE_ALL = 0x80000000, 0x40000000, 0x10000, 7
 _OPEN_EXISTING, _OPEN_ALWAYS, _DELETE_ON_CLOSE = 3, 4, 0x04000000
-_LOCK_AT_ONCE, _LOCK_EXCLUSIVE, _LOCK_VIOLATION = 1, 2, 33
+_LOCK_AT_ONCE, _LOCK_EXCLUSIVE = 1, 2
+_SHARING_VIOLATION, _LOCK_VIOLATION = 32, 33
+_TRIES, _PAUSE_SECONDS = 20, 0.05  # a virus scanner or an indexer holds each new file for a moment
 _LOCKED_BYTE = 2**62  # far past any data, since others can neither read nor write a locked byte
 _SECONDS_BEFORE_1970 = 11_644_473_600
 _MEM_RESET = 0x80000
@@ -55,6 +61,45 @@ def open_shared(path: str, flags: int) -> int:
 def delete_when_closed(path: str) -> None:
     """Deletes a file once its last user has closed it. Unlike `os.unlink`, this takes one that is mapped."""
     _KERNEL.CloseHandle(wintypes.HANDLE(_create(path, _DELETE, _OPEN_EXISTING, _DELETE_ON_CLOSE)))
+
+
+def _make_way(path: Path, successor: Path | None, aside: Path) -> None:
+    if successor:
+        try:
+            os.replace(successor, path)
+            return
+        except PermissionError:
+            if not (path.is_file() and os.access(path, os.W_OK)):
+                raise
+    elif path.is_dir() or not os.access(path, os.W_OK):
+        path.unlink()  # to fail as it must
+        return
+    path.rename(aside)
+    try:
+        if successor:
+            successor.rename(path)
+    except BaseException:
+        aside.rename(path)
+        raise
+    with contextlib.suppress(OSError):
+        delete_when_closed(str(aside))
+
+
+def make_way(path: Path, successor: Path | None, aside: Path) -> None:
+    """Deletes a file, or puts another in its place.
+
+    Windows neither replaces an open file nor frees its name, but lets it be renamed `aside` if its users share it.
+    """
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            return _make_way(path, successor, aside)
+        except PermissionError as error:
+            if tries_left:
+                time.sleep(_PAUSE_SECONDS)
+            elif error.winerror == _SHARING_VIOLATION:
+                raise PermissionError(errno.EACCES, "Another program has it open. Close it there", str(path)) from None
+            else:
+                raise
 
 
 def set_written(file: BinaryIO, seconds: int) -> None:
