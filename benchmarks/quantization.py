@@ -41,11 +41,8 @@ CASES = [
     *_pairs("gpt2", "Q4_K_M", "Q3_K_M", "Q2_K"),
     *_pairs("135M", "Q4_0", "IQ4_NL", "Q4_K_M"),
     Case("135M", AUTOROUND, "Q4_0"),
-    *(
-        Case("135M", FOLDER, grid)
-        for grid in ("4/32", "4/32 effort=1", "4/32 effort=3", "4/32 calibration=null", "3.5/64", "3/64")
-    ),
-    *(Case("135M", NEAREST, grid) for grid in ("4/32", "3/64")),
+    *(Case("135M", FOLDER, grid) for grid in ("4/32", "4/32 effort=1")),
+    Case("135M", NEAREST, "4/32"),
     *_pairs("1.7B", "Q4_K_M"),
 ]
 
