@@ -74,7 +74,7 @@ class Hessian:
         return self.pivots[self.order.argsort()]
 
     def _reduced(self, products: Tensor) -> Tensor:
-        """Returns feedback's inverse times the products. By bands, that is twice as fast as LAPACK on an AMD CPU."""
+        """Returns feedback's inverse times the products. By bands, most of the work is plain matrix products."""
         x = products[self.order]
         for first in reversed(range(0, len(x), _BAND)):
             band, later = slice(first, first + _BAND), slice(first + _BAND, None)

@@ -96,9 +96,7 @@ def performance_cores() -> int:
     """Counts the physical performance cores in this thread's affinity mask, and the next fastest if those are few."""
     if sys.platform == "darwin":
         fast = _mac_cores("hw.perflevel0")
-        if (
-            macos.text("hw.perflevel1.name") == b"Performance"
-        ):  # as in the M5 Pro, whose first level is a few super cores
+        if macos.text("hw.perflevel1.name") == b"Performance":  # as in the M5 Pro, whose first level is super cores
             fast += _mac_cores("hw.perflevel1")
         return fast if fast >= _FEW_CORES else _mac_cores("hw") or len(_cores())
     return len(_fast(_cores()))

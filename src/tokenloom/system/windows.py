@@ -108,19 +108,18 @@ def set_written(file: BinaryIO, seconds: int) -> None:
     _checked(_KERNEL.SetFileTime(_handle(file), None, None, ctypes.byref(ticks)))
 
 
-def _locked_range() -> bytes:
-    return struct.pack("PPQP", 0, 0, _LOCKED_BYTE, 0)  # an OVERLAPPED
+def _locked_range() -> "ctypes.Array[ctypes.c_char]":
+    return ctypes.create_string_buffer(struct.pack("PPQP", 0, 0, _LOCKED_BYTE, 0))  # an OVERLAPPED
 
 
 def lock(file: BinaryIO, exclusive: bool) -> bool:
     """Takes a file's lock if it is free."""
-    flags, place = _LOCK_AT_ONCE | _LOCK_EXCLUSIVE * exclusive, ctypes.create_string_buffer(_locked_range())
-    done = _KERNEL.LockFileEx(_handle(file), flags, 0, 1, 0, place)
+    done = _KERNEL.LockFileEx(_handle(file), _LOCK_AT_ONCE | _LOCK_EXCLUSIVE * exclusive, 0, 1, 0, _locked_range())
     return bool(done if ctypes.get_last_error() == _LOCK_VIOLATION else _checked(done))
 
 
 def unlock(file: BinaryIO) -> None:
-    _checked(_KERNEL.UnlockFileEx(_handle(file), 0, 1, 0, ctypes.create_string_buffer(_locked_range())))
+    _checked(_KERNEL.UnlockFileEx(_handle(file), 0, 1, 0, _locked_range()))
 
 
 def is_console(file: BinaryIO) -> bool:
