@@ -152,6 +152,33 @@ def test_aiming_at_the_original_outputs_helps_on_other_text(toy, monkeypatch):
     assert mean_kl(expected, aimed) < mean_kl(expected, logits(model, HELD_OUT, quantised(model, grids_of(model, 3))))
 
 
+def test_the_drift_of_a_few_massive_tokens_does_not_pass_noise_off_as_a_fit(toy, monkeypatch):
+    model, generator = read_native(resolve(toy("llama")))[1], torch.Generator().manual_seed(0)
+    down, grids = model.layers[0].mlp.down, grids_of(model, 8)
+    weights = DenseOps(PORTABLE, CPU).weight(down.weight).numpy()
+    inputs = torch.randn(*WINDOWS.shape, weights.shape[1], generator=generator)
+    residual, drift = torch.randn(2, *WINDOWS.shape, len(weights), generator=generator)
+    inputs[:, 0], residual[:, 0], drift[:, 0] = inputs[0, 0].clone(), 1e4 * residual[0, 0], 100 * drift[0, 0]
+
+    def moved():
+        ops = gptq._GptqOps(Calibration(model, grids, WINDOWS, PORTABLE, CPU), True, kept := Kept(grids), {})
+        ops.linear(gptq._held([inputs] * 2, CPU), [down], residual=gptq._held([residual, residual + drift], CPU))
+        return np.linalg.norm(kept[down.weight].weights() - weights) / np.linalg.norm(weights)
+
+    assert moved() < 0.02
+    monkeypatch.setattr(gptq, "_LOUD", np.inf)
+    assert moved() > 0.2
+
+
+@pytest.mark.parametrize("silent", [0, 60])
+def test_only_massive_tokens_are_scaled_down_and_not_if_most_are_silent(silent):
+    weights, inputs = torch.eye(50), torch.randn(100, 50, generator=torch.Generator().manual_seed(0))
+    inputs[:silent], inputs[-1] = 0, 1000 * inputs[-1]
+    (found,) = gptq._quietened([gptq._Sample(inputs, inputs)], weights)
+    assert found.quantised[:-1].equal(inputs[:-1])
+    assert found.quantised[-1].norm() == pytest.approx(inputs[-1].norm() if silent else 2 * 50**0.5, rel=0.25)
+
+
 def test_effort_lowers_the_loss_on_other_text(toy, tmp_path, monkeypatch):
     monkeypatch.setattr("tokenloom.quantizer.fisher._BAND", 100)  # so that a matrix has several, and a short one
     original = read_float_model(toy("gpt2"), None)

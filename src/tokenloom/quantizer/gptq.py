@@ -31,6 +31,8 @@ from tokenloom.quantizer.rounding import round_matrix, round_plainly
 
 ORIGINAL, QUANTISED = 0, 1
 _SINK = 0.5  # most heads rest on a window's first token, so its key and value count as this share of the window's
+_LOUD = 2.0  # a token's result counts for less once it is so many times the usual size
+_SKETCH = 64  # random directions, along which that size is estimated
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,27 @@ def _held(paths: Sequence[Tensor], device: torch.device) -> Activations:
 
 
 class _Sample(NamedTuple):
-    """Some tokens' inputs to a product on each path, and the drift of the residual that is added to it."""
+    """Some tokens' inputs to a product on each path, and the original's residual and its drift, if one is added."""
 
     original: Tensor
     quantised: Tensor
+    residual: Tensor | None = None
     drift: Tensor | None = None
+
+
+def _quietened(samples: Iterable[_Sample], weights: Tensor) -> Iterator[_Sample]:
+    """Scales down the tokens whose results are far larger than the rest, as the next norm will.
+
+    In many models a few are a hundred times as large. The Hessian and the fit would serve only them.
+    """
+    directions = torch.randn(weights.shape[1], _SKETCH, generator=torch.Generator().manual_seed(0)).to(weights)
+    sketch = weights @ directions
+    for original, quantised, residual, drift in samples:
+        results = original @ sketch if residual is None else (original @ sketch).addmm_(residual, directions)
+        sizes = results.norm(dim=1, keepdim=True)
+        limit = _LOUD * sizes.median()
+        gains = torch.where((sizes > limit) & (limit > 0), limit / sizes, 1)
+        yield _Sample(original * gains, quantised * gains, None, None if drift is None else drift * gains)
 
 
 class _GptqOps:
@@ -69,6 +87,9 @@ class _GptqOps:
         self._sources, self._caches = calibration.cache_sources, caches  # KV caches that later layers read
         self._tokens, self._fisher = calibration.windows.size, fisher
         self._attended = {part for attention in calibration.model.attentions for part in attention.qkv}
+        layers = calibration.model.layers
+        self._closing = {layer.mixer.output for layer in layers if layer.mixer}  # the last products of sublayers
+        self._closing |= {layer.mlp.down for layer in layers if isinstance(layer.mlp, Mlp)}
         self._paths = [calibration.ops(), calibration.ops(store)]
 
     def embed(self, table: Matrix, positions: Matrix | None) -> Activations:
@@ -190,8 +211,8 @@ class _GptqOps:
             original, quantised = (each.flatten(0, 1) for each in pair)
             if not residual:
                 return _Sample(original, quantised)
-            drift = (residual.at(ORIGINAL, windows) - residual.at(QUANTISED, windows)).flatten(0, 1)
-            return _Sample(original, quantised, drift)
+            wanted, found = (residual.at(path, windows).flatten(0, 1) for path in (ORIGINAL, QUANTISED))
+            return _Sample(original, quantised, wanted, wanted - found)
 
         self._quantise(parts, map(sample, chunks(*self._shape)), residual is not None, self._tokens)
         return inputs
@@ -219,6 +240,8 @@ class _GptqOps:
             path.weights.clear()
         weights = torch.cat([self._paths[ORIGINAL].read(part.weight) for part in parts]).T.contiguous()
         widths = {self._grids[matrix].group_width(len(weights)) for matrix in matrices}
+        if added or parts[0] in self._closing:
+            samples = _quietened(samples, weights)
         by_outputs = added or 2 * weights.shape[1] < len(weights)  # whichever takes fewer products
         hessian, drifts = self._moments(samples, len(weights), weights if by_outputs else None, widths, tokens)
         weights += hessian.cautious_fit(drifts if by_outputs else drifts @ weights)
@@ -248,7 +271,7 @@ class _GptqOps:
         moments = torch.zeros(columns, columns, dtype=torch.float32, device=self._device)
         drifts = moments.new_zeros(2, *(moments if weights is None else weights).shape)
         quick = None if weights is None else weights.to(self._dtype)
-        for original, inputs, carried in samples:
+        for original, inputs, _, carried in samples:
             drift = original - inputs if quick is None else times(original - inputs, quick, self._dtype)
             if carried is not None:
                 drift += carried

@@ -14,7 +14,7 @@ _BAND = 512
 # With the usual 0.01 for both, SmolLM2-135M calibrated on 8,192 tokens had 18% more KL on other text.
 _DAMPING = 0.05  # of each channel's own moment
 _FLOOR = 0.1  # of the median one. It gives a dead channel plain rounding
-_PRIOR = 1.1  # the floor rises by this times the channels per token, which is what did best on held-out text
+_PRIOR = 4.0  # the floor rises by this times the channels per token. Less suits only text of the calibration's kind
 
 
 def add_moments(moments: Tensor, x: Tensor) -> None:

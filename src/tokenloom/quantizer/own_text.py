@@ -29,9 +29,9 @@ _UNFILTERED: Options = {
 }
 # The prompts that start the text. Their variety is what matters, also among the first few.
 _TEXTS = (
-    "The town lies at the mouth of the river, and in 1846 it",
+    'class Session:\n    """Keeps connections open."""\n\n    def __init__(self, host, timeout=None):\n',
     "She had not meant to open the letter, but",
-    "Officials said on Tuesday that",
+    "export async function loadUser(id) {\n",
     "Abstract. We measure how",
     "def parse_header(line):\n",
     "#include <stdio.h>\n\n",
@@ -40,6 +40,9 @@ _TEXTS = (
     "在过去的十年里",
     "Theorem. Let n be a positive integer. Then",
     "I bought this three weeks ago and",
+    "The town lies at the mouth of the river, and in 1846 it",
+    "Officials said on Tuesday that",
+    "package store;\n\nimport java.util.*;\n\npublic class",
     "The species is found in",
     "Die Geschichte des Landes beginnt",
     "He was born in a small village and studied",

@@ -15,7 +15,8 @@ from tokenloom.quantizer.hessian import MAX_RUN, Hessian
 _BLOCK = 256  # columns that take on the errors before them together
 _ROWS = 4096  # rounded at a time, so that a group's candidates stay in the CPU's cache
 _TRIES = 16
-_SWEEPS = 3
+_TRIES_WITH_OFFSETS = 32  # each end of the range moves by itself
+_SWEEPS = 3  # a K type's scales stay as they are, so it gains little after the first
 
 
 @dataclass
@@ -93,7 +94,8 @@ def _feed_forward(weights: Tensor, hessian: Hessian, grid: Grid) -> _Draft:
             tried = steps[group, None], shifts[group, None]
         else:
             own = block and BlockScales(block.scales[group], block.offsets[group])
-            tried = candidates.candidates(grid, *ends(targets, 0), own, _TRIES)
+            tries = _TRIES_WITH_OFFSETS if grid.has_offsets else _TRIES
+            tried = candidates.candidates(grid, *ends(targets, 0), own, tries)
         found, steps[group], shifts[group] = _best_candidate(grid, targets, within, costs[run], *tried)
         levels[hessian.order[run]] = found
         errors[run] -= found.mul_(steps[group]).add_(shifts[group])
@@ -106,7 +108,8 @@ def _refine(weights: Tensor, hessian: Hessian, draft: _Draft) -> None:
     values = (by_group(draft.levels, grid) * draft.steps[:, None]).add_(draft.shifts[:, None])
     errors = weights - values.flatten(0, 1)[: len(weights)]
     together = width * max(1, _BLOCK // width)
-    for group, (step, shift) in [*enumerate(zip(draft.steps, draft.shifts, strict=True))] * _SWEEPS:
+    sweeps = min(_SWEEPS, 1) if grid.block else _SWEEPS
+    for group, (step, shift) in [*enumerate(zip(draft.steps, draft.shifts, strict=True))] * sweeps:
         span = slice(group * width, (group + 1) * width)
         if not span.start % together:
             block = slice(span.start, span.start + together)
