@@ -170,6 +170,24 @@ def test_the_drift_of_a_few_massive_tokens_does_not_pass_noise_off_as_a_fit(toy,
     assert moved() > 0.2
 
 
+@pytest.mark.parametrize("name", ["gemma2", "gemma4-moe"])
+def test_a_massive_token_does_not_swamp_the_hessian_of_a_product_that_is_normed(toy, name, monkeypatch):
+    model = read_native(resolve(toy(name)))[1]
+    down = getattr(mlp := model.layers[-1].mlp, "shared", mlp).down
+    grids, weights = {down.weight: Grid(4, 32, True)}, DenseOps(PORTABLE, CPU).weight(down.weight).numpy()
+    inputs = problem(weights.shape[1], WINDOWS.size)[1]
+    inputs[0] = 1000
+
+    def error():
+        ops = gptq._GptqOps(Calibration(model, grids, WINDOWS, PORTABLE, CPU), True, kept := Kept(grids), {})
+        ops.linear(gptq._held([inputs.view(*WINDOWS.shape, -1)] * 2, CPU), [down])
+        return np.square(inputs[1:].numpy() @ (kept[down.weight].weights() - weights).T).sum()
+
+    quietened = error()
+    monkeypatch.setattr(gptq, "_LOUD", np.inf)
+    assert quietened < 0.6 * error()
+
+
 @pytest.mark.parametrize("silent", [0, 60])
 def test_only_massive_tokens_are_scaled_down_and_not_if_most_are_silent(silent):
     weights, inputs = torch.eye(50), torch.randn(100, 50, generator=torch.Generator().manual_seed(0))

@@ -146,7 +146,8 @@ def test_the_sources_weights_file_is_not_named_in_the_output(copy_of, out):
     assert "transformers_weights" not in json.loads((out / "config.json").read_text())
 
 
-def test_the_callers_torch_settings_change_nothing(even, tmp_path):
+def test_the_callers_torch_settings_change_nothing(even, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenloom.quantizer.gptq._LOUD", 1)  # so that some tokens count as massive
     (tmp_path / "text").write_text(" ".join(toys.CORPUS))
     options = SMALL | {"calibration": tmp_path / "text", "samples": 2}
     tokenloom.quantize(even, tmp_path / "plain", **options)

@@ -24,7 +24,6 @@ from tokenloom.quantizer.rounding import round_matrix
 from tokenloom.quantizer.workspace import write_file
 
 _BAND = 1024
-_TELLING = 0.25  # the share of tokens that count, since a few have most of the gradient
 
 
 class _Band:
@@ -86,7 +85,7 @@ class Fisher:
     def _bands(self, matrix: Matrix, weights: Tensor) -> Iterator[_Band]:
         with np.load(self._path(matrix)) as kept:
             for rows, fisher in zip(weights.split(_BAND, 1), kept.values(), strict=True):
-                yield _Band(rows, torch.from_numpy(fisher).to(weights), _TELLING * self.tokens, self.stages)
+                yield _Band(rows, torch.from_numpy(fisher).to(weights), self.tokens, self.stages)
 
     def round(self, matrices: Sequence[Matrix], weights: Sequence[Tensor], hessian: Hessian, grid: Grid) -> Rounded:
         """Rounds matrices that share their inputs, and stacks them. Each stage takes some rows of every band."""

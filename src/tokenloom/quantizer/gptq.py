@@ -15,7 +15,7 @@ from torch import Tensor
 from tokenloom.backends.torch import functions
 from tokenloom.checkpoint.matrix import Matrix
 from tokenloom.models import forward
-from tokenloom.models.architecture import Attention, Experts, Linear, Mlp, Norm, Recurrence, Update
+from tokenloom.models.architecture import Attention, Experts, Layer, Linear, Mlp, MoeBlock, Norm, Recurrence, Update
 from tokenloom.models.lora.saved_tables import Floats
 from tokenloom.models.ngrams import NgramTable
 from tokenloom.quantizer.calibration import StepProgress
@@ -56,12 +56,23 @@ class _Sample(NamedTuple):
     drift: Tensor | None = None
 
 
+def _normed_products(layer: Layer) -> Iterator[Linear]:
+    """Yields the products whose results go straight into a norm, as Gemma's do."""
+    if layer.mixer and layer.after_mixer:
+        yield layer.mixer.output
+    if isinstance(layer.mlp, Mlp) and layer.after_mlp:
+        yield layer.mlp.down
+    if isinstance(layer.mlp, MoeBlock) and layer.mlp.shared and layer.mlp.after_shared:
+        yield layer.mlp.shared.down
+
+
 def _quietened(samples: Iterable[_Sample], weights: Tensor) -> Iterator[_Sample]:
     """Scales down the tokens whose results are far larger than the rest, as the next norm will.
 
     In many models a few are a hundred times as large. The Hessian and the fit would serve only them.
     """
-    directions = torch.randn(weights.shape[1], _SKETCH, generator=torch.Generator().manual_seed(0)).to(weights)
+    generator = torch.Generator().manual_seed(0)
+    directions = torch.randn(weights.shape[1], _SKETCH, generator=generator, dtype=torch.float32).to(weights.device)
     sketch = weights @ directions
     for original, quantised, residual, drift in samples:
         results = original @ sketch if residual is None else (original @ sketch).addmm_(residual, directions)
@@ -87,9 +98,7 @@ class _GptqOps:
         self._sources, self._caches = calibration.cache_sources, caches  # KV caches that later layers read
         self._tokens, self._fisher = calibration.windows.size, fisher
         self._attended = {part for attention in calibration.model.attentions for part in attention.qkv}
-        layers = calibration.model.layers
-        self._closing = {layer.mixer.output for layer in layers if layer.mixer}  # the last products of sublayers
-        self._closing |= {layer.mlp.down for layer in layers if isinstance(layer.mlp, Mlp)}
+        self._normed = {part for layer in calibration.model.layers for part in _normed_products(layer)}
         self._paths = [calibration.ops(), calibration.ops(store)]
 
     def embed(self, table: Matrix, positions: Matrix | None) -> Activations:
@@ -240,7 +249,7 @@ class _GptqOps:
             path.weights.clear()
         weights = torch.cat([self._paths[ORIGINAL].read(part.weight) for part in parts]).T.contiguous()
         widths = {self._grids[matrix].group_width(len(weights)) for matrix in matrices}
-        if added or parts[0] in self._closing:
+        if added or parts[0] in self._normed:
             samples = _quietened(samples, weights)
         by_outputs = added or 2 * weights.shape[1] < len(weights)  # whichever takes fewer products
         hessian, drifts = self._moments(samples, len(weights), weights if by_outputs else None, widths, tokens)

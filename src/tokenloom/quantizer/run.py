@@ -4,7 +4,6 @@ import hashlib
 import io
 import json
 import os
-import shutil
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -32,6 +31,7 @@ from tokenloom.quantizer.result import Quantized
 from tokenloom.quantizer.settings import QuantizeConfig
 from tokenloom.quantizer.workspace import Workspace, bytes_in, write_file
 from tokenloom.system import host
+from tokenloom.system.files import remove_folder
 
 if TYPE_CHECKING:
     from tokenloom.quantizer.fisher import Fisher
@@ -156,7 +156,7 @@ class Quantizer:
             np.save(
                 data, write_windows(self.original, (count, length), self.settings.seed, self.threads, scratch, progress)
             )
-            shutil.rmtree(scratch, ignore_errors=True)
+            remove_folder(scratch, beside=self.workspace.output)
             write_file(path, [data.getvalue()])
         return np.asarray(np.load(path), np.int64)
 
