@@ -113,13 +113,13 @@ def test_the_targets_benchmarks_and_files_that_are_named_exist(page):
             assert any((ROOT / base / path).exists() for base in ("", "src/tokenloom", "src/tokenloom/models")), path
 
 
-@EVERY_PAGE
+@pytest.mark.parametrize("page", [*PAGES.values(), ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for link in re.findall(r"\]\((?!https://)([^)]*)\)", manual.prose(page)):
+    for link in re.findall(r"\]\((?!https://)([^)]*)\)", manual.without_blocks(page.read_text())):
         target, _, anchor = link.partition("#")
-        assert (PAGES[page].parent / target).exists(), link
+        assert (page.parent / target).exists(), link
         if anchor:
-            headings = re.findall(r"(?m)^#+ (.*)", manual.prose(Path(target).name or page))
+            headings = re.findall(r"(?m)^#+ (.*)", manual.prose(Path(target).name or page.name))
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], link
 
 

@@ -19,8 +19,12 @@ def text(page):
     return PAGES[page].read_text()
 
 
+def without_blocks(markdown):
+    return _BLOCK.sub("", markdown)
+
+
 def prose(page):
-    return _BLOCK.sub("", text(page))
+    return without_blocks(text(page))
 
 
 def blocks(page):

@@ -58,7 +58,8 @@ def _section(name, command):
     taken = [f"`{each.opts[0]}`" for each in sections.pop("Options") if each not in own]
     taken += map(_taken, sections, sections.values())
     parts = [f"## {name}", f"`{usage}`", " ".join([*about, f"See {GUIDES[name]}."])]
-    return [*parts, _list(own), f"Also {', '.join(taken)}."] if own else [*parts, f"Takes {', '.join(taken)}."]
+    parts += [_list(own)] if own else []
+    return [*parts, f"{'Also' if own else 'Takes'} {', '.join(taken)}."] if taken else parts
 
 
 def commands_page():
