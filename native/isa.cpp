@@ -25,25 +25,6 @@ extern const Multiplier small_codebooks_avx512vbmi, tiles_amx;
 namespace {
 
 #if defined(__x86_64__)
-// Linux lets a process use the tile registers only once it has asked. That raises the least size of a signal stack for
-// good, so the request waits until the kernels are wanted.
-#if defined(__linux__)
-constexpr int kOfferedState = 0x1021, kRequestState = 0x1023, kTileData = 18;
-
-bool has_amx() {
-  constexpr unsigned kTilesAndBytes = 3u << 24;
-  unsigned eax, ebx, ecx, edx;
-  uint64_t offered = ~uint64_t{0};
-  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kTilesAndBytes) == kTilesAndBytes &&
-         syscall(SYS_arch_prctl, kOfferedState, &offered) == 0 && (offered >> kTileData & 1);
-}
-
-bool enable_amx() { return syscall(SYS_arch_prctl, kRequestState, kTileData) == 0; }
-#else
-bool has_amx() { return false; }
-bool enable_amx() { return false; }
-#endif
-
 struct Cpuid {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
 
@@ -51,6 +32,24 @@ struct Cpuid {
 };
 
 bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// Linux lets a process use the tile registers only once it has asked. That raises the least size of a signal stack for
+// good, so the request waits until the kernels are wanted.
+#if defined(__linux__)
+constexpr int kOfferedState = 0x1021, kRequestState = 0x1023, kTileData = 18;
+
+bool has_amx() {
+  constexpr unsigned kTilesAndBytes = 3u << 24;
+  uint64_t offered = ~uint64_t{0};
+  return has_all(Cpuid(7, 0).edx, kTilesAndBytes) && syscall(SYS_arch_prctl, kOfferedState, &offered) == 0 &&
+         (offered >> kTileData & 1);
+}
+
+bool enable_amx() { return syscall(SYS_arch_prctl, kRequestState, kTileData) == 0; }
+#else
+bool has_amx() { return false; }
+bool enable_amx() { return false; }
+#endif
 
 // Reads CPUID itself, since the library behind __builtin_cpu_supports is not in every toolchain.
 std::vector<Isa> detect() {

@@ -42,6 +42,14 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("runtime", NATIVE_ISAS + replayed, indirect=True, scope="session")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Keeps packed weights out of the user's own folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKENLOOM_CACHE", str(tmp_path_factory.mktemp("tokenloom-cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def backend_in_use(request, monkeypatch):
     """Makes `tokenloom.load` use each back end that a `backends` marker names, on a GPU if there is one."""

@@ -30,12 +30,6 @@ NEEDS_TRANSFORMERS = "unknown_family"
 pytestmark = pytest.mark.xdist_group("install")  # on one worker, which builds each thing once
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _only_when_full(request):
-    if not request.config.getoption("full"):
-        pytest.skip("needs --full")
-
-
 def run(*command, cwd=None, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
     result = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)

@@ -9,12 +9,6 @@ from foreign import ROOT, arm_python, python_for, run, windows_wheel, wine
 pytestmark = [pytest.mark.xdist_group("platforms"), pytest.mark.usefixtures("smol_folder")]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _only_when_full(request):
-    if not request.config.getoption("full"):
-        pytest.skip("needs --full")
-
-
 def on_drive(path):
     return "Z:" + str(path).replace("/", "\\")
 
