@@ -121,7 +121,7 @@ def _measured(args: argparse.Namespace, case: Case) -> dict[str, Any]:
     bench, record = Bench(args, case), args.store / f"kl-{case.name}.json"
     if not record.exists():
         path = args.store / (case.name + ".gguf" * (case.method not in (FOLDER, NEAREST)))
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        with ProcessPoolExecutor(1, get_context("forkserver")) as pool:  # a spawned one inherits our peak
             costs = pool.submit(bench.quantise, path).result()
         record.write_text(json.dumps(costs | bench.score(path)))
     return dict(json.loads(record.read_text()))
