@@ -233,6 +233,7 @@ def test_a_key_is_asked_for_and_not_stored(visit, toy):
             page.get_by_label("API key").fill(key)
             page.keyboard.press("Enter")
         expect(page.locator(".speed")).to_contain_text("first in")
+        settle(page)  # by when the reply is kept
         page.reload()
         ready(page)
         expect(page.locator(".reading")).to_have_attribute("aria-busy", "false")
