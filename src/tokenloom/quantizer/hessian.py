@@ -11,7 +11,7 @@ from tokenloom.quantizer.layers import check_finite
 
 MAX_RUN = 128  # the widest group whose columns are rounded one after another
 _BAND = 512
-# The usual 0.01 for both fits the calibration text better, and all other text worse.
+# With the usual 0.01 for both, SmolLM2-135M calibrated on 8,192 tokens had 18% more KL on other text.
 _DAMPING = 0.05  # of each channel's own moment
 _FLOOR = 0.1  # of the median one. It gives a dead channel plain rounding
 _PRIOR = 4.0  # the floor rises by this times the channels per token. Less suits only text of the calibration's kind
