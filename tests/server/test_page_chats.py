@@ -230,7 +230,7 @@ def test_markdown_is_rendered_and_copied_without_the_end_token(page, actor):
     reading = page.locator(".reading")
     expect(reading.locator("td.align-right")).to_have_text("2")
     expect(reading.locator("h1")).to_have_text("Title")
-    expect(reading.locator("ol[start='3'] li :is(strong, code)")).to_have_text(["three", "four"])
+    expect(reading.locator("ol li :is(strong, code)")).to_have_text(["three", "four"])
     expect(reading.locator("pre")).to_have_css("font-family", re.compile("monospace"))
     button(page, "Copy code").click()
     expect(button(page, "Copy code")).to_have_text("Copied")
@@ -245,6 +245,15 @@ def test_markdown_is_rendered_and_copied_without_the_end_token(page, actor):
     page.locator(".reply").select_text()
     page.keyboard.press("Control+c")
     assert clipboard(page).rstrip().endswith("| 1 | 2 |")
+
+
+@pytest.mark.parametrize("numbers", [(3, 2, 1), (0, 1, 1, 4), (1914, 1939)], ids=str)
+def test_a_list_keeps_the_numbers_that_were_written(page, actor, numbers):
+    actor.says("".join(f"{number}. item\n" for number in numbers))
+    chat(page, "A list, please")
+    items = page.locator(".reading ol li")
+    expect(items).to_have_count(len(numbers))
+    assert items.evaluate_all("all => all.map(item => item.getAttribute('value'))") == list(map(str, numbers))
 
 
 def test_a_reply_is_never_markup_and_loads_nothing(page, actor):

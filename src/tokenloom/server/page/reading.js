@@ -16,6 +16,13 @@ function codeBlock(code, language) {
   return element("figure", { dir: "ltr" }, caption, element("pre", { tabIndex: 0 }, printable(code)));
 }
 
+/** Its items keep the numbers that were written, which may count down or be years. */
+function numberedList(items) {
+  const list = element("ol", { dir: "auto" }, ...items);
+  list.style.setProperty("--digits", String(Math.max(...items.map((item) => item.value))).length);
+  return list;
+}
+
 function build(node) {
   if (typeof node === "string") return printable(node);
   const [tag, parts, detail] = node;
@@ -24,7 +31,8 @@ function build(node) {
   if (tag === "a" && WEB_ADDRESS.test(detail)) {
     return element(tag, { href: detail, title: detail, target: "_blank", rel: "noopener noreferrer" }, ...children);
   }
-  if (tag === "ol") return element(tag, { start: Number(detail), dir: "auto" }, ...children);
+  if (tag === "ol") return numberedList(children);
+  if (tag === "li" && detail) return element(tag, { value: Number(detail) }, ...children);
   if (tag === "th" || tag === "td") return element(tag, { className: detail && `align-${detail}` }, ...children);
   if (tag === "table") return element("div", { className: "table" }, element(tag, {}, ...children));
   return element(PLAIN_TAGS.has(tag) ? tag : "span", /^(p|h\d|ul)$/.test(tag) ? { dir: "auto" } : {}, ...children);

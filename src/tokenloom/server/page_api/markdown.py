@@ -12,7 +12,7 @@ _WEB_ADDRESS = re.compile(r"https?://|mailto:", re.IGNORECASE)
 
 
 class Element(NamedTuple):
-    """`detail` is a link's address, a list's first number, a cell's alignment or a code block's language."""
+    """`detail` is a link's address, an item's number, a cell's alignment or a code block's language."""
 
     tag: str
     children: Sequence["Element | str"]
@@ -57,8 +57,8 @@ def _convert(node: SyntaxTreeNode, lines: Sequence[str], depth: int) -> list[Ele
             if _WEB_ADDRESS.match(address):
                 return [Element("a", children or [address], address), *title]
             return [*children, f" ({address})", *title]
-        case "ordered_list":
-            return [Element("ol", children, str(node.attrs.get("start", 1)))]
+        case "list_item":
+            return [Element("li", children, node.info)]
         case "th" | "td":
             return [Element(node.tag, children, str(node.attrs.get("style", "")).removeprefix("text-align:"))]
     return [Element(node.tag, children)]
