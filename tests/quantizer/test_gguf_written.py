@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 from support import adapters, formats, gguf_files, llama_cpp_programs, ollama, toys
+from support.hub import stand_in
 from support.llama_cpp_programs import needs_llama_cpp
 from tokenizers import Tokenizer
 
@@ -127,6 +128,16 @@ def test_q8_0_is_a_source_and_narrower_types_are_not(narrow, tmp_path):
         tokenloom.quantize(from_eight, tmp_path / "c-Q8_0.gguf")
     with pytest.raises(CheckpointError, match=r"ends in \.gguf"):
         tokenloom.quantize(eight, tmp_path / "folder")
+
+
+def test_a_narrow_type_on_the_hub_is_refused_before_its_download(narrow, tmp_path):
+    tokenloom.quantize(narrow, tmp_path / "served" / "toy-Q4_0.gguf", **NEAREST)
+    with stand_in(tmp_path / "served", tmp_path) as hub:
+        hub.unwanted = {}
+        result = hub.command("quantize", "owner/toy", "-o", "out-Q2_K.gguf")
+    assert result.returncode == 2
+    assert "add :BF16, :F16 or :Q8_0" in " ".join(result.stderr.split())
+    assert (hub.downloads(), (tmp_path / "out-Q2_K.gguf").exists()) == (set(), False)
 
 
 @pytest.mark.parametrize("shards", [1, 2])
