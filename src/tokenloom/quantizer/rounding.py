@@ -108,7 +108,7 @@ def _refine(weights: Tensor, hessian: Hessian, draft: _Draft) -> None:
     values = (by_group(draft.levels, grid) * draft.steps[:, None]).add_(draft.shifts[:, None])
     errors = weights - values.flatten(0, 1)[: len(weights)]
     together = width * max(1, _BLOCK // width)
-    sweeps = min(_SWEEPS, 1) if grid.block else _SWEEPS
+    sweeps = 1 if grid.block else _SWEEPS
     for group, (step, shift) in [*enumerate(zip(draft.steps, draft.shifts, strict=True))] * sweeps:
         span = slice(group * width, (group + 1) * width)
         if not span.start % together:
