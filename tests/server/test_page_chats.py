@@ -254,6 +254,8 @@ def test_a_list_keeps_the_numbers_that_were_written(page, actor, numbers):
     items = page.locator(".reading ol li")
     expect(items).to_have_count(len(numbers))
     assert items.evaluate_all("all => all.map(item => item.getAttribute('value'))") == list(map(str, numbers))
+    room = page.locator(".reading ol").evaluate("list => parseFloat(getComputedStyle(list).paddingInlineStart)")
+    assert room > 10 * len(str(max(numbers)))
 
 
 def test_a_reply_is_never_markup_and_loads_nothing(page, actor):
